@@ -1,0 +1,99 @@
+#include "base/log.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/buffer.h"
+#include "base/text.h"
+
+static rk_log_format line_format;
+static char pod_name[256];
+
+void rk_log_configure(rk_log_format format, const char *pod) {
+    line_format = format;
+    rk_text_copy(pod_name, sizeof pod_name, pod ? pod : "");
+}
+
+static void put_escaped(rk_buffer *line, const char *text, bool quoted) {
+    while (*text) {
+        size_t length = rk_text_character_length(text);
+        unsigned char first = (unsigned char)*text;
+        if (length == 0) {
+            rk_put_u8(line, '?');
+        } else if (first == '\n') {
+            rk_put_format(line, "\\n");
+        } else if (first < 0x20 || first == 0x7f) {
+            rk_put_format(line, "\\u%04x", first);
+        } else if (quoted && (first == '"' || first == '\\')) {
+            rk_put_format(line, "\\%c", first);
+        } else {
+            rk_put_bytes(line, text, length);
+        }
+        text += RK_MAX(length, 1);
+    }
+}
+
+static void put_field(rk_buffer *line, rk_field field) {
+    bool json = line_format == RK_LOG_JSON;
+    rk_put_format(line, json ? ",\"%s\":" : " %s=", field.key);
+    if (!field.text) {
+        rk_put_format(line, "%" PRId64, field.number);
+    } else if (json || !field.text[0] || strpbrk(field.text, " \"=\\")) {
+        rk_put_u8(line, '"');
+        put_escaped(line, field.text, true);
+        rk_put_u8(line, '"');
+    } else {
+        put_escaped(line, field.text, false);
+    }
+}
+
+static void put_time(rk_buffer *line) {
+    struct timespec now;
+    struct tm parts;
+    char seconds[32];
+    clock_gettime(CLOCK_REALTIME, &now);
+    strftime(seconds, sizeof seconds, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
+    rk_put_format(line, "%s.%03ldZ", seconds, now.tv_nsec / 1000000);
+}
+
+void rk_log(rk_log_level level, const char *event, const rk_field *fields, const char *format,
+            ...) {
+    static const char *const text_levels[] = {"INFO ", "WARN ", "ERROR"};
+    static const char *const json_levels[] = {"info", "warn", "error"};
+    char sentence[2 * RK_ERROR_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(sentence, sizeof sentence, format, arguments);
+    va_end(arguments);
+
+    rk_buffer line = {0};
+    if (line_format == RK_LOG_JSON) {
+        rk_put_format(&line, "{\"time\":\"");
+        put_time(&line);
+        rk_put_u8(&line, '"');
+        put_field(&line, RK_TEXT("level", json_levels[level]));
+        put_field(&line, RK_TEXT("event", event));
+        put_field(&line, RK_TEXT("message", sentence));
+    } else {
+        put_time(&line);
+        rk_put_format(&line, " %s %s ", text_levels[level], event);
+        put_escaped(&line, sentence, false);
+    }
+    for (; fields && fields->key; fields++) {
+        put_field(&line, *fields);
+    }
+    if (pod_name[0]) {
+        put_field(&line, RK_TEXT("pod", pod_name));
+    }
+    rk_put_format(&line, line_format == RK_LOG_JSON ? "}\n" : "\n");
+
+    /* One write, so that the lines of several threads and processes do not mix. */
+    while (write(STDERR_FILENO, line.data, line.length) < 0 && errno == EINTR) {
+    }
+    rk_buffer_free(&line);
+}

@@ -1,0 +1,32 @@
+/* Events, one line each on standard error: time, level, event, a sentence, key=value fields.
+ * Text is escaped, so that nothing a user supplies can break or forge a line. Thread-safe. */
+#pragma once
+
+#include "base/status.h"
+
+typedef enum {
+    RK_LOG_TEXT,
+    RK_LOG_JSON
+} rk_log_format;
+typedef enum {
+    RK_INFO,
+    RK_WARN,
+    RK_ERROR
+} rk_log_level;
+
+typedef struct {
+    const char *key;
+    const char *text; /* NULL for a number */
+    int64_t number;
+} rk_field;
+
+#define RK_TEXT(name, value) ((rk_field){.key = (name), .text = (value)})
+#define RK_NUMBER(name, value) ((rk_field){.key = (name), .number = (int64_t)(value)})
+#define RK_FIELDS(...) ((const rk_field[]){__VA_ARGS__, {0}})
+
+/* Call before any thread starts. `pod`, unless NULL, ends every line as a field. */
+void rk_log_configure(rk_log_format format, const char *pod);
+
+/* `fields` is RK_FIELDS(...) or NULL. */
+void rk_log(rk_log_level level, const char *event, const rk_field *fields, const char *format, ...)
+    RK_PRINTF(4, 5);

@@ -1,0 +1,143 @@
+#include "base/signature.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* Inlined, because libreknit links to libc alone. */
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "base/text.h"
+
+#define MAX_CALL_BYTES (UINT64_C(1) << 46)
+
+static const struct {
+    const char *name;
+    size_t size;
+} types[] = {
+    [REKNIT_BOOL] = {"bool", 1},         [REKNIT_INT8] = {"int8", 1},
+    [REKNIT_UINT8] = {"uint8", 1},       [REKNIT_INT16] = {"int16", 2},
+    [REKNIT_UINT16] = {"uint16", 2},     [REKNIT_INT32] = {"int32", 4},
+    [REKNIT_UINT32] = {"uint32", 4},     [REKNIT_INT64] = {"int64", 8},
+    [REKNIT_UINT64] = {"uint64", 8},     [REKNIT_FLOAT16] = {"float16", 2},
+    [REKNIT_BFLOAT16] = {"bfloat16", 2}, [REKNIT_FLOAT32] = {"float32", 4},
+    [REKNIT_FLOAT64] = {"float64", 8},
+};
+
+static const char *const ops[] = {
+    [REKNIT_SUM] = "sum", [REKNIT_AVG] = "avg", [REKNIT_PROD] = "prod", [REKNIT_MIN] = "min",
+    [REKNIT_MAX] = "max", [REKNIT_AND] = "and", [REKNIT_OR] = "or",     [REKNIT_XOR] = "xor",
+};
+
+static const char *const kinds[RK_CALL_KINDS] = {
+    [RK_CALL_ALLREDUCE] = "allreduce",   [RK_CALL_BROADCAST] = "broadcast",
+    [RK_CALL_ALLGATHER] = "allgather",   [RK_CALL_ALLGATHERV] = "allgather",
+    [RK_CALL_BARRIER] = "barrier",       [RK_CALL_LOAD] = "load_checkpoint",
+    [RK_CALL_CHECKPOINT] = "checkpoint", [RK_CALL_FINALIZE] = "finalize",
+};
+
+size_t rk_type_size(unsigned type) {
+    return type < RK_COUNT(types) ? types[type].size : 0;
+}
+
+void rk_signature_set_name(rk_signature *signature, const char *name) {
+    if (name) {
+        signature->key = XXH64(name, strlen(name), 0) | 1;
+        rk_text_copy(signature->key_label, sizeof signature->key_label, name);
+    }
+}
+
+static bool is_known(const rk_signature *signature) {
+    return signature->kind < RK_CALL_KINDS && signature->type < RK_COUNT(types) &&
+           signature->op < RK_COUNT(ops);
+}
+
+reknit_status rk_signature_check(const rk_signature *signature, uint32_t size, rk_error *error) {
+    if (!is_known(signature)) {
+        return RK_FAIL(error, REKNIT_INVALID, "unknown call, type or operator (%u, %u, %u)",
+                       signature->kind, signature->type, signature->op);
+    }
+    if (signature->root >= size) {
+        return RK_FAIL(error, REKNIT_INVALID, "root %" PRIu32 " is not a rank from 0 to %" PRIu32,
+                       signature->root, size - 1);
+    }
+    if (signature->kind != RK_CALL_CHECKPOINT &&
+        signature->count > MAX_CALL_BYTES / types[signature->type].size) {
+        return RK_FAIL(error, REKNIT_INVALID, "%" PRIu64 " elements are more than a call's %s",
+                       signature->count, rk_text_bytes(MAX_CALL_BYTES).text);
+    }
+    bool bitwise_floats = signature->op >= REKNIT_AND && signature->type >= REKNIT_FLOAT16;
+    bool average_bools = signature->op == REKNIT_AVG && signature->type == REKNIT_BOOL;
+    if (bitwise_floats || average_bools) {
+        return RK_FAIL(error, REKNIT_INVALID, "the operator %s is not defined for %s",
+                       ops[signature->op], types[signature->type].name);
+    }
+    return REKNIT_OK;
+}
+
+bool rk_signature_equal(const rk_signature *a, const rk_signature *b) {
+    return a->kind == b->kind && a->type == b->type && a->op == b->op && a->root == b->root &&
+           a->count == b->count && a->key == b->key;
+}
+
+static void describe_arguments(const rk_signature *signature, char *text, size_t size) {
+    const char *type = types[signature->type].name;
+    switch (signature->kind) {
+    case RK_CALL_ALLREDUCE:
+        rk_text_append(text, size, "%s[%" PRIu64 "], op=%s", type, signature->count,
+                       ops[signature->op]);
+        break;
+    case RK_CALL_BROADCAST:
+        rk_text_append(text, size, "%s[%" PRIu64 "], root=%" PRIu32, type, signature->count,
+                       signature->root);
+        break;
+    case RK_CALL_ALLGATHER:
+        rk_text_append(text, size, "%s[%" PRIu64 "]", type, signature->count);
+        break;
+    case RK_CALL_ALLGATHERV:
+        rk_text_append(text, size, "%s[*, %" PRIu64 "]", type, signature->count);
+        break;
+    case RK_CALL_CHECKPOINT:
+        rk_text_append(text, size, "step=%" PRIu64, signature->count);
+        break;
+    default:
+        break;
+    }
+}
+
+rk_signature_text rk_signature_describe(const rk_signature *signature) {
+    if (!is_known(signature)) {
+        return (rk_signature_text){"an unknown call"};
+    }
+    char arguments[64] = "";
+    describe_arguments(signature, arguments, sizeof arguments);
+    rk_signature_text result = {""};
+    rk_text_append(result.text, sizeof result.text, "%s(%s", kinds[signature->kind], arguments);
+    if (signature->key) {
+        rk_text_append(result.text, sizeof result.text, "%sname=\"%.*s\"", arguments[0] ? ", " : "",
+                       RK_KEY_LABEL_SIZE - 1, signature->key_label);
+    }
+    rk_text_append(result.text, sizeof result.text, ")");
+    rk_text_mend(result.text);
+    return result;
+}
+
+void rk_put_signature(rk_buffer *buffer, const rk_signature *signature) {
+    rk_put_u8(buffer, signature->kind);
+    rk_put_u8(buffer, signature->type);
+    rk_put_u8(buffer, signature->op);
+    rk_put_u32(buffer, signature->root);
+    rk_put_u64(buffer, signature->count);
+    rk_put_u64(buffer, signature->key);
+    rk_put_bytes(buffer, signature->key_label, sizeof signature->key_label);
+}
+
+void rk_get_signature(rk_reader *reader, rk_signature *signature) {
+    signature->kind = rk_get_u8(reader);
+    signature->type = rk_get_u8(reader);
+    signature->op = rk_get_u8(reader);
+    signature->root = rk_get_u32(reader);
+    signature->count = rk_get_u64(reader);
+    signature->key = rk_get_u64(reader);
+    rk_get_bytes(reader, signature->key_label, sizeof signature->key_label);
+}

@@ -1,0 +1,56 @@
+/* What the ranks must agree on for one call. */
+#pragma once
+
+#include "base/buffer.h"
+
+typedef enum {
+    RK_CALL_ALLREDUCE,
+    RK_CALL_BROADCAST,
+    RK_CALL_ALLGATHER,
+    RK_CALL_ALLGATHERV, /* lengths differ by rank; `count` is the elements in one row */
+    RK_CALL_BARRIER,
+    RK_CALL_LOAD,       /* load_checkpoint, the last set-up call */
+    RK_CALL_CHECKPOINT, /* `count` is the step */
+    RK_CALL_FINALIZE,
+    RK_CALL_KINDS
+} rk_call_kind;
+
+enum {
+    RK_MAX_WORKERS = 1024,
+    RK_KEY_LABEL_SIZE = 40,
+    RK_SIGNATURE_WIRE_SIZE = 63
+};
+
+/* Fields that a kind does not use are zero. The widths are fixed, as it lies in shared memory. */
+typedef struct {
+    uint8_t kind;
+    uint8_t type;
+    uint8_t op;
+    uint32_t root;
+    uint64_t count;
+    uint64_t key;                      /* a hash of the call's name; 0 if it has none */
+    char key_label[RK_KEY_LABEL_SIZE]; /* how the name starts, for messages */
+} rk_signature;
+
+typedef struct {
+    char text[160];
+} rk_signature_text;
+
+/* 0 for a value that is no reknit_type. */
+size_t rk_type_size(unsigned type);
+
+/* A NULL `name` leaves the call without a key. */
+void rk_signature_set_name(rk_signature *signature, const char *name);
+
+/* Refuses what no world of `size` ranks could run, such as xor of floats, or a count that
+ * overflows. Safe on any bytes. */
+REKNIT_MUST_USE reknit_status rk_signature_check(const rk_signature *signature, uint32_t size,
+                                                 rk_error *error);
+
+bool rk_signature_equal(const rk_signature *a, const rk_signature *b);
+
+/* Such as `allreduce(float32[650], op=sum, name="scale")`. Safe on any bytes. */
+rk_signature_text rk_signature_describe(const rk_signature *signature);
+
+void rk_put_signature(rk_buffer *buffer, const rk_signature *signature);
+void rk_get_signature(rk_reader *reader, rk_signature *signature);

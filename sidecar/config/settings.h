@@ -1,0 +1,44 @@
+/* The one table of settings, for annotations and flags alike. */
+#pragma once
+
+#include <stdio.h>
+
+#include "base/log.h"
+
+#define RK_ANNOTATION_PREFIX "reknit.dev/"
+
+typedef struct {
+    bool enabled;
+    uint32_t workers; /* 0 until it is given */
+    char job[64];
+    char container[64];
+    bool exec;
+    uint64_t memory_bytes;
+    uint64_t cpu_millicores;
+    int64_t rejoin_timeout_ms;
+    int64_t heartbeat_timeout_ms;
+    uint32_t replicas;
+    rk_log_format log_format;
+    int64_t restart_delay_ms;
+} rk_settings;
+
+/* Where a setting may be given. */
+typedef enum {
+    RK_IN_ANNOTATION = 1,
+    RK_IN_RUN = 2,     /* a flag of `reknit run` */
+    RK_IN_SIDECAR = 4, /* a flag of `reknit sidecar` */
+} rk_setting_place;
+
+rk_settings rk_settings_default(void);
+
+/* `name` has no prefix or dashes before it. A refusal names the key as the user wrote it in that
+ * place, the value, and what would do. */
+REKNIT_MUST_USE reknit_status rk_settings_set(rk_settings *settings, rk_setting_place place,
+                                              const char *name, const char *value, rk_error *error);
+
+/* Gives each flag of `reknit sidecar` that is a setting, as "--name=value". */
+void rk_settings_to_flags(const rk_settings *settings,
+                          void (*take)(void *context, const char *flag), void *context);
+
+/* For --help. */
+void rk_settings_print_flags(rk_setting_place place, FILE *out);

@@ -1,0 +1,18 @@
+/* The sidecar. */
+#pragma once
+
+#include "config/settings.h"
+#include "roster/store.h"
+
+typedef struct {
+    rk_settings settings;
+    rk_identity identity;    /* the daemon draws the incarnation; a port of 0 means any */
+    int index;               /* the slot that the pod would like, or RK_NO_SLOT */
+    const char *directory;   /* shared with the trainer, for the socket */
+    const char *credentials; /* a directory */
+    rk_store *store;
+} rk_daemon_options;
+
+/* Serves, past the job's end too, until SIGTERM or SIGINT, and then exits the process with 0. It
+ * returns only if it cannot start. The socket appears last, and does not wait for the store. */
+REKNIT_MUST_USE reknit_status rk_daemon_run(const rk_daemon_options *options, rk_error *error);

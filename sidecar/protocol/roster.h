@@ -1,0 +1,90 @@
+/* The roster: who leads a job and who holds each slot. It changes only by compare-and-swap. */
+#pragma once
+
+#include "base/environment.h"
+#include "base/signature.h"
+
+enum {
+    RK_NO_SLOT = -1,
+    RK_UID_SIZE = 40,
+    RK_NAME_SIZE = 256,
+    RK_HOST_SIZE = 48,
+    RK_VERSION_SIZE = 64,
+};
+
+/* A member is one life of one sidecar. Names and addresses are reused, and identify nothing. */
+typedef struct {
+    uint64_t incarnation; /* random; 0 stands for nobody */
+    char pod_uid[RK_UID_SIZE];
+    char pod[RK_NAME_SIZE];
+    char node[RK_NAME_SIZE];
+    char host[RK_HOST_SIZE]; /* an IPv4 or IPv6 literal */
+    uint16_t control_port;
+    uint16_t data_port;
+} rk_identity;
+
+typedef enum {
+    RK_PHASE_FORMING, /* no slot is given out until all can be */
+    RK_PHASE_RUNNING,
+    RK_PHASE_PAUSED, /* a slot is empty */
+    RK_PHASE_FINISHED,
+    RK_PHASE_FAILED,
+    RK_PHASES
+} rk_phase;
+
+typedef enum {
+    RK_LOSS_NONE,
+    RK_LOSS_CLOSED,
+    RK_LOSS_SILENT,
+    RK_LOSS_POD_GONE,
+    RK_LOSS_RESTARTED,
+    RK_LOSS_LINK,
+    RK_LOSSES
+} rk_loss;
+
+typedef struct {
+    rk_identity member;
+    uint64_t since_epoch; /* when `member` took the slot */
+    rk_loss last_loss;    /* how the slot lost its previous member */
+} rk_slot;
+
+/* {0} is the roster of a job that nobody has led yet. */
+typedef struct {
+    char version[RK_VERSION_SIZE]; /* the store's own token for compare-and-swap */
+    uint64_t revision;             /* counts writes */
+    uint64_t epoch;                /* counts changes to the slots or their links; 0 while forming */
+    rk_phase phase;
+    rk_identity leader;
+    uint32_t minority; /* not 0: the leader hears only this many members, at most half */
+    uint32_t replicas;
+    uint32_t recoveries;
+    uint64_t step;         /* of a recent checkpoint, for people to read */
+    reknit_status failure; /* with RK_PHASE_FAILED: FAILED, MISMATCH or NO_MEMORY */
+    char reason[RK_ERROR_SIZE];
+    char environment[RK_ENVIRONMENT_SIZE];
+    uint32_t slot_count;
+    rk_slot *slots; /* owned */
+} rk_roster;
+
+/* Gives the roster `count` empty slots in place of those that it had. */
+void rk_roster_resize(rk_roster *roster, uint32_t count);
+
+/* `to` must be a roster already, if only {0}. */
+void rk_roster_copy(rk_roster *to, const rk_roster *from);
+
+/* Leaves {0}. */
+void rk_roster_free(rk_roster *roster);
+
+/* The slot of this incarnation, or RK_NO_SLOT. */
+int rk_roster_find(const rk_roster *roster, uint64_t incarnation);
+
+uint32_t rk_roster_seated(const rk_roster *roster);
+
+/* Finished or Failed, which are final. */
+bool rk_roster_ended(const rk_roster *roster);
+
+/* "Forming", "Running", "Paused", "Finished", "Failed". */
+const char *rk_phase_name(rk_phase phase);
+
+/* "none", "closed", "silent", "pod_gone", "restarted", "link". */
+const char *rk_loss_name(rk_loss loss);

@@ -1,0 +1,66 @@
+/* The sidecar's Unix socket (SOCK_SEQPACKET), for all that is not a call. Each request gets one
+ * reply of the same kind. A trainer keeps its connection open: the other side takes its closing
+ * for a death. */
+#pragma once
+
+#include "base/environment.h"
+#include "base/status.h"
+
+#define RK_DIRECTORY_VARIABLE "REKNIT_DIR" /* the directory that holds the socket */
+#define RK_DEFAULT_DIRECTORY "/reknit"
+#define RK_SOCKET_NAME "sidecar.sock"
+
+/* Covers this file and queue.h. */
+enum {
+    RK_SHM_VERSION = 1
+};
+
+typedef enum {
+    /* A trainer's init. `text` is its environment. The reply waits until the worker has a slot
+     * and the journal. If OK, it has `rank`, `size`, `value` = 1 when replaying, and the
+     * descriptors below. Map each file whole: fstat gives its size. */
+    RK_NOTE_JOIN,
+    /* Asks that the first `value` bytes of the input file be backed by memory. A trainer touches
+     * only what was granted, which at first is RK_INPUT_START. */
+    RK_NOTE_GROW,
+    /* From reknit-exec: the trainer ended with `value`, its exit code or 128 + the signal. The
+     * reply's status is RESTART to start it again now. With any other, reknit-exec prints `text`,
+     * if there is any, and exits with `value`. */
+    RK_NOTE_EXITED,
+    /* The reply has one descriptor: a file that holds the sidecar's state as JSON. */
+    RK_NOTE_STATUS,
+} rk_note_kind;
+
+/* The descriptors in the reply to a join. */
+enum {
+    RK_FD_INPUT,
+    RK_FD_JOURNAL,
+    RK_FD_WAKE_SIDECAR,
+    RK_FD_WAKE_TRAINER,
+    RK_MAX_FDS
+};
+
+typedef struct {
+    uint32_t kind;
+    uint32_t status; /* a reply's reknit_status; if it is not OK, `text` says why */
+    uint32_t rank;
+    uint32_t size;
+    uint64_t value;
+    char text[RK_ENVIRONMENT_SIZE];
+    int fds[RK_MAX_FDS]; /* the receiver owns them */
+    uint32_t fd_count;
+} rk_note;
+
+/* Replaces any socket left in `directory`. Every UID may connect, as a trainer's can differ from
+ * its sidecar's. The descriptor does not block. */
+REKNIT_MUST_USE reknit_status rk_channel_listen(const char *directory, int *fd, rk_error *error);
+
+/* UNAVAILABLE if no sidecar listens there. The descriptor blocks. */
+REKNIT_MUST_USE reknit_status rk_channel_connect(const char *directory, int *fd, rk_error *error);
+
+/* Never raises SIGPIPE. UNAVAILABLE if the other side has gone. */
+REKNIT_MUST_USE reknit_status rk_channel_send(int fd, const rk_note *note, rk_error *error);
+
+/* UNAVAILABLE if the other side has gone, MISMATCH naming both versions if it has another
+ * RK_SHM_VERSION, and INVALID for a malformed note. */
+REKNIT_MUST_USE reknit_status rk_channel_receive(int fd, rk_note *note, rk_error *error);

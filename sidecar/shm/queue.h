@@ -1,0 +1,67 @@
+/* The memory that a trainer shares with its sidecar.
+ *
+ * Each life of a trainer gets a fresh input file: this queue, then the arena for its inputs from
+ * RK_INPUT_START on. Results lie in the journal file, which the trainer maps read-only. Offsets
+ * count from the start of their file. The sidecar serves calls in order, one at a time, and trusts
+ * nothing that it reads here.
+ *
+ * To sleep, a side sets its `asleep` word, makes a sequentially consistent fence, looks at the
+ * other's counter once more, and polls its eventfd. To wake it, the other side stores its counter,
+ * makes the same fence, and writes that eventfd if the word is set. */
+#pragma once
+
+#include <stdalign.h>
+#include <stdatomic.h>
+
+#include "base/signature.h"
+
+enum {
+    RK_QUEUE_SLOTS = 256,
+    RK_INPUT_START = 64 * 1024,
+    RK_SPAN_ALIGNMENT = 64,
+    RK_SPIN_US = 200, /* yield for this long before sleeping: it saves small calls a wake-up */
+};
+
+typedef struct {
+    uint64_t offset; /* a multiple of the element size */
+    uint64_t length;
+} rk_span;
+
+typedef struct {
+    rk_signature signature;
+    rk_span input; /* empty for a broadcast's other ranks; a checkpoint's shared part */
+    rk_span local; /* a checkpoint's local part; empty for none */
+    uint32_t view; /* not 0: the trainer reads the result in place, until its next checkpoint */
+} rk_request;
+
+typedef struct {
+    /* An allgather's is laid out as base/gathered.h says. A load's is the shared part. The parts
+     * that a load returns stay valid until the next checkpoint. */
+    rk_span result;
+    rk_span local;           /* a load's local part */
+    uint64_t step;           /* a load's step; 0 on a fresh start */
+    uint32_t checkpoint_due; /* the same on every rank, and on replay */
+    uint32_t replaying;      /* the next call will be answered from the journal */
+} rk_reply;
+
+typedef struct {
+    rk_request request;
+    rk_reply reply;
+} rk_queue_slot;
+
+typedef struct {
+    /* Written by the trainer. Call n, counted from 0, uses slot n % RK_QUEUE_SLOTS. */
+    alignas(64) _Atomic uint64_t published; /* calls whose request and input are whole */
+    _Atomic uint64_t consumed;              /* calls whose results it has finished copying */
+    _Atomic uint32_t trainer_asleep;
+
+    /* Written by the sidecar. */
+    alignas(64) _Atomic uint64_t completed; /* calls whose reply and result are whole */
+    _Atomic uint32_t sidecar_asleep;
+    _Atomic uint32_t ended;     /* a reknit_status. Once it is not OK, no further call completes */
+    char reason[RK_ERROR_SIZE]; /* why; written before `ended` */
+
+    alignas(64) rk_queue_slot slots[RK_QUEUE_SLOTS];
+} rk_queue;
+
+_Static_assert(sizeof(rk_queue) <= RK_INPUT_START, "the queue must end before the arena");
