@@ -1,0 +1,47 @@
+/* Getters and builders over cJSON, whose own lookups ignore case.
+ *
+ * A path is keys joined by dots, such as "metadata.name". For a key that has a dot in it, as most
+ * labels do, use rk_json_member. A getter accepts NULL, and takes a value of another type for a
+ * missing one. As in base/memory.h, running out of memory ends the process. */
+#pragma once
+
+#include <cjson/cJSON.h>
+
+#include "base/buffer.h"
+
+/* NULL unless the bytes are exactly one JSON value. Free it with cJSON_Delete. */
+cJSON *rk_json_parse(const void *bytes, size_t length);
+
+/* Appends the value's text, on one line. */
+void rk_json_print(rk_buffer *buffer, const cJSON *value);
+
+/* NULL if missing. cJSON_ArrayForEach takes that for an empty array. */
+const cJSON *rk_json_member(const cJSON *object, const char *key);
+const cJSON *rk_json_get(const cJSON *object, const char *path);
+
+/* "" if missing. */
+const char *rk_json_text(const cJSON *object, const char *path);
+
+/* Whether rk_json_text gives `text`. */
+bool rk_json_is(const cJSON *object, const char *path, const char *text);
+
+/* `fallback` if missing, not whole, or beyond the 2^53 up to which JSON numbers are exact. */
+int64_t rk_json_integer(const cJSON *object, const char *path, int64_t fallback);
+
+bool rk_json_true(const cJSON *object, const char *path);
+
+cJSON *rk_json_new_object(void);
+cJSON *rk_json_new_array(void);
+cJSON *rk_json_copy(const cJSON *value);
+
+/* These add to an object, in place of any member with that key, or append to an array if `key` is
+ * NULL. The key is not a path. rk_json_put takes `value` over, and returns it. */
+cJSON *rk_json_put(cJSON *parent, const char *key, cJSON *value);
+cJSON *rk_json_put_object(cJSON *parent, const char *key);
+cJSON *rk_json_put_array(cJSON *parent, const char *key);
+void rk_json_put_integer(cJSON *parent, const char *key, int64_t number);
+void rk_json_put_bool(cJSON *parent, const char *key, bool value);
+
+/* Bytes that are not UTF-8 become '?'. */
+void rk_json_put_text(cJSON *parent, const char *key, const char *text);
+void rk_json_put_format(cJSON *parent, const char *key, const char *format, ...) RK_PRINTF(3, 4);
