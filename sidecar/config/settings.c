@@ -1,0 +1,256 @@
+#include "config/settings.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/signature.h"
+#include "base/text.h"
+#include "config/values.h"
+
+enum {
+    NAME_SIZE = sizeof(((rk_settings *)NULL)->job),
+    QUOTED_LENGTH = 80, /* of a refused key or value, so that the advice after it always fits */
+    FLAG_SIZE = 128,
+    IN_FLAGS = RK_IN_RUN | RK_IN_SIDECAR,
+    ANYWHERE = RK_IN_ANNOTATION | IN_FLAGS,
+};
+
+typedef enum {
+    BOOLEAN,
+    COUNT,
+    NAME,
+    SIZE,
+    CPU,
+    DURATION,
+    LOG_FORMAT
+} setting_kind;
+
+typedef struct {
+    const char *name;
+    setting_kind kind;
+    unsigned places;
+    size_t offset;
+    const char *initial; /* NULL: zero */
+    const char *least;   /* of a count, size or duration; NULL: zero */
+    const char *help;    /* of a flag */
+} setting;
+
+#define FIELD(name) offsetof(rk_settings, name)
+
+static const setting TABLE[] = {
+    {"enabled", BOOLEAN, RK_IN_ANNOTATION, FIELD(enabled), NULL, NULL, NULL},
+    {"workers", COUNT, ANYWHERE, FIELD(workers), NULL, "1", "the number of workers in the job"},
+    {"job", NAME, RK_IN_ANNOTATION, FIELD(job), NULL, NULL, NULL},
+    {"container", NAME, RK_IN_ANNOTATION, FIELD(container), NULL, NULL, NULL},
+    {"exec", BOOLEAN, RK_IN_ANNOTATION, FIELD(exec), "true", NULL, NULL},
+    {"memory", SIZE, ANYWHERE, FIELD(memory_bytes), "2Gi", "64Mi",
+     "each sidecar's memory, journal and checkpoints included"},
+    {"cpu", CPU, RK_IN_ANNOTATION, FIELD(cpu_millicores), "500m", NULL, NULL},
+    {"rejoin-timeout", DURATION, ANYWHERE, FIELD(rejoin_timeout_ms), "30m", NULL,
+     "the longest wait for missing workers, at the start too"},
+    {"heartbeat-timeout", DURATION, ANYWHERE, FIELD(heartbeat_timeout_ms), "5s", "100ms",
+     "silence that counts as a loss"},
+    {"replicas", COUNT, ANYWHERE, FIELD(replicas), "2", NULL,
+     "copies of each local checkpoint on other workers"},
+    {"log-format", LOG_FORMAT, IN_FLAGS, FIELD(log_format), "text", NULL, "how events are printed"},
+    {"restart-delay", DURATION, RK_IN_RUN, FIELD(restart_delay_ms), "0s", NULL,
+     "the wait before a lost worker is started again"},
+};
+
+static const char *const LOG_FORMATS[] = {[RK_LOG_TEXT] = "text", [RK_LOG_JSON] = "json"};
+
+static reknit_status parse_name(const char *text, char *name, rk_error *error) {
+    bool valid = rk_trim(name, NAME_SIZE, text) && name[0];
+    for (const char *next = name; valid && *next; next++) {
+        valid = isalnum((unsigned char)*next) || strchr("-_.", *next);
+    }
+    if (!valid) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "use a name of 1 to %d letters, digits, '-', '_' or '.'", NAME_SIZE - 1);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status parse_log_format(const char *text, rk_log_format *format, rk_error *error) {
+    char word[8];
+    for (size_t i = 0; i < RK_COUNT(LOG_FORMATS); i++) {
+        if (rk_trim(word, sizeof word, text) && strcasecmp(word, LOG_FORMATS[i]) == 0) {
+            *format = (rk_log_format)i;
+            return REKNIT_OK;
+        }
+    }
+    return RK_FAIL(error, REKNIT_INVALID, "use text or json");
+}
+
+static reknit_status parse_count(const setting *entry, const char *text, uint32_t *count,
+                                 rk_error *error) {
+    uint32_t least = 0;
+    RK_TRY(rk_parse_count(entry->least ? entry->least : "0", 0, RK_MAX_WORKERS, &least, error));
+    return rk_parse_count(text, least, RK_MAX_WORKERS, count, error);
+}
+
+static reknit_status parse_size(const setting *entry, const char *text, uint64_t *bytes,
+                                rk_error *error) {
+    uint64_t least = 0;
+    RK_TRY(rk_parse_size(entry->least ? entry->least : "0", &least, error));
+    RK_TRY(rk_parse_size(text, bytes, error));
+    return *bytes < least ? RK_FAIL(error, REKNIT_INVALID, "use at least %s", entry->least)
+                          : REKNIT_OK;
+}
+
+static reknit_status parse_duration(const setting *entry, const char *text, int64_t *milliseconds,
+                                    rk_error *error) {
+    int64_t least = 0;
+    RK_TRY(rk_parse_duration(entry->least ? entry->least : "0", &least, error));
+    RK_TRY(rk_parse_duration(text, milliseconds, error));
+    return *milliseconds < least ? RK_FAIL(error, REKNIT_INVALID, "use at least %s", entry->least)
+                                 : REKNIT_OK;
+}
+
+static reknit_status parse(const setting *entry, const char *text, rk_settings *settings,
+                           rk_error *error) {
+    void *field = (char *)settings + entry->offset;
+    switch (entry->kind) {
+    case BOOLEAN:
+        return rk_parse_bool(text, field, error);
+    case COUNT:
+        return parse_count(entry, text, field, error);
+    case NAME:
+        return parse_name(text, field, error);
+    case SIZE:
+        return parse_size(entry, text, field, error);
+    case CPU:
+        return rk_parse_cpu(text, field, error);
+    case DURATION:
+        return parse_duration(entry, text, field, error);
+    case LOG_FORMAT:
+        return parse_log_format(text, field, error);
+    }
+    rk_panic(__FILE__, __LINE__, "a setting of no kind");
+}
+
+rk_settings rk_settings_default(void) {
+    rk_settings settings = {0};
+    for (size_t i = 0; i < RK_COUNT(TABLE); i++) {
+        rk_error error;
+        RK_ASSERT(!TABLE[i].initial ||
+                  parse(&TABLE[i], TABLE[i].initial, &settings, &error) == REKNIT_OK);
+    }
+    return settings;
+}
+
+/* Levenshtein's, ignoring case. */
+static size_t edit_distance(const char *typed, const char *known) {
+    size_t row[NAME_SIZE] = {0};
+    size_t length = strlen(known);
+    for (size_t j = 0; j <= length; j++) {
+        row[j] = j;
+    }
+    for (size_t i = 0; typed[i] && i < QUOTED_LENGTH; i++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= length; j++) {
+            size_t replaced = diagonal + (tolower((unsigned char)typed[i]) != known[j - 1]);
+            size_t shifted = RK_MIN(row[j], row[j - 1]) + 1;
+            diagonal = row[j];
+            row[j] = RK_MIN(replaced, shifted);
+        }
+    }
+    return row[length];
+}
+
+static const char *prefix_in(rk_setting_place place) {
+    return place == RK_IN_ANNOTATION ? RK_ANNOTATION_PREFIX : "--";
+}
+
+static void suggest(rk_setting_place place, const char *name, rk_error *error) {
+    const char *nearest = "";
+    size_t shortest = SIZE_MAX;
+    char known[RK_ERROR_SIZE / 2] = "";
+    for (size_t i = 0; i < RK_COUNT(TABLE); i++) {
+        if (!(TABLE[i].places & place)) {
+            continue;
+        }
+        rk_text_append(known, sizeof known, "%s%s", known[0] ? ", " : "", TABLE[i].name);
+        size_t distance = edit_distance(name, TABLE[i].name);
+        if (distance < shortest) {
+            shortest = distance;
+            nearest = TABLE[i].name;
+        }
+    }
+    if (shortest <= strlen(nearest) / 2) {
+        rk_error_set(error, "unknown setting; did you mean %s%s?", prefix_in(place), nearest);
+    } else {
+        rk_error_set(error, "unknown setting; use one of %s", known);
+    }
+}
+
+static const setting *find(rk_setting_place place, const char *name) {
+    for (size_t i = 0; i < RK_COUNT(TABLE); i++) {
+        if ((TABLE[i].places & place) && strcmp(TABLE[i].name, name) == 0) {
+            return &TABLE[i];
+        }
+    }
+    return NULL;
+}
+
+reknit_status rk_settings_set(rk_settings *settings, rk_setting_place place, const char *name,
+                              const char *value, rk_error *error) {
+    const setting *entry = find(place, name);
+    rk_settings changed = *settings;
+    if (!entry) {
+        suggest(place, name, error);
+    } else if (parse(entry, value, &changed, error) == REKNIT_OK) {
+        *settings = changed;
+        return REKNIT_OK;
+    }
+    rk_error_prefix(error, "%s%.*s=\"%.*s%s\"", prefix_in(place), QUOTED_LENGTH, name,
+                    QUOTED_LENGTH, value, strlen(value) > QUOTED_LENGTH ? "..." : "");
+    rk_text_mend(error->text);
+    return REKNIT_INVALID;
+}
+
+static void append_flag_value(const setting *entry, const rk_settings *settings, char *flag) {
+    const void *field = (const char *)settings + entry->offset;
+    if (entry->kind == COUNT) {
+        rk_text_append(flag, FLAG_SIZE, "%" PRIu32, *(const uint32_t *)field);
+    } else if (entry->kind == SIZE) {
+        rk_text_append(flag, FLAG_SIZE, "%s", rk_size_quantity(*(const uint64_t *)field).text);
+    } else if (entry->kind == DURATION) {
+        rk_text_append(flag, FLAG_SIZE, "%s", rk_text_duration(*(const int64_t *)field).text);
+    } else {
+        RK_ASSERT(entry->kind == LOG_FORMAT);
+        rk_text_append(flag, FLAG_SIZE, "%s", LOG_FORMATS[*(const rk_log_format *)field]);
+    }
+}
+
+void rk_settings_to_flags(const rk_settings *settings,
+                          void (*take)(void *context, const char *flag), void *context) {
+    for (size_t i = 0; i < RK_COUNT(TABLE); i++) {
+        bool absent = TABLE[i].offset == FIELD(workers) && settings->workers == 0;
+        if ((TABLE[i].places & RK_IN_SIDECAR) && !absent) {
+            char flag[FLAG_SIZE];
+            snprintf(flag, sizeof flag, "--%s=", TABLE[i].name);
+            append_flag_value(&TABLE[i], settings, flag);
+            take(context, flag);
+        }
+    }
+}
+
+void rk_settings_print_flags(rk_setting_place place, FILE *out) {
+    static const char *const placeholders[] = {
+        [COUNT] = "N", [SIZE] = "SIZE", [DURATION] = "TIME", [LOG_FORMAT] = "text|json"};
+    for (size_t i = 0; i < RK_COUNT(TABLE); i++) {
+        if (!(TABLE[i].places & place & IN_FLAGS)) {
+            continue;
+        }
+        char flag[FLAG_SIZE];
+        snprintf(flag, sizeof flag, "--%s %s", TABLE[i].name, placeholders[TABLE[i].kind]);
+        fprintf(out, "  %-26s%s", flag, TABLE[i].help);
+        if (TABLE[i].initial) {
+            fprintf(out, " (default %s)", TABLE[i].initial);
+        }
+        fputc('\n', out);
+    }
+}
