@@ -1,0 +1,195 @@
+#include "shm/channel.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "base/buffer.h"
+
+#define UNFINISHED_NAME RK_SOCKET_NAME ".new"
+
+enum {
+    MAX_PACKET = RK_ENVIRONMENT_SIZE + 64
+};
+
+typedef union {
+    struct cmsghdr alignment;
+    char bytes[CMSG_SPACE(RK_MAX_FDS * sizeof(int))];
+} descriptor_space;
+
+typedef bool (*socket_action)(int fd, const char *directory, int directory_fd);
+
+/* A path too long for an address goes through the directory's descriptor. */
+static struct sockaddr_un address_of(const char *directory, int directory_fd, const char *name) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    int length = snprintf(address.sun_path, sizeof address.sun_path, "%s/%s", directory, name);
+    if ((size_t)length >= sizeof address.sun_path) {
+        snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/%s", directory_fd,
+                 name);
+    }
+    return address;
+}
+
+/* The socket takes its name last, so that nobody finds it before it accepts them. */
+static bool listen_in(int fd, const char *directory, int directory_fd) {
+    struct sockaddr_un address = address_of(directory, directory_fd, UNFINISHED_NAME);
+    unlinkat(directory_fd, UNFINISHED_NAME, 0);
+    return bind(fd, (struct sockaddr *)&address, sizeof address) == 0 &&
+           fchmodat(directory_fd, UNFINISHED_NAME, 0666, 0) == 0 && listen(fd, SOMAXCONN) == 0 &&
+           renameat(directory_fd, UNFINISHED_NAME, directory_fd, RK_SOCKET_NAME) == 0;
+}
+
+static bool connect_in(int fd, const char *directory, int directory_fd) {
+    struct sockaddr_un address = address_of(directory, directory_fd, RK_SOCKET_NAME);
+    return TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, sizeof address)) == 0;
+}
+
+/* Returns -1 with errno set if any step fails. */
+static int open_socket(const char *directory, int flags, socket_action action) {
+    int directory_fd = open(directory, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (directory_fd < 0) {
+        return -1;
+    }
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0);
+    bool done = fd >= 0 && action(fd, directory, directory_fd);
+    int cause = errno;
+    if (!done && fd >= 0) {
+        close(fd);
+    }
+    close(directory_fd);
+    errno = cause;
+    return done ? fd : -1;
+}
+
+reknit_status rk_channel_listen(const char *directory, int *fd, rk_error *error) {
+    *fd = open_socket(directory, SOCK_NONBLOCK, listen_in);
+    if (*fd < 0) {
+        return RK_FAIL_ERRNO(error, "cannot listen at %s/" RK_SOCKET_NAME, directory);
+    }
+    return REKNIT_OK;
+}
+
+reknit_status rk_channel_connect(const char *directory, int *fd, rk_error *error) {
+    *fd = open_socket(directory, 0, connect_in);
+    if (*fd >= 0) {
+        return REKNIT_OK;
+    }
+    if (errno == ENOENT || errno == ENOTDIR || errno == ECONNREFUSED) {
+        return RK_FAIL(error, REKNIT_UNAVAILABLE, "no sidecar listens at %s/" RK_SOCKET_NAME,
+                       directory);
+    }
+    return RK_FAIL_ERRNO(error, "cannot connect to %s/" RK_SOCKET_NAME, directory);
+}
+
+static reknit_status gone(rk_error *error) {
+    return RK_FAIL(error, REKNIT_UNAVAILABLE, "the other side closed the sidecar's socket");
+}
+
+/* The version comes first in every version. */
+static void encode(rk_buffer *packet, const rk_note *note) {
+    rk_put_u32(packet, RK_SHM_VERSION);
+    rk_put_u32(packet, note->kind);
+    rk_put_u32(packet, note->status);
+    rk_put_u32(packet, note->rank);
+    rk_put_u32(packet, note->size);
+    rk_put_u64(packet, note->value);
+    rk_put_string(packet, note->text);
+}
+
+static reknit_status decode(rk_reader reader, rk_note *note, rk_error *error) {
+    uint32_t version = rk_get_u32(&reader);
+    if (!reader.failed && version != RK_SHM_VERSION) {
+        return RK_FAIL(error, REKNIT_MISMATCH,
+                       "the library and the sidecar come from different releases: Reknit %s here "
+                       "speaks version %d, and the other side version %" PRIu32,
+                       REKNIT_VERSION, RK_SHM_VERSION, version);
+    }
+    note->kind = rk_get_below(&reader, RK_NOTE_STATUS + 1);
+    note->status = rk_get_below(&reader, REKNIT_SYSTEM + 1);
+    note->rank = rk_get_u32(&reader);
+    note->size = rk_get_u32(&reader);
+    note->value = rk_get_u64(&reader);
+    rk_get_string(&reader, note->text, sizeof note->text);
+    if (!rk_reader_done(&reader)) {
+        return RK_FAIL(error, REKNIT_INVALID, "a note on the sidecar's socket is malformed");
+    }
+    return REKNIT_OK;
+}
+
+static void attach_descriptors(struct msghdr *message, descriptor_space *space,
+                               const rk_note *note) {
+    size_t length = note->fd_count * sizeof(int);
+    message->msg_control = space->bytes;
+    message->msg_controllen = CMSG_SPACE(length);
+    struct cmsghdr *header = CMSG_FIRSTHDR(message);
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(length);
+    memcpy(CMSG_DATA(header), note->fds, length);
+}
+
+/* The kernel has closed any that did not fit in a descriptor_space. */
+static void detach_descriptors(struct msghdr *message, rk_note *note) {
+    struct cmsghdr *header = CMSG_FIRSTHDR(message);
+    if (header && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
+        size_t length = RK_MIN(header->cmsg_len - CMSG_LEN(0), sizeof note->fds);
+        memcpy(note->fds, CMSG_DATA(header), length);
+        note->fd_count = (uint32_t)(length / sizeof(int));
+    }
+}
+
+reknit_status rk_channel_send(int fd, const rk_note *note, rk_error *error) {
+    RK_ASSERT(note->fd_count <= RK_MAX_FDS);
+    rk_buffer packet = {0};
+    encode(&packet, note);
+    struct iovec part = {packet.data, packet.length};
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
+    descriptor_space space = {.bytes = {0}};
+    if (note->fd_count > 0) {
+        attach_descriptors(&message, &space, note);
+    }
+    ssize_t sent = TEMP_FAILURE_RETRY(sendmsg(fd, &message, MSG_NOSIGNAL));
+    int cause = errno;
+    rk_buffer_free(&packet);
+    errno = cause;
+    if (sent >= 0) {
+        return REKNIT_OK;
+    }
+    if (cause == EPIPE || cause == ECONNRESET) {
+        return gone(error);
+    }
+    return RK_FAIL_ERRNO(error, "cannot write to the sidecar's socket");
+}
+
+reknit_status rk_channel_receive(int fd, rk_note *note, rk_error *error) {
+    *note = (rk_note){0};
+    uint8_t packet[MAX_PACKET];
+    descriptor_space space;
+    struct iovec part = {packet, sizeof packet};
+    struct msghdr message = {
+        .msg_iov = &part, .msg_iovlen = 1, .msg_control = &space, .msg_controllen = sizeof space};
+    ssize_t length;
+    do { /* A reset is reported once, ahead of the notes that were sent before it. */
+        length = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
+    } while (length < 0 && (errno == EINTR || errno == ECONNRESET));
+    if (length < 0) {
+        return RK_FAIL_ERRNO(error, "cannot read from the sidecar's socket");
+    }
+    detach_descriptors(&message, note);
+    reknit_status status =
+        length == 0 ? gone(error) : decode(rk_reader_of(packet, (size_t)length), note, error);
+    if (status == REKNIT_OK && (message.msg_flags & MSG_CTRUNC)) {
+        status = RK_FAIL(error, REKNIT_INVALID,
+                         "a note's descriptors were lost: it has too many, or this process has");
+    }
+    while (status != REKNIT_OK && note->fd_count > 0) {
+        close(note->fds[--note->fd_count]);
+    }
+    return status;
+}
