@@ -1,4 +1,23 @@
-/* Reknit: collectives and checkpoints that outlive a lost worker. */
+/* Reknit: collectives and checkpoints that outlive a lost worker.
+ *
+ * A trainer runs reknit_init, any set-up collectives, reknit_load_checkpoint, a loop of collectives
+ * and reknit_checkpoint, and then reknit_finalize. When a worker is lost, the others wait inside
+ * their current call. Its replacement runs from the top, and is given the recorded result of each
+ * call until it has caught up.
+ *
+ * The trainer's one duty: the calls after loading a checkpoint equal the calls after making it.
+ *
+ * Every rank makes the same calls in the same order. Calls that disagree fail the job, and every
+ * rank gets REKNIT_MISMATCH with a text that names both.
+ *
+ * Errors. A function that refuses its arguments (REKNIT_INVALID), or finds no shared memory for its
+ * input (REKNIT_NO_MEMORY), has done nothing, and the world is still usable. Any other error is
+ * final: each later call repeats it. Print reknit_error, and exit with reknit_exit_code.
+ *
+ * Threads. All functions but reknit_close may run in several threads at once. Calls take their
+ * order from the order in which they start, so start them from one thread; any thread may wait.
+ * None is safe in a signal handler. A forked child can only close the world that it inherits, and
+ * holds no connection to the sidecar. */
 #ifndef REKNIT_H
 #define REKNIT_H
 
@@ -25,6 +44,7 @@ typedef enum reknit_status {
     REKNIT_FINISHED = 6,    /* the job finished without needing this process */
     REKNIT_UNAVAILABLE = 7, /* the other side cannot be reached */
     REKNIT_SYSTEM = 8,      /* the operating system refused */
+    REKNIT_INTERRUPTED = 9, /* no error: see `interruptible` in reknit_init_options */
 } reknit_status;
 
 typedef enum reknit_type {
@@ -43,6 +63,7 @@ typedef enum reknit_type {
     REKNIT_FLOAT64 = 12,
 } reknit_type;
 
+/* AVG is not defined for BOOL, nor AND, OR and XOR for floating-point types. */
 typedef enum reknit_op {
     REKNIT_SUM = 0,
     REKNIT_AVG = 1,
@@ -57,6 +78,181 @@ typedef enum reknit_op {
 /* A trainer's exit codes. */
 #define REKNIT_EXIT_FAILED 70
 #define REKNIT_EXIT_RESTART 75
+
+/* This process's place in the job. */
+typedef struct reknit_world reknit_world;
+
+/* Names an asynchronous call. Tickets count up from 1, and need no freeing. */
+typedef uint64_t reknit_ticket;
+
+typedef struct reknit_pair {
+    const char *key; /* not empty, and without '=' */
+    const char *value;
+} reknit_pair;
+
+/* Structs that start with `struct_size` may grow in later releases. Zero them and set that field:
+ *     reknit_options options = {.struct_size = sizeof options, .name = "scale"};
+ * NULL for options means the defaults. */
+typedef struct reknit_init_options {
+    size_t struct_size;
+
+    /* What all workers must share, such as a data set's version; about 4000 bytes in all. Reknit
+     * adds its own version under the key "reknit". If the first workers differ, all of them get
+     * REKNIT_MISMATCH. A replacement that differs gets it alone, and the job waits on. */
+    const reknit_pair *must_match;
+    size_t must_match_count;
+
+    /* For languages that run signal handlers between calls. A function that is waiting returns
+     * REKNIT_INTERRUPTED after a signal, and four times a second in case it missed one. It has
+     * then done nothing: repeat it, or after reknit_init call reknit_init_resume. A blocking call
+     * cannot be interrupted once it has started, so use tickets and reknit_wait. */
+    bool interruptible;
+} reknit_init_options;
+
+typedef struct reknit_options {
+    size_t struct_size;
+
+    /* A collective's name, which all ranks must give alike. In set-up, a restarted rank's named
+     * calls are matched by name and not by position, and each name may be used once. */
+    const char *name;
+
+    /* Makes the call asynchronous: it starts, and stores its ticket here. The input has been
+     * copied by then, unless it lies in memory from reknit_alloc, which must stay unchanged until
+     * the call is complete. Keep every output valid and unread until then. At most 256 calls are
+     * in flight; one more waits for room. */
+    reknit_ticket *ticket;
+
+    /* For reknit_allreduce, reknit_broadcast and reknit_allgather: saves the copy out. `recv` is
+     * ignored, and the address of the result is stored here. That memory is read-only, and holds
+     * the result until the next reknit_checkpoint starts. */
+    const void **view;
+} reknit_options;
+
+/* A checkpoint. A part whose size is 0 is absent. */
+typedef struct reknit_state {
+    size_t struct_size;
+    uint64_t step;      /* where to go on; the same on every rank */
+    const void *shared; /* the same bytes on every rank, such as the model */
+    size_t shared_size;
+    const void *local; /* this rank's own, such as a random generator */
+    size_t local_size;
+} reknit_state;
+
+/* ---- Joining and leaving ---- */
+
+/* Joins the job through the sidecar in $REKNIT_DIR, waits until this worker has a rank, and sets
+ * RANK in the environment. A sidecar that is restarting is given 30 seconds. REKNIT_FINISHED means
+ * that the job ended without needing this worker. A process can be in one world at a time.
+ *
+ * Stores a handle even on failure, for reknit_error. Always pass it to reknit_close. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_init(reknit_world **world,
+                                                     const reknit_init_options *options);
+
+/* Goes on with a reknit_init that returned REKNIT_INTERRUPTED. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_init_resume(reknit_world *world);
+
+/* Completes earlier calls, waits for every rank, and ends the job as a success. Save outputs
+ * before it: a worker that is lost afterwards is not run again. No call may follow. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_finalize(reknit_world *world,
+                                                         const reknit_options *options);
+
+/* Disconnects. Before reknit_finalize, the job takes that for a crash. Waits in other threads
+ * return, no output is written any more, and shared memory stays mapped. */
+REKNIT_API void reknit_abort(reknit_world *world);
+
+/* Disconnects as reknit_abort does, and frees the handle. Views, loaded checkpoints and memory from
+ * reknit_alloc go with it. Accepts NULL. */
+REKNIT_API void reknit_close(reknit_world *world);
+
+/* ---- Collectives ----
+ * Counts are in elements, and may be 0. `send` and `recv` may overlap. */
+
+/* Combines the ranks' arrays element by element. Every rank gets the same bits. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_allreduce(const void *send, void *recv,
+                                                          size_t count, reknit_type type,
+                                                          reknit_op op, reknit_world *world,
+                                                          const reknit_options *options);
+
+/* Only the root's `send` is read. Every rank's `recv` is written, the root's too. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_broadcast(const void *send, void *recv,
+                                                          size_t count, reknit_type type, int root,
+                                                          reknit_world *world,
+                                                          const reknit_options *options);
+
+/* `recv` gets `count` elements from each rank, in the order of the ranks. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_allgather(const void *send, void *recv,
+                                                          size_t count, reknit_type type,
+                                                          reknit_world *world,
+                                                          const reknit_options *options);
+
+/* An allgather to which each rank brings its own number of rows. `columns`, the elements in a row,
+ * is the same on all, and at least 1. `*recv` gets all rows in the order of the ranks, in memory to
+ * release with free(). `recv_rows`, with room for reknit_size numbers, gets each rank's rows. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_allgatherv(const void *send, void **recv,
+                                                           size_t *recv_rows, size_t rows,
+                                                           size_t columns, reknit_type type,
+                                                           reknit_world *world,
+                                                           const reknit_options *options);
+
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_barrier(reknit_world *world,
+                                                        const reknit_options *options);
+
+/* Waits until the call is complete and its outputs are written. Calls complete in order, so all
+ * earlier ones are then complete too. Wait in any order, and as often as you like. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_wait(reknit_ticket ticket, reknit_world *world);
+
+/* Says whether the call is complete and its outputs are written, without waiting. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_test(reknit_ticket ticket, bool *complete,
+                                                     reknit_world *world);
+
+/* ---- Checkpoints ----
+ * Both are made by every rank, and first complete all earlier calls. Of the options they take only
+ * `ticket`, as does reknit_finalize. */
+
+/* Ends set-up, and fills `state` with the newest checkpoint: step 0 and no parts on a fresh start.
+ * The parts are read-only, and last until the next reknit_checkpoint starts. Call it once. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_load_checkpoint(reknit_state *state,
+                                                                reknit_world *world,
+                                                                const reknit_options *options);
+
+/* Keeps `state` in the sidecars' memory, and frees the results recorded before it. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_checkpoint(const reknit_state *state,
+                                                           reknit_world *world,
+                                                           const reknit_options *options);
+
+/* True when it is time for a checkpoint, as when the journal is half full. Only a blocking call or
+ * reknit_wait sets it, and never reknit_test, so ranks that wait alike see the same value. */
+REKNIT_API bool reknit_checkpoint_due(reknit_world *world);
+
+/* ---- Shared memory ---- */
+
+/* Uninitialized memory, aligned to 64 bytes, that the sidecar reads in place: an input that lies in
+ * it saves the copy in. It counts against the sidecar's memory. A size of 0 gives NULL. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_alloc(void **memory, size_t size,
+                                                      reknit_world *world);
+
+/* The memory is used again once the calls in flight are complete. Accepts NULL. */
+REKNIT_API void reknit_free(void *memory, reknit_world *world);
+
+/* ---- Questions ---- */
+
+/* Both are -1 unless reknit_init succeeded. */
+REKNIT_API int reknit_rank(reknit_world *world);
+REKNIT_API int reknit_size(reknit_world *world);
+
+/* True while calls are answered from the journal: a reason to skip logging them again. It differs
+ * between ranks, so it must not decide which calls are made. */
+REKNIT_API bool reknit_replaying(reknit_world *world);
+
+/* Why the latest function that failed did so. The text lasts until this thread asks again. */
+REKNIT_API const char *reknit_error(reknit_world *world);
+
+/* What a trainer should exit with: 0 for OK and FINISHED; REKNIT_EXIT_RESTART for RESTART and
+ * UNAVAILABLE; REKNIT_EXIT_FAILED for FAILED, MISMATCH and NO_MEMORY; otherwise 1. */
+REKNIT_API int reknit_exit_code(reknit_status status);
+
+/* The library's REKNIT_VERSION. */
+REKNIT_API const char *reknit_version(void);
 
 #ifdef __cplusplus
 }
