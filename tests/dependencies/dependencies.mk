@@ -1,0 +1,41 @@
+# What the goals on the command line need is installed before anything is compiled. Goals that only
+# build install nothing: they name the missing packages.
+VENV := $(abspath $(BUILD))/venv
+PYTHON := $(VENV)/bin/python
+
+C_SOURCES := $(shell find sidecar operator-hooks tests docs -name build -prune -o -name '*.c' -print \
+	2>/dev/null)
+
+# $(call for_goals,PATTERNS,WORDS) is WORDS if a goal matches one of PATTERNS.
+for_goals = $(if $(filter $(1),$(MAKECMDGOALS)),$(2))
+
+SYSTEM_GROUPS := $(sort \
+	$(call for_goals,demo test test-local% test-python%,build python) \
+	$(call for_goals,test-sim%,build) \
+	$(call for_goals,test test-unit%,build unit) \
+	$(call for_goals,test lint lint-% format,build unit python lint) \
+	$(call for_goals,venv,python) \
+	$(call for_goals,image trainer-image,image) \
+	$(call for_goals,test test-cluster demo-cluster,python image $(if $(KUBECONFIG),,nodes)))
+
+.PHONY: system-packages
+system-packages:
+	@CC='$(firstword $(CC))' tests/dependencies/system.sh \
+		$(if $(SYSTEM_GROUPS),install $(SYSTEM_GROUPS),check build)
+
+$(call objects,$(C_SOURCES)) $(call sanitized,$(C_SOURCES)): | system-packages
+
+$(VENV)/pyvenv.cfg: | system-packages
+	@echo "Making a Python environment in $(VENV)"
+	@python3 -m venv $(VENV)
+
+# The lock keeps two runs of pip apart under -j.
+$(VENV)/%.installed: tests/dependencies/%.txt $(VENV)/pyvenv.cfg
+	@echo "Installing with pip:" $$(grep -v '^#' $<)
+	@flock $(VENV) $(PYTHON) -m pip install --quiet --no-compile --disable-pip-version-check -r $<
+	@touch $@
+
+# A rule that runs $(PYTHON) depends on one of these.
+.PHONY: venv-examples venv
+venv-examples: $(VENV)/examples.installed
+venv: venv-examples $(VENV)/tests.installed

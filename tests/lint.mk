@@ -1,0 +1,46 @@
+# `make lint` checks every file, tests too; `make format` rewrites the ones that a formatter would.
+find_files = $(shell find .ci docker docs operator-hooks sidecar tests -name build -prune -o \
+	-type f \( $(1) \) -print 2>/dev/null | sort)
+LINT_C = $(call find_files,-name '*.[ch]')
+LINT_SHELL = $(call find_files,-name '*.sh' -o -path .ci/run)
+LINT_TYPED = $(call find_files,-name '*.py' \( -path 'sidecar/*' -o -path 'docs/*' \))
+LINT_TOOLS := $(abspath $(BUILD))/venv/lint.installed
+TIDY_STAMPS := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(call find_files,-name '*.c'))
+
+.PHONY: lint lint-format lint-tidy lint-python lint-shell format
+lint: lint-format lint-python lint-shell lint-tidy
+
+lint-format: $(LINT_TOOLS)
+	@echo "  clang-format"
+	@$(VENV)/bin/clang-format --dry-run --Werror $(LINT_C)
+
+lint-python: $(LINT_TOOLS) venv
+	$(VENV)/bin/ruff check --quiet .
+	$(VENV)/bin/ruff format --quiet --diff .
+	$(VENV)/bin/mypy --cache-dir $(BUILD)/mypy $(LINT_TYPED)
+
+lint-shell: | system-packages
+	shellcheck $(LINT_SHELL)
+
+# clang-tidy is the slow one, so it takes every core even when make was given no -j.
+lint-tidy: $(LINT_TOOLS)
+	@$(MAKE) --no-print-directory --keep-going --output-sync \
+		$(if $(filter -j%,$(MAKEFLAGS)),,-j$$(nproc)) tidy-stamps
+
+.PHONY: tidy-stamps
+tidy-stamps: $(TIDY_STAMPS)
+	@:
+
+$(BUILD)/tidy/%.ok: %.c .clang-tidy $(LINT_TOOLS)
+	@mkdir -p $(@D)
+	@echo "  clang-tidy  $<"
+	@$(CC) $(SOURCE_FLAGS) -MM -MP -MT $@ -MF $(@:.ok=.d) $<
+	@$(VENV)/bin/clang-tidy --quiet $< -- $(SOURCE_FLAGS) -fno-caret-diagnostics
+	@touch $@
+
+format: $(LINT_TOOLS)
+	@$(VENV)/bin/clang-format -i $(LINT_C)
+	$(VENV)/bin/ruff check --quiet --select I --fix .
+	$(VENV)/bin/ruff format --quiet .
+
+-include $(wildcard $(TIDY_STAMPS:.ok=.d))
