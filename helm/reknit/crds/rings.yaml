@@ -1,0 +1,60 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: rings.reknit.dev
+spec:
+  group: reknit.dev
+  scope: Namespaced
+  names:
+    kind: Ring
+    plural: rings
+    singular: ring
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Active, type: integer, jsonPath: .status.active}
+        - {name: Workers, type: integer, jsonPath: .spec.workers}
+        - {name: Step, type: integer, jsonPath: .status.step}
+        - {name: Recoveries, type: integer, jsonPath: .status.recoveries}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Reason, type: string, jsonPath: .status.reason, priority: 1}
+      schema:
+        openAPIV3Schema:
+          description: One training job. The operator makes it, and the job's sidecars keep its status.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              description: What the job's first pod fixed for all the others.
+              type: object
+              required: [workers]
+              x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: a Ring's spec cannot change
+              properties:
+                workers:
+                  description: The number of slots.
+                  type: integer
+                  minimum: 1
+                  maximum: 1024
+                image:
+                  description: The sidecar's image.
+                  type: string
+                secretName:
+                  description: The name of the job's Secret and Role.
+                  type: string
+                job:
+                  description: The value of reknit.dev/job, if the pods have one.
+                  type: string
+                revision:
+                  description: The revision of the Deployment, if the pods belong to one.
+                  type: string
+            status:
+              description: The roster, which changes only by compare-and-swap.
+              type: object
+              x-kubernetes-preserve-unknown-fields: true

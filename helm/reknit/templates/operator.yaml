@@ -1,0 +1,95 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "reknit.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels:
+      {{- include "reknit.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "reknit.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "reknit.name" . }}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- with get $.Values $key }}
+      {{- dict $key . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      {{- if not .Values.affinity }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {{- include "reknit.selector" . | nindent 20 }}
+      {{- end }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: {{ include "reknit.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command:
+            - /usr/local/bin/reknit-operator
+            - {{ printf "--image=%s" (include "reknit.image" .) | quote }}
+            - --image-pull-policy={{ .Values.image.pullPolicy }}
+            - --log-format={{ .Values.logFormat }}
+            - --tls-dir=/etc/reknit/tls
+            # By default, the control plane of a private GKE cluster reaches only 443 and 10250.
+            - --port=10250
+          env:
+            - name: REKNIT_POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+          ports:
+            - {name: https, containerPort: 10250}
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            periodSeconds: 2
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            periodSeconds: 20
+            timeoutSeconds: 15
+            failureThreshold: 6
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/reknit/tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret:
+            secretName: {{ include "reknit.name" . }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "reknit.metadata" . | nindent 2 }}
+spec:
+  selector:
+    {{- include "reknit.selector" . | nindent 4 }}
+  ports:
+    - {name: https, port: 443, targetPort: https}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "reknit.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- include "reknit.selector" . | nindent 6 }}

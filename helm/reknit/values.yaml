@@ -1,0 +1,23 @@
+# The image of the operator and of the sidecars that it injects.
+image:
+  repository: localhost/reknit
+  tag: dev
+  pullPolicy: IfNotPresent
+
+# How the operator and the sidecars print events: text or json.
+logFormat: text
+
+# The rest applies to the operator's own pods. A lost worker's replacement needs one of them.
+replicas: 2
+resources:
+  requests:
+    cpu: 20m
+    memory: 32Mi
+  limits:
+    memory: 512Mi
+imagePullSecrets: []
+nodeSelector: {}
+tolerations: []
+# Empty: prefer different nodes.
+affinity: {}
+priorityClassName: ""
