@@ -1,0 +1,16 @@
+CLI_SOURCES := $(filter-out sidecar/cli/exec.c,$(wildcard sidecar/cli/*.c))
+EXEC_SOURCES := sidecar/cli/exec.c sidecar/cli/process.c sidecar/shm/channel.c \
+	$(wildcard sidecar/base/*.c)
+
+$(BUILD)/bin/reknit: $(call objects,$(CLI_SOURCES)) $(CORE)
+	@mkdir -p $(@D)
+	@echo "  LD  $@"
+	@$(LINK) $^ $(LIBS) -o $@
+
+# Static, because it runs in the trainer's image, whatever C library that has.
+$(BUILD)/bin/reknit-exec: $(call objects,$(EXEC_SOURCES))
+	@mkdir -p $(@D)
+	@echo "  LD  $@"
+	@$(LINK) -static $^ -o $@
+
+all: $(BUILD)/bin/reknit-exec

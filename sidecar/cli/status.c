@@ -1,0 +1,144 @@
+/* `reknit status` and `reknit ready`. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/flags.h"
+#include "cli/process.h"
+#include "cli/query.h"
+#include "cli/workspace.h"
+
+static bool find_worker(const char *directory, uint32_t id, char path[PATH_MAX]) {
+    rk_error ignored;
+    return rk_path_join(path, directory, rk_worker_name(id).text, &ignored) == REKNIT_OK &&
+           access(path, F_OK) == 0;
+}
+
+/* In the directory of a `reknit run`, the first worker with a slot speaks for the job, or else the
+ * first that answers. */
+static reknit_status query(const char *directory, cJSON **state, rk_error *error) {
+    char path[PATH_MAX];
+    if (!find_worker(directory, 0, path)) {
+        return rk_query_state(directory, state, error);
+    }
+    for (uint32_t id = 0; find_worker(directory, id, path); id++) {
+        cJSON *answer = NULL;
+        if (rk_query_state(path, &answer, error) != REKNIT_OK) {
+            continue;
+        }
+        if (rk_state_number(answer, "slot") >= 0) {
+            cJSON_Delete(*state);
+            *state = answer;
+            break;
+        }
+        if (*state) {
+            cJSON_Delete(answer);
+        } else {
+            *state = answer;
+        }
+    }
+    return *state ? REKNIT_OK : REKNIT_UNAVAILABLE;
+}
+
+static const char *text_or_dash(const cJSON *object, const char *key) {
+    const char *text = rk_state_text(object, key);
+    return text[0] ? text : "-";
+}
+
+static int column_width(const cJSON *slots, const char *key) {
+    size_t width = strlen(key);
+    const cJSON *slot = NULL;
+    cJSON_ArrayForEach(slot, slots) {
+        width = RK_MAX(width, strlen(rk_state_text(slot, key)));
+    }
+    return (int)width;
+}
+
+static void print_slots(const cJSON *slots) {
+    int pod_width = column_width(slots, "pod");
+    int node_width = column_width(slots, "node");
+    printf("\nSLOT  %-*s  %-*s  ADDRESS\n", pod_width, "POD", node_width, "NODE");
+    const cJSON *slot = NULL;
+    cJSON_ArrayForEach(slot, slots) {
+        printf("%-4" PRId64 "  %-*s  %-*s  %s\n", rk_state_number(slot, "slot"), pod_width,
+               text_or_dash(slot, "pod"), node_width, text_or_dash(slot, "node"),
+               text_or_dash(slot, "host"));
+    }
+}
+
+static void print_table(const cJSON *state) {
+    printf("Job:         %s, epoch %" PRId64 "\n", rk_state_text(state, "phase"),
+           rk_state_number(state, "epoch"));
+    if (rk_state_text(state, "reason")[0]) {
+        printf("Reason:      %s\n", rk_state_text(state, "reason"));
+    }
+    printf("Leader:      %s\n", text_or_dash(state, "leader"));
+    printf("Checkpoint:  step %" PRId64 "\n", rk_state_number(state, "step"));
+    printf("Recoveries:  %" PRId64 "\n", rk_state_number(state, "recoveries"));
+    printf("Sidecar:     %s, %s", rk_state_text(state, "pod"), rk_state_text(state, "state"));
+    if (rk_state_number(state, "slot") >= 0) {
+        printf(", slot %" PRId64, rk_state_number(state, "slot"));
+    }
+    if (cJSON_IsTrue(cJSON_GetObjectItemCaseSensitive(state, "trainer"))) {
+        printf("\nTrainer:     at call %" PRId64 "\n", rk_state_number(state, "trainer_calls"));
+    } else {
+        printf("\nTrainer:     not attached\n");
+    }
+    printf("Journal:     %" PRId64 " calls, %s of %s\n", rk_state_number(state, "calls"),
+           rk_text_bytes((uint64_t)rk_state_number(state, "journal_bytes")).text,
+           rk_text_bytes((uint64_t)rk_state_number(state, "journal_limit_bytes")).text);
+    print_slots(cJSON_GetObjectItemCaseSensitive(state, "slots"));
+}
+
+static void print_json(const cJSON *state) {
+    char *text = cJSON_PrintUnformatted(state);
+    RK_ASSERT(text);
+    puts(text);
+    cJSON_free(text);
+}
+
+int rk_command_status(char **arguments) {
+    const char *directory = rk_sidecar_directory();
+    bool json = false;
+    const rk_flag flags[] = {
+        {"dir", "DIR", "a sidecar's directory, or a run's (default $REKNIT_DIR, then /reknit)",
+         .text = &directory},
+        {"json", NULL, "print one JSON object", .present = &json},
+        {0}};
+    rk_flags_parse(&(rk_syntax){.command = "status",
+                                .usage = "[--json] [--dir DIR]",
+                                .summary = "Shows the job as one of its sidecars sees it.",
+                                .flags = flags},
+                   arguments);
+    cJSON *state = NULL;
+    rk_error error;
+    if (query(directory, &state, &error) != REKNIT_OK) {
+        fprintf(stderr, "reknit status: %s\n", error.text);
+        return EXIT_FAILURE;
+    }
+    (json ? print_json : print_table)(state);
+    cJSON_Delete(state);
+    return 0;
+}
+
+int rk_command_ready(char **arguments) {
+    const char *directory = rk_sidecar_directory();
+    const rk_flag flags[] = {{"dir", "DIR",
+                              "the sidecar's directory (default $REKNIT_DIR, then /reknit)",
+                              .text = &directory},
+                             {0}};
+    rk_flags_parse(&(rk_syntax){.command = "ready",
+                                .usage = "[--dir DIR]",
+                                .summary = "Exits 0 if the sidecar accepts connections, else 1.",
+                                .flags = flags},
+                   arguments);
+    rk_error error;
+    if (rk_query_ready(directory, &error) != REKNIT_OK) {
+        fprintf(stderr, "reknit ready: %s\n", error.text);
+        return EXIT_FAILURE;
+    }
+    return 0;
+}
