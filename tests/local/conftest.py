@@ -1,0 +1,72 @@
+import functools
+
+import pytest
+
+pytest.register_assert_rewrite("harness", "steering")
+
+from harness import Job, Story  # noqa: E402
+from steering import Controls, Training, result_of  # noqa: E402
+
+
+def end(story):
+    """pytest shows what is printed here only if the test failed."""
+    try:
+        story.close()
+    finally:
+        print(story.output)
+
+
+@pytest.fixture
+def story():
+    """For processes that a test starts by hand."""
+    story = Story()
+    yield story
+    end(story)
+
+
+@pytest.fixture
+def start_job(tmp_path_factory, request):
+    """start_job(workers, command, env=None, **flags) gives a running Job."""
+
+    def start(workers, command, **options):
+        job = Job(tmp_path_factory.mktemp("job") / "run", workers, command, **options)
+        request.addfinalizer(lambda: end(job))
+        return job
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """undisturbed(workers, **arguments) gives the hash of trainer.c when nothing goes wrong."""
+
+    @functools.cache
+    def run(workers, **arguments):
+        directory = tmp_path_factory.mktemp("undisturbed")
+        command = Controls(directory / "controls").command(**arguments)
+        job = Job(directory / "run", workers, command)
+        try:
+            assert job.wait() == 0, job.output
+        finally:
+            job.close()
+        assert len(job.events("trainer_started")) == workers, job.output
+        return result_of(job, workers)
+
+    return run
+
+
+@pytest.fixture
+def training(tmp_path_factory, undisturbed):
+    """training(workers, **arguments) gives a Training that has yet to be started."""
+    made = []
+
+    def make(workers, **arguments):
+        expected = functools.partial(undisturbed, workers, **arguments)
+        made.append(Training(tmp_path_factory.mktemp("job"), workers, arguments, expected))
+        return made[-1]
+
+    yield make
+    for one in made:
+        if one.job:
+            end(one.job)
+        one.release()

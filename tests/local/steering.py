@@ -1,0 +1,123 @@
+"""Drives trainer.c, whose first comment describes its controls."""
+
+import fcntl
+import os
+import signal
+
+from harness import BUILD, Job
+
+TRAINER = BUILD / "tests" / "trainer"
+
+
+class Gate:
+    """Holds one worker's trainer at a point until it is opened."""
+
+    def __init__(self, controls, worker, point):
+        self._fields = {"pod": f"worker-{worker}", "point": point}
+        self._controls = controls
+        self._path = controls.path(worker, point)
+        story = controls.story
+        self._earlier = len(story.events("trainer_held", **self._fields)) if story else 0
+        draft = self._path.with_name("draft")
+        self._lock = os.open(draft, os.O_CREAT | os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        draft.rename(self._path)
+
+    def reached(self):
+        """Waits for a trainer to arrive, and returns its report."""
+        return self._controls.story.wait_for("trainer_held", self._earlier + 1, **self._fields)
+
+    def disarm(self):
+        """Lets later trainers pass, while one that is here stays."""
+        self._path.unlink(missing_ok=True)
+
+    def open(self):
+        self.disarm()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+
+class Controls:
+    def __init__(self, directory):
+        directory.mkdir()
+        self.directory = directory
+        self.story = None
+        self._gates = []
+
+    def command(self, **arguments):
+        return [TRAINER, self.directory, *(f"{key}={value}" for key, value in arguments.items())]
+
+    def path(self, worker, name):
+        return self.directory / f"worker-{worker}.{name}"
+
+    def gate(self, worker, point):
+        self._gates.append(Gate(self, worker, point))
+        return self._gates[-1]
+
+    def open_all(self):
+        for gate in self._gates:
+            gate.open()
+
+
+class Training:
+    """A job of trainer.c. Set its gates, and then start it."""
+
+    def __init__(self, directory, workers, arguments, undisturbed):
+        self.workers = workers
+        self.controls = Controls(directory / "controls")
+        self.gate = self.controls.gate
+        self.job = None
+        self._directory = directory
+        self._arguments = arguments
+        self._undisturbed = undisturbed
+
+    def start(self, **flags):
+        command = self.controls.command(**self._arguments)
+        self.job = Job(self._directory / "run", self.workers, command, **flags)
+        self.controls.story = self.job
+        return self.job
+
+    def start_held_at(self, point, **flags):
+        """Returns the job once every trainer waits at `point`."""
+        gates = [self.gate(worker, point) for worker in range(self.workers)]
+        self.start(**flags)
+        for gate in gates:
+            gate.reached()
+            gate.disarm()
+        return self.job
+
+    def release(self):
+        self.controls.open_all()
+
+    def tell(self, worker, way):
+        """Has the worker's trainers misbehave until the returned file is removed."""
+        path = self.controls.path(worker, way)
+        path.touch()
+        return path
+
+    def trainers(self, worker):
+        return self.job.events("trainer_started", pod=f"worker-{worker}")
+
+    def kill_trainer(self, worker):
+        os.kill(self.trainers(worker)[-1]["pid"], signal.SIGKILL)
+
+    def finish(self, restarted=()):
+        """The job must end as an undisturbed one does, with only `restarted` started again."""
+        self.release()
+        self.job.finish()
+        assert result_of(self.job, self.workers) == self._undisturbed()
+        for worker in range(self.workers):
+            if worker in restarted:
+                assert len(self.trainers(worker)) > 1, f"worker-{worker} never restarted"
+            else:
+                assert len(self.trainers(worker)) == 1, f"the survivor worker-{worker} restarted"
+
+
+def result_of(story, workers):
+    """The hash, which every life of every rank must agree on."""
+    results = story.events("trainer_result")
+    assert {result["rank"] for result in results} == set(range(workers))
+    assert not story.events("trainer_corrupt")
+    (only,) = {result["hash"] for result in results}
+    return only

@@ -1,0 +1,300 @@
+/* A deterministic trainer that tests steer from outside.
+ *
+ *     trainer CONTROLS [steps=N] [every=N] [large=FLOATS] [shared=BYTES] [local=BYTES]
+ *
+ * It waits at a point for as long as the test locks the file CONTROLS/WORKER.POINT, and misbehaves
+ * in a named way if CONTROLS/WORKER.WAY exists. It reports in lines of JSON. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "reknit.h"
+
+enum {
+    SMALL = 13
+};
+
+static const char *controls;
+static const char *worker;
+static reknit_world *world;
+static int rank = -1;
+static size_t size;
+
+static size_t steps = 8;
+static size_t every = 3; /* steps between checkpoints */
+static size_t large = 250001;
+static size_t shared_size = 4096;
+static size_t local_size = 1024;
+
+/* The first word of each is a running hash; the rest follows from it, and is checked on loading. */
+static uint64_t *shared;
+static uint64_t *local;
+
+__attribute__((format(printf, 2, 3))) static void mark(const char *name, const char *format, ...) {
+    char fields[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(fields, sizeof fields, format, arguments);
+    va_end(arguments);
+    printf("{\"event\":\"%s\",\"pod\":\"%s\",\"pid\":%d,\"rank\":%d,%s}\n", name, worker, getpid(),
+           rank, fields);
+    fflush(stdout);
+}
+
+static void check(reknit_status status) {
+    if (status != REKNIT_OK) {
+        fprintf(stderr, "%s: %s\n", worker, reknit_error(world));
+        mark("trainer_error", "\"status\":%d", status);
+        exit(reknit_exit_code(status));
+    }
+}
+
+static int open_control(const char *name) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s.%s", controls, worker, name);
+    return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+static bool is_told_to(const char *way) {
+    int fd = open_control(way);
+    if (fd >= 0) {
+        close(fd);
+    }
+    return fd >= 0;
+}
+
+static void pass(const char *point) {
+    int fd = open_control(point);
+    if (fd >= 0) {
+        mark("trainer_held", "\"point\":\"%s\",\"replaying\":%s", point,
+             world && reknit_replaying(world) ? "true" : "false");
+        flock(fd, LOCK_SH);
+        close(fd);
+    }
+}
+
+static void pass_in_step(const char *point, size_t step) {
+    char name[64];
+    snprintf(name, sizeof name, "%s-%zu", point, step);
+    pass(name);
+}
+
+static void *allocate(size_t count, size_t item_size) {
+    void *memory = calloc(count + 1, item_size);
+    if (!memory) {
+        abort();
+    }
+    return memory;
+}
+
+static uint64_t mix(uint64_t hash, uint64_t value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15 + 1;
+    return hash ^ hash >> 29;
+}
+
+static void absorb(uint64_t *hash, const void *bytes, size_t length) {
+    for (size_t at = 0; at < length; at += sizeof(uint64_t)) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)bytes + at,
+               length - at < sizeof word ? length - at : sizeof word);
+        *hash = mix(*hash, word);
+    }
+}
+
+/* The magnitudes differ widely, so that another order of summation gives other bits. */
+static void draw(float *values, size_t count) {
+    uint64_t state = local[0] = mix(local[0], shared[0]);
+    for (size_t i = 0; i < count; i++) {
+        state = mix(state, i);
+        values[i] = (float)(int16_t)(state >> 8) / (float)(1 + (state >> 44));
+    }
+}
+
+static void spread(uint64_t *words, size_t bytes) {
+    for (size_t i = 1; i < bytes / sizeof *words; i++) {
+        words[i] = words[0] + i;
+    }
+}
+
+static void restore(uint64_t *words, size_t bytes, const void *saved, size_t saved_bytes) {
+    if (saved_bytes == bytes) {
+        memcpy(words, saved, sizeof *words);
+        spread(words, bytes);
+    }
+    if (saved_bytes != bytes || memcmp(words, saved, bytes) != 0) {
+        mark("trainer_corrupt", "\"bytes\":%zu", saved_bytes);
+        abort();
+    }
+}
+
+static void join(void) {
+    reknit_pair dataset = {"dataset", is_told_to("change-dataset") ? "v2" : "v1"};
+    reknit_init_options options = {
+        .struct_size = sizeof options, .must_match = &dataset, .must_match_count = 1};
+    mark("trainer_started", "\"dataset\":\"%s\"", dataset.value);
+    pass("init");
+    check(reknit_init(&world, &options));
+    rank = reknit_rank(world);
+    size = (size_t)reknit_size(world);
+    mark("trainer_joined", "\"size\":%zu", size);
+}
+
+static void set_up(void) {
+    reknit_ticket ticket = 0;
+    float scale[SMALL];
+    uint64_t seed = mix(0, (uint64_t)rank + 1);
+    local[0] = seed;
+    check(reknit_broadcast(&seed, shared, 1, REKNIT_UINT64, (int)size - 1, world, NULL));
+    draw(scale, SMALL);
+    reknit_options named = {.struct_size = sizeof named, .name = "scale", .ticket = &ticket};
+    pass("setup");
+    check(reknit_allreduce(scale, scale, SMALL, REKNIT_FLOAT32, REKNIT_SUM, world, &named));
+    pass("in-setup");
+    check(reknit_wait(ticket, world));
+    check(reknit_barrier(world, NULL));
+    absorb(shared, scale, sizeof scale);
+}
+
+static size_t load(void) {
+    reknit_state state = {.struct_size = sizeof state};
+    check(reknit_load_checkpoint(&state, world, NULL));
+    if (state.step > 0) {
+        restore(shared, shared_size, state.shared, state.shared_size);
+    }
+    if (state.step > 0 && local_size > 0) {
+        restore(local, local_size, state.local, state.local_size);
+    }
+    mark("trainer_loaded", "\"step\":%" PRIu64, state.step);
+    return state.step;
+}
+
+static void gather_unevenly(size_t step) {
+    float rows[3][2];
+    draw(rows[0], 2);
+    draw(rows[1], 2);
+    draw(rows[2], 2);
+    void *gathered = NULL;
+    size_t *counts = allocate(size, sizeof *counts);
+    check(reknit_allgatherv(rows, &gathered, counts, ((size_t)rank + step) % 4, 2, REKNIT_FLOAT32,
+                            world, NULL));
+    size_t total = 0;
+    for (size_t i = 0; i < size; i++) {
+        total += counts[i];
+    }
+    absorb(shared, gathered, total * sizeof rows[0]);
+    free(gathered);
+    free(counts);
+}
+
+static void train(size_t step, float *gradient) {
+    reknit_ticket ticket = 0;
+    reknit_options async = {.struct_size = sizeof async, .ticket = &ticket};
+    float loss[SMALL];
+    if (local_size == 0) {
+        local[0] = (uint64_t)rank;
+    }
+    pass_in_step("step", step);
+    if (is_told_to("crash") && step == 1) {
+        exit(3);
+    }
+    draw(loss, SMALL);
+    check(reknit_allreduce(loss, loss, SMALL, REKNIT_FLOAT32,
+                           is_told_to("change-call") ? REKNIT_MAX : REKNIT_AVG, world, NULL));
+    absorb(shared, loss, sizeof loss);
+
+    draw(gradient, large);
+    draw(loss, SMALL);
+    pass_in_step("transfer", step);
+    check(reknit_allreduce(gradient, gradient, large, REKNIT_FLOAT32, REKNIT_SUM, world, &async));
+    check(reknit_broadcast(loss, loss, SMALL, REKNIT_FLOAT32, (int)(step % size), world, &async));
+    pass_in_step("in-transfer", step);
+    check(reknit_wait(ticket, world));
+    absorb(shared, gradient, large * sizeof *gradient);
+    absorb(shared, loss, sizeof loss);
+    gather_unevenly(step);
+}
+
+static void save(size_t step) {
+    reknit_ticket ticket = 0;
+    reknit_options async = {.struct_size = sizeof async, .ticket = &ticket};
+    reknit_state state = {sizeof state, step, shared, shared_size, local, local_size};
+    spread(shared, shared_size);
+    spread(local, local_size);
+    pass_in_step("checkpoint", step);
+    check(reknit_checkpoint(&state, world, &async));
+    pass_in_step("in-checkpoint", step);
+    check(reknit_wait(ticket, world));
+}
+
+static void finish(void) {
+    reknit_ticket ticket = 0;
+    reknit_options async = {.struct_size = sizeof async, .ticket = &ticket};
+    uint64_t *locals = allocate(size, sizeof *locals);
+    check(reknit_allgather(local, locals, 1, REKNIT_UINT64, world, NULL));
+    absorb(shared, locals, size * sizeof *locals);
+    free(locals);
+    mark("trainer_result", "\"hash\":\"%016" PRIx64 "\"", shared[0]);
+    if (is_told_to("skip-finalize")) {
+        exit(0);
+    }
+    pass("finalize");
+    check(reknit_finalize(world, &async));
+    pass("in-finalize");
+    check(reknit_wait(ticket, world));
+    pass("end");
+    mark("trainer_done", "\"steps\":%zu", steps);
+}
+
+static void read_argument(const char *argument) {
+    const struct {
+        const char *prefix;
+        size_t *value;
+    } known[] = {{"steps=", &steps},
+                 {"every=", &every},
+                 {"large=", &large},
+                 {"shared=", &shared_size},
+                 {"local=", &local_size}};
+    for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
+        if (strncmp(argument, known[i].prefix, strlen(known[i].prefix)) == 0) {
+            *known[i].value = strtoull(argument + strlen(known[i].prefix), NULL, 10);
+            return;
+        }
+    }
+    fprintf(stderr, "trainer: unknown argument %s\n", argument);
+    exit(2);
+}
+
+int main(int count, char **arguments) {
+    const char *directory = getenv("REKNIT_DIR");
+    if (count < 2 || !directory) {
+        fprintf(stderr, "trainer: needs REKNIT_DIR, and a directory of controls\n");
+        return 2;
+    }
+    controls = arguments[1];
+    worker = basename(directory);
+    for (int i = 2; i < count; i++) {
+        read_argument(arguments[i]);
+    }
+    shared = allocate(shared_size / sizeof *shared, sizeof *shared);
+    local = allocate(local_size / sizeof *local, sizeof *local);
+    float *gradient = allocate(large, sizeof *gradient);
+
+    join();
+    set_up();
+    for (size_t step = load(); step < steps; step++) {
+        train(step, gradient);
+        if ((step + 1) % every == 0) {
+            save(step + 1);
+        }
+    }
+    finish();
+    free(gradient);
+    reknit_close(world);
+    return is_told_to("fail-at-end") ? 9 : 0;
+}
