@@ -1,0 +1,26 @@
+/* What one member's journal holds. A position counts the job's calls from 0:
+ *
+ *   0           setup_count        checkpoint      oldest_result          done
+ *   | set-up ... | ... superseded ... | ... evicted ... | ... results ... |
+ */
+#pragma once
+
+#include "protocol/slot_set.h"
+
+typedef struct {
+    bool has_history; /* false for a newcomer until its transfers are complete */
+    bool setup_ended; /* the last set-up entry is the load */
+    bool staged;      /* the call at `done` is a checkpoint, and its parts are kept */
+    uint64_t setup_count;
+    uint64_t checkpoint; /* the position after the newest checkpoint call; 0 if there is none */
+    uint64_t oldest_result;
+    uint64_t done;
+    rk_slot_set local_owners; /* the slots that gave the checkpoint a local part */
+    rk_slot_set local_held;   /* those of the parts that are here */
+    rk_slot_set staged_held;  /* the same for the staged checkpoint */
+} rk_holdings;
+
+/* Where a restarted trainer goes on after its load. */
+static inline uint64_t rk_holdings_resume(const rk_holdings *holdings) {
+    return RK_MAX(holdings->checkpoint, holdings->setup_count);
+}

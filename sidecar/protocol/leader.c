@@ -1,0 +1,131 @@
+/* The leader answers heartbeats, plans each epoch, and writes what decision.c wants. */
+#include "protocol/member_state.h"
+
+void rk_leader_start(rk_member *member, uint64_t predecessor) {
+    const rk_roster *roster = &member->view.roster;
+    rk_peers *peers = &member->peers;
+    int64_t now = member->now;
+    rk_plan_free(&member->leadership.plan);
+    member->leadership = (rk_leadership){
+        .since = now, .read_at = now, .written_at = now, .first_revision = roster->revision};
+    rk_peers_seat(peers, now, roster);
+    rk_peers_hear(peers, now, 0, &member->self);
+    for (size_t i = 0; i < peers->count; i++) {
+        rk_peer *peer = peers->all[i];
+        peer->listed = peer->slot != RK_NO_SLOT; /* the listing is yet to be made */
+        peer->heard = peer->heard && peer->heard_at > now - rk_member_interval(member);
+        peer->heard_at = now;
+    }
+    /* What this member knew of the last leader need not be waited for again. */
+    rk_peer *last = rk_peers_find(peers, predecessor);
+    if (last && !last->heard) {
+        last->heard_at = member->follower.heard_at;
+        last->closed = member->follower.leader_dead;
+        last->closed_at = member->follower.dead_at;
+    }
+    member->actions.watch_pods(member->actions.context, true);
+}
+
+/* Hanging up sends the followers to the store, where they find the new leader. */
+void rk_leader_stop(rk_member *member) {
+    for (size_t i = 0; i < member->peers.count; i++) {
+        if (member->peers.all[i]->link != 0) {
+            member->actions.hang_up(member->actions.context, member->peers.all[i]->link);
+        }
+    }
+    rk_peers_clear(&member->peers);
+    member->actions.watch_pods(member->actions.context, false);
+}
+
+bool rk_leader_troubled(const rk_member *member) {
+    for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (!peer || member->now - peer->heard_at > rk_member_timeout(member)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* With slots still empty this only finds out early whether waiting for them is of any use. */
+static void plan_epoch(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    rk_leadership *leadership = &member->leadership;
+    if (leadership->planned_epoch == roster->epoch) {
+        return;
+    }
+    const rk_holdings *reports[RK_MAX_WORKERS];
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        /* Once all ranks have finalized, no newcomer may start to write their outputs again. */
+        if (peer && (peer->last.standing.epoch != roster->epoch || peer->last.standing.finalized)) {
+            return;
+        }
+        reports[slot] = peer ? &peer->last.standing.report : NULL;
+    }
+    leadership->planned_epoch = roster->epoch;
+    leadership->plan_failure =
+        rk_plan_make(roster, reports, &leadership->plan, &leadership->plan_error);
+    if (roster->phase != RK_PHASE_RUNNING) {
+        leadership->plan.epoch = 0;
+    }
+    rk_member_take_plan(member, &leadership->plan);
+}
+
+static void direct(rk_member *member, rk_peer *peer, bool troubled, rk_plan *share) {
+    rk_roster *roster = &member->view.roster;
+    const rk_plan *plan = &member->leadership.plan;
+    rk_directive directive = {.leader = member->view.incarnation,
+                              .minority = member->leadership.minority,
+                              .troubled = troubled};
+    if (RK_MAX(peer->sent_revision, peer->last.revision) < roster->revision) {
+        directive.roster = roster;
+        peer->sent_revision = roster->revision;
+    }
+    if (peer->slot != RK_NO_SLOT && plan->epoch == roster->epoch &&
+        peer->sent_plan_epoch != plan->epoch) {
+        rk_plan_extract(share, plan, (uint32_t)peer->slot);
+        directive.plan = share;
+        peer->sent_plan_epoch = plan->epoch;
+    }
+    if (peer->owed_answer || directive.roster || directive.plan) {
+        peer->owed_answer = false;
+        rk_buffer_clear(&member->outgoing);
+        rk_directive_encode(&directive, &member->outgoing);
+        member->actions.send(member->actions.context, peer->link, member->outgoing.data,
+                             member->outgoing.length);
+    }
+}
+
+static void keep_store(rk_member *member) {
+    const rk_leadership *leadership = &member->leadership;
+    const rk_roster *roster = &member->view.roster;
+    bool wants_change = rk_decide(member);
+    if (member->must_read || !rk_member_store_free(member)) {
+        return;
+    }
+    /* Reading is how a leader that has nothing to write learns that it was deposed. */
+    bool calm = roster->phase == RK_PHASE_RUNNING && leadership->minority == 0;
+    int64_t period = calm ? 2 * rk_member_timeout(member) : 2 * rk_member_interval(member);
+    if (wants_change) {
+        rk_member_write(member);
+    } else if (rk_member_due(member, leadership->read_at + period)) {
+        rk_member_read(member);
+    }
+}
+
+void rk_leader_advance(rk_member *member) {
+    rk_peers_hear(&member->peers, member->now, 0, &member->self);
+    if (!rk_roster_ended(&member->view.roster)) {
+        plan_epoch(member);
+        keep_store(member);
+    }
+    bool troubled = rk_leader_troubled(member);
+    rk_plan share = {0};
+    for (size_t i = 0; i < member->peers.count; i++) {
+        if (member->peers.all[i]->link != 0) {
+            direct(member, member->peers.all[i], troubled, &share);
+        }
+    }
+    rk_plan_free(&share);
+}

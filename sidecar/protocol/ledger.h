@@ -1,0 +1,99 @@
+/* One member's side of recovery: its place in the job's history, and its trainer's. It keeps only
+ * numbers. The caller keeps the bytes, moves them, and says what it has done.
+ *
+ *   WAITING --slot--> PAUSED --plan--> SYNCING --transfers done--> LIVE
+ *      ^                 ^----------------+-------- new epoch -------+
+ *      +-- evicted, from anywhere
+ *
+ * After SYNCING every member holds the same history. A trainer is only ever answered from its own
+ * journal: a call that runs live is journalled first, and then served like a replayed one. So a
+ * trainer that restarts, or whose call was cut short by a pause, needs no case of its own. */
+#pragma once
+
+#include "protocol/standing.h"
+
+#define RK_NO_POSITION UINT64_MAX
+
+typedef enum {
+    RK_WAITING,
+    RK_PAUSED,
+    RK_SYNCING,
+    RK_LIVE
+} rk_ledger_mode;
+
+typedef struct {
+    rk_ledger_mode mode;
+    int slot;
+    rk_standing standing;
+    rk_holdings held;
+    rk_slot_set staged_owners;
+    bool in_flight; /* the call at held.done is running */
+    bool job_finished;
+    bool trainer_loaded;       /* this life of the trainer is past its set-up */
+    uint64_t trainer_position; /* of its next call; in set-up, the number that it has made */
+} rk_ledger;
+
+void rk_ledger_init(rk_ledger *ledger, uint64_t incarnation);
+
+/* What the caller must do about a view, at once. */
+typedef enum {
+    RK_STEP_NONE,
+    RK_STEP_FORGET,      /* evicted: end the trainer, close the links, empty the journal */
+    RK_STEP_PAUSE,       /* abandon the call and the transfers under way, and renew the links */
+    RK_STEP_PAUSE_EMPTY, /* the same, and empty the journal of a newcomer's partial history */
+    RK_STEP_SYNC,        /* drop any staged checkpoint, and make the plan's transfers */
+    RK_STEP_SYNC_COMMIT, /* commit the staged checkpoint, and make the plan's transfers */
+} rk_ledger_step;
+
+/* Call until it gives RK_STEP_NONE. */
+rk_ledger_step rk_ledger_follow(rk_ledger *ledger, const rk_view *view);
+
+/* The plan's transfers are all sent and received. */
+void rk_ledger_synced(rk_ledger *ledger, const rk_plan *plan);
+
+/* The entry at held.done has arrived by transfer. */
+void rk_ledger_add_entry(rk_ledger *ledger, rk_call_kind kind);
+
+/* A newcomer has the shared part of the plan's checkpoint. */
+void rk_ledger_add_checkpoint(rk_ledger *ledger, const rk_plan *plan, const rk_slot_set *owners);
+
+/* A local part has arrived: the staged checkpoint's while LIVE, else the committed one's. */
+void rk_ledger_add_local(rk_ledger *ledger, uint32_t owner);
+
+/* The call that was routed RK_ROUTE_RUN begins. A checkpoint is staged by then. */
+void rk_ledger_begin(rk_ledger *ledger, rk_call_kind kind);
+
+/* These slots give the staged checkpoint a local part. */
+void rk_ledger_stage_owners(rk_ledger *ledger, const rk_slot_set *owners);
+
+/* The call in flight is complete, and journalled or committed. */
+void rk_ledger_complete(rk_ledger *ledger, rk_call_kind kind);
+
+/* Gives up the oldest result if it lies before `needed_from`, and no plan can count on it. */
+bool rk_ledger_evict(rk_ledger *ledger, uint64_t needed_from);
+
+/* These keep the first that they are told. */
+void rk_ledger_link_broke(rk_ledger *ledger, uint32_t slot);
+void rk_ledger_fail(rk_ledger *ledger, reknit_status failure, const char *reason);
+
+/* A trainer has called init. */
+void rk_ledger_trainer_came(rk_ledger *ledger, const char *environment);
+void rk_ledger_trainer_left(rk_ledger *ledger);
+
+typedef enum {
+    RK_ROUTE_WAIT,
+    RK_ROUTE_RUN,      /* run it with the others, then ask again */
+    RK_ROUTE_SERVE,    /* answer from the entry at *position, if the signatures agree */
+    RK_ROUTE_LOAD,     /* answer with the committed checkpoint, if there is one */
+    RK_ROUTE_PASS,     /* a checkpoint or finalize that is complete */
+    RK_ROUTE_UNKNOWN,  /* the job never made this call here */
+    RK_ROUTE_EVICTED,  /* the results that this trainer needs are gone */
+    RK_ROUTE_TOO_LATE, /* the job finished without this call */
+} rk_route;
+
+/* Decides the trainer's next call. SERVE, LOAD and PASS move the trainer past it. For a set-up
+ * call, *position comes in as that of the entry that it matches, or RK_NO_POSITION. */
+rk_route rk_ledger_route(rk_ledger *ledger, rk_call_kind kind, uint64_t *position);
+
+/* The trainer has yet to catch up with the journal. */
+bool rk_ledger_replaying(const rk_ledger *ledger);

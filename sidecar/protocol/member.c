@@ -1,0 +1,336 @@
+/* What a member does in either role: it talks to the store, adopts rosters, and keeps the deadline.
+ */
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+#include "protocol/member_state.h"
+
+enum {
+    FIRST_STORE_BACKOFF_MS = 20,
+    SIDE_MEMORY_TIMEOUTS = 8
+};
+
+rk_member *rk_member_create(const rk_member_config *config, const rk_member_actions *actions,
+                            int64_t now) {
+    rk_member *member = rk_allocate(1, sizeof *member);
+    member->config = *config;
+    member->actions = *actions;
+    member->now = member->wake_at = member->store_retry_at = now;
+    member->self.identity = config->identity;
+    member->self.index = config->index;
+    member->view.incarnation = config->identity.incarnation;
+    member->must_read = true;
+    rk_follower_start(member);
+    return member;
+}
+
+void rk_member_destroy(rk_member *member) {
+    rk_view_free(&member->view);
+    rk_roster_free(&member->proposal);
+    rk_plan_free(&member->leadership.plan);
+    rk_peers_clear(&member->peers);
+    rk_buffer_free(&member->outgoing);
+    free(member);
+}
+
+bool rk_member_due(rk_member *member, int64_t time) {
+    if (time > member->now) {
+        member->wake_at = RK_MIN(member->wake_at, time);
+    }
+    return time <= member->now;
+}
+
+static void give_up(rk_member *member, reknit_status failure, const char *reason) {
+    member->view.failure = failure;
+    rk_text_copy(member->view.reason, sizeof member->view.reason, reason);
+    member->view_changed = member->self_changed = true;
+}
+
+/* Time in which this process did not run is not the silence of others. */
+static void excuse_gap(rk_member *member, int64_t gap) {
+    member->follower.heard_at += gap;
+    member->leadership.since += gap;
+    member->leadership.minority_since += gap;
+    for (size_t i = 0; i < member->peers.count; i++) {
+        member->peers.all[i]->heard_at += gap;
+    }
+    member->must_read = true;
+}
+
+static bool troubled(const rk_member *member) {
+    const rk_view *view = &member->view;
+    const rk_standing *own = &member->self.standing;
+    if (view->roster.phase != RK_PHASE_RUNNING ||
+        (member->leading ? rk_leader_troubled(member) : rk_follower_troubled(member))) {
+        return true;
+    }
+    return member->self.seated && (view->plan.epoch != view->roster.epoch || own->link_broken ||
+                                   !own->has_trainer || own->finalized);
+}
+
+static void pass_time(rk_member *member, int64_t now) {
+    int64_t gap = now - member->now;
+    if (gap > 2 * rk_member_interval(member)) {
+        excuse_gap(member, gap);
+    } else if (troubled(member)) {
+        member->waited_ms += gap;
+    } else if (!member->self.seated) {
+        member->waited_ms = 0;
+    }
+    member->now = now;
+}
+
+/* The leader normally ends the job, for all at once. A member that cannot get that far gives up
+ * by itself a little later. */
+static void keep_deadline(rk_member *member) {
+    rk_view *view = &member->view;
+    const rk_standing *own = &member->self.standing;
+    int64_t grace = 2 * rk_member_timeout(member);
+    int64_t limit = member->config.rejoin_timeout_ms;
+    if (own->failure != REKNIT_OK) {
+        member->waited_ms = RK_MAX(member->waited_ms, limit + 1);
+    }
+    bool overdue = member->waited_ms > limit;
+    member->self_changed |= overdue != member->self.overdue;
+    member->self.overdue = overdue;
+    if (!overdue && !member->self.seated && view->failure != REKNIT_OK) {
+        give_up(member, REKNIT_OK, ""); /* it was a bystander, and the job has got on without it */
+    }
+    if (view->failure != REKNIT_OK || member->waited_ms <= limit + grace) {
+        return;
+    }
+    if (own->failure != REKNIT_OK) {
+        give_up(member, own->failure, own->reason);
+    } else {
+        char reason[RK_ERROR_SIZE];
+        rk_describe_wait(member, reason, sizeof reason);
+        give_up(member, REKNIT_FAILED, reason);
+    }
+}
+
+/* The first incarnation is random, and this keeps the next ones so (splitmix64). */
+static uint64_t next_incarnation(uint64_t value) {
+    value += 0x9e3779b97f4a7c15;
+    value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
+    value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
+    return (value ^ (value >> 31)) | 1;
+}
+
+static bool evicted_by(const rk_member *member, const rk_roster *roster) {
+    const rk_roster *old = &member->view.roster;
+    int slot = rk_roster_find(old, member->view.incarnation);
+    return slot != RK_NO_SLOT && (rk_roster_find(roster, member->view.incarnation) != slot ||
+                                  roster->slots[slot].since_epoch != old->slots[slot].since_epoch);
+}
+
+static void be_reborn(rk_member *member) {
+    uint64_t incarnation = next_incarnation(member->view.incarnation);
+    member->view.incarnation = member->self.identity.incarnation = incarnation;
+    member->self.standing = (rk_standing){.incarnation = incarnation};
+    member->view.plan.epoch = 0;
+    member->view.failure = REKNIT_OK;
+    member->waited_ms = 0;
+    member->was_evicted = true;
+}
+
+void rk_member_adopt(rk_member *member, const rk_roster *roster) {
+    rk_view *view = &member->view;
+    if (roster->revision <= view->roster.revision) {
+        return;
+    }
+    if (evicted_by(member, roster)) {
+        be_reborn(member);
+    }
+    uint64_t predecessor = view->roster.leader.incarnation;
+    bool was_seated = member->self.seated;
+    rk_roster_copy(&view->roster, roster);
+    member->self.revision = roster->revision;
+    member->self.seated = rk_roster_find(roster, view->incarnation) != RK_NO_SLOT;
+    member->view_changed = member->self_changed = true;
+    if (member->self.seated && !was_seated) {
+        member->waited_ms = 0;
+    }
+    if (rk_roster_ended(roster)) {
+        give_up(member, roster->failure, roster->reason);
+    }
+
+    bool leads = roster->leader.incarnation == view->incarnation;
+    if (leads && !member->leading) {
+        rk_follower_stop(member);
+        rk_leader_start(member, predecessor);
+    } else if (leads) {
+        rk_peers_seat(&member->peers, member->now, roster);
+    } else if (member->leading) {
+        rk_leader_stop(member);
+        rk_follower_start(member);
+    } else if (roster->leader.incarnation != predecessor) {
+        rk_follower_stop(member);
+        rk_follower_start(member);
+    }
+    member->leading = leads;
+}
+
+void rk_member_take_plan(rk_member *member, const rk_plan *plan) {
+    rk_view *view = &member->view;
+    int slot = rk_roster_find(&view->roster, view->incarnation);
+    if (slot != RK_NO_SLOT && plan->epoch == view->roster.epoch &&
+        plan->epoch != view->plan.epoch) {
+        rk_plan_extract(&view->plan, plan, (uint32_t)slot);
+        member->view_changed = true;
+    }
+}
+
+void rk_member_note_minority(rk_member *member, uint32_t minority) {
+    if (minority > 0) {
+        member->side = minority;
+        member->side_known_until = member->now + SIDE_MEMORY_TIMEOUTS * rk_member_timeout(member);
+    }
+}
+
+bool rk_member_store_free(rk_member *member) {
+    return !member->store_busy && rk_member_due(member, member->store_retry_at);
+}
+
+void rk_member_read(rk_member *member) {
+    member->store_busy = true;
+    member->actions.read_roster(member->actions.context);
+}
+
+void rk_member_write(rk_member *member) {
+    RK_ASSERT(!member->store_busy && !member->must_read);
+    member->store_busy = true;
+    member->proposal.revision = member->view.roster.revision + 1;
+    member->actions.write_roster(member->actions.context, &member->proposal);
+}
+
+static void store_failed(rk_member *member) {
+    member->must_read = true;
+    member->store_backoff_ms = RK_MIN(RK_MAX(FIRST_STORE_BACKOFF_MS, 2 * member->store_backoff_ms),
+                                      rk_member_interval(member));
+    member->store_retry_at = member->now + member->store_backoff_ms;
+    /* Nobody could have answered a minority leader's call for a better one. */
+    member->leadership.minority_since = member->now;
+}
+
+void rk_member_roster_read(rk_member *member, int64_t now, reknit_status status,
+                           const rk_roster *roster, const rk_error *error) {
+    pass_time(member, now);
+    member->store_busy = false;
+    if (status != REKNIT_OK) {
+        member->store_error = *error;
+        store_failed(member);
+        if (status == REKNIT_FAILED) {
+            rk_standing *own = &member->self.standing;
+            own->failure = status;
+            rk_text_copy(own->reason, sizeof own->reason, error->text);
+        }
+        return;
+    }
+    member->store_error.text[0] = '\0';
+    member->must_read = false;
+    member->leadership.read_at = now;
+    if (roster->revision >= member->view.roster.revision) {
+        rk_member_adopt(member, roster);
+        rk_text_copy(member->view.roster.version, RK_VERSION_SIZE, roster->version);
+        member->just_read = true;
+    }
+}
+
+void rk_member_roster_written(rk_member *member, int64_t now, reknit_status status,
+                              const char *version) {
+    pass_time(member, now);
+    member->store_busy = false;
+    if (status == REKNIT_MISMATCH) {
+        member->must_read = true;
+    } else if (status != REKNIT_OK) {
+        rk_error_set(&member->store_error, "the roster cannot be written");
+        store_failed(member);
+    } else {
+        member->store_backoff_ms = 0;
+        member->leadership.read_at = member->leadership.written_at = now;
+        rk_text_copy(member->proposal.version, RK_VERSION_SIZE, version);
+        rk_member_adopt(member, &member->proposal);
+    }
+}
+
+void rk_member_message(rk_member *member, int64_t now, uint64_t link, const void *bytes,
+                       size_t length) {
+    pass_time(member, now);
+    if (link == member->follower.link) {
+        rk_follower_message(member, bytes, length);
+        return;
+    }
+    rk_heartbeat heartbeat;
+    if (!rk_heartbeat_decode(&heartbeat, bytes, length)) {
+        member->actions.hang_up(member->actions.context, link);
+        rk_member_link_closed(member, now, link);
+        return;
+    }
+    rk_peers_hear(&member->peers, now, link, &heartbeat);
+    member->must_read |= heartbeat.revision > member->view.roster.revision;
+}
+
+void rk_member_link_closed(rk_member *member, int64_t now, uint64_t link) {
+    pass_time(member, now);
+    if (link == member->follower.link) {
+        rk_follower_link_closed(member);
+        return;
+    }
+    rk_peer *peer = rk_peers_on_link(&member->peers, link);
+    if (peer) {
+        peer->link = 0;
+        /* One that did not yet know this leader may just have gone to look for another. */
+        peer->closed = member->leading && peer->last.revision >= member->leadership.first_revision;
+        peer->closed_at = now;
+    }
+}
+
+void rk_member_pods(rk_member *member, const char (*uids)[RK_UID_SIZE], size_t count) {
+    if (member->leading) {
+        rk_peers_list(&member->peers, uids, count);
+    }
+}
+
+void rk_member_standing(rk_member *member, const rk_standing *standing) {
+    if (standing->incarnation == member->view.incarnation) {
+        member->self.standing = *standing;
+        member->self_changed = true;
+    }
+}
+
+void rk_member_progress(rk_member *member, uint64_t done, uint64_t step) {
+    if (done != member->done) {
+        member->waited_ms = 0;
+    }
+    member->done = done;
+    member->self.step = step;
+}
+
+int64_t rk_member_advance(rk_member *member, int64_t now) {
+    pass_time(member, now);
+    member->wake_at = now + rk_member_interval(member);
+    if (!rk_roster_ended(&member->view.roster)) {
+        keep_deadline(member);
+        if (member->view.failure != REKNIT_OK && member->self.seated) {
+            /* Its trainer is gone for good, so the job is too. */
+            member->self.standing.failure = member->view.failure;
+            rk_text_copy(member->self.standing.reason, RK_ERROR_SIZE, member->view.reason);
+        }
+        if (member->must_read && rk_member_store_free(member)) {
+            rk_member_read(member);
+        }
+    }
+    if (member->leading) {
+        rk_leader_advance(member);
+    } else {
+        rk_follower_advance(member);
+    }
+    rk_peers_prune(&member->peers, now - 10 * rk_member_timeout(member));
+    member->just_read = member->self_changed = false;
+    if (member->view_changed) {
+        member->view_changed = false;
+        member->actions.view_changed(member->actions.context, &member->view);
+    }
+    return member->wake_at;
+}

@@ -1,0 +1,106 @@
+/* The inside of a member, shared by member.c, follower.c, leader.c and decision.c. */
+#pragma once
+
+#include "protocol/member.h"
+#include "protocol/messages.h"
+#include "protocol/peers.h"
+
+typedef struct {
+    uint64_t link; /* to the leader; 0 if there is none */
+    bool answered; /* on this link */
+    bool dropped;  /* a link on which the leader had answered has closed */
+    bool leader_dead;
+    int64_t heard_at; /* or when this leader became known */
+    int64_t dead_at;
+    int64_t dial_at;
+    int64_t heartbeat_at;
+    int64_t read_at;
+    int64_t backoff_ms;
+    bool leader_troubled;
+} rk_follower;
+
+typedef struct {
+    int64_t since;
+    uint64_t first_revision;
+    int64_t read_at;
+    int64_t written_at;
+    uint32_t minority;
+    int64_t minority_since; /* from when the store has shown it, with no outage */
+    rk_plan plan;
+    uint64_t planned_epoch;
+    reknit_status plan_failure;
+    rk_error plan_error;
+} rk_leadership;
+
+struct rk_member {
+    rk_member_config config;
+    rk_member_actions actions;
+    int64_t now;
+    int64_t wake_at;
+
+    rk_view view;
+    bool view_changed;
+    rk_heartbeat self;
+    bool self_changed;
+    bool was_evicted;
+
+    bool store_busy;
+    bool must_read; /* before any write, as the store may have moved on */
+    bool just_read; /* so the roster may be claimed */
+    int64_t store_retry_at;
+    int64_t store_backoff_ms;
+    rk_error store_error; /* empty while the store answers */
+    rk_roster proposal;
+
+    uint64_t done;
+    int64_t waited_ms; /* in trouble, since the last progress */
+
+    /* How many members this side of a partition has, if it was lately found to be a minority. */
+    uint32_t side;
+    int64_t side_known_until;
+
+    bool leading;
+    rk_follower follower;
+    rk_leadership leadership;
+    rk_peers peers; /* kept while following too: others may learn of a claim before its author */
+    rk_buffer outgoing;
+};
+
+static inline int64_t rk_member_timeout(const rk_member *member) {
+    return member->config.heartbeat_timeout_ms;
+}
+
+static inline int64_t rk_member_interval(const rk_member *member) {
+    return rk_member_timeout(member) / 5;
+}
+
+/* True once `time` has come. Until then, it sees that the member is advanced at that time. */
+bool rk_member_due(rk_member *member, int64_t time);
+
+bool rk_member_store_free(rk_member *member);
+void rk_member_read(rk_member *member);
+
+/* Writes member->proposal, a changed copy of the roster. */
+void rk_member_write(rk_member *member);
+
+void rk_member_adopt(rk_member *member, const rk_roster *roster);
+void rk_member_take_plan(rk_member *member, const rk_plan *plan);
+void rk_member_note_minority(rk_member *member, uint32_t minority);
+
+void rk_follower_start(rk_member *member);
+void rk_follower_stop(rk_member *member);
+void rk_follower_message(rk_member *member, const void *bytes, size_t length);
+void rk_follower_link_closed(rk_member *member);
+void rk_follower_advance(rk_member *member);
+bool rk_follower_troubled(const rk_member *member);
+
+void rk_leader_start(rk_member *member, uint64_t predecessor);
+void rk_leader_stop(rk_member *member);
+void rk_leader_advance(rk_member *member);
+bool rk_leader_troubled(const rk_member *member);
+
+/* Makes member->proposal the roster that the leader wants, and returns true, if that differs. */
+bool rk_decide(rk_member *member);
+
+/* Says who or what the job is waiting for. */
+void rk_describe_wait(rk_member *member, char *text, size_t size);

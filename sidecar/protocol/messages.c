@@ -1,0 +1,232 @@
+#include "protocol/messages.h"
+
+/* The wire's version is that of the control link's subprotocol. */
+enum {
+    HEARTBEAT = 1,
+    DIRECTIVE = 2
+};
+
+#define GET_TEXT(reader, array) rk_get_string(reader, array, sizeof(array))
+
+static reknit_status get_status(rk_reader *reader) {
+    return (reknit_status)rk_get_below(reader, REKNIT_SYSTEM + 1);
+}
+
+static void put_identity(rk_buffer *buffer, const rk_identity *identity) {
+    rk_put_u64(buffer, identity->incarnation);
+    rk_put_string(buffer, identity->pod_uid);
+    rk_put_string(buffer, identity->pod);
+    rk_put_string(buffer, identity->node);
+    rk_put_string(buffer, identity->host);
+    rk_put_u16(buffer, identity->control_port);
+    rk_put_u16(buffer, identity->data_port);
+}
+
+static void get_identity(rk_reader *reader, rk_identity *identity) {
+    identity->incarnation = rk_get_u64(reader);
+    GET_TEXT(reader, identity->pod_uid);
+    GET_TEXT(reader, identity->pod);
+    GET_TEXT(reader, identity->node);
+    GET_TEXT(reader, identity->host);
+    identity->control_port = rk_get_u16(reader);
+    identity->data_port = rk_get_u16(reader);
+}
+
+static void put_set(rk_buffer *buffer, const rk_slot_set *set) {
+    uint32_t length = sizeof set->bits;
+    while (length > 0 && set->bits[length - 1] == 0) {
+        length--;
+    }
+    rk_put_u32(buffer, length);
+    rk_put_bytes(buffer, set->bits, length);
+}
+
+static void get_set(rk_reader *reader, rk_slot_set *set) {
+    *set = (rk_slot_set){0};
+    rk_get_bytes(reader, set->bits, rk_get_below(reader, sizeof set->bits + 1));
+}
+
+static void put_holdings(rk_buffer *buffer, const rk_holdings *held) {
+    rk_put_u8(buffer, held->has_history);
+    rk_put_u8(buffer, held->setup_ended);
+    rk_put_u8(buffer, held->staged);
+    rk_put_u64(buffer, held->setup_count);
+    rk_put_u64(buffer, held->checkpoint);
+    rk_put_u64(buffer, held->oldest_result);
+    rk_put_u64(buffer, held->done);
+    put_set(buffer, &held->local_owners);
+    put_set(buffer, &held->local_held);
+    put_set(buffer, &held->staged_held);
+}
+
+static void get_holdings(rk_reader *reader, rk_holdings *held) {
+    held->has_history = rk_get_u8(reader);
+    held->setup_ended = rk_get_u8(reader);
+    held->staged = rk_get_u8(reader);
+    held->setup_count = rk_get_u64(reader);
+    held->checkpoint = rk_get_u64(reader);
+    held->oldest_result = rk_get_u64(reader);
+    held->done = rk_get_u64(reader);
+    get_set(reader, &held->local_owners);
+    get_set(reader, &held->local_held);
+    get_set(reader, &held->staged_held);
+}
+
+static void put_standing(rk_buffer *buffer, const rk_standing *standing) {
+    rk_put_u8(buffer, standing->has_trainer);
+    rk_put_string(buffer, standing->environment);
+    rk_put_u8(buffer, standing->has_history);
+    rk_put_u64(buffer, standing->epoch);
+    put_holdings(buffer, &standing->report);
+    rk_put_u8(buffer, standing->link_broken);
+    rk_put_u32(buffer, standing->broken_slot);
+    rk_put_u8(buffer, standing->finalized);
+    rk_put_u32(buffer, standing->failure);
+    rk_put_string(buffer, standing->reason);
+}
+
+static void get_standing(rk_reader *reader, rk_standing *standing) {
+    standing->has_trainer = rk_get_u8(reader);
+    GET_TEXT(reader, standing->environment);
+    standing->has_history = rk_get_u8(reader);
+    standing->epoch = rk_get_u64(reader);
+    get_holdings(reader, &standing->report);
+    standing->link_broken = rk_get_u8(reader);
+    standing->broken_slot = rk_get_below(reader, RK_MAX_WORKERS);
+    standing->finalized = rk_get_u8(reader);
+    standing->failure = get_status(reader);
+    GET_TEXT(reader, standing->reason);
+}
+
+void rk_heartbeat_encode(const rk_heartbeat *heartbeat, rk_buffer *buffer) {
+    rk_put_u8(buffer, HEARTBEAT);
+    put_identity(buffer, &heartbeat->identity);
+    rk_put_u32(buffer, (uint32_t)heartbeat->index + 1);
+    rk_put_u64(buffer, heartbeat->revision);
+    rk_put_u8(buffer, heartbeat->seated);
+    rk_put_u8(buffer, heartbeat->overdue);
+    rk_put_u64(buffer, heartbeat->step);
+    put_standing(buffer, &heartbeat->standing);
+}
+
+bool rk_heartbeat_decode(rk_heartbeat *heartbeat, const void *bytes, size_t length) {
+    rk_reader reader = rk_reader_of(bytes, length);
+    bool expected = rk_get_u8(&reader) == HEARTBEAT;
+    get_identity(&reader, &heartbeat->identity);
+    heartbeat->index = (int)rk_get_below(&reader, INT32_MAX) - 1;
+    heartbeat->revision = rk_get_u64(&reader);
+    heartbeat->seated = rk_get_u8(&reader);
+    heartbeat->overdue = rk_get_u8(&reader);
+    heartbeat->step = rk_get_u64(&reader);
+    get_standing(&reader, &heartbeat->standing);
+    heartbeat->standing.incarnation = heartbeat->identity.incarnation;
+    return expected && heartbeat->identity.incarnation != 0 && rk_reader_done(&reader);
+}
+
+/* Without the store's version: whoever would write reads the store first. */
+static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
+    rk_put_u64(buffer, roster->revision);
+    rk_put_u64(buffer, roster->epoch);
+    rk_put_u32(buffer, roster->phase);
+    put_identity(buffer, &roster->leader);
+    rk_put_u32(buffer, roster->minority);
+    rk_put_u32(buffer, roster->replicas);
+    rk_put_u32(buffer, roster->recoveries);
+    rk_put_u64(buffer, roster->step);
+    rk_put_u32(buffer, roster->failure);
+    rk_put_string(buffer, roster->reason);
+    rk_put_string(buffer, roster->environment);
+    rk_put_u32(buffer, roster->slot_count);
+    for (uint32_t i = 0; i < roster->slot_count; i++) {
+        put_identity(buffer, &roster->slots[i].member);
+        rk_put_u64(buffer, roster->slots[i].since_epoch);
+        rk_put_u32(buffer, roster->slots[i].last_loss);
+    }
+}
+
+static void get_roster(rk_reader *reader, rk_roster *roster) {
+    roster->version[0] = '\0';
+    roster->revision = rk_get_u64(reader);
+    roster->epoch = rk_get_u64(reader);
+    roster->phase = (rk_phase)rk_get_below(reader, RK_PHASES);
+    get_identity(reader, &roster->leader);
+    roster->minority = rk_get_u32(reader);
+    roster->replicas = rk_get_u32(reader);
+    roster->recoveries = rk_get_u32(reader);
+    roster->step = rk_get_u64(reader);
+    roster->failure = get_status(reader);
+    GET_TEXT(reader, roster->reason);
+    GET_TEXT(reader, roster->environment);
+    rk_roster_resize(roster, rk_get_below(reader, RK_MAX_WORKERS + 1));
+    for (uint32_t i = 0; i < roster->slot_count; i++) {
+        get_identity(reader, &roster->slots[i].member);
+        roster->slots[i].since_epoch = rk_get_u64(reader);
+        roster->slots[i].last_loss = (rk_loss)rk_get_below(reader, RK_LOSSES);
+    }
+}
+
+static void put_plan(rk_buffer *buffer, const rk_plan *plan) {
+    rk_put_u64(buffer, plan->epoch);
+    rk_put_u64(buffer, plan->checkpoint);
+    rk_put_u64(buffer, plan->cut);
+    rk_put_u32(buffer, (uint32_t)plan->transfer_count);
+    for (size_t i = 0; i < plan->transfer_count; i++) {
+        const rk_transfer *transfer = &plan->transfers[i];
+        rk_put_u32(buffer, transfer->kind);
+        rk_put_u32(buffer, transfer->from);
+        rk_put_u32(buffer, transfer->to);
+        rk_put_u64(buffer, transfer->first);
+        rk_put_u64(buffer, transfer->end);
+    }
+}
+
+static void get_plan(rk_reader *reader, rk_plan *plan) {
+    plan->epoch = rk_get_u64(reader);
+    plan->checkpoint = rk_get_u64(reader);
+    plan->cut = rk_get_u64(reader);
+    plan->transfer_count = 0;
+    for (uint32_t left = rk_get_u32(reader); left > 0 && !reader->failed; left--) {
+        rk_transfer transfer;
+        transfer.kind = (rk_transfer_kind)rk_get_below(reader, RK_TRANSFER_KINDS);
+        transfer.from = rk_get_below(reader, RK_MAX_WORKERS);
+        transfer.to = rk_get_below(reader, RK_MAX_WORKERS);
+        transfer.first = rk_get_u64(reader);
+        transfer.end = rk_get_u64(reader);
+        rk_plan_add(plan, transfer);
+    }
+}
+
+void rk_directive_encode(const rk_directive *directive, rk_buffer *buffer) {
+    rk_put_u8(buffer, DIRECTIVE);
+    rk_put_u64(buffer, directive->leader);
+    rk_put_u32(buffer, directive->minority);
+    rk_put_u8(buffer, directive->troubled);
+    rk_put_u8(buffer, directive->roster != NULL);
+    if (directive->roster) {
+        put_roster(buffer, directive->roster);
+    }
+    rk_put_u8(buffer, directive->plan != NULL);
+    if (directive->plan) {
+        put_plan(buffer, directive->plan);
+    }
+}
+
+bool rk_directive_decode(rk_directive *directive, rk_roster *roster, rk_plan *plan,
+                         const void *bytes, size_t length) {
+    rk_reader reader = rk_reader_of(bytes, length);
+    if (rk_get_u8(&reader) != DIRECTIVE) {
+        return false;
+    }
+    directive->leader = rk_get_u64(&reader);
+    directive->minority = rk_get_u32(&reader);
+    directive->troubled = rk_get_u8(&reader);
+    directive->roster = rk_get_u8(&reader) ? roster : NULL;
+    if (directive->roster) {
+        get_roster(&reader, roster);
+    }
+    directive->plan = rk_get_u8(&reader) ? plan : NULL;
+    if (directive->plan) {
+        get_plan(&reader, plan);
+    }
+    return rk_reader_done(&reader);
+}

@@ -1,0 +1,33 @@
+/* The two messages of a control link. Each holds the sender's whole state. */
+#pragma once
+
+#include "protocol/standing.h"
+
+/* From a member to its leader, at each change and at least five times a heartbeat timeout. */
+typedef struct {
+    rk_identity identity;
+    int index;         /* the slot that it would like, or RK_NO_SLOT */
+    uint64_t revision; /* of its roster */
+    bool seated;       /* as far as it knows */
+    bool overdue;      /* it has waited out the rejoin timeout */
+    uint64_t step;
+    rk_standing standing;
+} rk_heartbeat;
+
+/* From the leader, in answer to each heartbeat and at each change. */
+typedef struct {
+    uint64_t leader;   /* its incarnation */
+    uint32_t minority; /* as in the roster, but known before the store takes it */
+    bool troubled;     /* a member is missing or late */
+    rk_roster *roster; /* NULL if the member has it */
+    rk_plan *plan;     /* the member's share; NULL if there is none, or it was sent before */
+} rk_directive;
+
+void rk_heartbeat_encode(const rk_heartbeat *heartbeat, rk_buffer *buffer);
+REKNIT_MUST_USE bool rk_heartbeat_decode(rk_heartbeat *heartbeat, const void *bytes, size_t length);
+
+void rk_directive_encode(const rk_directive *directive, rk_buffer *buffer);
+
+/* The directive's pointers, if set, are to `roster` and `plan`, which the caller frees. */
+REKNIT_MUST_USE bool rk_directive_decode(rk_directive *directive, rk_roster *roster, rk_plan *plan,
+                                         const void *bytes, size_t length);

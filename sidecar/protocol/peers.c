@@ -1,0 +1,136 @@
+#include "protocol/peers.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+void rk_peers_clear(rk_peers *peers) {
+    for (size_t i = 0; i < peers->count; i++) {
+        free(peers->all[i]);
+    }
+    free(peers->all);
+    *peers = (rk_peers){0};
+}
+
+rk_peer *rk_peers_find(const rk_peers *peers, uint64_t incarnation) {
+    for (size_t i = 0; i < peers->count; i++) {
+        if (peers->all[i]->last.identity.incarnation == incarnation) {
+            return peers->all[i];
+        }
+    }
+    return NULL;
+}
+
+rk_peer *rk_peers_on_link(const rk_peers *peers, uint64_t link) {
+    for (size_t i = 0; i < peers->count; i++) {
+        if (peers->all[i]->link == link) {
+            return peers->all[i];
+        }
+    }
+    return NULL;
+}
+
+/* A pod runs one member at a time, so of two that share a pod, one is dead. A member that has been
+ * heard outlives one that is only known from the roster, and the later heard outlives the earlier.
+ */
+static void settle_pod(rk_peer *known, rk_peer *added, bool added_speaks) {
+    added->listed = known->listed;
+    if (known->loss == RK_LOSS_POD_GONE) {
+        added->loss = RK_LOSS_POD_GONE;
+    } else if (added_speaks) {
+        known->loss = RK_LOSS_RESTARTED;
+    } else if (known->heard && known->link != 0 && known->loss == RK_LOSS_NONE) {
+        added->loss = RK_LOSS_RESTARTED;
+    }
+}
+
+static rk_peer *add(rk_peers *peers, int64_t now, const rk_identity *identity, bool speaks) {
+    rk_peer *added = rk_allocate(1, sizeof *added);
+    added->last.identity = *identity;
+    added->heard_at = now;
+    added->slot = RK_NO_SLOT;
+    for (size_t i = 0; i < peers->count; i++) {
+        if (strcmp(peers->all[i]->last.identity.pod_uid, identity->pod_uid) == 0) {
+            settle_pod(peers->all[i], added, speaks);
+        }
+    }
+    peers->all = rk_grow(peers->all, &peers->capacity, peers->count + 1, sizeof(rk_peer *));
+    peers->all[peers->count++] = added;
+    return added;
+}
+
+void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbeat *heartbeat) {
+    rk_peer *peer = rk_peers_find(peers, heartbeat->identity.incarnation);
+    if (!peer) {
+        peer = add(peers, now, &heartbeat->identity, true);
+    }
+    if (link < peer->link) {
+        return; /* overtaken by its newer link */
+    }
+    if (link != peer->link) {
+        rk_peer *former = rk_peers_on_link(peers, link);
+        if (former) {
+            former->link = 0;
+        }
+        peer->link = link;
+        peer->sent_revision = peer->sent_plan_epoch = 0;
+    }
+    if (heartbeat->standing.link_broken && peer->broken_epoch != heartbeat->standing.epoch) {
+        peer->broken_epoch = heartbeat->standing.epoch;
+        peer->broken_at = now;
+    }
+    peer->last = *heartbeat;
+    peer->heard = peer->owed_answer = true;
+    peer->heard_at = now;
+    peer->closed = false;
+}
+
+void rk_peers_seat(rk_peers *peers, int64_t now, const rk_roster *roster) {
+    for (size_t i = 0; i < peers->count; i++) {
+        peers->all[i]->slot = RK_NO_SLOT;
+    }
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_identity *member = &roster->slots[slot].member;
+        rk_peer *peer = peers->seats[slot];
+        if (!peer || peer->last.identity.incarnation != member->incarnation) {
+            peer = rk_peers_find(peers, member->incarnation);
+        }
+        if (!peer && member->incarnation != 0) {
+            peer = add(peers, now, member, false);
+        }
+        peers->seats[slot] = peer;
+        if (peer) {
+            peer->slot = (int)slot;
+        }
+    }
+}
+
+static int compare_uids(const void *a, const void *b) {
+    return strcmp(a, b);
+}
+
+void rk_peers_list(rk_peers *peers, const char (*uids)[RK_UID_SIZE], size_t count) {
+    for (size_t i = 0; i < peers->count; i++) {
+        rk_peer *peer = peers->all[i];
+        const char *uid = peer->last.identity.pod_uid;
+        if (count > 0 && bsearch(uid, uids, count, RK_UID_SIZE, compare_uids)) {
+            peer->listed = true;
+        } else if (peer->listed) {
+            peer->loss = RK_LOSS_POD_GONE;
+        }
+    }
+}
+
+void rk_peers_prune(rk_peers *peers, int64_t time) {
+    size_t kept = 0;
+    for (size_t i = 0; i < peers->count; i++) {
+        rk_peer *peer = peers->all[i];
+        if (peer->slot == RK_NO_SLOT && peer->link == 0 && peer->heard_at < time) {
+            free(peer);
+        } else {
+            peers->all[kept++] = peer;
+        }
+    }
+    peers->count = kept;
+}

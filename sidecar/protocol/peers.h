@@ -1,0 +1,50 @@
+/* What a leader knows of the job's members, itself among them. */
+#pragma once
+
+#include "protocol/messages.h"
+
+typedef struct {
+    rk_heartbeat last; /* only its identity, until `heard` */
+    bool heard;
+    int64_t heard_at; /* or when the leader began to listen for it */
+    uint64_t link;    /* 0 if there is none */
+    bool closed;
+    int64_t closed_at;
+    bool listed;  /* its pod has existed, so a list without it is news */
+    rk_loss loss; /* known for certain */
+    int slot;
+
+    bool owed_answer;
+    uint64_t sent_revision;
+    uint64_t sent_plan_epoch;
+
+    /* Failed data links that it was an end of. */
+    uint32_t strikes;
+    uint64_t struck_epoch;
+    bool struck_twice; /* in two epochs running */
+    uint64_t broken_epoch;
+    int64_t broken_at; /* when it first reported a link of broken_epoch */
+} rk_peer;
+
+typedef struct {
+    rk_peer **all;
+    size_t count;
+    size_t capacity;
+    rk_peer *seats[RK_MAX_WORKERS]; /* NULL for an empty slot */
+} rk_peers;
+
+void rk_peers_clear(rk_peers *peers);
+rk_peer *rk_peers_find(const rk_peers *peers, uint64_t incarnation);
+
+/* Link 0 is for the leader's own heartbeat. */
+void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbeat *heartbeat);
+rk_peer *rk_peers_on_link(const rk_peers *peers, uint64_t link);
+
+/* Fills `seats`, and begins to listen for members that have not been heard. */
+void rk_peers_seat(rk_peers *peers, int64_t now, const rk_roster *roster);
+
+/* Notes whose pods are gone. `uids` is sorted. */
+void rk_peers_list(rk_peers *peers, const char (*uids)[RK_UID_SIZE], size_t count);
+
+/* Forgets those that have no slot and no link, and were last heard before `time`. */
+void rk_peers_prune(rk_peers *peers, int64_t time);

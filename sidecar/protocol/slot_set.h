@@ -1,0 +1,16 @@
+/* A set of slots. {0} is the empty one. */
+#pragma once
+
+#include "base/signature.h"
+
+typedef struct {
+    uint8_t bits[RK_MAX_WORKERS / 8];
+} rk_slot_set;
+
+static inline bool rk_slot_set_has(const rk_slot_set *set, uint32_t slot) {
+    return (set->bits[slot / 8] >> (slot % 8)) & 1;
+}
+
+static inline void rk_slot_set_add(rk_slot_set *set, uint32_t slot) {
+    set->bits[slot / 8] |= (uint8_t)(1U << (slot % 8));
+}
