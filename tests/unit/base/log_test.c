@@ -17,7 +17,8 @@ static void log_text(rk_log_format format, const char *pod, const char *text) {
     int saved = dup(STDERR_FILENO);
     cr_assert(file >= 0 && saved >= 0 && dup2(file, STDERR_FILENO) >= 0);
     rk_log_configure(format, pod);
-    rk_log(RK_WARN, "peer_lost", RK_FIELDS(RK_NUMBER("slot", -1), RK_TEXT("cause", text)), "%s", text);
+    rk_log(RK_WARN, "peer_lost", RK_FIELDS(RK_NUMBER("slot", -1), RK_TEXT("cause", text)), "%s",
+           text);
     dup2(saved, STDERR_FILENO);
     memset(line, 0, sizeof line);
     cr_assert_gt(pread(file, line, sizeof line - 1, 0), 0);

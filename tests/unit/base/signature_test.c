@@ -18,10 +18,13 @@ Test(signature, refuses_what_cannot_run) {
     assert_refused((rk_signature){.kind = RK_CALL_KINDS}, "unknown");
     assert_refused((rk_signature){.type = REKNIT_FLOAT64 + 1}, "unknown");
     assert_refused((rk_signature){.op = REKNIT_XOR + 1}, "unknown");
-    assert_refused((rk_signature){.kind = RK_CALL_BROADCAST, .root = 4}, "root 4 is not a rank from 0 to 3");
+    assert_refused((rk_signature){.kind = RK_CALL_BROADCAST, .root = 4},
+                   "root 4 is not a rank from 0 to 3");
     assert_refused((rk_signature){.type = REKNIT_INT64, .count = UINT64_C(1) << 61}, "more than");
-    assert_refused((rk_signature){.type = REKNIT_FLOAT16, .op = REKNIT_AND}, "and is not defined for float16");
-    assert_refused((rk_signature){.type = REKNIT_BOOL, .op = REKNIT_AVG}, "avg is not defined for bool");
+    assert_refused((rk_signature){.type = REKNIT_FLOAT16, .op = REKNIT_AND},
+                   "and is not defined for float16");
+    assert_refused((rk_signature){.type = REKNIT_BOOL, .op = REKNIT_AVG},
+                   "avg is not defined for bool");
 }
 
 Test(signature, allows_every_other_type_and_operator_and_any_step) {
@@ -37,7 +40,8 @@ Test(signature, allows_every_other_type_and_operator_and_any_step) {
 }
 
 Test(signature, every_field_tells_calls_apart) {
-    const rk_signature calls[] = {{0}, {.kind = 1}, {.type = 1}, {.op = 1}, {.root = 1}, {.count = 1}, {.key = 1}};
+    const rk_signature calls[] = {{0},         {.kind = 1},  {.type = 1}, {.op = 1},
+                                  {.root = 1}, {.count = 1}, {.key = 1}};
     for (size_t i = 0; i < RK_COUNT(calls); i++) {
         cr_assert_eq(rk_signature_equal(&calls[0], &calls[i]), i == 0);
     }
@@ -59,8 +63,10 @@ Test(signature, descriptions) {
     rk_signature named = {.type = REKNIT_FLOAT32, .count = 650};
     rk_signature_set_name(&named, "scale");
     assert_described(named, "allreduce(float32[650], op=sum, name=\"scale\")");
-    assert_described((rk_signature){.kind = RK_CALL_BROADCAST, .root = 2, .count = 1}, "broadcast(bool[1], root=2)");
-    assert_described((rk_signature){.kind = RK_CALL_ALLGATHERV, .count = 3}, "allgather(bool[*, 3])");
+    assert_described((rk_signature){.kind = RK_CALL_BROADCAST, .root = 2, .count = 1},
+                     "broadcast(bool[1], root=2)");
+    assert_described((rk_signature){.kind = RK_CALL_ALLGATHERV, .count = 3},
+                     "allgather(bool[*, 3])");
     assert_described((rk_signature){.kind = RK_CALL_CHECKPOINT, .count = 9}, "checkpoint(step=9)");
     assert_described((rk_signature){.kind = 200}, "an unknown call");
 }

@@ -5,7 +5,8 @@
 #include <string.h>
 
 /* The structure that a function returns lives only to the end of its expression. */
-#define ASSERT_TEXT(call, due) cr_assert(strcmp((call).text, due) == 0, "%s is %s", #call, (call).text)
+#define ASSERT_TEXT(call, due)                                                                     \
+    cr_assert(strcmp((call).text, due) == 0, "%s is %s", #call, (call).text)
 
 Test(text, copy_and_append_cut_to_fit) {
     char text[6];

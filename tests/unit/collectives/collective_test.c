@@ -24,13 +24,15 @@ static uint8_t *pool;
 /* Unless `rough`, floats are such that no order of operations rounds. */
 static uint64_t pool_element(rk_signature signature, bool rough, uint64_t random) {
     if (signature.type == REKNIT_BOOL) {
-        bool conjunction = signature.op == REKNIT_PROD || signature.op == REKNIT_MIN || signature.op == REKNIT_AND;
+        bool conjunction =
+            signature.op == REKNIT_PROD || signature.op == REKNIT_MIN || signature.op == REKNIT_AND;
         return (random % 8 == 0) != conjunction;
     }
     if (signature.type < REKNIT_FLOAT16) {
         return signature.op == REKNIT_PROD ? random | 1 : random;
     }
-    double magnitude = signature.op == REKNIT_PROD ? ldexp(1, (int)(random % 3) - 1) : (double)(random % 15 + 1);
+    double magnitude =
+        signature.op == REKNIT_PROD ? ldexp(1, (int)(random % 3) - 1) : (double)(random % 15 + 1);
     magnitude = rough ? 1000.0 / (double)(random % 9973 + 1) : magnitude;
     return serial_encode(signature.type, random >> 63 ? -magnitude : magnitude);
 }
@@ -61,14 +63,16 @@ static size_t rows_of(rk_signature signature, const size_t *rows, uint32_t rank)
         }
         return rows[rank % turns];
     }
-    return signature.kind == RK_CALL_BROADCAST ? rank == signature.root : signature.kind < RK_CALL_BARRIER;
+    return signature.kind == RK_CALL_BROADCAST ? rank == signature.root
+                                               : signature.kind < RK_CALL_BARRIER;
 }
 
 static void give_inputs(team *ranks, rk_signature signature, const size_t *rows, bool rough) {
     size_t element = rk_type_size(signature.type);
     size_t longest = 0;
     for (uint32_t rank = 0; rank < ranks->size; rank++) {
-        ranks->members[rank].input_length = rows_of(signature, rows, rank) * signature.count * element;
+        ranks->members[rank].input_length =
+            rows_of(signature, rows, rank) * signature.count * element;
         longest = RK_MAX(longest, ranks->members[rank].input_length);
     }
     fill_pool(signature, rough, longest);
@@ -88,7 +92,8 @@ static bool is_reduced(const team *ranks, rk_signature signature) {
     for (size_t i = 0; i < RK_MIN(signature.count, (size_t)PERIOD); i++) {
         uint64_t due = element_at(type, first->input, i);
         for (uint32_t rank = 1; rank < ranks->size; rank++) {
-            due = serial_combine(type, signature.op, due, element_at(type, ranks->members[rank].input, i));
+            due = serial_combine(type, signature.op, due,
+                                 element_at(type, ranks->members[rank].input, i));
         }
         due = signature.op == REKNIT_AVG ? serial_divide(type, due, ranks->size) : due;
         if (element_at(type, first->result, i) != due) {
@@ -97,20 +102,23 @@ static bool is_reduced(const team *ranks, rk_signature signature) {
     }
     /* The inputs repeat, so the result must. */
     size_t period = PERIOD * rk_type_size(type);
-    return signature.count <= PERIOD || memcmp(first->result, first->result + period, first->result_length - period) == 0;
+    return signature.count <= PERIOD ||
+           memcmp(first->result, first->result + period, first->result_length - period) == 0;
 }
 
 /* Whether the result is the inputs in rank order, after the lengths if it `has_lengths`. */
 static bool is_joined(const team *ranks, bool has_lengths) {
     const member *first = &ranks->members[0];
     rk_buffer due = {0};
-    for (uint32_t rank = 0; has_lengths && rank < rk_gathered_blocks_offset(ranks->size) / 8; rank++) {
+    for (uint32_t rank = 0; has_lengths && rank < rk_gathered_blocks_offset(ranks->size) / 8;
+         rank++) {
         rk_put_u64(&due, rank < ranks->size ? ranks->members[rank].input_length : 0);
     }
     for (uint32_t rank = 0; rank < ranks->size; rank++) {
         rk_put_bytes(&due, ranks->members[rank].input, ranks->members[rank].input_length);
     }
-    bool same = first->result_length == due.length && (!due.data || memcmp(first->result, due.data, due.length) == 0);
+    bool same = first->result_length == due.length &&
+                (!due.data || memcmp(first->result, due.data, due.length) == 0);
     rk_buffer_free(&due);
     return same;
 }
@@ -120,7 +128,8 @@ static void check(team *ranks, rk_signature signature, const size_t *rows) {
     give_inputs(ranks, signature, rows, false);
     team_run(ranks, signature, ++seed);
     bool gathers = signature.kind == RK_CALL_ALLGATHER || signature.kind == RK_CALL_ALLGATHERV;
-    bool right = signature.kind == RK_CALL_ALLREDUCE ? is_reduced(ranks, signature) : is_joined(ranks, gathers);
+    bool right = signature.kind == RK_CALL_ALLREDUCE ? is_reduced(ranks, signature)
+                                                     : is_joined(ranks, gathers);
     cr_assert(right, "%s is wrong on %u ranks, seed %llu", rk_signature_describe(&signature).text,
               ranks->size, (unsigned long long)seed);
 }
@@ -179,7 +188,8 @@ static void allreduce_around_thresholds(team *ranks) {
     check(ranks, call_of(RK_CALL_ALLREDUCE, REKNIT_INT64, small), NULL);
     assert_log_depth(ranks);
     size_t lap = (size_t)ranks->size * RK_CHUNK_BYTES / 8; /* one chunk for each rank */
-    const size_t counts[] = {small + 1, lap, lap + 1, 2 * lap + 1, ranks->size < 5 ? 7 * lap - 3 : lap - 1};
+    const size_t counts[] = {small + 1, lap, lap + 1, 2 * lap + 1,
+                             ranks->size < 5 ? 7 * lap - 3 : lap - 1};
     for (size_t i = 0; i < RK_COUNT(counts); i++) {
         rk_signature signature = call_of(RK_CALL_ALLREDUCE, REKNIT_INT64, counts[i]);
         signature.op = REKNIT_AVG;
@@ -214,7 +224,13 @@ Test(allreduce, bits_do_not_depend_on_the_interleaving) {
 }
 
 static void broadcast_from_every_root(team *ranks) {
-    static const size_t counts[] = {0, 1, 1001, RK_SMALL_BROADCAST_BYTES, RK_SMALL_BROADCAST_BYTES + 1, RK_CHUNK_BYTES, 2 * RK_CHUNK_BYTES + 5};
+    static const size_t counts[] = {0,
+                                    1,
+                                    1001,
+                                    RK_SMALL_BROADCAST_BYTES,
+                                    RK_SMALL_BROADCAST_BYTES + 1,
+                                    RK_CHUNK_BYTES,
+                                    2 * RK_CHUNK_BYTES + 5};
     for (size_t i = 0; i < RK_COUNT(counts); i++) {
         rk_signature signature = call_of(RK_CALL_BROADCAST, REKNIT_UINT8, counts[i]);
         for (; signature.root < ranks->size; signature.root++) {
@@ -291,7 +307,8 @@ Test(collective, calls_without_data_are_barriers) {
 }
 
 static void missing_rank(team *ranks) {
-    const size_t counts[] = {0, 3, small_count(ranks, REKNIT_INT64) + RK_SMALL_BROADCAST_BYTES / 8 + 1};
+    const size_t counts[] = {0, 3,
+                             small_count(ranks, REKNIT_INT64) + RK_SMALL_BROADCAST_BYTES / 8 + 1};
     const size_t rows[] = {1, 0, SIZE_MAX};
     for (rk_call_kind kind = RK_CALL_ALLREDUCE; kind <= RK_CALL_BARRIER; kind++) {
         for (size_t i = 0; i < RK_COUNT(counts); i++) {

@@ -139,22 +139,29 @@ Test(kernels, known_answers) {
 
     /* 2048 + 1 and 2050 + 1 are ties; 65504 + 16 overflows; infinity - infinity is NaN. */
     uint16_t halves[] = {0x6800, 0x6801, 0x7bff, 0x7c00};
-    kernels.combine(REKNIT_FLOAT16, REKNIT_SUM, halves, (uint16_t[]){0x3c00, 0x3c00, 0x4c00, 0xfc00}, 4);
+    kernels.combine(REKNIT_FLOAT16, REKNIT_SUM, halves,
+                    (uint16_t[]){0x3c00, 0x3c00, 0x4c00, 0xfc00}, 4);
     cr_assert_arr_eq(halves, ((uint16_t[]){0x6800, 0x6802, 0x7c00, 0x7e00}), sizeof halves);
 }
 
 /* Narrowing is monotonic, so it is pinned down by each value and the floats around each tie. */
-static void check_conversions(reknit_type type, float (*widen)(uint16_t), uint16_t (*narrow)(float)) {
+static void check_conversions(reknit_type type, float (*widen)(uint16_t),
+                              uint16_t (*narrow)(float)) {
     for (uint32_t bits = 0; bits < HALVES; bits++) {
         double value = serial_decode(type, bits);
-        if (serial_encode(REKNIT_FLOAT32, widen((uint16_t)bits)) != serial_encode(REKNIT_FLOAT32, value)) {
+        if (serial_encode(REKNIT_FLOAT32, widen((uint16_t)bits)) !=
+            serial_encode(REKNIT_FLOAT32, value)) {
             cr_assert_fail("%" PRIx32 " widens to %a", bits, widen((uint16_t)bits));
         }
         double next = serial_decode(type, bits + 1);
         double gap = isinf(next) ? value - serial_decode(type, bits - 1) : next - value;
         float tie = (float)(value + gap / 2);
-        const float probes[] = {(float)value, nextafterf(tie, -INFINITY), tie, nextafterf(tie, INFINITY),
-                                rk_float_of(bits << 16 | 1), rk_float_of(bits << 16 | 0xffff)};
+        const float probes[] = {(float)value,
+                                nextafterf(tie, -INFINITY),
+                                tie,
+                                nextafterf(tie, INFINITY),
+                                rk_float_of(bits << 16 | 1),
+                                rk_float_of(bits << 16 | 0xffff)};
         for (size_t i = 0; i < RK_COUNT(probes); i++) {
             if (narrow(probes[i]) != serial_encode(type, probes[i])) {
                 cr_assert_fail("%a narrows to %x", probes[i], narrow(probes[i]));
@@ -163,13 +170,21 @@ static void check_conversions(reknit_type type, float (*widen)(uint16_t), uint16
     }
 }
 
-static float widen_float16(uint16_t half) { return rk_float16_widen(half); }
+static float widen_float16(uint16_t half) {
+    return rk_float16_widen(half);
+}
 
-static uint16_t narrow_float16(float value) { return rk_float16_narrow(value); }
+static uint16_t narrow_float16(float value) {
+    return rk_float16_narrow(value);
+}
 
-static float widen_bfloat16(uint16_t half) { return rk_bfloat16_widen(half); }
+static float widen_bfloat16(uint16_t half) {
+    return rk_bfloat16_widen(half);
+}
 
-static uint16_t narrow_bfloat16(float value) { return rk_bfloat16_narrow(value); }
+static uint16_t narrow_bfloat16(float value) {
+    return rk_bfloat16_narrow(value);
+}
 
 Test(half, float16_converts_every_value_and_tie) {
     check_conversions(REKNIT_FLOAT16, widen_float16, narrow_float16);

@@ -43,7 +43,8 @@ static reknit_status receive(size_t length, uint64_t claimed) {
 
 Test(refusal, an_input_that_does_not_fit_the_signature) {
     cr_assert_eq(start(RK_CALL_ALLREDUCE, 3, 8, 0), REKNIT_INVALID);
-    cr_assert_str_eq(error.text, "rank 0 cannot have an input of 8 bytes in allreduce(int32[3], op=sum)");
+    cr_assert_str_eq(error.text,
+                     "rank 0 cannot have an input of 8 bytes in allreduce(int32[3], op=sum)");
     cr_assert_eq(start(RK_CALL_BROADCAST, 3, 12, 1), REKNIT_INVALID);
     cr_assert_eq(start(RK_CALL_ALLGATHERV, 3, 16, 0), REKNIT_INVALID);
     cr_assert_eq(start(RK_CALL_ALLGATHERV, 0, 4, 0), REKNIT_INVALID);

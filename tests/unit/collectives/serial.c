@@ -95,8 +95,8 @@ static uint64_t mask_of(reknit_type type) {
 }
 
 static uint64_t sign_of(reknit_type type) {
-    bool is_signed = type == REKNIT_INT8 || type == REKNIT_INT16 || type == REKNIT_INT32 ||
-                     type == REKNIT_INT64;
+    bool is_signed =
+        type == REKNIT_INT8 || type == REKNIT_INT16 || type == REKNIT_INT32 || type == REKNIT_INT64;
     return is_signed ? mask_of(type) / 2 + 1 : 0;
 }
 
@@ -121,7 +121,8 @@ static uint64_t combine_integers(reknit_op op, uint64_t a, uint64_t b, uint64_t 
 
 uint64_t serial_combine(reknit_type type, reknit_op op, uint64_t a, uint64_t b) {
     if (type >= REKNIT_FLOAT16) {
-        return round_result(type, combine_floats(op, serial_decode(type, a), serial_decode(type, b)));
+        return round_result(type,
+                            combine_floats(op, serial_decode(type, a), serial_decode(type, b)));
     }
     if (type == REKNIT_BOOL) {
         return combine_integers(op, a != 0, b != 0, 0) != 0;

@@ -45,7 +45,8 @@ reknit_status member_allocate(void *context, size_t length, uint8_t **result, rk
 
 static void start(team *ranks, uint32_t rank, rk_signature signature) {
     member *self = &ranks->members[rank];
-    rk_collective_call call = {signature, rank, ranks->size, self->input, self->input_length, self->flags, member_allocate, self};
+    rk_collective_call call = {signature,          rank,        ranks->size,     self->input,
+                               self->input_length, self->flags, member_allocate, self};
     rk_error error;
     REQUIRE(rk_collective_start(self->collective, &call, &error) == REKNIT_OK);
     self->started = true;
@@ -88,7 +89,8 @@ static bool move_receiver(team *ranks, uint32_t rank) {
     rk_error error;
     if (self->arriving) {
         self->arriving = false;
-        REQUIRE(rk_collective_received(self->collective, self->arriving_flags, &error) == REKNIT_OK);
+        REQUIRE(rk_collective_received(self->collective, self->arriving_flags, &error) ==
+                REKNIT_OK);
         return true;
     }
     uint32_t peer = 0;
@@ -101,8 +103,10 @@ static bool move_receiver(team *ranks, uint32_t rank) {
     }
     uint8_t *place = NULL;
     uint8_t *again = NULL;
-    REQUIRE(rk_collective_place(self->collective, sender->offer.length, &place, &error) == REKNIT_OK);
-    REQUIRE(rk_collective_place(self->collective, sender->offer.length, &again, &error) == REKNIT_OK);
+    REQUIRE(rk_collective_place(self->collective, sender->offer.length, &place, &error) ==
+            REKNIT_OK);
+    REQUIRE(rk_collective_place(self->collective, sender->offer.length, &again, &error) ==
+            REKNIT_OK);
     REQUIRE(place == again);
     memcpy(place, sender->offer.bytes, sender->offer.length);
     sender->offer_taken = self->arriving = true;
@@ -113,7 +117,11 @@ static bool move_receiver(team *ranks, uint32_t rank) {
 static void reset(team *ranks) {
     for (uint32_t rank = 0; rank < ranks->size; rank++) {
         member *self = &ranks->members[rank];
-        *self = (member){.collective = self->collective, .input = self->input, .input_length = self->input_length, .flags = self->flags, .result = self->result};
+        *self = (member){.collective = self->collective,
+                         .input = self->input,
+                         .input_length = self->input_length,
+                         .flags = self->flags,
+                         .result = self->result};
     }
 }
 
@@ -145,8 +153,9 @@ static uint32_t run(team *ranks, rk_signature signature, uint64_t seed, uint32_t
 }
 
 void team_run(team *ranks, rk_signature signature, uint64_t seed) {
-    cr_assert_eq(run(ranks, signature, seed, UINT32_MAX), ranks->size, "%s hangs on %u ranks, seed %llu",
-                 rk_signature_describe(&signature).text, ranks->size, (unsigned long long)seed);
+    cr_assert_eq(run(ranks, signature, seed, UINT32_MAX), ranks->size,
+                 "%s hangs on %u ranks, seed %llu", rk_signature_describe(&signature).text,
+                 ranks->size, (unsigned long long)seed);
     uint8_t flags = 0;
     for (uint32_t rank = 0; rank < ranks->size; rank++) {
         flags |= ranks->members[rank].flags;

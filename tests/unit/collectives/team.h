@@ -21,8 +21,8 @@ typedef struct {
     bool started;
     bool offering;
     rk_piece offer;
-    bool offer_taken;  /* the network has its bytes, but the sender has not been told */
-    bool arriving;     /* a piece is in place, but the receiver has not been told */
+    bool offer_taken; /* the network has its bytes, but the sender has not been told */
+    bool arriving;    /* a piece is in place, but the receiver has not been told */
     uint8_t arriving_flags;
 } member;
 
