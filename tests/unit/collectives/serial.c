@@ -40,6 +40,7 @@ static float_format format_of(reknit_type type) {
         [REKNIT_FLOAT32] = {23, 127, 0x7f800000, 0x80000000},
         [REKNIT_FLOAT64] = {52, 1023, 0x7ff0000000000000, 0x8000000000000000},
     };
+    RK_ASSERT(formats[type].fraction_bits > 0);
     return formats[type];
 }
 

@@ -128,6 +128,7 @@ static void reset(team *ranks) {
 static uint32_t run(team *ranks, rk_signature signature, uint64_t seed, uint32_t absent) {
     reset(ranks);
     uint32_t halves = 2 * ranks->size; /* a sender and a receiver for each rank */
+    RK_ASSERT(halves > 0);
     /* The first half that can move does, searching from a random one or from a favourite. */
     uint32_t favourite = (uint32_t)(next_random(&seed) % halves);
     bool biased = next_random(&seed) % 2;
