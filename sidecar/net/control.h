@@ -4,6 +4,9 @@
 
 #include "net/credentials.h"
 
+/* The WebSocket subprotocol. Its number changes when older members could not follow. */
+#define RK_CONTROL_PROTOCOL "reknit.v1"
+
 enum {
     RK_MAX_CONTROL_MESSAGE = 2 * 1024 * 1024
 };
@@ -27,7 +30,8 @@ REKNIT_MUST_USE reknit_status rk_control_open(const rk_control_options *options,
 void rk_control_close(rk_control *control);
 uint16_t rk_control_port(const rk_control *control);
 
-/* Sleeps until there is work, a wake or the timeout, and does that work. It may return early. */
+/* Sleeps until there is work, a wake or the timeout, and does that work. It may return early.
+ * With a timeout of 0 or less it does not sleep. */
 void rk_control_service(rk_control *control, int64_t timeout_ms);
 void rk_control_wake(rk_control *control);
 
@@ -37,4 +41,6 @@ uint64_t rk_control_dial(rk_control *control, const char *host, uint16_t port);
 /* Copies and queues the message, also on a link that is still opening. A link that has ended
  * ignores it, and one with too much queued ends. */
 void rk_control_send(rk_control *control, uint64_t link, const void *bytes, size_t length);
+
+/* An open link first gets a moment to send what is queued, as all do in rk_control_close. */
 void rk_control_hang_up(rk_control *control, uint64_t link);

@@ -8,16 +8,8 @@
 #pragma once
 
 #include "net/credentials.h"
+#include "net/frame.h"
 #include "protocol/roster.h"
-
-/* On the wire, a frame also carries the epoch. */
-typedef struct {
-    uint8_t kind;  /* the caller's */
-    uint8_t flags; /* the caller's */
-    uint64_t position;
-    uint64_t length; /* of the payload */
-    rk_signature signature;
-} rk_frame;
 
 typedef struct rk_mesh rk_mesh;
 
@@ -34,7 +26,8 @@ void rk_mesh_close(rk_mesh *mesh);
 uint16_t rk_mesh_port(const rk_mesh *mesh);
 
 /* Closes every link, and from now on admits only those of the roster's epoch. With RK_NO_SLOT it
- * admits none. No member dials before all have entered. */
+ * admits none. No member dials before all have entered. Frames that are sent but still on their
+ * way are lost, whereas rk_mesh_close lets them arrive. */
 void rk_mesh_enter(rk_mesh *mesh, const rk_roster *roster, int own_slot);
 
 /* Becomes readable when a call below that made no progress may now make some, or a link needs
@@ -45,7 +38,8 @@ int rk_mesh_fd(const rk_mesh *mesh);
  * Returns the milliseconds after which it wants another call in any case, or -1. */
 int64_t rk_mesh_service(rk_mesh *mesh);
 
-/* The first slot to or from which a link has failed in this epoch, or RK_NO_SLOT. */
+/* The first slot to or from which a link has failed in this epoch, or RK_NO_SLOT. Frames that
+ * had arrived by then can still be received. `why` may be NULL. */
 int rk_mesh_broken(const rk_mesh *mesh, rk_error *why);
 
 /* True once the kernel has all of the frame. Until then, repeat it with the same arguments. */

@@ -1,0 +1,105 @@
+#include "net/sender.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+
+#include "base/memory.h"
+#include "net/socket.h"
+
+rk_sender *rk_sender_create(int fd, const uint8_t *link_key, const rk_link_ends *ends) {
+    rk_sender *sender = rk_allocate(1, sizeof *sender);
+    sender->fd = fd;
+    sender->epoch = ends->epoch;
+    sender->hello = rk_hello_make(link_key, ends);
+    sender->expected = rk_hello_answer(&sender->hello, link_key);
+    return sender;
+}
+
+void rk_sender_destroy(rk_sender *sender) {
+    rk_buffer_free(&sender->header);
+    free(sender);
+}
+
+static reknit_status say_hello(rk_sender *sender, rk_error *error) {
+    ssize_t sent = send(sender->fd, sender->hello.bytes + sender->hello_sent,
+                        RK_HELLO_SIZE - sender->hello_sent, MSG_NOSIGNAL);
+    if (sent < 0) {
+        return rk_socket_would_block() ? REKNIT_OK : RK_FAIL_ERRNO(error, "cannot connect");
+    }
+    sender->hello_sent += (size_t)sent;
+    return REKNIT_OK;
+}
+
+static reknit_status hear_answer(rk_sender *sender, rk_error *error) {
+    ssize_t received = recv(sender->fd, sender->answer.bytes + sender->answer_received,
+                            RK_PROOF_SIZE - sender->answer_received, 0);
+    if (received < 0 && rk_socket_would_block()) {
+        return REKNIT_OK;
+    }
+    if (received <= 0) {
+        return RK_FAIL(error, REKNIT_UNAVAILABLE,
+                       "it was turned down, as by another epoch, job or version of Reknit");
+    }
+    sender->answer_received += (size_t)received;
+    if (sender->answer_received < RK_PROOF_SIZE) {
+        return REKNIT_OK;
+    }
+    if (!rk_proof_equal(&sender->answer, &sender->expected)) {
+        return RK_FAIL(error, REKNIT_UNAVAILABLE, "whoever answered did not prove to be that peer");
+    }
+    sender->proven = true;
+    return REKNIT_OK;
+}
+
+reknit_status rk_sender_notice(rk_sender *sender, uint32_t events, rk_error *error) {
+    if (events & EPOLLOUT) {
+        sender->writable = true;
+    }
+    if (sender->hello_sent < RK_HELLO_SIZE) {
+        RK_TRY(say_hello(sender, error));
+    }
+    if (!sender->proven) {
+        RK_TRY(hear_answer(sender, error));
+    }
+    if (events & (EPOLLERR | EPOLLHUP | EPOLLRDHUP)) {
+        rk_error_set_link_ended(error, rk_socket_error(sender->fd));
+        return REKNIT_UNAVAILABLE;
+    }
+    return REKNIT_OK;
+}
+
+rk_transfer rk_sender_send(rk_sender *sender, const rk_frame *frame, const void *payload,
+                           rk_error *error) {
+    if (!sender->proven || !sender->writable) {
+        return RK_TRANSFER_BLOCKED;
+    }
+    if (sender->sent == 0) {
+        rk_buffer_clear(&sender->header);
+        rk_put_frame(&sender->header, sender->epoch, frame);
+    }
+    size_t header_sent = RK_MIN(sender->sent, RK_FRAME_HEADER_SIZE);
+    size_t payload_sent = sender->sent - header_sent;
+    struct iovec parts[] = {
+        {sender->header.data + header_sent, RK_FRAME_HEADER_SIZE - header_sent},
+        {frame->length > 0 ? (uint8_t *)payload + payload_sent : NULL,
+         RK_MIN(frame->length - payload_sent, RK_TRANSFER_LIMIT)},
+    };
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = RK_COUNT(parts)};
+    ssize_t result = sendmsg(sender->fd, &message, MSG_NOSIGNAL);
+    if (result < 0 && !rk_socket_would_block()) {
+        rk_error_set_link_ended(error, errno);
+        return RK_TRANSFER_FAILED;
+    }
+    size_t sent = result < 0 ? 0 : (size_t)result;
+    sender->sent += sent;
+    if (sent < parts[0].iov_len + parts[1].iov_len) {
+        sender->writable = false;
+        return RK_TRANSFER_BLOCKED;
+    }
+    if (sender->sent < RK_FRAME_HEADER_SIZE + frame->length) {
+        return RK_TRANSFER_YIELDED;
+    }
+    sender->sent = 0;
+    return RK_TRANSFER_DONE;
+}

@@ -1,0 +1,19 @@
+/* What the two ends of a data link have in common. */
+#pragma once
+
+#include "base/status.h"
+
+enum {
+    /* The most payload that one call moves, so that no link starves the thread's other work. */
+    RK_TRANSFER_LIMIT = 1024 * 1024
+};
+
+typedef enum {
+    RK_TRANSFER_DONE,
+    RK_TRANSFER_BLOCKED, /* the socket will give an event when there is more to do */
+    RK_TRANSFER_YIELDED, /* stopped at the limit, so no event need come */
+    RK_TRANSFER_FAILED
+} rk_transfer;
+
+/* Says why a connection ended, given its errno, or 0 if the peer closed it. */
+void rk_error_set_link_ended(rk_error *error, int cause);
