@@ -22,6 +22,7 @@ class Gate:
         self._lock = os.open(draft, os.O_CREAT | os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         draft.rename(self._path)
+        self._armed = True
 
     def reached(self):
         """Waits for a trainer to arrive, and returns its report."""
@@ -29,11 +30,13 @@ class Gate:
 
     def disarm(self):
         """Lets later trainers pass, while one that is here stays."""
-        self._path.unlink(missing_ok=True)
+        if self._armed:
+            self._path.unlink()
+            self._armed = False
 
     def open(self):
-        self.disarm()
         if self._lock is not None:
+            self.disarm()
             os.close(self._lock)
             self._lock = None
 
@@ -43,7 +46,7 @@ class Controls:
         directory.mkdir()
         self.directory = directory
         self.story = None
-        self._gates = []
+        self.gates = []
 
     def command(self, **arguments):
         return [TRAINER, self.directory, *(f"{key}={value}" for key, value in arguments.items())]
@@ -52,12 +55,18 @@ class Controls:
         return self.directory / f"worker-{worker}.{name}"
 
     def gate(self, worker, point):
-        self._gates.append(Gate(self, worker, point))
-        return self._gates[-1]
+        self.gates.append(Gate(self, worker, point))
+        return self.gates[-1]
 
     def open_all(self):
-        for gate in self._gates:
+        for gate in self.gates:
             gate.open()
+
+
+def wait_at(gates):
+    for gate in gates:
+        gate.reached()
+        gate.disarm()
 
 
 class Training:
@@ -82,10 +91,16 @@ class Training:
         """Returns the job once every trainer waits at `point`."""
         gates = [self.gate(worker, point) for worker in range(self.workers)]
         self.start(**flags)
-        for gate in gates:
-            gate.reached()
-            gate.disarm()
+        wait_at(gates)
         return self.job
+
+    def advance_to(self, point):
+        """Opens every gate, and waits until every trainer is at `point`."""
+        earlier = list(self.controls.gates)
+        gates = [self.gate(worker, point) for worker in range(self.workers)]
+        for gate in earlier:
+            gate.open()
+        wait_at(gates)
 
     def release(self):
         self.controls.open_all()

@@ -1,0 +1,157 @@
+"""Jobs that cannot go on. Each must fail with the reason, and never hang or start from zero."""
+
+import re
+import signal
+
+import pytest
+
+MIB = 1 << 20
+
+
+def check_nobody_started_over(job):
+    assert len(job.events("trainer_loaded", step=0)) == job.workers
+    assert not job.events("trainer_result")
+
+
+def test_no_replacement_comes(training):
+    run = training(4)
+    blocker, caught = run.gate(3, "transfer-4"), run.gate(2, "in-transfer-4")
+    job = run.start(rejoin_timeout="3s", restart_delay="1h")
+    blocker.reached()
+    caught.reached()
+    job.kill_workers(2)
+    run.release()
+    assert re.search(r"slots? 2\b", job.failure())
+    for pod in ("worker-0", "worker-1", "worker-3"):
+        assert job.events("peer_lost", pod=pod, slot=2)
+        assert job.events("job_failed", pod=pod)
+        assert job.events("trainer_error", pod=pod)
+
+
+def test_a_worker_never_calls_init(training):
+    run = training(3)
+    run.gate(1, "init")
+    job = run.start(rejoin_timeout="2s")
+    job.wait_for("job_failed")
+    run.release()
+    assert re.search(r"slots? 1\b|2 of 3", job.failure())
+    assert not job.events("ring_formed")
+
+
+@pytest.mark.parametrize("workers", [2, 4])
+def test_every_worker_dies(training, workers):
+    run = training(workers)
+    job = run.start_held_at("step-4")
+    job.kill_workers(*range(workers))
+    assert "lost" in job.failure()
+    check_nobody_started_over(job)
+
+
+@pytest.mark.parametrize(("replicas", "victims"), [(0, [2]), (1, [1, 2, 3])])
+def test_a_local_checkpoint_is_lost_with_all_its_replicas(training, replicas, victims):
+    run = training(4)
+    job = run.start_held_at("step-4", replicas=replicas)
+    job.kill_workers(*victims)
+    run.release()
+    reason = job.failure()
+    assert "local" in reason
+    assert re.search(r"(slot|rank)s? [123]", reason)
+    check_nobody_started_over(job)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_every_worker_is_stopped(training, workers):
+    run = training(workers)
+    job = run.start_held_at("step-4", rejoin_timeout="3s", heartbeat_timeout="3s")
+    for worker in range(workers):
+        job.signal_worker(worker, signal.SIGSTOP)
+    assert "every worker has been stopped" in job.failure()
+
+
+def test_the_roster_stays_out_of_reach(training):
+    run = training(2)
+    job = run.start_held_at("step-4", rejoin_timeout="3s", heartbeat_timeout="1s")
+    (job.directory / "roster").rename(job.directory / "hidden")
+    job.kill_workers(1)
+    run.release()
+    assert "given up" in job.failure()
+    assert job.events("roster_unavailable")
+
+
+def test_a_trainer_that_always_crashes(training):
+    run = training(3)
+    run.tell(1, "crash")
+    job = run.start()
+    assert re.search(r"(slot|rank) 1\b|worker-1", job.failure())
+    assert 5 <= len(run.trainers(1)) <= 7
+    assert len(run.trainers(0)) == len(run.trainers(2)) == 1
+
+
+def test_a_trainer_that_always_crashes_before_init(start_job):
+    job = start_job(2, ["sh", "-c", "echo attempt; exit 3"])
+    assert re.search(r"\b3\b", job.failure())
+    assert 5 <= job.lines.count("attempt") <= 12
+
+
+def test_a_trainer_that_exits_0_without_init(start_job):
+    assert re.search("init|join", start_job(2, ["true"]).failure())
+
+
+def test_a_trainer_that_exits_0_without_finalize(training):
+    run = training(3)
+    run.tell(2, "skip-finalize")
+    assert "finalize" in run.start().failure()
+    assert len(run.trainers(2)) == 1
+
+
+def test_first_workers_that_differ(training):
+    run = training(3)
+    run.tell(1, "change-dataset")
+    job = run.start()
+    reason = job.failure()
+    assert all(word in reason for word in ("dataset", "v1", "v2"))
+    assert len(job.events("trainer_error")) == 3
+
+
+@pytest.mark.parametrize("lost", ["trainer", "worker"])
+def test_a_replay_that_makes_another_call(training, lost):
+    run = training(3)
+    job = run.start_held_at("step-5")
+    run.tell(1, "change-call")
+    if lost == "trainer":
+        run.kill_trainer(1)
+    else:
+        job.kill_workers(1)
+    run.release()
+    reason = job.failure()
+    assert "op=avg" in reason
+    assert "op=max" in reason
+
+
+def test_a_call_too_large_for_the_memory(training):
+    job = training(2, large=20 * MIB).start(memory="64Mi")
+    job.failure()
+    complaints = [line for line in job.lines if re.match(r"worker-\d: ", line)]
+    assert any(re.search(r"8\d\.\d MiB", line) for line in complaints)
+
+
+def start_overflowing(training):
+    """Makes 100 MiB of results with no checkpoint."""
+    run = training(2, large=MIB // 2, steps=52, every=100)
+    job = run.start_held_at("step-50", memory="64Mi")
+    assert len(job.events("unprotected", pod="worker-0")) == 1
+    return run
+
+
+def test_a_journal_that_overflows_says_so_once_and_the_job_goes_on(training):
+    run = start_overflowing(training)
+    status = run.job.status()
+    assert status["journal_bytes"] <= status["journal_limit_bytes"] <= 64 * MIB
+    run.finish()
+
+
+def test_a_loss_while_unprotected(training):
+    run = start_overflowing(training)
+    run.job.kill_workers(1)
+    run.release()
+    assert re.search("evicted|memory", run.job.failure())
