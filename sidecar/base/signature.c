@@ -1,11 +1,6 @@
 #include "base/signature.h"
 
 #include <inttypes.h>
-#include <string.h>
-
-/* Inlined, because libreknit links to libc alone. */
-#define XXH_INLINE_ALL
-#include <xxhash.h>
 
 #include "base/text.h"
 
@@ -40,9 +35,18 @@ size_t rk_type_size(unsigned type) {
     return type < RK_COUNT(types) ? types[type].size : 0;
 }
 
+/* FNV-1a, and not xxHash, so that `pip install` needs only a compiler. Never 0. */
+static uint64_t hash_name(const char *name) {
+    uint64_t hash = UINT64_C(0xcbf29ce484222325);
+    for (; *name; name++) {
+        hash = (hash ^ (uint8_t)*name) * UINT64_C(0x100000001b3);
+    }
+    return hash ? hash : 1;
+}
+
 void rk_signature_set_name(rk_signature *signature, const char *name) {
     if (name) {
-        signature->key = XXH64(name, strlen(name), 0) | 1;
+        signature->key = hash_name(name);
         rk_text_copy(signature->key_label, sizeof signature->key_label, name);
     }
 }

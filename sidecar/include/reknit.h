@@ -244,7 +244,7 @@ REKNIT_API int reknit_size(reknit_world *world);
  * between ranks, so it must not decide which calls are made. */
 REKNIT_API bool reknit_replaying(reknit_world *world);
 
-/* Why the latest function that failed did so. The text lasts until this thread asks again. */
+/* Why the latest function that failed did so. The next failure, in any thread, replaces it. */
 REKNIT_API const char *reknit_error(reknit_world *world);
 
 /* What a trainer should exit with: 0 for OK and FINISHED; REKNIT_EXIT_RESTART for RESTART and

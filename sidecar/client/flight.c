@@ -1,0 +1,187 @@
+#include "client/flight.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "client/world.h"
+
+void rk_flight_init(rk_flight *flight) {
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&flight->watcher_back, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
+void rk_flight_free(rk_flight *flight) {
+    if (flight->queue) {
+        close(flight->wake_sidecar);
+        close(flight->wake_trainer);
+    }
+    pthread_cond_destroy(&flight->watcher_back);
+}
+
+bool rk_flight_is_empty(const rk_flight *flight) {
+    return flight->started == flight->completed;
+}
+
+bool rk_flight_is_full(const rk_flight *flight) {
+    return flight->started - flight->completed == RK_QUEUE_SLOTS;
+}
+
+static void announce(rk_flight *flight, _Atomic uint64_t *counter, uint64_t value) {
+    /* Release: the sidecar's acquire of this counter sees all that was written or read before. */
+    atomic_store_explicit(counter, value, memory_order_release);
+    /* Pairs with the sidecar's fence before it sleeps: it sees the counter, or we see its word. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(&flight->queue->sidecar_asleep, memory_order_relaxed)) {
+        eventfd_write(flight->wake_sidecar, 1);
+    }
+}
+
+reknit_ticket rk_flight_publish(rk_flight *flight, const rk_request *request,
+                                const rk_destination *destination) {
+    RK_ASSERT(!rk_flight_is_full(flight));
+    size_t index = flight->started % RK_QUEUE_SLOTS;
+    flight->queue->slots[index].request = *request;
+    flight->destinations[index] = *destination;
+    announce(flight, &flight->queue->published, ++flight->started);
+    return flight->started;
+}
+
+static void complete_next(reknit_world *world) {
+    rk_flight *flight = &world->flight;
+    size_t index = flight->completed % RK_QUEUE_SLOTS;
+    rk_reply reply = flight->queue->slots[index].reply;
+    const rk_destination *destination = &flight->destinations[index];
+    rk_error error;
+    reknit_status status = rk_result_deliver(world, &reply, destination, &error);
+    if (status != REKNIT_OK) {
+        rk_world_end(world, status, error.text);
+        return;
+    }
+    flight->completed++;
+    flight->replaying = reply.replaying != 0;
+    bool is_collective = destination->signature.kind <= RK_CALL_BARRIER;
+    if (reply.checkpoint_due && is_collective && !flight->first_due) {
+        flight->first_due = flight->completed;
+    }
+}
+
+void rk_flight_collect(reknit_world *world) {
+    rk_flight *flight = &world->flight;
+    rk_queue *queue = flight->queue;
+    if (!queue || world->ended != REKNIT_OK) {
+        return;
+    }
+    /* Acquire, for the reason and the replies that the sidecar released. `ended` is read first, so
+     * that no call that completed before the end is missed. */
+    uint32_t ended = atomic_load_explicit(&queue->ended, memory_order_acquire);
+    uint64_t completed = atomic_load_explicit(&queue->completed, memory_order_acquire);
+    completed = RK_MIN(completed, flight->started);
+    if (flight->completed < completed) {
+        while (flight->completed < completed && world->ended == REKNIT_OK) {
+            complete_next(world);
+        }
+        announce(flight, &queue->consumed, flight->completed);
+        rk_arena_sweep(&world->arena, flight->completed);
+    }
+    if (ended != REKNIT_OK) {
+        rk_world_end(world, (reknit_status)ended, queue->reason);
+    }
+}
+
+void rk_flight_hang_up(reknit_world *world) {
+    rk_flight_collect(world);
+    rk_world_end(world, REKNIT_UNAVAILABLE, RK_SIDECAR_GONE);
+}
+
+/* Relaxed: it only ends a wait, after which rk_flight_collect reads both again. */
+static bool has_news(const rk_queue *queue, uint64_t seen) {
+    return atomic_load_explicit(&queue->completed, memory_order_relaxed) != seen ||
+           atomic_load_explicit(&queue->ended, memory_order_relaxed) != REKNIT_OK;
+}
+
+static bool spin(const rk_queue *queue, uint64_t seen) {
+    int64_t until = rk_now_us() + RK_SPIN_US;
+    while (!has_news(queue, seen)) {
+        if (rk_now_us() >= until) {
+            return false;
+        }
+        sched_yield();
+    }
+    return true;
+}
+
+/* UNAVAILABLE if the socket has closed. */
+static reknit_status sleep_on(const rk_flight *flight, int socket, uint64_t seen, int64_t deadline,
+                              rk_error *error) {
+    rk_queue *queue = flight->queue;
+    struct pollfd fds[] = {{.fd = flight->wake_trainer, .events = POLLIN},
+                           {.fd = socket, .events = POLLRDHUP}};
+    atomic_store_explicit(&queue->trainer_asleep, 1, memory_order_relaxed);
+    /* Pairs with the sidecar's fence after its stores: we see them, or it sees our word. */
+    atomic_thread_fence(memory_order_seq_cst);
+    reknit_status status = REKNIT_OK;
+    if (!has_news(queue, seen)) {
+        status = rk_wait_poll(fds, RK_COUNT(fds), deadline, error);
+    }
+    /* Relaxed: a stale word costs the sidecar one needless write. */
+    atomic_store_explicit(&queue->trainer_asleep, 0, memory_order_relaxed);
+    if (fds[0].revents & POLLIN) {
+        eventfd_t wakes;
+        eventfd_read(flight->wake_trainer, &wakes);
+    }
+    if (fds[1].revents || (fds[0].revents & ~POLLIN)) {
+        return REKNIT_UNAVAILABLE;
+    }
+    return status;
+}
+
+static reknit_status watch(reknit_world *world, int64_t deadline) {
+    rk_flight *flight = &world->flight;
+    uint64_t seen = flight->completed;
+    flight->watched = true;
+    pthread_mutex_unlock(&world->lock);
+
+    rk_error error;
+    reknit_status status = REKNIT_OK;
+    if (!spin(flight->queue, seen)) {
+        status = sleep_on(flight, world->connection.fd, seen, deadline, &error);
+    }
+
+    pthread_mutex_lock(&world->lock);
+    flight->watched = false;
+    pthread_cond_broadcast(&flight->watcher_back);
+    if (status == REKNIT_UNAVAILABLE) {
+        rk_flight_hang_up(world);
+    } else if (status == REKNIT_SYSTEM) {
+        rk_world_end(world, status, error.text);
+    }
+    return status == REKNIT_INTERRUPTED ? REKNIT_INTERRUPTED : REKNIT_OK;
+}
+
+static reknit_status follow_watcher(reknit_world *world, int64_t deadline) {
+    if (deadline == RK_NO_DEADLINE) {
+        pthread_cond_wait(&world->flight.watcher_back, &world->lock);
+        return REKNIT_OK;
+    }
+    struct timespec until = {deadline / 1000, deadline % 1000 * 1000000};
+    int failure = pthread_cond_timedwait(&world->flight.watcher_back, &world->lock, &until);
+    return failure ? REKNIT_INTERRUPTED : REKNIT_OK;
+}
+
+reknit_status rk_flight_await(reknit_world *world, reknit_ticket ticket, bool interruptible) {
+    int64_t deadline = rk_wait_deadline(interruptible);
+    rk_flight_collect(world);
+    while (world->flight.completed < ticket) {
+        RK_TRY(rk_world_check_alive(world));
+        RK_TRY(world->flight.watched ? follow_watcher(world, deadline) : watch(world, deadline));
+        rk_flight_collect(world);
+    }
+    return REKNIT_OK;
+}

@@ -1,0 +1,44 @@
+/* The calls in flight: the trainer's side of shm/queue.h. Call n of the queue has ticket n + 1. */
+#pragma once
+
+#include <pthread.h>
+
+#include "client/result.h"
+
+typedef struct {
+    rk_queue *queue;
+    int wake_sidecar;
+    int wake_trainer;
+
+    reknit_ticket started;
+    reknit_ticket completed; /* and delivered */
+    rk_destination destinations[RK_QUEUE_SLOTS];
+
+    /* One thread watches the queue, without the lock. The others sleep until it is back. */
+    bool watched;
+    pthread_cond_t watcher_back;
+
+    bool replaying;
+    bool checkpoint_due;
+    reknit_ticket first_due; /* the first call since a checkpoint to ask for the next, or 0 */
+} rk_flight;
+
+void rk_flight_init(rk_flight *flight);
+void rk_flight_free(rk_flight *flight);
+
+bool rk_flight_is_empty(const rk_flight *flight);
+bool rk_flight_is_full(const rk_flight *flight);
+
+/* Needs room. */
+reknit_ticket rk_flight_publish(rk_flight *flight, const rk_request *request,
+                                const rk_destination *destination);
+
+/* Delivers what the sidecar has completed, and then ends the world if the sidecar has. */
+void rk_flight_collect(reknit_world *world);
+
+/* For when the sidecar's socket has closed: collects, and ends the world. */
+void rk_flight_hang_up(reknit_world *world);
+
+/* Waits until `ticket` is complete. The lock is released meanwhile. */
+REKNIT_MUST_USE reknit_status rk_flight_await(reknit_world *world, reknit_ticket ticket,
+                                              bool interruptible);

@@ -1,0 +1,159 @@
+/* Making a world, and taking it down. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "client/must_match.h"
+#include "client/world.h"
+
+static reknit_status map_file(int fd, int protection, rk_mapping *mapping, rk_error *error) {
+    struct stat file;
+    if (fstat(fd, &file) != 0) {
+        return RK_FAIL_ERRNO(error, "cannot measure the sidecar's shared memory");
+    }
+    size_t size = (size_t)file.st_size;
+    void *bytes = mmap(NULL, size, protection, MAP_SHARED, fd, 0);
+    if (bytes == MAP_FAILED) {
+        return RK_FAIL_ERRNO(error, "cannot map %zu bytes of the sidecar's shared memory", size);
+    }
+    /* A core dump would give memory to every page of these sparse files. */
+    madvise(bytes, size, MADV_DONTDUMP);
+    *mapping = (rk_mapping){bytes, size};
+    return REKNIT_OK;
+}
+
+static void unmap(rk_mapping mapping) {
+    if (mapping.bytes) {
+        munmap(mapping.bytes, mapping.size);
+    }
+}
+
+static reknit_status export_rank(uint32_t rank, rk_error *error) {
+    char text[16];
+    snprintf(text, sizeof text, "%u", rank);
+    if (setenv("RANK", text, 1) != 0) {
+        return RK_FAIL_ERRNO(error, "cannot set RANK");
+    }
+    return REKNIT_OK;
+}
+
+/* Takes the descriptors that it keeps off the end of the reply. */
+static reknit_status accept_place(reknit_world *world, rk_note *reply) {
+    rk_error *error = &world->error;
+    if (reply->status != REKNIT_OK) {
+        return RK_FAIL(error, (reknit_status)reply->status, "%s", reply->text);
+    }
+    if (reply->fd_count != RK_MAX_FDS || reply->rank >= reply->size ||
+        reply->size > RK_MAX_WORKERS) {
+        return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar's answer to init is malformed");
+    }
+    RK_TRY(map_file(reply->fds[RK_FD_INPUT], PROT_READ | PROT_WRITE, &world->input, error));
+    RK_TRY(map_file(reply->fds[RK_FD_JOURNAL], PROT_READ, &world->journal, error));
+    if (world->input.size < RK_INPUT_START) {
+        return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar's shared memory has no room for a queue");
+    }
+    RK_TRY(export_rank(reply->rank, error));
+    rk_arena_init(&world->arena, world->input.size);
+    world->flight.queue = (rk_queue *)world->input.bytes;
+    world->flight.wake_sidecar = reply->fds[RK_FD_WAKE_SIDECAR];
+    world->flight.wake_trainer = reply->fds[RK_FD_WAKE_TRAINER];
+    reply->fd_count = RK_FD_WAKE_SIDECAR;
+    world->flight.replaying = reply->value != 0;
+    world->rank = (int)reply->rank;
+    world->size = (int)reply->size;
+    world->stage = RK_STAGE_SET_UP;
+    return REKNIT_OK;
+}
+
+static reknit_status join(reknit_world *world) {
+    rk_connection *connection = &world->connection;
+    int64_t deadline = rk_wait_deadline(world->interruptible);
+    if (connection->fd < 0) {
+        RK_TRY(rk_connection_open(connection, deadline, &world->error));
+        RK_TRY(rk_channel_send(connection->fd, &world->join_request, &world->error));
+    }
+    rk_note reply;
+    reknit_status status = rk_connection_receive(connection, deadline, &reply, &world->error);
+    if (status == REKNIT_UNAVAILABLE) {
+        return RK_FAIL(&world->error, status, RK_SIDECAR_GONE);
+    }
+    RK_TRY(status);
+    status = accept_place(world, &reply);
+    while (reply.fd_count > 0) {
+        close(reply.fds[--reply.fd_count]);
+    }
+    return status;
+}
+
+/* Any failure of init is final. */
+static reknit_status settle(reknit_world *world, reknit_status status) {
+    if (status != REKNIT_OK && status != REKNIT_INTERRUPTED) {
+        rk_world_end(world, status, world->error.text);
+        rk_connection_close(&world->connection);
+    }
+    return status;
+}
+
+static reknit_status take_options(reknit_world *world, const reknit_init_options *options) {
+    static const reknit_init_options defaults = {.struct_size = sizeof defaults};
+    options = options ? options : &defaults;
+    RK_TRY(rk_check_struct(&options->struct_size, sizeof *options, "reknit_init_options",
+                           &world->error));
+    world->interruptible = options->interruptible;
+    world->join_request.kind = RK_NOTE_JOIN;
+    return rk_must_match_write(options->must_match, options->must_match_count,
+                               world->join_request.text, &world->error);
+}
+
+reknit_status reknit_init(reknit_world **world, const reknit_init_options *options) {
+    if (!world) {
+        return REKNIT_INVALID;
+    }
+    reknit_world *made = rk_allocate(1, sizeof *made);
+    pthread_mutex_init(&made->lock, NULL);
+    made->rank = -1;
+    made->size = -1;
+    rk_connection_init(&made->connection);
+    rk_flight_init(&made->flight);
+    *world = made;
+    RK_TRY(settle(made, take_options(made, options)));
+    return reknit_init_resume(made);
+}
+
+reknit_status reknit_init_resume(reknit_world *world) {
+    RK_TRY(rk_world_enter(world));
+    reknit_status status = rk_world_check_alive(world);
+    if (status == REKNIT_OK && world->stage == RK_STAGE_JOINING) {
+        status = settle(world, join(world));
+    }
+    return rk_world_leave(world, status);
+}
+
+void reknit_abort(reknit_world *world) {
+    if (rk_world_enter(world) == REKNIT_OK) {
+        rk_world_end(world, REKNIT_INVALID, "this process has left the world");
+        rk_connection_shut(&world->connection);
+        pthread_mutex_unlock(&world->lock);
+    }
+}
+
+void reknit_close(reknit_world *world) {
+    if (!world) {
+        return;
+    }
+    /* In a child, the rest may be halfway through a change by a thread that was not forked. */
+    if (rk_connection_is_inherited(&world->connection)) {
+        return;
+    }
+    rk_connection_close(&world->connection);
+    rk_flight_free(&world->flight);
+    rk_arena_free(&world->arena);
+    unmap(world->input);
+    unmap(world->journal);
+    pthread_mutex_destroy(&world->lock);
+    free(world->set_up_keys);
+    free(world);
+}

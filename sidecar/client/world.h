@@ -1,0 +1,63 @@
+/* The state behind a reknit_world. The rk_ functions of client/ need its lock to be held. */
+#pragma once
+
+#include <pthread.h>
+
+#include "client/arena.h"
+#include "client/connection.h"
+#include "client/flight.h"
+
+typedef enum {
+    RK_STAGE_JOINING,
+    RK_STAGE_SET_UP,
+    RK_STAGE_TRAINING, /* load_checkpoint has started */
+    RK_STAGE_FINALIZED,
+} rk_stage;
+
+typedef struct {
+    uint8_t *bytes;
+    size_t size;
+} rk_mapping;
+
+struct reknit_world {
+    pthread_mutex_t lock;
+    rk_error error;
+
+    rk_stage stage;
+    reknit_status ended; /* once it is not OK, the answer to every call */
+    rk_error end_reason;
+
+    rk_note join_request;
+    int rank;
+    int size;
+    bool interruptible;
+
+    uint64_t *set_up_keys;
+    size_t set_up_key_count;
+    size_t set_up_key_capacity;
+
+    rk_connection connection;
+    rk_mapping input;
+    rk_mapping journal;
+    rk_arena arena;
+    rk_flight flight;
+};
+
+/* Takes the lock, unless the handle is NULL or belongs to a parent process. */
+REKNIT_MUST_USE reknit_status rk_world_enter(reknit_world *world);
+
+/* Releases the lock, and returns `status`. */
+REKNIT_MUST_USE reknit_status rk_world_leave(reknit_world *world, reknit_status status);
+
+/* The first end is the one that counts. */
+void rk_world_end(reknit_world *world, reknit_status status, const char *reason);
+
+/* Fails with the reason if the world has ended. */
+REKNIT_MUST_USE reknit_status rk_world_check_alive(reknit_world *world);
+
+/* Fails unless the world is joined, not finalized and alive. */
+REKNIT_MUST_USE reknit_status rk_world_check_open(reknit_world *world);
+
+/* Checks a caller's struct, whose first field is its size, against the `known` size. */
+REKNIT_MUST_USE reknit_status rk_check_struct(const size_t *given, size_t known, const char *name,
+                                              rk_error *error);

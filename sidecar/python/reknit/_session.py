@@ -1,0 +1,136 @@
+"""A connection to the sidecar, and its calls in flight.
+
+Every call is started with a ticket and then waited for, and libreknit returns from a wait when a
+signal comes. A handler's exception can therefore strike anywhere: the call goes on, and the session
+keeps alive whatever the library may still write to.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from . import _library
+from ._arguments import Array
+from ._errors import INTERRUPTED, exception_for
+from ._library import MAX_IN_FLIGHT, OPTIONS_SIZE, Call, InitOptions, Pair, c_string
+from ._memory import Memory
+
+T = TypeVar("T")
+
+
+class Work(Generic[T]):
+    """An asynchronous call. Leave its array alone until it is complete."""
+
+    __slots__ = ("_call", "_produce", "_result", "_session")
+
+    def __init__(self, session: "Session", call: Call, produce: Callable[[], T]) -> None:
+        self._session = session
+        self._call = call
+        self._produce = produce
+        self._result: tuple[T] | None = None
+
+    def wait(self) -> T:
+        """Waits for this call, and returns what its blocking form does."""
+        self._session.wait(self._call.ticket)
+        if self._result is None:
+            self._result = (self._produce(),)
+        return self._result[0]
+
+    def is_completed(self) -> bool:
+        """Never waits."""
+        return self._session.test(self._call.ticket)
+
+
+class Session:
+    """The handle is never closed once it has joined, so that no array outlives its memory."""
+
+    def __init__(self, must_match: dict[bytes, bytes]) -> None:
+        self.library = _library.load()
+        self.handle = ctypes.c_void_p()
+        # By the call's address, oldest first: the call, its outputs, and its last step.
+        self._pending: dict[int, tuple[Call, object, Callable[[], None] | None]] = {}
+        self._settling = threading.RLock()
+        pairs = (Pair * len(must_match))(*must_match.items())
+        options = InitOptions(ctypes.sizeof(InitOptions), pairs, len(pairs), True)
+        try:
+            status = self.library.reknit_init(ctypes.byref(self.handle), ctypes.byref(options))
+            if status == INTERRUPTED:
+                self._run(self.library.reknit_init_resume, self.handle)
+            elif status:
+                raise self._exception(status)
+        except BaseException:
+            self.library.reknit_close(self.handle)
+            raise
+
+    @property
+    def has_pending_calls(self) -> bool:
+        return bool(self._pending)
+
+    def start(
+        self,
+        function: Callable[..., int],
+        arguments: tuple[object, ...],
+        produce: Callable[[], T],
+        *,
+        name: str | None = None,
+        view: ctypes.c_void_p | None = None,
+        outputs: object = None,
+        on_completion: Callable[[], None] | None = None,
+    ) -> Work[T]:
+        """`arguments` are those before the world. `produce` makes the result, when it is wanted."""
+        call = Call(OPTIONS_SIZE, None if name is None else c_string(name, "a name"))
+        address = ctypes.addressof(call)
+        call.ticket_address = address + OPTIONS_SIZE
+        if view is not None:
+            call.view_address = ctypes.addressof(view)
+        self._pending[address] = (call, (arguments, view, outputs), on_completion)
+        try:
+            self._run(function, *arguments, self.handle, address)
+        finally:
+            if not call.ticket:
+                del self._pending[address]
+        if len(self._pending) > 2 * MAX_IN_FLIGHT:
+            self._settle(call.ticket - MAX_IN_FLIGHT)
+        return Work(self, call, produce)
+
+    def wait(self, ticket: int) -> None:
+        self._run(self.library.reknit_wait, ticket, self.handle)
+        self._settle(ticket)
+
+    def test(self, ticket: int) -> bool:
+        complete = ctypes.c_bool()
+        self._run(self.library.reknit_test, ticket, ctypes.byref(complete), self.handle)
+        if complete.value:
+            self._settle(ticket)
+        return complete.value
+
+    def drain(self) -> None:
+        if latest := max((call.ticket for call, _, _ in list(self._pending.values())), default=0):
+            self.wait(latest)
+
+    def allocate(self, size: int) -> Array:
+        """Bytes of shared memory."""
+        address = ctypes.c_void_p()
+        memory = Memory(functools.partial(self.library.reknit_free, address, self.handle))
+        self._run(self.library.reknit_alloc, ctypes.byref(address), size, self.handle)
+        return memory.as_bytes(address.value, size, writable=True)
+
+    def _settle(self, completed: int) -> None:
+        with self._settling:
+            for address, (call, _, on_completion) in list(self._pending.items()):
+                if 0 < call.ticket <= completed:
+                    if on_completion:
+                        on_completion()
+                    self._pending.pop(address, None)
+
+    def _run(self, function: Callable[..., int], *arguments: object) -> None:
+        while (status := function(*arguments)) == INTERRUPTED:
+            pass  # Python runs its signal handlers here
+        if status:
+            raise self._exception(status)
+
+    def _exception(self, status: int) -> BaseException:
+        text = self.library.reknit_error(self.handle)
+        return exception_for(status, text.decode(errors="replace"))
