@@ -1,6 +1,7 @@
 """Starts jobs of real processes, follows what they print, and signals their workers."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -63,10 +64,10 @@ class Story:
         with self._changed:
             self._open_pipes += 1
         self._processes.append(process)
-        threading.Thread(target=self._follow, args=[process.stdout], daemon=True).start()
+        threading.Thread(target=self._collect, args=[process.stdout], daemon=True).start()
         return process
 
-    def _follow(self, pipe):
+    def _collect(self, pipe):
         with pipe:
             for line in pipe:
                 with self._changed:
@@ -104,6 +105,14 @@ class Story:
 
     def wait_for_text(self, text):
         self.wait_until(lambda: text in self.output, repr(text))
+
+    def follow(self):
+        """Yields each line as it comes, until no process is left that could print."""
+        for number in itertools.count():
+            self.wait_until(lambda n=number: len(self.lines) > n or not self._open_pipes, "a line")
+            if number == len(self.lines):
+                return
+            yield self.lines[number]
 
     def wait_for_silence(self):
         """Until no process is left that could print."""
