@@ -39,8 +39,8 @@ typedef struct {
     rk_roster roster; /* the last that could be read */
     supervised *workers;
     uint32_t count;
-    int64_t last_running_at;
-    int interruption; /* a signal, or 0 */
+    int64_t deserted_at; /* 0 while some worker runs */
+    int interruption;    /* a signal, or 0 */
     int exit_code;
     bool ending;
     rk_error failure; /* empty while the job has not failed */
@@ -250,10 +250,10 @@ static void check_somebody_runs(supervisor *self) {
     const rk_settings *settings = &self->job->settings;
     int64_t patience_ms = RK_MAX(settings->rejoin_timeout_ms, settings->heartbeat_timeout_ms);
     if (count_running(self) > 0 || has_finished(self)) {
-        self->last_running_at = 0;
-    } else if (self->last_running_at == 0) {
-        self->last_running_at = rk_now_ms();
-    } else if (rk_now_ms() - self->last_running_at >= patience_ms) {
+        self->deserted_at = 0;
+    } else if (self->deserted_at == 0) {
+        self->deserted_at = rk_now_ms();
+    } else if (rk_now_ms() - self->deserted_at >= patience_ms) {
         rk_error_set(&self->failure,
                      "every worker has been stopped or down for %s (rejoin-timeout)",
                      rk_text_duration(patience_ms).text);
@@ -261,7 +261,7 @@ static void check_somebody_runs(supervisor *self) {
 }
 
 static int64_t time_to_wait_ms(const supervisor *self) {
-    int64_t wait_ms = self->last_running_at ? CLOSE_LOOK_MS : LOOK_MS;
+    int64_t wait_ms = self->deserted_at ? CLOSE_LOOK_MS : LOOK_MS;
     for (uint32_t i = 0; i < self->count; i++) {
         const supervised *one = &self->workers[i];
         if (one->start_at != 0 && !has_finished(self)) {
