@@ -1,5 +1,6 @@
 /* A client of the Kubernetes API. It keeps its connection between requests, reads its token anew
- * for each, and ignores proxy variables. One thread at a time may use a client. */
+ * for each, and ignores proxy variables. One thread at a time may use a client, and the process
+ * must ignore SIGPIPE. */
 #pragma once
 
 #include "kube/json.h"
@@ -46,6 +47,14 @@ typedef struct {
     const char *content_type; /* NULL: application/json */
     const char *accept;       /* NULL: application/json */
     int64_t timeout_ms;       /* 0: RK_KUBE_TIMEOUT_MS */
+
+    /* Optional. Asked about five times a second; false abandons the request. */
+    bool (*keep_going)(void *context);
+
+    /* Optional. Takes a 2xx reply as it arrives, one JSON value to a line, and the reply then has
+     * no body. The value is NULL if the line is not JSON. False ends the request, with OK. */
+    bool (*receive)(void *context, const cJSON *value);
+    void *context;
 } rk_kube_request;
 
 typedef struct {
@@ -56,7 +65,8 @@ typedef struct {
 
 /* OK means a 2xx reply with a JSON body. A 409 is MISMATCH and any other failure is SYSTEM, with
  * the server's own message in `error`. A reply of 429 is waited out and the request repeated, if
- * that fits in its timeout. After a failure with code 0 or 5xx, a change may have been made. */
+ * that fits in its timeout. After a failure with code 0 or 5xx, a change may have been made; so
+ * too after a 409 that is SYSTEM, which answered a request that was sent twice. */
 REKNIT_MUST_USE reknit_status rk_kube_send(rk_kube *kube, const rk_kube_request *request,
                                            rk_kube_reply *reply, rk_error *error);
 

@@ -1,4 +1,4 @@
-/* Where a job's roster is kept: a Ring in Kubernetes, or a locked directory.
+/* Where a job's roster is kept: a Ring in Kubernetes, or a directory on one machine.
  *
  * Every operation blocks, for a bounded time but for watch_pods. Three threads may use a store at
  * once: one reads and writes, one watches pods, and one records events. */
@@ -43,7 +43,8 @@ struct rk_store {
 REKNIT_MUST_USE reknit_status rk_store_open_ring(const char *account, const char *ring,
                                                  rk_store **store, rk_error *error);
 
-/* The roster is `directory`/roster.json. `pod_uid` counts as a pod for as long as this process has
- * the store open; an onlooker passes NULL. */
+/* The roster is `directory`/roster.json, in the format of roster/codec.h. The caller makes the
+ * directory: while it is missing, operations fail as they do in an outage. `pod_uid` counts as a
+ * pod until this process closes the store or ends; an onlooker passes NULL. */
 REKNIT_MUST_USE reknit_status rk_store_open_directory(const char *directory, const char *pod_uid,
                                                       rk_store **store, rk_error *error);

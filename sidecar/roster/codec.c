@@ -1,0 +1,245 @@
+#include "roster/codec.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+
+enum {
+    FORMAT_VERSION = 1,
+    INCARNATION_DIGITS = 16,
+};
+
+/* The largest integer that cJSON prints without an exponent. */
+static const uint64_t max_count = 999999999999999;
+
+static const reknit_status failures[] = {REKNIT_FAILED, REKNIT_MISMATCH, REKNIT_NO_MEMORY};
+
+static const char *failure_name(size_t index) {
+    static const char *const names[RK_COUNT(failures)] = {"failed", "mismatch", "no_memory"};
+    return names[index];
+}
+
+static const char *phase_name(size_t index) {
+    return rk_phase_name((rk_phase)index);
+}
+
+static const char *loss_name(size_t index) {
+    return rk_loss_name((rk_loss)index);
+}
+
+static void put_count(cJSON *object, const char *key, uint64_t count) {
+    rk_json_put_integer(object, key, (int64_t)RK_MIN(count, max_count));
+}
+
+static void put_count_if_any(cJSON *object, const char *key, uint64_t count) {
+    if (count > 0) {
+        put_count(object, key, count);
+    }
+}
+
+static void put_text_if_any(cJSON *object, const char *key, const char *text) {
+    if (text[0]) {
+        rk_json_put_text(object, key, text);
+    }
+}
+
+static void put_identity(cJSON *object, const rk_identity *identity) {
+    put_text_if_any(object, "pod", identity->pod);
+    put_text_if_any(object, "podUID", identity->pod_uid);
+    put_text_if_any(object, "node", identity->node);
+    put_text_if_any(object, "host", identity->host);
+    put_count_if_any(object, "controlPort", identity->control_port);
+    put_count_if_any(object, "dataPort", identity->data_port);
+    if (identity->incarnation != 0) {
+        rk_json_put_format(object, "incarnation", "%016" PRIx64, identity->incarnation);
+    }
+}
+
+static void put_slot(cJSON *object, uint32_t index, const rk_slot *slot) {
+    put_count(object, "slot", index);
+    put_identity(object, &slot->member);
+    put_count_if_any(object, "sinceEpoch", slot->since_epoch);
+    if (slot->last_loss != RK_LOSS_NONE) {
+        rk_json_put_text(object, "lastLoss", rk_loss_name(slot->last_loss));
+    }
+}
+
+cJSON *rk_roster_to_json(const rk_roster *roster) {
+    cJSON *json = rk_json_new_object();
+    put_count(json, "formatVersion", FORMAT_VERSION);
+    rk_json_put_text(json, "phase", rk_phase_name(roster->phase));
+    for (size_t i = 0; i < RK_COUNT(failures); i++) {
+        if (roster->failure == failures[i]) {
+            rk_json_put_text(json, "failure", failure_name(i));
+        }
+    }
+    put_text_if_any(json, "reason", roster->reason);
+    put_count(json, "active", rk_roster_seated(roster));
+    put_count(json, "step", roster->step);
+    put_count(json, "recoveries", roster->recoveries);
+    put_count(json, "epoch", roster->epoch);
+    put_count(json, "revision", roster->revision);
+    put_count(json, "replicas", roster->replicas);
+    put_count_if_any(json, "minority", roster->minority);
+    put_text_if_any(json, "environment", roster->environment);
+    put_identity(rk_json_put_object(json, "leader"), &roster->leader);
+    cJSON *slots = rk_json_put_array(json, "slots");
+    for (uint32_t i = 0; i < roster->slot_count; i++) {
+        put_slot(rk_json_put_object(slots, NULL), i, &roster->slots[i]);
+    }
+    return json;
+}
+
+/* Reads one object. As with rk_reader, a bad member gives zero and is checked for at the end. */
+typedef struct {
+    const cJSON *object;
+    const char *bad_key; /* the first one */
+} fields;
+
+static bool expect(fields *from, const char *key, bool good) {
+    if (!good && !from->bad_key) {
+        from->bad_key = key;
+    }
+    return good;
+}
+
+static reknit_status check(const fields *from, rk_error *error) {
+    return from->bad_key ? RK_FAIL(error, REKNIT_INVALID, "`%s` is missing or wrong", from->bad_key)
+                         : REKNIT_OK;
+}
+
+static bool has(const fields *from, const char *key) {
+    return rk_json_member(from->object, key) != NULL;
+}
+
+static uint64_t get_count(fields *from, const char *key, uint64_t limit) {
+    int64_t count = rk_json_integer(from->object, key, -1);
+    return expect(from, key, count >= 0 && (uint64_t)count <= limit) ? (uint64_t)count : 0;
+}
+
+static uint64_t get_count_if_any(fields *from, const char *key, uint64_t limit) {
+    return has(from, key) ? get_count(from, key, limit) : 0;
+}
+
+static void get_text_if_any(fields *from, const char *key, char *text, size_t size) {
+    const char *found = cJSON_GetStringValue(rk_json_member(from->object, key));
+    expect(from, key, found ? rk_text_copy(text, size, found) : !has(from, key));
+    rk_text_mend(text);
+}
+
+static size_t get_name(fields *from, const char *key, const char *(*name)(size_t), size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (rk_json_is(from->object, key, name(i))) {
+            return i;
+        }
+    }
+    expect(from, key, false);
+    return 0;
+}
+
+static void get_identity(fields *from, rk_identity *identity) {
+    get_text_if_any(from, "pod", identity->pod, sizeof identity->pod);
+    get_text_if_any(from, "podUID", identity->pod_uid, sizeof identity->pod_uid);
+    get_text_if_any(from, "node", identity->node, sizeof identity->node);
+    get_text_if_any(from, "host", identity->host, sizeof identity->host);
+    identity->control_port = (uint16_t)get_count_if_any(from, "controlPort", UINT16_MAX);
+    identity->data_port = (uint16_t)get_count_if_any(from, "dataPort", UINT16_MAX);
+    if (has(from, "incarnation")) {
+        const char *digits = rk_json_text(from->object, "incarnation");
+        size_t length = strspn(digits, "0123456789abcdef");
+        expect(from, "incarnation", length == INCARNATION_DIGITS && !digits[length]);
+        identity->incarnation = strtoull(digits, NULL, 16);
+    }
+}
+
+static reknit_status get_slot(const cJSON *json, uint32_t index, rk_roster *roster,
+                              rk_error *error) {
+    fields from = {.object = json};
+    rk_slot *slot = &roster->slots[index];
+    expect(&from, "slot", get_count(&from, "slot", RK_MAX_WORKERS) == index);
+    get_identity(&from, &slot->member);
+    int first_seat = rk_roster_find(roster, slot->member.incarnation);
+    expect(&from, "incarnation", first_seat == RK_NO_SLOT || first_seat == (int)index);
+    slot->since_epoch = get_count_if_any(&from, "sinceEpoch", max_count);
+    if (has(&from, "lastLoss")) {
+        slot->last_loss = (rk_loss)get_name(&from, "lastLoss", loss_name, RK_LOSSES);
+    }
+    return check(&from, error);
+}
+
+static reknit_status get_members(const cJSON *leader, const cJSON *slots, rk_roster *roster,
+                                 rk_error *error) {
+    fields from = {.object = leader};
+    get_identity(&from, &roster->leader);
+    if (check(&from, error) != REKNIT_OK) {
+        rk_error_prefix(error, "leader");
+        return REKNIT_INVALID;
+    }
+    rk_roster_resize(roster, (uint32_t)cJSON_GetArraySize(slots));
+    uint32_t index = 0;
+    const cJSON *slot;
+    cJSON_ArrayForEach(slot, slots) {
+        if (get_slot(slot, index, roster, error) != REKNIT_OK) {
+            rk_error_prefix(error, "slot %" PRIu32, index);
+            return REKNIT_INVALID;
+        }
+        index++;
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status get_roster(const cJSON *json, rk_roster *roster, rk_error *error) {
+    fields from = {.object = json};
+    uint64_t format = get_count(&from, "formatVersion", max_count);
+    RK_TRY(check(&from, error));
+    if (format != FORMAT_VERSION) {
+        return RK_FAIL(error, REKNIT_FAILED,
+                       "the roster has format %" PRIu64 ", but Reknit %s knows only format %d; run "
+                       "one release in all of the job's pods",
+                       format, REKNIT_VERSION, FORMAT_VERSION);
+    }
+    roster->phase = (rk_phase)get_name(&from, "phase", phase_name, RK_PHASES);
+    if (has(&from, "failure")) {
+        roster->failure = failures[get_name(&from, "failure", failure_name, RK_COUNT(failures))];
+    } else if (roster->phase == RK_PHASE_FAILED) {
+        roster->failure = REKNIT_FAILED;
+    }
+    get_text_if_any(&from, "reason", roster->reason, sizeof roster->reason);
+    roster->step = get_count(&from, "step", max_count);
+    roster->recoveries = (uint32_t)get_count(&from, "recoveries", UINT32_MAX);
+    roster->epoch = get_count(&from, "epoch", max_count);
+    roster->revision = get_count(&from, "revision", max_count);
+    roster->replicas = (uint32_t)get_count(&from, "replicas", UINT32_MAX);
+    roster->minority = (uint32_t)get_count_if_any(&from, "minority", RK_MAX_WORKERS);
+    get_text_if_any(&from, "environment", roster->environment, sizeof roster->environment);
+
+    const cJSON *leader = rk_json_member(json, "leader");
+    const cJSON *slots = rk_json_member(json, "slots");
+    expect(&from, "leader", cJSON_IsObject(leader));
+    expect(&from, "slots", cJSON_IsArray(slots) && cJSON_GetArraySize(slots) <= RK_MAX_WORKERS);
+    RK_TRY(check(&from, error));
+    return get_members(leader, slots, roster, error);
+}
+
+reknit_status rk_roster_from_json(const cJSON *json, const char *version, rk_roster *roster,
+                                  rk_error *error) {
+    rk_roster decoded = {0};
+    bool empty = !json || (cJSON_IsObject(json) && !json->child);
+    reknit_status status = empty ? REKNIT_OK : get_roster(json, &decoded, error);
+    if (status == REKNIT_OK &&
+        !(version[0] && rk_text_copy(decoded.version, sizeof decoded.version, version))) {
+        status = RK_FAIL(error, REKNIT_INVALID, "`resourceVersion` is missing or wrong");
+    }
+    if (status == REKNIT_INVALID) {
+        rk_error_prefix(error, "the roster is damaged");
+    }
+    if (status != REKNIT_OK) {
+        rk_roster_free(&decoded);
+        return status;
+    }
+    rk_roster_free(roster);
+    *roster = decoded;
+    return REKNIT_OK;
+}
