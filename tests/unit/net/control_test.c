@@ -138,19 +138,21 @@ Test(control, carries_messages_of_all_sizes_in_order_both_ways) {
     rk_buffer_free(&sent);
 }
 
-Test(control, loses_nothing_to_a_slow_reader) {
+Test(control, loses_nothing_when_both_ends_are_backed_up) {
     uint64_t link = open_link(LOOPBACK);
     rk_buffer sent = {0};
     rk_buffer_clear(&server.received);
     uint8_t *bytes = pattern_of(RK_MAX_CONTROL_MESSAGE, 0);
     for (size_t i = 0; i < 5; i++) {
         rk_control_send(client.control, link, bytes + i, RK_MAX_CONTROL_MESSAGE - i);
+        rk_control_send(server.control, server.message_link, bytes + i, RK_MAX_CONTROL_MESSAGE - i);
         put_message(&sent, bytes + i, RK_MAX_CONTROL_MESSAGE - i);
     }
     KEEP_ON(300, rk_control_service(client.control, 10));
-    AWAIT(server.messages == 6,
+    AWAIT(server.messages == 6 && client.messages == 5,
           (rk_control_service(client.control, 0), rk_control_service(server.control, 1)));
     assert_same(&server.received, &sent);
+    assert_same(&client.received, &sent);
     free(bytes);
     rk_buffer_free(&sent);
 }
