@@ -11,11 +11,10 @@ import time
 from typing import Any
 
 import numpy as np
+import reknit
 from numpy.typing import NDArray
 from sklearn.datasets import load_digits
-from threadpoolctl import threadpool_limits
-
-import reknit
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 Array = NDArray[Any]
 

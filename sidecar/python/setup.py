@@ -5,8 +5,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from setuptools import Distribution, setup
-from setuptools.command.build_py import build_py
+from setuptools import Distribution, setup  # type: ignore[import-untyped]
+from setuptools.command.build_py import build_py  # type: ignore[import-untyped]
 
 HERE = Path(__file__).resolve().parent
 SIDECAR = HERE.parent
@@ -23,14 +23,14 @@ def compile_library(output: Path) -> None:
         raise SystemExit(f"reknit needs a C compiler, and there is no {compiler[0]}") from None
 
 
-class BuildWithLibrary(build_py):
+class BuildWithLibrary(build_py):  # type: ignore[misc]
     def run(self) -> None:
         super().run()
         root = HERE if self.editable_mode else Path(self.build_lib).resolve()
         compile_library(root / "reknit" / "libreknit.so")
 
 
-class PlatformDistribution(Distribution):
+class PlatformDistribution(Distribution):  # type: ignore[misc]
     def has_ext_modules(self) -> bool:
         return True
 

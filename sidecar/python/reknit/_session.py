@@ -52,7 +52,7 @@ class Session:
         # By the call's address, oldest first: the call, its outputs, and its last step.
         self._pending: dict[int, tuple[Call, object, Callable[[], None] | None]] = {}
         self._settling = threading.RLock()
-        pairs = (Pair * len(must_match))(*must_match.items())
+        pairs = (Pair * len(must_match))(*(Pair(*pair) for pair in must_match.items()))
         options = InitOptions(ctypes.sizeof(InitOptions), pairs, len(pairs), True)
         try:
             status = self.library.reknit_init(ctypes.byref(self.handle), ctypes.byref(options))

@@ -128,10 +128,34 @@ class World:
         return bool(self._library.reknit_checkpoint_due(self._session.handle))
 
     @overload
-    def allreduce(self, array: Array, op: str = "sum", *, name: str | None = None, async_op: Literal[False] = False, view: bool = False) -> Array: ...
+    def allreduce(
+        self,
+        array: Array,
+        op: str = "sum",
+        *,
+        name: str | None = None,
+        async_op: Literal[False] = False,
+        view: bool = False,
+    ) -> Array: ...
     @overload
-    def allreduce(self, array: Array, op: str = "sum", *, name: str | None = None, async_op: Literal[True], view: bool = False) -> Work[Array]: ...
-    def allreduce(self, array: Array, op: str = "sum", *, name: str | None = None, async_op: bool = False, view: bool = False) -> Array | Work[Array]:
+    def allreduce(
+        self,
+        array: Array,
+        op: str = "sum",
+        *,
+        name: str | None = None,
+        async_op: Literal[True],
+        view: bool = False,
+    ) -> Work[Array]: ...
+    def allreduce(
+        self,
+        array: Array,
+        op: str = "sum",
+        *,
+        name: str | None = None,
+        async_op: bool = False,
+        view: bool = False,
+    ) -> Array | Work[Array]:
         """Combines the ranks' arrays in place, and returns `array`.
 
         `op` is sum, avg, prod, min, max, and, or, or xor. With `view=True` it leaves `array` alone
@@ -146,10 +170,31 @@ class World:
         return work if async_op else work.wait()
 
     @overload
-    def broadcast(self, array: Array, root: SupportsIndex = 0, *, name: str | None = None, async_op: Literal[False] = False) -> Array: ...
+    def broadcast(
+        self,
+        array: Array,
+        root: SupportsIndex = 0,
+        *,
+        name: str | None = None,
+        async_op: Literal[False] = False,
+    ) -> Array: ...
     @overload
-    def broadcast(self, array: Array, root: SupportsIndex = 0, *, name: str | None = None, async_op: Literal[True]) -> Work[Array]: ...
-    def broadcast(self, array: Array, root: SupportsIndex = 0, *, name: str | None = None, async_op: bool = False) -> Array | Work[Array]:
+    def broadcast(
+        self,
+        array: Array,
+        root: SupportsIndex = 0,
+        *,
+        name: str | None = None,
+        async_op: Literal[True],
+    ) -> Work[Array]: ...
+    def broadcast(
+        self,
+        array: Array,
+        root: SupportsIndex = 0,
+        *,
+        name: str | None = None,
+        async_op: bool = False,
+    ) -> Array | Work[Array]:
         """Overwrites `array` with the root's, and returns it."""
         check_writable(array, "broadcast")
         root = index_below(self._size, root, "root")
@@ -158,10 +203,16 @@ class World:
         return work if async_op else work.wait()
 
     @overload
-    def allgather(self, array: ArrayLike, *, name: str | None = None, async_op: Literal[False] = False) -> list[Array]: ...
+    def allgather(
+        self, array: ArrayLike, *, name: str | None = None, async_op: Literal[False] = False
+    ) -> list[Array]: ...
     @overload
-    def allgather(self, array: ArrayLike, *, name: str | None = None, async_op: Literal[True]) -> Work[list[Array]]: ...
-    def allgather(self, array: ArrayLike, *, name: str | None = None, async_op: bool = False) -> list[Array] | Work[list[Array]]:
+    def allgather(
+        self, array: ArrayLike, *, name: str | None = None, async_op: Literal[True]
+    ) -> Work[list[Array]]: ...
+    def allgather(
+        self, array: ArrayLike, *, name: str | None = None, async_op: bool = False
+    ) -> list[Array] | Work[list[Array]]:
         """Returns every rank's array, by rank. Their first dimensions may differ."""
         send = plain(array)
         if send.ndim == 0:
@@ -180,26 +231,49 @@ class World:
         return work if async_op else work.wait()
 
     @overload
-    def broadcast_object(self, value: T, root: SupportsIndex = 0, *, name: str | None = None, async_op: Literal[False] = False) -> T: ...
+    def broadcast_object(
+        self,
+        value: T,
+        root: SupportsIndex = 0,
+        *,
+        name: str | None = None,
+        async_op: Literal[False] = False,
+    ) -> T: ...
     @overload
-    def broadcast_object(self, value: T, root: SupportsIndex = 0, *, name: str | None = None, async_op: Literal[True]) -> Work[T]: ...
-    def broadcast_object(self, value: T, root: SupportsIndex = 0, *, name: str | None = None, async_op: bool = False) -> T | Work[T]:
+    def broadcast_object(
+        self, value: T, root: SupportsIndex = 0, *, name: str | None = None, async_op: Literal[True]
+    ) -> Work[T]: ...
+    def broadcast_object(
+        self, value: T, root: SupportsIndex = 0, *, name: str | None = None, async_op: bool = False
+    ) -> T | Work[T]:
         """Returns a copy of the root's picklable `value`. The other ranks' is ignored."""
         root = index_below(self._size, root, "root")
         sent = value if root == self._rank else None
-        work: Work[T] = _collectives.exchange_objects(self._session, self._size, sent, 1 + root, name)
+        work: Work[T] = _collectives.exchange_objects(
+            self._session, self._size, sent, 1 + root, name
+        )
         return work if async_op else work.wait()
 
     @overload
-    def allgather_object(self, value: T, *, name: str | None = None, async_op: Literal[False] = False) -> list[T]: ...
+    def allgather_object(
+        self, value: T, *, name: str | None = None, async_op: Literal[False] = False
+    ) -> list[T]: ...
     @overload
-    def allgather_object(self, value: T, *, name: str | None = None, async_op: Literal[True]) -> Work[list[T]]: ...
-    def allgather_object(self, value: T, *, name: str | None = None, async_op: bool = False) -> list[T] | Work[list[T]]:
+    def allgather_object(
+        self, value: T, *, name: str | None = None, async_op: Literal[True]
+    ) -> Work[list[T]]: ...
+    def allgather_object(
+        self, value: T, *, name: str | None = None, async_op: bool = False
+    ) -> list[T] | Work[list[T]]:
         """Returns a copy of every rank's picklable `value`, by rank."""
-        work: Work[list[T]] = _collectives.exchange_objects(self._session, self._size, value, _collectives.ALL_RANKS, name)
+        work: Work[list[T]] = _collectives.exchange_objects(
+            self._session, self._size, value, _collectives.ALL_RANKS, name
+        )
         return work if async_op else work.wait()
 
-    def empty(self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float) -> Array:
+    def empty(
+        self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float
+    ) -> Array:
         """An uninitialized array in shared memory, which saves a collective the copy in."""
         dtype = np.dtype(dtype)
         type_code(dtype)
@@ -228,10 +302,11 @@ class World:
     def checkpoint(self, step: SupportsIndex, shared: object = None, local: object = None) -> None:
         """Completes earlier calls, and keeps two picklable objects in the sidecars' memory.
 
-        `step` is where to go on. It and `shared` are the same on every rank. `local` is this rank's.
+        `step` is where to go on. It and `shared` are the same on every rank, unlike `local`.
         """
         state = State(ctypes.sizeof(State), index_below(2**64, step, "step"))
         self._session.drain()  # their results may be part of the state
+        self._loading = None  # its parts are about to go
         if shared is not None:
             shared_part = _pickling.pack(shared, self._session.allocate)
             state.shared, state.shared_size = shared_part.ctypes.data, shared_part.size
