@@ -1,0 +1,231 @@
+#include "claim.h"
+
+#include <inttypes.h>
+
+#include "base/signature.h"
+#include "edit.h"
+#include "owners.h"
+#include "ring.h"
+
+enum {
+    MAX_ATTEMPTS = 4
+};
+
+/* What is known of a pod's owner. All are NULL for a bare pod. */
+typedef struct {
+    const cJSON *reference;
+    cJSON *object;     /* NULL if its kind is not known */
+    cJSON *deployment; /* the owner of a ReplicaSet */
+} lineage;
+
+static reknit_status get_existing(const rk_api *api, const cJSON *reference, cJSON **owner,
+                                  rk_error *error) {
+    RK_TRY(rk_owner_get(api, reference, owner, error));
+    if (!*owner && rk_owner_is_known(reference)) {
+        return RK_FAIL(error, REKNIT_INVALID, "the pod's owner, %s %s, no longer exists",
+                       rk_json_text(reference, "kind"), rk_json_text(reference, "name"));
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status trace(const rk_api *api, const cJSON *pod, lineage *owner, rk_error *error) {
+    owner->reference = rk_controller_of(pod);
+    RK_TRY(get_existing(api, owner->reference, &owner->object, error));
+    const cJSON *above = rk_controller_of(owner->object);
+    return rk_is_kind(above, &RK_DEPLOYMENT) ? get_existing(api, above, &owner->deployment, error)
+                                             : REKNIT_OK;
+}
+
+static reknit_status count_workers(const rk_claim *claim, const lineage *owner, int64_t *workers,
+                                   rk_error *error) {
+    *workers = claim->settings->workers;
+    if (*workers > 0) {
+        return REKNIT_OK;
+    }
+    if (!owner->object) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       RK_ANNOTATION_PREFIX "workers is missing, and cannot be read from a %s; "
+                                            "set it to the number of pods in the job",
+                       rk_json_text(owner->reference, "kind"));
+    }
+    /* During a rollout, a ReplicaSet has only some of its Deployment's replicas. */
+    const cJSON *workload = owner->deployment ? owner->deployment : owner->object;
+    *workers = rk_workload_width(workload);
+    if (*workers < 1 || *workers > RK_MAX_WORKERS) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "the %s runs %" PRId64 " pods; set " RK_ANNOTATION_PREFIX
+                       "workers to a number from 1 to %d",
+                       rk_json_text(workload, "kind"), *workers, RK_MAX_WORKERS);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status create(const rk_api *api, const rk_claim *claim, const lineage *owner,
+                            const char *name, cJSON **ring, rk_error *error) {
+    int64_t workers = 0;
+    RK_TRY(count_workers(claim, owner, &workers, error));
+    *ring = rk_new_object(&RK_RING, name);
+    cJSON *metadata = rk_edit_object(*ring, "metadata");
+    cJSON *owners = rk_json_put_array(metadata, "ownerReferences");
+    cJSON *spec = rk_json_put_object(*ring, "spec");
+    rk_json_put_integer(spec, "workers", workers);
+    rk_json_put_text(spec, "image", claim->image);
+
+    const char *job = claim->settings->job;
+    if (job[0]) {
+        rk_json_put_text(spec, "job", job);
+        rk_json_put_text(rk_json_put_object(metadata, "labels"), RK_JOB_LABEL,
+                         rk_name_of(job, "").text);
+    }
+    /* The name of a joined job's Ring can come back, but its credentials must not. */
+    rk_json_put_text(spec, "secretName", job[0] ? rk_name_of(job, claim->nonce).text : name);
+
+    if (owner->deployment && !job[0]) {
+        rk_json_put_text(spec, "revision", rk_workload_revision(owner->object));
+        rk_owners_add_object(owners, &RK_DEPLOYMENT, owner->deployment);
+    } else if (owner->reference) {
+        rk_owners_add(owners, owner->reference);
+    }
+    return claim->dry_run ? REKNIT_OK : rk_api_create(api, &RK_RING, *ring, error);
+}
+
+/* Each revision of a Deployment is a job of its own: new code must not continue the old's run. */
+static reknit_status claim_owned(const rk_api *api, const rk_claim *claim, const lineage *owner,
+                                 cJSON **ring, rk_error *error) {
+    char seed[128];
+    snprintf(seed, sizeof seed, "%s%s", rk_json_text(owner->reference, "uid"),
+             owner->deployment ? rk_workload_revision(owner->object) : "");
+    rk_name name = rk_name_of(owner->deployment ? rk_json_text(owner->deployment, "metadata.name")
+                                                : rk_json_text(owner->reference, "name"),
+                              seed);
+    RK_TRY(rk_api_get(api, &RK_RING, name.text, ring, error));
+    return *ring ? REKNIT_OK : create(api, claim, owner, name.text, ring, error);
+}
+
+typedef enum {
+    ABANDONED, /* all its owners are gone, and the garbage collector is on its way */
+    OVER,
+    OPEN
+} ring_state;
+
+static reknit_status judge(const rk_api *api, const cJSON *ring, ring_state *state,
+                           rk_error *error) {
+    const cJSON *references = rk_json_get(ring, "metadata.ownerReferences");
+    ring_state at_best = rk_ring_ended(ring) || rk_has_ended(ring) ? OVER : OPEN;
+    /* The Ring of bare pods has no owner until the first of them is stored. */
+    *state = cJSON_GetArraySize(references) == 0 || rk_has_ended(ring) ? at_best : ABANDONED;
+    const cJSON *reference = NULL;
+    cJSON_ArrayForEach(reference, references) {
+        if (*state == at_best) {
+            break;
+        }
+        cJSON *owner = NULL;
+        RK_TRY(rk_owner_get(api, reference, &owner, error));
+        if (owner || !rk_owner_is_known(reference)) {
+            *state = rk_has_ended(owner) ? OVER : at_best;
+        }
+        cJSON_Delete(owner);
+    }
+    return REKNIT_OK;
+}
+
+static cJSON *find_ring(const cJSON *rings, const char *name) {
+    cJSON *ring = NULL;
+    cJSON_ArrayForEach(ring, rings) {
+        if (rk_json_is(ring, "metadata.name", name)) {
+            break;
+        }
+    }
+    return ring;
+}
+
+static rk_name first_free_name(const char *job, const cJSON *rings) {
+    for (unsigned generation = 0;; generation++) {
+        char seed[16];
+        snprintf(seed, sizeof seed, "%u", generation);
+        rk_name name = rk_name_of(job, seed);
+        if (!find_ring(rings, name.text)) {
+            return name;
+        }
+    }
+}
+
+/* An owner stays with its Ring even after the end, so that its late pods learn the outcome. */
+static const cJSON *find_owned(const cJSON *rings, const cJSON *reference) {
+    const cJSON *ring = NULL;
+    cJSON_ArrayForEach(ring, rings) {
+        if (reference && rk_owners_include(rk_json_get(ring, "metadata.ownerReferences"),
+                                           rk_json_text(reference, "uid"))) {
+            break;
+        }
+    }
+    return ring;
+}
+
+/* Abandoned Rings are deleted, from `rings` too: the first free name must not depend on whether
+ * the garbage collector comes before or after this pod. */
+static reknit_status find_open(const rk_api *api, bool dry_run, cJSON *rings, const cJSON **found,
+                               rk_error *error) {
+    for (cJSON *ring = rings->child, *next = NULL; ring && !*found; ring = next) {
+        next = ring->next;
+        ring_state state = OVER;
+        RK_TRY(judge(api, ring, &state, error));
+        if (state == OPEN) {
+            *found = ring;
+        } else if (state == ABANDONED) {
+            RK_TRY(dry_run ? REKNIT_OK : rk_api_delete(api, &RK_RING, ring, error));
+            cJSON_Delete(cJSON_DetachItemViaPointer(rings, ring));
+        }
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status join(const rk_settings *settings, const cJSON *found, cJSON **ring,
+                          rk_error *error) {
+    int64_t workers = rk_json_integer(found, "spec.workers", 0);
+    if (settings->workers && settings->workers != workers) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       RK_ANNOTATION_PREFIX "workers=\"%" PRIu32 "\": the job %s has %" PRId64
+                                            " workers in the Ring %s; use that number, or another "
+                                            "" RK_ANNOTATION_PREFIX "job",
+                       settings->workers, settings->job, workers,
+                       rk_json_text(found, "metadata.name"));
+    }
+    *ring = rk_json_copy(found);
+    return REKNIT_OK;
+}
+
+static reknit_status claim_joined(const rk_api *api, const rk_claim *claim, const lineage *owner,
+                                  cJSON **ring, rk_error *error) {
+    const char *job = claim->settings->job;
+    cJSON *rings = NULL;
+    RK_TRY(rk_api_list(api, &RK_RING, RK_JOB_LABEL, rk_name_of(job, "").text, &rings, error));
+    const cJSON *found = find_owned(rings, owner->reference);
+    reknit_status status = find_open(api, claim->dry_run, rings, &found, error);
+    if (status == REKNIT_OK) {
+        status = found ? join(claim->settings, found, ring, error)
+                       : create(api, claim, owner, first_free_name(job, rings).text, ring, error);
+    }
+    cJSON_Delete(rings);
+    return status;
+}
+
+reknit_status rk_claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ring, rk_error *error) {
+    const rk_api api = {kube, claim->namespace_name};
+    lineage owner = {0};
+    *ring = NULL;
+    reknit_status status = trace(&api, claim->pod, &owner, error);
+    bool again = status == REKNIT_OK;
+    for (int attempt = 0; again && attempt < MAX_ATTEMPTS; attempt++) {
+        status = claim->settings->job[0] ? claim_joined(&api, claim, &owner, ring, error)
+                                         : claim_owned(&api, claim, &owner, ring, error);
+        if (status != REKNIT_OK) {
+            cJSON_Delete(*ring);
+            *ring = NULL;
+        }
+        again = status == REKNIT_MISMATCH;
+    }
+    cJSON_Delete(owner.object);
+    cJSON_Delete(owner.deployment);
+    return status;
+}

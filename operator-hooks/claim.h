@@ -1,0 +1,19 @@
+/* Decides which Ring a new pod belongs to. The first pod of a job creates the Ring before it is
+ * admitted, and creation is atomic, so all operators agree on a job's Ring, workers and image. */
+#pragma once
+
+#include "config/settings.h"
+#include "kube/client.h"
+
+typedef struct {
+    const char *namespace_name;
+    const cJSON *pod;
+    const rk_settings *settings;
+    const char *image; /* for a new Ring */
+    const char *nonce; /* differs from that of every other claim */
+    bool dry_run;      /* change nothing in the cluster */
+} rk_claim;
+
+/* Gives the Ring, for the caller to delete. INVALID if the pod's author has to act. */
+REKNIT_MUST_USE reknit_status rk_claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ring,
+                                            rk_error *error);

@@ -1,0 +1,172 @@
+#include "controller.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "backlog.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "kube/watch.h"
+#include "reconcile.h"
+
+enum {
+    RECHECK_MS = 1000,
+    FIRST_RETRY_MS = 100,
+    MAX_DOUBLINGS = 8,
+};
+
+typedef struct {
+    rk_backlog *backlog;
+    rk_kube *kube;
+    pthread_t thread;
+} worker;
+
+static void notice_ring(void *context, const cJSON *ring) {
+    const worker *self = context;
+    rk_backlog_notice(self->backlog, rk_json_text(ring, "metadata.namespace"),
+                      rk_json_text(ring, "metadata.name"));
+}
+
+static void rings_listed(void *context, const cJSON *rings) {
+    const cJSON *ring = NULL;
+    cJSON_ArrayForEach(ring, rings) {
+        notice_ring(context, ring);
+    }
+}
+
+/* Most changes are a job's progress, which asks nothing of the operator. */
+static void ring_changed(void *context, rk_kube_change change, const cJSON *ring) {
+    if (change == RK_KUBE_ADDED || rk_ring_failed(ring) ||
+        !rk_json_get(ring, "metadata.ownerReferences")) {
+        notice_ring(context, ring);
+    }
+}
+
+static void pod_changed(void *context, rk_kube_change change, const cJSON *pod) {
+    const worker *self = context;
+    if (change != RK_KUBE_MODIFIED) {
+        const cJSON *ring = rk_json_member(rk_json_get(pod, "metadata.labels"), RK_RING_LABEL);
+        rk_backlog_notice(self->backlog, rk_json_text(pod, "metadata.namespace"),
+                          cJSON_GetStringValue(ring));
+    }
+}
+
+static void pods_listed(void *context, const cJSON *pods) {
+    const cJSON *pod = NULL;
+    cJSON_ArrayForEach(pod, pods) {
+        pod_changed(context, RK_KUBE_ADDED, pod);
+    }
+}
+
+static void watch_failed(void *context, const rk_error *error) {
+    (void)context;
+    rk_log(RK_WARN, "watch_failed", NULL, "%s", error->text);
+}
+
+static bool keep_going(void *context) {
+    const worker *self = context;
+    return rk_backlog_is_open(self->backlog);
+}
+
+static void watch(worker *self, const rk_kind *kind, rk_kube_query query, rk_kube_watcher watcher) {
+    rk_buffer path = rk_api_path(&(rk_api){0}, kind, NULL);
+    query.path = rk_buffer_text(&path);
+    watcher.failed = watch_failed;
+    watcher.keep_going = keep_going;
+    watcher.context = self;
+    rk_kube_watch(self->kube, &query, &watcher);
+    rk_buffer_free(&path);
+}
+
+static void *watch_rings(void *context) {
+    watch(context, &RK_RING, (rk_kube_query){0},
+          (rk_kube_watcher){.listed = rings_listed, .changed = ring_changed});
+    return NULL;
+}
+
+static void *watch_pods(void *context) {
+    watch(context, &RK_POD, (rk_kube_query){.labels = RK_RING_LABEL, .metadata_only = true},
+          (rk_kube_watcher){.listed = pods_listed, .changed = pod_changed});
+    return NULL;
+}
+
+static void perform(const worker *self, rk_task task) {
+    const rk_api api = {self->kube, task.namespace_name.text};
+    bool again = false;
+    rk_error error;
+    reknit_status status =
+        rk_reconcile(&api, task.ring.text, rk_now_ms() - task.noticed_ms, &again, &error);
+    if (status == REKNIT_OK) {
+        task.failures = 0;
+        if (again) {
+            rk_backlog_defer(self->backlog, task, RECHECK_MS);
+        }
+        return;
+    }
+    if (status != REKNIT_MISMATCH) {
+        rk_log(RK_WARN, "reconcile_failed",
+               RK_FIELDS(RK_TEXT("namespace", api.namespace_name), RK_TEXT("ring", task.ring.text)),
+               "%s", error.text);
+    }
+    int64_t delay_ms = (int64_t)FIRST_RETRY_MS << RK_MIN(task.failures, MAX_DOUBLINGS);
+    task.failures++;
+    rk_backlog_defer(self->backlog, task, delay_ms);
+}
+
+static void *work(void *context) {
+    const worker *self = context;
+    rk_task task;
+    while (rk_backlog_take(self->backlog, &task)) {
+        perform(self, task);
+    }
+    return NULL;
+}
+
+static void *(*const DUTIES[])(void *) = {watch_rings, watch_pods, work};
+
+struct rk_controller {
+    rk_backlog *backlog;
+    worker workers[RK_COUNT(DUTIES)];
+    size_t started;
+};
+
+static reknit_status start_worker(rk_controller *controller, const char *account, rk_error *error) {
+    worker *next = &controller->workers[controller->started];
+    next->backlog = controller->backlog;
+    RK_TRY(rk_kube_open(account, &next->kube, error));
+    if (pthread_create(&next->thread, NULL, DUTIES[controller->started], next) != 0) {
+        rk_kube_close(next->kube);
+        return RK_FAIL(error, REKNIT_SYSTEM, "cannot start a thread");
+    }
+    controller->started++;
+    return REKNIT_OK;
+}
+
+reknit_status rk_controller_start(const char *account, rk_controller **controller,
+                                  rk_error *error) {
+    rk_controller *self = rk_allocate(1, sizeof *self);
+    self->backlog = rk_backlog_new();
+    while (self->started < RK_COUNT(DUTIES)) {
+        reknit_status status = start_worker(self, account, error);
+        if (status != REKNIT_OK) {
+            rk_controller_stop(self);
+            return status;
+        }
+    }
+    *controller = self;
+    return REKNIT_OK;
+}
+
+void rk_controller_stop(rk_controller *controller) {
+    if (!controller) {
+        return;
+    }
+    rk_backlog_close(controller->backlog);
+    for (size_t i = 0; i < controller->started; i++) {
+        pthread_join(controller->workers[i].thread, NULL);
+        rk_kube_close(controller->workers[i].kube);
+    }
+    rk_backlog_free(controller->backlog);
+    free(controller);
+}

@@ -1,0 +1,254 @@
+#include "inject.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "config/values.h"
+#include "edit.h"
+#include "ring.h"
+
+#define PROGRAM "/usr/local/bin/reknit"
+#define WRAPPER RK_SHARED_DIR "/reknit-exec"
+#define ACCOUNT_VOLUME "reknit-account"
+#define ACCOUNT_DIR "/etc/reknit/account"
+#define CREDENTIALS_DIR "/etc/reknit/credentials"
+#define JOB_INDEX "batch.kubernetes.io/job-completion-index"
+#define STATEFUL_SET_INDEX "apps.kubernetes.io/pod-index"
+
+enum {
+    IMAGE_USER = 65532,
+    READABLE_BY_ALL = 0444, /* the sidecar may run under any UID, and only it has the mount */
+    TOKEN_SECONDS = 3600,
+    STARTUP_SECONDS = 300,
+};
+
+static void set_variable(cJSON *container, const char *name, const char *value) {
+    cJSON *variable = rk_edit_named(container, "env", name);
+    cJSON_DeleteItemFromObjectCaseSensitive(variable, "valueFrom");
+    rk_json_put_text(variable, "value", value);
+}
+
+static void set_field_ref(cJSON *parent, const char *field) {
+    rk_json_put_text(rk_edit_object(parent, "fieldRef"), "fieldPath", field);
+}
+
+static void set_variable_from(cJSON *container, const char *name, const char *field) {
+    cJSON *variable = rk_edit_named(container, "env", name);
+    cJSON_DeleteItemFromObjectCaseSensitive(variable, "value");
+    set_field_ref(rk_edit_object(variable, "valueFrom"), field);
+}
+
+static cJSON *mount(cJSON *container, const char *volume, const char *path) {
+    cJSON *entry = rk_edit_named(container, "volumeMounts", volume);
+    rk_json_put_text(entry, "mountPath", path);
+    return entry;
+}
+
+static void share_directory(cJSON *container) {
+    mount(container, RK_SHARED_VOLUME, RK_SHARED_DIR);
+    set_variable(container, "REKNIT_DIR", RK_SHARED_DIR);
+}
+
+/* The pod's own token may be switched off, so the sidecar brings one that the trainer cannot see.
+ */
+static void project_account(cJSON *projected) {
+    rk_json_put_integer(projected, "defaultMode", READABLE_BY_ALL);
+    cJSON *sources = rk_json_put_array(projected, "sources");
+
+    cJSON *token = rk_json_put_object(rk_json_put_object(sources, NULL), "serviceAccountToken");
+    rk_json_put_text(token, "path", "token");
+    rk_json_put_integer(token, "expirationSeconds", TOKEN_SECONDS);
+
+    cJSON *authority = rk_json_put_object(rk_json_put_object(sources, NULL), "configMap");
+    rk_json_put_text(authority, "name", "kube-root-ca.crt");
+
+    cJSON *downward = rk_json_put_object(rk_json_put_object(sources, NULL), "downwardAPI");
+    cJSON *item = rk_json_put_object(rk_json_put_array(downward, "items"), NULL);
+    rk_json_put_text(item, "path", "namespace");
+    set_field_ref(item, "metadata.namespace");
+}
+
+static void add_volumes(cJSON *spec, const char *secret_name) {
+    cJSON *shared = rk_edit_named(spec, "volumes", RK_SHARED_VOLUME);
+    rk_edit_object(shared, "emptyDir");
+
+    cJSON *secret = rk_edit_object(rk_edit_named(spec, "volumes", RK_CREDENTIALS_VOLUME), "secret");
+    rk_json_put_text(secret, "secretName", secret_name);
+    rk_json_put_integer(secret, "defaultMode", READABLE_BY_ALL);
+
+    cJSON *account = rk_edit_named(spec, "volumes", ACCOUNT_VOLUME);
+    if (!rk_json_member(account, "projected")) {
+        project_account(rk_json_put_object(account, "projected"));
+    }
+}
+
+static void wrap_command(cJSON *trainer) {
+    const cJSON *command = rk_json_member(trainer, "command");
+    const char *program = cJSON_GetStringValue(cJSON_GetArrayItem(command, 0));
+    if (!program) {
+        return;
+    }
+    /* Not only the first word: another webhook may have wrapped the wrapper. */
+    const cJSON *word = NULL;
+    cJSON_ArrayForEach(word, command) {
+        if (cJSON_IsString(word) && strcmp(word->valuestring, WRAPPER) == 0) {
+            return;
+        }
+    }
+    cJSON *original = cJSON_DetachItemFromObjectCaseSensitive(trainer, "command");
+    cJSON *wrapped = rk_put_texts(trainer, "command", RK_TEXTS(WRAPPER, "--"));
+    cJSON_ArrayForEach(word, original) {
+        rk_json_put(wrapped, NULL, rk_json_copy(word));
+    }
+    cJSON_Delete(original);
+}
+
+static void connect_trainer(cJSON *trainer, const rk_settings *settings) {
+    char workers[16];
+    snprintf(workers, sizeof workers, "%" PRIu32, settings->workers);
+    share_directory(trainer);
+    set_variable(trainer, "REKNIT_LIBRARY", RK_SHARED_DIR "/libreknit.so");
+    set_variable(trainer, "WORLD_SIZE", workers);
+    if (settings->exec) {
+        wrap_command(trainer);
+    }
+}
+
+/* Last among the init containers, so that a service mesh's proxy is up before it. */
+static cJSON *place_sidecar(cJSON *spec) {
+    cJSON *containers = rk_edit_array(spec, "containers");
+    cJSON *early = rk_edit_array(spec, "initContainers");
+    cJSON *declared = rk_find_named(containers, RK_SIDECAR_NAME);
+    if (declared && !rk_find_named(early, RK_SIDECAR_NAME)) {
+        rk_json_put(early, NULL, cJSON_DetachItemViaPointer(containers, declared));
+    }
+    return rk_edit_named(spec, "initContainers", RK_SIDECAR_NAME);
+}
+
+/* Kubernetes wants an image even in a template, so "auto" stands for none. */
+static void set_image(cJSON *sidecar, const rk_injection *injection) {
+    if (rk_json_is(sidecar, "image", "") || rk_json_is(sidecar, "image", "auto")) {
+        rk_json_put_text(sidecar, "image", injection->image);
+        rk_json_put_text(sidecar, "imagePullPolicy", injection->image_pull_policy);
+    }
+}
+
+static void append_word(void *command, const char *word) {
+    rk_json_put_text(command, NULL, word);
+}
+
+static void set_command(cJSON *sidecar, const cJSON *spec, const rk_injection *injection) {
+    cJSON *command = rk_put_texts(sidecar, "command", RK_TEXTS(PROGRAM, "sidecar", "--install"));
+    append_word(command, "--dir=" RK_SHARED_DIR);
+    append_word(command, "--credentials=" CREDENTIALS_DIR);
+    append_word(command, "--account=" ACCOUNT_DIR);
+    rk_json_put_format(command, NULL, "--ring=%s", injection->ring);
+    /* Fixed ports suit a NetworkPolicy, but pods on the host's network would compete for them. */
+    if (!rk_json_true(spec, "hostNetwork")) {
+        append_word(command, "--control-port=7470");
+        append_word(command, "--data-port=7471");
+    }
+    rk_settings_to_flags(injection->settings, append_word, command);
+}
+
+static void set_identity(cJSON *sidecar, const cJSON *metadata, bool use_index) {
+    set_variable_from(sidecar, "REKNIT_POD_NAME", "metadata.name");
+    set_variable_from(sidecar, "REKNIT_POD_UID", "metadata.uid");
+    set_variable_from(sidecar, "REKNIT_POD_IP", "status.podIP");
+    set_variable_from(sidecar, "REKNIT_NODE_NAME", "spec.nodeName");
+    if (!use_index) {
+        return;
+    }
+    if (rk_json_member(rk_json_member(metadata, "annotations"), JOB_INDEX)) {
+        set_variable_from(sidecar, "REKNIT_POD_INDEX", "metadata.annotations['" JOB_INDEX "']");
+    } else if (rk_json_member(rk_json_member(metadata, "labels"), STATEFUL_SET_INDEX)) {
+        set_variable_from(sidecar, "REKNIT_POD_INDEX", "metadata.labels['" STATEFUL_SET_INDEX "']");
+    }
+}
+
+typedef reknit_status quantity_parser(const char *text, uint64_t *amount, rk_error *error);
+
+/* UINT64_MAX if there is none. Kubernetes respells quantities, so their texts cannot be compared.
+ */
+static uint64_t amount_of(const cJSON *list, const char *name, quantity_parser *parse) {
+    uint64_t amount = 0;
+    rk_error ignored;
+    return parse(rk_json_text(list, name), &amount, &ignored) == REKNIT_OK ? amount : UINT64_MAX;
+}
+
+static void set_resources(cJSON *sidecar, const rk_settings *settings) {
+    cJSON *resources = rk_edit_object(sidecar, "resources");
+    cJSON *requests = rk_edit_object(resources, "requests");
+    cJSON *limits = rk_edit_object(resources, "limits");
+    rk_short_text memory = rk_size_quantity(settings->memory_bytes);
+    if (amount_of(limits, "memory", rk_parse_size) != settings->memory_bytes) {
+        rk_json_put_text(limits, "memory", memory.text);
+    }
+    if (amount_of(requests, "memory", rk_parse_size) > settings->memory_bytes) {
+        rk_json_put_text(requests, "memory", memory.text);
+    }
+    if (amount_of(requests, "cpu", rk_parse_cpu) != settings->cpu_millicores) {
+        rk_json_put_format(requests, "cpu", "%" PRIu64 "m", settings->cpu_millicores);
+    }
+    if (amount_of(limits, "cpu", rk_parse_cpu) < settings->cpu_millicores) {
+        rk_json_put_format(limits, "cpu", "%" PRIu64 "m", settings->cpu_millicores);
+    }
+}
+
+static void default_bool(cJSON *object, const char *key, bool value) {
+    if (!rk_json_member(object, key)) {
+        rk_json_put_bool(object, key, value);
+    }
+}
+
+/* What PodSecurity `restricted` asks for. The UID is left to the pod or the image, unless it is 0.
+ */
+static void confine(cJSON *sidecar, const cJSON *spec) {
+    cJSON *context = rk_edit_object(sidecar, "securityContext");
+    if (!rk_json_member(context, "runAsUser") &&
+        rk_json_integer(spec, "securityContext.runAsUser", -1) == 0) {
+        rk_json_put_integer(context, "runAsUser", IMAGE_USER);
+    }
+    default_bool(context, "runAsNonRoot", rk_json_integer(context, "runAsUser", -1) != 0);
+    default_bool(context, "allowPrivilegeEscalation", rk_json_true(context, "privileged"));
+    default_bool(context, "readOnlyRootFilesystem", true);
+    if (!rk_json_get(context, "capabilities.drop")) {
+        rk_put_texts(rk_edit_object(context, "capabilities"), "drop", RK_TEXTS("ALL"));
+    }
+    if (!rk_json_member(context, "seccompProfile") &&
+        !rk_json_get(spec, "securityContext.seccompProfile")) {
+        rk_json_put_text(rk_json_put_object(context, "seccompProfile"), "type", "RuntimeDefault");
+    }
+}
+
+/* Holds the trainer back until its wrapper and library are in place. */
+static void add_startup_probe(cJSON *sidecar) {
+    if (rk_json_member(sidecar, "startupProbe")) {
+        return;
+    }
+    cJSON *probe = rk_json_put_object(sidecar, "startupProbe");
+    rk_put_texts(rk_json_put_object(probe, "exec"), "command", RK_TEXTS(PROGRAM, "ready"));
+    rk_json_put_integer(probe, "periodSeconds", 1);
+    rk_json_put_integer(probe, "timeoutSeconds", 5);
+    rk_json_put_integer(probe, "failureThreshold", STARTUP_SECONDS);
+}
+
+void rk_inject(cJSON *pod, const rk_injection *injection) {
+    cJSON *metadata = rk_edit_object(pod, "metadata");
+    cJSON *spec = rk_edit_object(pod, "spec");
+    rk_json_put_text(rk_edit_object(metadata, "labels"), RK_RING_LABEL, injection->ring);
+    add_volumes(spec, injection->secret);
+    connect_trainer(rk_template_trainer(pod, injection->settings), injection->settings);
+
+    cJSON *sidecar = place_sidecar(spec);
+    rk_json_put_text(sidecar, "restartPolicy", "Always");
+    set_image(sidecar, injection);
+    set_command(sidecar, spec, injection);
+    set_identity(sidecar, metadata, injection->use_index);
+    share_directory(sidecar);
+    rk_json_put_bool(mount(sidecar, RK_CREDENTIALS_VOLUME, CREDENTIALS_DIR), "readOnly", true);
+    rk_json_put_bool(mount(sidecar, ACCOUNT_VOLUME, ACCOUNT_DIR), "readOnly", true);
+    set_resources(sidecar, injection->settings);
+    confine(sidecar, spec);
+    add_startup_probe(sidecar);
+}

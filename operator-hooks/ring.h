@@ -1,0 +1,25 @@
+/* A Ring, and the objects that go with it. No I/O. */
+#pragma once
+
+#include "kube/json.h"
+
+#define RK_RING_LABEL "reknit.dev/ring"
+#define RK_JOB_LABEL "reknit.dev/job" /* on the Rings of one reknit.dev/job */
+
+/* Valid as the name of an object and as the value of a label. */
+typedef struct {
+    char text[64];
+} rk_name;
+
+/* As much of `readable` as fits, then a hash of all of it and of `seed`. */
+rk_name rk_name_of(const char *readable, const char *seed);
+
+bool rk_ring_failed(const cJSON *ring);
+
+/* Finished or Failed. */
+bool rk_ring_ended(const cJSON *ring);
+
+/* The caller deletes these. The Secret has new credentials each time. */
+REKNIT_MUST_USE reknit_status rk_ring_secret(const cJSON *ring, cJSON **secret, rk_error *error);
+cJSON *rk_ring_role(const cJSON *ring);
+cJSON *rk_ring_role_binding(const cJSON *ring, const char *service_account);

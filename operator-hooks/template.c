@@ -1,0 +1,126 @@
+#include "template.h"
+
+#include <string.h>
+
+#include "base/text.h"
+#include "config/values.h"
+#include "edit.h"
+
+const char *rk_annotation(const cJSON *object, const char *name) {
+    char key[64];
+    snprintf(key, sizeof key, RK_ANNOTATION_PREFIX "%s", name);
+    return cJSON_GetStringValue(rk_json_member(rk_json_get(object, "metadata.annotations"), key));
+}
+
+cJSON *rk_template_trainer(const cJSON *pod, const rk_settings *settings) {
+    const cJSON *containers = rk_json_get(pod, "spec.containers");
+    cJSON *first = NULL;
+    cJSON *container = NULL;
+    cJSON_ArrayForEach(container, containers) {
+        if (!cJSON_IsObject(container) || rk_json_is(container, "name", RK_SIDECAR_NAME)) {
+            continue;
+        }
+        /* Since an earlier call chose the trainer, another webhook may have put its own first. */
+        bool chosen = settings->container[0] ? rk_json_is(container, "name", settings->container)
+                                             : rk_find_named(rk_json_get(container, "volumeMounts"),
+                                                             RK_SHARED_VOLUME) != NULL;
+        if (chosen) {
+            return container;
+        }
+        first = first ? first : container;
+    }
+    return settings->container[0] ? NULL : first;
+}
+
+static reknit_status read_annotations(const cJSON *pod, rk_settings *settings, rk_error *error) {
+    const size_t prefix = strlen(RK_ANNOTATION_PREFIX);
+    const cJSON *annotations = rk_json_get(pod, "metadata.annotations");
+    const cJSON *entry = NULL;
+    cJSON_ArrayForEach(entry, annotations) {
+        if (entry->string && strncmp(entry->string, RK_ANNOTATION_PREFIX, prefix) == 0) {
+            const char *value = cJSON_IsString(entry) ? entry->valuestring : "";
+            RK_TRY(
+                rk_settings_set(settings, RK_IN_ANNOTATION, entry->string + prefix, value, error));
+        }
+    }
+    return REKNIT_OK;
+}
+
+/* Takes a declared sidecar's `quantity` for the setting `name`, unless an annotation gives that. */
+static reknit_status adopt(const cJSON *pod, const char *name, const char *quantity,
+                           rk_settings *settings, rk_error *error) {
+    if (quantity[0] && !rk_annotation(pod, name) &&
+        rk_settings_set(settings, RK_IN_ANNOTATION, name, quantity, error) != REKNIT_OK) {
+        rk_error_prefix(error, "the resources of the container " RK_SIDECAR_NAME " stand for");
+        return REKNIT_INVALID;
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status read_declared_sidecar(const cJSON *pod, rk_settings *settings,
+                                           rk_error *error) {
+    const cJSON *early = rk_find_named(rk_json_get(pod, "spec.initContainers"), RK_SIDECAR_NAME);
+    const cJSON *late = rk_find_named(rk_json_get(pod, "spec.containers"), RK_SIDECAR_NAME);
+    const cJSON *resources = rk_json_get(early ? early : late, "resources");
+
+    const char *memory = rk_json_text(resources, "limits.memory");
+    const char *requested = rk_json_text(resources, "requests.memory");
+    uint64_t bytes = 0;
+    if (!memory[0] && rk_parse_size(requested, &bytes, error) == REKNIT_OK &&
+        bytes > settings->memory_bytes) {
+        memory = requested;
+    }
+    const char *cpu = rk_json_text(resources, "requests.cpu");
+    RK_TRY(adopt(pod, "memory", memory, settings, error));
+    return adopt(pod, "cpu", cpu[0] ? cpu : rk_json_text(resources, "limits.cpu"), settings, error);
+}
+
+static reknit_status refuse_trainer(const cJSON *pod, const char *wanted, rk_error *error) {
+    char names[RK_ERROR_SIZE / 2] = "";
+    const cJSON *containers = rk_json_get(pod, "spec.containers");
+    const cJSON *container = NULL;
+    cJSON_ArrayForEach(container, containers) {
+        if (!rk_json_is(container, "name", RK_SIDECAR_NAME)) {
+            rk_text_append(names, sizeof names, "%s%s", names[0] ? ", " : "",
+                           rk_json_text(container, "name"));
+        }
+    }
+    if (!names[0]) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "the pod has no trainer: the container name " RK_SIDECAR_NAME
+                       " is the sidecar's; give the trainer another");
+    }
+    return RK_FAIL(error, REKNIT_INVALID,
+                   RK_ANNOTATION_PREFIX "container=\"%s\": no such trainer; use one of %s", wanted,
+                   names);
+}
+
+static reknit_status check_mounts(const cJSON *trainer, rk_error *error) {
+    const cJSON *mounts = rk_json_get(trainer, "volumeMounts");
+    const cJSON *mount = NULL;
+    cJSON_ArrayForEach(mount, mounts) {
+        bool in_the_way = rk_json_is(mount, "mountPath", RK_SHARED_DIR) ||
+                          rk_json_is(mount, "mountPath", RK_SHARED_DIR "/");
+        if (in_the_way && !rk_json_is(mount, "name", RK_SHARED_VOLUME)) {
+            return RK_FAIL(error, REKNIT_INVALID,
+                           "the container %s mounts the volume %s at " RK_SHARED_DIR
+                           ", which Reknit needs; mount it elsewhere",
+                           rk_json_text(trainer, "name"), rk_json_text(mount, "name"));
+        }
+    }
+    return REKNIT_OK;
+}
+
+reknit_status rk_template_read(const cJSON *pod, rk_settings *settings, rk_error *error) {
+    *settings = rk_settings_default();
+    RK_TRY(read_annotations(pod, settings, error));
+    if (!settings->enabled) {
+        return REKNIT_OK;
+    }
+    const cJSON *trainer = rk_template_trainer(pod, settings);
+    if (!trainer) {
+        return refuse_trainer(pod, settings->container, error);
+    }
+    RK_TRY(check_mounts(trainer, error));
+    return read_declared_sidecar(pod, settings, error);
+}
