@@ -71,7 +71,6 @@ static size_t on_bytes(char *bytes, size_t size, size_t count, void *context) {
     return length;
 }
 
-/* NOLINTNEXTLINE(readability-non-const-parameter): libcurl sets the signature. */
 static int on_sending(void *context, char *remote, char *local, int remote_port, int local_port) {
     (void)remote, (void)local, (void)remote_port, (void)local_port;
     exchange *current = context;

@@ -15,7 +15,7 @@ enum {
     MAX_GRACE_SECONDS = 5,
     FIRST_PAUSE_MS = 200,
     MAX_PAUSE_MS = 8000,
-    HEALTHY_WATCH_MS = 900,
+    LASTING_WATCH_MS = 10000,
 };
 
 typedef struct {
@@ -24,6 +24,7 @@ typedef struct {
     const rk_kube_watcher *watcher; /* NULL for a plain list */
     rk_buffer version;              /* what is known up to here; empty when a list is needed */
     rk_kube_reply reply;            /* the latest, without its body */
+    int renew_seconds;
     reknit_status stream_status;
     rk_error *error;
 } session;
@@ -153,7 +154,7 @@ static bool receive_event(void *context, const cJSON *event) {
 
 /* Follows one stream. A version that has expired is routine, and no failure. */
 static reknit_status follow(session *self) {
-    int seconds = self->watcher->renew_seconds > 0 ? self->watcher->renew_seconds : RENEW_SECONDS;
+    int seconds = self->renew_seconds;
     rk_buffer path = {0};
     rk_put_format(&path, "%s?watch=1&allowWatchBookmarks=true&timeoutSeconds=%d", self->query->path,
                   seconds);
@@ -189,6 +190,7 @@ static reknit_status list_if_needed(session *self) {
 void rk_kube_watch(rk_kube *kube, const rk_kube_query *query, const rk_kube_watcher *watcher) {
     rk_error error;
     session self = {.kube = kube, .query = query, .watcher = watcher, .error = &error};
+    self.renew_seconds = watcher->renew_seconds > 0 ? watcher->renew_seconds : RENEW_SECONDS;
     int64_t pause_ms = 0;
     while (keep_going(&self)) {
         reknit_status status = list_if_needed(&self);
@@ -199,9 +201,9 @@ void rk_kube_watch(rk_kube *kube, const rk_kube_query *query, const rk_kube_watc
         if (status != REKNIT_OK && watcher->failed && keep_going(&self)) {
             watcher->failed(watcher->context, &error);
         }
-        /* Even streams that end well must not be reopened in a tight loop. */
-        bool healthy = status == REKNIT_OK && rk_now_ms() - started >= HEALTHY_WATCH_MS;
-        pause_ms = healthy ? 0 : RK_MIN(RK_MAX(pause_ms * 2, FIRST_PAUSE_MS), MAX_PAUSE_MS);
+        /* However a stream ended, only one that lasted is opened again at once. */
+        bool lasted = rk_now_ms() - started >= RK_MIN(LASTING_WATCH_MS, self.renew_seconds * 500);
+        pause_ms = lasted ? 0 : RK_MIN(RK_MAX(pause_ms * 2, FIRST_PAUSE_MS), MAX_PAUSE_MS);
         rk_kube_pause(RK_MAX(pause_ms, self.reply.retry_after_ms), keep_going, &self);
     }
     rk_buffer_free(&self.version);

@@ -1,0 +1,1 @@
+$(BUILD)/tests/unit-roster: $(call sanitized,tests/unit/kube/scripted_api.c)
