@@ -358,6 +358,11 @@ static reknit_status start_library(rk_control *control, rk_error *error) {
 static reknit_status start(rk_control *control, rk_error *error) {
     const rk_control_options *options = &control->options;
     RK_TRY(rk_listener_open(&control->listener, options->host, options->port, error));
+#ifndef LWS_WITH_IPV6
+    if (control->listener.address.any.sa_family == AF_INET6) {
+        return RK_FAIL(error, REKNIT_INVALID, "this libwebsockets was built without IPv6");
+    }
+#endif
     control->client_tls = SSL_CTX_new(TLS_client_method());
     RK_TRY(rk_tls_configure(control->client_tls, options->credentials, error));
     RK_TRY(start_library(control, error));

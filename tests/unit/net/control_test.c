@@ -2,9 +2,11 @@
 
 #include <criterion/criterion.h>
 #include <criterion/redirect.h>
+#include <libwebsockets.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "net/socket.h"
@@ -158,6 +160,9 @@ Test(control, loses_nothing_when_both_ends_are_backed_up) {
 }
 
 Test(control, works_over_ipv6) {
+#ifndef LWS_WITH_IPV6
+    cr_skip_test("this libwebsockets was built without IPv6");
+#endif
     skip_without_ipv6();
     start(&server, LOOPBACK_V6, &job);
     open_link(LOOPBACK_V6);
@@ -315,10 +320,10 @@ Test(control, leaks_no_descriptor_to_programs_or_after_closing) {
 
 Test(control, sleeps_while_idle) {
     open_link(LOOPBACK);
-    int turns = 0;
-    KEEP_ON(300, (rk_control_service(client.control, 100), turns++));
-    KEEP_ON(300, (rk_control_service(server.control, 100), turns++));
-    cr_assert_lt(turns, 30);
+    clock_t before = clock();
+    KEEP_ON(500, rk_control_service(client.control, 100));
+    KEEP_ON(500, rk_control_service(server.control, 100));
+    cr_assert_lt(clock() - before, CLOCKS_PER_SEC / 10);
 }
 
 static void *wake_soon(void *control) {

@@ -57,13 +57,20 @@ void skip_without_ipv6(void) {
     rk_listener_close(&listener);
 }
 
+/* libwebsockets 4.3 watches routes through one, and offers no way to make it close on exec. */
+static bool is_netlink(int fd) {
+    int domain = 0;
+    socklen_t length = sizeof domain;
+    return getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &length) == 0 && domain == AF_NETLINK;
+}
+
 int count_descriptors(int *inheritable) {
     int count = 0;
     *inheritable = 0;
     for (int fd = 0; fd < 1024; fd++) {
         int flags = fcntl(fd, F_GETFD);
         count += flags >= 0;
-        *inheritable += flags >= 0 && !(flags & FD_CLOEXEC);
+        *inheritable += flags >= 0 && !(flags & FD_CLOEXEC) && !is_netlink(fd);
     }
     return count;
 }
