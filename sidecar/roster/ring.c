@@ -222,23 +222,17 @@ static void put_reason(cJSON *object, const char *event) {
     rk_json_put_text(object, "reason", reason);
 }
 
-static void put_times(cJSON *object) {
-    struct timespec now;
-    struct tm utc;
-    char stamp[32];
-    clock_gettime(CLOCK_REALTIME, &now);
-    strftime(stamp, sizeof stamp, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now.tv_sec, &utc));
-    rk_json_put_text(object, "firstTimestamp", stamp);
-    rk_json_put_text(object, "lastTimestamp", stamp);
-    rk_json_put_integer(object, "count", 1);
-}
-
-/* The timestamps count whole seconds, so it is the name that keeps events in order. */
-static void put_event_name(cJSON *object, const char *ring) {
+/* Timestamps count whole seconds, so it is the name that keeps events in order. */
+static void put_name_and_times(cJSON *object, const char *ring) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     rk_json_put_format(rk_json_put_object(object, "metadata"), "name", "%s.%llx%08lx", ring,
                        (unsigned long long)now.tv_sec, (unsigned long)now.tv_nsec);
+    struct tm utc;
+    char stamp[32];
+    strftime(stamp, sizeof stamp, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now.tv_sec, &utc));
+    rk_json_put_text(object, "firstTimestamp", stamp);
+    rk_json_put_text(object, "lastTimestamp", stamp);
 }
 
 static void record_event(rk_store *store, rk_log_level level, const char *event,
@@ -246,7 +240,7 @@ static void record_event(rk_store *store, rk_log_level level, const char *event,
     ring_store *self = (ring_store *)store;
     cJSON *body = rk_json_new_object();
     put_kind(body, "v1", "Event");
-    put_event_name(body, self->name);
+    put_name_and_times(body, self->name);
     cJSON *ring = rk_json_put_object(body, "involvedObject");
     put_kind(ring, RING_API, "Ring");
     put_ring_identity(ring, self);
@@ -254,7 +248,7 @@ static void record_event(rk_store *store, rk_log_level level, const char *event,
     put_reason(body, event);
     rk_json_put_text(body, "message", sentence);
     rk_json_put_text(rk_json_put_object(body, "source"), "component", "reknit");
-    put_times(body);
+    rk_json_put_integer(body, "count", 1);
 
     rk_buffer path = {0};
     rk_kube_put_path(&path, "/api/v1", rk_kube_namespace(self->event_client), "events", NULL);

@@ -133,8 +133,10 @@ Test(directory, a_stopped_writer_neither_blocks_nor_undoes_a_write) {
         mmap(NULL, sizeof *wins, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     cr_assert(wins != MAP_FAILED);
     pid_t writer = fork_child();
-    while (writer == 0) {
-        *wins += increment();
+    if (writer == 0) {
+        for (;;) {
+            *wins += increment();
+        }
     }
     for (uint64_t own_wins = 0; own_wins < STOPS_MID_WRITE; own_wins++) {
         stop_in_mid_write(writer);
@@ -220,9 +222,10 @@ Test(directory, a_pod_exists_until_its_process_ends) {
     cr_assert_eq(count_files("ring/pods/*"), 0);
 }
 
+static rk_store *early;
+static rk_store *late;
+
 static void interrupt(int poll) {
-    static rk_store *early;
-    static rk_store *late;
     if (poll == 1) {
         early = open_store("a");
         cr_assert(increment());
