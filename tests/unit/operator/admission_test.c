@@ -1,0 +1,116 @@
+#include "admission.h"
+
+#include <criterion/criterion.h>
+#include <openssl/evp.h>
+#include <string.h>
+
+#include "edit.h"
+#include "support.h"
+
+#define ENABLED "'reknit.dev/enabled':'true'"
+#define SPEC "'spec':{'containers':[{'name':'trainer','command':['python','train.py']}]}"
+
+static const cJSON *respond(const cJSON *review) {
+    const cJSON *response = rk_json_get(kept(rk_admit(&ADMISSION, review)), "response");
+    cr_assert_str_eq(rk_json_text(response, "uid"), "r1");
+    return response;
+}
+
+static const cJSON *respond_to_pod(const char *annotations) {
+    return respond(review_of(
+        "Pod", json("{'metadata':{'annotations':{%s}," OWNED "}," SPEC "}", annotations)));
+}
+
+static void expect_refusal(const cJSON *response, const char *words) {
+    cr_assert(cJSON_IsFalse(rk_json_get(response, "allowed")));
+    cr_assert_null(rk_json_get(response, "patch"));
+    const char *message = rk_json_text(response, "status.message");
+    cr_assert(strstr(message, words), "%s", message);
+}
+
+static const cJSON *patch_in(const cJSON *response) {
+    static unsigned char text[16384];
+    const char *encoded = rk_json_text(response, "patch");
+    int length = EVP_DecodeBlock(text, (const unsigned char *)encoded, (int)strlen(encoded));
+    cr_assert_gt(length, 0);
+    text[length] = '\0';
+    return kept(cJSON_Parse((const char *)text));
+}
+
+Test(admission, patches_a_pod_of_an_indexed_job_as_on_record) {
+    static char golden[16384];
+    FILE *file = fopen("tests/unit/operator/indexed_job_patch.json", "r");
+    cr_assert_not_null(file);
+    cr_assert_gt(fread(golden, 1, sizeof golden - 1, file), 0);
+    fclose(file);
+
+    const cJSON *response =
+        respond_to_pod(ENABLED ",'batch.kubernetes.io/job-completion-index':'2'");
+    cr_assert(rk_json_true(response, "allowed"));
+    cr_assert_str_eq(rk_json_text(response, "patchType"), "JSONPatch");
+    expect_json(patch_in(response), kept(cJSON_Parse(golden)));
+}
+
+Test(admission, leaves_a_pod_alone_unless_it_is_enabled) {
+    const cJSON *plain = json("{'uid':'r1','allowed':true}");
+    expect_json(respond_to_pod("'reknit.dev/enabled':' False'"), plain);
+    expect_json(respond_to_pod("'reknit.dev/workers':'2','other.dev/workers':'x'"), plain);
+}
+
+Test(admission, refuses_mistakes) {
+    expect_refusal(respond_to_pod("'reknit.dev/enabled':'ture'"), "enabled=\"ture\": use true");
+    expect_refusal(respond_to_pod(ENABLED ",'reknit.dev/worker':'2'"), "mean reknit.dev/workers?");
+    expect_refusal(respond_to_pod(ENABLED ",'reknit.dev/container':'main'"),
+                   "reknit.dev/container=\"main\": no such trainer; use one of trainer");
+}
+
+Test(admission, refuses_pods_that_cannot_take_a_sidecar) {
+    const char *const cases[][2] = {
+        {"{'name':'reknit'}", "the pod has no trainer"},
+        {"{'name':'t','volumeMounts':[{'name':'data','mountPath':'/reknit'}]}", "it elsewhere"},
+        {"{'name':'t'},{'name':'reknit','resources':{'limits':{'memory':'1Mi'}}}", "least 64Mi"},
+    };
+    for (size_t i = 0; i < RK_COUNT(cases); i++) {
+        cJSON *pod =
+            json("{'metadata':{'annotations':{" ENABLED "}," OWNED "},'spec':{'containers':[%s]}}",
+                 cases[i][0]);
+        expect_refusal(respond(review_of("Pod", pod)), cases[i][1]);
+    }
+}
+
+Test(admission, a_bare_pod_needs_a_job_and_workers) {
+    cJSON *pod = json("{'metadata':{'annotations':{" ENABLED "}}," SPEC "}");
+    cJSON *annotations = rk_edit_object(rk_edit_object(pod, "metadata"), "annotations");
+    expect_refusal(respond(review_of("Pod", pod)), "reknit.dev/job is missing");
+    rk_json_put_text(annotations, "reknit.dev/job", "j");
+    expect_refusal(respond(review_of("Pod", pod)), "reknit.dev/workers is missing");
+    rk_json_put_text(annotations, "reknit.dev/workers", "4");
+    cr_assert(rk_json_true(respond(review_of("Pod", pod)), "allowed"));
+}
+
+Test(admission, warns_that_the_ring_pins_the_workers) {
+    expect_json(rk_json_get(respond_to_pod(ENABLED ",'reknit.dev/workers':'9'"), "warnings"),
+                json("['reknit.dev/workers is ignored: the job began with 4']"));
+}
+
+Test(admission, checks_a_template_unless_it_is_already_stored) {
+    const cJSON *job = json("{'spec':{'template':{'metadata':{'annotations':{" ENABLED
+                            ",'reknit.dev/cpu':'lots'}}," SPEC "}}}");
+    cJSON *review = review_of("Job", job);
+    expect_refusal(respond(review), "reknit.dev/cpu=\"lots\"");
+    rk_json_put(rk_edit_object(review, "request"), "oldObject", rk_json_copy(job));
+    cr_assert(rk_json_true(respond(review), "allowed"));
+}
+
+Test(admission, has_no_answer_for_what_is_no_review) {
+    cr_assert_null(rk_admit(&ADMISSION, NULL));
+    cr_assert_null(rk_admit(&ADMISSION, json("[]")));
+    cr_assert_null(rk_admit(&ADMISSION, review_of("Pod", json("7"))));
+}
+
+Test(admission, survives_members_of_the_wrong_type) {
+    cJSON *pod = json("{'metadata':{'labels':[],'annotations':{" ENABLED "}," OWNED "},'spec':{"
+                      "'volumes':{},'initContainers':3,'containers':[null,{'name':'t','env':'x',"
+                      "'command':[1],'volumeMounts':[2]}]}}");
+    cr_assert(rk_json_true(respond(review_of("Pod", pod)), "allowed"));
+}

@@ -1,0 +1,128 @@
+#include "inject.h"
+
+#include <criterion/criterion.h>
+#include <string.h>
+
+#include "edit.h"
+#include "support.h"
+
+#define TRAINER "{'name':'trainer','command':['python','train.py']}"
+#define CONTAINERS "'containers':[" TRAINER "]"
+
+static cJSON *inject(cJSON *pod) {
+    rk_settings settings;
+    rk_error error;
+    cr_assert_eq(rk_template_read(pod, &settings, &error), REKNIT_OK, "%s", error.text);
+    settings.workers = 4;
+    rk_inject(pod, &(rk_injection){&settings, "ring", "secret", "image:1", "Never", true});
+    return pod;
+}
+
+/* Also checks that a second call changes nothing. */
+static cJSON *injected(const char *annotations, const char *spec) {
+    cJSON *pod = inject(json("{'metadata':{'annotations':{%s'reknit.dev/enabled':'true'}},"
+                             "'spec':{%s}}",
+                             annotations, spec));
+    expect_json(inject(kept(rk_json_copy(pod))), pod);
+    return pod;
+}
+
+static cJSON *sidecar_of(const cJSON *pod) {
+    return rk_find_named(rk_json_get(pod, "spec.initContainers"), "reknit");
+}
+
+static const cJSON *container_of(const cJSON *pod, const char *name) {
+    return rk_find_named(rk_json_get(pod, "spec.containers"), name);
+}
+
+static bool has_flag(const cJSON *pod, const char *flag) {
+    const cJSON *command = rk_json_get(sidecar_of(pod), "command");
+    const cJSON *word = NULL;
+    cJSON_ArrayForEach(word, command) {
+        if (strcmp(word->valuestring, flag) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+Test(inject, wraps_the_command_only_if_there_is_one_and_exec_is_on) {
+    expect_json(rk_json_get(container_of(injected("", CONTAINERS), "trainer"), "command"),
+                json("['/reknit/reknit-exec','--','python','train.py']"));
+    cJSON *pod = injected("'reknit.dev/exec':'no',", CONTAINERS);
+    expect_json(rk_json_get(container_of(pod, "trainer"), "command"),
+                json("['python','train.py']"));
+    pod = injected("", "'containers':[{'name':'trainer','args':['x']}]");
+    cr_assert_null(rk_json_get(container_of(pod, "trainer"), "command"));
+}
+
+Test(inject, touches_only_the_named_container) {
+    cJSON *pod = injected("'reknit.dev/container':'trainer',",
+                          "'containers':[{'name':'logs','command':['tail']}," TRAINER "]");
+    expect_json(container_of(pod, "logs"), json("{'name':'logs','command':['tail']}"));
+    expect_json(rk_json_get(container_of(pod, "trainer"), "volumeMounts"),
+                json("[{'name':'reknit-shared','mountPath':'/reknit'}]"));
+}
+
+Test(inject, restores_a_stripped_restart_policy_and_nothing_else) {
+    cJSON *pod = injected("", CONTAINERS);
+    cJSON_DeleteItemFromObject(sidecar_of(pod), "restartPolicy");
+    expect_json(
+        kept(rk_patch_between(pod, inject(kept(rk_json_copy(pod))))),
+        json("[{'op':'add','path':'/spec/initContainers/0/restartPolicy','value':'Always'}]"));
+}
+
+Test(inject, keeps_its_trainer_when_another_webhook_puts_a_container_first) {
+    cJSON *pod = injected("", CONTAINERS);
+    cJSON *containers = rk_edit_array(rk_edit_object(pod, "spec"), "containers");
+    cJSON *trainer = cJSON_DetachItemFromArray(containers, 0);
+    rk_json_put(containers, NULL, rk_json_copy(json("{'name':'proxy','command':['envoy']}")));
+    rk_json_put(containers, NULL, trainer);
+    expect_json(inject(kept(rk_json_copy(pod))), pod);
+}
+
+Test(inject, completes_a_declared_sidecar) {
+    cJSON *pod = injected("", "'initContainers':[{'name':'fetch'}],'containers':[{'name':'reknit',"
+                              "'image':'auto','env':[{'name':'TZ','value':'UTC'}],'resources':"
+                              "{'limits':{'memory':'1G','cpu':'2'},'requests':{'memory':'100Mi'}}},"
+                              "" TRAINER "]");
+    const cJSON *sidecar = sidecar_of(pod);
+    cr_assert_null(container_of(pod, "reknit"));
+    cr_assert_eq(cJSON_GetArrayItem(rk_json_get(pod, "spec.initContainers"), 1), sidecar);
+    cr_assert_str_eq(rk_json_text(sidecar, "image"), "image:1");
+    cr_assert_not_null(rk_find_named(rk_json_get(sidecar, "env"), "TZ"));
+    cr_assert(has_flag(pod, "--memory=1000000000"));
+    expect_json(rk_json_get(sidecar, "resources"),
+                json("{'limits':{'memory':'1G','cpu':'2'},"
+                     "'requests':{'memory':'100Mi','cpu':'2000m'}}"));
+}
+
+Test(inject, annotations_outrank_declared_resources) {
+    cJSON *pod = injected("'reknit.dev/memory':'256 MiB','reknit.dev/cpu':'1.5',",
+                          "'initContainers':[{'name':'reknit','image':'mine:3','resources':"
+                          "{'limits':{'memory':'1Gi','cpu':'1'},'requests':{'memory':'1Gi'}}}],"
+                          "" CONTAINERS);
+    cr_assert_str_eq(rk_json_text(sidecar_of(pod), "image"), "mine:3");
+    expect_json(rk_json_get(sidecar_of(pod), "resources"),
+                json("{'limits':{'memory':'256Mi','cpu':'1500m'},"
+                     "'requests':{'memory':'256Mi','cpu':'1500m'}}"));
+}
+
+Test(inject, inherits_any_uid_but_root) {
+    cJSON *pod = injected("", "'securityContext':{'runAsUser':100123}," CONTAINERS);
+    cr_assert_null(rk_json_get(sidecar_of(pod), "securityContext.runAsUser"));
+    pod = injected("", "'securityContext':{'runAsUser':0}," CONTAINERS);
+    cr_assert_eq(rk_json_integer(sidecar_of(pod), "securityContext.runAsUser", 0), 65532);
+}
+
+Test(inject, fixes_no_ports_on_the_host_network) {
+    cr_assert(has_flag(injected("", CONTAINERS), "--data-port=7471"));
+    cr_assert_not(has_flag(injected("", "'hostNetwork':true," CONTAINERS), "--data-port=7471"));
+}
+
+Test(inject, corrects_a_world_size_of_the_template) {
+    cJSON *pod = injected("", "'containers':[{'name':'t','env':[{'name':'WORLD_SIZE',"
+                              "'valueFrom':{}}]}]");
+    expect_json(rk_find_named(rk_json_get(container_of(pod, "t"), "env"), "WORLD_SIZE"),
+                json("{'name':'WORLD_SIZE','value':'4'}"));
+}

@@ -1,0 +1,132 @@
+#include "server.h"
+
+#include <criterion/criterion.h>
+#include <curl/curl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "edit.h"
+#include "net/certificate.h"
+#include "support.h"
+
+typedef struct {
+    rk_buffer certificate;
+    rk_buffer key;
+} keypair;
+
+static char directory[] = "/tmp/reknit-webhook-XXXXXX";
+static keypair first, second;
+static rk_server *server;
+static rk_buffer body;
+static rk_error error;
+
+/* Removes the file if `contents` is NULL. */
+static void replace_file(const char *name, const rk_buffer *contents) {
+    char path[64];
+    snprintf(path, sizeof path, "%s/%s", directory, name);
+    unlink(path);
+    if (contents) {
+        FILE *file = fopen(path, "w");
+        cr_assert_not_null(file);
+        fputs(rk_buffer_text(contents), file);
+        fclose(file);
+    }
+}
+
+static void create_keypair(const char *name, keypair *pair) {
+    cr_assert_eq(
+        rk_certificate_create(name, "IP:127.0.0.1", &pair->certificate, &pair->key, &error),
+        REKNIT_OK);
+}
+
+static void start(void) {
+    cr_assert_not_null(mkdtemp(directory));
+    create_keypair("first", &first);
+    create_keypair("second", &second);
+    replace_file("tls.crt", &first.certificate);
+    replace_file("tls.key", &first.key);
+    rk_server_options options = {"127.0.0.1", 0, directory, ADMISSION};
+    cr_assert_eq(rk_server_start(&options, &server, &error), REKNIT_OK, "%s", error.text);
+}
+
+static void stop(void) {
+    rk_server_stop(server);
+    replace_file("tls.crt", NULL);
+    replace_file("tls.key", NULL);
+    rmdir(directory);
+}
+
+TestSuite(server, .init = start, .fini = stop);
+
+static size_t collect(char *bytes, size_t size, size_t count, void *buffer) {
+    rk_put_bytes(buffer, bytes, size * count);
+    return size * count;
+}
+
+/* Gives the HTTP status, or 0 if there was no reply, and fills `body`. */
+static long request(const keypair *trusted, const char *path, const char *posted,
+                    const char *header) {
+    char url[64];
+    snprintf(url, sizeof url, "https://127.0.0.1:%d%s", rk_server_port(server), path);
+    struct curl_blob authority = {trusted->certificate.data, trusted->certificate.length, 0};
+    struct curl_slist *headers = curl_slist_append(NULL, "Expect:");
+    headers = header ? curl_slist_append(headers, header) : headers;
+    CURL *curl = curl_easy_init();
+    curl_easy_setopt(curl, CURLOPT_URL, url);
+    curl_easy_setopt(curl, CURLOPT_PROXY, "");
+    curl_easy_setopt(curl, CURLOPT_CAINFO_BLOB, &authority);
+    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT, 60L);
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, collect);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, &body);
+    if (posted) {
+        curl_easy_setopt(curl, CURLOPT_POSTFIELDS, posted);
+    }
+    rk_buffer_clear(&body);
+    long code = 0;
+    if (curl_easy_perform(curl) == CURLE_OK) {
+        curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &code);
+    }
+    curl_easy_cleanup(curl);
+    curl_slist_free_all(headers);
+    return code;
+}
+
+Test(server, carries_megabytes_both_ways) {
+    const size_t size = 2 << 20;
+    char *script = rk_allocate(size + 1, 1);
+    memset(script, 'x', size);
+    cJSON *pod = json("{'metadata':{'annotations':{'reknit.dev/enabled':'1'}," OWNED "}}");
+    rk_put_texts(rk_edit_named(rk_edit_object(pod, "spec"), "containers", "trainer"), "command",
+                 RK_TEXTS("sh", "-c", script));
+    free(script);
+    rk_buffer review = {0};
+    rk_json_print(&review, review_of("Pod", pod));
+
+    cr_assert_eq(request(&first, "/admit?timeout=15s", rk_buffer_text(&review), NULL), 200);
+    cr_assert_gt(body.length, size);
+    expect_json(kept(rk_json_parse(body.data, body.length)),
+                kept(rk_admit(&ADMISSION, review_of("Pod", pod))));
+    rk_buffer_free(&review);
+}
+
+Test(server, refuses_bad_requests_and_goes_on) {
+    cr_assert_eq(request(&first, "/admit", "{\"kind\":", NULL), 400);
+    cr_assert_eq(request(&first, "/admit", "", NULL), 411);
+    cr_assert_eq(request(&first, "/admit", "", "Content-Length: 8388609"), 413);
+    cr_assert_eq(request(&first, "/admit", NULL, NULL), 404);
+    cr_assert_eq(request(&first, "/healthz", NULL, NULL), 200);
+}
+
+Test(server, follows_its_certificate_but_never_to_half_a_pair) {
+    cr_assert_eq(request(&second, "/healthz", NULL, NULL), 0);
+    replace_file("tls.crt", &second.certificate);
+    cr_assert_eq(request(&first, "/healthz", NULL, NULL), 200);
+    replace_file("tls.key", NULL);
+    cr_assert_eq(request(&first, "/healthz", NULL, NULL), 200);
+    replace_file("tls.key", &second.key);
+    cr_assert_eq(request(&second, "/healthz", NULL, NULL), 200);
+    cr_assert_eq(request(&first, "/healthz", NULL, NULL), 0);
+}
