@@ -8,7 +8,7 @@ CFLAGS ?= -O2 -g
 PACKAGES := libcurl libcjson libwebsockets openssl
 
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-prototypes \
-	-Wformat=2 -Wno-format-truncation -Wvla
+	-Wformat=2 -Wno-format-truncation -Wvla $(if $(findstring clang,$(CC)),-Wno-unknown-warning-option)
 SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -Isidecar -Isidecar/include -Ioperator-hooks -Itests
 # Contraction is off because a fused multiply-add would make the bits depend on the processor.
 COMPILE = $(CC) $(SOURCE_FLAGS) $(WARNINGS) -pthread -fPIC -fvisibility=hidden -ffp-contract=off \

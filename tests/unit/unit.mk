@@ -5,7 +5,7 @@ UNIT_SUITES := $(notdir $(patsubst %/,%,$(wildcard tests/unit/*/)))
 define unit_suite
 $(BUILD)/tests/unit-$(1): $(call sanitized,$(wildcard tests/unit/$(1)/*.c)) $(SANITIZED_CORE)
 	@mkdir -p $$(@D)
-	@$$(LINK) $$(SANITIZE) $$(filter %.o,$$^) $$(SANITIZED_CORE) $$(LIBS) -lcriterion -o $$@
+	@$$(LINK) -Wl,--no-gc-sections $$(SANITIZE) $$(filter %.o,$$^) $$(SANITIZED_CORE) $$(LIBS) -lcriterion -o $$@
 
 .PHONY: test-unit-$(1)
 test-unit-$(1): $(BUILD)/tests/unit-$(1)
