@@ -1,0 +1,14 @@
+/* What sidecars send each other on data links. */
+#pragma once
+
+typedef enum {
+    RK_FRAME_PIECE,  /* of the live call at `position` */
+    RK_FRAME_ENTRY,  /* the journal's entry at `position` */
+    RK_FRAME_COMMON, /* a checkpoint's common part; `position` is its step */
+    RK_FRAME_LOCAL,  /* the local part of slot `position` */
+} rk_frame_kind;
+
+/* Flags that ride in collectives, ORed, and are journalled with the result. */
+enum {
+    RK_FLAG_CHECKPOINT_DUE = 1
+};

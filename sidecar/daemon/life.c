@@ -1,0 +1,170 @@
+#include "daemon/life.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "shm/file.h"
+
+enum {
+    GROWTH_UNIT = 64 * 1024
+}; /* a whole number of pages on every processor */
+
+reknit_status rk_life_create(rk_journal *journal, rk_life **life, rk_error *error) {
+    rk_life made = {.size = journal->arena.size,
+                    .granted = RK_INPUT_START,
+                    .oldest_view = RK_NO_POSITION,
+                    .born_at_ms = rk_now_ms()};
+    RK_TRY(rk_shared_file_create("reknit-input", made.size, &made.input_fd, &made.input, error));
+    made.queue = (rk_queue *)made.input;
+    made.wake_sidecar = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    made.wake_trainer = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    *life = rk_allocate(1, sizeof made);
+    **life = made;
+    if (made.wake_sidecar < 0 || made.wake_trainer < 0 ||
+        !rk_shared_file_back(made.input_fd, made.input, (rk_span){0, RK_INPUT_START})) {
+        reknit_status status = RK_FAIL_ERRNO(error, "cannot make the trainer's queue");
+        rk_life_destroy(*life, journal);
+        *life = NULL;
+        return status;
+    }
+    return REKNIT_OK;
+}
+
+void rk_life_destroy(rk_life *life, rk_journal *journal) {
+    rk_arena_refund(&journal->arena, life->granted - RK_INPUT_START);
+    munmap(life->input, life->size);
+    close(life->input_fd);
+    close(life->wake_sidecar);
+    close(life->wake_trainer);
+    free(life);
+}
+
+reknit_status rk_life_grow(rk_life *life, rk_journal *journal, uint64_t bytes, rk_error *error) {
+    if (bytes <= life->granted) {
+        return REKNIT_OK;
+    }
+    uint64_t more = RK_MIN(bytes - life->granted, UINT64_MAX / 2);
+    rk_span pages = {life->granted, (more + GROWTH_UNIT - 1) / GROWTH_UNIT * GROWTH_UNIT};
+    RK_TRY(rk_journal_charge(journal, pages.length, error));
+    if (!rk_shared_file_back(life->input_fd, life->input, pages)) {
+        rk_arena_refund(&journal->arena, pages.length);
+        return RK_FAIL(error, REKNIT_NO_MEMORY, "the system has no %s to spare for shared memory",
+                       rk_text_bytes(pages.length).text);
+    }
+    life->granted += pages.length;
+    return REKNIT_OK;
+}
+
+static bool is_granted(const rk_life *life, rk_span *span) {
+    if (span->length == 0) {
+        span->offset = 0;
+        return true;
+    }
+    return span->offset >= RK_INPUT_START && span->offset <= life->granted &&
+           span->length <= life->granted - span->offset;
+}
+
+static bool input_fits_signature(const rk_request *request, uint32_t rank) {
+    const rk_signature *signature = &request->signature;
+    uint64_t element = rk_type_size(signature->type);
+    uint64_t bytes = signature->count * element;
+    uint64_t length = request->input.length;
+    if (request->input.offset % element != 0) {
+        return false;
+    }
+    switch (signature->kind) {
+    case RK_CALL_ALLREDUCE:
+    case RK_CALL_ALLGATHER:
+        return length == bytes;
+    case RK_CALL_BROADCAST:
+        return length == (rank == signature->root ? bytes : 0);
+    case RK_CALL_ALLGATHERV:
+        return bytes == 0 ? length == 0 : length % bytes == 0;
+    case RK_CALL_CHECKPOINT:
+        return true;
+    default:
+        return length == 0;
+    }
+}
+
+reknit_status rk_life_fetch(rk_life *life, uint32_t rank, uint32_t size, rk_error *error) {
+    /* Acquire: pairs with the trainer's release, after which the request and input are whole. */
+    if (life->has_request ||
+        atomic_load_explicit(&life->queue->published, memory_order_acquire) <= life->completed) {
+        return REKNIT_OK;
+    }
+    rk_request *request = &life->request;
+    memcpy(request, &life->queue->slots[life->completed % RK_QUEUE_SLOTS].request, sizeof *request);
+    RK_TRY(rk_signature_check(&request->signature, size, error));
+    if (!is_granted(life, &request->input) || !is_granted(life, &request->local) ||
+        !input_fits_signature(request, rank)) {
+        return RK_FAIL(error, REKNIT_INVALID, "the input of %s is not where it should be",
+                       rk_signature_describe(&request->signature).text);
+    }
+    life->has_request = true;
+    return REKNIT_OK;
+}
+
+static void wake_trainer(const rk_life *life) {
+    /* Pairs with the trainer's fence: either it sees our store, or we see that it sleeps. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(&life->queue->trainer_asleep, memory_order_relaxed)) {
+        eventfd_write(life->wake_trainer, 1);
+    }
+}
+
+void rk_life_answer(rk_life *life, const rk_reply *reply, uint64_t position) {
+    size_t slot = life->completed % RK_QUEUE_SLOTS;
+    life->queue->slots[slot].reply = *reply;
+    life->positions[slot] = position;
+    if (life->request.signature.kind == RK_CALL_CHECKPOINT) {
+        life->oldest_view = RK_NO_POSITION;
+    } else if (life->request.view) {
+        life->oldest_view = RK_MIN(life->oldest_view, position);
+    }
+    life->has_request = false;
+    /* Release: pairs with the trainer's acquire, after which the reply and result are whole. */
+    atomic_store_explicit(&life->queue->completed, ++life->completed, memory_order_release);
+    wake_trainer(life);
+}
+
+uint64_t rk_life_oldest_in_use(const rk_life *life) {
+    /* Acquire: pairs with the trainer's release, so its copies end before the memory is reused. */
+    uint64_t call = atomic_load_explicit(&life->queue->consumed, memory_order_acquire);
+    call = RK_MAX(call, life->completed - RK_MIN(life->completed, RK_QUEUE_SLOTS));
+    while (call < life->completed && life->positions[call % RK_QUEUE_SLOTS] == RK_NO_POSITION) {
+        call++;
+    }
+    uint64_t unread =
+        call < life->completed ? life->positions[call % RK_QUEUE_SLOTS] : RK_NO_POSITION;
+    return RK_MIN(unread, life->oldest_view);
+}
+
+void rk_life_end(rk_life *life, reknit_status status, const char *reason) {
+    rk_text_copy(life->queue->reason, sizeof life->queue->reason, reason);
+    /* Release: pairs with the trainer's acquire, after which the reason is whole. */
+    atomic_store_explicit(&life->queue->ended, status, memory_order_release);
+    wake_trainer(life);
+}
+
+bool rk_life_doze(rk_life *life) {
+    if (life->has_request) {
+        return true; /* further calls are of no use until this one is answered */
+    }
+    /* Relaxed around a fence that pairs with the trainer's: either it sees that we sleep, or we
+     * see its call. */
+    atomic_store_explicit(&life->queue->sidecar_asleep, 1, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst);
+    return atomic_load_explicit(&life->queue->published, memory_order_relaxed) <= life->completed;
+}
+
+void rk_life_rouse(rk_life *life) {
+    /* Relaxed: a stale 1 costs the trainer one needless write. */
+    atomic_store_explicit(&life->queue->sidecar_asleep, 0, memory_order_relaxed);
+}

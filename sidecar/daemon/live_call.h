@@ -1,0 +1,45 @@
+/* Runs one call with the other members, and journals it.
+ *
+ * A checkpoint takes three stages. A census finds who has a local part; replication sends those to
+ * their holders; and a barrier closes it. A member enters the barrier only once it has all that it
+ * should hold, so whoever passes knows that every replica exists. If there are no local parts, the
+ * census is barrier enough. */
+#pragma once
+
+#include "collectives/collective.h"
+#include "daemon/transfers.h"
+
+typedef enum {
+    RK_STAGE_CENSUS,
+    RK_STAGE_REPLICATION,
+    RK_STAGE_LAST
+} rk_call_stage;
+
+typedef struct {
+    rk_journal *journal;
+    rk_mesh *mesh;
+    rk_collective *collective;
+    rk_transfers transfers;
+    const rk_roster *roster;
+    rk_plan replication;
+
+    rk_entry entry;
+    rk_call_stage stage;
+    uint8_t has_local;
+} rk_live_call;
+
+/* `roster` is kept up to date by the caller. */
+void rk_live_call_init(rk_live_call *call, rk_journal *journal, rk_mesh *mesh,
+                       const rk_roster *roster);
+
+/* The request's spans lie in `input`, which must stay until the call is no longer in flight. */
+REKNIT_MUST_USE reknit_status rk_live_call_start(rk_live_call *call, const rk_request *request,
+                                                 const uint8_t *input, uint8_t flags,
+                                                 rk_error *error);
+
+/* Does what can be done without waiting, and sets *moved if that was anything. The ledger shows
+ * when the call is complete. After a failure, it may only be abandoned. */
+REKNIT_MUST_USE reknit_status rk_live_call_drive(rk_live_call *call, bool *moved, rk_error *error);
+
+/* A staged checkpoint stays, for the next plan to judge. */
+void rk_live_call_abandon(rk_live_call *call);

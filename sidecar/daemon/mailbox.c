@@ -1,0 +1,68 @@
+#include "daemon/mailbox.h"
+
+#include <string.h>
+#include <sys/eventfd.h>
+
+reknit_status rk_mailbox_open(rk_mailbox *mailbox, rk_error *error) {
+    *mailbox = (rk_mailbox){.lock = PTHREAD_MUTEX_INITIALIZER,
+                            .data_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    return mailbox->data_bell < 0 ? RK_FAIL_ERRNO(error, "cannot create an eventfd") : REKNIT_OK;
+}
+
+/* Every atomic here is relaxed. The lock orders the view, `new_view` only saves taking it, and the
+ * bell ends any sleep that began on a stale reading. Progress is advice. */
+
+void rk_mailbox_post_view(rk_mailbox *mailbox, const rk_view *view) {
+    pthread_mutex_lock(&mailbox->lock);
+    rk_view_copy(&mailbox->view, view);
+    atomic_store_explicit(&mailbox->new_view, true, memory_order_relaxed);
+    pthread_mutex_unlock(&mailbox->lock);
+    eventfd_write(mailbox->data_bell, 1);
+}
+
+bool rk_mailbox_take_view(rk_mailbox *mailbox, rk_view *view) {
+    if (!atomic_load_explicit(&mailbox->new_view, memory_order_relaxed)) {
+        return false;
+    }
+    pthread_mutex_lock(&mailbox->lock);
+    rk_view taken = mailbox->view;
+    mailbox->view = *view;
+    *view = taken;
+    atomic_store_explicit(&mailbox->new_view, false, memory_order_relaxed);
+    pthread_mutex_unlock(&mailbox->lock);
+    return true;
+}
+
+void rk_mailbox_post_standing(rk_mailbox *mailbox, const rk_standing *standing) {
+    /* Only this thread writes the copy, so it may read it unlocked. As the copy is bytewise,
+     * padding can at worst cause one needless telling. */
+    if (memcmp((const char *)&mailbox->standing, (const char *)standing, sizeof *standing) == 0) {
+        return;
+    }
+    pthread_mutex_lock(&mailbox->lock);
+    memcpy(&mailbox->standing, standing, sizeof *standing);
+    mailbox->new_standing = true;
+    pthread_mutex_unlock(&mailbox->lock);
+    rk_control_wake(mailbox->control);
+}
+
+bool rk_mailbox_take_standing(rk_mailbox *mailbox, rk_standing *standing) {
+    pthread_mutex_lock(&mailbox->lock);
+    bool is_new = mailbox->new_standing;
+    if (is_new) {
+        *standing = mailbox->standing;
+    }
+    mailbox->new_standing = false;
+    pthread_mutex_unlock(&mailbox->lock);
+    return is_new;
+}
+
+void rk_mailbox_post_progress(rk_mailbox *mailbox, uint64_t done, uint64_t step) {
+    atomic_store_explicit(&mailbox->done, done, memory_order_relaxed);
+    atomic_store_explicit(&mailbox->step, step, memory_order_relaxed);
+}
+
+void rk_mailbox_take_progress(rk_mailbox *mailbox, uint64_t *done, uint64_t *step) {
+    *done = atomic_load_explicit(&mailbox->done, memory_order_relaxed);
+    *step = atomic_load_explicit(&mailbox->step, memory_order_relaxed);
+}

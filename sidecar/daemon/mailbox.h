@@ -1,0 +1,35 @@
+/* Between the membership thread, which must never block, and the data thread, which may. Each side
+ * sees only the other's newest state. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "net/control.h"
+#include "protocol/standing.h"
+
+typedef struct {
+    pthread_mutex_t lock;
+    rk_view view;
+    rk_standing standing;
+    _Atomic bool new_view;
+    bool new_standing;
+    _Atomic uint64_t done;
+    _Atomic uint64_t step;
+    int data_bell; /* an eventfd */
+    rk_control *control;
+} rk_mailbox;
+
+/* `control` must be set before the first standing is posted. */
+REKNIT_MUST_USE reknit_status rk_mailbox_open(rk_mailbox *mailbox, rk_error *error);
+
+void rk_mailbox_post_view(rk_mailbox *mailbox, const rk_view *view);
+bool rk_mailbox_take_view(rk_mailbox *mailbox, rk_view *view);
+
+/* Does nothing if the standing is unchanged. */
+void rk_mailbox_post_standing(rk_mailbox *mailbox, const rk_standing *standing);
+bool rk_mailbox_take_standing(rk_mailbox *mailbox, rk_standing *standing);
+
+/* Progress wakes nobody. */
+void rk_mailbox_post_progress(rk_mailbox *mailbox, uint64_t done, uint64_t step);
+void rk_mailbox_take_progress(rk_mailbox *mailbox, uint64_t *done, uint64_t *step);

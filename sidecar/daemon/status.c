@@ -1,0 +1,46 @@
+/* What `reknit status` shows. */
+#include "daemon/engine.h"
+#include "kube/json.h"
+
+static void put_slots(cJSON *status, const rk_roster *roster) {
+    cJSON *slots = rk_json_put_array(status, "slots");
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_identity *member = &roster->slots[slot].member;
+        cJSON *item = rk_json_put_object(slots, NULL);
+        rk_json_put_integer(item, "slot", slot);
+        rk_json_put_text(item, "pod", member->pod);
+        rk_json_put_text(item, "node", member->node);
+        rk_json_put_text(item, "host", member->host);
+    }
+}
+
+void rk_status_describe(const rk_engine *engine, rk_buffer *text) {
+    static const char *const modes[] = {[RK_WAITING] = "waiting",
+                                        [RK_PAUSED] = "paused",
+                                        [RK_SYNCING] = "syncing",
+                                        [RK_LIVE] = "live"};
+    const rk_roster *roster = &engine->view.roster;
+    const rk_ledger *ledger = &engine->ledger;
+    const rk_journal *journal = &engine->journal;
+    cJSON *status = rk_json_new_object();
+    rk_json_put_text(status, "pod", engine->pod);
+    rk_json_put_text(status, "phase", rk_phase_name(roster->phase));
+    rk_json_put_integer(status, "epoch", (int64_t)roster->epoch);
+    rk_json_put_text(status, "leader", roster->leader.pod);
+    rk_json_put_integer(status, "slot", ledger->slot);
+    rk_json_put_text(status, "state", modes[ledger->mode]);
+    rk_json_put_bool(status, "trainer", engine->trainer != NULL);
+    rk_json_put_integer(status, "calls", (int64_t)ledger->held.done);
+    rk_json_put_integer(status, "trainer_calls", (int64_t)ledger->trainer_position);
+    rk_json_put_text(status, "running",
+                     ledger->in_flight ? rk_signature_describe(&engine->call.entry.signature).text
+                                       : "");
+    rk_json_put_integer(status, "step", (int64_t)journal->committed.step);
+    rk_json_put_integer(status, "recoveries", roster->recoveries);
+    rk_json_put_integer(status, "journal_bytes", (int64_t)rk_arena_used(&journal->arena));
+    rk_json_put_integer(status, "journal_limit_bytes", (int64_t)journal->arena.budget);
+    rk_json_put_text(status, "reason", engine->view.failure ? engine->view.reason : "");
+    put_slots(status, roster);
+    rk_json_print(text, status);
+    cJSON_Delete(status);
+}

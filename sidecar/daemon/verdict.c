@@ -1,0 +1,158 @@
+/* Whether a trainer may join, and what follows when it ends. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "daemon/engine.h"
+#include "protocol/environment.h"
+
+/* With no call completed in between. Preemption does not strike so exactly. */
+enum {
+    MOST_DEATHS = 5,
+    SIGNALLED = 128
+};
+
+static bool reply(rk_note *note, reknit_status status, uint64_t value, const char *text) {
+    note->status = status;
+    note->value = value;
+    rk_text_copy(note->text, sizeof note->text, text);
+    return true;
+}
+
+static void count_death(rk_engine *engine) {
+    if (engine->died_at != engine->ledger.held.done) {
+        engine->died_at = engine->ledger.held.done;
+        engine->deaths = 0;
+    }
+    engine->deaths++;
+}
+
+void rk_verdict_note_death(rk_engine *engine) {
+    if (engine->fate == RK_TRAINER_FINALIZED || engine->view.failure != REKNIT_OK) {
+        return;
+    }
+    count_death(engine);
+    rk_log(RK_WARN, "trainer_lost",
+           RK_FIELDS(RK_NUMBER("slot", engine->ledger.slot),
+                     RK_NUMBER("call", engine->ledger.trainer_position),
+                     RK_NUMBER("step", engine->journal.committed.step)),
+           "This worker's trainer has ended early. Its successor will replay from the journal.");
+}
+
+/* Ends the job, and answers once the roster says so. A worker that the running job has not taken in
+ * is only sent away. */
+static bool condemn(rk_engine *engine, rk_note *note, rk_error *error) {
+    if (engine->ledger.slot != RK_NO_SLOT) {
+        rk_error_prefix(error, "rank %d (%s)", engine->ledger.slot, engine->pod);
+    } else {
+        rk_error_prefix(error, "%s", engine->pod);
+    }
+    if (engine->ledger.slot == RK_NO_SLOT && engine->view.roster.epoch > 0) {
+        engine->deaths = 0;
+        return reply(note, REKNIT_INVALID, 1, error->text);
+    }
+    rk_engine_fail(engine, REKNIT_FAILED, error);
+    return false;
+}
+
+static void describe_deaths(const rk_engine *engine, rk_error *error) {
+    rk_error_set(error, "the trainer died %" PRIu32 " times and got no further than call %" PRIu64,
+                 engine->deaths, engine->died_at);
+}
+
+static bool welcome(rk_engine *engine, rk_note *note) {
+    rk_error error;
+    reknit_status status = rk_life_create(&engine->journal, &engine->life, &error);
+    if (status != REKNIT_OK) {
+        return reply(note, status, 0, error.text);
+    }
+    rk_life *life = engine->life;
+    const rk_ledger *ledger = &engine->ledger;
+    life->catching_up =
+        engine->deaths > 0 || engine->view.roster.slots[ledger->slot].since_epoch > 1;
+    note->rank = (uint32_t)ledger->slot;
+    note->size = engine->view.roster.slot_count;
+    note->fds[RK_FD_INPUT] = life->input_fd;
+    note->fds[RK_FD_JOURNAL] = engine->journal.arena.read_only_fd;
+    note->fds[RK_FD_WAKE_SIDECAR] = life->wake_sidecar;
+    note->fds[RK_FD_WAKE_TRAINER] = life->wake_trainer;
+    note->fd_count = RK_MAX_FDS;
+    return reply(note, REKNIT_OK, rk_ledger_replaying(ledger), "");
+}
+
+bool rk_verdict_on_join(rk_engine *engine, rk_note *note) {
+    const rk_view *view = &engine->view;
+    rk_error error;
+    engine->fate = RK_TRAINER_JOINED;
+    if (view->failure != REKNIT_OK) {
+        return reply(note, view->failure, 0, view->reason);
+    }
+    if (view->roster.phase == RK_PHASE_FINISHED) {
+        return reply(note, REKNIT_FINISHED, 0, "the job has finished");
+    }
+    if (engine->ledger.standing.failure != REKNIT_OK) {
+        return false;
+    }
+    if (view->roster.epoch > 0 &&
+        rk_environment_admit(view->roster.environment, note->text, &error) != REKNIT_OK) {
+        engine->fate = RK_TRAINER_REFUSED;
+        rk_log(RK_ERROR, "peer_refused", NULL, "The job waits for another worker: %s.", error.text);
+        return reply(note, REKNIT_MISMATCH, 0, error.text);
+    }
+    if (engine->deaths >= MOST_DEATHS && engine->died_at == engine->ledger.held.done) {
+        describe_deaths(engine, &error);
+        return condemn(engine, note, &error);
+    }
+    rk_ledger_trainer_came(&engine->ledger, note->text);
+    return engine->ledger.held.has_history && welcome(engine, note);
+}
+
+static bool judge_exit(rk_engine *engine, rk_note *note, rk_trainer_fate fate) {
+    uint64_t code = note->value;
+    rk_error error;
+    if (fate == RK_TRAINER_EVICTED) {
+        return reply(note, REKNIT_RESTART, 0, "");
+    }
+    if (fate == RK_TRAINER_REFUSED) {
+        /* Not REKNIT_EXIT_FAILED, on which users may have Kubernetes fail the whole Job. */
+        return reply(note, REKNIT_MISMATCH, 1, "");
+    }
+    if (note->text[0]) {
+        rk_error_set(&error, "%s", note->text);
+        return condemn(engine, note, &error);
+    }
+    if (code == 0) {
+        rk_error_set(&error, "the trainer exited 0 without calling %s",
+                     fate == RK_TRAINER_ABSENT ? "init" : "finalize");
+        return condemn(engine, note, &error);
+    }
+    if (fate == RK_TRAINER_ABSENT) {
+        count_death(engine);
+    }
+    if (engine->deaths < MOST_DEATHS) {
+        return reply(note, REKNIT_RESTART, 0, "");
+    }
+    describe_deaths(engine, &error);
+    rk_text_append(error.text, sizeof error.text, ", last %s %" PRIu64,
+                   code > SIGNALLED ? "by signal" : "with exit code",
+                   code > SIGNALLED ? code - SIGNALLED : code);
+    return condemn(engine, note, &error);
+}
+
+bool rk_verdict_on_exit(rk_engine *engine, rk_note *note) {
+    const rk_view *view = &engine->view;
+    rk_trainer_fate fate = engine->fate;
+    if (view->failure != REKNIT_OK) {
+        return reply(note, view->failure, REKNIT_EXIT_FAILED, view->reason);
+    }
+    if (view->roster.phase == RK_PHASE_FINISHED) {
+        engine->fate = RK_TRAINER_ABSENT;
+        /* Only work after finalize can still have gone wrong. */
+        return reply(note, REKNIT_FINISHED, fate == RK_TRAINER_FINALIZED ? note->value : 0, "");
+    }
+    if (engine->ledger.standing.failure != REKNIT_OK) {
+        return false;
+    }
+    engine->fate = RK_TRAINER_ABSENT;
+    return judge_exit(engine, note, fate);
+}

@@ -1,0 +1,120 @@
+#include "journal/arena.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "shm/file.h"
+
+#define GRANULE ((uint64_t)256 * 1024)
+
+enum {
+    ROOM_FOR_GAPS = 4
+};
+
+reknit_status rk_arena_open(rk_arena *arena, uint64_t budget, rk_error *error) {
+    *arena = (rk_arena){.budget = budget, .size = (budget / GRANULE + 1) * GRANULE * ROOM_FOR_GAPS};
+    RK_TRY(rk_shared_file_create("reknit-journal", arena->size, &arena->fd, &arena->base, error));
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", arena->fd);
+    arena->read_only_fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (arena->read_only_fd < 0 || fchmod(arena->fd, 0400) != 0) {
+        reknit_status status = RK_FAIL_ERRNO(error, "cannot make the journal read-only");
+        rk_arena_close(arena);
+        return status;
+    }
+    rk_extents_init(&arena->extents, (rk_span){0, arena->size});
+    arena->backed = rk_allocate(arena->size / GRANULE, sizeof(bool));
+    return REKNIT_OK;
+}
+
+void rk_arena_close(rk_arena *arena) {
+    munmap(arena->base, arena->size);
+    close(arena->fd);
+    if (arena->read_only_fd >= 0) {
+        close(arena->read_only_fd);
+    }
+    rk_extents_free(&arena->extents);
+    free(arena->backed);
+}
+
+static bool fits(const rk_arena *arena, uint64_t bytes) {
+    return bytes <= arena->budget - arena->backed_bytes - arena->charged_bytes;
+}
+
+/* Returns unused pages to the kernel, highest first, until `bytes` more would fit. */
+static bool make_fit(rk_arena *arena, uint64_t bytes) {
+    for (size_t i = arena->extents.count; i > 0 && !fits(arena, bytes); i--) {
+        rk_span range = arena->extents.free[i - 1];
+        size_t first = (range.offset + GRANULE - 1) / GRANULE;
+        size_t end = RK_MIN((range.offset + range.length) / GRANULE, arena->granule_reach);
+        for (; end > first && !fits(arena, bytes); end--) {
+            if (arena->backed[end - 1] &&
+                fallocate(arena->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                          (off_t)((end - 1) * GRANULE), GRANULE) == 0) {
+                arena->backed[end - 1] = false;
+                arena->backed_bytes -= GRANULE;
+            }
+        }
+    }
+    return fits(arena, bytes);
+}
+
+static bool back(rk_arena *arena, rk_span span) {
+    size_t first = span.offset / GRANULE;
+    size_t end = (span.offset + span.length + GRANULE - 1) / GRANULE;
+    uint64_t missing = 0;
+    for (size_t i = first; i < end; i++) {
+        missing += arena->backed[i] ? 0 : GRANULE;
+    }
+    if (missing == 0) {
+        return true;
+    }
+    rk_span pages = {first * GRANULE, (end - first) * GRANULE};
+    if (!make_fit(arena, missing) || !rk_shared_file_back(arena->fd, arena->base, pages)) {
+        return false;
+    }
+    for (size_t i = first; i < end; i++) {
+        arena->backed[i] = true;
+    }
+    arena->backed_bytes += missing;
+    arena->granule_reach = RK_MAX(arena->granule_reach, end);
+    return true;
+}
+
+bool rk_arena_take(rk_arena *arena, uint64_t length, rk_span *span) {
+    *span = (rk_span){0};
+    if (length > arena->budget - rk_arena_used(arena) ||
+        !rk_extents_take(&arena->extents, length, span)) {
+        return false;
+    }
+    arena->taken_bytes += length;
+    if (!back(arena, *span)) {
+        rk_arena_give(arena, span);
+        return false;
+    }
+    return true;
+}
+
+void rk_arena_give(rk_arena *arena, rk_span *span) {
+    rk_extents_give(&arena->extents, *span);
+    arena->taken_bytes -= span->length;
+    *span = (rk_span){0};
+}
+
+bool rk_arena_charge(rk_arena *arena, uint64_t bytes) {
+    if (bytes > arena->budget - rk_arena_used(arena) || !make_fit(arena, bytes)) {
+        return false;
+    }
+    arena->charged_bytes += bytes;
+    return true;
+}
+
+void rk_arena_refund(rk_arena *arena, uint64_t bytes) {
+    RK_ASSERT(bytes <= arena->charged_bytes);
+    arena->charged_bytes -= bytes;
+}

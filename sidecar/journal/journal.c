@@ -1,0 +1,221 @@
+#include "journal/journal.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+
+#define MIB ((uint64_t)1 << 20)
+
+/* An entry's share of its array, which doubles as it grows and keeps evicted items for a while. */
+#define ENTRY_COST (4 * sizeof(rk_entry))
+
+/* Code, TLS, socket buffers and page tables. */
+static uint64_t reserve_for(uint64_t memory) {
+    return 32 * MIB + memory / 64;
+}
+
+reknit_status rk_journal_open(rk_journal *journal, rk_ledger *ledger, uint64_t memory,
+                              rk_error *error) {
+    RK_ASSERT(memory > reserve_for(memory));
+    *journal = (rk_journal){.ledger = ledger, .memory_setting = memory};
+    return rk_arena_open(&journal->arena, memory - reserve_for(memory), error);
+}
+
+static uint64_t entry_count(const rk_entries *entries) {
+    return entries->end - entries->first;
+}
+
+static void drop_first(rk_journal *journal, rk_entries *entries) {
+    rk_entry *entry = &entries->items[entries->first++];
+    if (entries == &journal->results) {
+        journal->result_bytes -= entry->result.length + ENTRY_COST;
+    }
+    rk_arena_give(&journal->arena, &entry->result);
+}
+
+static void drop_all(rk_journal *journal, rk_entries *entries) {
+    while (entry_count(entries) > 0) {
+        drop_first(journal, entries);
+    }
+    entries->first = entries->end = 0;
+}
+
+static void drop_checkpoint(rk_journal *journal, rk_checkpoint *checkpoint) {
+    rk_arena_give(&journal->arena, &checkpoint->common);
+    for (size_t slot = 0; slot < RK_MAX_WORKERS; slot++) {
+        if (checkpoint->locals[slot].length > 0) {
+            rk_arena_give(&journal->arena, &checkpoint->locals[slot]);
+        }
+    }
+    checkpoint->step = 0;
+}
+
+void rk_journal_clear(rk_journal *journal) {
+    drop_all(journal, &journal->setup);
+    drop_all(journal, &journal->results);
+    drop_checkpoint(journal, &journal->committed);
+    drop_checkpoint(journal, &journal->staged);
+}
+
+void rk_journal_close(rk_journal *journal) {
+    free(journal->setup.items);
+    free(journal->results.items);
+    rk_arena_close(&journal->arena);
+}
+
+static bool evict_one(rk_journal *journal) {
+    const rk_holdings *held = &journal->ledger->held;
+    bool was_whole = held->oldest_result == rk_holdings_resume(held);
+    if (!rk_ledger_evict(journal->ledger, journal->needed_from)) {
+        return false;
+    }
+    if (was_whole) {
+        rk_log(RK_WARN, "unprotected",
+               RK_FIELDS(RK_NUMBER("slot", journal->ledger->slot),
+                         RK_NUMBER("journal_limit_bytes", journal->arena.budget)),
+               "The journal is full, so the job cannot survive a loss until its next checkpoint. "
+               "Checkpoint when checkpoint_due is set, or raise the memory setting.");
+    }
+    drop_first(journal, &journal->results);
+    return true;
+}
+
+static uint64_t bookkeeping(const rk_journal *journal) {
+    return (entry_count(&journal->setup) + entry_count(&journal->results) + 1) * ENTRY_COST;
+}
+
+static reknit_status refuse(const rk_journal *journal, uint64_t length, uint64_t held,
+                            rk_error *error) {
+    uint64_t needed = RK_MIN(length, UINT64_MAX / 2) + held + MIB;
+    needed += reserve_for(needed + needed / 32 + 32 * MIB);
+    bool setup_grew = !journal->ledger->held.setup_ended && entry_count(&journal->setup) > 0;
+    return RK_FAIL(error, REKNIT_NO_MEMORY,
+                   "%s does not fit beside the %s that the sidecar must keep: it needs a memory "
+                   "setting of at least %s, and has %s%s",
+                   rk_text_bytes(length).text, rk_text_bytes(held).text, rk_text_bytes(needed).text,
+                   rk_text_bytes(journal->memory_setting).text,
+                   setup_grew ? ". Every result before load_checkpoint is kept for good" : "");
+}
+
+/* Takes a span, or with none charges the length. Either way the entries must still fit as well. */
+static bool try_to_obtain(rk_journal *journal, uint64_t length, rk_span *span) {
+    rk_arena *arena = &journal->arena;
+    uint64_t entries = bookkeeping(journal);
+    if (!rk_arena_charge(arena, entries)) {
+        return false;
+    }
+    bool obtained = span ? rk_arena_take(arena, length, span) : rk_arena_charge(arena, length);
+    rk_arena_refund(arena, entries);
+    return obtained;
+}
+
+static reknit_status obtain(rk_journal *journal, uint64_t length, rk_span *span, rk_error *error) {
+    uint64_t kept = rk_arena_used(&journal->arena) + bookkeeping(journal) - journal->result_bytes;
+    /* Results are not given up for something that could never fit. */
+    if (kept > journal->arena.budget || length > journal->arena.budget - kept) {
+        return refuse(journal, length, kept, error);
+    }
+    while (!try_to_obtain(journal, length, span)) {
+        if (!evict_one(journal)) {
+            return refuse(journal, length, kept + journal->result_bytes, error);
+        }
+    }
+    return REKNIT_OK;
+}
+
+reknit_status rk_journal_take(rk_journal *journal, uint64_t length, rk_span *span,
+                              rk_error *error) {
+    return obtain(journal, length, span, error);
+}
+
+reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes, rk_error *error) {
+    return obtain(journal, bytes, NULL, error);
+}
+
+void rk_journal_append(rk_journal *journal, const rk_entry *entry) {
+    rk_entries *entries = &journal->setup;
+    if (journal->ledger->held.setup_ended) {
+        entries = &journal->results;
+        journal->result_bytes += entry->result.length + ENTRY_COST;
+    }
+    if (entries->first > entry_count(entries)) {
+        memmove(entries->items, entries->items + entries->first,
+                entry_count(entries) * sizeof *entry);
+        entries->end -= entries->first;
+        entries->first = 0;
+    }
+    entries->items = rk_grow(entries->items, &entries->capacity, entries->end + 1, sizeof *entry);
+    entries->items[entries->end++] = *entry;
+}
+
+const rk_entry *rk_journal_entry(const rk_journal *journal, uint64_t position) {
+    const rk_holdings *held = &journal->ledger->held;
+    RK_ASSERT(entry_count(&journal->setup) == held->setup_count);
+    RK_ASSERT(entry_count(&journal->results) == held->done - held->oldest_result);
+    if (position < held->setup_count) {
+        return &journal->setup.items[position];
+    }
+    if (position < held->oldest_result || position >= held->done) {
+        return NULL;
+    }
+    return &journal->results.items[journal->results.first + position - held->oldest_result];
+}
+
+uint64_t rk_journal_find_setup(const rk_journal *journal, const rk_signature *signature,
+                               uint64_t from) {
+    for (uint64_t position = signature->key ? 0 : from; position < journal->setup.end; position++) {
+        if (journal->setup.items[position].signature.key == signature->key) {
+            return position;
+        }
+    }
+    return RK_NO_POSITION;
+}
+
+rk_slot_set *rk_journal_owners(const rk_journal *journal, const rk_checkpoint *checkpoint) {
+    RK_ASSERT(checkpoint->common.length >= sizeof(rk_slot_set));
+    return (rk_slot_set *)rk_journal_bytes(journal, checkpoint->common);
+}
+
+rk_span rk_checkpoint_shared(const rk_checkpoint *checkpoint) {
+    if (checkpoint->common.length == 0) {
+        return (rk_span){0};
+    }
+    return (rk_span){checkpoint->common.offset + sizeof(rk_slot_set),
+                     checkpoint->common.length - sizeof(rk_slot_set)};
+}
+
+reknit_status rk_journal_stage(rk_journal *journal, uint64_t step, const uint8_t *input,
+                               rk_span shared, rk_span local, rk_error *error) {
+    rk_checkpoint *staged = &journal->staged;
+    rk_span *own = &staged->locals[journal->ledger->slot];
+    RK_ASSERT(staged->common.length == 0);
+    RK_TRY(rk_journal_take(journal, sizeof(rk_slot_set) + shared.length, &staged->common, error));
+    RK_TRY(rk_journal_take(journal, local.length, own, error));
+    staged->step = step;
+    *rk_journal_owners(journal, staged) = (rk_slot_set){0};
+    memcpy(rk_journal_bytes(journal, rk_checkpoint_shared(staged)), input + shared.offset,
+           shared.length);
+    memcpy(rk_journal_bytes(journal, *own), input + local.offset, local.length);
+    return REKNIT_OK;
+}
+
+void rk_journal_unstage(rk_journal *journal) {
+    drop_checkpoint(journal, &journal->staged);
+}
+
+void rk_journal_commit(rk_journal *journal) {
+    drop_all(journal, &journal->results);
+    drop_checkpoint(journal, &journal->committed);
+    journal->committed = journal->staged;
+    journal->staged = (rk_checkpoint){0};
+}
+
+bool rk_journal_half_full(const rk_journal *journal) {
+    /* The next checkpoint is staged beside this one, and will be about as large. */
+    uint64_t others = rk_arena_used(&journal->arena) + bookkeeping(journal) -
+                      journal->result_bytes + journal->committed.common.length;
+    return others + 2 * journal->result_bytes >= journal->arena.budget;
+}

@@ -1,0 +1,81 @@
+/* The bytes that the ledger keeps count of: set-up entries, results and checkpoints. */
+#pragma once
+
+#include "journal/arena.h"
+#include "protocol/ledger.h"
+
+typedef struct {
+    rk_signature signature;
+    rk_span result;
+    uint8_t flags;
+} rk_entry;
+
+typedef struct {
+    rk_entry *items;
+    size_t first; /* those before it were evicted */
+    size_t end;
+    size_t capacity;
+} rk_entries;
+
+typedef struct {
+    uint64_t step;
+    /* An rk_slot_set of the slots that have a local part, and then the shared part. Empty if there
+     * is no checkpoint. */
+    rk_span common;
+    rk_span locals[RK_MAX_WORKERS];
+} rk_checkpoint;
+
+typedef struct {
+    rk_arena arena;
+    uint64_t memory_setting;
+    rk_ledger *ledger;
+    rk_entries setup;
+    rk_entries results;
+    uint64_t result_bytes;
+    rk_checkpoint committed;
+    rk_checkpoint staged;
+    /* The trainer may still read results from this position on, so they are not evicted. */
+    uint64_t needed_from;
+} rk_journal;
+
+/* `memory` is all that the sidecar may use; a part of it is left for the rest of the program. */
+REKNIT_MUST_USE reknit_status rk_journal_open(rk_journal *journal, rk_ledger *ledger,
+                                              uint64_t memory, rk_error *error);
+void rk_journal_close(rk_journal *journal);
+void rk_journal_clear(rk_journal *journal);
+
+static inline uint8_t *rk_journal_bytes(const rk_journal *journal, rk_span span) {
+    return journal->arena.base + span.offset;
+}
+
+/* These two evict results if they must. NO_MEMORY names the size needed. */
+REKNIT_MUST_USE reknit_status rk_journal_take(rk_journal *journal, uint64_t length, rk_span *span,
+                                              rk_error *error);
+REKNIT_MUST_USE reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes,
+                                                rk_error *error);
+
+/* Takes over the entry's result, as that of the call at the ledger's end. Tell the ledger next. */
+void rk_journal_append(rk_journal *journal, const rk_entry *entry);
+
+/* NULL if it is not held. */
+const rk_entry *rk_journal_entry(const rk_journal *journal, uint64_t position);
+
+/* The position of the set-up entry with the signature's key or, if it has none, of the first entry
+ * from `from` on that has none either. RK_NO_POSITION if there is no such entry. */
+uint64_t rk_journal_find_setup(const rk_journal *journal, const rk_signature *signature,
+                               uint64_t from);
+
+/* Copies a trainer's two parts. */
+REKNIT_MUST_USE reknit_status rk_journal_stage(rk_journal *journal, uint64_t step,
+                                               const uint8_t *input, rk_span shared, rk_span local,
+                                               rk_error *error);
+void rk_journal_unstage(rk_journal *journal);
+
+/* The staged checkpoint replaces the committed one and every result. */
+void rk_journal_commit(rk_journal *journal);
+
+rk_slot_set *rk_journal_owners(const rk_journal *journal, const rk_checkpoint *checkpoint);
+rk_span rk_checkpoint_shared(const rk_checkpoint *checkpoint);
+
+/* Results fill half of the memory that they could have. */
+bool rk_journal_half_full(const rk_journal *journal);
