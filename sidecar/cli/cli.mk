@@ -13,4 +13,4 @@ $(BUILD)/bin/reknit-exec: $(call objects,$(EXEC_SOURCES))
 	@echo "  LD  $@"
 	@$(LINK) -static $^ -o $@
 
-all: $(BUILD)/bin/reknit-exec
+all: $(BUILD)/bin/reknit $(BUILD)/bin/reknit-exec
