@@ -111,9 +111,9 @@ typedef enum {
 static reknit_status judge(const rk_api *api, const cJSON *ring, ring_state *state,
                            rk_error *error) {
     const cJSON *references = rk_json_get(ring, "metadata.ownerReferences");
-    ring_state at_best = rk_ring_ended(ring) || rk_has_ended(ring) ? OVER : OPEN;
+    ring_state at_best = rk_ring_ended(ring) || rk_is_being_deleted(ring) ? OVER : OPEN;
     /* The Ring of bare pods has no owner until the first of them is stored. */
-    *state = cJSON_GetArraySize(references) == 0 || rk_has_ended(ring) ? at_best : ABANDONED;
+    *state = cJSON_GetArraySize(references) == 0 || rk_is_being_deleted(ring) ? at_best : ABANDONED;
     const cJSON *reference = NULL;
     cJSON_ArrayForEach(reference, references) {
         if (*state == at_best) {

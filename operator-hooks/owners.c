@@ -71,6 +71,10 @@ reknit_status rk_owner_get(const rk_api *api, const cJSON *reference, cJSON **ow
     return REKNIT_OK;
 }
 
+bool rk_is_being_deleted(const cJSON *object) {
+    return rk_json_get(object, "metadata.deletionTimestamp") != NULL;
+}
+
 bool rk_has_ended(const cJSON *object) {
     const cJSON *conditions = rk_json_get(object, "status.conditions");
     const cJSON *condition = NULL;
@@ -80,8 +84,7 @@ bool rk_has_ended(const cJSON *object) {
             return true;
         }
     }
-    return rk_json_get(object, "metadata.deletionTimestamp") ||
-           rk_json_is(object, "status.phase", "Succeeded") ||
+    return rk_is_being_deleted(object) || rk_json_is(object, "status.phase", "Succeeded") ||
            rk_json_is(object, "status.phase", "Failed");
 }
 

@@ -19,6 +19,8 @@ bool rk_owner_is_known(const cJSON *reference);
 REKNIT_MUST_USE reknit_status rk_owner_get(const rk_api *api, const cJSON *reference, cJSON **owner,
                                            rk_error *error);
 
+bool rk_is_being_deleted(const cJSON *object);
+
 /* Whether a pod or a workload has completed, has failed or is being deleted. */
 bool rk_has_ended(const cJSON *object);
 

@@ -94,7 +94,7 @@ static reknit_status adopt(const job *self, rk_error *error) {
         rk_json_put(metadata, "ownerReferences", known ? rk_json_copy(known) : rk_json_new_array());
     const cJSON *pod = NULL;
     cJSON_ArrayForEach(pod, self->pods) {
-        if (rk_json_get(pod, "metadata.deletionTimestamp")) {
+        if (rk_is_being_deleted(pod)) {
             continue;
         }
         if (rk_controller_of(pod)) {
@@ -183,7 +183,7 @@ reknit_status rk_reconcile(const rk_api *api, const char *ring_name, int64_t qui
                            rk_error *error) {
     job self = {.api = api, .quiet_ms = quiet_ms};
     reknit_status status = rk_api_get(api, &RK_RING, ring_name, &self.ring, error);
-    if (self.ring && !rk_has_ended(self.ring)) {
+    if (self.ring && !rk_is_being_deleted(self.ring)) {
         status = rk_api_list(api, &RK_POD, RK_RING_LABEL, ring_name, &self.pods, error);
         status = status == REKNIT_OK ? reconcile(&self, error) : status;
     }
