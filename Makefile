@@ -5,7 +5,7 @@
 
 BUILD ?= build
 CFLAGS ?= -O2 -g
-PACKAGES := libcurl libcjson libwebsockets openssl
+PACKAGES := libcurl libcjson libwebsockets openssl libxxhash
 
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-prototypes \
 	-Wformat=2 -Wno-format-truncation -Wvla $(if $(findstring clang,$(CC)),-Wno-unknown-warning-option)
@@ -31,7 +31,7 @@ $(BUILD)/sanitized/%.o: %.c
 	@$(COMPILE) $(SANITIZE) -c $< -o $@
 
 # All of the sidecar but its entry points. A program takes from it only what it uses.
-CORE_PARTS := base config protocol journal collectives net kube roster shm daemon
+CORE_PARTS := base config protocol journal collectives net kube roster notices shm daemon
 CORE_SOURCES := $(wildcard $(CORE_PARTS:%=sidecar/%/*.c))
 CORE := $(BUILD)/obj/core.a
 SANITIZED_CORE := $(BUILD)/sanitized/core.a

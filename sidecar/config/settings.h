@@ -7,9 +7,17 @@
 
 #define RK_ANNOTATION_PREFIX "reknit.dev/"
 
+typedef enum {
+    RK_CLOUD_OFF,
+    RK_CLOUD_AWS,
+    RK_CLOUD_GCP,
+    RK_CLOUD_AZURE
+} rk_cloud;
+
 typedef struct {
     bool enabled;
-    uint32_t workers; /* 0 until it is given */
+    uint32_t workers;     /* 0 until it is given */
+    uint32_t min_workers; /* 0 until it is given, which means `workers` */
     char job[64];
     char container[64];
     bool exec;
@@ -18,6 +26,12 @@ typedef struct {
     int64_t rejoin_timeout_ms;
     int64_t heartbeat_timeout_ms;
     uint32_t replicas;
+    int64_t shrink_after_ms;
+    char checkpoint_dir[1024]; /* empty for none */
+    int64_t checkpoint_every_ms;
+    rk_cloud cloud_notices;
+    bool verify_replay;
+    bool trace;
     rk_log_format log_format;
     int64_t restart_delay_ms;
 } rk_settings;

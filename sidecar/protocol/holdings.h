@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "protocol/slot_set.h"
+#include "base/slot_set.h"
 
 typedef struct {
     bool has_history; /* false for a newcomer until its transfers are complete */

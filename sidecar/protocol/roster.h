@@ -2,7 +2,8 @@
 #pragma once
 
 #include "base/environment.h"
-#include "base/signature.h"
+#include "base/notice.h"
+#include "base/slot_set.h"
 
 enum {
     RK_NO_SLOT = -1,
@@ -47,6 +48,37 @@ typedef struct {
     uint64_t since_epoch; /* when `member` took the slot */
     rk_loss last_loss;    /* how the slot lost its previous member */
 } rk_slot;
+
+/* Names a checkpoint. */
+typedef struct {
+    uint64_t generation;
+    uint64_t position; /* after its call; 0 stands for none */
+    uint64_t epoch;    /* in which it was made, as a void attempt may share the rest */
+    uint64_t step;
+} rk_saved_id;
+
+/* How the job's current generation began. Each rollback begins a new one. */
+typedef struct {
+    uint64_t generation;
+    uint64_t epoch;
+    bool from_disk;
+    rk_saved_id to;   /* in memory, only the position and step count */
+    uint32_t repeats; /* earlier rollbacks to this position that a diverged replay forced */
+} rk_rollback;
+
+/* What checkpoint-dir holds. */
+typedef struct {
+    rk_saved_id newest;       /* that is valid */
+    uint64_t last_generation; /* the highest of any checkpoint, valid or not */
+    uint32_t workers;         /* of the job that made the newest, and its environment */
+    char environment[RK_ENVIRONMENT_SIZE];
+} rk_survey;
+
+/* A pod of the job, as the store lists it. */
+typedef struct {
+    char uid[RK_UID_SIZE];
+    rk_notice notice;
+} rk_pod;
 
 /* {0} is the roster of a job that nobody has led yet. */
 typedef struct {

@@ -110,7 +110,7 @@ static reknit_status decode(rk_reader reader, rk_note *note, rk_error *error) {
                        "speaks version %d, and the other side version %" PRIu32,
                        REKNIT_VERSION, RK_SHM_VERSION, version);
     }
-    note->kind = rk_get_below(&reader, RK_NOTE_STATUS + 1);
+    note->kind = rk_get_below(&reader, RK_NOTE_NOTICE + 1);
     note->status = rk_get_below(&reader, REKNIT_SYSTEM + 1);
     note->rank = rk_get_u32(&reader);
     note->size = rk_get_u32(&reader);

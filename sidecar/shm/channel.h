@@ -17,7 +17,7 @@ enum {
 
 typedef enum {
     /* A trainer's init. `text` is its environment. The reply waits until the worker has a slot
-     * and the journal. If OK, it has `rank`, `size`, `value` = 1 when replaying, and the
+     * and the journal. If OK, it has `rank`, `size`, `value` = the flags below, and the
      * descriptors below. Map each file whole: fstat gives its size. */
     RK_NOTE_JOIN,
     /* Asks that the first `value` bytes of the input file be backed by memory. A trainer touches
@@ -29,7 +29,17 @@ typedef enum {
     RK_NOTE_EXITED,
     /* The reply has one descriptor: a file that holds the sidecar's state as JSON. */
     RK_NOTE_STATUS,
+    /* The pod is to end, in `value` milliseconds at most; `text` is the notice's source. The reply
+     * waits until the member has left the job, or that time has passed. */
+    RK_NOTE_NOTICE,
 } rk_note_kind;
+
+/* The flags in the reply to a join. */
+enum {
+    RK_JOIN_REPLAYING = 1,
+    RK_JOIN_ELASTIC = 2,
+    RK_JOIN_TRACED = 4
+};
 
 /* The descriptors in the reply to a join. */
 enum {

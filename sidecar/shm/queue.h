@@ -13,11 +13,12 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
-#include "base/signature.h"
+#include "base/slot_set.h"
 
 enum {
     RK_QUEUE_SLOTS = 256,
-    RK_INPUT_START = 64 * 1024,
+    RK_INPUT_START = 128 * 1024,
+    RK_SITE_SIZE = 96,
     RK_SPAN_ALIGNMENT = 64,
     RK_SPIN_US = 200, /* yield for this long before sleeping: it saves small calls a wake-up */
 };
@@ -29,19 +30,23 @@ typedef struct {
 
 typedef struct {
     rk_signature signature;
-    rk_span input; /* empty for a broadcast's other ranks; a checkpoint's shared part */
+    rk_span input; /* a checkpoint's shared part; empty for a broadcast's other ranks, unless the
+                      job is elastic */
     rk_span local; /* a checkpoint's local part; empty for none */
     uint32_t view; /* not 0: the trainer reads the result in place, until its next checkpoint */
+    char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
 } rk_request;
 
 typedef struct {
-    /* An allgather's is laid out as base/gathered.h says. A load's is the shared part. The parts
-     * that a load returns stay valid until the next checkpoint. */
+    /* An allgather's is laid out as base/gathered.h says, with the contributors as its ranks. A
+     * load's is the shared part. The parts that a load returns stay valid until the next
+     * checkpoint. */
     rk_span result;
     rk_span local;           /* a load's local part */
     uint64_t step;           /* a load's step; 0 on a fresh start */
     uint32_t checkpoint_due; /* the same on every rank, and on replay */
     uint32_t replaying;      /* the next call will be answered from the journal */
+    rk_slot_set ranks;       /* a collective's contributors; those active at a checkpoint or load */
 } rk_reply;
 
 typedef struct {

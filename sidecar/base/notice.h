@@ -1,0 +1,30 @@
+/* A warning that a pod is about to be taken away. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    RK_NOTICE_SOURCE_SIZE = 128,
+    /* What a pod can count on. A spot node may grant no more, whatever the grace period says. */
+    RK_PLANNED_NOTICE_MS = 15000,
+};
+
+typedef struct {
+    /* Empty for no notice. Such as "prestop", "sigterm", "deletion", "disruption", "aws" or
+     * "taint:KEY". */
+    char source[RK_NOTICE_SOURCE_SIZE];
+    /* When the pod ends, on rk_now_ms's clock. 0 for a notice that names no time and may be
+     * withdrawn: the member then gives its slot to a spare, but never leaves it empty. */
+    int64_t deadline_ms;
+} rk_notice;
+
+static inline bool rk_notice_given(const rk_notice *notice) {
+    return notice->source[0] != '\0';
+}
+
+/* The more pressing of two. */
+static inline const rk_notice *rk_notice_sooner(const rk_notice *a, const rk_notice *b) {
+    bool b_sooner = b->deadline_ms != 0 && (a->deadline_ms == 0 || b->deadline_ms < a->deadline_ms);
+    return rk_notice_given(b) && (b_sooner || !rk_notice_given(a)) ? b : a;
+}
