@@ -1,0 +1,12 @@
+/* Calls that run live. None completes anywhere before it has begun everywhere, in one epoch. */
+#pragma once
+
+#include "sim/process.h"
+
+/* Begins the call at which the process's trainer stands. */
+void sim_call_begin(sim_process *process);
+
+bool sim_call_can_move(const sim_process *process);
+
+/* Takes the call in flight one stage, or one local part, further. */
+void sim_call_move(sim_process *process);

@@ -1,0 +1,22 @@
+/* Which faults strike, when, and whom. */
+#pragma once
+
+#include "sim/process.h"
+
+/* Moments that are too short for a fault at a random time to hit often. */
+typedef enum {
+    SIM_AT_RESULT,
+    SIM_AT_CHECKPOINT,
+    SIM_AT_COMMIT,
+    SIM_AT_FINALIZE,
+    SIM_AT_WRITE,
+    SIM_AT_PAUSE,
+    SIM_AT_TRANSFER,
+    SIM_AT_REPLAY,
+    SIM_MOMENTS
+} sim_moment;
+
+void sim_faults_begin(void);
+
+/* A fault that lies in wait for this moment strikes just after it. */
+void sim_faults_moment(sim_process *process, sim_moment moment);

@@ -1,0 +1,46 @@
+/* What a sidecar really holds, as against what its ledger says. Values stand for the bytes. */
+#pragma once
+
+#include "protocol/ledger.h"
+#include "sim/job.h"
+
+typedef struct {
+    bool present;
+    rk_call_kind kind;
+    uint32_t key;
+    uint64_t value;
+    /* In which the call ran. Trainers are deterministic, so only this tells two histories apart. It
+     * stays when the entry is dropped. */
+    uint64_t epoch;
+} sim_entry;
+
+typedef struct {
+    uint64_t end; /* the position after its call; 0 if there is no such checkpoint */
+    uint64_t epoch;
+    uint32_t step;
+    uint64_t shared;
+    uint32_t owners; /* a bit for each slot */
+    uint32_t held;
+    uint64_t local[SIM_MAX_WORKERS];
+} sim_checkpoint;
+
+typedef struct {
+    sim_entry entries[SIM_MAX_CALLS];
+    uint64_t done;
+    sim_checkpoint committed;
+    sim_checkpoint staged;
+} sim_journal;
+
+void sim_journal_append(sim_journal *journal, uint64_t position, sim_entry entry);
+void sim_journal_commit(sim_journal *journal);
+void sim_checkpoint_keep(sim_checkpoint *checkpoint, uint32_t owner, uint64_t local);
+
+/* The set-up entry with this key, or else the one after `plain_before` others that have none. */
+uint64_t sim_journal_match(const sim_journal *journal, uint32_t key, uint32_t plain_before);
+
+/* Whether it has every result since its checkpoint. */
+bool sim_journal_can_replay(const sim_journal *journal);
+
+void sim_journal_check(const sim_journal *journal, const rk_holdings *held);
+
+rk_slot_set sim_slot_set(uint32_t bits);

@@ -1,0 +1,103 @@
+/* Pods, and the lives of their sidecars. Each part of a process belongs to the file named. */
+#pragma once
+
+#include "protocol/member.h"
+#include "sim/journal.h"
+#include "sim/world.h"
+
+enum {
+    SIM_MAX_PODS = 64,
+    SIM_MAX_PROCESSES = 96
+};
+
+typedef struct {
+    uint32_t number;
+    uint32_t address; /* reused once the pod is gone */
+    uint32_t node;
+    int index;
+    bool wrong_environment;
+    bool gone;
+    bool silent; /* its address drops packets, where another would refuse them */
+    int64_t created_at;
+    int64_t unlisted_at;
+    int64_t store_down_until;
+    sim_process *process; /* the newest; NULL before the first */
+} sim_pod;
+
+typedef struct sim_epoch sim_epoch;
+
+/* sidecar.c: the thread that runs the member. */
+typedef struct {
+    rk_member *member;
+    int64_t wake_at;
+    uint64_t link_count;
+    rk_view view; /* the newest, on its way to the ledger */
+    bool view_on_its_way;
+    rk_standing standing; /* the newest, on its way to the member */
+    bool standing_on_its_way;
+} sim_control;
+
+/* store.c */
+typedef struct {
+    bool busy;
+    bool watching;
+    int64_t listed_as_of;
+} sim_store_client;
+
+typedef enum {
+    SIM_GATHER, /* all of an ordinary call, and the first part of a checkpoint */
+    SIM_PARTS,
+    SIM_CLOSING,
+} sim_stage;
+
+/* A place in the transfers of a plan. */
+typedef struct {
+    size_t transfer;
+    uint64_t items_done;
+} sim_lane;
+
+/* data.c: the thread that runs the ledger. */
+typedef struct {
+    rk_ledger ledger;
+    rk_view view;
+    sim_journal journal;
+    bool has_been_live;
+    sim_epoch *epoch; /* whose links it has; NULL without a slot */
+    int64_t heard_at[SIM_MAX_WORKERS];
+    uint64_t move; /* the event that is to move its data; 0 if there is none */
+    sim_stage stage;
+    uint32_t parts_awaited;
+    sim_lane sends;
+    sim_lane receives;
+} sim_data;
+
+typedef enum {
+    SIM_STARTING,
+    SIM_IN_INIT,
+    SIM_COMPUTING,
+    SIM_IN_CALL,
+    SIM_EXITED,
+} sim_trainer_state;
+
+/* trainer.c */
+typedef struct {
+    sim_trainer_state state;
+    uint64_t life;
+    sim_program program;
+} sim_trainer;
+
+struct sim_process {
+    char name[12];
+    sim_pod *pod;
+    bool dead;
+    int64_t frozen_until;
+    bool impaired; /* a fault has given cause to evict it */
+    sim_control control;
+    sim_store_client store;
+    sim_data data;
+    sim_trainer trainer;
+};
+
+static inline bool sim_running(const sim_process *process) {
+    return !process->dead && process->frozen_until <= sim_now;
+}

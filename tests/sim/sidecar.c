@@ -1,0 +1,123 @@
+#include "sim/sidecar.h"
+
+#include "sim/checks.h"
+#include "sim/data.h"
+#include "sim/network.h"
+#include "sim/store.h"
+
+static uint64_t dial(void *process, const rk_identity *leader) {
+    return sim_network_dial(process, leader->host);
+}
+
+static void send_bytes(void *process, uint64_t link, const void *bytes, size_t length) {
+    sim_network_send(process, link, bytes, length);
+}
+
+static void hang_up(void *process, uint64_t link) {
+    sim_network_hang_up(process, link);
+}
+
+static void read_roster(void *process) {
+    sim_store_read(process);
+}
+
+static void write_roster(void *process, const rk_roster *roster) {
+    sim_store_write(process, roster);
+}
+
+static void watch_pods(void *process, bool wanted) {
+    sim_store_watch(process, wanted);
+}
+
+/* Between the two threads only the newest view or standing is seen, and late. */
+static void hand_over(sim_process *process, bool *on_its_way, void (*run)(const sim_event *)) {
+    if (!*on_its_way) {
+        *on_its_way = true;
+        sim_after(sim_delay(1, 60), (sim_event){.run = run, .process = process});
+    }
+}
+
+static void take_view(const sim_event *event) {
+    sim_control *control = &event->process->control;
+    control->view_on_its_way = false;
+    sim_data_follow(event->process, &control->view);
+}
+
+static void view_changed(void *context, const rk_view *view) {
+    sim_process *process = context;
+    sim_check_view(process, view);
+    rk_view_copy(&process->control.view, view);
+    hand_over(process, &process->control.view_on_its_way, take_view);
+}
+
+static void take_standing(const sim_event *event) {
+    sim_control *control = &event->process->control;
+    control->standing_on_its_way = false;
+    rk_member_standing(control->member, &control->standing);
+    sim_sidecar_wake(event->process);
+}
+
+/* The fields left out change only together with one of these. */
+static bool same_standing(const rk_standing *a, const rk_standing *b) {
+    return a->incarnation == b->incarnation && a->has_trainer == b->has_trainer &&
+           a->has_history == b->has_history && a->epoch == b->epoch &&
+           a->link_broken == b->link_broken && a->finalized == b->finalized &&
+           a->failure == b->failure;
+}
+
+void sim_sidecar_publish(sim_process *process) {
+    sim_control *control = &process->control;
+    if (!same_standing(&control->standing, &process->data.ledger.standing)) {
+        control->standing = process->data.ledger.standing;
+        hand_over(process, &control->standing_on_its_way, take_standing);
+    }
+}
+
+static void advance(const sim_event *event);
+
+static void wake_at(sim_process *process, int64_t time) {
+    if (time < process->control.wake_at) {
+        process->control.wake_at = time;
+        sim_after(time - sim_now,
+                  (sim_event){.run = advance, .process = process, .number = (uint64_t)time});
+    }
+}
+
+static void advance(const sim_event *event) {
+    sim_process *process = event->process;
+    sim_control *control = &process->control;
+    if ((int64_t)event->number != control->wake_at) {
+        return;
+    }
+    const sim_journal *journal = &process->data.journal;
+    rk_member_progress(control->member, journal->done, journal->committed.step);
+    int64_t time = rk_member_advance(control->member, sim_now);
+    SIM_CHECK(time > sim_now, "%s would spin", process->name);
+    control->wake_at = INT64_MAX;
+    wake_at(process, time);
+}
+
+void sim_sidecar_wake(sim_process *process) {
+    wake_at(process, sim_now);
+}
+
+void sim_sidecar_start(sim_process *process, const rk_identity *identity) {
+    rk_member_config config = {.identity = *identity,
+                               .index = process->pod->index,
+                               .workers = sim_job.workers,
+                               .replicas = sim_job.replicas,
+                               .heartbeat_timeout_ms = sim_job.timeout,
+                               .rejoin_timeout_ms = sim_job.rejoin_timeout};
+    rk_member_actions actions = {.context = process,
+                                 .dial = dial,
+                                 .send = send_bytes,
+                                 .hang_up = hang_up,
+                                 .read_roster = read_roster,
+                                 .write_roster = write_roster,
+                                 .watch_pods = watch_pods,
+                                 .view_changed = view_changed};
+    process->control.member = rk_member_create(&config, &actions, sim_now);
+    process->control.view.incarnation = identity->incarnation;
+    process->control.wake_at = INT64_MAX;
+    sim_sidecar_wake(process);
+}

@@ -1,0 +1,20 @@
+# The protocol in a simulated cluster. See docs/simulator.md.
+SIM_SOURCES := $(wildcard tests/sim/*.c sidecar/base/*.c sidecar/protocol/*.c)
+SIM_SEEDS ?= 10000
+
+$(BUILD)/tests/sim: $(call objects,$(SIM_SOURCES))
+	@mkdir -p $(@D)
+	@$(LINK) $^ $(LIBS) -o $@
+
+$(BUILD)/tests/sim-sanitized: $(call sanitized,$(SIM_SOURCES))
+	@mkdir -p $(@D)
+	@$(LINK) $(SANITIZE) $^ $(LIBS) -o $@
+
+.PHONY: test-sim test-sim-seeds test-sim-sanitized
+test-sim: test-sim-seeds test-sim-sanitized
+
+test-sim-seeds: $(BUILD)/tests/sim
+	$< --count $(SIM_SEEDS) --coverage
+
+test-sim-sanitized: $(BUILD)/tests/sim-sanitized
+	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1 $< --seed 1000001 --count 300

@@ -1,0 +1,15 @@
+/* A trainer, and the part of the sidecar that answers its calls. */
+#pragma once
+
+#include "sim/process.h"
+
+void sim_trainer_start(sim_process *process);
+
+/* Ends this life of the trainer, and starts another. */
+void sim_trainer_restart(sim_process *process);
+
+/* Ends it, and never starts another. The pod stays until the job fails. */
+void sim_trainer_withhold(sim_process *process);
+
+/* Answers the trainer's call, if the ledger allows. */
+void sim_trainer_serve(sim_process *process);

@@ -1,0 +1,110 @@
+#include "sim/transfers.h"
+
+#include <inttypes.h>
+
+#include "sim/checks.h"
+#include "sim/data.h"
+#include "sim/epoch.h"
+#include "sim/faults.h"
+#include "sim/tally.h"
+
+/* NULL at the end of the lane. */
+static const rk_transfer *head(const sim_data *data, const sim_lane *lane) {
+    const rk_plan *plan = &data->view.plan;
+    return lane->transfer < plan->transfer_count ? &plan->transfers[lane->transfer] : NULL;
+}
+
+/* Brings each lane to a transfer of its own, and goes live if neither has one left. */
+static void settle(sim_process *process) {
+    sim_data *data = &process->data;
+    uint32_t slot = (uint32_t)data->ledger.slot;
+    const rk_transfer *send;
+    const rk_transfer *receive;
+    while ((send = head(data, &data->sends)) &&
+           (send->from != slot || send->first + data->sends.items_done == send->end)) {
+        data->sends = (sim_lane){.transfer = data->sends.transfer + 1};
+    }
+    while ((receive = head(data, &data->receives)) &&
+           (receive->to != slot || receive->first + data->receives.items_done == receive->end)) {
+        data->receives = (sim_lane){.transfer = data->receives.transfer + 1};
+    }
+    if (!send && !receive) {
+        SIM_TRACE(process->name, "is live in epoch %" PRIu64, data->epoch->number);
+        rk_ledger_synced(&data->ledger, &data->view.plan);
+        data->has_been_live = true;
+        sim_check_live(process);
+    }
+}
+
+void sim_transfers_begin(sim_process *process) {
+    process->data.sends = process->data.receives = (sim_lane){0};
+    settle(process);
+}
+
+bool sim_transfer_can_move(const sim_process *process) {
+    const sim_data *data = &process->data;
+    const rk_transfer *wanted = data->ledger.mode == RK_SYNCING ? head(data, &data->receives) : NULL;
+    if (!wanted || !sim_epoch_flows(process, wanted->from)) {
+        return false;
+    }
+    const sim_data *sender = &data->epoch->members[wanted->from]->data;
+    const rk_transfer *offered =
+        sender->ledger.mode == RK_SYNCING ? head(sender, &sender->sends) : NULL;
+    if (!offered || offered->to != wanted->to) {
+        return false;
+    }
+    SIM_CHECK(offered->kind == wanted->kind && offered->first == wanted->first &&
+                  offered->end == wanted->end,
+              "slots %" PRIu32 " and %" PRIu32 " follow different plans", wanted->from, wanted->to);
+    return true;
+}
+
+static void copy_entry(sim_data *to, const sim_journal *from, uint64_t position) {
+    SIM_CHECK(position < from->done && from->entries[position].present,
+              "the sender lacks entry %" PRIu64, position);
+    if (to->ledger.held.has_history) {
+        sim_tally("survivor caught up");
+    }
+    sim_journal_append(&to->journal, position, from->entries[position]);
+    rk_ledger_add_entry(&to->ledger, from->entries[position].kind);
+}
+
+static void copy_shared(sim_data *to, const sim_checkpoint *from) {
+    to->journal.staged = (sim_checkpoint){.end = from->end,
+                                          .epoch = from->epoch,
+                                          .step = from->step,
+                                          .shared = from->shared,
+                                          .owners = from->owners};
+    sim_journal_commit(&to->journal);
+    rk_slot_set owners = sim_slot_set(from->owners);
+    rk_ledger_add_checkpoint(&to->ledger, &to->view.plan, &owners);
+}
+
+static void copy_local(sim_data *to, const sim_checkpoint *from, uint32_t owner) {
+    SIM_CHECK(from->end == to->journal.committed.end && from->held & sim_bit(owner),
+              "the sender lacks the local part of slot %" PRIu32, owner);
+    sim_tally("local part transferred");
+    sim_checkpoint_keep(&to->journal.committed, owner, from->local[owner]);
+    rk_ledger_add_local(&to->ledger, owner);
+}
+
+void sim_transfer_move(sim_process *process) {
+    sim_data *data = &process->data;
+    const rk_transfer *transfer = head(data, &data->receives);
+    sim_process *sender = data->epoch->members[transfer->from];
+    const sim_journal *source = &sender->data.journal;
+    uint64_t item = transfer->first + data->receives.items_done;
+    if (transfer->kind == RK_TRANSFER_ENTRIES) {
+        copy_entry(data, source, item);
+    } else if (transfer->kind == RK_TRANSFER_SHARED) {
+        copy_shared(data, &source->committed);
+    } else {
+        copy_local(data, &source->committed, (uint32_t)item);
+    }
+    data->receives.items_done++;
+    sender->data.sends.items_done++;
+    settle(process);
+    settle(sender);
+    sim_data_stir(sender);
+    sim_faults_moment(process, SIM_AT_TRANSFER);
+}
