@@ -10,6 +10,7 @@
 enum {
     MINORITY_WAIT_TIMEOUTS = 2,
     STEP_PERIOD_TIMEOUTS = 1,
+    STRIKE_TIMEOUTS = 5,
     MOST_NAMED = 8
 };
 
@@ -70,9 +71,14 @@ static bool may_evict_the_silent(rk_member *member, census count) {
     if (leadership->minority == 0 || member->view.roster.minority == 0) {
         leadership->minority_since = member->now;
     }
+    if (majority) {
+        return count.history_in_touch && rk_member_due(member, leadership->stragglers_due);
+    }
+    /* When a partition heals, members come back one by one. */
+    int64_t patience = leadership->minority ? timeout : rk_member_interval(member);
+    leadership->stragglers_due = RK_MAX(leadership->stragglers_due, member->now + patience);
     return count.history_in_touch &&
-           (majority ||
-            rk_member_due(member, leadership->minority_since + MINORITY_WAIT_TIMEOUTS * timeout));
+           rk_member_due(member, leadership->minority_since + MINORITY_WAIT_TIMEOUTS * timeout);
 }
 
 static void evict(rk_roster *next, uint32_t slot, rk_loss loss) {
@@ -92,12 +98,15 @@ static bool evict_the_lost(rk_member *member, bool silent_too) {
     return any;
 }
 
-static void strike(rk_peer *peer, uint64_t epoch) {
+static void strike(const rk_member *member, rk_peer *peer) {
+    uint64_t epoch = member->view.roster.epoch;
     if (peer->struck_epoch != epoch) {
-        peer->struck_twice = peer->struck_epoch != 0 && peer->struck_epoch + 1 == epoch;
+        bool lately = member->now - peer->struck_at < STRIKE_TIMEOUTS * rk_member_timeout(member);
+        peer->struck_twice = peer->struck_epoch != 0 && peer->struck_epoch + 1 == epoch && lately;
         peer->struck_epoch = epoch;
         peer->strikes++;
     }
+    peer->struck_at = member->now;
 }
 
 /* Of two ends, the one with more failed links; failing that, the later comer. */
@@ -108,8 +117,8 @@ static bool more_to_blame(const rk_roster *roster, const rk_peer *a, const rk_pe
     return roster->slots[a->slot].since_epoch >= roster->slots[b->slot].since_epoch;
 }
 
-/* A data link between two living members has failed. A new epoch makes it again, and if it fails in
- * that one too, one of its ends must go. */
+/* A data link between two living members has failed. A new epoch makes it again, and if it soon fails
+ * in that one too, one of its ends must go. */
 static bool mend_links(rk_member *member) {
     const rk_roster *roster = &member->view.roster;
     rk_peer *const *seats = member->peers.seats;
@@ -120,8 +129,8 @@ static bool mend_links(rk_member *member) {
         /* It takes a later heartbeat to show that the other end did not just die. */
         if (peer->broken_epoch == roster->epoch && other < roster->slot_count &&
             seats[other]->heard_at > peer->broken_at + redial_grace(member)) {
-            strike(peer, roster->epoch);
-            strike(seats[other], roster->epoch);
+            strike(member, peer);
+            strike(member, seats[other]);
             any = true;
         }
     }
@@ -143,8 +152,8 @@ static bool is_candidate(const rk_member *member, const rk_peer *peer) {
     const rk_roster *roster = &member->view.roster;
     const rk_standing *standing = &peer->last.standing;
     bool linked = peer->link != 0 || peer->last.identity.incarnation == member->view.incarnation;
-    /* One that still thinks it has a slot is yet to learn of its eviction. */
-    return peer->slot == RK_NO_SLOT && !peer->last.seated && linked && in_touch(member, peer) &&
+    /* A heartbeat from an older epoch may be that of an incarnation since evicted. */
+    return peer->slot == RK_NO_SLOT && peer->last.epoch == roster->epoch && linked && in_touch(member, peer) &&
            standing->has_trainer && standing->failure == REKNIT_OK &&
            (roster->epoch == 0 || strcmp(standing->environment, roster->environment) == 0);
 }
@@ -200,13 +209,15 @@ static reknit_status agree_on_environment(rk_roster *next, const rk_peer *const 
 }
 
 /* Gives the proposal a new epoch, if members were evicted or can be admitted. */
-static bool change_slots(rk_member *member, bool evicted) {
+static bool change_slots(rk_member *member, census count, bool evicted) {
     const rk_roster *roster = &member->view.roster;
     rk_roster *next = &member->proposal;
     const rk_peer *chosen[RK_MAX_WORKERS];
     uint32_t empty = choose_candidates(member, next, chosen);
-    /* Admitting only when that fills the ring keeps a mass loss to a few epochs. */
-    bool admit = empty == 0 && rk_roster_seated(next) < next->slot_count;
+    /* Admitting only when that fills the ring keeps a mass loss to a few epochs. A leader that is
+     * cut off from the job's state would only admit those who are cut off with it. */
+    bool admit = empty == 0 && rk_roster_seated(next) < next->slot_count &&
+                 (roster->epoch == 0 || count.history_in_touch);
     if (!admit && !evicted) {
         return false;
     }
@@ -218,8 +229,9 @@ static bool change_slots(rk_member *member, bool evicted) {
         }
     }
     next->epoch++;
-    next->phase = empty == 0 ? RK_PHASE_RUNNING : RK_PHASE_PAUSED;
-    next->recoveries += roster->epoch > 0 && empty == 0;
+    bool whole = admit || rk_roster_seated(next) == next->slot_count;
+    next->phase = whole ? RK_PHASE_RUNNING : RK_PHASE_PAUSED;
+    next->recoveries += roster->epoch > 0 && whole;
     for (uint32_t slot = 0; admit && slot < next->slot_count; slot++) {
         if (chosen[slot]) {
             next->slots[slot].member = chosen[slot]->last.identity;
@@ -236,10 +248,10 @@ static const char *what_is_missing(rk_member *member, uint32_t slot, const rk_pe
     }
     if (!member->leading) {
         const rk_standing *own = &member->self.standing;
-        bool leads = roster->slots[slot].member.incarnation == roster->leader.incarnation;
-        bool cut_off =
-            (own->link_broken && own->broken_slot == slot) || (leads && !member->follower.answered);
-        return cut_off ? "cannot be reached" : NULL;
+        if (roster->slots[slot].member.incarnation == member->view.incarnation) {
+            return own->has_trainer ? NULL : "has no trainer";
+        }
+        return own->link_broken && own->broken_slot == slot ? "cannot be reached" : NULL;
     }
     const rk_peer *peer = member->peers.seats[slot];
     if (!in_touch(member, peer)) {
@@ -268,10 +280,15 @@ void rk_describe_wait(rk_member *member, char *text, size_t size) {
     if (missing > MOST_NAMED) {
         rk_text_append(text, size, ", and so for %" PRIu32 " more", missing - MOST_NAMED);
     }
+    if (!member->leading && roster->leader.incarnation != 0 && rk_follower_troubled(member)) {
+        bool silent = member->now - member->follower.heard_at > rk_member_timeout(member);
+        rk_text_append(text, size, "; the leader, %s, %s", roster->leader.pod,
+                       silent ? "does not answer" : "does not hear every worker");
+    } else if (missing == 0 && !member->store_error.text[0]) {
+        rk_text_append(text, size, ": its workers or their links kept failing");
+    }
     if (member->store_error.text[0]) {
         rk_text_append(text, size, "; %s", member->store_error.text);
-    } else if (missing == 0) {
-        rk_text_append(text, size, ": its workers or their links kept failing");
     }
 }
 
@@ -282,6 +299,11 @@ static bool has_a_say(const rk_member *member, const rk_peer *peer, census count
 }
 
 static bool decide_end(rk_member *member, census count) {
+    /* A bystander's wait says nothing of a running job until its members have had time to answer,
+     * or to take the lead back. */
+    bool abandoned = member->view.roster.phase != RK_PHASE_RUNNING ||
+                     member->now - member->leadership.since >
+                         (RK_LONG_PATIENCE_TIMEOUTS + 2) * rk_member_timeout(member);
     const rk_peer *failed = NULL;
     bool overdue = false;
     for (size_t i = 0; i < member->peers.count; i++) {
@@ -291,9 +313,7 @@ static bool decide_end(rk_member *member, census count) {
         }
         if (has_a_say(member, peer, count)) {
             failed = peer->last.standing.failure != REKNIT_OK ? peer : failed;
-            /* A bystander's wait says nothing of a job that this leader has only just found. */
-            overdue |= peer->last.overdue &&
-                       (peer->slot != RK_NO_SLOT || member->view.roster.phase != RK_PHASE_RUNNING);
+            overdue |= peer->last.overdue && (peer->slot != RK_NO_SLOT || abandoned);
         }
     }
     if (failed && (failed->slot != RK_NO_SLOT || member->view.roster.epoch == 0)) {
@@ -333,6 +353,6 @@ bool rk_decide(rk_member *member) {
     next->minority = silent_too ? 0 : member->leadership.minority;
     int64_t step_time =
         member->leadership.written_at + STEP_PERIOD_TIMEOUTS * rk_member_timeout(member);
-    return change_slots(member, disturbed) || next->minority != roster->minority ||
+    return change_slots(member, count, disturbed) || next->minority != roster->minority ||
            (next->step != roster->step && rk_member_due(member, step_time));
 }

@@ -10,8 +10,6 @@ enum {
     FIRST_BACKOFF_MS = 10,
     TURN_MS = 25, /* between members that would take over, so that they seldom race */
     LAST_TURN = 20,
-    /* Long enough for a minority leader to wait out its two timeouts and act. */
-    LONG_PATIENCE_TIMEOUTS = 5,
 };
 
 void rk_follower_start(rk_member *member) {
@@ -34,30 +32,14 @@ void rk_follower_stop(rk_member *member) {
     }
 }
 
-void rk_follower_message(rk_member *member, const void *bytes, size_t length) {
+void rk_follower_answered(rk_member *member, const rk_directive *directive) {
     rk_follower *follower = &member->follower;
-    rk_directive directive;
-    rk_roster roster = {0};
-    rk_plan plan = {0};
-    if (rk_directive_decode(&directive, &roster, &plan, bytes, length)) {
-        if (directive.leader == member->view.roster.leader.incarnation) {
-            follower->answered = true;
-            follower->dropped = follower->leader_dead = false;
-            follower->heard_at = member->now;
-            follower->backoff_ms = FIRST_BACKOFF_MS;
-            follower->leader_troubled = directive.troubled;
-            rk_member_note_minority(member, directive.minority);
-        }
-        /* Rosters and plans are true whoever brings them. */
-        if (directive.roster) {
-            rk_member_adopt(member, directive.roster);
-        }
-        if (directive.plan) {
-            rk_member_take_plan(member, directive.plan);
-        }
-    }
-    rk_roster_free(&roster);
-    rk_plan_free(&plan);
+    follower->answered = true;
+    follower->dropped = follower->leader_dead = false;
+    follower->heard_at = member->now;
+    follower->backoff_ms = FIRST_BACKOFF_MS;
+    follower->leader_troubled = directive->troubled;
+    rk_member_note_minority(member, directive->minority);
 }
 
 static int64_t after_backoff(rk_member *member) {
@@ -112,7 +94,7 @@ static bool should_hold_back(const rk_member *member) {
     if (member->now < member->side_known_until) {
         return leaders_side == 0 || leaders_side >= member->side;
     }
-    return member->was_evicted && !member->self.seated;
+    return member->was_evicted && !member->seated;
 }
 
 static int64_t takeover_time(const rk_member *member) {
@@ -129,7 +111,7 @@ static int64_t takeover_time(const rk_member *member) {
         return follower->dead_at + stagger;
     }
     /* The extra interval lets a leader that has lost only this member evict it first. */
-    int64_t timeouts = should_hold_back(member) ? LONG_PATIENCE_TIMEOUTS : 1;
+    int64_t timeouts = should_hold_back(member) ? RK_LONG_PATIENCE_TIMEOUTS : 1;
     return follower->heard_at + timeouts * rk_member_timeout(member) + rk_member_interval(member) +
            stagger;
 }

@@ -14,21 +14,30 @@ void rk_leader_start(rk_member *member, uint64_t predecessor) {
         rk_peer *peer = peers->all[i];
         peer->listed = peer->slot != RK_NO_SLOT; /* the listing is yet to be made */
         peer->heard = peer->heard && peer->heard_at > now - rk_member_interval(member);
-        peer->heard_at = now;
+        peer->heard_at = peer->called_at = now;
     }
     /* What this member knew of the last leader need not be waited for again. */
     rk_peer *last = rk_peers_find(peers, predecessor);
     if (last && !last->heard) {
         last->heard_at = member->follower.heard_at;
+        last->called_at = now - rk_member_interval(member); /* the fault may be this member's */
         last->closed = member->follower.leader_dead;
         last->closed_at = member->follower.dead_at;
     }
     member->actions.watch_pods(member->actions.context, true);
 }
 
+static void end_call(rk_member *member, rk_peer *peer) {
+    if (peer->call != 0) {
+        member->actions.hang_up(member->actions.context, peer->call);
+        peer->call = 0;
+    }
+}
+
 /* Hanging up sends the followers to the store, where they find the new leader. */
 void rk_leader_stop(rk_member *member) {
     for (size_t i = 0; i < member->peers.count; i++) {
+        end_call(member, member->peers.all[i]);
         if (member->peers.all[i]->link != 0) {
             member->actions.hang_up(member->actions.context, member->peers.all[i]->link);
         }
@@ -72,6 +81,28 @@ static void plan_epoch(rk_member *member) {
     rk_member_take_plan(member, &leadership->plan);
 }
 
+static void send_directive(rk_member *member, uint64_t link, const rk_directive *directive) {
+    rk_buffer_clear(&member->outgoing);
+    rk_directive_encode(directive, &member->outgoing);
+    member->actions.send(member->actions.context, link, member->outgoing.data,
+                         member->outgoing.length);
+}
+
+/* A member that cannot read the store would never find this leader, and be evicted for it. */
+static void call_if_astray(rk_member *member, rk_peer *peer) {
+    bool astray = peer->slot != RK_NO_SLOT && !peer->heard && peer->loss == RK_LOSS_NONE;
+    if (!astray) {
+        end_call(member, peer);
+    } else if (peer->call == 0 &&
+               rk_member_due(member, peer->called_at + rk_member_interval(member))) {
+        peer->call = member->actions.dial(member->actions.context, &peer->last.identity);
+        peer->called_at = member->now;
+        send_directive(
+            member, peer->call,
+            &(rk_directive){.leader = member->view.incarnation, .roster = &member->view.roster});
+    }
+}
+
 static void direct(rk_member *member, rk_peer *peer, bool troubled, rk_plan *share) {
     rk_roster *roster = &member->view.roster;
     const rk_plan *plan = &member->leadership.plan;
@@ -90,10 +121,7 @@ static void direct(rk_member *member, rk_peer *peer, bool troubled, rk_plan *sha
     }
     if (peer->owed_answer || directive.roster || directive.plan) {
         peer->owed_answer = false;
-        rk_buffer_clear(&member->outgoing);
-        rk_directive_encode(&directive, &member->outgoing);
-        member->actions.send(member->actions.context, peer->link, member->outgoing.data,
-                             member->outgoing.length);
+        send_directive(member, peer->link, &directive);
     }
 }
 
@@ -123,6 +151,7 @@ void rk_leader_advance(rk_member *member) {
     bool troubled = rk_leader_troubled(member);
     rk_plan share = {0};
     for (size_t i = 0; i < member->peers.count; i++) {
+        call_if_astray(member, member->peers.all[i]);
         if (member->peers.all[i]->link != 0) {
             direct(member, member->peers.all[i], troubled, &share);
         }

@@ -124,7 +124,9 @@ void rk_ledger_complete(rk_ledger *ledger, rk_call_kind kind) {
 
 bool rk_ledger_evict(rk_ledger *ledger, uint64_t needed_from) {
     rk_holdings *held = &ledger->held;
-    if (ledger->mode != RK_LIVE || held->oldest_result >= RK_MIN(needed_from, held->done)) {
+    /* The newest stays, as another member may have been paused just short of it. */
+    if (ledger->mode != RK_LIVE || held->oldest_result >= needed_from ||
+        held->oldest_result + 1 >= held->done) {
         return false;
     }
     held->oldest_result++;

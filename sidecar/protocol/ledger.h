@@ -69,7 +69,8 @@ void rk_ledger_stage_owners(rk_ledger *ledger, const rk_slot_set *owners);
 /* The call in flight is complete, and journalled or committed. */
 void rk_ledger_complete(rk_ledger *ledger, rk_call_kind kind);
 
-/* Gives up the oldest result if it lies before `needed_from`, and no plan can count on it. */
+/* Gives up the oldest result if it lies before `needed_from`, is not the newest, and no plan can
+ * count on it. */
 bool rk_ledger_evict(rk_ledger *ledger, uint64_t needed_from);
 
 /* These keep the first that they are told. */

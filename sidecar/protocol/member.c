@@ -65,7 +65,7 @@ static bool troubled(const rk_member *member) {
         (member->leading ? rk_leader_troubled(member) : rk_follower_troubled(member))) {
         return true;
     }
-    return member->self.seated && (view->plan.epoch != view->roster.epoch || own->link_broken ||
+    return member->seated && (view->plan.epoch != view->roster.epoch || own->link_broken ||
                                    !own->has_trainer || own->finalized);
 }
 
@@ -75,7 +75,7 @@ static void pass_time(rk_member *member, int64_t now) {
         excuse_gap(member, gap);
     } else if (troubled(member)) {
         member->waited_ms += gap;
-    } else if (!member->self.seated) {
+    } else if (!member->seated) {
         member->waited_ms = 0;
     }
     member->now = now;
@@ -94,7 +94,7 @@ static void keep_deadline(rk_member *member) {
     bool overdue = member->waited_ms > limit;
     member->self_changed |= overdue != member->self.overdue;
     member->self.overdue = overdue;
-    if (!overdue && !member->self.seated && view->failure != REKNIT_OK) {
+    if (!overdue && !member->seated && view->failure != REKNIT_OK) {
         give_up(member, REKNIT_OK, ""); /* it was a bystander, and the job has got on without it */
     }
     if (view->failure != REKNIT_OK || member->waited_ms <= limit + grace) {
@@ -143,12 +143,14 @@ void rk_member_adopt(rk_member *member, const rk_roster *roster) {
         be_reborn(member);
     }
     uint64_t predecessor = view->roster.leader.incarnation;
-    bool was_seated = member->self.seated;
+    bool was_seated = member->seated;
     rk_roster_copy(&view->roster, roster);
+    member->just_read = false;
     member->self.revision = roster->revision;
-    member->self.seated = rk_roster_find(roster, view->incarnation) != RK_NO_SLOT;
+    member->self.epoch = roster->epoch;
+    member->seated = rk_roster_find(roster, view->incarnation) != RK_NO_SLOT;
     member->view_changed = member->self_changed = true;
-    if (member->self.seated && !was_seated) {
+    if (member->seated && !was_seated) {
         member->waited_ms = 0;
     }
     if (rk_roster_ended(roster)) {
@@ -254,21 +256,41 @@ void rk_member_roster_written(rk_member *member, int64_t now, reknit_status stat
     }
 }
 
+/* Rosters and plans are true whoever brings them. */
+static void take_directive(rk_member *member, bool is_answer, const void *bytes, size_t length) {
+    rk_directive directive;
+    rk_roster roster = {0};
+    rk_plan plan = {0};
+    if (rk_directive_decode(&directive, &roster, &plan, bytes, length)) {
+        if (is_answer && directive.leader == member->view.roster.leader.incarnation) {
+            rk_follower_answered(member, &directive);
+        }
+        if (directive.roster) {
+            rk_member_adopt(member, directive.roster);
+        }
+        if (directive.plan) {
+            rk_member_take_plan(member, directive.plan);
+        }
+    }
+    rk_roster_free(&roster);
+    rk_plan_free(&plan);
+}
+
 void rk_member_message(rk_member *member, int64_t now, uint64_t link, const void *bytes,
                        size_t length) {
     pass_time(member, now);
-    if (link == member->follower.link) {
-        rk_follower_message(member, bytes, length);
-        return;
-    }
     rk_heartbeat heartbeat;
-    if (!rk_heartbeat_decode(&heartbeat, bytes, length)) {
+    if (link == member->follower.link) {
+        take_directive(member, true, bytes, length);
+    } else if (rk_heartbeat_decode(&heartbeat, bytes, length)) {
+        rk_peers_hear(&member->peers, now, link, &heartbeat);
+        member->must_read |= heartbeat.revision > member->view.roster.revision;
+    } else {
+        /* A leader that makes itself known says nothing more on that link. */
         member->actions.hang_up(member->actions.context, link);
         rk_member_link_closed(member, now, link);
-        return;
+        take_directive(member, false, bytes, length);
     }
-    rk_peers_hear(&member->peers, now, link, &heartbeat);
-    member->must_read |= heartbeat.revision > member->view.roster.revision;
 }
 
 void rk_member_link_closed(rk_member *member, int64_t now, uint64_t link) {
@@ -276,6 +298,11 @@ void rk_member_link_closed(rk_member *member, int64_t now, uint64_t link) {
     if (link == member->follower.link) {
         rk_follower_link_closed(member);
         return;
+    }
+    for (size_t i = 0; i < member->peers.count; i++) {
+        if (member->peers.all[i]->call == link) {
+            member->peers.all[i]->call = 0;
+        }
     }
     rk_peer *peer = rk_peers_on_link(&member->peers, link);
     if (peer) {
@@ -312,7 +339,7 @@ int64_t rk_member_advance(rk_member *member, int64_t now) {
     member->wake_at = now + rk_member_interval(member);
     if (!rk_roster_ended(&member->view.roster)) {
         keep_deadline(member);
-        if (member->view.failure != REKNIT_OK && member->self.seated) {
+        if (member->view.failure != REKNIT_OK && member->seated) {
             /* Its trainer is gone for good, so the job is too. */
             member->self.standing.failure = member->view.failure;
             rk_text_copy(member->self.standing.reason, RK_ERROR_SIZE, member->view.reason);

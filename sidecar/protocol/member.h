@@ -22,7 +22,7 @@ typedef struct {
 typedef struct {
     void *context;
     /* Links deliver in order. Their numbers, dialled or accepted, rise from 1. */
-    uint64_t (*dial)(void *context, const rk_identity *leader);
+    uint64_t (*dial)(void *context, const rk_identity *member);
     void (*send)(void *context, uint64_t link, const void *bytes, size_t length);
     void (*hang_up)(void *context, uint64_t link);
     /* One of these two at a time, each answered in the end by its event below. */

@@ -5,6 +5,11 @@
 #include "protocol/messages.h"
 #include "protocol/peers.h"
 
+enum {
+    /* Long enough for a minority leader to wait out its two timeouts and act. */
+    RK_LONG_PATIENCE_TIMEOUTS = 5
+};
+
 typedef struct {
     uint64_t link; /* to the leader; 0 if there is none */
     bool answered; /* on this link */
@@ -26,6 +31,7 @@ typedef struct {
     int64_t written_at;
     uint32_t minority;
     int64_t minority_since; /* from when the store has shown it, with no outage */
+    int64_t stragglers_due; /* a majority that has only just gathered waits for the rest */
     rk_plan plan;
     uint64_t planned_epoch;
     reknit_status plan_failure;
@@ -42,6 +48,7 @@ struct rk_member {
     bool view_changed;
     rk_heartbeat self;
     bool self_changed;
+    bool seated;
     bool was_evicted;
 
     bool store_busy;
@@ -89,7 +96,7 @@ void rk_member_note_minority(rk_member *member, uint32_t minority);
 
 void rk_follower_start(rk_member *member);
 void rk_follower_stop(rk_member *member);
-void rk_follower_message(rk_member *member, const void *bytes, size_t length);
+void rk_follower_answered(rk_member *member, const rk_directive *directive);
 void rk_follower_link_closed(rk_member *member);
 void rk_follower_advance(rk_member *member);
 bool rk_follower_troubled(const rk_member *member);

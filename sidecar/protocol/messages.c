@@ -103,7 +103,7 @@ void rk_heartbeat_encode(const rk_heartbeat *heartbeat, rk_buffer *buffer) {
     put_identity(buffer, &heartbeat->identity);
     rk_put_u32(buffer, (uint32_t)heartbeat->index + 1);
     rk_put_u64(buffer, heartbeat->revision);
-    rk_put_u8(buffer, heartbeat->seated);
+    rk_put_u64(buffer, heartbeat->epoch);
     rk_put_u8(buffer, heartbeat->overdue);
     rk_put_u64(buffer, heartbeat->step);
     put_standing(buffer, &heartbeat->standing);
@@ -115,7 +115,7 @@ bool rk_heartbeat_decode(rk_heartbeat *heartbeat, const void *bytes, size_t leng
     get_identity(&reader, &heartbeat->identity);
     heartbeat->index = (int)rk_get_below(&reader, INT32_MAX) - 1;
     heartbeat->revision = rk_get_u64(&reader);
-    heartbeat->seated = rk_get_u8(&reader);
+    heartbeat->epoch = rk_get_u64(&reader);
     heartbeat->overdue = rk_get_u8(&reader);
     heartbeat->step = rk_get_u64(&reader);
     get_standing(&reader, &heartbeat->standing);

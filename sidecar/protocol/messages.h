@@ -8,13 +8,13 @@ typedef struct {
     rk_identity identity;
     int index;         /* the slot that it would like, or RK_NO_SLOT */
     uint64_t revision; /* of its roster */
-    bool seated;       /* as far as it knows */
+    uint64_t epoch;    /* of its roster */
     bool overdue;      /* it has waited out the rejoin timeout */
     uint64_t step;
     rk_standing standing;
 } rk_heartbeat;
 
-/* From the leader, in answer to each heartbeat and at each change. */
+/* From the leader: in answer to each heartbeat, at each change, and to make itself known. */
 typedef struct {
     uint64_t leader;   /* its incarnation */
     uint32_t minority; /* as in the roster, but known before the store takes it */

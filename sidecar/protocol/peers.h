@@ -14,6 +14,9 @@ typedef struct {
     rk_loss loss; /* known for certain */
     int slot;
 
+    uint64_t call; /* a link that the leader has dialled to make itself known; 0 if there is none */
+    int64_t called_at;
+
     bool owed_answer;
     uint64_t sent_revision;
     uint64_t sent_plan_epoch;
@@ -21,7 +24,8 @@ typedef struct {
     /* Failed data links that it was an end of. */
     uint32_t strikes;
     uint64_t struck_epoch;
-    bool struck_twice; /* in two epochs running */
+    int64_t struck_at;
+    bool struck_twice; /* in two epochs running, and close together */
     uint64_t broken_epoch;
     int64_t broken_at; /* when it first reported a link of broken_epoch */
 } rk_peer;

@@ -90,17 +90,30 @@ static bool names_the_missing(const rk_roster *roster, const char *reason) {
             return true;
         }
     }
-    return false;
+    return strstr(reason, "the leader, ") != NULL; /* all that a follower can know */
+}
+
+/* Members that vanished in silence could as well be cut off, so the job waits for them. */
+static bool history_is_alive(void) {
+    const rk_roster *roster = sim_store_roster();
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
+        if (member && !member->dead && member->data.ledger.held.has_history) {
+            return true;
+        }
+    }
+    return roster->epoch == 0;
 }
 
 static void check_failure(const rk_roster *roster, const char *reason) {
     bool long_disturbed = sim_truth.disturbed_ms > sim_job.rejoin_timeout;
+    sim_truth.withheld |= !history_is_alive();
     const struct {
         const char *words;
         const char *tally;
         bool is_true;
     } causes[] = {
-        {"nothing is left", "failed: state lost", sim_truth.state_lost},
+        {"nothing is left", "failed: state lost", !history_is_alive()},
         {"local checkpoint", "failed: local part lost", sim_truth.local_part_lost},
         {"did not fit", "failed: results evicted", sim_truth.results_lost},
         {"environments differ", "failed: environments differ",
@@ -235,7 +248,6 @@ static void judge_losses(const sim_epoch *epoch) {
         furthest = journal && (!furthest || journal->done > furthest->done) ? journal : furthest;
     }
     if (!furthest) {
-        sim_truth.state_lost = true;
         return;
     }
     uint32_t parts = 0;

@@ -10,7 +10,6 @@ typedef struct {
     uint32_t faults;
     bool withheld; /* a pod or a trainer never comes back */
     bool wrong_environment;
-    bool state_lost;
     bool local_part_lost;
     bool results_lost;
 } sim_ground_truth;

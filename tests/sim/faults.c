@@ -163,6 +163,7 @@ typedef enum {
     LOSS,          /* if enough copies of all state remain */
     NODE_LOSS,     /* the same, for each pod on the node */
     STALL,         /* if it is short, and far from any other */
+    LINK_FAILURE,  /* if it is long after any other fault */
     LONG_STALL,    /* as a loss, if the others are a majority and nothing else goes wrong */
     ROUGH_ONLY,
 } severity;
@@ -189,7 +190,7 @@ static const fault catalogue[] = {
     {"one-way partition", partition_one_way, STALL},
     {"pair cut off", cut_pair, STALL},
     {"control links reset", reset_control_links, STALL},
-    {"data link reset", reset_data_link, STALL},
+    {"data link reset", reset_data_link, LINK_FAILURE},
     {"store outage", stop_store, HARMLESS},
     {"store outage for some", stop_store_for_some, HARMLESS},
     {"store unreliable", upset_store, HARMLESS},
@@ -230,8 +231,9 @@ static bool keeps_mild(severity kind, sim_process *victim, int64_t *duration) {
     if (sim_now < faults.reserved_until || kind == ROUGH_ONLY) {
         return false;
     }
-    if (kind == STALL) {
-        bool alone = sim_now >= faults.stalled_until;
+    if (kind == STALL || kind == LINK_FAILURE) {
+        bool alone = sim_now >= faults.stalled_until &&
+                     (kind == STALL || (sim_now >= sim_truth.calm_at && ring_is_whole()));
         *duration = sim_between(1, timeout / 4);
         faults.stalled_until = alone ? sim_now + 2 * timeout : faults.stalled_until;
         return alone;
