@@ -125,7 +125,7 @@ int rk_command_sidecar(char **arguments) {
     rk_log_configure(options.daemon.settings.log_format, options.daemon.identity.pod);
     rk_error error;
     if (serve(&options, &error) != REKNIT_OK) {
-        rk_log(RK_ERROR, "start_failed", NULL, "the sidecar cannot start: %s", error.text);
+        rk_log(RK_ERROR, "start_failed", NULL, "The sidecar cannot start: %s.", error.text);
         return EXIT_FAILURE;
     }
     return 0;

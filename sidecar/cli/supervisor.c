@@ -154,10 +154,10 @@ static void handle_loss(supervisor *self, supervised *one, bool of_sidecar, int 
     int64_t delay_ms = restart_delay_ms(self, one);
     one->start_at = rk_now_ms() + delay_ms;
     rk_log(RK_WARN, "worker_ended",
-           RK_FIELDS(RK_NUMBER("worker", one->worker.id), RK_NUMBER("code", code),
-                     RK_NUMBER("delay_ms", delay_ms)),
-           "the %s of %s ended; the worker starts again in %s",
-           of_sidecar ? "sidecar" : "reknit-exec", rk_worker_name(one->worker.id).text,
+           RK_FIELDS(RK_NUMBER("worker", one->worker.id),
+                     RK_TEXT("part", of_sidecar ? "sidecar" : "reknit-exec"),
+                     RK_NUMBER("code", code), RK_NUMBER("delay_ms", delay_ms)),
+           "%s has ended, and starts again in %s.", rk_worker_name(one->worker.id).text,
            rk_text_duration(delay_ms).text);
 }
 
@@ -167,7 +167,7 @@ static void handle_exit_after_finish(supervisor *self, const supervised *one, in
     if (WIFEXITED(status) && code != 0 && code != REKNIT_EXIT_RESTART) {
         rk_log(RK_ERROR, "trainer_failed",
                RK_FIELDS(RK_NUMBER("worker", one->worker.id), RK_NUMBER("code", code)),
-               "the job finished, but then the trainer of %s ended with code %d",
+               "The job finished, but then the trainer of %s ended with code %d.",
                rk_worker_name(one->worker.id).text, code);
         self->exit_code = self->exit_code ? self->exit_code : code;
     }
@@ -225,7 +225,7 @@ static void watch_silent(supervisor *self, supervised *one) {
         rk_log(RK_WARN, "worker_silent",
                RK_FIELDS(RK_NUMBER("worker", one->worker.id),
                          RK_NUMBER("delay_ms", settings->restart_delay_ms)),
-               "%s is stopped and holds no slot; it is replaced in %s",
+               "%s is stopped and holds no slot; it is replaced in %s.",
                rk_worker_name(one->worker.id).text,
                rk_text_duration(settings->restart_delay_ms).text);
     }
@@ -345,7 +345,7 @@ reknit_status rk_supervise(const rk_local_job *job, int signals, int *exit_code,
     *exit_code = self.exit_code;
     if (self.interruption != 0) {
         rk_log(RK_WARN, "run_interrupted", RK_FIELDS(RK_NUMBER("signal", self.interruption)),
-               "ending every worker");
+               "Ending every worker.");
         *exit_code = RK_EXIT_SIGNAL_BASE + self.interruption;
     }
     end_workers(&self);

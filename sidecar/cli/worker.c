@@ -42,7 +42,7 @@ static _Noreturn void become(const command_line *line) {
     }
     signal(SIGTTOU, SIG_IGN);
     execv(line->words[0], line->words);
-    rk_log(RK_ERROR, "start_failed", NULL, "cannot run %s: %s", line->words[0], strerror(errno));
+    rk_log(RK_ERROR, "start_failed", NULL, "Cannot run %s: %s.", line->words[0], strerror(errno));
     _exit(RK_EXIT_CANNOT_RUN);
 }
 
@@ -79,13 +79,20 @@ static _Noreturn void become_sidecar(const rk_worker *worker, const rk_local_job
     become(&line);
 }
 
-static _Noreturn void become_launcher(const rk_worker *worker, const rk_local_job *job) {
-    /* The startup probe. If the sidecar ends instead, this process is killed with its group. */
+/* The startup probe. */
+static void await_sidecar(const rk_worker *worker) {
     rk_error error;
     for (int64_t pause_ms = 2; rk_query_ready(worker->directory, &error) != REKNIT_OK;
          pause_ms = RK_MIN(pause_ms + 1 + pause_ms / 8, LONGEST_PROBE_PAUSE_MS)) {
+        if (kill(worker->sidecar, 0) != 0) {
+            _exit(REKNIT_EXIT_RESTART);
+        }
         rk_sleep_ms(pause_ms);
     }
+}
+
+static _Noreturn void become_launcher(const rk_worker *worker, const rk_local_job *job) {
+    await_sidecar(worker);
     setenv(RK_DIRECTORY_VARIABLE, worker->directory, 1);
     setenv("REKNIT_LIBRARY", job->installation.library, 1);
     set_number("WORLD_SIZE", job->settings.workers);
@@ -140,7 +147,7 @@ reknit_status rk_worker_start(rk_worker *worker, const rk_local_job *job, rk_err
     worker->launcher = launcher;
     rk_log(RK_INFO, "worker_started",
            RK_FIELDS(RK_NUMBER("worker", worker->id), RK_NUMBER("pid", worker->group)),
-           "started %s in %s", name.text, worker->directory);
+           "Started %s in %s.", name.text, worker->directory);
     return REKNIT_OK;
 }
 

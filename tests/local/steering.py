@@ -117,11 +117,14 @@ class Training:
     def kill_trainer(self, worker):
         os.kill(self.trainers(worker)[-1]["pid"], signal.SIGKILL)
 
-    def finish(self, restarted=()):
-        """The job must end as an undisturbed one does, with only `restarted` started again."""
+    def check_result(self):
         self.release()
         self.job.finish()
         assert result_of(self.job, self.workers) == self._undisturbed()
+
+    def finish(self, restarted=()):
+        """The job must end as an undisturbed one does, with only `restarted` started again."""
+        self.check_result()
         for worker in range(self.workers):
             if worker in restarted:
                 assert len(self.trainers(worker)) > 1, f"worker-{worker} never restarted"

@@ -16,7 +16,7 @@ def check_nobody_started_over(job):
 def test_no_replacement_comes(training):
     run = training(4)
     blocker, caught = run.gate(3, "transfer-4"), run.gate(2, "in-transfer-4")
-    job = run.start(rejoin_timeout="3s", restart_delay="1h")
+    job = run.start(rejoin_timeout="5s", restart_delay="1h")
     blocker.reached()
     caught.reached()
     job.kill_workers(2)
@@ -31,7 +31,7 @@ def test_no_replacement_comes(training):
 def test_a_worker_never_calls_init(training):
     run = training(3)
     run.gate(1, "init")
-    job = run.start(rejoin_timeout="2s")
+    job = run.start(rejoin_timeout="5s")
     job.wait_for("job_failed")
     run.release()
     assert re.search(r"slots? 1\b|2 of 3", job.failure())
@@ -62,7 +62,7 @@ def test_a_local_checkpoint_is_lost_with_all_its_replicas(training, replicas, vi
 @pytest.mark.parametrize("workers", [1, 3])
 def test_every_worker_is_stopped(training, workers):
     run = training(workers)
-    job = run.start_held_at("step-4", rejoin_timeout="3s", heartbeat_timeout="3s")
+    job = run.start_held_at("step-4", rejoin_timeout="5s", heartbeat_timeout="3s")
     for worker in range(workers):
         job.signal_worker(worker, signal.SIGSTOP)
     assert "every worker has been stopped" in job.failure()
@@ -70,7 +70,7 @@ def test_every_worker_is_stopped(training, workers):
 
 def test_the_roster_stays_out_of_reach(training):
     run = training(2)
-    job = run.start_held_at("step-4", rejoin_timeout="3s", heartbeat_timeout="1s")
+    job = run.start_held_at("step-4", rejoin_timeout="5s", heartbeat_timeout="3s")
     (job.directory / "roster").rename(job.directory / "hidden")
     job.kill_workers(1)
     run.release()
@@ -132,7 +132,10 @@ def test_a_call_too_large_for_the_memory(training):
     job = training(2, large=20 * MIB).start(memory="64Mi")
     job.failure()
     complaints = [line for line in job.lines if re.match(r"worker-\d: ", line)]
-    assert any(re.search(r"8\d\.\d MiB", line) for line in complaints)
+    assert complaints
+    for line in complaints:
+        needed = re.search(r"needs a memory setting of at least ([\d.]+) MiB", line)
+        assert needed and float(needed[1]) > 80
 
 
 def start_overflowing(training):

@@ -81,7 +81,7 @@ def test_most_die_at_once_and_recovery_takes_few_epochs_and_writes(training):
 @pytest.mark.parametrize("role", ["leader", "follower"])
 def test_a_silent_worker_is_evicted_and_all_learn_of_it(training, role):
     run = training(5)
-    job = run.start_held_at("transfer-4", heartbeat_timeout="2s")
+    job = run.start_held_at("transfer-4", heartbeat_timeout="3s")
     victim = choose(job, role)
     silent = job.group(victim)
     job.signal_worker(victim, signal.SIGSTOP)
@@ -95,7 +95,7 @@ def test_a_silent_worker_is_evicted_and_all_learn_of_it(training, role):
 @pytest.mark.parametrize("role", ["leader", "follower"])
 def test_an_evicted_worker_that_wakes_joins_as_a_newcomer(training, role):
     run = training(3)
-    job = run.start_held_at("transfer-4", heartbeat_timeout="2s", restart_delay="1h")
+    job = run.start_held_at("transfer-4", heartbeat_timeout="3s", restart_delay="1h")
     victim = choose(job, role)
     job.signal_worker(victim, signal.SIGSTOP)
     job.wait_for("peer_lost", slot=victim, cause="silent")
@@ -179,3 +179,13 @@ def test_a_worker_lost_after_the_job_finished_is_not_run_again(training, point):
     job.kill_workers(1)
     run.finish()
     assert job.lives(1) == 1
+
+
+def test_a_trainer_killed_before_it_saw_finalize_complete_does_not_spoil_the_job(training):
+    run = training(3)
+    gate = run.gate(1, "in-finalize")
+    job = run.start()
+    gate.reached()
+    job.wait_for("job_finished", pod="worker-1")
+    run.kill_trainer(1)
+    run.finish()

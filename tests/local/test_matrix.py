@@ -26,11 +26,11 @@ def kill(run, victim, lost):
         run.job.kill_workers(victim)
 
 
-def wait_until_noticed(run, victim, lost, count=1):
+def wait_until_noticed(run, victim, lost):
     if lost == "trainer":
-        run.job.wait_for("trainer_lost", count, pod=f"worker-{victim}")
+        run.job.wait_for("trainer_lost", pod=f"worker-{victim}")
     elif run.workers > 1:
-        run.job.wait_for("peer_lost", count, slot=victim)
+        run.job.wait_for("peer_lost", slot=victim)
 
 
 def check_ending(run, victim, lost):
@@ -40,7 +40,7 @@ def check_ending(run, victim, lost):
         assert len(job.events("trainer_joined", pid=run.trainers(0)[-1]["pid"])) == 0
         return
     run.finish(restarted=[victim])
-    assert job.lives(victim) > 1 if lost == "worker" else job.lives(victim) == 1
+    assert (job.lives(victim) > 1) == (lost == "worker")
     if lost == "trainer":
         assert not job.events("ring_paused"), "a trainer's death took a new epoch"
     else:
@@ -83,10 +83,16 @@ def test_loss_inside_a_call(training, workers, lost, moment):
         catch_alone(run, *CALLS[moment])
     else:
         catch_among_peers(run, victim, *CALLS[moment])
-    sidecar = run.job.group(victim)
+    sidecar, trainer = run.job.group(victim), run.trainers(victim)[0]["pid"]
     kill(run, victim, lost)
     if workers == 1 and lost == "trainer":
+        poll_until(lambda: not procfs.is_alive(trainer), "the trainer to die")
         os.kill(sidecar, signal.SIGCONT)
+        if moment == "finalize":
+            # The call outlives the trainer and needs nobody else, so a rerun is optional.
+            run.check_result()
+            assert not run.job.events("trainer_done", pid=trainer)
+            return
     wait_until_noticed(run, victim, lost)
     if moment == "finalize":
         # Otherwise the job may rightly finish without the victim.
