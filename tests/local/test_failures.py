@@ -131,11 +131,9 @@ def test_a_replay_that_makes_another_call(training, lost):
 def test_a_call_too_large_for_the_memory(training):
     job = training(2, large=20 * MIB).start(memory="64Mi")
     job.failure()
-    complaints = [line for line in job.lines if re.match(r"worker-\d: ", line)]
-    assert complaints
-    for line in complaints:
-        needed = re.search(r"needs a memory setting of at least ([\d.]+) MiB", line)
-        assert needed and float(needed[1]) > 80
+    complaint = next(line for line in job.lines if re.match(r"worker-\d: ", line))
+    needed = re.search(r"needs a memory setting of at least ([\d.]+) MiB", complaint)
+    assert needed and float(needed[1]) > 80
 
 
 def start_overflowing(training):

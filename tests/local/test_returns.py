@@ -67,7 +67,10 @@ def test_a_healthy_job_trains_on_without_the_roster_and_a_recovery_waits_for_it(
 
     job.kill_workers(1)
     run.release()
-    job.wait_for("roster_unavailable", pod="worker-0")
+    job.wait_until(
+        lambda: {event["pod"] for event in job.events("roster_unavailable")} - {"worker-1"},
+        "a survivor to miss the roster",
+    )
     job.wait_for("trainer_started", 2, pod="worker-1")
     job.wait_for("roster_unavailable", pod="worker-1")
     assert not job.events("peer_admitted")
