@@ -24,6 +24,11 @@ BATCH, LEARNING_RATE, MOMENTUM = 32, 0.05, 0.9
 STEPS_PER_REPORT, STEPS_PER_CHECKPOINT = 10, 25
 
 
+def report(line: str) -> None:
+    """One write, so that the lines of workers that share a terminal do not mix."""
+    print(line + "\n", end="", flush=True)
+
+
 def layers(model: Array) -> list[Array]:
     """Views of the weights and biases, which share one array so that one allreduce serves."""
     w1, b1, w2, b2 = np.split(model, np.cumsum([PIXELS * HIDDEN, HIDDEN, HIDDEN * CLASSES]))
@@ -66,7 +71,7 @@ def train(world: reknit.World, steps: int, step_delay: float) -> None:
     saved = world.load_checkpoint()
     if saved.step:
         (model, velocity), rng = saved.shared, saved.local
-        print(f"rank {world.rank} resumes from checkpoint {saved.step}", flush=True)
+        report(f"rank {world.rank} resumes from checkpoint {saved.step}")
     else:
         model = np.random.default_rng(0).normal(scale=0.1, size=PARAMETERS)
         velocity = np.zeros(PARAMETERS)
@@ -83,13 +88,13 @@ def train(world: reknit.World, steps: int, step_delay: float) -> None:
         if step % STEPS_PER_CHECKPOINT == 0 or world.checkpoint_due:
             world.checkpoint(step, shared=(model, velocity), local=rng)
         if is_new and world.is_chief and step % STEPS_PER_REPORT == 0:
-            print(f"step {step} of {steps}: accuracy {accuracy(model, *test_set):.3f}", flush=True)
+            report(f"step {step} of {steps}: accuracy {accuracy(model, *test_set):.3f}")
         if is_new:
             time.sleep(step_delay)
 
     if world.is_chief:
-        print(f"test accuracy {accuracy(model, *test_set):.3f}", flush=True)
-    print(f"model sha256 {hashlib.sha256(model.tobytes()).hexdigest()}", flush=True)
+        report(f"test accuracy {accuracy(model, *test_set):.3f}")
+    report(f"model sha256 {hashlib.sha256(model.tobytes()).hexdigest()}")
 
 
 def main() -> None:

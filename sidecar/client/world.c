@@ -41,7 +41,8 @@ reknit_status rk_world_check_alive(reknit_world *world) {
 }
 
 reknit_status rk_world_check_open(reknit_world *world) {
-    if (world->stage == RK_STAGE_FINALIZED) {
+    bool cut_short = world->ended != REKNIT_OK && !rk_flight_is_empty(&world->flight);
+    if (world->stage == RK_STAGE_FINALIZED && !cut_short) {
         return RK_FAIL(&world->error, REKNIT_INVALID, "no call may follow finalize");
     }
     RK_TRY(rk_world_check_alive(world));

@@ -1,9 +1,11 @@
 """The trainers of test_python_api.py. The first argument names one, and the others go to it."""
 
+import contextlib
 import functools
 import gc
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -11,18 +13,33 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pytest
 import reknit
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 UFUNCS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
-equal = functools.partial(np.testing.assert_array_equal, strict=True)
+
+
+def equal(actual, expected, what=""):
+    same = actual.dtype == expected.dtype and np.array_equal(actual, expected)
+    assert same, f"{what}: {actual!r} is not {expected!r}"
+
+
+@contextlib.contextmanager
+def raises(kind, match=""):
+    """As pytest's, which is too slow to import in every trainer."""
+    try:
+        yield
+    except kind as error:
+        assert re.search(match, str(error)), error
+    else:
+        raise AssertionError(f"no {kind.__name__} with {match!r}")
 
 
 def say(event, **fields):
-    os.write(1, json.dumps({"event": event, **fields}).encode() + b"\n")
+    """On a line of its own, even in the middle of another rank's traceback."""
+    os.write(1, f"\n{json.dumps({'event': event, **fields})}\n".encode())
 
 
 def wait_for_file(path):
@@ -48,7 +65,7 @@ def in_world(body):
 
 
 def refused(pattern):
-    return pytest.raises(reknit.UsageError, match=pattern)
+    return raises(reknit.UsageError, match=pattern)
 
 
 def sample(dtype, count, rank):
@@ -80,7 +97,7 @@ def every_type_and_operator(world):
                         world.allreduce(array, op)
                 else:
                     assert world.allreduce(array, op) is array
-                    equal(array, reduced(inputs, op), err_msg=f"{op} of {dtype}[{count}]")
+                    equal(array, reduced(inputs, op), f"{op} of {dtype}[{count}]")
             equal(world.broadcast(inputs[world.rank].copy(), root=1), inputs[1])
             for block, expected in zip(world.allgather(inputs[world.rank]), inputs, strict=True):
                 equal(block, expected)
@@ -168,9 +185,9 @@ def shared_memory():
             assert (view == 2 * step).all() and (array == step).all()
             world.checkpoint(step + 1)
         assert world.empty((0, 3)).shape == (0, 3)
-        with pytest.raises(reknit.NoMemoryError, match="GiB"):
+        with raises(reknit.NoMemoryError, match="GiB"):
             world.empty(2**32, np.uint8)
-        with pytest.raises(reknit.NoMemoryError, match="MiB"):
+        with raises(reknit.NoMemoryError, match="MiB"):
             world.allreduce(np.zeros(100 * 2**20, np.uint8))
         view = world.allreduce(array[0], view=True)
     del world
@@ -214,7 +231,7 @@ def misuse():
         world.load_checkpoint()
     with refused("step must be an integer"):
         world.checkpoint(-1)
-    with pytest.raises(TypeError, match="pickle"):
+    with raises(TypeError, match="pickle"):
         world.checkpoint(1, local=threading.Lock())
     equal(world.allreduce(ones, name="once"), np.full(2, 2.0))
     world.finalize()
@@ -269,7 +286,7 @@ def checkpoint_due(world):
 
 @in_world
 def forks_and_crashes(world, marker):
-    """The child lives until its parent's next life has joined, which a held socket would block."""
+    """The child lives on until its parent's next life has joined."""
     if first_time(marker):
         done, tell = os.pipe()
         if os.fork() == 0:
@@ -294,7 +311,7 @@ def interrupted_call(world, marker):
     if world.rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
-        with pytest.raises(KeyboardInterrupt):
+        with raises(KeyboardInterrupt):
             world.allreduce(array)
         Path(marker).touch()
     else:
@@ -309,7 +326,7 @@ def interrupted_init(marker):
     if os.environ["REKNIT_DIR"].endswith("0"):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.5)
-        with pytest.raises(KeyboardInterrupt):
+        with raises(KeyboardInterrupt):
             reknit.init()
         Path(marker).touch()
     wait_for_file(marker)
@@ -355,7 +372,7 @@ def disagrees(way):
     except reknit.MismatchError as error:
         say("mismatch", rank=world.rank, text=str(error))
         if way != "object_root":
-            with pytest.raises(reknit.MismatchError if way != "finalize" else reknit.Error):
+            with raises(reknit.MismatchError):
                 world.barrier()
             raise
     world.finalize()
