@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "config/values.h"
+
 void rk_usage_error(const rk_syntax *syntax, const char *format, ...) {
     char problem[RK_ERROR_SIZE];
     va_list arguments;
@@ -81,6 +83,12 @@ static void set_flag(const rk_syntax *syntax, const rk_flag *flag, const char *v
     }
 }
 
+static bool is_boolean(const char *word) {
+    bool value;
+    rk_error ignored;
+    return word && rk_parse_bool(word, &value, &ignored) == REKNIT_OK;
+}
+
 /* Returns the arguments that follow the flag and its value. */
 static char **take_flag(const rk_syntax *syntax, char **arguments) {
     char name[128];
@@ -95,6 +103,9 @@ static char **take_flag(const rk_syntax *syntax, char **arguments) {
         }
         *flag->present = true;
         return arguments;
+    }
+    if (!value && !flag && rk_settings_is_switch(syntax->place, name) && !is_boolean(*arguments)) {
+        value = "true";
     }
     if (!value) {
         value = *arguments && strncmp(*arguments, "--", 2) != 0 ? *arguments++ : "";
@@ -119,6 +130,11 @@ char **rk_flags_parse(const rk_syntax *syntax, char **arguments) {
             exit(0);
         }
         arguments = take_flag(syntax, arguments);
+    }
+    rk_error error;
+    if (syntax->settings &&
+        rk_settings_check(syntax->settings, syntax->place, &error) != REKNIT_OK) {
+        rk_usage_error(syntax, "%s", error.text);
     }
     if (*arguments && !syntax->takes_operands) {
         rk_usage_error(syntax, "\"%s\" was not expected", *arguments);

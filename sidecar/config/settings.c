@@ -12,9 +12,13 @@
 enum {
     NAME_SIZE = sizeof(((rk_settings *)NULL)->job),
     QUOTED_LENGTH = 80, /* of a refused key or value, so that the advice after it always fits */
-    FLAG_SIZE = 128,
+    PATH_SIZE = sizeof(((rk_settings *)NULL)->checkpoint_dir),
+    FLAG_SIZE = 64 + PATH_SIZE,
     IN_FLAGS = RK_IN_RUN | RK_IN_SIDECAR,
     ANYWHERE = RK_IN_ANNOTATION | IN_FLAGS,
+    /* Passed to a sidecar only when it is not the default. A job keeps its sidecar's image when
+     * the operator is upgraded, and that release may not know the flag. */
+    IF_CHANGED = 8,
 };
 
 typedef enum {
@@ -24,6 +28,8 @@ typedef enum {
     SIZE,
     CPU,
     DURATION,
+    PATH,
+    CLOUD,
     LOG_FORMAT
 } setting_kind;
 
@@ -41,7 +47,10 @@ typedef struct {
 
 static const setting TABLE[] = {
     {"enabled", BOOLEAN, RK_IN_ANNOTATION, FIELD(enabled), NULL, NULL, NULL},
-    {"workers", COUNT, ANYWHERE, FIELD(workers), NULL, "1", "the number of workers in the job"},
+    {"workers", COUNT, ANYWHERE | IF_CHANGED, FIELD(workers), NULL, "1",
+     "the number of workers in the job"},
+    {"min-workers", COUNT, ANYWHERE | IF_CHANGED, FIELD(min_workers), NULL, "1",
+     "the fewest workers that may train (default: all of them)"},
     {"job", NAME, RK_IN_ANNOTATION, FIELD(job), NULL, NULL, NULL},
     {"container", NAME, RK_IN_ANNOTATION, FIELD(container), NULL, NULL, NULL},
     {"exec", BOOLEAN, RK_IN_ANNOTATION, FIELD(exec), "true", NULL, NULL},
@@ -54,12 +63,27 @@ static const setting TABLE[] = {
      "silence that counts as a loss"},
     {"replicas", COUNT, ANYWHERE, FIELD(replicas), "2", NULL,
      "copies of each local checkpoint on other workers"},
+    {"shrink-after", DURATION, ANYWHERE | IF_CHANGED, FIELD(shrink_after_ms), "0s", NULL,
+     "the wait before an elastic job drops an empty slot"},
+    {"checkpoint-dir", PATH, ANYWHERE | IF_CHANGED, FIELD(checkpoint_dir), NULL, NULL,
+     "keeps checkpoints, for the loss of all workers"},
+    {"checkpoint-every", DURATION, ANYWHERE | IF_CHANGED, FIELD(checkpoint_every_ms), "5m", NULL,
+     "the time between writes to --checkpoint-dir"},
+    {"cloud-notices", CLOUD, ANYWHERE | IF_CHANGED, FIELD(cloud_notices), "off", NULL,
+     "aws, gcp or azure: poll its metadata for notices"},
+    {"verify-replay", BOOLEAN, ANYWHERE | IF_CHANGED, FIELD(verify_replay), NULL, NULL,
+     "compare a replayed call's input with the original's"},
+    {"trace", BOOLEAN, ANYWHERE | IF_CHANGED, FIELD(trace), NULL, NULL, "log every call"},
     {"log-format", LOG_FORMAT, IN_FLAGS, FIELD(log_format), "text", NULL, "how events are printed"},
     {"restart-delay", DURATION, RK_IN_RUN, FIELD(restart_delay_ms), "0s", NULL,
      "the wait before a lost worker is started again"},
 };
 
 static const char *const LOG_FORMATS[] = {[RK_LOG_TEXT] = "text", [RK_LOG_JSON] = "json"};
+static const char *const CLOUDS[] = {[RK_CLOUD_OFF] = "off",
+                                     [RK_CLOUD_AWS] = "aws",
+                                     [RK_CLOUD_GCP] = "gcp",
+                                     [RK_CLOUD_AZURE] = "azure"};
 
 static reknit_status parse_name(const char *text, char *name, rk_error *error) {
     bool valid = rk_trim(name, NAME_SIZE, text) && name[0];
@@ -73,15 +97,46 @@ static reknit_status parse_name(const char *text, char *name, rk_error *error) {
     return REKNIT_OK;
 }
 
-static reknit_status parse_log_format(const char *text, rk_log_format *format, rk_error *error) {
-    char word[8];
-    for (size_t i = 0; i < RK_COUNT(LOG_FORMATS); i++) {
-        if (rk_trim(word, sizeof word, text) && strcasecmp(word, LOG_FORMATS[i]) == 0) {
-            *format = (rk_log_format)i;
-            return REKNIT_OK;
-        }
+static reknit_status parse_path(const char *text, rk_setting_place place, char *path,
+                                rk_error *error) {
+    if (!rk_trim(path, PATH_SIZE, text) || !path[0]) {
+        return RK_FAIL(error, REKNIT_INVALID, "use a path of 1 to %d bytes", PATH_SIZE - 1);
     }
-    return RK_FAIL(error, REKNIT_INVALID, "use text or json");
+    if (place == RK_IN_ANNOTATION && path[0] != '/') {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "use an absolute path on one of the trainer's volumes");
+    }
+    return REKNIT_OK;
+}
+
+/* Returns `count` if the text is none of the words. */
+static size_t choose(const char *text, const char *const *words, size_t count) {
+    char word[8];
+    size_t i = rk_trim(word, sizeof word, text) ? 0 : count;
+    while (i < count && strcasecmp(word, words[i]) != 0) {
+        i++;
+    }
+    return i;
+}
+
+static reknit_status parse_log_format(const char *text, rk_log_format *format, rk_error *error) {
+    size_t choice = choose(text, LOG_FORMATS, RK_COUNT(LOG_FORMATS));
+    if (choice == RK_COUNT(LOG_FORMATS)) {
+        return RK_FAIL(error, REKNIT_INVALID, "use text or json");
+    }
+    *format = (rk_log_format)choice;
+    return REKNIT_OK;
+}
+
+static reknit_status parse_cloud(const char *text, rk_cloud *cloud, rk_error *error) {
+    bool on = true;
+    bool off = rk_parse_bool(text, &on, error) == REKNIT_OK && !on;
+    size_t choice = off ? RK_CLOUD_OFF : choose(text, CLOUDS, RK_COUNT(CLOUDS));
+    if (choice == RK_COUNT(CLOUDS)) {
+        return RK_FAIL(error, REKNIT_INVALID, "use off, aws, gcp or azure");
+    }
+    *cloud = (rk_cloud)choice;
+    return REKNIT_OK;
 }
 
 static reknit_status parse_count(const setting *entry, const char *text, uint32_t *count,
@@ -109,8 +164,8 @@ static reknit_status parse_duration(const setting *entry, const char *text, int6
                                  : REKNIT_OK;
 }
 
-static reknit_status parse(const setting *entry, const char *text, rk_settings *settings,
-                           rk_error *error) {
+static reknit_status parse(const setting *entry, rk_setting_place place, const char *text,
+                           rk_settings *settings, rk_error *error) {
     void *field = (char *)settings + entry->offset;
     switch (entry->kind) {
     case BOOLEAN:
@@ -125,6 +180,10 @@ static reknit_status parse(const setting *entry, const char *text, rk_settings *
         return rk_parse_cpu(text, field, error);
     case DURATION:
         return parse_duration(entry, text, field, error);
+    case PATH:
+        return parse_path(text, place, field, error);
+    case CLOUD:
+        return parse_cloud(text, field, error);
     case LOG_FORMAT:
         return parse_log_format(text, field, error);
     }
@@ -136,7 +195,7 @@ rk_settings rk_settings_default(void) {
     for (size_t i = 0; i < RK_COUNT(TABLE); i++) {
         rk_error error;
         RK_ASSERT(!TABLE[i].initial ||
-                  parse(&TABLE[i], TABLE[i].initial, &settings, &error) == REKNIT_OK);
+                  parse(&TABLE[i], RK_IN_RUN, TABLE[i].initial, &settings, &error) == REKNIT_OK);
     }
     return settings;
 }
@@ -201,7 +260,7 @@ reknit_status rk_settings_set(rk_settings *settings, rk_setting_place place, con
     rk_settings changed = *settings;
     if (!entry) {
         suggest(place, name, error);
-    } else if (parse(entry, value, &changed, error) == REKNIT_OK) {
+    } else if (parse(entry, place, value, &changed, error) == REKNIT_OK) {
         *settings = changed;
         return REKNIT_OK;
     }
@@ -211,7 +270,24 @@ reknit_status rk_settings_set(rk_settings *settings, rk_setting_place place, con
     return REKNIT_INVALID;
 }
 
-static void append_flag_value(const setting *entry, const rk_settings *settings, char *flag) {
+bool rk_settings_is_switch(rk_setting_place place, const char *name) {
+    const setting *entry = find(place, name);
+    return entry && entry->kind == BOOLEAN;
+}
+
+reknit_status rk_settings_check(const rk_settings *settings, rk_setting_place place,
+                                rk_error *error) {
+    if (settings->workers != 0 && settings->min_workers > settings->workers) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "%smin-workers=\"%" PRIu32
+                       "\": use at most the number of workers, which is %" PRIu32,
+                       prefix_in(place), settings->min_workers, settings->workers);
+    }
+    return REKNIT_OK;
+}
+
+static void format_flag(const setting *entry, const rk_settings *settings, char *flag) {
+    snprintf(flag, FLAG_SIZE, "--%s=", entry->name);
     const void *field = (const char *)settings + entry->offset;
     if (entry->kind == COUNT) {
         rk_text_append(flag, FLAG_SIZE, "%" PRIu32, *(const uint32_t *)field);
@@ -219,6 +295,12 @@ static void append_flag_value(const setting *entry, const rk_settings *settings,
         rk_text_append(flag, FLAG_SIZE, "%s", rk_size_quantity(*(const uint64_t *)field).text);
     } else if (entry->kind == DURATION) {
         rk_text_append(flag, FLAG_SIZE, "%s", rk_text_duration(*(const int64_t *)field).text);
+    } else if (entry->kind == BOOLEAN) {
+        rk_text_append(flag, FLAG_SIZE, "%s", *(const bool *)field ? "true" : "false");
+    } else if (entry->kind == PATH) {
+        rk_text_append(flag, FLAG_SIZE, "%s", (const char *)field);
+    } else if (entry->kind == CLOUD) {
+        rk_text_append(flag, FLAG_SIZE, "%s", CLOUDS[*(const rk_cloud *)field]);
     } else {
         RK_ASSERT(entry->kind == LOG_FORMAT);
         rk_text_append(flag, FLAG_SIZE, "%s", LOG_FORMATS[*(const rk_log_format *)field]);
@@ -227,12 +309,16 @@ static void append_flag_value(const setting *entry, const rk_settings *settings,
 
 void rk_settings_to_flags(const rk_settings *settings,
                           void (*take)(void *context, const char *flag), void *context) {
+    const rk_settings defaults = rk_settings_default();
     for (size_t i = 0; i < RK_COUNT(TABLE); i++) {
-        bool absent = TABLE[i].offset == FIELD(workers) && settings->workers == 0;
-        if ((TABLE[i].places & RK_IN_SIDECAR) && !absent) {
-            char flag[FLAG_SIZE];
-            snprintf(flag, sizeof flag, "--%s=", TABLE[i].name);
-            append_flag_value(&TABLE[i], settings, flag);
+        if (!(TABLE[i].places & RK_IN_SIDECAR)) {
+            continue;
+        }
+        char flag[FLAG_SIZE];
+        char usual[FLAG_SIZE];
+        format_flag(&TABLE[i], settings, flag);
+        format_flag(&TABLE[i], &defaults, usual);
+        if (!(TABLE[i].places & IF_CHANGED) || strcmp(flag, usual) != 0) {
             take(context, flag);
         }
     }
@@ -240,7 +326,8 @@ void rk_settings_to_flags(const rk_settings *settings,
 
 void rk_settings_print_flags(rk_setting_place place, FILE *out) {
     static const char *const placeholders[] = {
-        [COUNT] = "N", [SIZE] = "SIZE", [DURATION] = "TIME", [LOG_FORMAT] = "text|json"};
+        [BOOLEAN] = "",  [PATH] = "DIR",      [CLOUD] = "CLOUD",         [COUNT] = "N",
+        [SIZE] = "SIZE", [DURATION] = "TIME", [LOG_FORMAT] = "text|json"};
     for (size_t i = 0; i < RK_COUNT(TABLE); i++) {
         if (!(TABLE[i].places & place & IN_FLAGS)) {
             continue;

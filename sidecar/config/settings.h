@@ -50,6 +50,13 @@ rk_settings rk_settings_default(void);
 REKNIT_MUST_USE reknit_status rk_settings_set(rk_settings *settings, rk_setting_place place,
                                               const char *name, const char *value, rk_error *error);
 
+/* Whether the setting is a boolean, whose flag needs no value. */
+bool rk_settings_is_switch(rk_setting_place place, const char *name);
+
+/* Checks the settings against each other, once all are given. */
+REKNIT_MUST_USE reknit_status rk_settings_check(const rk_settings *settings, rk_setting_place place,
+                                                rk_error *error);
+
 /* Gives each flag of `reknit sidecar` that is a setting, as "--name=value". */
 void rk_settings_to_flags(const rk_settings *settings,
                           void (*take)(void *context, const char *flag), void *context);

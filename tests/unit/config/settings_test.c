@@ -82,7 +82,7 @@ Test(settings, unknown_keys_get_a_suggestion) {
                      "reknit.dev/enable=\"true\": unknown setting; did you mean "
                      "reknit.dev/enabled?");
     cr_assert(strstr(refusal(RK_IN_RUN, "rejoinTimeout", "1"), "did you mean --rejoin-timeout?"));
-    cr_assert(strstr(refusal(RK_IN_ANNOTATION, "zzz", "1"), "use one of enabled, workers, job"));
+    cr_assert(strstr(refusal(RK_IN_ANNOTATION, "zzz", "1"), "use one of enabled, workers, min"));
 }
 
 Test(settings, each_is_known_only_in_its_places) {
@@ -97,4 +97,45 @@ Test(settings, each_is_known_only_in_its_places) {
     cr_assert(strstr(help, "--restart-delay TIME") && strstr(help, "(default 30m)"));
     cr_assert_not(strstr(help, "--cpu"));
     free(help);
+}
+
+Test(settings, those_for_preemption_reach_the_sidecar_once_they_are_given) {
+    rk_settings settings = rk_settings_default();
+    cr_assert(settings.min_workers == 0 && settings.shrink_after_ms == 0);
+    cr_assert_eq(settings.checkpoint_every_ms, 300000);
+    annotate(&settings, "min-workers", "2");
+    annotate(&settings, "shrink-after", "90");
+    annotate(&settings, "checkpoint-dir", " /data/run 7 ");
+    annotate(&settings, "checkpoint-every", "0");
+    annotate(&settings, "cloud-notices", "False");
+    annotate(&settings, "cloud-notices", " AWS");
+    annotate(&settings, "verify-replay", "yes");
+    annotate(&settings, "trace", "True");
+    expect_flags(
+        &settings,
+        "--min-workers=2 --memory=2Gi --rejoin-timeout=30m --heartbeat-timeout=5s --replicas=2 "
+        "--shrink-after=1m30s --checkpoint-dir=/data/run 7 --checkpoint-every=0s "
+        "--cloud-notices=aws --verify-replay=true --trace=true --log-format=text ");
+    cr_assert(strstr(refusal(RK_IN_RUN, "cloud-notices", "true"), "use off, aws, gcp or azure"));
+}
+
+Test(settings, only_a_flag_takes_a_relative_path) {
+    rk_settings settings = rk_settings_default();
+    cr_assert_eq(rk_settings_set(&settings, RK_IN_RUN, "checkpoint-dir", "out", &error), REKNIT_OK);
+    cr_assert_str_eq(settings.checkpoint_dir, "out");
+    cr_assert(strstr(refusal(RK_IN_ANNOTATION, "checkpoint-dir", "out"), "an absolute path"));
+    cr_assert(strstr(refusal(RK_IN_RUN, "checkpoint-dir", " "), "1 to 1023 bytes"));
+}
+
+Test(settings, min_workers_is_from_one_to_workers) {
+    cr_assert(strstr(refusal(RK_IN_RUN, "min-workers", "0"), "from 1 to"));
+    rk_settings settings = rk_settings_default();
+    annotate(&settings, "min-workers", "4");
+    cr_assert_eq(rk_settings_check(&settings, RK_IN_RUN, &error), REKNIT_OK);
+    annotate(&settings, "workers", "4");
+    cr_assert_eq(rk_settings_check(&settings, RK_IN_RUN, &error), REKNIT_OK);
+    annotate(&settings, "workers", "3");
+    cr_assert_eq(rk_settings_check(&settings, RK_IN_RUN, &error), REKNIT_INVALID);
+    cr_assert_str_eq(error.text,
+                     "--min-workers=\"4\": use at most the number of workers, which is 3");
 }
