@@ -76,17 +76,12 @@ static void *run_errands(void *argument) {
     return NULL;
 }
 
-static int compare_uids(const void *a, const void *b) {
-    return strcmp(a, b);
-}
-
-static void take_pods(void *context, const char (*uids)[RK_UID_SIZE], size_t count) {
+static void take_pods(void *context, const rk_pod *pods, size_t count) {
     rk_clerk *clerk = context;
     char(*sorted)[RK_UID_SIZE] = rk_allocate(count, RK_UID_SIZE);
-    if (count > 0) {
-        memcpy(sorted, uids, count * RK_UID_SIZE);
+    for (size_t i = 0; i < count; i++) {
+        memcpy(sorted[i], pods[i].uid, RK_UID_SIZE);
     }
-    qsort(sorted, count, RK_UID_SIZE, compare_uids);
     pthread_mutex_lock(&clerk->lock);
     if (clerk->running_watch == clerk->wanted_watch) {
         free(clerk->uids);

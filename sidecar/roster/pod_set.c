@@ -7,48 +7,75 @@
 #include "base/text.h"
 
 void rk_pod_set_free(rk_pod_set *set) {
-    free(set->uids);
+    free(set->items);
     *set = (rk_pod_set){0};
 }
 
 /* Gives the place that `uid` has, or would have. */
 static bool find(const rk_pod_set *set, const char *uid, size_t *place) {
     *place = 0;
-    while (*place < set->count && strcmp(set->uids[*place], uid) < 0) {
+    while (*place < set->count && strcmp(set->items[*place].pod.uid, uid) < 0) {
         ++*place;
     }
-    return *place < set->count && strcmp(set->uids[*place], uid) == 0;
+    return *place < set->count && strcmp(set->items[*place].pod.uid, uid) == 0;
 }
 
-bool rk_pod_set_add(rk_pod_set *set, const char *uid) {
+rk_listed_pod *rk_pod_set_find(const rk_pod_set *set, const char *uid) {
     size_t place;
-    if (!uid[0] || strlen(uid) >= RK_UID_SIZE || find(set, uid, &place)) {
-        return false;
-    }
-    set->uids = rk_grow(set->uids, &set->capacity, set->count + 1, RK_UID_SIZE);
-    memmove(set->uids + place + 1, set->uids + place, (set->count - place) * RK_UID_SIZE);
-    memset(set->uids[place], 0, RK_UID_SIZE);
-    rk_text_copy(set->uids[place], RK_UID_SIZE, uid);
-    set->count++;
-    return true;
+    return find(set, uid, &place) ? &set->items[place] : NULL;
 }
 
-bool rk_pod_set_remove(rk_pod_set *set, const char *uid) {
+rk_listed_pod *rk_pod_set_add(rk_pod_set *set, const char *uid) {
+    if (!uid[0] || strlen(uid) >= RK_UID_SIZE) {
+        return NULL;
+    }
     size_t place;
     if (!find(set, uid, &place)) {
-        return false;
+        set->items = rk_grow(set->items, &set->capacity, set->count + 1, sizeof *set->items);
+        rk_listed_pod *item = &set->items[place];
+        memmove(item + 1, item, (set->count - place) * sizeof *item);
+        *item = (rk_listed_pod){0};
+        rk_text_copy(item->pod.uid, sizeof item->pod.uid, uid);
+        set->count++;
     }
-    set->count--;
-    memmove(set->uids + place, set->uids + place + 1, (set->count - place) * RK_UID_SIZE);
-    return true;
+    return &set->items[place];
+}
+
+void rk_pod_set_remove(rk_pod_set *set, const char *uid) {
+    size_t place;
+    if (find(set, uid, &place)) {
+        rk_listed_pod *item = &set->items[place];
+        set->count--;
+        memmove(item, item + 1, (set->count - place) * sizeof *item);
+    }
+}
+
+void rk_pod_set_copy(rk_pod_set *to, const rk_pod_set *from) {
+    to->count = from->count;
+    if (from->count > 0) {
+        to->items = rk_grow(to->items, &to->capacity, from->count, sizeof *to->items);
+        memcpy(to->items, from->items, from->count * sizeof *to->items);
+    }
+}
+
+static bool same_pod(const rk_pod *a, const rk_pod *b) {
+    return strcmp(a->uid, b->uid) == 0 && strcmp(a->notice.source, b->notice.source) == 0 &&
+           a->notice.deadline_ms == b->notice.deadline_ms;
 }
 
 bool rk_pod_set_equal(const rk_pod_set *a, const rk_pod_set *b) {
-    return a->count == b->count &&
-           (a->count == 0 || memcmp(a->uids, b->uids, a->count * RK_UID_SIZE) == 0);
+    bool equal = a->count == b->count;
+    for (size_t i = 0; equal && i < a->count; i++) {
+        equal = same_pod(&a->items[i].pod, &b->items[i].pod);
+    }
+    return equal;
 }
 
 void rk_pod_set_report(const rk_pod_set *set, rk_pods_handler *handler, void *context) {
-    static const char none[1][RK_UID_SIZE];
-    handler(context, set->count > 0 ? (const char(*)[RK_UID_SIZE])set->uids : none, set->count);
+    rk_pod *pods = rk_allocate(set->count, sizeof *pods);
+    for (size_t i = 0; i < set->count; i++) {
+        pods[i] = set->items[i].pod;
+    }
+    handler(context, pods, set->count);
+    free(pods);
 }

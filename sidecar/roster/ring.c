@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "kube/watch.h"
 #include "roster/codec.h"
-#include "roster/pod_set.h"
+#include "roster/pod_view.h"
 
 #define RING_API "reknit.dev/v1alpha1"
 
@@ -142,30 +142,20 @@ static reknit_status write_roster(rk_store *store, rk_roster *roster, rk_error *
 }
 
 typedef struct {
-    rk_pod_set pods;
-    rk_pods_handler *handler;
+    rk_pod_view view;
     rk_keep_going *keep_going;
     void *context;
     int64_t quiet_until_ms;
 } pod_watch;
 
-static void on_pods_listed(void *context, const cJSON *objects) {
+static void on_pods_listed(void *context, const cJSON *pods) {
     pod_watch *watch = context;
-    rk_pod_set_free(&watch->pods);
-    const cJSON *pod;
-    cJSON_ArrayForEach(pod, objects) {
-        rk_pod_set_add(&watch->pods, rk_json_text(pod, "metadata.uid"));
-    }
-    rk_pod_set_report(&watch->pods, watch->handler, watch->context);
+    rk_pod_view_list(&watch->view, pods, rk_now_ms());
 }
 
 static void on_pod_changed(void *context, rk_kube_change change, const cJSON *pod) {
     pod_watch *watch = context;
-    const char *uid = rk_json_text(pod, "metadata.uid");
-    if (change == RK_KUBE_DELETED ? rk_pod_set_remove(&watch->pods, uid)
-                                  : rk_pod_set_add(&watch->pods, uid)) {
-        rk_pod_set_report(&watch->pods, watch->handler, watch->context);
-    }
+    rk_pod_view_change(&watch->view, change, pod, rk_now_ms());
 }
 
 static void on_watch_failed(void *context, const rk_error *error) {
@@ -191,10 +181,9 @@ static void watch_pods(rk_store *store, rk_pods_handler *handler, rk_keep_going 
     /* A pod that ends leaves this selection, which the API reports as a deletion. */
     rk_kube_query query = {.path = rk_buffer_text(&path),
                            .labels = rk_buffer_text(&labels),
-                           .fields = "status.phase!=Succeeded,status.phase!=Failed",
-                           .metadata_only = true};
+                           .fields = "status.phase!=Succeeded,status.phase!=Failed"};
     /* Refusals are normal at first, until the operator has made the RoleBinding. */
-    pod_watch watch = {.handler = handler,
+    pod_watch watch = {.view = {.handler = handler, .context = context},
                        .keep_going = keep_going,
                        .context = context,
                        .quiet_until_ms = rk_now_ms() + FIRST_WARNING_MS};
@@ -204,7 +193,7 @@ static void watch_pods(rk_store *store, rk_pods_handler *handler, rk_keep_going 
                                      .failed = on_watch_failed,
                                      .keep_going = keep_watching,
                                      .context = &watch});
-    rk_pod_set_free(&watch.pods);
+    rk_pod_view_free(&watch.view);
     rk_buffer_free(&labels);
     rk_buffer_free(&path);
 }

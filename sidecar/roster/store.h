@@ -9,8 +9,9 @@
 
 typedef struct rk_store rk_store;
 
-/* Receives the UIDs of all the job's pods that exist and have not ended. */
-typedef void rk_pods_handler(void *context, const char (*uids)[RK_UID_SIZE], size_t count);
+/* Receives all the job's pods that exist and have not ended, sorted by UID. Calls never overlap,
+ * but may come from a thread of the store's own. */
+typedef void rk_pods_handler(void *context, const rk_pod *pods, size_t count);
 
 /* Asked several times a second. */
 typedef bool rk_keep_going(void *context);
@@ -25,8 +26,9 @@ struct rk_store {
      * write came first. After any other failure, the write may or may not have happened. */
     REKNIT_MUST_USE reknit_status (*write)(rk_store *store, rk_roster *roster, rk_error *error);
 
-    /* Reports the pods, from a listing made after this call, and again at each change, until told
-     * to stop. It outlasts every failure, and never reports a partial or an older list. */
+    /* Reports the pods, from a listing made after this call, and again when they or their
+     * notices change, until told to stop. It outlasts every failure, and never reports a partial or
+     * an older list. */
     void (*watch_pods)(rk_store *store, rk_pods_handler *handler, rk_keep_going *keep_going,
                        void *context);
 

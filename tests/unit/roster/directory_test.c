@@ -167,11 +167,11 @@ typedef struct {
     int poll_limit;
 } observer;
 
-static void trace_pods(void *context, const char (*uids)[RK_UID_SIZE], size_t count) {
+static void trace_pods(void *context, const rk_pod *pods, size_t count) {
     observer *self = context;
     rk_put_format(&self->trace, "%d:", self->polls);
     for (size_t i = 0; i < count; i++) {
-        rk_put_format(&self->trace, "%s", uids[i]);
+        rk_put_format(&self->trace, "%s", pods[i].uid);
     }
     rk_put_format(&self->trace, " ");
 }

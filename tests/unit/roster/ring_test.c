@@ -78,9 +78,9 @@ Test(ring, records_an_event_on_the_ring) {
     cJSON_Delete(sent);
 }
 
-static void trace_pods(void *trace, const char (*uids)[RK_UID_SIZE], size_t count) {
+static void trace_pods(void *trace, const rk_pod *pods, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        rk_put_format(trace, "%s", uids[i]);
+        rk_put_format(trace, "%s", pods[i].uid);
     }
     rk_put_format(trace, ";");
 }
