@@ -4,11 +4,11 @@ find_files = $(shell find .ci docker docs operator-hooks sidecar tests -name bui
 LINT_C = $(call find_files,-name '*.[ch]')
 LINT_SHELL = $(call find_files,-name '*.sh' -o -path .ci/run)
 LINT_TYPED = $(call find_files,-name '*.py' \( -path 'sidecar/*' -o -path 'docs/*' \))
-LINT_TOOLS := $(abspath $(BUILD))/venv/lint.installed
+LINT_TOOLS := $(VENV)/lint.installed
 TIDY_STAMPS := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(call find_files,-name '*.c'))
 
-.PHONY: lint lint-format lint-tidy lint-python lint-shell format
-lint: lint-format lint-python lint-shell lint-tidy
+.PHONY: lint lint-format lint-tidy lint-python lint-shell lint-helm format
+lint: lint-format lint-python lint-shell lint-helm lint-tidy
 
 lint-format: $(LINT_TOOLS)
 	@echo "  clang-format"
@@ -21,6 +21,9 @@ lint-python: $(LINT_TOOLS) venv
 
 lint-shell: | system-packages
 	shellcheck $(LINT_SHELL)
+
+lint-helm: $(TOOLS)/bin/helm
+	$< lint --strict --quiet helm/reknit
 
 # clang-tidy is the slow one, so it takes every core even when make was given no -j.
 lint-tidy: $(LINT_TOOLS)

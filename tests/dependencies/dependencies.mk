@@ -15,8 +15,8 @@ SYSTEM_GROUPS := $(sort \
 	$(call for_goals,test test-unit%,build unit) \
 	$(call for_goals,test lint lint-% format,build unit python lint) \
 	$(call for_goals,venv,python) \
-	$(call for_goals,image trainer-image,image) \
-	$(call for_goals,test test-cluster demo-cluster,python image $(if $(KUBECONFIG),,nodes)))
+	$(call for_goals,image digits-image,image) \
+	$(call for_goals,test test-cluster demo-cluster cluster-tools,python image $(if $(KUBECONFIG),,nodes)))
 
 .PHONY: system-packages
 system-packages:
@@ -39,3 +39,23 @@ $(VENV)/%.installed: tests/dependencies/%.txt $(VENV)/pyvenv.cfg
 .PHONY: venv-examples venv
 venv-examples: $(VENV)/examples.installed
 venv: venv-examples $(VENV)/tests.installed
+
+# Debian and Ubuntu package none of these.
+TOOLS := $(abspath $(BUILD))/tools
+conda_install = mkdir -p $(TOOLS) && flock $(TOOLS) tests/dependencies/conda.sh $(TOOLS) $(PYTHON)
+KUBERNETES_VERSION := 1.34
+
+$(TOOLS)/bin/helm: | $(VENV)/pyvenv.cfg
+	@$(conda_install) helm kubernetes-helm
+
+$(TOOLS)/bin/kubectl: | $(VENV)/pyvenv.cfg
+	@$(conda_install) kubectl kubernetes-client=$(KUBERNETES_VERSION)
+
+# This brings its own kubectl, whose version must be near the server's.
+$(TOOLS)/bin/kubelet: | $(VENV)/pyvenv.cfg
+	@$(conda_install) \
+		"kubelet kube-proxy kube-apiserver kube-controller-manager kube-scheduler kubectl etcd" \
+		$(foreach part,node server client,kubernetes-$(part)=$(KUBERNETES_VERSION)) etcd
+
+.PHONY: cluster-tools
+cluster-tools: $(TOOLS)/bin/helm $(TOOLS)/bin/$(if $(KUBECONFIG),kubectl,kubelet)

@@ -38,6 +38,7 @@ probe() {
         need buildah has_image_builder
         need mmdebstrap can_get_image_base
         ;;
+    base-image) need mmdebstrap has_command mmdebstrap ;;
     nodes)
         need gcc has_command cc
         need libc6-dev has_header stdio.h
