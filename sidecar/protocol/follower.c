@@ -49,6 +49,13 @@ static int64_t after_backoff(rk_member *member) {
     return time;
 }
 
+void rk_follower_mourn(rk_member *member) {
+    if (!member->follower.leader_dead) {
+        member->follower.leader_dead = true;
+        member->follower.dead_at = member->now;
+    }
+}
+
 void rk_follower_link_closed(rk_member *member) {
     rk_follower *follower = &member->follower;
     if (follower->answered) {
@@ -56,9 +63,8 @@ void rk_follower_link_closed(rk_member *member) {
         follower->dial_at = member->now;
     } else {
         /* It hung up, and now does not pick up. */
-        if (follower->dropped && !follower->leader_dead) {
-            follower->leader_dead = true;
-            follower->dead_at = member->now;
+        if (follower->dropped) {
+            rk_follower_mourn(member);
         }
         follower->dial_at = after_backoff(member);
     }
@@ -139,7 +145,7 @@ void rk_follower_advance(rk_member *member) {
     if (!rk_member_store_free(member)) {
         return;
     }
-    bool take_over = rk_member_due(member, takeover_time(member));
+    bool take_over = !member->self.pod_gone && rk_member_due(member, takeover_time(member));
     bool in_doubt = follower->dropped || (follower->link == 0 && !follower->answered) ||
                     rk_member_due(member, follower->heard_at + 2 * rk_member_interval(member));
     if (take_over && member->just_read && !member->must_read) {

@@ -12,7 +12,7 @@ void rk_leader_start(rk_member *member, uint64_t predecessor) {
     rk_peers_hear(peers, now, 0, &member->self);
     for (size_t i = 0; i < peers->count; i++) {
         rk_peer *peer = peers->all[i];
-        peer->listed = peer->slot != RK_NO_SLOT; /* the listing is yet to be made */
+        peer->listed = true; /* the listing is yet to be made */
         peer->heard = peer->heard && peer->heard_at > now - rk_member_interval(member);
         peer->heard_at = peer->called_at = now;
     }

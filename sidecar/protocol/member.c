@@ -61,7 +61,7 @@ static void excuse_gap(rk_member *member, int64_t gap) {
 static bool troubled(const rk_member *member) {
     const rk_view *view = &member->view;
     const rk_standing *own = &member->self.standing;
-    if (view->roster.phase != RK_PHASE_RUNNING ||
+    if (view->roster.phase != RK_PHASE_RUNNING || own->failure != REKNIT_OK ||
         (member->leading ? rk_leader_troubled(member) : rk_follower_troubled(member))) {
         return true;
     }
@@ -124,7 +124,12 @@ static bool evicted_by(const rk_member *member, const rk_roster *roster) {
                                   roster->slots[slot].since_epoch != old->slots[slot].since_epoch);
 }
 
-static void be_reborn(rk_member *member) {
+static void be_reborn(rk_member *member, const rk_roster *roster) {
+    /* In a later epoch than the next, the slot's last loss may be another member's. */
+    const rk_roster *old = &member->view.roster;
+    int slot = rk_roster_find(old, member->view.incarnation);
+    member->self.pod_gone |=
+        roster->epoch == old->epoch + 1 && roster->slots[slot].last_loss == RK_LOSS_POD_GONE;
     uint64_t incarnation = next_incarnation(member->view.incarnation);
     member->view.incarnation = member->self.identity.incarnation = incarnation;
     member->self.standing = (rk_standing){.incarnation = incarnation};
@@ -134,29 +139,9 @@ static void be_reborn(rk_member *member) {
     member->was_evicted = true;
 }
 
-void rk_member_adopt(rk_member *member, const rk_roster *roster) {
-    rk_view *view = &member->view;
-    if (roster->revision <= view->roster.revision) {
-        return;
-    }
-    if (evicted_by(member, roster)) {
-        be_reborn(member);
-    }
-    uint64_t predecessor = view->roster.leader.incarnation;
-    bool was_seated = member->seated;
-    rk_roster_copy(&view->roster, roster);
-    member->just_read = false;
-    member->self.revision = roster->revision;
-    member->self.epoch = roster->epoch;
-    member->seated = rk_roster_find(roster, view->incarnation) != RK_NO_SLOT;
-    member->view_changed = member->self_changed = true;
-    if (member->seated && !was_seated) {
-        member->waited_ms = 0;
-    }
-    if (rk_roster_ended(roster)) {
-        give_up(member, roster->failure, roster->reason);
-    }
-
+static void take_role(rk_member *member, uint64_t predecessor, bool predecessor_evicted) {
+    const rk_view *view = &member->view;
+    const rk_roster *roster = &view->roster;
     bool leads = roster->leader.incarnation == view->incarnation;
     if (leads && !member->leading) {
         rk_follower_stop(member);
@@ -169,8 +154,40 @@ void rk_member_adopt(rk_member *member, const rk_roster *roster) {
     } else if (roster->leader.incarnation != predecessor) {
         rk_follower_stop(member);
         rk_follower_start(member);
+    } else if (predecessor_evicted) {
+        rk_follower_mourn(member); /* it has evicted itself, so that incarnation is over */
     }
     member->leading = leads;
+}
+
+void rk_member_adopt(rk_member *member, const rk_roster *roster) {
+    rk_view *view = &member->view;
+    if (roster->revision <= view->roster.revision) {
+        return;
+    }
+    if (evicted_by(member, roster)) {
+        be_reborn(member, roster);
+    }
+    uint64_t predecessor = view->roster.leader.incarnation;
+    bool predecessor_evicted = rk_roster_find(&view->roster, predecessor) != RK_NO_SLOT &&
+                               rk_roster_find(roster, predecessor) == RK_NO_SLOT;
+    bool was_seated = member->seated;
+    if (roster->epoch != view->roster.epoch && roster->phase == RK_PHASE_RUNNING) {
+        member->side_known_until = 0; /* the sides were counted among other members */
+    }
+    rk_roster_copy(&view->roster, roster);
+    member->just_read = false;
+    member->self.revision = roster->revision;
+    member->self.epoch = roster->epoch;
+    member->seated = rk_roster_find(roster, view->incarnation) != RK_NO_SLOT;
+    member->view_changed = member->self_changed = true;
+    if (member->seated && !was_seated) {
+        member->waited_ms = 0;
+    }
+    if (rk_roster_ended(roster)) {
+        give_up(member, roster->failure, roster->reason);
+    }
+    take_role(member, predecessor, predecessor_evicted);
 }
 
 void rk_member_take_plan(rk_member *member, const rk_plan *plan) {

@@ -97,6 +97,7 @@ void rk_member_note_minority(rk_member *member, uint32_t minority);
 void rk_follower_start(rk_member *member);
 void rk_follower_stop(rk_member *member);
 void rk_follower_answered(rk_member *member, const rk_directive *directive);
+void rk_follower_mourn(rk_member *member); /* the leader is known to be dead */
 void rk_follower_link_closed(rk_member *member);
 void rk_follower_advance(rk_member *member);
 bool rk_follower_troubled(const rk_member *member);

@@ -105,6 +105,7 @@ void rk_heartbeat_encode(const rk_heartbeat *heartbeat, rk_buffer *buffer) {
     rk_put_u64(buffer, heartbeat->revision);
     rk_put_u64(buffer, heartbeat->epoch);
     rk_put_u8(buffer, heartbeat->overdue);
+    rk_put_u8(buffer, heartbeat->pod_gone);
     rk_put_u64(buffer, heartbeat->step);
     put_standing(buffer, &heartbeat->standing);
 }
@@ -117,6 +118,7 @@ bool rk_heartbeat_decode(rk_heartbeat *heartbeat, const void *bytes, size_t leng
     heartbeat->revision = rk_get_u64(&reader);
     heartbeat->epoch = rk_get_u64(&reader);
     heartbeat->overdue = rk_get_u8(&reader);
+    heartbeat->pod_gone = rk_get_u8(&reader);
     heartbeat->step = rk_get_u64(&reader);
     get_standing(&reader, &heartbeat->standing);
     heartbeat->standing.incarnation = heartbeat->identity.incarnation;

@@ -10,6 +10,7 @@ typedef struct {
     uint64_t revision; /* of its roster */
     uint64_t epoch;    /* of its roster */
     bool overdue;      /* it has waited out the rejoin timeout */
+    bool pod_gone;     /* it has outlived its pod, and will neither lead nor take a slot */
     uint64_t step;
     rk_standing standing;
 } rk_heartbeat;

@@ -80,6 +80,9 @@ void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbe
         peer->broken_epoch = heartbeat->standing.epoch;
         peer->broken_at = now;
     }
+    if (heartbeat->pod_gone) {
+        peer->loss = RK_LOSS_POD_GONE;
+    }
     peer->last = *heartbeat;
     peer->heard = peer->owed_answer = true;
     peer->heard_at = now;

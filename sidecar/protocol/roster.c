@@ -14,7 +14,9 @@ void rk_roster_resize(rk_roster *roster, uint32_t count) {
 
 void rk_roster_copy(rk_roster *to, const rk_roster *from) {
     RK_ASSERT(to != from);
-    rk_roster_resize(to, from->slot_count);
+    if (to->slot_count != from->slot_count) {
+        rk_roster_resize(to, from->slot_count);
+    }
     rk_slot *slots = to->slots;
     *to = *from;
     to->slots = slots;

@@ -17,7 +17,18 @@ static void enter(sim_process *process, sim_stage stage) {
     round_of(process)->entered[stage] |= sim_bit((uint32_t)process->data.ledger.slot);
 }
 
+static void evict_results(sim_process *process) {
+    sim_data *data = &process->data;
+    rk_ledger *ledger = &data->ledger;
+    while (ledger->held.done - ledger->held.oldest_result > sim_job.results_kept &&
+           rk_ledger_evict(ledger, ledger->trainer_position)) {
+        sim_tally("result evicted");
+        data->journal.entries[ledger->held.oldest_result - 1].present = false;
+    }
+}
+
 void sim_call_begin(sim_process *process) {
+    evict_results(process);
     sim_data *data = &process->data;
     const sim_program *program = &process->trainer.program;
     sim_call call = sim_program_next(program);
@@ -65,18 +76,6 @@ bool sim_call_can_move(const sim_process *process) {
     return can;
 }
 
-static void evict_results(sim_process *process) {
-    sim_data *data = &process->data;
-    rk_ledger *ledger = &data->ledger;
-    /* A trainer that has yet to load will need them all. */
-    uint64_t needed_from = ledger->trainer_loaded ? ledger->trainer_position : 0;
-    while (ledger->held.done - ledger->held.oldest_result > sim_job.results_kept &&
-           rk_ledger_evict(ledger, needed_from)) {
-        sim_tally("result evicted");
-        data->journal.entries[ledger->held.oldest_result - 1].present = false;
-    }
-}
-
 static void complete(sim_process *process) {
     sim_data *data = &process->data;
     const sim_round *round = round_of(process);
@@ -94,7 +93,6 @@ static void complete(sim_process *process) {
                                        data->epoch->number});
     }
     rk_ledger_complete(&data->ledger, kind);
-    evict_results(process);
     sim_faults_moment(process, kind == RK_CALL_CHECKPOINT ? SIM_AT_COMMIT : SIM_AT_RESULT);
 }
 

@@ -46,6 +46,7 @@ static void start_sidecar(const sim_event *event) {
     sim_process *process = sim_allocate(sizeof *process);
     sim_cluster.processes[sim_cluster.process_count++] = process;
     process->pod = pod;
+    process->impaired = pod->unlisted_at != INT64_MAX;
     pod->process = process;
     snprintf(process->name, sizeof process->name, "pod-%" PRIu32, pod->number);
 

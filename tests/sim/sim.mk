@@ -10,11 +10,14 @@ $(BUILD)/tests/sim-sanitized: $(call sanitized,$(SIM_SOURCES))
 	@mkdir -p $(@D)
 	@$(LINK) $(SANITIZE) $^ $(LIBS) -o $@
 
-.PHONY: test-sim test-sim-seeds test-sim-sanitized
-test-sim: test-sim-seeds test-sim-sanitized
+.PHONY: test-sim test-sim-seeds test-sim-sanitized test-sim-mutations
+test-sim: test-sim-seeds test-sim-sanitized test-sim-mutations
 
 test-sim-seeds: $(BUILD)/tests/sim
 	$< --count $(SIM_SEEDS) --coverage
 
 test-sim-sanitized: $(BUILD)/tests/sim-sanitized
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1 $< --seed 1000001 --count 300
+
+test-sim-mutations: $(call objects,$(SIM_SOURCES))
+	@COMPILE="$(CC) $(SOURCE_FLAGS) -O1" LIBS="$(LIBS)" tests/sim/mutations.sh $^

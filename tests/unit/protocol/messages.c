@@ -1,0 +1,118 @@
+#include "protocol/messages.h"
+
+#include <criterion/criterion.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "unit/protocol/fixtures.h"
+
+static rk_buffer encoded_heartbeat(void) {
+    rk_heartbeat heartbeat = {
+        .identity = {1, "uid", "pod", "node", "::1", 7470, 7471},
+        .index = RK_NO_SLOT,
+        .revision = 2,
+        .epoch = 3,
+        .overdue = true,
+        .step = 4,
+        .standing = {.has_trainer = true,
+                     .environment = "a=1\n",
+                     .epoch = 5,
+                     .report = {.staged = true, .setup_count = 6, .checkpoint = 7, .done = 8},
+                     .broken_slot = 9,
+                     .failure = REKNIT_NO_MEMORY,
+                     .reason = "why"}};
+    rk_slot_set_add(&heartbeat.standing.report.local_held, RK_MAX_WORKERS - 1);
+    rk_buffer buffer = {0};
+    rk_heartbeat_encode(&heartbeat, &buffer);
+    return buffer;
+}
+
+static rk_buffer encoded_directive(void) {
+    rk_roster roster = roster_on("ab", 1);
+    roster.slots[1].last_loss = RK_LOSS_LINK;
+    rk_plan plan = {.epoch = 7, .checkpoint = 8, .cut = 9};
+    rk_plan_add(&plan, (rk_transfer){RK_TRANSFER_LOCAL, 0, 1, 1, 2});
+    rk_buffer buffer = {0};
+    rk_directive_encode(&(rk_directive){100, 1, true, &roster, &plan}, &buffer);
+    rk_roster_free(&roster);
+    rk_plan_free(&plan);
+    return buffer;
+}
+
+/* As either message, from a block of the exact size, so that ASan sees a read past its end. */
+static bool decodes(const uint8_t *bytes, size_t length) {
+    void *copy = memcpy(rk_allocate(1, length), bytes, length);
+    rk_heartbeat heartbeat;
+    rk_directive directive;
+    rk_roster roster = {0};
+    rk_plan plan = {0};
+    bool accepted = rk_heartbeat_decode(&heartbeat, copy, length) ||
+                    rk_directive_decode(&directive, &roster, &plan, copy, length);
+    rk_roster_free(&roster);
+    rk_plan_free(&plan);
+    free(copy);
+    return accepted;
+}
+
+static void expect_same_and_free(rk_buffer *a, rk_buffer *b) {
+    cr_assert_eq(a->length, b->length);
+    cr_expect_eq(memcmp(a->data, b->data, a->length), 0);
+    rk_buffer_free(a);
+    rk_buffer_free(b);
+}
+
+Test(messages, a_heartbeat_survives_the_wire) {
+    rk_buffer sent = encoded_heartbeat();
+    rk_heartbeat heartbeat;
+    cr_assert(rk_heartbeat_decode(&heartbeat, sent.data, sent.length));
+    cr_expect_eq(heartbeat.index, RK_NO_SLOT);
+    cr_expect_eq(heartbeat.standing.incarnation, 1);
+    cr_expect_eq(heartbeat.standing.report.done, 8);
+    cr_expect(rk_slot_set_has(&heartbeat.standing.report.local_held, RK_MAX_WORKERS - 1));
+    cr_expect_str_eq(heartbeat.standing.reason, "why");
+    rk_buffer again = {0};
+    rk_heartbeat_encode(&heartbeat, &again);
+    expect_same_and_free(&sent, &again);
+}
+
+Test(messages, a_directive_survives_the_wire) {
+    rk_buffer sent = encoded_directive();
+    rk_directive directive;
+    rk_roster roster = {0};
+    rk_plan plan = {0};
+    cr_assert(rk_directive_decode(&directive, &roster, &plan, sent.data, sent.length));
+    cr_expect_str_eq(roster.slots[1].member.pod, "pod-1");
+    cr_expect_eq(roster.slots[1].last_loss, RK_LOSS_LINK);
+    cr_expect_eq(plan.transfers[0].kind, RK_TRANSFER_LOCAL);
+    rk_buffer again = {0};
+    rk_directive_encode(&directive, &again);
+    expect_same_and_free(&sent, &again);
+    rk_roster_free(&roster);
+    rk_plan_free(&plan);
+}
+
+Test(messages, every_truncation_and_a_trailing_byte_are_refused) {
+    rk_buffer messages[] = {encoded_heartbeat(), encoded_directive()};
+    for (size_t i = 0; i < RK_COUNT(messages); i++) {
+        size_t whole = messages[i].length;
+        rk_put_u8(&messages[i], 0);
+        for (size_t length = 0; length <= whole + 1; length++) {
+            cr_assert_eq(decodes(messages[i].data, length), length == whole, "at %zu", length);
+        }
+        rk_buffer_free(&messages[i]);
+    }
+}
+
+Test(messages, a_damaged_byte_never_reads_out_of_bounds) {
+    rk_buffer messages[] = {encoded_heartbeat(), encoded_directive()};
+    for (size_t i = 0; i < RK_COUNT(messages); i++) {
+        size_t refused = 0;
+        for (size_t at = 0; at < messages[i].length; at++) {
+            messages[i].data[at] ^= 0xff;
+            refused += !decodes(messages[i].data, messages[i].length);
+            messages[i].data[at] ^= 0xff;
+        }
+        cr_expect_gt(refused, 20, "lengths, counts and enumerations are checked");
+        rk_buffer_free(&messages[i]);
+    }
+}

@@ -1,0 +1,128 @@
+#include "protocol/plan.h"
+
+#include <criterion/criterion.h>
+#include <inttypes.h>
+
+#include "base/text.h"
+#include "unit/protocol/fixtures.h"
+
+static rk_roster roster;
+static rk_holdings held[3];
+static const rk_holdings *reports[3];
+static rk_plan plan;
+static rk_error error;
+
+/* Three members at call 13, after 2 set-up calls and a checkpoint that ends at 10. */
+static void set_up(void) {
+    roster = roster_on("abc", 1);
+    for (size_t slot = 0; slot < 3; slot++) {
+        held[slot] = (rk_holdings){.has_history = true,
+                                   .setup_ended = true,
+                                   .setup_count = 2,
+                                   .checkpoint = 10,
+                                   .oldest_result = 10,
+                                   .done = 13};
+        reports[slot] = &held[slot];
+    }
+}
+
+static void tear_down(void) {
+    rk_roster_free(&roster);
+    rk_plan_free(&plan);
+}
+
+TestSuite(plan, .init = set_up, .fini = tear_down);
+
+static void give_local_parts(void) {
+    for (uint32_t owner = 0; owner < 3; owner++) {
+        for (size_t slot = 0; slot < 3; slot++) {
+            rk_slot_set_add(&held[slot].local_owners, owner);
+        }
+        rk_slot_set_add(&held[owner].local_held, owner);
+        rk_slot_set_add(&held[(owner + 1) % 3].local_held, owner);
+    }
+}
+
+static void expect_transfers(const rk_plan *made, const char *expected) {
+    static const char *const kinds[] = {"entries", "shared", "local"};
+    char text[256] = "";
+    for (size_t i = 0; i < made->transfer_count; i++) {
+        const rk_transfer *transfer = &made->transfers[i];
+        rk_text_append(text, sizeof text, "%s%u>%u %s %" PRIu64 "-%" PRIu64, i ? ", " : "",
+                       transfer->from, transfer->to, kinds[transfer->kind], transfer->first,
+                       transfer->end);
+    }
+    cr_expect_str_eq(text, expected, "got: %s", text);
+}
+
+static void expect_plan(uint64_t checkpoint, uint64_t cut, const char *transfers) {
+    cr_assert_eq(rk_plan_make(&roster, reports, &plan, &error), REKNIT_OK, "%s", error.text);
+    cr_expect_eq(plan.epoch, roster.epoch);
+    cr_expect_eq(plan.checkpoint, checkpoint);
+    cr_expect_eq(plan.cut, cut);
+    expect_transfers(&plan, transfers);
+}
+
+static void expect_failure(const char *words) {
+    cr_assert_eq(rk_plan_make(&roster, reports, &plan, &error), REKNIT_FAILED);
+    cr_expect_eq(plan.epoch, 0);
+    cr_expect(strstr(error.text, words), "%s", error.text);
+}
+
+Test(plan, members_that_agree_need_nothing) {
+    give_local_parts();
+    expect_plan(10, 13, "");
+}
+
+Test(plan, survivors_get_the_call_that_they_missed) {
+    held[2].done = 14;
+    expect_plan(10, 14, "2>0 entries 13-14, 2>1 entries 13-14");
+}
+
+Test(plan, a_newcomer_gets_everything_and_its_replicas_are_made_again) {
+    give_local_parts();
+    held[0] = (rk_holdings){0};
+    expect_plan(10, 13,
+                "1>0 entries 0-2, 1>0 shared 0-1, 1>0 entries 10-13, 1>0 local 0-1, 2>0 local 2-3");
+    rk_plan share = {0};
+    rk_plan_extract(&share, &plan, 2);
+    expect_transfers(&share, "2>0 local 2-3");
+    rk_plan_free(&share);
+}
+
+Test(plan, a_staged_checkpoint_counts_once_one_member_has_committed_it) {
+    give_local_parts();
+    for (size_t slot = 0; slot < 3; slot++) {
+        held[slot].staged = true;
+        held[slot].staged_held = held[slot].local_held;
+    }
+    expect_plan(10, 13, "");
+    held[1].staged = false;
+    held[1].checkpoint = held[1].oldest_result = held[1].done = 14;
+    expect_plan(14, 14, "");
+}
+
+Test(plan, the_donor_is_one_that_kept_its_results) {
+    held[0] = (rk_holdings){0};
+    held[1].oldest_result = 11;
+    expect_plan(10, 13, "2>0 entries 0-2, 2>0 shared 0-1, 2>0 entries 10-13");
+    held[2].oldest_result = 11;
+    expect_failure("slot 0 cannot catch up");
+}
+
+Test(plan, fails_when_every_copy_of_a_local_part_is_lost) {
+    give_local_parts();
+    reports[1] = reports[2] = NULL;
+    expect_failure("the local checkpoint of slot 1 was lost");
+}
+
+Test(plan, never_starts_from_zero) {
+    held[0] = held[1] = (rk_holdings){0};
+    reports[2] = NULL;
+    expect_failure("nothing is left");
+}
+
+Test(plan, refuses_reports_that_cannot_both_be_true) {
+    held[1].done = 11;
+    expect_failure("slot 1 reports call 11 while another reports 13");
+}
