@@ -117,8 +117,8 @@ static bool more_to_blame(const rk_roster *roster, const rk_peer *a, const rk_pe
     return roster->slots[a->slot].since_epoch >= roster->slots[b->slot].since_epoch;
 }
 
-/* A data link between two living members has failed. A new epoch makes it again, and if it soon fails
- * in that one too, one of its ends must go. */
+/* A data link between two living members has failed. A new epoch makes it again, and if it soon
+ * fails in that one too, one of its ends must go. */
 static bool mend_links(rk_member *member) {
     const rk_roster *roster = &member->view.roster;
     rk_peer *const *seats = member->peers.seats;
@@ -153,8 +153,8 @@ static bool is_candidate(const rk_member *member, const rk_peer *peer) {
     const rk_standing *standing = &peer->last.standing;
     bool linked = peer->link != 0 || peer->last.identity.incarnation == member->view.incarnation;
     /* A heartbeat from an older epoch may be that of an incarnation since evicted. */
-    return peer->slot == RK_NO_SLOT && peer->last.epoch == roster->epoch && linked && in_touch(member, peer) &&
-           standing->has_trainer && standing->failure == REKNIT_OK &&
+    return peer->slot == RK_NO_SLOT && peer->last.epoch == roster->epoch && linked &&
+           in_touch(member, peer) && standing->has_trainer && standing->failure == REKNIT_OK &&
            (roster->epoch == 0 || strcmp(standing->environment, roster->environment) == 0);
 }
 

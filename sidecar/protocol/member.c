@@ -66,7 +66,7 @@ static bool troubled(const rk_member *member) {
         return true;
     }
     return member->seated && (view->plan.epoch != view->roster.epoch || own->link_broken ||
-                                   !own->has_trainer || own->finalized);
+                              !own->has_trainer || own->finalized);
 }
 
 static void pass_time(rk_member *member, int64_t now) {

@@ -56,7 +56,8 @@ void sim_call_begin(sim_process *process) {
 
 /* The lowest of the owners whose parts this member awaits, and who have sent them. */
 static int next_part(const sim_process *process) {
-    return __builtin_ffs((int)(process->data.parts_awaited & round_of(process)->entered[SIM_PARTS])) -
+    return __builtin_ffs(
+               (int)(process->data.parts_awaited & round_of(process)->entered[SIM_PARTS])) -
            1;
 }
 

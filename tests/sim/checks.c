@@ -320,7 +320,7 @@ void sim_check_finalize(const sim_process *process) {
 void sim_check_end(void) {
     const rk_roster *roster = sim_store_roster();
     if (roster->phase == RK_PHASE_FINISHED) {
-        sim_tally(roster->epoch == 1 ? "finished undisturbed" : "finished after a recovery");
+        sim_tally(roster->epoch == 1 ? "finished in the first epoch" : "finished after a recovery");
     }
     SIM_CHECK(rk_roster_ended(roster) || (sim_job.weather == SIM_ROUGH && sim_truth.withheld),
               "every pod has ended, but the job has not");

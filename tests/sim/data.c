@@ -74,8 +74,9 @@ static void close_link(const sim_process *process, uint32_t slot) {
     epoch->broken[own] |= sim_bit(slot);
     epoch->broken[slot] |= sim_bit(own);
     if (peer && sim_network_passes(process->pod, peer->pod)) {
-        sim_after(sim_network_delay(),
-                  (sim_event){.run = see_link_break, .process = peer, .item = epoch, .number = own});
+        sim_after(
+            sim_network_delay(),
+            (sim_event){.run = see_link_break, .process = peer, .item = epoch, .number = own});
     }
 }
 
@@ -88,8 +89,8 @@ void sim_data_close_links(sim_process *process) {
 void sim_data_reset_link(sim_process *process, uint32_t slot) {
     sim_epoch *epoch = process->data.epoch;
     close_link(process, slot);
-    sim_after(0,
-              (sim_event){.run = see_link_break, .process = process, .item = epoch, .number = slot});
+    sim_after(
+        0, (sim_event){.run = see_link_break, .process = process, .item = epoch, .number = slot});
 }
 
 /* The event's number is when it should run. As in the member, its own freeze is nobody's silence.

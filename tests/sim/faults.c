@@ -210,7 +210,8 @@ static bool ring_is_whole(void) {
 
 static bool can_afford(uint32_t losses) {
     faults.losses = ring_is_whole() ? 0 : faults.losses;
-    uint32_t most = RK_MIN(sim_job.local_owners ? sim_job.replicas : UINT32_MAX, sim_job.workers - 1);
+    uint32_t most =
+        RK_MIN(sim_job.local_owners ? sim_job.replicas : UINT32_MAX, sim_job.workers - 1);
     if (faults.losses + losses > most || sim_job.results_kept < SIM_MAX_CALLS) {
         return false;
     }
@@ -326,7 +327,8 @@ void sim_faults_begin(void) {
             faults.ambushes[i].countdown = 1 + sim_below(sim_job.workers * (1 + sim_below(3)));
         } else {
             /* Half come on the heels of the one before. */
-            time = sim_one_in(2) ? time + sim_between(0, 2 * sim_job.timeout) : sim_between(0, span);
+            time =
+                sim_one_in(2) ? time + sim_between(0, 2 * sim_job.timeout) : sim_between(0, span);
             sim_after(time, (sim_event){.run = strike});
         }
     }

@@ -22,7 +22,7 @@ static const char *const names[] = {
     "local part transferred", "load waits for a staged checkpoint", "call outlives its trainer",
     "pause after finalize", "trained through an outage",
     /* Ends */
-    "finished undisturbed", "finished after a recovery", "failed: state lost",
+    "finished in the first epoch", "finished after a recovery", "failed: state lost",
     "failed: local part lost", "failed: results evicted", "failed: environments differ",
     "failed: timeout", "member gave up alone"};
 

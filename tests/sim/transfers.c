@@ -43,7 +43,8 @@ void sim_transfers_begin(sim_process *process) {
 
 bool sim_transfer_can_move(const sim_process *process) {
     const sim_data *data = &process->data;
-    const rk_transfer *wanted = data->ledger.mode == RK_SYNCING ? head(data, &data->receives) : NULL;
+    const rk_transfer *wanted =
+        data->ledger.mode == RK_SYNCING ? head(data, &data->receives) : NULL;
     if (!wanted || !sim_epoch_flows(process, wanted->from)) {
         return false;
     }

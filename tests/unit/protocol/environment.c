@@ -34,7 +34,8 @@ Test(environment, shortens_a_long_list_of_ranks) {
         by_rank[rank] = rank < 12 ? "a=x=y\n" : "a=z\n";
     }
     cr_assert_eq(rk_environments_compare(by_rank, 13, &error), REKNIT_MISMATCH);
-    cr_expect(strstr(error.text, "8, 9 and more have \"x=y\"; rank 12 has \"z\""), "%s", error.text);
+    cr_expect(strstr(error.text, "8, 9 and more have \"x=y\"; rank 12 has \"z\""), "%s",
+              error.text);
 }
 
 Test(environment, long_values_are_cut_to_valid_text) {
