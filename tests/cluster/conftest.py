@@ -1,4 +1,4 @@
-"""Fixtures. One cluster serves all of pytest-xdist's workers; the process that starts them owns it."""
+"""Fixtures. One cluster serves all pytest-xdist workers; the process that starts them owns it."""
 
 import contextlib
 import os
@@ -52,7 +52,7 @@ def namespace(cluster):
 
 @pytest.fixture
 def lone_namespace():
-    """A namespace in a cluster of its own, for a test that breaks nodes, the API or the operator."""
+    """A namespace in a cluster of its own, for a test that breaks the cluster."""
     if provide.uses_kubeconfig():
         pytest.skip("needs power over the cluster's machines, which KUBECONFIG does not give")
     with provide.local_cluster() as cluster:

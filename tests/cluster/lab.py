@@ -39,7 +39,7 @@ def main():
     cluster = local.LocalCluster(arguments.dir)
     match arguments.action:
         case "check":
-            sys.exit(local.obstacle())
+            print(local.obstacle() or "")
         case "up":
             if cluster.directory.exists():
                 sys.exit(f"{cluster.directory} exists; take it down first, or give another --dir")

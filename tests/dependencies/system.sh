@@ -31,7 +31,10 @@ probe() {
         need libssl-dev pkg-config --exists openssl
         need libxxhash-dev pkg-config --exists libxxhash
         ;;
-    unit) need libcriterion-dev pkg-config --exists criterion ;;
+    unit)
+        need libcriterion-dev pkg-config --exists criterion
+        need nftables has_command nft
+        ;;
     python) need python3-venv python3 -c 'import ensurepip, venv' ;;
     lint) need shellcheck has_command shellcheck ;;
     image)

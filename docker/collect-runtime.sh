@@ -1,0 +1,17 @@
+#!/bin/sh
+# Usage: collect-runtime.sh BUILD_DIR ROOT
+# Fills ROOT with the programs, the shared libraries that they load, and those libraries' licences.
+set -eu
+build=$1 root=$2
+
+mkdir -p "$root/usr/local/bin" "$root/usr/local/lib"
+cp "$build/bin/reknit" "$build/bin/reknit-exec" "$build/bin/reknit-operator" "$root/usr/local/bin"
+cp -P "$build"/lib/libreknit.so* "$root/usr/local/lib"
+
+libraries=$(ldd "$build/bin/reknit" "$build/bin/reknit-operator" |
+    sed -n 's|.*[[:space:]]\(/[^ ]*\) (0x.*|\1|p' | sort -u)
+for library in $libraries; do
+    cp --dereference --parents "$library" "$root"
+    package=$(dpkg-query --search "*/${library##*/}" | grep -v '^diversion' | head -n 1 | cut -d: -f1)
+    cp --dereference --parents "/usr/share/doc/$package/copyright" "$root"
+done
