@@ -67,6 +67,8 @@ static bool answer_grow(rk_engine *engine, rk_visitor *visitor) {
     if ((engine->ledger.mode != RK_LIVE || orphan) && !engine->ledger.job_finished) {
         return false;
     }
+    engine->fate = RK_TRAINER_STARVED;
+    engine->refusal = error;
     rk_log(RK_ERROR, "out_of_memory", RK_FIELDS(RK_NUMBER("slot", engine->ledger.slot)),
            "The trainer was refused memory: %s.", error.text);
     return refuse(&visitor->note, status, error.text);

@@ -27,6 +27,7 @@ typedef enum {
     RK_TRAINER_ABSENT, /* none has called it since reknit-exec last asked */
     RK_TRAINER_JOINED,
     RK_TRAINER_REFUSED,
+    RK_TRAINER_STARVED, /* it was refused memory, for the reason in `refusal` */
     RK_TRAINER_EVICTED,
     RK_TRAINER_FINALIZED,
 } rk_trainer_fate;
@@ -58,6 +59,7 @@ typedef struct {
     rk_life *caller;     /* whose input the call in flight reads; it may outlive its trainer */
 
     rk_trainer_fate fate;
+    rk_error refusal;
     uint32_t deaths; /* with the journal's end at `died_at` */
     uint64_t died_at;
 

@@ -146,6 +146,11 @@ uint64_t rk_life_oldest_in_use(const rk_life *life) {
     return RK_MIN(unread, life->oldest_view);
 }
 
+bool rk_life_all_consumed(const rk_life *life) {
+    /* Relaxed: nothing is read or reused on the strength of it. */
+    return atomic_load_explicit(&life->queue->consumed, memory_order_relaxed) >= life->completed;
+}
+
 void rk_life_end(rk_life *life, reknit_status status, const char *reason) {
     rk_text_copy(life->queue->reason, sizeof life->queue->reason, reason);
     /* Release: pairs with the trainer's acquire, after which the reason is whole. */

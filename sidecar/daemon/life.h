@@ -43,6 +43,9 @@ void rk_life_answer(rk_life *life, const rk_reply *reply, uint64_t position);
 /* The oldest result that the trainer may still be reading, or RK_NO_POSITION. */
 uint64_t rk_life_oldest_in_use(const rk_life *life);
 
+/* The trainer has taken every answer. */
+bool rk_life_all_consumed(const rk_life *life);
+
 void rk_life_end(rk_life *life, reknit_status status, const char *reason);
 
 /* Asks to be woken for the next call. False if one is there already. */

@@ -81,7 +81,9 @@ static void tell_epoch(rk_herald *herald, const rk_view *before, const rk_roster
 void rk_story_tell(rk_herald *herald, const rk_view *before, const rk_view *after) {
     const rk_roster *roster = &after->roster;
     rk_herald_set_leading(herald, roster->leader.incarnation == after->incarnation);
-    if (roster->leader.incarnation != before->roster.leader.incarnation) {
+    /* The leader that a latecomer reads of may be long dead. */
+    if (roster->leader.incarnation != before->roster.leader.incarnation &&
+        (before->roster.revision > 0 || roster->epoch == 0)) {
         rk_log(RK_INFO, "leader_changed",
                RK_FIELDS(RK_TEXT("leader", roster->leader.pod), RK_NUMBER("epoch", roster->epoch)),
                "%s leads the job.", roster->leader.pod);

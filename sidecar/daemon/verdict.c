@@ -28,6 +28,10 @@ static void count_death(rk_engine *engine) {
 }
 
 void rk_verdict_note_death(rk_engine *engine) {
+    if (engine->fate == RK_TRAINER_FINALIZED && engine->life &&
+        !rk_life_all_consumed(engine->life)) {
+        engine->fate = RK_TRAINER_JOINED; /* it died inside finalize, which harms nothing */
+    }
     if (engine->fate == RK_TRAINER_FINALIZED || engine->view.failure != REKNIT_OK) {
         return;
     }
@@ -120,6 +124,10 @@ static bool judge_exit(rk_engine *engine, rk_note *note, rk_trainer_fate fate) {
     if (note->text[0]) {
         rk_error_set(&error, "%s", note->text);
         return condemn(engine, note, &error);
+    }
+    if (fate == RK_TRAINER_STARVED && code == REKNIT_EXIT_FAILED) {
+        rk_engine_fail(engine, REKNIT_NO_MEMORY, &engine->refusal);
+        return false;
     }
     if (code == 0) {
         rk_error_set(&error, "the trainer exited 0 without calling %s",

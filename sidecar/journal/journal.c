@@ -87,9 +87,10 @@ static uint64_t bookkeeping(const rk_journal *journal) {
     return (entry_count(&journal->setup) + entry_count(&journal->results) + 1) * ENTRY_COST;
 }
 
-static reknit_status refuse(const rk_journal *journal, uint64_t length, uint64_t held,
-                            rk_error *error) {
-    uint64_t needed = RK_MIN(length, UINT64_MAX / 2) + held + MIB;
+/* A result or checkpoint is made while the one before it is kept, and an input leads to both. */
+static reknit_status refuse(const rk_journal *journal, uint64_t length, bool is_input,
+                            uint64_t held, rk_error *error) {
+    uint64_t needed = RK_MIN(length, UINT64_MAX / 8) * (is_input ? 3 : 2) + held + 2 * MIB;
     needed += reserve_for(needed + needed / 32 + 32 * MIB);
     bool setup_grew = !journal->ledger->held.setup_ended && entry_count(&journal->setup) > 0;
     return RK_FAIL(error, REKNIT_NO_MEMORY,
@@ -116,11 +117,11 @@ static reknit_status obtain(rk_journal *journal, uint64_t length, rk_span *span,
     uint64_t kept = rk_arena_used(&journal->arena) + bookkeeping(journal) - journal->result_bytes;
     /* Results are not given up for something that could never fit. */
     if (kept > journal->arena.budget || length > journal->arena.budget - kept) {
-        return refuse(journal, length, kept, error);
+        return refuse(journal, length, !span, kept, error);
     }
     while (!try_to_obtain(journal, length, span)) {
         if (!evict_one(journal)) {
-            return refuse(journal, length, kept + journal->result_bytes, error);
+            return refuse(journal, length, !span, kept + journal->result_bytes, error);
         }
     }
     return REKNIT_OK;

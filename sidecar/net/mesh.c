@@ -14,6 +14,7 @@
 #include "net/sender.h"
 
 enum {
+    BUSY_TIMEOUTS = 10,
     EVENT_BATCH = 64
 };
 
@@ -31,7 +32,7 @@ typedef struct {
     char host[RK_HOST_SIZE];
     uint16_t port;
     bool dialled;
-    int64_t dial_deadline;
+    int64_t dialled_at;
     rk_sender *sender;     /* NULL until dialled, and after it fails */
     rk_receiver *receiver; /* NULL until admitted */
 } mesh_peer;
@@ -180,8 +181,8 @@ static reknit_status dial(rk_mesh *mesh, uint32_t to, rk_error *error) {
     if (!watch(mesh, fd, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, SOURCE_SENDER, to)) {
         return RK_FAIL_ERRNO(error, "cannot watch the connection");
     }
-    peer->dial_deadline = rk_now_ms() + mesh->timeout_ms;
-    mesh->dial_deadline = RK_MIN(mesh->dial_deadline, peer->dial_deadline);
+    peer->dialled_at = rk_now_ms();
+    mesh->dial_deadline = RK_MIN(mesh->dial_deadline, peer->dialled_at + mesh->timeout_ms);
     nudge(mesh); /* the caller must learn of the deadline before it sleeps */
     return REKNIT_OK;
 }
@@ -193,12 +194,14 @@ static void expire_dials(rk_mesh *mesh, int64_t now) {
         if (!peer->sender || peer->sender->proven) {
             continue;
         }
-        if (peer->dial_deadline > now) {
-            mesh->dial_deadline = RK_MIN(mesh->dial_deadline, peer->dial_deadline);
+        /* A peer whose kernel has answered may itself be busy, as with gigabytes of fresh pages. */
+        int64_t patience = mesh->timeout_ms * (peer->sender->hello_sent > 0 ? BUSY_TIMEOUTS : 1);
+        if (peer->dialled_at + patience > now) {
+            mesh->dial_deadline = RK_MIN(mesh->dial_deadline, peer->dialled_at + patience);
             continue;
         }
         rk_error cause;
-        rk_error_set(&cause, "no answer came in %s", rk_text_duration(mesh->timeout_ms).text);
+        rk_error_set(&cause, "no answer came in %s", rk_text_duration(patience).text);
         fail_sender(mesh, slot, &cause);
     }
 }
@@ -264,22 +267,22 @@ bool rk_mesh_send(rk_mesh *mesh, uint32_t to, const rk_frame *frame, const void 
     if (!peer->sender) {
         return false;
     }
-    rk_transfer outcome = rk_sender_send(peer->sender, frame, payload, &cause);
-    if (outcome == RK_TRANSFER_FAILED) {
+    rk_flow outcome = rk_sender_send(peer->sender, frame, payload, &cause);
+    if (outcome == RK_FLOW_FAILED) {
         fail_sender(mesh, to, &cause);
-    } else if (outcome == RK_TRANSFER_YIELDED) {
+    } else if (outcome == RK_FLOW_YIELDED) {
         nudge(mesh);
     }
-    return outcome == RK_TRANSFER_DONE;
+    return outcome == RK_FLOW_DONE;
 }
 
-static bool is_read(rk_mesh *mesh, uint32_t from, rk_transfer outcome, const rk_error *cause) {
-    if (outcome == RK_TRANSFER_FAILED) {
+static bool is_read(rk_mesh *mesh, uint32_t from, rk_flow outcome, const rk_error *cause) {
+    if (outcome == RK_FLOW_FAILED) {
         mark_broken(mesh, "from", from, cause);
-    } else if (outcome == RK_TRANSFER_YIELDED) {
+    } else if (outcome == RK_FLOW_YIELDED) {
         nudge(mesh);
     }
-    return outcome == RK_TRANSFER_DONE;
+    return outcome == RK_FLOW_DONE;
 }
 
 const rk_frame *rk_mesh_peek(rk_mesh *mesh, uint32_t from) {
@@ -294,7 +297,7 @@ const rk_frame *rk_mesh_peek(rk_mesh *mesh, uint32_t from) {
 bool rk_mesh_receive(rk_mesh *mesh, uint32_t from, void *payload) {
     RK_ASSERT(from < mesh->peer_count && mesh->peers[from].receiver);
     rk_error cause;
-    rk_transfer outcome = rk_receiver_receive(mesh->peers[from].receiver, payload, &cause);
+    rk_flow outcome = rk_receiver_receive(mesh->peers[from].receiver, payload, &cause);
     return is_read(mesh, from, outcome, &cause);
 }
 

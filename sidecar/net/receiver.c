@@ -64,16 +64,16 @@ static bool read_more(rk_receiver *receiver, struct iovec place, rk_error *error
     return true;
 }
 
-rk_transfer rk_receiver_peek(rk_receiver *receiver, rk_error *error) {
+rk_flow rk_receiver_peek(rk_receiver *receiver, rk_error *error) {
     if (receiver->has_frame) {
-        return RK_TRANSFER_DONE;
+        return RK_FLOW_DONE;
     }
     if (receiver->ahead_length < RK_FRAME_HEADER_SIZE &&
         !read_more(receiver, (struct iovec){0}, error)) {
-        return RK_TRANSFER_FAILED;
+        return RK_FLOW_FAILED;
     }
     if (receiver->ahead_length < RK_FRAME_HEADER_SIZE) {
-        return RK_TRANSFER_BLOCKED;
+        return RK_FLOW_BLOCKED;
     }
     rk_reader header =
         rk_reader_of(take_ahead(receiver, RK_FRAME_HEADER_SIZE), RK_FRAME_HEADER_SIZE);
@@ -85,18 +85,18 @@ rk_transfer rk_receiver_peek(rk_receiver *receiver, rk_error *error) {
                      receiver->epoch);
         receiver->ended = true;
         receiver->ahead_length = 0;
-        return RK_TRANSFER_FAILED;
+        return RK_FLOW_FAILED;
     }
     receiver->has_frame = true;
     receiver->received = 0;
-    return RK_TRANSFER_DONE;
+    return RK_FLOW_DONE;
 }
 
 static uint64_t missing(const rk_receiver *receiver) {
     return receiver->frame.length - receiver->received;
 }
 
-rk_transfer rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_error *error) {
+rk_flow rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_error *error) {
     RK_ASSERT(receiver->has_frame);
     size_t early = RK_MIN(missing(receiver), receiver->ahead_length);
     if (early > 0) {
@@ -105,15 +105,15 @@ rk_transfer rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_erro
     }
     if (missing(receiver) > 0) {
         struct iovec place = {payload + receiver->received,
-                              RK_MIN(missing(receiver), RK_TRANSFER_LIMIT)};
+                              RK_MIN(missing(receiver), RK_FLOW_LIMIT)};
         if (!read_more(receiver, place, error)) {
-            return RK_TRANSFER_FAILED;
+            return RK_FLOW_FAILED;
         }
     }
     if (missing(receiver) == 0) {
         receiver->has_frame = false;
-        return RK_TRANSFER_DONE;
+        return RK_FLOW_DONE;
     }
     bool more_now = receiver->ahead_length > 0 || (receiver->readable && !receiver->ended);
-    return more_now ? RK_TRANSFER_YIELDED : RK_TRANSFER_BLOCKED;
+    return more_now ? RK_FLOW_YIELDED : RK_FLOW_BLOCKED;
 }

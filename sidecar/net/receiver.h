@@ -1,8 +1,8 @@
 /* The accepting end of a proven data link: it only reads. */
 #pragma once
 
+#include "net/flow.h"
 #include "net/frame.h"
-#include "net/transfer.h"
 
 enum {
     RK_READ_AHEAD_SIZE = 16 * 1024
@@ -34,7 +34,7 @@ REKNIT_MUST_USE reknit_status rk_receiver_notice(rk_receiver *receiver, uint32_t
                                                  rk_error *error);
 
 /* Done once `frame` is the next frame. */
-rk_transfer rk_receiver_peek(rk_receiver *receiver, rk_error *error);
+rk_flow rk_receiver_peek(rk_receiver *receiver, rk_error *error);
 
 /* Takes that frame's payload. Until it is done, repeat it with the same place. */
-rk_transfer rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_error *error);
+rk_flow rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_error *error);

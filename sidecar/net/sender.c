@@ -69,10 +69,10 @@ reknit_status rk_sender_notice(rk_sender *sender, uint32_t events, rk_error *err
     return REKNIT_OK;
 }
 
-rk_transfer rk_sender_send(rk_sender *sender, const rk_frame *frame, const void *payload,
-                           rk_error *error) {
+rk_flow rk_sender_send(rk_sender *sender, const rk_frame *frame, const void *payload,
+                       rk_error *error) {
     if (!sender->proven || !sender->writable) {
-        return RK_TRANSFER_BLOCKED;
+        return RK_FLOW_BLOCKED;
     }
     if (sender->sent == 0) {
         rk_buffer_clear(&sender->header);
@@ -83,23 +83,23 @@ rk_transfer rk_sender_send(rk_sender *sender, const rk_frame *frame, const void 
     struct iovec parts[] = {
         {sender->header.data + header_sent, RK_FRAME_HEADER_SIZE - header_sent},
         {frame->length > 0 ? (uint8_t *)payload + payload_sent : NULL,
-         RK_MIN(frame->length - payload_sent, RK_TRANSFER_LIMIT)},
+         RK_MIN(frame->length - payload_sent, RK_FLOW_LIMIT)},
     };
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = RK_COUNT(parts)};
     ssize_t result = sendmsg(sender->fd, &message, MSG_NOSIGNAL);
     if (result < 0 && !rk_socket_would_block()) {
         rk_error_set_link_ended(error, errno);
-        return RK_TRANSFER_FAILED;
+        return RK_FLOW_FAILED;
     }
     size_t sent = result < 0 ? 0 : (size_t)result;
     sender->sent += sent;
     if (sent < parts[0].iov_len + parts[1].iov_len) {
         sender->writable = false;
-        return RK_TRANSFER_BLOCKED;
+        return RK_FLOW_BLOCKED;
     }
     if (sender->sent < RK_FRAME_HEADER_SIZE + frame->length) {
-        return RK_TRANSFER_YIELDED;
+        return RK_FLOW_YIELDED;
     }
     sender->sent = 0;
-    return RK_TRANSFER_DONE;
+    return RK_FLOW_DONE;
 }

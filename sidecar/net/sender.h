@@ -1,9 +1,9 @@
 /* The dialling end of a data link: it proves itself, checks the answer, and then only writes. */
 #pragma once
 
+#include "net/flow.h"
 #include "net/frame.h"
 #include "net/handshake.h"
-#include "net/transfer.h"
 
 typedef struct {
     int fd;
@@ -29,5 +29,5 @@ void rk_sender_destroy(rk_sender *sender);
 REKNIT_MUST_USE reknit_status rk_sender_notice(rk_sender *sender, uint32_t events, rk_error *error);
 
 /* Until it is done, repeat it with the same frame and payload. */
-rk_transfer rk_sender_send(rk_sender *sender, const rk_frame *frame, const void *payload,
-                           rk_error *error);
+rk_flow rk_sender_send(rk_sender *sender, const rk_frame *frame, const void *payload,
+                       rk_error *error);

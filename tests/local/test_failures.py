@@ -130,10 +130,11 @@ def test_a_replay_that_makes_another_call(training, lost):
 
 def test_a_call_too_large_for_the_memory(training):
     job = training(2, large=20 * MIB).start(memory="64Mi")
-    job.failure()
-    complaint = next(line for line in job.lines if re.match(r"worker-\d: ", line))
-    needed = re.search(r"needs a memory setting of at least ([\d.]+) MiB", complaint)
+    needed = re.search(r"needs a memory setting of at least ([\d.]+) MiB", job.failure())
     assert needed and float(needed[1]) > 80
+
+    advised = training(2, large=20 * MIB)
+    advised.start(memory=f"{needed[1]}Mi").finish()
 
 
 def start_overflowing(training):

@@ -72,7 +72,7 @@ static void point_slot_1_at(uint16_t port) {
 
 Test(mesh, carries_frames_of_all_sizes_both_ways) {
     const size_t edges[] = {1, RK_READ_AHEAD_SIZE - RK_FRAME_HEADER_SIZE, RK_READ_AHEAD_SIZE,
-                            RK_TRANSFER_LIMIT, RK_TRANSFER_LIMIT + RK_READ_AHEAD_SIZE};
+                            RK_FLOW_LIMIT, RK_FLOW_LIMIT + RK_READ_AHEAD_SIZE};
     for (size_t i = 0; i < RK_COUNT(edges); i++) {
         for (size_t length = edges[i] - 1; length <= edges[i] + 1; length++) {
             members_transfer(0, 1, length);
@@ -214,7 +214,7 @@ Test(mesh, reports_a_dial_that_gets_no_answer) {
     rk_listener mute;
     ASSERT_OK(rk_listener_open(&mute, LOOPBACK, 0, &error));
     point_slot_1_at(mute.port);
-    assert_send_fails("no answer came in 300ms");
+    assert_send_fails("no answer came in 3s");
     rk_listener_close(&mute);
 }
 

@@ -5,15 +5,15 @@
 
 enum {
     /* The most payload that one call moves, so that no link starves the thread's other work. */
-    RK_TRANSFER_LIMIT = 1024 * 1024
+    RK_FLOW_LIMIT = 1024 * 1024
 };
 
 typedef enum {
-    RK_TRANSFER_DONE,
-    RK_TRANSFER_BLOCKED, /* the socket will give an event when there is more to do */
-    RK_TRANSFER_YIELDED, /* stopped at the limit, so no event need come */
-    RK_TRANSFER_FAILED
-} rk_transfer;
+    RK_FLOW_DONE,
+    RK_FLOW_BLOCKED, /* the socket will give an event when there is more to do */
+    RK_FLOW_YIELDED, /* stopped at the limit, so no event need come */
+    RK_FLOW_FAILED
+} rk_flow;
 
 /* Says why a connection ended, given its errno, or 0 if the peer closed it. */
 void rk_error_set_link_ended(rk_error *error, int cause);

@@ -1,4 +1,4 @@
-#include "net/transfer.h"
+#include "net/flow.h"
 
 #include <errno.h>
 
