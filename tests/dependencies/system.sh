@@ -31,13 +31,17 @@ probe() {
         need libssl-dev pkg-config --exists openssl
         need libxxhash-dev pkg-config --exists libxxhash
         ;;
-    unit) need libcriterion-dev pkg-config --exists criterion ;;
+    unit)
+        need libcriterion-dev pkg-config --exists criterion
+        need nftables has_command nft
+        ;;
     python) need python3-venv python3 -c 'import ensurepip, venv' ;;
     lint) need shellcheck has_command shellcheck ;;
     image)
         need buildah has_image_builder
         need mmdebstrap can_get_image_base
         ;;
+    base-image) need mmdebstrap has_command mmdebstrap ;;
     nodes)
         need gcc has_command cc
         need libc6-dev has_header stdio.h
