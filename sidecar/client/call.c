@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "client/site.h"
 #include "client/world.h"
 
 /* These end a stretch of the journal, so all earlier calls complete before they start. */
@@ -32,11 +33,11 @@ static reknit_status check_arguments(reknit_world *world, const rk_call *call) {
     if (to->view && !returns_array(signature)) {
         return refuse(world, signature, "this call has no view");
     }
-    if ((call->input.length && !call->input.bytes) || (call->local.length && !call->local.bytes)) {
-        return refuse(world, signature, "the input is NULL");
-    }
     if (returns_array(signature) && signature->count > 0 && !to->recv && !to->view) {
         return refuse(world, signature, "`recv` is NULL");
+    }
+    if ((call->input.length && !call->input.bytes) || (call->local.length && !call->local.bytes)) {
+        return refuse(world, signature, "the input is NULL");
     }
     return REKNIT_OK;
 }
@@ -94,6 +95,9 @@ static reknit_status place(reknit_world *world, rk_input input, size_t alignment
 static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ticket *ticket) {
     const rk_destination *to = &call->destination;
     rk_request request = {.signature = to->signature, .view = to->view != NULL};
+    if (world->traced) {
+        rk_site_describe(request.site, call->site, call->return_address);
+    }
     rk_span input_copy = {0};
     rk_span local_copy = {0};
     reknit_status status =
@@ -131,13 +135,17 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
     }
 }
 
-/* Only here does checkpoint_due turn true: the ranks wait for the same calls, but how far each has
- * collected at that moment depends on timing. */
+/* Only here does checkpoint_due turn true, or do the active ranks and contributors change: the
+ * ranks wait for the same calls, but how far each has collected at that moment depends on timing.
+ */
 static reknit_status finish(reknit_world *world, reknit_ticket ticket, bool interruptible) {
     rk_flight *flight = &world->flight;
     reknit_status status = rk_flight_await(world, ticket, interruptible);
     if (status == REKNIT_OK && flight->first_due && flight->first_due <= ticket) {
         flight->checkpoint_due = true;
+    }
+    if (status == REKNIT_OK) {
+        flight->waited = RK_MAX(flight->waited, ticket);
     }
     bool finalizing = world->stage == RK_STAGE_FINALIZED && ticket == flight->started;
     if (status == REKNIT_FINISHED && finalizing) {
@@ -146,17 +154,42 @@ static reknit_status finish(reknit_world *world, reknit_ticket ticket, bool inte
     return status;
 }
 
+/* A program that was built before `site` was added passes a struct that ends there. */
+static reknit_status read_options(const reknit_options *given, reknit_options *options,
+                                  rk_error *error) {
+    if (given) {
+        size_t oldest = offsetof(reknit_options, site);
+        size_t known = given->struct_size == oldest ? oldest : sizeof *options;
+        RK_TRY(rk_check_struct(&given->struct_size, known, "reknit_options", error));
+        memcpy(options, given, known);
+    }
+    return REKNIT_OK;
+}
+
+/* In an elastic job, any rank may have to stand in for the root. */
+static void choose_broadcast_input(const reknit_world *world, rk_call *call) {
+    const rk_destination *to = &call->destination;
+    if (to->signature.kind != RK_CALL_BROADCAST || to->signature.root == (uint32_t)world->rank) {
+        return;
+    }
+    if (!world->elastic) {
+        call->input = (rk_input){0};
+    } else if (!to->view) {
+        call->input.bytes = to->recv;
+    }
+}
+
 reknit_status rk_call_run(reknit_world *world, rk_call *call, const reknit_options *options) {
-    static const reknit_options defaults = {.struct_size = sizeof defaults};
-    options = options ? options : &defaults;
+    reknit_options chosen = {0};
     RK_TRY(rk_world_check_open(world));
-    RK_TRY(
-        rk_check_struct(&options->struct_size, sizeof *options, "reknit_options", &world->error));
-    rk_signature_set_name(&call->destination.signature, options->name);
-    call->destination.view = options->view;
+    RK_TRY(read_options(options, &chosen, &world->error));
+    rk_signature_set_name(&call->destination.signature, chosen.name);
+    call->destination.view = chosen.view;
+    call->site = chosen.site;
+    choose_broadcast_input(world, call);
     RK_TRY(check_arguments(world, call));
-    if (options->ticket) {
-        return start(world, call, options->ticket);
+    if (chosen.ticket) {
+        return start(world, call, chosen.ticket);
     }
     reknit_ticket ticket = 0;
     RK_TRY(start(world, call, &ticket));

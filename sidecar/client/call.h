@@ -12,6 +12,8 @@ typedef struct {
     rk_destination destination; /* without what the options add: the name and the view */
     rk_input input;
     rk_input local;
+    const void *return_address; /* into the user's code */
+    const char *site;           /* from the options */
 } rk_call;
 
 /* Starts the call, and waits for it unless the options ask for a ticket. */

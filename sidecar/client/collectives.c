@@ -2,6 +2,9 @@
 #include "client/call.h"
 #include "client/world.h"
 
+/* Only for use in a public function itself. */
+#define CALLER __builtin_return_address(0)
+
 /* A value too large for its field stays unknown, and is refused. */
 static uint8_t narrowed(unsigned value) {
     return (uint8_t)RK_MIN(value, UINT8_MAX);
@@ -9,10 +12,11 @@ static uint8_t narrowed(unsigned value) {
 
 /* The length wraps only for a count that rk_signature_check refuses. */
 static rk_call array_call(rk_call_kind kind, const void *send, void *recv, size_t count,
-                          reknit_type type) {
+                          reknit_type type, const void *caller) {
     rk_signature signature = {.kind = (uint8_t)kind, .type = narrowed(type), .count = count};
     return (rk_call){.destination = {.signature = signature, .recv = recv},
-                     .input = {send, count * rk_type_size(type)}};
+                     .input = {send, count * rk_type_size(type)},
+                     .return_address = caller};
 }
 
 static reknit_status run(reknit_world *world, rk_call *call, const reknit_options *options) {
@@ -22,7 +26,7 @@ static reknit_status run(reknit_world *world, rk_call *call, const reknit_option
 
 reknit_status reknit_allreduce(const void *send, void *recv, size_t count, reknit_type type,
                                reknit_op op, reknit_world *world, const reknit_options *options) {
-    rk_call call = array_call(RK_CALL_ALLREDUCE, send, recv, count, type);
+    rk_call call = array_call(RK_CALL_ALLREDUCE, send, recv, count, type, CALLER);
     call.destination.signature.op = narrowed(op);
     return run(world, &call, options);
 }
@@ -35,17 +39,14 @@ reknit_status reknit_broadcast(const void *send, void *recv, size_t count, rekni
                               RK_FAIL(&world->error, REKNIT_INVALID,
                                       "root %d is not a rank from 0 to %d", root, world->size - 1));
     }
-    rk_call call = array_call(RK_CALL_BROADCAST, send, recv, count, type);
+    rk_call call = array_call(RK_CALL_BROADCAST, send, recv, count, type, CALLER);
     call.destination.signature.root = (uint32_t)root;
-    if (root != world->rank) {
-        call.input = (rk_input){0};
-    }
     return rk_world_leave(world, rk_call_run(world, &call, options));
 }
 
 reknit_status reknit_allgather(const void *send, void *recv, size_t count, reknit_type type,
                                reknit_world *world, const reknit_options *options) {
-    rk_call call = array_call(RK_CALL_ALLGATHER, send, recv, count, type);
+    rk_call call = array_call(RK_CALL_ALLGATHER, send, recv, count, type, CALLER);
     return run(world, &call, options);
 }
 
@@ -67,7 +68,7 @@ static reknit_status gather_rows(reknit_world *world, rk_call *call, size_t rows
 reknit_status reknit_allgatherv(const void *send, void **recv, size_t *recv_rows, size_t rows,
                                 size_t columns, reknit_type type, reknit_world *world,
                                 const reknit_options *options) {
-    rk_call call = array_call(RK_CALL_ALLGATHERV, send, NULL, columns, type);
+    rk_call call = array_call(RK_CALL_ALLGATHERV, send, NULL, columns, type, CALLER);
     call.destination.gathered = recv;
     call.destination.gathered_rows = recv_rows;
     RK_TRY(rk_world_enter(world));
@@ -75,11 +76,13 @@ reknit_status reknit_allgatherv(const void *send, void **recv, size_t *recv_rows
 }
 
 reknit_status reknit_barrier(reknit_world *world, const reknit_options *options) {
-    return run(world, &(rk_call){.destination.signature.kind = RK_CALL_BARRIER}, options);
+    rk_call call = {.destination.signature.kind = RK_CALL_BARRIER, .return_address = CALLER};
+    return run(world, &call, options);
 }
 
 reknit_status reknit_finalize(reknit_world *world, const reknit_options *options) {
-    return run(world, &(rk_call){.destination.signature.kind = RK_CALL_FINALIZE}, options);
+    rk_call call = {.destination.signature.kind = RK_CALL_FINALIZE, .return_address = CALLER};
+    return run(world, &call, options);
 }
 
 static reknit_status check_state(reknit_world *world, const reknit_state *state) {
@@ -92,7 +95,8 @@ reknit_status reknit_load_checkpoint(reknit_state *state, reknit_world *world,
     RK_TRY(rk_world_enter(world));
     reknit_status status = check_state(world, state);
     if (status == REKNIT_OK) {
-        rk_call call = {.destination = {.signature.kind = RK_CALL_LOAD, .state = state}};
+        rk_call call = {.destination = {.signature.kind = RK_CALL_LOAD, .state = state},
+                        .return_address = CALLER};
         status = rk_call_run(world, &call, options);
     }
     return rk_world_leave(world, status);
@@ -107,6 +111,7 @@ reknit_status reknit_checkpoint(const reknit_state *state, reknit_world *world,
             .destination.signature = {.kind = RK_CALL_CHECKPOINT, .count = state->step},
             .input = {state->shared, state->shared_size},
             .local = {state->local, state->local_size},
+            .return_address = CALLER,
         };
         status = rk_call_run(world, &call, options);
     }

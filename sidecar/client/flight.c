@@ -58,6 +58,8 @@ static void complete_next(reknit_world *world) {
     size_t index = flight->completed % RK_QUEUE_SLOTS;
     rk_reply reply = flight->queue->slots[index].reply;
     const rk_destination *destination = &flight->destinations[index];
+    reply.ranks = *rk_attendance_record(&world->attendance, flight->completed + 1,
+                                        (rk_call_kind)destination->signature.kind, &reply.ranks);
     rk_error error;
     reknit_status status = rk_result_deliver(world, &reply, destination, &error);
     if (status != REKNIT_OK) {

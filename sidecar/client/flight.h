@@ -12,6 +12,7 @@ typedef struct {
 
     reknit_ticket started;
     reknit_ticket completed; /* and delivered */
+    reknit_ticket waited;    /* the latest that the user has waited for */
     rk_destination destinations[RK_QUEUE_SLOTS];
 
     /* One thread watches the queue, without the lock. The others sleep until it is back. */

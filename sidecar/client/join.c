@@ -61,7 +61,10 @@ static reknit_status accept_place(reknit_world *world, rk_note *reply) {
     world->flight.wake_sidecar = reply->fds[RK_FD_WAKE_SIDECAR];
     world->flight.wake_trainer = reply->fds[RK_FD_WAKE_TRAINER];
     reply->fd_count = RK_FD_WAKE_SIDECAR;
-    world->flight.replaying = reply->value != 0;
+    world->flight.replaying = (reply->value & RK_JOIN_REPLAYING) != 0;
+    world->elastic = (reply->value & RK_JOIN_ELASTIC) != 0;
+    world->traced = (reply->value & RK_JOIN_TRACED) != 0;
+    rk_attendance_init(&world->attendance, reply->size);
     world->rank = (int)reply->rank;
     world->size = (int)reply->size;
     world->stage = RK_STAGE_SET_UP;
@@ -151,6 +154,7 @@ void reknit_close(reknit_world *world) {
     rk_connection_close(&world->connection);
     rk_flight_free(&world->flight);
     rk_arena_free(&world->arena);
+    rk_attendance_free(&world->attendance);
     unmap(world->input);
     unmap(world->journal);
     pthread_mutex_destroy(&world->lock);

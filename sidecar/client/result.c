@@ -20,13 +20,13 @@ static uint64_t bytes_of(const rk_signature *signature) {
     return signature->count * rk_type_size(signature->type);
 }
 
-/* The result is `skipped` bytes of heading, and then the `length` that the caller wants. */
-static reknit_status deliver_array(const reknit_world *world, rk_span result, size_t skipped,
-                                   size_t length, const rk_destination *to, rk_error *error) {
-    if (result.length < skipped + length) {
+static reknit_status deliver_array(const reknit_world *world, rk_span result,
+                                   const rk_destination *to, rk_error *error) {
+    size_t length = bytes_of(&to->signature);
+    if (result.length < length) {
         return malformed(to, error);
     }
-    const uint8_t *bytes = world->journal.bytes + result.offset + skipped;
+    const uint8_t *bytes = world->journal.bytes + result.offset;
     if (to->view) {
         *to->view = bytes;
     } else if (length > 0) {
@@ -35,17 +35,47 @@ static reknit_status deliver_array(const reknit_world *world, rk_span result, si
     return REKNIT_OK;
 }
 
-static reknit_status deliver_rows(const reknit_world *world, rk_span result,
+/* The result holds the contributors' blocks alone. */
+static reknit_status deliver_blocks(const reknit_world *world, const rk_reply *reply,
+                                    const rk_destination *to, rk_error *error) {
+    uint32_t blocks = rk_slot_set_count(&reply->ranks);
+    size_t heading = rk_gathered_blocks_offset(blocks);
+    size_t length = bytes_of(&to->signature);
+    if (reply->result.length < heading + blocks * length) {
+        return malformed(to, error);
+    }
+    const uint8_t *block = world->journal.bytes + reply->result.offset + heading;
+    if (to->view) {
+        *to->view = block;
+        return REKNIT_OK;
+    }
+    for (uint32_t rank = 0; length > 0 && rank < (uint32_t)world->size; rank++) {
+        uint8_t *place = (uint8_t *)to->recv + rank * length;
+        if (rk_slot_set_has(&reply->ranks, rank)) {
+            memcpy(place, block, length);
+            block += length;
+        } else {
+            memset(place, 0, length);
+        }
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status deliver_rows(const reknit_world *world, const rk_reply *reply,
                                   const rk_destination *to, rk_error *error) {
-    size_t heading = rk_gathered_blocks_offset((uint32_t)world->size);
+    rk_span result = reply->result;
+    size_t heading = rk_gathered_blocks_offset(rk_slot_set_count(&reply->ranks));
     if (result.length < heading) {
         return malformed(to, error);
     }
     const uint8_t *bytes = world->journal.bytes + result.offset;
     uint64_t total = 0;
-    for (size_t rank = 0; rank < (size_t)world->size; rank++) {
-        uint64_t length;
-        memcpy(&length, bytes + rank * sizeof length, sizeof length);
+    size_t block = 0;
+    for (uint32_t rank = 0; rank < (uint32_t)world->size; rank++) {
+        uint64_t length = 0;
+        if (rk_slot_set_has(&reply->ranks, rank)) {
+            memcpy(&length, bytes + block++ * sizeof length, sizeof length);
+        }
         if (length > result.length - heading - total) {
             return malformed(to, error);
         }
@@ -78,16 +108,14 @@ reknit_status rk_result_deliver(const reknit_world *world, const rk_reply *reply
     if (!lies_in(world->journal, reply->result) || !lies_in(world->journal, reply->local)) {
         return malformed(to, error);
     }
-    uint32_t ranks = (uint32_t)world->size;
     switch (to->signature.kind) {
     case RK_CALL_ALLREDUCE:
     case RK_CALL_BROADCAST:
-        return deliver_array(world, reply->result, 0, bytes_of(&to->signature), to, error);
+        return deliver_array(world, reply->result, to, error);
     case RK_CALL_ALLGATHER:
-        return deliver_array(world, reply->result, rk_gathered_blocks_offset(ranks),
-                             ranks * bytes_of(&to->signature), to, error);
+        return deliver_blocks(world, reply, to, error);
     case RK_CALL_ALLGATHERV:
-        return deliver_rows(world, reply->result, to, error);
+        return deliver_rows(world, reply, to, error);
     case RK_CALL_LOAD:
         deliver_state(world, reply, to->state);
         return REKNIT_OK;

@@ -91,6 +91,14 @@ bool reknit_replaying(reknit_world *world) {
     return world && read_flag(world, &world->flight.replaying);
 }
 
+bool reknit_is_elastic(reknit_world *world) {
+    return world && world->elastic;
+}
+
+bool reknit_is_traced(reknit_world *world) {
+    return world && world->traced;
+}
+
 int reknit_rank(reknit_world *world) {
     return world ? world->rank : -1;
 }

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "client/arena.h"
+#include "client/attendance.h"
 #include "client/connection.h"
 #include "client/flight.h"
 
@@ -31,6 +32,8 @@ struct reknit_world {
     int rank;
     int size;
     bool interruptible;
+    bool elastic;
+    bool traced;
 
     uint64_t *set_up_keys;
     size_t set_up_key_count;
@@ -41,6 +44,7 @@ struct reknit_world {
     rk_mapping journal;
     rk_arena arena;
     rk_flight flight;
+    rk_attendance attendance;
 };
 
 /* Takes the lock, unless the handle is NULL or belongs to a parent process. */

@@ -10,6 +10,9 @@
  * Every rank makes the same calls in the same order. Calls that disagree fail the job, and every
  * rank gets REKNIT_MISMATCH with a text that names both.
  *
+ * An elastic job goes on without a lost worker. Ranks and the size never change: a rank is merely
+ * absent until a newcomer takes it, at a checkpoint. See reknit_contributors.
+ *
  * Errors. A function that refuses its arguments (REKNIT_INVALID), or finds no shared memory for its
  * input (REKNIT_NO_MEMORY), has done nothing, and the world is still usable. Any other error is
  * final: each later call repeats it. Print reknit_error, and exit with reknit_exit_code.
@@ -124,8 +127,13 @@ typedef struct reknit_options {
 
     /* For reknit_allreduce, reknit_broadcast and reknit_allgather: saves the copy out. `recv` is
      * ignored, and the address of the result is stored here. That memory is read-only, and holds
-     * the result until the next reknit_checkpoint starts. */
+     * the result until the next reknit_checkpoint starts. An allgather's view holds the
+     * contributors' blocks alone, in the order of the ranks and with no gaps. */
     const void **view;
+
+    /* Where the call is made, such as "train.c:40", for the log of a traced job. The default is the
+     * caller's module and offset, which addr2line takes. */
+    const char *site;
 } reknit_options;
 
 /* A checkpoint. A part whose size is 0 is absent. */
@@ -167,19 +175,23 @@ REKNIT_API void reknit_close(reknit_world *world);
 /* ---- Collectives ----
  * Counts are in elements, and may be 0. `send` and `recv` may overlap. */
 
-/* Combines the ranks' arrays element by element. Every rank gets the same bits. */
+/* Combines the ranks' arrays element by element. Every rank gets the same bits. REKNIT_AVG divides
+ * by the number of contributors. */
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_allreduce(const void *send, void *recv,
                                                           size_t count, reknit_type type,
                                                           reknit_op op, reknit_world *world,
                                                           const reknit_options *options);
 
-/* Only the root's `send` is read. Every rank's `recv` is written, the root's too. */
+/* Copies the root's `send` to every rank's `recv`, the root's too. In an elastic job the lowest
+ * contributor stands in for an absent root, with what its `recv` holds, or with a view its `send`.
+ * Otherwise only the root's `send` is read. */
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_broadcast(const void *send, void *recv,
                                                           size_t count, reknit_type type, int root,
                                                           reknit_world *world,
                                                           const reknit_options *options);
 
-/* `recv` gets `count` elements from each rank, in the order of the ranks. */
+/* `recv` gets `count` elements from each rank, in the order of the ranks; zeros from an absent one.
+ */
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_allgather(const void *send, void *recv,
                                                           size_t count, reknit_type type,
                                                           reknit_world *world,
@@ -187,7 +199,8 @@ REKNIT_API REKNIT_MUST_USE reknit_status reknit_allgather(const void *send, void
 
 /* An allgather to which each rank brings its own number of rows. `columns`, the elements in a row,
  * is the same on all, and at least 1. `*recv` gets all rows in the order of the ranks, in memory to
- * release with free(). `recv_rows`, with room for reknit_size numbers, gets each rank's rows. */
+ * release with free(). `recv_rows`, with room for reknit_size numbers, gets each rank's rows: 0
+ * for an absent one. */
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_allgatherv(const void *send, void **recv,
                                                            size_t *recv_rows, size_t rows,
                                                            size_t columns, reknit_type type,
@@ -207,7 +220,7 @@ REKNIT_API REKNIT_MUST_USE reknit_status reknit_test(reknit_ticket ticket, bool 
 
 /* ---- Checkpoints ----
  * Both are made by every rank, and first complete all earlier calls. Of the options they take only
- * `ticket`, as does reknit_finalize. */
+ * `ticket` and `site`, as does reknit_finalize. */
 
 /* Ends set-up, and fills `state` with the newest checkpoint: step 0 and no parts on a fresh start.
  * The parts are read-only, and last until the next reknit_checkpoint starts. Call it once. */
@@ -239,6 +252,26 @@ REKNIT_API void reknit_free(void *memory, reknit_world *world);
 /* Both are -1 unless reknit_init succeeded. */
 REKNIT_API int reknit_rank(reknit_world *world);
 REKNIT_API int reknit_size(reknit_world *world);
+
+/* These two return a number of ranks, and list them in rising order in `ranks`, which is NULL or
+ * has room for reknit_size. They return -1 unless reknit_init succeeded. As with
+ * reknit_checkpoint_due, only a blocking call or reknit_wait changes the answers.
+ *
+ * The active ranks are those that went on from the last checkpoint, made or loaded. Before
+ * reknit_load_checkpoint they are the contributors. */
+REKNIT_API int reknit_active(int *ranks, reknit_world *world);
+
+/* The ranks that took part in the call with this ticket; -1 if it is not complete. Ticket 0 means
+ * the latest call that was waited for, or all ranks if there is none. For a checkpoint or a load
+ * they are the active ranks. Between checkpoints they can only become fewer. */
+REKNIT_API int reknit_contributors(int *ranks, reknit_ticket ticket, reknit_world *world);
+
+/* True on the lowest active rank. */
+REKNIT_API bool reknit_is_chief(reknit_world *world);
+
+/* Whether the job may run with fewer workers than its size, and whether it logs every call. */
+REKNIT_API bool reknit_is_elastic(reknit_world *world);
+REKNIT_API bool reknit_is_traced(reknit_world *world);
 
 /* True while calls are answered from the journal: a reason to skip logging them again. It differs
  * between ranks, so it must not decide which calls are made. */

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,7 +30,7 @@ def in_place(
     return session.start(
         function,
         (address, address, buffer.size, type_code(buffer.dtype), code),
-        lambda: array,
+        lambda _: array,
         name=name,
         outputs=buffer,
         on_completion=None if buffer is array else lambda: np.copyto(array, buffer),
@@ -41,42 +41,51 @@ def allreduce_view(session: Session, send: Array, op: int, name: str | None) -> 
     view = ctypes.c_void_p()
     size, dtype, shape = send.nbytes, send.dtype, send.shape
 
-    def produce() -> Array:
+    def produce(_: int) -> Array:
         return Memory().as_bytes(view.value, size, writable=False).view(dtype).reshape(shape)
 
     arguments = (send.ctypes.data, None, send.size, type_code(dtype), op)
     return session.start(session.library.reknit_allreduce, arguments, produce, name=name, view=view)
 
 
-def allgather_scalar(
-    session: Session, ranks: int, send: Array, name: str | None
-) -> Work[list[Array]]:
-    recv = np.empty(ranks, send.dtype)
+def by_rank(size: int, values: Mapping[int, T]) -> list[T | None]:
+    """None marks an absent rank."""
+    return [values.get(rank) for rank in range(size)]
+
+
+def allgather_scalar(session: Session, send: Array, name: str | None) -> Work[list[Array | None]]:
+    recv = np.empty(session.size, send.dtype)
+
+    def produce(ticket: int) -> list[Array | None]:
+        return by_rank(len(recv), {rank: recv[rank, ...] for rank in session.contributors(ticket)})
+
     return session.start(
         session.library.reknit_allgather,
         (send.ctypes.data, recv.ctypes.data, 1, type_code(send.dtype)),
-        lambda: [recv[rank, ...] for rank in range(ranks)],
+        produce,
         name=name,
         outputs=recv,
     )
 
 
 def allgather_rows(
-    session: Session, ranks: int, send: Array, name: str | None, convert: Callable[[list[Array]], T]
+    session: Session, send: Array, name: str | None, convert: Callable[[dict[int, Array]], T]
 ) -> Work[T]:
+    """`convert` gets each contributor's rows."""
     dtype, row_shape = send.dtype, send.shape[1:]
     code, columns = type_code(dtype), math.prod(row_shape)
     if columns == 0:
         raise UsageError(f"in an allgather only the first dimension may be 0, not in {send.shape}")
     address = ctypes.c_void_p()
-    rows = (ctypes.c_size_t * ranks)()
+    rows = (ctypes.c_size_t * session.size)()
     memory = Memory(functools.partial(session.library.free, address))
 
-    def produce() -> T:
+    def produce(ticket: int) -> T:
         edges = [0, *itertools.accumulate(rows)]
         data = memory.as_bytes(address.value, edges[-1] * columns * dtype.itemsize, writable=True)
         gathered = data.view(dtype).reshape(edges[-1], *row_shape)
-        return convert([gathered[start:end] for start, end in itertools.pairwise(edges)])
+        ranks = session.contributors(ticket)
+        return convert({rank: gathered[edges[rank] : edges[rank + 1]] for rank in ranks})
 
     arguments = (send.ctypes.data, ctypes.byref(address), rows, len(send), columns, code)
     function = session.library.reknit_allgatherv
@@ -89,22 +98,21 @@ def _describe_tag(tag: int | None) -> str:
     return "allgather_object()" if tag == ALL_RANKS else f"broadcast_object(root={tag - 1})"
 
 
-def exchange_objects(
-    session: Session, ranks: int, value: object, tag: int, name: str | None
-) -> Work[Any]:
+def exchange_objects(session: Session, value: object, tag: int, name: str | None) -> Work[Any]:
     """Both calls on objects are one allgather of bytes. The tags show whether the ranks agree."""
 
-    def unpack(blocks: list[Array]) -> Any:
-        tags = [_pickling.tag_of(block) for block in blocks]
-        for rank, other in enumerate(tags):
-            if other != tags[0]:
+    def unpack(blocks: dict[int, Array]) -> Any:
+        tags = {rank: _pickling.tag_of(block) for rank, block in blocks.items()}
+        lowest = min(tags)
+        for rank, other in tags.items():
+            if other != tags[lowest]:
                 raise MismatchError(
-                    f"calls disagree: rank 0 called {_describe_tag(tags[0])}, "
+                    f"calls disagree: rank {lowest} called {_describe_tag(tags[lowest])}, "
                     f"but rank {rank} called {_describe_tag(other)}"
                 )
         if tag == ALL_RANKS:
-            return [_pickling.unpack(block) for block in blocks]
-        return _pickling.unpack(blocks[tag - 1])
+            return by_rank(session.size, {rank: _pickling.unpack(blocks[rank]) for rank in blocks})
+        return _pickling.unpack(blocks.get(tag - 1, blocks[lowest]))
 
     packed = _pickling.pack(value, session.allocate, tag)
-    return allgather_rows(session, ranks, packed, name, unpack)
+    return allgather_rows(session, packed, name, unpack)

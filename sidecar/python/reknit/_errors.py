@@ -1,7 +1,10 @@
 """What libreknit's statuses become, and how they end the process."""
 
+import contextlib
 import functools
+import signal
 import sys
+from collections.abc import Iterator
 from types import TracebackType
 
 OK, INVALID, MISMATCH, NO_MEMORY, FAILED, RESTART, FINISHED, UNAVAILABLE, SYSTEM = range(9)
@@ -9,6 +12,8 @@ INTERRUPTED = 9
 
 EXIT_FAILED = 70
 EXIT_RESTART = 75
+
+ENDED_BY_SIGNAL = "a signal ended this trainer before it had finished"
 
 
 class Error(Exception):
@@ -78,11 +83,28 @@ def exit_70_on_uncaught_failures() -> None:
 
 
 def raised_by_signal_handler(trace: TracebackType | None) -> bool:
-    """A handler shows in a traceback as a function that was passed its caller's frame."""
+    """A handler shows in a traceback as a function that was passed its caller's frame.
+
+    One that has deleted its arguments is known by being installed.
+    """
+    handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
     while trace and trace.tb_next:
+        if trace.tb_next.tb_frame.f_code in handlers:
+            return True
         for value in trace.tb_next.tb_frame.f_locals.values():
             arguments = value if type(value) is tuple else (value,)
             if any(argument is trace.tb_frame for argument in arguments):
                 return True
         trace = trace.tb_next
     return False
+
+
+@contextlib.contextmanager
+def signals_cannot_exit_0() -> Iterator[None]:
+    """Kubernetes would record the worker as complete, and never replace it."""
+    try:
+        yield
+    except SystemExit as exiting:
+        if exiting.code in (0, None) and raised_by_signal_handler(exiting.__traceback__):
+            raise restart(ENDED_BY_SIGNAL) from None
+        raise

@@ -33,6 +33,7 @@ class Call(ctypes.Structure):
         ("name", c_char_p),
         ("ticket_address", c_void_p),
         ("view_address", c_void_p),
+        ("site", c_char_p),
         ("ticket", c_uint64),
     )
 
@@ -72,6 +73,11 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_free": (None, _P, _P),
     "reknit_rank": (c_int, _P),
     "reknit_size": (c_int, _P),
+    "reknit_active": (c_int, _P, _P),
+    "reknit_contributors": (c_int, _P, c_uint64, _P),
+    "reknit_is_chief": (c_bool, _P),
+    "reknit_is_elastic": (c_bool, _P),
+    "reknit_is_traced": (c_bool, _P),
     "reknit_replaying": (c_bool, _P),
     "reknit_error": (c_char_p, _P),
     "free": (None, _P),

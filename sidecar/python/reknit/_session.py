@@ -7,17 +7,21 @@ keeps alive whatever the library may still write to.
 
 import ctypes
 import functools
+import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from . import _library
 from ._arguments import Array
-from ._errors import INTERRUPTED, exception_for
+from ._errors import INTERRUPTED, INVALID, exception_for
 from ._library import MAX_IN_FLIGHT, OPTIONS_SIZE, Call, InitOptions, Pair, c_string
 from ._memory import Memory
 
 T = TypeVar("T")
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class Work(Generic[T]):
@@ -25,7 +29,7 @@ class Work(Generic[T]):
 
     __slots__ = ("_call", "_produce", "_result", "_session")
 
-    def __init__(self, session: "Session", call: Call, produce: Callable[[], T]) -> None:
+    def __init__(self, session: "Session", call: Call, produce: Callable[[int], T]) -> None:
         self._session = session
         self._call = call
         self._produce = produce
@@ -35,12 +39,18 @@ class Work(Generic[T]):
         """Waits for this call, and returns what its blocking form does."""
         self._session.wait(self._call.ticket)
         if self._result is None:
-            self._result = (self._produce(),)
+            self._result = (self._produce(self._call.ticket),)
         return self._result[0]
 
     def is_completed(self) -> bool:
         """Never waits."""
         return self._session.test(self._call.ticket)
+
+    @property
+    def contributors(self) -> tuple[int, ...]:
+        """Waits for this call, and gives the ranks that took part in it."""
+        self._session.wait(self._call.ticket)
+        return self._session.contributors(self._call.ticket)
 
 
 class Session:
@@ -63,6 +73,9 @@ class Session:
         except BaseException:
             self.library.reknit_close(self.handle)
             raise
+        self.size: int = self.library.reknit_size(self.handle)
+        self.waited = 0  # the latest ticket that was waited for
+        self._traced: bool = self.library.reknit_is_traced(self.handle)
 
     @property
     def has_pending_calls(self) -> bool:
@@ -72,17 +85,19 @@ class Session:
         self,
         function: Callable[..., int],
         arguments: tuple[object, ...],
-        produce: Callable[[], T],
+        produce: Callable[[int], T],
         *,
         name: str | None = None,
         view: ctypes.c_void_p | None = None,
         outputs: object = None,
         on_completion: Callable[[], None] | None = None,
     ) -> Work[T]:
-        """`arguments` are those before the world. `produce` makes the result, when it is wanted."""
+        """`arguments` are those before the world. `produce` makes the result, given the ticket."""
         call = Call(OPTIONS_SIZE, None if name is None else c_string(name, "a name"))
         address = ctypes.addressof(call)
         call.ticket_address = address + OPTIONS_SIZE
+        if self._traced:
+            call.site = _users_line()
         if view is not None:
             call.view_address = ctypes.addressof(view)
         self._pending[address] = (call, (arguments, view, outputs), on_completion)
@@ -97,6 +112,7 @@ class Session:
 
     def wait(self, ticket: int) -> None:
         self._run(self.library.reknit_wait, ticket, self.handle)
+        self.waited = max(self.waited, ticket)
         self._settle(ticket)
 
     def test(self, ticket: int) -> bool:
@@ -110,12 +126,25 @@ class Session:
         if latest := max((call.ticket for call, _, _ in list(self._pending.values())), default=0):
             self.wait(latest)
 
+    def active(self) -> tuple[int, ...]:
+        return self._ranks(self.library.reknit_active)
+
+    def contributors(self, ticket: int = 0) -> tuple[int, ...]:
+        return self._ranks(self.library.reknit_contributors, ticket)
+
     def allocate(self, size: int) -> Array:
         """Bytes of shared memory."""
         address = ctypes.c_void_p()
         memory = Memory(functools.partial(self.library.reknit_free, address, self.handle))
         self._run(self.library.reknit_alloc, ctypes.byref(address), size, self.handle)
         return memory.as_bytes(address.value, size, writable=True)
+
+    def _ranks(self, function: Callable[..., int], *arguments: int) -> tuple[int, ...]:
+        ranks = (ctypes.c_int * self.size)()
+        count = function(ranks, *arguments, self.handle)
+        if count < 0:
+            raise self._exception(INVALID)
+        return tuple(ranks[:count])
 
     def _settle(self, completed: int) -> None:
         with self._settling:
@@ -134,3 +163,10 @@ class Session:
     def _exception(self, status: int) -> BaseException:
         text = self.library.reknit_error(self.handle)
         return exception_for(status, text.decode(errors="replace"))
+
+
+def _users_line() -> bytes:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}".encode(errors="backslashreplace")

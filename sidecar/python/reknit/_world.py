@@ -1,6 +1,7 @@
 """The Python API."""
 
 import ctypes
+import functools
 import math
 import os
 import sys
@@ -43,7 +44,8 @@ def init(*, must_match: Mapping[str, object] | None = None) -> "World":
         c_string(key, "a must_match key"): c_string(describe(value), "a must_match value")
         for key, value in {"numpy": np.__version__, **(must_match or {})}.items()
     }
-    world = World(Session(pairs))
+    with _errors.signals_cannot_exit_0():
+        world = World(Session(pairs))
     os.environ["RANK"] = str(world.rank)
     return world
 
@@ -60,7 +62,8 @@ class World:
         self._session = session
         self._library = session.library
         self._rank: int = self._library.reknit_rank(session.handle)
-        self._size: int = self._library.reknit_size(session.handle)
+        self._size: int = session.size
+        self._elastic: bool = self._library.reknit_is_elastic(session.handle)
         self._process = os.getpid()
         self._loading: Work[Checkpoint] | None = None
         self._finalizing: Work[None] | None = None
@@ -83,7 +86,7 @@ class World:
         exits_0 = isinstance(error, SystemExit) and error.code in (0, None)
         try:
             if exits_0 and _errors.raised_by_signal_handler(trace):
-                raise _errors.restart("a signal ended this trainer before it had finished")
+                raise _errors.restart(_errors.ENDED_BY_SIGNAL)
             if error is None or (exits_0 and not self._session.has_pending_calls):
                 self.finalize()
         finally:
@@ -104,18 +107,18 @@ class World:
 
     @property
     def active(self) -> tuple[int, ...]:
-        """The ranks that were active at the last checkpoint: all, as a lost one is waited for."""
-        return tuple(range(self._size))
+        """The ranks that went on from the last checkpoint. In set-up, the contributors."""
+        return self._session.active()
 
     @property
     def contributors(self) -> tuple[int, ...]:
-        """The ranks that took part in the last collective."""
-        return self.active
+        """The ranks in the latest call that was waited for. After a checkpoint, the active ones."""
+        return self._session.contributors()
 
     @property
     def is_chief(self) -> bool:
         """True on the lowest active rank."""
-        return self._rank == 0
+        return bool(self._library.reknit_is_chief(self._session.handle))
 
     @property
     def replaying(self) -> bool:
@@ -195,7 +198,7 @@ class World:
         name: str | None = None,
         async_op: bool = False,
     ) -> Array | Work[Array]:
-        """Overwrites `array` with the root's, and returns it."""
+        """Overwrites `array` with the root's, or if it is absent the lowest contributor's."""
         check_writable(array, "broadcast")
         root = index_below(self._size, root, "root")
         function = self._library.reknit_broadcast
@@ -205,20 +208,21 @@ class World:
     @overload
     def allgather(
         self, array: ArrayLike, *, name: str | None = None, async_op: Literal[False] = False
-    ) -> list[Array]: ...
+    ) -> list[Array | None]: ...
     @overload
     def allgather(
         self, array: ArrayLike, *, name: str | None = None, async_op: Literal[True]
-    ) -> Work[list[Array]]: ...
+    ) -> Work[list[Array | None]]: ...
     def allgather(
         self, array: ArrayLike, *, name: str | None = None, async_op: bool = False
-    ) -> list[Array] | Work[list[Array]]:
-        """Returns every rank's array, by rank. Their first dimensions may differ."""
+    ) -> list[Array | None] | Work[list[Array | None]]:
+        """Returns every rank's array, or None for an absent rank. First dimensions may differ."""
         send = plain(array)
         if send.ndim == 0:
-            work = _collectives.allgather_scalar(self._session, self._size, send, name)
+            work = _collectives.allgather_scalar(self._session, send, name)
         else:
-            work = _collectives.allgather_rows(self._session, self._size, send, name, list)
+            by_rank = functools.partial(_collectives.by_rank, self._size)
+            work = _collectives.allgather_rows(self._session, send, name, by_rank)
         return work if async_op else work.wait()
 
     @overload
@@ -227,7 +231,7 @@ class World:
     def barrier(self, *, name: str | None = None, async_op: Literal[True]) -> Work[None]: ...
     def barrier(self, *, name: str | None = None, async_op: bool = False) -> Work[None] | None:
         """Waits until every rank has called it."""
-        work = self._session.start(self._library.reknit_barrier, (), lambda: None, name=name)
+        work = self._session.start(self._library.reknit_barrier, (), lambda _: None, name=name)
         return work if async_op else work.wait()
 
     @overload
@@ -246,28 +250,29 @@ class World:
     def broadcast_object(
         self, value: T, root: SupportsIndex = 0, *, name: str | None = None, async_op: bool = False
     ) -> T | Work[T]:
-        """Returns a copy of the root's picklable `value`. The other ranks' is ignored."""
+        """Returns a copy of the root's picklable `value`.
+
+        In an elastic job every rank's is sent, as the lowest contributor replaces an absent root.
+        """
         root = index_below(self._size, root, "root")
-        sent = value if root == self._rank else None
-        work: Work[T] = _collectives.exchange_objects(
-            self._session, self._size, sent, 1 + root, name
-        )
+        sent = value if root == self._rank or self._elastic else None
+        work: Work[T] = _collectives.exchange_objects(self._session, sent, 1 + root, name)
         return work if async_op else work.wait()
 
     @overload
     def allgather_object(
         self, value: T, *, name: str | None = None, async_op: Literal[False] = False
-    ) -> list[T]: ...
+    ) -> list[T | None]: ...
     @overload
     def allgather_object(
         self, value: T, *, name: str | None = None, async_op: Literal[True]
-    ) -> Work[list[T]]: ...
+    ) -> Work[list[T | None]]: ...
     def allgather_object(
         self, value: T, *, name: str | None = None, async_op: bool = False
-    ) -> list[T] | Work[list[T]]:
-        """Returns a copy of every rank's picklable `value`, by rank."""
-        work: Work[list[T]] = _collectives.exchange_objects(
-            self._session, self._size, value, _collectives.ALL_RANKS, name
+    ) -> list[T | None] | Work[list[T | None]]:
+        """Returns a copy of every rank's picklable `value`, or None for an absent rank."""
+        work: Work[list[T | None]] = _collectives.exchange_objects(
+            self._session, value, _collectives.ALL_RANKS, name
         )
         return work if async_op else work.wait()
 
@@ -289,7 +294,7 @@ class World:
             self._loading = self._session.start(
                 self._library.reknit_load_checkpoint,
                 (ctypes.byref(state),),
-                lambda: Checkpoint(
+                lambda _: Checkpoint(
                     state.step,
                     _load_part(state.shared, state.shared_size),
                     _load_part(state.local, state.local_size),
@@ -314,13 +319,15 @@ class World:
             local_part = _pickling.pack(local, self._session.allocate)
             state.local, state.local_size = local_part.ctypes.data, local_part.size
         function = self._library.reknit_checkpoint
-        self._session.start(function, (ctypes.byref(state),), lambda: None).wait()
+        self._session.start(function, (ctypes.byref(state),), lambda _: None).wait()
 
     def finalize(self) -> None:
         """Waits for every rank, and ends the job as a success. Save outputs before it."""
-        if self._finalizing is None:
-            self._finalizing = self._session.start(self._library.reknit_finalize, (), lambda: None)
-        self._finalizing.wait()
+        with _errors.signals_cannot_exit_0():
+            if self._finalizing is None:
+                function = self._library.reknit_finalize
+                self._finalizing = self._session.start(function, (), lambda _: None)
+            self._finalizing.wait()
 
 
 def _load_part(address: int | None, size: int) -> Any:
