@@ -5,6 +5,7 @@ calls after making it.
 """
 
 from ._errors import Error, JobFailedError, MismatchError, NoMemoryError, Restart, UsageError
+from ._sampler import ElasticSampler
 from ._session import Work
 from ._world import Checkpoint, World, init
 
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Checkpoint",
+    "ElasticSampler",
     "Error",
     "JobFailedError",
     "MismatchError",

@@ -21,6 +21,8 @@ from ._session import Session, Work
 
 T = TypeVar("T")
 
+_current: "World | None" = None
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -37,6 +39,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> "World":
     All workers must have the same `must_match`, compared as text, and the same versions of Reknit
     and NumPy. If the job finishes without needing this worker, it raises SystemExit(0).
     """
+    global _current
     _errors.exit_70_on_uncaught_failures()
     if not isinstance(must_match, Mapping | None):
         raise _errors.UsageError(f"must_match must be a dict, not a {type(must_match).__name__}")
@@ -47,7 +50,14 @@ def init(*, must_match: Mapping[str, object] | None = None) -> "World":
     with _errors.signals_cannot_exit_0():
         world = World(Session(pairs))
     os.environ["RANK"] = str(world.rank)
+    _current = world
     return world
+
+
+def current_world() -> "World":
+    if _current is None:
+        raise _errors.UsageError("call reknit.init first")
+    return _current
 
 
 class World:
@@ -119,6 +129,11 @@ class World:
     def is_chief(self) -> bool:
         """True on the lowest active rank."""
         return bool(self._library.reknit_is_chief(self._session.handle))
+
+    @property
+    def _waited(self) -> int:
+        """Grows when a later call is waited for."""
+        return self._session.waited
 
     @property
     def replaying(self) -> bool:

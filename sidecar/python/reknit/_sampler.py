@@ -1,0 +1,287 @@
+"""Deals each sample of an epoch once, to whichever ranks are there.
+
+An epoch is an order of the samples. The state holds only positions in that order, and changes only
+as a function of the world's contributors, so every rank has the same and a replay repeats it.
+"""
+
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import asdict, dataclass, field
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._arguments import index_below
+from ._errors import UsageError
+from ._world import World, current_world
+
+Indices = NDArray[np.int64]
+
+_VERSION = 1  # of the state, and of the shuffle that its positions refer to
+_COMMON = -1  # the owner of data that is not partitioned
+_NOTHING: Indices = np.empty(0, np.int64)
+
+
+def _shuffled(size: int, seed: int, epoch: int, owner: int) -> Indices:
+    """Sorts by SplitMix64, which gives no ties. NumPy's own streams may change with its version."""
+    digest = hashlib.sha256(f"{seed} {epoch} {owner}".encode()).digest()
+    keys = np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    keys += np.uint64(int.from_bytes(digest[:8], "little"))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    return np.argsort(keys)
+
+
+@dataclass
+class _Pile:
+    """The positions left to deal: `again`, and then those from `cursor` to `size`."""
+
+    size: int
+    cursor: int = 0
+    again: list[int] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.again) + self.size - self.cursor
+
+    def peek(self, count: int) -> Indices:
+        again = np.array(self.again[:count], np.int64)
+        end = min(self.size, self.cursor + count - len(again))
+        return np.concatenate([again, np.arange(self.cursor, end, dtype=np.int64)])
+
+    def take(self, count: int) -> Indices:
+        taken = self.peek(count)
+        self.cursor += max(0, len(taken) - len(self.again))
+        del self.again[:count]
+        return taken
+
+    def put_back(self, positions: Indices) -> None:
+        self.again = sorted([*self.again, *positions.tolist()])
+
+
+class ElasticSampler:
+    """Indices into `dataset`, which is anything with a length, or a number of samples.
+
+    Across any shrink, grow, restart or rollback, each sample of an epoch is used once, and every
+    rank takes the same number of steps. Put `state_dict()` in the shared part of each checkpoint.
+
+    With `shuffle=False` the order is kept within a batch, across ranks and across steps, and a lost
+    rank's samples come first in the next step.
+
+    With `partitioned=True`, `dataset` is this rank's own, of any size. A rank that has run out gets
+    empty batches. An absent rank's samples wait for its return, and the epoch ends without them
+    once the ranks that are there have run out.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized | SupportsIndex,
+        *,
+        batch_size: SupportsIndex = 1,
+        shuffle: bool = True,
+        seed: SupportsIndex = 0,
+        partitioned: bool = False,
+    ) -> None:
+        size = len(dataset) if isinstance(dataset, Sized) else dataset
+        self._size = index_below(sys.maxsize, size, "a data set that has no length")
+        self.batch_size = batch_size
+        self._shuffle = bool(shuffle)
+        self._seed = index_below(2**64, seed, "seed")
+        self._partitioned = bool(partitioned)
+        self._start_epoch(0)
+
+    @property
+    def batch_size(self) -> int:
+        """The most samples that one rank gets in a step. It is the same on every rank."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: SupportsIndex) -> None:
+        if not isinstance(value, SupportsIndex) or not 0 < value.__index__() < sys.maxsize:
+            raise UsageError(f"batch_size must be an integer of at least 1, not {value!r}")
+        self._batch_size = value.__index__()
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def set_epoch(self, epoch: SupportsIndex) -> None:
+        """Starts that epoch. Naming the current one changes nothing, so a loaded state goes on."""
+        epoch = index_below(sys.maxsize, epoch, "epoch")
+        if epoch != self._epoch:
+            self._start_epoch(epoch)
+
+    def epochs(self, count: SupportsIndex) -> Iterator[int]:
+        """Sets and yields each epoch, from the current one to `count` - 1."""
+        return map(self._enter, range(self._epoch, index_below(sys.maxsize, count, "count")))
+
+    def batches(self) -> Iterator[Indices]:
+        """Yields this rank's batch for each step that is left in the epoch. The last may be empty.
+
+        Wait for the step's collective in the loop's body, and checkpoint only after it. A batch is
+        dealt again unless its rank is among the world's contributors when the body ends, takes
+        `state_dict` or calls `mark_used`. A body with no collective is judged with the next.
+        """
+        world = current_world()
+        while hand := self._deal(world):
+            try:
+                yield self._indices(hand.get(world.rank, _NOTHING), world)
+            except GeneratorExit:
+                if self._hands and self._hands[-1] is hand:
+                    self._abandon(world)
+                raise
+            if world._waited > self._dealt_at:
+                self.mark_used()
+        self.mark_used()
+        self._ended = True  # so that a rank that joins later cannot reopen it
+
+    def mark_used(self, contributors: Iterable[int] | None = None) -> None:
+        """Judges the batches that are out by `contributors`, or else by the world's.
+
+        It is for a body that makes further collectives after the one that used the batch.
+        """
+        if not self._hands:
+            return
+        present = set(current_world().contributors if contributors is None else contributors)
+        while self._hands:
+            self._put_back(self._hands.pop(), but=present)
+
+    def __iter__(self) -> Iterator[int]:
+        """This rank's unused samples, as `batches` deals them while the contributors stay the same.
+
+        It counts nothing as used, so a data loader may read ahead of `batches`.
+        """
+        world = current_world()
+        return map(int, self._indices(self._own_positions(world), world))
+
+    def __len__(self) -> int:
+        return len(self._own_positions(current_world()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small, and the same on every rank. Inside `batches`, this step is behind it."""
+        if self._hands and current_world()._waited <= self._dealt_at:
+            raise UsageError(
+                "the sampler cannot be saved between a batch and its collective: checkpoint at "
+                "the end of the loop's body"
+            )
+        self.mark_used()
+        piles = {owner: asdict(self._piles[owner]) for owner in sorted(self._piles)}
+        return {**self._settings(), "epoch": self._epoch, "ended": self._ended, "piles": piles}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Refuses the state of a sampler with other data or settings. `batch_size` may differ."""
+        if not isinstance(state, Mapping):
+            raise UsageError(f"a sampler's state is a dict, not a {type(state).__name__}")
+        for key, own in self._settings().items():
+            if state.get(key) != own:
+                raise UsageError(
+                    f"this sampler has {key}={own}, but the state has {state.get(key)}"
+                )
+        self._start_epoch(state["epoch"])
+        self._ended = state["ended"]
+        self._piles = {
+            owner: _Pile(pile["size"], pile["cursor"], list(pile["again"]))
+            for owner, pile in state["piles"].items()
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._partitioned:
+            raise UsageError("a partitioned sampler is one rank's own: save its state_dict()")
+        return {**self.state_dict(), "batch_size": self._batch_size}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        settings = {key: state[key] for key in ("batch_size", "shuffle", "seed")}
+        ElasticSampler.__init__(self, state["size"], **settings)
+        self.load_state_dict(state)
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "version": _VERSION,
+            "partitioned": self._partitioned,
+            "size": None if self._partitioned else self._size,
+            "shuffle": self._shuffle,
+            "seed": self._seed,
+        }
+
+    def _start_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._ended = False
+        self._piles = {} if self._partitioned else {_COMMON: _Pile(self._size)}
+        self._order: Indices | None = None
+        self._hands: list[dict[int, Indices]] = []  # steps dealt and not yet judged, by rank
+        self._dealt_at: int = 0
+
+    def _enter(self, epoch: int) -> int:
+        self.set_epoch(epoch)
+        return epoch
+
+    def _owner(self, rank: int) -> int:
+        return rank if self._partitioned else _COMMON
+
+    def _own_pile(self, world: World) -> _Pile:
+        pile = self._piles.get(self._owner(world.rank), _Pile(self._size))
+        if pile.size != self._size:
+            raise UsageError(
+                f"rank {world.rank} has {self._size} samples, but began the epoch with {pile.size}"
+            )
+        return pile
+
+    def _indices(self, positions: Indices, world: World) -> Indices:
+        if not self._shuffle:
+            return positions.copy()
+        if self._order is None:
+            self._order = _shuffled(self._size, self._seed, self._epoch, self._owner(world.rank))
+        return self._order[positions]
+
+    def _deal(self, world: World) -> dict[int, Indices]:
+        """Each rank's positions for one step, or {} at the end of the epoch."""
+        if self._ended:
+            return {}
+        if self._partitioned:
+            self._learn_sizes(world)
+            hand = {rank: self._piles[rank].take(self._batch_size) for rank in world.contributors}
+        else:
+            ranks = world.contributors
+            taken = self._piles[_COMMON].take(self._batch_size * len(ranks))
+            hand = dict(zip(ranks, np.array_split(taken, len(ranks)), strict=True))
+        if not any(map(len, hand.values())):
+            return {}
+        self._hands.append(hand)
+        self._dealt_at = world._waited
+        return hand
+
+    def _learn_sizes(self, world: World) -> None:
+        """A collective, at an epoch's first step and when a rank is first seen in it."""
+        self._own_pile(world)
+        if any(rank not in self._piles for rank in world.contributors):
+            for rank, size in enumerate(world.allgather(np.int64(self._size))):
+                if size is not None:
+                    self._piles.setdefault(rank, _Pile(int(size)))
+
+    def _put_back(self, hand: dict[int, Indices], but: set[int]) -> None:
+        for rank in hand.keys() - but:
+            self._piles[self._owner(rank)].put_back(hand[rank])
+
+    def _abandon(self, world: World) -> None:
+        """The loop was left. Its last batch was used only if the collective had been made."""
+        if world._waited <= self._dealt_at:
+            self._put_back(self._hands.pop(), but=set())
+        self.mark_used()
+
+    def _own_positions(self, world: World) -> Indices:
+        ranks = world.contributors
+        if self._ended or world.rank not in ranks:
+            return _NOTHING
+        pile = self._own_pile(world)
+        left = pile.peek(len(pile))
+        parts = [hand.get(world.rank, _NOTHING) for hand in self._hands]
+        if self._partitioned:
+            return np.concatenate([*parts, left])
+        place = ranks.index(world.rank)
+        in_full_steps = len(left) - len(left) % (self._batch_size * len(ranks))
+        if in_full_steps:
+            steps = left[:in_full_steps].reshape(-1, len(ranks), self._batch_size)
+            parts.append(steps[:, place].ravel())
+        return np.concatenate([*parts, np.array_split(left[in_full_steps:], len(ranks))[place]])
