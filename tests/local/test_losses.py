@@ -125,14 +125,14 @@ def test_a_loss_before_the_first_ring(training, role):
 def catch_donor(job, newcomer, donors):
     """Lets the newcomer's sidecar run in short bursts, until a donor has bulk data on its way to
     it. It is left stopped then. Gives None if the whole transfer slipped through."""
-    sidecar, joined = job.group(newcomer), len(job.events("trainer_loaded"))
+    sidecar, joined = job.group(newcomer), len(job.events("trainer_joined"))
 
     def sending():
         os.kill(sidecar, signal.SIGCONT)
         os.sched_yield()
         os.kill(sidecar, signal.SIGSTOP)
         busy = [one for one in donors if procfs.in_flight(job.group(one), sidecar) > 65536]
-        return busy or len(job.events("trainer_loaded")) > joined
+        return busy or len(job.events("trainer_joined")) > joined
 
     found = poll_until(sending, "the checkpoint to be sent")
     return None if found is True else found[0]
@@ -151,10 +151,11 @@ def test_the_donor_of_a_checkpoint_dies_halfway(training):
         if donor is not None:
             break
     assert donor is not None, "no transfer was caught"
+    assert not job.events("trainer_joined", pid=run.trainers(3)[-1]["pid"])
     job.kill_workers(donor)
     os.kill(job.group(3), signal.SIGCONT)
     run.finish(restarted=[3, donor])
-    assert not job.events("trainer_loaded", pid=run.trainers(3)[-1]["pid"], step=0)
+    assert job.events("trainer_loaded", pid=run.trainers(3)[-1]["pid"], step=3)
     assert job.events("peer_lost", slot=donor)
 
 
