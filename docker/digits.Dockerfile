@@ -1,5 +1,5 @@
 # The trainer of docs/examples/digits-job.yaml; `make digits-image` builds it. Of Reknit it needs
-# only the Python package, because the sidecar brings the library into the pod.
+# only the Python files, because the sidecar brings the library into the pod.
 ARG BASE_IMAGE=debian:12-slim
 
 FROM ${BASE_IMAGE}
@@ -10,8 +10,7 @@ RUN apt-get -qq update \
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
 RUN python3 -m venv /opt/venv && pip install --quiet --no-cache-dir numpy scikit-learn
 
-COPY sidecar/python /tmp/reknit
-RUN pip install --quiet --no-cache-dir /tmp/reknit && rm -r /tmp/reknit
+COPY sidecar/python/reknit /app/reknit
 COPY docs/examples/digits.py /app/
 WORKDIR /app
 USER 1000:1000

@@ -68,6 +68,19 @@ class Node:
             *("--snapshotter", self._snapshotter(), archive),
         )
 
+    def container_log(self, pod, container):
+        """Read from the node's disk, so it needs no API server."""
+        files = self._directory.glob(f"var/log/pods/*_{pod['metadata']['uid']}/{container}/*.log")
+        return "".join(path.read_text() for path in sorted(files))
+
+    def container_pid(self, pod, container):
+        """The id, as this machine knows it, of the container's first process."""
+        statuses = pod["status"]["initContainerStatuses"] + pod["status"]["containerStatuses"]
+        (url,) = (status["containerID"] for status in statuses if status["name"] == container)
+        own = Path(self._cgroup_list.read_text().split()[0])
+        (processes,) = own.glob(f"**/{url.removeprefix('containerd://')}/cgroup.procs")
+        return min(map(int, processes.read_text().split()))
+
     def power_off(self):
         """The cable goes first, so that no peer sees a connection close."""
         self._on_switch(f"link set {self.name} down")

@@ -1,0 +1,101 @@
+"""A training job in a namespace, seen as its user sees it: through pods, logs and its Ring."""
+
+import json
+import re
+
+from .commands import ROOT, wait_for
+
+EXAMPLE = ROOT / "docs/examples/digits-job.yaml"
+# The nodes of the local cluster have room for only a few sidecars of the default size.
+SMALL = {"reknit.dev/cpu": "10m", "reknit.dev/memory": "128Mi"}
+RECOVERY = ("peer_lost", "ring_paused", "peer_admitted", "ring_resumed")
+
+
+def restarts(pod):
+    """Maps each container's name to its restart count."""
+    statuses = pod["status"]["initContainerStatuses"] + pod["status"]["containerStatuses"]
+    return {status["name"]: status["restartCount"] for status in statuses}
+
+
+class Training:
+    """Its pods are those with the label app=NAME."""
+
+    def __init__(self, namespace, name):
+        self.namespace = namespace
+        self.name = name
+
+    def pods(self):
+        pods = self.namespace.list("pods", "-l", f"app={self.name}")
+        return {
+            pod["metadata"]["name"]: pod
+            for pod in pods
+            if "deletionTimestamp" not in pod["metadata"]
+        }
+
+    def ring(self):
+        pod = next(iter(self.pods().values()))
+        return self.namespace.get(f"ring/{pod['metadata']['labels']['reknit.dev/ring']}")
+
+    def status(self, pod):
+        command = ("exec", pod, "-c", "reknit", "--", "reknit", "status", "--json")
+        return json.loads(self.namespace.kubectl(*command))
+
+    def members(self):
+        """The pods' names, by rank."""
+        return [slot["pod"] for slot in self.status(next(iter(self.pods())))["slots"]]
+
+    def output(self):
+        """What the trainers have printed."""
+        logs = ("logs", "-l", f"app={self.name}", "-c", "trainer", "--tail=-1", "--ignore-errors")
+        return self.namespace.kubectl(*logs, "--max-log-requests=16")
+
+    def step(self):
+        return max(map(int, re.findall(r"^step (\d+)", self.output(), re.M)), default=0)
+
+    def await_step(self, step):
+        wait_for(f"step {step} of {self.name}", lambda: self.step() >= step)
+
+    def events(self, pod, event):
+        lines = self.namespace.logs(pod, "reknit").splitlines()
+        return [line for line in lines if event in line.split()[:4]]
+
+    def await_event(self, pod, event, count=1):
+        def logged():
+            lines = self.events(pod, event)
+            return len(lines) >= count and lines
+
+        return wait_for(f"{event} number {count} in the log of {pod}", logged)
+
+    def force_delete(self, pod):
+        self.namespace.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
+
+    def await_job(self):
+        """Returns how the Job of this name ended: Complete or Failed."""
+
+        def outcome():
+            conditions = self.namespace.get(f"job/{self.name}")["status"].get("conditions", [])
+            holding = {entry["type"] for entry in conditions if entry["status"] == "True"}
+            return next(iter(holding & {"Complete", "Failed"}), None)
+
+        return wait_for(f"the Job {self.name} to end", outcome, timeout=300)
+
+    def hashes(self):
+        return re.findall(r"^model sha256 (\w+)$", self.output(), re.M)
+
+
+def start_example(namespace):
+    namespace.kubectl("apply", "-f", EXAMPLE)
+    return Training(namespace, "digits")
+
+
+def start_undisturbed_example(namespace):
+    """A copy to compare with, which does not idle between steps."""
+    name = "undisturbed"
+    job = json.loads(namespace.kubectl("create", "-f", EXAMPLE, "--dry-run=client", "-o", "json"))
+    job["metadata"]["name"] = name
+    template = job["spec"]["template"]
+    template["metadata"]["labels"]["app"] = name
+    template["metadata"]["annotations"] |= SMALL
+    template["spec"]["containers"][0]["command"].append("--step-delay=0")
+    namespace.create(job)
+    return Training(namespace, name)
