@@ -291,9 +291,20 @@ static void strike(const sim_event *event) {
     }
 }
 
-/* The store is down from the first result until the first call of finalize. */
-static void keep_outage(sim_moment moment) {
-    if (moment == SIM_AT_RESULT && sim_truth.faults == 0 && sim_job.call_count > 0) {
+static bool all_have_found_the_job(void) {
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        const sim_process *process = sim_cluster.pods[i].process;
+        if (!process || process->control.view.roster.epoch == 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* The store is down from an early result until the first call of finalize. */
+static void keep_outage(const sim_process *process, sim_moment moment) {
+    if (moment == SIM_AT_RESULT && sim_truth.faults == 0 &&
+        !process->data.ledger.standing.finalized && all_have_found_the_job()) {
         sim_truth.faults++;
         faults.in_outage = true;
         sim_store_down_until(INT64_MAX);
@@ -306,7 +317,7 @@ static void keep_outage(sim_moment moment) {
 
 void sim_faults_moment(sim_process *process, sim_moment moment) {
     if (sim_job.weather == SIM_OUTAGE) {
-        keep_outage(moment);
+        keep_outage(process, moment);
     }
     for (size_t i = 0; i < MOST_FAULTS; i++) {
         if (faults.ambushes[i].moment == moment && faults.ambushes[i].countdown > 0 &&

@@ -4,7 +4,7 @@
 set -euo pipefail
 
 objects=("$@")
-read -ra compile <<<"$COMPILE"
+read -ra compile <<<"${COMPILE:?}"
 read -ra libraries <<<"$LIBS"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
