@@ -32,7 +32,7 @@ $(VENV)/pyvenv.cfg: | system-packages
 # The lock keeps two runs of pip apart under -j.
 $(VENV)/%.installed: tests/dependencies/%.txt $(VENV)/pyvenv.cfg
 	@echo "Installing with pip:" $$(grep -v '^#' $<)
-	@flock $(VENV) $(PYTHON) -m pip install --quiet --no-compile --disable-pip-version-check -r $<
+	@flock $(VENV) $(PYTHON) -m pip install --quiet --disable-pip-version-check -r $<
 	@touch $@
 
 # A rule that runs $(PYTHON) depends on one of these.

@@ -1,6 +1,7 @@
 """Usage: conda_install.py PREFIX PACKAGE...  Installs from conda-forge, without micromamba."""
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -13,3 +14,5 @@ async def install(prefix, packages):
 
 
 asyncio.run(install(sys.argv[1], sys.argv[2:]))
+# The library's threads can crash an interpreter that is shutting down.
+os._exit(0)
