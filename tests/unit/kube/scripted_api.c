@@ -31,12 +31,14 @@ static struct {
     const api_step *script;
     size_t steps;
     char account[PATH_SIZE];
-    SSL_CTX *tls;
+    SSL_CTX *tls; /* NULL for plain HTTP */
+    char port[NI_MAXSERV];
     int listener;
     pthread_t acceptor;
     connection connections[MAX_CONNECTIONS];
     atomic_size_t connection_count;
     pthread_mutex_t lock; /* for the requests */
+    bool taken[MAX_REQUESTS];
     rk_buffer requests[MAX_REQUESTS];
     int64_t request_times[MAX_REQUESTS];
     size_t request_count;
@@ -89,13 +91,23 @@ static bool is_whole(const rk_buffer *request) {
     return end && (!length || strlen(end + 4) >= strtoul(length + strlen(length_header), NULL, 10));
 }
 
-/* Returns NULL when the connection has closed. */
-static const api_step *take_request(SSL *stream) {
+static const api_step *take_step(const char *request) {
     static const api_step silent = {.manner = API_SILENT};
+    for (size_t i = 0; i < api.steps; i++) {
+        if (!api.taken[i] && (!api.script[i].only || strstr(request, api.script[i].only))) {
+            api.taken[i] = true;
+            return &api.script[i];
+        }
+    }
+    return &silent;
+}
+
+/* Returns NULL when the connection has closed. */
+static const api_step *take_request(BIO *stream) {
     rk_buffer request = {0};
     while (!is_whole(&request)) {
         char piece[4096];
-        int length = SSL_read(stream, piece, sizeof piece);
+        int length = BIO_read(stream, piece, sizeof piece);
         if (length <= 0) {
             rk_buffer_free(&request);
             return NULL;
@@ -107,23 +119,24 @@ static const api_step *take_request(SSL *stream) {
     RK_ASSERT(index < MAX_REQUESTS);
     api.requests[index] = request;
     api.request_times[index] = rk_now_ms();
+    const api_step *step = take_step(rk_buffer_text(&request));
     pthread_mutex_unlock(&api.lock);
-    return index < api.steps ? &api.script[index] : &silent;
+    return step;
 }
 
-static bool flush(SSL *stream, rk_buffer *out) {
-    bool sent = SSL_write(stream, out->data, (int)out->length) > 0;
+static bool flush(BIO *stream, rk_buffer *out) {
+    bool sent = BIO_write(stream, out->data, (int)out->length) > 0;
     rk_buffer_free(out);
     return sent;
 }
 
-static bool send_chunk(SSL *stream, const char *bytes, size_t length) {
+static bool send_chunk(BIO *stream, const char *bytes, size_t length) {
     rk_buffer out = {0};
     rk_put_format(&out, "%zx\r\n%.*s\r\n", length, (int)length, bytes);
     return flush(stream, &out);
 }
 
-static void send_chunks(SSL *stream, const char *body, api_manner manner) {
+static void send_chunks(BIO *stream, const char *body, api_manner manner) {
     size_t length = strlen(body);
     while (manner == API_ENDLESS && send_chunk(stream, body, length)) {
     }
@@ -138,7 +151,7 @@ static void send_chunks(SSL *stream, const char *body, api_manner manner) {
     }
 }
 
-static void answer(SSL *stream, const api_step *step) {
+static void answer(BIO *stream, const api_step *step) {
     char *body = rk_duplicate(step->body);
     for (char *quote = strchr(body, '\''); quote; quote = strchr(quote, '\'')) {
         *quote = '"';
@@ -161,16 +174,16 @@ static void answer(SSL *stream, const api_step *step) {
 
 static void *serve(void *argument) {
     const connection *client = argument;
-    SSL *stream = SSL_new(api.tls);
-    SSL_set_fd(stream, client->socket);
-    const api_step *step = SSL_accept(stream) == 1 ? take_request(stream) : NULL;
+    BIO *stream = BIO_new_socket(client->socket, BIO_NOCLOSE);
+    stream = api.tls ? BIO_push(BIO_new_ssl(api.tls, 0), stream) : stream;
+    const api_step *step = take_request(stream);
     for (; step && step->manner != API_HANG_UP; step = take_request(stream)) {
         if (step->manner != API_SILENT) {
             answer(stream, step);
         }
     }
-    SSL_shutdown(stream);
-    SSL_free(stream);
+    BIO_ssl_shutdown(stream);
+    BIO_free_all(stream);
     shutdown(client->socket, SHUT_RDWR);
     return NULL;
 }
@@ -200,30 +213,43 @@ static void listen_on(const char *host) {
     }
     cr_assert(bound && listen(api.listener, MAX_CONNECTIONS) == 0);
     cr_assert_eq(getsockname(api.listener, address->ai_addr, &address->ai_addrlen), 0);
-    char port[NI_MAXSERV];
-    getnameinfo(address->ai_addr, address->ai_addrlen, NULL, 0, port, sizeof port, NI_NUMERICSERV);
+    getnameinfo(address->ai_addr, address->ai_addrlen, NULL, 0, api.port, sizeof api.port,
+                NI_NUMERICSERV);
     freeaddrinfo(address);
-    setenv("KUBERNETES_SERVICE_HOST", host, 1);
-    setenv("KUBERNETES_SERVICE_PORT", port, 1);
+}
+
+static void play(const api_step *script, size_t steps) {
+    signal(SIGPIPE, SIG_IGN);
+    cr_assert_leq(steps, MAX_REQUESTS);
+    api.script = script;
+    api.steps = steps;
+    cr_assert_eq(pthread_create(&api.acceptor, NULL, accept_all, NULL), 0);
+}
+
+const char *api_start_plain(const api_step *script, size_t steps) {
+    static char origin[64];
+    listen_on("127.0.0.1");
+    play(script, steps);
+    snprintf(origin, sizeof origin, "http://127.0.0.1:%s", api.port);
+    return origin;
 }
 
 const char *api_start(const char *host, const api_step *script, size_t steps) {
-    signal(SIGPIPE, SIG_IGN);
     listen_on(host);
-    api.script = script;
-    api.steps = steps;
+    setenv("KUBERNETES_SERVICE_HOST", host, 1);
+    setenv("KUBERNETES_SERVICE_PORT", api.port, 1);
     rk_text_copy(api.account, sizeof api.account, "/tmp/reknit-account-XXXXXX");
     cr_assert(mkdtemp(api.account));
     api_write_account_file("namespace", "lab");
     api_write_account_file("token", "first-token");
     api.tls = SSL_CTX_new(TLS_server_method());
     issue_certificate(api.tls);
-    cr_assert_eq(pthread_create(&api.acceptor, NULL, accept_all, NULL), 0);
+    play(script, steps);
     return api.account;
 }
 
 void api_stop(void) {
-    if (!api.tls) {
+    if (!api.script) {
         return;
     }
     shutdown(api.listener, SHUT_RDWR);
@@ -237,12 +263,14 @@ void api_stop(void) {
     for (size_t i = 0; i < api.request_count; i++) {
         rk_buffer_free(&api.requests[i]);
     }
-    SSL_CTX_free(api.tls);
-    api.tls = NULL;
-    unlink(account_path("namespace"));
-    unlink(account_path("token"));
-    unlink(account_path("ca.crt"));
-    rmdir(api.account);
+    api.script = NULL;
+    if (api.tls) {
+        SSL_CTX_free(api.tls);
+        unlink(account_path("namespace"));
+        unlink(account_path("token"));
+        unlink(account_path("ca.crt"));
+        rmdir(api.account);
+    }
 }
 
 size_t api_request_count(void) {

@@ -22,12 +22,16 @@ typedef struct {
     const char *body;
     api_manner manner;
     const char *header;
+    const char *only; /* unless NULL, the step waits for a request that holds this text */
 } api_step;
 
 /* Listens on `host`, and points the environment at itself. Returns the directory of an account in
  * the namespace "lab", with the token "first-token". */
 const char *api_start(const char *host, const api_step *script, size_t steps);
 #define API_START(script) api_start("127.0.0.1", script, RK_COUNT(script))
+
+/* The same over plain HTTP, with no account. Returns its origin, as in http://127.0.0.1:80. */
+const char *api_start_plain(const api_step *script, size_t steps);
 
 void api_stop(void);
 

@@ -1,0 +1,1 @@
+$(BUILD)/tests/unit-notices: $(call sanitized,tests/unit/kube/scripted_api.c)
