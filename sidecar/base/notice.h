@@ -1,13 +1,13 @@
 /* A warning that a pod is about to be taken away. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "base/status.h"
 
 enum {
     RK_NOTICE_SOURCE_SIZE = 128,
     /* What a pod can count on. A spot node may grant no more, whatever the grace period says. */
     RK_PLANNED_NOTICE_MS = 15000,
+    RK_LONGEST_GRACE_SECONDS = 86400,
 };
 
 typedef struct {
@@ -21,6 +21,17 @@ typedef struct {
 
 static inline bool rk_notice_given(const rk_notice *notice) {
     return notice->source[0] != '\0';
+}
+
+/* How long a pod with this grace period may hold back its trainer's SIGTERM. Up to Kubernetes'
+ * default of 30 s, that is what any pod can count on. Beyond it, the pod has asked for more. */
+static inline int64_t rk_notice_period_ms(int64_t grace_seconds) {
+    int64_t grace_ms = RK_MIN(RK_MAX(grace_seconds, 0), RK_LONGEST_GRACE_SECONDS) * 1000;
+    if (grace_ms > 2 * (int64_t)RK_PLANNED_NOTICE_MS) {
+        return grace_ms - RK_PLANNED_NOTICE_MS;
+    }
+    int64_t usable_ms = grace_ms > 2000 ? grace_ms - 1000 : grace_ms / 2; /* the rest is to exit */
+    return RK_MIN(usable_ms, RK_PLANNED_NOTICE_MS);
 }
 
 /* The more pressing of two. */

@@ -59,6 +59,30 @@ static reknit_status send_query(session *self, rk_buffer *path, rk_kube_request 
     return status;
 }
 
+static bool is_kept(const char *const *paths, const char *part, const char *key) {
+    size_t length = strlen(part);
+    for (; *paths; paths++) {
+        if (strncmp(*paths, part, length) == 0 && (*paths)[length] == '.' &&
+            strcmp(*paths + length + 1, key) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void trim(cJSON *object, const char *const *paths) {
+    for (cJSON *part = paths && cJSON_IsObject(object) ? object->child : NULL; part;
+         part = part->next) {
+        cJSON *member = cJSON_IsObject(part) ? part->child : NULL;
+        for (cJSON *next = NULL; member; member = next) {
+            next = member->next;
+            if (!is_kept(paths, part->string, member->string)) {
+                cJSON_Delete(cJSON_DetachItemViaPointer(part, member));
+            }
+        }
+    }
+}
+
 /* Appends one page to `objects`, and replaces `next` with the token of the page after it. */
 static reknit_status list_page(session *self, rk_buffer *next, cJSON *objects) {
     rk_buffer path = {0};
@@ -75,6 +99,7 @@ static reknit_status list_page(session *self, rk_buffer *next, cJSON *objects) {
     /* An empty list of metadata has null for its items. */
     bool is_list = self->version.length > 0 && (cJSON_IsArray(items) || cJSON_IsNull(items));
     while (is_list && items->child) {
+        trim(items->child, self->query->keep);
         rk_json_put(objects, NULL, cJSON_DetachItemViaPointer(items, items->child));
     }
     cJSON_Delete(page);

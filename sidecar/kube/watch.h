@@ -8,6 +8,10 @@ typedef struct {
     const char *labels; /* a label selector, not escaped, or NULL */
     const char *fields; /* a field selector, not escaped, or NULL */
     bool metadata_only; /* objects come with nothing but their metadata */
+
+    /* Optional, and ends with NULL: all that is read of an object, as paths such as "spec.taints"
+     * with one dot. A listing drops the rest page by page, which bounds its memory. */
+    const char *const *keep;
 } rk_kube_query;
 
 /* Gives a JSON array of all the objects as they were at one moment after this call, for the caller

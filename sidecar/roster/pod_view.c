@@ -28,7 +28,7 @@ static rk_notice notice_of(const cJSON *pod, const rk_listed_pod *known, int64_t
     rk_notice notice = {0};
     if (rk_json_text(pod, "metadata.deletionTimestamp")[0]) {
         int64_t grace = rk_json_integer(pod, "metadata.deletionGracePeriodSeconds", 0);
-        notice = (rk_notice){"deletion", now + RK_MIN(grace * 1000, RK_PLANNED_NOTICE_MS)};
+        notice = (rk_notice){"deletion", now + rk_notice_period_ms(grace)};
     } else if (is_disruption_target(pod)) {
         notice = (rk_notice){.source = "disruption"};
     }
@@ -84,8 +84,8 @@ void rk_pod_view_change(rk_pod_view *view, rk_kube_change change, const cJSON *p
     report(view, false);
 }
 
-void rk_pod_view_ring(rk_pod_view *view, const cJSON *ring) {
-    const cJSON *doomed = rk_json_get(ring, "spec.doomedNodes");
+void rk_pod_view_spec(rk_pod_view *view, const cJSON *spec) {
+    const cJSON *doomed = rk_json_member(spec, "doomedNodes");
     cJSON_Delete(view->doomed);
     view->doomed = cJSON_IsObject(doomed) ? rk_json_copy(doomed) : NULL;
     report(view, false);

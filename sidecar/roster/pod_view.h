@@ -20,5 +20,5 @@ void rk_pod_view_free(rk_pod_view *view);
 void rk_pod_view_list(rk_pod_view *view, const cJSON *pods, int64_t now);
 void rk_pod_view_change(rk_pod_view *view, rk_kube_change change, const cJSON *pod, int64_t now);
 
-/* `ring` is NULL when there is none. */
-void rk_pod_view_ring(rk_pod_view *view, const cJSON *ring);
+/* Takes the Ring's spec, or NULL when there is no Ring. */
+void rk_pod_view_spec(rk_pod_view *view, const cJSON *spec);

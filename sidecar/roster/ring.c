@@ -5,20 +5,14 @@
 #include <string.h>
 #include <time.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "kube/watch.h"
 #include "roster/codec.h"
-#include "roster/pod_view.h"
-
-#define RING_API "reknit.dev/v1alpha1"
+#include "roster/ring_watch.h"
 
 enum {
     MAX_RING_NAME = 63, /* as for any label's value */
     MAX_REASON = 128,
-    FIRST_WARNING_MS = 10000,
-    WARNING_INTERVAL_MS = 60000,
 };
 
 typedef struct {
@@ -28,11 +22,13 @@ typedef struct {
 typedef struct {
     rk_store store;
     char name[MAX_RING_NAME + 1];
-    rk_kube *roster_client; /* one client for each of the three threads */
+    rk_kube *roster_client; /* one client for each thread */
     rk_kube *pod_client;
+    rk_kube *ring_client;
     rk_kube *event_client;
-    pthread_mutex_t lock; /* for `uid` */
+    pthread_mutex_t lock; /* for the rest */
     ring_uid uid;         /* of the Ring that was read first */
+    cJSON *spec;          /* of the Ring that was read last, or NULL */
 } ring_store;
 
 static ring_uid pinned_uid(ring_store *self) {
@@ -78,7 +74,7 @@ static reknit_status explain(const ring_store *self, const char *verb, reknit_st
 static reknit_status send_ring(const ring_store *self, const cJSON *body, rk_kube_reply *reply,
                                rk_error *error) {
     rk_buffer path = {0};
-    rk_kube_put_path(&path, "/apis/" RING_API, rk_kube_namespace(self->roster_client), "rings",
+    rk_kube_put_path(&path, "/apis/" RK_RING_API, rk_kube_namespace(self->roster_client), "rings",
                      self->name);
     rk_put_format(&path, "%s", body ? "/status" : "");
     rk_kube_request request = {
@@ -86,6 +82,13 @@ static reknit_status send_ring(const ring_store *self, const cJSON *body, rk_kub
     reknit_status status = rk_kube_send(self->roster_client, &request, reply, error);
     rk_buffer_free(&path);
     return status;
+}
+
+static void keep_spec(ring_store *self, cJSON *ring) {
+    pthread_mutex_lock(&self->lock);
+    cJSON_Delete(self->spec);
+    self->spec = cJSON_DetachItemFromObjectCaseSensitive(ring, "spec");
+    pthread_mutex_unlock(&self->lock);
 }
 
 static reknit_status read_roster(rk_store *store, rk_roster *roster, rk_error *error) {
@@ -96,6 +99,7 @@ static reknit_status read_roster(rk_store *store, rk_roster *roster, rk_error *e
         status = pin_uid(self, rk_json_text(reply.body, "metadata.uid"), error);
     }
     if (status == REKNIT_OK) {
+        keep_spec(self, reply.body);
         const char *version = rk_json_text(reply.body, "metadata.resourceVersion");
         status = rk_roster_from_json(rk_json_member(reply.body, "status"), version, roster, error);
     }
@@ -121,7 +125,7 @@ static reknit_status write_roster(rk_store *store, rk_roster *roster, rk_error *
     }
     /* The API takes only the status from this. The UID and the version are preconditions. */
     cJSON *ring = rk_json_new_object();
-    put_kind(ring, RING_API, "Ring");
+    put_kind(ring, RK_RING_API, "Ring");
     cJSON *metadata = rk_json_put_object(ring, "metadata");
     put_ring_identity(metadata, self);
     rk_json_put_text(metadata, "resourceVersion", roster->version);
@@ -141,61 +145,20 @@ static reknit_status write_roster(rk_store *store, rk_roster *roster, rk_error *
     return explain(self, "write", status, reply.code, error);
 }
 
-typedef struct {
-    rk_pod_view view;
-    rk_keep_going *keep_going;
-    void *context;
-    int64_t quiet_until_ms;
-} pod_watch;
-
-static void on_pods_listed(void *context, const cJSON *pods) {
-    pod_watch *watch = context;
-    rk_pod_view_list(&watch->view, pods, rk_now_ms());
-}
-
-static void on_pod_changed(void *context, rk_kube_change change, const cJSON *pod) {
-    pod_watch *watch = context;
-    rk_pod_view_change(&watch->view, change, pod, rk_now_ms());
-}
-
-static void on_watch_failed(void *context, const rk_error *error) {
-    pod_watch *watch = context;
-    if (rk_now_ms() >= watch->quiet_until_ms) {
-        watch->quiet_until_ms = rk_now_ms() + WARNING_INTERVAL_MS;
-        rk_log(RK_WARN, "roster_unavailable", NULL, "Cannot watch the job's pods: %s", error->text);
-    }
-}
-
-static bool keep_watching(void *context) {
-    const pod_watch *watch = context;
-    return watch->keep_going(watch->context);
-}
-
 static void watch_pods(rk_store *store, rk_pods_handler *handler, rk_keep_going *keep_going,
                        void *context) {
     ring_store *self = (ring_store *)store;
-    rk_buffer path = {0};
-    rk_buffer labels = {0};
-    rk_kube_put_path(&path, "/api/v1", rk_kube_namespace(self->pod_client), "pods", NULL);
-    rk_put_format(&labels, "reknit.dev/ring=%s", self->name);
-    /* A pod that ends leaves this selection, which the API reports as a deletion. */
-    rk_kube_query query = {.path = rk_buffer_text(&path),
-                           .labels = rk_buffer_text(&labels),
-                           .fields = "status.phase!=Succeeded,status.phase!=Failed"};
-    /* Refusals are normal at first, until the operator has made the RoleBinding. */
-    pod_watch watch = {.view = {.handler = handler, .context = context},
-                       .keep_going = keep_going,
-                       .context = context,
-                       .quiet_until_ms = rk_now_ms() + FIRST_WARNING_MS};
-    rk_kube_watch(self->pod_client, &query,
-                  &(rk_kube_watcher){.listed = on_pods_listed,
-                                     .changed = on_pod_changed,
-                                     .failed = on_watch_failed,
-                                     .keep_going = keep_watching,
-                                     .context = &watch});
-    rk_pod_view_free(&watch.view);
-    rk_buffer_free(&labels);
-    rk_buffer_free(&path);
+    pthread_mutex_lock(&self->lock);
+    cJSON *spec = self->spec ? rk_json_copy(self->spec) : NULL;
+    pthread_mutex_unlock(&self->lock);
+    rk_ring_watch_run(&(rk_ring_watch){.ring = self->name,
+                                       .pod_client = self->pod_client,
+                                       .ring_client = self->ring_client,
+                                       .spec = spec,
+                                       .handler = handler,
+                                       .keep_going = keep_going,
+                                       .context = context});
+    cJSON_Delete(spec);
 }
 
 /* "peer_lost" becomes "PeerLost". */
@@ -231,7 +194,7 @@ static void record_event(rk_store *store, rk_log_level level, const char *event,
     put_kind(body, "v1", "Event");
     put_name_and_times(body, self->name);
     cJSON *ring = rk_json_put_object(body, "involvedObject");
-    put_kind(ring, RING_API, "Ring");
+    put_kind(ring, RK_RING_API, "Ring");
     put_ring_identity(ring, self);
     rk_json_put_text(body, "type", level == RK_INFO ? "Normal" : "Warning");
     put_reason(body, event);
@@ -255,7 +218,9 @@ static void close_store(rk_store *store) {
     ring_store *self = (ring_store *)store;
     rk_kube_close(self->roster_client);
     rk_kube_close(self->pod_client);
+    rk_kube_close(self->ring_client);
     rk_kube_close(self->event_client);
+    cJSON_Delete(self->spec);
     pthread_mutex_destroy(&self->lock);
     free(self);
 }
@@ -263,6 +228,7 @@ static void close_store(rk_store *store) {
 static reknit_status open_clients(ring_store *self, const char *account, rk_error *error) {
     RK_TRY(rk_kube_open(account, &self->roster_client, error));
     RK_TRY(rk_kube_open(account, &self->pod_client, error));
+    RK_TRY(rk_kube_open(account, &self->ring_client, error));
     return rk_kube_open(account, &self->event_client, error);
 }
 

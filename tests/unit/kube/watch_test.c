@@ -161,3 +161,20 @@ Test(watch, backs_off_until_it_is_allowed) {
     ASSERT_TRACE(script, 0, "!!![a]");
     cr_assert_geq(api_request_time_ms(3) - api_request_time_ms(2), 800);
 }
+
+Test(watch, a_listing_keeps_only_what_was_asked_for) {
+    static const api_step script[] = {
+        {.code = 200,
+         .body =
+             PAGE("5", "", "{'metadata':{'name':'a','names':1},'spec':{'name':2,'taints':[3]}}")}};
+    start(script, RK_COUNT(script));
+    const rk_kube_query query = {.path = "/api/v1/nodes",
+                                 .keep =
+                                     (const char *const[]){"metadata.name", "spec.taints", NULL}};
+    cJSON *nodes = NULL;
+    cr_assert_eq(rk_kube_list(kube, &query, &nodes, &last_error), REKNIT_OK);
+    rk_json_print(&trace, nodes);
+    cJSON_Delete(nodes);
+    cr_assert_str_eq(rk_buffer_text(&trace),
+                     "[{\"metadata\":{\"name\":\"a\"},\"spec\":{\"taints\":[3]}}]");
+}

@@ -1,9 +1,12 @@
+#include <stdatomic.h>
+
 #include "kube/json.h"
 #include "roster/store.h"
 #include "unit/kube/scripted_api.h"
 
 #define METADATA(uid, version) "'metadata':{'uid':'" uid "','resourceVersion':'" version "'}"
 #define OBJECT(uid, version) "{" METADATA(uid, version) "}"
+#define LIST(items) "{" METADATA("", "5") ",'items':[" items "]}"
 #define EVENT(type, uid) "{'type':'" type "','object':" OBJECT(uid, "9") "}\n"
 
 static rk_store *store;
@@ -78,31 +81,76 @@ Test(ring, records_an_event_on_the_ring) {
     cJSON_Delete(sent);
 }
 
-static void trace_pods(void *trace, const rk_pod *pods, size_t count) {
+static rk_buffer trace;
+static atomic_int reports_left;
+static atomic_bool noticed;
+
+static void trace_pods(void *context, const rk_pod *pods, size_t count) {
+    (void)context;
     for (size_t i = 0; i < count; i++) {
-        rk_put_format(trace, "%s", pods[i].uid);
+        rk_put_format(&trace, "%s%s", pods[i].uid, pods[i].notice.source);
+        noticed = rk_notice_given(&pods[i].notice);
     }
-    rk_put_format(trace, ";");
+    rk_put_format(&trace, ";");
+    reports_left--;
 }
 
-static bool before_fourth_request(void *context) {
+static bool wants_reports(void *context) {
     (void)context;
-    return api_request_count() < 4;
+    return reports_left > 0;
+}
+
+static bool wants_a_taint(void *context) {
+    (void)context;
+    return !noticed;
+}
+
+static const char *watch_for(int reports) {
+    reports_left = reports;
+    store->watch_pods(store, trace_pods, wants_reports, NULL);
+    return rk_buffer_text(&trace);
+}
+
+static const char *first_request_for(const char *path) {
+    size_t index = 0;
+    while (!strstr(api_request(index), path)) {
+        index++;
+    }
+    return api_request(index);
 }
 
 Test(ring, reports_the_pods_whenever_they_change) {
     static const api_step script[] = {
-        {.code = 200, .body = "{" METADATA("", "5") ",'items':[" OBJECT("b", "1") "]}"},
-        {.code = 200,
+        {.only = "/pods?", .code = 200, .body = LIST(OBJECT("b", "1"))},
+        {.only = "/pods?",
+         .code = 200,
          .body = EVENT("ADDED", "a") EVENT("MODIFIED", "a")
              EVENT("DELETED", "b") "{'type':'ERROR','object':{'code':410}}\n"},
-        {.code = 200, .body = "{" METADATA("", "20") ",'items':null}"}};
+        {.only = "/pods?", .code = 200, .body = "{" METADATA("", "20") ",'items':null}"}};
     open_store(API_START(script));
-    rk_buffer trace = {0};
-    store->watch_pods(store, trace_pods, before_fourth_request, &trace);
-    cr_assert_str_eq(rk_buffer_text(&trace), "b;ab;a;;");
-    ASSERT_HAS(api_request(0), "labelSelector=reknit.dev%2Fring%3Dtrain&");
-    rk_buffer_free(&trace);
+    cr_assert_str_eq(watch_for(4), "b;ab;a;;");
+    ASSERT_HAS(first_request_for("/pods?"), "labelSelector=reknit.dev%2Fring%3Dtrain&");
+}
+
+#define POD_ON_N1 "{" METADATA("a", "1") ",'spec':{'nodeName':'n1'}}"
+#define DOOMING_N1 "{" METADATA("u1", "5") ",'spec':{'doomedNodes':{'n1':'k'}}}"
+
+Test(ring, learns_of_a_doomed_node_from_its_own_ring_alone) {
+    static const api_step script[] = {{.only = "/pods?", .code = 200, .body = LIST(POD_ON_N1)},
+                                      {.only = "/rings?", .code = 403, .body = "{}"},
+                                      {.only = "/rings?", .code = 200, .body = LIST(DOOMING_N1)}};
+    open_store(API_START(script));
+    store->watch_pods(store, trace_pods, wants_a_taint, NULL);
+    ASSERT_HAS(rk_buffer_text(&trace), "ataint:k;");
+    ASSERT_HAS(first_request_for("/rings?"), "fieldSelector=metadata.name%3Dtrain ");
+}
+
+Test(ring, a_new_leader_withdraws_no_notice_before_it_has_listed_the_ring) {
+    static const api_step script[] = {{.only = "/rings/train ", .code = 200, .body = DOOMING_N1},
+                                      {.only = "/pods?", .code = 200, .body = LIST(POD_ON_N1)}};
+    open_store(API_START(script));
+    cr_assert_eq(store->read(store, &roster, &error), REKNIT_OK, "%s", error.text);
+    cr_assert_str_eq(watch_for(1), "ataint:k;");
 }
 
 Test(ring, refuses_a_name_that_no_ring_can_have) {
