@@ -6,6 +6,8 @@
 #include "edit.h"
 #include "inject.h"
 #include "owners.h"
+#include "ring.h"
+#include "storage.h"
 
 static reknit_status check_bare_pod(const rk_settings *settings, rk_error *error) {
     if (settings->job[0] && settings->workers) {
@@ -40,6 +42,14 @@ static bool is_first_owner(const cJSON *ring, const cJSON *pod) {
     return first && rk_json_is(rk_controller_of(pod), "uid", rk_json_text(first, "uid"));
 }
 
+static void warn_if_ignored(cJSON *response, const char *name, uint32_t given, uint32_t pinned) {
+    if (given && given != pinned) {
+        rk_json_put_format(rk_edit_array(response, "warnings"), NULL,
+                           RK_ANNOTATION_PREFIX "%s is ignored: the job began with %" PRIu32, name,
+                           pinned);
+    }
+}
+
 static reknit_status admit_pod(const rk_admission *admission, const cJSON *request, cJSON *response,
                                rk_error *error) {
     const cJSON *pod = rk_json_member(request, "object");
@@ -63,12 +73,11 @@ static reknit_status admit_pod(const rk_admission *admission, const cJSON *reque
     RK_TRY(admission->claim_ring(admission->kube, &claim, &ring, error));
 
     uint32_t workers = (uint32_t)rk_json_integer(ring, "spec.workers", 0);
-    if (settings.workers && settings.workers != workers) {
-        rk_json_put_format(rk_edit_array(response, "warnings"), NULL,
-                           RK_ANNOTATION_PREFIX "workers is ignored: the job began with %" PRIu32,
-                           workers);
-    }
+    uint32_t least = rk_ring_min_workers(ring);
+    warn_if_ignored(response, "workers", settings.workers, workers);
+    warn_if_ignored(response, "min-workers", settings.min_workers, least);
     settings.workers = workers;
+    settings.min_workers = least < workers ? least : 0;
     settings.log_format = admission->log_format;
     const rk_injection injection = {
         .settings = &settings,
@@ -88,6 +97,19 @@ static const cJSON *template_of(const cJSON *workload) {
     return rk_json_get(job ? job : workload, "spec.template");
 }
 
+/* Only a new workload of its own tells the job's size. Any other may have a Ring already. */
+static reknit_status check_width(const cJSON *request, const rk_settings *settings,
+                                 rk_error *error) {
+    const cJSON *workload = rk_json_member(request, "object");
+    const cJSON *job = rk_json_get(workload, "spec.jobTemplate");
+    int64_t width = rk_workload_width(job ? job : workload);
+    if (settings->workers || settings->job[0] || width == 0 ||
+        cJSON_IsObject(rk_json_member(request, "oldObject"))) {
+        return REKNIT_OK;
+    }
+    return rk_claim_check_width(settings, rk_json_text(request, "kind.kind"), width, error);
+}
+
 static reknit_status check_workload(const cJSON *request, cJSON *response, rk_error *error) {
     const cJSON *workload = rk_json_member(request, "object");
     const cJSON *template = template_of(workload);
@@ -101,7 +123,12 @@ static reknit_status check_workload(const cJSON *request, cJSON *response, rk_er
                          "enabled has no effect here; put it on the pod template");
     }
     rk_settings settings;
-    return rk_template_read(template, &settings, error);
+    RK_TRY(rk_template_read(template, &settings, error));
+    if (!settings.enabled) {
+        return REKNIT_OK;
+    }
+    RK_TRY(rk_storage_check_claims(workload, &settings, error));
+    return check_width(request, &settings, error);
 }
 
 static void refuse(const cJSON *request, cJSON *response, reknit_status status,

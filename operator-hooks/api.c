@@ -8,6 +8,7 @@
 
 const rk_kind RK_RING = {"reknit.dev/v1alpha1", "Ring", "rings"};
 const rk_kind RK_POD = {"v1", "Pod", "pods"};
+const rk_kind RK_NODE = {"v1", "Node", "nodes"};
 const rk_kind RK_SECRET = {"v1", "Secret", "secrets"};
 const rk_kind RK_ROLE = {"rbac.authorization.k8s.io/v1", "Role", "roles"};
 const rk_kind RK_ROLE_BINDING = {"rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings"};

@@ -10,8 +10,8 @@ typedef struct {
     const char *resource;
 } rk_kind;
 
-extern const rk_kind RK_RING, RK_POD, RK_SECRET, RK_ROLE, RK_ROLE_BINDING, RK_JOB, RK_STATEFUL_SET,
-    RK_REPLICA_SET, RK_DEPLOYMENT;
+extern const rk_kind RK_RING, RK_POD, RK_NODE, RK_SECRET, RK_ROLE, RK_ROLE_BINDING, RK_JOB,
+    RK_STATEFUL_SET, RK_REPLICA_SET, RK_DEPLOYMENT;
 
 typedef struct {
     rk_kube *kube;

@@ -36,6 +36,18 @@ static reknit_status trace(const rk_api *api, const cJSON *pod, lineage *owner, 
                                              : REKNIT_OK;
 }
 
+reknit_status rk_claim_check_width(const rk_settings *settings, const char *kind, int64_t width,
+                                   rk_error *error) {
+    if (settings->min_workers > width) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       RK_ANNOTATION_PREFIX "min-workers=\"%" PRIu32 "\": the %s runs only %" PRId64
+                                            " pods; use at most that, or set " RK_ANNOTATION_PREFIX
+                                            "workers to the job's full size",
+                       settings->min_workers, kind, width);
+    }
+    return REKNIT_OK;
+}
+
 static reknit_status count_workers(const rk_claim *claim, const lineage *owner, int64_t *workers,
                                    rk_error *error) {
     *workers = claim->settings->workers;
@@ -57,7 +69,7 @@ static reknit_status count_workers(const rk_claim *claim, const lineage *owner, 
                        "workers to a number from 1 to %d",
                        rk_json_text(workload, "kind"), *workers, RK_MAX_WORKERS);
     }
-    return REKNIT_OK;
+    return rk_claim_check_width(claim->settings, rk_json_text(workload, "kind"), *workers, error);
 }
 
 static reknit_status create(const rk_api *api, const rk_claim *claim, const lineage *owner,
@@ -69,6 +81,9 @@ static reknit_status create(const rk_api *api, const rk_claim *claim, const line
     cJSON *owners = rk_json_put_array(metadata, "ownerReferences");
     cJSON *spec = rk_json_put_object(*ring, "spec");
     rk_json_put_integer(spec, "workers", workers);
+    if (claim->settings->min_workers) {
+        rk_json_put_integer(spec, "minWorkers", claim->settings->min_workers);
+    }
     rk_json_put_text(spec, "image", claim->image);
 
     const char *job = claim->settings->job;
@@ -190,6 +205,13 @@ static reknit_status join(const rk_settings *settings, const cJSON *found, cJSON
                                             "" RK_ANNOTATION_PREFIX "job",
                        settings->workers, settings->job, workers,
                        rk_json_text(found, "metadata.name"));
+    }
+    if (settings->min_workers && settings->min_workers != rk_ring_min_workers(found)) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       RK_ANNOTATION_PREFIX
+                       "min-workers=\"%" PRIu32 "\": the job %s began with %" PRIu32
+                       "; use that number, or another " RK_ANNOTATION_PREFIX "job",
+                       settings->min_workers, settings->job, rk_ring_min_workers(found));
     }
     *ring = rk_json_copy(found);
     return REKNIT_OK;

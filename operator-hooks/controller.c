@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "edit.h"
 #include "kube/watch.h"
 #include "reconcile.h"
 
@@ -18,7 +19,9 @@ enum {
 
 typedef struct {
     rk_backlog *backlog;
+    rk_taints *taints;
     rk_kube *kube;
+    rk_kube *errand_kube; /* for the callbacks of a watch */
     pthread_t thread;
 } worker;
 
@@ -91,12 +94,77 @@ static void *watch_pods(void *context) {
     return NULL;
 }
 
+/* A pod enters this selection when it gets its node, which may be doomed already. */
+static void *watch_placements(void *context) {
+    watch(context, &RK_POD,
+          (rk_kube_query){
+              .labels = RK_RING_LABEL, .fields = "spec.nodeName!=", .metadata_only = true},
+          (rk_kube_watcher){.listed = pods_listed, .changed = pod_changed});
+    return NULL;
+}
+
+static void notice_rings_on(worker *self, const char *node) {
+    rk_buffer path = rk_api_path(&(rk_api){0}, &RK_POD, NULL);
+    rk_buffer fields = {0};
+    rk_put_format(&fields, "spec.nodeName=%s", node);
+    const rk_kube_query query = {.path = rk_buffer_text(&path),
+                                 .labels = RK_RING_LABEL,
+                                 .fields = rk_buffer_text(&fields),
+                                 .metadata_only = true};
+    cJSON *pods = NULL;
+    rk_error error;
+    while (keep_going(self) &&
+           rk_kube_list(self->errand_kube, &query, &pods, &error) != REKNIT_OK) {
+        watch_failed(self, &error);
+        rk_sleep_ms(RECHECK_MS);
+    }
+    pods_listed(self, pods);
+    cJSON_Delete(pods);
+    rk_buffer_free(&fields);
+    rk_buffer_free(&path);
+}
+
+static void record_node(worker *self, const char *node, const char *key) {
+    if (rk_taints_record(self->taints, node, key)) {
+        rk_log(RK_INFO, key[0] ? "node_doomed" : "node_cleared",
+               RK_FIELDS(RK_TEXT("node", node), RK_TEXT("taint", key)), "%s",
+               key[0] ? "a taint announces the node's end" : "the taint or the node is gone");
+        notice_rings_on(self, node);
+    }
+}
+
+static void node_changed(void *context, rk_kube_change change, const cJSON *node) {
+    worker *self = context;
+    record_node(self, rk_json_text(node, "metadata.name"),
+                change == RK_KUBE_DELETED ? "" : rk_taints_judge(self->taints, node));
+}
+
+static void nodes_listed(void *context, const cJSON *nodes) {
+    worker *self = context;
+    cJSON *vanished = rk_taints_doomed(self->taints);
+    const cJSON *node = NULL;
+    cJSON_ArrayForEach(node, nodes) {
+        cJSON_DeleteItemFromObjectCaseSensitive(vanished, rk_json_text(node, "metadata.name"));
+        node_changed(self, RK_KUBE_ADDED, node);
+    }
+    cJSON_ArrayForEach(node, vanished) {
+        record_node(self, node->string, "");
+    }
+    cJSON_Delete(vanished);
+}
+
+static void *watch_nodes(void *context) {
+    watch(context, &RK_NODE, (rk_kube_query){.keep = RK_TEXTS("metadata.name", "spec.taints")},
+          (rk_kube_watcher){.listed = nodes_listed, .changed = node_changed});
+    return NULL;
+}
+
 static void perform(const worker *self, rk_task task) {
     const rk_api api = {self->kube, task.namespace_name.text};
     bool again = false;
     rk_error error;
-    reknit_status status =
-        rk_reconcile(&api, task.ring.text, rk_now_ms() - task.noticed_ms, &again, &error);
+    reknit_status status = rk_reconcile(&api, self->taints, task.ring.text,
+                                        rk_now_ms() - task.noticed_ms, &again, &error);
     if (status == REKNIT_OK) {
         task.failures = 0;
         if (again) {
@@ -123,10 +191,12 @@ static void *work(void *context) {
     return NULL;
 }
 
-static void *(*const DUTIES[])(void *) = {watch_rings, watch_pods, work};
+static void *(*const DUTIES[])(void *) = {watch_rings, watch_pods, watch_placements, watch_nodes,
+                                          work};
 
 struct rk_controller {
     rk_backlog *backlog;
+    rk_taints *taints;
     worker workers[RK_COUNT(DUTIES)];
     size_t started;
 };
@@ -134,19 +204,21 @@ struct rk_controller {
 static reknit_status start_worker(rk_controller *controller, const char *account, rk_error *error) {
     worker *next = &controller->workers[controller->started];
     next->backlog = controller->backlog;
+    next->taints = controller->taints;
     RK_TRY(rk_kube_open(account, &next->kube, error));
+    RK_TRY(rk_kube_open(account, &next->errand_kube, error));
     if (pthread_create(&next->thread, NULL, DUTIES[controller->started], next) != 0) {
-        rk_kube_close(next->kube);
         return RK_FAIL(error, REKNIT_SYSTEM, "cannot start a thread");
     }
     controller->started++;
     return REKNIT_OK;
 }
 
-reknit_status rk_controller_start(const char *account, rk_controller **controller,
-                                  rk_error *error) {
+reknit_status rk_controller_start(const char *account, const char *const *extra_taints,
+                                  rk_controller **controller, rk_error *error) {
     rk_controller *self = rk_allocate(1, sizeof *self);
     self->backlog = rk_backlog_new();
+    self->taints = rk_taints_new(extra_taints);
     while (self->started < RK_COUNT(DUTIES)) {
         reknit_status status = start_worker(self, account, error);
         if (status != REKNIT_OK) {
@@ -165,8 +237,12 @@ void rk_controller_stop(rk_controller *controller) {
     rk_backlog_close(controller->backlog);
     for (size_t i = 0; i < controller->started; i++) {
         pthread_join(controller->workers[i].thread, NULL);
-        rk_kube_close(controller->workers[i].kube);
     }
+    for (size_t i = 0; i < RK_COUNT(DUTIES); i++) {
+        rk_kube_close(controller->workers[i].kube);
+        rk_kube_close(controller->workers[i].errand_kube);
+    }
+    rk_taints_free(controller->taints);
     rk_backlog_free(controller->backlog);
     free(controller);
 }

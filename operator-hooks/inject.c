@@ -3,9 +3,11 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/notice.h"
 #include "config/values.h"
 #include "edit.h"
 #include "ring.h"
+#include "storage.h"
 
 #define PROGRAM "/usr/local/bin/reknit"
 #define WRAPPER RK_SHARED_DIR "/reknit-exec"
@@ -20,6 +22,7 @@ enum {
     READABLE_BY_ALL = 0444, /* the sidecar may run under any UID, and only it has the mount */
     TOKEN_SECONDS = 3600,
     STARTUP_SECONDS = 300,
+    DEFAULT_GRACE_SECONDS = 30,
 };
 
 static void set_variable(cJSON *container, const char *name, const char *value) {
@@ -114,6 +117,30 @@ static void connect_trainer(cJSON *trainer, const rk_settings *settings) {
     }
 }
 
+/* An exec hook, which no other pod can trigger. Returns false if the container has another. */
+static bool add_stop_hook(cJSON *container, const char *program, const char *period) {
+    const cJSON *present = rk_json_get(container, "lifecycle.preStop");
+    const char *first =
+        cJSON_GetStringValue(cJSON_GetArrayItem(rk_json_get(present, "exec.command"), 0));
+    if (!cJSON_IsObject(present)) {
+        cJSON *hook = rk_json_put_object(rk_edit_object(container, "lifecycle"), "preStop");
+        rk_put_texts(rk_json_put_object(hook, "exec"), "command",
+                     RK_TEXTS(program, "--notice", period));
+    }
+    return !cJSON_IsObject(present) || (first && strcmp(first, program) == 0);
+}
+
+static void pass_on_notices(cJSON *sidecar, cJSON *trainer, const cJSON *spec) {
+    int64_t grace = rk_json_integer(spec, "terminationGracePeriodSeconds", DEFAULT_GRACE_SECONDS);
+    char period[24];
+    snprintf(period, sizeof period, "%" PRId64, rk_notice_period_ms(grace));
+    set_variable(trainer, "REKNIT_NOTICE_MS", period);
+    /* The kubelet runs a sidecar's hook at once too, though that holds nothing back. */
+    if (!add_stop_hook(trainer, WRAPPER, period)) {
+        add_stop_hook(sidecar, PROGRAM "-exec", period);
+    }
+}
+
 /* Last among the init containers, so that a service mesh's proxy is up before it. */
 static cJSON *place_sidecar(cJSON *spec) {
     cJSON *containers = rk_edit_array(spec, "containers");
@@ -133,8 +160,14 @@ static void set_image(cJSON *sidecar, const rk_injection *injection) {
     }
 }
 
+/* The kubelet would expand $(NAME), and reads $$ as $. */
 static void append_word(void *command, const char *word) {
-    rk_json_put_text(command, NULL, word);
+    rk_buffer escaped = {0};
+    for (; *word; word++) {
+        rk_put_bytes(&escaped, *word == '$' ? "$$" : word, *word == '$' ? 2 : 1);
+    }
+    rk_json_put_text(command, NULL, rk_buffer_text(&escaped));
+    rk_buffer_free(&escaped);
 }
 
 static void set_command(cJSON *sidecar, const cJSON *spec, const rk_injection *injection) {
@@ -238,7 +271,8 @@ void rk_inject(cJSON *pod, const rk_injection *injection) {
     cJSON *spec = rk_edit_object(pod, "spec");
     rk_json_put_text(rk_edit_object(metadata, "labels"), RK_RING_LABEL, injection->ring);
     add_volumes(spec, injection->secret);
-    connect_trainer(rk_template_trainer(pod, injection->settings), injection->settings);
+    cJSON *trainer = rk_template_trainer(pod, injection->settings);
+    connect_trainer(trainer, injection->settings);
 
     cJSON *sidecar = place_sidecar(spec);
     rk_json_put_text(sidecar, "restartPolicy", "Always");
@@ -249,6 +283,8 @@ void rk_inject(cJSON *pod, const rk_injection *injection) {
     rk_json_put_bool(mount(sidecar, RK_CREDENTIALS_VOLUME, CREDENTIALS_DIR), "readOnly", true);
     rk_json_put_bool(mount(sidecar, ACCOUNT_VOLUME, ACCOUNT_DIR), "readOnly", true);
     set_resources(sidecar, injection->settings);
+    rk_storage_share(sidecar, pod, injection->settings);
     confine(sidecar, spec);
     add_startup_probe(sidecar);
+    pass_on_notices(sidecar, trainer, spec);
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/memory.h"
 #include "config/values.h"
 #include "controller.h"
 #include "server.h"
@@ -21,6 +22,7 @@ static const char USAGE[] =
     "  --image-pull-policy NAME  for that image (default IfNotPresent)\n"
     "  --tls-dir DIR             holds the webhook's tls.crt and tls.key, which may change\n"
     "  --port N                  the webhook's port (default 10250)\n"
+    "  --notice-taint KEY        one more node taint that is a notice; may be repeated\n"
     "  --log-format text|json    for the operator and the sidecars (default text)\n";
 
 static reknit_status take_flag(int flag, const char *value, rk_server_options *options,
@@ -57,18 +59,23 @@ static reknit_status take_flag(int flag, const char *value, rk_server_options *o
 }
 
 static reknit_status read_flags(int count, char **words, rk_server_options *options,
-                                rk_error *error) {
+                                const char **taints, rk_error *error) {
     static const struct option flags[] = {
         {"image", required_argument, NULL, 'i'},
         {"image-pull-policy", required_argument, NULL, 'u'},
         {"tls-dir", required_argument, NULL, 't'},
         {"port", required_argument, NULL, 'p'},
         {"log-format", required_argument, NULL, 'l'},
+        {"notice-taint", required_argument, NULL, 'n'},
         {"help", no_argument, NULL, 'h'},
         {0},
     };
     for (int flag = 0; (flag = getopt_long(count, words, "h", flags, NULL)) != -1;) {
-        RK_TRY(take_flag(flag, optarg, options, error));
+        if (flag == 'n') {
+            *taints++ = optarg;
+        } else {
+            RK_TRY(take_flag(flag, optarg, options, error));
+        }
     }
     if (optind < count) {
         return RK_FAIL(error, REKNIT_INVALID, "unexpected argument \"%s\"", words[optind]);
@@ -79,7 +86,7 @@ static reknit_status read_flags(int count, char **words, rk_server_options *opti
     return REKNIT_OK;
 }
 
-static reknit_status run(rk_server_options *options, rk_error *error) {
+static reknit_status run(rk_server_options *options, const char *const *taints, rk_error *error) {
     sigset_t stops;
     sigemptyset(&stops);
     sigaddset(&stops, SIGTERM);
@@ -91,7 +98,7 @@ static reknit_status run(rk_server_options *options, rk_error *error) {
     rk_controller *controller = NULL;
     reknit_status status = rk_server_start(options, &server, error);
     if (status == REKNIT_OK) {
-        status = rk_controller_start(RK_KUBE_ACCOUNT, &controller, error);
+        status = rk_controller_start(RK_KUBE_ACCOUNT, taints, &controller, error);
     }
     if (status == REKNIT_OK) {
         rk_log(RK_INFO, "operator_started",
@@ -113,13 +120,15 @@ int main(int count, char **words) {
         .port = 10250,
         .admission = {.image_pull_policy = "IfNotPresent", .claim_ring = rk_claim_ring},
     };
+    static const char **taints; /* ends with NULL */
+    taints = (const char **)rk_allocate((size_t)count + 1, sizeof *taints);
     rk_error error;
-    if (read_flags(count, words, &options, &error) != REKNIT_OK) {
+    if (read_flags(count, words, &options, taints, &error) != REKNIT_OK) {
         fprintf(stderr, "reknit-operator: %s\n", error.text);
         return EXIT_USAGE;
     }
     rk_log_configure(options.admission.log_format, getenv("REKNIT_POD_NAME"));
-    if (run(&options, &error) != REKNIT_OK) {
+    if (run(&options, taints, &error) != REKNIT_OK) {
         rk_log(RK_ERROR, "operator_failed", NULL, "%s", error.text);
         return EXIT_FAILURE;
     }

@@ -7,4 +7,5 @@ $(BUILD)/bin/reknit-operator: $(call objects,$(OPERATOR_SOURCES)) $(CORE)
 
 all: $(BUILD)/bin/reknit-operator
 
-$(BUILD)/tests/unit-operator: $(call sanitized,$(filter-out %/main.c,$(OPERATOR_SOURCES)))
+$(BUILD)/tests/unit-operator: $(call sanitized,$(filter-out %/main.c,$(OPERATOR_SOURCES)) \
+	tests/unit/kube/scripted_api.c)

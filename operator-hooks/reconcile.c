@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "doom.h"
 #include "edit.h"
 #include "inject.h"
 #include "owners.h"
@@ -16,6 +17,7 @@ enum {
 
 typedef struct {
     const rk_api *api;
+    rk_taints *taints;
     cJSON *ring;
     cJSON *pods;
     int64_t quiet_ms;
@@ -176,12 +178,15 @@ static reknit_status reconcile(job *self, rk_error *error) {
     if (has_live_pods(self)) {
         RK_TRY(provide(self, error));
     }
-    return rk_json_get(self->ring, "spec.job") ? adopt(self, error) : REKNIT_OK;
+    if (rk_json_get(self->ring, "spec.job")) {
+        RK_TRY(adopt(self, error));
+    }
+    return rk_doom_publish(self->api, self->taints, self->ring, self->pods, &self->again, error);
 }
 
-reknit_status rk_reconcile(const rk_api *api, const char *ring_name, int64_t quiet_ms, bool *again,
-                           rk_error *error) {
-    job self = {.api = api, .quiet_ms = quiet_ms};
+reknit_status rk_reconcile(const rk_api *api, rk_taints *taints, const char *ring_name,
+                           int64_t quiet_ms, bool *again, rk_error *error) {
+    job self = {.api = api, .taints = taints, .quiet_ms = quiet_ms};
     reknit_status status = rk_api_get(api, &RK_RING, ring_name, &self.ring, error);
     if (self.ring && !rk_is_being_deleted(self.ring)) {
         status = rk_api_list(api, &RK_POD, RK_RING_LABEL, ring_name, &self.pods, error);

@@ -39,6 +39,11 @@ rk_name rk_name_of(const char *readable, const char *seed) {
     return name;
 }
 
+uint32_t rk_ring_min_workers(const cJSON *ring) {
+    return (uint32_t)rk_json_integer(ring, "spec.minWorkers",
+                                     rk_json_integer(ring, "spec.workers", 0));
+}
+
 bool rk_ring_failed(const cJSON *ring) {
     return rk_json_is(ring, "status.phase", rk_phase_name(RK_PHASE_FAILED));
 }
@@ -91,7 +96,8 @@ static cJSON *allow(cJSON *role, const char *group, const char *resource,
 cJSON *rk_ring_role(const cJSON *ring) {
     cJSON *role = new_companion(ring, &RK_ROLE, rk_json_text(ring, "spec.secretName"));
     const char *const *own = RK_TEXTS(rk_json_text(ring, "metadata.name"));
-    rk_put_texts(allow(role, "reknit.dev", "rings", RK_TEXTS("get")), "resourceNames", own);
+    rk_put_texts(allow(role, "reknit.dev", "rings", RK_TEXTS("get", "list", "watch")),
+                 "resourceNames", own);
     rk_put_texts(allow(role, "reknit.dev", "rings/status", RK_TEXTS("update")), "resourceNames",
                  own);
     /* RBAC cannot confine a listing to a label, nor a creation to a name. */

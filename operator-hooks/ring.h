@@ -14,6 +14,9 @@ typedef struct {
 /* As much of `readable` as fits, then a hash of all of it and of `seed`. */
 rk_name rk_name_of(const char *readable, const char *seed);
 
+/* The fewest workers that may train. */
+uint32_t rk_ring_min_workers(const cJSON *ring);
+
 bool rk_ring_failed(const cJSON *ring);
 
 /* Finished or Failed. */

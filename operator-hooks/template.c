@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "config/values.h"
 #include "edit.h"
+#include "storage.h"
 
 const char *rk_annotation(const cJSON *object, const char *name) {
     char key[64];
@@ -121,6 +122,8 @@ reknit_status rk_template_read(const cJSON *pod, rk_settings *settings, rk_error
     if (!trainer) {
         return refuse_trainer(pod, settings->container, error);
     }
+    RK_TRY(rk_settings_check(settings, RK_IN_ANNOTATION, error));
     RK_TRY(check_mounts(trainer, error));
+    RK_TRY(rk_storage_check(pod, settings, error));
     return read_declared_sidecar(pod, settings, error);
 }

@@ -7,6 +7,9 @@ image:
 # How the operator and the sidecars print events: text or json.
 logFormat: text
 
+# Keys of node taints that announce a node's end, besides those that Reknit knows.
+extraNoticeTaints: []
+
 # The rest applies to the operator's own pods. A lost worker's replacement needs one of them.
 replicas: 2
 resources:

@@ -19,6 +19,7 @@ spec:
         - {name: Phase, type: string, jsonPath: .status.phase}
         - {name: Active, type: integer, jsonPath: .status.active}
         - {name: Workers, type: integer, jsonPath: .spec.workers}
+        - {name: Spares, type: integer, jsonPath: .status.spares}
         - {name: Step, type: integer, jsonPath: .status.step}
         - {name: Recoveries, type: integer, jsonPath: .status.recoveries}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
@@ -30,18 +31,33 @@ spec:
           required: [spec]
           properties:
             spec:
-              description: What the job's first pod fixed for all the others.
+              description: What the job's first pod fixed for all the others, and the doomed nodes.
               type: object
               required: [workers]
               x-kubernetes-validations:
-                - rule: self == oldSelf
-                  message: a Ring's spec cannot change
+                - rule: >-
+                    self.workers == oldSelf.workers
+                    && (has(self.minWorkers) ? self.minWorkers : 0) == (has(oldSelf.minWorkers) ? oldSelf.minWorkers : 0)
+                    && (has(self.image) ? self.image : '') == (has(oldSelf.image) ? oldSelf.image : '')
+                    && (has(self.secretName) ? self.secretName : '') == (has(oldSelf.secretName) ? oldSelf.secretName : '')
+                    && (has(self.job) ? self.job : '') == (has(oldSelf.job) ? oldSelf.job : '')
+                    && (has(self.revision) ? self.revision : '') == (has(oldSelf.revision) ? oldSelf.revision : '')
+                  message: a Ring's spec cannot change, but for doomedNodes
               properties:
                 workers:
                   description: The number of slots.
                   type: integer
                   minimum: 1
                   maximum: 1024
+                minWorkers:
+                  description: The fewest workers that may train. If absent, all of them.
+                  type: integer
+                  minimum: 1
+                  maximum: 1024
+                doomedNodes:
+                  description: For each of the job's nodes whose end is announced, the taint's key.
+                  type: object
+                  additionalProperties: {type: string}
                 image:
                   description: The sidecar's image.
                   type: string

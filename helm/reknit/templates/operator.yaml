@@ -43,6 +43,9 @@ spec:
             - {{ printf "--image=%s" (include "reknit.image" .) | quote }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
             - --log-format={{ .Values.logFormat }}
+            {{- range .Values.extraNoticeTaints }}
+            - {{ printf "--notice-taint=%s" . | quote }}
+            {{- end }}
             - --tls-dir=/etc/reknit/tls
             # By default, the control plane of a private GKE cluster reaches only 443 and 10250.
             - --port=10250

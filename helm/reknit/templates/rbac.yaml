@@ -12,7 +12,7 @@ rules:
     resources: [rings]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, nodes]
     verbs: [get, list, watch]
   # To count a job's workers, and to end a Job whose Ring has failed.
   - apiGroups: [apps]

@@ -114,3 +114,89 @@ Test(admission, survives_members_of_the_wrong_type) {
                       "'command':[1],'volumeMounts':[2]}]}}");
     cr_assert(rk_json_true(respond(review_of("Pod", pod)), "allowed"));
 }
+
+static const cJSON *sidecar_command(const cJSON *response) {
+    const cJSON *patch = patch_in(response);
+    const cJSON *step = patch->child;
+    while (!rk_json_is(step, "path", "/spec/initContainers")) {
+        step = step->next;
+    }
+    return rk_json_get(rk_json_get(step, "value")->child, "command");
+}
+
+Test(admission, passes_the_settings_on_to_the_sidecar) {
+    rk_buffer command = {0};
+    rk_json_print(
+        &command,
+        sidecar_command(respond_to_pod(
+            ENABLED ",'reknit.dev/min-workers':'2','reknit.dev/trace':'Yes',"
+                    "'reknit.dev/shrink-after':'90','reknit.dev/verify-replay':'1',"
+                    "'reknit.dev/cloud-notices':'AWS','reknit.dev/checkpoint-every':'0'")));
+    const char *const *flag =
+        RK_TEXTS("--workers=4", "--trace=true", "--shrink-after=1m30s", "--verify-replay=true",
+                 "--cloud-notices=aws", "--checkpoint-every=0s");
+    for (; *flag; flag++) {
+        cr_assert(strstr(rk_buffer_text(&command), *flag), "%s", rk_buffer_text(&command));
+    }
+    cr_assert_null(strstr(rk_buffer_text(&command), "min-workers"), "the Ring is not elastic");
+    rk_buffer_free(&command);
+}
+
+static cJSON *saving_pod(const char *path, const char *mount, const char *volume) {
+    return json("{'metadata':{'annotations':{" ENABLED ",'reknit.dev/checkpoint-dir':'%s'}," OWNED
+                "},'spec':{'volumes':[{'name':'v',%s}],'containers':[{'name':'t',"
+                "'volumeMounts':[{'name':'v','mountPath':%s}]}]}}",
+                path, volume, mount);
+}
+
+Test(admission, wants_checkpoint_dir_on_a_volume_that_all_pods_can_write) {
+    const char *claim = "'persistentVolumeClaim':{'claimName':'c'}";
+    const char *const refused[][4] = {
+        {"/database", "'/data'", claim, "=\"/database\": the container t mounts no volume there"},
+        {"/data", "'/data/run'", claim, "mounts no volume there"},
+        {"/data/../tmp", "'/data'", claim, "use a path without \"..\""},
+        {"data", "'/data'", claim, "use an absolute path"},
+        {"/data", "'/data'", "'emptyDir':{}", "the volume v goes with its pod"},
+        {"/data", "'/data'", "'configMap':{}", "is read-only"},
+        {"/data", "'/data'", "'nfs':{'readOnly':true}", "is read-only"},
+        {"/data", "'/data','readOnly':true", claim, "is read-only"},
+        {"/data", "'/data','subPathExpr':'$(POD)'", claim, "may differ between pods"},
+        {"/usr/run", "'/usr'", claim, "would hide the sidecar's own files"},
+    };
+    for (size_t i = 0; i < RK_COUNT(refused); i++) {
+        const char *const *row = refused[i];
+        expect_refusal(respond(review_of("Pod", saving_pod(row[0], row[1], row[2]))), row[3]);
+    }
+    for (const char *const *path = RK_TEXTS("/data", "/data/", "//data/./a..b"); *path; path++) {
+        cJSON *review = review_of("Pod", saving_pod(*path, "'/data/'", claim));
+        cr_assert(rk_json_true(respond(review), "allowed"), "%s", *path);
+    }
+}
+
+Test(admission, refuses_checkpoint_dir_on_a_claim_of_each_pods_own) {
+    cJSON *set = json("{'spec':{'volumeClaimTemplates':[{'metadata':{'name':'v'}}]}}");
+    rk_json_put(rk_edit_object(set, "spec"), "template",
+                rk_json_copy(saving_pod("/data", "'/data'", "'nfs':{}")));
+    expect_refusal(respond(review_of("StatefulSet", set)), "each pod has its own volume v");
+}
+
+static cJSON *elastic_set(int replicas, const char *annotations) {
+    return json("{'spec':{'replicas':%d,'template':{'metadata':{'annotations':{" ENABLED
+                ",'reknit.dev/min-workers':'3'%s}}," SPEC "}}}",
+                replicas, annotations);
+}
+
+Test(admission, checks_min_workers_against_the_size_that_a_job_begins_with) {
+    expect_refusal(respond(review_of("StatefulSet", elastic_set(2, ""))),
+                   "min-workers=\"3\": the StatefulSet runs only 2 pods");
+    expect_refusal(respond(review_of("StatefulSet", elastic_set(4, ",'reknit.dev/workers':'2'"))),
+                   "use at most the number of workers");
+    cJSON *scaled = review_of("StatefulSet", elastic_set(2, ",'reknit.dev/trace':'on'"));
+    rk_json_put(rk_edit_object(scaled, "request"), "oldObject", rk_json_copy(elastic_set(4, "")));
+    const cJSON *const allowed[] = {
+        scaled, review_of("StatefulSet", elastic_set(0, "")),
+        review_of("StatefulSet", elastic_set(2, ",'reknit.dev/workers':'4'"))};
+    for (size_t i = 0; i < RK_COUNT(allowed); i++) {
+        cr_assert(rk_json_true(respond(allowed[i]), "allowed"), "%zu", i);
+    }
+}

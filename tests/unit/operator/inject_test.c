@@ -126,3 +126,62 @@ Test(inject, corrects_a_world_size_of_the_template) {
     expect_json(rk_find_named(rk_json_get(container_of(pod, "t"), "env"), "WORLD_SIZE"),
                 json("{'name':'WORLD_SIZE','value':'4'}"));
 }
+
+static const cJSON *stop_hook(const cJSON *container) {
+    return rk_json_get(container, "lifecycle.preStop");
+}
+
+Test(inject, holds_back_sigterm_for_a_time_that_fits_the_grace_period) {
+    const char *const cases[][2] = {
+        {"0", "0"},      {"1", "500"},      {"10", "9000"}, {"20", "15000"},
+        {"30", "15000"}, {"120", "105000"}, {"-1", "0"},    {"999999999999999", "86385000"}};
+    for (size_t i = 0; i < RK_COUNT(cases); i++) {
+        char spec[256];
+        snprintf(spec, sizeof spec, "'terminationGracePeriodSeconds':%s," CONTAINERS, cases[i][0]);
+        const cJSON *pod = injected("", spec);
+        const cJSON *trainer = container_of(pod, "trainer");
+        expect_json(
+            stop_hook(trainer),
+            json("{'exec':{'command':['/reknit/reknit-exec','--notice','%s']}}", cases[i][1]));
+        const cJSON *variable = rk_find_named(rk_json_get(trainer, "env"), "REKNIT_NOTICE_MS");
+        cr_assert_str_eq(rk_json_text(variable, "value"), cases[i][1]);
+        cr_assert_null(stop_hook(sidecar_of(pod)));
+    }
+}
+
+Test(inject, hooks_the_sidecar_if_the_trainer_has_a_hook_of_its_own) {
+    const cJSON *pod =
+        injected("", "'containers':[{'name':'t','lifecycle':{'preStop':{'sleep':{'seconds':5}}}}]");
+    expect_json(stop_hook(container_of(pod, "t")), json("{'sleep':{'seconds':5}}"));
+    expect_json(stop_hook(sidecar_of(pod)),
+                json("{'exec':{'command':['/usr/local/bin/reknit-exec','--notice','15000']}}"));
+}
+
+#define SAVING "'reknit.dev/checkpoint-dir':'/data/runs/$(HOME)',"
+#define MOUNTING(context)                                                                          \
+    "'containers':[{'name':'t','securityContext':{" context "},'volumeMounts':["                   \
+    "{'name':'runs','mountPath':'/data/runs/','subPath':'a'},{'name':'data','mountPath':'/"        \
+    "data'}]}]"
+
+Test(inject, gives_the_sidecar_only_the_mount_that_holds_the_checkpoints) {
+    const cJSON *pod = injected(SAVING, MOUNTING(""));
+    const cJSON *mounts = rk_json_get(sidecar_of(pod), "volumeMounts");
+    expect_json(rk_find_named(mounts, "runs"),
+                json("{'name':'runs','mountPath':'/data/runs/','subPath':'a'}"));
+    cr_assert_null(rk_find_named(mounts, "data"));
+    cr_assert(has_flag(pod, "--checkpoint-dir=/data/runs/$$(HOME)"));
+    cr_assert_null(rk_json_get(sidecar_of(pod), "securityContext.runAsUser"));
+}
+
+static void expect_user(const cJSON *pod, int64_t user, int64_t group) {
+    const cJSON *context = rk_json_get(sidecar_of(pod), "securityContext");
+    cr_assert_eq(rk_json_integer(context, "runAsUser", -1), user);
+    cr_assert_eq(rk_json_integer(context, "runAsGroup", -1), group);
+    cr_assert_eq(rk_json_true(context, "runAsNonRoot"), user != 0);
+}
+
+Test(inject, writes_checkpoints_as_the_trainers_user) {
+    expect_user(injected(SAVING, MOUNTING("'runAsUser':7,'runAsGroup':8")), 7, 8);
+    expect_user(injected(SAVING, "'securityContext':{'runAsUser':0}," MOUNTING("")), 0, -1);
+    expect_user(injected("", MOUNTING("'runAsUser':7,'runAsGroup':8")), -1, -1);
+}
