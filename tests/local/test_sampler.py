@@ -1,8 +1,10 @@
 """ElasticSampler in a model of a job, whose ranks take turns in one process."""
 
+import itertools
+import json
 import pickle
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -169,7 +171,76 @@ def test_a_newcomer_cannot_reopen_a_partitioned_epoch(world):
     assert trainers.step() == {0: [0]}
     assert trainers.step() is None
     trainers.checkpoint([0, 1])
-    assert trainers.step() is None
+    assert [sampler.epoch for sampler in trainers.samplers.values()] == [1, 1]
+
+
+def test_batches_go_on_to_the_next_epoch_by_themselves(world):
+    told, untold = ElasticSampler(20, batch_size=20), ElasticSampler(20, batch_size=20)
+    orders = [batch.tolist() for _ in told.epochs(3) for batch in told.batches()]
+    assert [batch.tolist() for _ in range(3) for batch in untold.batches()] == orders
+    told.set_epoch(0)
+    assert list(told) == orders[0] != orders[1]
+
+
+def test_a_checkpoint_between_epochs_resumes_with_the_next(world):
+    """Or else whatever ends an epoch, such as a validation's collective, would be run again."""
+    trainers = Trainers(world, [2])
+    assert len(list(iter(trainers.step, None))) == 2
+    trainers.start([0], trainers.state())
+    assert list(trainers.samplers[0].epochs(3)) == [1, 2]
+
+
+def read_ahead(sampler, batch_size):
+    """As a DataLoader with workers does."""
+    indices = iter(sampler)
+    batches = iter(lambda: list(itertools.islice(indices, batch_size)), [])
+    ready = deque(itertools.islice(batches, 4))
+    while ready:
+        ready.extend(itertools.islice(batches, 1))
+        yield ready.popleft()
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_a_loader_that_reads_ahead_loads_what_is_dealt(world, partitioned):
+    """It need only start again when the contributors change."""
+    for seed in range(60):
+        chance = random.Random(seed)
+        trainers = Trainers(world, [61] * 4, batch_size=3, partitioned=partitioned)
+        ranks = None
+        while batches := trainers.deal():
+            if ranks != world.contributors:
+                ranks = world.contributors
+                loaders = world.each(trainers.samplers, lambda sampler: read_ahead(sampler, 3))
+            assert world.each(loaders, lambda loader: next(loader, [])) == batches, seed
+            world.call(some_of(chance, ranks) if chance.random() < 0.2 else None)
+            if world.contributors != ranks or chance.random() < 0.2:
+                ranks = ranks if world.contributors == ranks else None
+                trainers.checkpoint(some_of(chance, range(4)))
+
+
+def test_a_loop_over_the_sampler_itself_refuses_to_lose_or_repeat_samples(world):
+    world.call([0, 1])
+    sampler = ElasticSampler(8, shuffle=False)
+    indices = iter(sampler)
+    assert next(indices) == 0
+    world.call()
+    assert next(indices) == 2
+    with pytest.raises(UsageError, match=r"cannot be saved.*batches\(\)"):
+        sampler.state_dict()
+    world.call([0])
+    with pytest.raises(UsageError, match=r"ranks have changed.*batches\(\)"):
+        next(indices)
+    assert sampler.state_dict()["epoch"] == 0
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_the_state_survives_json(world, partitioned):
+    trainers = Trainers(world, [9] * 2, partitioned=partitioned)
+    trainers.step(lost=[1])
+    state = pickle.loads(trainers.state())
+    copy = ElasticSampler(9, partitioned=partitioned)
+    copy.load_state_dict(json.loads(json.dumps(state)))
+    assert copy.state_dict() == state and list(copy) == list(trainers.samplers[0])
 
 
 @pytest.mark.parametrize("partitioned", [False, True])
@@ -254,6 +325,7 @@ def test_the_state_is_small(world):
     trainers = Trainers(world, [10**12] * 8, batch_size=32, shuffle=False)
     trainers.step(lost=[3])
     assert len(trainers.state()) < 400
+    assert sum(world.each(trainers.samplers, len).values()) == 10**12 - 7 * 32
 
 
 @pytest.mark.parametrize("dataset", [0, [], np.empty((0, 3))])

@@ -22,6 +22,7 @@ Indices = NDArray[np.int64]
 _VERSION = 1  # of the state, and of the shuffle that its positions refer to
 _COMMON = -1  # the owner of data that is not partitioned
 _NOTHING: Indices = np.empty(0, np.int64)
+_USE_BATCHES = "a loop over the sampler itself counts nothing as used: loop over its batches()"
 
 
 def _shuffled(size: int, seed: int, epoch: int, owner: int) -> Indices:
@@ -85,7 +86,7 @@ class ElasticSampler:
         partitioned: bool = False,
     ) -> None:
         size = len(dataset) if isinstance(dataset, Sized) else dataset
-        self._size = index_below(sys.maxsize, size, "a data set that has no length")
+        self._size = index_below(sys.maxsize, size, "dataset, if it has no length,")
         self.batch_size = batch_size
         self._shuffle = bool(shuffle)
         self._seed = index_below(2**64, seed, "seed")
@@ -105,6 +106,7 @@ class ElasticSampler:
 
     @property
     def epoch(self) -> int:
+        """The epoch being dealt. When `batches` has dealt all of one, it is the next."""
         return self._epoch
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
@@ -125,6 +127,7 @@ class ElasticSampler:
         `state_dict` or calls `mark_used`. A body with no collective is judged with the next.
         """
         world = current_world()
+        self._read_from = None
         while hand := self._deal(world):
             try:
                 yield self._indices(hand.get(world.rank, _NOTHING), world)
@@ -135,7 +138,9 @@ class ElasticSampler:
             if world._waited > self._dealt_at:
                 self.mark_used()
         self.mark_used()
-        self._ended = True  # so that a rank that joins later cannot reopen it
+        # At once, so that a checkpoint between epochs resumes with the next, and a rank that joins
+        # there cannot reopen this one.
+        self._start_epoch(self._epoch + 1)
 
     def mark_used(self, contributors: Iterable[int] | None = None) -> None:
         """Judges the batches that are out by `contributors`, or else by the world's.
@@ -154,10 +159,19 @@ class ElasticSampler:
         It counts nothing as used, so a data loader may read ahead of `batches`.
         """
         world = current_world()
-        return map(int, self._indices(self._own_positions(world), world))
+        indices = self._indices(self._own_positions(world), world)
+        return map(int, indices) if self._hands else self._read_alone(indices, world)
 
     def __len__(self) -> int:
-        return len(self._own_positions(current_world()))
+        world = current_world()
+        ranks = world.contributors
+        if world.rank not in ranks:
+            return 0
+        out = sum(len(hand.get(world.rank, _NOTHING)) for hand in self._hands)
+        left = len(self._own_pile(world))
+        if self._partitioned:
+            return out + left
+        return out + left // len(ranks) + (ranks.index(world.rank) < left % len(ranks))
 
     def state_dict(self) -> dict[str, Any]:
         """Small, and the same on every rank. Inside `batches`, this step is behind it."""
@@ -166,9 +180,11 @@ class ElasticSampler:
                 "the sampler cannot be saved between a batch and its collective: checkpoint at "
                 "the end of the loop's body"
             )
+        if self._read_from is not None and current_world()._waited > self._read_from:
+            raise UsageError(f"the sampler cannot be saved here, as {_USE_BATCHES}")
         self.mark_used()
-        piles = {owner: asdict(self._piles[owner]) for owner in sorted(self._piles)}
-        return {**self._settings(), "epoch": self._epoch, "ended": self._ended, "piles": piles}
+        piles = [{"owner": owner, **asdict(self._piles[owner])} for owner in sorted(self._piles)]
+        return {**self._settings(), "epoch": self._epoch, "piles": piles}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Refuses the state of a sampler with other data or settings. `batch_size` may differ."""
@@ -180,10 +196,9 @@ class ElasticSampler:
                     f"this sampler has {key}={own}, but the state has {state.get(key)}"
                 )
         self._start_epoch(state["epoch"])
-        self._ended = state["ended"]
         self._piles = {
-            owner: _Pile(pile["size"], pile["cursor"], list(pile["again"]))
-            for owner, pile in state["piles"].items()
+            pile["owner"]: _Pile(pile["size"], pile["cursor"], list(pile["again"]))
+            for pile in state["piles"]
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -207,11 +222,11 @@ class ElasticSampler:
 
     def _start_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        self._ended = False
         self._piles = {} if self._partitioned else {_COMMON: _Pile(self._size)}
         self._order: Indices | None = None
         self._hands: list[dict[int, Indices]] = []  # steps dealt and not yet judged, by rank
         self._dealt_at: int = 0
+        self._read_from: int | None = None  # when a loop over the sampler itself began
 
     def _enter(self, epoch: int) -> int:
         self.set_epoch(epoch)
@@ -235,10 +250,22 @@ class ElasticSampler:
             self._order = _shuffled(self._size, self._seed, self._epoch, self._owner(world.rank))
         return self._order[positions]
 
+    def _read_alone(self, indices: Indices, world: World) -> Iterator[int]:
+        """Refuses to go on where it would drop or repeat samples, unless `batches` takes over."""
+        ranks = world.contributors
+        checked_at = self._read_from = world._waited
+        try:
+            for index in indices:
+                if self._read_from is not None and checked_at != world._waited:
+                    checked_at = world._waited
+                    if world.contributors != ranks:
+                        raise UsageError(f"the ranks have changed, and {_USE_BATCHES}")
+                yield int(index)
+        finally:
+            self._read_from = None
+
     def _deal(self, world: World) -> dict[int, Indices]:
         """Each rank's positions for one step, or {} at the end of the epoch."""
-        if self._ended:
-            return {}
         if self._partitioned:
             self._learn_sizes(world)
             hand = {rank: self._piles[rank].take(self._batch_size) for rank in world.contributors}
@@ -272,7 +299,7 @@ class ElasticSampler:
 
     def _own_positions(self, world: World) -> Indices:
         ranks = world.contributors
-        if self._ended or world.rank not in ranks:
+        if world.rank not in ranks:
             return _NOTHING
         pile = self._own_pile(world)
         left = pile.peek(len(pile))
