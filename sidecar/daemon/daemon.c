@@ -63,6 +63,8 @@ reknit_status rk_daemon_run(const rk_daemon_options *options, rk_error *error) {
     sigaddset(&endings, SIGINT);
     pthread_sigmask(SIG_BLOCK, &endings, NULL);
     signal(SIGPIPE, SIG_IGN);
+    /* A checkpoint over the file size limit then fails as on a full disk. */
+    signal(SIGXFSZ, SIG_IGN);
     raise_descriptor_limit();
     RK_TRY(start(options, error));
 
