@@ -1,4 +1,5 @@
-/* reknit-exec runs the trainer, and starts it again at once when its sidecar says so. */
+/* reknit-exec runs the trainer, and starts it again at once when its sidecar says so. It is also
+ * the preStop hook. */
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -11,6 +12,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "cli/flags.h"
+#include "cli/notice.h"
 #include "cli/process.h"
 #include "shm/channel.h"
 
@@ -20,14 +22,19 @@ enum {
     LAST_REPLY_MS = 2000, /* once told to stop */
 };
 
-static const char usage[] = "Usage: reknit-exec -- COMMAND...\n\n"
-                            "Runs a trainer, and restarts it if it crashes while its job goes on.\n"
-                            "It finds the sidecar in $REKNIT_DIR, or else in /reknit.\n";
+static const char usage[] =
+    "Usage: reknit-exec -- COMMAND...\n"
+    "       reknit-exec --notice MS\n\n"
+    "The first runs a trainer, and restarts it if it crashes while its job goes on.\n"
+    "The second tells the sidecar that its pod ends in MS milliseconds, and waits until the\n"
+    "worker has left the job or that time has passed.\n"
+    "Both find the sidecar in $REKNIT_DIR, or else in /reknit.\n";
 
 typedef struct {
     int signals;
     pid_t trainer; /* 0 once it has ended */
     int trainer_code;
+    int64_t notice_ms; /* that SIGTERM gives */
     bool stopping;
 } launcher;
 
@@ -42,15 +49,44 @@ static void reap(launcher *self) {
     }
 }
 
-/* Returns false if no signal came in time. */
-static bool handle_signal(launcher *self, int64_t timeout_ms) {
-    int number = rk_signals_next(self->signals, timeout_ms);
+static bool asks_to_stop(int number) {
+    return number == SIGTERM || number == SIGINT || number == RK_SIGNAL_TIME_UP;
+}
+
+static void act_on(launcher *self, int number) {
     if (number == SIGCHLD) {
         reap(self);
     } else if (number != 0 && self->trainer != 0) {
-        kill(self->trainer, number);
+        kill(self->trainer, number == RK_SIGNAL_TIME_UP ? SIGTERM : number);
     }
-    self->stopping |= number == SIGTERM || number == SIGINT;
+    self->stopping |= asks_to_stop(number);
+}
+
+/* Lets the trainer go on until its worker has left the job, the notice has run out, or another
+ * signal asks it to stop. Returns the signal to pass on then. */
+static int hold_back_sigterm(launcher *self) {
+    int64_t deadline = rk_now_ms() + self->notice_ms;
+    int channel = -1;
+    rk_error ignored;
+    if (rk_notice_send("sigterm", self->notice_ms, &channel, &ignored) != REKNIT_OK) {
+        return SIGTERM;
+    }
+    struct pollfd wanted[] = {{.fd = channel, .events = POLLIN},
+                              {.fd = self->signals, .events = POLLIN}};
+    int number = 0;
+    while (!asks_to_stop(number)) {
+        act_on(self, number);
+        int ready = poll(wanted, RK_COUNT(wanted), (int)RK_MAX(deadline - rk_now_ms(), 0));
+        number = ready == 0 || wanted[0].revents ? SIGTERM : rk_signals_next(self->signals, 0);
+    }
+    close(channel);
+    return number;
+}
+
+/* Returns false if no signal came in time. */
+static bool handle_signal(launcher *self, int64_t timeout_ms) {
+    int number = rk_signals_next(self->signals, timeout_ms);
+    act_on(self, number == SIGTERM && !self->stopping ? hold_back_sigterm(self) : number);
     return number != 0;
 }
 
@@ -173,13 +209,36 @@ static int supervise(launcher *self, char **command) {
 }
 
 static sigset_t forwarded_signals(void) {
-    static const int numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH};
+    static const int numbers[] = {SIGTERM, SIGINT,  SIGHUP,   SIGQUIT,
+                                  SIGUSR1, SIGUSR2, SIGWINCH, RK_SIGNAL_TIME_UP};
     sigset_t signals;
     sigemptyset(&signals);
     for (size_t i = 0; i < RK_COUNT(numbers); i++) {
         sigaddset(&signals, numbers[i]);
     }
     return signals;
+}
+
+static int refuse(const rk_error *error) {
+    fprintf(stderr, "reknit-exec: %s\n", error->text);
+    return RK_EXIT_USAGE;
+}
+
+/* Exits 0 whatever the sidecar does: the pod ends all the same. */
+static int give_notice(const char *period) {
+    int64_t period_ms = 0;
+    int channel = -1;
+    rk_error error;
+    if (rk_notice_parse_period("--notice", period, &period_ms, &error) != REKNIT_OK) {
+        return refuse(&error);
+    }
+    if (rk_notice_send("prestop", period_ms, &channel, &error) != REKNIT_OK) {
+        fprintf(stderr, "reknit-exec: the notice was not given: %s\n", error.text);
+        return 0;
+    }
+    poll(&(struct pollfd){.fd = channel, .events = POLLIN}, 1, (int)period_ms);
+    close(channel);
+    return 0;
 }
 
 int main(int count, char **arguments) {
@@ -192,6 +251,12 @@ int main(int count, char **arguments) {
         printf("reknit-exec %s\n", REKNIT_VERSION);
         return 0;
     }
+    if (strcmp(first, "--notice") == 0 && count == 3) {
+        return give_notice(arguments[2]);
+    }
+    if (strncmp(first, "--notice=", strlen("--notice=")) == 0 && count == 2) {
+        return give_notice(strchr(first, '=') + 1);
+    }
     bool separated = strcmp(first, "--") == 0;
     if (separated ? count < 3 : first[0] == '-') {
         fputs(usage, stderr);
@@ -199,6 +264,9 @@ int main(int count, char **arguments) {
     }
     launcher self = {0};
     rk_error error;
+    if (rk_notice_period(&self.notice_ms, &error) != REKNIT_OK) {
+        return refuse(&error);
+    }
     if (rk_signals_open(forwarded_signals(), &self.signals, &error) != REKNIT_OK) {
         fprintf(stderr, "reknit-exec: %s\n", error.text);
         return EXIT_FAILURE;

@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/flags.h"
+#include "cli/notice.h"
 #include "cli/process.h"
 #include "cli/supervisor.h"
 
@@ -31,6 +32,10 @@ static const char *parse(char **arguments, rk_local_job *job) {
     }
     if (!job->command[0]) {
         rk_usage_error(&syntax, "give the trainer's command, as in -- python train.py");
+    }
+    rk_error error;
+    if (rk_notice_period(&job->notice_ms, &error) != REKNIT_OK) {
+        rk_usage_error(&syntax, "%s", error.text);
     }
     return directory;
 }

@@ -17,7 +17,7 @@ static bool find_worker(const char *directory, uint32_t id, char path[PATH_MAX])
            access(path, F_OK) == 0;
 }
 
-/* In the directory of a `reknit run`, the first worker with a slot speaks for the job, or else the
+/* In the directory of a `reknit run`, the first worker that trains speaks for the job, or else the
  * first that answers. */
 static reknit_status query(const char *directory, cJSON **state, rk_error *error) {
     char path[PATH_MAX];
@@ -29,7 +29,7 @@ static reknit_status query(const char *directory, cJSON **state, rk_error *error
         if (rk_query_state(path, &answer, error) != REKNIT_OK) {
             continue;
         }
-        if (rk_state_number(answer, "slot") >= 0) {
+        if (strcmp(rk_state_text(answer, "role"), "active") == 0) {
             cJSON_Delete(*state);
             *state = answer;
             break;
@@ -60,27 +60,36 @@ static int column_width(const cJSON *slots, const char *key) {
 static void print_slots(const cJSON *slots) {
     int pod_width = column_width(slots, "pod");
     int node_width = column_width(slots, "node");
-    printf("\nSLOT  %-*s  %-*s  ADDRESS\n", pod_width, "POD", node_width, "NODE");
+    int host_width = RK_MAX(column_width(slots, "host"), (int)strlen("ADDRESS"));
+    printf("\nSLOT  %-*s  %-*s  %-*s  STATE    UNDERSTUDY\n", pod_width, "POD", node_width, "NODE",
+           host_width, "ADDRESS");
     const cJSON *slot = NULL;
     cJSON_ArrayForEach(slot, slots) {
-        printf("%-4" PRId64 "  %-*s  %-*s  %s\n", rk_state_number(slot, "slot"), pod_width,
-               text_or_dash(slot, "pod"), node_width, text_or_dash(slot, "node"),
-               text_or_dash(slot, "host"));
+        printf("%-4" PRId64 "  %-*s  %-*s  %-*s  %-7s  %s\n", rk_state_number(slot, "slot"),
+               pod_width, text_or_dash(slot, "pod"), node_width, text_or_dash(slot, "node"),
+               host_width, text_or_dash(slot, "host"), text_or_dash(slot, "state"),
+               text_or_dash(slot, "understudy"));
     }
 }
 
 static void print_table(const cJSON *state) {
-    printf("Job:         %s, epoch %" PRId64 "\n", rk_state_text(state, "phase"),
-           rk_state_number(state, "epoch"));
+    printf("Job:         %s, epoch %" PRId64 ", generation %" PRId64 "\n",
+           rk_state_text(state, "phase"), rk_state_number(state, "epoch"),
+           rk_state_number(state, "generation"));
     if (rk_state_text(state, "reason")[0]) {
         printf("Reason:      %s\n", rk_state_text(state, "reason"));
     }
     printf("Leader:      %s\n", text_or_dash(state, "leader"));
     printf("Checkpoint:  step %" PRId64 "\n", rk_state_number(state, "step"));
     printf("Recoveries:  %" PRId64 "\n", rk_state_number(state, "recoveries"));
-    printf("Sidecar:     %s, %s", rk_state_text(state, "pod"), rk_state_text(state, "state"));
+    printf("Spares:      %" PRId64 "\n", rk_state_number(state, "spares"));
+    printf("Sidecar:     %s, %s, %s", rk_state_text(state, "pod"), rk_state_text(state, "role"),
+           rk_state_text(state, "state"));
     if (rk_state_number(state, "slot") >= 0) {
         printf(", slot %" PRId64, rk_state_number(state, "slot"));
+    }
+    if (rk_state_text(state, "notice")[0]) {
+        printf("\nNotice:      %s", rk_state_text(state, "notice"));
     }
     if (cJSON_IsTrue(cJSON_GetObjectItemCaseSensitive(state, "trainer"))) {
         printf("\nTrainer:     at call %" PRId64 "\n", rk_state_number(state, "trainer_calls"));

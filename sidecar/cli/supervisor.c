@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "cli/notice.h"
 #include "cli/process.h"
 #include "cli/query.h"
 #include "roster/store.h"
@@ -29,6 +30,7 @@ typedef struct {
     int64_t started_at;
     int64_t stopped_at; /* 0 unless its sidecar is stopped */
     int64_t start_at;   /* when its next life is due; 0 if none is */
+    int64_t kill_at;    /* 0 unless its trainer has outlived a sidecar that left the job */
     bool gave_up;       /* its trainer took the job for failed, and the roster is unchanged since */
 } supervised;
 
@@ -94,10 +96,11 @@ static void read_roster(supervisor *self) {
     }
 }
 
-/* A spare that never had a slot has nothing to give up. */
+/* A spare has nothing to give up. */
 static bool may_still_train(const supervisor *self, const supervised *one) {
+    bool formed = self->roster.epoch > 0;
     return is_running(one) && !one->gave_up &&
-           (one->worker.id < self->job->settings.workers || is_seated(self, one));
+           (formed ? is_seated(self, one) : one->worker.id < self->job->settings.workers);
 }
 
 /* Sidecars that cannot reach the roster cannot write there that the job has failed. */
@@ -136,7 +139,8 @@ static int64_t restart_delay_ms(const supervisor *self, const supervised *one) {
 
 static void handle_loss(supervisor *self, supervised *one, bool of_sidecar, int status) {
     int code = rk_process_code(status);
-    bool killed = code == RK_EXIT_SIGNAL_BASE + SIGKILL || (of_sidecar && code == 0);
+    bool preempted = one->kill_at != 0 || (!of_sidecar && code == REKNIT_EXIT_RESTART);
+    bool killed = preempted || code == RK_EXIT_SIGNAL_BASE + SIGKILL;
     if (killed || rk_now_ms() - one->started_at > SHORT_LIFE_MS) {
         one->short_lives = one->sidecar_failures = 0;
     }
@@ -147,7 +151,7 @@ static void handle_loss(supervisor *self, supervised *one, bool of_sidecar, int 
         note_giving_up(self, one);
     }
     rk_worker_kill(&one->worker, self->job);
-    one->stopped_at = 0;
+    one->stopped_at = one->kill_at = 0;
     if (has_failed(self)) {
         return;
     }
@@ -173,6 +177,18 @@ static void handle_exit_after_finish(supervisor *self, const supervised *one, in
     }
 }
 
+/* As in a pod, the trainer gets SIGTERM and some time to act on it. */
+static void see_out(supervised *one) {
+    kill(one->worker.launcher, RK_SIGNAL_TIME_UP);
+    one->kill_at = rk_now_ms() + GRACE_MS;
+}
+
+static void kill_if_due(const supervised *one) {
+    if (one->kill_at != 0 && one->kill_at <= rk_now_ms() && one->worker.launcher != 0) {
+        kill(one->worker.launcher, SIGKILL);
+    }
+}
+
 static void handle_child(supervisor *self, supervised *one, pid_t child, int status) {
     bool is_sidecar = child == one->worker.sidecar;
     if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
@@ -187,10 +203,14 @@ static void handle_child(supervisor *self, supervised *one, pid_t child, int sta
     if (self->ending || has_failed(self)) {
         return;
     }
-    if (!has_finished(self)) {
+    if (has_finished(self)) {
+        if (!is_sidecar && one->worker.sidecar != 0) {
+            handle_exit_after_finish(self, one, status);
+        }
+    } else if (is_sidecar && rk_process_code(status) == 0 && one->worker.launcher != 0) {
+        see_out(one);
+    } else {
         handle_loss(self, one, is_sidecar, status);
-    } else if (!is_sidecar && one->worker.sidecar != 0) {
-        handle_exit_after_finish(self, one, status);
     }
 }
 
@@ -266,7 +286,7 @@ static int64_t time_to_wait_ms(const supervisor *self) {
         const supervised *one = &self->workers[i];
         if (one->start_at != 0 && !has_finished(self)) {
             wait_ms = RK_MIN(wait_ms, one->start_at - rk_now_ms());
-        } else if (one->stopped_at != 0) {
+        } else if (one->stopped_at != 0 || one->kill_at != 0) {
             wait_ms = RK_MIN(wait_ms, CLOSE_LOOK_MS);
         }
     }
@@ -286,6 +306,7 @@ static void keep_workers_going(supervisor *self) {
         read_roster(self);
         for (uint32_t i = 0; i < self->count && !has_failed(self); i++) {
             watch_silent(self, &self->workers[i]);
+            kill_if_due(&self->workers[i]);
             start_if_due(self, &self->workers[i]);
         }
         if (!has_failed(self)) {
@@ -297,26 +318,43 @@ static void keep_workers_going(supervisor *self) {
     }
 }
 
-/* A further Ctrl-C cuts it short. */
-static void give_grace(supervisor *self) {
-    int64_t deadline = rk_now_ms() + GRACE_MS;
+/* A further signal cuts it short. */
+static void await_trainers(supervisor *self, int64_t patience_ms) {
+    int64_t deadline = rk_now_ms() + patience_ms;
     self->interruption = 0;
     while (count_running(self) > 0 && rk_now_ms() < deadline && self->interruption == 0) {
         await_news(self, deadline - rk_now_ms());
     }
 }
 
+static void signal_launchers(const supervisor *self, int number) {
+    for (uint32_t i = 0; i < self->count; i++) {
+        if (self->workers[i].worker.launcher != 0) {
+            kill(self->workers[i].worker.launcher, number);
+        }
+    }
+}
+
+/* Only a checkpoint on disk outlives the run, so nothing else is worth a long wait. */
+static void preempt_workers(supervisor *self) {
+    int64_t notice_ms = self->job->notice_ms;
+    if (!self->job->settings.checkpoint_dir[0]) {
+        notice_ms = RK_MIN(notice_ms, GRACE_MS);
+    }
+    rk_log(RK_WARN, "run_preempted", RK_FIELDS(RK_NUMBER("deadline_ms", notice_ms)),
+           "Every worker has a notice of %s. Another signal ends them at once.",
+           rk_text_duration(notice_ms).text);
+    signal_launchers(self, SIGTERM);
+    await_trainers(self, notice_ms);
+}
+
 static void end_workers(supervisor *self) {
     self->ending = true;
     if (self->roster.phase == RK_PHASE_FAILED) {
-        give_grace(self);
+        await_trainers(self, GRACE_MS);
     }
-    for (uint32_t i = 0; i < self->count; i++) {
-        if (self->workers[i].worker.launcher != 0) {
-            kill(self->workers[i].worker.launcher, SIGTERM);
-        }
-    }
-    give_grace(self);
+    signal_launchers(self, RK_SIGNAL_TIME_UP);
+    await_trainers(self, GRACE_MS);
     /* All stop before any dies, so that none reports the others as lost. */
     for (uint32_t i = 0; i < self->count; i++) {
         if (self->workers[i].worker.sidecar != 0) {
@@ -343,10 +381,14 @@ reknit_status rk_supervise(const rk_local_job *job, int signals, int *exit_code,
     bool failed = has_failed(&self);
     *error = self.failure;
     *exit_code = self.exit_code;
-    if (self.interruption != 0) {
-        rk_log(RK_WARN, "run_interrupted", RK_FIELDS(RK_NUMBER("signal", self.interruption)),
+    int interruption = self.interruption;
+    if (interruption == SIGTERM && !failed) {
+        preempt_workers(&self);
+    }
+    if (interruption != 0) {
+        rk_log(RK_WARN, "run_interrupted", RK_FIELDS(RK_NUMBER("signal", interruption)),
                "Ending every worker.");
-        *exit_code = RK_EXIT_SIGNAL_BASE + self.interruption;
+        *exit_code = RK_EXIT_SIGNAL_BASE + interruption;
     }
     end_workers(&self);
     self.store->close(self.store);

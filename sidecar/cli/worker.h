@@ -10,6 +10,7 @@ typedef struct {
     rk_settings settings;
     uint32_t spares;
     char **command;
+    int64_t notice_ms; /* that SIGTERM to reknit-exec gives */
     rk_installation installation;
     rk_workspace workspace;
     rk_guardian guardian;
