@@ -91,6 +91,7 @@ class ElasticSampler:
         self._shuffle = bool(shuffle)
         self._seed = index_below(2**64, seed, "seed")
         self._partitioned = bool(partitioned)
+        self._read_from: int | None = None  # when a loop over the sampler itself began
         self._start_epoch(0)
 
     @property
@@ -226,7 +227,7 @@ class ElasticSampler:
         self._order: Indices | None = None
         self._hands: list[dict[int, Indices]] = []  # steps dealt and not yet judged, by rank
         self._dealt_at: int = 0
-        self._read_from: int | None = None  # when a loop over the sampler itself began
+        self._read_from = None
 
     def _enter(self, epoch: int) -> int:
         self.set_epoch(epoch)
