@@ -59,7 +59,7 @@ static bool is_running(const supervised *one) {
 }
 
 static bool is_seated(const supervisor *self, const supervised *one) {
-    for (uint32_t i = 0; i < self->roster.slot_count; i++) {
+    for (uint32_t i = 0; i < rk_roster_seats(&self->roster); i++) {
         const rk_identity *member = &self->roster.slots[i].member;
         if (member->incarnation != 0 && strcmp(member->pod_uid, one->worker.pod_uid) == 0) {
             return true;

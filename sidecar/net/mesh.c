@@ -116,10 +116,10 @@ void rk_mesh_enter(rk_mesh *mesh, const rk_roster *roster, int own_slot) {
     if (own_slot == RK_NO_SLOT) {
         return;
     }
-    RK_ASSERT((uint32_t)own_slot < roster->slot_count);
+    RK_ASSERT((uint32_t)own_slot < rk_roster_seats(roster));
     mesh->epoch = roster->epoch;
     mesh->own_slot = own_slot;
-    mesh->peer_count = roster->slot_count;
+    mesh->peer_count = rk_roster_seats(roster);
     mesh->peers = rk_allocate(mesh->peer_count, sizeof *mesh->peers);
     for (uint32_t slot = 0; slot < mesh->peer_count; slot++) {
         const rk_identity *member = &roster->slots[slot].member;

@@ -1,6 +1,8 @@
 /* Data links: one-way TCP connections between the members of one epoch. One thread uses it, and
  * nothing here blocks.
  *
+ * Peers are named by their seat, which for a member that trains is its slot.
+ *
  * A sender dials when it first has a frame for a peer. Both ends prove that they hold the link key
  * and are that epoch's members before any frame passes. The receiving end never has data to send,
  * so its kernel's keep-alive probes are the link's acknowledged heartbeat, which no busy thread

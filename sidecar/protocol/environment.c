@@ -40,16 +40,29 @@ static slice value_of(const char *environment, slice key) {
     return (slice){0};
 }
 
-static slice differing_key(const char *a, const char *b) {
+/* The keys that the library adds by itself. */
+static bool is_version(slice key) {
+    return same(key, key_of("reknit")) || same(key, key_of("numpy"));
+}
+
+/* Not set if there is none. */
+static slice find_difference(const char *a, const char *b, bool in_versions) {
     const char *both[] = {a, b};
     for (size_t i = 0; i < RK_COUNT(both); i++) {
         for (const char *line = both[i]; *line; line = next_line(line)) {
-            if (!same(value_of(a, key_of(line)), value_of(b, key_of(line)))) {
-                return key_of(line);
+            slice key = key_of(line);
+            if (!same(value_of(a, key), value_of(b, key)) && (in_versions || !is_version(key))) {
+                return key;
             }
         }
     }
-    return key_of(a);
+    return (slice){0};
+}
+
+/* Of two texts that are not the same. */
+static slice differing_key(const char *a, const char *b) {
+    slice key = find_difference(a, b, true);
+    return key.start ? key : key_of(a);
 }
 
 static void append_quoted(rk_error *error, const char *before, slice text) {
@@ -65,12 +78,16 @@ static void append_quoted(rk_error *error, const char *before, slice text) {
 
 /* Appends "ranks 0, 2 have X", unless an earlier rank has this one's value. */
 static void append_group(rk_error *error, const char *const *by_rank, uint32_t count, slice key,
-                         uint32_t first) {
+                         uint32_t first, size_t intro) {
+    if (!by_rank[first]) {
+        return;
+    }
+    bool is_first = error->text[intro] == '\0';
     slice value = value_of(by_rank[first], key);
     char ranks[80] = "";
     uint32_t members = 0;
     for (uint32_t rank = 0; rank < count; rank++) {
-        if (!same(value_of(by_rank[rank], key), value)) {
+        if (!by_rank[rank] || !same(value_of(by_rank[rank], key), value)) {
             continue;
         }
         if (rank < first) {
@@ -80,24 +97,27 @@ static void append_group(rk_error *error, const char *const *by_rank, uint32_t c
             rk_text_append(ranks, sizeof ranks, "%s%" PRIu32, members > 1 ? ", " : "", rank);
         }
     }
-    rk_text_append(error->text, sizeof error->text, "%s rank%s %s%s", first ? ";" : ":",
+    rk_text_append(error->text, sizeof error->text, "%s rank%s %s%s", is_first ? ":" : ";",
                    members > 1 ? "s" : "", ranks, members > 10 ? " and more" : "");
     append_quoted(error, members > 1 ? " have " : " has ", value);
 }
 
 reknit_status rk_environments_compare(const char *const *by_rank, uint32_t count, rk_error *error) {
-    uint32_t other = 1;
-    while (other < count && strcmp(by_rank[0], by_rank[other]) == 0) {
-        other++;
+    const char *one = NULL;
+    const char *other = NULL;
+    for (uint32_t rank = 0; rank < count && !other; rank++) {
+        one = one ? one : by_rank[rank];
+        other = by_rank[rank] && strcmp(one, by_rank[rank]) != 0 ? by_rank[rank] : NULL;
     }
-    if (other >= count) {
+    if (!other) {
         return REKNIT_OK;
     }
-    slice key = differing_key(by_rank[0], by_rank[other]);
+    slice key = differing_key(one, other);
     error->text[0] = '\0';
     append_quoted(error, "the workers' environments differ in ", key);
+    size_t intro = strlen(error->text);
     for (uint32_t rank = 0; rank < count && strlen(error->text) + 1 < sizeof error->text; rank++) {
-        append_group(error, by_rank, count, key, rank);
+        append_group(error, by_rank, count, key, rank, intro);
     }
     return REKNIT_MISMATCH;
 }
@@ -111,5 +131,17 @@ reknit_status rk_environment_admit(const char *job, const char *newcomer, rk_err
     append_quoted(error, "this worker's environment differs from the job's in ", key);
     append_quoted(error, ": it has ", value_of(newcomer, key));
     append_quoted(error, ", and the job has ", value_of(job, key));
+    return REKNIT_MISMATCH;
+}
+
+reknit_status rk_environment_resume(const char *saved, const char *job, rk_error *error) {
+    slice key = find_difference(saved, job, false);
+    if (!key.start) {
+        return REKNIT_OK;
+    }
+    error->text[0] = '\0';
+    append_quoted(error, "checkpoint-dir holds a checkpoint of a job that differs in ", key);
+    append_quoted(error, ": it had ", value_of(saved, key));
+    append_quoted(error, ", and this job has ", value_of(job, key));
     return REKNIT_MISMATCH;
 }

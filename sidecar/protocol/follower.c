@@ -86,7 +86,7 @@ static void send_heartbeat(rk_member *member) {
     if (follower->link != 0 &&
         (new_link || member->self_changed || rk_member_due(member, follower->heartbeat_at))) {
         rk_buffer_clear(&member->outgoing);
-        rk_heartbeat_encode(&member->self, &member->outgoing);
+        rk_heartbeat_encode(&member->self, member->now, &member->outgoing);
         member->actions.send(member->actions.context, follower->link, member->outgoing.data,
                              member->outgoing.length);
         follower->heartbeat_at = member->now + rk_member_interval(member);
@@ -127,7 +127,7 @@ static void claim(rk_member *member) {
     rk_roster_copy(proposal, &member->view.roster);
     if (proposal->revision == 0) {
         rk_roster_resize(proposal, member->config.workers);
-        proposal->replicas = member->config.replicas;
+        proposal->policy = member->config.policy;
     }
     proposal->leader = member->self.identity;
     proposal->minority = 0;
@@ -145,7 +145,10 @@ void rk_follower_advance(rk_member *member) {
     if (!rk_member_store_free(member)) {
         return;
     }
-    bool take_over = !member->self.pod_gone && rk_member_due(member, takeover_time(member));
+    /* One that is on its way out would only have to be replaced again. */
+    bool leaving =
+        member->self.pod_gone || (!member->seated && member->view.notice.deadline_ms != 0);
+    bool take_over = !leaving && rk_member_due(member, takeover_time(member));
     bool in_doubt = follower->dropped || (follower->link == 0 && !follower->answered) ||
                     rk_member_due(member, follower->heard_at + 2 * rk_member_interval(member));
     if (take_over && member->just_read && !member->must_read) {

@@ -9,12 +9,16 @@
 
 typedef struct {
     bool has_history; /* false for a newcomer until its transfers are complete */
+    bool has_setup;   /* an understudy has the set-up entries, and they are final */
     bool setup_ended; /* the last set-up entry is the load */
     bool staged;      /* the call at `done` is a checkpoint, and its parts are kept */
+    bool holding;     /* at its checkpoint or load, until a plan says who is active from there */
+    bool diverged;    /* its trainer cannot repeat this history */
     uint64_t setup_count;
     uint64_t checkpoint; /* the position after the newest checkpoint call; 0 if there is none */
     uint64_t oldest_result;
     uint64_t done;
+    rk_slot_set active;       /* at the checkpoint, or at the load if there is none */
     rk_slot_set local_owners; /* the slots that gave the checkpoint a local part */
     rk_slot_set local_held;   /* those of the parts that are here */
     rk_slot_set staged_held;  /* the same for the staged checkpoint */

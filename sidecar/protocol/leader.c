@@ -1,13 +1,17 @@
 /* The leader answers heartbeats, plans each epoch, and writes what decision.c wants. */
-#include "protocol/member_state.h"
+#include "protocol/decision.h"
 
 void rk_leader_start(rk_member *member, uint64_t predecessor) {
     const rk_roster *roster = &member->view.roster;
     rk_peers *peers = &member->peers;
     int64_t now = member->now;
     rk_plan_free(&member->leadership.plan);
-    member->leadership = (rk_leadership){
-        .since = now, .read_at = now, .written_at = now, .first_revision = roster->revision};
+    member->leadership = (rk_leadership){.since = now,
+                                         .arrived_at = now,
+                                         .whole_at = now,
+                                         .read_at = now,
+                                         .written_at = now,
+                                         .first_revision = roster->revision};
     rk_peers_seat(peers, now, roster);
     rk_peers_hear(peers, now, 0, &member->self);
     for (size_t i = 0; i < peers->count; i++) {
@@ -27,6 +31,13 @@ void rk_leader_start(rk_member *member, uint64_t predecessor) {
     member->actions.watch_pods(member->actions.context, true);
 }
 
+static void send_directive(rk_member *member, uint64_t link, const rk_directive *directive) {
+    rk_buffer_clear(&member->outgoing);
+    rk_directive_encode(directive, member->now, &member->outgoing);
+    member->actions.send(member->actions.context, link, member->outgoing.data,
+                         member->outgoing.length);
+}
+
 static void end_call(rk_member *member, rk_peer *peer) {
     if (peer->call != 0) {
         member->actions.hang_up(member->actions.context, peer->call);
@@ -34,12 +45,15 @@ static void end_call(rk_member *member, rk_peer *peer) {
     }
 }
 
-/* Hanging up sends the followers to the store, where they find the new leader. */
 void rk_leader_stop(rk_member *member) {
+    /* It names the new leader. Those that miss it find that in the store. */
+    rk_directive farewell = {.roster = &member->view.roster};
     for (size_t i = 0; i < member->peers.count; i++) {
-        end_call(member, member->peers.all[i]);
-        if (member->peers.all[i]->link != 0) {
-            member->actions.hang_up(member->actions.context, member->peers.all[i]->link);
+        rk_peer *peer = member->peers.all[i];
+        end_call(member, peer);
+        if (peer->link != 0) {
+            send_directive(member, peer->link, &farewell);
+            member->actions.hang_up(member->actions.context, peer->link);
         }
     }
     rk_peers_clear(&member->peers);
@@ -47,9 +61,11 @@ void rk_leader_stop(rk_member *member) {
 }
 
 bool rk_leader_troubled(const rk_member *member) {
-    for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
+    const rk_roster *roster = &member->view.roster;
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         const rk_peer *peer = member->peers.seats[slot];
-        if (!peer || member->now - peer->heard_at > rk_member_timeout(member)) {
+        if (peer ? member->now - peer->heard_at > rk_member_timeout(member)
+                 : !roster->slots[slot].dropped) {
             return true;
         }
     }
@@ -63,17 +79,17 @@ static void plan_epoch(rk_member *member) {
     if (leadership->planned_epoch == roster->epoch) {
         return;
     }
-    const rk_holdings *reports[RK_MAX_WORKERS];
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const rk_peer *peer = member->peers.seats[slot];
+    const rk_holdings *reports[RK_MAX_SEATS];
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
         /* Once all ranks have finalized, no newcomer may start to write their outputs again. */
         if (peer && (peer->last.standing.epoch != roster->epoch || peer->last.standing.finalized)) {
             return;
         }
-        reports[slot] = peer ? &peer->last.standing.report : NULL;
+        reports[seat] = peer ? &peer->last.standing.report : NULL;
     }
     leadership->planned_epoch = roster->epoch;
-    leadership->plan_failure =
+    leadership->plan_outcome =
         rk_plan_make(roster, reports, &leadership->plan, &leadership->plan_error);
     if (roster->phase != RK_PHASE_RUNNING) {
         leadership->plan.epoch = 0;
@@ -81,16 +97,9 @@ static void plan_epoch(rk_member *member) {
     rk_member_take_plan(member, &leadership->plan);
 }
 
-static void send_directive(rk_member *member, uint64_t link, const rk_directive *directive) {
-    rk_buffer_clear(&member->outgoing);
-    rk_directive_encode(directive, &member->outgoing);
-    member->actions.send(member->actions.context, link, member->outgoing.data,
-                         member->outgoing.length);
-}
-
 /* A member that cannot read the store would never find this leader, and be evicted for it. */
 static void call_if_astray(rk_member *member, rk_peer *peer) {
-    bool astray = peer->slot != RK_NO_SLOT && !peer->heard && peer->loss == RK_LOSS_NONE;
+    bool astray = peer->seat != RK_NO_SLOT && !peer->heard && peer->loss == RK_LOSS_NONE;
     if (!astray) {
         end_call(member, peer);
     } else if (peer->call == 0 &&
@@ -103,19 +112,26 @@ static void call_if_astray(rk_member *member, rk_peer *peer) {
     }
 }
 
+static rk_directive directive_for(const rk_member *member, const rk_peer *peer, bool troubled) {
+    return (rk_directive){.leader = member->view.incarnation,
+                          .minority = member->leadership.minority,
+                          .troubled = troubled,
+                          .advice = member->leadership.advice,
+                          .pod_listed = member->leadership.listed,
+                          .notice = peer->pod_notice};
+}
+
 static void direct(rk_member *member, rk_peer *peer, bool troubled, rk_plan *share) {
     rk_roster *roster = &member->view.roster;
     const rk_plan *plan = &member->leadership.plan;
-    rk_directive directive = {.leader = member->view.incarnation,
-                              .minority = member->leadership.minority,
-                              .troubled = troubled};
+    rk_directive directive = directive_for(member, peer, troubled);
     if (RK_MAX(peer->sent_revision, peer->last.revision) < roster->revision) {
         directive.roster = roster;
         peer->sent_revision = roster->revision;
     }
-    if (peer->slot != RK_NO_SLOT && plan->epoch == roster->epoch &&
+    if (peer->seat != RK_NO_SLOT && plan->epoch == roster->epoch &&
         peer->sent_plan_epoch != plan->epoch) {
-        rk_plan_extract(share, plan, (uint32_t)peer->slot);
+        rk_plan_extract(share, plan, (uint32_t)peer->seat);
         directive.plan = share;
         peer->sent_plan_epoch = plan->epoch;
     }
@@ -142,11 +158,27 @@ static void keep_store(rk_member *member) {
     }
 }
 
+static void advise(rk_member *member) {
+    rk_advice advice = {.epoch = member->view.roster.epoch};
+    rk_advise_on_succession(member, &advice);
+    rk_advise_on_stall(member, &advice);
+    if (!rk_advice_equal(&advice, &member->leadership.advice)) {
+        member->leadership.advice = advice;
+        for (size_t i = 0; i < member->peers.count; i++) {
+            member->peers.all[i]->owed_answer = true;
+        }
+    }
+    rk_directive own =
+        directive_for(member, rk_peers_find(&member->peers, member->view.incarnation), false);
+    rk_member_take_advice(member, &own);
+}
+
 void rk_leader_advance(rk_member *member) {
     rk_peers_hear(&member->peers, member->now, 0, &member->self);
     if (!rk_roster_ended(&member->view.roster)) {
         plan_epoch(member);
         keep_store(member);
+        advise(member);
     }
     bool troubled = rk_leader_troubled(member);
     rk_plan share = {0};

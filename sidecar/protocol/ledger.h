@@ -5,9 +5,9 @@
  *      ^                 ^----------------+-------- new epoch -------+
  *      +-- evicted, from anywhere
  *
- * After SYNCING every member holds the same history. A trainer is only ever answered from its own
- * journal: a call that runs live is journalled first, and then served like a replayed one. So a
- * trainer that restarts, or whose call was cut short by a pause, needs no case of its own. */
+ * After SYNCING every active member holds the same history. A trainer is only ever answered from
+ * its own journal: a call that runs live is journalled first, and then served like a replayed one.
+ * So a trainer that restarts, or whose call was cut short by a pause, needs no case of its own. */
 #pragma once
 
 #include "protocol/standing.h"
@@ -21,9 +21,29 @@ typedef enum {
     RK_LIVE
 } rk_ledger_mode;
 
+typedef enum {
+    RK_ROLE_SPARE,
+    RK_ROLE_UNDERSTUDY,
+    RK_ROLE_ACTIVE,
+    RK_ROLE_RETIRING
+} rk_role;
+
+/* Flags that ride in collectives, ORed, so that all ranks see the same ones. */
+enum {
+    RK_FLAG_CHECKPOINT_DUE = 1,
+    RK_FLAG_HOLD = 2, /* in a checkpoint: stop there until the next epoch */
+    RK_FLAG_SAVE = 4, /* in a checkpoint: write it to checkpoint-dir */
+};
+
 typedef struct {
     rk_ledger_mode mode;
+    rk_role role;
     int slot;
+    int seat;
+    uint64_t generation;
+    rk_slot_set contributors; /* to this epoch's calls */
+    rk_advice advice;
+    bool saved_as_advised;
     rk_standing standing;
     rk_holdings held;
     rk_slot_set staged_owners;
@@ -35,14 +55,16 @@ typedef struct {
 
 void rk_ledger_init(rk_ledger *ledger, uint64_t incarnation);
 
-/* What the caller must do about a view, at once. */
+/* What the caller must do about a view, at once. After each step but COMMIT, it also drops from the
+ * journal whatever the ledger no longer holds. */
 typedef enum {
     RK_STEP_NONE,
-    RK_STEP_FORGET,      /* evicted: end the trainer, close the links, empty the journal */
-    RK_STEP_PAUSE,       /* abandon the call and the transfers under way, and renew the links */
-    RK_STEP_PAUSE_EMPTY, /* the same, and empty the journal of a newcomer's partial history */
-    RK_STEP_SYNC,        /* drop any staged checkpoint, and make the plan's transfers */
-    RK_STEP_SYNC_COMMIT, /* commit the staged checkpoint, and make the plan's transfers */
+    RK_STEP_FORGET,    /* evicted: end the trainer, and close the links */
+    RK_STEP_ROLL_BACK, /* end the trainer; a pause follows */
+    RK_STEP_PAUSE,     /* abandon the call and the transfers under way, and renew the links. A
+                          member that is now retiring ends its trainer too */
+    RK_STEP_COMMIT,    /* commit the staged checkpoint */
+    RK_STEP_SYNC,      /* make the plan's transfers, or read its checkpoint from disk */
 } rk_ledger_step;
 
 /* Call until it gives RK_STEP_NONE. */
@@ -51,7 +73,7 @@ rk_ledger_step rk_ledger_follow(rk_ledger *ledger, const rk_view *view);
 /* The plan's transfers are all sent and received. */
 void rk_ledger_synced(rk_ledger *ledger, const rk_plan *plan);
 
-/* The entry at held.done has arrived by transfer. */
+/* The entry at held.done has arrived by transfer, or from disk. */
 void rk_ledger_add_entry(rk_ledger *ledger, rk_call_kind kind);
 
 /* A newcomer has the shared part of the plan's checkpoint. */
@@ -66,16 +88,25 @@ void rk_ledger_begin(rk_ledger *ledger, rk_call_kind kind);
 /* These slots give the staged checkpoint a local part. */
 void rk_ledger_stage_owners(rk_ledger *ledger, const rk_slot_set *owners);
 
-/* The call in flight is complete, and journalled or committed. */
-void rk_ledger_complete(rk_ledger *ledger, rk_call_kind kind);
+/* The flags that the protocol wants on the next live call. */
+uint8_t rk_ledger_vote(const rk_ledger *ledger, rk_call_kind kind);
+
+/* The call in flight is complete with these flags, and journalled or committed. */
+void rk_ledger_complete(rk_ledger *ledger, rk_call_kind kind, uint8_t flags);
 
 /* Gives up the oldest result if it lies before `needed_from`, is not the newest, and no plan can
  * count on it. */
 bool rk_ledger_evict(rk_ledger *ledger, uint64_t needed_from);
 
 /* These keep the first that they are told. */
-void rk_ledger_link_broke(rk_ledger *ledger, uint32_t slot);
+void rk_ledger_link_broke(rk_ledger *ledger, uint32_t seat);
 void rk_ledger_fail(rk_ledger *ledger, reknit_status failure, const char *reason);
+
+/* The trainer's replay cannot go on, so the job must roll back. */
+void rk_ledger_diverge(rk_ledger *ledger, const char *reason);
+
+/* A trainer's init may return. */
+bool rk_ledger_can_serve(const rk_ledger *ledger);
 
 /* A trainer has called init. */
 void rk_ledger_trainer_came(rk_ledger *ledger, const char *environment);

@@ -1,10 +1,11 @@
 /* What a member does in either role: it talks to the store, adopts rosters, and keeps the deadline.
  */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "protocol/member_state.h"
+#include "protocol/decision.h"
 
 enum {
     FIRST_STORE_BACKOFF_MS = 20,
@@ -65,8 +66,9 @@ static bool troubled(const rk_member *member) {
         (member->leading ? rk_leader_troubled(member) : rk_follower_troubled(member))) {
         return true;
     }
-    return member->seated && (view->plan.epoch != view->roster.epoch || own->link_broken ||
-                              !own->has_trainer || own->finalized);
+    return member->seated &&
+           (view->plan.epoch != view->roster.epoch || own->link_broken || !own->has_trainer ||
+            own->finalized || own->diverged || own->held_epoch == view->roster.epoch);
 }
 
 static void pass_time(rk_member *member, int64_t now) {
@@ -119,9 +121,10 @@ static uint64_t next_incarnation(uint64_t value) {
 
 static bool evicted_by(const rk_member *member, const rk_roster *roster) {
     const rk_roster *old = &member->view.roster;
-    int slot = rk_roster_find(old, member->view.incarnation);
-    return slot != RK_NO_SLOT && (rk_roster_find(roster, member->view.incarnation) != slot ||
-                                  roster->slots[slot].since_epoch != old->slots[slot].since_epoch);
+    int before = rk_roster_find(old, member->view.incarnation);
+    int after = rk_roster_find(roster, member->view.incarnation);
+    return before != RK_NO_SLOT && (after == RK_NO_SLOT || roster->slots[after].since_epoch !=
+                                                               old->slots[before].since_epoch);
 }
 
 static void be_reborn(rk_member *member, const rk_roster *roster) {
@@ -179,7 +182,7 @@ void rk_member_adopt(rk_member *member, const rk_roster *roster) {
     member->just_read = false;
     member->self.revision = roster->revision;
     member->self.epoch = roster->epoch;
-    member->seated = rk_roster_find(roster, view->incarnation) != RK_NO_SLOT;
+    member->seated = (uint32_t)rk_roster_find(roster, view->incarnation) < roster->slot_count;
     member->view_changed = member->self_changed = true;
     if (member->seated && !was_seated) {
         member->waited_ms = 0;
@@ -192,11 +195,50 @@ void rk_member_adopt(rk_member *member, const rk_roster *roster) {
 
 void rk_member_take_plan(rk_member *member, const rk_plan *plan) {
     rk_view *view = &member->view;
-    int slot = rk_roster_find(&view->roster, view->incarnation);
-    if (slot != RK_NO_SLOT && plan->epoch == view->roster.epoch &&
+    int seat = rk_roster_find(&view->roster, view->incarnation);
+    if (seat != RK_NO_SLOT && plan->epoch == view->roster.epoch &&
         plan->epoch != view->plan.epoch) {
-        rk_plan_extract(&view->plan, plan, (uint32_t)slot);
+        rk_plan_extract(&view->plan, plan, (uint32_t)seat);
         member->view_changed = true;
+    }
+}
+
+/* A deadline that crossed a link differs a little each time, which is no news. */
+static void choose_notice(rk_member *member) {
+    const rk_notice *notice = rk_notice_sooner(&member->self.notice, &member->pod_notice);
+    rk_notice *shown = &member->view.notice;
+    if (strcmp(notice->source, shown->source) != 0 ||
+        (notice->deadline_ms == 0) != (shown->deadline_ms == 0)) {
+        *shown = *notice;
+        member->view_changed = true;
+    }
+}
+
+void rk_member_notice(rk_member *member, const rk_notice *notice) {
+    member->self.notice = *notice;
+    member->self_changed = true;
+    choose_notice(member);
+}
+
+void rk_member_take_advice(rk_member *member, const rk_directive *directive) {
+    if (!rk_advice_equal(&member->view.advice, &directive->advice)) {
+        member->view.advice = directive->advice;
+        member->view_changed = true;
+    }
+    if (directive->pod_listed) {
+        member->pod_notice = directive->notice;
+        choose_notice(member);
+    }
+}
+
+void rk_member_surveyed(rk_member *member, reknit_status status, const rk_survey *survey,
+                        const rk_error *error) {
+    member->survey.state = RK_SURVEY_ANSWERED;
+    member->survey.status = status;
+    if (status == REKNIT_OK) {
+        member->survey.found = *survey;
+    } else {
+        member->survey.error = *error;
     }
 }
 
@@ -278,9 +320,10 @@ static void take_directive(rk_member *member, bool is_answer, const void *bytes,
     rk_directive directive;
     rk_roster roster = {0};
     rk_plan plan = {0};
-    if (rk_directive_decode(&directive, &roster, &plan, bytes, length)) {
+    if (rk_directive_decode(&directive, &roster, &plan, member->now, bytes, length)) {
         if (is_answer && directive.leader == member->view.roster.leader.incarnation) {
             rk_follower_answered(member, &directive);
+            rk_member_take_advice(member, &directive);
         }
         if (directive.roster) {
             rk_member_adopt(member, directive.roster);
@@ -299,7 +342,7 @@ void rk_member_message(rk_member *member, int64_t now, uint64_t link, const void
     rk_heartbeat heartbeat;
     if (link == member->follower.link) {
         take_directive(member, true, bytes, length);
-    } else if (rk_heartbeat_decode(&heartbeat, bytes, length)) {
+    } else if (rk_heartbeat_decode(&heartbeat, now, bytes, length)) {
         rk_peers_hear(&member->peers, now, link, &heartbeat);
         member->must_read |= heartbeat.revision > member->view.roster.revision;
     } else {
@@ -330,9 +373,10 @@ void rk_member_link_closed(rk_member *member, int64_t now, uint64_t link) {
     }
 }
 
-void rk_member_pods(rk_member *member, const char (*uids)[RK_UID_SIZE], size_t count) {
+void rk_member_pods(rk_member *member, const rk_pod *pods, size_t count) {
     if (member->leading) {
-        rk_peers_list(&member->peers, uids, count);
+        rk_peers_list(&member->peers, pods, count);
+        member->leadership.listed = true;
     }
 }
 
@@ -343,12 +387,11 @@ void rk_member_standing(rk_member *member, const rk_standing *standing) {
     }
 }
 
-void rk_member_progress(rk_member *member, uint64_t done, uint64_t step) {
-    if (done != member->done) {
+void rk_member_progress(rk_member *member, const rk_progress *progress) {
+    if (progress->done != member->self.progress.done) {
         member->waited_ms = 0;
     }
-    member->done = done;
-    member->self.step = step;
+    member->self.progress = *progress;
 }
 
 int64_t rk_member_advance(rk_member *member, int64_t now) {

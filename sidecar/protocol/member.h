@@ -13,7 +13,8 @@ typedef struct {
     rk_identity identity;
     int index;        /* the slot that it would like, or RK_NO_SLOT */
     uint32_t workers; /* these two count only if this member writes the first roster */
-    uint32_t replicas;
+    rk_policy policy;
+    int64_t shrink_after_ms;
     int64_t heartbeat_timeout_ms;
     int64_t rejoin_timeout_ms;
 } rk_member_config;
@@ -30,6 +31,8 @@ typedef struct {
     void (*write_roster)(void *context, const rk_roster *roster);
     /* After `true`, only lists made since then may be passed to rk_member_pods. */
     void (*watch_pods)(void *context, bool wanted);
+    /* One at a time, answered in the end by rk_member_surveyed. */
+    void (*survey_disk)(void *context, const rk_rollback *rollback);
     void (*view_changed)(void *context, const rk_view *view);
 } rk_member_actions;
 
@@ -49,14 +52,21 @@ void rk_member_roster_read(rk_member *member, int64_t now, reknit_status status,
 void rk_member_roster_written(rk_member *member, int64_t now, reknit_status status,
                               const char *version);
 
-/* All the job's pods that are alive, sorted by strcmp. */
-void rk_member_pods(rk_member *member, const char (*uids)[RK_UID_SIZE], size_t count);
+/* What checkpoint-dir holds. `error` is read on failure, which ends the job. */
+void rk_member_surveyed(rk_member *member, reknit_status status, const rk_survey *survey,
+                        const rk_error *error);
+
+/* All the job's pods that are alive, sorted by UID. */
+void rk_member_pods(rk_member *member, const rk_pod *pods, size_t count);
+
+/* The most pressing notice that the pod has had itself, at each change. */
+void rk_member_notice(rk_member *member, const rk_notice *notice);
 
 /* From the ledger, at each change. One for an earlier incarnation is ignored. */
 void rk_member_standing(rk_member *member, const rk_standing *standing);
 
-/* From the ledger, now and then: the position of its journal's end, and its checkpoint's step. */
-void rk_member_progress(rk_member *member, uint64_t done, uint64_t step);
+/* From the ledger, now and then, and before any standing that follows it. */
+void rk_member_progress(rk_member *member, const rk_progress *progress);
 
 /* Returns the time at which to call it again, if nothing happens before. */
 int64_t rk_member_advance(rk_member *member, int64_t now);

@@ -1,4 +1,4 @@
-/* The inside of a member, shared by member.c, follower.c, leader.c and decision.c. */
+/* The inside of a member, shared by member.c, follower.c, leader.c and those of decision.h. */
 #pragma once
 
 #include "protocol/member.h"
@@ -34,9 +34,27 @@ typedef struct {
     int64_t stragglers_due; /* a majority that has only just gathered waits for the rest */
     rk_plan plan;
     uint64_t planned_epoch;
-    reknit_status plan_failure;
+    rk_plan_outcome plan_outcome;
     rk_error plan_error;
+    bool listed; /* the pods, so their notices are known */
+    rk_advice advice;
+    uint32_t arrivals; /* candidates, and when their number last rose or a slot fell empty */
+    int64_t arrived_at;
+    int64_t whole_at; /* when no slot was last seen to be empty */
 } rk_leadership;
+
+typedef struct {
+    enum {
+        RK_SURVEY_NONE,
+        RK_SURVEY_ASKED,
+        RK_SURVEY_ANSWERED
+    } state;
+    uint64_t epoch; /* it serves only the epoch and the leadership that asked */
+    uint64_t first_revision;
+    reknit_status status;
+    rk_survey found;
+    rk_error error;
+} rk_survey_errand;
 
 struct rk_member {
     rk_member_config config;
@@ -48,7 +66,8 @@ struct rk_member {
     bool view_changed;
     rk_heartbeat self;
     bool self_changed;
-    bool seated;
+    bool seated; /* in a slot, and not in its wings */
+    rk_notice pod_notice;
     bool was_evicted;
 
     bool store_busy;
@@ -59,7 +78,8 @@ struct rk_member {
     rk_error store_error; /* empty while the store answers */
     rk_roster proposal;
 
-    uint64_t done;
+    rk_survey_errand survey;
+
     int64_t waited_ms; /* in trouble, since the last progress */
 
     /* How many members this side of a partition has, if it was lately found to be a minority. */
@@ -92,6 +112,7 @@ void rk_member_write(rk_member *member);
 
 void rk_member_adopt(rk_member *member, const rk_roster *roster);
 void rk_member_take_plan(rk_member *member, const rk_plan *plan);
+void rk_member_take_advice(rk_member *member, const rk_directive *directive);
 void rk_member_note_minority(rk_member *member, uint32_t minority);
 
 void rk_follower_start(rk_member *member);
@@ -106,9 +127,3 @@ void rk_leader_start(rk_member *member, uint64_t predecessor);
 void rk_leader_stop(rk_member *member);
 void rk_leader_advance(rk_member *member);
 bool rk_leader_troubled(const rk_member *member);
-
-/* Makes member->proposal the roster that the leader wants, and returns true, if that differs. */
-bool rk_decide(rk_member *member);
-
-/* Says who or what the job is waiting for. */
-void rk_describe_wait(rk_member *member, char *text, size_t size);

@@ -46,10 +46,26 @@ static void get_set(rk_reader *reader, rk_slot_set *set) {
     rk_get_bytes(reader, set->bits, rk_get_below(reader, sizeof set->bits + 1));
 }
 
+static void put_notice(rk_buffer *buffer, const rk_notice *notice, int64_t now) {
+    int64_t left = RK_MIN(RK_MAX(notice->deadline_ms - now, 1), INT32_MAX);
+    rk_put_string(buffer, notice->source);
+    rk_put_u32(buffer, notice->deadline_ms == 0 ? 0 : (uint32_t)left);
+}
+
+static void get_notice(rk_reader *reader, rk_notice *notice, int64_t now) {
+    GET_TEXT(reader, notice->source);
+    uint32_t left = rk_get_u32(reader);
+    notice->deadline_ms = left == 0 ? 0 : now + left;
+}
+
 static void put_holdings(rk_buffer *buffer, const rk_holdings *held) {
     rk_put_u8(buffer, held->has_history);
     rk_put_u8(buffer, held->setup_ended);
     rk_put_u8(buffer, held->staged);
+    rk_put_u8(buffer, held->has_setup);
+    rk_put_u8(buffer, held->holding);
+    rk_put_u8(buffer, held->diverged);
+    put_set(buffer, &held->active);
     rk_put_u64(buffer, held->setup_count);
     rk_put_u64(buffer, held->checkpoint);
     rk_put_u64(buffer, held->oldest_result);
@@ -63,6 +79,10 @@ static void get_holdings(rk_reader *reader, rk_holdings *held) {
     held->has_history = rk_get_u8(reader);
     held->setup_ended = rk_get_u8(reader);
     held->staged = rk_get_u8(reader);
+    held->has_setup = rk_get_u8(reader);
+    held->holding = rk_get_u8(reader);
+    held->diverged = rk_get_u8(reader);
+    get_set(reader, &held->active);
     held->setup_count = rk_get_u64(reader);
     held->checkpoint = rk_get_u64(reader);
     held->oldest_result = rk_get_u64(reader);
@@ -78,8 +98,15 @@ static void put_standing(rk_buffer *buffer, const rk_standing *standing) {
     rk_put_u8(buffer, standing->has_history);
     rk_put_u64(buffer, standing->epoch);
     put_holdings(buffer, &standing->report);
+    rk_put_u64(buffer, standing->synced_epoch);
+    rk_put_u8(buffer, standing->setup_ended);
+    rk_put_u8(buffer, standing->ready);
+    rk_put_u64(buffer, standing->held_epoch);
+    rk_put_u8(buffer, standing->held_saved);
+    rk_put_u8(buffer, standing->has_local);
+    rk_put_u8(buffer, standing->diverged);
     rk_put_u8(buffer, standing->link_broken);
-    rk_put_u32(buffer, standing->broken_slot);
+    rk_put_u32(buffer, standing->broken_seat);
     rk_put_u8(buffer, standing->finalized);
     rk_put_u32(buffer, standing->failure);
     rk_put_string(buffer, standing->reason);
@@ -91,14 +118,21 @@ static void get_standing(rk_reader *reader, rk_standing *standing) {
     standing->has_history = rk_get_u8(reader);
     standing->epoch = rk_get_u64(reader);
     get_holdings(reader, &standing->report);
+    standing->synced_epoch = rk_get_u64(reader);
+    standing->setup_ended = rk_get_u8(reader);
+    standing->ready = rk_get_u8(reader);
+    standing->held_epoch = rk_get_u64(reader);
+    standing->held_saved = rk_get_u8(reader);
+    standing->has_local = rk_get_u8(reader);
+    standing->diverged = rk_get_u8(reader);
     standing->link_broken = rk_get_u8(reader);
-    standing->broken_slot = rk_get_below(reader, RK_MAX_WORKERS);
+    standing->broken_seat = rk_get_below(reader, RK_MAX_SEATS);
     standing->finalized = rk_get_u8(reader);
     standing->failure = get_status(reader);
     GET_TEXT(reader, standing->reason);
 }
 
-void rk_heartbeat_encode(const rk_heartbeat *heartbeat, rk_buffer *buffer) {
+void rk_heartbeat_encode(const rk_heartbeat *heartbeat, int64_t now, rk_buffer *buffer) {
     rk_put_u8(buffer, HEARTBEAT);
     put_identity(buffer, &heartbeat->identity);
     rk_put_u32(buffer, (uint32_t)heartbeat->index + 1);
@@ -106,11 +140,14 @@ void rk_heartbeat_encode(const rk_heartbeat *heartbeat, rk_buffer *buffer) {
     rk_put_u64(buffer, heartbeat->epoch);
     rk_put_u8(buffer, heartbeat->overdue);
     rk_put_u8(buffer, heartbeat->pod_gone);
-    rk_put_u64(buffer, heartbeat->step);
+    put_notice(buffer, &heartbeat->notice, now);
+    rk_put_u64(buffer, heartbeat->progress.done);
+    rk_put_u64(buffer, heartbeat->progress.step);
+    rk_put_u8(buffer, heartbeat->progress.in_call);
     put_standing(buffer, &heartbeat->standing);
 }
 
-bool rk_heartbeat_decode(rk_heartbeat *heartbeat, const void *bytes, size_t length) {
+bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, const void *bytes, size_t length) {
     rk_reader reader = rk_reader_of(bytes, length);
     bool expected = rk_get_u8(&reader) == HEARTBEAT;
     get_identity(&reader, &heartbeat->identity);
@@ -119,7 +156,10 @@ bool rk_heartbeat_decode(rk_heartbeat *heartbeat, const void *bytes, size_t leng
     heartbeat->epoch = rk_get_u64(&reader);
     heartbeat->overdue = rk_get_u8(&reader);
     heartbeat->pod_gone = rk_get_u8(&reader);
-    heartbeat->step = rk_get_u64(&reader);
+    get_notice(&reader, &heartbeat->notice, now);
+    heartbeat->progress.done = rk_get_u64(&reader);
+    heartbeat->progress.step = rk_get_u64(&reader);
+    heartbeat->progress.in_call = rk_get_u8(&reader);
     get_standing(&reader, &heartbeat->standing);
     heartbeat->standing.incarnation = heartbeat->identity.incarnation;
     return expected && heartbeat->identity.incarnation != 0 && rk_reader_done(&reader);
@@ -132,17 +172,32 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u32(buffer, roster->phase);
     put_identity(buffer, &roster->leader);
     rk_put_u32(buffer, roster->minority);
-    rk_put_u32(buffer, roster->replicas);
+    rk_put_u32(buffer, roster->policy.replicas);
+    rk_put_u32(buffer, roster->policy.min_workers);
+    rk_put_u8(buffer, roster->policy.has_checkpoint_dir);
+    rk_put_u8(buffer, roster->policy.verify_replay);
+    rk_put_u64(buffer, roster->disturbed_epoch);
+    rk_put_u64(buffer, roster->rollback.generation);
+    rk_put_u64(buffer, roster->rollback.epoch);
+    rk_put_u8(buffer, roster->rollback.from_disk);
+    rk_put_u64(buffer, roster->rollback.to.generation);
+    rk_put_u64(buffer, roster->rollback.to.position);
+    rk_put_u64(buffer, roster->rollback.to.epoch);
+    rk_put_u64(buffer, roster->rollback.to.step);
+    rk_put_u32(buffer, roster->rollback.repeats);
+    rk_put_u32(buffer, roster->spares);
     rk_put_u32(buffer, roster->recoveries);
     rk_put_u64(buffer, roster->step);
     rk_put_u32(buffer, roster->failure);
     rk_put_string(buffer, roster->reason);
     rk_put_string(buffer, roster->environment);
     rk_put_u32(buffer, roster->slot_count);
-    for (uint32_t i = 0; i < roster->slot_count; i++) {
+    for (uint32_t i = 0; i < rk_roster_seats(roster); i++) {
         put_identity(buffer, &roster->slots[i].member);
         rk_put_u64(buffer, roster->slots[i].since_epoch);
         rk_put_u32(buffer, roster->slots[i].last_loss);
+        rk_put_u8(buffer, roster->slots[i].dropped);
+        rk_put_u8(buffer, roster->slots[i].retiring);
     }
 }
 
@@ -153,17 +208,32 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     roster->phase = (rk_phase)rk_get_below(reader, RK_PHASES);
     get_identity(reader, &roster->leader);
     roster->minority = rk_get_u32(reader);
-    roster->replicas = rk_get_u32(reader);
+    roster->policy.replicas = rk_get_u32(reader);
+    roster->policy.min_workers = rk_get_u32(reader);
+    roster->policy.has_checkpoint_dir = rk_get_u8(reader);
+    roster->policy.verify_replay = rk_get_u8(reader);
+    roster->disturbed_epoch = rk_get_u64(reader);
+    roster->rollback.generation = rk_get_u64(reader);
+    roster->rollback.epoch = rk_get_u64(reader);
+    roster->rollback.from_disk = rk_get_u8(reader);
+    roster->rollback.to.generation = rk_get_u64(reader);
+    roster->rollback.to.position = rk_get_u64(reader);
+    roster->rollback.to.epoch = rk_get_u64(reader);
+    roster->rollback.to.step = rk_get_u64(reader);
+    roster->rollback.repeats = rk_get_u32(reader);
+    roster->spares = rk_get_u32(reader);
     roster->recoveries = rk_get_u32(reader);
     roster->step = rk_get_u64(reader);
     roster->failure = get_status(reader);
     GET_TEXT(reader, roster->reason);
     GET_TEXT(reader, roster->environment);
     rk_roster_resize(roster, rk_get_below(reader, RK_MAX_WORKERS + 1));
-    for (uint32_t i = 0; i < roster->slot_count; i++) {
+    for (uint32_t i = 0; i < rk_roster_seats(roster); i++) {
         get_identity(reader, &roster->slots[i].member);
         roster->slots[i].since_epoch = rk_get_u64(reader);
         roster->slots[i].last_loss = (rk_loss)rk_get_below(reader, RK_LOSSES);
+        roster->slots[i].dropped = rk_get_u8(reader);
+        roster->slots[i].retiring = rk_get_u8(reader);
     }
 }
 
@@ -171,6 +241,8 @@ static void put_plan(rk_buffer *buffer, const rk_plan *plan) {
     rk_put_u64(buffer, plan->epoch);
     rk_put_u64(buffer, plan->checkpoint);
     rk_put_u64(buffer, plan->cut);
+    put_set(buffer, &plan->active);
+    rk_put_u8(buffer, plan->from_disk);
     rk_put_u32(buffer, (uint32_t)plan->transfer_count);
     for (size_t i = 0; i < plan->transfer_count; i++) {
         const rk_transfer *transfer = &plan->transfers[i];
@@ -186,23 +258,44 @@ static void get_plan(rk_reader *reader, rk_plan *plan) {
     plan->epoch = rk_get_u64(reader);
     plan->checkpoint = rk_get_u64(reader);
     plan->cut = rk_get_u64(reader);
+    get_set(reader, &plan->active);
+    plan->from_disk = rk_get_u8(reader);
     plan->transfer_count = 0;
     for (uint32_t left = rk_get_u32(reader); left > 0 && !reader->failed; left--) {
         rk_transfer transfer;
         transfer.kind = (rk_transfer_kind)rk_get_below(reader, RK_TRANSFER_KINDS);
-        transfer.from = rk_get_below(reader, RK_MAX_WORKERS);
-        transfer.to = rk_get_below(reader, RK_MAX_WORKERS);
+        transfer.from = rk_get_below(reader, RK_MAX_SEATS);
+        transfer.to = rk_get_below(reader, RK_MAX_SEATS);
         transfer.first = rk_get_u64(reader);
         transfer.end = rk_get_u64(reader);
         rk_plan_add(plan, transfer);
     }
 }
 
-void rk_directive_encode(const rk_directive *directive, rk_buffer *buffer) {
+static void put_advice(rk_buffer *buffer, const rk_advice *advice) {
+    rk_put_u64(buffer, advice->epoch);
+    rk_put_u8(buffer, advice->hold);
+    rk_put_u8(buffer, advice->save);
+    rk_put_u64(buffer, advice->stalled_call);
+    put_set(buffer, &advice->stalled);
+}
+
+static void get_advice(rk_reader *reader, rk_advice *advice) {
+    advice->epoch = rk_get_u64(reader);
+    advice->hold = rk_get_u8(reader);
+    advice->save = rk_get_u8(reader);
+    advice->stalled_call = rk_get_u64(reader);
+    get_set(reader, &advice->stalled);
+}
+
+void rk_directive_encode(const rk_directive *directive, int64_t now, rk_buffer *buffer) {
     rk_put_u8(buffer, DIRECTIVE);
     rk_put_u64(buffer, directive->leader);
     rk_put_u32(buffer, directive->minority);
     rk_put_u8(buffer, directive->troubled);
+    put_advice(buffer, &directive->advice);
+    rk_put_u8(buffer, directive->pod_listed);
+    put_notice(buffer, &directive->notice, now);
     rk_put_u8(buffer, directive->roster != NULL);
     if (directive->roster) {
         put_roster(buffer, directive->roster);
@@ -213,7 +306,7 @@ void rk_directive_encode(const rk_directive *directive, rk_buffer *buffer) {
     }
 }
 
-bool rk_directive_decode(rk_directive *directive, rk_roster *roster, rk_plan *plan,
+bool rk_directive_decode(rk_directive *directive, rk_roster *roster, rk_plan *plan, int64_t now,
                          const void *bytes, size_t length) {
     rk_reader reader = rk_reader_of(bytes, length);
     if (rk_get_u8(&reader) != DIRECTIVE) {
@@ -222,6 +315,9 @@ bool rk_directive_decode(rk_directive *directive, rk_roster *roster, rk_plan *pl
     directive->leader = rk_get_u64(&reader);
     directive->minority = rk_get_u32(&reader);
     directive->troubled = rk_get_u8(&reader);
+    get_advice(&reader, &directive->advice);
+    directive->pod_listed = rk_get_u8(&reader);
+    get_notice(&reader, &directive->notice, now);
     directive->roster = rk_get_u8(&reader) ? roster : NULL;
     if (directive->roster) {
         get_roster(&reader, roster);

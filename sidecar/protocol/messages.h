@@ -1,4 +1,5 @@
-/* The two messages of a control link. Each holds the sender's whole state. */
+/* The two messages of a control link. Each holds the sender's whole state. Members share no clock,
+ * so a notice's deadline travels as the time that is left. */
 #pragma once
 
 #include "protocol/standing.h"
@@ -11,7 +12,8 @@ typedef struct {
     uint64_t epoch;    /* of its roster */
     bool overdue;      /* it has waited out the rejoin timeout */
     bool pod_gone;     /* it has outlived its pod, and will neither lead nor take a slot */
-    uint64_t step;
+    rk_notice notice;  /* that the pod has had itself */
+    rk_progress progress;
     rk_standing standing;
 } rk_heartbeat;
 
@@ -20,15 +22,19 @@ typedef struct {
     uint64_t leader;   /* its incarnation */
     uint32_t minority; /* as in the roster, but known before the store takes it */
     bool troubled;     /* a member is missing or late */
+    rk_advice advice;
+    bool pod_listed; /* so `notice` is what the list of pods has for this member */
+    rk_notice notice;
     rk_roster *roster; /* NULL if the member has it */
     rk_plan *plan;     /* the member's share; NULL if there is none, or it was sent before */
 } rk_directive;
 
-void rk_heartbeat_encode(const rk_heartbeat *heartbeat, rk_buffer *buffer);
-REKNIT_MUST_USE bool rk_heartbeat_decode(rk_heartbeat *heartbeat, const void *bytes, size_t length);
+void rk_heartbeat_encode(const rk_heartbeat *heartbeat, int64_t now, rk_buffer *buffer);
+REKNIT_MUST_USE bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, const void *bytes,
+                                         size_t length);
 
-void rk_directive_encode(const rk_directive *directive, rk_buffer *buffer);
+void rk_directive_encode(const rk_directive *directive, int64_t now, rk_buffer *buffer);
 
 /* The directive's pointers, if set, are to `roster` and `plan`, which the caller frees. */
 REKNIT_MUST_USE bool rk_directive_decode(rk_directive *directive, rk_roster *roster, rk_plan *plan,
-                                         const void *bytes, size_t length);
+                                         int64_t now, const void *bytes, size_t length);

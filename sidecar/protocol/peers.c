@@ -10,6 +10,7 @@ void rk_peers_clear(rk_peers *peers) {
         free(peers->all[i]);
     }
     free(peers->all);
+    free(peers->noticed);
     *peers = (rk_peers){0};
 }
 
@@ -45,11 +46,23 @@ static void settle_pod(rk_peer *known, rk_peer *added, bool added_speaks) {
     }
 }
 
+static int compare_uids(const void *uid, const void *pod) {
+    return strcmp(uid, ((const rk_pod *)pod)->uid);
+}
+
+static const rk_pod *find_pod(const rk_pod *pods, size_t count, const char *uid) {
+    return count > 0 ? bsearch(uid, pods, count, sizeof *pods, compare_uids) : NULL;
+}
+
 static rk_peer *add(rk_peers *peers, int64_t now, const rk_identity *identity, bool speaks) {
     rk_peer *added = rk_allocate(1, sizeof *added);
     added->last.identity = *identity;
     added->heard_at = now;
-    added->slot = RK_NO_SLOT;
+    added->seat = RK_NO_SLOT;
+    const rk_pod *pod = find_pod(peers->noticed, peers->noticed_count, identity->pod_uid);
+    if (pod) {
+        added->pod_notice = pod->notice;
+    }
     for (size_t i = 0; i < peers->count; i++) {
         if (strcmp(peers->all[i]->last.identity.pod_uid, identity->pod_uid) == 0) {
             settle_pod(peers->all[i], added, speaks);
@@ -83,6 +96,10 @@ void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbe
     if (heartbeat->pod_gone) {
         peer->loss = RK_LOSS_POD_GONE;
     }
+    if (!peer->heard || heartbeat->progress.done != peer->last.progress.done ||
+        heartbeat->progress.in_call != peer->last.progress.in_call) {
+        peer->progress_at = now;
+    }
     peer->last = *heartbeat;
     peer->heard = peer->owed_answer = true;
     peer->heard_at = now;
@@ -91,34 +108,41 @@ void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbe
 
 void rk_peers_seat(rk_peers *peers, int64_t now, const rk_roster *roster) {
     for (size_t i = 0; i < peers->count; i++) {
-        peers->all[i]->slot = RK_NO_SLOT;
+        peers->all[i]->seat = RK_NO_SLOT;
     }
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const rk_identity *member = &roster->slots[slot].member;
-        rk_peer *peer = peers->seats[slot];
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        const rk_identity *member = &roster->slots[seat].member;
+        rk_peer *peer = peers->seats[seat];
         if (!peer || peer->last.identity.incarnation != member->incarnation) {
             peer = rk_peers_find(peers, member->incarnation);
         }
         if (!peer && member->incarnation != 0) {
             peer = add(peers, now, member, false);
         }
-        peers->seats[slot] = peer;
+        peers->seats[seat] = peer;
         if (peer) {
-            peer->slot = (int)slot;
+            peer->seat = (int)seat;
         }
     }
 }
 
-static int compare_uids(const void *a, const void *b) {
-    return strcmp(a, b);
-}
-
-void rk_peers_list(rk_peers *peers, const char (*uids)[RK_UID_SIZE], size_t count) {
+void rk_peers_list(rk_peers *peers, const rk_pod *pods, size_t count) {
+    size_t capacity = peers->noticed_count;
+    peers->noticed_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (rk_notice_given(&pods[i].notice)) {
+            peers->noticed =
+                rk_grow(peers->noticed, &capacity, peers->noticed_count + 1, sizeof(rk_pod));
+            peers->noticed[peers->noticed_count++] = pods[i];
+        }
+    }
     for (size_t i = 0; i < peers->count; i++) {
         rk_peer *peer = peers->all[i];
-        const char *uid = peer->last.identity.pod_uid;
-        if (count > 0 && bsearch(uid, uids, count, RK_UID_SIZE, compare_uids)) {
+        const rk_pod *pod = find_pod(pods, count, peer->last.identity.pod_uid);
+        if (pod) {
             peer->listed = true;
+            peer->owed_answer |= strcmp(peer->pod_notice.source, pod->notice.source) != 0;
+            peer->pod_notice = pod->notice;
         } else if (peer->listed) {
             peer->loss = RK_LOSS_POD_GONE;
         }
@@ -129,7 +153,7 @@ void rk_peers_prune(rk_peers *peers, int64_t time) {
     size_t kept = 0;
     for (size_t i = 0; i < peers->count; i++) {
         rk_peer *peer = peers->all[i];
-        if (peer->slot == RK_NO_SLOT && peer->link == 0 && peer->heard_at < time) {
+        if (peer->seat == RK_NO_SLOT && peer->link == 0 && peer->heard_at < time) {
             free(peer);
         } else {
             peers->all[kept++] = peer;

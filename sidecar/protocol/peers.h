@@ -12,7 +12,9 @@ typedef struct {
     int64_t closed_at;
     bool listed;  /* its pod has existed, so a list without it is news */
     rk_loss loss; /* known for certain */
-    int slot;
+    int seat;
+    rk_notice pod_notice; /* from the list of pods */
+    int64_t progress_at;  /* since when its progress has been the same */
 
     uint64_t call; /* a link that the leader has dialled to make itself known; 0 if there is none */
     int64_t called_at;
@@ -34,7 +36,9 @@ typedef struct {
     rk_peer **all;
     size_t count;
     size_t capacity;
-    rk_peer *seats[RK_MAX_WORKERS]; /* NULL for an empty slot */
+    rk_pod *noticed; /* the listed pods that have a notice, for members yet to be heard */
+    size_t noticed_count;
+    rk_peer *seats[RK_MAX_SEATS]; /* NULL for an empty one */
 } rk_peers;
 
 void rk_peers_clear(rk_peers *peers);
@@ -47,8 +51,12 @@ rk_peer *rk_peers_on_link(const rk_peers *peers, uint64_t link);
 /* Fills `seats`, and begins to listen for members that have not been heard. */
 void rk_peers_seat(rk_peers *peers, int64_t now, const rk_roster *roster);
 
-/* Notes whose pods are gone. `uids` is sorted. */
-void rk_peers_list(rk_peers *peers, const char (*uids)[RK_UID_SIZE], size_t count);
+/* Notes whose pods are gone, and whose have a notice. `pods` is sorted by UID. */
+void rk_peers_list(rk_peers *peers, const rk_pod *pods, size_t count);
 
-/* Forgets those that have no slot and no link, and were last heard before `time`. */
+static inline const rk_notice *rk_peer_notice(const rk_peer *peer) {
+    return rk_notice_sooner(&peer->last.notice, &peer->pod_notice);
+}
+
+/* Forgets those that have no seat and no link, and were last heard before `time`. */
 void rk_peers_prune(rk_peers *peers, int64_t time);

@@ -4,5 +4,5 @@
 #include "protocol/roster.h"
 
 /* Fills `holders`, which has room for every slot, and returns their number: the next
- * roster->replicas slots around the ring, those on other nodes first. */
+ * `replicas` slots that are not dropped, around the ring, those on other nodes first. */
 uint32_t rk_placement_holders(const rk_roster *roster, uint32_t owner, uint32_t *holders);

@@ -24,36 +24,40 @@ void rk_plan_free(rk_plan *plan) {
     *plan = (rk_plan){0};
 }
 
-void rk_plan_extract(rk_plan *to, const rk_plan *from, uint32_t slot) {
+void rk_plan_extract(rk_plan *to, const rk_plan *from, uint32_t seat) {
     to->epoch = from->epoch;
     to->checkpoint = from->checkpoint;
     to->cut = from->cut;
+    to->active = from->active;
+    to->from_disk = from->from_disk;
     to->transfer_count = 0;
     for (size_t i = 0; i < from->transfer_count; i++) {
-        if (from->transfers[i].from == slot || from->transfers[i].to == slot) {
+        if (from->transfers[i].from == seat || from->transfers[i].to == seat) {
             rk_plan_add(to, from->transfers[i]);
         }
     }
 }
 
-/* NULL for an empty slot or a newcomer. */
-static const rk_holdings *history_of(const planner *p, uint32_t slot) {
-    return p->reports[slot] && p->reports[slot]->has_history ? p->reports[slot] : NULL;
+/* NULL for an empty seat, a newcomer or an understudy. */
+static const rk_holdings *history_of(const planner *p, uint32_t seat) {
+    return p->reports[seat] && p->reports[seat]->has_history ? p->reports[seat] : NULL;
 }
 
-/* The `turn`th choice of a sender to `to`. The stride spreads a run of lost slots over the
- * survivors, where "the next one" would put them all on one. */
-static uint32_t sender_in_turn(const planner *p, uint32_t to, uint32_t turn) {
-    return (to * 3 + 1 + turn) % p->roster->slot_count;
+/* The `turn`th choice of a sender to a slot. Its retiring member comes first, having nothing else
+ * to do. The stride spreads a run of lost slots over the survivors, where "the next" would pick
+ * one. */
+static uint32_t sender_in_turn(const planner *p, uint32_t slot, uint32_t turn) {
+    uint32_t slots = p->roster->slot_count;
+    return turn == 0 ? slots + slot : (slot * 3 % slots + turn) % (2 * slots);
 }
 
 /* A member that is at the cut, and has kept the results from `position` on. */
-static int find_donor(const planner *p, uint32_t to, uint64_t position) {
-    for (uint32_t turn = 0; turn < p->roster->slot_count; turn++) {
-        uint32_t slot = sender_in_turn(p, to, turn);
-        const rk_holdings *held = history_of(p, slot);
+static int find_donor(const planner *p, uint32_t slot, uint64_t position) {
+    for (uint32_t turn = 0; turn <= rk_roster_seats(p->roster); turn++) {
+        uint32_t seat = sender_in_turn(p, slot, turn);
+        const rk_holdings *held = history_of(p, seat);
         if (held && held->done == p->plan->cut && held->oldest_result <= position) {
-            return (int)slot;
+            return (int)seat;
         }
     }
     return RK_NO_SLOT;
@@ -66,20 +70,26 @@ static void add_entries(const planner *p, uint32_t from, uint32_t to, uint64_t f
     }
 }
 
-/* Brings a slot up to the cut: a newcomer from nothing, a survivor by one call at most. */
-static reknit_status plan_history(const planner *p, uint32_t to, rk_error *error) {
+/* Brings a slot up to the cut: a newcomer from nothing, an understudy from the end of set-up, a
+ * survivor by one call at most. */
+static bool plan_history(const planner *p, uint32_t to, rk_error *why) {
     const rk_holdings *held = history_of(p, to);
-    uint64_t done = held ? held->done : 0;
-    if (done == p->plan->cut || (held && p->plan->checkpoint == p->plan->cut)) {
-        return REKNIT_OK; /* at most its staged checkpoint is left to commit */
+    uint64_t done = p->reports[to] ? p->reports[to]->done : 0;
+    if (held && held->diverged) {
+        rk_error_set(why, "rank %" PRIu32 " cannot replay", to);
+        return false;
+    }
+    if (held && (done == p->plan->cut || p->plan->checkpoint == p->plan->cut)) {
+        return true; /* at most its staged checkpoint is left to commit */
     }
     uint64_t first_result = RK_MAX(done, rk_holdings_resume(p->furthest));
     int donor = find_donor(p, to, first_result);
     if (donor == RK_NO_SLOT) {
-        return RK_FAIL(error, REKNIT_FAILED,
-                       "slot %" PRIu32 " cannot catch up: the results since the last checkpoint "
-                       "did not fit in memory. Checkpoint more often, or raise the memory setting",
-                       to);
+        rk_error_set(why,
+                     "slot %" PRIu32 " cannot catch up, as the results since the last checkpoint "
+                     "did not fit in memory",
+                     to);
+        return false;
     }
     uint32_t from = (uint32_t)donor;
     add_entries(p, from, to, done, p->furthest->setup_count);
@@ -87,87 +97,140 @@ static reknit_status plan_history(const planner *p, uint32_t to, rk_error *error
         rk_plan_add(p->plan, (rk_transfer){RK_TRANSFER_SHARED, from, to, 0, 1});
     }
     add_entries(p, from, to, first_result, p->plan->cut);
-    return REKNIT_OK;
+    return true;
 }
 
-static bool holds_local(const planner *p, uint32_t slot, uint32_t owner) {
-    const rk_holdings *held = history_of(p, slot);
+/* An understudy is cast only once every member's set-up has ended. */
+static void plan_understudy(const planner *p, uint32_t slot) {
+    uint32_t seat = p->roster->slot_count + slot;
+    if (p->reports[seat] && !p->roster->slots[seat].retiring) {
+        add_entries(p, (uint32_t)find_donor(p, slot, UINT64_MAX), seat, p->reports[seat]->done,
+                    p->furthest->setup_count);
+    }
+}
+
+static bool holds_local(const planner *p, uint32_t seat, uint32_t owner) {
+    const rk_holdings *held = history_of(p, seat);
     if (!held) {
         return false;
     }
-    bool committed = held->checkpoint == p->plan->checkpoint;
-    return rk_slot_set_has(committed ? &held->local_held : &held->staged_held, owner);
+    if (held->checkpoint == p->plan->checkpoint) {
+        return rk_slot_set_has(&held->local_held, owner);
+    }
+    return held->done + 1 == p->plan->checkpoint && rk_slot_set_has(&held->staged_held, owner);
 }
 
-/* Returns a local part to its owner, and makes its lost replicas again. */
-static reknit_status plan_local(const planner *p, uint32_t owner, rk_error *error) {
-    uint32_t slots = p->roster->slot_count;
+/* Returns a local part to its owner, and makes its lost replicas again. False if nobody has it. */
+static bool plan_local(const planner *p, uint32_t owner) {
+    uint32_t seats = rk_roster_seats(p->roster);
     uint32_t step = 0;
-    while (step < slots && !holds_local(p, (owner + step) % slots, owner)) {
+    while (step < seats && !holds_local(p, (owner + step) % seats, owner)) {
         step++;
     }
-    if (step == slots) {
-        return RK_FAIL(error, REKNIT_FAILED,
-                       "the local checkpoint of slot %" PRIu32 " was lost with every pod that had "
-                       "a copy (the replicas setting is %" PRIu32 ")",
-                       owner, p->roster->replicas);
+    if (step == seats) {
+        return false;
     }
     uint32_t wanted[RK_MAX_WORKERS];
     wanted[0] = owner;
     uint32_t count = 1 + rk_placement_holders(p->roster, owner, wanted + 1);
     for (uint32_t i = 0; i < count; i++) {
         if (!holds_local(p, wanted[i], owner)) {
-            rk_plan_add(p->plan, (rk_transfer){RK_TRANSFER_LOCAL, (owner + step) % slots, wanted[i],
+            rk_plan_add(p->plan, (rk_transfer){RK_TRANSFER_LOCAL, (owner + step) % seats, wanted[i],
                                                owner, owner + 1});
         }
     }
-    return REKNIT_OK;
+    return true;
+}
+
+static bool plan_locals(const planner *p, rk_error *why) {
+    for (uint32_t owner = 0; owner < p->roster->slot_count; owner++) {
+        bool wanted =
+            rk_slot_set_has(&p->furthest->local_owners, owner) && !p->roster->slots[owner].dropped;
+        /* An elastic job's trainers must be able to do without, as after the slot was dropped. */
+        if (wanted && !plan_local(p, owner) && !rk_roster_elastic(p->roster)) {
+            rk_error_set(why,
+                         "the local checkpoint of slot %" PRIu32 " was lost with every pod that "
+                         "had a copy (the replicas setting is %" PRIu32 ")",
+                         owner, p->roster->policy.replicas);
+            return false;
+        }
+    }
+    return true;
 }
 
 /* No call completes anywhere before it has begun everywhere. */
-static reknit_status check_within_one_call(const planner *p, uint32_t slot, rk_error *error) {
+static bool is_within_one_call(const planner *p, uint32_t slot, rk_error *why) {
     const rk_holdings *held = history_of(p, slot);
     if (!held) {
-        return REKNIT_OK;
+        return true;
     }
     bool has_checkpoint = held->checkpoint == p->plan->checkpoint ||
                           (held->staged && held->done + 1 == p->plan->checkpoint);
-    if (held->done + 1 < p->plan->cut || !has_checkpoint) {
-        return RK_FAIL(error, REKNIT_FAILED,
-                       "slot %" PRIu32 " reports call %" PRIu64 " while another reports %" PRIu64
-                       ", which is a bug in Reknit",
-                       slot, held->done, p->plan->cut);
+    if (held->done + 1 >= p->plan->cut && has_checkpoint) {
+        return true;
     }
-    return REKNIT_OK;
+    rk_error_set(why,
+                 "slot %" PRIu32 " reports call %" PRIu64 " while another reports %" PRIu64
+                 ", which is a bug in Reknit",
+                 slot, held->done, p->plan->cut);
+    return false;
 }
 
-reknit_status rk_plan_make(const rk_roster *roster, const rk_holdings *const *reports,
-                           rk_plan *plan, rk_error *error) {
+/* Who is active from a checkpoint on is settled by the first plan that lets a trainer past it. */
+static rk_slot_set choose_active(const planner *p) {
+    for (uint32_t slot = 0; slot < p->roster->slot_count; slot++) {
+        const rk_holdings *held = history_of(p, slot);
+        if (held && held->done == p->plan->cut && !held->holding) {
+            return held->active;
+        }
+    }
+    return rk_roster_active(p->roster);
+}
+
+static rk_plan_outcome plan_without_history(const rk_roster *roster, rk_plan *plan, rk_error *why) {
+    if (!roster->rollback.from_disk || roster->rollback.epoch != roster->epoch) {
+        rk_error_set(why, "every worker that had the job's state was lost");
+        return RK_PLAN_LOST;
+    }
+    plan->from_disk = true;
+    plan->checkpoint = plan->cut = roster->rollback.to.position;
+    plan->active = rk_roster_active(roster);
+    plan->epoch = roster->epoch;
+    return RK_PLAN_MADE;
+}
+
+rk_plan_outcome rk_plan_make(const rk_roster *roster, const rk_holdings *const *reports,
+                             rk_plan *plan, rk_error *why) {
     planner p = {.roster = roster, .reports = reports, .plan = plan};
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const rk_holdings *held = history_of(&p, slot);
+    *plan = (rk_plan){.transfers = plan->transfers, .capacity = plan->capacity};
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        const rk_holdings *held = history_of(&p, seat);
         if (held && (!p.furthest || held->done > p.furthest->done)) {
             p.furthest = held;
         }
     }
-    plan->epoch = 0;
     if (!p.furthest) {
-        return RK_FAIL(error, REKNIT_FAILED,
-                       "every worker that had the job's state was lost, so nothing is left to "
-                       "recover from");
+        return plan_without_history(roster, plan, why);
     }
     plan->checkpoint = p.furthest->checkpoint;
     plan->cut = p.furthest->done;
-    plan->transfer_count = 0;
+    plan->active = choose_active(&p);
+    bool replayable = true;
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        RK_TRY(check_within_one_call(&p, slot, error));
-        RK_TRY(plan_history(&p, slot, error));
-    }
-    for (uint32_t owner = 0; owner < roster->slot_count; owner++) {
-        if (rk_slot_set_has(&p.furthest->local_owners, owner)) {
-            RK_TRY(plan_local(&p, owner, error));
+        if (!is_within_one_call(&p, slot, why)) {
+            return RK_PLAN_ABSURD;
         }
+        replayable = replayable && (roster->slots[slot].dropped || plan_history(&p, slot, why));
+    }
+    if (!plan_locals(&p, why)) {
+        return RK_PLAN_LOST;
+    }
+    if (!replayable) {
+        return RK_PLAN_ROLL_BACK;
+    }
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        plan_understudy(&p, slot);
     }
     plan->epoch = roster->epoch;
-    return REKNIT_OK;
+    return RK_PLAN_MADE;
 }

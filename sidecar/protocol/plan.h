@@ -14,7 +14,7 @@ typedef enum {
 
 typedef struct {
     rk_transfer_kind kind;
-    uint32_t from;
+    uint32_t from; /* seats */
     uint32_t to;
     uint64_t first;
     uint64_t end; /* first + 1 for a part */
@@ -24,6 +24,8 @@ typedef struct {
     uint64_t epoch;      /* 0: no plan */
     uint64_t checkpoint; /* the highest that any member has committed */
     uint64_t cut;        /* the furthest that any member has come; calls from here on run live */
+    rk_slot_set active;  /* at that checkpoint */
+    bool from_disk;      /* every member reads the checkpoint that the roster's rollback names */
     /* Every member sends in this order and, independently, receives in this order. The first
      * unfinished transfer thus has both its ends, and none can deadlock. */
     rk_transfer *transfers;
@@ -31,14 +33,23 @@ typedef struct {
     size_t capacity;
 } rk_plan;
 
-/* `reports` has an item for each slot, NULL for an empty one. FAILED, with the reason, if the job
- * cannot go on, whoever fills the empty slots. */
-REKNIT_MUST_USE reknit_status rk_plan_make(const rk_roster *roster,
-                                           const rk_holdings *const *reports, rk_plan *plan,
-                                           rk_error *error);
+/* The ladder, from its top. */
+typedef enum {
+    RK_PLAN_MADE,
+    RK_PLAN_ROLL_BACK, /* the plan's checkpoint is whole in memory, but there is no replay from it
+                        */
+    RK_PLAN_LOST,      /* no checkpoint is whole in memory */
+    RK_PLAN_ABSURD,    /* the reports contradict the protocol */
+} rk_plan_outcome;
 
-/* Copies the plan, with only the transfers to or from `slot`. */
-void rk_plan_extract(rk_plan *to, const rk_plan *from, uint32_t slot);
+/* `reports` has an item for each seat, NULL for an empty one. Unless the plan is made, `why` says
+ * what stood in its way. */
+REKNIT_MUST_USE rk_plan_outcome rk_plan_make(const rk_roster *roster,
+                                             const rk_holdings *const *reports, rk_plan *plan,
+                                             rk_error *why);
+
+/* Copies the plan, with only the transfers to or from `seat`. */
+void rk_plan_extract(rk_plan *to, const rk_plan *from, uint32_t seat);
 
 void rk_plan_add(rk_plan *plan, rk_transfer transfer);
 void rk_plan_free(rk_plan *plan);

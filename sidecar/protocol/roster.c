@@ -8,7 +8,7 @@
 void rk_roster_resize(rk_roster *roster, uint32_t count) {
     RK_ASSERT(count <= RK_MAX_WORKERS);
     free(roster->slots);
-    roster->slots = rk_allocate(count, sizeof(rk_slot));
+    roster->slots = rk_allocate(2 * (size_t)count, sizeof(rk_slot));
     roster->slot_count = count;
 }
 
@@ -21,7 +21,7 @@ void rk_roster_copy(rk_roster *to, const rk_roster *from) {
     *to = *from;
     to->slots = slots;
     if (from->slot_count > 0) {
-        memcpy(slots, from->slots, from->slot_count * sizeof(rk_slot));
+        memcpy(slots, from->slots, rk_roster_seats(from) * sizeof(rk_slot));
     }
 }
 
@@ -31,12 +31,22 @@ void rk_roster_free(rk_roster *roster) {
 }
 
 int rk_roster_find(const rk_roster *roster, uint64_t incarnation) {
-    for (uint32_t slot = 0; incarnation != 0 && slot < roster->slot_count; slot++) {
-        if (roster->slots[slot].member.incarnation == incarnation) {
-            return (int)slot;
+    for (uint32_t seat = 0; incarnation != 0 && seat < rk_roster_seats(roster); seat++) {
+        if (roster->slots[seat].member.incarnation == incarnation) {
+            return (int)seat;
         }
     }
     return RK_NO_SLOT;
+}
+
+rk_slot_set rk_roster_active(const rk_roster *roster) {
+    rk_slot_set active = {0};
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        if (roster->slots[slot].member.incarnation != 0) {
+            rk_slot_set_add(&active, slot);
+        }
+    }
+    return active;
 }
 
 uint32_t rk_roster_seated(const rk_roster *roster) {
@@ -58,7 +68,7 @@ const char *rk_phase_name(rk_phase phase) {
 }
 
 const char *rk_loss_name(rk_loss loss) {
-    static const char *const names[RK_LOSSES] = {"none",     "closed",    "silent",
-                                                 "pod_gone", "restarted", "link"};
+    static const char *const names[RK_LOSSES] = {"none",      "closed", "silent",    "pod_gone",
+                                                 "restarted", "link",   "preempted", "dismissed"};
     return names[loss];
 }

@@ -7,6 +7,7 @@
 
 enum {
     RK_NO_SLOT = -1,
+    RK_MAX_SEATS = 2 * RK_MAX_WORKERS,
     RK_UID_SIZE = 40,
     RK_NAME_SIZE = 256,
     RK_HOST_SIZE = 48,
@@ -40,13 +41,20 @@ typedef enum {
     RK_LOSS_POD_GONE,
     RK_LOSS_RESTARTED,
     RK_LOSS_LINK,
+    RK_LOSS_PREEMPTED, /* it had a notice, and left at a checkpoint */
+    RK_LOSS_DISMISSED, /* it was in the wings, and is not needed */
     RK_LOSSES
 } rk_loss;
 
+/* Each slot has two seats. Seat `slot` is for the member that trains. Seat `slot_count + slot` is
+ * in the wings: for an understudy, which runs its set-up while the ring trains on, or after they
+ * have swapped for the retiring member, which passes on what it holds. */
 typedef struct {
     rk_identity member;
-    uint64_t since_epoch; /* when `member` took the slot */
-    rk_loss last_loss;    /* how the slot lost its previous member */
+    uint64_t since_epoch; /* when `member` was given either of the slot's seats */
+    rk_loss last_loss;    /* how the seat lost its previous member */
+    bool dropped;         /* an empty slot that the ring trains without */
+    bool retiring;
 } rk_slot;
 
 /* Names a checkpoint. */
@@ -80,6 +88,14 @@ typedef struct {
     rk_notice notice;
 } rk_pod;
 
+/* The settings that all members must follow alike. The job's first leader fixes them. */
+typedef struct {
+    uint32_t replicas;
+    uint32_t min_workers;
+    bool has_checkpoint_dir;
+    bool verify_replay;
+} rk_policy;
+
 /* {0} is the roster of a job that nobody has led yet. */
 typedef struct {
     char version[RK_VERSION_SIZE]; /* the store's own token for compare-and-swap */
@@ -87,15 +103,18 @@ typedef struct {
     uint64_t epoch;                /* counts changes to the slots or their links; 0 while forming */
     rk_phase phase;
     rk_identity leader;
-    uint32_t minority; /* not 0: the leader hears only this many members, at most half */
-    uint32_t replicas;
+    uint32_t minority;        /* not 0: the leader hears only this many members, at most half */
+    uint64_t disturbed_epoch; /* the newest that changed more than the wings */
+    rk_policy policy;
+    rk_rollback rollback;
+    uint32_t spares;
     uint32_t recoveries;
-    uint64_t step;         /* of a recent checkpoint, for people to read */
-    reknit_status failure; /* with RK_PHASE_FAILED: FAILED, MISMATCH or NO_MEMORY */
-    char reason[RK_ERROR_SIZE];
+    uint64_t step;              /* of a recent checkpoint, for people to read */
+    reknit_status failure;      /* with RK_PHASE_FAILED: FAILED, MISMATCH or NO_MEMORY */
+    char reason[RK_ERROR_SIZE]; /* for that, or else for the last rollback */
     char environment[RK_ENVIRONMENT_SIZE];
     uint32_t slot_count;
-    rk_slot *slots; /* owned */
+    rk_slot *slots; /* owned; by seat */
 } rk_roster;
 
 /* Gives the roster `count` empty slots in place of those that it had. */
@@ -107,9 +126,23 @@ void rk_roster_copy(rk_roster *to, const rk_roster *from);
 /* Leaves {0}. */
 void rk_roster_free(rk_roster *roster);
 
-/* The slot of this incarnation, or RK_NO_SLOT. */
+static inline uint32_t rk_roster_seats(const rk_roster *roster) {
+    return 2 * roster->slot_count;
+}
+
+static inline rk_slot *rk_roster_wing(const rk_roster *roster, uint32_t slot) {
+    return &roster->slots[roster->slot_count + slot];
+}
+
+static inline bool rk_roster_elastic(const rk_roster *roster) {
+    return roster->policy.min_workers < roster->slot_count;
+}
+
+/* The seat of this incarnation, or RK_NO_SLOT. */
 int rk_roster_find(const rk_roster *roster, uint64_t incarnation);
 
+/* The slots that have a member to train, and their number. */
+rk_slot_set rk_roster_active(const rk_roster *roster);
 uint32_t rk_roster_seated(const rk_roster *roster);
 
 /* Finished or Failed, which are final. */
@@ -118,5 +151,5 @@ bool rk_roster_ended(const rk_roster *roster);
 /* "Forming", "Running", "Paused", "Finished", "Failed". */
 const char *rk_phase_name(rk_phase phase);
 
-/* "none", "closed", "silent", "pod_gone", "restarted", "link". */
+/* "none", "closed", "silent", "pod_gone", "restarted", "link", "preempted", "dismissed". */
 const char *rk_loss_name(rk_loss loss);

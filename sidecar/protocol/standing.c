@@ -2,11 +2,18 @@
 
 #include "base/text.h"
 
+bool rk_advice_equal(const rk_advice *a, const rk_advice *b) {
+    return a->epoch == b->epoch && a->hold == b->hold && a->save == b->save &&
+           a->stalled_call == b->stalled_call && rk_slot_set_equal(&a->stalled, &b->stalled);
+}
+
 void rk_view_copy(rk_view *to, const rk_view *from) {
     to->incarnation = from->incarnation;
     rk_roster_copy(&to->roster, &from->roster);
-    int slot = rk_roster_find(&from->roster, from->incarnation);
-    rk_plan_extract(&to->plan, &from->plan, (uint32_t)slot);
+    int seat = rk_roster_find(&from->roster, from->incarnation);
+    rk_plan_extract(&to->plan, &from->plan, (uint32_t)seat);
+    to->advice = from->advice;
+    to->notice = from->notice;
     to->failure = from->failure;
     rk_text_copy(to->reason, sizeof to->reason, from->reason);
 }

@@ -5,10 +5,23 @@
 
 #include "protocol/plan.h"
 
+/* What the leader asks of, and sees in, one epoch. */
+typedef struct {
+    uint64_t epoch;
+    bool hold; /* checkpoint soon, and stop there for a change of members */
+    bool save; /* checkpoint soon, and write it to checkpoint-dir */
+    uint64_t stalled_call;
+    rk_slot_set stalled; /* the ranks that have long kept the others waiting in that call */
+} rk_advice;
+
+bool rk_advice_equal(const rk_advice *a, const rk_advice *b);
+
 typedef struct {
     uint64_t incarnation; /* changes when the member is evicted */
     rk_roster roster;
     rk_plan plan; /* this member's share; it counts only if its epoch is the roster's */
+    rk_advice advice;
+    rk_notice notice; /* the most pressing one for this pod */
     /* Not OK: the job has failed, or this member has given up on it. */
     reknit_status failure;
     char reason[RK_ERROR_SIZE];
@@ -24,10 +37,24 @@ typedef struct {
     bool has_history;   /* by now, which a newcomer's report does not show */
     uint64_t epoch;     /* the newest that the ledger has paused for */
     rk_holdings report; /* as of that pause */
-    bool link_broken;   /* in that epoch, to or from `broken_slot` */
-    uint32_t broken_slot;
+    uint64_t synced_epoch;
+    bool setup_ended;
+    bool ready;          /* an understudy's trainer waits in its load */
+    uint64_t held_epoch; /* in which it stopped at a checkpoint, as asked */
+    bool held_saved;     /* that checkpoint goes to checkpoint-dir */
+    bool has_local;      /* its newest checkpoint has a local part */
+    bool diverged;       /* it needs a rollback, for `reason` */
+    bool link_broken;    /* in that epoch, to or from `broken_seat` */
+    uint32_t broken_seat;
     bool finalized; /* so every rank has called finalize */
     /* Not OK: the job cannot go on. */
     reknit_status failure;
     char reason[RK_ERROR_SIZE];
 } rk_standing;
+
+/* What changes with every call. It is sampled, and is only ever advice. */
+typedef struct {
+    uint64_t done;
+    uint64_t step; /* of the committed checkpoint */
+    bool in_call;
+} rk_progress;

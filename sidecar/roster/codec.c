@@ -57,13 +57,39 @@ static void put_identity(cJSON *object, const rk_identity *identity) {
     }
 }
 
-static void put_slot(cJSON *object, uint32_t index, const rk_slot *slot) {
-    put_count(object, "slot", index);
+static void put_seat(cJSON *object, const rk_slot *slot) {
     put_identity(object, &slot->member);
     put_count_if_any(object, "sinceEpoch", slot->since_epoch);
     if (slot->last_loss != RK_LOSS_NONE) {
         rk_json_put_text(object, "lastLoss", rk_loss_name(slot->last_loss));
     }
+}
+
+static void put_flag_if_set(cJSON *object, const char *key, bool flag) {
+    if (flag) {
+        rk_json_put_bool(object, key, true);
+    }
+}
+
+static void put_slot(cJSON *object, const rk_roster *roster, uint32_t slot) {
+    const rk_slot *wing = rk_roster_wing(roster, slot);
+    put_count(object, "slot", slot);
+    put_seat(object, &roster->slots[slot]);
+    put_flag_if_set(object, "dropped", roster->slots[slot].dropped);
+    if (wing->member.incarnation != 0 || wing->last_loss != RK_LOSS_NONE) {
+        put_seat(rk_json_put_object(object, wing->retiring ? "retiring" : "understudy"), wing);
+    }
+}
+
+static void put_rollback(cJSON *object, const rk_rollback *rollback) {
+    put_count(object, "generation", rollback->generation);
+    put_count(object, "epoch", rollback->epoch);
+    put_flag_if_set(object, "fromDisk", rollback->from_disk);
+    put_count(object, "step", rollback->to.step);
+    put_count(object, "position", rollback->to.position);
+    put_count_if_any(object, "savedGeneration", rollback->to.generation);
+    put_count_if_any(object, "savedEpoch", rollback->to.epoch);
+    put_count_if_any(object, "repeats", rollback->repeats);
 }
 
 cJSON *rk_roster_to_json(const rk_roster *roster) {
@@ -81,13 +107,22 @@ cJSON *rk_roster_to_json(const rk_roster *roster) {
     put_count(json, "recoveries", roster->recoveries);
     put_count(json, "epoch", roster->epoch);
     put_count(json, "revision", roster->revision);
-    put_count(json, "replicas", roster->replicas);
+    put_count(json, "spares", roster->spares);
+    put_count_if_any(json, "disturbedEpoch", roster->disturbed_epoch);
+    put_count(json, "replicas", roster->policy.replicas);
+    put_count_if_any(json, "minWorkers",
+                     rk_roster_elastic(roster) ? roster->policy.min_workers : 0);
+    put_flag_if_set(json, "hasCheckpointDir", roster->policy.has_checkpoint_dir);
+    put_flag_if_set(json, "verifyReplay", roster->policy.verify_replay);
+    if (roster->rollback.generation > 0) {
+        put_rollback(rk_json_put_object(json, "rollback"), &roster->rollback);
+    }
     put_count_if_any(json, "minority", roster->minority);
     put_text_if_any(json, "environment", roster->environment);
     put_identity(rk_json_put_object(json, "leader"), &roster->leader);
     cJSON *slots = rk_json_put_array(json, "slots");
     for (uint32_t i = 0; i < roster->slot_count; i++) {
-        put_slot(rk_json_put_object(slots, NULL), i, &roster->slots[i]);
+        put_slot(rk_json_put_object(slots, NULL), roster, i);
     }
     return json;
 }
@@ -154,19 +189,54 @@ static void get_identity(fields *from, rk_identity *identity) {
     }
 }
 
+static bool get_flag(fields *from, const char *key) {
+    const cJSON *flag = rk_json_member(from->object, key);
+    return expect(from, key, !flag || cJSON_IsBool(flag)) && cJSON_IsTrue(flag);
+}
+
+/* An object that may be left out reads as one with no members. */
+static fields get_object_if_any(fields *from, const char *key) {
+    const cJSON *object = rk_json_member(from->object, key);
+    return (fields){.object = expect(from, key, !object || cJSON_IsObject(object)) ? object : NULL};
+}
+
+static void get_seat(fields *from, uint32_t index, rk_roster *roster) {
+    rk_slot *seat = &roster->slots[index];
+    rk_identity member = {0};
+    get_identity(from, &member);
+    expect(from, "incarnation", rk_roster_find(roster, member.incarnation) == RK_NO_SLOT);
+    seat->member = member;
+    seat->since_epoch = get_count_if_any(from, "sinceEpoch", max_count);
+    if (has(from, "lastLoss")) {
+        seat->last_loss = (rk_loss)get_name(from, "lastLoss", loss_name, RK_LOSSES);
+    }
+}
+
 static reknit_status get_slot(const cJSON *json, uint32_t index, rk_roster *roster,
                               rk_error *error) {
     fields from = {.object = json};
     rk_slot *slot = &roster->slots[index];
     expect(&from, "slot", get_count(&from, "slot", RK_MAX_WORKERS) == index);
-    get_identity(&from, &slot->member);
-    int first_seat = rk_roster_find(roster, slot->member.incarnation);
-    expect(&from, "incarnation", first_seat == RK_NO_SLOT || first_seat == (int)index);
-    slot->since_epoch = get_count_if_any(&from, "sinceEpoch", max_count);
-    if (has(&from, "lastLoss")) {
-        slot->last_loss = (rk_loss)get_name(&from, "lastLoss", loss_name, RK_LOSSES);
-    }
-    return check(&from, error);
+    get_seat(&from, index, roster);
+    slot->dropped = get_flag(&from, "dropped");
+    expect(&from, "dropped", !slot->dropped || slot->member.incarnation == 0);
+    bool retiring = has(&from, "retiring");
+    fields wing = get_object_if_any(&from, retiring ? "retiring" : "understudy");
+    get_seat(&wing, roster->slot_count + index, roster);
+    rk_roster_wing(roster, index)->retiring = retiring;
+    RK_TRY(check(&from, error));
+    return check(&wing, error);
+}
+
+static void get_rollback(fields *from, rk_rollback *rollback) {
+    rollback->generation = get_count_if_any(from, "generation", max_count);
+    rollback->epoch = get_count_if_any(from, "epoch", max_count);
+    rollback->from_disk = get_flag(from, "fromDisk");
+    rollback->to.step = get_count_if_any(from, "step", max_count);
+    rollback->to.position = get_count_if_any(from, "position", max_count);
+    rollback->to.generation = get_count_if_any(from, "savedGeneration", max_count);
+    rollback->to.epoch = get_count_if_any(from, "savedEpoch", max_count);
+    rollback->repeats = (uint32_t)get_count_if_any(from, "repeats", UINT32_MAX);
 }
 
 static reknit_status get_members(const cJSON *leader, const cJSON *slots, rk_roster *roster,
@@ -211,7 +281,14 @@ static reknit_status get_roster(const cJSON *json, rk_roster *roster, rk_error *
     roster->recoveries = (uint32_t)get_count(&from, "recoveries", UINT32_MAX);
     roster->epoch = get_count(&from, "epoch", max_count);
     roster->revision = get_count(&from, "revision", max_count);
-    roster->replicas = (uint32_t)get_count(&from, "replicas", UINT32_MAX);
+    roster->spares = (uint32_t)get_count_if_any(&from, "spares", UINT32_MAX);
+    roster->disturbed_epoch = get_count_if_any(&from, "disturbedEpoch", max_count);
+    roster->policy.replicas = (uint32_t)get_count(&from, "replicas", UINT32_MAX);
+    roster->policy.has_checkpoint_dir = get_flag(&from, "hasCheckpointDir");
+    roster->policy.verify_replay = get_flag(&from, "verifyReplay");
+    fields rollback = get_object_if_any(&from, "rollback");
+    get_rollback(&rollback, &roster->rollback);
+    expect(&from, "rollback", !rollback.bad_key);
     roster->minority = (uint32_t)get_count_if_any(&from, "minority", RK_MAX_WORKERS);
     get_text_if_any(&from, "environment", roster->environment, sizeof roster->environment);
 
@@ -219,6 +296,9 @@ static reknit_status get_roster(const cJSON *json, rk_roster *roster, rk_error *
     const cJSON *slots = rk_json_member(json, "slots");
     expect(&from, "leader", cJSON_IsObject(leader));
     expect(&from, "slots", cJSON_IsArray(slots) && cJSON_GetArraySize(slots) <= RK_MAX_WORKERS);
+    uint32_t workers = (uint32_t)cJSON_GetArraySize(slots);
+    uint32_t min_workers = (uint32_t)get_count_if_any(&from, "minWorkers", workers);
+    roster->policy.min_workers = min_workers > 0 ? min_workers : workers;
     RK_TRY(check(&from, error));
     return get_members(leader, slots, roster, error);
 }

@@ -1,0 +1,189 @@
+/* Planned changes of members: hand-over, leaving and growth. Each waits for a checkpoint at which
+ * the whole ring holds, so that no step is lost or repeated. */
+#include <string.h>
+
+#include "protocol/decision.h"
+#include "protocol/placement.h"
+
+enum {
+    /* With more time than this left, a member trains on in the hope of a spare. */
+    LEAVING_TIME_MS = 30000,
+    /* With less than this, it stops waiting for one that is starting. */
+    LAST_CHANCE_MS = 6000,
+};
+
+typedef enum {
+    CHANGE_NONE,
+    CHANGE_SWAP, /* the understudy takes the slot, whether from a member or from nobody */
+    CHANGE_LEAVE,
+} slot_change;
+
+static bool has_notice(const rk_peer *peer) {
+    return peer && rk_notice_given(rk_peer_notice(peer));
+}
+
+static bool ends_within(rk_member *member, const rk_peer *peer, int64_t milliseconds) {
+    int64_t deadline = peer ? rk_peer_notice(peer)->deadline_ms : 0;
+    return deadline != 0 && rk_member_due(member, deadline - milliseconds);
+}
+
+static const rk_peer *understudy_of(const rk_member *member, uint32_t slot) {
+    const rk_roster *roster = &member->view.roster;
+    const rk_peer *peer = member->peers.seats[roster->slot_count + slot];
+    return peer && !rk_roster_wing(roster, slot)->retiring ? peer : NULL;
+}
+
+/* Members that are staying hold all that this one does. */
+static bool is_dispensable(const rk_member *member, uint32_t slot) {
+    const rk_roster *roster = &member->view.roster;
+    rk_peer *const *seats = member->peers.seats;
+    uint32_t holders[RK_MAX_WORKERS];
+    if (seats[slot]->last.standing.has_local && !rk_roster_elastic(roster)) {
+        for (uint32_t i = rk_placement_holders(roster, slot, holders); i > 0; i--) {
+            if (!has_notice(seats[holders[i - 1]])) {
+                return true;
+            }
+        }
+        return false;
+    }
+    for (uint32_t other = 0; other < roster->slot_count; other++) {
+        if (seats[other] && !has_notice(seats[other])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool spare_in_sight(const rk_member *member) {
+    for (size_t i = 0; i < member->peers.count; i++) {
+        if (rk_is_candidate(member, member->peers.all[i])) {
+            return true;
+        }
+    }
+    return rk_candidate_is_coming(member);
+}
+
+/* `saved`: the checkpoint at which it would happen goes to disk. */
+static slot_change change_for(rk_member *member, uint32_t slot, bool saved) {
+    const rk_peer *holder = member->peers.seats[slot];
+    const rk_peer *understudy = understudy_of(member, slot);
+    bool last_chance = ends_within(member, holder, LAST_CHANCE_MS);
+    if (understudy && (!holder || has_notice(holder))) {
+        bool ready = understudy->last.standing.ready && !has_notice(understudy);
+        return rk_in_touch(member, understudy) && (ready || last_chance) ? CHANGE_SWAP
+                                                                         : CHANGE_NONE;
+    }
+    /* A new leader has yet to hear from the spares. */
+    bool informed = rk_member_due(member, member->leadership.since + rk_member_interval(member));
+    if (!ends_within(member, holder, LEAVING_TIME_MS) ||
+        (!last_chance && (!informed || spare_in_sight(member)))) {
+        return CHANGE_NONE;
+    }
+    return saved || is_dispensable(member, slot) ? CHANGE_LEAVE : CHANGE_NONE;
+}
+
+void rk_advise_on_succession(rk_member *member, rk_advice *advice) {
+    const rk_roster *roster = &member->view.roster;
+    bool can_save = roster->policy.has_checkpoint_dir;
+    if (!rk_ring_is_live(member)) {
+        return;
+    }
+    bool all_noticed = true;
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        slot_change change = change_for(member, slot, can_save);
+        advice->hold |= change != CHANGE_NONE;
+        advice->save |= change == CHANGE_LEAVE && can_save;
+        all_noticed &= !member->peers.seats[slot] || has_notice(member->peers.seats[slot]);
+    }
+    advice->save |= all_noticed && can_save;
+    /* Only a write ends a hold, and a ring that is whole must train on through an outage. */
+    advice->hold &= member->store_error.text[0] == '\0';
+}
+
+static void swap(rk_roster *next, uint32_t slot) {
+    rk_slot *wing = rk_roster_wing(next, slot);
+    rk_slot leaving = next->slots[slot];
+    next->slots[slot] = (rk_slot){.member = wing->member, .since_epoch = wing->since_epoch};
+    *wing = (rk_slot){.member = leaving.member,
+                      .since_epoch = leaving.since_epoch,
+                      .retiring = leaving.member.incarnation != 0};
+}
+
+/* All must hold, so that whoever survives the next loss has this checkpoint. */
+bool rk_end_hold(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    bool saved = true;
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (peer && peer->last.standing.held_epoch != roster->epoch) {
+            return false;
+        }
+        saved &= !peer || peer->last.standing.held_saved;
+    }
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        slot_change change = change_for(member, slot, saved);
+        if (change == CHANGE_SWAP && rk_roster_wing(&member->proposal, slot)->member.incarnation) {
+            swap(&member->proposal, slot);
+        } else if (change == CHANGE_LEAVE) {
+            rk_evict(member, slot, RK_LOSS_PREEMPTED);
+        }
+    }
+    return true;
+}
+
+static void clear_wing(rk_member *member, uint32_t slot) {
+    const rk_roster *roster = &member->view.roster;
+    uint32_t seat = roster->slot_count + slot;
+    const rk_peer *holder = member->peers.seats[slot];
+    const rk_peer *waiting = member->peers.seats[seat];
+    if (!waiting) {
+        return;
+    }
+    if (roster->slots[seat].retiring) {
+        /* Not at once: the epoch that this takes should not add to the hand-over's pause. */
+        if (rk_member_due(member, member->leadership.written_at + rk_member_interval(member) / 2)) {
+            rk_evict(member, seat, RK_LOSS_PREEMPTED);
+        }
+    } else if (has_notice(waiting) ||
+               (holder && !has_notice(holder) && member->leadership.listed)) {
+        rk_evict(member, seat, RK_LOSS_DISMISSED);
+    }
+}
+
+/* Slots that are about to be lost come before those that are lost already. */
+static void cast_understudies(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    rk_slot_set ending = {0};
+    rk_slot_set others = {0};
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *holder = member->peers.seats[slot];
+        if (holder && !holder->last.standing.setup_ended) {
+            return;
+        }
+        if (!member->peers.seats[roster->slot_count + slot] && (!holder || has_notice(holder))) {
+            rk_slot_set_add(holder && rk_peer_notice(holder)->deadline_ms ? &ending : &others,
+                            slot);
+        }
+    }
+    const rk_peer *chosen[RK_MAX_WORKERS];
+    memset((void *)chosen, 0, roster->slot_count * sizeof(rk_peer *));
+    rk_choose_candidates(member, &ending, chosen);
+    rk_choose_candidates(member, &others, chosen);
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        if (chosen[slot]) {
+            *rk_roster_wing(&member->proposal, slot) =
+                (rk_slot){.member = chosen[slot]->last.identity, .since_epoch = roster->epoch + 1};
+        }
+    }
+}
+
+void rk_keep_wings(rk_member *member) {
+    /* A new epoch would let the ring out of a hold before it had served. */
+    if (!rk_ring_is_live(member) || member->leadership.advice.hold) {
+        return;
+    }
+    for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
+        clear_wing(member, slot);
+    }
+    cast_understudies(member);
+}
