@@ -28,3 +28,29 @@ static inline uint32_t rk_slot_set_count(const rk_slot_set *set) {
 static inline bool rk_slot_set_equal(const rk_slot_set *a, const rk_slot_set *b) {
     return memcmp(a->bits, b->bits, sizeof a->bits) == 0;
 }
+
+/* The slots below `count`. */
+static inline rk_slot_set rk_slot_set_first(uint32_t count) {
+    rk_slot_set set = {0};
+    memset(set.bits, 0xff, count / 8);
+    for (uint32_t slot = count / 8 * 8; slot < count; slot++) {
+        rk_slot_set_add(&set, slot);
+    }
+    return set;
+}
+
+/* RK_MAX_WORKERS if it is empty. */
+static inline uint32_t rk_slot_set_lowest(const rk_slot_set *set) {
+    uint32_t slot = 0;
+    while (slot < RK_MAX_WORKERS && !rk_slot_set_has(set, slot)) {
+        slot++;
+    }
+    return slot;
+}
+
+typedef struct {
+    char text[128];
+} rk_slot_set_text;
+
+/* Such as "0,2,5-9". It ends in "..." if it does not fit. */
+rk_slot_set_text rk_slot_set_describe(const rk_slot_set *set);

@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -34,8 +33,8 @@ struct rk_clerk {
     uint64_t wanted_watch; /* counts the member's wishes; 0 for none */
     uint64_t watches;
     uint64_t running_watch;
-    char (*uids)[RK_UID_SIZE]; /* a list that is yet to be delivered, or NULL */
-    size_t uid_count;
+    rk_pod *pods; /* a list that is yet to be delivered, or NULL */
+    size_t pod_count;
 };
 
 /* Says when an outage begins and ends, and now and then that it lasts. */
@@ -78,19 +77,19 @@ static void *run_errands(void *argument) {
 
 static void take_pods(void *context, const rk_pod *pods, size_t count) {
     rk_clerk *clerk = context;
-    char(*sorted)[RK_UID_SIZE] = rk_allocate(count, RK_UID_SIZE);
+    rk_pod *copy = rk_allocate(count, sizeof *copy);
     for (size_t i = 0; i < count; i++) {
-        memcpy(sorted[i], pods[i].uid, RK_UID_SIZE);
+        copy[i] = pods[i];
     }
     pthread_mutex_lock(&clerk->lock);
     if (clerk->running_watch == clerk->wanted_watch) {
-        free(clerk->uids);
-        clerk->uids = sorted;
-        clerk->uid_count = count;
-        sorted = NULL;
+        free(clerk->pods);
+        clerk->pods = copy;
+        clerk->pod_count = count;
+        copy = NULL;
     }
     pthread_mutex_unlock(&clerk->lock);
-    free(sorted);
+    free(copy);
     rk_control_wake(clerk->control);
 }
 
@@ -147,8 +146,8 @@ void rk_clerk_write(rk_clerk *clerk, const rk_roster *roster) {
 void rk_clerk_watch_pods(rk_clerk *clerk, bool wanted) {
     pthread_mutex_lock(&clerk->lock);
     clerk->wanted_watch = wanted ? ++clerk->watches : 0;
-    free(clerk->uids);
-    clerk->uids = NULL;
+    free(clerk->pods);
+    clerk->pods = NULL;
     pthread_cond_broadcast(&clerk->changed);
     pthread_mutex_unlock(&clerk->lock);
 }
@@ -160,15 +159,15 @@ void rk_clerk_deliver(rk_clerk *clerk, rk_member *member, int64_t now) {
         clerk->errand = ERRAND_NONE;
         clerk->answered = false;
     }
-    char(*uids)[RK_UID_SIZE] = clerk->uids;
-    size_t uid_count = clerk->uid_count;
-    clerk->uids = NULL;
+    rk_pod *pods = clerk->pods;
+    size_t pod_count = clerk->pod_count;
+    clerk->pods = NULL;
     pthread_mutex_unlock(&clerk->lock);
 
     /* The list first: the answer may end the leadership that it was made for. */
-    if (uids) {
-        rk_member_pods(member, (const char(*)[RK_UID_SIZE])uids, uid_count);
-        free(uids);
+    if (pods) {
+        rk_member_pods(member, pods, pod_count);
+        free(pods);
     }
     if (answered == ERRAND_READ) {
         rk_member_roster_read(member, now, clerk->status, &clerk->roster, &clerk->error);

@@ -1,13 +1,21 @@
 #include "daemon/daemon.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <sys/random.h>
 #include <sys/resource.h>
+#include <sys/signalfd.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "daemon/engine.h"
 #include "daemon/membership.h"
 #include "daemon/thread.h"
+#include "notices/cloud.h"
+
+enum {
+    SIGTERM_NOTICE_MS = 30000
+};
 
 /* The threads use these until the process ends. */
 static rk_credentials credentials;
@@ -24,13 +32,30 @@ static void raise_descriptor_limit(void) {
     }
 }
 
+static void post_cloud_notice(void *context, const rk_notice *notice) {
+    rk_mailbox_post_notice(context, RK_NOTICE_FROM_CLOUD, notice);
+}
+
+static void *watch_cloud(void *argument) {
+    (void)argument;
+    rk_cloud_watch(engine.settings->cloud_notices, post_cloud_notice, &mailbox);
+}
+
+static rk_policy policy_of(const rk_settings *settings) {
+    return (rk_policy){.replicas = settings->replicas,
+                       .min_workers = settings->min_workers ? settings->min_workers : settings->workers,
+                       .has_checkpoint_dir = settings->checkpoint_dir[0] != '\0',
+                       .verify_replay = settings->verify_replay};
+}
+
 static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     const rk_settings *settings = &options->settings;
     rk_member_config config = {.identity = options->identity,
                                .index = options->index,
                                .workers = settings->workers,
-                               .replicas = settings->replicas,
-                               .heartbeat_timeout_ms = settings->heartbeat_timeout_ms,
+                               .policy = policy_of(settings),
+.shrink_after_ms = settings->shrink_after_ms,
+.heartbeat_timeout_ms = settings->heartbeat_timeout_ms,
                                .rejoin_timeout_ms = settings->rejoin_timeout_ms};
     rk_identity *identity = &config.identity;
     if (getentropy(&identity->incarnation, sizeof identity->incarnation) != 0) {
@@ -50,10 +75,28 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     engine.pod = options->identity.pod;
     engine.mailbox = membership.mailbox = &mailbox;
     membership.herald = engine.herald;
-    RK_TRY(rk_engine_open(&engine, identity->incarnation, settings->memory_bytes, error));
+    engine.settings = settings;
+    membership.checkpoint_dir = settings->checkpoint_dir;
+    engine.mark = membership.mark = XXH3_64bits(credentials.link_key, RK_LINK_KEY_SIZE);
+    RK_TRY(rk_engine_open(&engine, identity->incarnation, error));
     RK_TRY(rk_channel_listen(options->directory, &engine.listener, error));
     RK_TRY(rk_membership_start(&membership, config, &credentials, options->store, error));
+    if (settings->cloud_notices != RK_CLOUD_OFF) {
+        RK_TRY(rk_thread_start("cloud", watch_cloud, NULL, error));
+    }
     return rk_thread_start("data", rk_engine_run, &engine, error);
+}
+
+/* By the socket, as a preStop hook's comes. Returns at the answer, or at another signal. */
+static void give_notice(const char *directory, int signals) {
+    rk_note note = {.kind = RK_NOTE_NOTICE, .value = SIGTERM_NOTICE_MS, .text = "sigterm"};
+    rk_error error;
+    int channel;
+    if (rk_channel_connect(directory, &channel, &error) == REKNIT_OK &&
+        rk_channel_send(channel, &note, &error) == REKNIT_OK) {
+        struct pollfd either[] = {{channel, POLLIN, 0}, {signals, POLLIN, 0}};
+        poll(either, RK_COUNT(either), SIGTERM_NOTICE_MS);
+    }
 }
 
 reknit_status rk_daemon_run(const rk_daemon_options *options, rk_error *error) {
@@ -68,6 +111,9 @@ reknit_status rk_daemon_run(const rk_daemon_options *options, rk_error *error) {
 
     int received;
     sigwait(&endings, &received);
+    if (received == SIGTERM) {
+        give_notice(options->directory, signalfd(-1, &endings, SFD_CLOEXEC));
+    }
     rk_herald_flush(engine.herald);
     _exit(0); /* exit() would tear OpenSSL down under the other threads */
 }

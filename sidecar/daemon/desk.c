@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "daemon/engine.h"
 
@@ -99,6 +100,8 @@ static bool make_answer(rk_engine *engine, rk_visitor *visitor) {
             rk_desk_dismiss_trainer(engine, REKNIT_RESTART, "this trainer's parent has ended");
         }
         return rk_verdict_on_exit(engine, &visitor->note);
+    case RK_NOTE_NOTICE:
+        return rk_farewell_answer(engine, visitor);
     default:
         return answer_status(engine, &visitor->note);
     }
@@ -137,6 +140,11 @@ static void listen_to(rk_engine *engine, rk_visitor *visitor) {
         close_descriptors(note);
         note->status = REKNIT_OK;
         visitor->waiting = true;
+        if (note->kind == RK_NOTE_NOTICE) {
+            rk_farewell_begin(engine, visitor);
+        } else if (note->kind == RK_NOTE_JOIN && !engine->trainer) {
+            rk_farewell_note_return(engine);
+        }
     } else if (status == REKNIT_MISMATCH) {
         /* Our version, in any note, lets the other side name both. */
         *note = (rk_note){.kind = RK_NOTE_JOIN, .status = status};
@@ -183,6 +191,17 @@ void rk_desk_descriptors(const rk_engine *engine, struct pollfd *fds) {
     for (size_t i = 0; i < RK_MAX_VISITORS; i++) {
         fds[1 + i] = (struct pollfd){engine->visitors[i].fd, POLLIN, 0};
     }
+}
+
+int64_t rk_desk_timeout(const rk_engine *engine, int64_t timeout_ms) {
+    for (size_t i = 0; i < RK_MAX_VISITORS; i++) {
+        const rk_visitor *visitor = &engine->visitors[i];
+        if (visitor->waiting && visitor->note.kind == RK_NOTE_NOTICE) {
+            int64_t left = RK_MAX(visitor->deadline - rk_now_ms(), 0);
+            timeout_ms = timeout_ms < 0 ? left : RK_MIN(timeout_ms, left);
+        }
+    }
+    return timeout_ms;
 }
 
 void rk_desk_attend(rk_engine *engine, const struct pollfd *fds) {

@@ -11,17 +11,19 @@ enum {
     ATTENTION_US = 2000
 };
 
-reknit_status rk_engine_open(rk_engine *engine, uint64_t incarnation, uint64_t memory,
-                             rk_error *error) {
+reknit_status rk_engine_open(rk_engine *engine, uint64_t incarnation, rk_error *error) {
+    rk_journal *journal = &engine->journal;
+    const rk_roster *roster = &engine->view.roster;
     engine->view.incarnation = incarnation;
     rk_ledger_init(&engine->ledger, incarnation);
-    RK_TRY(rk_journal_open(&engine->journal, &engine->ledger, memory, error));
-    engine->catch_up = (rk_transfers){.journal = &engine->journal, .mesh = engine->mesh};
-    rk_live_call_init(&engine->call, &engine->journal, engine->mesh, &engine->view.roster);
+    RK_TRY(rk_journal_open(journal, &engine->ledger, engine->settings->memory_bytes, error));
+    engine->catch_up = (rk_transfers){.journal = journal, .mesh = engine->mesh, .roster = roster};
+    rk_live_call_init(&engine->call, journal, engine->mesh, roster);
     for (size_t i = 0; i < RK_MAX_VISITORS; i++) {
         engine->visitors[i].fd = -1;
     }
-    return REKNIT_OK;
+    return rk_scribe_start(engine->settings, journal, engine->herald, engine->mailbox->data_bell,
+                           &engine->scribe, error);
 }
 
 void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *error) {
@@ -32,6 +34,12 @@ void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *err
         status = REKNIT_FAILED;
     }
     rk_ledger_fail(&engine->ledger, status, reason.text);
+    if (engine->ledger.role == RK_ROLE_UNDERSTUDY) {
+        rk_verdict_refuse(engine, &reason);
+        if (engine->life) {
+            rk_desk_dismiss_trainer(engine, status, reason.text);
+        }
+    }
 }
 
 void rk_engine_release_caller(rk_engine *engine) {
@@ -41,44 +49,48 @@ void rk_engine_release_caller(rk_engine *engine) {
     engine->caller = NULL;
 }
 
-static void leave_epoch(rk_engine *engine) {
-    rk_live_call_abandon(&engine->call);
-    rk_engine_release_caller(engine);
-    rk_transfers_abandon(&engine->catch_up);
-    rk_mesh_enter(engine->mesh, &engine->view.roster, engine->ledger.slot);
+static void send_trainer_back(rk_engine *engine, const char *reason) {
+    if (engine->life) {
+        engine->fate = RK_TRAINER_SENT_BACK;
+        rk_desk_dismiss_trainer(engine, REKNIT_RESTART, reason);
+    }
 }
 
-static void forget(rk_engine *engine) {
-    if (engine->life) {
-        engine->fate = RK_TRAINER_EVICTED;
-        rk_desk_dismiss_trainer(engine, REKNIT_RESTART,
-                                "the ring gave this worker up, so its trainer must start again");
+static void pause_for_epoch(rk_engine *engine) {
+    const rk_roster *roster = &engine->view.roster;
+    rk_mesh_enter(engine->mesh, roster, engine->ledger.seat);
+    rk_live_call_enter(&engine->call);
+    if (engine->ledger.role == RK_ROLE_RETIRING) {
+        send_trainer_back(engine, "this worker has handed its slot over");
     }
-    leave_epoch(engine);
-    rk_journal_clear(&engine->journal);
-    engine->pause.active = false;
-    engine->deaths = 0;
+    rk_pause_enter_epoch(&engine->pause, roster, engine->ledger.role == RK_ROLE_ACTIVE);
 }
 
 static void take_step(rk_engine *engine, rk_ledger_step step) {
-    if (step == RK_STEP_FORGET) {
-        forget(engine);
-    } else if (step == RK_STEP_PAUSE || step == RK_STEP_PAUSE_EMPTY) {
-        leave_epoch(engine);
-        if (step == RK_STEP_PAUSE_EMPTY) {
-            rk_journal_clear(&engine->journal);
-        }
-        if (!engine->pause.active && engine->view.roster.epoch > 1) {
-            engine->pause = (rk_pause){.active = true, .paused_at = rk_now_ms()};
-        }
-    } else {
-        if (step == RK_STEP_SYNC_COMMIT) {
-            rk_journal_commit(&engine->journal);
-        }
-        rk_journal_unstage(&engine->journal);
+    rk_live_call_abandon(&engine->call);
+    rk_engine_release_caller(engine);
+    rk_transfers_abandon(&engine->catch_up);
+    switch (step) {
+    case RK_STEP_FORGET:
+        send_trainer_back(engine, "this worker is no longer in the ring");
+        rk_mesh_enter(engine->mesh, &engine->view.roster, RK_NO_SLOT);
+        engine->pause.active = false;
+        engine->deaths = 0;
+        break;
+    case RK_STEP_ROLL_BACK:
+        send_trainer_back(engine, "the job rolls back to a checkpoint, so every trainer restarts");
+        break;
+    case RK_STEP_PAUSE:
+        pause_for_epoch(engine);
+        break;
+    case RK_STEP_COMMIT:
+        rk_journal_commit(&engine->journal);
+        return;
+    default:
         rk_transfers_start(&engine->catch_up, &engine->view.plan, &engine->journal.committed);
         engine->pause.planned_at = rk_now_ms();
     }
+    rk_journal_conform(&engine->journal);
 }
 
 static bool follow_view(rk_engine *engine) {
@@ -95,9 +107,23 @@ static bool follow_view(rk_engine *engine) {
     return true;
 }
 
+/* Nothing can be trained before these reads, so they may as well block this thread. */
+static reknit_status consult_disk(rk_engine *engine, rk_error *error) {
+    const rk_view *view = &engine->view;
+    const char *directory = engine->settings->checkpoint_dir;
+    if (view->roster.policy.has_checkpoint_dir && view->roster.epoch == 1) {
+        RK_TRY(rk_vault_find_mark(directory, engine->mark, error));
+    }
+    if (!view->plan.from_disk) {
+        return REKNIT_OK;
+    }
+    return rk_snapshot_restore(&engine->journal, directory, &view->roster, &view->plan, error);
+}
+
 static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
     RK_TRY(rk_transfers_drive(&engine->catch_up, moved, error));
     if (rk_transfers_done(&engine->catch_up)) {
+        RK_TRY(consult_disk(engine, error));
         rk_ledger_synced(&engine->ledger, &engine->view.plan);
         engine->pause.synced_at = rk_now_ms();
         *moved = true;
@@ -105,29 +131,47 @@ static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
     return REKNIT_OK;
 }
 
-/* A pause lasts until a call completes again, which takes the newcomers' replay too. */
-static void announce_resumption(rk_engine *engine) {
-    const rk_pause *pause = &engine->pause;
-    int64_t now = rk_now_ms();
-    rk_announce(engine->herald, RK_INFO, "ring_resumed",
-                RK_FIELDS(RK_NUMBER("pause_ms", now - pause->paused_at),
-                          RK_NUMBER("wait_ms", pause->planned_at - pause->paused_at),
-                          RK_NUMBER("transfer_ms", pause->synced_at - pause->planned_at),
-                          RK_NUMBER("replay_ms", now - pause->synced_at),
-                          RK_NUMBER("step", engine->journal.committed.step),
-                          RK_NUMBER("epoch", engine->view.roster.epoch)),
-                "Training goes on after a pause of %" PRId64 " ms.", now - pause->paused_at);
+/* Once, as replicas that have drifted apart stay so. */
+static void tell_of_divergence(rk_engine *engine) {
+    const rk_slot_set *odd_ones = &engine->call.census.odd_ones;
+    uint64_t step = engine->journal.committed.step;
+    if (engine->told_of_divergence || rk_slot_set_count(odd_ones) == 0) {
+        return;
+    }
+    engine->told_of_divergence = true;
+    rk_slot_set_text ranks = rk_slot_set_describe(odd_ones);
+    rk_announce(engine->herald, RK_WARN, "replicas_diverged",
+                RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("step", step)),
+                "At step %" PRIu64 ", the shared checkpoint of rank %s differs from the others'. "
+                "A recovery would copy any one of them, so put what differs in the local part.",
+                step, ranks.text);
+}
+
+static void after_checkpoint(rk_engine *engine, uint8_t flags) {
+    tell_of_divergence(engine);
+    if (flags & RK_FLAG_SAVE) {
+        rk_snapshot *snapshot =
+            rk_snapshot_take(&engine->journal, &engine->view.roster, rk_engine_is_chief(engine));
+        if (snapshot) {
+            rk_scribe_submit(engine->scribe, snapshot);
+        }
+    }
+    if (flags & RK_FLAG_HOLD) {
+        rk_pause_begin(&engine->pause);
+    }
 }
 
 static reknit_status run_call(rk_engine *engine, bool *moved, rk_error *error) {
+    const rk_entry *entry = &engine->call.entry;
     rk_serve_pin_results(engine);
     RK_TRY(rk_live_call_drive(&engine->call, moved, error));
-    if (!engine->ledger.in_flight) {
-        rk_engine_release_caller(engine);
-        if (engine->pause.active) {
-            engine->pause.active = false;
-            announce_resumption(engine);
-        }
+    if (engine->ledger.in_flight) {
+        return REKNIT_OK;
+    }
+    rk_engine_release_caller(engine);
+    rk_pause_end(&engine->pause, engine->herald, engine->journal.committed.step);
+    if (entry->signature.kind == RK_CALL_CHECKPOINT) {
+        after_checkpoint(engine, entry->flags);
     }
     return REKNIT_OK;
 }
@@ -156,8 +200,7 @@ static void tell_member(rk_engine *engine) {
     if (broken != RK_NO_SLOT) {
         rk_ledger_link_broke(&engine->ledger, (uint32_t)broken);
     }
-    rk_mailbox_post_progress(engine->mailbox, engine->ledger.held.done,
-                             engine->journal.committed.step);
+    rk_mailbox_post_progress(engine->mailbox, (rk_progress){.done = engine->ledger.held.done, .step = engine->journal.committed.step, .in_call = engine->ledger.in_flight});
     rk_mailbox_post_standing(engine->mailbox, &engine->ledger.standing);
 }
 
@@ -188,12 +231,13 @@ static void attend(rk_engine *engine, int64_t timeout_ms) {
     if (timeout_ms != 0 && life && !rk_life_doze(life)) {
         timeout_ms = 0;
     }
-    poll(fds, DESCRIPTORS, (int)timeout_ms);
+    poll(fds, DESCRIPTORS, (int)rk_desk_timeout(engine, timeout_ms));
     if (life) {
         rk_life_rouse(life);
     }
     clear_bell(&fds[BELL]);
     clear_bell(&fds[TRAINER_BELL]);
+    rk_scribe_collect(engine->scribe);
     rk_desk_attend(engine, &fds[DESK]);
     tell_member(engine);
 }
@@ -213,6 +257,10 @@ void *rk_engine_run(void *argument) {
         if (worked) {
             worked_at = now;
             may_sleep = false;
+        }
+        /* A recovery waits for the standing, which should not wait for the spinning to end. */
+        if (worked && (engine->pause.active || engine->ledger.mode != RK_LIVE)) {
+            tell_member(engine);
         }
         if (now - worked_at >= RK_SPIN_US || now - attended_at >= ATTENTION_US) {
             if (may_sleep) {

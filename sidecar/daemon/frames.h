@@ -7,8 +7,3 @@ typedef enum {
     RK_FRAME_COMMON, /* a checkpoint's common part; `position` is its step */
     RK_FRAME_LOCAL,  /* the local part of slot `position` */
 } rk_frame_kind;
-
-/* Flags that ride in collectives, ORed, and are journalled with the result. */
-enum {
-    RK_FLAG_CHECKPOINT_DUE = 1
-};

@@ -61,6 +61,19 @@ void rk_herald_set_leading(rk_herald *herald, bool leading) {
     pthread_mutex_unlock(&herald->lock);
 }
 
+static void publish(rk_herald *herald, const announcement *news, const rk_field *fields, bool own) {
+    rk_log(news->level, news->event, fields, "%s", news->sentence);
+    if (!herald || !herald->store->record_event) {
+        return;
+    }
+    pthread_mutex_lock(&herald->lock);
+    if ((own || herald->leading) && herald->queued - herald->recorded < BACKLOG) {
+        herald->backlog[herald->queued++ % BACKLOG] = *news;
+        pthread_cond_broadcast(&herald->changed);
+    }
+    pthread_mutex_unlock(&herald->lock);
+}
+
 void rk_announce(rk_herald *herald, rk_log_level level, const char *event, const rk_field *fields,
                  const char *format, ...) {
     announcement news = {.level = level, .event = event};
@@ -68,16 +81,17 @@ void rk_announce(rk_herald *herald, rk_log_level level, const char *event, const
     va_start(arguments, format);
     vsnprintf(news.sentence, sizeof news.sentence, format, arguments);
     va_end(arguments);
-    rk_log(level, event, fields, "%s", news.sentence);
-    if (!herald || !herald->store->record_event) {
-        return;
-    }
-    pthread_mutex_lock(&herald->lock);
-    if (herald->leading && herald->queued - herald->recorded < BACKLOG) {
-        herald->backlog[herald->queued++ % BACKLOG] = news;
-        pthread_cond_broadcast(&herald->changed);
-    }
-    pthread_mutex_unlock(&herald->lock);
+    publish(herald, &news, fields, false);
+}
+
+void rk_announce_own(rk_herald *herald, rk_log_level level, const char *event,
+                     const rk_field *fields, const char *format, ...) {
+    announcement news = {.level = level, .event = event};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(news.sentence, sizeof news.sentence, format, arguments);
+    va_end(arguments);
+    publish(herald, &news, fields, true);
 }
 
 void rk_herald_flush(rk_herald *herald) {

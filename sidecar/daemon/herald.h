@@ -14,5 +14,9 @@ void rk_herald_set_leading(rk_herald *herald, bool leading);
 void rk_announce(rk_herald *herald, rk_log_level level, const char *event, const rk_field *fields,
                  const char *format, ...) RK_PRINTF(5, 6);
 
+/* For what only this member knows of: it is recorded even if another leads. */
+void rk_announce_own(rk_herald *herald, rk_log_level level, const char *event,
+                     const rk_field *fields, const char *format, ...) RK_PRINTF(5, 6);
+
 /* Gives the last events a moment to be recorded. */
 void rk_herald_flush(rk_herald *herald);

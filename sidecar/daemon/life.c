@@ -70,7 +70,7 @@ static bool is_granted(const rk_life *life, rk_span *span) {
            span->length <= life->granted - span->offset;
 }
 
-static bool input_fits_signature(const rk_request *request, uint32_t rank) {
+static bool input_fits_signature(const rk_request *request, uint32_t rank, bool elastic) {
     const rk_signature *signature = &request->signature;
     uint64_t element = rk_type_size(signature->type);
     uint64_t bytes = signature->count * element;
@@ -83,7 +83,7 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank) {
     case RK_CALL_ALLGATHER:
         return length == bytes;
     case RK_CALL_BROADCAST:
-        return length == (rank == signature->root ? bytes : 0);
+        return length == (elastic || rank == signature->root ? bytes : 0);
     case RK_CALL_ALLGATHERV:
         return bytes == 0 ? length == 0 : length % bytes == 0;
     case RK_CALL_CHECKPOINT:
@@ -93,7 +93,7 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank) {
     }
 }
 
-reknit_status rk_life_fetch(rk_life *life, uint32_t rank, uint32_t size, rk_error *error) {
+reknit_status rk_life_fetch(rk_life *life, uint32_t rank, const rk_roster *roster, rk_error *error) {
     /* Acquire: pairs with the trainer's release, after which the request and input are whole. */
     if (life->has_request ||
         atomic_load_explicit(&life->queue->published, memory_order_acquire) <= life->completed) {
@@ -101,9 +101,10 @@ reknit_status rk_life_fetch(rk_life *life, uint32_t rank, uint32_t size, rk_erro
     }
     rk_request *request = &life->request;
     memcpy(request, &life->queue->slots[life->completed % RK_QUEUE_SLOTS].request, sizeof *request);
-    RK_TRY(rk_signature_check(&request->signature, size, error));
+    request->site[sizeof request->site - 1] = '\0';
+    RK_TRY(rk_signature_check(&request->signature, roster->slot_count, error));
     if (!is_granted(life, &request->input) || !is_granted(life, &request->local) ||
-        !input_fits_signature(request, rank)) {
+        !input_fits_signature(request, rank, rk_roster_elastic(roster))) {
         return RK_FAIL(error, REKNIT_INVALID, "the input of %s is not where it should be",
                        rk_signature_describe(&request->signature).text);
     }
@@ -128,7 +129,7 @@ void rk_life_answer(rk_life *life, const rk_reply *reply, uint64_t position) {
     } else if (life->request.view) {
         life->oldest_view = RK_MIN(life->oldest_view, position);
     }
-    life->has_request = false;
+    life->has_request = life->ran_live = false;
     /* Release: pairs with the trainer's acquire, after which the reply and result are whole. */
     atomic_store_explicit(&life->queue->completed, ++life->completed, memory_order_release);
     wake_trainer(life);

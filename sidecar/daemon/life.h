@@ -17,6 +17,7 @@ typedef struct {
     /* The next call, copied out so that it cannot change after it was checked. */
     bool has_request;
     rk_request request;
+    bool ran_live;
 
     uint64_t positions[RK_QUEUE_SLOTS]; /* of the results served, or RK_NO_POSITION */
     uint64_t oldest_view;
@@ -34,7 +35,7 @@ REKNIT_MUST_USE reknit_status rk_life_grow(rk_life *life, rk_journal *journal, u
                                            rk_error *error);
 
 /* Fills life->request if a call is published. INVALID if the queue holds nonsense. */
-REKNIT_MUST_USE reknit_status rk_life_fetch(rk_life *life, uint32_t rank, uint32_t size,
+REKNIT_MUST_USE reknit_status rk_life_fetch(rk_life *life, uint32_t rank, const rk_roster *roster,
                                             rk_error *error);
 
 /* Answers the request. `position` is that of the result, if one is read from the journal. */

@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 
-#include "base/gathered.h"
 #include "daemon/frames.h"
 #include "protocol/placement.h"
 
@@ -16,12 +15,12 @@ void rk_live_call_init(rk_live_call *call, rk_journal *journal, rk_mesh *mesh,
     *call = (rk_live_call){.journal = journal,
                            .mesh = mesh,
                            .collective = rk_collective_create(),
-                           .transfers = {.journal = journal, .mesh = mesh},
+                           .transfers = {.journal = journal, .mesh = mesh, .roster = roster},
                            .roster = roster};
 }
 
 void rk_live_call_abandon(rk_live_call *call) {
-    rk_arena_give(&call->journal->arena, &call->entry.result);
+    rk_arena_give(&call->journal->arena, &call->entry.span);
     rk_transfers_abandon(&call->transfers);
 }
 
@@ -29,44 +28,94 @@ static uint32_t own_slot(const rk_live_call *call) {
     return (uint32_t)call->journal->ledger->slot;
 }
 
+void rk_live_call_enter(rk_live_call *call) {
+    call->size = 0;
+    for (uint32_t slot = 0; slot < call->roster->slot_count; slot++) {
+        if (rk_slot_set_has(&call->journal->ledger->contributors, slot)) {
+            call->slots[call->size++] = slot;
+        }
+    }
+}
+
+/* An absent slot's is 0. */
+static uint32_t rank_of(const rk_live_call *call, uint32_t slot) {
+    for (uint32_t rank = RK_MIN(slot + 1, call->size); rank > 0; rank--) {
+        if (call->slots[rank - 1] == slot) {
+            return rank - 1;
+        }
+    }
+    return 0;
+}
+
+rk_span rk_live_call_input(const rk_request *request, const rk_slot_set *contributors,
+                           uint32_t slot) {
+    if (request->signature.kind != RK_CALL_BROADCAST) {
+        return request->input;
+    }
+    uint32_t root = request->signature.root;
+    uint32_t source = rk_slot_set_has(contributors, root) ? root : rk_slot_set_lowest(contributors);
+    return slot == source ? request->input : (rk_span){0};
+}
+
 static reknit_status allocate_result(void *context, size_t length, uint8_t **result,
                                      rk_error *error) {
     rk_live_call *call = context;
-    RK_TRY(rk_journal_take(call->journal, length, &call->entry.result, error));
-    *result = rk_journal_bytes(call->journal, call->entry.result);
+    uint64_t trailer = rk_entry_trailer_length(call->entry.flags, call->roster->slot_count);
+    RK_TRY(rk_journal_take(call->journal, length + trailer, &call->entry.span, error));
+    *result = rk_journal_bytes(call->journal, call->entry.span);
     return REKNIT_OK;
 }
 
-static reknit_status start_collective(rk_live_call *call, rk_signature signature,
-                                      const uint8_t *input, size_t length, rk_error *error) {
-    rk_collective_call collective = {.signature = signature,
-                                     .rank = own_slot(call),
-                                     .size = call->roster->slot_count,
-                                     .input = input,
-                                     .input_length = length,
+static reknit_status start_stage(rk_live_call *call, rk_call_stage stage, rk_error *error) {
+    rk_collective_call collective = {.signature = call->entry.signature,
+                                     .rank = rank_of(call, own_slot(call)),
+                                     .size = call->size,
+                                     .input = call->input,
+                                     .input_length = call->input_length,
                                      .flags = call->entry.flags,
                                      .allocate = allocate_result,
                                      .context = call};
+    collective.signature.root = rank_of(call, collective.signature.root);
+    if (stage == RK_STAGE_CENSUS) {
+        collective.signature = rk_census_signature();
+        collective.input = (const uint8_t *)&call->answer;
+        collective.input_length = sizeof call->answer;
+    }
+    call->stage = stage;
     return rk_collective_start(call->collective, &collective, error);
+}
+
+static reknit_status start_checkpoint(rk_live_call *call, const rk_request *request,
+                                      const uint8_t *input, rk_error *error) {
+    rk_span shared = request->input;
+    RK_TRY(rk_journal_stage(call->journal, request->signature.count, input, shared, request->local,
+                            error));
+    rk_ledger_begin(call->journal->ledger, RK_CALL_CHECKPOINT);
+    call->input_length = 0;
+    call->answer = (rk_census_answer){
+        .hash = call->size > 1 ? rk_census_hash(input + shared.offset, shared.length) : 0,
+        .has_local = request->local.length > 0};
+    return start_stage(call, RK_STAGE_CENSUS, error);
 }
 
 reknit_status rk_live_call_start(rk_live_call *call, const rk_request *request,
                                  const uint8_t *input, uint8_t flags, rk_error *error) {
-    const rk_signature *signature = &request->signature;
-    call->entry = (rk_entry){.signature = *signature, .flags = flags};
-    if (signature->kind != RK_CALL_CHECKPOINT) {
-        call->stage = RK_STAGE_LAST;
-        rk_ledger_begin(call->journal->ledger, signature->kind);
-        return start_collective(call, *signature, input + request->input.offset,
-                                request->input.length, error);
+    rk_ledger *ledger = call->journal->ledger;
+    call->entry = (rk_entry){.signature = request->signature, .flags = flags};
+    if (request->signature.kind == RK_CALL_CHECKPOINT) {
+        return start_checkpoint(call, request, input, error);
     }
-    RK_TRY(rk_journal_stage(call->journal, signature->count, input, request->input, request->local,
-                            error));
-    call->stage = RK_STAGE_CENSUS;
-    call->has_local = request->local.length > 0;
-    rk_ledger_begin(call->journal->ledger, RK_CALL_CHECKPOINT);
-    rk_signature census = {.kind = RK_CALL_ALLGATHER, .type = REKNIT_BOOL, .count = 1};
-    return start_collective(call, census, &call->has_local, 1, error);
+    rk_span own = rk_live_call_input(request, &ledger->contributors, own_slot(call));
+    call->input = input + own.offset;
+    call->input_length = own.length;
+    call->entry.flags |= call->size < call->roster->slot_count ? RK_ENTRY_PARTIAL : 0;
+    rk_ledger_begin(ledger, request->signature.kind);
+    if (!call->roster->policy.verify_replay) {
+        return start_stage(call, RK_STAGE_LAST, error);
+    }
+    call->entry.flags |= RK_ENTRY_HASHED;
+    call->answer = (rk_census_answer){.hash = rk_census_hash(call->input, call->input_length)};
+    return start_stage(call, RK_STAGE_CENSUS, error);
 }
 
 static bool send_piece(rk_live_call *call) {
@@ -79,7 +128,7 @@ static bool send_piece(rk_live_call *call) {
                       .position = call->journal->ledger->held.done,
                       .length = piece.length,
                       .signature = call->entry.signature};
-    if (!rk_mesh_send(call->mesh, piece.peer, &frame, piece.bytes)) {
+    if (!rk_mesh_send(call->mesh, call->slots[piece.peer], &frame, piece.bytes)) {
         return false;
     }
     rk_collective_sent(call->collective);
@@ -106,10 +155,11 @@ static reknit_status check_piece(const rk_live_call *call, uint32_t peer, const 
 }
 
 static reknit_status receive_piece(rk_live_call *call, bool *received, rk_error *error) {
-    uint32_t peer;
-    if (!rk_collective_next_receive(call->collective, &peer)) {
+    uint32_t rank;
+    if (!rk_collective_next_receive(call->collective, &rank)) {
         return REKNIT_OK;
     }
+    uint32_t peer = call->slots[rank];
     const rk_frame *frame = rk_mesh_peek(call->mesh, peer);
     if (!frame) {
         return REKNIT_OK;
@@ -139,7 +189,7 @@ static reknit_status move_pieces(rk_live_call *call, bool *moved, rk_error *erro
 static void plan_replication(rk_live_call *call, const rk_slot_set *owners) {
     const rk_roster *roster = call->roster;
     call->replication.transfer_count = 0;
-    for (uint32_t copy = 0; copy < RK_MIN(roster->replicas, roster->slot_count - 1); copy++) {
+    for (uint32_t copy = 0; copy < RK_MIN(roster->policy.replicas, call->size - 1); copy++) {
         for (uint32_t owner = 0; owner < roster->slot_count; owner++) {
             uint32_t holders[RK_MAX_WORKERS];
             if (rk_slot_set_has(owners, owner) &&
@@ -152,36 +202,42 @@ static void plan_replication(rk_live_call *call, const rk_slot_set *owners) {
     }
 }
 
-/* Returns whether any slot has a local part. */
-static bool read_census(rk_live_call *call) {
+static void complete(rk_live_call *call) {
     rk_journal *journal = call->journal;
-    uint32_t size = call->roster->slot_count;
-    const uint8_t *has_local =
-        rk_journal_bytes(journal, call->entry.result) + rk_gathered_blocks_offset(size);
-    rk_slot_set *owners = rk_journal_owners(journal, &journal->staged);
-    bool any = false;
-    for (uint32_t slot = 0; slot < size; slot++) {
-        if (has_local[slot]) {
-            rk_slot_set_add(owners, slot);
-            any = true;
-        }
+    rk_entry *entry = &call->entry;
+    rk_call_kind kind = entry->signature.kind;
+    entry->flags = rk_collective_flags(call->collective);
+    if (kind == RK_CALL_CHECKPOINT) {
+        rk_journal_commit(journal);
+    } else if (kind != RK_CALL_FINALIZE) {
+        rk_entry_write_trailer(entry, journal->arena.base, call->roster->slot_count,
+                               call->census.hashes, &journal->ledger->contributors);
+        rk_journal_append(journal, entry);
+        entry->span = (rk_span){0};
     }
-    rk_arena_give(&journal->arena, &call->entry.result);
-    rk_ledger_stage_owners(journal->ledger, owners);
-    plan_replication(call, owners);
-    return any;
+    rk_arena_give(&journal->arena, &entry->span);
+    rk_ledger_complete(journal->ledger, kind, entry->flags);
 }
 
-static void complete(rk_live_call *call) {
-    rk_call_kind kind = call->entry.signature.kind;
-    call->entry.flags = rk_collective_flags(call->collective);
-    if (kind == RK_CALL_CHECKPOINT) {
-        rk_journal_commit(call->journal);
-    } else if (kind != RK_CALL_FINALIZE) {
-        rk_journal_append(call->journal, &call->entry);
+static reknit_status end_census(rk_live_call *call, rk_error *error) {
+    rk_journal *journal = call->journal;
+    const rk_slot_set *owners = &call->census.local_owners;
+    rk_census_read(&call->census, rk_journal_bytes(journal, call->entry.span), call->slots,
+                   call->size);
+    rk_arena_give(&journal->arena, &call->entry.span);
+    if (call->entry.signature.kind != RK_CALL_CHECKPOINT) {
+        return start_stage(call, RK_STAGE_LAST, error);
     }
-    call->entry.result = (rk_span){0};
-    rk_ledger_complete(call->journal->ledger, kind);
+    *rk_journal_owners(journal, &journal->staged) = *owners;
+    rk_ledger_stage_owners(journal->ledger, owners);
+    if (rk_slot_set_count(owners) == 0) {
+        complete(call);
+        return REKNIT_OK;
+    }
+    plan_replication(call, owners);
+    call->stage = RK_STAGE_REPLICATION;
+    rk_transfers_start(&call->transfers, &call->replication, &journal->staged);
+    return REKNIT_OK;
 }
 
 reknit_status rk_live_call_drive(rk_live_call *call, bool *moved, rk_error *error) {
@@ -190,19 +246,16 @@ reknit_status rk_live_call_drive(rk_live_call *call, bool *moved, rk_error *erro
         if (!rk_transfers_done(&call->transfers)) {
             return REKNIT_OK;
         }
-        call->stage = RK_STAGE_LAST;
-        RK_TRY(start_collective(call, call->entry.signature, NULL, 0, error));
+        RK_TRY(start_stage(call, RK_STAGE_LAST, error));
     }
     RK_TRY(move_pieces(call, moved, error));
     if (!rk_collective_done(call->collective)) {
         return REKNIT_OK;
     }
     *moved = true;
-    if (call->stage == RK_STAGE_CENSUS && read_census(call)) {
-        call->stage = RK_STAGE_REPLICATION;
-        rk_transfers_start(&call->transfers, &call->replication, &call->journal->staged);
-    } else {
-        complete(call);
+    if (call->stage == RK_STAGE_CENSUS) {
+        return end_census(call, error);
     }
+    complete(call);
     return REKNIT_OK;
 }

@@ -3,10 +3,13 @@
  * A checkpoint takes three stages. A census finds who has a local part; replication sends those to
  * their holders; and a barrier closes it. A member enters the barrier only once it has all that it
  * should hold, so whoever passes knows that every replica exists. If there are no local parts, the
- * census is barrier enough. */
+ * census is barrier enough. Under verify-replay, other calls begin with a census too.
+ *
+ * A collective's ranks are the epoch's contributors, numbered from 0 in the order of their slots. */
 #pragma once
 
 #include "collectives/collective.h"
+#include "daemon/census.h"
 #include "daemon/transfers.h"
 
 typedef enum {
@@ -23,14 +26,28 @@ typedef struct {
     const rk_roster *roster;
     rk_plan replication;
 
+    uint32_t slots[RK_MAX_WORKERS]; /* by rank */
+    uint32_t size;
+
     rk_entry entry;
     rk_call_stage stage;
-    uint8_t has_local;
+    const uint8_t *input;
+    uint64_t input_length;
+    rk_census_answer answer;
+    rk_census_result census;
 } rk_live_call;
 
 /* `roster` is kept up to date by the caller. */
 void rk_live_call_init(rk_live_call *call, rk_journal *journal, rk_mesh *mesh,
                        const rk_roster *roster);
+
+/* Call when the ledger has paused for an epoch. */
+void rk_live_call_enter(rk_live_call *call);
+
+/* What of a request's input counts. A broadcast takes only its root's or, if that is absent, the
+ * lowest contributor's. */
+rk_span rk_live_call_input(const rk_request *request, const rk_slot_set *contributors,
+                           uint32_t slot);
 
 /* The request's spans lie in `input`, which must stay until the call is no longer in flight. */
 REKNIT_MUST_USE reknit_status rk_live_call_start(rk_live_call *call, const rk_request *request,
@@ -38,7 +55,7 @@ REKNIT_MUST_USE reknit_status rk_live_call_start(rk_live_call *call, const rk_re
                                                  rk_error *error);
 
 /* Does what can be done without waiting, and sets *moved if that was anything. The ledger shows
- * when the call is complete. After a failure, it may only be abandoned. */
+ * when the call is complete, and `entry` then has its flags. After a failure, it may only be abandoned. */
 REKNIT_MUST_USE reknit_status rk_live_call_drive(rk_live_call *call, bool *moved, rk_error *error);
 
 /* A staged checkpoint stays, for the next plan to judge. */

@@ -3,6 +3,11 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+/* Nothing withdraws a hook's or a signal's notice, so it lapses once the pod has outlived it. */
+enum {
+    LAPSE_MS = 30000
+};
+
 reknit_status rk_mailbox_open(rk_mailbox *mailbox, rk_error *error) {
     *mailbox = (rk_mailbox){.lock = PTHREAD_MUTEX_INITIALIZER,
                             .data_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
@@ -57,12 +62,36 @@ bool rk_mailbox_take_standing(rk_mailbox *mailbox, rk_standing *standing) {
     return is_new;
 }
 
-void rk_mailbox_post_progress(rk_mailbox *mailbox, uint64_t done, uint64_t step) {
-    atomic_store_explicit(&mailbox->done, done, memory_order_relaxed);
-    atomic_store_explicit(&mailbox->step, step, memory_order_relaxed);
+void rk_mailbox_post_progress(rk_mailbox *mailbox, rk_progress progress) {
+    atomic_store_explicit(&mailbox->done, progress.done, memory_order_relaxed);
+    atomic_store_explicit(&mailbox->step, progress.step, memory_order_relaxed);
+    atomic_store_explicit(&mailbox->in_call, progress.in_call, memory_order_relaxed);
 }
 
-void rk_mailbox_take_progress(rk_mailbox *mailbox, uint64_t *done, uint64_t *step) {
-    *done = atomic_load_explicit(&mailbox->done, memory_order_relaxed);
-    *step = atomic_load_explicit(&mailbox->step, memory_order_relaxed);
+rk_progress rk_mailbox_take_progress(rk_mailbox *mailbox) {
+    return (rk_progress){.done = atomic_load_explicit(&mailbox->done, memory_order_relaxed),
+                         .step = atomic_load_explicit(&mailbox->step, memory_order_relaxed),
+                         .in_call = atomic_load_explicit(&mailbox->in_call, memory_order_relaxed)};
+}
+
+void rk_mailbox_post_notice(rk_mailbox *mailbox, rk_notice_origin origin, const rk_notice *notice) {
+    pthread_mutex_lock(&mailbox->lock);
+    mailbox->notices[origin] = *notice;
+    mailbox->new_notice = true;
+    pthread_mutex_unlock(&mailbox->lock);
+    rk_control_wake(mailbox->control);
+}
+
+bool rk_mailbox_take_notice(rk_mailbox *mailbox, int64_t now, rk_notice *notice) {
+    pthread_mutex_lock(&mailbox->lock);
+    rk_notice *from_pod = &mailbox->notices[RK_NOTICE_FROM_POD];
+    bool is_new = mailbox->new_notice;
+    if (rk_notice_given(from_pod) && now > from_pod->deadline_ms + LAPSE_MS) {
+        *from_pod = (rk_notice){0};
+        is_new = true;
+    }
+    *notice = *rk_notice_sooner(from_pod, &mailbox->notices[RK_NOTICE_FROM_CLOUD]);
+    mailbox->new_notice = false;
+    pthread_mutex_unlock(&mailbox->lock);
+    return is_new;
 }

@@ -8,6 +8,12 @@
 #include "net/control.h"
 #include "protocol/standing.h"
 
+typedef enum {
+    RK_NOTICE_FROM_POD,
+    RK_NOTICE_FROM_CLOUD,
+    RK_NOTICE_ORIGINS
+} rk_notice_origin;
+
 typedef struct {
     pthread_mutex_t lock;
     rk_view view;
@@ -16,6 +22,9 @@ typedef struct {
     bool new_standing;
     _Atomic uint64_t done;
     _Atomic uint64_t step;
+    _Atomic bool in_call;
+    rk_notice notices[RK_NOTICE_ORIGINS];
+    bool new_notice;
     int data_bell; /* an eventfd */
     rk_control *control;
 } rk_mailbox;
@@ -31,5 +40,11 @@ void rk_mailbox_post_standing(rk_mailbox *mailbox, const rk_standing *standing);
 bool rk_mailbox_take_standing(rk_mailbox *mailbox, rk_standing *standing);
 
 /* Progress wakes nobody. */
-void rk_mailbox_post_progress(rk_mailbox *mailbox, uint64_t done, uint64_t step);
-void rk_mailbox_take_progress(rk_mailbox *mailbox, uint64_t *done, uint64_t *step);
+void rk_mailbox_post_progress(rk_mailbox *mailbox, rk_progress progress);
+rk_progress rk_mailbox_take_progress(rk_mailbox *mailbox);
+
+/* From any thread. It replaces that origin's last one. */
+void rk_mailbox_post_notice(rk_mailbox *mailbox, rk_notice_origin origin, const rk_notice *notice);
+
+/* The most pressing one, if any has come or lapsed. */
+bool rk_mailbox_take_notice(rk_mailbox *mailbox, int64_t now, rk_notice *notice);

@@ -44,6 +44,11 @@ static void watch_pods(void *context, bool wanted) {
     rk_clerk_watch_pods(membership->clerk, wanted);
 }
 
+static void survey_disk(void *context, const rk_rollback *rollback) {
+    rk_membership *membership = context;
+    rk_surveyor_ask(membership->surveyor, rollback);
+}
+
 /* The story comes first, so that it is in the log before a trainer can end its pod. */
 static void view_changed(void *context, const rk_view *view) {
     rk_membership *membership = context;
@@ -60,11 +65,14 @@ static void *run(void *argument) {
         if (rk_mailbox_take_standing(membership->mailbox, &standing)) {
             rk_member_standing(member, &standing);
         }
-        uint64_t done;
-        uint64_t step;
-        rk_mailbox_take_progress(membership->mailbox, &done, &step);
-        rk_member_progress(member, done, step);
+        rk_progress progress = rk_mailbox_take_progress(membership->mailbox);
+        rk_member_progress(member, &progress);
         int64_t now = rk_now_ms();
+        rk_notice notice;
+        if (rk_mailbox_take_notice(membership->mailbox, now, &notice)) {
+            rk_member_notice(member, &notice);
+        }
+        rk_surveyor_deliver(membership->surveyor, member);
         rk_clerk_deliver(membership->clerk, member, now);
         rk_control_service(membership->control, rk_member_advance(member, now) - now);
     }
@@ -85,6 +93,8 @@ reknit_status rk_membership_start(rk_membership *membership, rk_member_config co
     membership->mailbox->control = membership->control;
     membership->told.incarnation = config.identity.incarnation;
     RK_TRY(rk_clerk_start(store, membership->control, &membership->clerk, error));
+    RK_TRY(rk_surveyor_start(membership->checkpoint_dir, membership->mark, membership->control,
+                             &membership->surveyor, error));
     rk_member_actions actions = {.context = membership,
                                  .dial = dial,
                                  .send = send_message,
@@ -92,6 +102,7 @@ reknit_status rk_membership_start(rk_membership *membership, rk_member_config co
                                  .read_roster = read_roster,
                                  .write_roster = write_roster,
                                  .watch_pods = watch_pods,
+.survey_disk = survey_disk,
                                  .view_changed = view_changed};
     membership->member = rk_member_create(&config, &actions, rk_now_ms());
     return rk_thread_start("membership", run, membership, error);

@@ -5,14 +5,20 @@
 #include "daemon/clerk.h"
 #include "daemon/herald.h"
 #include "daemon/mailbox.h"
+#include "daemon/surveyor.h"
 
 typedef struct {
     rk_control *control;
     rk_member *member;
     rk_clerk *clerk;
+    rk_surveyor *surveyor;
+    rk_view told;
+
+    /* Set by the caller. */
     rk_herald *herald;
     rk_mailbox *mailbox;
-    rk_view told;
+    const char *checkpoint_dir;
+    uint64_t mark;
 } rk_membership;
 
 /* Listens where config->identity says, and starts the thread. */

@@ -11,6 +11,10 @@ static void put_slots(cJSON *status, const rk_roster *roster) {
         rk_json_put_text(item, "pod", member->pod);
         rk_json_put_text(item, "node", member->node);
         rk_json_put_text(item, "host", member->host);
+        const char *absence = roster->slots[slot].dropped ? "dropped" : "empty";
+        rk_json_put_text(item, "state", member->incarnation ? "active" : absence);
+        const rk_slot *wing = rk_roster_wing(roster, slot);
+        rk_json_put_text(item, "understudy", wing->retiring ? "" : wing->member.pod);
     }
 }
 
@@ -19,6 +23,10 @@ void rk_status_describe(const rk_engine *engine, rk_buffer *text) {
                                         [RK_PAUSED] = "paused",
                                         [RK_SYNCING] = "syncing",
                                         [RK_LIVE] = "live"};
+    static const char *const roles[] = {[RK_ROLE_SPARE] = "spare",
+                                        [RK_ROLE_UNDERSTUDY] = "understudy",
+                                        [RK_ROLE_ACTIVE] = "active",
+                                        [RK_ROLE_RETIRING] = "retiring"};
     const rk_roster *roster = &engine->view.roster;
     const rk_ledger *ledger = &engine->ledger;
     const rk_journal *journal = &engine->journal;
@@ -29,6 +37,10 @@ void rk_status_describe(const rk_engine *engine, rk_buffer *text) {
     rk_json_put_text(status, "leader", roster->leader.pod);
     rk_json_put_integer(status, "slot", ledger->slot);
     rk_json_put_text(status, "state", modes[ledger->mode]);
+    rk_json_put_text(status, "role", roles[ledger->role]);
+    rk_json_put_text(status, "notice", engine->view.notice.source);
+    rk_json_put_integer(status, "spares", roster->spares);
+    rk_json_put_integer(status, "generation", (int64_t)roster->rollback.generation);
     rk_json_put_bool(status, "trainer", engine->trainer != NULL);
     rk_json_put_integer(status, "calls", (int64_t)ledger->held.done);
     rk_json_put_integer(status, "trainer_calls", (int64_t)ledger->trainer_position);

@@ -2,96 +2,89 @@
 
 #include <inttypes.h>
 
-/* Of one kind and one change, so that a mass loss is not a burst of API writes. All are logged. */
-enum {
-    MOST_RECORDED = 3
-};
+#include "base/clock.h"
+#include "base/text.h"
+#include "daemon/story_of_slots.h"
 
-static const char *const loss_sentences[RK_LOSSES] = {
-    [RK_LOSS_NONE] = "it left",
-    [RK_LOSS_CLOSED] = "its connection closed",
-    [RK_LOSS_SILENT] = "its heartbeats stopped",
-    [RK_LOSS_POD_GONE] = "its pod is gone",
-    [RK_LOSS_RESTARTED] = "its sidecar started again",
-    [RK_LOSS_LINK] = "its data links kept failing",
-};
-
-static void tell_losses(rk_herald *herald, const rk_view *before, const rk_roster *roster) {
-    uint32_t told = 0;
-    for (uint32_t slot = 0; slot < before->roster.slot_count; slot++) {
-        const rk_identity *lost = &before->roster.slots[slot].member;
-        if (lost->incarnation == 0 || lost->incarnation == roster->slots[slot].member.incarnation) {
-            continue;
-        }
-        rk_loss loss = roster->slots[slot].last_loss;
-        const rk_field *fields =
-            RK_FIELDS(RK_NUMBER("slot", slot), RK_TEXT("peer", lost->pod),
-                      RK_TEXT("cause", rk_loss_name(loss)), RK_NUMBER("epoch", roster->epoch));
-        if (lost->incarnation == before->incarnation) {
-            rk_log(RK_WARN, "evicted", fields,
-                   "The ring gave this worker up, as %s. Its trainer must start again.",
-                   loss_sentences[loss]);
-        } else {
-            rk_announce(told++ < MOST_RECORDED ? herald : NULL, RK_WARN, "peer_lost", fields,
-                        "Slot %" PRIu32 " lost %s: %s.", slot, lost->pod, loss_sentences[loss]);
-        }
-    }
+static void tell_formation(rk_herald *herald, uint64_t own, const rk_roster *roster) {
+    uint32_t active = roster->epoch == 1 ? rk_roster_seated(roster) : roster->slot_count;
+    rk_announce(herald, RK_INFO, "ring_formed",
+                RK_FIELDS(RK_NUMBER("workers", roster->slot_count), RK_NUMBER("active", active),
+                          RK_NUMBER("epoch", roster->epoch),
+                          RK_NUMBER("slot", rk_roster_find(roster, own)),
+                          RK_TEXT("leader", roster->leader.pod)),
+                "The ring has formed with %" PRIu32 " worker%s.", active, active == 1 ? "" : "s");
 }
 
-static void tell_admissions(rk_herald *herald, const rk_roster *before, const rk_roster *roster) {
-    uint32_t told = 0;
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const rk_identity *member = &roster->slots[slot].member;
-        if (member->incarnation != 0 &&
-            roster->slots[slot].since_epoch > RK_MAX(before->epoch, 1)) {
-            rk_announce(told++ < MOST_RECORDED ? herald : NULL, RK_INFO, "peer_admitted",
-                        RK_FIELDS(RK_NUMBER("slot", slot), RK_TEXT("peer", member->pod),
-                                  RK_TEXT("node", member->node), RK_NUMBER("epoch", roster->epoch)),
-                        "%s takes slot %" PRIu32 ", and catches up from its peers.", member->pod,
-                        slot);
-        }
+static void tell_generation(rk_herald *herald, const rk_roster *roster) {
+    const rk_rollback *rollback = &roster->rollback;
+    uint64_t step = rollback->to.step;
+    if (rollback->epoch > 1) {
+        const char *from = rollback->from_disk ? "disk" : "memory";
+        rk_announce(herald, RK_WARN, "rolled_back",
+                    RK_FIELDS(RK_NUMBER("step", step), RK_TEXT("from", from),
+                              RK_NUMBER("generation", rollback->generation),
+                              RK_NUMBER("epoch", rollback->epoch)),
+                    "Every trainer starts again at step %" PRIu64 ", from %s, because %s.", step,
+                    from, roster->reason);
+    } else if (rollback->from_disk) {
+        rk_announce(herald, RK_INFO, "resumed_from_disk", RK_FIELDS(RK_NUMBER("step", step)),
+                    "The job begins at step %" PRIu64 ", which an earlier one left in checkpoint-dir.",
+                    step);
     }
 }
 
 static void tell_epoch(rk_herald *herald, const rk_view *before, const rk_roster *roster) {
     if (before->roster.epoch == 0) {
-        rk_announce(herald, RK_INFO, "ring_formed",
-                    RK_FIELDS(RK_NUMBER("workers", roster->slot_count),
-                              RK_NUMBER("epoch", roster->epoch),
-                              RK_NUMBER("slot", rk_roster_find(roster, before->incarnation)),
-                              RK_TEXT("leader", roster->leader.pod)),
-                    "The ring has formed with %" PRIu32 " worker%s.", roster->slot_count,
-                    roster->slot_count == 1 ? "" : "s");
+        tell_formation(herald, before->incarnation, roster);
     }
-    tell_losses(herald, before, roster);
-    if (before->roster.phase == RK_PHASE_RUNNING) {
-        uint32_t missing = 0;
-        for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-            missing += roster->slots[slot].member.incarnation !=
-                       before->roster.slots[slot].member.incarnation;
-        }
-        rk_announce(herald, RK_WARN, "ring_paused",
-                    RK_FIELDS(RK_NUMBER("missing", missing), RK_NUMBER("epoch", roster->epoch)),
-                    missing > 0 ? "The ring is paused. The others wait inside their current call."
-                                : "The ring is paused while its data links are made again.");
+    rk_story_tell_slots(herald, before, roster);
+    if (roster->rollback.generation != before->roster.rollback.generation) {
+        tell_generation(herald, roster);
     }
-    tell_admissions(herald, &before->roster, roster);
 }
 
-void rk_story_tell(rk_herald *herald, const rk_view *before, const rk_view *after) {
+/* One pod's end is announced in many ways. Only the first, and the first with a time, is news. */
+static void tell_notice(rk_herald *herald, const rk_notice *before, const rk_view *view) {
+    const rk_notice *notice = &view->notice;
+    int seat = rk_roster_find(&view->roster, view->incarnation);
+    int slot = seat < (int)view->roster.slot_count ? seat : RK_NO_SLOT;
+    if (!rk_notice_given(notice) && rk_notice_given(before)) {
+        rk_announce_own(herald, RK_INFO, "notice_withdrawn",
+                        RK_FIELDS(RK_TEXT("source", before->source), RK_NUMBER("slot", slot)),
+                        "The notice from %s no longer stands.", before->source);
+    } else if (notice->deadline_ms != 0 && before->deadline_ms == 0) {
+        int64_t left = RK_MAX(notice->deadline_ms - rk_now_ms(), 0);
+        rk_announce_own(herald, RK_WARN, "preemption_notice",
+                        RK_FIELDS(RK_TEXT("source", notice->source), RK_NUMBER("deadline_ms", left),
+                                  RK_NUMBER("slot", slot)),
+                        "This pod is to end within %s, by a notice from %s.",
+                        rk_text_duration((left + 500) / 1000 * 1000).text, notice->source);
+    } else if (rk_notice_given(notice) && !rk_notice_given(before)) {
+        rk_announce_own(herald, RK_WARN, "preemption_notice",
+                        RK_FIELDS(RK_TEXT("source", notice->source), RK_NUMBER("deadline_ms", -1),
+                                  RK_NUMBER("slot", slot)),
+                        "This pod may soon end, by a notice from %s that names no time.",
+                        notice->source);
+    }
+}
+
+static void tell_stall(rk_herald *herald, const rk_advice *before, const rk_advice *advice) {
+    uint32_t count = rk_slot_set_count(&advice->stalled);
+    if (count == 0 || (advice->stalled_call == before->stalled_call &&
+                       rk_slot_set_equal(&advice->stalled, &before->stalled))) {
+        return;
+    }
+    rk_slot_set_text ranks = rk_slot_set_describe(&advice->stalled);
+    rk_announce(herald, RK_WARN, "stalled",
+                RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("call", advice->stalled_call)),
+                "%s %s %s not reached call %" PRIu64 ", in which the others have long been waiting.",
+                count == 1 ? "Rank" : "Ranks", ranks.text, count == 1 ? "has" : "have",
+                advice->stalled_call);
+}
+
+static void tell_end(rk_herald *herald, const rk_view *before, const rk_view *after) {
     const rk_roster *roster = &after->roster;
-    rk_herald_set_leading(herald, roster->leader.incarnation == after->incarnation);
-    /* The leader that a latecomer reads of may be long dead. */
-    if (roster->leader.incarnation != before->roster.leader.incarnation &&
-        (before->roster.revision > 0 || roster->epoch == 0)) {
-        rk_log(RK_INFO, "leader_changed",
-               RK_FIELDS(RK_TEXT("leader", roster->leader.pod), RK_NUMBER("epoch", roster->epoch)),
-               "%s leads the job.", roster->leader.pod);
-    }
-    /* A latecomer's first roster is no news. */
-    if (before->roster.revision > 0 && roster->epoch != before->roster.epoch) {
-        tell_epoch(herald, before, roster);
-    }
     const rk_field *totals =
         RK_FIELDS(RK_NUMBER("step", roster->step), RK_NUMBER("recoveries", roster->recoveries),
                   RK_NUMBER("epoch", roster->epoch));
@@ -102,4 +95,25 @@ void rk_story_tell(rk_herald *herald, const rk_view *before, const rk_view *afte
         rk_announce(herald, RK_ERROR, "job_failed", totals, "The job has failed: %s.",
                     after->reason);
     }
+}
+
+void rk_story_tell(rk_herald *herald, const rk_view *before, const rk_view *after) {
+    const rk_roster *roster = &after->roster;
+    rk_herald_set_leading(herald, roster->leader.incarnation == after->incarnation);
+    /* The leader that a latecomer reads of may be long dead. */
+    if (roster->leader.incarnation != before->roster.leader.incarnation &&
+        roster->leader.incarnation != 0 && (before->roster.revision > 0 || roster->epoch == 0)) {
+        rk_log(RK_INFO, "leader_changed",
+               RK_FIELDS(RK_TEXT("leader", roster->leader.pod), RK_NUMBER("epoch", roster->epoch)),
+               "%s leads the job.", roster->leader.pod);
+    }
+    if (!rk_roster_ended(roster)) {
+        tell_notice(herald, &before->notice, after);
+    }
+    /* A latecomer's first roster is no news. */
+    if (before->roster.revision > 0 && roster->epoch != before->roster.epoch) {
+        tell_epoch(herald, before, roster);
+    }
+    tell_stall(herald, &before->advice, &after->advice);
+    tell_end(herald, before, after);
 }

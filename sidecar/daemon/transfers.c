@@ -25,7 +25,7 @@ void rk_transfers_start(rk_transfers *transfers, const rk_plan *plan, rk_checkpo
 
 /* Moves the lane on to this member's next item, and gives its transfer, or NULL at the end. */
 static const rk_transfer *next_transfer(const rk_transfers *transfers, rk_lane *lane) {
-    uint32_t own = (uint32_t)transfers->journal->ledger->slot;
+    uint32_t own = (uint32_t)transfers->journal->ledger->seat;
     for (; lane->transfer < transfers->plan->transfer_count; lane->transfer++, lane->item = 0) {
         const rk_transfer *transfer = &transfers->plan->transfers[lane->transfer];
         uint32_t end = lane == &transfers->sending ? transfer->from : transfer->to;
@@ -47,8 +47,8 @@ static reknit_status describe_item(const rk_transfers *transfers, const rk_trans
         if (entry) {
             frame->signature = entry->signature;
             frame->flags = entry->flags;
-            frame->length = entry->result.length;
-            *bytes = entry->result;
+            frame->length = entry->span.length;
+            *bytes = entry->span;
             return REKNIT_OK;
         }
     } else if (transfer->kind == RK_TRANSFER_SHARED) {
@@ -92,8 +92,11 @@ static bool is_expected(const rk_transfers *transfers, const rk_transfer *transf
     if (transfer->kind == RK_TRANSFER_SHARED) {
         return frame->length >= sizeof(rk_slot_set) && !held->has_history;
     }
-    bool fits = transfer->kind == RK_TRANSFER_ENTRIES ? frame->position == held->done
-                                                      : frame->position < RK_MAX_WORKERS;
+    bool fits = frame->position < RK_MAX_WORKERS;
+    if (transfer->kind == RK_TRANSFER_ENTRIES) {
+        fits = frame->position == held->done &&
+               frame->length >= rk_entry_trailer_length(frame->flags, transfers->roster->slot_count);
+    }
     return fits && frame->position == transfer->first + transfers->receiving.item;
 }
 

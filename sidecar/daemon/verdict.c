@@ -43,6 +43,11 @@ void rk_verdict_note_death(rk_engine *engine) {
            "This worker's trainer has ended early. Its successor will replay from the journal.");
 }
 
+void rk_verdict_refuse(rk_engine *engine, const rk_error *why) {
+    engine->fate = RK_TRAINER_REFUSED;
+    rk_log(RK_ERROR, "peer_refused", NULL, "The job waits for another worker: %s.", why->text);
+}
+
 /* Ends the job, and answers once the roster says so. A worker that the running job has not taken in
  * is only sent away. */
 static bool condemn(rk_engine *engine, rk_note *note, rk_error *error) {
@@ -72,16 +77,21 @@ static bool welcome(rk_engine *engine, rk_note *note) {
     }
     rk_life *life = engine->life;
     const rk_ledger *ledger = &engine->ledger;
+    const rk_roster *roster = &engine->view.roster;
+    bool replaying = rk_ledger_replaying(ledger);
     life->catching_up =
-        engine->deaths > 0 || engine->view.roster.slots[ledger->slot].since_epoch > 1;
+        replaying || engine->deaths > 0 || roster->slots[ledger->seat].since_epoch > 1;
     note->rank = (uint32_t)ledger->slot;
-    note->size = engine->view.roster.slot_count;
+    note->size = roster->slot_count;
     note->fds[RK_FD_INPUT] = life->input_fd;
     note->fds[RK_FD_JOURNAL] = engine->journal.arena.read_only_fd;
     note->fds[RK_FD_WAKE_SIDECAR] = life->wake_sidecar;
     note->fds[RK_FD_WAKE_TRAINER] = life->wake_trainer;
     note->fd_count = RK_MAX_FDS;
-    return reply(note, REKNIT_OK, rk_ledger_replaying(ledger), "");
+    uint64_t flags = (replaying ? RK_JOIN_REPLAYING : 0U) |
+                     (rk_roster_elastic(roster) ? RK_JOIN_ELASTIC : 0U) |
+                     (engine->settings->trace ? RK_JOIN_TRACED : 0U);
+    return reply(note, REKNIT_OK, flags, "");
 }
 
 bool rk_verdict_on_join(rk_engine *engine, rk_note *note) {
@@ -99,8 +109,7 @@ bool rk_verdict_on_join(rk_engine *engine, rk_note *note) {
     }
     if (view->roster.epoch > 0 &&
         rk_environment_admit(view->roster.environment, note->text, &error) != REKNIT_OK) {
-        engine->fate = RK_TRAINER_REFUSED;
-        rk_log(RK_ERROR, "peer_refused", NULL, "The job waits for another worker: %s.", error.text);
+        rk_verdict_refuse(engine, &error);
         return reply(note, REKNIT_MISMATCH, 0, error.text);
     }
     if (engine->deaths >= MOST_DEATHS && engine->died_at == engine->ledger.held.done) {
@@ -108,13 +117,13 @@ bool rk_verdict_on_join(rk_engine *engine, rk_note *note) {
         return condemn(engine, note, &error);
     }
     rk_ledger_trainer_came(&engine->ledger, note->text);
-    return engine->ledger.held.has_history && welcome(engine, note);
+    return rk_ledger_can_serve(&engine->ledger) && welcome(engine, note);
 }
 
 static bool judge_exit(rk_engine *engine, rk_note *note, rk_trainer_fate fate) {
     uint64_t code = note->value;
     rk_error error;
-    if (fate == RK_TRAINER_EVICTED) {
+    if (fate == RK_TRAINER_SENT_BACK) {
         return reply(note, REKNIT_RESTART, 0, "");
     }
     if (fate == RK_TRAINER_REFUSED) {
@@ -161,6 +170,13 @@ bool rk_verdict_on_exit(rk_engine *engine, rk_note *note) {
     if (engine->ledger.standing.failure != REKNIT_OK) {
         return false;
     }
+    bool leaving = rk_farewell_is_due(engine);
+    if (leaving && !rk_farewell_may_go(engine)) {
+        return false; /* the pod may end with its trainer's container */
+    }
     engine->fate = RK_TRAINER_ABSENT;
+    if (leaving) {
+        return reply(note, REKNIT_UNAVAILABLE, REKNIT_EXIT_RESTART, "");
+    }
     return judge_exit(engine, note, fate);
 }

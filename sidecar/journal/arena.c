@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -40,6 +41,7 @@ void rk_arena_close(rk_arena *arena) {
     }
     rk_extents_free(&arena->extents);
     free(arena->backed);
+    free(arena->shares);
 }
 
 static bool fits(const rk_arena *arena, uint64_t bytes) {
@@ -100,9 +102,45 @@ bool rk_arena_take(rk_arena *arena, uint64_t length, rk_span *span) {
     return true;
 }
 
+/* Sets *index to where the span's share is, or would go. */
+static bool find_share(const rk_arena *arena, rk_span span, size_t *index) {
+    size_t low = 0;
+    for (size_t high = arena->share_count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (arena->shares[middle].offset < span.offset) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    *index = low;
+    return low < arena->share_count && arena->shares[low].offset == span.offset;
+}
+
+void rk_arena_share(rk_arena *arena, rk_span span) {
+    size_t i;
+    if (span.length == 0) {
+        return;
+    }
+    if (!find_share(arena, span, &i)) {
+        arena->shares = rk_grow(arena->shares, &arena->share_capacity, arena->share_count + 1,
+                                sizeof(rk_share));
+        memmove(&arena->shares[i + 1], &arena->shares[i],
+                (arena->share_count++ - i) * sizeof(rk_share));
+        arena->shares[i] = (rk_share){.offset = span.offset};
+    }
+    arena->shares[i].extra_holders++;
+}
+
 void rk_arena_give(rk_arena *arena, rk_span *span) {
-    rk_extents_give(&arena->extents, *span);
-    arena->taken_bytes -= span->length;
+    size_t i;
+    if (span->length == 0 || !find_share(arena, *span, &i)) {
+        rk_extents_give(&arena->extents, *span);
+        arena->taken_bytes -= span->length;
+    } else if (--arena->shares[i].extra_holders == 0) {
+        memmove(&arena->shares[i], &arena->shares[i + 1],
+                (--arena->share_count - i) * sizeof(rk_share));
+    }
     *span = (rk_span){0};
 }
 

@@ -6,6 +6,11 @@
 #include "shm/extents.h"
 
 typedef struct {
+    uint64_t offset;
+    uint32_t extra_holders;
+} rk_share;
+
+typedef struct {
     int fd;
     int read_only_fd; /* for the trainer */
     uint8_t *base;
@@ -17,6 +22,9 @@ typedef struct {
     uint64_t backed_bytes;
     uint64_t taken_bytes;
     uint64_t charged_bytes; /* held outside the file */
+    rk_share *shares;       /* by rising offset */
+    size_t share_count;
+    size_t share_capacity;
 } rk_arena;
 
 REKNIT_MUST_USE reknit_status rk_arena_open(rk_arena *arena, uint64_t budget, rk_error *error);
@@ -24,6 +32,9 @@ void rk_arena_close(rk_arena *arena);
 
 /* False if it does not fit. The span's pages are backed, so touching them cannot fail. */
 REKNIT_MUST_USE bool rk_arena_take(rk_arena *arena, uint64_t length, rk_span *span);
+
+/* Gives a span another holder. Its memory is free once each has given it. */
+void rk_arena_share(rk_arena *arena, rk_span span);
 
 /* Leaves the span empty. */
 void rk_arena_give(rk_arena *arena, rk_span *span);

@@ -31,9 +31,9 @@ static uint64_t entry_count(const rk_entries *entries) {
 static void drop_first(rk_journal *journal, rk_entries *entries) {
     rk_entry *entry = &entries->items[entries->first++];
     if (entries == &journal->results) {
-        journal->result_bytes -= entry->result.length + ENTRY_COST;
+        journal->result_bytes -= entry->span.length + ENTRY_COST;
     }
-    rk_arena_give(&journal->arena, &entry->result);
+    rk_arena_give(&journal->arena, &entry->span);
 }
 
 static void drop_all(rk_journal *journal, rk_entries *entries) {
@@ -53,11 +53,21 @@ static void drop_checkpoint(rk_journal *journal, rk_checkpoint *checkpoint) {
     checkpoint->step = 0;
 }
 
-void rk_journal_clear(rk_journal *journal) {
-    drop_all(journal, &journal->setup);
-    drop_all(journal, &journal->results);
-    drop_checkpoint(journal, &journal->committed);
-    drop_checkpoint(journal, &journal->staged);
+/* The ledger gives up each of these whole, or not at all. */
+void rk_journal_conform(rk_journal *journal) {
+    const rk_holdings *held = &journal->ledger->held;
+    if (held->setup_count == 0) {
+        drop_all(journal, &journal->setup);
+    }
+    if (held->oldest_result == held->done) {
+        drop_all(journal, &journal->results);
+    }
+    if (held->checkpoint == 0) {
+        drop_checkpoint(journal, &journal->committed);
+    }
+    if (!held->staged) {
+        drop_checkpoint(journal, &journal->staged);
+    }
 }
 
 void rk_journal_close(rk_journal *journal) {
@@ -76,7 +86,7 @@ static bool evict_one(rk_journal *journal) {
         rk_log(RK_WARN, "unprotected",
                RK_FIELDS(RK_NUMBER("slot", journal->ledger->slot),
                          RK_NUMBER("journal_limit_bytes", journal->arena.budget)),
-               "The journal is full, so the job cannot survive a loss until its next checkpoint. "
+               "The journal is full, so until the next checkpoint a loss rolls every rank back. "
                "Checkpoint when checkpoint_due is set, or raise the memory setting.");
     }
     drop_first(journal, &journal->results);
@@ -113,7 +123,8 @@ static bool try_to_obtain(rk_journal *journal, uint64_t length, rk_span *span) {
     return obtained;
 }
 
-static reknit_status obtain(rk_journal *journal, uint64_t length, rk_span *span, rk_error *error) {
+static reknit_status obtain_by_evicting(rk_journal *journal, uint64_t length, rk_span *span,
+                                        rk_error *error) {
     uint64_t kept = rk_arena_used(&journal->arena) + bookkeeping(journal) - journal->result_bytes;
     /* Results are not given up for something that could never fit. */
     if (kept > journal->arena.budget || length > journal->arena.budget - kept) {
@@ -125,6 +136,14 @@ static reknit_status obtain(rk_journal *journal, uint64_t length, rk_span *span,
         }
     }
     return REKNIT_OK;
+}
+
+static reknit_status obtain(rk_journal *journal, uint64_t length, rk_span *span, rk_error *error) {
+    reknit_status status;
+    do {
+        status = obtain_by_evicting(journal, length, span, error);
+    } while (status != REKNIT_OK && journal->reclaim && journal->reclaim(journal->reclaim_context));
+    return status;
 }
 
 reknit_status rk_journal_take(rk_journal *journal, uint64_t length, rk_span *span,
@@ -140,7 +159,7 @@ void rk_journal_append(rk_journal *journal, const rk_entry *entry) {
     rk_entries *entries = &journal->setup;
     if (journal->ledger->held.setup_ended) {
         entries = &journal->results;
-        journal->result_bytes += entry->result.length + ENTRY_COST;
+        journal->result_bytes += entry->span.length + ENTRY_COST;
     }
     if (entries->first > entry_count(entries)) {
         memmove(entries->items, entries->items + entries->first,
@@ -201,10 +220,6 @@ reknit_status rk_journal_stage(rk_journal *journal, uint64_t step, const uint8_t
            shared.length);
     memcpy(rk_journal_bytes(journal, *own), input + local.offset, local.length);
     return REKNIT_OK;
-}
-
-void rk_journal_unstage(rk_journal *journal) {
-    drop_checkpoint(journal, &journal->staged);
 }
 
 void rk_journal_commit(rk_journal *journal) {

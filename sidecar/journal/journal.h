@@ -2,13 +2,8 @@
 #pragma once
 
 #include "journal/arena.h"
+#include "journal/entry.h"
 #include "protocol/ledger.h"
-
-typedef struct {
-    rk_signature signature;
-    rk_span result;
-    uint8_t flags;
-} rk_entry;
 
 typedef struct {
     rk_entry *items;
@@ -36,13 +31,19 @@ typedef struct {
     rk_checkpoint staged;
     /* The trainer may still read results from this position on, so they are not evicted. */
     uint64_t needed_from;
+    /* If set, the last resort for room: waits for another holder of memory to give some back, and
+     * returns false if there is none. */
+    bool (*reclaim)(void *context);
+    void *reclaim_context;
 } rk_journal;
 
 /* `memory` is all that the sidecar may use; a part of it is left for the rest of the program. */
 REKNIT_MUST_USE reknit_status rk_journal_open(rk_journal *journal, rk_ledger *ledger,
                                               uint64_t memory, rk_error *error);
 void rk_journal_close(rk_journal *journal);
-void rk_journal_clear(rk_journal *journal);
+
+/* Drops whatever the ledger no longer holds. */
+void rk_journal_conform(rk_journal *journal);
 
 static inline uint8_t *rk_journal_bytes(const rk_journal *journal, rk_span span) {
     return journal->arena.base + span.offset;
@@ -54,7 +55,7 @@ REKNIT_MUST_USE reknit_status rk_journal_take(rk_journal *journal, uint64_t leng
 REKNIT_MUST_USE reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes,
                                                 rk_error *error);
 
-/* Takes over the entry's result, as that of the call at the ledger's end. Tell the ledger next. */
+/* Takes over the entry's span, as that of the call at the ledger's end. Tell the ledger next. */
 void rk_journal_append(rk_journal *journal, const rk_entry *entry);
 
 /* NULL if it is not held. */
@@ -69,7 +70,6 @@ uint64_t rk_journal_find_setup(const rk_journal *journal, const rk_signature *si
 REKNIT_MUST_USE reknit_status rk_journal_stage(rk_journal *journal, uint64_t step,
                                                const uint8_t *input, rk_span shared, rk_span local,
                                                rk_error *error);
-void rk_journal_unstage(rk_journal *journal);
 
 /* The staged checkpoint replaces the committed one and every result. */
 void rk_journal_commit(rk_journal *journal);

@@ -1,0 +1,29 @@
+#include "base/slot_set.h"
+
+#include <inttypes.h>
+
+#include "base/text.h"
+
+rk_slot_set_text rk_slot_set_describe(const rk_slot_set *set) {
+    rk_slot_set_text made = {""};
+    char *text = made.text;
+    for (uint32_t slot = 0; slot < RK_MAX_WORKERS; slot++) {
+        if (!rk_slot_set_has(set, slot)) {
+            continue;
+        }
+        if (strlen(text) + sizeof ",1000-1023,..." > sizeof made.text) {
+            rk_text_append(text, sizeof made.text, ",...");
+            break;
+        }
+        rk_text_append(text, sizeof made.text, "%s%" PRIu32, text[0] ? "," : "", slot);
+        uint32_t last = slot;
+        while (last + 1 < RK_MAX_WORKERS && rk_slot_set_has(set, last + 1)) {
+            last++;
+        }
+        if (last > slot + 1) {
+            rk_text_append(text, sizeof made.text, "-%" PRIu32, last);
+            slot = last;
+        }
+    }
+    return made;
+}

@@ -1,0 +1,57 @@
+/* Notices that come by the socket, and when a pod that has had one may end. */
+#include "base/clock.h"
+#include "base/text.h"
+#include "daemon/engine.h"
+
+/* Longer than any grace period that is meant. */
+#define LONGEST_NOTICE_MS ((uint64_t)7 * 24 * 3600 * 1000)
+
+static bool job_is_over(const rk_engine *engine) {
+    return rk_roster_ended(&engine->view.roster) || engine->view.failure != REKNIT_OK;
+}
+
+bool rk_farewell_may_go(rk_engine *engine) {
+    rk_role role = engine->ledger.role;
+    /* A member with no trainer would never reach the checkpoint that it is waiting for. */
+    bool needed = role == RK_ROLE_RETIRING || (role == RK_ROLE_ACTIVE && engine->trainer);
+    if (needed && !job_is_over(engine)) {
+        return false;
+    }
+    rk_scribe_hurry(engine->scribe);
+    return rk_scribe_collect(engine->scribe);
+}
+
+bool rk_farewell_is_due(const rk_engine *engine) {
+    return engine->view.notice.deadline_ms != 0 || engine->farewell.notice.deadline_ms > rk_now_ms();
+}
+
+static void post(rk_engine *engine, const rk_notice *notice) {
+    engine->farewell.notice = *notice;
+    rk_mailbox_post_notice(engine->mailbox, RK_NOTICE_FROM_POD, notice);
+}
+
+void rk_farewell_begin(rk_engine *engine, rk_visitor *visitor) {
+    const rk_note *note = &visitor->note;
+    const rk_notice *earlier = &engine->farewell.notice;
+    int64_t now = rk_now_ms();
+    rk_notice notice = {.deadline_ms = now + (int64_t)RK_MIN(note->value, LONGEST_NOTICE_MS)};
+    rk_text_copy(notice.source, sizeof notice.source, note->text[0] ? note->text : "unknown");
+    rk_text_mend(notice.source);
+    visitor->deadline = notice.deadline_ms;
+    if (!job_is_over(engine)) {
+        post(engine, earlier->deadline_ms > now ? rk_notice_sooner(earlier, &notice) : &notice);
+    }
+}
+
+bool rk_farewell_answer(rk_engine *engine, const rk_visitor *visitor) {
+    bool go = rk_farewell_may_go(engine) || rk_now_ms() >= visitor->deadline;
+    engine->farewell.let_go |= go;
+    return go;
+}
+
+void rk_farewell_note_return(rk_engine *engine) {
+    if (engine->farewell.let_go) {
+        engine->farewell.let_go = false;
+        post(engine, &(rk_notice){0});
+    }
+}

@@ -1,0 +1,36 @@
+#include "daemon/pause.h"
+
+#include <inttypes.h>
+
+#include "base/clock.h"
+
+void rk_pause_begin(rk_pause *pause) {
+    if (!pause->active) {
+        pause->active = true;
+        pause->paused_at = rk_now_ms();
+    }
+}
+
+void rk_pause_enter_epoch(rk_pause *pause, const rk_roster *roster, bool trains) {
+    if (!trains) {
+        pause->active = false;
+    } else if (roster->disturbed_epoch > RK_MAX(pause->epoch, 1)) {
+        rk_pause_begin(pause);
+    }
+    pause->epoch = roster->epoch;
+}
+
+void rk_pause_end(rk_pause *pause, rk_herald *herald, uint64_t step) {
+    if (!pause->active) {
+        return;
+    }
+    pause->active = false;
+    int64_t now = rk_now_ms();
+    rk_announce(herald, RK_INFO, "ring_resumed",
+                RK_FIELDS(RK_NUMBER("pause_ms", now - pause->paused_at),
+                          RK_NUMBER("wait_ms", pause->planned_at - pause->paused_at),
+                          RK_NUMBER("transfer_ms", pause->synced_at - pause->planned_at),
+                          RK_NUMBER("replay_ms", now - pause->synced_at), RK_NUMBER("step", step),
+                          RK_NUMBER("epoch", pause->epoch)),
+                "Training goes on after a pause of %" PRId64 " ms.", now - pause->paused_at);
+}

@@ -1,0 +1,34 @@
+/* One journalled call. Its span is the result and then a trailer, so the two travel as one:
+ *
+ *   | result | if HASHED: a hash of each slot's input | if PARTIAL: the contributors | */
+#pragma once
+
+#include "base/slot_set.h"
+#include "shm/queue.h"
+
+/* These share a byte with the flags that ride in collectives. */
+enum {
+    RK_ENTRY_HASHED = 0x40,
+    RK_ENTRY_PARTIAL = 0x80
+};
+
+typedef struct {
+    rk_signature signature;
+    rk_span span;
+    uint8_t flags;
+} rk_entry;
+
+/* In all of these, `base` is where spans count from, and `workers` is the job's. */
+
+uint64_t rk_entry_trailer_length(uint8_t flags, uint32_t workers);
+rk_span rk_entry_result(const rk_entry *entry, uint32_t workers);
+
+/* Writes as much of the trailer as the flags call for. `hashes` go by slot. */
+void rk_entry_write_trailer(const rk_entry *entry, uint8_t *base, uint32_t workers,
+                            const uint64_t *hashes, const rk_slot_set *contributors);
+
+rk_slot_set rk_entry_contributors(const rk_entry *entry, const uint8_t *base, uint32_t workers);
+
+/* The entry must be HASHED. */
+uint64_t rk_entry_input_hash(const rk_entry *entry, const uint8_t *base, uint32_t workers,
+                             uint32_t slot);
