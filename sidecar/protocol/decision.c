@@ -20,6 +20,10 @@ bool rk_ring_is_live(const rk_member *member) {
     return roster->phase == RK_PHASE_RUNNING;
 }
 
+bool rk_has_heard_spares(rk_member *member) {
+    return rk_member_due(member, member->leadership.since + rk_member_interval(member));
+}
+
 void rk_advise_on_stall(rk_member *member, rk_advice *advice) {
     int64_t long_ago = member->now - STALL_TIMEOUTS * rk_member_timeout(member);
     if (!rk_ring_is_live(member)) {

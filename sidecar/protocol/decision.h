@@ -17,6 +17,9 @@ void rk_evict(rk_member *member, uint32_t seat, rk_loss loss);
 /* Every member that trains has made this epoch's transfers. */
 bool rk_ring_is_live(const rk_member *member);
 
+/* False while a new leader may not have. */
+bool rk_has_heard_spares(rk_member *member);
+
 void rk_advise_on_stall(rk_member *member, rk_advice *advice);
 
 /* suspicion.c */
@@ -26,7 +29,7 @@ typedef struct {
     uint32_t alive; /* not known to be dead */
     uint32_t in_touch;
     uint32_t silent;
-    bool history_in_touch;
+    bool history_in_touch; /* a retiring member's too */
 } rk_census;
 
 /* Stricter than not being suspected: members that were cut off together time out one by one. */
@@ -43,7 +46,7 @@ bool rk_mend_links(rk_member *member);
 /* Those that have no member and are not dropped. */
 rk_slot_set rk_empty_slots(const rk_roster *roster);
 
-/* Has no seat, and could be given one now. */
+/* Has no seat and no notice, and could be given a seat now. */
 bool rk_is_candidate(const rk_member *member, const rk_peer *peer);
 
 /* Has no seat, but will be a candidate once its trainer has started. */
@@ -53,6 +56,10 @@ bool rk_candidate_is_coming(const rk_member *member);
  * waiting. None is chosen twice. Returns how many it added. */
 uint32_t rk_choose_candidates(const rk_member *member, const rk_slot_set *wanted,
                               const rk_peer **chosen);
+
+/* The same, but falls back on those whose notice names no deadline. */
+uint32_t rk_choose_anybody(const rk_member *member, const rk_slot_set *wanted,
+                           const rk_peer **chosen);
 
 /* Fills or drops every empty slot, or does nothing. Returns which. */
 bool rk_make_whole(rk_member *member, rk_census count);

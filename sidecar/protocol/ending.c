@@ -40,7 +40,7 @@ void rk_describe_wait(rk_member *member, char *text, size_t size) {
     const rk_peer *chosen[RK_MAX_WORKERS] = {0};
     if (member->leading) {
         rk_slot_set empty = rk_empty_slots(roster);
-        rk_choose_candidates(member, &empty, chosen);
+        rk_choose_anybody(member, &empty, chosen);
     }
     text[0] = '\0';
     rk_text_append(text, size, "the ring was not whole within the rejoin-timeout of %s",
@@ -93,7 +93,8 @@ bool rk_decide_end(rk_member *member, rk_census count) {
         }
         if (has_a_say(member, peer, count)) {
             failed = peer->last.standing.failure != REKNIT_OK ? peer : failed;
-            overdue |= peer->last.overdue && (trains(member, peer) || abandoned);
+            bool waits = peer->last.standing.failure == REKNIT_OK;
+            overdue |= peer->last.overdue && (trains(member, peer) || (abandoned && waits));
         }
     }
     if (failed && (trains(member, failed) || member->view.roster.epoch == 0)) {

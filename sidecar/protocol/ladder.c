@@ -5,9 +5,11 @@
 #include "protocol/decision.h"
 #include "protocol/environment.h"
 
-/* To one checkpoint, for replays that diverged. */
+/* Rollbacks to one checkpoint. A replay that differs is the program's fault, and will not mend.
+ * Evicted results only make each crash dear. */
 enum {
-    MOST_REPEATS = 2
+    MOST_FOR_DIVERGENCE = 2,
+    MOST_FOR_EVICTION = 10
 };
 
 /* NULL while the answer is awaited, or if the job has been ended for it. */
@@ -48,7 +50,7 @@ static bool is_this_jobs(rk_member *member, const rk_survey *survey) {
     return !rk_end_job(member, REKNIT_MISMATCH, error.text);
 }
 
-/* Those in the wings hold what may now be void, and come back as spares. */
+/* Those in the wings come back as spares, but for one whose memory the rollback may need. */
 static void begin_generation(rk_member *member, rk_rollback rollback, const char *reason) {
     rk_roster *next = &member->proposal;
     rollback.generation = RK_MAX(rollback.generation, next->rollback.generation) + 1;
@@ -57,7 +59,8 @@ static void begin_generation(rk_member *member, rk_rollback rollback, const char
     next->step = rollback.to.step;
     rk_text_copy(next->reason, sizeof next->reason, reason);
     for (uint32_t seat = next->slot_count; seat < rk_roster_seats(next); seat++) {
-        if (next->slots[seat].member.incarnation != 0) {
+        if (next->slots[seat].member.incarnation != 0 &&
+            (rollback.from_disk || !next->slots[seat].retiring)) {
             rk_evict(member, seat, RK_LOSS_DISMISSED);
         }
     }
@@ -117,21 +120,41 @@ static const rk_peer *find_diverged(const rk_member *member) {
     return NULL;
 }
 
+static bool lacks_results(const rk_peer *peer) {
+    const rk_holdings *held = &peer->last.standing.report;
+    return held->oldest_result > rk_holdings_resume(held);
+}
+
+/* The roster's figure may be that of a checkpoint that was lost with its only holder. */
+static uint64_t newest_step(const rk_member *member) {
+    uint64_t step = 0;
+    for (uint32_t seat = 0; seat < rk_roster_seats(&member->view.roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        if (peer && peer->last.standing.has_history) {
+            step = RK_MAX(step, peer->last.progress.step);
+        }
+    }
+    return step;
+}
+
 static bool roll_back_in_memory(rk_member *member) {
     const rk_rollback *last = &member->view.roster.rollback;
     const rk_peer *diverged = find_diverged(member);
     const char *why =
         diverged ? diverged->last.standing.reason : member->leadership.plan_error.text;
     rk_rollback rollback = {
-        .to = {.position = member->leadership.plan.checkpoint, .step = member->proposal.step}};
-    if (last->generation > 0 && last->to.position == rollback.to.position) {
+        .to = {.position = member->leadership.plan.checkpoint, .step = newest_step(member)}};
+    if (last->to.position == rollback.to.position) {
         rollback.repeats = last->repeats;
     }
-    if (diverged && rollback.repeats++ >= MOST_REPEATS) {
+    bool evicted = diverged && lacks_results(diverged);
+    if (diverged && rollback.repeats >= (evicted ? MOST_FOR_EVICTION : MOST_FOR_DIVERGENCE)) {
         rk_error reason;
-        rk_error_set(&reason, "%s. Rolling back %d times has not helped", why, MOST_REPEATS);
-        return rk_end_job(member, REKNIT_MISMATCH, reason.text);
+        rk_error_set(&reason, "%s. Rolling back %" PRIu32 " times has not helped", why,
+                     rollback.repeats);
+        return rk_end_job(member, evicted ? REKNIT_FAILED : REKNIT_MISMATCH, reason.text);
     }
+    rollback.repeats += diverged != NULL;
     begin_generation(member, rollback, why);
     return true;
 }

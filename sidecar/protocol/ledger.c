@@ -202,7 +202,7 @@ static void complete_checkpoint(rk_ledger *ledger, uint8_t flags) {
     if (flags & RK_FLAG_HOLD) {
         ledger->held.holding = true;
         ledger->standing.held_epoch = ledger->standing.epoch;
-        ledger->standing.held_saved = flags & RK_FLAG_SAVE;
+        ledger->standing.saving = flags & RK_FLAG_SAVE ? RK_SAVING : RK_UNSAVED;
     }
 }
 
@@ -220,6 +220,12 @@ void rk_ledger_complete(rk_ledger *ledger, rk_call_kind kind, uint8_t flags) {
     if (kind == RK_CALL_LOAD) {
         ledger->held.active = ledger->contributors;
         ledger->held.holding = false;
+    }
+}
+
+void rk_ledger_saved(rk_ledger *ledger, uint64_t checkpoint, bool written) {
+    if (ledger->standing.saving == RK_SAVING && checkpoint == ledger->held.checkpoint) {
+        ledger->standing.saving = written ? RK_SAVED : RK_UNSAVED;
     }
 }
 
@@ -313,9 +319,8 @@ static rk_route route_setup(rk_ledger *ledger, rk_call_kind kind, uint64_t match
     return ledger->held.setup_ended ? RK_ROUTE_UNKNOWN : route_live(ledger, kind);
 }
 
-rk_route rk_ledger_route(rk_ledger *ledger, rk_call_kind kind, uint64_t *position) {
+static rk_route route(rk_ledger *ledger, rk_call_kind kind, uint64_t *position) {
     const rk_holdings *held = &ledger->held;
-    RK_ASSERT(rk_ledger_can_serve(ledger));
     if (held->diverged) {
         return RK_ROUTE_WAIT;
     }
@@ -338,6 +343,12 @@ rk_route rk_ledger_route(rk_ledger *ledger, rk_call_kind kind, uint64_t *positio
     }
     ledger->trainer_position++;
     return RK_ROUTE_SERVE;
+}
+
+rk_route rk_ledger_route(rk_ledger *ledger, rk_call_kind kind, uint64_t *position) {
+    RK_ASSERT(rk_ledger_can_serve(ledger));
+    rk_route way = route(ledger, kind, position);
+    return way == RK_ROUTE_WAIT && ledger->job_finished ? RK_ROUTE_TOO_LATE : way;
 }
 
 bool rk_ledger_replaying(const rk_ledger *ledger) {

@@ -94,6 +94,10 @@ uint8_t rk_ledger_vote(const rk_ledger *ledger, rk_call_kind kind);
 /* The call in flight is complete with these flags, and journalled or committed. */
 void rk_ledger_complete(rk_ledger *ledger, rk_call_kind kind, uint8_t flags);
 
+/* For each checkpoint that completed with RK_FLAG_SAVE, named by the position after it: this member
+ * has written its files, if it has any, and tried to seal them. Or it could not. */
+void rk_ledger_saved(rk_ledger *ledger, uint64_t checkpoint, bool written);
+
 /* Gives up the oldest result if it lies before `needed_from`, is not the newest, and no plan can
  * count on it. */
 bool rk_ledger_evict(rk_ledger *ledger, uint64_t needed_from);

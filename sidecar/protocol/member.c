@@ -133,11 +133,16 @@ static void be_reborn(rk_member *member, const rk_roster *roster) {
     int slot = rk_roster_find(old, member->view.incarnation);
     member->self.pod_gone |=
         roster->epoch == old->epoch + 1 && roster->slots[slot].last_loss == RK_LOSS_POD_GONE;
+    rk_standing *own = &member->self.standing;
     uint64_t incarnation = next_incarnation(member->view.incarnation);
     member->view.incarnation = member->self.identity.incarnation = incarnation;
-    member->self.standing = (rk_standing){.incarnation = incarnation};
-    member->view.plan.epoch = 0;
     member->view.failure = REKNIT_OK;
+    if (!member->seated && own->failure != REKNIT_OK) {
+        member->unfit = true;
+        give_up(member, own->failure, own->reason);
+    }
+    *own = (rk_standing){.incarnation = incarnation};
+    member->view.plan.epoch = 0;
     member->waited_ms = 0;
     member->was_evicted = true;
 }
@@ -161,6 +166,8 @@ static void take_role(rk_member *member, uint64_t predecessor, bool predecessor_
         rk_follower_mourn(member); /* it has evicted itself, so that incarnation is over */
     }
     member->leading = leads;
+    /* One that its predecessor named has the roster without the store's version. */
+    member->must_read |= leads && roster->version[0] == '\0';
 }
 
 void rk_member_adopt(rk_member *member, const rk_roster *roster) {
@@ -398,9 +405,11 @@ int64_t rk_member_advance(rk_member *member, int64_t now) {
     pass_time(member, now);
     member->wake_at = now + rk_member_interval(member);
     if (!rk_roster_ended(&member->view.roster)) {
-        keep_deadline(member);
-        if (member->view.failure != REKNIT_OK && member->seated) {
-            /* Its trainer is gone for good, so the job is too. */
+        if (!member->unfit) {
+            keep_deadline(member);
+        }
+        if (member->view.failure != REKNIT_OK && (member->seated || member->unfit)) {
+            /* Its trainer is gone for good, and if it has a slot, the job is too. */
             member->self.standing.failure = member->view.failure;
             rk_text_copy(member->self.standing.reason, RK_ERROR_SIZE, member->view.reason);
         }

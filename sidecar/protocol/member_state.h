@@ -69,6 +69,7 @@ struct rk_member {
     bool seated; /* in a slot, and not in its wings */
     rk_notice pod_notice;
     bool was_evicted;
+    bool unfit; /* it failed as an understudy, and would do so again */
 
     bool store_busy;
     bool must_read; /* before any write, as the store may have moved on */

@@ -102,7 +102,7 @@ static void put_standing(rk_buffer *buffer, const rk_standing *standing) {
     rk_put_u8(buffer, standing->setup_ended);
     rk_put_u8(buffer, standing->ready);
     rk_put_u64(buffer, standing->held_epoch);
-    rk_put_u8(buffer, standing->held_saved);
+    rk_put_u32(buffer, standing->saving);
     rk_put_u8(buffer, standing->has_local);
     rk_put_u8(buffer, standing->diverged);
     rk_put_u8(buffer, standing->link_broken);
@@ -122,7 +122,7 @@ static void get_standing(rk_reader *reader, rk_standing *standing) {
     standing->setup_ended = rk_get_u8(reader);
     standing->ready = rk_get_u8(reader);
     standing->held_epoch = rk_get_u64(reader);
-    standing->held_saved = rk_get_u8(reader);
+    standing->saving = (rk_saving)rk_get_below(reader, RK_SAVED + 1);
     standing->has_local = rk_get_u8(reader);
     standing->diverged = rk_get_u8(reader);
     standing->link_broken = rk_get_u8(reader);

@@ -58,5 +58,9 @@ static inline const rk_notice *rk_peer_notice(const rk_peer *peer) {
     return rk_notice_sooner(&peer->last.notice, &peer->pod_notice);
 }
 
+static inline bool rk_peer_has_notice(const rk_peer *peer) {
+    return peer && rk_notice_given(rk_peer_notice(peer));
+}
+
 /* Forgets those that have no seat and no link, and were last heard before `time`. */
 void rk_peers_prune(rk_peers *peers, int64_t time);

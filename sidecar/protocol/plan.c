@@ -187,6 +187,20 @@ static rk_slot_set choose_active(const planner *p) {
     return rk_roster_active(p->roster);
 }
 
+/* Only retiring members have the job's state, and the ring may have trained on without them. It has
+ * not if one of their successors still waits for that state. */
+static bool may_be_stale(const planner *p) {
+    uint32_t slots = p->roster->slot_count;
+    for (uint32_t slot = 0; slot < slots; slot++) {
+        bool awaited =
+            p->reports[slot] && p->reports[slot]->has_setup && history_of(p, slots + slot);
+        if (history_of(p, slot) || awaited) {
+            return false;
+        }
+    }
+    return p->roster->rollback.epoch != p->roster->epoch;
+}
+
 static rk_plan_outcome plan_without_history(const rk_roster *roster, rk_plan *plan, rk_error *why) {
     if (!roster->rollback.from_disk || roster->rollback.epoch != roster->epoch) {
         rk_error_set(why, "every worker that had the job's state was lost");
@@ -224,6 +238,10 @@ rk_plan_outcome rk_plan_make(const rk_roster *roster, const rk_holdings *const *
     }
     if (!plan_locals(&p, why)) {
         return RK_PLAN_LOST;
+    }
+    if (may_be_stale(&p)) {
+        rk_error_set(why, "every worker was lost but one that had handed over its slot");
+        return RK_PLAN_ROLL_BACK;
     }
     if (!replayable) {
         return RK_PLAN_ROLL_BACK;

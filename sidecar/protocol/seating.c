@@ -23,10 +23,10 @@ rk_slot_set rk_empty_slots(const rk_roster *roster) {
 static bool is_available(const rk_member *member, const rk_peer *peer) {
     bool linked = peer->link != 0 || peer->last.identity.incarnation == member->view.incarnation;
     return peer->seat == RK_NO_SLOT && linked && rk_in_touch(member, peer) &&
-           peer->last.standing.failure == REKNIT_OK && !rk_notice_given(rk_peer_notice(peer));
+           peer->last.standing.failure == REKNIT_OK && rk_peer_notice(peer)->deadline_ms == 0;
 }
 
-bool rk_is_candidate(const rk_member *member, const rk_peer *peer) {
+static bool could_train(const rk_member *member, const rk_peer *peer) {
     const rk_roster *roster = &member->view.roster;
     const rk_standing *standing = &peer->last.standing;
     /* A heartbeat from an older epoch may be that of an incarnation since evicted. */
@@ -35,10 +35,14 @@ bool rk_is_candidate(const rk_member *member, const rk_peer *peer) {
            (roster->epoch == 0 || strcmp(standing->environment, roster->environment) == 0);
 }
 
+bool rk_is_candidate(const rk_member *member, const rk_peer *peer) {
+    return could_train(member, peer) && !rk_peer_has_notice(peer);
+}
+
 bool rk_candidate_is_coming(const rk_member *member) {
     for (size_t i = 0; i < member->peers.count; i++) {
         const rk_peer *peer = member->peers.all[i];
-        if (is_available(member, peer) && !rk_is_candidate(member, peer)) {
+        if (is_available(member, peer) && !rk_peer_has_notice(peer) && !could_train(member, peer)) {
             return true;
         }
     }
@@ -54,8 +58,8 @@ static bool is_chosen(const rk_member *member, const rk_peer *const *chosen, con
     return false;
 }
 
-uint32_t rk_choose_candidates(const rk_member *member, const rk_slot_set *wanted,
-                              const rk_peer **chosen) {
+static uint32_t choose(const rk_member *member, const rk_slot_set *wanted,
+                       bool (*fits)(const rk_member *, const rk_peer *), const rk_peer **chosen) {
     const rk_peers *peers = &member->peers;
     uint32_t slots = member->view.roster.slot_count;
     uint32_t open = rk_slot_set_count(wanted);
@@ -69,13 +73,24 @@ uint32_t rk_choose_candidates(const rk_member *member, const rk_slot_set *wanted
             }
             uint32_t slot = pass == 0 ? (uint32_t)peer->last.index : lowest;
             if (slot < slots && rk_slot_set_has(wanted, slot) && !chosen[slot] &&
-                rk_is_candidate(member, peer) && !is_chosen(member, chosen, peer)) {
+                fits(member, peer) && !is_chosen(member, chosen, peer)) {
                 chosen[slot] = peer;
                 added++;
             }
         }
     }
     return added;
+}
+
+uint32_t rk_choose_candidates(const rk_member *member, const rk_slot_set *wanted,
+                              const rk_peer **chosen) {
+    return choose(member, wanted, rk_is_candidate, chosen);
+}
+
+uint32_t rk_choose_anybody(const rk_member *member, const rk_slot_set *wanted,
+                           const rk_peer **chosen) {
+    uint32_t added = rk_choose_candidates(member, wanted, chosen);
+    return added + choose(member, wanted, could_train, chosen);
 }
 
 /* The first ring takes its environment from its members. */
@@ -100,7 +115,8 @@ static bool may_drop_now(rk_member *member, rk_census count) {
     const rk_leadership *leadership = &member->leadership;
     int64_t shrink_after = member->config.shrink_after_ms;
     if (count.history_in_touch) {
-        return rk_member_due(member, leadership->whole_at + shrink_after);
+        return rk_member_due(member, leadership->whole_at + shrink_after) &&
+               (member->view.roster.spares == 0 || rk_has_heard_spares(member));
     }
     int64_t timeouts = rk_candidate_is_coming(member) ? START_UP_TIMEOUTS : 1;
     int64_t patience =
@@ -167,7 +183,7 @@ bool rk_make_whole(rk_member *member, rk_census count) {
     }
     const rk_peer *chosen[RK_MAX_WORKERS];
     memset((void *)chosen, 0, next->slot_count * sizeof(rk_peer *));
-    uint32_t arrivals = rk_choose_candidates(member, &open, chosen);
+    uint32_t arrivals = rk_choose_anybody(member, &open, chosen);
     if (arrivals > leadership->arrivals) {
         leadership->arrived_at = member->now;
     }

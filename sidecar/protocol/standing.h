@@ -30,6 +30,13 @@ typedef struct {
 void rk_view_copy(rk_view *to, const rk_view *from);
 void rk_view_free(rk_view *view);
 
+/* How far a member is with its files of a checkpoint in checkpoint-dir. */
+typedef enum {
+    RK_UNSAVED,
+    RK_SAVING,
+    RK_SAVED
+} rk_saving;
+
 typedef struct {
     uint64_t incarnation;
     bool has_trainer; /* one has called init, with this environment */
@@ -41,7 +48,7 @@ typedef struct {
     bool setup_ended;
     bool ready;          /* an understudy's trainer waits in its load */
     uint64_t held_epoch; /* in which it stopped at a checkpoint, as asked */
-    bool held_saved;     /* that checkpoint goes to checkpoint-dir */
+    rk_saving saving;    /* of that checkpoint */
     bool has_local;      /* its newest checkpoint has a local part */
     bool diverged;       /* it needs a rollback, for `reason` */
     bool link_broken;    /* in that epoch, to or from `broken_seat` */

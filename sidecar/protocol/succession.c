@@ -18,10 +18,6 @@ typedef enum {
     CHANGE_LEAVE,
 } slot_change;
 
-static bool has_notice(const rk_peer *peer) {
-    return peer && rk_notice_given(rk_peer_notice(peer));
-}
-
 static bool ends_within(rk_member *member, const rk_peer *peer, int64_t milliseconds) {
     int64_t deadline = peer ? rk_peer_notice(peer)->deadline_ms : 0;
     return deadline != 0 && rk_member_due(member, deadline - milliseconds);
@@ -40,14 +36,14 @@ static bool is_dispensable(const rk_member *member, uint32_t slot) {
     uint32_t holders[RK_MAX_WORKERS];
     if (seats[slot]->last.standing.has_local && !rk_roster_elastic(roster)) {
         for (uint32_t i = rk_placement_holders(roster, slot, holders); i > 0; i--) {
-            if (!has_notice(seats[holders[i - 1]])) {
+            if (!rk_peer_has_notice(seats[holders[i - 1]])) {
                 return true;
             }
         }
         return false;
     }
     for (uint32_t other = 0; other < roster->slot_count; other++) {
-        if (seats[other] && !has_notice(seats[other])) {
+        if (seats[other] && !rk_peer_has_notice(seats[other])) {
             return true;
         }
     }
@@ -63,20 +59,18 @@ static bool spare_in_sight(const rk_member *member) {
     return rk_candidate_is_coming(member);
 }
 
-/* `saved`: the checkpoint at which it would happen goes to disk. */
+/* `saved`: the checkpoint at which it would happen is on disk. */
 static slot_change change_for(rk_member *member, uint32_t slot, bool saved) {
     const rk_peer *holder = member->peers.seats[slot];
     const rk_peer *understudy = understudy_of(member, slot);
     bool last_chance = ends_within(member, holder, LAST_CHANCE_MS);
-    if (understudy && (!holder || has_notice(holder))) {
-        bool ready = understudy->last.standing.ready && !has_notice(understudy);
+    if (understudy && (!holder || rk_peer_has_notice(holder))) {
+        bool ready = understudy->last.standing.ready && !rk_peer_has_notice(understudy);
         return rk_in_touch(member, understudy) && (ready || last_chance) ? CHANGE_SWAP
                                                                          : CHANGE_NONE;
     }
-    /* A new leader has yet to hear from the spares. */
-    bool informed = rk_member_due(member, member->leadership.since + rk_member_interval(member));
     if (!ends_within(member, holder, LEAVING_TIME_MS) ||
-        (!last_chance && (!informed || spare_in_sight(member)))) {
+        (!last_chance && (!rk_has_heard_spares(member) || spare_in_sight(member)))) {
         return CHANGE_NONE;
     }
     return saved || is_dispensable(member, slot) ? CHANGE_LEAVE : CHANGE_NONE;
@@ -88,14 +82,18 @@ void rk_advise_on_succession(rk_member *member, rk_advice *advice) {
     if (!rk_ring_is_live(member)) {
         return;
     }
-    bool all_noticed = true;
+    bool any_leaves = false;
+    uint32_t staying = 0;
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *holder = member->peers.seats[slot];
         slot_change change = change_for(member, slot, can_save);
         advice->hold |= change != CHANGE_NONE;
-        advice->save |= change == CHANGE_LEAVE && can_save;
-        all_noticed &= !member->peers.seats[slot] || has_notice(member->peers.seats[slot]);
+        any_leaves |= change == CHANGE_LEAVE;
+        staying += holder && !rk_peer_has_notice(holder);
     }
-    advice->save |= all_noticed && can_save;
+    /* A ring that stops for want of members makes no checkpoint if the rest get notices too. */
+    advice->save =
+        can_save && (staying == 0 || (any_leaves && staying < roster->policy.min_workers));
     /* Only a write ends a hold, and a ring that is whole must train on through an outage. */
     advice->hold &= member->store_error.text[0] == '\0';
 }
@@ -112,13 +110,21 @@ static void swap(rk_roster *next, uint32_t slot) {
 /* All must hold, so that whoever survives the next loss has this checkpoint. */
 bool rk_end_hold(rk_member *member) {
     const rk_roster *roster = &member->view.roster;
+    bool saving = false;
     bool saved = true;
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         const rk_peer *peer = member->peers.seats[slot];
         if (peer && peer->last.standing.held_epoch != roster->epoch) {
             return false;
         }
-        saved &= !peer || peer->last.standing.held_saved;
+        saving |= peer && peer->last.standing.saving == RK_SAVING;
+        saved &= !peer || peer->last.standing.saving == RK_SAVED;
+    }
+    /* One that left now would not finish its files. */
+    for (uint32_t slot = 0; saving && slot < roster->slot_count; slot++) {
+        if (change_for(member, slot, true) == CHANGE_LEAVE) {
+            return false;
+        }
     }
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         slot_change change = change_for(member, slot, saved);
@@ -144,8 +150,8 @@ static void clear_wing(rk_member *member, uint32_t slot) {
         if (rk_member_due(member, member->leadership.written_at + rk_member_interval(member) / 2)) {
             rk_evict(member, seat, RK_LOSS_PREEMPTED);
         }
-    } else if (has_notice(waiting) ||
-               (holder && !has_notice(holder) && member->leadership.listed)) {
+    } else if (rk_peer_has_notice(waiting) ||
+               (holder && !rk_peer_has_notice(holder) && member->leadership.listed)) {
         rk_evict(member, seat, RK_LOSS_DISMISSED);
     }
 }
@@ -160,7 +166,8 @@ static void cast_understudies(rk_member *member) {
         if (holder && !holder->last.standing.setup_ended) {
             return;
         }
-        if (!member->peers.seats[roster->slot_count + slot] && (!holder || has_notice(holder))) {
+        if (!member->peers.seats[roster->slot_count + slot] &&
+            (!holder || rk_peer_has_notice(holder))) {
             rk_slot_set_add(holder && rk_peer_notice(holder)->deadline_ms ? &ending : &others,
                             slot);
         }

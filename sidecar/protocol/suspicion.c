@@ -36,8 +36,12 @@ rk_census rk_count_seats(rk_member *member) {
             count.alive += loss == RK_LOSS_NONE || loss == RK_LOSS_SILENT;
             count.silent += loss == RK_LOSS_SILENT;
             count.in_touch += rk_in_touch(member, peer);
-            count.history_in_touch |= rk_in_touch(member, peer) && peer->last.standing.has_history;
         }
+    }
+    for (uint32_t seat = 0; seat < rk_roster_seats(&member->view.roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        count.history_in_touch |=
+            peer && rk_in_touch(member, peer) && peer->last.standing.has_history;
     }
     return count;
 }
@@ -107,6 +111,19 @@ static bool more_to_blame(const rk_roster *roster, const rk_peer *a, const rk_pe
     return roster->slots[a->seat].since_epoch >= roster->slots[b->seat].since_epoch;
 }
 
+/* The ring can do without a member in the wings, once that has passed on what it holds. Returns
+ * whether the link is to be made again. */
+static bool mend_wing_link(rk_member *member, uint32_t seat) {
+    rk_peer *peer = member->peers.seats[seat];
+    strike(member, peer);
+    if (member->view.roster.slots[seat].retiring && !rk_ring_is_live(member) &&
+        !peer->struck_twice) {
+        return true;
+    }
+    rk_evict(member, seat, RK_LOSS_LINK);
+    return false;
+}
+
 /* A data link between two living members has failed. A new epoch makes it again, and if it soon
  * fails in that one too, one of its ends must go. */
 bool rk_mend_links(rk_member *member) {
@@ -122,7 +139,7 @@ bool rk_mend_links(rk_member *member) {
             continue;
         }
         if (RK_MAX(seat, other) >= roster->slot_count) {
-            rk_evict(member, RK_MAX(seat, other), RK_LOSS_LINK); /* the ring can do without it */
+            any |= mend_wing_link(member, RK_MAX(seat, other));
         } else {
             strike(member, peer);
             strike(member, seats[other]);
