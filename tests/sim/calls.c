@@ -93,7 +93,7 @@ static void complete(sim_process *process) {
                            (sim_entry){true, kind, round->call.key, sim_reduce(round->inputs),
                                        data->epoch->number});
     }
-    rk_ledger_complete(&data->ledger, kind);
+    rk_ledger_complete(&data->ledger, kind, 0);
     sim_faults_moment(process, kind == RK_CALL_CHECKPOINT ? SIM_AT_COMMIT : SIM_AT_RESULT);
 }
 

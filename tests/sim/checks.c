@@ -113,9 +113,8 @@ static void check_failure(const rk_roster *roster, const char *reason) {
         const char *tally;
         bool is_true;
     } causes[] = {
-        {"nothing is left", "failed: state lost", !history_is_alive()},
+        {"every worker that had", "failed: state lost", !history_is_alive()},
         {"local checkpoint", "failed: local part lost", sim_truth.local_part_lost},
-        {"did not fit", "failed: results evicted", sim_truth.results_lost},
         {"environments differ", "failed: environments differ",
          sim_truth.wrong_environment && roster->epoch == 0},
         {"rejoin-timeout", "failed: timeout",
@@ -200,7 +199,8 @@ static void check_leader(const rk_roster *old, const rk_roster *next) {
     if (next->minority != 0 && old->minority == 0) {
         sim_tally("minority leader");
     }
-    seen.writes += new_leader || next->step == old->step || next->epoch != old->epoch;
+    bool figures = next->step != old->step || next->spares != old->spares;
+    seen.writes += new_leader || !figures || next->epoch != old->epoch;
     SIM_CHECK(sim_job.weather == SIM_ROUGH ||
                   seen.writes <= WRITES_TO_FORM_AND_FINISH + WRITES_PER_FAULT * sim_truth.faults,
               "%" PRIu32 " writes for %" PRIu32 " faults", seen.writes, sim_truth.faults);

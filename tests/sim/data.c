@@ -129,8 +129,9 @@ static void forget(sim_process *process) {
     sim_trainer_restart(process);
 }
 
-static void pause_data(sim_process *process, bool empty) {
+static void pause_data(sim_process *process) {
     sim_data *data = &process->data;
+    bool empty = !data->ledger.held.has_history;
     if (empty && data->journal.done > 0) {
         sim_tally("newcomer interrupted");
     }
@@ -151,12 +152,19 @@ static void pause_data(sim_process *process, bool empty) {
     sim_faults_moment(process, SIM_AT_PAUSE);
 }
 
-static void sync_data(sim_process *process, bool commit) {
+static void roll_back(sim_process *process) {
     sim_journal *journal = &process->data.journal;
-    if (commit) {
-        sim_tally("staged checkpoint committed by plan");
-        sim_journal_commit(journal);
-    } else if (journal->staged.end) {
+    sim_tally("rollback in memory");
+    journal->staged = (sim_checkpoint){0};
+    while (journal->done > process->data.ledger.held.done) {
+        journal->entries[--journal->done] = (sim_entry){0};
+    }
+    sim_trainer_restart(process);
+}
+
+static void sync_data(sim_process *process) {
+    sim_journal *journal = &process->data.journal;
+    if (journal->staged.end) {
         sim_tally("staged checkpoint dropped by plan");
         journal->staged = (sim_checkpoint){0};
     }
@@ -173,10 +181,15 @@ void sim_data_follow(sim_process *process, const rk_view *view) {
     for (rk_ledger_step step; (step = rk_ledger_follow(&data->ledger, view)) != RK_STEP_NONE;) {
         if (step == RK_STEP_FORGET) {
             forget(process);
-        } else if (step == RK_STEP_PAUSE || step == RK_STEP_PAUSE_EMPTY) {
-            pause_data(process, step == RK_STEP_PAUSE_EMPTY);
+        } else if (step == RK_STEP_ROLL_BACK) {
+            roll_back(process);
+        } else if (step == RK_STEP_PAUSE) {
+            pause_data(process);
+        } else if (step == RK_STEP_COMMIT) {
+            sim_tally("staged checkpoint committed by plan");
+            sim_journal_commit(&data->journal);
         } else {
-            sync_data(process, step == RK_STEP_SYNC_COMMIT);
+            sync_data(process);
         }
     }
     sim_data_stir(process);

@@ -39,9 +39,9 @@ mutate() {
 mutate "load does not wait for a staged checkpoint" ledger.c \
     'if (held->staged) {' 'if (false) {'
 mutate "a newcomer counts as a founder" ledger.c \
-    'roster->slots[slot].since_epoch == 1' 'true'
+    'roster->slots[seat].since_epoch == 1' 'true'
 mutate "a plan never commits a staged checkpoint" ledger.c \
-    'ledger->held.staged && plan->checkpoint == ledger->held.done + 1' 'false'
+    'commit_if_chosen(ledger, view->plan.checkpoint)' 'false'
 mutate "the newest result may be evicted" ledger.c \
     'held->oldest_result + 1 >= held->done' 'held->oldest_result >= held->done'
 mutate "the plan takes the lowest position" plan.c \
@@ -52,11 +52,11 @@ mutate "an epoch is planned after finalize" leader.c \
     ' || peer->last.standing.finalized' ''
 mutate "a new leader does not call those who cannot find it" leader.c \
     'if (!astray) {' 'if (true) {'
-mutate "a minority leader does not wait" decision.c \
+mutate "a minority leader does not wait" suspicion.c \
     'MINORITY_WAIT_TIMEOUTS = 2' 'MINORITY_WAIT_TIMEOUTS = 0'
-mutate "a stale heartbeat can win a slot" decision.c \
+mutate "a stale heartbeat can win a slot" seating.c \
     'peer->last.epoch == roster->epoch' 'true'
-mutate "a replacement's environment is not compared" decision.c \
+mutate "a replacement's environment is not compared" seating.c \
     'strcmp(standing->environment, roster->environment) == 0' 'true'
 mutate "a member's own freeze counts as the silence of others" member.c \
     'gap > 2 * rk_member_interval(member)' 'false'

@@ -62,7 +62,8 @@ static bool same_standing(const rk_standing *a, const rk_standing *b) {
     return a->incarnation == b->incarnation && a->has_trainer == b->has_trainer &&
            a->has_history == b->has_history && a->epoch == b->epoch &&
            a->link_broken == b->link_broken && a->finalized == b->finalized &&
-           a->failure == b->failure;
+           a->failure == b->failure && a->diverged == b->diverged &&
+           a->synced_epoch == b->synced_epoch;
 }
 
 void sim_sidecar_publish(sim_process *process) {
@@ -90,7 +91,8 @@ static void advance(const sim_event *event) {
         return;
     }
     const sim_journal *journal = &process->data.journal;
-    rk_member_progress(control->member, journal->done, journal->committed.step);
+    rk_member_progress(control->member, &(rk_progress){journal->done, journal->committed.step,
+                                                       process->data.ledger.in_flight});
     int64_t time = rk_member_advance(control->member, sim_now);
     SIM_CHECK(time > sim_now, "%s would spin", process->name);
     control->wake_at = INT64_MAX;
@@ -102,12 +104,13 @@ void sim_sidecar_wake(sim_process *process) {
 }
 
 void sim_sidecar_start(sim_process *process, const rk_identity *identity) {
-    rk_member_config config = {.identity = *identity,
-                               .index = process->pod->index,
-                               .workers = sim_job.workers,
-                               .replicas = sim_job.replicas,
-                               .heartbeat_timeout_ms = sim_job.timeout,
-                               .rejoin_timeout_ms = sim_job.rejoin_timeout};
+    rk_member_config config = {
+        .identity = *identity,
+        .index = process->pod->index,
+        .workers = sim_job.workers,
+        .policy = {.replicas = sim_job.replicas, .min_workers = sim_job.workers},
+        .heartbeat_timeout_ms = sim_job.timeout,
+        .rejoin_timeout_ms = sim_job.rejoin_timeout};
     rk_member_actions actions = {.context = process,
                                  .dial = dial,
                                  .send = send_bytes,

@@ -59,8 +59,8 @@ static int64_t latency(void) {
 
 static void snapshot(rk_roster *to, const rk_roster *from) {
     *to = *from;
-    to->slots = sim_allocate(from->slot_count * sizeof(rk_slot));
-    for (uint32_t slot = 0; slot < from->slot_count; slot++) {
+    to->slots = sim_allocate(rk_roster_seats(from) * sizeof(rk_slot));
+    for (uint32_t slot = 0; slot < rk_roster_seats(from); slot++) {
         to->slots[slot] = from->slots[slot];
     }
 }
@@ -157,15 +157,15 @@ static void list_pods(const sim_event *event) {
         return;
     }
     process->store.listed_as_of = as_of;
-    char uids[SIM_MAX_PODS][RK_UID_SIZE];
+    rk_pod pods[SIM_MAX_PODS] = {0};
     size_t count = 0;
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         const sim_pod *pod = &sim_cluster.pods[i];
         if (pod->created_at <= as_of && as_of < pod->unlisted_at) {
-            sim_pod_uid(pod, uids[count++]);
+            sim_pod_uid(pod, pods[count++].uid);
         }
     }
-    rk_member_pods(process->control.member, (const char(*)[RK_UID_SIZE])uids, count);
+    rk_member_pods(process->control.member, pods, count);
     sim_sidecar_wake(process);
 }
 

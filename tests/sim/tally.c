@@ -23,7 +23,7 @@ static const char *const names[] = {
     "pause after finalize", "trained through an outage",
     /* Ends */
     "finished in the first epoch", "finished after a recovery", "failed: state lost",
-    "failed: local part lost", "failed: results evicted", "failed: environments differ",
+    "failed: local part lost", "rollback in memory", "failed: environments differ",
     "failed: timeout", "member gave up alone"};
 
 static unsigned long counts[RK_COUNT(names)];

@@ -107,8 +107,7 @@ static uint64_t result_at(const sim_process *process, uint64_t position, sim_cal
 static void fail_for_eviction(sim_process *process) {
     SIM_CHECK(!sim_journal_can_replay(&process->data.journal),
               "%s is told that results are gone, but has them all", process->name);
-    sim_truth.results_lost = true;
-    rk_ledger_fail(&process->data.ledger, REKNIT_FAILED, "its results did not fit in memory");
+    rk_ledger_diverge(&process->data.ledger, "its results did not fit in memory");
     if (process->data.ledger.job_finished) {
         exit_trainer(process, true, "the job has finished");
     }
@@ -122,12 +121,14 @@ static void route(sim_process *process) {
                             ? RK_NO_POSITION
                             : sim_journal_match(&data->journal, call.key, program->setup_calls);
     rk_route way = rk_ledger_route(&data->ledger, call.kind, &position);
-    SIM_CHECK(way != RK_ROUTE_UNKNOWN && way != RK_ROUTE_TOO_LATE, "%s has a sound call refused",
-              process->name);
+    SIM_CHECK(way != RK_ROUTE_UNKNOWN && (way != RK_ROUTE_TOO_LATE || data->ledger.held.diverged),
+              "%s has a sound call refused", process->name);
     if (way == RK_ROUTE_WAIT) {
         if (call.kind == RK_CALL_LOAD && data->journal.staged.end) {
             sim_tally("load waits for a staged checkpoint");
         }
+    } else if (way == RK_ROUTE_TOO_LATE) {
+        exit_trainer(process, true, "the job has finished");
     } else if (way == RK_ROUTE_RUN) {
         sim_call_begin(process);
     } else if (way == RK_ROUTE_EVICTED) {

@@ -6,6 +6,11 @@
 #include "base/memory.h"
 #include "unit/protocol/fixtures.h"
 
+enum {
+    SENT_AT = 1000,
+    RECEIVED_AT = 777000
+};
+
 static rk_buffer encoded_heartbeat(void) {
     rk_heartbeat heartbeat = {
         .identity = {1, "uid", "pod", "node", "::1", 7470, 7471},
@@ -13,27 +18,38 @@ static rk_buffer encoded_heartbeat(void) {
         .revision = 2,
         .epoch = 3,
         .overdue = true,
-        .step = 4,
+        .notice = {"sigterm", SENT_AT + 30000},
+        .progress = {.done = 8, .step = 4, .in_call = true},
         .standing = {.has_trainer = true,
                      .environment = "a=1\n",
                      .epoch = 5,
                      .report = {.staged = true, .setup_count = 6, .checkpoint = 7, .done = 8},
-                     .broken_slot = 9,
+                     .broken_seat = 9,
                      .failure = REKNIT_NO_MEMORY,
                      .reason = "why"}};
     rk_slot_set_add(&heartbeat.standing.report.local_held, RK_MAX_WORKERS - 1);
     rk_buffer buffer = {0};
-    rk_heartbeat_encode(&heartbeat, &buffer);
+    rk_heartbeat_encode(&heartbeat, SENT_AT, &buffer);
     return buffer;
 }
 
 static rk_buffer encoded_directive(void) {
     rk_roster roster = roster_on("ab", 1);
     roster.slots[1].last_loss = RK_LOSS_LINK;
+    *rk_roster_wing(&roster, 1) = (rk_slot){.member.incarnation = 5, .retiring = true};
+    roster.rollback = (rk_rollback){.generation = 2, .from_disk = true, .to.position = 8};
     rk_plan plan = {.epoch = 7, .checkpoint = 8, .cut = 9};
     rk_plan_add(&plan, (rk_transfer){RK_TRANSFER_LOCAL, 0, 1, 1, 2});
     rk_buffer buffer = {0};
-    rk_directive_encode(&(rk_directive){100, 1, true, &roster, &plan}, &buffer);
+    rk_directive directive = {.leader = 100,
+                              .minority = 1,
+                              .troubled = true,
+                              .advice = {.epoch = 7, .hold = true, .stalled_call = 9},
+                              .pod_listed = true,
+                              .notice.source = "taint:spot",
+                              .roster = &roster,
+                              .plan = &plan};
+    rk_directive_encode(&directive, SENT_AT, &buffer);
     rk_roster_free(&roster);
     rk_plan_free(&plan);
     return buffer;
@@ -46,8 +62,8 @@ static bool decodes(const uint8_t *bytes, size_t length) {
     rk_directive directive;
     rk_roster roster = {0};
     rk_plan plan = {0};
-    bool accepted = rk_heartbeat_decode(&heartbeat, copy, length) ||
-                    rk_directive_decode(&directive, &roster, &plan, copy, length);
+    bool accepted = rk_heartbeat_decode(&heartbeat, RECEIVED_AT, copy, length) ||
+                    rk_directive_decode(&directive, &roster, &plan, RECEIVED_AT, copy, length);
     rk_roster_free(&roster);
     rk_plan_free(&plan);
     free(copy);
@@ -64,14 +80,15 @@ static void expect_same_and_free(rk_buffer *a, rk_buffer *b) {
 Test(messages, a_heartbeat_survives_the_wire) {
     rk_buffer sent = encoded_heartbeat();
     rk_heartbeat heartbeat;
-    cr_assert(rk_heartbeat_decode(&heartbeat, sent.data, sent.length));
+    cr_assert(rk_heartbeat_decode(&heartbeat, RECEIVED_AT, sent.data, sent.length));
     cr_expect_eq(heartbeat.index, RK_NO_SLOT);
     cr_expect_eq(heartbeat.standing.incarnation, 1);
     cr_expect_eq(heartbeat.standing.report.done, 8);
     cr_expect(rk_slot_set_has(&heartbeat.standing.report.local_held, RK_MAX_WORKERS - 1));
     cr_expect_str_eq(heartbeat.standing.reason, "why");
+    cr_expect_eq(heartbeat.notice.deadline_ms, RECEIVED_AT + 30000, "clocks are not shared");
     rk_buffer again = {0};
-    rk_heartbeat_encode(&heartbeat, &again);
+    rk_heartbeat_encode(&heartbeat, RECEIVED_AT, &again);
     expect_same_and_free(&sent, &again);
 }
 
@@ -80,12 +97,15 @@ Test(messages, a_directive_survives_the_wire) {
     rk_directive directive;
     rk_roster roster = {0};
     rk_plan plan = {0};
-    cr_assert(rk_directive_decode(&directive, &roster, &plan, sent.data, sent.length));
+    cr_assert(rk_directive_decode(&directive, &roster, &plan, RECEIVED_AT, sent.data, sent.length));
     cr_expect_str_eq(roster.slots[1].member.pod, "pod-1");
     cr_expect_eq(roster.slots[1].last_loss, RK_LOSS_LINK);
     cr_expect_eq(plan.transfers[0].kind, RK_TRANSFER_LOCAL);
+    cr_expect(rk_roster_wing(&roster, 1)->retiring && roster.rollback.to.position == 8);
+    cr_expect(directive.advice.hold && !directive.advice.save);
+    cr_expect(rk_notice_given(&directive.notice) && directive.notice.deadline_ms == 0);
     rk_buffer again = {0};
-    rk_directive_encode(&directive, &again);
+    rk_directive_encode(&directive, RECEIVED_AT, &again);
     expect_same_and_free(&sent, &again);
     rk_roster_free(&roster);
     rk_plan_free(&plan);

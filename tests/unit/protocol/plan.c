@@ -7,8 +7,8 @@
 #include "unit/protocol/fixtures.h"
 
 static rk_roster roster;
-static rk_holdings held[3];
-static const rk_holdings *reports[3];
+static rk_holdings held[6]; /* by seat */
+static const rk_holdings *reports[6];
 static rk_plan plan;
 static rk_error error;
 
@@ -56,15 +56,15 @@ static void expect_transfers(const rk_plan *made, const char *expected) {
 }
 
 static void expect_plan(uint64_t checkpoint, uint64_t cut, const char *transfers) {
-    cr_assert_eq(rk_plan_make(&roster, reports, &plan, &error), REKNIT_OK, "%s", error.text);
+    cr_assert_eq(rk_plan_make(&roster, reports, &plan, &error), RK_PLAN_MADE, "%s", error.text);
     cr_expect_eq(plan.epoch, roster.epoch);
     cr_expect_eq(plan.checkpoint, checkpoint);
     cr_expect_eq(plan.cut, cut);
     expect_transfers(&plan, transfers);
 }
 
-static void expect_failure(const char *words) {
-    cr_assert_eq(rk_plan_make(&roster, reports, &plan, &error), REKNIT_FAILED);
+static void expect_failure(rk_plan_outcome outcome, const char *words) {
+    cr_assert_eq(rk_plan_make(&roster, reports, &plan, &error), outcome);
     cr_expect_eq(plan.epoch, 0);
     cr_expect(strstr(error.text, words), "%s", error.text);
 }
@@ -107,22 +107,61 @@ Test(plan, the_donor_is_one_that_kept_its_results) {
     held[1].oldest_result = 11;
     expect_plan(10, 13, "2>0 entries 0-2, 2>0 shared 0-1, 2>0 entries 10-13");
     held[2].oldest_result = 11;
-    expect_failure("slot 0 cannot catch up");
+    expect_failure(RK_PLAN_ROLL_BACK, "slot 0 cannot catch up");
 }
 
 Test(plan, fails_when_every_copy_of_a_local_part_is_lost) {
     give_local_parts();
     reports[1] = reports[2] = NULL;
-    expect_failure("the local checkpoint of slot 1 was lost");
+    expect_failure(RK_PLAN_LOST, "the local checkpoint of slot 1 was lost");
 }
 
 Test(plan, never_starts_from_zero) {
     held[0] = held[1] = (rk_holdings){0};
     reports[2] = NULL;
-    expect_failure("nothing is left");
+    expect_failure(RK_PLAN_LOST, "every worker that had the job's state was lost");
 }
 
 Test(plan, refuses_reports_that_cannot_both_be_true) {
     held[1].done = 11;
-    expect_failure("slot 1 reports call 11 while another reports 13");
+    expect_failure(RK_PLAN_ABSURD, "slot 1 reports call 11 while another reports 13");
+}
+
+Test(plan, an_understudy_gets_the_set_up_alone) {
+    give_local_parts();
+    reports[3] = &held[3];
+    expect_plan(10, 13, "1>3 entries 0-2");
+}
+
+Test(plan, a_retiring_member_passes_on_what_its_successor_lacks) {
+    give_local_parts();
+    held[3] = held[0];
+    reports[3] = &held[3];
+    roster.slots[3].retiring = true;
+    held[0] = (rk_holdings){.has_setup = true, .setup_ended = true, .setup_count = 2, .done = 2};
+    expect_plan(10, 13, "3>0 shared 0-1, 3>0 entries 10-13, 1>0 local 0-1, 2>0 local 2-3");
+}
+
+Test(plan, a_dropped_slot_needs_no_results_and_keeps_no_replicas) {
+    give_local_parts();
+    roster.policy.min_workers = 2;
+    roster.slots[1] = (rk_slot){.dropped = true};
+    reports[1] = NULL;
+    held[0].oldest_result = held[2].oldest_result = 12;
+    expect_plan(10, 13, "0>2 local 0-1");
+}
+
+Test(plan, a_replay_that_diverged_forces_a_rollback) {
+    held[2].diverged = true;
+    expect_failure(RK_PLAN_ROLL_BACK, "rank 2 cannot replay");
+    cr_expect_eq(plan.checkpoint, 10);
+}
+
+Test(plan, only_the_epoch_of_a_rollback_reads_from_disk) {
+    held[0] = held[1] = held[2] = (rk_holdings){0};
+    roster.rollback = (rk_rollback){.epoch = roster.epoch, .from_disk = true, .to.position = 10};
+    expect_plan(10, 10, "");
+    cr_expect(plan.from_disk);
+    roster.epoch++;
+    expect_failure(RK_PLAN_LOST, "was lost");
 }

@@ -9,14 +9,18 @@ static cJSON *golden;
 static rk_roster roster;
 static rk_error error;
 
-/* Released rosters must stay readable, so this file never changes. */
-static void load_golden(void) {
+static void load(const char *path) {
     rk_buffer text = {0};
-    cr_assert_eq(rk_file_read_at(AT_FDCWD, "tests/unit/roster/format-1.json", 4096, &text, &error),
-                 REKNIT_OK, "%s", error.text);
+    cr_assert_eq(rk_file_read_at(AT_FDCWD, path, 4096, &text, &error), REKNIT_OK, "%s", error.text);
+    cJSON_Delete(golden);
     golden = rk_json_parse(text.data, text.length);
     rk_buffer_free(&text);
     cr_assert_eq(rk_roster_from_json(golden, "12", &roster, &error), REKNIT_OK, "%s", error.text);
+}
+
+/* Released rosters must stay readable, so this file never changes. */
+static void load_golden(void) {
+    load("tests/unit/roster/format-1.json");
 }
 
 static void clean_up(void) {
@@ -46,7 +50,7 @@ Test(codec, reads_format_1) {
     cr_assert_str_eq(roster.reason, "the journal needs 2 GiB");
     cr_assert_str_eq(roster.environment, "numpy=2.1\nseed=4\n");
     cr_assert(roster.step == 5000000000 && roster.epoch == 7 && roster.revision == 31);
-    cr_assert(roster.recoveries == 2 && roster.replicas == 2 && roster.minority == 1);
+    cr_assert(roster.recoveries == 2 && roster.policy.replicas == 2 && roster.minority == 1);
     rk_identity expected = {.incarnation = 0xfedcba9876543211,
                             .pod_uid = "0b5f0c1e-6a54-4a39-9d0e-3f1c2b7a8d90",
                             .pod = "train-0",
@@ -56,14 +60,29 @@ Test(codec, reads_format_1) {
                             .data_port = 7471};
     size_t size = offsetof(rk_identity, data_port) + sizeof expected.data_port;
     cr_assert_arr_eq(&roster.leader, &expected, size);
-    cr_assert_eq(roster.slot_count, 2);
+    cr_assert(roster.slot_count == 2 && !rk_roster_elastic(&roster));
     cr_assert_arr_eq(&roster.slots[0].member, &expected, size);
     cr_assert(roster.slots[0].since_epoch == 3 && roster.slots[0].last_loss == RK_LOSS_NONE);
     cr_assert_eq(roster.slots[1].member.incarnation, 0);
     cr_assert_eq(roster.slots[1].last_loss, RK_LOSS_POD_GONE);
 }
 
+Test(codec, reads_wings_and_a_rollback) {
+    load("tests/unit/roster/format-1-elastic.json");
+    cr_assert(roster.policy.min_workers == 1 && roster.policy.has_checkpoint_dir);
+    cr_assert(roster.policy.verify_replay && roster.spares == 3 && roster.disturbed_epoch == 6);
+    const rk_rollback *rollback = &roster.rollback;
+    cr_assert(rollback->generation == 4 && rollback->epoch == 5 && rollback->from_disk);
+    cr_assert(rollback->to.generation == 2 && rollback->to.position == 90 &&
+              rollback->repeats == 1);
+    cr_assert(rollback->to.epoch == 3 && rollback->to.step == 40);
+    cr_assert(rk_roster_find(&roster, 0xb) == 2 && rk_roster_wing(&roster, 0)->retiring);
+    cr_assert(rk_roster_find(&roster, 0xc) == 3 && !rk_roster_wing(&roster, 1)->retiring);
+    cr_assert(!roster.slots[0].dropped && roster.slots[1].dropped);
+}
+
 Test(codec, writes_format_1) {
+    load("tests/unit/roster/format-1-elastic.json");
     cJSON *json = rk_roster_to_json(&roster);
     cr_assert(cJSON_Compare(json, golden, true));
     cJSON_Delete(json);
@@ -147,6 +166,12 @@ Test(codec, names_the_damaged_member_and_keeps_the_old_roster) {
         {"leader", "{\"incarnation\":\"-000000000000001\"}", "leader: `incarnation`"},
         {"leader", "{\"dataPort\":65536}", "leader: `dataPort`"},
         {"leader", "{\"podUID\":\"0123456789012345678901234567890123456789\"}", "`podUID`"},
+        {"minWorkers", "3", "`minWorkers`"},
+        {"verifyReplay", "1", "`verifyReplay`"},
+        {"rollback", "{\"generation\":-1}", "`rollback`"},
+        {"slots", "[{\"slot\":0,\"understudy\":1}]", "slot 0: `understudy`"},
+        {"slots", "[{\"slot\":0,\"dropped\":true,\"incarnation\":\"0000000000000001\"}]",
+         "slot 0: `dropped`"},
         {"slots", "{}", "`slots`"},
         {"slots", "[7]", "slot 0: `slot`"},
         {"slots", "[{\"slot\":1}]", "slot 0: `slot`"},
