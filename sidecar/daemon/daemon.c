@@ -43,7 +43,8 @@ static void *watch_cloud(void *argument) {
 
 static rk_policy policy_of(const rk_settings *settings) {
     return (rk_policy){.replicas = settings->replicas,
-                       .min_workers = settings->min_workers ? settings->min_workers : settings->workers,
+                       .min_workers =
+                           settings->min_workers ? settings->min_workers : settings->workers,
                        .has_checkpoint_dir = settings->checkpoint_dir[0] != '\0',
                        .verify_replay = settings->verify_replay};
 }
@@ -54,8 +55,8 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
                                .index = options->index,
                                .workers = settings->workers,
                                .policy = policy_of(settings),
-.shrink_after_ms = settings->shrink_after_ms,
-.heartbeat_timeout_ms = settings->heartbeat_timeout_ms,
+                               .shrink_after_ms = settings->shrink_after_ms,
+                               .heartbeat_timeout_ms = settings->heartbeat_timeout_ms,
                                .rejoin_timeout_ms = settings->rejoin_timeout_ms};
     rk_identity *identity = &config.identity;
     if (getentropy(&identity->incarnation, sizeof identity->incarnation) != 0) {

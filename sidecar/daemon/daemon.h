@@ -14,5 +14,6 @@ typedef struct {
 } rk_daemon_options;
 
 /* Serves, past the job's end too, until a signal, and then exits the process with 0: at once for
- * SIGINT, and for a first SIGTERM, which is a notice, once the member has left. It returns only if it cannot start. The socket appears last, and does not wait for the store. */
+ * SIGINT, and for a first SIGTERM, which is a notice, once the member has left. It returns only if
+ * it cannot start. The socket appears last, and does not wait for the store. */
 REKNIT_MUST_USE reknit_status rk_daemon_run(const rk_daemon_options *options, rk_error *error);

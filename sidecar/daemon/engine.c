@@ -200,7 +200,9 @@ static void tell_member(rk_engine *engine) {
     if (broken != RK_NO_SLOT) {
         rk_ledger_link_broke(&engine->ledger, (uint32_t)broken);
     }
-    rk_mailbox_post_progress(engine->mailbox, (rk_progress){.done = engine->ledger.held.done, .step = engine->journal.committed.step, .in_call = engine->ledger.in_flight});
+    rk_mailbox_post_progress(engine->mailbox, (rk_progress){.done = engine->ledger.held.done,
+                                                            .step = engine->journal.committed.step,
+                                                            .in_call = engine->ledger.in_flight});
     rk_mailbox_post_standing(engine->mailbox, &engine->ledger.standing);
 }
 

@@ -1,7 +1,8 @@
 /* The data thread: the protocol's ledger, wired to the journal, data links and the trainer.
  *
  * engine.c has the loop and follows the roster; serve.c answers the trainer's calls; desk.c answers
- * the socket; verdict.c judges a trainer's end, and farewell.c the pod's; and status.c describes it all. */
+ * the socket; verdict.c judges a trainer's end, and farewell.c the pod's; and status.c describes it
+ * all. */
 #pragma once
 
 #include <poll.h>
@@ -30,7 +31,7 @@ typedef enum {
     RK_TRAINER_ABSENT, /* none has called it since reknit-exec last asked */
     RK_TRAINER_JOINED,
     RK_TRAINER_REFUSED,
-    RK_TRAINER_STARVED, /* it was refused memory, for the reason in `refusal` */
+    RK_TRAINER_STARVED,   /* it was refused memory, for the reason in `refusal` */
     RK_TRAINER_SENT_BACK, /* it was told to start again */
     RK_TRAINER_FINALIZED,
 } rk_trainer_fate;
@@ -74,7 +75,8 @@ typedef struct {
 } rk_engine;
 
 /* The fields up to `mesh` are set by the caller. */
-REKNIT_MUST_USE reknit_status rk_engine_open(rk_engine *engine, uint64_t incarnation, rk_error *error);
+REKNIT_MUST_USE reknit_status rk_engine_open(rk_engine *engine, uint64_t incarnation,
+                                             rk_error *error);
 
 /* The thread's function; `listener` is set by now. */
 void *rk_engine_run(void *argument);

@@ -22,7 +22,8 @@ bool rk_farewell_may_go(rk_engine *engine) {
 }
 
 bool rk_farewell_is_due(const rk_engine *engine) {
-    return engine->view.notice.deadline_ms != 0 || engine->farewell.notice.deadline_ms > rk_now_ms();
+    return engine->view.notice.deadline_ms != 0 ||
+           engine->farewell.notice.deadline_ms > rk_now_ms();
 }
 
 static void post(rk_engine *engine, const rk_notice *notice) {

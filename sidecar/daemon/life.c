@@ -93,7 +93,8 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
     }
 }
 
-reknit_status rk_life_fetch(rk_life *life, uint32_t rank, const rk_roster *roster, rk_error *error) {
+reknit_status rk_life_fetch(rk_life *life, uint32_t rank, const rk_roster *roster,
+                            rk_error *error) {
     /* Acquire: pairs with the trainer's release, after which the request and input are whole. */
     if (life->has_request ||
         atomic_load_explicit(&life->queue->published, memory_order_acquire) <= life->completed) {

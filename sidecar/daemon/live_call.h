@@ -5,7 +5,8 @@
  * should hold, so whoever passes knows that every replica exists. If there are no local parts, the
  * census is barrier enough. Under verify-replay, other calls begin with a census too.
  *
- * A collective's ranks are the epoch's contributors, numbered from 0 in the order of their slots. */
+ * A collective's ranks are the epoch's contributors, numbered from 0 in the order of their slots.
+ */
 #pragma once
 
 #include "collectives/collective.h"
@@ -55,7 +56,8 @@ REKNIT_MUST_USE reknit_status rk_live_call_start(rk_live_call *call, const rk_re
                                                  rk_error *error);
 
 /* Does what can be done without waiting, and sets *moved if that was anything. The ledger shows
- * when the call is complete, and `entry` then has its flags. After a failure, it may only be abandoned. */
+ * when the call is complete, and `entry` then has its flags. After a failure, it may only be
+ * abandoned. */
 REKNIT_MUST_USE reknit_status rk_live_call_drive(rk_live_call *call, bool *moved, rk_error *error);
 
 /* A staged checkpoint stays, for the next plan to judge. */

@@ -102,7 +102,7 @@ reknit_status rk_membership_start(rk_membership *membership, rk_member_config co
                                  .read_roster = read_roster,
                                  .write_roster = write_roster,
                                  .watch_pods = watch_pods,
-.survey_disk = survey_disk,
+                                 .survey_disk = survey_disk,
                                  .view_changed = view_changed};
     membership->member = rk_member_create(&config, &actions, rk_now_ms());
     return rk_thread_start("membership", run, membership, error);

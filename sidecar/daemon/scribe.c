@@ -47,7 +47,8 @@ static reknit_status seal(rk_scribe *scribe, const rk_snapshot *snapshot, bool *
             return REKNIT_OK;
         }
         if (rk_now_ms() > deadline) {
-            return RK_FAIL(error, REKNIT_UNAVAILABLE, "other workers have yet to write their parts");
+            return RK_FAIL(error, REKNIT_UNAVAILABLE,
+                           "other workers have yet to write their parts");
         }
         usleep(SEAL_POLL_MS * 1000);
     }

@@ -39,7 +39,8 @@ static reknit_status run(rk_engine *engine, rk_error *error) {
     life->ran_live = true;
     engine->call_began_at = rk_now_ms();
     return rk_live_call_start(&engine->call, &life->request, life->input,
-                              vote(engine, life->request.signature.kind, engine->call_began_at), error);
+                              vote(engine, life->request.signature.kind, engine->call_began_at),
+                              error);
 }
 
 /* A set-up call's input may differ on purpose, as random initial weights do. */
@@ -58,13 +59,15 @@ static reknit_status verify_input(rk_engine *engine, const rk_entry *entry, uint
         return REKNIT_OK;
     }
     rk_error_set(error,
-                 "rank %" PRIu32 " does not repeat itself after a restart: its input to call %" PRIu64
+                 "rank %" PRIu32
+                 " does not repeat itself after a restart: its input to call %" PRIu64
                  ", %s, differs from the original's",
                  slot, position, rk_signature_describe(&entry->signature).text);
     if (engine->ledger.trainer_loaded) {
         return REKNIT_MISMATCH;
     }
-    rk_log(RK_WARN, "replay_differs", RK_FIELDS(RK_NUMBER("slot", slot), RK_NUMBER("call", position)),
+    rk_log(RK_WARN, "replay_differs",
+           RK_FIELDS(RK_NUMBER("slot", slot), RK_NUMBER("call", position)),
            "In set-up, %s. It gets the original result.", error->text);
     return REKNIT_OK;
 }
@@ -191,8 +194,7 @@ bool rk_serve(rk_engine *engine) {
         return false;
     }
     rk_error error;
-    if (rk_life_fetch(life, (uint32_t)ledger->slot, &engine->view.roster, &error) !=
-        REKNIT_OK) {
+    if (rk_life_fetch(life, (uint32_t)ledger->slot, &engine->view.roster, &error) != REKNIT_OK) {
         rk_error_prefix(&error, "the trainer has damaged its shared memory");
         rk_verdict_note_death(engine);
         rk_desk_dismiss_trainer(engine, REKNIT_RESTART, error.text);

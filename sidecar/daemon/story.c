@@ -29,7 +29,8 @@ static void tell_generation(rk_herald *herald, const rk_roster *roster) {
                     from, roster->reason);
     } else if (rollback->from_disk) {
         rk_announce(herald, RK_INFO, "resumed_from_disk", RK_FIELDS(RK_NUMBER("step", step)),
-                    "The job begins at step %" PRIu64 ", which an earlier one left in checkpoint-dir.",
+                    "The job begins at step %" PRIu64
+                    ", which an earlier one left in checkpoint-dir.",
                     step);
     }
 }
@@ -78,7 +79,8 @@ static void tell_stall(rk_herald *herald, const rk_advice *before, const rk_advi
     rk_slot_set_text ranks = rk_slot_set_describe(&advice->stalled);
     rk_announce(herald, RK_WARN, "stalled",
                 RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("call", advice->stalled_call)),
-                "%s %s %s not reached call %" PRIu64 ", in which the others have long been waiting.",
+                "%s %s %s not reached call %" PRIu64
+                ", in which the others have long been waiting.",
                 count == 1 ? "Rank" : "Ranks", ranks.text, count == 1 ? "has" : "have",
                 advice->stalled_call);
 }
