@@ -101,7 +101,7 @@ static bool make_answer(rk_engine *engine, rk_visitor *visitor) {
         }
         return rk_verdict_on_exit(engine, &visitor->note);
     case RK_NOTE_NOTICE:
-        return rk_farewell_answer(engine, visitor);
+        return rk_farewell_answer(engine);
     default:
         return answer_status(engine, &visitor->note);
     }
@@ -141,7 +141,7 @@ static void listen_to(rk_engine *engine, rk_visitor *visitor) {
         note->status = REKNIT_OK;
         visitor->waiting = true;
         if (note->kind == RK_NOTE_NOTICE) {
-            rk_farewell_begin(engine, visitor);
+            rk_farewell_begin(engine, note);
         } else if (note->kind == RK_NOTE_JOIN && !engine->trainer) {
             rk_farewell_note_return(engine);
         }
@@ -197,7 +197,7 @@ int64_t rk_desk_timeout(const rk_engine *engine, int64_t timeout_ms) {
     for (size_t i = 0; i < RK_MAX_VISITORS; i++) {
         const rk_visitor *visitor = &engine->visitors[i];
         if (visitor->waiting && visitor->note.kind == RK_NOTE_NOTICE) {
-            int64_t left = RK_MAX(visitor->deadline - rk_now_ms(), 0);
+            int64_t left = RK_MAX(engine->farewell.notice.deadline_ms - rk_now_ms(), 0);
             timeout_ms = timeout_ms < 0 ? left : RK_MIN(timeout_ms, left);
         }
     }

@@ -35,6 +35,7 @@ void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *err
     }
     rk_ledger_fail(&engine->ledger, status, reason.text);
     if (engine->ledger.role == RK_ROLE_UNDERSTUDY) {
+        engine->unfit = true;
         rk_verdict_refuse(engine, &reason);
         if (engine->life) {
             rk_desk_dismiss_trainer(engine, status, reason.text);
@@ -154,6 +155,8 @@ static void after_checkpoint(rk_engine *engine, uint8_t flags) {
             rk_snapshot_take(&engine->journal, &engine->view.roster, rk_engine_is_chief(engine));
         if (snapshot) {
             rk_scribe_submit(engine->scribe, snapshot);
+        } else {
+            rk_ledger_saved(&engine->ledger, engine->ledger.held.checkpoint, true);
         }
     }
     if (flags & RK_FLAG_HOLD) {

@@ -23,7 +23,6 @@ typedef struct {
     int fd;       /* -1 if there is none */
     bool waiting; /* for the answer to `note` */
     rk_note note;
-    int64_t deadline; /* for the answer to a notice */
 } rk_visitor;
 
 /* How the last trainer to call init has fared. */
@@ -67,6 +66,7 @@ typedef struct {
 
     rk_trainer_fate fate;
     rk_error refusal;
+    bool unfit;      /* it failed as an understudy, which is not the job's failure */
     uint32_t deaths; /* with the journal's end at `died_at` */
     uint64_t died_at;
 
@@ -121,8 +121,8 @@ bool rk_verdict_on_join(rk_engine *engine, rk_note *note);
 bool rk_verdict_on_exit(rk_engine *engine, rk_note *note);
 
 /* A notice has arrived; it is then answered when rk_farewell_answer returns true. */
-void rk_farewell_begin(rk_engine *engine, rk_visitor *visitor);
-bool rk_farewell_answer(rk_engine *engine, const rk_visitor *visitor);
+void rk_farewell_begin(rk_engine *engine, const rk_note *note);
+bool rk_farewell_answer(rk_engine *engine);
 
 /* The pod has a notice with a deadline. */
 bool rk_farewell_is_due(const rk_engine *engine);

@@ -31,21 +31,21 @@ static void post(rk_engine *engine, const rk_notice *notice) {
     rk_mailbox_post_notice(engine->mailbox, RK_NOTICE_FROM_POD, notice);
 }
 
-void rk_farewell_begin(rk_engine *engine, rk_visitor *visitor) {
-    const rk_note *note = &visitor->note;
+void rk_farewell_begin(rk_engine *engine, const rk_note *note) {
     const rk_notice *earlier = &engine->farewell.notice;
     int64_t now = rk_now_ms();
     rk_notice notice = {.deadline_ms = now + (int64_t)RK_MIN(note->value, LONGEST_NOTICE_MS)};
     rk_text_copy(notice.source, sizeof notice.source, note->text[0] ? note->text : "unknown");
     rk_text_mend(notice.source);
-    visitor->deadline = notice.deadline_ms;
-    if (!job_is_over(engine)) {
-        post(engine, earlier->deadline_ms > now ? rk_notice_sooner(earlier, &notice) : &notice);
+    /* The SIGTERM that follows a hook brings no more time. */
+    if (earlier->deadline_ms + RK_NOTICE_LAPSE_MS > now) {
+        notice = *rk_notice_sooner(earlier, &notice);
     }
+    post(engine, &notice);
 }
 
-bool rk_farewell_answer(rk_engine *engine, const rk_visitor *visitor) {
-    bool go = rk_farewell_may_go(engine) || rk_now_ms() >= visitor->deadline;
+bool rk_farewell_answer(rk_engine *engine) {
+    bool go = rk_farewell_may_go(engine) || rk_now_ms() >= engine->farewell.notice.deadline_ms;
     engine->farewell.let_go |= go;
     return go;
 }

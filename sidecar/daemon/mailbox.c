@@ -3,11 +3,6 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-/* Nothing withdraws a hook's or a signal's notice, so it lapses once the pod has outlived it. */
-enum {
-    LAPSE_MS = 30000
-};
-
 reknit_status rk_mailbox_open(rk_mailbox *mailbox, rk_error *error) {
     *mailbox = (rk_mailbox){.lock = PTHREAD_MUTEX_INITIALIZER,
                             .data_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
@@ -86,7 +81,7 @@ bool rk_mailbox_take_notice(rk_mailbox *mailbox, int64_t now, rk_notice *notice)
     pthread_mutex_lock(&mailbox->lock);
     rk_notice *from_pod = &mailbox->notices[RK_NOTICE_FROM_POD];
     bool is_new = mailbox->new_notice;
-    if (rk_notice_given(from_pod) && now > from_pod->deadline_ms + LAPSE_MS) {
+    if (rk_notice_given(from_pod) && now > from_pod->deadline_ms + RK_NOTICE_LAPSE_MS) {
         *from_pod = (rk_notice){0};
         is_new = true;
     }

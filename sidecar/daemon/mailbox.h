@@ -8,6 +8,11 @@
 #include "net/control.h"
 #include "protocol/standing.h"
 
+/* Nothing withdraws a hook's or a signal's notice, so it lapses once the pod has outlived it. */
+enum {
+    RK_NOTICE_LAPSE_MS = 30000
+};
+
 typedef enum {
     RK_NOTICE_FROM_POD,
     RK_NOTICE_FROM_CLOUD,

@@ -62,11 +62,12 @@ static void *run(void *argument) {
     rk_member *member = membership->member;
     for (;;) {
         rk_standing standing;
-        if (rk_mailbox_take_standing(membership->mailbox, &standing)) {
-            rk_member_standing(member, &standing);
-        }
+        bool is_new = rk_mailbox_take_standing(membership->mailbox, &standing);
         rk_progress progress = rk_mailbox_take_progress(membership->mailbox);
         rk_member_progress(member, &progress);
+        if (is_new) {
+            rk_member_standing(member, &standing);
+        }
         int64_t now = rk_now_ms();
         rk_notice notice;
         if (rk_mailbox_take_notice(membership->mailbox, now, &notice)) {

@@ -16,6 +16,12 @@ enum {
     RETRY_MS = 30000, /* after a failure, and between complaints */
 };
 
+typedef enum {
+    WRITE_UNFINISHED,
+    WRITE_FAILED,
+    WRITE_DONE
+} write_state;
+
 struct rk_scribe {
     const rk_settings *settings;
     rk_journal *journal;
@@ -29,8 +35,7 @@ struct rk_scribe {
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    bool written;
-    bool sealed;
+    write_state state;
     _Atomic bool hurried; /* relaxed: it only ends a wait */
 
     int64_t complain_at;
@@ -54,8 +59,7 @@ static reknit_status seal(rk_scribe *scribe, const rk_snapshot *snapshot, bool *
     }
 }
 
-/* Returns whether the checkpoint is now whole on disk. */
-static bool save(rk_scribe *scribe, const rk_snapshot *snapshot) {
+static write_state save(rk_scribe *scribe, const rk_snapshot *snapshot) {
     int64_t began_at = rk_now_ms();
     uint64_t step = snapshot->id.step;
     bool sealed = false;
@@ -77,26 +81,39 @@ static bool save(rk_scribe *scribe, const rk_snapshot *snapshot) {
                         " is not in checkpoint-dir. Training goes on, and a later one is tried.",
                         step);
     }
-    return status == REKNIT_OK && sealed;
+    return status == REKNIT_OK ? WRITE_DONE : WRITE_FAILED;
 }
 
 static void *run(void *argument) {
     rk_scribe *scribe = argument;
     pthread_mutex_lock(&scribe->lock);
     for (;;) {
-        while (!scribe->writing || scribe->written) {
+        while (!scribe->writing || scribe->state != WRITE_UNFINISHED) {
             pthread_cond_wait(&scribe->changed, &scribe->lock);
         }
         const rk_snapshot *snapshot = scribe->writing;
         pthread_mutex_unlock(&scribe->lock);
-        bool sealed = save(scribe, snapshot);
+        write_state state = save(scribe, snapshot);
         pthread_mutex_lock(&scribe->lock);
-        scribe->sealed = sealed;
-        scribe->written = true;
+        scribe->state = state;
         pthread_cond_broadcast(&scribe->changed);
         eventfd_write(scribe->bell, 1);
     }
     return NULL;
+}
+
+static void end_write(rk_scribe *scribe) {
+    const rk_saved_id *id = &scribe->writing->id;
+    rk_ledger *ledger = scribe->journal->ledger;
+    int64_t every = scribe->settings->checkpoint_every_ms;
+    bool done = scribe->state == WRITE_DONE;
+    scribe->due_at = rk_now_ms() + (done ? every : RK_MIN(every, RETRY_MS));
+    if (id->generation == ledger->generation) {
+        rk_ledger_saved(ledger, id->position, done);
+    }
+    rk_snapshot_release(scribe->writing, scribe->journal);
+    scribe->writing = NULL;
+    scribe->state = WRITE_UNFINISHED;
 }
 
 bool rk_scribe_collect(rk_scribe *scribe) {
@@ -104,13 +121,8 @@ bool rk_scribe_collect(rk_scribe *scribe) {
         return true;
     }
     pthread_mutex_lock(&scribe->lock);
-    if (scribe->written) {
-        int64_t every = scribe->settings->checkpoint_every_ms;
-        bool failed = scribe->writing->has_common && !scribe->sealed;
-        scribe->due_at = rk_now_ms() + (failed ? RK_MIN(every, RETRY_MS) : every);
-        rk_snapshot_release(scribe->writing, scribe->journal);
-        scribe->writing = NULL;
-        scribe->written = false;
+    if (scribe->state != WRITE_UNFINISHED) {
+        end_write(scribe);
     }
     if (!scribe->writing && scribe->waiting) {
         scribe->writing = scribe->waiting;
@@ -147,7 +159,7 @@ static bool finish_write(void *context) {
     }
     rk_scribe_hurry(scribe);
     pthread_mutex_lock(&scribe->lock);
-    while (!scribe->written) {
+    while (scribe->state == WRITE_UNFINISHED) {
         pthread_cond_wait(&scribe->changed, &scribe->lock);
     }
     pthread_mutex_unlock(&scribe->lock);

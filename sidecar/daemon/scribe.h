@@ -16,7 +16,8 @@ REKNIT_MUST_USE reknit_status rk_scribe_start(const rk_settings *settings, rk_jo
 /* Takes the snapshot over. It replaces one whose write has not begun. */
 void rk_scribe_submit(rk_scribe *scribe, rk_snapshot *snapshot);
 
-/* Gives the journal back the memory of what is written. Returns whether nothing is left to do. */
+/* Tells the ledger what is written, and gives the journal its memory back. Returns whether nothing
+ * is left to do. */
 bool rk_scribe_collect(rk_scribe *scribe);
 
 /* Nothing is being written, and checkpoint-every has passed. */

@@ -93,7 +93,9 @@ static void tell_end(rk_herald *herald, const rk_view *before, const rk_view *af
     if (roster->phase == RK_PHASE_FINISHED && before->roster.phase != RK_PHASE_FINISHED) {
         rk_announce(herald, RK_INFO, "job_finished", totals, "The job has finished.");
     }
-    if (after->failure != REKNIT_OK && before->failure == REKNIT_OK) {
+    /* An understudy's own failure comes with its dismissal. */
+    bool is_own = after->incarnation != before->incarnation && roster->phase != RK_PHASE_FAILED;
+    if (after->failure != REKNIT_OK && before->failure == REKNIT_OK && !is_own) {
         rk_announce(herald, RK_ERROR, "job_failed", totals, "The job has failed: %s.",
                     after->reason);
     }

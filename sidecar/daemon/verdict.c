@@ -9,7 +9,9 @@
 /* With no call completed in between. Preemption does not strike so exactly. */
 enum {
     MOST_DEATHS = 5,
-    SIGNALLED = 128
+    SIGNALLED = 128,
+    /* Not REKNIT_EXIT_FAILED, on which users may have Kubernetes fail the whole Job. */
+    EXIT_REFUSED = 1
 };
 
 static bool reply(rk_note *note, reknit_status status, uint64_t value, const char *text) {
@@ -58,7 +60,7 @@ static bool condemn(rk_engine *engine, rk_note *note, rk_error *error) {
     }
     if (engine->ledger.slot == RK_NO_SLOT && engine->view.roster.epoch > 0) {
         engine->deaths = 0;
-        return reply(note, REKNIT_INVALID, 1, error->text);
+        return reply(note, REKNIT_INVALID, EXIT_REFUSED, error->text);
     }
     rk_engine_fail(engine, REKNIT_FAILED, error);
     return false;
@@ -127,8 +129,7 @@ static bool judge_exit(rk_engine *engine, rk_note *note, rk_trainer_fate fate) {
         return reply(note, REKNIT_RESTART, 0, "");
     }
     if (fate == RK_TRAINER_REFUSED) {
-        /* Not REKNIT_EXIT_FAILED, on which users may have Kubernetes fail the whole Job. */
-        return reply(note, REKNIT_MISMATCH, 1, "");
+        return reply(note, REKNIT_MISMATCH, EXIT_REFUSED, "");
     }
     if (note->text[0]) {
         rk_error_set(&error, "%s", note->text);
@@ -160,7 +161,9 @@ bool rk_verdict_on_exit(rk_engine *engine, rk_note *note) {
     const rk_view *view = &engine->view;
     rk_trainer_fate fate = engine->fate;
     if (view->failure != REKNIT_OK) {
-        return reply(note, view->failure, REKNIT_EXIT_FAILED, view->reason);
+        bool refused = engine->unfit && view->roster.phase != RK_PHASE_FAILED;
+        return reply(note, view->failure, refused ? EXIT_REFUSED : REKNIT_EXIT_FAILED,
+                     view->reason);
     }
     if (view->roster.phase == RK_PHASE_FINISHED) {
         engine->fate = RK_TRAINER_ABSENT;
