@@ -96,8 +96,25 @@ int rk_vault_open_directory(const char *directory) {
     return open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 }
 
+/* A pod with another user id may have made it just now, and be about to share it. */
+static void await_sharing(int parent, const char *name) {
+    for (int waits = 0; waits < SHARING_WAITS; waits++) {
+        if (faccessat(parent, name, W_OK, 0) == 0 || faccessat(parent, ".", W_OK, 0) != 0 ||
+            !rk_vault_is_fresh(parent, name)) {
+            return;
+        }
+        usleep(SHARING_WAIT_US);
+    }
+}
+
 int rk_vault_open_folder(int root, const rk_saved_id *id) {
-    return openat(root, rk_vault_folder_name(id).text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    rk_vault_name name = rk_vault_folder_name(id);
+    int folder = openat(root, name.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder >= 0 || errno != EACCES) {
+        return folder;
+    }
+    await_sharing(root, name.text);
+    return openat(root, name.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 }
 
 /* It may fail unnoticed, as some volumes have no owners or modes. */
@@ -115,17 +132,6 @@ static void share(int made, const struct stat *parent) {
         mode |= S_IRWXG | S_IRWXO;
     }
     fchmod(made, mode);
-}
-
-/* A pod with another user id may have made it just now, and be about to share it. */
-static void await_sharing(int parent, const char *name) {
-    for (int waits = 0; waits < SHARING_WAITS; waits++) {
-        if (faccessat(parent, name, W_OK, 0) == 0 || faccessat(parent, ".", W_OK, 0) != 0 ||
-            !rk_vault_is_fresh(parent, name)) {
-            return;
-        }
-        usleep(SHARING_WAIT_US);
-    }
 }
 
 int rk_vault_make_shared(int parent, const char *name, bool even_if_sticky) {

@@ -20,7 +20,7 @@
 #include "journal/vault_manifest.h"
 
 enum {
-    MAX_LISTINGS = 100
+    MAX_PASSES = 100
 };
 
 typedef enum {
@@ -34,6 +34,8 @@ typedef struct {
     int root;
     const rk_rollback *rollback;
     rk_survey *survey;
+    size_t damaged;  /* how many the last pass found so */
+    rk_error damage; /* and what is wrong with them */
 } search;
 
 static bool is_void(const rk_saved_id *id, const rk_rollback *rollback) {
@@ -61,16 +63,21 @@ static reknit_status examine(int root, const rk_saved_id *id, finding *found,
     return status == RK_VAULT_DAMAGED ? REKNIT_OK : status;
 }
 
-static void log_damage(const search *task, const rk_saved_id *id, const rk_error *damage) {
+static void note_damage(search *task, const rk_saved_id *id, const rk_error *how) {
+    rk_vault_name name = rk_vault_folder_name(id);
     rk_log(RK_WARN, "checkpoint_damaged",
            RK_FIELDS(RK_NUMBER("step", id->step), RK_TEXT("directory", task->directory),
-                     RK_TEXT("checkpoint", rk_vault_folder_name(id).text)),
-           "Passing over a damaged checkpoint: %s", damage->text);
+                     RK_TEXT("checkpoint", name.text)),
+           "Passing over a damaged checkpoint: %s", how->text);
+    rk_text_append(task->damage.text, sizeof task->damage.text, "%sin %s, %s",
+                   task->damaged > 0 ? "; " : "", name.text, how->text);
+    task->damaged++;
 }
 
-/* `damage` gathers what is wrong with those that it passes over. */
-static reknit_status find_newest(const search *task, const rk_vault_list *list, rk_error *damage,
-                                 rk_error *error) {
+static reknit_status find_newest(search *task, const rk_vault_list *list, rk_error *error) {
+    task->survey->last_generation = list->count > 0 ? list->ids[0].generation : 0;
+    task->damaged = 0;
+    task->damage.text[0] = '\0';
     for (size_t i = 0; i < list->count; i++) {
         const rk_saved_id *id = &list->ids[i];
         finding found = UNSEALED;
@@ -86,44 +93,54 @@ static reknit_status find_newest(const search *task, const rk_vault_list *list, 
             return REKNIT_OK;
         }
         if (found == DAMAGED) {
-            log_damage(task, id, error);
-            rk_text_append(damage->text, sizeof damage->text, "%sin %s, %s",
-                           damage->text[0] ? "; " : "", rk_vault_folder_name(id).text, error->text);
+            note_damage(task, id, error);
         }
     }
     return REKNIT_OK;
 }
 
-static bool same_folders(const rk_vault_list *a, const rk_vault_list *b) {
-    return a->count == b->count &&
-           (a->count == 0 || memcmp(a->ids, b->ids, a->count * sizeof *a->ids) == 0);
+/* Oldest first. A manifest goes only once a newer one is there, so this order cannot miss both. */
+static size_t count_sealed(const search *task, const rk_vault_list *list) {
+    size_t count = 0;
+    for (size_t i = list->count; i-- > 0;) {
+        int folder = rk_vault_open_folder(task->root, &list->ids[i]);
+        if (folder >= 0 && !is_void(&list->ids[i], task->rollback) && rk_vault_is_sealed(folder)) {
+            count++;
+        }
+        rk_vault_close(folder);
+    }
+    return count;
 }
 
-/* Other pods may seal new checkpoints and prune all that we listed, so finding none counts only if
- * the directory stood still meanwhile. */
-static reknit_status search_until_settled(const search *task, rk_error *damage, rk_error *error) {
-    rk_vault_list searched = {0};
-    reknit_status status = REKNIT_OK;
-    for (int listings = 0; status == REKNIT_OK && task->survey->newest.position == 0; listings++) {
+/* Other pods may seal one that we have passed, or make a new one, and prune the rest. */
+static bool stood_still(const search *task, const rk_vault_list *searched) {
+    rk_vault_list now = {0};
+    rk_error ignored;
+    bool same =
+        count_sealed(task, searched) == task->damaged &&
+        rk_vault_list_folders(task->root, &now, &ignored) == REKNIT_OK &&
+        now.count == searched->count &&
+        (now.count == 0 || memcmp(now.ids, searched->ids, now.count * sizeof *now.ids) == 0);
+    free(now.ids);
+    return same;
+}
+
+/* Finding none counts only if the directory stood still meanwhile. */
+static reknit_status search_until_settled(search *task, rk_error *error) {
+    for (int pass = 0; pass < MAX_PASSES; pass++) {
         rk_vault_list list;
-        status = rk_vault_list_folders(task->root, &list, error);
-        if (status == REKNIT_OK && listings == MAX_LISTINGS) {
-            status =
-                RK_FAIL(error, REKNIT_UNAVAILABLE, "it keeps changing; does another job use it?");
+        RK_TRY(rk_vault_blame(rk_vault_list_folders(task->root, &list, error), task->directory,
+                              NULL, error));
+        reknit_status status = find_newest(task, &list, error);
+        bool settled =
+            status != REKNIT_OK || task->survey->newest.position != 0 || stood_still(task, &list);
+        free(list.ids);
+        if (settled) {
+            return status;
         }
-        status = rk_vault_blame(status, task->directory, NULL, error);
-        bool settled = same_folders(&list, &searched);
-        free(searched.ids);
-        searched = list;
-        if (status != REKNIT_OK || settled) {
-            break;
-        }
-        task->survey->last_generation = list.count > 0 ? list.ids[0].generation : 0;
-        damage->text[0] = '\0';
-        status = find_newest(task, &list, damage, error);
     }
-    free(searched.ids);
-    return status;
+    return RK_FAIL(error, REKNIT_UNAVAILABLE,
+                   "checkpoint-dir %s keeps changing; does another job use it?", task->directory);
 }
 
 reknit_status rk_vault_survey(const char *directory, const rk_rollback *rollback, rk_survey *survey,
@@ -134,15 +151,14 @@ reknit_status rk_vault_survey(const char *directory, const rk_rollback *rollback
         return errno == ENOENT ? REKNIT_OK
                                : RK_FAIL_ERRNO(error, "cannot open checkpoint-dir %s", directory);
     }
-    rk_error damage = {""};
-    reknit_status status =
-        search_until_settled(&(search){directory, root, rollback, survey}, &damage, error);
+    search task = {.directory = directory, .root = root, .rollback = rollback, .survey = survey};
+    reknit_status status = search_until_settled(&task, error);
     close(root);
-    if (status == REKNIT_OK && survey->newest.position == 0 && damage.text[0]) {
+    if (status == REKNIT_OK && survey->newest.position == 0 && task.damaged > 0) {
         return RK_FAIL(error, REKNIT_FAILED,
                        "checkpoint-dir %s has checkpoints, but none is valid (restore one, or move "
                        "them away to start afresh): %s",
-                       directory, damage.text);
+                       directory, task.damage.text);
     }
     return status;
 }
