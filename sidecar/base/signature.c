@@ -25,10 +25,23 @@ static const char *const ops[] = {
 };
 
 static const char *const kinds[RK_CALL_KINDS] = {
-    [RK_CALL_ALLREDUCE] = "allreduce",   [RK_CALL_BROADCAST] = "broadcast",
-    [RK_CALL_ALLGATHER] = "allgather",   [RK_CALL_ALLGATHERV] = "allgather",
-    [RK_CALL_BARRIER] = "barrier",       [RK_CALL_LOAD] = "load_checkpoint",
-    [RK_CALL_CHECKPOINT] = "checkpoint", [RK_CALL_FINALIZE] = "finalize",
+    [RK_CALL_ALLREDUCE] = "allreduce",
+    [RK_CALL_BROADCAST] = "broadcast",
+    [RK_CALL_ALLGATHER] = "allgather",
+    [RK_CALL_ALLGATHERV] = "allgather",
+    [RK_CALL_BARRIER] = "barrier",
+    [RK_CALL_LOAD] = "load_checkpoint",
+    [RK_CALL_CHECKPOINT] = "checkpoint",
+    [RK_CALL_FINALIZE] = "finalize",
+    [RK_CALL_SEND] = "send",
+    [RK_CALL_RECV] = "recv",
+    [RK_CALL_REDUCE] = "reduce",
+    [RK_CALL_REDUCE_SCATTER] = "reduce_scatter",
+    [RK_CALL_ALLTOALL] = "alltoall",
+    [RK_CALL_ALLTOALLV] = "alltoall",
+    [RK_CALL_GATHER] = "gather",
+    [RK_CALL_GATHERV] = "gather",
+    [RK_CALL_SCATTER] = "scatter",
 };
 
 size_t rk_type_size(unsigned type) {
@@ -62,8 +75,9 @@ reknit_status rk_signature_check(const rk_signature *signature, uint32_t size, r
                        signature->kind, signature->type, signature->op);
     }
     if (signature->root >= size) {
-        return RK_FAIL(error, REKNIT_INVALID, "root %" PRIu32 " is not a rank from 0 to %" PRIu32,
-                       signature->root, size - 1);
+        return RK_FAIL(error, REKNIT_INVALID, "%s %" PRIu32 " is not a rank from 0 to %" PRIu32,
+                       rk_call_is_paired(signature->kind) ? "peer" : "root", signature->root,
+                       size - 1);
     }
     if (signature->kind != RK_CALL_CHECKPOINT &&
         signature->count > MAX_CALL_BYTES / types[signature->type].size) {
@@ -84,28 +98,39 @@ bool rk_signature_equal(const rk_signature *a, const rk_signature *b) {
            a->count == b->count && a->key == b->key;
 }
 
-static void describe_arguments(const rk_signature *signature, char *text, size_t size) {
-    const char *type = types[signature->type].name;
-    switch (signature->kind) {
-    case RK_CALL_ALLREDUCE:
-        rk_text_append(text, size, "%s[%" PRIu64 "], op=%s", type, signature->count,
-                       ops[signature->op]);
-        break;
+/* What a kind calls the rank in `root`, or NULL if it has none. */
+static const char *root_label(unsigned kind) {
+    switch (kind) {
+    case RK_CALL_SEND:
+        return "to";
+    case RK_CALL_RECV:
+        return "source";
     case RK_CALL_BROADCAST:
-        rk_text_append(text, size, "%s[%" PRIu64 "], root=%" PRIu32, type, signature->count,
-                       signature->root);
-        break;
-    case RK_CALL_ALLGATHER:
-        rk_text_append(text, size, "%s[%" PRIu64 "]", type, signature->count);
-        break;
-    case RK_CALL_ALLGATHERV:
-        rk_text_append(text, size, "%s[*, %" PRIu64 "]", type, signature->count);
-        break;
-    case RK_CALL_CHECKPOINT:
-        rk_text_append(text, size, "step=%" PRIu64, signature->count);
-        break;
+    case RK_CALL_REDUCE:
+    case RK_CALL_GATHER:
+    case RK_CALL_GATHERV:
+    case RK_CALL_SCATTER:
+        return "root";
     default:
-        break;
+        return NULL;
+    }
+}
+
+static void describe_arguments(const rk_signature *signature, char *text, size_t size) {
+    unsigned kind = signature->kind;
+    if (kind == RK_CALL_CHECKPOINT) {
+        rk_text_append(text, size, "step=%" PRIu64, signature->count);
+    }
+    if (kind == RK_CALL_BARRIER || rk_call_is_boundary(kind)) {
+        return;
+    }
+    rk_text_append(text, size, "%s[%s%" PRIu64 "]", types[signature->type].name,
+                   rk_call_has_rows(kind) ? "*, " : "", signature->count);
+    if (rk_call_reduces(kind)) {
+        rk_text_append(text, size, ", op=%s", ops[signature->op]);
+    }
+    if (root_label(kind)) {
+        rk_text_append(text, size, ", %s=%" PRIu32, root_label(kind), signature->root);
     }
 }
 

@@ -12,11 +12,23 @@ typedef enum {
     RK_CALL_LOAD,       /* load_checkpoint, the last set-up call */
     RK_CALL_CHECKPOINT, /* `count` is the step */
     RK_CALL_FINALIZE,
+    /* The addressed calls. Checkpoint files hold these numbers, so new kinds go last. */
+    RK_CALL_SEND, /* `root` is the other end, in this and the next */
+    RK_CALL_RECV,
+    RK_CALL_REDUCE,
+    RK_CALL_REDUCE_SCATTER, /* `count` is that of all the blocks together */
+    RK_CALL_ALLTOALL,       /* `count` is that of one block, in this, GATHER and SCATTER */
+    RK_CALL_ALLTOALLV,      /* as ALLGATHERV, in this and GATHERV */
+    RK_CALL_GATHER,
+    RK_CALL_GATHERV,
+    RK_CALL_SCATTER,
     RK_CALL_KINDS
 } rk_call_kind;
 
 enum {
     RK_MAX_WORKERS = 1024,
+    RK_MAX_PROCESSES = 64,
+    RK_MAX_RANKS = 8192,
     RK_KEY_LABEL_SIZE = 40,
     RK_SIGNATURE_WIRE_SIZE = 63
 };
@@ -35,6 +47,27 @@ typedef struct {
 typedef struct {
     char text[160];
 } rk_signature_text;
+
+static inline bool rk_call_is_addressed(unsigned kind) {
+    return kind >= RK_CALL_SEND;
+}
+
+static inline bool rk_call_is_paired(unsigned kind) {
+    return kind == RK_CALL_SEND || kind == RK_CALL_RECV;
+}
+
+static inline bool rk_call_has_rows(unsigned kind) {
+    return kind == RK_CALL_ALLGATHERV || kind == RK_CALL_ALLTOALLV || kind == RK_CALL_GATHERV;
+}
+
+static inline bool rk_call_reduces(unsigned kind) {
+    return kind == RK_CALL_ALLREDUCE || kind == RK_CALL_REDUCE || kind == RK_CALL_REDUCE_SCATTER;
+}
+
+/* These end a stretch of the journal, so all earlier calls complete before they start. */
+static inline bool rk_call_is_boundary(unsigned kind) {
+    return kind == RK_CALL_LOAD || kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE;
+}
 
 /* 0 for a value that is no reknit_type. */
 size_t rk_type_size(unsigned type);

@@ -7,12 +7,6 @@
 #include "client/site.h"
 #include "client/world.h"
 
-/* These end a stretch of the journal, so all earlier calls complete before they start. */
-static bool is_boundary(const rk_signature *signature) {
-    return signature->kind == RK_CALL_LOAD || signature->kind == RK_CALL_CHECKPOINT ||
-           signature->kind == RK_CALL_FINALIZE;
-}
-
 static bool returns_array(const rk_signature *signature) {
     return signature->kind == RK_CALL_ALLREDUCE || signature->kind == RK_CALL_BROADCAST ||
            signature->kind == RK_CALL_ALLGATHER;
@@ -27,7 +21,7 @@ static reknit_status check_arguments(reknit_world *world, const rk_call *call) {
     const rk_destination *to = &call->destination;
     const rk_signature *signature = &to->signature;
     RK_TRY(rk_signature_check(signature, (uint32_t)world->size, &world->error));
-    if (signature->key && is_boundary(signature)) {
+    if (signature->key && rk_call_is_boundary(signature->kind)) {
         return refuse(world, signature, "only collectives take a name");
     }
     if (to->view && !returns_array(signature)) {
@@ -62,7 +56,7 @@ static reknit_status check_order(reknit_world *world, const rk_signature *signat
 }
 
 static void record_order(reknit_world *world, const rk_signature *signature) {
-    if (is_boundary(signature)) {
+    if (rk_call_is_boundary(signature->kind)) {
         world->stage = signature->kind == RK_CALL_FINALIZE ? RK_STAGE_FINALIZED : RK_STAGE_TRAINING;
         world->flight.checkpoint_due = false;
         world->flight.first_due = 0;
@@ -124,7 +118,7 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
         reknit_ticket awaited = flight->started;
         if (rk_flight_is_full(flight)) {
             awaited = flight->completed + 1;
-        } else if (!is_boundary(signature) || rk_flight_is_empty(flight)) {
+        } else if (!rk_call_is_boundary(signature->kind) || rk_flight_is_empty(flight)) {
             reknit_status status = publish(world, call, ticket);
             /* Memory that calls in flight hold is worth waiting for. */
             if (status != REKNIT_NO_MEMORY || rk_flight_is_empty(flight)) {

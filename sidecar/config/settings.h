@@ -18,6 +18,7 @@ typedef struct {
     bool enabled;
     uint32_t workers;     /* 0 until it is given */
     uint32_t min_workers; /* 0 until it is given, which means `workers` */
+    uint32_t processes;   /* 0 until it is given, which a sidecar takes for 1 */
     char job[64];
     char container[64];
     bool exec;

@@ -98,6 +98,7 @@ static void encode(rk_buffer *packet, const rk_note *note) {
     rk_put_u32(packet, note->status);
     rk_put_u32(packet, note->rank);
     rk_put_u32(packet, note->size);
+    rk_put_u32(packet, note->processes);
     rk_put_u64(packet, note->value);
     rk_put_string(packet, note->text);
 }
@@ -110,10 +111,11 @@ static reknit_status decode(rk_reader reader, rk_note *note, rk_error *error) {
                        "speaks version %d, and the other side version %" PRIu32,
                        REKNIT_VERSION, RK_SHM_VERSION, version);
     }
-    note->kind = rk_get_below(&reader, RK_NOTE_NOTICE + 1);
+    note->kind = rk_get_below(&reader, RK_NOTE_RELAY + 1);
     note->status = rk_get_below(&reader, REKNIT_SYSTEM + 1);
     note->rank = rk_get_u32(&reader);
     note->size = rk_get_u32(&reader);
+    note->processes = rk_get_u32(&reader);
     note->value = rk_get_u64(&reader);
     rk_get_string(&reader, note->text, sizeof note->text);
     if (!rk_reader_done(&reader)) {

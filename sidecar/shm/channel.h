@@ -16,22 +16,25 @@ enum {
 };
 
 typedef enum {
-    /* A trainer's init. `text` is its environment. The reply waits until the worker has a slot
-     * and the journal. If OK, it has `rank`, `size`, `value` = the flags below, and the
-     * descriptors below. Map each file whole: fstat gives its size. */
+    /* A trainer's init. `text` is its environment, and `rank` its $LOCAL_RANK, which a worker of
+     * one process ignores. The reply waits until the worker has a slot and the journal. If OK, it
+     * has `rank`, `size`, `processes`, `value` = the flags below, and the descriptors below. Map
+     * each file whole: fstat gives its size. */
     RK_NOTE_JOIN,
     /* Asks that the first `value` bytes of the input file be backed by memory. A trainer touches
      * only what was granted, which at first is RK_INPUT_START. */
     RK_NOTE_GROW,
-    /* From reknit-exec: the trainer ended with `value`, its exit code or 128 + the signal. The
-     * reply's status is RESTART to start it again now. With any other, reknit-exec prints `text`,
-     * if there is any, and exits with `value`. */
+    /* From reknit-exec: the trainer of local rank `rank` ended with `value`, its exit code or 128 +
+     * the signal. The reply's status is RESTART to start it again now. With any other, reknit-exec
+     * prints `text`, if there is any, and exits with `value`. */
     RK_NOTE_EXITED,
     /* The reply has one descriptor: a file that holds the sidecar's state as JSON. */
     RK_NOTE_STATUS,
     /* The pod is to end, in `value` milliseconds at most; `text` is the notice's source. The reply
      * waits until the member has left the job, or that time has passed. */
     RK_NOTE_NOTICE,
+    /* From a trainer, with one descriptor: a stream socket to relay to the rank `rank`. */
+    RK_NOTE_RELAY,
 } rk_note_kind;
 
 /* The flags in the reply to a join. */
@@ -55,6 +58,7 @@ typedef struct {
     uint32_t status; /* a reply's reknit_status; if it is not OK, `text` says why */
     uint32_t rank;
     uint32_t size;
+    uint32_t processes;
     uint64_t value;
     char text[RK_ENVIRONMENT_SIZE];
     int fds[RK_MAX_FDS]; /* the receiver owns them */

@@ -17,7 +17,7 @@
 
 enum {
     RK_QUEUE_SLOTS = 256,
-    RK_INPUT_START = 128 * 1024,
+    RK_INPUT_START = 192 * 1024,
     RK_SITE_SIZE = 96,
     RK_SPAN_ALIGNMENT = 64,
     RK_SPIN_US = 200, /* yield for this long before sleeping: it saves small calls a wake-up */
@@ -33,20 +33,37 @@ typedef struct {
     rk_span input; /* a checkpoint's shared part; empty for a broadcast's other ranks, unless the
                       job is elastic */
     rk_span local; /* a checkpoint's local part; empty for none */
-    uint32_t view; /* not 0: the trainer reads the result in place, until its next checkpoint */
+    /* For a call in a group: a number that no other group of the job has, which is not 0, and a
+     * uint32_t for each member, its rank in the world. `root` then counts among the members. */
+    uint64_t group;
+    rk_span members;
+    /* For REDUCE_SCATTER and ALLTOALLV: a uint64_t for each member, the bytes of the input that are
+     * its block. Other ranks than a SCATTER's root have no input, nor has a RECV. */
+    rk_span lengths;
+    uint32_t blocking; /* not 0: the trainer makes no other call before this one is complete */
+    uint32_t view;     /* not 0: the trainer reads the result in place, until its next checkpoint */
     char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
 } rk_request;
 
+/* Addressed calls, and all calls in a group, run as messages between ranks. */
+static inline bool rk_request_uses_messages(const rk_request *request) {
+    return request->group != 0 || rk_call_is_addressed(request->signature.kind);
+}
+
 typedef struct {
-    /* An allgather's is laid out as base/gathered.h says, with the contributors as its ranks. A
+    /* An allgather's is laid out as base/gathered.h says, with the contributors as its slots. A
      * load's is the shared part. The parts that a load returns stay valid until the next
-     * checkpoint. */
+     * checkpoint.
+     *
+     * With messages, it is a table of rk_span, and the result is those blocks one after another.
+     * Kinds with rows have one for each member. Other ranks than the root of a REDUCE, GATHER or
+     * GATHERV get an empty table. It is valid until the call counts as consumed. */
     rk_span result;
     rk_span local;           /* a load's local part */
     uint64_t step;           /* a load's step; 0 on a fresh start */
     uint32_t checkpoint_due; /* the same on every rank, and on replay */
     uint32_t replaying;      /* the next call will be answered from the journal */
-    rk_slot_set ranks;       /* a collective's contributors; those active at a checkpoint or load */
+    rk_slot_set ranks;       /* the slots that contributed; those active at a checkpoint or load */
 } rk_reply;
 
 typedef struct {
