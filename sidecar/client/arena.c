@@ -55,6 +55,18 @@ static reknit_status grow_to(reknit_world *world, uint64_t end) {
     return REKNIT_OK;
 }
 
+reknit_status rk_arena_settle(reknit_world *world) {
+    if (world->arena.asked) {
+        rk_note reply;
+        RK_TRY(ask_sidecar(world, world->arena.asked, &reply));
+        if (reply.status == REKNIT_OK) {
+            world->arena.granted = world->arena.asked;
+        }
+        world->arena.asked = 0;
+    }
+    return REKNIT_OK;
+}
+
 reknit_status rk_arena_take(reknit_world *world, uint64_t length, rk_span *span) {
     if (!rk_extents_take(&world->arena.extents, length, span)) {
         return RK_FAIL(&world->error, REKNIT_NO_MEMORY,

@@ -28,6 +28,9 @@ void rk_arena_free(rk_arena *arena);
 /* Keeps the lock throughout. NO_MEMORY leaves the world usable. */
 REKNIT_MUST_USE reknit_status rk_arena_take(reknit_world *world, uint64_t length, rk_span *span);
 
+/* Takes the answer to a request that was interrupted, so that the next note's reply is its own. */
+REKNIT_MUST_USE reknit_status rk_arena_settle(reknit_world *world);
+
 /* Frees `span` once the calls now in flight, which may read it, are complete. */
 void rk_arena_retire(reknit_world *world, rk_span span);
 

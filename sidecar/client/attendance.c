@@ -19,11 +19,8 @@ static const rk_turnout *turnout_at(const rk_attendance *attendance, reknit_tick
     return turnout;
 }
 
-void rk_attendance_init(rk_attendance *attendance, uint32_t size) {
-    rk_slot_set all = {0};
-    for (uint32_t rank = 0; rank < size; rank++) {
-        rk_slot_set_add(&all, rank);
-    }
+void rk_attendance_init(rk_attendance *attendance, uint32_t slots) {
+    rk_slot_set all = rk_slot_set_first(slots);
     append(attendance, &(rk_turnout){.contributors = all, .active = all});
 }
 
@@ -50,7 +47,7 @@ const rk_slot_set *rk_attendance_record(rk_attendance *attendance, reknit_ticket
 static int list_ranks(const reknit_world *world, const rk_slot_set *set, int *ranks) {
     int count = 0;
     for (int rank = 0; rank < world->size; rank++) {
-        if (rk_slot_set_has(set, (uint32_t)rank)) {
+        if (rk_slot_set_has(set, (uint32_t)(rank / world->processes))) {
             if (ranks) {
                 ranks[count] = rank;
             }
@@ -60,29 +57,31 @@ static int list_ranks(const reknit_world *world, const rk_slot_set *set, int *ra
     return count;
 }
 
-static int answer(reknit_world *world, reknit_ticket ticket, bool wants_active, int *ranks) {
+/* False if that is not known. */
+static bool look_up(reknit_world *world, reknit_ticket ticket, rk_turnout *turnout) {
     if (rk_world_enter(world) != REKNIT_OK) {
-        return -1;
+        return false;
     }
-    int count = -1;
-    if (world->attendance.count > 0 && ticket <= world->flight.completed) {
-        const rk_turnout *turnout =
-            turnout_at(&world->attendance, ticket ? ticket : world->flight.waited);
-        count = list_ranks(world, wants_active ? &turnout->active : &turnout->contributors, ranks);
+    bool known = world->attendance.count > 0 && ticket <= world->flight.completed;
+    if (known) {
+        *turnout = *turnout_at(&world->attendance, ticket ? ticket : world->flight.waited);
     }
     pthread_mutex_unlock(&world->lock);
-    return count;
+    return known;
 }
 
 int reknit_active(int *ranks, reknit_world *world) {
-    return answer(world, 0, true, ranks);
+    rk_turnout turnout;
+    return look_up(world, 0, &turnout) ? list_ranks(world, &turnout.active, ranks) : -1;
 }
 
 int reknit_contributors(int *ranks, reknit_ticket ticket, reknit_world *world) {
-    return answer(world, ticket, false, ranks);
+    rk_turnout turnout;
+    return look_up(world, ticket, &turnout) ? list_ranks(world, &turnout.contributors, ranks) : -1;
 }
 
 bool reknit_is_chief(reknit_world *world) {
-    int ranks[RK_MAX_WORKERS];
-    return reknit_active(ranks, world) > 0 && ranks[0] == world->rank;
+    rk_turnout turnout;
+    return look_up(world, 0, &turnout) &&
+           (int)rk_slot_set_lowest(&turnout.active) * world->processes == world->rank;
 }

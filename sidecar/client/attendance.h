@@ -1,4 +1,4 @@
-/* Which ranks took part in each call. Only changes are recorded, so any ticket can be asked about.
+/* Which slots took part in each call. Only changes are recorded, so any ticket can be asked about.
  */
 #pragma once
 
@@ -17,8 +17,8 @@ typedef struct {
     bool loaded;
 } rk_attendance;
 
-/* Until the first call, all `size` ranks count as present. */
-void rk_attendance_init(rk_attendance *attendance, uint32_t size);
+/* Until the first call, all the slots count as present. */
+void rk_attendance_init(rk_attendance *attendance, uint32_t slots);
 void rk_attendance_free(rk_attendance *attendance);
 
 /* Takes each completed call in order, and returns its contributors. */

@@ -1,42 +1,28 @@
 #include "client/call.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "client/site.h"
 #include "client/world.h"
 
-static bool returns_array(const rk_signature *signature) {
-    return signature->kind == RK_CALL_ALLREDUCE || signature->kind == RK_CALL_BROADCAST ||
-           signature->kind == RK_CALL_ALLGATHER;
-}
-
 static reknit_status refuse(reknit_world *world, const rk_signature *signature, const char *why) {
-    return RK_FAIL(&world->error, REKNIT_INVALID, "%s: %s", rk_signature_describe(signature).text,
-                   why);
+    return rk_call_refuse(signature, why, &world->error);
 }
 
-static reknit_status check_arguments(reknit_world *world, const rk_call *call) {
-    const rk_destination *to = &call->destination;
+/* What may occur only once in set-up, or 0. */
+static uint64_t set_up_key(const reknit_world *world, const rk_destination *to) {
     const rk_signature *signature = &to->signature;
-    RK_TRY(rk_signature_check(signature, (uint32_t)world->size, &world->error));
-    if (signature->key && rk_call_is_boundary(signature->kind)) {
-        return refuse(world, signature, "only collectives take a name");
+    if (world->stage != RK_STAGE_SET_UP || !signature->key || rk_call_is_paired(signature->kind)) {
+        return 0;
     }
-    if (to->view && !returns_array(signature)) {
-        return refuse(world, signature, "this call has no view");
-    }
-    if (returns_array(signature) && signature->count > 0 && !to->recv && !to->view) {
-        return refuse(world, signature, "`recv` is NULL");
-    }
-    if ((call->input.length && !call->input.bytes) || (call->local.length && !call->local.bytes)) {
-        return refuse(world, signature, "the input is NULL");
-    }
-    return REKNIT_OK;
+    return signature->key ^ to->among->id;
 }
 
-static reknit_status check_order(reknit_world *world, const rk_signature *signature) {
+static reknit_status check_order(reknit_world *world, const rk_destination *to) {
+    const rk_signature *signature = &to->signature;
     RK_TRY(rk_world_check_open(world));
     bool setting_up = world->stage == RK_STAGE_SET_UP;
     if (signature->kind == RK_CALL_LOAD && !setting_up) {
@@ -45,8 +31,15 @@ static reknit_status check_order(reknit_world *world, const rk_signature *signat
     if (signature->kind == RK_CALL_CHECKPOINT && setting_up) {
         return refuse(world, signature, "call load_checkpoint first");
     }
-    for (size_t i = 0; setting_up && signature->key && i < world->set_up_key_count; i++) {
-        if (world->set_up_keys[i] == signature->key) {
+    if (to->split && !setting_up) {
+        return RK_FAIL(
+            &world->error, REKNIT_INVALID,
+            "split: call it before load_checkpoint, where a restarted rank repeats it, or "
+            "make the group from a list of its ranks");
+    }
+    uint64_t key = set_up_key(world, to);
+    for (size_t i = 0; key && i < world->set_up_key_count; i++) {
+        if (world->set_up_keys[i] == key) {
             return refuse(world, signature,
                           "the name was used already, and before load_checkpoint a name may be "
                           "used only once");
@@ -55,15 +48,17 @@ static reknit_status check_order(reknit_world *world, const rk_signature *signat
     return REKNIT_OK;
 }
 
-static void record_order(reknit_world *world, const rk_signature *signature) {
+static void record_order(reknit_world *world, const rk_destination *to) {
+    const rk_signature *signature = &to->signature;
+    uint64_t key = set_up_key(world, to);
     if (rk_call_is_boundary(signature->kind)) {
         world->stage = signature->kind == RK_CALL_FINALIZE ? RK_STAGE_FINALIZED : RK_STAGE_TRAINING;
         world->flight.checkpoint_due = false;
         world->flight.first_due = 0;
-    } else if (signature->key && world->stage == RK_STAGE_SET_UP) {
+    } else if (key) {
         world->set_up_keys = rk_grow(world->set_up_keys, &world->set_up_key_capacity,
-                                     world->set_up_key_count + 1, sizeof signature->key);
-        world->set_up_keys[world->set_up_key_count++] = signature->key;
+                                     world->set_up_key_count + 1, sizeof key);
+        world->set_up_keys[world->set_up_key_count++] = key;
     }
 }
 
@@ -88,23 +83,38 @@ static reknit_status place(reknit_world *world, rk_input input, size_t alignment
 
 static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ticket *ticket) {
     const rk_destination *to = &call->destination;
-    rk_request request = {.signature = to->signature, .view = to->view != NULL};
+    const reknit_group *among = to->among;
+    rk_request request = {.signature = to->signature,
+                          .group = among->id,
+                          .blocking = call->blocking,
+                          .view = to->view != NULL};
     if (world->traced) {
         rk_site_describe(request.site, call->site, call->return_address);
     }
-    rk_span input_copy = {0};
-    rk_span local_copy = {0};
-    reknit_status status =
-        place(world, call->input, rk_type_size(to->signature.type), &request.input, &input_copy);
-    if (status == REKNIT_OK) {
-        status = place(world, call->local, 1, &request.local, &local_copy);
+    size_t members = among->members ? among->size * sizeof *among->members : 0;
+    size_t lengths = call->lengths ? among->size * sizeof *call->lengths : 0;
+    struct {
+        rk_input input;
+        size_t alignment;
+        rk_span *span;
+        rk_span copy;
+    } parts[] = {
+        {call->input, rk_type_size(to->signature.type), &request.input, {0}},
+        {call->local, 1, &request.local, {0}},
+        {{among->members, members}, sizeof *among->members, &request.members, {0}},
+        {{call->lengths, lengths}, sizeof *call->lengths, &request.lengths, {0}},
+    };
+    reknit_status status = REKNIT_OK;
+    for (size_t i = 0; i < RK_COUNT(parts) && status == REKNIT_OK; i++) {
+        status = place(world, parts[i].input, parts[i].alignment, parts[i].span, &parts[i].copy);
     }
     if (status == REKNIT_OK) {
-        record_order(world, &to->signature);
+        record_order(world, to);
         *ticket = rk_flight_publish(&world->flight, &request, to);
     }
-    rk_arena_retire(world, input_copy);
-    rk_arena_retire(world, local_copy);
+    for (size_t i = 0; i < RK_COUNT(parts); i++) {
+        rk_arena_retire(world, parts[i].copy);
+    }
     return status;
 }
 
@@ -114,7 +124,7 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
     const rk_signature *signature = &call->destination.signature;
     for (;;) {
         rk_flight_collect(world);
-        RK_TRY(check_order(world, signature));
+        RK_TRY(check_order(world, &call->destination));
         reknit_ticket awaited = flight->started;
         if (rk_flight_is_full(flight)) {
             awaited = flight->completed + 1;
@@ -148,46 +158,21 @@ static reknit_status finish(reknit_world *world, reknit_ticket ticket, bool inte
     return status;
 }
 
-/* A program that was built before `site` was added passes a struct that ends there. */
-static reknit_status read_options(const reknit_options *given, reknit_options *options,
-                                  rk_error *error) {
-    if (given) {
-        size_t oldest = offsetof(reknit_options, site);
-        size_t known = given->struct_size == oldest ? oldest : sizeof *options;
-        RK_TRY(rk_check_struct(&given->struct_size, known, "reknit_options", error));
-        memcpy(options, given, known);
-    }
-    return REKNIT_OK;
-}
-
-/* In an elastic job, any rank may have to stand in for the root. */
-static void choose_broadcast_input(const reknit_world *world, rk_call *call) {
-    const rk_destination *to = &call->destination;
-    if (to->signature.kind != RK_CALL_BROADCAST || to->signature.root == (uint32_t)world->rank) {
-        return;
-    }
-    if (!world->elastic) {
-        call->input = (rk_input){0};
-    } else if (!to->view) {
-        call->input.bytes = to->recv;
-    }
-}
-
-reknit_status rk_call_run(reknit_world *world, rk_call *call, const reknit_options *options) {
-    reknit_options chosen = {0};
+static reknit_status run(reknit_world *world, rk_call *call, const reknit_options *options) {
     RK_TRY(rk_world_check_open(world));
-    RK_TRY(read_options(options, &chosen, &world->error));
-    rk_signature_set_name(&call->destination.signature, chosen.name);
-    call->destination.view = chosen.view;
-    call->site = chosen.site;
-    choose_broadcast_input(world, call);
-    RK_TRY(check_arguments(world, call));
-    if (chosen.ticket) {
-        return start(world, call, chosen.ticket);
+    RK_TRY(rk_call_prepare(world, call, options));
+    if (call->ticket) {
+        return start(world, call, call->ticket);
     }
     reknit_ticket ticket = 0;
     RK_TRY(start(world, call, &ticket));
     return finish(world, ticket, false);
+}
+
+reknit_status rk_call_run(reknit_world *world, rk_call *call, const reknit_options *options) {
+    reknit_status status = run(world, call, options);
+    free(call->lengths);
+    return status;
 }
 
 static reknit_status check_ticket(reknit_world *world, reknit_ticket ticket) {

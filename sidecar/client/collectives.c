@@ -10,13 +10,20 @@ static uint8_t narrowed(unsigned value) {
     return (uint8_t)RK_MIN(value, UINT8_MAX);
 }
 
-/* The length wraps only for a count that rk_signature_check refuses. */
 static rk_call array_call(rk_call_kind kind, const void *send, void *recv, size_t count,
                           reknit_type type, const void *caller) {
     rk_signature signature = {.kind = (uint8_t)kind, .type = narrowed(type), .count = count};
     return (rk_call){.destination = {.signature = signature, .recv = recv},
-                     .input = {send, count * rk_type_size(type)},
+                     .input.bytes = send,
                      .return_address = caller};
+}
+
+static rk_call rows_call(rk_call_kind kind, const void *send, void **recv, size_t *recv_rows,
+                         size_t columns, reknit_type type, const void *caller) {
+    rk_call call = array_call(kind, send, NULL, columns, type, caller);
+    call.destination.gathered = recv;
+    call.destination.gathered_rows = recv_rows;
+    return call;
 }
 
 static reknit_status run(reknit_world *world, rk_call *call, const reknit_options *options) {
@@ -33,15 +40,9 @@ reknit_status reknit_allreduce(const void *send, void *recv, size_t count, rekni
 
 reknit_status reknit_broadcast(const void *send, void *recv, size_t count, reknit_type type,
                                int root, reknit_world *world, const reknit_options *options) {
-    RK_TRY(rk_world_enter(world));
-    if (root < 0) {
-        return rk_world_leave(world,
-                              RK_FAIL(&world->error, REKNIT_INVALID,
-                                      "root %d is not a rank from 0 to %d", root, world->size - 1));
-    }
     rk_call call = array_call(RK_CALL_BROADCAST, send, recv, count, type, CALLER);
-    call.destination.signature.root = (uint32_t)root;
-    return rk_world_leave(world, rk_call_run(world, &call, options));
+    call.root = root;
+    return run(world, &call, options);
 }
 
 reknit_status reknit_allgather(const void *send, void *recv, size_t count, reknit_type type,
@@ -50,29 +51,105 @@ reknit_status reknit_allgather(const void *send, void *recv, size_t count, rekni
     return run(world, &call, options);
 }
 
-static reknit_status gather_rows(reknit_world *world, rk_call *call, size_t rows,
-                                 const reknit_options *options) {
-    const rk_destination *to = &call->destination;
-    if (!to->gathered || !to->gathered_rows) {
-        return RK_FAIL(&world->error, REKNIT_INVALID, "allgather: `recv` or `recv_rows` is NULL");
-    }
-    if (to->signature.count == 0) {
-        return RK_FAIL(&world->error, REKNIT_INVALID, "allgather: a row needs at least 1 element");
-    }
-    if (__builtin_mul_overflow(call->input.length, rows, &call->input.length)) {
-        return RK_FAIL(&world->error, REKNIT_INVALID, "allgather: %zu rows are too many", rows);
-    }
-    return rk_call_run(world, call, options);
-}
-
 reknit_status reknit_allgatherv(const void *send, void **recv, size_t *recv_rows, size_t rows,
                                 size_t columns, reknit_type type, reknit_world *world,
                                 const reknit_options *options) {
-    rk_call call = array_call(RK_CALL_ALLGATHERV, send, NULL, columns, type, CALLER);
-    call.destination.gathered = recv;
-    call.destination.gathered_rows = recv_rows;
+    rk_call call = rows_call(RK_CALL_ALLGATHERV, send, recv, recv_rows, columns, type, CALLER);
+    call.rows = rows;
+    return run(world, &call, options);
+}
+
+reknit_status reknit_send(const void *send, size_t count, reknit_type type, int to,
+                          reknit_world *world, const reknit_options *options) {
+    rk_call call = array_call(RK_CALL_SEND, send, NULL, count, type, CALLER);
+    call.root = to;
+    return run(world, &call, options);
+}
+
+reknit_status reknit_recv(void *recv, size_t count, reknit_type type, int source,
+                          reknit_world *world, const reknit_options *options) {
+    rk_call call = array_call(RK_CALL_RECV, NULL, recv, count, type, CALLER);
+    call.root = source;
+    return run(world, &call, options);
+}
+
+reknit_status reknit_reduce(const void *send, void *recv, size_t count, reknit_type type,
+                            reknit_op op, int root, reknit_world *world,
+                            const reknit_options *options) {
+    rk_call call = array_call(RK_CALL_REDUCE, send, recv, count, type, CALLER);
+    call.destination.signature.op = narrowed(op);
+    call.root = root;
+    return run(world, &call, options);
+}
+
+reknit_status reknit_reduce_scatter(const void *send, void *recv, size_t count, reknit_type type,
+                                    reknit_op op, reknit_world *world,
+                                    const reknit_options *options) {
+    rk_call call = array_call(RK_CALL_REDUCE_SCATTER, send, recv, count, type, CALLER);
+    call.destination.signature.op = narrowed(op);
+    return run(world, &call, options);
+}
+
+reknit_status reknit_reduce_scatterv(const void *send, void *recv, const size_t *counts,
+                                     reknit_type type, reknit_op op, reknit_world *world,
+                                     const reknit_options *options) {
+    rk_call call = array_call(RK_CALL_REDUCE_SCATTER, send, recv, 1, type, CALLER);
+    call.destination.signature.op = narrowed(op);
+    call.uneven = true;
+    call.block_rows = counts;
+    return run(world, &call, options);
+}
+
+reknit_status reknit_alltoall(const void *send, void *recv, size_t count, reknit_type type,
+                              reknit_world *world, const reknit_options *options) {
+    rk_call call = array_call(RK_CALL_ALLTOALL, send, recv, count, type, CALLER);
+    return run(world, &call, options);
+}
+
+reknit_status reknit_alltoallv(const void *send, const size_t *send_rows, void **recv,
+                               size_t *recv_rows, size_t columns, reknit_type type,
+                               reknit_world *world, const reknit_options *options) {
+    rk_call call = rows_call(RK_CALL_ALLTOALLV, send, recv, recv_rows, columns, type, CALLER);
+    call.uneven = true;
+    call.block_rows = send_rows;
+    return run(world, &call, options);
+}
+
+reknit_status reknit_gather(const void *send, void *recv, size_t count, reknit_type type, int root,
+                            reknit_world *world, const reknit_options *options) {
+    rk_call call = array_call(RK_CALL_GATHER, send, recv, count, type, CALLER);
+    call.root = root;
+    return run(world, &call, options);
+}
+
+reknit_status reknit_gatherv(const void *send, void **recv, size_t *recv_rows, size_t rows,
+                             size_t columns, reknit_type type, int root, reknit_world *world,
+                             const reknit_options *options) {
+    rk_call call = rows_call(RK_CALL_GATHERV, send, recv, recv_rows, columns, type, CALLER);
+    call.rows = rows;
+    call.root = root;
+    return run(world, &call, options);
+}
+
+reknit_status reknit_scatter(const void *send, void *recv, size_t count, reknit_type type, int root,
+                             reknit_world *world, const reknit_options *options) {
+    rk_call call = array_call(RK_CALL_SCATTER, send, recv, count, type, CALLER);
+    call.root = root;
+    return run(world, &call, options);
+}
+
+reknit_status reknit_split(int color, int key, reknit_group **group, reknit_world *world,
+                           const reknit_options *options) {
+    rk_split_wish wish = {color, key};
+    rk_call call = array_call(RK_CALL_ALLGATHER, &wish, NULL, sizeof wish / sizeof(int32_t),
+                              REKNIT_INT32, CALLER);
+    call.destination.split = group;
     RK_TRY(rk_world_enter(world));
-    return rk_world_leave(world, gather_rows(world, &call, rows, options));
+    if (!group) {
+        return rk_world_leave(world,
+                              RK_FAIL(&world->error, REKNIT_INVALID, "split: `group` is NULL"));
+    }
+    return rk_world_leave(world, rk_call_run(world, &call, options));
 }
 
 reknit_status reknit_barrier(reknit_world *world, const reknit_options *options) {

@@ -53,6 +53,11 @@ reknit_ticket rk_flight_publish(rk_flight *flight, const rk_request *request,
     return flight->started;
 }
 
+static bool is_world_collective(const rk_destination *to) {
+    unsigned kind = to->signature.kind;
+    return !to->among->id && !rk_call_is_paired(kind) && !rk_call_is_boundary(kind);
+}
+
 static void complete_next(reknit_world *world) {
     rk_flight *flight = &world->flight;
     size_t index = flight->completed % RK_QUEUE_SLOTS;
@@ -68,8 +73,7 @@ static void complete_next(reknit_world *world) {
     }
     flight->completed++;
     flight->replaying = reply.replaying != 0;
-    bool is_collective = destination->signature.kind <= RK_CALL_BARRIER;
-    if (reply.checkpoint_due && is_collective && !flight->first_due) {
+    if (reply.checkpoint_due && is_world_collective(destination) && !flight->first_due) {
         flight->first_due = flight->completed;
     }
 }

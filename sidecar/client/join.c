@@ -40,14 +40,31 @@ static reknit_status export_rank(uint32_t rank, rk_error *error) {
     return REKNIT_OK;
 }
 
+/* Only the sidecar knows whether it matters, so one that is no number is left for it to refuse. */
+static uint32_t local_rank_asked_for(void) {
+    const char *text = getenv("LOCAL_RANK");
+    if (!text) {
+        return 0;
+    }
+    char *end = NULL;
+    unsigned long number = strtoul(text, &end, 10);
+    return end == text || *end ? UINT32_MAX : (uint32_t)RK_MIN(number, UINT32_MAX);
+}
+
+static bool is_place(const rk_note *reply) {
+    return reply->fd_count == RK_MAX_FDS && reply->rank < reply->size &&
+           reply->size <= RK_MAX_RANKS && reply->processes > 0 &&
+           reply->size % reply->processes == 0 && reply->size / reply->processes <= RK_MAX_WORKERS;
+}
+
 /* Takes the descriptors that it keeps off the end of the reply. */
 static reknit_status accept_place(reknit_world *world, rk_note *reply) {
     rk_error *error = &world->error;
     if (reply->status != REKNIT_OK) {
         return RK_FAIL(error, (reknit_status)reply->status, "%s", reply->text);
     }
-    if (reply->fd_count != RK_MAX_FDS || reply->rank >= reply->size ||
-        reply->size > RK_MAX_WORKERS) {
+    reply->processes = RK_MAX(reply->processes, 1);
+    if (!is_place(reply)) {
         return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar's answer to init is malformed");
     }
     RK_TRY(map_file(reply->fds[RK_FD_INPUT], PROT_READ | PROT_WRITE, &world->input, error));
@@ -64,7 +81,9 @@ static reknit_status accept_place(reknit_world *world, rk_note *reply) {
     world->flight.replaying = (reply->value & RK_JOIN_REPLAYING) != 0;
     world->elastic = (reply->value & RK_JOIN_ELASTIC) != 0;
     world->traced = (reply->value & RK_JOIN_TRACED) != 0;
-    rk_attendance_init(&world->attendance, reply->size);
+    rk_attendance_init(&world->attendance, reply->size / reply->processes);
+    world->everyone = (reknit_group){.rank = reply->rank, .size = reply->size};
+    world->processes = (int)reply->processes;
     world->rank = (int)reply->rank;
     world->size = (int)reply->size;
     world->stage = RK_STAGE_SET_UP;
@@ -107,6 +126,7 @@ static reknit_status take_options(reknit_world *world, const reknit_init_options
                            &world->error));
     world->interruptible = options->interruptible;
     world->join_request.kind = RK_NOTE_JOIN;
+    world->join_request.rank = local_rank_asked_for();
     return rk_must_match_write(options->must_match, options->must_match_count,
                                world->join_request.text, &world->error);
 }
@@ -155,6 +175,7 @@ void reknit_close(reknit_world *world) {
     rk_flight_free(&world->flight);
     rk_arena_free(&world->arena);
     rk_attendance_free(&world->attendance);
+    rk_groups_free(world);
     unmap(world->input);
     unmap(world->journal);
     pthread_mutex_destroy(&world->lock);

@@ -52,6 +52,18 @@ reknit_status rk_world_check_open(reknit_world *world) {
     return REKNIT_OK;
 }
 
+reknit_status rk_world_check_fixed(reknit_world *world, const char *what) {
+    if (world->elastic) {
+        return RK_FAIL(
+            &world->error, REKNIT_INVALID,
+            "%s needs every rank to stay, and this job is elastic: remove "
+            "reknit.dev/min-workers or --min-workers, or use only the world's allreduce, "
+            "broadcast, allgather and barrier",
+            what);
+    }
+    return REKNIT_OK;
+}
+
 reknit_status rk_check_struct(const size_t *given, size_t known, const char *name,
                               rk_error *error) {
     enum {
@@ -105,6 +117,14 @@ int reknit_rank(reknit_world *world) {
 
 int reknit_size(reknit_world *world) {
     return world ? world->size : -1;
+}
+
+int reknit_local_rank(reknit_world *world) {
+    return reknit_rank(world) < 0 ? -1 : world->rank % world->processes;
+}
+
+int reknit_local_size(reknit_world *world) {
+    return reknit_rank(world) < 0 ? -1 : world->processes;
 }
 
 const char *reknit_error(reknit_world *world) {

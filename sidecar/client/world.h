@@ -31,6 +31,7 @@ struct reknit_world {
     rk_note join_request;
     int rank;
     int size;
+    int processes;
     bool interruptible;
     bool elastic;
     bool traced;
@@ -45,6 +46,7 @@ struct reknit_world {
     rk_arena arena;
     rk_flight flight;
     rk_attendance attendance;
+    reknit_group everyone; /* heads the list of groups */
 };
 
 /* Takes the lock, unless the handle is NULL or belongs to a parent process. */
@@ -61,6 +63,9 @@ REKNIT_MUST_USE reknit_status rk_world_check_alive(reknit_world *world);
 
 /* Fails unless the world is joined, not finalized and alive. */
 REKNIT_MUST_USE reknit_status rk_world_check_open(reknit_world *world);
+
+/* Refuses `what` in an elastic job. */
+REKNIT_MUST_USE reknit_status rk_world_check_fixed(reknit_world *world, const char *what);
 
 /* Checks a caller's struct, whose first field is its size, against the `known` size. */
 REKNIT_MUST_USE reknit_status rk_check_struct(const size_t *given, size_t known, const char *name,

@@ -85,6 +85,9 @@ typedef enum reknit_op {
 /* This process's place in the job. */
 typedef struct reknit_world reknit_world;
 
+/* Some of the world's ranks. It belongs to the world, and lasts until reknit_close. */
+typedef struct reknit_group reknit_group;
+
 /* Names an asynchronous call. Tickets count up from 1, and need no freeing. */
 typedef uint64_t reknit_ticket;
 
@@ -116,7 +119,8 @@ typedef struct reknit_options {
     size_t struct_size;
 
     /* A collective's name, which all ranks must give alike. In set-up, a restarted rank's named
-     * calls are matched by name and not by position, and each name may be used once. */
+     * calls are matched by name and not by position, and each name may be used once in the world
+     * and once in each group. For reknit_send and reknit_recv it is a tag, and may be repeated. */
     const char *name;
 
     /* Makes the call asynchronous: it starts, and stores its ticket here. The input has been
@@ -128,12 +132,21 @@ typedef struct reknit_options {
     /* For reknit_allreduce, reknit_broadcast and reknit_allgather: saves the copy out. `recv` is
      * ignored, and the address of the result is stored here. That memory is read-only, and holds
      * the result until the next reknit_checkpoint starts. An allgather's view holds the
-     * contributors' blocks alone, in the order of the ranks and with no gaps. */
+     * contributors' blocks alone, in the order of the ranks and with no gaps. Calls in a group have
+     * no view. */
     const void **view;
 
     /* Where the call is made, such as "train.c:40", for the log of a traced job. The default is the
      * caller's module and offset, which addr2line takes. */
     const char *site;
+
+    /* Makes the call among this group's members alone. Roots, peers, and all that is in the order
+     * of the ranks then count within the group. */
+    reknit_group *group;
+
+    /* With a ticket: a promise that no other call will start before this one is complete. The
+     * sidecars can then tell ranks that wait for each other for good from slow ones. */
+    bool waits;
 } reknit_options;
 
 /* A checkpoint. A part whose size is 0 is absent. */
@@ -210,6 +223,101 @@ REKNIT_API REKNIT_MUST_USE reknit_status reknit_allgatherv(const void *send, voi
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_barrier(reknit_world *world,
                                                         const reknit_options *options);
 
+/* ---- Addressed calls ----
+ * An elastic job refuses these, and groups and relays too, as a rank that they name may be absent.
+ * Only those that all ranks of the world make can turn reknit_checkpoint_due true. */
+
+/* Completes once this rank's sidecar has the message, whether or not it has been received. The
+ * sends and recvs between two ranks pair up in order, separately for each group and name, and agree
+ * in count and type. Every message must be received before the next checkpoint. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_send(const void *send, size_t count,
+                                                     reknit_type type, int to, reknit_world *world,
+                                                     const reknit_options *options);
+
+/* With a ticket, it holds up no send that starts later. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_recv(void *recv, size_t count, reknit_type type,
+                                                     int source, reknit_world *world,
+                                                     const reknit_options *options);
+
+/* An allreduce whose result only the root gets. The others' `recv` is ignored. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_reduce(const void *send, void *recv, size_t count,
+                                                       reknit_type type, reknit_op op, int root,
+                                                       reknit_world *world,
+                                                       const reknit_options *options);
+
+/* `send` has a block of `count` elements for each rank. `recv` gets this rank's, combined. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_reduce_scatter(const void *send, void *recv,
+                                                               size_t count, reknit_type type,
+                                                               reknit_op op, reknit_world *world,
+                                                               const reknit_options *options);
+
+/* The same, with `counts[r]` elements in rank r's block. All ranks give the same `counts`. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_reduce_scatterv(const void *send, void *recv,
+                                                                const size_t *counts,
+                                                                reknit_type type, reknit_op op,
+                                                                reknit_world *world,
+                                                                const reknit_options *options);
+
+/* `send` has `count` elements for each rank, and `recv` gets `count` from each. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_alltoall(const void *send, void *recv, size_t count,
+                                                         reknit_type type, reknit_world *world,
+                                                         const reknit_options *options);
+
+/* `send` has `send_rows[r]` rows for rank r, with no gaps. The rest is as in reknit_allgatherv. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_alltoallv(const void *send, const size_t *send_rows,
+                                                          void **recv, size_t *recv_rows,
+                                                          size_t columns, reknit_type type,
+                                                          reknit_world *world,
+                                                          const reknit_options *options);
+
+/* reknit_allgather and reknit_allgatherv, for the root alone. The others' outputs are ignored. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_gather(const void *send, void *recv, size_t count,
+                                                       reknit_type type, int root,
+                                                       reknit_world *world,
+                                                       const reknit_options *options);
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_gatherv(const void *send, void **recv,
+                                                        size_t *recv_rows, size_t rows,
+                                                        size_t columns, reknit_type type, int root,
+                                                        reknit_world *world,
+                                                        const reknit_options *options);
+
+/* The root's `send` has `count` elements for each rank's `recv`. The others' `send` is ignored. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_scatter(const void *send, void *recv, size_t count,
+                                                        reknit_type type, int root,
+                                                        reknit_world *world,
+                                                        const reknit_options *options);
+
+/* ---- Groups and relays ---- */
+
+/* A collective that divides the world, or the options' group. Ranks of one color get one new group,
+ * ordered by key and then by rank. A negative color gives NULL. It belongs in set-up, as a
+ * restarted rank must repeat it. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_split(int color, int key, reknit_group **group,
+                                                      reknit_world *world,
+                                                      const reknit_options *options);
+
+/* The group of these ranks of the world, in this order; NULL if this rank is not among them. It
+ * needs no communication, so it may be called at any time. The same ranks and `name`, which may be
+ * NULL, are the same group. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_group_of(const int *ranks, size_t count,
+                                                         const char *name, reknit_group **group,
+                                                         reknit_world *world);
+
+/* All three are -1 for NULL. The last is the size too, and lists the members' ranks in the world.
+ */
+REKNIT_API int reknit_group_rank(const reknit_group *group);
+REKNIT_API int reknit_group_size(const reknit_group *group);
+REKNIT_API int reknit_group_ranks(int *ranks, const reknit_group *group);
+
+/* For libraries that speak over their own sockets. Gives the sidecar a copy of `fd`, a connected
+ * stream socket; close your own. `peer` does likewise, once, and the sidecars carry the bytes both
+ * ways. A restarted rank reads the same bytes again, and what it writes again is dropped. At
+ * reknit_load_checkpoint and reknit_checkpoint, all that was written must have reached `fd`, and at
+ * a checkpoint the peer must have read it. No end of file is passed on. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_relay(int fd, int peer, reknit_world *world);
+
+/* ---- Asynchronous calls ---- */
+
 /* Waits until the call is complete and its outputs are written. Calls complete in order, so all
  * earlier ones are then complete too. Wait in any order, and as often as you like. */
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_wait(reknit_ticket ticket, reknit_world *world);
@@ -220,7 +328,7 @@ REKNIT_API REKNIT_MUST_USE reknit_status reknit_test(reknit_ticket ticket, bool 
 
 /* ---- Checkpoints ----
  * Both are made by every rank, and first complete all earlier calls. Of the options they take only
- * `ticket` and `site`, as does reknit_finalize. */
+ * `ticket`, `waits` and `site`, as does reknit_finalize. */
 
 /* Ends set-up, and fills `state` with the newest checkpoint: step 0 and no parts on a fresh start.
  * The parts are read-only, and last until the next reknit_checkpoint starts. Call it once. */
@@ -249,9 +357,12 @@ REKNIT_API void reknit_free(void *memory, reknit_world *world);
 
 /* ---- Questions ---- */
 
-/* Both are -1 unless reknit_init succeeded. */
+/* All are -1 unless reknit_init succeeded. The local ones count the processes of this worker, whose
+ * ranks are consecutive. */
 REKNIT_API int reknit_rank(reknit_world *world);
 REKNIT_API int reknit_size(reknit_world *world);
+REKNIT_API int reknit_local_rank(reknit_world *world);
+REKNIT_API int reknit_local_size(reknit_world *world);
 
 /* These two return a number of ranks, and list them in rising order in `ranks`, which is NULL or
  * has room for reknit_size. They return -1 unless reknit_init succeeded. As with

@@ -4,7 +4,11 @@ Start with `reknit.init`. The trainer's one duty: the calls after loading a chec
 calls after making it.
 """
 
+import importlib
+from types import ModuleType
+
 from ._errors import Error, JobFailedError, MismatchError, NoMemoryError, Restart, UsageError
+from ._group import Group
 from ._sampler import ElasticSampler
 from ._session import Work
 from ._world import Checkpoint, World, init
@@ -15,6 +19,7 @@ __all__ = [
     "Checkpoint",
     "ElasticSampler",
     "Error",
+    "Group",
     "JobFailedError",
     "MismatchError",
     "NoMemoryError",
@@ -24,3 +29,10 @@ __all__ = [
     "World",
     "init",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Each framework is optional and slow to import, so its module waits until it is used."""
+    if name in ("torch", "lightgbm", "xgboost"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """Checks users' arguments, and puts them as libreknit takes them."""
 
 import operator
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from ._errors import UsageError
 
 Array = NDArray[Any]
+Blocks = Sequence[ArrayLike] | Array  # a list by rank, or one array to divide
 
 # In the order of reknit_type and reknit_op.
 _INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
@@ -44,6 +45,21 @@ def index_below(limit: int, value: SupportsIndex, what: str) -> int:
     raise UsageError(f"{what} must be an integer from 0 to {limit - 1}, not {value!r}")
 
 
+def indices_below(limit: int, values: Iterable[SupportsIndex], what: str) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise UsageError(f"{what} must be a list of integers, not {values!r}")
+    return [index_below(limit, value, f"each of {what}") for value in values]
+
+
+def int32(value: SupportsIndex, what: str) -> int:
+    try:
+        if -(2**31) <= (number := operator.index(value)) < 2**31:
+            return number
+    except TypeError:
+        pass
+    raise UsageError(f"{what} must be an integer of at most 32 bits, not {value!r}")
+
+
 def plain(array: ArrayLike) -> Array:
     """The array in C order and this machine's byte order: itself, or else a copy."""
     if not isinstance(array, np.ndarray):
@@ -59,6 +75,47 @@ def check_writable(array: object, call: str) -> None:
         raise UsageError(f"{call} works in place, so it needs a NumPy array, not a {kind}")
     if not array.flags.writeable:
         raise UsageError(f"{call} works in place, and this array is read-only: pass a copy")
+
+
+def block_rows(
+    array: Array, size: int, call: str, counts: Iterable[SupportsIndex] | None = None
+) -> list[int]:
+    """The length of each rank's block along axis 0. By default, as in numpy.array_split."""
+    if array.ndim == 0:
+        raise UsageError(f"{call} divides an array along axis 0, and a scalar has none")
+    if counts is None:
+        return [len(array) // size + (rank < len(array) % size) for rank in range(size)]
+    rows = indices_below(len(array) + 1, counts, "counts")
+    if len(rows) != size or sum(rows) != len(array):
+        raise UsageError(f"{call} needs {size} counts that add up to {len(array)}, not {rows}")
+    return rows
+
+
+def as_list(blocks: Blocks | None, size: int, call: str) -> list[Array]:
+    if isinstance(blocks, np.ndarray):
+        return np.split(blocks, np.cumsum(block_rows(blocks, size, call))[:-1])
+    if not isinstance(blocks, Sequence):
+        raise UsageError(
+            f"{call} needs a list of arrays or an array, not a {type(blocks).__name__}"
+        )
+    if len(blocks) != size:
+        raise UsageError(f"{call} needs a block for each of the {size} ranks, not {len(blocks)}")
+    return [plain(block) for block in blocks]
+
+
+def joined(blocks: Blocks | None, size: int, call: str) -> tuple[Array, list[int]]:
+    """The blocks in one plain array, and the length of each. A scalar counts as one row."""
+    if isinstance(blocks, np.ndarray):
+        return plain(blocks), block_rows(blocks, size, call)
+    arrays = [np.atleast_1d(block) for block in as_list(blocks, size, call)]
+    for rank, array in enumerate(arrays):
+        if (array.dtype, array.shape[1:]) != (arrays[0].dtype, arrays[0].shape[1:]):
+            raise UsageError(
+                f"the blocks of {call} may differ only in their first dimension, but rank 0's is "
+                f"{arrays[0].dtype}{list(arrays[0].shape)} and rank {rank}'s is "
+                f"{array.dtype}{list(array.shape)}"
+            )
+    return plain(np.concatenate(arrays)), [len(array) for array in arrays]
 
 
 def describe(value: object) -> str:

@@ -1,51 +1,164 @@
-"""Starts each collective on NumPy arrays or on objects."""
+"""Starts each call on NumPy arrays."""
 
 import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import SupportsIndex, TypeVar
 
 import numpy as np
 
-from . import _pickling
-from ._arguments import Array, plain, type_code
-from ._errors import MismatchError, UsageError
+from ._arguments import Array, Blocks, block_rows, joined, plain, type_code
+from ._errors import UsageError
 from ._memory import Memory
 from ._session import Session, Work
 
 T = TypeVar("T")
 
-# An object's tag is ALL_RANKS in allgather_object, and 1 + the root in broadcast_object.
-ALL_RANKS = 0
+
+@dataclass(slots=True)
+class Caller:
+    """Among whom one call is made, and with which options."""
+
+    session: Session
+    group: int | None
+    rank: int
+    size: int
+    name: str | None
+    waits: bool
+
+    def start(
+        self,
+        function: Callable[..., int],
+        arguments: tuple[object, ...],
+        produce: Callable[[int], T],
+        *,
+        view: ctypes.c_void_p | None = None,
+        outputs: object = None,
+        on_completion: Callable[[], None] | None = None,
+    ) -> Work[T]:
+        return self.session.start(
+            function,
+            arguments,
+            produce,
+            name=self.name,
+            group=self.group,
+            waits=self.waits,
+            view=view,
+            outputs=outputs,
+            on_completion=on_completion,
+        )
+
+    def contributors(self, ticket: int) -> Iterable[int]:
+        return range(self.size) if self.group else self.session.contributors(ticket)
 
 
-def in_place(
-    session: Session, function: Callable[..., int], array: Array, code: int, name: str | None
+def _fill(
+    caller: Caller,
+    function: Callable[..., int],
+    array: Array,
+    sources: Callable[[int], tuple[int | None, ...]],
+    *codes: int,
 ) -> Work[Array]:
-    """An allreduce or a broadcast, whose `code` is the operator or the root."""
+    """Overwrites `array`. Given the address of `recv`, `sources` gives the arguments before it."""
     buffer = plain(array)
     address = buffer.ctypes.data
-    return session.start(
+    return caller.start(
         function,
-        (address, address, buffer.size, type_code(buffer.dtype), code),
+        (*sources(address), address, buffer.size, type_code(buffer.dtype), *codes),
         lambda _: array,
-        name=name,
         outputs=buffer,
         on_completion=None if buffer is array else lambda: np.copyto(array, buffer),
     )
 
 
-def allreduce_view(session: Session, send: Array, op: int, name: str | None) -> Work[Array]:
+def in_place(
+    caller: Caller, function: Callable[..., int], array: Array, *codes: int
+) -> Work[Array]:
+    """`codes` are the operator, the root, or both."""
+    return _fill(caller, function, array, lambda address: (address,), *codes)
+
+
+def allreduce_view(caller: Caller, array: Array, op: int) -> Work[Array]:
     view = ctypes.c_void_p()
-    size, dtype, shape = send.nbytes, send.dtype, send.shape
+    size, dtype, shape = array.nbytes, array.dtype, array.shape
 
     def produce(_: int) -> Array:
         return Memory().as_bytes(view.value, size, writable=False).view(dtype).reshape(shape)
 
-    arguments = (send.ctypes.data, None, send.size, type_code(dtype), op)
-    return session.start(session.library.reknit_allreduce, arguments, produce, name=name, view=view)
+    arguments = (array.ctypes.data, None, array.size, type_code(dtype), op)
+    return caller.start(caller.session.library.reknit_allreduce, arguments, produce, view=view)
+
+
+def send(caller: Caller, array: Array, to: int) -> Work[None]:
+    arguments = (array.ctypes.data, array.size, type_code(array.dtype), to)
+    return caller.start(caller.session.library.reknit_send, arguments, lambda _: None)
+
+
+def recv(caller: Caller, array: Array, source: int) -> Work[Array]:
+    return _fill(caller, caller.session.library.reknit_recv, array, lambda _: (), source)
+
+
+def reduce(caller: Caller, array: Array, op: int, root: int) -> Work[Array]:
+    function = caller.session.library.reknit_reduce
+    if root == caller.rank:
+        return in_place(caller, function, array, op, root)
+    sent = plain(array)
+    arguments = (sent.ctypes.data, None, sent.size, type_code(sent.dtype), op, root)
+    return caller.start(function, arguments, lambda _: array)
+
+
+def _sizes(values: Sequence[int]) -> "ctypes.Array[ctypes.c_size_t]":
+    return (ctypes.c_size_t * len(values))(*values)
+
+
+def reduce_scatter(
+    caller: Caller, array: Array, op: int, counts: Iterable[SupportsIndex] | None
+) -> Work[Array]:
+    rows = block_rows(array, caller.size, "reduce_scatter", counts)
+    columns = math.prod(array.shape[1:])
+    block = np.empty((rows[caller.rank], *array.shape[1:]), array.dtype)
+    elements = _sizes([count * columns for count in rows])
+    arguments = (array.ctypes.data, block.ctypes.data, elements, type_code(array.dtype), op)
+    function = caller.session.library.reknit_reduce_scatterv
+    return caller.start(function, arguments, lambda _: block, outputs=block)
+
+
+def scatter_into(caller: Caller, blocks: Blocks | None, root: int, out: Array) -> Work[Array]:
+    function = caller.session.library.reknit_scatter
+    if root != caller.rank:
+        return _fill(caller, function, out, lambda _: (None,), root)
+    whole, rows = joined(blocks, caller.size, "scatter")
+    sizes = sorted({count * math.prod(whole.shape[1:]) for count in rows})
+    if sizes != [out.size] or type_code(whole.dtype) != type_code(out.dtype):
+        raise UsageError(
+            f"each block of scatter must fill `out`, which has {out.size} elements of {out.dtype}, "
+            f"but they have {' or '.join(map(str, sizes))} of {whole.dtype}"
+        )
+    return _fill(caller, function, out, lambda _: (whole.ctypes.data,), root)
+
+
+class _Rows:
+    """Receives rows like those of `array`, as many from each rank as it sends."""
+
+    def __init__(self, caller: Caller, array: Array, call: str) -> None:
+        self._dtype, self._shape = array.dtype, array.shape[1:]
+        self.layout = (math.prod(self._shape), type_code(array.dtype))
+        if 0 in self._shape:
+            raise UsageError(f"in {call} only the first dimension may be 0, not in {array.shape}")
+        self._address = ctypes.c_void_p()
+        self._counts = (ctypes.c_size_t * caller.size)()
+        self._memory = Memory(functools.partial(caller.session.library.free, self._address))
+        self.pointers = (ctypes.byref(self._address), self._counts)
+
+    def blocks(self) -> list[Array]:
+        edges = [0, *itertools.accumulate(self._counts)]
+        size = edges[-1] * math.prod(self._shape) * self._dtype.itemsize
+        data = self._memory.as_bytes(self._address.value, size, writable=True)
+        rows = data.view(self._dtype).reshape(edges[-1], *self._shape)
+        return [rows[start:end] for start, end in itertools.pairwise(edges)]
 
 
 def by_rank(size: int, values: Mapping[int, T]) -> list[T | None]:
@@ -53,66 +166,42 @@ def by_rank(size: int, values: Mapping[int, T]) -> list[T | None]:
     return [values.get(rank) for rank in range(size)]
 
 
-def allgather_scalar(session: Session, send: Array, name: str | None) -> Work[list[Array | None]]:
-    recv = np.empty(session.size, send.dtype)
-
-    def produce(ticket: int) -> list[Array | None]:
-        return by_rank(len(recv), {rank: recv[rank, ...] for rank in session.contributors(ticket)})
-
-    return session.start(
-        session.library.reknit_allgather,
-        (send.ctypes.data, recv.ctypes.data, 1, type_code(send.dtype)),
-        produce,
-        name=name,
-        outputs=recv,
-    )
-
-
-def allgather_rows(
-    session: Session, send: Array, name: str | None, convert: Callable[[dict[int, Array]], T]
+def gather(
+    caller: Caller, array: Array, root: int | None, convert: Callable[[dict[int, Array]], T]
 ) -> Work[T]:
-    """`convert` gets each contributor's rows."""
-    dtype, row_shape = send.dtype, send.shape[1:]
-    code, columns = type_code(dtype), math.prod(row_shape)
-    if columns == 0:
-        raise UsageError(f"in an allgather only the first dimension may be 0, not in {send.shape}")
-    address = ctypes.c_void_p()
-    rows = (ctypes.c_size_t * session.size)()
-    memory = Memory(functools.partial(session.library.free, address))
+    """With no root, an allgather. `convert` gets the contributors' arrays, if this rank does."""
+    library = caller.session.library
+    rooted = () if root is None else (root,)
+    arguments: tuple[object, ...]
+    if array.ndim == 0:
+        scalars = np.empty(caller.size, array.dtype)
+        function = library.reknit_gather if rooted else library.reknit_allgather
+        arguments = (scalars.ctypes.data, 1, type_code(array.dtype))
+        rows = None
+    else:
+        rows = _Rows(caller, array, "a gather" if rooted else "an allgather")
+        function = library.reknit_gatherv if rooted else library.reknit_allgatherv
+        arguments = (*rows.pointers, len(array), *rows.layout)
 
     def produce(ticket: int) -> T:
-        edges = [0, *itertools.accumulate(rows)]
-        data = memory.as_bytes(address.value, edges[-1] * columns * dtype.itemsize, writable=True)
-        gathered = data.view(dtype).reshape(edges[-1], *row_shape)
-        ranks = session.contributors(ticket)
-        return convert({rank: gathered[edges[rank] : edges[rank + 1]] for rank in ranks})
+        if root not in (None, caller.rank):
+            return convert({})
+        blocks = rows.blocks() if rows else [scalars[rank, ...] for rank in range(caller.size)]
+        return convert({rank: blocks[rank] for rank in caller.contributors(ticket)})
 
-    arguments = (send.ctypes.data, ctypes.byref(address), rows, len(send), columns, code)
-    function = session.library.reknit_allgatherv
-    return session.start(function, arguments, produce, name=name, outputs=memory)
+    arguments = (array.ctypes.data, *arguments, *rooted)
+    return caller.start(function, arguments, produce, outputs=rows or scalars)
 
 
-def _describe_tag(tag: int | None) -> str:
-    if tag is None:
-        return "allgather(uint8[*, 1])"
-    return "allgather_object()" if tag == ALL_RANKS else f"broadcast_object(root={tag - 1})"
+def exchange_rows(
+    caller: Caller, array: Array, counts: Sequence[int], convert: Callable[[list[Array]], T]
+) -> Work[T]:
+    """An alltoall, with `counts[r]` of the array's rows for rank r."""
+    rows = _Rows(caller, array, "an alltoall")
+    arguments = (array.ctypes.data, _sizes(counts), *rows.pointers, *rows.layout)
+    function = caller.session.library.reknit_alltoallv
+    return caller.start(function, arguments, lambda _: convert(rows.blocks()), outputs=rows)
 
 
-def exchange_objects(session: Session, value: object, tag: int, name: str | None) -> Work[Any]:
-    """Both calls on objects are one allgather of bytes. The tags show whether the ranks agree."""
-
-    def unpack(blocks: dict[int, Array]) -> Any:
-        tags = {rank: _pickling.tag_of(block) for rank, block in blocks.items()}
-        lowest = min(tags)
-        for rank, other in tags.items():
-            if other != tags[lowest]:
-                raise MismatchError(
-                    f"calls disagree: rank {lowest} called {_describe_tag(tags[lowest])}, "
-                    f"but rank {rank} called {_describe_tag(other)}"
-                )
-        if tag == ALL_RANKS:
-            return by_rank(session.size, {rank: _pickling.unpack(blocks[rank]) for rank in blocks})
-        return _pickling.unpack(blocks.get(tag - 1, blocks[lowest]))
-
-    packed = _pickling.pack(value, session.allocate, tag)
-    return allgather_rows(session, packed, name, unpack)
+def alltoall(caller: Caller, blocks: Blocks) -> Work[list[Array]]:
+    return exchange_rows(caller, *joined(blocks, caller.size, "alltoall"), list)

@@ -67,7 +67,7 @@ class Session:
         try:
             status = self.library.reknit_init(ctypes.byref(self.handle), ctypes.byref(options))
             if status == INTERRUPTED:
-                self._run(self.library.reknit_init_resume, self.handle)
+                self.run(self.library.reknit_init_resume, self.handle)
             elif status:
                 raise self._exception(status)
         except BaseException:
@@ -88,6 +88,8 @@ class Session:
         produce: Callable[[int], T],
         *,
         name: str | None = None,
+        group: int | None = None,
+        waits: bool = False,
         view: ctypes.c_void_p | None = None,
         outputs: object = None,
         on_completion: Callable[[], None] | None = None,
@@ -96,13 +98,14 @@ class Session:
         call = Call(OPTIONS_SIZE, None if name is None else c_string(name, "a name"))
         address = ctypes.addressof(call)
         call.ticket_address = address + OPTIONS_SIZE
+        call.group, call.waits = group, waits
         if self._traced:
             call.site = _users_line()
         if view is not None:
             call.view_address = ctypes.addressof(view)
         self._pending[address] = (call, (arguments, view, outputs), on_completion)
         try:
-            self._run(function, *arguments, self.handle, address)
+            self.run(function, *arguments, self.handle, address)
         finally:
             if not call.ticket:
                 del self._pending[address]
@@ -111,13 +114,13 @@ class Session:
         return Work(self, call, produce)
 
     def wait(self, ticket: int) -> None:
-        self._run(self.library.reknit_wait, ticket, self.handle)
+        self.run(self.library.reknit_wait, ticket, self.handle)
         self.waited = max(self.waited, ticket)
         self._settle(ticket)
 
     def test(self, ticket: int) -> bool:
         complete = ctypes.c_bool()
-        self._run(self.library.reknit_test, ticket, ctypes.byref(complete), self.handle)
+        self.run(self.library.reknit_test, ticket, ctypes.byref(complete), self.handle)
         if complete.value:
             self._settle(ticket)
         return complete.value
@@ -136,8 +139,15 @@ class Session:
         """Bytes of shared memory."""
         address = ctypes.c_void_p()
         memory = Memory(functools.partial(self.library.reknit_free, address, self.handle))
-        self._run(self.library.reknit_alloc, ctypes.byref(address), size, self.handle)
+        self.run(self.library.reknit_alloc, ctypes.byref(address), size, self.handle)
         return memory.as_bytes(address.value, size, writable=True)
+
+    def run(self, function: Callable[..., int], *arguments: object) -> None:
+        """Calls a function of the library until it is not interrupted, and raises its error."""
+        while (status := function(*arguments)) == INTERRUPTED:
+            pass  # Python runs its signal handlers here
+        if status:
+            raise self._exception(status)
 
     def _ranks(self, function: Callable[..., int], *arguments: int) -> tuple[int, ...]:
         ranks = (ctypes.c_int * self.size)()
@@ -153,12 +163,6 @@ class Session:
                     if on_completion:
                         on_completion()
                     self._pending.pop(address, None)
-
-    def _run(self, function: Callable[..., int], *arguments: object) -> None:
-        while (status := function(*arguments)) == INTERRUPTED:
-            pass  # Python runs its signal handlers here
-        if status:
-            raise self._exception(status)
 
     def _exception(self, status: int) -> BaseException:
         text = self.library.reknit_error(self.handle)

@@ -1,25 +1,24 @@
-"""The Python API."""
+"""Joining the job, and what only the world as a whole can do."""
 
 import ctypes
-import functools
 import math
 import os
+import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Literal, SupportsIndex, TypeVar, overload
+from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from . import _collectives, _errors, _pickling
-from ._arguments import Array, check_writable, describe, index_below, op_code, plain, type_code
+from . import _errors, _pickling
+from ._arguments import Array, describe, index_below, indices_below, type_code
+from ._group import Group
 from ._library import State, c_string
 from ._memory import Memory
 from ._session import Session, Work
-
-T = TypeVar("T")
 
 _current: "World | None" = None
 
@@ -60,20 +59,11 @@ def current_world() -> "World":
     return _current
 
 
-class World:
-    """This process's place in the job. Every rank makes the same calls in the same order.
-
-    With `async_op=True` a collective returns a `Work` at once. Before `load_checkpoint`, its `name`
-    is how a restarted rank finds the result, and may be used once. A call that a signal handler's
-    exception cuts short goes on as if it were asynchronous.
-    """
+class World(Group):
+    """This process's place in the job: the group of all ranks, and their checkpoints."""
 
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self._library = session.library
-        self._rank: int = self._library.reknit_rank(session.handle)
-        self._size: int = session.size
-        self._elastic: bool = self._library.reknit_is_elastic(session.handle)
+        super().__init__(session, None)
         self._process = os.getpid()
         self._loading: Work[Checkpoint] | None = None
         self._finalizing: Work[None] | None = None
@@ -103,17 +93,14 @@ class World:
             self._library.reknit_abort(self._session.handle)
 
     @property
-    def rank(self) -> int:
-        return self._rank
-
-    @property
-    def size(self) -> int:
-        return self._size
-
-    @property
     def local_rank(self) -> int:
-        """The rank within this pod, which has one trainer."""
-        return 0
+        """The rank among this pod's processes, whose ranks in the world are consecutive."""
+        return int(self._library.reknit_local_rank(self._session.handle))
+
+    @property
+    def local_size(self) -> int:
+        """The number of processes in each pod."""
+        return int(self._library.reknit_local_size(self._session.handle))
 
     @property
     def active(self) -> tuple[int, ...]:
@@ -145,151 +132,32 @@ class World:
         """True when it is time for a checkpoint. Ranks that wait alike see the same value."""
         return bool(self._library.reknit_checkpoint_due(self._session.handle))
 
-    @overload
-    def allreduce(
-        self,
-        array: Array,
-        op: str = "sum",
-        *,
-        name: str | None = None,
-        async_op: Literal[False] = False,
-        view: bool = False,
-    ) -> Array: ...
-    @overload
-    def allreduce(
-        self,
-        array: Array,
-        op: str = "sum",
-        *,
-        name: str | None = None,
-        async_op: Literal[True],
-        view: bool = False,
-    ) -> Work[Array]: ...
-    def allreduce(
-        self,
-        array: Array,
-        op: str = "sum",
-        *,
-        name: str | None = None,
-        async_op: bool = False,
-        view: bool = False,
-    ) -> Array | Work[Array]:
-        """Combines the ranks' arrays in place, and returns `array`.
+    def group(self, ranks: Iterable[SupportsIndex], name: str = "") -> Group | None:
+        """The group of these ranks, in this order, or None if this rank is not among them.
 
-        `op` is sum, avg, prod, min, max, and, or, or xor. With `view=True` it leaves `array` alone
-        and returns a read-only view of the result, which is valid until the next checkpoint.
+        It is no collective, and works at any time. The same ranks and name are the same group.
         """
-        if view:
-            work = _collectives.allreduce_view(self._session, plain(array), op_code(op), name)
-        else:
-            check_writable(array, "allreduce")
-            function = self._library.reknit_allreduce
-            work = _collectives.in_place(self._session, function, array, op_code(op), name)
-        return work if async_op else work.wait()
-
-    @overload
-    def broadcast(
-        self,
-        array: Array,
-        root: SupportsIndex = 0,
-        *,
-        name: str | None = None,
-        async_op: Literal[False] = False,
-    ) -> Array: ...
-    @overload
-    def broadcast(
-        self,
-        array: Array,
-        root: SupportsIndex = 0,
-        *,
-        name: str | None = None,
-        async_op: Literal[True],
-    ) -> Work[Array]: ...
-    def broadcast(
-        self,
-        array: Array,
-        root: SupportsIndex = 0,
-        *,
-        name: str | None = None,
-        async_op: bool = False,
-    ) -> Array | Work[Array]:
-        """Overwrites `array` with the root's, or if it is absent the lowest contributor's."""
-        check_writable(array, "broadcast")
-        root = index_below(self._size, root, "root")
-        function = self._library.reknit_broadcast
-        work = _collectives.in_place(self._session, function, array, root, name)
-        return work if async_op else work.wait()
-
-    @overload
-    def allgather(
-        self, array: ArrayLike, *, name: str | None = None, async_op: Literal[False] = False
-    ) -> list[Array | None]: ...
-    @overload
-    def allgather(
-        self, array: ArrayLike, *, name: str | None = None, async_op: Literal[True]
-    ) -> Work[list[Array | None]]: ...
-    def allgather(
-        self, array: ArrayLike, *, name: str | None = None, async_op: bool = False
-    ) -> list[Array | None] | Work[list[Array | None]]:
-        """Returns every rank's array, or None for an absent rank. First dimensions may differ."""
-        send = plain(array)
-        if send.ndim == 0:
-            work = _collectives.allgather_scalar(self._session, send, name)
-        else:
-            by_rank = functools.partial(_collectives.by_rank, self._size)
-            work = _collectives.allgather_rows(self._session, send, name, by_rank)
-        return work if async_op else work.wait()
-
-    @overload
-    def barrier(self, *, name: str | None = None, async_op: Literal[False] = False) -> None: ...
-    @overload
-    def barrier(self, *, name: str | None = None, async_op: Literal[True]) -> Work[None]: ...
-    def barrier(self, *, name: str | None = None, async_op: bool = False) -> Work[None] | None:
-        """Waits until every rank has called it."""
-        work = self._session.start(self._library.reknit_barrier, (), lambda _: None, name=name)
-        return work if async_op else work.wait()
-
-    @overload
-    def broadcast_object(
-        self,
-        value: T,
-        root: SupportsIndex = 0,
-        *,
-        name: str | None = None,
-        async_op: Literal[False] = False,
-    ) -> T: ...
-    @overload
-    def broadcast_object(
-        self, value: T, root: SupportsIndex = 0, *, name: str | None = None, async_op: Literal[True]
-    ) -> Work[T]: ...
-    def broadcast_object(
-        self, value: T, root: SupportsIndex = 0, *, name: str | None = None, async_op: bool = False
-    ) -> T | Work[T]:
-        """Returns a copy of the root's picklable `value`.
-
-        In an elastic job every rank's is sent, as the lowest contributor replaces an absent root.
-        """
-        root = index_below(self._size, root, "root")
-        sent = value if root == self._rank or self._elastic else None
-        work: Work[T] = _collectives.exchange_objects(self._session, sent, 1 + root, name)
-        return work if async_op else work.wait()
-
-    @overload
-    def allgather_object(
-        self, value: T, *, name: str | None = None, async_op: Literal[False] = False
-    ) -> list[T | None]: ...
-    @overload
-    def allgather_object(
-        self, value: T, *, name: str | None = None, async_op: Literal[True]
-    ) -> Work[list[T | None]]: ...
-    def allgather_object(
-        self, value: T, *, name: str | None = None, async_op: bool = False
-    ) -> list[T | None] | Work[list[T | None]]:
-        """Returns a copy of every rank's picklable `value`, or None for an absent rank."""
-        work: Work[list[T | None]] = _collectives.exchange_objects(
-            self._session, value, _collectives.ALL_RANKS, name
+        members = indices_below(self._size, ranks, "ranks")
+        handle = ctypes.c_void_p()
+        self._session.run(
+            self._library.reknit_group_of,
+            (ctypes.c_int * len(members))(*members),
+            len(members),
+            c_string(name, "a group's name"),
+            ctypes.byref(handle),
+            self._session.handle,
         )
-        return work if async_op else work.wait()
+        return Group(self._session, handle.value) if handle else None
+
+    def relay(self, sock: socket.socket, peer: SupportsIndex) -> None:
+        """Has the sidecars carry bytes between this connected stream socket and the peer's.
+
+        The sidecar gets a copy of `sock`, so close it. The rules are those of reknit_relay.
+        """
+        if not isinstance(sock, socket.socket):
+            raise _errors.UsageError(f"relay needs a socket, not a {type(sock).__name__}")
+        peer = index_below(self._size, peer, "peer")
+        self._session.run(self._library.reknit_relay, sock.fileno(), peer, self._session.handle)
 
     def empty(
         self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float
@@ -314,6 +182,7 @@ class World:
                     _load_part(state.shared, state.shared_size),
                     _load_part(state.local, state.local_size),
                 ),
+                waits=True,
             )
         saved = self._loading.wait()
         self._loading = None
@@ -334,14 +203,14 @@ class World:
             local_part = _pickling.pack(local, self._session.allocate)
             state.local, state.local_size = local_part.ctypes.data, local_part.size
         function = self._library.reknit_checkpoint
-        self._session.start(function, (ctypes.byref(state),), lambda _: None).wait()
+        self._session.start(function, (ctypes.byref(state),), lambda _: None, waits=True).wait()
 
     def finalize(self) -> None:
         """Waits for every rank, and ends the job as a success. Save outputs before it."""
         with _errors.signals_cannot_exit_0():
             if self._finalizing is None:
                 function = self._library.reknit_finalize
-                self._finalizing = self._session.start(function, (), lambda _: None)
+                self._finalizing = self._session.start(function, (), lambda _: None, waits=True)
             self._finalizing.wait()
 
 

@@ -1,0 +1,36 @@
+/* What a call's arguments and options come to, and which of them are refused. */
+#pragma once
+
+#include "client/result.h"
+
+typedef struct {
+    const void *bytes;
+    size_t length;
+} rk_input;
+
+typedef struct {
+    /* From the arguments. Only a checkpoint's input comes with its length. */
+    rk_destination destination;
+    rk_input input;
+    rk_input local;
+    int root;                   /* or the peer */
+    size_t rows;                /* an ALLGATHERV's or a GATHERV's */
+    bool uneven;                /* the input's blocks are as `block_rows` says */
+    const size_t *block_rows;   /* for each rank; a row is the signature's count of elements */
+    const void *return_address; /* into the user's code */
+
+    /* From rk_call_prepare. */
+    uint64_t *lengths; /* as in rk_request; NULL, or to be freed */
+    reknit_ticket *ticket;
+    bool blocking;
+    const char *site;
+} rk_call;
+
+/* Applies the options, and works out the signature and the sizes of the input and the result. */
+REKNIT_MUST_USE reknit_status rk_call_prepare(reknit_world *world, rk_call *call,
+                                              const reknit_options *options);
+
+static inline reknit_status rk_call_refuse(const rk_signature *signature, const char *why,
+                                           rk_error *error) {
+    return RK_FAIL(error, REKNIT_INVALID, "%s: %s", rk_signature_describe(signature).text, why);
+}

@@ -1,0 +1,50 @@
+/* Handing the sidecar a socket to relay. */
+#include <sys/socket.h>
+
+#include "client/world.h"
+
+static bool is_connected_stream(int fd) {
+    int type = 0;
+    socklen_t type_size = sizeof type;
+    struct sockaddr_storage address;
+    socklen_t address_size = sizeof address;
+    return getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &type_size) == 0 && type == SOCK_STREAM &&
+           getpeername(fd, (struct sockaddr *)&address, &address_size) == 0;
+}
+
+/* The sidecar answers at once, so the wait is not interruptible. */
+static reknit_status hand_over(reknit_world *world, int fd, int peer) {
+    RK_TRY(rk_arena_settle(world));
+    rk_note note = {.kind = RK_NOTE_RELAY, .rank = (uint32_t)peer, .fds = {fd}, .fd_count = 1};
+    RK_TRY(rk_channel_send(world->connection.fd, &note, &world->error));
+    RK_TRY(rk_connection_receive(&world->connection, RK_NO_DEADLINE, &note, &world->error));
+    if (note.status != REKNIT_OK) {
+        return RK_FAIL(&world->error, (reknit_status)note.status, "%s", note.text);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status relay(reknit_world *world, int fd, int peer) {
+    rk_flight_collect(world);
+    RK_TRY(rk_world_check_open(world));
+    RK_TRY(rk_world_check_fixed(world, "a relay"));
+    if (peer < 0 || peer >= world->size || peer == world->rank) {
+        return RK_FAIL(&world->error, REKNIT_INVALID,
+                       "relay: peer %d is not another rank from 0 to %d", peer, world->size - 1);
+    }
+    if (!is_connected_stream(fd)) {
+        return RK_FAIL(&world->error, REKNIT_INVALID,
+                       "relay: descriptor %d is not a connected stream socket", fd);
+    }
+    reknit_status status = hand_over(world, fd, peer);
+    if (status == REKNIT_UNAVAILABLE) {
+        rk_flight_hang_up(world);
+        return rk_world_check_alive(world);
+    }
+    return status;
+}
+
+reknit_status reknit_relay(int fd, int peer, reknit_world *world) {
+    RK_TRY(rk_world_enter(world));
+    return rk_world_leave(world, relay(world, fd, peer));
+}
