@@ -49,7 +49,8 @@ class Restart(SystemExit):
 
 def restart(reason: str) -> Restart:
     """Prints the reason, as Python prints nothing for a SystemExit."""
-    print(f"reknit: {reason}", file=sys.stderr, flush=True)
+    # In one write, as a rollback makes every trainer of a `reknit run` print at the same moment.
+    print(f"reknit: {reason}\n", end="", file=sys.stderr, flush=True)
     return Restart(reason)
 
 
