@@ -185,7 +185,8 @@ class Faults:
         order.touch()
         for member in self.ring.members:
             self.ring.expect("unprotected", pod=pod_of(member))
-        self.chance.choice([self.trainer_kill, self.worker_kill])()
+        # An elastic job would shrink, and need no replay.
+        self.chance.choice([self.trainer_kill, *[self.worker_kill] * len(self.ring.spares)])()
         order.unlink()
         self.ring.until(
             lambda: self.ring.seen("rolled_back", **{"from": "memory"}), "a rollback in memory"
