@@ -229,9 +229,19 @@ void rk_journal_commit(rk_journal *journal) {
     journal->staged = (rk_checkpoint){0};
 }
 
+static uint64_t committed_bytes(const rk_journal *journal) {
+    const rk_slot_set *held = &journal->ledger->held.local_held;
+    uint64_t bytes = journal->committed.common.length;
+    /* Every call asks, so this skips the slots that are not held eight at a time. */
+    for (size_t slot = 0; slot < RK_MAX_WORKERS; slot += held->bits[slot / 8] ? 1 : 8) {
+        bytes += journal->committed.locals[slot].length;
+    }
+    return bytes;
+}
+
 bool rk_journal_half_full(const rk_journal *journal) {
     /* The next checkpoint is staged beside this one, and will be about as large. */
     uint64_t others = rk_arena_used(&journal->arena) + bookkeeping(journal) -
-                      journal->result_bytes + journal->committed.common.length;
+                      journal->result_bytes + committed_bytes(journal);
     return others + 2 * journal->result_bytes >= journal->arena.budget;
 }
