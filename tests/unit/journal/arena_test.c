@@ -111,6 +111,25 @@ Test(arena, gaps_cost_nothing) {
     }
 }
 
+Test(arena, a_shared_span_is_free_once_each_holder_has_given_it) {
+    rk_span spans[] = {take_filled(1000, 1), take_filled(200, 2), take_filled(30, 3)};
+    const size_t shares[] = {2, 0, 2};
+    for (size_t i = 0; i < RK_COUNT(shares); i++) {
+        rk_arena_share(&arena, spans[shares[i]]);
+    }
+    rk_arena_share(&arena, (rk_span){0});
+    rk_arena_give(&arena, &(rk_span){0});
+    const struct {
+        size_t span;
+        uint64_t left;
+    } gifts[] = {{0, 1230}, {2, 1230}, {1, 1030}, {2, 1030}, {0, 30}, {2, 0}};
+    for (size_t i = 0; i < RK_COUNT(gifts); i++) {
+        rk_span held = spans[gifts[i].span];
+        rk_arena_give(&arena, &held);
+        cr_assert_eq(rk_arena_used(&arena), gifts[i].left, "after gift %zu", i);
+    }
+}
+
 Test(arena, the_trainer_sees_the_bytes_and_cannot_change_them) {
     rk_span span = take_filled(100, 5);
     uint8_t byte = 0;
