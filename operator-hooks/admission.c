@@ -50,6 +50,16 @@ static void warn_if_ignored(cJSON *response, const char *name, uint32_t given, u
     }
 }
 
+static void warn_if_unwrapped(cJSON *response, const rk_settings *settings) {
+    if (settings->processes > 1 && !settings->exec) {
+        rk_json_put_format(rk_edit_array(response, "warnings"), NULL,
+                           RK_ANNOTATION_PREFIX
+                           "exec is off, so the container must start its %" PRIu32
+                           " processes itself, as " RK_SHARED_DIR "/reknit-exec would",
+                           settings->processes);
+    }
+}
+
 static reknit_status admit_pod(const rk_admission *admission, const cJSON *request, cJSON *response,
                                rk_error *error) {
     const cJSON *pod = rk_json_member(request, "object");
@@ -79,6 +89,7 @@ static reknit_status admit_pod(const rk_admission *admission, const cJSON *reque
     settings.workers = workers;
     settings.min_workers = least < workers ? least : 0;
     settings.log_format = admission->log_format;
+    warn_if_unwrapped(response, &settings);
     const rk_injection injection = {
         .settings = &settings,
         .ring = rk_json_text(ring, "metadata.name"),
@@ -87,9 +98,12 @@ static reknit_status admit_pod(const rk_admission *admission, const cJSON *reque
         .image_pull_policy = admission->image_pull_policy,
         .use_index = !settings.job[0] || is_first_owner(ring, pod),
     };
-    put_patch(response, pod, &injection);
+    reknit_status status = rk_settings_check(&settings, RK_IN_ANNOTATION, error);
+    if (status == REKNIT_OK) {
+        put_patch(response, pod, &injection);
+    }
     cJSON_Delete(ring);
-    return REKNIT_OK;
+    return status;
 }
 
 static const cJSON *template_of(const cJSON *workload) {
@@ -127,6 +141,7 @@ static reknit_status check_workload(const cJSON *request, cJSON *response, rk_er
     if (!settings.enabled) {
         return REKNIT_OK;
     }
+    warn_if_unwrapped(response, &settings);
     RK_TRY(rk_storage_check_claims(workload, &settings, error));
     return check_width(request, &settings, error);
 }

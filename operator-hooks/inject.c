@@ -31,6 +31,12 @@ static void set_variable(cJSON *container, const char *name, const char *value) 
     rk_json_put_text(variable, "value", value);
 }
 
+static void set_number(cJSON *container, const char *name, int64_t number) {
+    char text[24];
+    snprintf(text, sizeof text, "%" PRId64, number);
+    set_variable(container, name, text);
+}
+
 static void set_field_ref(cJSON *parent, const char *field) {
     rk_json_put_text(rk_edit_object(parent, "fieldRef"), "fieldPath", field);
 }
@@ -107,11 +113,12 @@ static void wrap_command(cJSON *trainer) {
 }
 
 static void connect_trainer(cJSON *trainer, const rk_settings *settings) {
-    char workers[16];
-    snprintf(workers, sizeof workers, "%" PRIu32, settings->workers);
     share_directory(trainer);
     set_variable(trainer, "REKNIT_LIBRARY", RK_SHARED_DIR "/libreknit.so");
-    set_variable(trainer, "WORLD_SIZE", workers);
+    set_number(trainer, "WORLD_SIZE", (int64_t)settings->workers * RK_MAX(settings->processes, 1));
+    if (settings->processes > 1) {
+        set_number(trainer, RK_PROCESSES_VARIABLE, settings->processes);
+    }
     if (settings->exec) {
         wrap_command(trainer);
     }

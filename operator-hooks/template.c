@@ -1,5 +1,6 @@
 #include "template.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -112,6 +113,37 @@ static reknit_status check_mounts(const cJSON *trainer, rk_error *error) {
     return REKNIT_OK;
 }
 
+/* Leaves 0 for one process, so that the sidecar gets no flag. */
+static reknit_status count_processes(const cJSON *trainer, rk_settings *settings, rk_error *error) {
+    const cJSON *limits = rk_json_get(trainer, "resources.limits");
+    const char *const *resource = RK_TEXTS("nvidia.com/gpu", "amd.com/gpu");
+    for (; *resource && settings->processes == 0; resource++) {
+        const char *gpus = cJSON_GetStringValue(rk_json_member(limits, *resource));
+        if (gpus && strcmp(gpus, "0") != 0 &&
+            rk_settings_set(settings, RK_IN_ANNOTATION, "processes", gpus, error) != REKNIT_OK) {
+            rk_error_prefix(error, "the trainer's %s stands for", *resource);
+            return REKNIT_INVALID;
+        }
+    }
+    settings->processes = settings->processes > 1 ? settings->processes : 0;
+    return REKNIT_OK;
+}
+
+/* With a single process where several are due, the job would wait for ranks that never come. */
+static reknit_status check_command(const cJSON *pod, const cJSON *trainer,
+                                   const rk_settings *settings, rk_error *error) {
+    if (settings->processes <= 1 || !settings->exec ||
+        cJSON_GetArraySize(rk_json_member(trainer, "command")) > 0) {
+        return REKNIT_OK;
+    }
+    return RK_FAIL(error, REKNIT_INVALID,
+                   "the container %s is to run %" PRIu32 " processes (%s), but has no command to "
+                   "start them with; give it one, or set " RK_ANNOTATION_PREFIX "processes to 1",
+                   rk_json_text(trainer, "name"), settings->processes,
+                   rk_annotation(pod, "processes") ? RK_ANNOTATION_PREFIX "processes"
+                                                   : "one for each GPU");
+}
+
 reknit_status rk_template_read(const cJSON *pod, rk_settings *settings, rk_error *error) {
     *settings = rk_settings_default();
     RK_TRY(read_annotations(pod, settings, error));
@@ -122,6 +154,8 @@ reknit_status rk_template_read(const cJSON *pod, rk_settings *settings, rk_error
     if (!trainer) {
         return refuse_trainer(pod, settings->container, error);
     }
+    RK_TRY(count_processes(trainer, settings, error));
+    RK_TRY(check_command(pod, trainer, settings, error));
     RK_TRY(rk_settings_check(settings, RK_IN_ANNOTATION, error));
     RK_TRY(check_mounts(trainer, error));
     RK_TRY(rk_storage_check(pod, settings, error));

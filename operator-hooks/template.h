@@ -12,7 +12,8 @@
 const char *rk_annotation(const cJSON *object, const char *name);
 
 /* Reads the annotations. Where they are silent on memory or cpu, the resources of a declared
- * sidecar count. INVALID if they are wrong, or if they enable a pod that cannot take a sidecar. */
+ * sidecar count, and on processes, the trainer's GPUs. INVALID if they are wrong, or if they enable
+ * a pod that cannot take a sidecar. */
 REKNIT_MUST_USE reknit_status rk_template_read(const cJSON *pod, rk_settings *settings,
                                                rk_error *error);
 

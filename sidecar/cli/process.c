@@ -2,6 +2,7 @@
 
 #include <limits.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
@@ -47,6 +48,12 @@ pid_t rk_process_fork(void) {
 int rk_process_code(int wait_status) {
     return WIFSIGNALED(wait_status) ? RK_EXIT_SIGNAL_BASE + WTERMSIG(wait_status)
                                     : WEXITSTATUS(wait_status);
+}
+
+void rk_set_variable(const char *name, uint32_t number) {
+    char text[16];
+    snprintf(text, sizeof text, "%u", number);
+    setenv(name, text, 1);
 }
 
 const char *rk_sidecar_directory(void) {

@@ -23,5 +23,8 @@ pid_t rk_process_fork(void);
 /* The exit code, or 128 + the signal, as a shell gives it. */
 int rk_process_code(int wait_status);
 
+/* In the environment that children inherit. */
+void rk_set_variable(const char *name, uint32_t number);
+
 /* $REKNIT_DIR, or else /reknit. */
 const char *rk_sidecar_directory(void);

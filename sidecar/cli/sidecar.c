@@ -88,7 +88,7 @@ static void parse(char **arguments, sidecar_options *options) {
     const rk_syntax syntax = {
         .command = "sidecar",
         .usage = "--workers N --credentials DIR (--ring NAME --account DIR | --roster-dir DIR)",
-        .summary = "Serves one trainer. SIGTERM is a notice of 30 s. The environment must give\n"
+        .summary = "Serves one worker. SIGTERM is a notice of 30 s. The environment must give\n"
                    "REKNIT_POD_NAME, REKNIT_POD_UID, REKNIT_POD_IP and REKNIT_NODE_NAME.",
         .flags = flags,
         .settings = &daemon->settings,

@@ -46,12 +46,6 @@ static _Noreturn void become(const command_line *line) {
     _exit(RK_EXIT_CANNOT_RUN);
 }
 
-static void set_number(const char *variable, uint32_t number) {
-    char text[16];
-    snprintf(text, sizeof text, "%u", number);
-    setenv(variable, text, 1);
-}
-
 static _Noreturn void become_sidecar(const rk_worker *worker, const rk_local_job *job) {
     char node[32];
     snprintf(node, sizeof node, "node-%u", worker->id);
@@ -61,7 +55,7 @@ static _Noreturn void become_sidecar(const rk_worker *worker, const rk_local_job
     setenv("REKNIT_NODE_NAME", node, 1);
     unsetenv("REKNIT_POD_INDEX");
     if (worker->id < job->settings.workers) {
-        set_number("REKNIT_POD_INDEX", worker->id);
+        rk_set_variable("REKNIT_POD_INDEX", worker->id);
     }
     const char *words[] = {job->installation.reknit,
                            "sidecar",
@@ -95,7 +89,9 @@ static _Noreturn void become_launcher(const rk_worker *worker, const rk_local_jo
     await_sidecar(worker);
     setenv(RK_DIRECTORY_VARIABLE, worker->directory, 1);
     setenv("REKNIT_LIBRARY", job->installation.library, 1);
-    set_number("WORLD_SIZE", job->settings.workers);
+    uint32_t processes = RK_MAX(job->settings.processes, 1);
+    rk_set_variable(RK_PROCESSES_VARIABLE, processes);
+    rk_set_variable("WORLD_SIZE", job->settings.workers * processes);
     /* The workers share this machine's cores. */
     setenv("OMP_NUM_THREADS", "1", 0);
     command_line line = {0};

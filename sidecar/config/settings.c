@@ -51,6 +51,8 @@ static const setting TABLE[] = {
      "the number of workers in the job"},
     {"min-workers", COUNT, ANYWHERE | IF_CHANGED, FIELD(min_workers), NULL, "1",
      "the fewest workers that may train (default: all of them)"},
+    {"processes", COUNT, ANYWHERE | IF_CHANGED, FIELD(processes), NULL, "1",
+     "trainer processes in each worker (default 1)"},
     {"job", NAME, RK_IN_ANNOTATION, FIELD(job), NULL, NULL, NULL},
     {"container", NAME, RK_IN_ANNOTATION, FIELD(container), NULL, NULL, NULL},
     {"exec", BOOLEAN, RK_IN_ANNOTATION, FIELD(exec), "true", NULL, NULL},
@@ -143,7 +145,8 @@ static reknit_status parse_count(const setting *entry, const char *text, uint32_
                                  rk_error *error) {
     uint32_t least = 0;
     RK_TRY(rk_parse_count(entry->least ? entry->least : "0", 0, RK_MAX_WORKERS, &least, error));
-    return rk_parse_count(text, least, RK_MAX_WORKERS, count, error);
+    uint32_t most = entry->offset == FIELD(processes) ? RK_MAX_PROCESSES : RK_MAX_WORKERS;
+    return rk_parse_count(text, least, most, count, error);
 }
 
 static reknit_status parse_size(const setting *entry, const char *text, uint64_t *bytes,
@@ -282,6 +285,13 @@ reknit_status rk_settings_check(const rk_settings *settings, rk_setting_place pl
                        "%smin-workers=\"%" PRIu32
                        "\": use at most the number of workers, which is %" PRIu32,
                        prefix_in(place), settings->min_workers, settings->workers);
+    }
+    if (settings->workers * settings->processes > RK_MAX_RANKS) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "%sprocesses=\"%" PRIu32 "\": a job has at most %d ranks, so with %" PRIu32
+                       " workers use at most %" PRIu32,
+                       prefix_in(place), settings->processes, RK_MAX_RANKS, settings->workers,
+                       RK_MAX_RANKS / settings->workers);
     }
     return REKNIT_OK;
 }

@@ -6,6 +6,7 @@
 #include "base/log.h"
 
 #define RK_ANNOTATION_PREFIX "reknit.dev/"
+#define RK_PROCESSES_VARIABLE "REKNIT_PROCESSES" /* how `processes` reaches reknit-exec */
 
 typedef enum {
     RK_CLOUD_OFF,

@@ -1,0 +1,332 @@
+#include "cli/launcher.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/signature.h"
+#include "base/text.h"
+#include "cli/notice.h"
+#include "cli/process.h"
+#include "shm/channel.h"
+
+#define NEVER INT64_MAX
+
+enum {
+    SIDECAR_WAIT_MS = 5000, /* enough for the kubelet to restart a sidecar once */
+    RECONNECT_MS = 50,
+    LAST_REPLY_MS = 2000, /* once told to stop */
+    GRACE_MS = 5000,      /* for a dismissed trainer's neighbours to end, and again after SIGTERM */
+};
+
+typedef enum {
+    DUE,
+    RUNNING,
+    ENDED,  /* and the sidecar is yet to be told */
+    ASKING, /* the sidecar may take its time, as when it waits for the roster */
+    DONE
+} trainer_state;
+
+typedef struct {
+    uint32_t rank;
+    trainer_state state;
+    pid_t pid;
+    int code;
+    rk_error failure; /* why it could not be started, or empty */
+    int channel;      /* while ASKING */
+    int64_t ask_at;
+    int64_t give_up_at; /* on a sidecar that does not listen */
+} trainer;
+
+typedef struct {
+    const rk_launch *launch;
+    trainer trainers[RK_MAX_PROCESSES];
+    trainer *end;
+    int signals;
+    int notice; /* the sidecar's channel while a SIGTERM is held back, or -1 */
+    int64_t notice_ends_at;
+    bool stopping;
+    int64_t replies_end_at; /* once stopping */
+    bool cut_short;         /* a trainer was stopped, and has no verdict */
+    bool dismissed;         /* a trainer may not go on, so the worker cannot */
+    int64_t prod_at;        /* when the rest of a dismissed worker get their next signal */
+    int prod_with;
+    int exit_code; /* the first verdict that is not 0 */
+    rk_error said;
+} launcher;
+
+/* Neighbours tend to fail alike. */
+static void say(launcher *self, const char *text) {
+    if (text[0] && strcmp(text, self->said.text) != 0) {
+        fprintf(stderr, "reknit-exec: %s\n", text);
+        rk_error_set(&self->said, "%s", text);
+    }
+}
+
+static void note_end(trainer *one, int code) {
+    one->state = ENDED;
+    one->code = code;
+    one->ask_at = rk_now_ms();
+    one->give_up_at = one->ask_at + SIDECAR_WAIT_MS;
+}
+
+/* As PID 1, this process also inherits the container's orphans. */
+static void reap(launcher *self) {
+    int status = 0;
+    for (pid_t ended; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
+        for (trainer *one = self->trainers; one < self->end; one++) {
+            if (one->state == RUNNING && one->pid == ended) {
+                note_end(one, rk_process_code(status));
+            }
+        }
+    }
+}
+
+static void signal_trainers(const launcher *self, int number) {
+    for (const trainer *one = self->trainers; one < self->end; one++) {
+        if (one->state == RUNNING) {
+            kill(one->pid, number);
+        }
+    }
+}
+
+static void stop(launcher *self, int number) {
+    if (self->notice >= 0) {
+        close(self->notice);
+    }
+    self->notice = -1;
+    self->notice_ends_at = NEVER;
+    self->stopping = true;
+    self->replies_end_at = RK_MIN(self->replies_end_at, rk_now_ms() + LAST_REPLY_MS);
+    signal_trainers(self, number);
+}
+
+/* The trainers go on until their worker has left the job, the notice has run out, or another signal
+ * asks them to stop. */
+static bool hold_back_sigterm(launcher *self) {
+    int channel = -1;
+    rk_error ignored;
+    if (self->stopping || self->dismissed || self->notice >= 0 ||
+        rk_notice_send("sigterm", self->launch->notice_ms, &channel, &ignored) != REKNIT_OK) {
+        return false;
+    }
+    self->notice = channel;
+    self->notice_ends_at = rk_now_ms() + self->launch->notice_ms;
+    return true;
+}
+
+static void handle_signals(launcher *self) {
+    for (int number; (number = rk_signals_next(self->signals, 0)) != 0;) {
+        if (number == SIGCHLD) {
+            reap(self);
+        } else if (number == SIGINT) {
+            stop(self, SIGINT);
+        } else if (number != SIGTERM && number != RK_SIGNAL_TIME_UP) {
+            signal_trainers(self, number);
+        } else if (number == RK_SIGNAL_TIME_UP || !hold_back_sigterm(self)) {
+            stop(self, SIGTERM);
+        }
+    }
+}
+
+/* The child sends back its errno if exec fails; otherwise the pipe just closes. */
+static reknit_status spawn(char **command, pid_t *child, rk_error *error) {
+    int report[2];
+    if (pipe2(report, O_CLOEXEC) != 0) {
+        return RK_FAIL_ERRNO(error, "cannot run \"%s\"", command[0]);
+    }
+    *child = rk_process_fork();
+    int failure = *child < 0 ? errno : 0;
+    if (*child == 0) {
+        execvp(command[0], command);
+        failure = errno;
+        _exit(write(report[1], &failure, sizeof failure) < 0 ? EXIT_FAILURE : RK_EXIT_CANNOT_RUN);
+    }
+    close(report[1]);
+    bool failed = *child < 0 || read(report[0], &failure, sizeof failure) > 0;
+    close(report[0]);
+    errno = failure;
+    return failed ? RK_FAIL_ERRNO(error, "cannot run \"%s\"", command[0]) : REKNIT_OK;
+}
+
+static void start(launcher *self, trainer *one) {
+    rk_set_variable("LOCAL_RANK", one->rank);
+    one->state = RUNNING;
+    one->failure.text[0] = '\0';
+    if (spawn(self->launch->command, &one->pid, &one->failure) != REKNIT_OK) {
+        say(self, one->failure.text);
+        note_end(one, RK_EXIT_CANNOT_RUN);
+    }
+}
+
+static void settle(launcher *self, trainer *one, int code, bool finished) {
+    one->state = DONE;
+    self->exit_code = self->exit_code ? self->exit_code : code;
+    if (!finished && !self->dismissed) {
+        self->dismissed = true;
+        self->prod_at = rk_now_ms() + GRACE_MS;
+    }
+}
+
+static void handle_no_reply(launcher *self, trainer *one, reknit_status status, rk_error *error) {
+    if (status == REKNIT_UNAVAILABLE && !self->stopping && rk_now_ms() < one->give_up_at) {
+        one->state = ENDED;
+        one->ask_at = rk_now_ms() + RECONNECT_MS;
+        return;
+    }
+    rk_error_prefix(error, "the trainer ended with code %d, and then", one->code);
+    say(self, error->text);
+    settle(self, one, one->failure.text[0] ? RK_EXIT_CANNOT_RUN : REKNIT_EXIT_RESTART, false);
+}
+
+static reknit_status tell_sidecar(trainer *one, rk_error *error) {
+    rk_note note = {.kind = RK_NOTE_EXITED, .rank = one->rank, .value = (uint64_t)one->code};
+    rk_text_copy(note.text, sizeof note.text, one->failure.text);
+    RK_TRY(rk_channel_connect(rk_sidecar_directory(), &one->channel, error));
+    reknit_status status = rk_channel_send(one->channel, &note, error);
+    if (status != REKNIT_OK) {
+        close(one->channel);
+    }
+    return status;
+}
+
+static void ask(launcher *self, trainer *one) {
+    rk_error error;
+    one->state = ASKING;
+    reknit_status status = tell_sidecar(one, &error);
+    if (status != REKNIT_OK) {
+        handle_no_reply(self, one, status, &error);
+    }
+}
+
+static void take_reply(launcher *self, trainer *one) {
+    rk_note reply;
+    rk_error error;
+    reknit_status status = rk_channel_receive(one->channel, &reply, &error);
+    close(one->channel);
+    if (status != REKNIT_OK) {
+        handle_no_reply(self, one, status, &error);
+    } else if (reply.status == REKNIT_RESTART) {
+        one->state = DUE;
+    } else {
+        say(self, reply.text);
+        settle(self, one, (int)reply.value, reply.status == REKNIT_FINISHED);
+    }
+}
+
+/* Returns when it next has something to do unprompted. */
+static int64_t advance(launcher *self, trainer *one) {
+    if (one->state == ASKING && (self->dismissed || rk_now_ms() >= self->replies_end_at)) {
+        close(one->channel);
+        if (!self->dismissed) {
+            say(self, "the sidecar does not answer");
+        }
+        settle(self, one, REKNIT_EXIT_RESTART, false);
+    }
+    if ((one->state == DUE || one->state == ENDED) && (self->stopping || self->dismissed)) {
+        one->state = DONE;
+        self->cut_short = true;
+    }
+    if (one->state == DUE) {
+        start(self, one);
+    }
+    if (one->state == ENDED && rk_now_ms() >= one->ask_at) {
+        ask(self, one);
+    }
+    return one->state == ENDED ? one->ask_at : one->state == ASKING ? self->replies_end_at : NEVER;
+}
+
+/* Returns false once every trainer is done. */
+static bool advance_all(launcher *self, int64_t *wake_at) {
+    if (rk_now_ms() >= self->prod_at) {
+        signal_trainers(self, self->prod_with);
+        self->prod_with = SIGKILL;
+        self->prod_at = rk_now_ms() + GRACE_MS;
+    }
+    bool was_dismissed = self->dismissed;
+    bool busy = false;
+    *wake_at = RK_MIN(self->prod_at, self->notice_ends_at);
+    for (trainer *one = self->trainers; one < self->end; one++) {
+        int64_t due_at = advance(self, one);
+        *wake_at = RK_MIN(*wake_at, due_at);
+        busy |= one->state != DONE;
+    }
+    if (self->dismissed != was_dismissed) {
+        *wake_at = 0;
+    }
+    return busy;
+}
+
+static void await_news(launcher *self, int64_t wake_at) {
+    struct pollfd wanted[2 + RK_MAX_PROCESSES] = {{.fd = self->signals, .events = POLLIN},
+                                                  {.fd = self->notice, .events = POLLIN}};
+    struct pollfd *channels = wanted + 2;
+    for (const trainer *one = self->trainers; one < self->end; one++) {
+        channels[one->rank] = (struct pollfd){one->state == ASKING ? one->channel : -1, POLLIN, 0};
+    }
+    poll(wanted, 2 + self->launch->processes,
+         wake_at == NEVER ? -1 : (int)RK_MAX(wake_at - rk_now_ms(), 0));
+    handle_signals(self);
+    if (self->notice >= 0 && (wanted[1].revents || rk_now_ms() >= self->notice_ends_at)) {
+        stop(self, SIGTERM);
+    }
+    for (trainer *one = self->trainers; one < self->end; one++) {
+        if (channels[one->rank].revents) {
+            take_reply(self, one);
+        }
+    }
+}
+
+/* Whatever the trainers' own codes: a 0 would have Kubernetes count the index as complete. */
+static int code_when_stopped(void) {
+    trainer first = {.code = RK_EXIT_SIGNAL_BASE + SIGTERM};
+    rk_note reply;
+    rk_error ignored;
+    if (tell_sidecar(&first, &ignored) != REKNIT_OK) {
+        return REKNIT_EXIT_RESTART;
+    }
+    bool finished = poll(&(struct pollfd){first.channel, POLLIN, 0}, 1, LAST_REPLY_MS) > 0 &&
+                    rk_channel_receive(first.channel, &reply, &ignored) == REKNIT_OK &&
+                    reply.status == REKNIT_FINISHED;
+    close(first.channel);
+    return finished ? 0 : REKNIT_EXIT_RESTART;
+}
+
+static sigset_t forwarded_signals(void) {
+    static const int numbers[] = {SIGTERM, SIGINT,  SIGHUP,   SIGQUIT,
+                                  SIGUSR1, SIGUSR2, SIGWINCH, RK_SIGNAL_TIME_UP};
+    sigset_t signals;
+    sigemptyset(&signals);
+    for (size_t i = 0; i < RK_COUNT(numbers); i++) {
+        sigaddset(&signals, numbers[i]);
+    }
+    return signals;
+}
+
+int rk_launcher_run(const rk_launch *launch) {
+    launcher self = {.launch = launch,
+                     .notice = -1,
+                     .notice_ends_at = NEVER,
+                     .replies_end_at = NEVER,
+                     .prod_at = NEVER,
+                     .prod_with = SIGTERM};
+    self.end = self.trainers + launch->processes;
+    for (uint32_t rank = 0; rank < launch->processes; rank++) {
+        self.trainers[rank].rank = rank;
+    }
+    rk_error error;
+    if (rk_signals_open(forwarded_signals(), &self.signals, &error) != REKNIT_OK) {
+        say(&self, error.text);
+        return EXIT_FAILURE;
+    }
+    for (int64_t wake_at = 0; advance_all(&self, &wake_at);) {
+        await_news(&self, wake_at);
+    }
+    return self.exit_code == 0 && self.cut_short ? code_when_stopped() : self.exit_code;
+}
