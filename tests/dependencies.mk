@@ -10,7 +10,7 @@ C_SOURCES := $(shell find sidecar operator-hooks tests docs -name build -prune -
 for_goals = $(if $(filter $(1),$(MAKECMDGOALS)),$(2))
 
 SYSTEM_GROUPS := $(sort \
-	$(call for_goals,demo test test-local% test-python%,build python) \
+	$(call for_goals,demo test test-local% test-python% test-frameworks,build python) \
 	$(call for_goals,test-sim%,build) \
 	$(call for_goals,test test-unit%,build unit) \
 	$(call for_goals,test lint lint-% format,build unit python lint) \
@@ -59,3 +59,11 @@ $(TOOLS)/bin/kubelet: | $(VENV)/pyvenv.cfg
 
 .PHONY: cluster-tools
 cluster-tools: $(TOOLS)/bin/helm $(TOOLS)/bin/$(if $(KUBECONFIG),kubectl,kubelet)
+
+# conda-forge's builds for the CPU are a fraction of the size of PyPI's.
+FRAMEWORKS := $(TOOLS)/frameworks
+FRAMEWORKS_PYTHON := $(FRAMEWORKS)/bin/python
+
+$(FRAMEWORKS_PYTHON): | $(VENV)/pyvenv.cfg
+	@$(conda_install) frameworks/ 'pytorch=2.13.*=cpu_generic*' 'lightgbm=4.7.*=cpu*' \
+		'py-xgboost=3.4.2=cpu*' python=3.12 scikit-learn pytest

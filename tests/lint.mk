@@ -14,10 +14,10 @@ lint-format: $(LINT_TOOLS)
 	@echo "  clang-format"
 	@$(VENV)/bin/clang-format --dry-run --Werror $(LINT_C)
 
-lint-python: $(LINT_TOOLS) venv
+lint-python: $(LINT_TOOLS) $(FRAMEWORKS_PYTHON)
 	$(VENV)/bin/ruff check --quiet .
 	$(VENV)/bin/ruff format --quiet --diff .
-	$(VENV)/bin/mypy --cache-dir $(BUILD)/mypy $(LINT_TYPED)
+	$(VENV)/bin/mypy --cache-dir $(BUILD)/mypy --python-executable $(FRAMEWORKS_PYTHON) $(LINT_TYPED)
 
 lint-shell: | system-packages
 	shellcheck $(LINT_SHELL)
