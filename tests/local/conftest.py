@@ -1,10 +1,12 @@
 import functools
+import subprocess
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "steering")
+pytest.register_assert_rewrite("harness", "pods", "steering")
 
 from harness import Job, Story  # noqa: E402
+from pods import Pods  # noqa: E402
 from steering import Controls, Training, result_of  # noqa: E402
 
 
@@ -40,6 +42,10 @@ def start_job(tmp_path_factory, request):
 def undisturbed(tmp_path_factory):
     """undisturbed(workers, **arguments) gives the hash of trainer.c when nothing goes wrong."""
 
+    def plain(workers, steps=8, large=250001, local=1024, **_):
+        """The other arguments have no bearing on the hash."""
+        return run(workers, steps=steps, large=large, local=min(local, 1024))
+
     @functools.cache
     def run(workers, **arguments):
         directory = tmp_path_factory.mktemp("undisturbed")
@@ -52,7 +58,7 @@ def undisturbed(tmp_path_factory):
         assert len(job.events("trainer_started")) == workers, job.output
         return result_of(job, workers)
 
-    return run
+    return plain
 
 
 @pytest.fixture
@@ -70,3 +76,30 @@ def training(tmp_path_factory, undisturbed):
         if one.job:
             end(one.job)
         one.release()
+
+
+@pytest.fixture
+def make_pods(story, start_job, tmp_path, undisturbed):
+    """make_pods(workers, **arguments) gives Pods of trainer.c, none of them started."""
+    idle = start_job(1, ["sleep", "600"])
+    idle.wait_for("worker_started")
+
+    def make(workers, **arguments):
+        expected = functools.partial(undisturbed, workers, **arguments)
+        return Pods(story, tmp_path, idle.directory / "credentials", workers, arguments, expected)
+
+    return make
+
+
+@pytest.fixture
+def with_tmpfs():
+    """with_tmpfs(directory, size) gives a Job's wrapper, which mounts one for that job alone."""
+
+    def wrapper(directory, size):
+        script = 'mount -t tmpfs -o "size=$1" tmpfs "$0" && shift && exec "$@"'
+        command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, directory, size]
+        if subprocess.run([*command, "true"], capture_output=True).returncode != 0:
+            pytest.skip("this user may not make a mount namespace")
+        return command
+
+    return wrapper

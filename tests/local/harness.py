@@ -32,6 +32,22 @@ def poll_until(condition, what):
     return value
 
 
+def status_of(directory):
+    answer = reknit("status", "--json", "--dir", directory)
+    assert answer.returncode == 0, answer.stderr
+    return json.loads(answer.stdout)
+
+
+def wait_as_spare(directory):
+    """Until the worker's trainer waits in init."""
+
+    def waits():
+        ready = reknit("ready", "--dir", directory).returncode == 0
+        return ready and {"role": "spare", "trainer": True}.items() <= status_of(directory).items()
+
+    poll_until(waits, "a spare's init")
+
+
 def parse_event(line):
     with contextlib.suppress(ValueError):
         parsed = json.loads(line)
@@ -127,15 +143,18 @@ class Story:
 
 
 class Job(Story):
-    """A `reknit run`. A keyword such as rejoin_timeout="2s" becomes a flag."""
+    """A `reknit run`. A keyword such as rejoin_timeout="2s" becomes a flag. `wrapper` is a
+    command that goes before it, and must end by executing it."""
 
-    def __init__(self, directory, workers, command, env=None, **flags):
+    def __init__(self, directory, workers, command, env=None, wrapper=(), **flags):
         super().__init__()
         self.directory = Path(directory)
         self.workers = workers
         flags = {"dir": directory, "log_format": "json", **flags}
         words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-        self.process = self.spawn([REKNIT, "run", "-n", workers, *words, "--", *command], env)
+        self.process = self.spawn(
+            [*wrapper, REKNIT, "run", "-n", workers, *words, "--", *command], env
+        )
 
     def wait(self):
         """Returns the exit code, once all output is in."""
@@ -163,6 +182,10 @@ class Job(Story):
     def signal_worker(self, worker, number):
         os.killpg(self.group(worker), number)
 
+    def give_notice(self, *workers):
+        for worker in workers:
+            os.kill(self.group(worker), signal.SIGTERM)
+
     def kill_workers(self, *workers):
         """At one moment, as far as they can tell: none lives to see another die."""
         groups = [self.group(worker) for worker in workers]
@@ -172,12 +195,14 @@ class Job(Story):
 
     def status(self, worker=None):
         directory = self.directory if worker is None else self.directory / f"worker-{worker}"
-        answer = reknit("status", "--json", "--dir", directory)
-        assert answer.returncode == 0, answer.stderr
-        return json.loads(answer.stdout)
+        return status_of(directory)
 
     def leader(self):
         return int(self.status()["leader"].removeprefix("worker-"))
+
+    def wait_for_spares(self, *workers):
+        for worker in workers:
+            wait_as_spare(self.directory / f"worker-{worker}")
 
     def roster(self):
         return json.loads((self.directory / "roster" / "roster.json").read_text())

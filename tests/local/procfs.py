@@ -70,6 +70,13 @@ def cpu_seconds(pid):
     return sum(map(int, stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
+def footprint(pid):
+    """Resident KiB, descriptors and mappings."""
+    resident = int(stat(pid)[21]) * os.sysconf("SC_PAGESIZE") // 1024
+    mappings = Path(f"/proc/{pid}/maps").read_text().count("\n")
+    return resident, len(os.listdir(f"/proc/{pid}/fd")), mappings
+
+
 def stop(pid):
     os.kill(pid, signal.SIGSTOP)
     poll_until(lambda: stat(pid)[0] == "T", f"process {pid} to stop")

@@ -7,6 +7,8 @@ import signal
 from harness import BUILD, Job
 
 TRAINER = BUILD / "tests" / "trainer"
+RESTART = 5  # REKNIT_RESTART
+ENDLESS = {"endless": 1, "every": 1_000_000, "large": 1001}
 
 
 class Gate:
@@ -58,6 +60,17 @@ class Controls:
         self.gates.append(Gate(self, worker, point))
         return self.gates[-1]
 
+    def tell(self, worker, way):
+        """Has the worker's trainers misbehave until the returned file is removed."""
+        path = self.path(worker, way)
+        path.touch()
+        return path
+
+    def stop(self, workers):
+        """Ends an endless job."""
+        for worker in range(workers):
+            self.tell(worker, "stop")
+
     def open_all(self):
         for gate in self.gates:
             gate.open()
@@ -76,6 +89,7 @@ class Training:
         self.workers = workers
         self.controls = Controls(directory / "controls")
         self.gate = self.controls.gate
+        self.tell = self.controls.tell
         self.job = None
         self._directory = directory
         self._arguments = arguments
@@ -94,6 +108,13 @@ class Training:
         wait_at(gates)
         return self.job
 
+    def start_training(self, spares=0, **flags):
+        """Returns the job once it has made some steps, and its spares are ready."""
+        job = self.start_held_at("step-4", spares=spares, **flags)
+        job.wait_for_spares(*range(self.workers, self.workers + spares))
+        self.release()
+        return job
+
     def advance_to(self, point):
         """Opens every gate, and waits until every trainer is at `point`."""
         earlier = list(self.controls.gates)
@@ -105,22 +126,27 @@ class Training:
     def release(self):
         self.controls.open_all()
 
-    def tell(self, worker, way):
-        """Has the worker's trainers misbehave until the returned file is removed."""
-        path = self.controls.path(worker, way)
-        path.touch()
-        return path
-
     def trainers(self, worker):
         return self.job.events("trainer_started", pod=f"worker-{worker}")
 
     def kill_trainer(self, worker):
         os.kill(self.trainers(worker)[-1]["pid"], signal.SIGKILL)
 
-    def check_result(self):
+    def kill(self, worker, lost):
+        """`lost` is "trainer" or "worker"."""
+        if lost == "trainer":
+            self.kill_trainer(worker)
+        else:
+            self.job.kill_workers(worker)
+
+    def run_to_the_end(self):
+        self.controls.stop(len(self.job.events("worker_started")))
         self.release()
         self.job.finish()
-        assert result_of(self.job, self.workers) == self._undisturbed()
+
+    def check_result(self):
+        self.run_to_the_end()
+        assert result_of(self.job, self.workers) == self._undisturbed(steps=steps_of(self.job))
 
     def finish(self, restarted=()):
         """The job must end as an undisturbed one does, with only `restarted` started again."""
@@ -130,6 +156,19 @@ class Training:
                 assert len(self.trainers(worker)) > 1, f"worker-{worker} never restarted"
             else:
                 assert len(self.trainers(worker)) == 1, f"the survivor worker-{worker} restarted"
+
+
+def steps_of(story):
+    (only,) = {result["steps"] for result in story.events("trainer_result")}
+    return only
+
+
+def check_no_step_repeated(story, slot):
+    """The slot's last trainer went on from just where the one before it was sent away."""
+    *_, old, new = story.events("trainer_loaded", rank=slot)
+    (farewell,) = story.events("trainer_error", pid=old["pid"])
+    assert (farewell["status"], farewell["reached"]) == (RESTART, new["step"])
+    assert new["step"] > old["step"]
 
 
 def result_of(story, workers):

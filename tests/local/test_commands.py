@@ -46,6 +46,11 @@ def test_version():
         ("run -n 2 --memory lots -- true", '"lots"'),
         ("run -n 2 --rejoin-timeout -- true", "--rejoin-timeout"),
         ("run -n 2 --colour=red -- true", "--colour"),
+        ("run -n 2 --min-workers 3 -- true", "at most the number of workers"),
+        ("run -n 2 --cloud-notices moon -- true", "aws, gcp or azure"),
+        ("run -n 2 --trace=perhaps -- true", '"perhaps"'),
+        ("run -n 2 --checkpoint-dir -- true", "--checkpoint-dir"),
+        ("sidecar --workers 2 --min-workers 3", "at most the number of workers"),
         ("run -n 2 --dir", "--dir needs a value"),
         ("run -x", "-x"),
         ("status --json=yes", "takes no value"),
@@ -82,12 +87,13 @@ def test_status(training):
     job = run.start_held_at("step-4")
     status = job.status(2)
     expected = {"pod": "worker-2", "phase": "Running", "slot": 2, "state": "live", "step": 3}
+    expected |= {"role": "active", "notice": "", "spares": 0, "generation": 0}
     assert expected.items() <= status.items()
     assert [slot["pod"] for slot in status["slots"]] == ["worker-0", "worker-1", "worker-2"]
     assert len({slot["node"] for slot in status["slots"]}) == 3
     table = reknit("status", "--dir", job.directory).stdout
     assert re.search(r"^Job: +Running", table, re.MULTILINE)
-    assert re.search(r"^2 +worker-2 +node-2 +127\.0\.0\.1$", table, re.MULTILINE)
+    assert re.search(r"^2 +worker-2 +node-2 +127\.0\.0\.1 +active +-$", table, re.MULTILINE)
 
 
 def test_the_trainers_environment_and_process_group(start_job, monkeypatch):

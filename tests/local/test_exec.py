@@ -7,6 +7,7 @@ import subprocess
 import procfs
 import pytest
 from harness import PATIENCE, REKNIT_EXEC, poll_until
+from steering import ENDLESS
 
 
 def launch(story, directory, script):
@@ -17,7 +18,7 @@ def test_it_needs_no_shared_library():
     assert b"/ld-linux" not in REKNIT_EXEC.read_bytes()[:4096]
 
 
-@pytest.mark.parametrize("arguments", [[], ["--"], ["--frobnicate", "true"]])
+@pytest.mark.parametrize("arguments", [[], ["--"], ["--frobnicate", "true"], ["--notice"]])
 def test_usage_errors(arguments):
     answer = subprocess.run([REKNIT_EXEC, *arguments], capture_output=True, timeout=PATIENCE)
     assert answer.returncode == 2
@@ -42,13 +43,70 @@ def test_signals_are_forwarded_and_a_stopped_trainer_does_not_count_as_complete(
     story.wait_for_text("bye")
 
 
-def test_sigterm_while_the_job_goes_on_exits_75(training):
-    run = training(2)
-    job = run.start_held_at("step-4")
-    os.kill(procfs.parent(run.trainers(1)[0]["pid"]), signal.SIGTERM)
-    assert job.wait_for("worker_ended", worker=1)["code"] == 75
-    run.finish(restarted=[1])
-    assert len(run.trainers(1)) == 2
+@pytest.mark.parametrize(
+    ("arguments", "variable", "named"),
+    [
+        (["--notice", "soon"], "", '--notice is "soon"'),
+        (["true"], "-1", 'REKNIT_NOTICE_MS is "-1"'),
+    ],
+)
+def test_a_period_that_is_no_number(story, tmp_path, arguments, variable, named):
+    environment = {"REKNIT_DIR": str(tmp_path), "REKNIT_NOTICE_MS": variable}
+    assert story.spawn([REKNIT_EXEC, *arguments], environment).wait(PATIENCE) == 2
+    story.wait_for_text(named)
+
+
+def test_the_hook_does_not_wait_for_a_sidecar_that_is_absent(story, tmp_path):
+    hook = story.spawn([REKNIT_EXEC, "--notice=3600000"], {"REKNIT_DIR": str(tmp_path)})
+    assert hook.wait(PATIENCE) == 0
+    story.wait_for_text("no sidecar")
+
+
+def test_a_frozen_sidecar_delays_the_end_only_by_the_notice(story, make_pods):
+    (pod,) = make_pods(1, **ENDLESS).start_training(1, env={"REKNIT_NOTICE_MS": "200"})
+    procfs.stop(pod.sidecar.pid)
+    assert pod.stop_hook(200).wait(PATIENCE) == 0
+    pod.launcher.terminate()
+    assert pod.launcher.wait(PATIENCE) == 75
+
+
+def test_sigterm_is_held_back_until_the_hand_over_is_done(story, make_pods):
+    pods = make_pods(2, **ENDLESS)
+    pods.controls.tell(1, "exit-0-on-sigterm")
+    _, doomed, spare = pods.start_training(3)
+    set_up = pods.controls.gate(2, "setup")
+    doomed.launcher.terminate()
+    set_up.reached()
+    assert story.wait_for("preemption_notice", pod="worker-1")["source"] == "sigterm"
+    calls = doomed.status()["calls"]
+    poll_until(lambda: doomed.status()["calls"] > calls, "the doomed trainer to train on")
+    set_up.open()
+    assert doomed.launcher.wait(PATIENCE) == 75
+    assert spare.status()["slot"] == 1
+    pods.finish()
+    assert story.events("handed_over", slot=1)
+    assert len(story.events("trainer_started")) == 3
+
+
+@pytest.mark.parametrize("ended_by", ["time", "SIGTERM", "SIGINT"])
+def test_a_preempted_trainer_that_exits_0_does_not_count_as_complete(story, make_pods, ended_by):
+    """It makes no checkpoint, so it cannot leave in good order."""
+    pods = make_pods(2)
+    pods.controls.tell(1, "exit-0-on-sigterm")
+    held = pods.controls.gate(1, "step-4")
+    pods.start(0)
+    doomed = pods.start(1, env={"REKNIT_NOTICE_MS": "500" if ended_by == "time" else "3600000"})
+    trainer = held.reached()["pid"]
+    doomed.launcher.terminate()
+    story.wait_for("preemption_notice", pod="worker-1")
+    if ended_by != "time":
+        assert procfs.is_alive(trainer)
+        doomed.launcher.send_signal(signal.Signals[ended_by])
+    assert doomed.launcher.wait(PATIENCE) == 75
+    assert not procfs.is_alive(trainer)
+    doomed.kill()
+    pods.start(1)
+    pods.finish()
 
 
 def test_sigterm_after_the_job_finished_exits_0(training, story):

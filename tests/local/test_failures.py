@@ -114,18 +114,16 @@ def test_first_workers_that_differ(training):
 
 
 @pytest.mark.parametrize("lost", ["trainer", "worker"])
-def test_a_replay_that_makes_another_call(training, lost):
+def test_a_trainer_that_comes_back_making_other_calls(training, lost):
     run = training(3)
     job = run.start_held_at("step-5")
     run.tell(1, "change-call")
-    if lost == "trainer":
-        run.kill_trainer(1)
-    else:
-        job.kill_workers(1)
+    run.kill(1, lost)
     run.release()
     reason = job.failure()
     assert "op=avg" in reason
     assert "op=max" in reason
+    assert job.events("rolled_back")
 
 
 def test_a_call_too_large_for_the_memory(training):
@@ -137,23 +135,8 @@ def test_a_call_too_large_for_the_memory(training):
     advised.start(memory=f"{needed[1]}Mi").finish()
 
 
-def start_overflowing(training):
-    """Makes 100 MiB of results with no checkpoint."""
-    run = training(2, large=MIB // 2, steps=52, every=100)
-    job = run.start_held_at("step-50", memory="64Mi")
-    assert len(job.events("unprotected", pod="worker-0")) == 1
-    return run
-
-
-def test_a_journal_that_overflows_says_so_once_and_the_job_goes_on(training):
-    run = start_overflowing(training)
-    status = run.job.status()
-    assert status["journal_bytes"] <= status["journal_limit_bytes"] <= 64 * MIB
-    run.finish()
-
-
-def test_a_loss_while_unprotected(training):
-    run = start_overflowing(training)
-    run.job.kill_workers(1)
-    run.release()
-    assert re.search("evicted|memory", run.job.failure())
+def test_a_checkpoint_too_large_for_the_memory(training):
+    job = training(2, shared=80 * MIB).start(memory="64Mi")
+    assert re.search(r"needs a memory setting of at least [\d.]+ MiB", job.failure())
+    assert job.events("trainer_error", status=3)  # REKNIT_NO_MEMORY
+    assert not job.events("worker_ended")

@@ -19,13 +19,6 @@ each_world = pytest.mark.parametrize("workers", [1, 2, 3, 4, 7, 10])
 each_loss = pytest.mark.parametrize("lost", ["trainer", "worker"])
 
 
-def kill(run, victim, lost):
-    if lost == "trainer":
-        run.kill_trainer(victim)
-    else:
-        run.job.kill_workers(victim)
-
-
 def wait_until_noticed(run, victim, lost):
     if lost == "trainer":
         run.job.wait_for("trainer_lost", pod=f"worker-{victim}")
@@ -84,7 +77,7 @@ def test_loss_inside_a_call(training, workers, lost, moment):
     else:
         catch_among_peers(run, victim, *CALLS[moment])
     sidecar, trainer = run.job.group(victim), run.trainers(victim)[0]["pid"]
-    kill(run, victim, lost)
+    run.kill(victim, lost)
     if workers == 1 and lost == "trainer":
         poll_until(lambda: not procfs.is_alive(trainer), "the trainer to die")
         os.kill(sidecar, signal.SIGCONT)
@@ -107,12 +100,12 @@ def test_loss_during_replay(training, workers, lost):
     job = run.start_held_at("step-5")
     replay = run.gate(victim, "step-4")
     first_lost = "trainer" if workers == 1 else lost
-    kill(run, victim, first_lost)
+    run.kill(victim, first_lost)
     assert replay.reached()["replaying"]
     assert job.events("trainer_loaded", pod=f"worker-{victim}")[-1]["step"] == 3
     assert not job.events("replay_done")
     replay.disarm()
-    kill(run, victim, lost)
+    run.kill(victim, lost)
     job.wait_for("trainer_started", 3, pod=f"worker-{victim}")
     check_ending(run, victim, lost)
     if workers > 1 or lost == "trainer":

@@ -5,12 +5,10 @@ import os
 import signal
 import socket
 import threading
-import uuid
 
 import procfs
-import pytest
-from harness import PATIENCE, REKNIT, REKNIT_EXEC, poll_until, reknit
-from steering import Controls, result_of, wait_at
+from harness import PATIENCE
+from steering import ENDLESS, RESTART, check_no_step_repeated, result_of, wait_at
 
 
 def test_the_same_name_returns_ten_times(training):
@@ -79,43 +77,6 @@ def test_a_healthy_job_trains_on_without_the_roster_and_a_recovery_waits_for_it(
     run.finish(restarted=[1])
 
 
-class Pods:
-    """Sidecars and trainers started by hand, each at an address of its own."""
-
-    def __init__(self, story, directory, workers):
-        self.controls = Controls(directory / "controls")
-        self.controls.story = self.story = story
-        self.directory = directory
-        self.workers = workers
-        (directory / "roster").mkdir()
-
-    def start(self, index, address, credentials):
-        shared = self.directory / address / f"worker-{index}"
-        shared.mkdir(parents=True)
-        identity = {
-            "REKNIT_DIR": str(shared),
-            "REKNIT_POD_NAME": f"worker-{index}",
-            "REKNIT_POD_UID": str(uuid.uuid4()),
-            "REKNIT_POD_IP": address,
-            "REKNIT_POD_INDEX": str(index),
-            "REKNIT_NODE_NAME": f"node-{address}",
-        }
-        flags = ["--workers", self.workers, "--log-format", "json", "--install"]
-        flags += ["--credentials", credentials, "--roster-dir", self.directory / "roster"]
-        sidecar = self.story.spawn([REKNIT, "sidecar", *flags], identity)
-        poll_until(lambda: reknit("ready", "--dir", shared).returncode == 0, "the sidecar")
-        command = [shared / REKNIT_EXEC.name, "--", *self.controls.command()]
-        return sidecar, self.story.spawn(command, {"REKNIT_DIR": str(shared)})
-
-
-@pytest.fixture
-def credentials(start_job):
-    """Those of a job that does nothing else."""
-    job = start_job(1, ["sleep", "600"])
-    job.wait_for("worker_started")
-    return job.directory / "credentials"
-
-
 class Stranger:
     """Listens at a lost worker's addresses, and counts what each caller sends."""
 
@@ -145,36 +106,65 @@ class Stranger:
 
 
 def test_a_rank_returns_at_a_new_address_and_a_stranger_at_the_old_gets_no_payload(
-    story, tmp_path, credentials, undisturbed, request
+    story, make_pods, undisturbed, request
 ):
-    pods = Pods(story, tmp_path, workers=3)
+    pods = make_pods(3)
     gates = [pods.controls.gate(index, "transfer-4") for index in range(3)]
-    started = [pods.start(index, f"127.0.0.{10 + index}", credentials) for index in range(3)]
+    started = [pods.start(index, f"127.0.0.{10 + index}") for index in range(3)]
     wait_at(gates)
-    old_addresses = procfs.listening(started[1][0].pid)
+    old_addresses = procfs.listening(started[1].sidecar.pid)
     assert [host for host, _ in old_addresses] == ["127.0.0.11"] * 2
 
     # The others sleep through the change of tenant, and wake with payload for the old address.
-    survivors = [started[0][0].pid, started[2][0].pid]
+    survivors = [started[0].sidecar.pid, started[2].sidecar.pid]
     for sidecar in survivors:
         procfs.stop(sidecar)
-    for process in started[1]:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    started[1].kill()
     stranger = Stranger(old_addresses)
     request.addfinalizer(stranger.close)
     pods.controls.open_all()
     for sidecar in survivors:
         os.kill(sidecar, signal.SIGCONT)
 
-    started[1] = pods.start(1, "127.0.0.21", credentials)
-    assert [trainer.wait(PATIENCE) for _, trainer in started] == [0, 0, 0]
+    started[1] = pods.start(1, "127.0.0.21")
+    assert [pod.launcher.wait(PATIENCE) for pod in started] == [0, 0, 0]
     story.wait_for("trainer_done", 3)
     assert result_of(story, 3) == undisturbed(3)
     assert len(story.events("trainer_started")) == 4
     assert story.events("peer_admitted", slot=1)
     greeting_size = 2048  # at most a TLS ClientHello
     assert all(len(received) < greeting_size for received in stranger.received)
-    for sidecar, _ in started:
-        sidecar.terminate()
-        assert sidecar.wait(PATIENCE) == 0
+    for pod in started:
+        pod.sidecar.terminate()
+        assert pod.sidecar.wait(PATIENCE) == 0
+
+
+def test_a_frozen_pod_loses_its_index_to_a_new_one_and_is_fenced_when_it_wakes(story, make_pods):
+    pods = make_pods(3, **ENDLESS)
+    old = pods.start_training(3, flags=["--heartbeat-timeout=2s"])[1]
+    old.signal(signal.SIGSTOP)
+    new = pods.start(1, flags=["--heartbeat-timeout=2s"])
+    story.wait_for("trainer_loaded", 2, rank=1)
+    assert story.events("peer_lost", slot=1)
+
+    old.signal(signal.SIGCONT)
+    story.wait_for("evicted", slot=1)
+    story.wait_for("trainer_error", rank=1, status=RESTART)
+    old.wait_as_spare()
+    assert new.status()["role"] == "active"
+    pods.finish()
+    assert len(story.events("trainer_loaded")) == 4
+    assert len(story.events("trainer_result", rank=1)) == 1
+
+
+def test_a_terminating_pod_hands_over_to_a_new_one_of_its_index(story, make_pods):
+    pods = make_pods(3, **ENDLESS)
+    old = pods.start_training(3)[1]
+    new = pods.start(1)
+    new.wait_as_spare()
+    assert old.status()["role"] == "active"
+    assert old.stop_hook().wait(PATIENCE) == 0
+    assert old.launcher.wait(PATIENCE) == 75
+    assert new.status()["slot"] == 1
+    pods.finish()
+    check_no_step_repeated(story, 1)

@@ -1,12 +1,18 @@
 /* A deterministic trainer that tests steer from outside.
  *
  *     trainer CONTROLS [steps=N] [every=N] [large=FLOATS] [shared=BYTES] [local=BYTES]
+ *                      [due=1] [endless=1] [in_place=1]
+ *
+ * With `due` it also checkpoints when one is due. `endless` does that too, and takes slow steps
+ * until a worker is told to "stop"; its hash is that of a plain run of as many steps. `in_place`
+ * keeps the shared part in the sidecar's memory.
  *
  * It waits at a point for as long as the test locks the file CONTROLS/WORKER.POINT, and misbehaves
  * in a named way if CONTROLS/WORKER.WAY exists. It reports in lines of JSON. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +23,9 @@
 #include "reknit.h"
 
 enum {
-    SMALL = 13
+    SMALL = 13,
+    MOST_RANKS = 24,
+    SLOW_STEP_US = 10000
 };
 
 static const char *controls;
@@ -31,6 +39,11 @@ static size_t every = 3; /* steps between checkpoints */
 static size_t large = 250001;
 static size_t shared_size = 4096;
 static size_t local_size = 1024;
+static size_t due;
+static size_t endless;
+static size_t in_place;
+
+static size_t reached; /* the first step that this life has not begun */
 
 /* The first word of each is a running hash; the rest follows from it, and is checked on loading. */
 static uint64_t *shared;
@@ -50,7 +63,7 @@ __attribute__((format(printf, 2, 3))) static void mark(const char *name, const c
 static void check(reknit_status status) {
     if (status != REKNIT_OK) {
         fprintf(stderr, "%s: %s\n", worker, reknit_error(world));
-        mark("trainer_error", "\"status\":%d", status);
+        mark("trainer_error", "\"status\":%d,\"reached\":%zu", status, reached);
         exit(reknit_exit_code(status));
     }
 }
@@ -133,7 +146,29 @@ static void restore(uint64_t *words, size_t bytes, const void *saved, size_t sav
     }
 }
 
+/* A set of ranks as the bits of a number. */
+static unsigned as_bits(const int *ranks, int count) {
+    unsigned bits = 0;
+    for (int i = 0; i < count; i++) {
+        bits |= 1U << ranks[i];
+    }
+    return bits;
+}
+
+static unsigned active_ranks(void) {
+    int ranks[MOST_RANKS];
+    return as_bits(ranks, reknit_active(ranks, world));
+}
+
+static void exit_cleanly(int number) {
+    (void)number;
+    _exit(0);
+}
+
 static void join(void) {
+    if (is_told_to("exit-0-on-sigterm")) {
+        signal(SIGTERM, exit_cleanly);
+    }
     reknit_pair dataset = {"dataset", is_told_to("change-dataset") ? "v2" : "v1"};
     reknit_init_options options = {
         .struct_size = sizeof options, .must_match = &dataset, .must_match_count = 1};
@@ -142,6 +177,10 @@ static void join(void) {
     check(reknit_init(&world, &options));
     rank = reknit_rank(world);
     size = (size_t)reknit_size(world);
+    if (size > MOST_RANKS) {
+        fprintf(stderr, "trainer: takes %d workers at most\n", MOST_RANKS);
+        exit(2);
+    }
     mark("trainer_joined", "\"size\":%zu", size);
 }
 
@@ -157,20 +196,28 @@ static void set_up(void) {
     check(reknit_allreduce(scale, scale, SMALL, REKNIT_FLOAT32, REKNIT_SUM, world, &named));
     pass("in-setup");
     check(reknit_wait(ticket, world));
-    check(reknit_barrier(world, NULL));
+    if (!is_told_to("change-setup")) {
+        check(reknit_barrier(world, NULL));
+    } else {
+        check(reknit_allgather(scale, NULL, 0, REKNIT_FLOAT32, world, NULL));
+    }
     absorb(shared, scale, sizeof scale);
 }
 
 static size_t load(void) {
     reknit_state state = {.struct_size = sizeof state};
+    pass("load");
     check(reknit_load_checkpoint(&state, world, NULL));
     if (state.step > 0) {
         restore(shared, shared_size, state.shared, state.shared_size);
     }
-    if (state.step > 0 && local_size > 0) {
+    bool new_slot = state.local_size == 0 && reknit_is_elastic(world);
+    if (state.step > 0 && local_size > 0 && !new_slot) {
         restore(local, local_size, state.local, state.local_size);
     }
-    mark("trainer_loaded", "\"step\":%" PRIu64, state.step);
+    mark("trainer_loaded", "\"step\":%" PRIu64 ",\"local\":%zu,\"active\":%u", state.step,
+         state.local_size, active_ranks());
+    reached = state.step;
     return state.step;
 }
 
@@ -192,6 +239,43 @@ static void gather_unevenly(size_t step) {
     free(counts);
 }
 
+/* Each rank brings 2 to the power of its rank, so the average shows who took part. Reports whenever
+ * that or the stand-in for the root changes. Returns whether any worker is told to stop. */
+static bool call_roll(size_t step, float *values) {
+    static unsigned last_present;
+    static int last_voice;
+    reknit_ticket ticket = 0;
+    reknit_options async = {.struct_size = sizeof async, .ticket = &ticket};
+    for (size_t i = 0; i < large; i++) {
+        values[i] = (float)(1 << rank);
+    }
+    pass_in_step("roll", step);
+    check(reknit_allreduce(values, values, large, REKNIT_FLOAT32, REKNIT_AVG, world, &async));
+    pass_in_step("in-roll", step);
+    check(reknit_wait(ticket, world));
+    int ranks[MOST_RANKS];
+    unsigned present = as_bits(ranks, reknit_contributors(ranks, ticket, world));
+    if (memcmp(values, values + 1, (large - 1) * sizeof *values) != 0) {
+        mark("trainer_corrupt", "\"step\":%zu", step);
+    }
+    int voice = rank;
+    check(reknit_broadcast(&voice, &voice, 1, REKNIT_INT32, (int)size - 1, world, NULL));
+    if (present != last_present || voice != last_voice) {
+        mark("trainer_roll",
+             "\"step\":%zu,\"present\":%u,\"average\":%.9g,\"voice\":%d,\"active\":%u", step,
+             present, (double)values[0], voice, active_ranks());
+    }
+    last_present = present;
+    last_voice = voice;
+    bool stop = is_told_to("stop");
+    check(reknit_allreduce(&stop, &stop, 1, REKNIT_BOOL, REKNIT_OR, world, NULL));
+    return stop;
+}
+
+static bool is_told_in_replay(const char *way) {
+    return reknit_replaying(world) && is_told_to(way);
+}
+
 static void train(size_t step, float *gradient) {
     reknit_ticket ticket = 0;
     reknit_options async = {.struct_size = sizeof async, .ticket = &ticket};
@@ -203,9 +287,14 @@ static void train(size_t step, float *gradient) {
     if (is_told_to("crash") && step == 1) {
         exit(3);
     }
+    reached = step + 1;
     draw(loss, SMALL);
-    check(reknit_allreduce(loss, loss, SMALL, REKNIT_FLOAT32,
-                           is_told_to("change-call") ? REKNIT_MAX : REKNIT_AVG, world, NULL));
+    if (is_told_in_replay("change-replayed-input")) {
+        loss[SMALL - 1] += 1;
+    }
+    bool changed = is_told_to("change-call") || is_told_in_replay("change-replayed-call");
+    check(reknit_allreduce(loss, loss, SMALL, REKNIT_FLOAT32, changed ? REKNIT_MAX : REKNIT_AVG,
+                           world, NULL));
     absorb(shared, loss, sizeof loss);
 
     draw(gradient, large);
@@ -226,10 +315,35 @@ static void save(size_t step) {
     reknit_state state = {sizeof state, step, shared, shared_size, local, local_size};
     spread(shared, shared_size);
     spread(local, local_size);
+    if (is_told_to("drift")) {
+        shared[shared_size / sizeof *shared - 1] ^= 1;
+    }
     pass_in_step("checkpoint", step);
     check(reknit_checkpoint(&state, world, &async));
     pass_in_step("in-checkpoint", step);
     check(reknit_wait(ticket, world));
+}
+
+static void train_from(size_t step) {
+    float *gradient = allocate(large, sizeof *gradient);
+    for (; endless || step < steps; step++) {
+        if (endless && call_roll(step, gradient)) {
+            steps = step;
+            break;
+        }
+        train(step, gradient);
+        if ((due || endless) && reknit_checkpoint_due(world)) {
+            mark("trainer_due", "\"step\":%zu", step + 1);
+            pass("due");
+            save(step + 1);
+        } else if ((step + 1) % every == 0) {
+            save(step + 1);
+        }
+        if (endless && !reknit_replaying(world)) {
+            usleep(SLOW_STEP_US);
+        }
+    }
+    free(gradient);
 }
 
 static void finish(void) {
@@ -239,7 +353,7 @@ static void finish(void) {
     check(reknit_allgather(local, locals, 1, REKNIT_UINT64, world, NULL));
     absorb(shared, locals, size * sizeof *locals);
     free(locals);
-    mark("trainer_result", "\"hash\":\"%016" PRIx64 "\"", shared[0]);
+    mark("trainer_result", "\"hash\":\"%016" PRIx64 "\",\"steps\":%zu", shared[0], steps);
     if (is_told_to("skip-finalize")) {
         exit(0);
     }
@@ -255,11 +369,9 @@ static void read_argument(const char *argument) {
     const struct {
         const char *prefix;
         size_t *value;
-    } known[] = {{"steps=", &steps},
-                 {"every=", &every},
-                 {"large=", &large},
-                 {"shared=", &shared_size},
-                 {"local=", &local_size}};
+    } known[] = {{"steps=", &steps},        {"every=", &every},      {"large=", &large},
+                 {"shared=", &shared_size}, {"local=", &local_size}, {"due=", &due},
+                 {"endless=", &endless},    {"in_place=", &in_place}};
     for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
         if (strncmp(argument, known[i].prefix, strlen(known[i].prefix)) == 0) {
             *known[i].value = strtoull(argument + strlen(known[i].prefix), NULL, 10);
@@ -281,20 +393,17 @@ int main(int count, char **arguments) {
     for (int i = 2; i < count; i++) {
         read_argument(arguments[i]);
     }
-    shared = allocate(shared_size / sizeof *shared, sizeof *shared);
-    local = allocate(local_size / sizeof *local, sizeof *local);
-    float *gradient = allocate(large, sizeof *gradient);
-
     join();
-    set_up();
-    for (size_t step = load(); step < steps; step++) {
-        train(step, gradient);
-        if ((step + 1) % every == 0) {
-            save(step + 1);
-        }
+    if (in_place) {
+        check(reknit_alloc((void **)&shared, shared_size, world));
+    } else {
+        shared = allocate(shared_size / sizeof *shared, sizeof *shared);
     }
+    local = allocate(local_size / sizeof *local, sizeof *local);
+    shared[0] = 0;
+    set_up();
+    train_from(load());
     finish();
-    free(gradient);
     reknit_close(world);
     return is_told_to("fail-at-end") ? 9 : 0;
 }
