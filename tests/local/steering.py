@@ -71,9 +71,10 @@ class Controls:
         for worker in range(workers):
             self.tell(worker, "stop")
 
-    def open_all(self):
+    def open_all(self, but=None):
         for gate in self.gates:
-            gate.open()
+            if gate is not but:
+                gate.open()
 
 
 def wait_at(gates):
@@ -110,8 +111,14 @@ class Training:
 
     def start_training(self, spares=0, **flags):
         """Returns the job once it has made some steps, and its spares are ready."""
+        # A spare that came first would take a slot in the first ring.
+        late = {
+            spare: self.gate(spare, "init") for spare in range(self.workers, self.workers + spares)
+        }
         job = self.start_held_at("step-4", spares=spares, **flags)
-        job.wait_for_spares(*range(self.workers, self.workers + spares))
+        for spare, gate in late.items():
+            gate.open()
+            job.wait_for_spares(spare)
         self.release()
         return job
 
@@ -123,8 +130,8 @@ class Training:
             gate.open()
         wait_at(gates)
 
-    def release(self):
-        self.controls.open_all()
+    def release(self, but=None):
+        self.controls.open_all(but)
 
     def trainers(self, worker):
         return self.job.events("trainer_started", pod=f"worker-{worker}")

@@ -21,7 +21,7 @@ def test_stalled_names_the_ranks_that_have_not_reached_a_call(training):
     stalled = job.wait_for("stalled")
     assert (ranks_in(stalled), stalled["call"]) == ([1, 3], calls)
     run.finish()
-    assert len(job.events("stalled", pod=stalled["pod"])) == 1
+    assert len(job.events("stalled", pod=stalled["pod"], ranks=stalled["ranks"])) == 1
 
 
 def test_shared_checkpoints_that_differ_are_reported(training):

@@ -5,7 +5,7 @@ import signal
 
 import procfs
 import pytest
-from harness import reknit
+from harness import PATIENCE, reknit
 from steering import ENDLESS, check_no_step_repeated, wait_at
 
 MIB = 1 << 20
@@ -26,6 +26,17 @@ def check_handed_over(job, slots):
     return heirs
 
 
+def start_led_from_the_ring(training, workers, arguments=ENDLESS, **flags):
+    """With one spare. Which sidecar leads is chance, so it may take a few tries."""
+    for _ in range(20):
+        run = training(workers, **arguments)
+        job = run.start_training(spares=1, **flags)
+        if job.leader() < workers:
+            return run
+        job.close()
+    raise AssertionError("the spare always leads")
+
+
 def preempt(job, *workers):
     """Returns once they have ended."""
     job.give_notice(*workers)
@@ -35,8 +46,8 @@ def preempt(job, *workers):
 
 @pytest.mark.parametrize(("workers", "role"), [(1, "leader"), (3, "leader"), (4, "follower")])
 def test_a_hand_over_repeats_no_step(training, workers, role):
-    run = training(workers, **ENDLESS)
-    job = run.start_training(spares=1, restart_delay="1h")
+    run = start_led_from_the_ring(training, workers, restart_delay="1h")
+    job = run.job
     doomed = (job.leader() + (role == "follower")) % workers
     preempt(job, doomed)
     run.finish()
@@ -46,6 +57,21 @@ def test_a_hand_over_repeats_no_step(training, workers, role):
     assert 0 < notice["deadline_ms"] <= 30_000
     assert job.events("worker_ended", worker=doomed, code=75)
     assert not job.events("peer_lost")
+
+
+def test_a_spare_that_leads_takes_over(story, make_pods):
+    pods = make_pods(2, **ENDLESS)
+    late = pods.controls.gate(2, "init")
+    spare = pods.start(2)
+    story.wait_for("leader_changed", leader="worker-2")
+    _, doomed = pods.start_training(2)
+    late.open()
+    spare.wait_as_spare()
+    doomed.sidecar.terminate()
+    assert doomed.sidecar.wait(PATIENCE) == 0
+    assert doomed.launcher.wait(PATIENCE) == 75
+    pods.finish()
+    check_no_step_repeated(story, 1)
 
 
 def test_two_hand_over_at_once(training):
@@ -125,12 +151,11 @@ def test_a_kill_with_a_spare_waiting(training):
 
 def cast_understudy(training, restart_delay="1h"):
     """Worker 3 is held in its set-up, as the understudy of worker 1."""
-    run = training(3, **ENDLESS, local=MIB)
-    job = run.start_training(spares=1, restart_delay=restart_delay, heartbeat_timeout="20s")
+    flags = {"restart_delay": restart_delay, "heartbeat_timeout": "20s"}
+    run = start_led_from_the_ring(training, 3, ENDLESS | {"local": MIB}, **flags)
     set_up = run.gate(3, "setup")
-    job.give_notice(1)
-    set_up.reached()
-    set_up.disarm()
+    run.job.give_notice(1)
+    wait_at([set_up])
     return run, set_up
 
 

@@ -127,18 +127,20 @@ def test_a_job_that_stays_below_its_minimum_fails(training):
 
 def test_a_trainer_replays_across_a_shrink(training):
     run = training(3, **ENDLESS)
-    job = run.start_training(min_workers=2, restart_delay="1h")
+    job = run.start_held_at("roll-4", min_workers=2, restart_delay="1h")
     due = run.gate(1, "due")
     job.kill_workers(2)
+    run.release(but=due)
     wait_at([due])
     run.kill_trainer(1)
     job.wait_for("replay_done", pod="worker-1")
     finish(run, 0, 1)
-    lives = [life["pid"] for life in run.trainers(1)]
-    first, second = (
-        [(e["step"], e["present"]) for e in job.events("trainer_roll", pid=pid)] for pid in lives
-    )
-    assert first == second
+    for life in run.trainers(1):
+        rolls = job.events("trainer_roll", pid=life["pid"])
+        assert [(roll["step"], roll["present"]) for roll in rolls] == [
+            (0, bits(0, 1, 2)),
+            (4, bits(0, 1)),
+        ]
 
 
 def test_a_silent_worker_is_dropped_and_its_replacement_grows_the_ring(training):
