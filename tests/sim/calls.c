@@ -4,6 +4,7 @@
 
 #include "protocol/placement.h"
 #include "sim/checks.h"
+#include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
 #include "sim/tally.h"
@@ -27,6 +28,30 @@ static void evict_results(sim_process *process) {
     }
 }
 
+/* The daemon saves a job's first checkpoint, and then one now and then. */
+static uint8_t vote(const sim_data *data, rk_call_kind kind) {
+    bool saves = sim_job.has_disk && kind == RK_CALL_CHECKPOINT &&
+                 (data->journal.committed.end == 0 || sim_one_in(4 * sim_job.workers));
+    return rk_ledger_vote(&data->ledger, kind) | (saves ? RK_FLAG_SAVE : 0);
+}
+
+static void check_call(const sim_process *process, const sim_round *round, sim_call call) {
+    const sim_data *data = &process->data;
+    const sim_program *program = &process->trainer.program;
+    uint32_t contributors = data->epoch->contributors;
+    SIM_CHECK(data->ledger.role == RK_ROLE_ACTIVE && !(data->epoch->held & sim_bit(program->slot)),
+              "%s makes a call from the wings, or out of a hold", process->name);
+    SIM_CHECK(round->call.kind == call.kind && round->call.key == call.key &&
+                  round->common == sim_program_common(program),
+              "trainers disagree on call %" PRIu64 ", or on what came before", data->journal.done);
+    SIM_CHECK(sim_bits(&data->ledger.contributors) == contributors &&
+                  (!program->loaded || (contributors & ~program->active) == 0),
+              "a rank contributes that trainers do not know to be active");
+    SIM_CHECK(call.kind != RK_CALL_ALLREDUCE || contributors == program->active ||
+                  round->flags & RK_FLAG_CHECKPOINT_DUE,
+              "the ring has shrunk, but no checkpoint is due");
+}
+
 void sim_call_begin(sim_process *process) {
     evict_results(process);
     sim_data *data = &process->data;
@@ -35,9 +60,11 @@ void sim_call_begin(sim_process *process) {
     sim_round *round = round_of(process);
     if (round->entered[SIM_GATHER] == 0) {
         round->call = call;
+        round->ordinal = sim_program_ordinal(program);
+        round->common = sim_program_common(program);
     }
-    SIM_CHECK(round->call.kind == call.kind && round->call.key == call.key,
-              "members disagree on call %" PRIu64, data->journal.done);
+    round->flags |= vote(data, call.kind);
+    check_call(process, round, call);
     round->inputs[program->slot] = call.input;
     round->locals[program->slot] = program->local;
     if (call.kind == RK_CALL_CHECKPOINT) {
@@ -47,11 +74,13 @@ void sim_call_begin(sim_process *process) {
                                                 .shared = program->shared};
         sim_faults_moment(process, SIM_AT_CHECKPOINT);
     } else if (call.kind == RK_CALL_FINALIZE) {
-        sim_check_finalize(process);
+        sim_check_model(process);
         sim_faults_moment(process, SIM_AT_FINALIZE);
     }
     rk_ledger_begin(&data->ledger, call.kind);
     enter(process, SIM_GATHER);
+    sim_truth.finalized |=
+        call.kind == RK_CALL_FINALIZE && round->entered[SIM_GATHER] == data->epoch->contributors;
 }
 
 /* The lowest of the owners whose parts this member awaits, and who have sent them. */
@@ -70,34 +99,63 @@ bool sim_call_can_move(const sim_process *process) {
         int owner = next_part(process);
         return owner >= 0 && sim_epoch_flows(process, (uint32_t)owner);
     }
-    bool can = round_of(process)->entered[data->stage] == sim_bit(sim_job.workers) - 1;
+    bool can = round_of(process)->entered[data->stage] == data->epoch->contributors;
     for (uint32_t slot = 0; can && slot < sim_job.workers; slot++) {
-        can = sim_epoch_flows(process, slot);
+        can = !(data->epoch->contributors & sim_bit(slot)) || sim_epoch_flows(process, slot);
     }
     return can;
 }
 
-static void complete(sim_process *process) {
+static void complete_checkpoint(sim_process *process, uint8_t flags) {
     sim_data *data = &process->data;
-    const sim_round *round = round_of(process);
-    rk_call_kind kind = round->call.kind;
-    SIM_TRACE(process->name, "completes %s %" PRIu64,
-              kind == RK_CALL_CHECKPOINT ? "checkpoint"
-              : kind == RK_CALL_FINALIZE ? "finalize"
-                                         : "call",
-              data->journal.done);
-    if (kind == RK_CALL_CHECKPOINT) {
-        sim_journal_commit(&data->journal);
-    } else if (kind != RK_CALL_FINALIZE) {
-        sim_journal_append(&data->journal, data->journal.done,
-                           (sim_entry){true, kind, round->call.key, sim_reduce(round->inputs),
-                                       data->epoch->number});
+    SIM_TRACE(process->name, "completes checkpoint %" PRIu64 "%s%s", data->journal.done,
+              flags & RK_FLAG_HOLD ? ", holds" : "", flags & RK_FLAG_SAVE ? ", saves" : "");
+    sim_journal_commit(&data->journal);
+    rk_ledger_complete(&data->ledger, RK_CALL_CHECKPOINT, flags);
+    if (flags & RK_FLAG_SAVE) {
+        sim_disk_save(process);
     }
-    rk_ledger_complete(&data->ledger, kind, 0);
-    sim_faults_moment(process, kind == RK_CALL_CHECKPOINT ? SIM_AT_COMMIT : SIM_AT_RESULT);
+    if (flags & RK_FLAG_HOLD) {
+        data->epoch->held |= sim_bit((uint32_t)data->ledger.slot);
+        sim_faults_moment(process, SIM_AT_HOLD);
+    }
+    sim_faults_moment(process, SIM_AT_COMMIT);
 }
 
-static uint32_t parts_held_by(const rk_roster *roster, uint32_t slot) {
+static void complete_call(sim_process *process, const sim_round *round) {
+    sim_data *data = &process->data;
+    rk_call_kind kind = round->call.kind;
+    SIM_TRACE(process->name, "completes %s %" PRIu64,
+              kind == RK_CALL_FINALIZE ? "finalize" : "call", data->journal.done);
+    if (kind != RK_CALL_FINALIZE) {
+        uint64_t result = sim_reduce(round->inputs, data->epoch->contributors);
+        SIM_CHECK(sim_truth.inexact || result == sim_job.serial_results[round->ordinal],
+                  "result %" PRIu64 " differs from the serial one", data->journal.done);
+        sim_journal_append(
+            &data->journal, data->journal.done,
+            (sim_entry){true, kind, round->call.key, result, round->flags, data->epoch->number});
+    }
+    sim_check_wings(data->epoch, kind);
+    rk_ledger_complete(&data->ledger, kind, round->flags);
+    sim_faults_moment(process, SIM_AT_RESULT);
+}
+
+static void complete(sim_process *process) {
+    sim_data *data = &process->data;
+    sim_round *round = round_of(process);
+    if (round->call.kind == RK_CALL_CHECKPOINT) {
+        complete_checkpoint(process, round->flags);
+    } else {
+        complete_call(process, round);
+    }
+    round->completed |= sim_bit((uint32_t)data->ledger.slot);
+    if (round->completed == data->epoch->contributors) {
+        uint64_t *settled = &sim_truth.settled[data->epoch->generation_began];
+        *settled = RK_MAX(*settled, data->journal.done);
+    }
+}
+
+uint32_t sim_replicas_held_by(const rk_roster *roster, uint32_t slot) {
     uint32_t parts = 0;
     for (uint32_t owner = 0; owner < sim_job.workers; owner++) {
         uint32_t holders[SIM_MAX_WORKERS];
@@ -106,19 +164,20 @@ static uint32_t parts_held_by(const rk_roster *roster, uint32_t slot) {
             parts |= holders[i] == slot ? sim_bit(owner) : 0;
         }
     }
-    return parts & sim_job.local_owners;
+    return parts;
 }
 
 static void begin_parts(sim_process *process) {
     sim_data *data = &process->data;
     uint32_t slot = (uint32_t)data->ledger.slot;
-    rk_slot_set owners = sim_slot_set(sim_job.local_owners);
+    data->journal.staged.owners = sim_job.local_owners & data->epoch->contributors;
+    rk_slot_set owners = sim_slot_set(data->journal.staged.owners);
     rk_ledger_stage_owners(&data->ledger, &owners);
-    data->journal.staged.owners = sim_job.local_owners;
     if (sim_job.local_owners & sim_bit(slot)) {
         sim_checkpoint_keep(&data->journal.staged, slot, round_of(process)->locals[slot]);
     }
-    data->parts_awaited = parts_held_by(&data->view.roster, slot);
+    data->parts_awaited =
+        sim_replicas_held_by(&data->view.roster, slot) & data->journal.staged.owners;
     enter(process, SIM_PARTS);
 }
 

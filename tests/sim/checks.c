@@ -1,10 +1,8 @@
 #include "sim/checks.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 
-#include "base/text.h"
 #include "protocol/member_state.h"
 #include "sim/epoch.h"
 #include "sim/pod.h"
@@ -13,25 +11,19 @@
 
 enum {
     SETTLING_TIMEOUTS = 8,
-    WRITES_TO_FORM_AND_FINISH = 3,
-    WRITES_PER_FAULT = 8,
-    MAX_EPOCHS = 256
+    STALL_TIMEOUTS = 4 /* the leader waits for more, but hears of calls late */
 };
 
 sim_ground_truth sim_truth;
 
 static struct {
-    uint32_t finalizers; /* a bit for each slot */
-    uint32_t writes;     /* but for those that only show the step */
-    struct {
-        const sim_process *author;
-        uint64_t digest;
-    } plans[MAX_EPOCHS];
-} seen;
+    const sim_process *author;
+    uint64_t digest;
+} plans[SIM_MAX_EPOCHS];
 
 void sim_checks_begin(void) {
     sim_truth = (sim_ground_truth){0};
-    memset(&seen, 0, sizeof seen);
+    memset(plans, 0, sizeof plans);
 }
 
 void sim_truth_disturb(int64_t duration) {
@@ -43,7 +35,7 @@ void sim_truth_disturb(int64_t duration) {
 }
 
 static uint64_t digest_of(const rk_plan *plan) {
-    uint64_t digest = sim_mix(plan->checkpoint, plan->cut);
+    uint64_t digest = sim_mix(sim_mix(plan->checkpoint, plan->cut), sim_bits(&plan->active));
     for (size_t i = 0; i < plan->transfer_count; i++) {
         const rk_transfer *transfer = &plan->transfers[i];
         digest = sim_mix(sim_mix(digest, transfer->kind), sim_mix(transfer->from, transfer->to));
@@ -53,23 +45,23 @@ static uint64_t digest_of(const rk_plan *plan) {
 }
 
 static void check_plan(const sim_process *leader, const rk_plan *plan) {
-    SIM_CHECK(plan->epoch < MAX_EPOCHS, "the epochs never end");
-    const sim_process *author = seen.plans[plan->epoch].author;
+    const sim_process *author = plans[plan->epoch].author;
     if (author != leader) {
         uint64_t digest = digest_of(plan);
         if (author) {
             sim_tally("plans of rival leaders");
-            SIM_CHECK(digest == seen.plans[plan->epoch].digest,
+            SIM_CHECK(digest == plans[plan->epoch].digest,
                       "%s and %s differ on the plan of epoch %" PRIu64, author->name, leader->name,
                       plan->epoch);
         }
-        seen.plans[plan->epoch].author = leader;
-        seen.plans[plan->epoch].digest = digest;
+        plans[plan->epoch].author = leader;
+        plans[plan->epoch].digest = digest;
     }
 }
 
 void sim_check_event(const sim_process *process) {
-    int64_t training = 2 * (int64_t)(sim_job.call_count + 1) * (sim_job.compute_ms + 300);
+    int64_t training =
+        2 * (int64_t)(sim_job.call_count + sim_job.loop_calls + 1) * (sim_job.compute_ms + 300);
     SIM_CHECK(sim_now < sim_truth.calm_at + training + sim_job.rejoin_timeout,
               "%s hangs, long after the last fault", process->name);
     sim_journal_check(&process->data.journal, &process->data.ledger.held);
@@ -79,148 +71,19 @@ void sim_check_event(const sim_process *process) {
     }
 }
 
-/* Whether the reason names a slot that truly has no trainer. */
-static bool names_the_missing(const rk_roster *roster, const char *reason) {
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
-        char name[24];
-        snprintf(name, sizeof name, "slot %" PRIu32 " ", slot);
-        if ((!member || member->dead || !member->data.ledger.standing.has_trainer) &&
-            strstr(reason, name)) {
-            return true;
-        }
-    }
-    return strstr(reason, "the leader, ") != NULL; /* all that a follower can know */
-}
-
-/* Members that vanished in silence could as well be cut off, so the job waits for them. */
-static bool history_is_alive(void) {
+static void check_stall(const rk_advice *advice) {
     const rk_roster *roster = sim_store_roster();
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
-        if (member && !member->dead && member->data.ledger.held.has_history) {
-            return true;
+    if (advice->epoch != roster->epoch || sim_job.weather == SIM_ROUGH) {
+        return;
+    }
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        if (rk_slot_set_has(&advice->stalled, slot)) {
+            const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
+            sim_tally("stalled rank named");
+            SIM_CHECK(!member->data.ledger.in_flight ||
+                          member->trainer.called_at > sim_now - STALL_TIMEOUTS * sim_job.timeout,
+                      "%s is said to stall, but has long been in the call", member->name);
         }
-    }
-    return roster->epoch == 0;
-}
-
-static void check_failure(const rk_roster *roster, const char *reason) {
-    bool long_disturbed = sim_truth.disturbed_ms > sim_job.rejoin_timeout;
-    sim_truth.withheld |= !history_is_alive();
-    const struct {
-        const char *words;
-        const char *tally;
-        bool is_true;
-    } causes[] = {
-        {"every worker that had", "failed: state lost", !history_is_alive()},
-        {"local checkpoint", "failed: local part lost", sim_truth.local_part_lost},
-        {"environments differ", "failed: environments differ",
-         sim_truth.wrong_environment && roster->epoch == 0},
-        {"rejoin-timeout", "failed: timeout",
-         long_disturbed || (sim_truth.withheld && names_the_missing(roster, reason))},
-    };
-    SIM_CHECK(sim_job.weather == SIM_ROUGH, "a job fails in mild weather: %s", reason);
-    for (size_t i = 0; i < RK_COUNT(causes); i++) {
-        if (strstr(reason, causes[i].words) && causes[i].is_true) {
-            sim_tally(causes[i].tally);
-            return;
-        }
-    }
-    sim_violation("a job fails for a reason that is not true: %s", reason);
-}
-
-static void trace_roster(const rk_roster *roster, const sim_process *writer) {
-    char slots[256] = "";
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const rk_slot *seat = &roster->slots[slot];
-        rk_text_append(slots, sizeof slots, seat->member.incarnation ? " %s" : " (%s)",
-                       seat->member.incarnation ? seat->member.pod : rk_loss_name(seat->last_loss));
-    }
-    sim_print(writer->name, "WRITES revision %" PRIu64 ", epoch %" PRIu64 ", %s%s:%s %s",
-              roster->revision, roster->epoch, rk_phase_name(roster->phase),
-              roster->minority ? ", minority" : "", slots, roster->reason);
-}
-
-static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t slot) {
-    const sim_process *member = sim_process_of(old->slots[slot].member.incarnation);
-    char tally[32];
-    snprintf(tally, sizeof tally, "lost: %s", rk_loss_name(next->slots[slot].last_loss));
-    sim_tally(tally);
-    if (old->minority != 0 && next->slots[slot].last_loss == RK_LOSS_SILENT) {
-        sim_tally("eviction by a minority");
-    }
-    SIM_CHECK(member, "slot %" PRIu32 " changed its incarnation before it was evicted", slot);
-    SIM_CHECK(sim_job.weather == SIM_ROUGH || member->impaired,
-              "%s is evicted, though alive and well connected", member->name);
-}
-
-static void check_admission(const rk_roster *next, uint32_t slot) {
-    const sim_process *member = sim_process_of(next->slots[slot].member.incarnation);
-    SIM_CHECK(next->slots[slot].since_epoch == next->epoch, "a newcomer passes for a survivor");
-    SIM_CHECK(member, "slot %" PRIu32 " goes to an incarnation that has ended", slot);
-    SIM_CHECK(member->pod->wrong_environment == (strstr(next->environment, "=b") != NULL),
-              "%s is seated with the wrong environment", member->name);
-    if (next->epoch > 1 && member->pod->created_at == 0 && !member->impaired) {
-        sim_tally("extra pod seated");
-    }
-}
-
-static void check_slots(const rk_roster *old, const rk_roster *next) {
-    bool changed = false;
-    for (uint32_t slot = 0; slot < next->slot_count; slot++) {
-        uint64_t before = old->slot_count ? old->slots[slot].member.incarnation : 0;
-        uint64_t after = next->slots[slot].member.incarnation;
-        SIM_CHECK(after == 0 || rk_roster_find(next, after) == (int)slot, "a member has two slots");
-        if (before != after && before != 0) {
-            check_eviction(old, next, slot);
-        }
-        if (before != after && after != 0) {
-            check_admission(next, slot);
-        }
-        changed |= before != after;
-    }
-    SIM_CHECK(!changed || next->epoch > old->epoch, "the slots change within an epoch");
-    SIM_CHECK(next->phase != RK_PHASE_RUNNING || rk_roster_seated(next) == sim_job.workers,
-              "a job runs with an empty slot");
-    if (!changed && next->epoch > old->epoch) {
-        sim_tally("epoch for a link alone");
-    }
-}
-
-static void check_leader(const rk_roster *old, const rk_roster *next) {
-    bool new_leader = old->leader.incarnation != next->leader.incarnation;
-    if (new_leader && old->epoch > 0) {
-        sim_tally("take-over");
-        if (rk_roster_find(next, next->leader.incarnation) == RK_NO_SLOT) {
-            sim_tally("leader without a slot");
-        }
-    }
-    if (next->minority != 0 && old->minority == 0) {
-        sim_tally("minority leader");
-    }
-    bool figures = next->step != old->step || next->spares != old->spares;
-    seen.writes += new_leader || !figures || next->epoch != old->epoch;
-    SIM_CHECK(sim_job.weather == SIM_ROUGH ||
-                  seen.writes <= WRITES_TO_FORM_AND_FINISH + WRITES_PER_FAULT * sim_truth.faults,
-              "%" PRIu32 " writes for %" PRIu32 " faults", seen.writes, sim_truth.faults);
-}
-
-void sim_check_write(const rk_roster *old, const rk_roster *next, const sim_process *writer) {
-    if (sim_tracing) {
-        trace_roster(next, writer);
-    }
-    SIM_CHECK(!rk_roster_ended(old), "the roster changes after the job's end");
-    SIM_CHECK(next->revision == old->revision + 1 && next->epoch >= old->epoch,
-              "the roster goes backwards");
-    SIM_CHECK(next->slot_count == sim_job.workers, "the roster has the wrong size");
-    check_leader(old, next);
-    check_slots(old, next);
-    if (next->phase == RK_PHASE_FINISHED) {
-        SIM_CHECK(seen.finalizers == sim_bit(sim_job.workers) - 1,
-                  "the job is Finished before every rank has called finalize");
-    } else if (next->phase == RK_PHASE_FAILED) {
-        check_failure(next, next->reason);
     }
 }
 
@@ -233,69 +96,51 @@ void sim_check_view(const sim_process *process, const rk_view *view) {
     SIM_CHECK(view->incarnation == old->incarnation ||
                   rk_roster_find(stored, old->incarnation) == RK_NO_SLOT,
               "%s restarts its trainer without having been evicted", process->name);
-    if (view->failure != REKNIT_OK && old->failure == REKNIT_OK &&
-        !rk_roster_ended(&view->roster)) {
-        sim_tally("member gave up alone");
-        check_failure(&view->roster, view->reason);
+    if (!rk_advice_equal(&view->advice, &old->advice)) {
+        check_stall(&view->advice);
     }
-}
-
-/* Decides from the journals themselves whether the job can go on from this epoch. */
-static void judge_losses(const sim_epoch *epoch) {
-    const sim_journal *furthest = NULL;
-    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        const sim_journal *journal = epoch->reported[slot];
-        furthest = journal && (!furthest || journal->done > furthest->done) ? journal : furthest;
-    }
-    if (!furthest) {
+    if (view->failure == REKNIT_OK || old->failure != REKNIT_OK || rk_roster_ended(&view->roster)) {
         return;
     }
-    uint32_t parts = 0;
-    bool has_newcomer = false;
-    bool has_donor = false;
-    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        const sim_journal *journal = epoch->reported[slot];
-        has_newcomer |= !journal;
-        if (journal) {
-            bool committed = journal->committed.end == furthest->committed.end;
-            parts |= committed ? journal->committed.held : journal->staged.held;
-            has_donor |= journal->done == furthest->done && sim_journal_can_replay(journal);
-        }
+    if (process->pod->wrong_setup && strstr(view->reason, "set-up differs")) {
+        sim_tally("understudy failed alone");
+    } else {
+        sim_tally("member gave up alone");
+        sim_check_failure(&view->roster, view->reason);
     }
-    sim_truth.local_part_lost |= (furthest->committed.owners & ~parts) != 0;
-    sim_truth.results_lost |= has_newcomer && !has_donor;
 }
 
 void sim_check_pause(const sim_process *process) {
     const sim_data *data = &process->data;
+    const rk_ledger *ledger = &data->ledger;
     sim_epoch *epoch = data->epoch;
-    int slot = data->ledger.slot;
-    if (data->ledger.held.has_history) {
-        SIM_CHECK(data->journal.done > 0 || data->view.roster.slots[slot].since_epoch == 1 ||
-                      data->has_been_live,
+    if (ledger->held.has_history) {
+        bool founder = data->view.roster.slots[ledger->seat].since_epoch == 1 &&
+                       sim_job.earlier_job == SIM_NO_JOB;
+        SIM_CHECK(data->journal.done > 0 || founder || data->has_been_live,
                   "%s would start the job again from zero", process->name);
         sim_journal *copy = sim_allocate(sizeof *copy);
         *copy = data->journal;
-        epoch->reported[slot] = copy;
+        epoch->reported[ledger->seat] = copy;
     }
-    if (data->ledger.standing.finalized) {
+    if (ledger->standing.finalized) {
         sim_tally("pause after finalize");
         epoch->after_finalize = true;
     }
-    epoch->paused |= sim_bit((uint32_t)slot);
-    if (epoch->paused == epoch->seated) {
-        judge_losses(epoch);
-    }
+    epoch->diverged |= data->cannot_replay && ledger->role == RK_ROLE_ACTIVE;
+    epoch->paused |= sim_bit((uint32_t)ledger->seat);
 }
 
 void sim_check_live(const sim_process *process) {
     sim_epoch *epoch = process->data.epoch;
     const sim_journal *journal = &process->data.journal;
     SIM_CHECK(!epoch->after_finalize, "%s goes on after finalize has completed", process->name);
-    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        SIM_CHECK(!epoch->reported[slot] || epoch->reported[slot]->done <= journal->done,
-                  "%s would run a call again whose result slot %" PRIu32 " has", process->name,
-                  slot);
+    SIM_CHECK(journal->done >= sim_truth.settled[epoch->generation_began],
+              "%s goes back to call %" PRIu64 " with no rollback", process->name, journal->done);
+    for (uint32_t seat = 0; seat < sim_seats(); seat++) {
+        SIM_CHECK(!epoch->reported[seat] || epoch->reported[seat]->done <= journal->done,
+                  "%s would run a call again whose result seat %" PRIu32 " has", process->name,
+                  seat);
     }
     for (uint64_t position = 0; position < journal->done; position++) {
         uint64_t own = journal->entries[position].epoch;
@@ -304,17 +149,14 @@ void sim_check_live(const sim_process *process) {
                   "%s has a second history at call %" PRIu64, process->name, position);
         *agreed = RK_MAX(*agreed, own);
     }
+    sim_truth.local_part_lost |= sim_judge_losses(epoch).local_part_lost;
 }
 
 void sim_check_model(const sim_process *process) {
     const sim_program *program = &process->trainer.program;
-    SIM_CHECK(sim_program_model(program) == sim_job.serial_models[program->slot],
+    SIM_CHECK(sim_truth.inexact ||
+                  sim_program_model(program) == sim_job.serial_models[program->slot],
               "%s ends with a model that differs from the serial one", process->name);
-}
-
-void sim_check_finalize(const sim_process *process) {
-    sim_check_model(process);
-    seen.finalizers |= sim_bit(process->trainer.program.slot);
 }
 
 void sim_check_end(void) {

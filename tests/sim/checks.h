@@ -3,18 +3,33 @@
 
 #include "sim/process.h"
 
+enum {
+    SIM_MAX_EPOCHS = 256
+};
+
 /* What the simulator knows, and the members can only guess. */
 typedef struct {
     int64_t calm_at;      /* when the job should have got over every fault so far */
     int64_t disturbed_ms; /* the time before calm_at that faults account for */
     uint32_t faults;
+    uint32_t writes; /* but for those that only show figures */
+    bool finalized;  /* by every rank of some epoch */
+    uint32_t divergences;
     bool withheld; /* a pod or a trainer never comes back */
     bool wrong_environment;
+    bool disk_damaged;
+    bool disk_was_empty;
+    bool ample_notice;   /* the only fault so far is a notice to a ring that was at work */
+    bool unplanned_loss; /* a member that trained has gone without leaving at a checkpoint */
     bool local_part_lost;
-    bool results_lost;
+    bool inexact; /* the job has trained without a slot, or a slot without its local part */
+    /* For each generation, by its first epoch: the calls that every contributor has completed. */
+    uint64_t settled[SIM_MAX_EPOCHS];
 } sim_ground_truth;
 
 extern sim_ground_truth sim_truth;
+
+/* checks.c: what members and trainers do. */
 
 void sim_checks_begin(void);
 
@@ -22,13 +37,39 @@ void sim_checks_begin(void);
 void sim_truth_disturb(int64_t duration);
 
 void sim_check_event(const sim_process *process);
-void sim_check_write(const rk_roster *old, const rk_roster *next, const sim_process *writer);
 void sim_check_view(const sim_process *process, const rk_view *view);
 void sim_check_pause(const sim_process *process);
 void sim_check_live(const sim_process *process);
 
-/* Its trainer's call of finalize begins, and returns. */
-void sim_check_finalize(const sim_process *process);
+/* Its trainer calls finalize, or returns from it. */
 void sim_check_model(const sim_process *process);
 
 void sim_check_end(void);
+
+/* check_roster.c: what leaders write. */
+
+void sim_check_write(const rk_roster *old, const rk_roster *next, const sim_process *writer);
+
+/* A call has completed in this epoch. */
+void sim_check_wings(sim_epoch *epoch, rk_call_kind kind);
+
+/* The pod is about to be taken away, as its notice said. */
+void sim_check_deadline(const sim_pod *pod);
+
+/* check_ladder.c: no step down without a true reason. */
+
+/* What the journals themselves showed as their members paused for an epoch. */
+typedef struct {
+    const sim_journal *furthest;
+    bool state_lost;
+    bool local_part_lost;
+    bool results_lost;
+    bool diverged;
+    bool only_retired; /* no member that trains has the state */
+} sim_losses;
+
+/* None, until every member has paused. */
+sim_losses sim_judge_losses(const sim_epoch *epoch);
+
+void sim_check_rollback(const rk_roster *old, const rk_roster *next);
+void sim_check_failure(const rk_roster *roster, const char *reason);

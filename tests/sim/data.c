@@ -4,9 +4,11 @@
 
 #include "sim/calls.h"
 #include "sim/checks.h"
+#include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
 #include "sim/network.h"
+#include "sim/notices.h"
 #include "sim/sidecar.h"
 #include "sim/tally.h"
 #include "sim/trainer.h"
@@ -42,8 +44,8 @@ void sim_data_stir(sim_process *process) {
     sim_trainer_serve(process);
     sim_sidecar_publish(process);
     const sim_epoch *epoch = process->data.epoch;
-    for (uint32_t slot = 0; epoch && slot < sim_job.workers; slot++) {
-        sim_process *member = epoch->members[slot];
+    for (uint32_t seat = 0; epoch && seat < sim_seats(); seat++) {
+        sim_process *member = epoch->members[seat];
         if (member && sim_running(member) && member->data.epoch == epoch) {
             plan_move(member);
         }
@@ -53,26 +55,26 @@ void sim_data_stir(sim_process *process) {
 static void see_link_break(const sim_event *event) {
     sim_process *process = event->process;
     rk_ledger *ledger = &process->data.ledger;
-    uint32_t slot = (uint32_t)event->number;
+    uint32_t seat = (uint32_t)event->number;
     if (process->data.epoch != event->item) {
         return;
     }
     if (!ledger->standing.link_broken) {
-        SIM_TRACE(process->name, "data link to slot %" PRIu32 " breaks", slot);
+        SIM_TRACE(process->name, "data link to seat %" PRIu32 " breaks", seat);
     }
-    rk_ledger_link_broke(ledger, slot);
+    rk_ledger_link_broke(ledger, seat);
     sim_sidecar_publish(process);
 }
 
-static void close_link(const sim_process *process, uint32_t slot) {
+static void close_link(const sim_process *process, uint32_t seat) {
     sim_epoch *epoch = process->data.epoch;
-    uint32_t own = (uint32_t)process->data.ledger.slot;
-    sim_process *peer = epoch->members[slot];
-    if (slot == own || epoch->broken[own] & sim_bit(slot)) {
+    uint32_t own = (uint32_t)process->data.ledger.seat;
+    sim_process *peer = epoch->members[seat];
+    if (seat == own || epoch->broken[own] & sim_bit(seat)) {
         return;
     }
-    epoch->broken[own] |= sim_bit(slot);
-    epoch->broken[slot] |= sim_bit(own);
+    epoch->broken[own] |= sim_bit(seat);
+    epoch->broken[seat] |= sim_bit(own);
     if (peer && sim_network_passes(process->pod, peer->pod)) {
         sim_after(
             sim_network_delay(),
@@ -81,16 +83,16 @@ static void close_link(const sim_process *process, uint32_t slot) {
 }
 
 void sim_data_close_links(sim_process *process) {
-    for (uint32_t slot = 0; process->data.epoch && slot < sim_job.workers; slot++) {
-        close_link(process, slot);
+    for (uint32_t seat = 0; process->data.epoch && seat < sim_seats(); seat++) {
+        close_link(process, seat);
     }
 }
 
-void sim_data_reset_link(sim_process *process, uint32_t slot) {
+void sim_data_reset_link(sim_process *process, uint32_t seat) {
     sim_epoch *epoch = process->data.epoch;
-    close_link(process, slot);
+    close_link(process, seat);
     sim_after(
-        0, (sim_event){.run = see_link_break, .process = process, .item = epoch, .number = slot});
+        0, (sim_event){.run = see_link_break, .process = process, .item = epoch, .number = seat});
 }
 
 /* The event's number is when it should run. As in the member, its own freeze is nobody's silence.
@@ -98,13 +100,13 @@ void sim_data_reset_link(sim_process *process, uint32_t slot) {
 static void watch_links(const sim_event *event) {
     sim_process *process = event->process;
     sim_data *data = &process->data;
-    for (uint32_t slot = 0; data->epoch && slot < sim_job.workers; slot++) {
-        data->heard_at[slot] += sim_now - (int64_t)event->number;
-        if (!(data->epoch->seated & sim_bit(slot)) || sim_epoch_flows(process, slot)) {
-            data->heard_at[slot] = sim_now;
-        } else if (sim_now - data->heard_at[slot] > sim_job.timeout &&
+    for (uint32_t seat = 0; data->epoch && seat < sim_seats(); seat++) {
+        data->heard_at[seat] += sim_now - (int64_t)event->number;
+        if (!(data->epoch->seated & sim_bit(seat)) || sim_epoch_flows(process, seat)) {
+            data->heard_at[seat] = sim_now;
+        } else if (sim_now - data->heard_at[seat] > sim_job.timeout &&
                    !data->ledger.standing.link_broken) {
-            sim_data_reset_link(process, slot);
+            sim_data_reset_link(process, seat);
         }
     }
     plan_move(process);
@@ -119,56 +121,102 @@ void sim_data_start(sim_process *process, uint64_t incarnation) {
     watch_links(&(sim_event){.process = process});
 }
 
+void sim_data_add_entry(sim_data *data, uint64_t position, sim_entry entry) {
+    sim_journal_append(&data->journal, position, entry);
+    rk_ledger_add_entry(&data->ledger, entry.kind);
+}
+
+void sim_data_add_shared(sim_data *data, const sim_checkpoint *from) {
+    data->journal.staged = (sim_checkpoint){.end = from->end,
+                                            .epoch = from->epoch,
+                                            .step = from->step,
+                                            .shared = from->shared,
+                                            .owners = from->owners};
+    sim_journal_commit(&data->journal);
+    rk_slot_set owners = sim_slot_set(from->owners);
+    rk_ledger_add_checkpoint(&data->ledger, &data->view.plan, &owners);
+}
+
+void sim_data_add_local(sim_data *data, uint32_t owner, uint64_t local) {
+    sim_checkpoint_keep(&data->journal.committed, owner, local);
+    rk_ledger_add_local(&data->ledger, owner);
+}
+
+void sim_data_go_live(sim_process *process) {
+    sim_data *data = &process->data;
+    SIM_TRACE(process->name, "is live in epoch %" PRIu64, data->epoch->number);
+    rk_ledger_synced(&data->ledger, &data->view.plan);
+    if (data->ledger.role == RK_ROLE_ACTIVE) {
+        data->has_been_live = true;
+        data->epoch->wings_idle_at = sim_now;
+        sim_check_live(process);
+    }
+}
+
 static void forget(sim_process *process) {
     SIM_TRACE(process->name, "is evicted, and forgets all");
     sim_tally("evicted member rejoins");
     process->data.epoch = NULL;
     process->data.move = 0;
-    process->data.has_been_live = false;
-    process->data.journal = (sim_journal){0};
-    sim_trainer_restart(process);
-}
-
-static void pause_data(sim_process *process) {
-    sim_data *data = &process->data;
-    bool empty = !data->ledger.held.has_history;
-    if (empty && data->journal.done > 0) {
-        sim_tally("newcomer interrupted");
-    }
-    if (empty) {
-        data->journal = (sim_journal){0};
-    }
-    data->move = 0;
-    data->epoch = sim_epoch_of(&data->view.roster);
-    data->epoch->members[data->ledger.slot] = process;
-    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        data->heard_at[slot] = sim_now;
-    }
-    SIM_TRACE(process->name, "pauses for epoch %" PRIu64 " in slot %d: done %" PRIu64 "%s%s",
-              data->epoch->number, data->ledger.slot, data->journal.done,
-              data->journal.staged.end ? ", staged" : "",
-              data->ledger.held.has_history ? "" : ", newcomer");
-    sim_check_pause(process);
-    sim_faults_moment(process, SIM_AT_PAUSE);
+    process->data.has_been_live = process->data.cannot_replay = false;
+    sim_trainer_dismiss(process);
 }
 
 static void roll_back(sim_process *process) {
-    sim_journal *journal = &process->data.journal;
-    sim_tally("rollback in memory");
-    journal->staged = (sim_checkpoint){0};
-    while (journal->done > process->data.ledger.held.done) {
-        journal->entries[--journal->done] = (sim_entry){0};
-    }
+    SIM_TRACE(process->name, "rolls back to call %" PRIu64, process->data.ledger.held.done);
+    process->data.cannot_replay = false;
     sim_trainer_restart(process);
+    sim_faults_moment(process, SIM_AT_ROLLBACK);
 }
 
-static void sync_data(sim_process *process) {
-    sim_journal *journal = &process->data.journal;
-    if (journal->staged.end) {
-        sim_tally("staged checkpoint dropped by plan");
-        journal->staged = (sim_checkpoint){0};
+static void pause_data(sim_process *process, rk_role former_role) {
+    sim_data *data = &process->data;
+    const rk_ledger *ledger = &data->ledger;
+    data->move = 0;
+    data->epoch = sim_epoch_of(&data->view.roster);
+    data->epoch->members[ledger->seat] = process;
+    for (uint32_t seat = 0; seat < sim_seats(); seat++) {
+        data->heard_at[seat] = sim_now;
     }
-    sim_transfers_begin(process);
+    SIM_TRACE(process->name, "pauses for epoch %" PRIu64 " in seat %d: done %" PRIu64 "%s%s",
+              data->epoch->number, ledger->seat, data->journal.done,
+              data->journal.staged.end ? ", staged" : "",
+              ledger->held.has_history ? "" : ", newcomer");
+    sim_check_pause(process);
+    sim_faults_moment(process, SIM_AT_PAUSE);
+    if (ledger->role == RK_ROLE_RETIRING && former_role != RK_ROLE_RETIRING) {
+        sim_trainer_dismiss(process);
+    }
+    if (ledger->role != former_role &&
+        (former_role != RK_ROLE_SPARE || ledger->role != RK_ROLE_ACTIVE)) {
+        sim_faults_moment(process, SIM_AT_NEW_ROLE);
+    }
+}
+
+static void take_step(sim_process *process, rk_ledger_step step, rk_role former_role) {
+    sim_data *data = &process->data;
+    if (step == RK_STEP_COMMIT) {
+        sim_tally("staged checkpoint committed by plan");
+        sim_journal_commit(&data->journal);
+        return;
+    }
+    if (step == RK_STEP_SYNC && data->journal.staged.end) {
+        sim_tally("staged checkpoint dropped by plan");
+    } else if (step == RK_STEP_PAUSE && data->journal.done > data->ledger.held.done) {
+        sim_tally("newcomer interrupted");
+    }
+    sim_journal_trim(&data->journal, &data->ledger.held);
+    if (step == RK_STEP_FORGET) {
+        forget(process);
+    } else if (step == RK_STEP_ROLL_BACK) {
+        roll_back(process);
+    } else if (step == RK_STEP_PAUSE) {
+        pause_data(process, former_role);
+    } else if (data->view.plan.from_disk) {
+        sim_disk_load(process);
+    } else {
+        sim_transfers_begin(process);
+    }
 }
 
 void sim_data_follow(sim_process *process, const rk_view *view) {
@@ -176,21 +224,12 @@ void sim_data_follow(sim_process *process, const rk_view *view) {
     rk_view_copy(&data->view, view);
     if (view->incarnation != data->ledger.standing.incarnation ||
         (view->roster.epoch != data->ledger.standing.epoch && !rk_roster_ended(&view->roster))) {
-        sim_data_close_links(process); /* while the ledger still knows the old slot */
+        sim_data_close_links(process); /* while the ledger still knows the old seat */
     }
+    rk_role former_role = data->ledger.role;
     for (rk_ledger_step step; (step = rk_ledger_follow(&data->ledger, view)) != RK_STEP_NONE;) {
-        if (step == RK_STEP_FORGET) {
-            forget(process);
-        } else if (step == RK_STEP_ROLL_BACK) {
-            roll_back(process);
-        } else if (step == RK_STEP_PAUSE) {
-            pause_data(process);
-        } else if (step == RK_STEP_COMMIT) {
-            sim_tally("staged checkpoint committed by plan");
-            sim_journal_commit(&data->journal);
-        } else {
-            sync_data(process);
-        }
+        take_step(process, step, former_role);
     }
+    sim_notice_heed(process);
     sim_data_stir(process);
 }

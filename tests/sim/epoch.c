@@ -17,16 +17,19 @@ sim_epoch *sim_epoch_of(const rk_roster *roster) {
     sim_epoch *epoch = sim_allocate(sizeof *epoch);
     epoch->number = roster->epoch;
     epoch->older = newest;
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        epoch->seated |= roster->slots[slot].member.incarnation != 0 ? sim_bit(slot) : 0;
+    epoch->generation_began = roster->rollback.epoch;
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        epoch->seated |= roster->slots[seat].member.incarnation != 0 ? sim_bit(seat) : 0;
+        epoch->dropped |= roster->slots[seat].dropped ? sim_bit(seat) : 0;
     }
+    epoch->contributors = epoch->seated & sim_all_slots();
     return newest = epoch;
 }
 
-bool sim_epoch_flows(const sim_process *to, uint32_t slot) {
+bool sim_epoch_flows(const sim_process *to, uint32_t seat) {
     const sim_epoch *epoch = to->data.epoch;
-    const sim_process *from = epoch->members[slot];
+    const sim_process *from = epoch->members[seat];
     return from == to || (from && sim_running(from) && from->data.epoch == epoch &&
-                          !(epoch->broken[to->data.ledger.slot] & sim_bit(slot)) &&
+                          !(epoch->broken[to->data.ledger.seat] & sim_bit(seat)) &&
                           sim_network_passes(from->pod, to->pod));
 }

@@ -6,6 +6,10 @@
 /* One call, as run in one epoch. The sets have a bit for each slot. */
 typedef struct {
     sim_call call; /* of the first to begin */
+    uint32_t ordinal;
+    uint64_t common;
+    uint8_t flags;
+    uint32_t completed;
     uint64_t inputs[SIM_MAX_WORKERS];
     uint64_t locals[SIM_MAX_WORKERS];
     uint32_t entered[SIM_CLOSING + 1]; /* for each stage */
@@ -14,14 +18,20 @@ typedef struct {
 struct sim_epoch {
     uint64_t number;
     sim_epoch *older;
-    uint32_t seated;
-    sim_process *members[SIM_MAX_WORKERS]; /* those that have paused for it, even if they left */
-    uint32_t broken[SIM_MAX_WORKERS];      /* for each slot, its links that have closed */
+    uint64_t generation_began;
+    uint32_t seated; /* these have a bit for each seat */
+    uint32_t contributors;
+    uint32_t dropped;
+    sim_process *members[SIM_MAX_SEATS]; /* those that have paused for it, even if they left */
+    uint32_t broken[SIM_MAX_SEATS];      /* for each seat, its links that have closed */
     sim_round rounds[SIM_MAX_CALLS];
 
-    /* For checks.c. */
+    /* For the checks. */
     uint32_t paused;
-    const sim_journal *reported[SIM_MAX_WORKERS]; /* NULL for a newcomer */
+    const sim_journal *reported[SIM_MAX_SEATS]; /* NULL for a newcomer */
+    uint32_t held;
+    int64_t wings_idle_at;
+    bool diverged;
     bool after_finalize;
     uint64_t history[SIM_MAX_CALLS]; /* the epoch in which each call ran */
 };
@@ -29,5 +39,5 @@ struct sim_epoch {
 void sim_epochs_begin(void);
 sim_epoch *sim_epoch_of(const rk_roster *roster);
 
-/* Whether bytes from `slot` reach this member now. */
-bool sim_epoch_flows(const sim_process *to, uint32_t slot);
+/* Whether bytes from `seat` reach this member now. */
+bool sim_epoch_flows(const sim_process *to, uint32_t seat);

@@ -3,14 +3,12 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "sim/catalogue.h"
 #include "sim/checks.h"
-#include "sim/data.h"
-#include "sim/epoch.h"
-#include "sim/network.h"
+#include "sim/disk.h"
 #include "sim/pod.h"
 #include "sim/store.h"
 #include "sim/tally.h"
-#include "sim/trainer.h"
 
 enum {
     MOST_FAULTS = 8
@@ -21,198 +19,47 @@ static struct {
         sim_moment moment;
         uint32_t countdown; /* 0 once it has struck */
     } ambushes[MOST_FAULTS];
+    bool with_notices;
     bool in_outage;
     /* These keep mild weather mild. */
-    uint32_t losses; /* since the ring was last whole */
+    uint32_t losses;    /* since the ring was last whole */
+    uint32_t ring_size; /* at that time */
     int64_t stalled_until;
     int64_t store_upset_until;
     int64_t reserved_until;
 } faults;
 
-static void crash_trainer(sim_process *victim, int64_t duration) {
-    (void)duration;
-    if (sim_job.weather == SIM_ROUGH && sim_one_in(20)) {
-        sim_tally("trainer withheld");
-        sim_truth.withheld = true;
-        sim_trainer_withhold(victim);
-    } else {
-        sim_trainer_restart(victim);
-    }
-    sim_data_stir(victim);
-}
-
-static void delete_pod(sim_process *victim, int64_t duration) {
-    (void)duration;
-    sim_pod_delete(victim->pod);
-}
-
-static void delete_by_force(sim_process *victim, int64_t duration) {
-    sim_pod_delete_by_force(victim->pod, duration);
-}
-
-static void restart_sidecar(sim_process *victim, int64_t duration) {
-    (void)duration;
-    sim_pod_restart_sidecar(victim->pod);
-}
-
-static void power_off(sim_process *victim, int64_t duration) {
-    (void)duration;
-    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
-        if (sim_cluster.pods[i].node == victim->pod->node && !sim_cluster.pods[i].gone) {
-            sim_pod_power_off(&sim_cluster.pods[i]);
-        }
-    }
-}
-
-static void delete_several(sim_process *victim, int64_t duration) {
-    (void)duration;
-    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
-        if (&sim_cluster.pods[i] == victim->pod || (!sim_cluster.pods[i].gone && sim_one_in(3))) {
-            sim_pod_delete(&sim_cluster.pods[i]);
-        }
-    }
-}
-
-static void freeze(sim_process *victim, int64_t duration) {
-    victim->frozen_until = RK_MAX(victim->frozen_until, sim_now + duration);
-}
-
-/* Each set has a bit for each pod, and covers those that are yet to be made. */
-static void cut(uint64_t senders, uint64_t receivers, int64_t duration) {
-    for (uint32_t from = 0; from < SIM_MAX_PODS; from++) {
-        for (uint32_t to = 0; to < SIM_MAX_PODS && senders >> from & 1; to++) {
-            if (from != to && receivers >> to & 1) {
-                sim_network_cut(from, to, duration);
-            }
-        }
-    }
-}
-
-static void separate(uint64_t one_side, uint64_t other_side, int64_t duration) {
-    SIM_TRACE("fault", "between the pods %" PRIx64 " and %" PRIx64, one_side, other_side);
-    cut(one_side, other_side, duration);
-    cut(other_side, one_side, duration);
-}
-
-static uint64_t just(const sim_process *process) {
-    return UINT64_C(1) << process->pod->number;
-}
-
-static void isolate(sim_process *victim, int64_t duration) {
-    separate(just(victim), ~just(victim), duration);
-}
-
-static void partition(sim_process *victim, int64_t duration) {
-    uint64_t side = just(victim) | sim_random();
-    separate(side, ~side, duration);
-}
-
-static void partition_one_way(sim_process *victim, int64_t duration) {
-    uint64_t side = just(victim) | (sim_one_in(2) ? sim_random() : 0);
-    side = sim_one_in(2) ? side : ~side;
-    SIM_TRACE("fault", "from the pods %" PRIx64, side);
-    cut(side, ~side, duration);
-}
-
-static void cut_pair(sim_process *victim, int64_t duration) {
-    separate(just(victim), UINT64_C(1) << sim_below(sim_cluster.pod_count), duration);
-}
-
-static void reset_control_links(sim_process *victim, int64_t duration) {
-    (void)duration;
-    sim_network_reset(victim);
-}
-
-static void reset_data_link(sim_process *victim, int64_t duration) {
-    (void)duration;
-    uint32_t slot = sim_below(sim_job.workers);
-    const sim_epoch *epoch = victim->data.epoch;
-    if (epoch && epoch->seated & sim_bit(slot) && (int)slot != victim->data.ledger.slot) {
-        sim_data_reset_link(victim, slot);
-    }
-}
-
-static void stop_store(sim_process *victim, int64_t duration) {
-    (void)victim;
-    sim_store_down_until(sim_now + duration);
-}
-
-static void stop_store_for_some(sim_process *victim, int64_t duration) {
-    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
-        if (&sim_cluster.pods[i] == victim->pod || sim_one_in(3)) {
-            sim_cluster.pods[i].store_down_until = sim_now + duration;
-        }
-    }
-}
-
-static void upset_store(sim_process *victim, int64_t duration) {
-    (void)victim;
-    sim_store_unreliable_until(sim_now + duration);
-}
-
-static void touch_store(sim_process *victim, int64_t duration) {
-    (void)victim;
-    (void)duration;
-    sim_store_touch();
-}
-
-/* On what terms a fault may strike in mild weather. */
-typedef enum {
-    HARMLESS,
-    NEEDS_RESULTS, /* if no results are evicted */
-    LOSS,          /* if enough copies of all state remain */
-    NODE_LOSS,     /* the same, for each pod on the node */
-    STALL,         /* if it is short, and far from any other */
-    LINK_FAILURE,  /* if it is long after any other fault */
-    LONG_STALL,    /* as a loss, if the others are a majority and nothing else goes wrong */
-    ROUGH_ONLY,
-} severity;
-
-typedef struct {
-    const char *name;
-    void (*strike)(sim_process *victim, int64_t duration);
-    severity severity;
-} fault;
-
-static const fault catalogue[] = {
-    {"trainer crash", crash_trainer, NEEDS_RESULTS},
-    {"trainer crash", crash_trainer, NEEDS_RESULTS},
-    {"pod deleted", delete_pod, LOSS},
-    {"pod deleted", delete_pod, LOSS},
-    {"pod deleted by force", delete_by_force, LOSS},
-    {"sidecar restart", restart_sidecar, LOSS},
-    {"node powered off", power_off, NODE_LOSS},
-    {"several pods deleted", delete_several, ROUGH_ONLY},
-    {"freeze", freeze, STALL},
-    {"freeze", freeze, LONG_STALL},
-    {"member isolated", isolate, LONG_STALL},
-    {"partition", partition, STALL},
-    {"one-way partition", partition_one_way, STALL},
-    {"pair cut off", cut_pair, STALL},
-    {"control links reset", reset_control_links, STALL},
-    {"data link reset", reset_data_link, LINK_FAILURE},
-    {"store outage", stop_store, HARMLESS},
-    {"store outage for some", stop_store_for_some, HARMLESS},
-    {"store unreliable", upset_store, HARMLESS},
-    {"store touched by another", touch_store, HARMLESS},
-};
-
-static bool ring_is_whole(void) {
+/* `at_work`: and no trainer is in its set-up. */
+static bool ring_is_whole(bool at_work) {
     const rk_roster *roster = sim_store_roster();
     bool whole = roster->phase == RK_PHASE_RUNNING;
     for (uint32_t slot = 0; whole && slot < roster->slot_count; slot++) {
         const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
-        whole = !member->impaired && member->data.ledger.mode == RK_LIVE &&
-                member->data.ledger.standing.epoch == roster->epoch;
+        whole = !member || (!member->impaired && !member->pod->warning.doomed &&
+                            member->data.ledger.mode == RK_LIVE &&
+                            member->data.ledger.standing.epoch == roster->epoch &&
+                            (!at_work || member->trainer.program.loaded));
     }
     return whole;
 }
 
+/* A doomed pod may be seated before its notice is known. */
+static uint32_t doomed_pods(void) {
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        count += sim_cluster.pods[i].warning.doomed && !sim_cluster.pods[i].gone;
+    }
+    return count;
+}
+
 static bool can_afford(uint32_t losses) {
-    faults.losses = ring_is_whole() ? 0 : faults.losses;
-    uint32_t most =
-        RK_MIN(sim_job.local_owners ? sim_job.replicas : UINT32_MAX, sim_job.workers - 1);
-    if (faults.losses + losses > most || sim_job.results_kept < SIM_MAX_CALLS) {
+    if (ring_is_whole(false)) {
+        faults.losses = doomed_pods();
+        faults.ring_size = rk_roster_seated(sim_store_roster());
+    }
+    bool needs_replicas = sim_job.local_owners && !sim_elastic();
+    uint32_t most = RK_MIN(needs_replicas ? sim_job.replicas : UINT32_MAX, faults.ring_size - 1);
+    if (faults.losses + losses > most) {
         return false;
     }
     faults.losses += losses;
@@ -227,34 +74,61 @@ static uint32_t pods_on(uint32_t node) {
     return count;
 }
 
-static bool keeps_mild(severity kind, sim_process *victim, int64_t *duration) {
+static bool stall_keeps_mild(sim_severity kind, sim_process *victim, int64_t *duration) {
     int64_t timeout = sim_job.timeout;
-    if (sim_now < faults.reserved_until || kind == ROUGH_ONLY) {
+    if (sim_now < faults.stalled_until) {
         return false;
     }
-    if (kind == STALL || kind == LINK_FAILURE) {
-        bool alone = sim_now >= faults.stalled_until &&
-                     (kind == STALL || (sim_now >= sim_truth.calm_at && ring_is_whole()));
+    if (kind != SIM_LONG_STALL) {
+        bool alone = kind == SIM_STALL || (sim_now >= sim_truth.calm_at && ring_is_whole(false));
         *duration = sim_between(1, timeout / 4);
         faults.stalled_until = alone ? sim_now + 2 * timeout : faults.stalled_until;
         return alone;
     }
-    if (kind == LONG_STALL) {
-        if (sim_job.workers < 3 || sim_now < faults.stalled_until || !ring_is_whole() ||
-            sim_now < faults.store_upset_until || !can_afford(1)) {
-            return false;
-        }
-        faults.reserved_until = sim_now + *duration + 4 * timeout;
-        return victim->impaired = true;
+    if (rk_roster_seated(sim_store_roster()) < 3 || !ring_is_whole(false) ||
+        sim_now < faults.store_upset_until || !can_afford(1)) {
+        return false;
     }
-    if (kind == HARMLESS) {
-        faults.store_upset_until = RK_MAX(faults.store_upset_until, sim_now + *duration + timeout);
+    faults.reserved_until = sim_now + *duration + 4 * timeout;
+    return victim->impaired = true;
+}
+
+static bool can_afford_all(sim_severity kind, int64_t duration) {
+    bool safe = sim_disk_newest().position > 0 ||
+                (kind == SIM_TOTAL_NOTICE && sim_job.weather == SIM_PLANNED && sim_job.has_disk &&
+                 ring_is_whole(true));
+    if (safe) {
+        faults.losses += SIM_MAX_PODS;
+        faults.reserved_until = sim_now + duration;
+    }
+    return safe;
+}
+
+static bool keeps_mild(sim_severity kind, sim_process *victim, int64_t *duration) {
+    if (sim_now < faults.reserved_until) {
+        return false;
+    }
+    switch (kind) {
+    case SIM_STORE_TROUBLE:
+        faults.store_upset_until =
+            RK_MAX(faults.store_upset_until, sim_now + *duration + sim_job.timeout);
         return true;
+    case SIM_NOTICE:
+    case SIM_LOSS:
+        return can_afford(1);
+    case SIM_NODE_NOTICE:
+    case SIM_NODE_LOSS:
+        return can_afford(pods_on(victim->pod->node));
+    case SIM_TOTAL_NOTICE:
+    case SIM_TOTAL_LOSS:
+        return can_afford_all(kind, *duration);
+    case SIM_STALL:
+    case SIM_LINK_FAILURE:
+    case SIM_LONG_STALL:
+        return stall_keeps_mild(kind, victim, duration);
+    default:
+        return kind != SIM_ROUGH_ONLY;
     }
-    if (kind == NEEDS_RESULTS) {
-        return sim_job.results_kept == SIM_MAX_CALLS;
-    }
-    return can_afford(kind == NODE_LOSS ? pods_on(victim->pod->node) : 1);
 }
 
 /* The process whose moment it was, the leader, or any. */
@@ -267,25 +141,37 @@ static sim_process *choose_victim(sim_process *at_hand) {
     return way == 2 ? leader : sim_cluster.pods[sim_below(sim_cluster.pod_count)].process;
 }
 
-static int64_t draw_duration(void) {
+static int64_t draw_duration(sim_severity kind) {
+    bool has_deadline = kind >= SIM_NOTICE && kind <= SIM_TOTAL_NOTICE;
+    if (has_deadline && (sim_job.weather == SIM_PLANNED || sim_one_in(2))) {
+        return sim_between(RK_PLANNED_NOTICE_MS, 3 * RK_PLANNED_NOTICE_MS);
+    }
     if (sim_job.weather == SIM_ROUGH && sim_one_in(25)) {
         return sim_job.rejoin_timeout * 5 / 4;
     }
     return sim_between(1, (sim_one_in(2) ? 2 : 7) * sim_job.timeout);
 }
 
+static void deliver(const sim_fault *fault, sim_process *victim, int64_t duration) {
+    SIM_TRACE("fault", "%s: %s, %" PRId64 " ms", fault->name, victim->name, duration);
+    sim_tally(fault->name);
+    sim_truth.faults++;
+    bool is_notice = fault->severity >= SIM_TAINT && fault->severity <= SIM_TOTAL_NOTICE;
+    sim_truth_disturb(is_notice ? 0 : duration);
+    sim_truth.ample_notice =
+        sim_job.weather == SIM_PLANNED && sim_truth.faults == 1 && ring_is_whole(true);
+    fault->strike(victim, duration);
+}
+
 static void strike(const sim_event *event) {
+    bool notice = sim_job.weather == SIM_PLANNED || (faults.with_notices && sim_one_in(2));
     for (int attempt = 0; attempt < 4 && !rk_roster_ended(sim_store_roster()); attempt++) {
-        const fault *chosen = &catalogue[sim_below(RK_COUNT(catalogue))];
+        const sim_fault *fault = sim_fault_draw(notice);
         sim_process *victim = choose_victim(event->item);
-        int64_t duration = draw_duration();
+        int64_t duration = draw_duration(fault->severity);
         if (victim && sim_running(victim) &&
-            (sim_job.weather == SIM_ROUGH || keeps_mild(chosen->severity, victim, &duration))) {
-            SIM_TRACE("fault", "%s: %s, %" PRId64 " ms", chosen->name, victim->name, duration);
-            sim_tally(chosen->name);
-            sim_truth.faults++;
-            sim_truth_disturb(duration);
-            chosen->strike(victim, duration);
+            (sim_job.weather == SIM_ROUGH || keeps_mild(fault->severity, victim, &duration))) {
+            deliver(fault, victim, duration);
             return;
         }
     }
@@ -329,13 +215,19 @@ void sim_faults_moment(sim_process *process, sim_moment moment) {
 
 void sim_faults_begin(void) {
     memset(&faults, 0, sizeof faults);
-    uint32_t count = sim_job.weather == SIM_OUTAGE ? 0 : 1 + sim_below(MOST_FAULTS);
+    faults.with_notices = sim_one_in(2);
+    faults.ring_size = sim_job.min_workers;
+    uint32_t most = sim_job.weather == SIM_PLANNED ? 3 : MOST_FAULTS;
+    uint32_t count = sim_job.weather == SIM_OUTAGE ? 0 : 1 + sim_below(most);
     int64_t span = 2 * sim_job.timeout + sim_job.call_count * sim_job.compute_ms;
     int64_t time = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (sim_one_in(2)) {
             faults.ambushes[i].moment = (sim_moment)sim_below(SIM_MOMENTS);
-            faults.ambushes[i].countdown = 1 + sim_below(sim_job.workers * (1 + sim_below(3)));
+            uint32_t most_times = faults.ambushes[i].moment == SIM_AT_NEW_ROLE
+                                      ? 4
+                                      : sim_job.workers * (1 + sim_below(3));
+            faults.ambushes[i].countdown = 1 + sim_below(most_times);
         } else {
             /* Half come on the heels of the one before. */
             time =

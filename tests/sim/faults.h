@@ -13,6 +13,10 @@ typedef enum {
     SIM_AT_PAUSE,
     SIM_AT_TRANSFER,
     SIM_AT_REPLAY,
+    SIM_AT_HOLD,
+    SIM_AT_NEW_ROLE, /* into the wings, or out of them */
+    SIM_AT_SAVE,
+    SIM_AT_ROLLBACK,
     SIM_MOMENTS
 } sim_moment;
 

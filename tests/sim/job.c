@@ -4,8 +4,13 @@
 
 sim_job_settings sim_job;
 
+uint64_t sim_program_common(const sim_program *program) {
+    return sim_mix(sim_mix(program->shared, program->setup_digest),
+                   sim_mix(program->step, program->active));
+}
+
 uint64_t sim_program_model(const sim_program *program) {
-    return sim_mix(sim_mix(program->shared, program->local), program->setup_digest + program->slot);
+    return sim_mix(sim_program_common(program), program->local + program->slot);
 }
 
 sim_call sim_program_next(const sim_program *program) {
@@ -21,7 +26,8 @@ sim_call sim_program_next(const sim_program *program) {
     if (sim_job.loads && !program->loaded) {
         return (sim_call){.kind = RK_CALL_LOAD};
     }
-    if (program->step == program->saved_step + sim_job.checkpoint_every) {
+    if (program->step == program->saved_step + sim_job.checkpoint_every ||
+        (program->due && sim_job.heeds_due)) {
         return (sim_call){RK_CALL_CHECKPOINT, 0, program->step};
     }
     rk_call_kind kind = program->step < sim_job.loop_calls ? RK_CALL_ALLREDUCE : RK_CALL_FINALIZE;
@@ -34,6 +40,7 @@ void sim_program_take(sim_program *program, uint64_t result) {
         program->loaded = true;
     } else if (call.kind == RK_CALL_CHECKPOINT) {
         program->saved_step = program->step;
+        program->due = false;
     } else if (call.kind == RK_CALL_ALLREDUCE) {
         program->step++;
         program->shared = sim_mix(program->shared, result);
@@ -46,31 +53,37 @@ void sim_program_take(sim_program *program, uint64_t result) {
     }
 }
 
-uint64_t sim_reduce(const uint64_t *inputs) {
-    uint64_t result = 0;
+uint64_t sim_reduce(const uint64_t *inputs, uint32_t contributors) {
+    uint64_t result = contributors;
     for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        result = sim_mix(result, inputs[slot]);
+        result = contributors & sim_bit(slot) ? sim_mix(result, inputs[slot]) : result;
+    }
+    return result;
+}
+
+uint64_t sim_step_serially(sim_program *ranks) {
+    uint64_t inputs[SIM_MAX_WORKERS] = {0};
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        ranks[slot].slot = slot;
+        inputs[slot] = sim_program_next(&ranks[slot]).input;
+    }
+    uint64_t result = sim_reduce(inputs, sim_all_slots());
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        sim_program_take(&ranks[slot], result);
+        ranks[slot].active = ranks[slot].loaded ? sim_all_slots() : 0;
     }
     return result;
 }
 
 static void run_serially(void) {
     sim_program ranks[SIM_MAX_WORKERS] = {0};
-    uint64_t inputs[SIM_MAX_WORKERS] = {0};
-    for (;; sim_job.call_count++) {
-        RK_ASSERT(sim_job.call_count < SIM_MAX_CALLS);
-        for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-            ranks[slot].slot = slot;
-            inputs[slot] = sim_program_next(&ranks[slot]).input;
-            sim_job.serial_models[slot] = sim_program_model(&ranks[slot]);
-        }
-        uint64_t result = sim_job.serial_results[sim_job.call_count] = sim_reduce(inputs);
-        if (sim_program_next(&ranks[0]).kind == RK_CALL_FINALIZE) {
-            return;
-        }
-        for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-            sim_program_take(&ranks[slot], result);
-        }
+    for (; sim_program_next(ranks).kind != RK_CALL_FINALIZE; sim_job.call_count++) {
+        uint32_t ordinal = sim_program_ordinal(ranks);
+        sim_job.serial_results[ordinal] = sim_step_serially(ranks);
+    }
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        ranks[slot].slot = slot;
+        sim_job.serial_models[slot] = sim_program_model(&ranks[slot]);
     }
 }
 
@@ -80,6 +93,10 @@ static void draw_program(sim_job_settings *job) {
     job->loads = !sim_one_in(30);
     job->loop_calls = job->loads ? sim_below(25) : 0;
     job->checkpoint_every = 1 + sim_below(6);
+    job->heeds_due = job->weather == SIM_PLANNED || !sim_one_in(8);
+    if (job->heeds_due && sim_one_in(4)) {
+        job->checkpoint_every = 12;
+    }
     uint32_t owners = sim_one_in(2) ? UINT32_MAX : (uint32_t)sim_random();
     job->local_owners = sim_one_in(3) ? 0 : owners & (sim_bit(job->workers) - 1);
     job->results_kept = sim_one_in(6) ? sim_below(3) : SIM_MAX_CALLS;
@@ -90,19 +107,41 @@ static void draw_program(sim_job_settings *job) {
     }
 }
 
+static void draw_disk(sim_job_settings *job) {
+    job->has_disk = sim_one_in(2);
+    if (job->has_disk && job->loop_calls >= job->checkpoint_every && sim_one_in(6)) {
+        bool foreign = job->weather == SIM_ROUGH && sim_one_in(8);
+        job->earlier_job = foreign ? SIM_OTHER_MODEL + sim_below(2) : SIM_SAME_JOB;
+    }
+}
+
+static void draw_size(sim_job_settings *job) {
+    job->workers = job->min_workers = 1 + sim_below(sim_one_in(2) ? 5 : SIM_MAX_WORKERS);
+    job->extra_pods = sim_one_in(job->weather == SIM_PLANNED ? 2 : 3) ? 1 + sim_below(3) : 0;
+    if (job->weather != SIM_OUTAGE && sim_one_in(2)) {
+        job->min_workers = 1 + sim_below(job->workers);
+        job->late_pods = sim_one_in(3) ? sim_below(job->workers) : 0;
+        job->shrink_after = sim_one_in(2) ? 0 : sim_between(0, 3 * job->timeout);
+    }
+}
+
 void sim_job_draw(void) {
     static const int64_t timeouts[] = {500, 1000, 5000};
     sim_job_settings *job = &sim_job;
     *job = (sim_job_settings){0};
     uint32_t weather = sim_below(50);
-    job->weather = weather == 0 ? SIM_OUTAGE : weather < 20 ? SIM_MILD : SIM_ROUGH;
-    job->workers = 1 + sim_below(sim_one_in(2) ? 5 : SIM_MAX_WORKERS);
-    job->extra_pods = sim_one_in(3) ? 1 + sim_below(3) : 0;
+    job->weather = weather == 0   ? SIM_OUTAGE
+                   : weather < 8  ? SIM_PLANNED
+                   : weather < 23 ? SIM_MILD
+                                  : SIM_ROUGH;
+    /* A notice is only as long as it is, so a job that is to act on it must be brisk. */
+    job->timeout = timeouts[sim_below(RK_COUNT(timeouts) - (job->weather == SIM_PLANNED))];
+    draw_size(job);
     job->replicas = sim_below(4);
     job->nodes = 1 + sim_below(2 * job->workers);
     job->indexed = sim_one_in(2);
-    job->timeout = timeouts[sim_below(RK_COUNT(timeouts))];
     job->rejoin_timeout = 40 * job->timeout;
     draw_program(job);
+    draw_disk(job);
     run_serially();
 }

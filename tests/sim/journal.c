@@ -4,15 +4,9 @@
 
 #include "sim/world.h"
 
-static uint64_t setup_length(void) {
-    return sim_job.plain_setup_calls + sim_job.keyed_setup_calls + sim_job.loads;
-}
-
 void sim_journal_append(sim_journal *journal, uint64_t position, sim_entry entry) {
     SIM_CHECK(position == journal->done, "entry %" PRIu64 " is added to a journal of %" PRIu64,
               position, journal->done);
-    SIM_CHECK(entry.value == sim_job.serial_results[position],
-              "result %" PRIu64 " differs from the serial one", position);
     journal->entries[journal->done++] = entry;
 }
 
@@ -22,7 +16,7 @@ void sim_journal_commit(sim_journal *journal) {
     journal->staged = (sim_checkpoint){0};
     journal->done = journal->committed.end;
     journal->entries[journal->done - 1].epoch = journal->committed.epoch;
-    for (uint64_t position = setup_length(); position < journal->done; position++) {
+    for (uint64_t position = sim_setup_length(); position < journal->done; position++) {
         journal->entries[position].present = false;
     }
 }
@@ -33,7 +27,7 @@ void sim_checkpoint_keep(sim_checkpoint *checkpoint, uint32_t owner, uint64_t lo
 }
 
 uint64_t sim_journal_match(const sim_journal *journal, uint32_t key, uint32_t plain_before) {
-    for (uint64_t position = 0; position < RK_MIN(journal->done, setup_length()); position++) {
+    for (uint64_t position = 0; position < RK_MIN(journal->done, sim_setup_length()); position++) {
         if (journal->entries[position].key == key && (key != 0 || plain_before-- == 0)) {
             return position;
         }
@@ -50,19 +44,54 @@ bool sim_journal_can_replay(const sim_journal *journal) {
     return true;
 }
 
+void sim_journal_trim(sim_journal *journal, const rk_holdings *held) {
+    if (!held->staged) {
+        journal->staged = (sim_checkpoint){0};
+    }
+    if (held->checkpoint == 0) {
+        journal->committed = (sim_checkpoint){0};
+    }
+    while (journal->done > held->done) {
+        journal->entries[--journal->done] = (sim_entry){0};
+    }
+}
+
+sim_journal sim_journal_of_earlier_job(void) {
+    sim_journal journal = {0};
+    sim_program ranks[SIM_MAX_WORKERS] = {0};
+    uint32_t checkpoints = 1 + sim_below(sim_job.loop_calls / sim_job.checkpoint_every);
+    while (checkpoints > 0) {
+        sim_call call = sim_program_next(ranks);
+        journal.entries[journal.done++] = (sim_entry){
+            .present = true, .kind = call.kind, .key = call.key, .value = sim_step_serially(ranks)};
+        checkpoints -= call.kind == RK_CALL_CHECKPOINT;
+    }
+    journal.committed = (sim_checkpoint){.end = journal.done,
+                                         .epoch = 1,
+                                         .step = ranks->step,
+                                         .shared = ranks->shared,
+                                         .owners = sim_job.local_owners};
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        if (sim_job.local_owners & sim_bit(slot)) {
+            sim_checkpoint_keep(&journal.committed, slot, ranks[slot].local);
+        }
+    }
+    return journal;
+}
+
 rk_slot_set sim_slot_set(uint32_t bits) {
     return (rk_slot_set){{(uint8_t)bits, (uint8_t)(bits >> 8)}};
 }
 
-static uint32_t bits_of(const rk_slot_set *set) {
+uint32_t sim_bits(const rk_slot_set *set) {
     return set->bits[0] | (uint32_t)set->bits[1] << 8;
 }
 
 void sim_journal_check(const sim_journal *journal, const rk_holdings *held) {
     SIM_CHECK(held->done == journal->done && held->checkpoint == journal->committed.end &&
                   held->staged == (journal->staged.end != 0) &&
-                  bits_of(&held->local_owners) == journal->committed.owners &&
-                  bits_of(&held->local_held) == journal->committed.held &&
-                  bits_of(&held->staged_held) == journal->staged.held,
+                  sim_bits(&held->local_owners) == journal->committed.owners &&
+                  sim_bits(&held->local_held) == journal->committed.held &&
+                  sim_bits(&held->staged_held) == journal->staged.held,
               "a ledger does not describe its journal");
 }

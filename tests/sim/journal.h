@@ -8,7 +8,8 @@ typedef struct {
     bool present;
     rk_call_kind kind;
     uint32_t key;
-    uint64_t value;
+    uint64_t value; /* stands for its contributors too */
+    uint8_t flags;
     /* In which the call ran. Trainers are deterministic, so only this tells two histories apart. It
      * stays when the entry is dropped. */
     uint64_t epoch;
@@ -43,4 +44,11 @@ bool sim_journal_can_replay(const sim_journal *journal);
 
 void sim_journal_check(const sim_journal *journal, const rk_holdings *held);
 
+/* Drops what the ledger no longer holds. */
+void sim_journal_trim(sim_journal *journal, const rk_holdings *held);
+
+/* What an undisturbed run holds at one of its checkpoints, with every local part. */
+sim_journal sim_journal_of_earlier_job(void);
+
 rk_slot_set sim_slot_set(uint32_t bits);
+uint32_t sim_bits(const rk_slot_set *set);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "sim/checks.h"
+#include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
 #include "sim/network.h"
@@ -38,16 +39,18 @@ static void dispatch(const sim_event *event) {
 }
 
 static void run_seed(uint64_t seed) {
-    static const char *const weathers[] = {"outage", "mild", "rough"};
+    static const char *const weathers[] = {"outage", "planned", "mild", "rough"};
     sim_world_begin(seed);
     sim_job_draw();
-    SIM_TRACE("job", "%s weather, %u workers, %u replicas, %u calls, timeout %" PRId64 " ms",
-              weathers[sim_job.weather], sim_job.workers, sim_job.replicas, sim_job.call_count,
-              sim_job.timeout);
+    SIM_TRACE("job",
+              "%s weather, %u to %u workers, %u replicas, %u calls, timeout %" PRId64 " ms%s",
+              weathers[sim_job.weather], sim_job.min_workers, sim_job.workers, sim_job.replicas,
+              sim_job.call_count, sim_job.timeout, sim_job.has_disk ? ", checkpoint-dir" : "");
     sim_checks_begin();
     sim_epochs_begin();
     sim_network_begin();
     sim_store_begin();
+    sim_disk_begin();
     sim_cluster_begin();
     sim_faults_begin();
     for (sim_event event; sim_next_event(&event);) {

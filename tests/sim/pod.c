@@ -61,7 +61,7 @@ static void start_sidecar(const sim_event *event) {
     sim_trainer_start(process);
 }
 
-static sim_pod *create_pod(int index) {
+static sim_pod *create_pod(int index, bool late) {
     sim_pod *pod = &sim_cluster.pods[sim_cluster.pod_count];
     *pod = (sim_pod){.number = sim_cluster.pod_count,
                      .address = sim_cluster.pod_count,
@@ -74,8 +74,9 @@ static sim_pod *create_pod(int index) {
         sim_tally("wrong environment");
         pod->wrong_environment = sim_truth.wrong_environment = true;
     }
+    pod->wrong_setup = sim_job.weather == SIM_ROUGH && sim_one_in(sim_now == 0 ? 150 : 30);
     sim_store_pods_changed();
-    int64_t delay = sim_delay(50, sim_job.timeout);
+    int64_t delay = late ? sim_between(0, 8 * sim_job.timeout) : sim_delay(50, sim_job.timeout);
     sim_truth_disturb(delay);
     sim_after(delay, (sim_event){.run = start_sidecar, .item = pod});
     return pod;
@@ -87,14 +88,18 @@ static void create_replacement(const sim_event *event) {
         sim_truth.withheld = true;
         return;
     }
-    sim_pod *pod = create_pod(lost->index);
+    sim_pod *pod = create_pod(lost->index, false);
     if (lost->gone && sim_one_in(2)) {
         sim_tally("address reused");
         pod->address = lost->address;
     }
 }
 
-static void replace(sim_pod *pod) {
+void sim_pod_replace(sim_pod *pod) {
+    if (pod->replaced) {
+        return;
+    }
+    pod->replaced = true;
     if (sim_job.weather == SIM_ROUGH && sim_one_in(25)) {
         sim_tally("replacement withheld");
         SIM_TRACE("cluster", "will not replace pod-%" PRIu32, pod->number);
@@ -139,7 +144,7 @@ static void end_pod(const sim_event *event) {
     pod->gone = true;
     pod->silent |= sim_one_in(3);
     if (unlist(pod, sim_delay(100, 2 * sim_job.timeout)) && event->number) {
-        replace(pod);
+        sim_pod_replace(pod);
     }
 }
 
@@ -147,12 +152,17 @@ void sim_pod_delete(sim_pod *pod) {
     end_pod(&(sim_event){.item = pod, .number = true});
 }
 
+void sim_pod_delete_after(sim_pod *pod, int64_t delay) {
+    sim_truth_disturb(delay);
+    sim_after(delay, (sim_event){.run = end_pod, .item = pod, .number = true});
+}
+
 void sim_pod_delete_by_force(sim_pod *pod, int64_t linger) {
     pod->process->impaired = true;
     sim_truth_disturb(linger);
     sim_after(linger, (sim_event){.run = end_pod, .item = pod});
     if (unlist(pod, 0)) {
-        replace(pod);
+        sim_pod_replace(pod);
     }
 }
 
@@ -160,7 +170,7 @@ void sim_pod_power_off(sim_pod *pod) {
     kill_sidecar(pod, false);
     pod->gone = pod->silent = true;
     if (unlist(pod, 10 * sim_job.rejoin_timeout)) {
-        replace(pod);
+        sim_pod_replace(pod);
     }
 }
 
@@ -185,7 +195,7 @@ void sim_pod_finish(sim_pod *pod, bool success) {
 void sim_cluster_begin(void) {
     sim_cluster = (sim_cluster_state){0};
     for (uint32_t i = 0; i < sim_job.workers + sim_job.extra_pods; i++) {
-        create_pod(sim_job.indexed ? (int)i : RK_NO_SLOT);
+        create_pod(sim_job.indexed ? (int)i : RK_NO_SLOT, i < sim_job.late_pods);
     }
 }
 

@@ -24,8 +24,12 @@ sim_pod *sim_pod_at(const char *host);
 
 void sim_pod_uid(const sim_pod *pod, char *uid);
 
-/* These three lose the pod, and have it replaced. */
+/* Once for each pod, after a while. */
+void sim_pod_replace(sim_pod *pod);
+
+/* These four lose the pod, and have it replaced. */
 void sim_pod_delete(sim_pod *pod);
+void sim_pod_delete_after(sim_pod *pod, int64_t delay);
 void sim_pod_delete_by_force(sim_pod *pod, int64_t linger);
 void sim_pod_power_off(sim_pod *pod);
 

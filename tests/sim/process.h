@@ -10,12 +10,27 @@ enum {
     SIM_MAX_PROCESSES = 96
 };
 
+/* notices.c */
+typedef struct {
+    rk_notice notice; /* in force */
+    bool told;        /* to the sidecar itself */
+    rk_notice listed;
+    int64_t listed_from;
+    int64_t listed_until;
+    bool ever;
+    bool doomed; /* it has had one with a deadline */
+    bool heeded;
+} sim_warning;
+
 typedef struct {
     uint32_t number;
     uint32_t address; /* reused once the pod is gone */
     uint32_t node;
     int index;
     bool wrong_environment;
+    bool wrong_setup; /* its trainer cannot repeat the job's set-up */
+    sim_warning warning;
+    bool replaced;
     bool gone;
     bool silent; /* its address drops packets, where another would refuse them */
     int64_t created_at;
@@ -35,6 +50,7 @@ typedef struct {
     bool view_on_its_way;
     rk_standing standing; /* the newest, on its way to the member */
     bool standing_on_its_way;
+    bool surveying;
 } sim_control;
 
 /* store.c */
@@ -62,8 +78,9 @@ typedef struct {
     rk_view view;
     sim_journal journal;
     bool has_been_live;
-    sim_epoch *epoch; /* whose links it has; NULL without a slot */
-    int64_t heard_at[SIM_MAX_WORKERS];
+    bool cannot_replay; /* in this generation */
+    sim_epoch *epoch;   /* whose links it has; NULL without a seat */
+    int64_t heard_at[SIM_MAX_SEATS];
     uint64_t move; /* the event that is to move its data; 0 if there is none */
     sim_stage stage;
     uint32_t parts_awaited;
@@ -84,6 +101,9 @@ typedef struct {
     sim_trainer_state state;
     uint64_t life;
     sim_program program;
+    uint64_t called; /* the position after its last live call, and when that began */
+    int64_t called_at;
+    int64_t stall; /* added to its next computation */
 } sim_trainer;
 
 struct sim_process {
@@ -91,7 +111,8 @@ struct sim_process {
     sim_pod *pod;
     bool dead;
     int64_t frozen_until;
-    bool impaired; /* a fault has given cause to evict it */
+    uint32_t bad_replays; /* that are still to come */
+    bool impaired;        /* a fault has given cause to evict it */
     sim_control control;
     sim_store_client store;
     sim_data data;

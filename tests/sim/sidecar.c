@@ -1,7 +1,10 @@
 #include "sim/sidecar.h"
 
+#include <string.h>
+
 #include "sim/checks.h"
 #include "sim/data.h"
+#include "sim/disk.h"
 #include "sim/network.h"
 #include "sim/store.h"
 
@@ -27,6 +30,10 @@ static void write_roster(void *process, const rk_roster *roster) {
 
 static void watch_pods(void *process, bool wanted) {
     sim_store_watch(process, wanted);
+}
+
+static void survey_disk(void *process, const rk_rollback *rollback) {
+    sim_disk_survey(process, rollback);
 }
 
 /* Between the two threads only the newest view or standing is seen, and late. */
@@ -57,19 +64,11 @@ static void take_standing(const sim_event *event) {
     sim_sidecar_wake(event->process);
 }
 
-/* The fields left out change only together with one of these. */
-static bool same_standing(const rk_standing *a, const rk_standing *b) {
-    return a->incarnation == b->incarnation && a->has_trainer == b->has_trainer &&
-           a->has_history == b->has_history && a->epoch == b->epoch &&
-           a->link_broken == b->link_broken && a->finalized == b->finalized &&
-           a->failure == b->failure && a->diverged == b->diverged &&
-           a->synced_epoch == b->synced_epoch;
-}
-
 void sim_sidecar_publish(sim_process *process) {
     sim_control *control = &process->control;
-    if (!same_standing(&control->standing, &process->data.ledger.standing)) {
-        control->standing = process->data.ledger.standing;
+    const rk_standing *standing = &process->data.ledger.standing;
+    if (memcmp((const char *)&control->standing, (const char *)standing, sizeof *standing) != 0) {
+        memcpy(&control->standing, standing, sizeof *standing);
         hand_over(process, &control->standing_on_its_way, take_standing);
     }
 }
@@ -104,13 +103,15 @@ void sim_sidecar_wake(sim_process *process) {
 }
 
 void sim_sidecar_start(sim_process *process, const rk_identity *identity) {
-    rk_member_config config = {
-        .identity = *identity,
-        .index = process->pod->index,
-        .workers = sim_job.workers,
-        .policy = {.replicas = sim_job.replicas, .min_workers = sim_job.workers},
-        .heartbeat_timeout_ms = sim_job.timeout,
-        .rejoin_timeout_ms = sim_job.rejoin_timeout};
+    rk_member_config config = {.identity = *identity,
+                               .index = process->pod->index,
+                               .workers = sim_job.workers,
+                               .policy = {.replicas = sim_job.replicas,
+                                          .min_workers = sim_job.min_workers,
+                                          .has_checkpoint_dir = sim_job.has_disk},
+                               .shrink_after_ms = sim_job.shrink_after,
+                               .heartbeat_timeout_ms = sim_job.timeout,
+                               .rejoin_timeout_ms = sim_job.rejoin_timeout};
     rk_member_actions actions = {.context = process,
                                  .dial = dial,
                                  .send = send_bytes,
@@ -118,6 +119,7 @@ void sim_sidecar_start(sim_process *process, const rk_identity *identity) {
                                  .read_roster = read_roster,
                                  .write_roster = write_roster,
                                  .watch_pods = watch_pods,
+                                 .survey_disk = survey_disk,
                                  .view_changed = view_changed};
     process->control.member = rk_member_create(&config, &actions, sim_now);
     process->control.view.incarnation = identity->incarnation;

@@ -6,6 +6,7 @@
 
 #include "sim/checks.h"
 #include "sim/faults.h"
+#include "sim/notices.h"
 #include "sim/pod.h"
 #include "sim/sidecar.h"
 #include "sim/tally.h"
@@ -157,12 +158,13 @@ static void list_pods(const sim_event *event) {
         return;
     }
     process->store.listed_as_of = as_of;
-    rk_pod pods[SIM_MAX_PODS] = {0};
+    rk_pod pods[SIM_MAX_PODS];
     size_t count = 0;
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         const sim_pod *pod = &sim_cluster.pods[i];
         if (pod->created_at <= as_of && as_of < pod->unlisted_at) {
-            sim_pod_uid(pod, pods[count++].uid);
+            sim_pod_uid(pod, pods[count].uid);
+            pods[count++].notice = sim_notice_listed(pod, as_of);
         }
     }
     rk_member_pods(process->control.member, pods, count);

@@ -12,19 +12,33 @@ static const char *const names[] = {
     "pair cut off", "control links reset", "data link reset", "store outage",
     "store outage for some", "store unreliable", "store touched by another",
     "write applied, reported failed", "write applied late", "replacement withheld",
-    "trainer withheld", "wrong environment", "address reused", "result evicted",
+    "trainer withheld", "wrong environment", "address reused", "result evicted", "all pods deleted",
+    "trainer stalls", "replay differs", "disk full", "write to disk failed", "checkpoint damaged",
+    "pod tainted", "node tainted", "notice", "node drained", "notice to all pods",
+    "notice withdrawn", "killed at its deadline",
     /* Paths */
     "take-over", "leader without a slot", "minority leader", "eviction by a minority",
     "lost: closed", "lost: silent", "lost: pod_gone", "lost: restarted", "lost: link",
-    "evicted member rejoins", "extra pod seated", "epoch for a link alone",
-    "plans of rival leaders", "staged checkpoint committed by plan",
-    "staged checkpoint dropped by plan", "survivor caught up", "newcomer interrupted",
-    "local part transferred", "load waits for a staged checkpoint", "call outlives its trainer",
-    "pause after finalize", "trained through an outage",
+    "evicted member rejoins", "extra pod seated", "epoch with no change", "plans of rival leaders",
+    "staged checkpoint committed by plan", "staged checkpoint dropped by plan",
+    "survivor caught up", "newcomer interrupted", "local part transferred",
+    "load waits for a staged checkpoint", "call outlives its trainer", "pause after finalize",
+    "trained through an outage", "stalled rank named",
+    /* Notices and elasticity */
+    "understudy cast", "handed over", "handed over at the last chance", "left at a checkpoint",
+    "hold ended with no change", "abdication", "lost: preempted", "lost: dismissed",
+    "retiring member lost", "understudy fills an empty slot", "understudy failed alone",
+    "tainted pod fills a slot", "ring started small", "ring shrank", "ring grew",
+    "refilled from below the minimum", "elastic slot does without its part",
+    /* The ladder */
+    "rollback for a trainer", "rollback for a newcomer", "rollback to a retiring member",
+    "rollback for a local part", "rollback from disk", "resumed from an earlier job",
+    "torn checkpoint passed over", "void checkpoint passed over", "damaged checkpoint passed over",
     /* Ends */
     "finished in the first epoch", "finished after a recovery", "failed: state lost",
-    "failed: local part lost", "rollback in memory", "failed: environments differ",
-    "failed: timeout", "member gave up alone"};
+    "failed: local part lost", "failed: nothing on disk", "failed: disk damaged",
+    "failed: replays diverge", "failed: another job's disk", "failed: set-up differs",
+    "failed: environments differ", "failed: timeout", "member gave up alone"};
 
 static unsigned long counts[RK_COUNT(names)];
 

@@ -48,7 +48,7 @@ static void call_init(const sim_event *event) {
         SIM_TRACE(process->name, "trainer calls init");
         process->trainer.state = SIM_IN_INIT;
         rk_ledger_trainer_came(&process->data.ledger,
-                               process->pod->wrong_environment ? "model=b\n" : "model=a\n");
+                               sim_environment(process->pod->wrong_environment));
         later(process, sim_job.timeout, refuse);
         sim_data_stir(process);
     }
@@ -77,6 +77,14 @@ void sim_trainer_restart(sim_process *process) {
     }
 }
 
+void sim_trainer_dismiss(sim_process *process) {
+    if (process->data.view.notice.deadline_ms != 0) {
+        sim_trainer_withhold(process);
+    } else {
+        sim_trainer_restart(process);
+    }
+}
+
 static void make_call(const sim_event *event) {
     if (!outlived(event)) {
         event->process->trainer.state = SIM_IN_CALL;
@@ -86,31 +94,83 @@ static void make_call(const sim_event *event) {
 
 static void compute(sim_process *process) {
     process->trainer.state = SIM_COMPUTING;
-    later(process, sim_between(0, sim_job.compute_ms), make_call);
+    if (process->trainer.stall > 0) {
+        sim_truth_disturb(process->trainer.stall);
+    }
+    later(process, process->trainer.stall + sim_between(0, sim_job.compute_ms), make_call);
+    process->trainer.stall = 0;
 }
 
 static void load(sim_program *program, const sim_checkpoint *checkpoint) {
-    SIM_CHECK(!(checkpoint->owners & ~checkpoint->held & sim_bit(program->slot)),
-              "slot %" PRIu32 " loads a checkpoint without its local part", program->slot);
+    if (checkpoint->owners & ~checkpoint->held & sim_bit(program->slot)) {
+        SIM_CHECK(sim_elastic() && sim_truth.local_part_lost,
+                  "slot %" PRIu32 " loads a checkpoint without its local part", program->slot);
+        sim_tally("elastic slot does without its part");
+        sim_truth.inexact = true;
+    }
     program->step = program->saved_step = checkpoint->step;
     program->shared = checkpoint->shared;
     program->local = checkpoint->local[program->slot];
 }
 
-static uint64_t result_at(const sim_process *process, uint64_t position, sim_call call) {
-    const sim_entry *entry = &process->data.journal.entries[position];
-    SIM_CHECK(entry->present && entry->kind == call.kind && entry->key == call.key,
-              "%s is served entry %" PRIu64 ", which is not its call", process->name, position);
-    return entry->value;
-}
-
-static void fail_for_eviction(sim_process *process) {
-    SIM_CHECK(!sim_journal_can_replay(&process->data.journal),
-              "%s is told that results are gone, but has them all", process->name);
-    rk_ledger_diverge(&process->data.ledger, "its results did not fit in memory");
+static void diverge(sim_process *process, const char *reason) {
+    SIM_TRACE(process->name, "cannot replay: %s", reason);
+    process->data.cannot_replay = true;
+    rk_ledger_diverge(&process->data.ledger, reason);
     if (process->data.ledger.job_finished) {
         exit_trainer(process, true, "the job has finished");
     }
+}
+
+/* Returns false if the trainer's call turns out not to be the one in the journal. */
+static bool replay(sim_process *process) {
+    if (!process->trainer.program.loaded) {
+        if (process->pod->wrong_setup) {
+            rk_ledger_fail(&process->data.ledger, REKNIT_MISMATCH, "its set-up differs");
+        }
+        return !process->pod->wrong_setup;
+    }
+    SIM_CHECK(sim_job.weather != SIM_PLANNED || sim_truth.unplanned_loss,
+              "%s repeats a step, though every member left in good time", process->name);
+    if (process->bad_replays == 0) {
+        return true;
+    }
+    process->bad_replays--;
+    sim_truth.divergences++;
+    diverge(process, "its replay differs");
+    return false;
+}
+
+static void take_result(sim_process *process, uint64_t position, sim_call call) {
+    sim_program *program = &process->trainer.program;
+    const sim_entry *entry = &process->data.journal.entries[position];
+    SIM_CHECK(entry->present && entry->kind == call.kind && entry->key == call.key,
+              "%s is served entry %" PRIu64 ", which is not its call", process->name, position);
+    bool live = process->trainer.called == position + 1;
+    if (!live && !replay(process)) {
+        return;
+    }
+    sim_program_take(program, entry->value);
+    program->due = entry->flags & RK_FLAG_CHECKPOINT_DUE;
+    if (live && program->loaded && process->bad_replays > 0) {
+        sim_trainer_restart(process);
+        return;
+    }
+    if (rk_ledger_replaying(&process->data.ledger)) {
+        sim_faults_moment(process, SIM_AT_REPLAY);
+    }
+    compute(process);
+}
+
+/* A load, or a checkpoint. */
+static void pass(sim_process *process, rk_route way) {
+    sim_program *program = &process->trainer.program;
+    sim_program_take(program, 0);
+    if (way == RK_ROUTE_LOAD) {
+        load(program, &process->data.journal.committed);
+    }
+    program->active = sim_bits(&process->data.ledger.held.active);
+    compute(process);
 }
 
 static void route(sim_process *process) {
@@ -121,30 +181,30 @@ static void route(sim_process *process) {
                             ? RK_NO_POSITION
                             : sim_journal_match(&data->journal, call.key, program->setup_calls);
     rk_route way = rk_ledger_route(&data->ledger, call.kind, &position);
-    SIM_CHECK(way != RK_ROUTE_UNKNOWN && (way != RK_ROUTE_TOO_LATE || data->ledger.held.diverged),
-              "%s has a sound call refused", process->name);
+    SIM_CHECK(way != RK_ROUTE_UNKNOWN, "%s has a sound call refused", process->name);
     if (way == RK_ROUTE_WAIT) {
         if (call.kind == RK_CALL_LOAD && data->journal.staged.end) {
             sim_tally("load waits for a staged checkpoint");
         }
-    } else if (way == RK_ROUTE_TOO_LATE) {
-        exit_trainer(process, true, "the job has finished");
     } else if (way == RK_ROUTE_RUN) {
+        process->trainer.called = data->journal.done + 1;
+        process->trainer.called_at = sim_now;
         sim_call_begin(process);
+    } else if (way == RK_ROUTE_TOO_LATE) {
+        SIM_CHECK(data->cannot_replay || !data->ledger.held.has_history,
+                  "%s has a sound call refused", process->name);
+        exit_trainer(process, true, "the job has finished");
     } else if (way == RK_ROUTE_EVICTED) {
-        fail_for_eviction(process);
+        SIM_CHECK(!sim_journal_can_replay(&data->journal),
+                  "%s is told that results are gone, but has them all", process->name);
+        diverge(process, "its results did not fit in memory");
+    } else if (way == RK_ROUTE_SERVE) {
+        take_result(process, position, call);
     } else if (call.kind == RK_CALL_FINALIZE) {
         sim_check_model(process);
         exit_trainer(process, true, "finalized");
     } else {
-        sim_program_take(program, way == RK_ROUTE_SERVE ? result_at(process, position, call) : 0);
-        if (way == RK_ROUTE_LOAD) {
-            load(program, &data->journal.committed);
-        }
-        if (rk_ledger_replaying(&data->ledger)) {
-            sim_faults_moment(process, SIM_AT_REPLAY);
-        }
-        compute(process);
+        pass(process, way);
     }
 }
 
@@ -156,13 +216,14 @@ void sim_trainer_serve(sim_process *process) {
     }
     if (process->data.view.failure != REKNIT_OK) {
         exit_trainer(process, false, process->data.view.reason);
-    } else if (trainer->state <= SIM_IN_INIT && ledger->job_finished) {
+    } else if ((trainer->state <= SIM_IN_INIT || ledger->standing.failure != REKNIT_OK) &&
+               ledger->job_finished) {
         exit_trainer(process, true, "the job has finished");
-    } else if (trainer->state == SIM_IN_INIT && ledger->held.has_history) {
+    } else if (trainer->state == SIM_IN_INIT && rk_ledger_can_serve(ledger)) {
         trainer->program = (sim_program){.slot = (uint32_t)ledger->slot,
                                          .reorders_keys = ledger->held.setup_ended};
         compute(process);
-    } else if (trainer->state == SIM_IN_CALL) {
+    } else if (trainer->state == SIM_IN_CALL && ledger->standing.failure == REKNIT_OK) {
         route(process);
     }
 }

@@ -17,22 +17,19 @@ static const rk_transfer *head(const sim_data *data, const sim_lane *lane) {
 /* Brings each lane to a transfer of its own, and goes live if neither has one left. */
 static void settle(sim_process *process) {
     sim_data *data = &process->data;
-    uint32_t slot = (uint32_t)data->ledger.slot;
+    uint32_t seat = (uint32_t)data->ledger.seat;
     const rk_transfer *send;
     const rk_transfer *receive;
     while ((send = head(data, &data->sends)) &&
-           (send->from != slot || send->first + data->sends.items_done == send->end)) {
+           (send->from != seat || send->first + data->sends.items_done == send->end)) {
         data->sends = (sim_lane){.transfer = data->sends.transfer + 1};
     }
     while ((receive = head(data, &data->receives)) &&
-           (receive->to != slot || receive->first + data->receives.items_done == receive->end)) {
+           (receive->to != seat || receive->first + data->receives.items_done == receive->end)) {
         data->receives = (sim_lane){.transfer = data->receives.transfer + 1};
     }
     if (!send && !receive) {
-        SIM_TRACE(process->name, "is live in epoch %" PRIu64, data->epoch->number);
-        rk_ledger_synced(&data->ledger, &data->view.plan);
-        data->has_been_live = true;
-        sim_check_live(process);
+        sim_data_go_live(process);
     }
 }
 
@@ -56,7 +53,7 @@ bool sim_transfer_can_move(const sim_process *process) {
     }
     SIM_CHECK(offered->kind == wanted->kind && offered->first == wanted->first &&
                   offered->end == wanted->end,
-              "slots %" PRIu32 " and %" PRIu32 " follow different plans", wanted->from, wanted->to);
+              "seats %" PRIu32 " and %" PRIu32 " follow different plans", wanted->from, wanted->to);
     return true;
 }
 
@@ -66,27 +63,14 @@ static void copy_entry(sim_data *to, const sim_journal *from, uint64_t position)
     if (to->ledger.held.has_history) {
         sim_tally("survivor caught up");
     }
-    sim_journal_append(&to->journal, position, from->entries[position]);
-    rk_ledger_add_entry(&to->ledger, from->entries[position].kind);
-}
-
-static void copy_shared(sim_data *to, const sim_checkpoint *from) {
-    to->journal.staged = (sim_checkpoint){.end = from->end,
-                                          .epoch = from->epoch,
-                                          .step = from->step,
-                                          .shared = from->shared,
-                                          .owners = from->owners};
-    sim_journal_commit(&to->journal);
-    rk_slot_set owners = sim_slot_set(from->owners);
-    rk_ledger_add_checkpoint(&to->ledger, &to->view.plan, &owners);
+    sim_data_add_entry(to, position, from->entries[position]);
 }
 
 static void copy_local(sim_data *to, const sim_checkpoint *from, uint32_t owner) {
     SIM_CHECK(from->end == to->journal.committed.end && from->held & sim_bit(owner),
               "the sender lacks the local part of slot %" PRIu32, owner);
     sim_tally("local part transferred");
-    sim_checkpoint_keep(&to->journal.committed, owner, from->local[owner]);
-    rk_ledger_add_local(&to->ledger, owner);
+    sim_data_add_local(to, owner, from->local[owner]);
 }
 
 void sim_transfer_move(sim_process *process) {
@@ -98,7 +82,7 @@ void sim_transfer_move(sim_process *process) {
     if (transfer->kind == RK_TRANSFER_ENTRIES) {
         copy_entry(data, source, item);
     } else if (transfer->kind == RK_TRANSFER_SHARED) {
-        copy_shared(data, &source->committed);
+        sim_data_add_shared(data, &source->committed);
     } else {
         copy_local(data, &source->committed, (uint32_t)item);
     }

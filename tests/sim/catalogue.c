@@ -1,0 +1,253 @@
+#include "sim/catalogue.h"
+
+#include <inttypes.h>
+
+#include "sim/checks.h"
+#include "sim/data.h"
+#include "sim/disk.h"
+#include "sim/epoch.h"
+#include "sim/network.h"
+#include "sim/notices.h"
+#include "sim/pod.h"
+#include "sim/store.h"
+#include "sim/tally.h"
+#include "sim/trainer.h"
+
+static void crash_trainer(sim_process *victim, int64_t duration) {
+    (void)duration;
+    if (sim_job.weather == SIM_ROUGH && sim_one_in(20)) {
+        sim_tally("trainer withheld");
+        sim_truth.withheld = true;
+        sim_trainer_withhold(victim);
+    } else {
+        sim_trainer_restart(victim);
+    }
+    sim_data_stir(victim);
+}
+
+static void delete_pod(sim_process *victim, int64_t duration) {
+    (void)duration;
+    sim_pod_delete(victim->pod);
+}
+
+static void delete_by_force(sim_process *victim, int64_t duration) {
+    sim_pod_delete_by_force(victim->pod, duration);
+}
+
+static void restart_sidecar(sim_process *victim, int64_t duration) {
+    (void)duration;
+    sim_pod_restart_sidecar(victim->pod);
+}
+
+static void power_off(sim_process *victim, int64_t duration) {
+    (void)duration;
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        if (sim_cluster.pods[i].node == victim->pod->node && !sim_cluster.pods[i].gone) {
+            sim_pod_power_off(&sim_cluster.pods[i]);
+        }
+    }
+}
+
+static void delete_several(sim_process *victim, int64_t duration) {
+    (void)duration;
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        if (&sim_cluster.pods[i] == victim->pod || (!sim_cluster.pods[i].gone && sim_one_in(3))) {
+            sim_pod_delete(&sim_cluster.pods[i]);
+        }
+    }
+}
+
+static void delete_all(sim_process *victim, int64_t duration) {
+    (void)victim;
+    (void)duration;
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        if (!sim_cluster.pods[i].gone) {
+            sim_pod_delete(&sim_cluster.pods[i]);
+        }
+    }
+}
+
+static void freeze(sim_process *victim, int64_t duration) {
+    victim->frozen_until = RK_MAX(victim->frozen_until, sim_now + duration);
+}
+
+/* Each set has a bit for each pod, and covers those that are yet to be made. */
+static void cut(uint64_t senders, uint64_t receivers, int64_t duration) {
+    for (uint32_t from = 0; from < SIM_MAX_PODS; from++) {
+        for (uint32_t to = 0; to < SIM_MAX_PODS && senders >> from & 1; to++) {
+            if (from != to && receivers >> to & 1) {
+                sim_network_cut(from, to, duration);
+            }
+        }
+    }
+}
+
+static void separate(uint64_t one_side, uint64_t other_side, int64_t duration) {
+    SIM_TRACE("fault", "between the pods %" PRIx64 " and %" PRIx64, one_side, other_side);
+    cut(one_side, other_side, duration);
+    cut(other_side, one_side, duration);
+}
+
+static uint64_t just(const sim_process *process) {
+    return UINT64_C(1) << process->pod->number;
+}
+
+static void isolate(sim_process *victim, int64_t duration) {
+    separate(just(victim), ~just(victim), duration);
+}
+
+static void partition(sim_process *victim, int64_t duration) {
+    uint64_t side = just(victim) | sim_random();
+    separate(side, ~side, duration);
+}
+
+static void partition_one_way(sim_process *victim, int64_t duration) {
+    uint64_t side = just(victim) | (sim_one_in(2) ? sim_random() : 0);
+    side = sim_one_in(2) ? side : ~side;
+    SIM_TRACE("fault", "from the pods %" PRIx64, side);
+    cut(side, ~side, duration);
+}
+
+static void cut_pair(sim_process *victim, int64_t duration) {
+    separate(just(victim), UINT64_C(1) << sim_below(sim_cluster.pod_count), duration);
+}
+
+static void reset_control_links(sim_process *victim, int64_t duration) {
+    (void)duration;
+    sim_network_reset(victim);
+}
+
+static void reset_data_link(sim_process *victim, int64_t duration) {
+    (void)duration;
+    uint32_t seat = sim_below(sim_one_in(2) ? sim_job.workers : sim_seats());
+    const sim_epoch *epoch = victim->data.epoch;
+    if (epoch && epoch->seated & sim_bit(seat) && (int)seat != victim->data.ledger.seat) {
+        sim_data_reset_link(victim, seat);
+    }
+}
+
+static void stop_store(sim_process *victim, int64_t duration) {
+    (void)victim;
+    sim_store_down_until(sim_now + duration);
+}
+
+static void stop_store_for_some(sim_process *victim, int64_t duration) {
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        if (&sim_cluster.pods[i] == victim->pod || sim_one_in(3)) {
+            sim_cluster.pods[i].store_down_until = sim_now + duration;
+        }
+    }
+}
+
+static void upset_store(sim_process *victim, int64_t duration) {
+    (void)victim;
+    sim_store_unreliable_until(sim_now + duration);
+}
+
+static void touch_store(sim_process *victim, int64_t duration) {
+    (void)victim;
+    (void)duration;
+    sim_store_touch();
+}
+
+static void stall_trainer(sim_process *victim, int64_t duration) {
+    victim->trainer.stall = 2 * RK_MIN(duration, 5 * sim_job.timeout);
+}
+
+/* The trainer crashes after each step, and then cannot repeat it. */
+static void spoil_replays(sim_process *victim, int64_t duration) {
+    (void)duration;
+    victim->bad_replays = sim_one_in(4) ? UINT32_MAX : 1 + sim_below(2);
+}
+
+static void fill_disk(sim_process *victim, int64_t duration) {
+    (void)victim;
+    sim_disk_full_until(sim_now + duration);
+}
+
+static void damage_checkpoint(sim_process *victim, int64_t duration) {
+    sim_disk_damage_newest();
+    if (sim_job.has_disk && sim_one_in(2)) {
+        delete_all(victim, duration);
+    }
+}
+
+static void taint_pod(sim_process *victim, int64_t duration) {
+    sim_notice_warn(victim->pod);
+    if (sim_one_in(2) && !victim->pod->warning.doomed) {
+        sim_notice_withdraw(victim->pod, duration / 4);
+    }
+}
+
+static void taint_node(sim_process *victim, int64_t duration) {
+    (void)duration;
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        if (sim_cluster.pods[i].node == victim->pod->node) {
+            sim_notice_warn(&sim_cluster.pods[i]);
+        }
+    }
+}
+
+static void doom_pod(sim_process *victim, int64_t duration) {
+    sim_notice_doom(victim->pod, duration);
+    if (sim_job.weather == SIM_ROUGH && sim_one_in(6)) {
+        sim_notice_withdraw(victim->pod, sim_between(0, RK_MIN(duration, sim_job.timeout)));
+    }
+}
+
+static void doom_node(sim_process *victim, int64_t duration) {
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        if (sim_cluster.pods[i].node == victim->pod->node) {
+            sim_notice_doom(&sim_cluster.pods[i], duration);
+        }
+    }
+}
+
+static void doom_all(sim_process *victim, int64_t duration) {
+    (void)victim;
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        sim_notice_doom(&sim_cluster.pods[i], duration);
+    }
+}
+
+static const sim_fault catalogue[] = {
+    {"trainer crash", crash_trainer, SIM_HARMLESS},
+    {"trainer crash", crash_trainer, SIM_HARMLESS},
+    {"pod deleted", delete_pod, SIM_LOSS},
+    {"pod deleted", delete_pod, SIM_LOSS},
+    {"pod deleted by force", delete_by_force, SIM_LOSS},
+    {"sidecar restart", restart_sidecar, SIM_LOSS},
+    {"node powered off", power_off, SIM_NODE_LOSS},
+    {"several pods deleted", delete_several, SIM_ROUGH_ONLY},
+    {"freeze", freeze, SIM_STALL},
+    {"freeze", freeze, SIM_LONG_STALL},
+    {"member isolated", isolate, SIM_LONG_STALL},
+    {"partition", partition, SIM_STALL},
+    {"one-way partition", partition_one_way, SIM_STALL},
+    {"pair cut off", cut_pair, SIM_STALL},
+    {"control links reset", reset_control_links, SIM_STALL},
+    {"data link reset", reset_data_link, SIM_LINK_FAILURE},
+    {"store outage", stop_store, SIM_STORE_TROUBLE},
+    {"store outage for some", stop_store_for_some, SIM_STORE_TROUBLE},
+    {"store unreliable", upset_store, SIM_STORE_TROUBLE},
+    {"store touched by another", touch_store, SIM_STORE_TROUBLE},
+    {"all pods deleted", delete_all, SIM_TOTAL_LOSS},
+    {"trainer stalls", stall_trainer, SIM_HARMLESS},
+    {"replay differs", spoil_replays, SIM_ROUGH_ONLY},
+    {"disk full", fill_disk, SIM_HARMLESS},
+    {"checkpoint damaged", damage_checkpoint, SIM_ROUGH_ONLY},
+};
+
+static const sim_fault notices[] = {
+    {"pod tainted", taint_pod, SIM_TAINT},
+    {"node tainted", taint_node, SIM_TAINT},
+    {"notice", doom_pod, SIM_NOTICE},
+    {"notice", doom_pod, SIM_NOTICE},
+    {"node drained", doom_node, SIM_NODE_NOTICE},
+    {"notice to all pods", doom_all, SIM_TOTAL_NOTICE},
+};
+
+const sim_fault *sim_fault_draw(bool notice) {
+    return notice ? &notices[sim_below(RK_COUNT(notices))]
+                  : &catalogue[sim_below(RK_COUNT(catalogue))];
+}

@@ -1,0 +1,30 @@
+/* The faults that can strike. faults.c chooses among them. */
+#pragma once
+
+#include "sim/process.h"
+
+/* On what terms a fault may strike in mild weather. */
+typedef enum {
+    SIM_HARMLESS,
+    SIM_STORE_TROUBLE,
+    SIM_TAINT,  /* these four strike in planned weather too */
+    SIM_NOTICE, /* as a loss */
+    SIM_NODE_NOTICE,
+    SIM_TOTAL_NOTICE, /* if there is a disk, and the ring is at work */
+    SIM_LOSS,         /* if enough copies of all state remain */
+    SIM_NODE_LOSS,    /* the same, for each pod on the node */
+    SIM_TOTAL_LOSS,   /* if the disk has a checkpoint */
+    SIM_STALL,        /* if it is short, and far from any other */
+    SIM_LINK_FAILURE, /* if it is long after any other fault */
+    SIM_LONG_STALL,   /* as a loss, if the others are a majority and nothing else goes wrong */
+    SIM_ROUGH_ONLY,
+} sim_severity;
+
+typedef struct {
+    const char *name;
+    void (*strike)(sim_process *victim, int64_t duration);
+    sim_severity severity;
+} sim_fault;
+
+/* Any one, or only a notice. */
+const sim_fault *sim_fault_draw(bool notice);

@@ -1,0 +1,183 @@
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "sim/checks.h"
+#include "sim/disk.h"
+#include "sim/epoch.h"
+#include "sim/pod.h"
+#include "sim/store.h"
+#include "sim/tally.h"
+
+static uint32_t parts_of(const sim_journal *journal, uint64_t checkpoint) {
+    if (journal->committed.end == checkpoint) {
+        return journal->committed.held;
+    }
+    return journal->staged.end == checkpoint ? journal->staged.held : 0;
+}
+
+sim_losses sim_judge_losses(const sim_epoch *epoch) {
+    if (epoch->paused != epoch->seated) {
+        return (sim_losses){0};
+    }
+    const sim_journal *furthest = NULL;
+    uint32_t with_state = 0;
+    for (uint32_t seat = 0; seat < sim_seats(); seat++) {
+        const sim_journal *journal = epoch->reported[seat];
+        furthest = journal && (!furthest || journal->done > furthest->done) ? journal : furthest;
+        with_state |= journal ? sim_bit(seat) : 0;
+    }
+    if (!furthest) {
+        return (sim_losses){.state_lost = true};
+    }
+    uint32_t parts = 0;
+    bool has_donor = false;
+    for (uint32_t seat = 0; seat < sim_seats(); seat++) {
+        const sim_journal *journal = epoch->reported[seat];
+        if (journal) {
+            parts |= parts_of(journal, furthest->committed.end);
+            has_donor |= journal->done == furthest->done && sim_journal_can_replay(journal);
+        }
+    }
+    uint32_t needed = sim_all_slots() & ~epoch->dropped;
+    return (sim_losses){.furthest = furthest,
+                        .local_part_lost = (furthest->committed.owners & needed & ~parts) != 0,
+                        .results_lost = (needed & ~with_state) != 0 && !has_donor,
+                        .diverged = epoch->diverged,
+                        .only_retired = (with_state & sim_all_slots()) == 0};
+}
+
+static bool is_beyond_memory(sim_losses losses) {
+    return losses.state_lost || (losses.local_part_lost && !sim_elastic());
+}
+
+static void check_first_generation(const rk_rollback *start) {
+    SIM_CHECK(start->from_disk == (sim_job.earlier_job != SIM_NO_JOB),
+              "a job starts from zero, though checkpoint-dir has a checkpoint");
+    SIM_CHECK(sim_job.earlier_job <= SIM_SAME_JOB, "a job trains from another's checkpoint");
+    if (start->from_disk) {
+        sim_tally("resumed from an earlier job");
+    }
+}
+
+static void check_rollback_in_memory(const rk_rollback *rollback, sim_losses losses) {
+    SIM_CHECK(losses.results_lost || losses.diverged || losses.only_retired,
+              "the job rolls back, though a replay would do");
+    const sim_checkpoint *newest = &losses.furthest->committed;
+    SIM_CHECK(rollback->to.position == newest->end && rollback->to.step == newest->step,
+              "a rollback does not name the newest checkpoint");
+    sim_tally(losses.diverged       ? "rollback for a trainer"
+              : losses.results_lost ? "rollback for a newcomer"
+                                    : "rollback to a retiring member");
+}
+
+void sim_check_rollback(const rk_roster *old, const rk_roster *next) {
+    const rk_rollback *rollback = &next->rollback;
+    if (old->epoch == 0 && next->epoch > 0) {
+        check_first_generation(rollback);
+    }
+    if (rollback->generation == old->rollback.generation) {
+        return;
+    }
+    SIM_CHECK(rollback->generation > old->rollback.generation &&
+                  rollback->generation > rollback->to.generation &&
+                  rollback->epoch == next->epoch && next->epoch > old->epoch,
+              "a generation does not follow those before it");
+    if (old->epoch == 0) {
+        return;
+    }
+    sim_losses losses = sim_judge_losses(sim_epoch_of(old));
+    if (rollback->from_disk) {
+        SIM_CHECK(is_beyond_memory(losses), "the job goes back to disk, though memory would do");
+        sim_tally(losses.state_lost ? "rollback from disk" : "rollback for a local part");
+    } else {
+        check_rollback_in_memory(rollback, losses);
+    }
+    SIM_CHECK(sim_job.weather != SIM_PLANNED || sim_truth.unplanned_loss ||
+                  rollback->to.position >= sim_truth.settled[old->rollback.epoch],
+              "steps are lost, though every member left in good time");
+}
+
+static bool has_trainer(const sim_process *process) {
+    return process && !process->dead && process->data.ledger.standing.has_trainer;
+}
+
+static uint32_t fit_to_train(void) {
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        const sim_pod *pod = &sim_cluster.pods[i];
+        count += has_trainer(pod->process) && !pod->warning.doomed && !pod->wrong_environment &&
+                 !pod->wrong_setup && pod->unlisted_at == INT64_MAX;
+    }
+    return count;
+}
+
+/* Whether the reason names a slot that truly has no trainer, and that the job cannot do without. */
+static bool names_the_missing(const rk_roster *roster, const char *reason) {
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        uint64_t incarnation = roster->slots[slot].member.incarnation;
+        char name[24];
+        snprintf(name, sizeof name, "slot %" PRIu32 " ", slot);
+        bool missing = incarnation != 0 ? !has_trainer(sim_process_of(incarnation))
+                                        : fit_to_train() < sim_job.min_workers;
+        if (missing && strstr(reason, name)) {
+            return true;
+        }
+    }
+    return strstr(reason, "the leader, ") != NULL; /* all that a follower can know */
+}
+
+/* Members that vanished in silence could as well be cut off, so the job waits for them. */
+static bool can_go_on(void) {
+    const rk_roster *roster = sim_store_roster();
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        const sim_process *member = sim_process_of(roster->slots[seat].member.incarnation);
+        if (member && !member->dead && member->data.ledger.held.has_history) {
+            return true;
+        }
+    }
+    return roster->epoch == 0 || sim_disk_newest().position > 0;
+}
+
+static bool trains_with_wrong_setup(const rk_roster *roster) {
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
+        if (member && member->pod->wrong_setup) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void sim_check_failure(const rk_roster *roster, const char *reason) {
+    bool long_disturbed = sim_truth.disturbed_ms > sim_job.rejoin_timeout;
+    sim_truth.withheld |= !can_go_on();
+    sim_losses losses = sim_judge_losses(sim_epoch_of(roster));
+    bool lost = is_beyond_memory(losses) && (!sim_job.has_disk || sim_truth.disk_was_empty);
+    const struct {
+        const char *words;
+        const char *tally;
+        bool is_true;
+    } causes[] = {
+        {"has no checkpoint", "failed: nothing on disk", lost && sim_job.has_disk},
+        {"had the job's state", "failed: state lost", lost && losses.state_lost},
+        {"local checkpoint", "failed: local part lost", lost && losses.local_part_lost},
+        {"is damaged", "failed: disk damaged", sim_truth.disk_damaged},
+        {"has not helped", "failed: replays diverge", sim_truth.divergences > 2},
+        {"start afresh", "failed: another job's disk", sim_job.earlier_job > SIM_SAME_JOB},
+        {"set-up differs", "failed: set-up differs", trains_with_wrong_setup(roster)},
+        {"environments differ", "failed: environments differ",
+         sim_truth.wrong_environment && roster->epoch == 0},
+        {"start afresh", "failed: environments differ", sim_truth.wrong_environment},
+        {"rejoin-timeout", "failed: timeout",
+         long_disturbed || (sim_truth.withheld && names_the_missing(roster, reason))},
+    };
+    SIM_CHECK(sim_job.weather == SIM_ROUGH, "a job fails in mild weather: %s", reason);
+    for (size_t i = 0; i < RK_COUNT(causes); i++) {
+        if (strstr(reason, causes[i].words) && causes[i].is_true) {
+            sim_tally(causes[i].tally);
+            return;
+        }
+    }
+    sim_violation("a job fails for a reason that is not true: %s", reason);
+}

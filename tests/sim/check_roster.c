@@ -1,0 +1,245 @@
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "sim/checks.h"
+#include "sim/epoch.h"
+#include "sim/pod.h"
+#include "sim/store.h"
+#include "sim/tally.h"
+
+enum {
+    WRITES_TO_FORM_AND_FINISH = 3,
+    WRITES_TO_GROW = 2,
+    WRITES_PER_FAULT = 8,
+};
+
+static void trace_roster(const rk_roster *roster, const sim_process *writer) {
+    char slots[512] = "";
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_slot *seat = &roster->slots[slot];
+        const rk_slot *wing = rk_roster_wing(roster, slot);
+        if (seat->member.incarnation != 0) {
+            rk_text_append(slots, sizeof slots, " %s", seat->member.pod);
+        } else {
+            rk_text_append(slots, sizeof slots, " (%s)",
+                           seat->dropped ? "dropped" : rk_loss_name(seat->last_loss));
+        }
+        if (wing->member.incarnation != 0) {
+            rk_text_append(slots, sizeof slots, "%c%s", wing->retiring ? '>' : '<',
+                           wing->member.pod);
+        }
+    }
+    sim_print(writer->name,
+              "WRITES revision %" PRIu64 ", epoch %" PRIu64 ", generation %" PRIu64 ", %s%s:%s %s",
+              roster->revision, roster->epoch, roster->rollback.generation,
+              rk_phase_name(roster->phase), roster->minority ? ", minority" : "", slots,
+              roster->reason);
+}
+
+static const sim_process *holder_of(const rk_roster *roster, uint32_t seat) {
+    return sim_process_of(roster->slots[seat].member.incarnation);
+}
+
+static void check_hold(const rk_roster *old, const char *change) {
+    const sim_epoch *epoch = sim_epoch_of(old);
+    SIM_CHECK(epoch->held == epoch->contributors, "%s, but the ring does not hold", change);
+    sim_tally(change);
+}
+
+static void check_leaving(const rk_roster *old, const sim_process *member) {
+    check_hold(old, "left at a checkpoint");
+    SIM_CHECK(member->pod->warning.doomed, "%s leaves without a deadline", member->name);
+}
+
+static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t seat) {
+    const sim_process *member = holder_of(old, seat);
+    rk_loss loss = next->slots[seat].last_loss;
+    bool trains = seat < old->slot_count;
+    char tally[32];
+    snprintf(tally, sizeof tally, "lost: %s", rk_loss_name(loss));
+    sim_tally(loss != RK_LOSS_NONE ? tally : "lost: dismissed");
+    if (old->minority != 0 && loss == RK_LOSS_SILENT) {
+        sim_tally("eviction by a minority");
+    }
+    SIM_CHECK(member, "seat %" PRIu32 " changed its incarnation before it was evicted", seat);
+    if (trains && loss == RK_LOSS_PREEMPTED) {
+        check_leaving(old, member);
+    } else if (trains) {
+        sim_truth.unplanned_loss = true;
+        SIM_CHECK(sim_job.weather == SIM_ROUGH || member->impaired,
+                  "%s is evicted, though alive and well connected", member->name);
+    } else if (old->slots[seat].retiring && loss != RK_LOSS_PREEMPTED) {
+        sim_truth.unplanned_loss = true;
+        sim_tally("retiring member lost");
+    }
+}
+
+static void check_admission(const rk_roster *next, uint32_t seat) {
+    const sim_process *member = holder_of(next, seat);
+    SIM_CHECK(next->slots[seat].since_epoch == next->epoch, "a newcomer passes for a survivor");
+    SIM_CHECK(member, "seat %" PRIu32 " goes to an incarnation that has ended", seat);
+    SIM_CHECK(strcmp(next->environment, sim_environment(member->pod->wrong_environment)) == 0,
+              "%s is seated with the wrong environment", member->name);
+    if (seat >= next->slot_count) {
+        sim_tally("understudy cast");
+    } else if (rk_notice_given(&member->pod->warning.notice) && !member->pod->warning.doomed) {
+        sim_tally("tainted pod fills a slot");
+    } else if (next->epoch > 1 && member->pod->created_at == 0 && !member->impaired) {
+        sim_tally("extra pod seated");
+    }
+}
+
+/* An understudy has taken its slot. */
+static void check_promotion(const rk_roster *old, const rk_roster *next, uint32_t slot) {
+    const sim_process *holder = holder_of(old, slot);
+    SIM_CHECK(!rk_roster_wing(old, slot)->retiring, "a retiring member trains again");
+    if (old->slots[slot].dropped) {
+        check_hold(old, "ring grew");
+    } else if (rk_roster_wing(next, slot)->retiring) {
+        check_hold(old, "handed over");
+        SIM_CHECK(holder->pod->warning.ever, "%s retires without a notice", holder->name);
+        if (!holder_of(next, slot)->control.standing.ready) {
+            sim_tally("handed over at the last chance");
+        }
+    } else {
+        sim_tally("understudy fills an empty slot");
+    }
+}
+
+/* Returns whether the seat has changed. */
+static bool check_seat(const rk_roster *old, const rk_roster *next, uint32_t seat) {
+    uint64_t before = old->slot_count ? old->slots[seat].member.incarnation : 0;
+    uint64_t after = next->slots[seat].member.incarnation;
+    SIM_CHECK(after == 0 || rk_roster_find(next, after) == (int)seat, "a member has two seats");
+    if (before == after) {
+        return false;
+    }
+    if (before != 0 && rk_roster_find(next, before) == RK_NO_SLOT) {
+        check_eviction(old, next, seat);
+    }
+    int came_from = rk_roster_find(old, after);
+    if (after != 0 && came_from == RK_NO_SLOT) {
+        check_admission(next, seat);
+    } else if (after != 0) {
+        SIM_CHECK((uint32_t)came_from % next->slot_count == seat % next->slot_count,
+                  "a member changes its rank");
+        if (seat < next->slot_count) {
+            check_promotion(old, next, seat);
+        }
+    }
+    return true;
+}
+
+static void check_size(const rk_roster *old, const rk_roster *next) {
+    uint32_t seated = rk_roster_seated(next);
+    uint32_t dropped = 0;
+    for (uint32_t slot = 0; slot < next->slot_count; slot++) {
+        dropped += next->slots[slot].dropped;
+        if (next->slots[slot].dropped && !old->slots[slot].dropped) {
+            sim_tally(old->epoch == 0 ? "ring started small" : "ring shrank");
+            sim_truth.inexact = true;
+        }
+    }
+    SIM_CHECK(dropped <= sim_job.workers - sim_job.min_workers, "a job shrinks below its minimum");
+    SIM_CHECK(next->phase != RK_PHASE_RUNNING || seated + dropped == sim_job.workers,
+              "a job runs with an empty slot");
+    if (sim_elastic() && next->phase == RK_PHASE_RUNNING && old->phase == RK_PHASE_PAUSED &&
+        rk_roster_seated(old) < sim_job.min_workers) {
+        sim_tally("refilled from below the minimum");
+    }
+}
+
+static void check_seats(const rk_roster *old, const rk_roster *next) {
+    bool changed = false;
+    for (uint32_t seat = 0; seat < rk_roster_seats(next); seat++) {
+        changed |= check_seat(old, next, seat);
+    }
+    SIM_CHECK(!changed || next->epoch > old->epoch, "the seats change within an epoch");
+    if (!changed && next->epoch > old->epoch) {
+        sim_tally(sim_epoch_of(old)->held ? "hold ended with no change" : "epoch with no change");
+    }
+}
+
+static void check_leader(const rk_roster *old, const rk_roster *next, const sim_process *writer) {
+    bool new_leader = old->leader.incarnation != next->leader.incarnation;
+    if (new_leader && old->epoch > 0) {
+        sim_tally(strcmp(next->leader.pod, writer->name) == 0 ? "take-over" : "abdication");
+        if (rk_roster_find(next, next->leader.incarnation) == RK_NO_SLOT) {
+            sim_tally("leader without a slot");
+        }
+    }
+    if (next->minority != 0 && old->minority == 0) {
+        sim_tally("minority leader");
+    }
+    bool figures = next->step != old->step || next->spares != old->spares;
+    sim_truth.writes += new_leader || !figures || next->epoch != old->epoch;
+    uint32_t most = WRITES_TO_FORM_AND_FINISH + WRITES_PER_FAULT * sim_truth.faults +
+                    WRITES_TO_GROW * (sim_job.workers - sim_job.min_workers);
+    SIM_CHECK(sim_job.weather == SIM_ROUGH || sim_truth.writes <= most,
+              "%" PRIu32 " writes for %" PRIu32 " faults", sim_truth.writes, sim_truth.faults);
+}
+
+void sim_check_write(const rk_roster *old, const rk_roster *next, const sim_process *writer) {
+    if (sim_tracing) {
+        trace_roster(next, writer);
+    }
+    SIM_CHECK(!rk_roster_ended(old), "the roster changes after the job's end");
+    SIM_CHECK(next->revision == old->revision + 1 && next->epoch >= old->epoch,
+              "the roster goes backwards");
+    SIM_CHECK(next->epoch < SIM_MAX_EPOCHS, "the epochs never end");
+    SIM_CHECK(next->slot_count == sim_job.workers, "the roster has the wrong size");
+    check_leader(old, next, writer);
+    check_seats(old, next);
+    check_size(old, next);
+    sim_check_rollback(old, next);
+    if (next->phase == RK_PHASE_FINISHED) {
+        SIM_CHECK(sim_truth.finalized, "the job is Finished before every rank has called finalize");
+    } else if (next->phase == RK_PHASE_FAILED) {
+        sim_check_failure(next, next->reason);
+    }
+}
+
+static bool a_spare_waits(void) {
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        const sim_pod *pod = &sim_cluster.pods[i];
+        if (pod->process && !pod->warning.ever && !pod->process->data.epoch &&
+            pod->process->data.ledger.standing.has_trainer) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool wings_have_work(const sim_epoch *epoch) {
+    bool wanted = epoch->dropped != 0;
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        const sim_process *member = epoch->members[slot];
+        wanted |= member && rk_notice_given(&member->pod->warning.notice);
+    }
+    return epoch->seated != epoch->contributors || (wanted && a_spare_waits());
+}
+
+void sim_check_wings(sim_epoch *epoch, rk_call_kind kind) {
+    if (sim_job.weather != SIM_PLANNED) {
+        return;
+    }
+    if (kind != RK_CALL_ALLREDUCE || !wings_have_work(epoch)) {
+        epoch->wings_idle_at = sim_now;
+    }
+    int64_t ample = 4 * sim_job.timeout + (SIM_MAX_SETUP + 3) * sim_job.compute_ms;
+    SIM_CHECK(sim_now < epoch->wings_idle_at + ample,
+              "the ring trains on, and keeps a spare or a member in the wings waiting");
+}
+
+void sim_check_deadline(const sim_pod *pod) {
+    const rk_roster *roster = sim_store_roster();
+    int seat =
+        pod->process ? rk_roster_find(roster, pod->process->control.view.incarnation) : RK_NO_SLOT;
+    if (seat != RK_NO_SLOT && !rk_roster_ended(roster)) {
+        sim_tally("killed at its deadline");
+        SIM_CHECK(!sim_truth.ample_notice, "%s has not left, though it had ample notice",
+                  pod->process->name);
+    }
+}

@@ -1,0 +1,246 @@
+#include "sim/disk.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "sim/calls.h"
+#include "sim/checks.h"
+#include "sim/data.h"
+#include "sim/epoch.h"
+#include "sim/faults.h"
+#include "sim/sidecar.h"
+#include "sim/store.h"
+#include "sim/tally.h"
+
+/* A checkpoint's files, or those that one member is about to write. */
+typedef struct files {
+    struct files *next;
+    rk_saved_id id;
+    bool has_common;
+    sim_entry setup[SIM_MAX_SETUP];
+    sim_checkpoint checkpoint; /* `held` says which local files there are */
+    bool sealed;
+    bool damaged;
+} files;
+
+static struct {
+    files *first; /* the newest */
+    int64_t full_until;
+} disk;
+
+static int64_t latency(void) {
+    return sim_delay(sim_job.timeout / 10, 2 * sim_job.timeout);
+}
+
+static bool is_older(const rk_saved_id *a, const rk_saved_id *b) {
+    if (a->generation != b->generation) {
+        return a->generation < b->generation;
+    }
+    return a->position != b->position ? a->position < b->position : a->epoch < b->epoch;
+}
+
+/* Where the checkpoint is, or belongs. */
+static files **place_of(const rk_saved_id *id) {
+    files **place = &disk.first;
+    while (*place && is_older(id, &(*place)->id)) {
+        place = &(*place)->next;
+    }
+    return place;
+}
+
+static files *find(const rk_saved_id *id) {
+    files *found = *place_of(id);
+    return found && !is_older(&found->id, id) ? found : NULL;
+}
+
+static void seal_if_complete(files *saved) {
+    if (!saved->has_common || saved->checkpoint.held != saved->checkpoint.owners) {
+        return;
+    }
+    SIM_TRACE("disk", "seals call %" PRIu64 " of generation %" PRIu64, saved->id.position,
+              saved->id.generation);
+    saved->sealed = true;
+    while (saved->next && (!saved->next->sealed || saved->next->damaged)) {
+        saved->next = saved->next->next;
+    }
+    if (saved->next) {
+        saved->next->next = NULL;
+    }
+}
+
+static void store_files(files *written) {
+    files *saved = find(&written->id);
+    if (!saved) {
+        files **place = place_of(&written->id);
+        written->next = *place;
+        *place = saved = written;
+    }
+    SIM_CHECK(saved->checkpoint.shared == written->checkpoint.shared,
+              "two checkpoints share a name on disk");
+    saved->has_common |= written->has_common;
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        if (written->checkpoint.held & sim_bit(slot)) {
+            sim_checkpoint_keep(&saved->checkpoint, slot, written->checkpoint.local[slot]);
+        }
+    }
+    seal_if_complete(saved);
+}
+
+static files *files_of(const sim_journal *journal, uint64_t generation) {
+    const sim_checkpoint *checkpoint = &journal->committed;
+    files *made = sim_allocate(sizeof *made);
+    made->id = (rk_saved_id){generation, checkpoint->end, checkpoint->epoch, checkpoint->step};
+    made->checkpoint = *checkpoint;
+    memcpy(made->setup, journal->entries, sizeof made->setup);
+    return made;
+}
+
+/* The event's number is the writer's incarnation. An evicted member leaves its files unwritten. */
+static void finish_write(const sim_event *event) {
+    rk_ledger *ledger = &event->process->data.ledger;
+    files *written = event->item;
+    bool has_room = sim_now >= disk.full_until;
+    if (ledger->standing.incarnation != event->number) {
+        return;
+    }
+    if (has_room) {
+        store_files(written);
+    } else {
+        sim_tally("write to disk failed");
+    }
+    rk_ledger_saved(ledger, written->id.position, has_room);
+    sim_sidecar_publish(event->process);
+}
+
+void sim_disk_save(sim_process *process) {
+    sim_data *data = &process->data;
+    uint32_t own = sim_bit((uint32_t)data->ledger.slot);
+    files *written = files_of(&data->journal, data->ledger.generation);
+    written->has_common = (data->epoch->contributors & (own - 1)) == 0;
+    written->checkpoint.held &= own;
+    if (!written->has_common && !written->checkpoint.held) {
+        rk_ledger_saved(&data->ledger, written->id.position, true);
+        return;
+    }
+    sim_after(latency(), (sim_event){.run = finish_write,
+                                     .process = process,
+                                     .item = written,
+                                     .number = data->ledger.standing.incarnation});
+    sim_faults_moment(process, SIM_AT_SAVE);
+}
+
+/* Why a survey passes over this checkpoint, or NULL. */
+static const char *flaw_of(const files *saved, const rk_rollback *rollback) {
+    if (!saved->sealed) {
+        return "torn checkpoint passed over";
+    }
+    if (saved->id.generation < rollback->generation && saved->id.position > rollback->to.position) {
+        return "void checkpoint passed over";
+    }
+    return saved->damaged ? "damaged checkpoint passed over" : NULL;
+}
+
+static files *newest_valid(const rk_rollback *rollback) {
+    files *saved = disk.first;
+    while (saved && flaw_of(saved, rollback)) {
+        saved = saved->next;
+    }
+    return saved;
+}
+
+rk_saved_id sim_disk_newest(void) {
+    const files *saved = newest_valid(&sim_store_roster()->rollback);
+    return saved ? saved->id : (rk_saved_id){0};
+}
+
+static void finish_survey(const sim_event *event) {
+    static const rk_error all_damaged = {"every checkpoint on disk is damaged"};
+    const files *valid = newest_valid(event->item);
+    rk_survey survey = {.last_generation = disk.first ? disk.first->id.generation : 0,
+                        .workers = sim_job.workers + (sim_job.earlier_job == SIM_LARGER_JOB)};
+    bool any_damaged = false;
+    for (const files *saved = disk.first; saved != valid; saved = saved->next) {
+        sim_tally(flaw_of(saved, event->item));
+        any_damaged |= saved->damaged;
+    }
+    if (valid) {
+        survey.newest = valid->id;
+        rk_text_copy(survey.environment, sizeof survey.environment,
+                     sim_environment(sim_job.earlier_job == SIM_OTHER_MODEL));
+    }
+    sim_truth.disk_was_empty |= !valid;
+    event->process->control.surveying = false;
+    rk_member_surveyed(event->process->control.member,
+                       !valid && any_damaged ? REKNIT_FAILED : REKNIT_OK, &survey, &all_damaged);
+    sim_sidecar_wake(event->process);
+}
+
+static void after_wait(sim_event event) {
+    int64_t delay = latency();
+    sim_truth_disturb(delay);
+    sim_after(delay, event);
+}
+
+void sim_disk_survey(sim_process *process, const rk_rollback *rollback) {
+    SIM_CHECK(!process->control.surveying, "%s has two surveys under way", process->name);
+    process->control.surveying = true;
+    rk_rollback *copy = sim_allocate(sizeof *copy);
+    *copy = *rollback;
+    after_wait((sim_event){.run = finish_survey, .process = process, .item = copy});
+}
+
+static void fill_journal(sim_data *data, const files *saved) {
+    for (uint64_t position = 0; position < sim_setup_length(); position++) {
+        sim_data_add_entry(data, position, saved->setup[position]);
+    }
+    sim_data_add_shared(data, &saved->checkpoint);
+    uint32_t slot = (uint32_t)data->ledger.slot;
+    uint32_t wanted = sim_bit(slot) | sim_replicas_held_by(&data->view.roster, slot);
+    for (uint32_t owner = 0; owner < sim_job.workers; owner++) {
+        if (wanted & saved->checkpoint.owners & sim_bit(owner)) {
+            sim_data_add_local(data, owner, saved->checkpoint.local[owner]);
+        }
+    }
+}
+
+static void finish_load(const sim_event *event) {
+    sim_process *process = event->process;
+    sim_data *data = &process->data;
+    if (data->epoch != event->item) {
+        return;
+    }
+    const files *saved = find(&data->view.roster.rollback.to);
+    if (saved && saved->sealed && !saved->damaged) {
+        fill_journal(data, saved);
+        sim_data_go_live(process);
+        sim_faults_moment(process, SIM_AT_ROLLBACK);
+    } else {
+        rk_ledger_fail(&data->ledger, REKNIT_FAILED, "the checkpoint on disk is damaged or gone");
+    }
+    sim_data_stir(process);
+}
+
+void sim_disk_load(sim_process *process) {
+    after_wait((sim_event){.run = finish_load, .process = process, .item = process->data.epoch});
+}
+
+void sim_disk_full_until(int64_t time) {
+    disk.full_until = time;
+}
+
+void sim_disk_damage_newest(void) {
+    files *saved = newest_valid(&sim_store_roster()->rollback);
+    if (saved) {
+        saved->damaged = sim_truth.disk_damaged = true;
+    }
+}
+
+void sim_disk_begin(void) {
+    memset(&disk, 0, sizeof disk);
+    if (sim_job.earlier_job != SIM_NO_JOB) {
+        sim_journal journal = sim_journal_of_earlier_job();
+        disk.first = files_of(&journal, 1 + sim_below(3));
+        disk.first->has_common = disk.first->sealed = true;
+    }
+}
