@@ -150,8 +150,7 @@ static void complete(sim_process *process) {
     }
     round->completed |= sim_bit((uint32_t)data->ledger.slot);
     if (round->completed == data->epoch->contributors) {
-        uint64_t *settled = &sim_truth.settled[data->epoch->generation_began];
-        *settled = RK_MAX(*settled, data->journal.done);
+        data->epoch->settled = data->journal.done;
     }
 }
 

@@ -94,7 +94,7 @@ void sim_check_rollback(const rk_roster *old, const rk_roster *next) {
         check_rollback_in_memory(rollback, losses);
     }
     SIM_CHECK(sim_job.weather != SIM_PLANNED || sim_truth.unplanned_loss ||
-                  rollback->to.position >= sim_truth.settled[old->rollback.epoch],
+                  rollback->to.position >= sim_epoch_settled(sim_epoch_of(old)),
               "steps are lost, though every member left in good time");
 }
 

@@ -11,7 +11,7 @@
 
 enum {
     WRITES_TO_FORM_AND_FINISH = 3,
-    WRITES_TO_GROW = 2,
+    WRITES_PER_NEWCOMER = 3, /* to cast it, to swap, and to let the old member go */
     WRITES_PER_FAULT = 8,
 };
 
@@ -175,8 +175,9 @@ static void check_leader(const rk_roster *old, const rk_roster *next, const sim_
     }
     bool figures = next->step != old->step || next->spares != old->spares;
     sim_truth.writes += new_leader || !figures || next->epoch != old->epoch;
-    uint32_t most = WRITES_TO_FORM_AND_FINISH + WRITES_PER_FAULT * sim_truth.faults +
-                    WRITES_TO_GROW * (sim_job.workers - sim_job.min_workers);
+    uint32_t most =
+        WRITES_TO_FORM_AND_FINISH + WRITES_PER_FAULT * sim_truth.faults +
+        WRITES_PER_NEWCOMER * (sim_job.workers - sim_job.min_workers + sim_truth.notices);
     SIM_CHECK(sim_job.weather == SIM_ROUGH || sim_truth.writes <= most,
               "%" PRIu32 " writes for %" PRIu32 " faults", sim_truth.writes, sim_truth.faults);
 }

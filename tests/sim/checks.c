@@ -135,7 +135,7 @@ void sim_check_live(const sim_process *process) {
     sim_epoch *epoch = process->data.epoch;
     const sim_journal *journal = &process->data.journal;
     SIM_CHECK(!epoch->after_finalize, "%s goes on after finalize has completed", process->name);
-    SIM_CHECK(journal->done >= sim_truth.settled[epoch->generation_began],
+    SIM_CHECK(journal->done >= sim_epoch_settled(epoch),
               "%s goes back to call %" PRIu64 " with no rollback", process->name, journal->done);
     for (uint32_t seat = 0; seat < sim_seats(); seat++) {
         SIM_CHECK(!epoch->reported[seat] || epoch->reported[seat]->done <= journal->done,

@@ -12,6 +12,7 @@ typedef struct {
     int64_t calm_at;      /* when the job should have got over every fault so far */
     int64_t disturbed_ms; /* the time before calm_at that faults account for */
     uint32_t faults;
+    uint32_t notices;
     uint32_t writes; /* but for those that only show figures */
     bool finalized;  /* by every rank of some epoch */
     uint32_t divergences;
@@ -23,8 +24,6 @@ typedef struct {
     bool unplanned_loss; /* a member that trained has gone without leaving at a checkpoint */
     bool local_part_lost;
     bool inexact; /* the job has trained without a slot, or a slot without its local part */
-    /* For each generation, by its first epoch: the calls that every contributor has completed. */
-    uint64_t settled[SIM_MAX_EPOCHS];
 } sim_ground_truth;
 
 extern sim_ground_truth sim_truth;

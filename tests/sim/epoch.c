@@ -26,6 +26,16 @@ sim_epoch *sim_epoch_of(const rk_roster *roster) {
     return newest = epoch;
 }
 
+uint64_t sim_epoch_settled(const sim_epoch *epoch) {
+    uint64_t settled = 0;
+    for (const sim_epoch *other = newest; other; other = other->older) {
+        if (other->number <= epoch->number && other->generation_began == epoch->generation_began) {
+            settled = RK_MAX(settled, other->settled);
+        }
+    }
+    return settled;
+}
+
 bool sim_epoch_flows(const sim_process *to, uint32_t seat) {
     const sim_epoch *epoch = to->data.epoch;
     const sim_process *from = epoch->members[seat];

@@ -29,6 +29,7 @@ struct sim_epoch {
     /* For the checks. */
     uint32_t paused;
     const sim_journal *reported[SIM_MAX_SEATS]; /* NULL for a newcomer */
+    uint64_t settled;                           /* the calls that every contributor has completed */
     uint32_t held;
     int64_t wings_idle_at;
     bool diverged;
@@ -38,6 +39,9 @@ struct sim_epoch {
 
 void sim_epochs_begin(void);
 sim_epoch *sim_epoch_of(const rk_roster *roster);
+
+/* The most calls that this epoch or an earlier one of its generation has settled. */
+uint64_t sim_epoch_settled(const sim_epoch *epoch);
 
 /* Whether bytes from `seat` reach this member now. */
 bool sim_epoch_flows(const sim_process *to, uint32_t seat);

@@ -24,6 +24,7 @@ static void give(sim_pod *pod, rk_notice notice) {
     bool listed = !pod->process || sim_one_in(2);
     warning->notice = notice;
     warning->ever = true;
+    sim_truth.notices++;
     warning->told |= !listed || sim_one_in(2);
     if (listed || sim_now < warning->listed_until) {
         warning->listed_from = sim_now < warning->listed_until ? warning->listed_from : sim_now;

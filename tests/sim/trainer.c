@@ -117,9 +117,6 @@ static void diverge(sim_process *process, const char *reason) {
     SIM_TRACE(process->name, "cannot replay: %s", reason);
     process->data.cannot_replay = true;
     rk_ledger_diverge(&process->data.ledger, reason);
-    if (process->data.ledger.job_finished) {
-        exit_trainer(process, true, "the job has finished");
-    }
 }
 
 /* Returns false if the trainer's call turns out not to be the one in the journal. */
@@ -216,8 +213,7 @@ void sim_trainer_serve(sim_process *process) {
     }
     if (process->data.view.failure != REKNIT_OK) {
         exit_trainer(process, false, process->data.view.reason);
-    } else if ((trainer->state <= SIM_IN_INIT || ledger->standing.failure != REKNIT_OK) &&
-               ledger->job_finished) {
+    } else if (trainer->state <= SIM_IN_INIT && ledger->job_finished) {
         exit_trainer(process, true, "the job has finished");
     } else if (trainer->state == SIM_IN_INIT && rk_ledger_can_serve(ledger)) {
         trainer->program = (sim_program){.slot = (uint32_t)ledger->slot,
@@ -225,5 +221,9 @@ void sim_trainer_serve(sim_process *process) {
         compute(process);
     } else if (trainer->state == SIM_IN_CALL && ledger->standing.failure == REKNIT_OK) {
         route(process);
+    }
+    bool stuck = ledger->standing.failure != REKNIT_OK || process->data.cannot_replay;
+    if (trainer->state == SIM_IN_CALL && stuck && ledger->job_finished) {
+        exit_trainer(process, true, "the job has finished");
     }
 }
