@@ -35,16 +35,22 @@ class Checkpoint:
 def init(*, must_match: Mapping[str, object] | None = None) -> "World":
     """Joins the job, and waits until this worker has a rank.
 
-    All workers must have the same `must_match`, compared as text, and the same versions of Reknit
-    and NumPy. If the job finishes without needing this worker, it raises SystemExit(0).
+    All workers must have the same `must_match`, compared as text, and the same versions of Reknit,
+    NumPy, and LightGBM and XGBoost if they have been imported. If the job finishes without needing
+    this worker, it raises SystemExit(0).
     """
     global _current
     _errors.exit_70_on_uncaught_failures()
     if not isinstance(must_match, Mapping | None):
         raise _errors.UsageError(f"must_match must be a dict, not a {type(must_match).__name__}")
+    versions = {"numpy": np.__version__} | {
+        name: sys.modules[name].__version__
+        for name in ("lightgbm", "xgboost")
+        if hasattr(sys.modules.get(name), "__version__")
+    }
     pairs = {
         c_string(key, "a must_match key"): c_string(describe(value), "a must_match value")
-        for key, value in {"numpy": np.__version__, **(must_match or {})}.items()
+        for key, value in {**versions, **(must_match or {})}.items()
     }
     with _errors.signals_cannot_exit_0():
         world = World(Session(pairs))
@@ -67,6 +73,8 @@ class World(Group):
         self._process = os.getpid()
         self._loading: Work[Checkpoint] | None = None
         self._finalizing: Work[None] | None = None
+        self._in_setup = True
+        self._checkpointer = ""  # a function that has the checkpoints to itself
 
     def __repr__(self) -> str:
         return f"<reknit.World rank={self._rank} size={self._size}>"
@@ -172,6 +180,7 @@ class World(Group):
 
     def load_checkpoint(self) -> Checkpoint:
         """Ends set-up, and returns the newest checkpoint, with writable copies of its arrays."""
+        self._check_checkpoints_are_free()
         if self._loading is None:  # or else an exception cut the wait short
             state = State(ctypes.sizeof(State))
             self._loading = self._session.start(
@@ -184,6 +193,7 @@ class World(Group):
                 ),
                 waits=True,
             )
+        self._in_setup = False
         saved = self._loading.wait()
         self._loading = None
         return saved
@@ -193,6 +203,7 @@ class World(Group):
 
         `step` is where to go on. It and `shared` are the same on every rank, unlike `local`.
         """
+        self._check_checkpoints_are_free()
         state = State(ctypes.sizeof(State), index_below(2**64, step, "step"))
         self._session.drain()  # their results may be part of the state
         self._loading = None  # its parts are about to go
@@ -204,6 +215,12 @@ class World(Group):
             state.local, state.local_size = local_part.ctypes.data, local_part.size
         function = self._library.reknit_checkpoint
         self._session.start(function, (ctypes.byref(state),), lambda _: None, waits=True).wait()
+
+    def _check_checkpoints_are_free(self) -> None:
+        if self._checkpointer:
+            raise _errors.UsageError(
+                f"{self._checkpointer} has this job's checkpoints to itself: remove this call"
+            )
 
     def finalize(self) -> None:
         """Waits for every rank, and ends the job as a success. Save outputs before it."""

@@ -1,0 +1,228 @@
+"""Plays the tracker and every peer to this process's XGBoost, then hands its links to the sidecar.
+
+The adapter listens on loopback, and talks only to sockets that this process holds.
+"""
+
+import contextlib
+import fcntl
+import os
+import select
+import socket
+import sys
+import termios
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import xgboost as xgb
+
+from . import _xgboost_wire as wire
+from ._errors import Error
+from ._world import World
+
+_PATIENCE_S = 60  # for a step of the handshake, which involves no other process
+# Reknit has its own deadlines. XGBoost has no "never", and more would overflow poll's milliseconds.
+_XGBOOST_TIMEOUT_S = 2_000_000
+
+_Address = tuple[str, int]
+
+
+class Adapter:
+    def __init__(self, world: World, sparse: bool) -> None:
+        """If `sparse`, XGBoost keeps its ring and adds a tree. If not, it links all pairs anew."""
+        self._world = world
+        self._sparse = sparse
+        self._sockets = contextlib.ExitStack()
+        self._links: Future[dict[int, socket.socket]] = Future()  # by peer
+        self._far_ends: list[int] = []  # XGBoost's descriptors for those links
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """For this thread, as XGBoost's communicator is thread-local."""
+        if self._world.size == 1:
+            yield
+            return
+        with self._sockets:
+            tracker = self._listen()
+            server = threading.Thread(target=self._serve, args=[tracker], daemon=True)
+            server.start()
+            self._sockets.callback(server.join)
+            self._sockets.callback(tracker.shutdown, socket.SHUT_RDWR)
+            self._connect(tracker.getsockname()[1])
+            try:
+                yield
+            except BaseException as error:
+                ended = isinstance(error, xgb.core.XGBoostError) and self._sidecar_hung_up()
+                with contextlib.suppress(xgb.core.XGBoostError):
+                    xgb.collective.finalize()
+                if not ended:
+                    raise
+            else:
+                ended = False
+                xgb.collective.finalize()
+        if ended:
+            self._world.barrier()  # raises the reason, with no word of XGBoost's broken socket
+            raise Error("the sidecar has closed XGBoost's links")
+
+    def flush(self) -> None:
+        """Waits until all that XGBoost wrote has reached the sidecar."""
+        for fd in self._far_ends:
+            while any(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4))) and not self._sidecar_hung_up():
+                time.sleep(0.001)
+
+    def _sidecar_hung_up(self) -> bool:
+        poll = select.poll()
+        for fd in self._far_ends:
+            poll.register(fd, select.POLLRDHUP)
+        return bool(poll.poll(0))
+
+    def _connect(self, port: int) -> None:
+        try:
+            xgb.collective.init(
+                dmlc_communicator="rabit",
+                dmlc_tracker_uri=wire.HOST,
+                dmlc_tracker_port=port,
+                dmlc_timeout=_XGBOOST_TIMEOUT_S,
+            )
+        except xgb.core.XGBoostError:
+            if self._links.done():
+                self._links.result()  # the cause, if the adapter saw it
+            raise
+        for peer, link in self._links.result().items():
+            with link:
+                self._far_ends.append(_await_far_end(link))
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._world.relay(link, peer)
+
+    def _serve(self, tracker: socket.socket) -> None:
+        while True:
+            try:
+                connection = _accept_own(tracker)
+            except OSError:
+                return  # it was shut down
+            with connection:
+                try:
+                    self._answer(connection)
+                except (wire.ProtocolError, OSError) as error:
+                    print(f"reknit: XGBoost's tracker dropped a request: {error}", file=sys.stderr)
+
+    def _answer(self, connection: socket.socket) -> None:
+        request = wire.read_request(connection)
+        if isinstance(request, wire.Report):
+            line = request.text.encode(errors="replace").decode() + "\n"
+            print(line, end="", file=sys.stderr if request.is_error else sys.stdout, flush=True)
+        elif request is not None:
+            if self._links.done():
+                raise wire.ProtocolError("the worker has started already")
+            with _borrowed_listener(request.port) as listener:
+                try:
+                    self._links.set_result(self._handshake(connection, request))
+                except (wire.ProtocolError, OSError) as error:
+                    self._links.set_exception(Error(f"the handshake with XGBoost failed: {error}"))
+                    listener.shutdown(socket.SHUT_RDWR)  # it may be waiting there
+
+    def _handshake(self, tracker: socket.socket, start: wire.Start) -> dict[int, socket.socket]:
+        rank, size = self._world.rank, self._world.size
+        with contextlib.ExitStack() as unused, self._listen() as peers:
+            # XGBoost takes one connection here, and would exit on its word. Let it be a silent one.
+            with _borrowed_listener(start.error_port):
+                _await_far_end(self._sockets.enter_context(_dial(start.error_port)))
+
+            def accept() -> socket.socket:
+                return unused.enter_context(_accept_own(peers))
+
+            def dial() -> socket.socket:
+                return unused.enter_context(_dial(start.port))
+
+            peers.settimeout(_PATIENCE_S)
+            port = peers.getsockname()[1]
+            previous = dial()
+            wire.answer_start(tracker, rank, size, port)
+            following = accept()
+            _await_far_end(previous)
+            ports = [start.port if peer == rank else port for peer in range(size)]
+            wire.pass_addresses(previous, following, rank, ports)
+
+            links, wanted = {}, set(range(size)) - {rank}
+            if self._sparse:
+                ring = [((rank + 1) % size, following), ((rank - 1) % size, previous)]
+                links = dict(ring[::-1] if rank == 0 else ring)  # of two, the lower rank dialled
+                wanted = wire.tree_peers(rank, size) - links.keys()
+            for peer in sorted(peer for peer in wanted if peer > rank):
+                links[peer] = accept()
+                if wire.read_int(links[peer]) != rank:
+                    raise wire.ProtocolError("the worker has taken another rank")
+            for peer in (peer for peer in wanted if peer < rank):
+                links[peer] = dial()
+                _await_far_end(links[peer])
+                wire.write_int(links[peer], peer)
+            return {peer: self._sockets.enter_context(link.dup()) for peer, link in links.items()}
+
+    def _listen(self) -> socket.socket:
+        return self._sockets.enter_context(socket.create_server((wire.HOST, 0)))
+
+
+def _dial(port: int) -> socket.socket:
+    return socket.create_connection((wire.HOST, port), _PATIENCE_S)
+
+
+def _accept_own(listener: socket.socket) -> socket.socket:
+    """Any process on this host can connect."""
+    while True:
+        connection, _ = listener.accept()
+        with contextlib.suppress(OSError):
+            if _far_end(connection) is not None:
+                connection.settimeout(_PATIENCE_S)
+                return connection
+        connection.close()
+
+
+def _await_far_end(connection: socket.socket) -> int:
+    """XGBoost has then accepted this connection, and not a stranger's in its place."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while (fd := _far_end(connection)) is None:
+        if time.monotonic() > deadline:
+            raise wire.ProtocolError("XGBoost took another process's connection, or none")
+        time.sleep(0.001)
+    return fd
+
+
+def _far_end(connection: socket.socket) -> int | None:
+    """The descriptor of its other end, if this process holds that."""
+    ends = connection.getpeername(), connection.getsockname()
+    return next((fd for fd, local, remote in _own_sockets() if (local, remote) == ends), None)
+
+
+@contextlib.contextmanager
+def _borrowed_listener(port: int) -> Iterator[socket.socket]:
+    """XGBoost listens on all interfaces, with no option. This confines it to loopback for good."""
+    for fd, local, remote in _own_sockets():
+        if local[1] == port and remote is None:
+            with _wrap(os.dup(fd)) as listener:
+                with contextlib.suppress(OSError):  # before Linux 5.7 it takes a privilege
+                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                yield listener
+            return
+    raise wire.ProtocolError(f"this process does not listen on port {port}")
+
+
+def _own_sockets() -> list[tuple[int, _Address, _Address | None]]:
+    """The descriptor, address and peer of each TCP socket over IPv4."""
+    found = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            wrapper = _wrap(fd)
+            try:
+                if wrapper.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) == socket.AF_INET:
+                    listens = wrapper.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                    peer = None if listens else wrapper.getpeername()
+                    found.append((fd, wrapper.getsockname(), peer))
+            finally:
+                wrapper.detach()
+    return found
+
+
+def _wrap(fd: int) -> socket.socket:
+    """With SOCK_NONBLOCK, Python leaves the descriptor's mode alone, whatever its default."""
+    return socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)
