@@ -146,6 +146,8 @@ static reknit_status measure(reknit_world *world, rk_call *call) {
     case RK_CALL_REDUCE_SCATTER:
     case RK_CALL_ALLTOALLV:
         return measure_blocks(world, call, one);
+    case RK_CALL_CHECKPOINT: /* a worker keeps the shared part of its first process alone */
+        return set_sizes(call, reknit_local_rank(world) == 0 ? call->input.length : 0, 0);
     default:
         return REKNIT_OK;
     }

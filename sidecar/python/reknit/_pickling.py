@@ -30,11 +30,16 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def pack(value: object, allocate: Callable[[int], Array], tag: int = 0) -> Array:
+def pieces_of(value: object) -> list[memoryview]:
+    """Copies no contiguous array."""
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     _Pickler(stream, _PROTOCOL, buffer_callback=buffers.append).dump(value)
-    pieces = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+
+
+def pack(value: object, allocate: Callable[[int], Array], tag: int = 0) -> Array:
+    pieces = pieces_of(value)
     lengths = struct.pack(f"<{len(pieces)}Q", *map(len, pieces))
     pieces.insert(0, memoryview(_HEADING.pack(_VERSION, tag, len(pieces)) + lengths))
     packed = allocate(sum(map(len, pieces)))

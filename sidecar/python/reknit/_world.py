@@ -196,7 +196,11 @@ class World(Group):
         state = State(ctypes.sizeof(State), index_below(2**64, step, "step"))
         self._session.drain()  # their results may be part of the state
         self._loading = None  # its parts are about to go
-        if shared is not None:
+        if self.local_rank > 0:
+            # The pod keeps its first process's. But pickling has effects, as on an ElasticSampler,
+            # and every rank must have them alike.
+            _pickling.pieces_of(shared)
+        elif shared is not None:
             shared_part = _pickling.pack(shared, self._session.allocate)
             state.shared, state.shared_size = shared_part.ctypes.data, shared_part.size
         if local is not None:
