@@ -184,9 +184,23 @@ static void cast_understudies(rk_member *member) {
     }
 }
 
+/* A paused ring makes no transfers. It should not hold up a drain, nor the pod's replacement. */
+static void release_retiring(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    for (uint32_t seat = roster->slot_count; seat < rk_roster_seats(roster); seat++) {
+        if (member->proposal.slots[seat].retiring) {
+            rk_evict(member, seat, RK_LOSS_PREEMPTED);
+        }
+    }
+}
+
 void rk_keep_wings(rk_member *member) {
+    const rk_leadership *leadership = &member->leadership;
+    if (leadership->planned_epoch == member->view.roster.epoch && leadership->wings_needless) {
+        release_retiring(member);
+    }
     /* A new epoch would let the ring out of a hold before it had served. */
-    if (!rk_ring_is_live(member) || member->leadership.advice.hold) {
+    if (!rk_ring_is_live(member) || leadership->advice.hold) {
         return;
     }
     for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {

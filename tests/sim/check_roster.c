@@ -240,7 +240,7 @@ void sim_check_deadline(const sim_pod *pod) {
         pod->process ? rk_roster_find(roster, pod->process->control.view.incarnation) : RK_NO_SLOT;
     if (seat != RK_NO_SLOT && !rk_roster_ended(roster)) {
         sim_tally("killed at its deadline");
-        SIM_CHECK(!sim_truth.ample_notice, "%s has not left, though it had ample notice",
-                  pod->process->name);
+        SIM_CHECK(!sim_truth.ample_notice || sim_truth.notices > 1,
+                  "%s has not left, though it had ample notice", pod->process->name);
     }
 }

@@ -144,7 +144,7 @@ static sim_process *choose_victim(sim_process *at_hand) {
 static int64_t draw_duration(sim_severity kind) {
     bool has_deadline = kind >= SIM_NOTICE && kind <= SIM_TOTAL_NOTICE;
     if (has_deadline && (sim_job.weather == SIM_PLANNED || sim_one_in(2))) {
-        return sim_between(RK_PLANNED_NOTICE_MS, 3 * RK_PLANNED_NOTICE_MS);
+        return sim_between(RK_PLANNED_NOTICE_MS, SIM_LONGEST_NOTICE_MS);
     }
     if (sim_job.weather == SIM_ROUGH && sim_one_in(25)) {
         return sim_job.rejoin_timeout * 5 / 4;
@@ -156,8 +156,7 @@ static void deliver(const sim_fault *fault, sim_process *victim, int64_t duratio
     SIM_TRACE("fault", "%s: %s, %" PRId64 " ms", fault->name, victim->name, duration);
     sim_tally(fault->name);
     sim_truth.faults++;
-    bool is_notice = fault->severity >= SIM_TAINT && fault->severity <= SIM_TOTAL_NOTICE;
-    sim_truth_disturb(is_notice ? 0 : duration);
+    sim_truth_disturb(sim_job.weather == SIM_PLANNED ? 0 : duration);
     sim_truth.ample_notice =
         sim_job.weather == SIM_PLANNED && sim_truth.faults == 1 && ring_is_whole(true);
     fault->strike(victim, duration);
@@ -206,8 +205,11 @@ void sim_faults_moment(sim_process *process, sim_moment moment) {
         keep_outage(process, moment);
     }
     for (size_t i = 0; i < MOST_FAULTS; i++) {
-        if (faults.ambushes[i].moment == moment && faults.ambushes[i].countdown > 0 &&
-            --faults.ambushes[i].countdown == 0) {
+        if (faults.ambushes[i].moment != moment || faults.ambushes[i].countdown == 0) {
+            continue;
+        }
+        faults.ambushes[i].countdown--;
+        if (faults.ambushes[i].countdown == 0) {
             sim_after(sim_delay(3, 30), (sim_event){.run = strike, .item = process});
         }
     }

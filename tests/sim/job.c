@@ -140,7 +140,10 @@ void sim_job_draw(void) {
     job->replicas = sim_below(4);
     job->nodes = 1 + sim_below(2 * job->workers);
     job->indexed = sim_one_in(2);
-    job->rejoin_timeout = 40 * job->timeout;
+    /* A paused ring may need a retiring member until its deadline, and so lack its replacement. */
+    job->rejoin_timeout =
+        40 * job->timeout +
+        (job->weather == SIM_PLANNED || job->weather == SIM_MILD ? SIM_LONGEST_NOTICE_MS : 0);
     draw_program(job);
     draw_disk(job);
     run_serially();

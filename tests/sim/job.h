@@ -7,7 +7,8 @@ enum {
     SIM_MAX_WORKERS = 10,
     SIM_MAX_SEATS = 2 * SIM_MAX_WORKERS,
     SIM_MAX_SETUP = 5,
-    SIM_MAX_CALLS = 64
+    SIM_MAX_CALLS = 64,
+    SIM_LONGEST_NOTICE_MS = 45000
 };
 
 typedef enum {

@@ -81,7 +81,9 @@ int main(int argc, char **argv) {
             sim_tracing = true;
         } else if (strcmp(argv[i], "--coverage") == 0) {
             coverage = true;
-        } else if (!number || ++i == argc || !parse_number(argv[i], number)) {
+        } else if (number && i + 1 < argc && parse_number(argv[i + 1], number)) {
+            i++;
+        } else {
             fprintf(stderr, "usage: %s [--seed N] [--count N] [--trace] [--coverage]\n", argv[0]);
             return 2;
         }

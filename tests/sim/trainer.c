@@ -116,6 +116,7 @@ static void load(sim_program *program, const sim_checkpoint *checkpoint) {
 static void diverge(sim_process *process, const char *reason) {
     SIM_TRACE(process->name, "cannot replay: %s", reason);
     process->data.cannot_replay = true;
+    sim_truth.divergences++;
     rk_ledger_diverge(&process->data.ledger, reason);
 }
 
@@ -133,7 +134,6 @@ static bool replay(sim_process *process) {
         return true;
     }
     process->bad_replays--;
-    sim_truth.divergences++;
     diverge(process, "its replay differs");
     return false;
 }

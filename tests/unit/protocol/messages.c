@@ -98,6 +98,7 @@ Test(messages, a_directive_survives_the_wire) {
     rk_roster roster = {0};
     rk_plan plan = {0};
     cr_assert(rk_directive_decode(&directive, &roster, &plan, RECEIVED_AT, sent.data, sent.length));
+    RK_ASSERT(roster.slots && plan.transfers);
     cr_expect_str_eq(roster.slots[1].member.pod, "pod-1");
     cr_expect_eq(roster.slots[1].last_loss, RK_LOSS_LINK);
     cr_expect_eq(plan.transfers[0].kind, RK_TRANSFER_LOCAL);
