@@ -15,7 +15,8 @@ class Metadata(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.ends_at = None
         self.fault = None
-        self.requests = 0
+        self.faulty_path = "/"  # or a longer prefix
+        self.refusals = 0
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -56,13 +57,14 @@ class Metadata(http.server.ThreadingHTTPServer):
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.requests += 1
-        if self.server.fault == "hang":
+        fault = self.path.startswith(self.server.faulty_path) and self.server.fault
+        self.server.refusals += bool(fault)
+        if fault == "hang":
             self.server.closing.wait()
             return
         body = self.server.answer(self.path.partition("?")[0])
         with contextlib.suppress(ConnectionError):
-            self.send_response(self.server.fault or (200 if body else 404))
+            self.send_response(fault or (200 if body else 404))
             self.end_headers()
             self.wfile.write((body or "").encode())
 

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from steering import ENDLESS
+from steering import ENDLESS, result_of
 
 MIB = 1 << 20
 
@@ -167,6 +167,28 @@ def test_a_notice_to_all_saves_the_next_checkpoint(training, vault, told):
     last = max(event["step"] for event in job.events("trainer_due"))
     assert last > 3
     check_resumes(training, vault, last, **ENDLESS)
+
+
+def test_a_job_that_has_shrunk_resumes_at_its_full_size(training, vault):
+    flags = {"checkpoint_dir": vault, "min_workers": 2, "restart_delay": "1h"}
+    job = training(3, **ENDLESS).start_training(**flags)
+    job.kill_workers(1)
+    saved = job.wait_for("trainer_due")["step"]
+    job.wait_for("checkpoint_saved", step=saved)
+    job.process.terminate()
+    assert job.wait() == 128 + signal.SIGTERM
+    last = job.events("trainer_due")[-1]["step"]
+    assert last > saved
+
+    run = training(3, **ENDLESS)
+    job = run.start(**flags)
+    job.wait_for("trainer_loaded", 3)
+    run.run_to_the_end()
+    loaded = {
+        event["rank"]: (event["step"], event["local"]) for event in job.events("trainer_loaded")
+    }
+    assert loaded == {0: (last, 1024), 1: (last, 0), 2: (last, 1024)}
+    assert result_of(job, 3)
 
 
 def test_a_second_sigterm_ends_the_run_at_once(training, vault):

@@ -57,10 +57,19 @@ def test_a_broken_service_holds_nothing_up(story, make_pods, metadata, cloud, fa
     _, doomed, _ = pods.start_training(3, **metadata.options(cloud))
     complaint = story.wait_for("cloud_notices_unavailable", pod="worker-1", cloud=cloud)
     assert ("Timeout" if fault == "hang" else str(fault)) in complaint["error"]
-    assert metadata.requests > 0
     assert doomed.stop_hook().wait(PATIENCE) == 0
     assert doomed.launcher.wait(PATIENCE) == 75
     pods.finish()
     assert {event["source"] for event in story.events("preemption_notice")} == {"prestop"}
     assert len(story.events("cloud_notices_unavailable", pod="worker-1")) == 1
     check_no_step_repeated(story, 1)
+
+
+def test_start_up_does_not_wait_for_azures_slow_first_answer(story, make_pods, metadata):
+    """That request is given two minutes."""
+    metadata.fault, metadata.faulty_path = "hang", "/metadata/scheduledevents"
+    pods = make_pods(2, **ENDLESS)
+    pods.start_training(2, **metadata.options("azure"))
+    poll_until(lambda: metadata.refusals == 2, "both sidecars to ask")
+    pods.finish()
+    assert not story.events("cloud_notices_unavailable")

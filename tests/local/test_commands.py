@@ -219,3 +219,24 @@ def test_an_idle_job_uses_next_to_no_cpu(training):
     time.sleep(3)
     assert sum(map(procfs.cpu_seconds, set(pids))) - before < 0.2
     run.finish()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_only_sigterm_gives_notice_and_trainers_get_sigterm_either_way(training, number):
+    run = training(2)
+    for worker in range(2):
+        run.tell(worker, "exit-0-on-sigterm")
+    job = run.start_held_at("step-4")
+    job.process.send_signal(number)
+    assert job.wait() == 128 + number
+    assert len(job.events("preemption_notice")) == (2 if number == signal.SIGTERM else 0)
+    assert len(job.events("trainer_exits_0")) == 2
+    assert len(job.events("trainer_started")) == 2
+
+
+def test_a_trainer_that_outlives_its_preempted_sidecar_is_killed(start_job):
+    job = start_job(1, ["sh", "-c", "trap '' TERM; echo deaf; exec sleep 600"])
+    job.wait_for_text("deaf")
+    job.give_notice(0)
+    assert job.wait_for("worker_ended")["code"] == 128 + signal.SIGKILL
+    job.wait_for("worker_started", 2)

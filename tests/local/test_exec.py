@@ -72,7 +72,6 @@ def test_a_frozen_sidecar_delays_the_end_only_by_the_notice(story, make_pods):
 
 def test_sigterm_is_held_back_until_the_hand_over_is_done(story, make_pods):
     pods = make_pods(2, **ENDLESS)
-    pods.controls.tell(1, "exit-0-on-sigterm")
     _, doomed, spare = pods.start_training(3)
     set_up = pods.controls.gate(2, "setup")
     doomed.launcher.terminate()
@@ -104,6 +103,8 @@ def test_a_preempted_trainer_that_exits_0_does_not_count_as_complete(story, make
         doomed.launcher.send_signal(signal.Signals[ended_by])
     assert doomed.launcher.wait(PATIENCE) == 75
     assert not procfs.is_alive(trainer)
+    if ended_by != "SIGINT":
+        story.wait_for("trainer_exits_0")
     doomed.kill()
     pods.start(1)
     pods.finish()

@@ -233,3 +233,49 @@ def test_the_job_finishes_before_the_hand_over(training):
     run.finish()
     assert not run.job.events("handed_over")
     assert not run.job.events("trainer_loaded", pod="worker-3")
+
+
+def test_an_understudy_whose_set_up_differs_does_not_fail_the_job(training):
+    run = training(2, **ENDLESS)
+    job = run.start_training(spares=1)
+    different = run.tell(2, "change-setup")
+    job.give_notice(1)
+    job.wait_for("trainer_error", pod="worker-2")
+    different.unlink()
+    job.wait_for("trainer_loaded", 2, rank=1)
+    run.check_result()
+    assert "allgather" in next(line for line in job.lines if line.startswith("worker-2: "))
+    assert len(run.trainers(0)) == 1
+
+
+def test_a_rollback_in_the_middle_of_a_hand_over(training):
+    run, set_up = cast_understudy(training)
+    job = run.job
+    once = run.tell(0, "change-replayed-call")
+    run.kill_trainer(0)
+    job.wait_for("rolled_back")
+    once.unlink()
+    set_up.open()
+    job.wait_for("worker_ended", worker=1)
+    run.check_result()
+    assert job.events("trainer_result", pod="worker-3", rank=1)
+
+
+def test_the_doomed_trainer_crashes_halfway(training):
+    run, set_up = cast_understudy(training)
+    run.kill_trainer(1)
+    run.job.wait_for("worker_ended", worker=1, code=75)
+    set_up.open()
+    run.finish()
+    assert run.job.events("trainer_result", pod="worker-3", rank=1)
+
+
+@pytest.mark.parametrize("point", ["init", "setup"])
+def test_a_notice_before_training_begins(training, point):
+    run = training(3, **ENDLESS)
+    job = run.start_held_at(point)
+    job.give_notice(1)
+    job.wait_for("preemption_notice" if point == "setup" else "worker_ended")
+    run.release()
+    job.wait_for("trainer_started", 2, pod="worker-1")
+    run.finish(restarted=[1])

@@ -161,8 +161,9 @@ static unsigned active_ranks(void) {
 }
 
 static void exit_cleanly(int number) {
+    static const char line[] = "{\"event\":\"trainer_exits_0\"}\n";
     (void)number;
-    _exit(0);
+    _exit(write(STDOUT_FILENO, line, sizeof line - 1) < 0);
 }
 
 static void join(void) {
