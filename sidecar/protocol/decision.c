@@ -33,7 +33,8 @@ void rk_advise_on_stall(rk_member *member, rk_advice *advice) {
     bool waiting = false;
     for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
         const rk_peer *peer = member->peers.seats[slot];
-        if (peer && peer->progress_at > long_ago && !peer->last.progress.in_call) {
+        if (peer && (!rk_in_touch(member, peer) ||
+                     (peer->progress_at > long_ago && !peer->last.progress.in_call))) {
             return;
         }
         if (peer && !peer->last.progress.in_call) {
@@ -114,7 +115,7 @@ static bool change_members(rk_member *member, rk_census count, bool silent_too) 
     }
     disturbed |= rk_make_whole(member, count);
     if (!disturbed && !seats_differ(roster, &member->proposal)) {
-        disturbed = rk_descend(member);
+        disturbed = rk_descend(member) || rk_release_from_pause(member);
     }
     if (!disturbed) {
         rk_keep_wings(member);

@@ -73,6 +73,9 @@ void rk_keep_wings(rk_member *member);
  */
 bool rk_end_hold(rk_member *member);
 
+/* A paused ring reaches no checkpoint. Returns true if it lets members go that it can spare. */
+bool rk_release_from_pause(rk_member *member);
+
 void rk_advise_on_succession(rk_member *member, rk_advice *advice);
 
 /* ladder.c */

@@ -72,16 +72,6 @@ bool rk_leader_troubled(const rk_member *member) {
     return false;
 }
 
-static bool would_do_without_wings(rk_member *member, const rk_holdings *const *reports) {
-    const rk_roster *roster = &member->view.roster;
-    const rk_holdings *fewer[RK_MAX_SEATS] = {0};
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        fewer[slot] = reports[slot];
-    }
-    rk_error why;
-    return rk_plan_make(roster, fewer, &member->leadership.plan, &why) == RK_PLAN_MADE;
-}
-
 /* With slots still empty this only finds out early whether waiting for them is of any use. */
 static void plan_epoch(rk_member *member) {
     const rk_roster *roster = &member->view.roster;
@@ -99,8 +89,6 @@ static void plan_epoch(rk_member *member) {
         reports[seat] = peer ? &peer->last.standing.report : NULL;
     }
     leadership->planned_epoch = roster->epoch;
-    leadership->wings_needless =
-        roster->phase == RK_PHASE_PAUSED && would_do_without_wings(member, reports);
     leadership->plan_outcome =
         rk_plan_make(roster, reports, &leadership->plan, &leadership->plan_error);
     if (roster->phase != RK_PHASE_RUNNING) {
@@ -161,7 +149,8 @@ static void keep_store(rk_member *member) {
         return;
     }
     /* Reading is how a leader that has nothing to write learns that it was deposed. */
-    bool calm = roster->phase == RK_PHASE_RUNNING && leadership->minority == 0;
+    bool calm =
+        roster->phase == RK_PHASE_RUNNING && leadership->minority == 0 && !leadership->wants_hold;
     int64_t period = calm ? 2 * rk_member_timeout(member) : 2 * rk_member_interval(member);
     if (wants_change) {
         rk_member_write(member);

@@ -20,6 +20,7 @@ static void commit(rk_ledger *ledger) {
     held->checkpoint = held->oldest_result = held->done;
     held->local_owners = ledger->staged_owners;
     held->local_held = held->staged_held;
+    ledger->standing.saving = RK_UNSAVED;
     unstage(ledger);
 }
 
@@ -46,6 +47,7 @@ static rk_ledger_step roll_back(rk_ledger *ledger, const rk_rollback *rollback) 
         held->holding = true;
     }
     held->diverged = ledger->standing.diverged = false;
+    ledger->standing.saving = RK_UNSAVED;
     ledger->generation = rollback->generation;
     ledger->in_flight = false;
     return RK_STEP_ROLL_BACK;

@@ -36,8 +36,8 @@ typedef struct {
     uint64_t planned_epoch;
     rk_plan_outcome plan_outcome;
     rk_error plan_error;
-    bool wings_needless; /* the ring is paused, and holds all that they do */
-    bool listed;         /* the pods, so their notices are known */
+    bool listed; /* the pods, so their notices are known */
+    bool wants_hold;
     rk_advice advice;
     uint32_t arrivals; /* candidates, and when their number last rose or a slot fell empty */
     int64_t arrived_at;

@@ -59,26 +59,30 @@ static bool spare_in_sight(const rk_member *member) {
     return rk_candidate_is_coming(member);
 }
 
+static bool must_leave(rk_member *member, const rk_peer *peer) {
+    return ends_within(member, peer, LAST_CHANCE_MS) ||
+           (ends_within(member, peer, LEAVING_TIME_MS) && rk_has_heard_spares(member) &&
+            !spare_in_sight(member));
+}
+
 /* `saved`: the checkpoint at which it would happen is on disk. */
 static slot_change change_for(rk_member *member, uint32_t slot, bool saved) {
     const rk_peer *holder = member->peers.seats[slot];
     const rk_peer *understudy = understudy_of(member, slot);
-    bool last_chance = ends_within(member, holder, LAST_CHANCE_MS);
     if (understudy && (!holder || rk_peer_has_notice(holder))) {
+        bool last_chance = ends_within(member, holder, LAST_CHANCE_MS);
         bool ready = understudy->last.standing.ready && !rk_peer_has_notice(understudy);
         return rk_in_touch(member, understudy) && (ready || last_chance) ? CHANGE_SWAP
                                                                          : CHANGE_NONE;
     }
-    if (!ends_within(member, holder, LEAVING_TIME_MS) ||
-        (!last_chance && (!rk_has_heard_spares(member) || spare_in_sight(member)))) {
-        return CHANGE_NONE;
-    }
-    return saved || is_dispensable(member, slot) ? CHANGE_LEAVE : CHANGE_NONE;
+    return must_leave(member, holder) && (saved || is_dispensable(member, slot)) ? CHANGE_LEAVE
+                                                                                 : CHANGE_NONE;
 }
 
 void rk_advise_on_succession(rk_member *member, rk_advice *advice) {
     const rk_roster *roster = &member->view.roster;
     bool can_save = roster->policy.has_checkpoint_dir;
+    member->leadership.wants_hold = false;
     if (!rk_ring_is_live(member)) {
         return;
     }
@@ -94,8 +98,11 @@ void rk_advise_on_succession(rk_member *member, rk_advice *advice) {
     /* A ring that stops for want of members makes no checkpoint if the rest get notices too. */
     advice->save =
         can_save && (staying == 0 || (any_leaves && staying < roster->policy.min_workers));
-    /* Only a write ends a hold, and a ring that is whole must train on through an outage. */
-    advice->hold &= member->store_error.text[0] == '\0';
+    /* Only a write ends a hold, and a ring that is whole must train on through an outage. So the
+     * store is read often, and must have just answered. */
+    member->leadership.wants_hold = advice->hold;
+    advice->hold &= member->store_error.text[0] == '\0' &&
+                    member->now - member->leadership.read_at < 3 * rk_member_interval(member);
 }
 
 static void swap(rk_roster *next, uint32_t slot) {
@@ -132,6 +139,66 @@ bool rk_end_hold(rk_member *member) {
             swap(&member->proposal, slot);
         } else if (change == CHANGE_LEAVE) {
             rk_evict(member, slot, RK_LOSS_PREEMPTED);
+        }
+    }
+    return true;
+}
+
+/* The ring was paused by members that left at a checkpoint, which all have written to disk. */
+static bool paused_on_disk(const rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    rk_slot_set empty = rk_empty_slots(roster);
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        bool lost = seat < roster->slot_count && rk_slot_set_has(&empty, seat) &&
+                    roster->slots[seat].last_loss != RK_LOSS_PREEMPTED;
+        if (lost ||
+            (peer && peer->last.standing.has_history && peer->last.standing.saving != RK_SAVED)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Those that stay could replay the job for those that go. */
+static bool would_do_without(const rk_member *member, const bool *going) {
+    const rk_roster *roster = &member->view.roster;
+    const rk_holdings *reports[RK_MAX_SEATS];
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        bool stays = peer && !going[seat] && rk_in_touch(member, peer);
+        reports[seat] = stays ? &peer->last.standing.report : NULL;
+    }
+    rk_plan plan = {0};
+    rk_error why;
+    rk_plan_outcome outcome = rk_plan_make(roster, reports, &plan, &why);
+    rk_plan_free(&plan);
+    return outcome == RK_PLAN_MADE;
+}
+
+/* A member that waited out its deadline would hold up a drain, and its pod's replacement. */
+bool rk_release_from_pause(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    const rk_plan *plan = &member->leadership.plan;
+    if (roster->phase != RK_PHASE_PAUSED || member->leadership.planned_epoch != roster->epoch) {
+        return false;
+    }
+    bool at_checkpoint = plan->checkpoint > 0 && plan->cut == plan->checkpoint;
+    bool going[RK_MAX_SEATS];
+    bool any = false;
+    bool all_must = at_checkpoint;
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        bool must = must_leave(member, member->peers.seats[seat]);
+        going[seat] = roster->slots[seat].retiring || (must && at_checkpoint);
+        any |= going[seat];
+        all_must &= must || !going[seat];
+    }
+    if (!any || !((all_must && paused_on_disk(member)) || would_do_without(member, going))) {
+        return false;
+    }
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        if (going[seat]) {
+            rk_evict(member, seat, RK_LOSS_PREEMPTED);
         }
     }
     return true;
@@ -184,23 +251,9 @@ static void cast_understudies(rk_member *member) {
     }
 }
 
-/* A paused ring makes no transfers. It should not hold up a drain, nor the pod's replacement. */
-static void release_retiring(rk_member *member) {
-    const rk_roster *roster = &member->view.roster;
-    for (uint32_t seat = roster->slot_count; seat < rk_roster_seats(roster); seat++) {
-        if (member->proposal.slots[seat].retiring) {
-            rk_evict(member, seat, RK_LOSS_PREEMPTED);
-        }
-    }
-}
-
 void rk_keep_wings(rk_member *member) {
-    const rk_leadership *leadership = &member->leadership;
-    if (leadership->planned_epoch == member->view.roster.epoch && leadership->wings_needless) {
-        release_retiring(member);
-    }
     /* A new epoch would let the ring out of a hold before it had served. */
-    if (!rk_ring_is_live(member) || leadership->advice.hold) {
+    if (!rk_ring_is_live(member) || member->leadership.advice.hold) {
         return;
     }
     for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {

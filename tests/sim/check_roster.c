@@ -49,7 +49,15 @@ static void check_hold(const rk_roster *old, const char *change) {
 }
 
 static void check_leaving(const rk_roster *old, const sim_process *member) {
-    check_hold(old, "left at a checkpoint");
+    const sim_journal *journal = &member->data.journal;
+    if (old->phase == RK_PHASE_PAUSED) {
+        sim_tally("left a paused ring");
+        SIM_CHECK(!member->data.ledger.held.has_history ||
+                      journal->done <= journal->committed.end || journal->staged.end != 0,
+                  "%s leaves between checkpoints", member->name);
+    } else {
+        check_hold(old, "left at a checkpoint");
+    }
     SIM_CHECK(member->pod->warning.doomed, "%s leaves without a deadline", member->name);
 }
 

@@ -6,6 +6,7 @@
 #include "sim/catalogue.h"
 #include "sim/checks.h"
 #include "sim/disk.h"
+#include "sim/notices.h"
 #include "sim/pod.h"
 #include "sim/store.h"
 #include "sim/tally.h"
@@ -186,16 +187,27 @@ static bool all_have_found_the_job(void) {
     return true;
 }
 
-/* The store is down from an early result until the first call of finalize. */
-static void keep_outage(const sim_process *process, sim_moment moment) {
-    if (moment == SIM_AT_RESULT && sim_truth.faults == 0 &&
-        !process->data.ledger.standing.finalized && all_have_found_the_job()) {
+/* The store is down until the first call of finalize: from an early result, or from when an
+ * understudy begins a set-up that takes a while. */
+static void keep_outage(sim_process *process, sim_moment moment) {
+    bool ready = sim_truth.faults == 0 && all_have_found_the_job();
+    bool with_understudy = sim_job.extra_pods > 0;
+    if (ready && with_understudy && moment == SIM_AT_RESULT && sim_truth.notices == 0) {
+        sim_notice_warn(process->pod);
+    } else if (ready && moment == (with_understudy ? SIM_AT_NEW_ROLE : SIM_AT_RESULT)) {
+        if (with_understudy) {
+            sim_tally("outage with an understudy");
+            process->trainer.stall = sim_job.timeout;
+        }
         sim_truth.faults++;
         faults.in_outage = true;
         sim_store_down_until(INT64_MAX);
-    } else if (moment == SIM_AT_FINALIZE && faults.in_outage) {
-        sim_tally("trained through an outage");
+    } else if (moment == SIM_AT_FINALIZE) {
+        if (faults.in_outage) {
+            sim_tally("trained through an outage");
+        }
         faults.in_outage = false;
+        sim_truth.faults = 1;
         sim_store_down_until(0);
     }
 }

@@ -26,10 +26,10 @@ static const char *const names[] = {
     "trained through an outage", "stalled rank named",
     /* Notices and elasticity */
     "understudy cast", "handed over", "handed over at the last chance", "left at a checkpoint",
-    "hold ended with no change", "abdication", "lost: preempted", "lost: dismissed",
-    "retiring member lost", "understudy fills an empty slot", "understudy failed alone",
-    "tainted pod fills a slot", "ring started small", "ring shrank", "ring grew",
-    "refilled from below the minimum", "elastic slot does without its part",
+    "left a paused ring", "outage with an understudy", "hold ended with no change", "abdication",
+    "lost: preempted", "lost: dismissed", "retiring member lost", "understudy fills an empty slot",
+    "understudy failed alone", "tainted pod fills a slot", "ring started small", "ring shrank",
+    "ring grew", "refilled from below the minimum", "elastic slot does without its part",
     /* The ladder */
     "rollback for a trainer", "rollback for a newcomer", "rollback to a retiring member",
     "rollback for a local part", "rollback from disk", "resumed from an earlier job",
