@@ -1,5 +1,5 @@
 # Every suite, one after another even under -j: each can use all of the cores by itself.
-SUITES := lint test-unit test-sim test-local test-cluster
+SUITES := lint test-unit test-sim test-local test-soak test-cluster
 
 .PHONY: test
 test: | system-packages

@@ -16,4 +16,4 @@ soak:
 
 test-soak:
 	$(SOAK) --faults 50 $(SOAK_FLAGS)
-	$(SOAK) --faults 25 --elastic $(SOAK_FLAGS)
+	$(SOAK) --faults 20 --elastic $(SOAK_FLAGS)

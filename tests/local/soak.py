@@ -14,7 +14,7 @@ from pathlib import Path
 import procfs
 from harness import BUILD, Job, reknit
 from soak_faults import Faults
-from soak_memory import Gauge
+from soak_memory import FEWEST_SAMPLES, Gauge
 from soak_ring import Ring
 
 WORKERS = 4
@@ -116,7 +116,7 @@ class Soak:
         if MAY_ROLL_BACK & set(self.kinds):
             self.ring.expect("checkpoint_saved")
         self.strike_each_kind()
-        gauge = self.spare_the_elders(max((count - len(self.diary)) * 2 // 3, 4))
+        gauge = self.spare_the_elders(max((count - len(self.diary)) * 2 // 3, FEWEST_SAMPLES))
         while len(self.diary) < count:
             self.strike_at_random(self.kinds)
         (self.directory / "stop").touch()

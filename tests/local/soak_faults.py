@@ -203,3 +203,7 @@ class Faults:
         for worker in self.ring.members:
             self.ring.expect("preemption_notice", pod=pod_of(worker))
         self._await_ends(*self.ring.everyone)
+        self.ring.settle()
+        reached = max((event["step"] for event in self.ring.seen("trainer_stopped")), default=0)
+        for rollback in self.ring.seen("rolled_back"):
+            assert rollback["step"] >= reached, "a step was repeated"

@@ -51,9 +51,11 @@ class Ring:
         assert name not in ("checkpoint_damaged", "checkpoint_not_saved"), event
         if name == "worker_started":
             self.groups[event["worker"]] = event["pid"]
+        elif name == "worker_silent":
             self.trainers.pop(event["worker"], None)
         elif name == "worker_ended":
             assert event["code"] in (0, 75, 137), f"no fault explains this: {event}"
+            self.trainers.pop(event["worker"], None)
             self.groups.pop(event["worker"], None)
         elif name == "trainer_started":
             self.trainers[worker_of(event["pod"])] = event["pid"]
