@@ -46,6 +46,11 @@ def test_version():
         ("run -n 2 --memory lots -- true", '"lots"'),
         ("run -n 2 --rejoin-timeout -- true", "--rejoin-timeout"),
         ("run -n 2 --colour=red -- true", "--colour"),
+        ("run -n 2 --min-workers 3 -- true", "at most the number of workers"),
+        ("run -n 2 --cloud-notices moon -- true", "aws, gcp or azure"),
+        ("run -n 2 --trace=perhaps -- true", '"perhaps"'),
+        ("run -n 2 --checkpoint-dir -- true", "--checkpoint-dir"),
+        ("sidecar --workers 2 --min-workers 3", "at most the number of workers"),
         ("run -n 2 --dir", "--dir needs a value"),
         ("run -x", "-x"),
         ("status --json=yes", "takes no value"),
@@ -82,12 +87,13 @@ def test_status(training):
     job = run.start_held_at("step-4")
     status = job.status(2)
     expected = {"pod": "worker-2", "phase": "Running", "slot": 2, "state": "live", "step": 3}
+    expected |= {"role": "active", "notice": "", "spares": 0, "generation": 0}
     assert expected.items() <= status.items()
     assert [slot["pod"] for slot in status["slots"]] == ["worker-0", "worker-1", "worker-2"]
     assert len({slot["node"] for slot in status["slots"]}) == 3
     table = reknit("status", "--dir", job.directory).stdout
     assert re.search(r"^Job: +Running", table, re.MULTILINE)
-    assert re.search(r"^2 +worker-2 +node-2 +127\.0\.0\.1$", table, re.MULTILINE)
+    assert re.search(r"^2 +worker-2 +node-2 +127\.0\.0\.1 +active +-$", table, re.MULTILINE)
 
 
 def test_the_trainers_environment_and_process_group(start_job, monkeypatch):
@@ -213,3 +219,24 @@ def test_an_idle_job_uses_next_to_no_cpu(training):
     time.sleep(3)
     assert sum(map(procfs.cpu_seconds, set(pids))) - before < 0.2
     run.finish()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_only_sigterm_gives_notice_and_trainers_get_sigterm_either_way(training, number):
+    run = training(2)
+    for worker in range(2):
+        run.tell(worker, "exit-0-on-sigterm")
+    job = run.start_held_at("step-4")
+    job.process.send_signal(number)
+    assert job.wait() == 128 + number
+    assert len(job.events("preemption_notice")) == (2 if number == signal.SIGTERM else 0)
+    assert len(job.events("trainer_exits_0")) == 2
+    assert len(job.events("trainer_started")) == 2
+
+
+def test_a_trainer_that_outlives_its_preempted_sidecar_is_killed(start_job):
+    job = start_job(1, ["sh", "-c", "trap '' TERM; echo deaf; exec sleep 600"])
+    job.wait_for_text("deaf")
+    job.give_notice(0)
+    assert job.wait_for("worker_ended")["code"] == 128 + signal.SIGKILL
+    job.wait_for("worker_started", 2)

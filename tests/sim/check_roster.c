@@ -49,7 +49,15 @@ static void check_hold(const rk_roster *old, const char *change) {
 }
 
 static void check_leaving(const rk_roster *old, const sim_process *member) {
-    check_hold(old, "left at a checkpoint");
+    const sim_journal *journal = &member->data.journal;
+    if (old->phase == RK_PHASE_PAUSED) {
+        sim_tally("left a paused ring");
+        SIM_CHECK(!member->data.ledger.held.has_history ||
+                      journal->done <= journal->committed.end || journal->staged.end != 0,
+                  "%s leaves between checkpoints", member->name);
+    } else {
+        check_hold(old, "left at a checkpoint");
+    }
     SIM_CHECK(member->pod->warning.doomed, "%s leaves without a deadline", member->name);
 }
 
@@ -240,7 +248,7 @@ void sim_check_deadline(const sim_pod *pod) {
         pod->process ? rk_roster_find(roster, pod->process->control.view.incarnation) : RK_NO_SLOT;
     if (seat != RK_NO_SLOT && !rk_roster_ended(roster)) {
         sim_tally("killed at its deadline");
-        SIM_CHECK(!sim_truth.ample_notice, "%s has not left, though it had ample notice",
-                  pod->process->name);
+        SIM_CHECK(!sim_truth.ample_notice || sim_truth.notices > 1,
+                  "%s has not left, though it had ample notice", pod->process->name);
     }
 }
