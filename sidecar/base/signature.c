@@ -98,6 +98,18 @@ bool rk_signature_equal(const rk_signature *a, const rk_signature *b) {
            a->count == b->count && a->key == b->key;
 }
 
+reknit_status rk_signatures_compare(const rk_signature *a, uint32_t rank_a, const rk_signature *b,
+                                    uint32_t rank_b, uint64_t position, rk_error *error) {
+    if (rk_signature_equal(a, b)) {
+        return REKNIT_OK;
+    }
+    return RK_FAIL(error, REKNIT_MISMATCH,
+                   "the ranks disagree about call %" PRIu64 ": rank %" PRIu32
+                   " called %s, and rank %" PRIu32 " called %s",
+                   position, rank_a, rk_signature_describe(a).text, rank_b,
+                   rk_signature_describe(b).text);
+}
+
 /* What a kind calls the rank in `root`, or NULL if it has none. */
 static const char *root_label(unsigned kind) {
     switch (kind) {

@@ -82,6 +82,11 @@ REKNIT_MUST_USE reknit_status rk_signature_check(const rk_signature *signature, 
 
 bool rk_signature_equal(const rk_signature *a, const rk_signature *b);
 
+/* MISMATCH, naming both ranks and their calls, unless they are equal. */
+REKNIT_MUST_USE reknit_status rk_signatures_compare(const rk_signature *a, uint32_t rank_a,
+                                                    const rk_signature *b, uint32_t rank_b,
+                                                    uint64_t position, rk_error *error);
+
 /* Such as `allreduce(float32[650], op=sum, name="scale")`. Safe on any bytes. */
 rk_signature_text rk_signature_describe(const rk_signature *signature);
 

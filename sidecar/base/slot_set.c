@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 
-rk_slot_set_text rk_slot_set_describe(const rk_slot_set *set) {
+rk_slot_set_text rk_slot_set_describe(const rk_slot_set *set, uint32_t processes) {
     rk_slot_set_text made = {""};
     char *text = made.text;
     for (uint32_t slot = 0; slot < RK_MAX_WORKERS; slot++) {
@@ -15,14 +15,15 @@ rk_slot_set_text rk_slot_set_describe(const rk_slot_set *set) {
             rk_text_append(text, sizeof made.text, ",...");
             break;
         }
-        rk_text_append(text, sizeof made.text, "%s%" PRIu32, text[0] ? "," : "", slot);
-        uint32_t last = slot;
-        while (last + 1 < RK_MAX_WORKERS && rk_slot_set_has(set, last + 1)) {
-            last++;
+        uint32_t first = slot * processes;
+        while (slot + 1 < RK_MAX_WORKERS && rk_slot_set_has(set, slot + 1)) {
+            slot++;
         }
-        if (last > slot + 1) {
-            rk_text_append(text, sizeof made.text, "-%" PRIu32, last);
-            slot = last;
+        uint32_t last = (slot + 1) * processes - 1;
+        rk_text_append(text, sizeof made.text, "%s%" PRIu32, text[0] ? "," : "", first);
+        if (last > first) {
+            rk_text_append(text, sizeof made.text, "%c%" PRIu32, last > first + 1 ? '-' : ',',
+                           last);
         }
     }
     return made;

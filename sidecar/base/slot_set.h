@@ -52,5 +52,6 @@ typedef struct {
     char text[128];
 } rk_slot_set_text;
 
-/* Such as "0,2,5-9". It ends in "..." if it does not fit. */
-rk_slot_set_text rk_slot_set_describe(const rk_slot_set *set);
+/* The ranks of slots that have `processes` each, such as "0,2,5-9". It ends in "..." if it does not
+ * fit. */
+rk_slot_set_text rk_slot_set_describe(const rk_slot_set *set, uint32_t processes);

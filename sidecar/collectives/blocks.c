@@ -82,7 +82,7 @@ void rk_blocks_deliver(rk_collective *collective) {
     }
     if (reduces && signature->op == REKNIT_AVG) {
         collective->kernels.divide(signature->type, collective->result, signature->count,
-                                   collective->call.size);
+                                   collective->call.size * collective->call.inputs_per_rank);
     }
 }
 

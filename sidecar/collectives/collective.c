@@ -60,6 +60,7 @@ reknit_status rk_collective_start(rk_collective *collective, const rk_collective
                                   rk_error *error) {
     RK_ASSERT(call->rank < call->size && call->size <= RK_MAX_WORKERS);
     collective->call = *call;
+    collective->call.inputs_per_rank = RK_MAX(call->inputs_per_rank, 1);
     collective->flags = call->flags;
     collective->algorithm = collective->afterwards = NULL;
     collective->offering = false;

@@ -24,6 +24,7 @@ typedef struct {
     rk_signature signature;
     uint32_t rank;
     uint32_t size;
+    uint32_t inputs_per_rank; /* if more than one were summed into each, for avg */
     const uint8_t *input;
     size_t input_length; /* as the signature implies; 0 for a broadcast's other ranks */
     uint8_t flags;

@@ -14,7 +14,7 @@ typedef struct {
     /* into[i] = into[i] op from[i], where avg adds. The arrays do not overlap. */
     void (*combine)(reknit_type type, reknit_op op, void *into, const void *from, size_t count);
 
-    /* Ends an avg. The divisor is from 1 to RK_MAX_WORKERS. */
+    /* Ends an avg. The divisor is from 1 to RK_MAX_RANKS. */
     void (*divide)(reknit_type type, void *values, size_t count, uint32_t divisor);
 } rk_kernels;
 

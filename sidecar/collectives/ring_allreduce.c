@@ -99,7 +99,8 @@ static reknit_status received(rk_collective *collective, rk_error *error) {
                                     call->input + chunk.offset, count);
     }
     if (contributors == call->size && signature->op == REKNIT_AVG) {
-        collective->kernels.divide(signature->type, values, count, call->size);
+        collective->kernels.divide(signature->type, values, count,
+                                   call->size * call->inputs_per_rank);
     }
     return REKNIT_OK;
 }

@@ -1,49 +1,81 @@
 #include "daemon/census.h"
 
+#include <inttypes.h>
 #include <xxhash.h>
 
 #include "base/gathered.h"
+#include "base/text.h"
 
 uint64_t rk_census_hash(const uint8_t *input, uint64_t length) {
     return XXH3_64bits(input, length);
 }
 
-rk_signature rk_census_signature(void) {
-    return (rk_signature){
-        .kind = RK_CALL_ALLGATHER, .type = REKNIT_UINT8, .count = sizeof(rk_census_answer)};
+rk_signature rk_census_signature(uint32_t processes) {
+    return (rk_signature){.kind = RK_CALL_ALLGATHER,
+                          .type = REKNIT_UINT8,
+                          .count =
+                              offsetof(rk_census_answer, hashes) + processes * sizeof(uint64_t)};
 }
 
 /* Boyer and Moore's vote, and then a count to confirm it. */
-static uint64_t usual_hash(const uint64_t *hashes, const uint32_t *slots, uint32_t count) {
+static uint64_t usual_hash(const uint64_t *hashes, uint32_t count) {
     uint64_t favourite = 0;
     uint32_t lead = 0;
     for (uint32_t i = 0; i < count; i++) {
-        favourite = lead == 0 ? hashes[slots[i]] : favourite;
-        lead = hashes[slots[i]] == favourite ? lead + 1 : lead - 1;
+        favourite = lead == 0 ? hashes[i] : favourite;
+        lead = hashes[i] == favourite ? lead + 1 : lead - 1;
     }
     uint32_t votes = 0;
     for (uint32_t i = 0; i < count; i++) {
-        votes += hashes[slots[i]] == favourite;
+        votes += hashes[i] == favourite;
     }
-    return 2 * votes > count ? favourite : hashes[slots[0]];
+    return 2 * votes > count || count == 0 ? favourite : hashes[0];
 }
 
 void rk_census_read(rk_census_result *census, const uint8_t *gathered, const uint32_t *slots,
-                    uint32_t count) {
+                    uint32_t count, uint32_t processes) {
+    size_t length = rk_census_signature(processes).count;
+    uint64_t firsts[RK_MAX_WORKERS];
     census->local_owners = census->odd_ones = (rk_slot_set){0};
+    census->balance = (rk_tally){0};
+    census->unreceived = (rk_line_id){0};
     for (uint32_t i = 0; i < count; i++) {
         rk_census_answer answer;
-        memcpy(&answer, gathered + rk_gathered_blocks_offset(count) + i * sizeof answer,
-               sizeof answer);
-        census->hashes[slots[i]] = answer.hash;
+        memcpy(&answer, gathered + rk_gathered_blocks_offset(count) + i * length, length);
+        memcpy(&census->hashes[slots[i] * processes], answer.hashes, processes * sizeof(uint64_t));
+        firsts[i] = answer.hashes[0];
+        census->balance.count += answer.balance.count;
+        census->balance.hash += answer.balance.hash;
+        census->unreceived = census->unreceived.channel ? census->unreceived : answer.unreceived;
         if (answer.has_local) {
             rk_slot_set_add(&census->local_owners, slots[i]);
         }
     }
-    uint64_t usual = usual_hash(census->hashes, slots, count);
+    uint64_t usual = usual_hash(firsts, count);
     for (uint32_t i = 0; i < count; i++) {
-        if (census->hashes[slots[i]] != usual) {
+        if (firsts[i] != usual) {
             rk_slot_set_add(&census->odd_ones, slots[i]);
         }
     }
+}
+
+reknit_status rk_census_check_balance(const rk_census_result *census, rk_call_kind kind,
+                                      rk_error *error) {
+    const rk_line_id *line = &census->unreceived;
+    if (census->balance.count == 0 && census->balance.hash != 0) {
+        return RK_FAIL(error, REKNIT_RESTART,
+                       "a rank does not repeat itself after a restart: its input to a group's "
+                       "collective differs from what other members had from its predecessor");
+    }
+    if (census->balance.count == 0 || kind != RK_CALL_CHECKPOINT) {
+        return REKNIT_OK;
+    }
+    rk_error_set(error, "the ranks disagree: a checkpoint was called before every message sent was "
+                        "received");
+    if (line->channel) {
+        rk_text_append(error->text, sizeof error->text,
+                       ", such as one from rank %" PRIu32 " to rank %" PRIu32, line->from,
+                       line->to);
+    }
+    return REKNIT_MISMATCH;
 }

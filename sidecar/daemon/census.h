@@ -1,24 +1,36 @@
-/* What the members tell each other before a checkpoint, and under verify-replay before any call. */
+/* What the members tell each other before a checkpoint or finalize, and under verify-replay before
+ * any call. */
 #pragma once
 
 #include "base/slot_set.h"
+#include "journal/letters.h"
 
+/* Only as many hashes are sent as a slot has processes. */
 typedef struct {
-    uint64_t hash; /* of the input, which for a checkpoint is the shared part */
     uint64_t has_local;
+    rk_tally balance;      /* the messages sent, less those received */
+    rk_line_id unreceived; /* a line with one that was never fetched, if its channel is not 0 */
+    uint64_t hashes[RK_MAX_PROCESSES]; /* of the inputs; of a checkpoint, only its shared part */
 } rk_census_answer;
 
 typedef struct {
-    uint64_t hashes[RK_MAX_WORKERS]; /* by slot */
+    uint64_t hashes[RK_MAX_RANKS];
     rk_slot_set local_owners;
-    rk_slot_set odd_ones; /* whose hash is not the majority's or, with no majority, the first's */
+    rk_slot_set odd_ones; /* whose first hash is not the majority's or, with none, the first's */
+    rk_tally balance;
+    rk_line_id unreceived;
 } rk_census_result;
 
 uint64_t rk_census_hash(const uint8_t *input, uint64_t length);
 
-/* The allgather that collects the answers. */
-rk_signature rk_census_signature(void);
+/* The allgather that collects the answers. Its count is the bytes of one. */
+rk_signature rk_census_signature(uint32_t processes);
 
 /* `gathered` is its result, from the `count` members of `slots`. */
 void rk_census_read(rk_census_result *census, const uint8_t *gathered, const uint32_t *slots,
-                    uint32_t count);
+                    uint32_t count, uint32_t processes);
+
+/* MISMATCH if a checkpoint would leave a message unreceived. RESTART, for a rollback, if the
+ * members of a group did not all take the same messages, and so may have different results. */
+REKNIT_MUST_USE reknit_status rk_census_check_balance(const rk_census_result *census,
+                                                      rk_call_kind kind, rk_error *error);

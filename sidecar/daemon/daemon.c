@@ -77,6 +77,7 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     engine.mailbox = membership.mailbox = &mailbox;
     membership.herald = engine.herald;
     engine.settings = settings;
+    membership.processes = RK_MAX(settings->processes, 1);
     membership.checkpoint_dir = settings->checkpoint_dir;
     engine.mark = membership.mark = XXH3_64bits(credentials.link_key, RK_LINK_KEY_SIZE);
     RK_TRY(rk_engine_open(&engine, identity->incarnation, error));

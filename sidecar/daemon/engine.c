@@ -11,50 +11,81 @@ enum {
     ATTENTION_US = 2000
 };
 
+static void prepare_for_trainers(rk_engine *engine) {
+    rk_exchange_desk *exchanges = &engine->exchanges;
+    exchanges->journal = &engine->journal;
+    exchanges->post = engine->post = rk_post_create(&engine->journal, engine->mesh);
+    exchanges->kernels = engine->call.kernels;
+    exchanges->verify = engine->settings->verify_replay;
+    exchanges->patience_ms = engine->settings->heartbeat_timeout_ms;
+    for (uint32_t local = 0; local < engine->ledger.processes; local++) {
+        engine->trainers[local] = (rk_trainer){
+            .local = local,
+            .exchange.desk = exchanges,
+            .relays = {.journal = &engine->journal, .post = engine->post, .epoll = -1}};
+    }
+    engine->visitor_count = RK_OTHER_VISITORS + 2 * engine->ledger.processes;
+    for (size_t i = 0; i < engine->visitor_count; i++) {
+        engine->visitors[i].fd = -1;
+    }
+}
+
 reknit_status rk_engine_open(rk_engine *engine, uint64_t incarnation, rk_error *error) {
     rk_journal *journal = &engine->journal;
     const rk_roster *roster = &engine->view.roster;
     engine->view.incarnation = incarnation;
     rk_ledger_init(&engine->ledger, incarnation);
+    engine->ledger.processes = RK_MAX(engine->settings->processes, 1);
     RK_TRY(rk_journal_open(journal, &engine->ledger, engine->settings->memory_bytes, error));
-    engine->catch_up = (rk_transfers){.journal = journal, .mesh = engine->mesh, .roster = roster};
+    engine->catch_up = (rk_transfers){.journal = journal, .mesh = engine->mesh};
     rk_live_call_init(&engine->call, journal, engine->mesh, roster);
-    for (size_t i = 0; i < RK_MAX_VISITORS; i++) {
-        engine->visitors[i].fd = -1;
-    }
+    prepare_for_trainers(engine);
     return rk_scribe_start(engine->settings, journal, engine->herald, engine->mailbox->data_bell,
                            &engine->scribe, error);
 }
 
+/* Those that wait in init stay. */
+static void dismiss_trainers(rk_engine *engine, rk_trainer_fate fate, reknit_status status,
+                             const char *reason) {
+    for (uint32_t local = 0; local < engine->ledger.processes; local++) {
+        rk_trainer *trainer = &engine->trainers[local];
+        if (trainer->life) {
+            trainer->fate = fate;
+            rk_desk_dismiss(engine, trainer, status, reason);
+        }
+    }
+}
+
 void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *error) {
+    if (status == REKNIT_RESTART) {
+        rk_ledger_diverge(&engine->ledger, error->text);
+        return;
+    }
     rk_error reason = *error;
     if (status == REKNIT_NO_MEMORY) {
-        rk_error_prefix(&reason, "rank %d is out of memory", engine->ledger.slot);
+        rk_error_prefix(&reason, "%s %d is out of memory",
+                        engine->ledger.processes > 1 ? "slot" : "rank", engine->ledger.slot);
     } else if (status != REKNIT_MISMATCH) {
         status = REKNIT_FAILED;
     }
     rk_ledger_fail(&engine->ledger, status, reason.text);
     if (engine->ledger.role == RK_ROLE_UNDERSTUDY) {
         engine->unfit = true;
-        rk_verdict_refuse(engine, &reason);
-        if (engine->life) {
-            rk_desk_dismiss_trainer(engine, status, reason.text);
-        }
+        rk_verdict_tell_refusal(&reason);
+        dismiss_trainers(engine, RK_TRAINER_REFUSED, status, reason.text);
     }
 }
 
 void rk_engine_release_caller(rk_engine *engine) {
-    if (engine->caller && engine->caller != engine->life) {
+    if (engine->caller && engine->caller != engine->trainers[0].life) {
         rk_life_destroy(engine->caller, &engine->journal);
     }
     engine->caller = NULL;
 }
 
-static void send_trainer_back(rk_engine *engine, const char *reason) {
-    if (engine->life) {
-        engine->fate = RK_TRAINER_SENT_BACK;
-        rk_desk_dismiss_trainer(engine, REKNIT_RESTART, reason);
-    }
+static void send_trainers_back(rk_engine *engine, const char *reason) {
+    dismiss_trainers(engine, RK_TRAINER_SENT_BACK, REKNIT_RESTART, reason);
+    rk_journal_drop_letters(&engine->journal);
 }
 
 static void pause_for_epoch(rk_engine *engine) {
@@ -62,8 +93,9 @@ static void pause_for_epoch(rk_engine *engine) {
     rk_mesh_enter(engine->mesh, roster, engine->ledger.seat);
     rk_live_call_enter(&engine->call);
     if (engine->ledger.role == RK_ROLE_RETIRING) {
-        send_trainer_back(engine, "this worker has handed its slot over");
+        send_trainers_back(engine, "this worker has handed its slot over");
     }
+    rk_post_enter(engine->post);
     rk_pause_enter_epoch(&engine->pause, roster, engine->ledger.role == RK_ROLE_ACTIVE);
 }
 
@@ -73,13 +105,16 @@ static void take_step(rk_engine *engine, rk_ledger_step step) {
     rk_transfers_abandon(&engine->catch_up);
     switch (step) {
     case RK_STEP_FORGET:
-        send_trainer_back(engine, "this worker is no longer in the ring");
+        send_trainers_back(engine, "this worker is no longer in the ring");
         rk_mesh_enter(engine->mesh, &engine->view.roster, RK_NO_SLOT);
         engine->pause.active = false;
-        engine->deaths = 0;
+        rk_post_enter(engine->post);
+        for (uint32_t local = 0; local < engine->ledger.processes; local++) {
+            engine->trainers[local].deaths = 0;
+        }
         break;
     case RK_STEP_ROLL_BACK:
-        send_trainer_back(engine, "the job rolls back to a checkpoint, so every trainer restarts");
+        send_trainers_back(engine, "the job rolls back to a checkpoint, so every trainer restarts");
         break;
     case RK_STEP_PAUSE:
         pause_for_epoch(engine);
@@ -102,8 +137,8 @@ static bool follow_view(rk_engine *engine) {
     while ((step = rk_ledger_follow(&engine->ledger, &engine->view)) != RK_STEP_NONE) {
         take_step(engine, step);
     }
-    if (engine->view.failure != REKNIT_OK && engine->life) {
-        rk_desk_dismiss_trainer(engine, engine->view.failure, engine->view.reason);
+    if (engine->view.failure != REKNIT_OK) {
+        dismiss_trainers(engine, RK_TRAINER_JOINED, engine->view.failure, engine->view.reason);
     }
     return true;
 }
@@ -140,7 +175,7 @@ static void tell_of_divergence(rk_engine *engine) {
         return;
     }
     engine->told_of_divergence = true;
-    rk_slot_set_text ranks = rk_slot_set_describe(odd_ones);
+    rk_slot_set_text ranks = rk_slot_set_describe(odd_ones, engine->ledger.processes);
     rk_announce(engine->herald, RK_WARN, "replicas_diverged",
                 RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("step", step)),
                 "At step %" PRIu64 ", the shared checkpoint of rank %s differs from the others'. "
@@ -166,7 +201,6 @@ static void after_checkpoint(rk_engine *engine, uint8_t flags) {
 
 static reknit_status run_call(rk_engine *engine, bool *moved, rk_error *error) {
     const rk_entry *entry = &engine->call.entry;
-    rk_serve_pin_results(engine);
     RK_TRY(rk_live_call_drive(&engine->call, moved, error));
     if (engine->ledger.in_flight) {
         return REKNIT_OK;
@@ -189,7 +223,10 @@ static bool move_data(rk_engine *engine) {
     reknit_status status = REKNIT_OK;
     if (ledger->mode == RK_SYNCING) {
         status = catch_up(engine, &moved, &error);
-    } else if (ledger->in_flight) {
+    } else if (rk_serve_carries_messages(engine)) {
+        status = rk_post_drive(engine->post, &moved, &error);
+    }
+    if (status == REKNIT_OK && ledger->in_flight && !ledger->held.diverged) {
         status = run_call(engine, &moved, &error);
     }
     if (status != REKNIT_OK) {
@@ -212,9 +249,8 @@ static void tell_member(rk_engine *engine) {
 enum {
     BELL,
     MESH,
-    TRAINER_BELL,
-    DESK,
-    DESCRIPTORS = DESK + 1 + RK_MAX_VISITORS
+    TRAINERS, /* each one's bell and relays, and then the desk's */
+    MOST_DESCRIPTORS = TRAINERS + 2 * RK_MAX_PROCESSES + 1 + RK_MAX_VISITORS
 };
 
 static void clear_bell(const struct pollfd *bell) {
@@ -226,24 +262,34 @@ static void clear_bell(const struct pollfd *bell) {
 
 /* Looks at everything but the data path, after waiting for at most `timeout_ms`, or -1. */
 static void attend(rk_engine *engine, int64_t timeout_ms) {
-    rk_life *life = engine->life;
-    struct pollfd fds[DESCRIPTORS] = {
-        [BELL] = {engine->mailbox->data_bell, POLLIN, 0},
-        [MESH] = {rk_mesh_fd(engine->mesh), POLLIN, 0},
-        [TRAINER_BELL] = {life ? life->wake_sidecar : -1, POLLIN, 0},
-    };
-    rk_desk_descriptors(engine, &fds[DESK]);
-    if (timeout_ms != 0 && life && !rk_life_doze(life)) {
-        timeout_ms = 0;
+    uint32_t processes = engine->ledger.processes;
+    struct pollfd fds[MOST_DESCRIPTORS];
+    struct pollfd *desk = &fds[TRAINERS + 2 * processes];
+    fds[BELL] = (struct pollfd){engine->mailbox->data_bell, POLLIN, 0};
+    fds[MESH] = (struct pollfd){rk_mesh_fd(engine->mesh), POLLIN, 0};
+    for (uint32_t local = 0; local < processes; local++) {
+        rk_trainer *trainer = &engine->trainers[local];
+        rk_life *life = trainer->life;
+        int relays = rk_serve_carries_messages(engine) ? rk_relays_fd(&trainer->relays) : -1;
+        fds[TRAINERS + 2 * local] = (struct pollfd){life ? life->wake_sidecar : -1, POLLIN, 0};
+        fds[TRAINERS + 2 * local + 1] = (struct pollfd){relays, POLLIN, 0};
+        if (timeout_ms != 0 && life && !rk_life_doze(life)) {
+            timeout_ms = 0;
+        }
     }
-    poll(fds, DESCRIPTORS, (int)rk_desk_timeout(engine, timeout_ms));
-    if (life) {
-        rk_life_rouse(life);
-    }
+    rk_desk_descriptors(engine, desk);
+    poll(fds, (nfds_t)(desk - fds) + 1 + engine->visitor_count,
+         (int)rk_desk_timeout(engine, rk_impasse_timeout(engine, timeout_ms)));
     clear_bell(&fds[BELL]);
-    clear_bell(&fds[TRAINER_BELL]);
+    for (uint32_t local = 0; local < processes; local++) {
+        if (engine->trainers[local].life) {
+            rk_life_rouse(engine->trainers[local].life);
+        }
+        clear_bell(&fds[TRAINERS + 2 * local]);
+    }
     rk_scribe_collect(engine->scribe);
-    rk_desk_attend(engine, &fds[DESK]);
+    rk_desk_attend(engine, desk);
+    rk_impasse_look(engine);
     tell_member(engine);
 }
 

@@ -1,39 +1,26 @@
-/* The data thread: the protocol's ledger, wired to the journal, data links and the trainer.
+/* The data thread: the protocol's ledger, wired to the journal, data links and the trainers.
  *
- * engine.c has the loop and follows the roster; serve.c answers the trainer's calls; desk.c answers
- * the socket; verdict.c judges a trainer's end, and farewell.c the pod's; and status.c describes it
- * all. */
+ *   engine.c    the loop, and following the roster
+ *   serve.c     takes each call where it must go      answer.c    makes its reply
+ *   desk.c      the socket                            impasse.c   messages that will not come
+ *   verdict.c   a trainer's coming and going          farewell.c  the pod's going
+ *   status.c    describes it all */
 #pragma once
 
 #include <poll.h>
 
 #include "daemon/herald.h"
-#include "daemon/life.h"
 #include "daemon/live_call.h"
 #include "daemon/mailbox.h"
 #include "daemon/pause.h"
 #include "daemon/scribe.h"
+#include "daemon/trainer.h"
 
+/* Each process has its own connection, and may have reknit-exec's about its predecessor. */
 enum {
-    RK_MAX_VISITORS = 16
+    RK_OTHER_VISITORS = 14,
+    RK_MAX_VISITORS = RK_OTHER_VISITORS + 2 * RK_MAX_PROCESSES
 };
-
-/* A connection to the socket. */
-typedef struct {
-    int fd;       /* -1 if there is none */
-    bool waiting; /* for the answer to `note` */
-    rk_note note;
-} rk_visitor;
-
-/* How the last trainer to call init has fared. */
-typedef enum {
-    RK_TRAINER_ABSENT, /* none has called it since reknit-exec last asked */
-    RK_TRAINER_JOINED,
-    RK_TRAINER_REFUSED,
-    RK_TRAINER_STARVED,   /* it was refused memory, for the reason in `refusal` */
-    RK_TRAINER_SENT_BACK, /* it was told to start again */
-    RK_TRAINER_FINALIZED,
-} rk_trainer_fate;
 
 typedef struct {
     rk_notice notice; /* the most pressing that came by the socket */
@@ -52,6 +39,8 @@ typedef struct {
     rk_journal journal;
     rk_transfers catch_up;
     rk_live_call call;
+    rk_post *post;
+    rk_exchange_desk exchanges;
     rk_pause pause;
     rk_scribe *scribe;
     rk_farewell farewell;
@@ -59,16 +48,11 @@ typedef struct {
 
     int listener;
     rk_visitor visitors[RK_MAX_VISITORS];
+    size_t visitor_count;
     size_t next_to_drop;
-    rk_visitor *trainer; /* the visitor that has called init, or NULL */
-    rk_life *life;       /* from when init is answered */
-    rk_life *caller;     /* whose input the call in flight reads; it may outlive its trainer */
-
-    rk_trainer_fate fate;
-    rk_error refusal;
+    rk_trainer trainers[RK_MAX_PROCESSES];
+    rk_life *caller; /* whose input the call in flight reads; it may outlive its trainer */
     bool unfit;      /* it failed as an understudy, which is not the job's failure */
-    uint32_t deaths; /* with the journal's end at `died_at` */
-    uint64_t died_at;
 
     int64_t checkpoint_due_at;
     int64_t call_began_at;
@@ -81,7 +65,8 @@ REKNIT_MUST_USE reknit_status rk_engine_open(rk_engine *engine, uint64_t incarna
 /* The thread's function; `listener` is set by now. */
 void *rk_engine_run(void *argument);
 
-/* Ends the job with this reason or, in the wings, this member's part in it. */
+/* Ends the job with this reason or, in the wings, this member's part in it. RESTART
+ * asks for a rollback instead. */
 void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *error);
 
 /* The lowest contributor writes a checkpoint's common part, and decides when. */
@@ -92,14 +77,33 @@ static inline bool rk_engine_is_chief(const rk_engine *engine) {
 /* Lets go of the input of a call that is no longer in flight. */
 void rk_engine_release_caller(rk_engine *engine);
 
-/* Answers or starts the trainer's next call. Returns whether it did anything. */
+/* Answers or starts the trainers' next calls. Returns whether it did anything. */
 bool rk_serve(rk_engine *engine);
 
-/* Tells the journal which results the trainer still needs. */
+/* Tells the journal which results the trainers still need. */
 void rk_serve_pin_results(rk_engine *engine);
 
+bool rk_serve_carries_messages(const rk_engine *engine);
+
+/* For any route but RUN and WAIT. An addressed call has then passed its barrier, and any other is
+ * answered. FINISHED if the job has ended without the call. */
+REKNIT_MUST_USE reknit_status rk_answer_from_journal(rk_engine *engine, rk_trainer *trainer,
+                                                     rk_route route, uint64_t position,
+                                                     rk_error *error);
+void rk_answer_exchange(const rk_engine *engine, rk_trainer *trainer);
+
+/* Says so when a successor has reached the journal's end. */
+void rk_answer_note_replay(const rk_engine *engine, rk_life *life);
+
+/* Fails the job over a message that can never be sent, and tells of one that is overdue. */
+void rk_impasse_look(rk_engine *engine);
+
+/* Shortens a poll's timeout while a trainer waits for messages. */
+int64_t rk_impasse_timeout(const rk_engine *engine, int64_t timeout_ms);
+
 /* Closes the trainer's connection. Unless it is OK, the status is what its calls now return. */
-void rk_desk_dismiss_trainer(rk_engine *engine, reknit_status status, const char *reason);
+void rk_desk_dismiss(rk_engine *engine, rk_trainer *trainer, reknit_status status,
+                     const char *reason);
 
 /* The listener, and then each visitor. */
 void rk_desk_descriptors(const rk_engine *engine, struct pollfd *fds);
@@ -111,14 +115,14 @@ int64_t rk_desk_timeout(const rk_engine *engine, int64_t timeout_ms);
 void rk_desk_attend(rk_engine *engine, const struct pollfd *fds);
 
 /* The trainer's connection has closed. */
-void rk_verdict_note_death(rk_engine *engine);
+void rk_verdict_note_death(rk_engine *engine, rk_trainer *trainer);
 
-/* This worker cannot take part, and the job goes on without it. */
-void rk_verdict_refuse(rk_engine *engine, const rk_error *why);
+/* Tells that this worker cannot take part, and that the job goes on without it. */
+void rk_verdict_tell_refusal(const rk_error *why);
 
 /* These turn a request into its reply. They return false to be asked again later. */
-bool rk_verdict_on_join(rk_engine *engine, rk_note *note);
-bool rk_verdict_on_exit(rk_engine *engine, rk_note *note);
+bool rk_verdict_on_join(rk_engine *engine, rk_trainer *trainer, rk_note *note);
+bool rk_verdict_on_exit(rk_engine *engine, rk_trainer *trainer, rk_note *note);
 
 /* A notice has arrived; it is then answered when rk_farewell_answer returns true. */
 void rk_farewell_begin(rk_engine *engine, const rk_note *note);

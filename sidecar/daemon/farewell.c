@@ -13,7 +13,8 @@ static bool job_is_over(const rk_engine *engine) {
 bool rk_farewell_may_go(rk_engine *engine) {
     rk_role role = engine->ledger.role;
     /* A member with no trainer would never reach the checkpoint that it is waiting for. */
-    bool needed = role == RK_ROLE_RETIRING || (role == RK_ROLE_ACTIVE && engine->trainer);
+    bool needed =
+        role == RK_ROLE_RETIRING || (role == RK_ROLE_ACTIVE && engine->ledger.standing.has_trainer);
     if (needed && !job_is_over(engine)) {
         return false;
     }

@@ -6,4 +6,7 @@ typedef enum {
     RK_FRAME_ENTRY,  /* the journal's entry at `position` */
     RK_FRAME_COMMON, /* a checkpoint's common part; `position` is its step */
     RK_FRAME_LOCAL,  /* the local part of slot `position` */
+    /* On side links. `position` is the order's ticket. */
+    RK_FRAME_ORDER,
+    RK_FRAME_MESSAGE,
 } rk_frame_kind;

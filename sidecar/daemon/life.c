@@ -15,8 +15,13 @@ enum {
     GROWTH_UNIT = 64 * 1024
 }; /* a whole number of pages on every processor */
 
-reknit_status rk_life_create(rk_journal *journal, rk_life **life, rk_error *error) {
-    rk_life made = {.size = journal->arena.size,
+reknit_status rk_life_create(rk_journal *journal, uint32_t local, rk_life **life, rk_error *error) {
+    static uint64_t lives;
+    const rk_ledger *ledger = journal->ledger;
+    rk_life made = {.serial = ++lives,
+                    .local = local,
+                    .rank = (uint32_t)ledger->slot * ledger->processes + local,
+                    .size = journal->arena.size,
                     .granted = RK_INPUT_START,
                     .oldest_view = RK_NO_POSITION,
                     .born_at_ms = rk_now_ms()};
@@ -36,7 +41,28 @@ reknit_status rk_life_create(rk_journal *journal, rk_life **life, rk_error *erro
     return REKNIT_OK;
 }
 
+static void recall_loans(rk_life *life, rk_journal *journal, uint64_t consumed) {
+    size_t count = 0;
+    for (; count < life->loan_count && life->loans[count].call < consumed; count++) {
+        rk_arena_give(&journal->arena, &life->loans[count].span);
+    }
+    if (count > 0) {
+        life->loan_count -= count;
+        memmove(life->loans, life->loans + count, life->loan_count * sizeof(rk_loan));
+    }
+}
+
+void rk_life_lend(rk_life *life, rk_span span) {
+    if (span.length > 0) {
+        life->loans =
+            rk_grow(life->loans, &life->loan_capacity, life->loan_count + 1, sizeof(rk_loan));
+        life->loans[life->loan_count++] = (rk_loan){life->completed, span};
+    }
+}
+
 void rk_life_destroy(rk_life *life, rk_journal *journal) {
+    recall_loans(life, journal, UINT64_MAX);
+    free(life->loans);
     rk_arena_refund(&journal->arena, life->granted - RK_INPUT_START);
     munmap(life->input, life->size);
     close(life->input_fd);
@@ -78,6 +104,9 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
     if (request->input.offset % element != 0) {
         return false;
     }
+    if (rk_request_uses_messages(request)) {
+        return !elastic && !rk_call_is_boundary(signature->kind); /* the exchange checks the rest */
+    }
     switch (signature->kind) {
     case RK_CALL_ALLREDUCE:
     case RK_CALL_ALLGATHER:
@@ -93,23 +122,37 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
     }
 }
 
-reknit_status rk_life_fetch(rk_life *life, uint32_t rank, const rk_roster *roster,
-                            rk_error *error) {
-    /* Acquire: pairs with the trainer's release, after which the request and input are whole. */
-    if (life->has_request ||
-        atomic_load_explicit(&life->queue->published, memory_order_acquire) <= life->completed) {
+reknit_status rk_life_read(const rk_life *life, uint64_t call, const rk_journal *journal,
+                           rk_request *request, rk_error *error) {
+    if (call == life->completed && life->has_request) {
+        *request = life->request;
         return REKNIT_OK;
     }
-    rk_request *request = &life->request;
-    memcpy(request, &life->queue->slots[life->completed % RK_QUEUE_SLOTS].request, sizeof *request);
+    memcpy(request, &life->queue->slots[call % RK_QUEUE_SLOTS].request, sizeof *request);
     request->site[sizeof request->site - 1] = '\0';
-    RK_TRY(rk_signature_check(&request->signature, roster->slot_count, error));
+    RK_TRY(rk_signature_check(&request->signature, rk_journal_ranks(journal), error));
     if (!is_granted(life, &request->input) || !is_granted(life, &request->local) ||
-        !input_fits_signature(request, rank, rk_roster_elastic(roster))) {
+        !is_granted(life, &request->members) || !is_granted(life, &request->lengths) ||
+        !input_fits_signature(request, life->rank, life->elastic)) {
         return RK_FAIL(error, REKNIT_INVALID, "the input of %s is not where it should be",
                        rk_signature_describe(&request->signature).text);
     }
-    life->has_request = true;
+    return REKNIT_OK;
+}
+
+reknit_status rk_life_fetch(rk_life *life, rk_journal *journal, rk_error *error) {
+    if (life->loan_count > 0) {
+        /* Acquire: pairs with the trainer's release, so its copies end before the memory is reused.
+         */
+        uint64_t consumed = atomic_load_explicit(&life->queue->consumed, memory_order_acquire);
+        recall_loans(life, journal, RK_MIN(consumed, life->completed));
+    }
+    /* Acquire: pairs with the trainer's release, after which the requests and inputs are whole. */
+    life->published = atomic_load_explicit(&life->queue->published, memory_order_acquire);
+    if (!life->has_request && rk_life_has_published(life, life->completed)) {
+        RK_TRY(rk_life_read(life, life->completed, journal, &life->request, error));
+        life->has_request = true;
+    }
     return REKNIT_OK;
 }
 
@@ -121,16 +164,17 @@ static void wake_trainer(const rk_life *life) {
     }
 }
 
-void rk_life_answer(rk_life *life, const rk_reply *reply, uint64_t position) {
+void rk_life_answer(rk_life *life, uint64_t position) {
     size_t slot = life->completed % RK_QUEUE_SLOTS;
-    life->queue->slots[slot].reply = *reply;
+    life->queue->slots[slot].reply = life->reply;
+    life->reply = (rk_reply){0};
     life->positions[slot] = position;
     if (life->request.signature.kind == RK_CALL_CHECKPOINT) {
         life->oldest_view = RK_NO_POSITION;
     } else if (life->request.view) {
         life->oldest_view = RK_MIN(life->oldest_view, position);
     }
-    life->has_request = life->ran_live = false;
+    life->has_request = life->ran_live = life->past_barrier = false;
     /* Release: pairs with the trainer's acquire, after which the reply and result are whole. */
     atomic_store_explicit(&life->queue->completed, ++life->completed, memory_order_release);
     wake_trainer(life);
@@ -161,14 +205,12 @@ void rk_life_end(rk_life *life, reknit_status status, const char *reason) {
 }
 
 bool rk_life_doze(rk_life *life) {
-    if (life->has_request) {
-        return true; /* further calls are of no use until this one is answered */
-    }
     /* Relaxed around a fence that pairs with the trainer's: either it sees that we sleep, or we
      * see its call. */
     atomic_store_explicit(&life->queue->sidecar_asleep, 1, memory_order_relaxed);
     atomic_thread_fence(memory_order_seq_cst);
-    return atomic_load_explicit(&life->queue->published, memory_order_relaxed) <= life->completed;
+    return atomic_load_explicit(&life->queue->published, memory_order_relaxed) == life->published &&
+           (life->has_request || life->published <= life->completed);
 }
 
 void rk_life_rouse(rk_life *life) {

@@ -4,7 +4,17 @@
 #include "journal/journal.h"
 #include "shm/channel.h"
 
+/* Journal memory that a reply points to, until the trainer has consumed that call. */
 typedef struct {
+    uint64_t call;
+    rk_span span;
+} rk_loan;
+
+typedef struct {
+    uint64_t serial; /* no other life of this sidecar's has it */
+    uint32_t local;
+    uint32_t rank;
+    bool elastic;
     int input_fd;
     int wake_sidecar;
     int wake_trainer;
@@ -13,33 +23,56 @@ typedef struct {
     uint64_t size;
     uint64_t granted;
     uint64_t completed; /* the trainer could overwrite the queue's own count */
+    uint64_t published; /* as last seen */
 
     /* The next call, copied out so that it cannot change after it was checked. */
     bool has_request;
     rk_request request;
     bool ran_live;
+    bool past_barrier; /* of an addressed call of the world's */
+    rk_reply reply;
+
+    rk_loan *loans;
+    size_t loan_count;
+    size_t loan_capacity;
 
     uint64_t positions[RK_QUEUE_SLOTS]; /* of the results served, or RK_NO_POSITION */
     uint64_t oldest_view;
     uint64_t next_unkeyed; /* where the search for an unnamed set-up call begins */
     bool catching_up;      /* it is a successor, and has yet to reach the journal's end */
-    uint64_t replayed;
     int64_t born_at_ms;
 } rk_life;
 
-REKNIT_MUST_USE reknit_status rk_life_create(rk_journal *journal, rk_life **life, rk_error *error);
+REKNIT_MUST_USE reknit_status rk_life_create(rk_journal *journal, uint32_t local, rk_life **life,
+                                             rk_error *error);
 void rk_life_destroy(rk_life *life, rk_journal *journal);
 
 /* Backs the first `bytes` of the input file. */
 REKNIT_MUST_USE reknit_status rk_life_grow(rk_life *life, rk_journal *journal, uint64_t bytes,
                                            rk_error *error);
 
-/* Fills life->request if a call is published. INVALID if the queue holds nonsense. */
-REKNIT_MUST_USE reknit_status rk_life_fetch(rk_life *life, uint32_t rank, const rk_roster *roster,
-                                            rk_error *error);
+static inline const rk_cursor *rk_life_cursor(const rk_life *life, const rk_journal *journal) {
+    return &journal->ledger->cursors[life->local];
+}
 
-/* Answers the request. `position` is that of the result, if one is read from the journal. */
-void rk_life_answer(rk_life *life, const rk_reply *reply, uint64_t position);
+/* Looks at the queue, takes back the loans of consumed calls, and fills life->request if a call is
+ * published. This and rk_life_read fail with INVALID if the queue holds nonsense. */
+REKNIT_MUST_USE reknit_status rk_life_fetch(rk_life *life, rk_journal *journal, rk_error *error);
+
+static inline bool rk_life_has_published(const rk_life *life, uint64_t call) {
+    return call < RK_MIN(life->published, life->completed + RK_QUEUE_SLOTS);
+}
+
+/* Copies out a call that is published and not yet answered. */
+REKNIT_MUST_USE reknit_status rk_life_read(const rk_life *life, uint64_t call,
+                                           const rk_journal *journal, rk_request *request,
+                                           rk_error *error);
+
+/* Takes the span over, for the reply to the request. */
+void rk_life_lend(rk_life *life, rk_span span);
+
+/* Sends life->reply. `position` is that of the result, if one is read from the journal. */
+void rk_life_answer(rk_life *life, uint64_t position);
 
 /* The oldest result that the trainer may still be reading, or RK_NO_POSITION. */
 uint64_t rk_life_oldest_in_use(const rk_life *life);
@@ -49,6 +82,6 @@ bool rk_life_all_consumed(const rk_life *life);
 
 void rk_life_end(rk_life *life, reknit_status status, const char *reason);
 
-/* Asks to be woken for the next call. False if one is there already. */
+/* Asks to be woken for a call that it has not seen. False if one is there already. */
 bool rk_life_doze(rk_life *life);
 void rk_life_rouse(rk_life *life);

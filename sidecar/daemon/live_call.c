@@ -15,12 +15,14 @@ void rk_live_call_init(rk_live_call *call, rk_journal *journal, rk_mesh *mesh,
     *call = (rk_live_call){.journal = journal,
                            .mesh = mesh,
                            .collective = rk_collective_create(),
-                           .transfers = {.journal = journal, .mesh = mesh, .roster = roster},
+                           .transfers = {.journal = journal, .mesh = mesh},
+                           .kernels = rk_kernels_fastest(),
                            .roster = roster};
 }
 
 void rk_live_call_abandon(rk_live_call *call) {
     rk_arena_give(&call->journal->arena, &call->entry.span);
+    rk_arena_give(&call->journal->arena, &call->pooled);
     rk_transfers_abandon(&call->transfers);
 }
 
@@ -47,74 +49,76 @@ static uint32_t rank_of(const rk_live_call *call, uint32_t slot) {
     return 0;
 }
 
-rk_span rk_live_call_input(const rk_request *request, const rk_slot_set *contributors,
-                           uint32_t slot) {
-    if (request->signature.kind != RK_CALL_BROADCAST) {
-        return request->input;
-    }
-    uint32_t root = request->signature.root;
-    uint32_t source = rk_slot_set_has(contributors, root) ? root : rk_slot_set_lowest(contributors);
-    return slot == source ? request->input : (rk_span){0};
-}
-
 static reknit_status allocate_result(void *context, size_t length, uint8_t **result,
                                      rk_error *error) {
     rk_live_call *call = context;
-    uint64_t trailer = rk_entry_trailer_length(call->entry.flags, call->roster->slot_count);
+    uint64_t trailer = rk_entry_trailer_length(call->entry.flags, call->journal->ledger);
     RK_TRY(rk_journal_take(call->journal, length + trailer, &call->entry.span, error));
     *result = rk_journal_bytes(call->journal, call->entry.span);
     return REKNIT_OK;
 }
 
 static reknit_status start_stage(rk_live_call *call, rk_call_stage stage, rk_error *error) {
-    rk_collective_call collective = {.signature = call->entry.signature,
-                                     .rank = rank_of(call, own_slot(call)),
-                                     .size = call->size,
-                                     .input = call->input,
-                                     .input_length = call->input_length,
-                                     .flags = call->entry.flags,
-                                     .allocate = allocate_result,
-                                     .context = call};
-    collective.signature.root = rank_of(call, collective.signature.root);
+    rk_collective_call collective = call->last;
     if (stage == RK_STAGE_CENSUS) {
-        collective.signature = rk_census_signature();
+        collective.signature = rk_census_signature(call->journal->ledger->processes);
         collective.input = (const uint8_t *)&call->answer;
-        collective.input_length = sizeof call->answer;
+        collective.input_length = collective.signature.count;
     }
+    collective.signature.root = rank_of(call, collective.signature.root);
+    collective.rank = rank_of(call, own_slot(call));
+    collective.size = call->size;
+    collective.flags = call->entry.flags;
+    collective.allocate = allocate_result;
+    collective.context = call;
     call->stage = stage;
     return rk_collective_start(call->collective, &collective, error);
 }
 
-static reknit_status start_checkpoint(rk_live_call *call, const rk_request *request,
-                                      const uint8_t *input, rk_error *error) {
-    rk_span shared = request->input;
-    RK_TRY(rk_journal_stage(call->journal, request->signature.count, input, shared, request->local,
-                            error));
-    rk_ledger_begin(call->journal->ledger, RK_CALL_CHECKPOINT);
-    call->input_length = 0;
-    call->answer = (rk_census_answer){
-        .hash = call->size > 1 ? rk_census_hash(input + shared.offset, shared.length) : 0,
-        .has_local = request->local.length > 0};
+static uint64_t hash_input(const rk_live_call *call, const rk_part *parts, uint32_t local) {
+    const rk_ledger *ledger = call->journal->ledger;
+    rk_span input =
+        rk_pool_counted_input(parts[local].request, &ledger->contributors,
+                              own_slot(call) * ledger->processes + local, ledger->processes);
+    return rk_census_hash(parts[local].input + input.offset, input.length);
+}
+
+static reknit_status start_closing(rk_live_call *call, const rk_part *parts, rk_tally balance,
+                                   rk_error *error) {
+    rk_journal *journal = call->journal;
+    rk_call_kind kind = call->entry.signature.kind;
+    if (kind == RK_CALL_CHECKPOINT) {
+        RK_TRY(rk_pool_stage(journal, parts, error));
+    }
+    rk_ledger_begin(journal->ledger, kind);
+    const rk_line *unfetched = rk_letters_find_unfetched(&journal->letters);
+    call->last = (rk_collective_call){.signature.kind = RK_CALL_BARRIER};
+    call->answer =
+        (rk_census_answer){.has_local = journal->staged.locals[own_slot(call)].length > 0,
+                           .balance = balance,
+                           .unreceived = unfetched ? unfetched->id : (rk_line_id){0},
+                           .hashes[0] = call->size > 1 ? hash_input(call, parts, 0) : 0};
     return start_stage(call, RK_STAGE_CENSUS, error);
 }
 
-reknit_status rk_live_call_start(rk_live_call *call, const rk_request *request,
-                                 const uint8_t *input, uint8_t flags, rk_error *error) {
+reknit_status rk_live_call_start(rk_live_call *call, const rk_part *parts, uint8_t flags,
+                                 rk_tally balance, rk_error *error) {
     rk_ledger *ledger = call->journal->ledger;
-    call->entry = (rk_entry){.signature = request->signature, .flags = flags};
-    if (request->signature.kind == RK_CALL_CHECKPOINT) {
-        return start_checkpoint(call, request, input, error);
+    rk_call_kind kind = parts->request->signature.kind;
+    call->entry = (rk_entry){.signature = parts->request->signature, .flags = flags};
+    if (kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE) {
+        return start_closing(call, parts, balance, error);
     }
-    rk_span own = rk_live_call_input(request, &ledger->contributors, own_slot(call));
-    call->input = input + own.offset;
-    call->input_length = own.length;
+    RK_TRY(rk_pool_inputs(call->journal, &call->kernels, parts, &call->last, &call->pooled, error));
     call->entry.flags |= call->size < call->roster->slot_count ? RK_ENTRY_PARTIAL : 0;
-    rk_ledger_begin(ledger, request->signature.kind);
+    rk_ledger_begin(ledger, kind);
     if (!call->roster->policy.verify_replay) {
         return start_stage(call, RK_STAGE_LAST, error);
     }
     call->entry.flags |= RK_ENTRY_HASHED;
-    call->answer = (rk_census_answer){.hash = rk_census_hash(call->input, call->input_length)};
+    for (uint32_t local = 0; local < ledger->processes; local++) {
+        call->answer.hashes[local] = hash_input(call, parts, local);
+    }
     return start_stage(call, RK_STAGE_CENSUS, error);
 }
 
@@ -144,14 +148,9 @@ static reknit_status check_piece(const rk_live_call *call, uint32_t peer, const 
                        " where one was due, which is a bug in Reknit",
                        peer, position);
     }
-    if (!rk_signature_equal(&frame->signature, &call->entry.signature)) {
-        return RK_FAIL(error, REKNIT_MISMATCH,
-                       "the ranks disagree about call %" PRIu64 ": rank %" PRIu32
-                       " called %s, and rank %" PRIu32 " called %s",
-                       position, peer, rk_signature_describe(&frame->signature).text,
-                       own_slot(call), rk_signature_describe(&call->entry.signature).text);
-    }
-    return REKNIT_OK;
+    uint32_t processes = call->journal->ledger->processes;
+    return rk_signatures_compare(&frame->signature, peer * processes, &call->entry.signature,
+                                 own_slot(call) * processes, position, error);
 }
 
 static reknit_status receive_piece(rk_live_call *call, bool *received, rk_error *error) {
@@ -210,12 +209,13 @@ static void complete(rk_live_call *call) {
     if (kind == RK_CALL_CHECKPOINT) {
         rk_journal_commit(journal);
     } else if (kind != RK_CALL_FINALIZE) {
-        rk_entry_write_trailer(entry, journal->arena.base, call->roster->slot_count,
-                               call->census.hashes, &journal->ledger->contributors);
+        rk_entry_write_trailer(entry, journal->arena.base, journal->ledger, call->census.hashes,
+                               &journal->ledger->contributors);
         rk_journal_append(journal, entry);
         entry->span = (rk_span){0};
     }
     rk_arena_give(&journal->arena, &entry->span);
+    rk_arena_give(&journal->arena, &call->pooled);
     rk_ledger_complete(journal->ledger, kind, entry->flags);
 }
 
@@ -223,17 +223,19 @@ static reknit_status end_census(rk_live_call *call, rk_error *error) {
     rk_journal *journal = call->journal;
     const rk_slot_set *owners = &call->census.local_owners;
     rk_census_read(&call->census, rk_journal_bytes(journal, call->entry.span), call->slots,
-                   call->size);
+                   call->size, journal->ledger->processes);
     rk_arena_give(&journal->arena, &call->entry.span);
-    if (call->entry.signature.kind != RK_CALL_CHECKPOINT) {
+    rk_call_kind kind = call->entry.signature.kind;
+    if (kind != RK_CALL_CHECKPOINT && kind != RK_CALL_FINALIZE) {
         return start_stage(call, RK_STAGE_LAST, error);
     }
-    *rk_journal_owners(journal, &journal->staged) = *owners;
-    rk_ledger_stage_owners(journal->ledger, owners);
+    RK_TRY(rk_census_check_balance(&call->census, kind, error));
     if (rk_slot_set_count(owners) == 0) {
         complete(call);
         return REKNIT_OK;
     }
+    *rk_journal_owners(journal, &journal->staged) = *owners;
+    rk_ledger_stage_owners(journal->ledger, owners);
     plan_replication(call, owners);
     call->stage = RK_STAGE_REPLICATION;
     rk_transfers_start(&call->transfers, &call->replication, &journal->staged);

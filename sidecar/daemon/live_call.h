@@ -3,14 +3,15 @@
  * A checkpoint takes three stages. A census finds who has a local part; replication sends those to
  * their holders; and a barrier closes it. A member enters the barrier only once it has all that it
  * should hold, so whoever passes knows that every replica exists. If there are no local parts, the
- * census is barrier enough. Under verify-replay, other calls begin with a census too.
+ * census is barrier enough. A finalize is a census. Under verify-replay, other calls begin with
+ * one.
  *
  * A collective's ranks are the epoch's contributors, numbered from 0 in the order of their slots.
  */
 #pragma once
 
-#include "collectives/collective.h"
 #include "daemon/census.h"
+#include "daemon/pool.h"
 #include "daemon/transfers.h"
 
 typedef enum {
@@ -23,6 +24,7 @@ typedef struct {
     rk_journal *journal;
     rk_mesh *mesh;
     rk_collective *collective;
+    rk_kernels kernels;
     rk_transfers transfers;
     const rk_roster *roster;
     rk_plan replication;
@@ -32,8 +34,8 @@ typedef struct {
 
     rk_entry entry;
     rk_call_stage stage;
-    const uint8_t *input;
-    uint64_t input_length;
+    rk_collective_call last; /* stage */
+    rk_span pooled;
     rk_census_answer answer;
     rk_census_result census;
 } rk_live_call;
@@ -45,19 +47,14 @@ void rk_live_call_init(rk_live_call *call, rk_journal *journal, rk_mesh *mesh,
 /* Call when the ledger has paused for an epoch. */
 void rk_live_call_enter(rk_live_call *call);
 
-/* What of a request's input counts. A broadcast takes only its root's or, if that is absent, the
- * lowest contributor's. */
-rk_span rk_live_call_input(const rk_request *request, const rk_slot_set *contributors,
-                           uint32_t slot);
-
-/* The request's spans lie in `input`, which must stay until the call is no longer in flight. */
-REKNIT_MUST_USE reknit_status rk_live_call_start(rk_live_call *call, const rk_request *request,
-                                                 const uint8_t *input, uint8_t flags,
-                                                 rk_error *error);
+/* `parts` has one for each process. A single process's input must stay until the call is no longer
+ * in flight. `balance` is this member's messages sent, less those received. */
+REKNIT_MUST_USE reknit_status rk_live_call_start(rk_live_call *call, const rk_part *parts,
+                                                 uint8_t flags, rk_tally balance, rk_error *error);
 
 /* Does what can be done without waiting, and sets *moved if that was anything. The ledger shows
- * when the call is complete, and `entry` then has its flags. After a failure, it may only be
- * abandoned. */
+ * when the call is complete, and `entry` then has its flags. After a failure, which is RESTART if a
+ * rollback can help, it may only be abandoned. */
 REKNIT_MUST_USE reknit_status rk_live_call_drive(rk_live_call *call, bool *moved, rk_error *error);
 
 /* A staged checkpoint stays, for the next plan to judge. */

@@ -52,7 +52,7 @@ static void survey_disk(void *context, const rk_rollback *rollback) {
 /* The story comes first, so that it is in the log before a trainer can end its pod. */
 static void view_changed(void *context, const rk_view *view) {
     rk_membership *membership = context;
-    rk_story_tell(membership->herald, &membership->told, view);
+    rk_story_tell(membership->herald, &membership->told, view, membership->processes);
     rk_view_copy(&membership->told, view);
     rk_mailbox_post_view(membership->mailbox, view);
 }

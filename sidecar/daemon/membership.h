@@ -19,6 +19,7 @@ typedef struct {
     rk_mailbox *mailbox;
     const char *checkpoint_dir;
     uint64_t mark;
+    uint32_t processes;
 } rk_membership;
 
 /* Listens where config->identity says, and starts the thread. */

@@ -18,6 +18,14 @@ static void put_slots(cJSON *status, const rk_roster *roster) {
     }
 }
 
+static uint64_t slowest_position(const rk_ledger *ledger) {
+    uint64_t position = RK_NO_POSITION;
+    for (uint32_t local = 0; local < ledger->processes; local++) {
+        position = RK_MIN(position, ledger->cursors[local].position);
+    }
+    return position;
+}
+
 void rk_status_describe(const rk_engine *engine, rk_buffer *text) {
     static const char *const modes[] = {[RK_WAITING] = "waiting",
                                         [RK_PAUSED] = "paused",
@@ -41,9 +49,10 @@ void rk_status_describe(const rk_engine *engine, rk_buffer *text) {
     rk_json_put_text(status, "notice", engine->view.notice.source);
     rk_json_put_integer(status, "spares", roster->spares);
     rk_json_put_integer(status, "generation", (int64_t)roster->rollback.generation);
-    rk_json_put_bool(status, "trainer", engine->trainer != NULL);
+    rk_json_put_integer(status, "processes", ledger->processes);
+    rk_json_put_bool(status, "trainer", ledger->standing.has_trainer);
     rk_json_put_integer(status, "calls", (int64_t)ledger->held.done);
-    rk_json_put_integer(status, "trainer_calls", (int64_t)ledger->trainer_position);
+    rk_json_put_integer(status, "trainer_calls", (int64_t)slowest_position(ledger));
     rk_json_put_text(status, "running",
                      ledger->in_flight ? rk_signature_describe(&engine->call.entry.signature).text
                                        : "");

@@ -70,13 +70,14 @@ static void tell_notice(rk_herald *herald, const rk_notice *before, const rk_vie
     }
 }
 
-static void tell_stall(rk_herald *herald, const rk_advice *before, const rk_advice *advice) {
-    uint32_t count = rk_slot_set_count(&advice->stalled);
+static void tell_stall(rk_herald *herald, const rk_advice *before, const rk_advice *advice,
+                       uint32_t processes) {
+    uint32_t count = rk_slot_set_count(&advice->stalled) * processes;
     if (count == 0 || (advice->stalled_call == before->stalled_call &&
                        rk_slot_set_equal(&advice->stalled, &before->stalled))) {
         return;
     }
-    rk_slot_set_text ranks = rk_slot_set_describe(&advice->stalled);
+    rk_slot_set_text ranks = rk_slot_set_describe(&advice->stalled, processes);
     rk_announce(herald, RK_WARN, "stalled",
                 RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("call", advice->stalled_call)),
                 "%s %s %s not reached call %" PRIu64
@@ -101,7 +102,8 @@ static void tell_end(rk_herald *herald, const rk_view *before, const rk_view *af
     }
 }
 
-void rk_story_tell(rk_herald *herald, const rk_view *before, const rk_view *after) {
+void rk_story_tell(rk_herald *herald, const rk_view *before, const rk_view *after,
+                   uint32_t processes) {
     const rk_roster *roster = &after->roster;
     rk_herald_set_leading(herald, roster->leader.incarnation == after->incarnation);
     /* The leader that a latecomer reads of may be long dead. */
@@ -118,6 +120,6 @@ void rk_story_tell(rk_herald *herald, const rk_view *before, const rk_view *afte
     if (before->roster.revision > 0 && roster->epoch != before->roster.epoch) {
         tell_epoch(herald, before, roster);
     }
-    tell_stall(herald, &before->advice, &after->advice);
+    tell_stall(herald, &before->advice, &after->advice, processes);
     tell_end(herald, before, after);
 }

@@ -125,7 +125,7 @@ static void tell_size(const teller *t, const rk_slot_set *slots, bool grew) {
         return;
     }
     uint32_t active = rk_roster_seated(roster);
-    rk_slot_set_text text = rk_slot_set_describe(slots);
+    rk_slot_set_text text = rk_slot_set_describe(slots, 1);
     rk_announce(t->herald, grew ? RK_INFO : RK_WARN, grew ? "ring_grew" : "ring_shrunk",
                 RK_FIELDS(RK_NUMBER("active", active), RK_NUMBER("workers", roster->slot_count),
                           RK_TEXT("slots", text.text), RK_NUMBER("epoch", roster->epoch)),

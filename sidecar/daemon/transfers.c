@@ -94,9 +94,8 @@ static bool is_expected(const rk_transfers *transfers, const rk_transfer *transf
     }
     bool fits = frame->position < RK_MAX_WORKERS;
     if (transfer->kind == RK_TRANSFER_ENTRIES) {
-        fits =
-            frame->position == held->done &&
-            frame->length >= rk_entry_trailer_length(frame->flags, transfers->roster->slot_count);
+        fits = frame->position == held->done &&
+               frame->length >= rk_entry_trailer_length(frame->flags, transfers->journal->ledger);
     }
     return fits && frame->position == transfer->first + transfers->receiving.item;
 }

@@ -13,7 +13,6 @@ typedef struct {
 typedef struct {
     rk_journal *journal;
     rk_mesh *mesh;
-    const rk_roster *roster;
     const rk_plan *plan;
     rk_checkpoint *checkpoint;
     rk_lane sending;

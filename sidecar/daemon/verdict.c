@@ -21,85 +21,109 @@ static bool reply(rk_note *note, reknit_status status, uint64_t value, const cha
     return true;
 }
 
-static void count_death(rk_engine *engine) {
-    if (engine->died_at != engine->ledger.held.done) {
-        engine->died_at = engine->ledger.held.done;
-        engine->deaths = 0;
-    }
-    engine->deaths++;
+static int rank_of(const rk_engine *engine, const rk_trainer *trainer) {
+    const rk_ledger *ledger = &engine->ledger;
+    return ledger->slot == RK_NO_SLOT ? -1
+                                      : ledger->slot * (int)ledger->processes + (int)trainer->local;
 }
 
-void rk_verdict_note_death(rk_engine *engine) {
-    if (engine->fate == RK_TRAINER_FINALIZED && engine->life &&
-        !rk_life_all_consumed(engine->life)) {
-        engine->fate = RK_TRAINER_JOINED; /* it died inside finalize, which harms nothing */
+static void count_death(const rk_engine *engine, rk_trainer *trainer) {
+    if (trainer->died_at != engine->ledger.held.done) {
+        trainer->died_at = engine->ledger.held.done;
+        trainer->deaths = 0;
     }
-    if (engine->fate == RK_TRAINER_FINALIZED || engine->view.failure != REKNIT_OK) {
+    trainer->deaths++;
+}
+
+void rk_verdict_note_death(rk_engine *engine, rk_trainer *trainer) {
+    if (trainer->fate == RK_TRAINER_FINALIZED && trainer->life &&
+        !rk_life_all_consumed(trainer->life)) {
+        trainer->fate = RK_TRAINER_JOINED; /* it died inside finalize, which harms nothing */
+    }
+    if (trainer->fate == RK_TRAINER_FINALIZED || engine->view.failure != REKNIT_OK) {
         return;
     }
-    count_death(engine);
+    count_death(engine, trainer);
     rk_log(RK_WARN, "trainer_lost",
            RK_FIELDS(RK_NUMBER("slot", engine->ledger.slot),
-                     RK_NUMBER("call", engine->ledger.trainer_position),
+                     RK_NUMBER("rank", rank_of(engine, trainer)),
+                     RK_NUMBER("call", engine->ledger.cursors[trainer->local].position),
                      RK_NUMBER("step", engine->journal.committed.step)),
            "This worker's trainer has ended early. Its successor will replay from the journal.");
 }
 
-void rk_verdict_refuse(rk_engine *engine, const rk_error *why) {
-    engine->fate = RK_TRAINER_REFUSED;
+void rk_verdict_tell_refusal(const rk_error *why) {
     rk_log(RK_ERROR, "peer_refused", NULL, "The job waits for another worker: %s.", why->text);
 }
 
 /* Ends the job, and answers once the roster says so. A worker that the running job has not taken in
  * is only sent away. */
-static bool condemn(rk_engine *engine, rk_note *note, rk_error *error) {
+static bool condemn(rk_engine *engine, rk_trainer *trainer, rk_note *note, rk_error *error) {
     if (engine->ledger.slot != RK_NO_SLOT) {
-        rk_error_prefix(error, "rank %d (%s)", engine->ledger.slot, engine->pod);
+        rk_error_prefix(error, "rank %d (%s)", rank_of(engine, trainer), engine->pod);
     } else {
         rk_error_prefix(error, "%s", engine->pod);
     }
     if (engine->ledger.slot == RK_NO_SLOT && engine->view.roster.epoch > 0) {
-        engine->deaths = 0;
+        trainer->deaths = 0;
         return reply(note, REKNIT_INVALID, EXIT_REFUSED, error->text);
     }
     rk_engine_fail(engine, REKNIT_FAILED, error);
     return false;
 }
 
-static void describe_deaths(const rk_engine *engine, rk_error *error) {
+static void describe_deaths(const rk_trainer *trainer, rk_error *error) {
     rk_error_set(error, "the trainer died %" PRIu32 " times and got no further than call %" PRIu64,
-                 engine->deaths, engine->died_at);
+                 trainer->deaths, trainer->died_at);
 }
 
-static bool welcome(rk_engine *engine, rk_note *note) {
+static bool welcome(rk_engine *engine, rk_trainer *trainer, rk_note *note) {
     rk_error error;
-    reknit_status status = rk_life_create(&engine->journal, &engine->life, &error);
+    reknit_status status = rk_life_create(&engine->journal, trainer->local, &trainer->life, &error);
     if (status != REKNIT_OK) {
         return reply(note, status, 0, error.text);
     }
-    rk_life *life = engine->life;
+    rk_life *life = trainer->life;
     const rk_ledger *ledger = &engine->ledger;
     const rk_roster *roster = &engine->view.roster;
-    bool replaying = rk_ledger_replaying(ledger);
+    bool replaying = rk_ledger_replaying(ledger, trainer->local);
     life->catching_up =
-        replaying || engine->deaths > 0 || roster->slots[ledger->seat].since_epoch > 1;
-    note->rank = (uint32_t)ledger->slot;
-    note->size = roster->slot_count;
+        replaying || trainer->deaths > 0 || roster->slots[ledger->seat].since_epoch > 1;
+    life->elastic = rk_roster_elastic(roster);
+    note->rank = life->rank;
+    note->size = rk_journal_ranks(&engine->journal);
+    note->processes = ledger->processes;
     note->fds[RK_FD_INPUT] = life->input_fd;
     note->fds[RK_FD_JOURNAL] = engine->journal.arena.read_only_fd;
     note->fds[RK_FD_WAKE_SIDECAR] = life->wake_sidecar;
     note->fds[RK_FD_WAKE_TRAINER] = life->wake_trainer;
     note->fd_count = RK_MAX_FDS;
-    uint64_t flags = (replaying ? RK_JOIN_REPLAYING : 0U) |
-                     (rk_roster_elastic(roster) ? RK_JOIN_ELASTIC : 0U) |
+    uint64_t flags = (replaying ? RK_JOIN_REPLAYING : 0U) | (life->elastic ? RK_JOIN_ELASTIC : 0U) |
                      (engine->settings->trace ? RK_JOIN_TRACED : 0U);
     return reply(note, REKNIT_OK, flags, "");
 }
 
-bool rk_verdict_on_join(rk_engine *engine, rk_note *note) {
+/* Before the job has an environment, the worker's processes must agree on its own. */
+static reknit_status compare_with_neighbours(const rk_engine *engine, const rk_trainer *trainer,
+                                             const char *environment, rk_error *error) {
+    const rk_ledger *ledger = &engine->ledger;
+    const char *by_rank[RK_MAX_PROCESSES];
+    for (uint32_t local = 0; local < ledger->processes; local++) {
+        by_rank[local] = ledger->cursors[local].present ? ledger->standing.environment : NULL;
+    }
+    by_rank[trainer->local] = environment;
+    if (engine->view.roster.epoch > 0 ||
+        rk_environments_compare(by_rank, ledger->processes, error) == REKNIT_OK) {
+        return REKNIT_OK;
+    }
+    rk_error_prefix(error, "among the local ranks of %s", engine->pod);
+    return REKNIT_MISMATCH;
+}
+
+bool rk_verdict_on_join(rk_engine *engine, rk_trainer *trainer, rk_note *note) {
     const rk_view *view = &engine->view;
     rk_error error;
-    engine->fate = RK_TRAINER_JOINED;
+    trainer->fate = RK_TRAINER_JOINED;
     if (view->failure != REKNIT_OK) {
         return reply(note, view->failure, 0, view->reason);
     }
@@ -111,18 +135,24 @@ bool rk_verdict_on_join(rk_engine *engine, rk_note *note) {
     }
     if (view->roster.epoch > 0 &&
         rk_environment_admit(view->roster.environment, note->text, &error) != REKNIT_OK) {
-        rk_verdict_refuse(engine, &error);
+        trainer->fate = RK_TRAINER_REFUSED;
+        rk_verdict_tell_refusal(&error);
         return reply(note, REKNIT_MISMATCH, 0, error.text);
     }
-    if (engine->deaths >= MOST_DEATHS && engine->died_at == engine->ledger.held.done) {
-        describe_deaths(engine, &error);
-        return condemn(engine, note, &error);
+    if (trainer->deaths >= MOST_DEATHS && trainer->died_at == engine->ledger.held.done) {
+        describe_deaths(trainer, &error);
+        return condemn(engine, trainer, note, &error);
     }
-    rk_ledger_trainer_came(&engine->ledger, note->text);
-    return rk_ledger_can_serve(&engine->ledger) && welcome(engine, note);
+    if (compare_with_neighbours(engine, trainer, note->text, &error) != REKNIT_OK) {
+        rk_engine_fail(engine, REKNIT_MISMATCH, &error);
+        return false;
+    }
+    rk_ledger_trainer_came(&engine->ledger, trainer->local, note->text);
+    return rk_ledger_can_serve(&engine->ledger) && welcome(engine, trainer, note);
 }
 
-static bool judge_exit(rk_engine *engine, rk_note *note, rk_trainer_fate fate) {
+static bool judge_exit(rk_engine *engine, rk_trainer *trainer, rk_note *note,
+                       rk_trainer_fate fate) {
     uint64_t code = note->value;
     rk_error error;
     if (fate == RK_TRAINER_SENT_BACK) {
@@ -133,40 +163,40 @@ static bool judge_exit(rk_engine *engine, rk_note *note, rk_trainer_fate fate) {
     }
     if (note->text[0]) {
         rk_error_set(&error, "%s", note->text);
-        return condemn(engine, note, &error);
+        return condemn(engine, trainer, note, &error);
     }
     if (fate == RK_TRAINER_STARVED && code == REKNIT_EXIT_FAILED) {
-        rk_engine_fail(engine, REKNIT_NO_MEMORY, &engine->refusal);
+        rk_engine_fail(engine, REKNIT_NO_MEMORY, &trainer->refusal);
         return false;
     }
     if (code == 0) {
         rk_error_set(&error, "the trainer exited 0 without calling %s",
                      fate == RK_TRAINER_ABSENT ? "init" : "finalize");
-        return condemn(engine, note, &error);
+        return condemn(engine, trainer, note, &error);
     }
     if (fate == RK_TRAINER_ABSENT) {
-        count_death(engine);
+        count_death(engine, trainer);
     }
-    if (engine->deaths < MOST_DEATHS) {
+    if (trainer->deaths < MOST_DEATHS) {
         return reply(note, REKNIT_RESTART, 0, "");
     }
-    describe_deaths(engine, &error);
+    describe_deaths(trainer, &error);
     rk_text_append(error.text, sizeof error.text, ", last %s %" PRIu64,
                    code > SIGNALLED ? "by signal" : "with exit code",
                    code > SIGNALLED ? code - SIGNALLED : code);
-    return condemn(engine, note, &error);
+    return condemn(engine, trainer, note, &error);
 }
 
-bool rk_verdict_on_exit(rk_engine *engine, rk_note *note) {
+bool rk_verdict_on_exit(rk_engine *engine, rk_trainer *trainer, rk_note *note) {
     const rk_view *view = &engine->view;
-    rk_trainer_fate fate = engine->fate;
+    rk_trainer_fate fate = trainer->fate;
     if (view->failure != REKNIT_OK) {
         bool refused = engine->unfit && view->roster.phase != RK_PHASE_FAILED;
         return reply(note, view->failure, refused ? EXIT_REFUSED : REKNIT_EXIT_FAILED,
                      view->reason);
     }
     if (view->roster.phase == RK_PHASE_FINISHED) {
-        engine->fate = RK_TRAINER_ABSENT;
+        trainer->fate = RK_TRAINER_ABSENT;
         /* Only work after finalize can still have gone wrong. */
         return reply(note, REKNIT_FINISHED, fate == RK_TRAINER_FINALIZED ? note->value : 0, "");
     }
@@ -177,9 +207,9 @@ bool rk_verdict_on_exit(rk_engine *engine, rk_note *note) {
     if (leaving && !rk_farewell_may_go(engine)) {
         return false; /* the pod may end with its trainer's container */
     }
-    engine->fate = RK_TRAINER_ABSENT;
+    trainer->fate = RK_TRAINER_ABSENT;
     if (leaving) {
         return reply(note, REKNIT_UNAVAILABLE, REKNIT_EXIT_RESTART, "");
     }
-    return judge_exit(engine, note, fate);
+    return judge_exit(engine, trainer, note, fate);
 }

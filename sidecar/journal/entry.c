@@ -1,44 +1,45 @@
 #include "journal/entry.h"
 
-static uint64_t hashes_length(uint8_t flags, uint32_t workers) {
-    return flags & RK_ENTRY_HASHED ? workers * sizeof(uint64_t) : 0;
+static uint64_t hashes_length(uint8_t flags, const rk_ledger *ledger) {
+    return flags & RK_ENTRY_HASHED ? sizeof(uint64_t) * ledger->workers * ledger->processes : 0;
 }
 
-uint64_t rk_entry_trailer_length(uint8_t flags, uint32_t workers) {
-    return hashes_length(flags, workers) + (flags & RK_ENTRY_PARTIAL ? sizeof(rk_slot_set) : 0);
+uint64_t rk_entry_trailer_length(uint8_t flags, const rk_ledger *ledger) {
+    return hashes_length(flags, ledger) + (flags & RK_ENTRY_PARTIAL ? sizeof(rk_slot_set) : 0);
 }
 
-rk_span rk_entry_result(const rk_entry *entry, uint32_t workers) {
+rk_span rk_entry_result(const rk_entry *entry, const rk_ledger *ledger) {
     return (rk_span){entry->span.offset,
-                     entry->span.length - rk_entry_trailer_length(entry->flags, workers)};
+                     entry->span.length - rk_entry_trailer_length(entry->flags, ledger)};
 }
 
-static uint64_t trailer_offset(const rk_entry *entry, uint32_t workers) {
-    return entry->span.offset + rk_entry_result(entry, workers).length;
+static uint64_t trailer_offset(const rk_entry *entry, const rk_ledger *ledger) {
+    return entry->span.offset + rk_entry_result(entry, ledger).length;
 }
 
-void rk_entry_write_trailer(const rk_entry *entry, uint8_t *base, uint32_t workers,
+void rk_entry_write_trailer(const rk_entry *entry, uint8_t *base, const rk_ledger *ledger,
                             const uint64_t *hashes, const rk_slot_set *contributors) {
-    uint8_t *trailer = base + trailer_offset(entry, workers);
+    uint8_t *trailer = base + trailer_offset(entry, ledger);
     if (entry->flags & RK_ENTRY_HASHED) {
-        memcpy(trailer, hashes, hashes_length(entry->flags, workers));
+        memcpy(trailer, hashes, hashes_length(entry->flags, ledger));
     }
     if (entry->flags & RK_ENTRY_PARTIAL) {
-        memcpy(trailer + hashes_length(entry->flags, workers), contributors, sizeof *contributors);
+        memcpy(trailer + hashes_length(entry->flags, ledger), contributors, sizeof *contributors);
     }
 }
 
-rk_slot_set rk_entry_contributors(const rk_entry *entry, const uint8_t *base, uint32_t workers) {
-    rk_slot_set set = rk_slot_set_first(workers);
+rk_slot_set rk_entry_contributors(const rk_entry *entry, const uint8_t *base,
+                                  const rk_ledger *ledger) {
+    rk_slot_set set = rk_slot_set_first(ledger->workers);
     if (entry->flags & RK_ENTRY_PARTIAL) {
         memcpy(&set, base + entry->span.offset + entry->span.length - sizeof set, sizeof set);
     }
     return set;
 }
 
-uint64_t rk_entry_input_hash(const rk_entry *entry, const uint8_t *base, uint32_t workers,
-                             uint32_t slot) {
+uint64_t rk_entry_input_hash(const rk_entry *entry, const uint8_t *base, const rk_ledger *ledger,
+                             uint32_t rank) {
     uint64_t hash;
-    memcpy(&hash, base + trailer_offset(entry, workers) + slot * sizeof hash, sizeof hash);
+    memcpy(&hash, base + trailer_offset(entry, ledger) + rank * sizeof hash, sizeof hash);
     return hash;
 }

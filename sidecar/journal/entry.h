@@ -1,9 +1,9 @@
 /* One journalled call. Its span is the result and then a trailer, so the two travel as one:
  *
- *   | result | if HASHED: a hash of each slot's input | if PARTIAL: the contributors | */
+ *   | result | if HASHED: a hash of each rank's input | if PARTIAL: the contributors | */
 #pragma once
 
-#include "base/slot_set.h"
+#include "protocol/ledger.h"
 #include "shm/queue.h"
 
 /* These share a byte with the flags that ride in collectives. */
@@ -18,17 +18,18 @@ typedef struct {
     uint8_t flags;
 } rk_entry;
 
-/* In all of these, `base` is where spans count from, and `workers` is the job's. */
+/* In all of these, `base` is where spans count from, and the ledger gives the job's size. */
 
-uint64_t rk_entry_trailer_length(uint8_t flags, uint32_t workers);
-rk_span rk_entry_result(const rk_entry *entry, uint32_t workers);
+uint64_t rk_entry_trailer_length(uint8_t flags, const rk_ledger *ledger);
+rk_span rk_entry_result(const rk_entry *entry, const rk_ledger *ledger);
 
-/* Writes as much of the trailer as the flags call for. `hashes` go by slot. */
-void rk_entry_write_trailer(const rk_entry *entry, uint8_t *base, uint32_t workers,
+/* Writes as much of the trailer as the flags call for. `hashes` go by rank. */
+void rk_entry_write_trailer(const rk_entry *entry, uint8_t *base, const rk_ledger *ledger,
                             const uint64_t *hashes, const rk_slot_set *contributors);
 
-rk_slot_set rk_entry_contributors(const rk_entry *entry, const uint8_t *base, uint32_t workers);
+rk_slot_set rk_entry_contributors(const rk_entry *entry, const uint8_t *base,
+                                  const rk_ledger *ledger);
 
 /* The entry must be HASHED. */
-uint64_t rk_entry_input_hash(const rk_entry *entry, const uint8_t *base, uint32_t workers,
-                             uint32_t slot);
+uint64_t rk_entry_input_hash(const rk_entry *entry, const uint8_t *base, const rk_ledger *ledger,
+                             uint32_t rank);

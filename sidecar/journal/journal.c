@@ -70,7 +70,25 @@ void rk_journal_conform(rk_journal *journal) {
     }
 }
 
+uint64_t rk_journal_stretch(const rk_journal *journal) {
+    const rk_holdings *held = &journal->ledger->held;
+    return held->has_history && held->setup_ended ? rk_holdings_resume(held) : 0;
+}
+
+rk_letters *rk_journal_letters(rk_journal *journal, uint64_t stretch) {
+    if (stretch == 0) {
+        return &journal->setup_letters;
+    }
+    return stretch == rk_journal_stretch(journal) ? &journal->letters : NULL;
+}
+
+void rk_journal_drop_letters(rk_journal *journal) {
+    rk_letters_clear(&journal->setup_letters, &journal->arena);
+    rk_letters_clear(&journal->letters, &journal->arena);
+}
+
 void rk_journal_close(rk_journal *journal) {
+    rk_journal_drop_letters(journal);
     free(journal->setup.items);
     free(journal->results.items);
     rk_arena_close(&journal->arena);
@@ -78,8 +96,11 @@ void rk_journal_close(rk_journal *journal) {
 
 static bool evict_one(rk_journal *journal) {
     const rk_holdings *held = &journal->ledger->held;
-    bool was_whole = held->oldest_result == rk_holdings_resume(held);
-    if (!rk_ledger_evict(journal->ledger, journal->needed_from)) {
+    bool was_whole =
+        held->oldest_result == rk_holdings_resume(held) && !journal->letters.has_evicted;
+    if (rk_ledger_evict(journal->ledger, journal->needed_from)) {
+        drop_first(journal, &journal->results);
+    } else if (!rk_letters_evict(&journal->letters, &journal->arena)) {
         return false;
     }
     if (was_whole) {
@@ -89,12 +110,17 @@ static bool evict_one(rk_journal *journal) {
                "The journal is full, so until the next checkpoint a loss rolls every rank back. "
                "Checkpoint when checkpoint_due is set, or raise the memory setting.");
     }
-    drop_first(journal, &journal->results);
     return true;
 }
 
 static uint64_t bookkeeping(const rk_journal *journal) {
-    return (entry_count(&journal->setup) + entry_count(&journal->results) + 1) * ENTRY_COST;
+    return (entry_count(&journal->setup) + entry_count(&journal->results) + 1) * ENTRY_COST +
+           rk_letters_overhead(&journal->setup_letters) + rk_letters_overhead(&journal->letters);
+}
+
+/* What the next checkpoint frees, and may be evicted before. */
+static uint64_t passing_bytes(const rk_journal *journal) {
+    return journal->result_bytes + journal->letters.bytes + rk_letters_overhead(&journal->letters);
 }
 
 /* A result or checkpoint is made while the one before it is kept, and an input leads to both. */
@@ -125,14 +151,14 @@ static bool try_to_obtain(rk_journal *journal, uint64_t length, rk_span *span) {
 
 static reknit_status obtain_by_evicting(rk_journal *journal, uint64_t length, rk_span *span,
                                         rk_error *error) {
-    uint64_t kept = rk_arena_used(&journal->arena) + bookkeeping(journal) - journal->result_bytes;
+    uint64_t kept = rk_arena_used(&journal->arena) + bookkeeping(journal) - passing_bytes(journal);
     /* Results are not given up for something that could never fit. */
     if (kept > journal->arena.budget || length > journal->arena.budget - kept) {
         return refuse(journal, length, !span, kept, error);
     }
     while (!try_to_obtain(journal, length, span)) {
         if (!evict_one(journal)) {
-            return refuse(journal, length, !span, kept + journal->result_bytes, error);
+            return refuse(journal, length, !span, kept + passing_bytes(journal), error);
         }
     }
     return REKNIT_OK;
@@ -224,6 +250,7 @@ reknit_status rk_journal_stage(rk_journal *journal, uint64_t step, const uint8_t
 
 void rk_journal_commit(rk_journal *journal) {
     drop_all(journal, &journal->results);
+    rk_letters_clear(&journal->letters, &journal->arena);
     drop_checkpoint(journal, &journal->committed);
     journal->committed = journal->staged;
     journal->staged = (rk_checkpoint){0};
@@ -242,6 +269,6 @@ static uint64_t committed_bytes(const rk_journal *journal) {
 bool rk_journal_half_full(const rk_journal *journal) {
     /* The next checkpoint is staged beside this one, and will be about as large. */
     uint64_t others = rk_arena_used(&journal->arena) + bookkeeping(journal) -
-                      journal->result_bytes + committed_bytes(journal);
-    return others + 2 * journal->result_bytes >= journal->arena.budget;
+                      passing_bytes(journal) + committed_bytes(journal);
+    return others + 2 * passing_bytes(journal) >= journal->arena.budget;
 }

@@ -1,9 +1,10 @@
-/* The bytes that the ledger keeps count of: set-up entries, results and checkpoints. */
+/* The bytes that the ledger keeps count of: set-up entries, results and checkpoints. And the
+ * messages that this member has sent, of which the ledger knows nothing. */
 #pragma once
 
 #include "journal/arena.h"
 #include "journal/entry.h"
-#include "protocol/ledger.h"
+#include "journal/letters.h"
 
 typedef struct {
     rk_entry *items;
@@ -27,6 +28,8 @@ typedef struct {
     rk_entries setup;
     rk_entries results;
     uint64_t result_bytes;
+    rk_letters setup_letters;
+    rk_letters letters; /* since the checkpoint */
     rk_checkpoint committed;
     rk_checkpoint staged;
     /* The trainer may still read results from this position on, so they are not evicted. */
@@ -49,7 +52,20 @@ static inline uint8_t *rk_journal_bytes(const rk_journal *journal, rk_span span)
     return journal->arena.base + span.offset;
 }
 
-/* These two evict results if they must. NO_MEMORY names the size needed. */
+static inline uint32_t rk_journal_ranks(const rk_journal *journal) {
+    return journal->ledger->workers * journal->ledger->processes;
+}
+
+/* Names the stretch that the job is in by the position at which it began: 0 for set-up. */
+uint64_t rk_journal_stretch(const rk_journal *journal);
+
+/* NULL unless it is set-up or the present one. */
+rk_letters *rk_journal_letters(rk_journal *journal, uint64_t stretch);
+
+/* For when every trainer starts again. */
+void rk_journal_drop_letters(rk_journal *journal);
+
+/* These two evict results and letters if they must. NO_MEMORY names the size needed. */
 REKNIT_MUST_USE reknit_status rk_journal_take(rk_journal *journal, uint64_t length, rk_span *span,
                                               rk_error *error);
 REKNIT_MUST_USE reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes,
@@ -71,7 +87,7 @@ REKNIT_MUST_USE reknit_status rk_journal_stage(rk_journal *journal, uint64_t ste
                                                const uint8_t *input, rk_span shared, rk_span local,
                                                rk_error *error);
 
-/* The staged checkpoint replaces the committed one and every result. */
+/* The staged checkpoint replaces the committed one and every result and letter since. */
 void rk_journal_commit(rk_journal *journal);
 
 rk_slot_set *rk_journal_owners(const rk_journal *journal, const rk_checkpoint *checkpoint);

@@ -25,8 +25,8 @@ static void take_common(rk_snapshot *snapshot, rk_journal *journal, const rk_ros
         hold(snapshot, journal, entry->span);
         snapshot->setup[i] = (rk_saved_entry){
             .signature = entry->signature,
-            .contributors = rk_entry_contributors(entry, journal->arena.base, workers),
-            .result = bytes_of(journal, rk_entry_result(entry, workers))};
+            .contributors = rk_entry_contributors(entry, journal->arena.base, journal->ledger),
+            .result = bytes_of(journal, rk_entry_result(entry, journal->ledger))};
     }
     hold(snapshot, journal, checkpoint->common);
     rk_text_copy(snapshot->environment, sizeof snapshot->environment, roster->environment);
@@ -94,10 +94,11 @@ static reknit_status place_entry(void *context, const rk_saved_entry *saved, uin
     uint32_t workers = self->roster->slot_count;
     bool partial = rk_slot_set_count(&saved->contributors) != workers;
     rk_entry entry = {.signature = saved->signature, .flags = partial ? RK_ENTRY_PARTIAL : 0};
-    RK_TRY(rk_journal_take(journal,
-                           saved->result.length + rk_entry_trailer_length(entry.flags, workers),
-                           &entry.span, error));
-    rk_entry_write_trailer(&entry, journal->arena.base, workers, NULL, &saved->contributors);
+    RK_TRY(rk_journal_take(
+        journal, saved->result.length + rk_entry_trailer_length(entry.flags, journal->ledger),
+        &entry.span, error));
+    rk_entry_write_trailer(&entry, journal->arena.base, journal->ledger, NULL,
+                           &saved->contributors);
     rk_journal_append(journal, &entry);
     rk_ledger_add_entry(journal->ledger, entry.signature.kind);
     *place = rk_journal_bytes(journal, entry.span);

@@ -47,8 +47,11 @@ struct rk_mesh {
 
     uint64_t epoch;
     int own_slot;
-    uint32_t peer_count;
+    uint32_t seat_count;
+    uint32_t peer_count; /* each seat, and then each again for its side links */
     mesh_peer *peers;
+    uint32_t side_callers[RK_MAX_SEATS];
+    size_t side_caller_count;
     int64_t dial_deadline; /* no unproven dial has an earlier one */
     int broken;
     rk_error why;
@@ -69,8 +72,8 @@ static void nudge(rk_mesh *mesh) {
 static void mark_broken(rk_mesh *mesh, const char *direction, uint32_t slot,
                         const rk_error *cause) {
     if (mesh->broken == RK_NO_SLOT) {
-        mesh->broken = (int)slot;
-        rk_error_set(&mesh->why, "the data link %s slot %u at %s: %s", direction, slot,
+        mesh->broken = (int)(slot % mesh->seat_count);
+        rk_error_set(&mesh->why, "the data link %s slot %d at %s: %s", direction, mesh->broken,
                      mesh->peers[slot].host, cause->text);
         nudge(mesh);
     }
@@ -106,6 +109,7 @@ static void leave(rk_mesh *mesh, bool let_frames_arrive) {
     free(mesh->peers);
     mesh->peers = NULL;
     mesh->peer_count = 0;
+    mesh->side_caller_count = 0;
     mesh->own_slot = RK_NO_SLOT;
     mesh->broken = RK_NO_SLOT;
     mesh->dial_deadline = INT64_MAX;
@@ -119,15 +123,30 @@ void rk_mesh_enter(rk_mesh *mesh, const rk_roster *roster, int own_slot) {
     RK_ASSERT((uint32_t)own_slot < rk_roster_seats(roster));
     mesh->epoch = roster->epoch;
     mesh->own_slot = own_slot;
-    mesh->peer_count = rk_roster_seats(roster);
+    mesh->seat_count = rk_roster_seats(roster);
+    mesh->peer_count = 2 * mesh->seat_count;
     mesh->peers = rk_allocate(mesh->peer_count, sizeof *mesh->peers);
     for (uint32_t slot = 0; slot < mesh->peer_count; slot++) {
-        const rk_identity *member = &roster->slots[slot].member;
+        const rk_identity *member = &roster->slots[slot % mesh->seat_count].member;
         mesh_peer *peer = &mesh->peers[slot];
         peer->incarnation = member->incarnation;
         peer->port = member->data_port;
         rk_text_copy(peer->host, sizeof peer->host, member->host);
     }
+}
+
+uint32_t rk_mesh_side_link(const rk_mesh *mesh, uint32_t seat) {
+    return mesh->seat_count + seat;
+}
+
+const uint32_t *rk_mesh_side_callers(const rk_mesh *mesh, size_t *count) {
+    *count = mesh->side_caller_count;
+    return mesh->side_callers;
+}
+
+/* This member's number on a link with that peer. */
+static uint32_t own_end(const rk_mesh *mesh, uint32_t peer) {
+    return peer - peer % mesh->seat_count + (uint32_t)mesh->own_slot;
 }
 
 static rk_link_ends ends_of(const rk_mesh *mesh, uint32_t from, uint32_t to) {
@@ -142,7 +161,7 @@ static bool is_expected(const rk_mesh *mesh, uint32_t from, const rk_hello *hell
     if (from >= mesh->peer_count || mesh->peers[from].receiver) {
         return false;
     }
-    rk_link_ends ends = ends_of(mesh, from, (uint32_t)mesh->own_slot);
+    rk_link_ends ends = ends_of(mesh, from, own_end(mesh, from));
     return rk_hello_check(hello, mesh->link_key, &ends);
 }
 
@@ -163,6 +182,9 @@ static void admit(void *context, int fd, const rk_hello *hello) {
     }
     rk_socket_keep_alive(fd, mesh->timeout_ms);
     mesh->peers[from].receiver = rk_receiver_create(fd, mesh->epoch);
+    if (from >= mesh->seat_count) {
+        mesh->side_callers[mesh->side_caller_count++] = from - mesh->seat_count;
+    }
 }
 
 static reknit_status dial(rk_mesh *mesh, uint32_t to, rk_error *error) {
@@ -176,7 +198,7 @@ static reknit_status dial(rk_mesh *mesh, uint32_t to, rk_error *error) {
     RK_TRY(rk_address_parse(peer->host, peer->port, &address, error));
     RK_TRY(rk_socket_dial(&rk_lobby_listener(mesh->lobby)->address, &address, &fd, error));
     rk_socket_keep_alive(fd, mesh->timeout_ms);
-    rk_link_ends ends = ends_of(mesh, (uint32_t)mesh->own_slot, to);
+    rk_link_ends ends = ends_of(mesh, own_end(mesh, to), to);
     peer->sender = rk_sender_create(fd, mesh->link_key, &ends);
     if (!watch(mesh, fd, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, SOURCE_SENDER, to)) {
         return RK_FAIL_ERRNO(error, "cannot watch the connection");

@@ -40,7 +40,14 @@ int rk_mesh_fd(const rk_mesh *mesh);
  * Returns the milliseconds after which it wants another call in any case, or -1. */
 int64_t rk_mesh_service(rk_mesh *mesh);
 
-/* The first slot to or from which a link has failed in this epoch, or RK_NO_SLOT. Frames that
+/* Two seats also have a side link each way, which the other traffic cannot hold up. This gives the
+ * number to use for it in place of the seat's. */
+uint32_t rk_mesh_side_link(const rk_mesh *mesh, uint32_t seat);
+
+/* The seats that have opened a side link to this one. */
+const uint32_t *rk_mesh_side_callers(const rk_mesh *mesh, size_t *count);
+
+/* The first seat to or from which a link has failed in this epoch, or RK_NO_SLOT. Frames that
  * had arrived by then can still be received. `why` may be NULL. */
 int rk_mesh_broken(const rk_mesh *mesh, rk_error *why);
 

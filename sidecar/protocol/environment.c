@@ -42,7 +42,13 @@ static slice value_of(const char *environment, slice key) {
 
 /* The keys that the library adds by itself. */
 static bool is_version(slice key) {
-    return same(key, key_of("reknit")) || same(key, key_of("numpy"));
+    static const char *const names[] = {"reknit", "numpy", "torch", "lightgbm", "xgboost"};
+    for (size_t i = 0; i < RK_COUNT(names); i++) {
+        if (same(key, key_of(names[i]))) {
+            return true;
+        }
+    }
+    return false;
 }
 
 /* Not set if there is none. */

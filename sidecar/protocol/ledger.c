@@ -3,8 +3,10 @@
 #include "base/text.h"
 
 void rk_ledger_init(rk_ledger *ledger, uint64_t incarnation) {
-    *ledger =
-        (rk_ledger){.slot = RK_NO_SLOT, .seat = RK_NO_SLOT, .standing.incarnation = incarnation};
+    *ledger = (rk_ledger){.processes = 1,
+                          .slot = RK_NO_SLOT,
+                          .seat = RK_NO_SLOT,
+                          .standing.incarnation = incarnation};
 }
 
 static void unstage(rk_ledger *ledger) {
@@ -66,6 +68,7 @@ static rk_holdings without_partial_history(const rk_holdings *held) {
 }
 
 static void take_seat(rk_ledger *ledger, const rk_roster *roster, int seat) {
+    ledger->workers = roster->slot_count;
     ledger->seat = seat;
     ledger->slot = seat % (int)roster->slot_count;
     if (seat == ledger->slot) {
@@ -104,7 +107,9 @@ static void take_advice(rk_ledger *ledger, const rk_view *view) {
 
 rk_ledger_step rk_ledger_follow(rk_ledger *ledger, const rk_view *view) {
     if (view->incarnation != ledger->standing.incarnation) {
+        uint32_t processes = ledger->processes;
         rk_ledger_init(ledger, view->incarnation);
+        ledger->processes = processes;
         return RK_STEP_FORGET;
     }
     const rk_roster *roster = &view->roster;
@@ -185,7 +190,7 @@ void rk_ledger_stage_owners(rk_ledger *ledger, const rk_slot_set *owners) {
 
 uint8_t rk_ledger_vote(const rk_ledger *ledger, rk_call_kind kind) {
     const rk_advice *advice = &ledger->advice;
-    if (!ledger->trainer_loaded) {
+    if (!ledger->held.setup_ended) {
         return 0;
     }
     bool save = advice->save && (advice->hold || !ledger->saved_as_advised);
@@ -268,15 +273,26 @@ bool rk_ledger_can_serve(const rk_ledger *ledger) {
     return ledger->role != RK_ROLE_RETIRING && (held->has_history || held->has_setup);
 }
 
-void rk_ledger_trainer_came(rk_ledger *ledger, const char *environment) {
-    ledger->standing.has_trainer = true;
-    rk_text_copy(ledger->standing.environment, sizeof ledger->standing.environment, environment);
+/* The others know a worker only as a whole. */
+static void sum_up_trainers(rk_ledger *ledger) {
+    rk_standing *standing = &ledger->standing;
+    standing->has_trainer = true;
+    standing->ready = ledger->role == RK_ROLE_UNDERSTUDY;
+    for (uint32_t local = 0; local < ledger->processes; local++) {
+        standing->has_trainer &= ledger->cursors[local].present;
+        standing->ready &= ledger->cursors[local].in_load;
+    }
 }
 
-void rk_ledger_trainer_left(rk_ledger *ledger) {
-    ledger->standing.has_trainer = ledger->standing.ready = false;
-    ledger->trainer_loaded = false;
-    ledger->trainer_position = 0;
+void rk_ledger_trainer_came(rk_ledger *ledger, uint32_t local, const char *environment) {
+    ledger->cursors[local].present = true;
+    rk_text_copy(ledger->standing.environment, sizeof ledger->standing.environment, environment);
+    sum_up_trainers(ledger);
+}
+
+void rk_ledger_trainer_left(rk_ledger *ledger, uint32_t local) {
+    ledger->cursors[local] = (rk_cursor){0};
+    sum_up_trainers(ledger);
 }
 
 /* The trainer is at the end of the journal. */
@@ -290,9 +306,10 @@ static rk_route route_live(const rk_ledger *ledger, rk_call_kind kind) {
     return free && !over ? RK_ROUTE_RUN : RK_ROUTE_WAIT;
 }
 
-static rk_route route_load(rk_ledger *ledger) {
+static rk_route route_load(rk_ledger *ledger, rk_cursor *cursor) {
     const rk_holdings *held = &ledger->held;
-    ledger->standing.ready = ledger->role == RK_ROLE_UNDERSTUDY;
+    cursor->in_load = true;
+    sum_up_trainers(ledger);
     if (!held->has_history || held->holding) {
         return RK_ROUTE_WAIT;
     }
@@ -302,34 +319,35 @@ static rk_route route_load(rk_ledger *ledger) {
     if (held->oldest_result > rk_holdings_resume(held)) {
         return RK_ROUTE_EVICTED;
     }
-    ledger->trainer_loaded = true;
-    ledger->trainer_position = rk_holdings_resume(held);
+    cursor->loaded = true;
+    cursor->position = rk_holdings_resume(held);
     return RK_ROUTE_LOAD;
 }
 
-static rk_route route_setup(rk_ledger *ledger, rk_call_kind kind, uint64_t match) {
+static rk_route route_setup(rk_ledger *ledger, rk_cursor *cursor, rk_call_kind kind,
+                            uint64_t match) {
     if (kind == RK_CALL_CHECKPOINT) {
         return RK_ROUTE_UNKNOWN;
     }
     if (kind == RK_CALL_LOAD && ledger->held.setup_ended) {
-        return route_load(ledger);
+        return route_load(ledger, cursor);
     }
     if (match != RK_NO_POSITION) {
-        ledger->trainer_position++;
+        cursor->position++;
         return RK_ROUTE_SERVE;
     }
     return ledger->held.setup_ended ? RK_ROUTE_UNKNOWN : route_live(ledger, kind);
 }
 
-static rk_route route(rk_ledger *ledger, rk_call_kind kind, uint64_t *position) {
+static rk_route route(rk_ledger *ledger, rk_cursor *cursor, rk_call_kind kind, uint64_t *position) {
     const rk_holdings *held = &ledger->held;
     if (held->diverged) {
         return RK_ROUTE_WAIT;
     }
-    if (!ledger->trainer_loaded) {
-        return route_setup(ledger, kind, *position);
+    if (!cursor->loaded) {
+        return route_setup(ledger, cursor, kind, *position);
     }
-    *position = ledger->trainer_position;
+    *position = cursor->position;
     if (kind == RK_CALL_LOAD) {
         return RK_ROUTE_UNKNOWN;
     }
@@ -337,22 +355,22 @@ static rk_route route(rk_ledger *ledger, rk_call_kind kind, uint64_t *position) 
         return route_live(ledger, kind);
     }
     if (*position + 1 == held->checkpoint && kind == RK_CALL_CHECKPOINT) {
-        ledger->trainer_position += !held->holding;
+        cursor->position += !held->holding;
         return held->holding ? RK_ROUTE_WAIT : RK_ROUTE_PASS;
     }
     if (*position < held->oldest_result) {
         return RK_ROUTE_EVICTED;
     }
-    ledger->trainer_position++;
+    cursor->position++;
     return RK_ROUTE_SERVE;
 }
 
-rk_route rk_ledger_route(rk_ledger *ledger, rk_call_kind kind, uint64_t *position) {
+rk_route rk_ledger_route(rk_ledger *ledger, uint32_t local, rk_call_kind kind, uint64_t *position) {
     RK_ASSERT(rk_ledger_can_serve(ledger));
-    rk_route way = route(ledger, kind, position);
+    rk_route way = route(ledger, &ledger->cursors[local], kind, position);
     return way == RK_ROUTE_WAIT && ledger->job_finished ? RK_ROUTE_TOO_LATE : way;
 }
 
-bool rk_ledger_replaying(const rk_ledger *ledger) {
-    return ledger->trainer_position < ledger->held.done || !ledger->held.has_history;
+bool rk_ledger_replaying(const rk_ledger *ledger, uint32_t local) {
+    return ledger->cursors[local].position < ledger->held.done || !ledger->held.has_history;
 }

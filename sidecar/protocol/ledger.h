@@ -35,7 +35,17 @@ enum {
     RK_FLAG_SAVE = 4, /* in a checkpoint: write it to checkpoint-dir */
 };
 
+/* Where one of the worker's processes stands, in this life of its trainer. */
 typedef struct {
+    bool present;      /* it has called init */
+    bool in_load;      /* it has called load_checkpoint */
+    bool loaded;       /* and is past its set-up */
+    uint64_t position; /* of its next call; in set-up, the number that it has made */
+} rk_cursor;
+
+typedef struct {
+    uint32_t processes; /* 1, unless the caller sets it after rk_ledger_init */
+    uint32_t workers;   /* once it has a seat */
     rk_ledger_mode mode;
     rk_role role;
     int slot;
@@ -49,8 +59,7 @@ typedef struct {
     rk_slot_set staged_owners;
     bool in_flight; /* the call at held.done is running */
     bool job_finished;
-    bool trainer_loaded;       /* this life of the trainer is past its set-up */
-    uint64_t trainer_position; /* of its next call; in set-up, the number that it has made */
+    rk_cursor cursors[RK_MAX_PROCESSES]; /* by local rank */
 } rk_ledger;
 
 void rk_ledger_init(rk_ledger *ledger, uint64_t incarnation);
@@ -113,12 +122,12 @@ void rk_ledger_diverge(rk_ledger *ledger, const char *reason);
 bool rk_ledger_can_serve(const rk_ledger *ledger);
 
 /* A trainer has called init. */
-void rk_ledger_trainer_came(rk_ledger *ledger, const char *environment);
-void rk_ledger_trainer_left(rk_ledger *ledger);
+void rk_ledger_trainer_came(rk_ledger *ledger, uint32_t local, const char *environment);
+void rk_ledger_trainer_left(rk_ledger *ledger, uint32_t local);
 
 typedef enum {
     RK_ROUTE_WAIT,
-    RK_ROUTE_RUN,      /* run it with the others, then ask again */
+    RK_ROUTE_RUN,      /* once every process says so, run it, and then ask again */
     RK_ROUTE_SERVE,    /* answer from the entry at *position, if the signatures agree */
     RK_ROUTE_LOAD,     /* answer with the committed checkpoint, if there is one */
     RK_ROUTE_PASS,     /* a checkpoint or finalize that is complete */
@@ -129,7 +138,7 @@ typedef enum {
 
 /* Decides the trainer's next call. SERVE, LOAD and PASS move the trainer past it. For a set-up
  * call, *position comes in as that of the entry that it matches, or RK_NO_POSITION. */
-rk_route rk_ledger_route(rk_ledger *ledger, rk_call_kind kind, uint64_t *position);
+rk_route rk_ledger_route(rk_ledger *ledger, uint32_t local, rk_call_kind kind, uint64_t *position);
 
 /* The trainer has yet to catch up with the journal. */
-bool rk_ledger_replaying(const rk_ledger *ledger);
+bool rk_ledger_replaying(const rk_ledger *ledger, uint32_t local);

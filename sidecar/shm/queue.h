@@ -50,6 +50,11 @@ static inline bool rk_request_uses_messages(const rk_request *request) {
     return request->group != 0 || rk_call_is_addressed(request->signature.kind);
 }
 
+/* Every rank takes part, so it has a position in the job's history. */
+static inline bool rk_request_is_worlds(const rk_request *request) {
+    return request->group == 0 && !rk_call_is_paired(request->signature.kind);
+}
+
 typedef struct {
     /* An allgather's is laid out as base/gathered.h says, with the contributors as its slots. A
      * load's is the shared part. The parts that a load returns stay valid until the next

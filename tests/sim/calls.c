@@ -22,7 +22,7 @@ static void evict_results(sim_process *process) {
     sim_data *data = &process->data;
     rk_ledger *ledger = &data->ledger;
     while (ledger->held.done - ledger->held.oldest_result > sim_job.results_kept &&
-           rk_ledger_evict(ledger, ledger->trainer_position)) {
+           rk_ledger_evict(ledger, ledger->cursors[0].position)) {
         sim_tally("result evicted");
         data->journal.entries[ledger->held.oldest_result - 1].present = false;
     }

@@ -14,7 +14,7 @@ static void exit_trainer(sim_process *process, bool success, const char *why) {
     SIM_TRACE(process->name, "trainer exits %d: %s", !success, why);
     process->trainer.state = SIM_EXITED;
     process->trainer.life++;
-    rk_ledger_trainer_left(&process->data.ledger);
+    rk_ledger_trainer_left(&process->data.ledger, 0);
     sim_pod_finish(process->pod, success);
 }
 
@@ -47,7 +47,7 @@ static void call_init(const sim_event *event) {
     if (!outlived(event)) {
         SIM_TRACE(process->name, "trainer calls init");
         process->trainer.state = SIM_IN_INIT;
-        rk_ledger_trainer_came(&process->data.ledger,
+        rk_ledger_trainer_came(&process->data.ledger, 0,
                                sim_environment(process->pod->wrong_environment));
         later(process, sim_job.timeout, refuse);
         sim_data_stir(process);
@@ -63,7 +63,7 @@ void sim_trainer_start(sim_process *process) {
 void sim_trainer_withhold(sim_process *process) {
     if (process->trainer.state != SIM_EXITED) {
         process->trainer = (sim_trainer){.life = process->trainer.life + 1};
-        rk_ledger_trainer_left(&process->data.ledger);
+        rk_ledger_trainer_left(&process->data.ledger, 0);
     }
 }
 
@@ -153,7 +153,7 @@ static void take_result(sim_process *process, uint64_t position, sim_call call) 
         sim_trainer_restart(process);
         return;
     }
-    if (rk_ledger_replaying(&process->data.ledger)) {
+    if (rk_ledger_replaying(&process->data.ledger, 0)) {
         sim_faults_moment(process, SIM_AT_REPLAY);
     }
     compute(process);
@@ -177,7 +177,7 @@ static void route(sim_process *process) {
     uint64_t position = call.kind == RK_CALL_LOAD || call.kind == RK_CALL_FINALIZE
                             ? RK_NO_POSITION
                             : sim_journal_match(&data->journal, call.key, program->setup_calls);
-    rk_route way = rk_ledger_route(&data->ledger, call.kind, &position);
+    rk_route way = rk_ledger_route(&data->ledger, 0, call.kind, &position);
     SIM_CHECK(way != RK_ROUTE_UNKNOWN, "%s has a sound call refused", process->name);
     if (way == RK_ROUTE_WAIT) {
         if (call.kind == RK_CALL_LOAD && data->journal.staged.end) {

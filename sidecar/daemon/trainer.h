@@ -1,0 +1,39 @@
+/* One of a worker's processes, over all its lives. */
+#pragma once
+
+#include "daemon/exchange.h"
+#include "daemon/relays.h"
+
+/* How the last trainer to call init has fared. */
+typedef enum {
+    RK_TRAINER_ABSENT, /* none has called it since reknit-exec last asked */
+    RK_TRAINER_JOINED,
+    RK_TRAINER_REFUSED,
+    RK_TRAINER_STARVED,   /* it was refused memory, for the reason in `refusal` */
+    RK_TRAINER_SENT_BACK, /* it was told to start again */
+    RK_TRAINER_FINALIZED,
+} rk_trainer_fate;
+
+typedef struct rk_visitor rk_visitor;
+
+typedef struct {
+    uint32_t local;
+    rk_visitor *visitor; /* that has called init, or NULL */
+    rk_life *life;       /* from when init is answered */
+    rk_exchange exchange;
+    rk_relays relays;
+    uint64_t stall_told; /* the ticket of the last order that was reported as overdue */
+
+    rk_trainer_fate fate;
+    rk_error refusal;
+    uint32_t deaths; /* with the journal's end at `died_at` */
+    uint64_t died_at;
+} rk_trainer;
+
+/* A connection to the socket. */
+struct rk_visitor {
+    int fd;       /* -1 if there is none */
+    bool waiting; /* for the answer to `note` */
+    rk_note note;
+    rk_trainer *trainer; /* once it has called init */
+};
