@@ -6,6 +6,7 @@
 #include "sim/catalogue.h"
 #include "sim/checks.h"
 #include "sim/disk.h"
+#include "sim/notices.h"
 #include "sim/pod.h"
 #include "sim/store.h"
 #include "sim/tally.h"
@@ -144,7 +145,7 @@ static sim_process *choose_victim(sim_process *at_hand) {
 static int64_t draw_duration(sim_severity kind) {
     bool has_deadline = kind >= SIM_NOTICE && kind <= SIM_TOTAL_NOTICE;
     if (has_deadline && (sim_job.weather == SIM_PLANNED || sim_one_in(2))) {
-        return sim_between(RK_PLANNED_NOTICE_MS, 3 * RK_PLANNED_NOTICE_MS);
+        return sim_between(RK_PLANNED_NOTICE_MS, SIM_LONGEST_NOTICE_MS);
     }
     if (sim_job.weather == SIM_ROUGH && sim_one_in(25)) {
         return sim_job.rejoin_timeout * 5 / 4;
@@ -156,8 +157,7 @@ static void deliver(const sim_fault *fault, sim_process *victim, int64_t duratio
     SIM_TRACE("fault", "%s: %s, %" PRId64 " ms", fault->name, victim->name, duration);
     sim_tally(fault->name);
     sim_truth.faults++;
-    bool is_notice = fault->severity >= SIM_TAINT && fault->severity <= SIM_TOTAL_NOTICE;
-    sim_truth_disturb(is_notice ? 0 : duration);
+    sim_truth_disturb(sim_job.weather == SIM_PLANNED ? 0 : duration);
     sim_truth.ample_notice =
         sim_job.weather == SIM_PLANNED && sim_truth.faults == 1 && ring_is_whole(true);
     fault->strike(victim, duration);
@@ -187,16 +187,27 @@ static bool all_have_found_the_job(void) {
     return true;
 }
 
-/* The store is down from an early result until the first call of finalize. */
-static void keep_outage(const sim_process *process, sim_moment moment) {
-    if (moment == SIM_AT_RESULT && sim_truth.faults == 0 &&
-        !process->data.ledger.standing.finalized && all_have_found_the_job()) {
+/* The store is down until the first call of finalize: from an early result, or from when an
+ * understudy begins a set-up that takes a while. */
+static void keep_outage(sim_process *process, sim_moment moment) {
+    bool ready = sim_truth.faults == 0 && all_have_found_the_job();
+    bool with_understudy = sim_job.extra_pods > 0;
+    if (ready && with_understudy && moment == SIM_AT_RESULT && sim_truth.notices == 0) {
+        sim_notice_warn(process->pod);
+    } else if (ready && moment == (with_understudy ? SIM_AT_NEW_ROLE : SIM_AT_RESULT)) {
+        if (with_understudy) {
+            sim_tally("outage with an understudy");
+            process->trainer.stall = sim_job.timeout;
+        }
         sim_truth.faults++;
         faults.in_outage = true;
         sim_store_down_until(INT64_MAX);
-    } else if (moment == SIM_AT_FINALIZE && faults.in_outage) {
-        sim_tally("trained through an outage");
+    } else if (moment == SIM_AT_FINALIZE) {
+        if (faults.in_outage) {
+            sim_tally("trained through an outage");
+        }
         faults.in_outage = false;
+        sim_truth.faults = 1;
         sim_store_down_until(0);
     }
 }
@@ -206,8 +217,11 @@ void sim_faults_moment(sim_process *process, sim_moment moment) {
         keep_outage(process, moment);
     }
     for (size_t i = 0; i < MOST_FAULTS; i++) {
-        if (faults.ambushes[i].moment == moment && faults.ambushes[i].countdown > 0 &&
-            --faults.ambushes[i].countdown == 0) {
+        if (faults.ambushes[i].moment != moment || faults.ambushes[i].countdown == 0) {
+            continue;
+        }
+        faults.ambushes[i].countdown--;
+        if (faults.ambushes[i].countdown == 0) {
             sim_after(sim_delay(3, 30), (sim_event){.run = strike, .item = process});
         }
     }
