@@ -83,9 +83,9 @@ def check_datasets(params: Params, train_set: lgb.Dataset, valid_sets: list[lgb.
                 "a Dataset has been constructed, so its bins come from this rank's rows alone: "
                 "pass a fresh lgb.Dataset(...), and do not call construct()"
             )
-        _refuse_undistributed(dataset.params | params, int(setting(params, "num_machines")))
+        _refuse_undistributed((dataset.params or {}) | params, int(setting(params, "num_machines")))
     from_file = isinstance(train_set.data, str | os.PathLike)
-    if from_file and setting(train_set.params | params, "pre_partition") is None:
+    if from_file and setting((train_set.params or {}) | params, "pre_partition") is None:
         raise UsageError(
             "set pre_partition=True if each rank has its own file, or False if all read the same "
             "one: by default LightGBM would keep only a share of each file's rows"

@@ -162,7 +162,9 @@ class Network:
             [whole[starts[to] : starts[to] + lengths[to]] for to in range(ranks)]
         )
         if any(len(block) != length for block in blocks):
-            raise _errors.MismatchError("the ranks are out of step: their histograms differ in size")
+            raise _errors.MismatchError(
+                "the ranks are out of step: their histograms differ in size"
+            )
         blocks = [np.require(block, requirements="W") for block in blocks]
         steps = summation(ranks, rank, size)
         for source, target in steps:

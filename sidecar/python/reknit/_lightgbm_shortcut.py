@@ -120,5 +120,7 @@ def _scores(booster: lgb.Booster) -> str:
         _safe_call(_LIB.LGBM_BoosterGetNumPredict(booster._handle, index, ctypes.byref(length)))
         arrays.append(np.empty(length.value))
         address = ctypes.c_void_p(arrays[-1].ctypes.data)
-        _safe_call(_LIB.LGBM_BoosterGetPredict(booster._handle, index, ctypes.byref(length), address))
+        _safe_call(
+            _LIB.LGBM_BoosterGetPredict(booster._handle, index, ctypes.byref(length), address)
+        )
     return fingerprint(*arrays)

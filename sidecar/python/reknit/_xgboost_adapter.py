@@ -127,7 +127,9 @@ class Adapter:
         with contextlib.ExitStack() as unused, self._listen() as peers:
             # XGBoost takes one connection here, and would exit on its word. Let it be a silent one.
             with _borrowed_listener(start.error_port):
-                _await_far_end(self._sockets.enter_context(_dial(start.error_port)))
+                alarm = self._sockets.enter_context(_dial(start.error_port))
+                self._sockets.callback(wire.write_int, alarm, wire.NO_ERROR)
+                _await_far_end(alarm)
 
             def accept() -> socket.socket:
                 return unused.enter_context(_accept_own(peers))

@@ -12,7 +12,9 @@ Params = list[tuple[str, Any]]  # a name may come twice, as eval_metric does
 _PER_WORKER = ("nthread", "n_jobs", "verbosity")
 _FRACTIONS = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
 _QUANTILE_MATRICES = tuple(
-    getattr(xgb, name) for name in ("QuantileDMatrix", "ExtMemQuantileDMatrix") if hasattr(xgb, name)
+    getattr(xgb, name)
+    for name in ("QuantileDMatrix", "ExtMemQuantileDMatrix")
+    if hasattr(xgb, name)
 )
 
 

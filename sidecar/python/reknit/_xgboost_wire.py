@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from ._errors import Error
 
 HOST = "127.0.0.1"
+NO_ERROR = 0  # on the worker's error port, it ends the thread that listens there
 
 _INT = struct.Struct("=i")
 _MAGIC = 0xFF99

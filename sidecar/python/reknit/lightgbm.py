@@ -154,7 +154,9 @@ class _Run:
         bins = [train_set.feature_num_bin(column) for column in range(train_set.num_feature())]
         facts = {
             "the checksum of the bins": _boosting.fingerprint(bins),
-            "the checksum of the feature names": _boosting.fingerprint(train_set.get_feature_name()),
+            "the checksum of the feature names": _boosting.fingerprint(
+                train_set.get_feature_name()
+            ),
             "the checksum of the pandas categories": _boosting.fingerprint(
                 [str(train_set.pandas_categorical or "")]
             ),
@@ -283,5 +285,5 @@ def _averaged(results: _Results, by_rank: list[Any]) -> _Results:
             power = 2 if metric == "rmse" else 1
             value = np.average(np.power(values, power), weights=weights) ** (1 / power)
         fields = dataset, metric, float(value), *rest
-        averaged.append(result._make(fields) if hasattr(result, "_make") else fields)
+        averaged.append(fields if type(result) is tuple else type(result)(*fields))
     return averaged
