@@ -133,7 +133,8 @@ class LightGBM(Trainer):
     def train_upstream(self, params):
         import lightgbm as lgb
 
-        with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
             ports = self.world.allgather_object(probe.getsockname()[1])
         network = {
             "machines": [f"127.0.0.1:{port}" for port in ports],

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -91,14 +90,6 @@ def _interrupt(env: CallbackEnv) -> None:
 vars(_interrupt)["before_iteration"] = True
 
 
-@dataclass
-class _Past:
-    """By round. It is the same on every rank."""
-
-    tapes: list[bytes] = field(default_factory=list)
-    results: list[_Results] = field(default_factory=list)
-
-
 class _Run:
     _env: CallbackEnv
     _booster: lgb.Booster
@@ -118,7 +109,8 @@ class _Run:
         self._params = params
         self._datasets = datasets
         self._feval = feval
-        self._past = _Past()
+        self._tapes: list[bytes] = []  # these two are by round
+        self._results: list[_Results] = []
         self._weights: dict[str, tuple[float, float]] = {}  # by validation set
         self._shortcut = Shortcut(network, params, datasets)
 
@@ -140,11 +132,11 @@ class _Run:
 
         saved = self._training.load()
         if saved.step:
-            self._past = saved.shared
+            self._tapes, (self._results, landmark) = saved.shared, saved.local
             with _boosting.quietly():
-                loaded = self._shortcut.take(saved.local, lambda model: begin(model).model)
+                loaded = self._shortcut.take(landmark, lambda model: begin(model).model)
                 self._booster = loaded or self._booster
-                self._catch_up(saved.local.done if loaded else 0)
+                self._catch_up(landmark.done if loaded else 0)
         for dataset in to_free:
             dataset.free_raw_data, dataset.data = True, None
         return self
@@ -169,7 +161,7 @@ class _Run:
 
     def _catch_up(self, skipped: int) -> None:
         """The booster has the trees of the first `skipped` rounds."""
-        for index, results in enumerate(self._past.results):
+        for index, results in enumerate(self._results):
             self._call_back(index, None)
             if index < skipped:
                 self._shortcut.draw_samples(self._booster, index)
@@ -177,7 +169,7 @@ class _Run:
                 self._booster.best_iteration = self._env.begin_iteration + index + 1
             else:
                 self._booster.best_iteration = 0
-                with self._network.playing(self._past.tapes[index]):
+                with self._network.playing(self._tapes[index]):
                     self._update()
             self._call_back(index, results)
             if index >= skipped:
@@ -186,7 +178,7 @@ class _Run:
 
     def finish(self) -> lgb.Booster:
         rounds = self._env.end_iteration - self._env.begin_iteration
-        for index in range(len(self._past.tapes), rounds):
+        for index in range(len(self._tapes), rounds):
             stop = self._call_back(index, None)
             self._update()
             results = self._evaluate()
@@ -194,8 +186,8 @@ class _Run:
             if stop := _boosting.first(self._world.allgather_object(stop)):
                 self._booster.best_iteration, results = stop[0] + 1, stop[1]
                 break
-            self._past.tapes.append(self._network.cut_tape())
-            self._past.results.append(results)
+            self._tapes.append(self._network.cut_tape())
+            self._results.append(results)
             if index + 1 < rounds:
                 self._save(index + 1)
         self._booster.best_score = defaultdict(OrderedDict)
@@ -247,7 +239,8 @@ class _Run:
         wanted = self._training.wants_checkpoint(done)
         self._shortcut.follow(self._booster, done, wanted)
         if wanted:
-            self._training.checkpoint(done, self._past, self._shortcut.landmark(self._booster))
+            local = self._results, self._shortcut.landmark(self._booster)
+            self._training.checkpoint(done, self._tapes, local)
 
 
 def _in_order(callbacks: list[_Callback], params: Params) -> list[_Callback]:

@@ -179,9 +179,9 @@ class _Run:
         self._adapter.flush()
         saved = self._training.load()
         if saved.step:
-            model, history = saved.shared
-            self._booster.load_model(bytearray(model))
-            _renew(self._booster, saved.local)
+            config, history = saved.local
+            self._booster.load_model(bytearray(saved.shared))
+            _renew(self._booster, config)
             # Another thread has no communicator, so nothing that callbacks do can reach a peer.
             with ThreadPoolExecutor(1) as alone, _boosting.quietly():
                 alone.submit(self._retell, saved.step, history).result()
@@ -227,7 +227,7 @@ class _Run:
         config = self._booster.save_config()
         model = np.frombuffer(self._booster.save_raw(), np.uint8)
         self._world.barrier()  # so that no byte of XGBoost's is under way
-        self._training.checkpoint(done, (model, self._container.history), config)
+        self._training.checkpoint(done, model, (config, self._container.history))
         _renew(self._booster, config)
 
 
