@@ -5,22 +5,15 @@
  *
  * With `due` it also checkpoints when one is due. `endless` does that too, and takes slow steps
  * until a worker is told to "stop"; its hash is that of a plain run of as many steps. `in_place`
- * keeps the shared part in the sidecar's memory.
- *
- * It waits at a point for as long as the test locks the file CONTROLS/WORKER.POINT, and misbehaves
- * in a named way if CONTROLS/WORKER.WAY exists. It reports in lines of JSON. */
-#include <fcntl.h>
+ * keeps the shared part in the sidecar's memory. */
 #include <inttypes.h>
-#include <limits.h>
 #include <signal.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <unistd.h>
 
-#include "reknit.h"
+#include "steered.h"
 
 enum {
     SMALL = 13,
@@ -28,10 +21,6 @@ enum {
     SLOW_STEP_US = 10000
 };
 
-static const char *controls;
-static const char *worker;
-static reknit_world *world;
-static int rank = -1;
 static size_t size;
 
 static size_t steps = 8;
@@ -43,82 +32,9 @@ static size_t due;
 static size_t endless;
 static size_t in_place;
 
-static size_t reached; /* the first step that this life has not begun */
-
 /* The first word of each is a running hash; the rest follows from it, and is checked on loading. */
 static uint64_t *shared;
 static uint64_t *local;
-
-__attribute__((format(printf, 2, 3))) static void mark(const char *name, const char *format, ...) {
-    char fields[256];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(fields, sizeof fields, format, arguments);
-    va_end(arguments);
-    printf("{\"event\":\"%s\",\"pod\":\"%s\",\"pid\":%d,\"rank\":%d,%s}\n", name, worker, getpid(),
-           rank, fields);
-    fflush(stdout);
-}
-
-static void check(reknit_status status) {
-    if (status != REKNIT_OK) {
-        fprintf(stderr, "%s: %s\n", worker, reknit_error(world));
-        mark("trainer_error", "\"status\":%d,\"reached\":%zu", status, reached);
-        exit(reknit_exit_code(status));
-    }
-}
-
-static int open_control(const char *name) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s.%s", controls, worker, name);
-    return open(path, O_RDONLY | O_CLOEXEC);
-}
-
-static bool is_told_to(const char *way) {
-    int fd = open_control(way);
-    if (fd >= 0) {
-        close(fd);
-    }
-    return fd >= 0;
-}
-
-static void pass(const char *point) {
-    int fd = open_control(point);
-    if (fd >= 0) {
-        mark("trainer_held", "\"point\":\"%s\",\"replaying\":%s", point,
-             world && reknit_replaying(world) ? "true" : "false");
-        flock(fd, LOCK_SH);
-        close(fd);
-    }
-}
-
-static void pass_in_step(const char *point, size_t step) {
-    char name[64];
-    snprintf(name, sizeof name, "%s-%zu", point, step);
-    pass(name);
-}
-
-static void *allocate(size_t count, size_t item_size) {
-    void *memory = calloc(count + 1, item_size);
-    if (!memory) {
-        abort();
-    }
-    return memory;
-}
-
-static uint64_t mix(uint64_t hash, uint64_t value) {
-    hash = (hash ^ value) * 0x9e3779b97f4a7c15 + 1;
-    return hash ^ hash >> 29;
-}
-
-static void absorb(uint64_t *hash, const void *bytes, size_t length) {
-    for (size_t at = 0; at < length; at += sizeof(uint64_t)) {
-        uint64_t word = 0;
-        memcpy(&word, (const char *)bytes + at,
-               length - at < sizeof word ? length - at : sizeof word);
-        *hash = mix(*hash, word);
-    }
-}
 
 /* The magnitudes differ widely, so that another order of summation gives other bits. */
 static void draw(float *values, size_t count) {
@@ -365,34 +281,12 @@ static void finish(void) {
     mark("trainer_done", "\"steps\":%zu", steps);
 }
 
-static void read_argument(const char *argument) {
-    const struct {
-        const char *prefix;
-        size_t *value;
-    } known[] = {{"steps=", &steps},        {"every=", &every},      {"large=", &large},
-                 {"shared=", &shared_size}, {"local=", &local_size}, {"due=", &due},
-                 {"endless=", &endless},    {"in_place=", &in_place}};
-    for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
-        if (strncmp(argument, known[i].prefix, strlen(known[i].prefix)) == 0) {
-            *known[i].value = strtoull(argument + strlen(known[i].prefix), NULL, 10);
-            return;
-        }
-    }
-    fprintf(stderr, "trainer: unknown argument %s\n", argument);
-    exit(2);
-}
-
 int main(int count, char **arguments) {
-    const char *directory = getenv("REKNIT_DIR");
-    if (count < 2 || !directory) {
-        fprintf(stderr, "trainer: needs REKNIT_DIR, and a directory of controls\n");
-        return 2;
-    }
-    controls = arguments[1];
-    worker = basename(directory);
-    for (int i = 2; i < count; i++) {
-        read_argument(arguments[i]);
-    }
+    const argument known[] = {
+        {"steps=", &steps},        {"every=", &every},       {"large=", &large},
+        {"shared=", &shared_size}, {"local=", &local_size},  {"due=", &due},
+        {"endless=", &endless},    {"in_place=", &in_place}, {0}};
+    read_arguments(count, arguments, known);
     join();
     if (in_place) {
         check(reknit_alloc((void **)&shared, shared_size, world));
