@@ -149,7 +149,8 @@ static void keep_store(rk_member *member) {
         return;
     }
     /* Reading is how a leader that has nothing to write learns that it was deposed. */
-    bool calm = roster->phase == RK_PHASE_RUNNING && leadership->minority == 0;
+    bool calm =
+        roster->phase == RK_PHASE_RUNNING && leadership->minority == 0 && !leadership->wants_hold;
     int64_t period = calm ? 2 * rk_member_timeout(member) : 2 * rk_member_interval(member);
     if (wants_change) {
         rk_member_write(member);

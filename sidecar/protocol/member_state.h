@@ -37,6 +37,7 @@ typedef struct {
     rk_plan_outcome plan_outcome;
     rk_error plan_error;
     bool listed; /* the pods, so their notices are known */
+    bool wants_hold;
     rk_advice advice;
     uint32_t arrivals; /* candidates, and when their number last rose or a slot fell empty */
     int64_t arrived_at;
