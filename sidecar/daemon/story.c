@@ -70,12 +70,15 @@ static void tell_notice(rk_herald *herald, const rk_notice *before, const rk_vie
     }
 }
 
-static void tell_stall(rk_herald *herald, const rk_advice *before, const rk_advice *advice) {
+/* A late heartbeat takes a stall out of the advice for a moment, which must not make it news. */
+static void tell_stall(rk_herald *herald, const rk_advice *advice) {
+    static rk_advice told;
     uint32_t count = rk_slot_set_count(&advice->stalled);
-    if (count == 0 || (advice->stalled_call == before->stalled_call &&
-                       rk_slot_set_equal(&advice->stalled, &before->stalled))) {
+    if (count == 0 || (advice->epoch == told.epoch && advice->stalled_call == told.stalled_call &&
+                       rk_slot_set_equal(&advice->stalled, &told.stalled))) {
         return;
     }
+    told = *advice;
     rk_slot_set_text ranks = rk_slot_set_describe(&advice->stalled);
     rk_announce(herald, RK_WARN, "stalled",
                 RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("call", advice->stalled_call)),
@@ -118,6 +121,6 @@ void rk_story_tell(rk_herald *herald, const rk_view *before, const rk_view *afte
     if (before->roster.revision > 0 && roster->epoch != before->roster.epoch) {
         tell_epoch(herald, before, roster);
     }
-    tell_stall(herald, &before->advice, &after->advice);
+    tell_stall(herald, &after->advice);
     tell_end(herald, before, after);
 }
