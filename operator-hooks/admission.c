@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "edit.h"
+#include "family.h"
 #include "inject.h"
 #include "owners.h"
 #include "ring.h"
@@ -80,7 +81,11 @@ static reknit_status admit_pod(const rk_admission *admission, const cJSON *reque
         .dry_run = rk_json_true(request, "dryRun"),
     };
     cJSON *ring = NULL;
-    RK_TRY(admission->claim_ring(admission->kube, &claim, &ring, error));
+    int64_t index = RK_NO_INDEX;
+    RK_TRY(admission->claim_ring(admission->kube, &claim, &ring, &index, error));
+    if (index == RK_OWN_INDEX && settings.job[0] && !is_first_owner(ring, pod)) {
+        index = RK_NO_INDEX;
+    }
 
     uint32_t workers = (uint32_t)rk_json_integer(ring, "spec.workers", 0);
     uint32_t least = rk_ring_min_workers(ring);
@@ -96,7 +101,7 @@ static reknit_status admit_pod(const rk_admission *admission, const cJSON *reque
         .secret = rk_json_text(ring, "spec.secretName"),
         .image = rk_json_text(ring, "spec.image"),
         .image_pull_policy = admission->image_pull_policy,
-        .use_index = !settings.job[0] || is_first_owner(ring, pod),
+        .index = index,
     };
     reknit_status status = rk_settings_check(&settings, RK_IN_ANNOTATION, error);
     if (status == REKNIT_OK) {
@@ -117,7 +122,7 @@ static reknit_status check_width(const cJSON *request, const rk_settings *settin
     const cJSON *workload = rk_json_member(request, "object");
     const cJSON *job = rk_json_get(workload, "spec.jobTemplate");
     int64_t width = rk_workload_width(job ? job : workload);
-    if (settings->workers || settings->job[0] || width == 0 ||
+    if (settings->workers || settings->job[0] || width == 0 || rk_family_includes(workload) ||
         cJSON_IsObject(rk_json_member(request, "oldObject"))) {
         return REKNIT_OK;
     }

@@ -9,7 +9,7 @@ typedef struct {
     rk_log_format log_format;
 
     /* rk_claim_ring, which is all the I/O that admission does. */
-    reknit_status (*claim_ring)(rk_kube *kube, const rk_claim *claim, cJSON **ring,
+    reknit_status (*claim_ring)(rk_kube *kube, const rk_claim *claim, cJSON **ring, int64_t *index,
                                 rk_error *error);
     rk_kube *kube;
 } rk_admission;

@@ -16,9 +16,14 @@ const rk_kind RK_JOB = {"batch/v1", "Job", "jobs"};
 const rk_kind RK_STATEFUL_SET = {"apps/v1", "StatefulSet", "statefulsets"};
 const rk_kind RK_REPLICA_SET = {"apps/v1", "ReplicaSet", "replicasets"};
 const rk_kind RK_DEPLOYMENT = {"apps/v1", "Deployment", "deployments"};
+const rk_kind RK_JOB_SET = {"jobset.x-k8s.io/v1alpha2", "JobSet", "jobsets"};
+const rk_kind RK_PYTORCH_JOB = {"kubeflow.org/v1", "PyTorchJob", "pytorchjobs"};
+const rk_kind RK_LEADER_WORKER_SET = {"leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet",
+                                      "leaderworkersets"};
 
 bool rk_is_kind(const cJSON *object, const rk_kind *kind) {
-    return rk_json_is(object, "apiVersion", kind->version) &&
+    size_t group = strcspn(kind->version, "/") + 1;
+    return strncmp(rk_json_text(object, "apiVersion"), kind->version, group) == 0 &&
            rk_json_is(object, "kind", kind->kind);
 }
 

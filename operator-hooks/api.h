@@ -11,14 +11,15 @@ typedef struct {
 } rk_kind;
 
 extern const rk_kind RK_RING, RK_POD, RK_NODE, RK_SECRET, RK_ROLE, RK_ROLE_BINDING, RK_JOB,
-    RK_STATEFUL_SET, RK_REPLICA_SET, RK_DEPLOYMENT;
+    RK_STATEFUL_SET, RK_REPLICA_SET, RK_DEPLOYMENT, RK_JOB_SET, RK_PYTORCH_JOB,
+    RK_LEADER_WORKER_SET;
 
 typedef struct {
     rk_kube *kube;
     const char *namespace_name; /* NULL: all, for rk_api_path */
 } rk_api;
 
-/* Whether an object, or a reference to one, is of this kind. */
+/* Whether an object, or a reference to one, is of this kind, in any version of its group. */
 bool rk_is_kind(const cJSON *object, const rk_kind *kind);
 
 cJSON *rk_new_object(const rk_kind *kind, const char *name);

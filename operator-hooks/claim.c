@@ -4,6 +4,7 @@
 
 #include "base/signature.h"
 #include "edit.h"
+#include "family.h"
 #include "owners.h"
 #include "ring.h"
 
@@ -16,24 +17,18 @@ typedef struct {
     const cJSON *reference;
     cJSON *object;     /* NULL if its kind is not known */
     cJSON *deployment; /* the owner of a ReplicaSet */
+    rk_family family;
 } lineage;
 
-static reknit_status get_existing(const rk_api *api, const cJSON *reference, cJSON **owner,
-                                  rk_error *error) {
-    RK_TRY(rk_owner_get(api, reference, owner, error));
-    if (!*owner && rk_owner_is_known(reference)) {
-        return RK_FAIL(error, REKNIT_INVALID, "the pod's owner, %s %s, no longer exists",
-                       rk_json_text(reference, "kind"), rk_json_text(reference, "name"));
-    }
-    return REKNIT_OK;
-}
-
-static reknit_status trace(const rk_api *api, const cJSON *pod, lineage *owner, rk_error *error) {
-    owner->reference = rk_controller_of(pod);
-    RK_TRY(get_existing(api, owner->reference, &owner->object, error));
+static reknit_status trace(const rk_api *api, const rk_claim *claim, lineage *owner,
+                           rk_error *error) {
+    owner->reference = rk_controller_of(claim->pod);
+    RK_TRY(rk_owner_require(api, owner->reference, &owner->object, error));
+    RK_TRY(rk_family_find(api, claim->pod, claim->settings, owner->object, &owner->family, error));
     const cJSON *above = rk_controller_of(owner->object);
-    return rk_is_kind(above, &RK_DEPLOYMENT) ? get_existing(api, above, &owner->deployment, error)
-                                             : REKNIT_OK;
+    return rk_is_kind(above, &RK_DEPLOYMENT)
+               ? rk_owner_require(api, above, &owner->deployment, error)
+               : REKNIT_OK;
 }
 
 reknit_status rk_claim_check_width(const rk_settings *settings, const char *kind, int64_t width,
@@ -45,7 +40,9 @@ reknit_status rk_claim_check_width(const rk_settings *settings, const char *kind
                                             "workers to the job's full size",
                        settings->min_workers, kind, width);
     }
-    return REKNIT_OK;
+    rk_settings sized = *settings;
+    sized.workers = (uint32_t)RK_MIN(width, RK_MAX_WORKERS);
+    return rk_settings_check(&sized, RK_IN_ANNOTATION, error);
 }
 
 static reknit_status count_workers(const rk_claim *claim, const lineage *owner, int64_t *workers,
@@ -62,14 +59,16 @@ static reknit_status count_workers(const rk_claim *claim, const lineage *owner, 
     }
     /* During a rollout, a ReplicaSet has only some of its Deployment's replicas. */
     const cJSON *workload = owner->deployment ? owner->deployment : owner->object;
-    *workers = rk_workload_width(workload);
+    const cJSON *head = owner->family.head;
+    const char *kind = rk_json_text(head ? head : workload, "kind");
+    *workers = head ? owner->family.width : rk_workload_width(workload);
     if (*workers < 1 || *workers > RK_MAX_WORKERS) {
         return RK_FAIL(error, REKNIT_INVALID,
                        "the %s runs %" PRId64 " pods; set " RK_ANNOTATION_PREFIX
                        "workers to a number from 1 to %d",
-                       rk_json_text(workload, "kind"), *workers, RK_MAX_WORKERS);
+                       kind, *workers, RK_MAX_WORKERS);
     }
-    return rk_claim_check_width(claim->settings, rk_json_text(workload, "kind"), *workers, error);
+    return rk_claim_check_width(claim->settings, kind, *workers, error);
 }
 
 static reknit_status create(const rk_api *api, const rk_claim *claim, const lineage *owner,
@@ -95,7 +94,12 @@ static reknit_status create(const rk_api *api, const rk_claim *claim, const line
     /* The name of a joined job's Ring can come back, but its credentials must not. */
     rk_json_put_text(spec, "secretName", job[0] ? rk_name_of(job, claim->nonce).text : name);
 
-    if (owner->deployment && !job[0]) {
+    if (owner->family.head && !job[0]) {
+        if (owner->family.revision[0]) {
+            rk_json_put_text(spec, "revision", owner->family.revision);
+        }
+        rk_owners_add(owners, owner->family.head);
+    } else if (owner->deployment && !job[0]) {
         rk_json_put_text(spec, "revision", rk_workload_revision(owner->object));
         rk_owners_add_object(owners, &RK_DEPLOYMENT, owner->deployment);
     } else if (owner->reference) {
@@ -105,14 +109,26 @@ static reknit_status create(const rk_api *api, const rk_claim *claim, const line
 }
 
 /* Each revision of a Deployment is a job of its own: new code must not continue the old's run. */
+static rk_name name_ring(const lineage *owner) {
+    const cJSON *workload = owner->reference;
+    const char *name = rk_json_text(workload, "name");
+    const char *revision = "";
+    if (owner->family.head) {
+        workload = owner->family.head;
+        name = owner->family.name;
+        revision = owner->family.revision;
+    } else if (owner->deployment) {
+        name = rk_json_text(owner->deployment, "metadata.name");
+        revision = rk_workload_revision(owner->object);
+    }
+    char seed[128];
+    snprintf(seed, sizeof seed, "%s%s", rk_json_text(workload, "uid"), revision);
+    return rk_name_of(name, seed);
+}
+
 static reknit_status claim_owned(const rk_api *api, const rk_claim *claim, const lineage *owner,
                                  cJSON **ring, rk_error *error) {
-    char seed[128];
-    snprintf(seed, sizeof seed, "%s%s", rk_json_text(owner->reference, "uid"),
-             owner->deployment ? rk_workload_revision(owner->object) : "");
-    rk_name name = rk_name_of(owner->deployment ? rk_json_text(owner->deployment, "metadata.name")
-                                                : rk_json_text(owner->reference, "name"),
-                              seed);
+    rk_name name = name_ring(owner);
     RK_TRY(rk_api_get(api, &RK_RING, name.text, ring, error));
     return *ring ? REKNIT_OK : create(api, claim, owner, name.text, ring, error);
 }
@@ -232,11 +248,12 @@ static reknit_status claim_joined(const rk_api *api, const rk_claim *claim, cons
     return status;
 }
 
-reknit_status rk_claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ring, rk_error *error) {
+reknit_status rk_claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ring, int64_t *index,
+                            rk_error *error) {
     const rk_api api = {kube, claim->namespace_name};
     lineage owner = {0};
     *ring = NULL;
-    reknit_status status = trace(&api, claim->pod, &owner, error);
+    reknit_status status = trace(&api, claim, &owner, error);
     bool again = status == REKNIT_OK;
     for (int attempt = 0; again && attempt < MAX_ATTEMPTS; attempt++) {
         status = claim->settings->job[0] ? claim_joined(&api, claim, &owner, ring, error)
@@ -247,6 +264,8 @@ reknit_status rk_claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ring, 
         }
         again = status == REKNIT_MISMATCH;
     }
+    *index = owner.family.head ? owner.family.index : RK_OWN_INDEX;
+    cJSON_Delete(owner.family.head);
     cJSON_Delete(owner.object);
     cJSON_Delete(owner.deployment);
     return status;

@@ -14,10 +14,17 @@ typedef struct {
     bool dry_run;      /* change nothing in the cluster */
 } rk_claim;
 
-/* INVALID if min-workers is above the `width` pods of a `kind` that stand in for `workers`. */
+/* In place of the slot that a pod prefers. */
+enum {
+    RK_NO_INDEX = -1,
+    RK_OWN_INDEX = -2 /* the one that its Job or StatefulSet gives it, if any */
+};
+
+/* INVALID if the settings do not suit the `width` pods of a `kind` that stand in for `workers`. */
 REKNIT_MUST_USE reknit_status rk_claim_check_width(const rk_settings *settings, const char *kind,
                                                    int64_t width, rk_error *error);
 
-/* Gives the Ring, for the caller to delete. INVALID if the pod's author has to act. */
+/* Gives the Ring, for the caller to delete, and the pod's index. INVALID if the pod's author has to
+ * act. */
 REKNIT_MUST_USE reknit_status rk_claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ring,
-                                            rk_error *error);
+                                            int64_t *index, rk_error *error);

@@ -6,6 +6,7 @@
 #include "base/notice.h"
 #include "config/values.h"
 #include "edit.h"
+#include "owners.h"
 #include "ring.h"
 #include "storage.h"
 
@@ -14,8 +15,6 @@
 #define ACCOUNT_VOLUME "reknit-account"
 #define ACCOUNT_DIR "/etc/reknit/account"
 #define CREDENTIALS_DIR "/etc/reknit/credentials"
-#define JOB_INDEX "batch.kubernetes.io/job-completion-index"
-#define STATEFUL_SET_INDEX "apps.kubernetes.io/pod-index"
 
 enum {
     IMAGE_USER = 65532,
@@ -25,8 +24,20 @@ enum {
     DEFAULT_GRACE_SECONDS = 30,
 };
 
+/* A container may list a name twice, and then the last one counts. */
+static void drop_variables(cJSON *container, const char *name, const cJSON *but) {
+    cJSON *variables = rk_edit_array(container, "env");
+    for (cJSON *variable = variables->child, *next = NULL; variable; variable = next) {
+        next = variable->next;
+        if (variable != but && rk_json_is(variable, "name", name)) {
+            cJSON_Delete(cJSON_DetachItemViaPointer(variables, variable));
+        }
+    }
+}
+
 static void set_variable(cJSON *container, const char *name, const char *value) {
     cJSON *variable = rk_edit_named(container, "env", name);
+    drop_variables(container, name, variable);
     cJSON_DeleteItemFromObjectCaseSensitive(variable, "valueFrom");
     rk_json_put_text(variable, "value", value);
 }
@@ -191,18 +202,22 @@ static void set_command(cJSON *sidecar, const cJSON *spec, const rk_injection *i
     rk_settings_to_flags(injection->settings, append_word, command);
 }
 
-static void set_identity(cJSON *sidecar, const cJSON *metadata, bool use_index) {
+static void set_identity(cJSON *sidecar, const cJSON *metadata, int64_t index) {
     set_variable_from(sidecar, "REKNIT_POD_NAME", "metadata.name");
     set_variable_from(sidecar, "REKNIT_POD_UID", "metadata.uid");
     set_variable_from(sidecar, "REKNIT_POD_IP", "status.podIP");
     set_variable_from(sidecar, "REKNIT_NODE_NAME", "spec.nodeName");
-    if (!use_index) {
+    if (index >= 0) {
+        set_number(sidecar, "REKNIT_POD_INDEX", index);
+    }
+    if (index != RK_OWN_INDEX) {
         return;
     }
-    if (rk_json_member(rk_json_member(metadata, "annotations"), JOB_INDEX)) {
-        set_variable_from(sidecar, "REKNIT_POD_INDEX", "metadata.annotations['" JOB_INDEX "']");
-    } else if (rk_json_member(rk_json_member(metadata, "labels"), STATEFUL_SET_INDEX)) {
-        set_variable_from(sidecar, "REKNIT_POD_INDEX", "metadata.labels['" STATEFUL_SET_INDEX "']");
+    if (rk_json_member(rk_json_member(metadata, "annotations"), RK_JOB_INDEX)) {
+        set_variable_from(sidecar, "REKNIT_POD_INDEX", "metadata.annotations['" RK_JOB_INDEX "']");
+    } else if (rk_json_member(rk_json_member(metadata, "labels"), RK_STATEFUL_SET_INDEX)) {
+        set_variable_from(sidecar, "REKNIT_POD_INDEX",
+                          "metadata.labels['" RK_STATEFUL_SET_INDEX "']");
     }
 }
 
@@ -280,12 +295,16 @@ void rk_inject(cJSON *pod, const rk_injection *injection) {
     add_volumes(spec, injection->secret);
     cJSON *trainer = rk_template_trainer(pod, injection->settings);
     connect_trainer(trainer, injection->settings);
+    /* The controller's RANK counts pods, and a pod may come to hold another slot than its own. */
+    if (rk_is_kind(rk_controller_of(pod), &RK_PYTORCH_JOB)) {
+        drop_variables(trainer, "RANK", NULL);
+    }
 
     cJSON *sidecar = place_sidecar(spec);
     rk_json_put_text(sidecar, "restartPolicy", "Always");
     set_image(sidecar, injection);
     set_command(sidecar, spec, injection);
-    set_identity(sidecar, metadata, injection->use_index);
+    set_identity(sidecar, metadata, injection->index);
     share_directory(sidecar);
     rk_json_put_bool(mount(sidecar, RK_CREDENTIALS_VOLUME, CREDENTIALS_DIR), "readOnly", true);
     rk_json_put_bool(mount(sidecar, ACCOUNT_VOLUME, ACCOUNT_DIR), "readOnly", true);

@@ -1,6 +1,7 @@
 /* What the webhook does to a pod. No I/O. */
 #pragma once
 
+#include "claim.h"
 #include "template.h"
 
 #define RK_CREDENTIALS_VOLUME "reknit-credentials"
@@ -11,7 +12,7 @@ typedef struct {
     const char *secret;
     const char *image;
     const char *image_pull_policy;
-    bool use_index; /* whether the pod's index within its owner names a slot of the job */
+    int64_t index; /* the slot that the pod prefers, RK_NO_INDEX or RK_OWN_INDEX */
 } rk_injection;
 
 /* Adds whatever the pod lacks, so a second call changes nothing. */

@@ -1,7 +1,8 @@
 #include "owners.h"
 
-static const rk_kind *const KNOWN[] = {&RK_POD, &RK_JOB, &RK_STATEFUL_SET, &RK_REPLICA_SET,
-                                       &RK_DEPLOYMENT};
+static const rk_kind *const KNOWN[] = {&RK_POD,         &RK_JOB,        &RK_STATEFUL_SET,
+                                       &RK_REPLICA_SET, &RK_DEPLOYMENT, &RK_JOB_SET,
+                                       &RK_PYTORCH_JOB};
 
 const cJSON *rk_controller_of(const cJSON *object) {
     const cJSON *references = rk_json_get(object, "metadata.ownerReferences");
@@ -71,6 +72,16 @@ reknit_status rk_owner_get(const rk_api *api, const cJSON *reference, cJSON **ow
     return REKNIT_OK;
 }
 
+reknit_status rk_owner_require(const rk_api *api, const cJSON *reference, cJSON **owner,
+                               rk_error *error) {
+    RK_TRY(rk_owner_get(api, reference, owner, error));
+    if (!*owner && rk_owner_is_known(reference)) {
+        return RK_FAIL(error, REKNIT_INVALID, "the pod's owner, %s %s, no longer exists",
+                       rk_json_text(reference, "kind"), rk_json_text(reference, "name"));
+    }
+    return REKNIT_OK;
+}
+
 bool rk_is_being_deleted(const cJSON *object) {
     return rk_json_get(object, "metadata.deletionTimestamp") != NULL;
 }
@@ -79,8 +90,10 @@ bool rk_has_ended(const cJSON *object) {
     const cJSON *conditions = rk_json_get(object, "status.conditions");
     const cJSON *condition = NULL;
     cJSON_ArrayForEach(condition, conditions) {
-        if (rk_json_is(condition, "status", "True") && (rk_json_is(condition, "type", "Complete") ||
-                                                        rk_json_is(condition, "type", "Failed"))) {
+        if (rk_json_is(condition, "status", "True") &&
+            (rk_json_is(condition, "type", "Complete") ||
+             rk_json_is(condition, "type", "Succeeded") ||
+             rk_json_is(condition, "type", "Failed"))) {
             return true;
         }
     }

@@ -3,6 +3,9 @@
 
 #include "api.h"
 
+#define RK_JOB_INDEX "batch.kubernetes.io/job-completion-index" /* an annotation */
+#define RK_STATEFUL_SET_INDEX "apps.kubernetes.io/pod-index"    /* a label */
+
 /* The reference to the object's controller, or NULL. */
 const cJSON *rk_controller_of(const cJSON *object);
 
@@ -18,6 +21,10 @@ bool rk_owner_is_known(const cJSON *reference);
 /* Gives NULL if the owner is gone, even if another has its name, or if its kind is not known. */
 REKNIT_MUST_USE reknit_status rk_owner_get(const rk_api *api, const cJSON *reference, cJSON **owner,
                                            rk_error *error);
+
+/* The same, but INVALID if the owner is gone. */
+REKNIT_MUST_USE reknit_status rk_owner_require(const rk_api *api, const cJSON *reference,
+                                               cJSON **owner, rk_error *error);
 
 bool rk_is_being_deleted(const cJSON *object);
 

@@ -4,6 +4,7 @@
 
 #include "doom.h"
 #include "edit.h"
+#include "family.h"
 #include "inject.h"
 #include "owners.h"
 #include "ring.h"
@@ -129,8 +130,7 @@ static reknit_status end_job(job *self, const cJSON *workload, rk_error *error) 
     return REKNIT_OK;
 }
 
-static reknit_status end_jobs(job *self, rk_error *error) {
-    const cJSON *references = rk_json_get(self->ring, "metadata.ownerReferences");
+static reknit_status end_listed_jobs(job *self, const cJSON *references, rk_error *error) {
     const cJSON *reference = NULL;
     cJSON_ArrayForEach(reference, references) {
         if (rk_is_kind(reference, &RK_JOB)) {
@@ -142,6 +142,21 @@ static reknit_status end_jobs(job *self, rk_error *error) {
         }
     }
     return REKNIT_OK;
+}
+
+/* The Jobs of a JobSet do not own its Ring, and are known by their pods. */
+static reknit_status end_jobs(job *self, rk_error *error) {
+    const cJSON *owners = rk_json_get(self->ring, "metadata.ownerReferences");
+    cJSON *references = owners ? rk_json_copy(owners) : rk_json_new_array();
+    const cJSON *pod = NULL;
+    cJSON_ArrayForEach(pod, self->pods) {
+        if (rk_is_kind(references->child, &RK_JOB_SET) && rk_controller_of(pod)) {
+            rk_owners_add(references, rk_controller_of(pod));
+        }
+    }
+    reknit_status status = end_listed_jobs(self, references, error);
+    cJSON_Delete(references);
+    return status;
 }
 
 /* Of a Ring with no pods: whether none will come, though the garbage collector would leave it. */
@@ -157,6 +172,9 @@ static reknit_status is_obsolete(job *self, bool *obsolete, rk_error *error) {
         *obsolete = strtoll(rk_workload_revision(deployment), NULL, 10) >
                     strtoll(rk_json_text(self->ring, "spec.revision"), NULL, 10);
         cJSON_Delete(deployment);
+    } else if (rk_is_kind(owner, &RK_LEADER_WORKER_SET)) {
+        RK_TRY(rk_family_is_superseded(self->api, owner, rk_json_text(self->ring, "spec.revision"),
+                                       obsolete, error));
     }
     return REKNIT_OK;
 }

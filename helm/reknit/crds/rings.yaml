@@ -68,7 +68,7 @@ spec:
                   description: The value of reknit.dev/job, if the pods have one.
                   type: string
                 revision:
-                  description: The revision of the Deployment, if the pods belong to one.
+                  description: A Deployment's or LeaderWorkerSet's revision, or a JobSet's restart attempt.
                   type: string
             status:
               description: The roster, which changes only by compare-and-swap.

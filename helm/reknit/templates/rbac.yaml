@@ -21,6 +21,12 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get, patch]
+  - apiGroups: [jobset.x-k8s.io]
+    resources: [jobsets]
+    verbs: [get]
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs]
+    verbs: [get]
   # The operator can neither read nor change these, not even those that it made.
   - apiGroups: [""]
     resources: [secrets]

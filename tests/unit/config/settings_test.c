@@ -139,3 +139,15 @@ Test(settings, min_workers_is_from_one_to_workers) {
     cr_assert_str_eq(error.text,
                      "--min-workers=\"4\": use at most the number of workers, which is 3");
 }
+
+Test(settings, processes_are_bounded_alone_and_with_the_workers) {
+    cr_assert(strstr(refusal(RK_IN_RUN, "processes", "0"), "from 1 to 64"));
+    cr_assert(strstr(refusal(RK_IN_ANNOTATION, "processes", "65"), "from 1 to 64"));
+    rk_settings settings = rk_settings_default();
+    annotate(&settings, "workers", "1024");
+    annotate(&settings, "processes", "8");
+    cr_assert_eq(rk_settings_check(&settings, RK_IN_RUN, &error), REKNIT_OK);
+    annotate(&settings, "processes", "9");
+    cr_assert_eq(rk_settings_check(&settings, RK_IN_RUN, &error), REKNIT_INVALID);
+    cr_assert(strstr(error.text, "with 1024 workers use at most 8"));
+}

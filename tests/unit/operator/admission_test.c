@@ -200,3 +200,22 @@ Test(admission, checks_min_workers_against_the_size_that_a_job_begins_with) {
         cr_assert(rk_json_true(respond(allowed[i]), "allowed"), "%zu", i);
     }
 }
+
+static const cJSON *respond_to_gpus(const char *gpus, const char *annotations) {
+    return respond(review_of(
+        "Pod", json("{'metadata':{'annotations':{" ENABLED "%s}," OWNED "},'spec':{'containers':[{"
+                    "'name':'t','resources':{'limits':{'nvidia.com/gpu':'%s'}}}]}}",
+                    annotations, gpus)));
+}
+
+Test(admission, several_processes_need_a_command_or_a_launcher_of_their_own) {
+    expect_refusal(respond_to_gpus("4", ""), "4 processes (one for each GPU), but has no command");
+    expect_refusal(respond_to_gpus("65", ""), "nvidia.com/gpu stands for");
+    cr_assert(rk_json_true(respond_to_gpus("4", ",'reknit.dev/processes':'1'"), "allowed"));
+    const cJSON *unwrapped = respond_to_gpus("4", ",'reknit.dev/exec':'false'");
+    cr_assert(rk_json_true(unwrapped, "allowed"));
+    cr_assert(strstr(rk_json_get(unwrapped, "warnings")->child->valuestring, "its 4 processes"));
+    expect_refusal(
+        respond(review_of("StatefulSet", elastic_set(129, ",'reknit.dev/processes':'64'"))),
+        "at most 8192 ranks");
+}

@@ -26,7 +26,7 @@ static reknit_status claim_elastic(const char *account, uint32_t min_workers) {
                             .image = "image:1"};
     rk_kube *kube = NULL;
     cr_assert_eq(rk_kube_open(account, &kube, &error), REKNIT_OK);
-    reknit_status status = rk_claim_ring(kube, &claim, &ring, &error);
+    reknit_status status = rk_claim_ring(kube, &claim, &ring, &(int64_t){0}, &error);
     rk_kube_close(kube);
     return status;
 }

@@ -14,7 +14,7 @@ static cJSON *inject(cJSON *pod) {
     rk_error error;
     cr_assert_eq(rk_template_read(pod, &settings, &error), REKNIT_OK, "%s", error.text);
     settings.workers = 4;
-    rk_inject(pod, &(rk_injection){&settings, "ring", "secret", "image:1", "Never", true});
+    rk_inject(pod, &(rk_injection){&settings, "ring", "secret", "image:1", "Never", RK_OWN_INDEX});
     return pod;
 }
 
@@ -125,6 +125,31 @@ Test(inject, corrects_a_world_size_of_the_template) {
                               "'valueFrom':{}}]}]");
     expect_json(rk_find_named(rk_json_get(container_of(pod, "t"), "env"), "WORLD_SIZE"),
                 json("{'name':'WORLD_SIZE','value':'4'}"));
+}
+
+static const char *value_of(const cJSON *pod, const char *name) {
+    return rk_json_text(rk_find_named(rk_json_get(container_of(pod, "t"), "env"), name), "value");
+}
+
+Test(inject, starts_a_process_for_each_gpu_unless_told_otherwise) {
+    const char *const cases[][4] = {
+        {"", "'nvidia.com/gpu':'8'", "8", "32"},
+        {"", "'nvidia.com/gpu':'0','amd.com/gpu':'2'", "2", "8"},
+        {"", "'nvidia.com/gpu':'1'", "", "4"},
+        {"'reknit.dev/processes':'1',", "'nvidia.com/gpu':'8'", "", "4"},
+        {"'reknit.dev/processes':' 3',", "'cpu':'8'", "3", "12"},
+    };
+    for (size_t i = 0; i < RK_COUNT(cases); i++) {
+        char text[200];
+        snprintf(text, sizeof text,
+                 "'containers':[{'name':'t','command':['x'],'resources':{'limits':{%s}}}]",
+                 cases[i][1]);
+        cJSON *pod = injected(cases[i][0], text);
+        cr_assert_str_eq(value_of(pod, "REKNIT_PROCESSES"), cases[i][2]);
+        cr_assert_str_eq(value_of(pod, "WORLD_SIZE"), cases[i][3]);
+        snprintf(text, sizeof text, "--processes=%s", cases[i][2][0] ? cases[i][2] : "1");
+        cr_assert_eq(has_flag(pod, text), cases[i][2][0] != '\0');
+    }
 }
 
 static const cJSON *stop_hook(const cJSON *container) {

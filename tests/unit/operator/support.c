@@ -40,8 +40,9 @@ cJSON *review_of(const char *kind, const cJSON *object) {
     return review;
 }
 
-static reknit_status claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ring,
+static reknit_status claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ring, int64_t *index,
                                 rk_error *error) {
+    *index = RK_OWN_INDEX;
     (void)kube;
     (void)claim;
     (void)error;
