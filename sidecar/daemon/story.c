@@ -70,27 +70,16 @@ static void tell_notice(rk_herald *herald, const rk_notice *before, const rk_vie
     }
 }
 
-<<<<<<< HEAD
-static void tell_stall(rk_herald *herald, const rk_advice *before, const rk_advice *advice,
-                       uint32_t processes) {
-    uint32_t count = rk_slot_set_count(&advice->stalled) * processes;
-    if (count == 0 || (advice->stalled_call == before->stalled_call &&
-                       rk_slot_set_equal(&advice->stalled, &before->stalled))) {
-        return;
-    }
-    rk_slot_set_text ranks = rk_slot_set_describe(&advice->stalled, processes);
-=======
 /* A late heartbeat takes a stall out of the advice for a moment, which must not make it news. */
-static void tell_stall(rk_herald *herald, const rk_advice *advice) {
+static void tell_stall(rk_herald *herald, const rk_advice *advice, uint32_t processes) {
     static rk_advice told;
-    uint32_t count = rk_slot_set_count(&advice->stalled);
+    uint32_t count = rk_slot_set_count(&advice->stalled) * processes;
     if (count == 0 || (advice->epoch == told.epoch && advice->stalled_call == told.stalled_call &&
                        rk_slot_set_equal(&advice->stalled, &told.stalled))) {
         return;
     }
     told = *advice;
-    rk_slot_set_text ranks = rk_slot_set_describe(&advice->stalled);
->>>>>>> origin/next
+    rk_slot_set_text ranks = rk_slot_set_describe(&advice->stalled, processes);
     rk_announce(herald, RK_WARN, "stalled",
                 RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("call", advice->stalled_call)),
                 "%s %s %s not reached call %" PRIu64
@@ -133,10 +122,6 @@ void rk_story_tell(rk_herald *herald, const rk_view *before, const rk_view *afte
     if (before->roster.revision > 0 && roster->epoch != before->roster.epoch) {
         tell_epoch(herald, before, roster);
     }
-<<<<<<< HEAD
-    tell_stall(herald, &before->advice, &after->advice, processes);
-=======
-    tell_stall(herald, &after->advice);
->>>>>>> origin/next
+    tell_stall(herald, &after->advice, processes);
     tell_end(herald, before, after);
 }
