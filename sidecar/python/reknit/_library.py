@@ -69,6 +69,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_send": (c_int, _P, c_size_t, c_int, c_int, _P, _P),
     "reknit_recv": (c_int, _P, c_size_t, c_int, c_int, _P, _P),
     "reknit_reduce": (c_int, _P, _P, c_size_t, c_int, c_int, c_int, _P, _P),
+    "reknit_reduce_scatter": (c_int, _P, _P, c_size_t, c_int, c_int, _P, _P),
     "reknit_reduce_scatterv": (c_int, _P, _P, _P, c_int, c_int, _P, _P),
     "reknit_alltoallv": (c_int, _P, _P, _P, _P, c_size_t, c_int, _P, _P),
     "reknit_gather": (c_int, _P, _P, c_size_t, c_int, c_int, _P, _P),

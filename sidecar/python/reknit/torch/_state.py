@@ -1,0 +1,243 @@
+"""The training loop's state, and the loops that restore it and checkpoint it."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from .._arguments import index_below
+from .._errors import UsageError
+from .._world import Checkpoint
+from . import _ddp, _link
+from ._audit import Audit
+from ._dealers import Dealer, dealer_for
+from ._fetcher import Fetcher
+from ._keepers import keeper_of
+from ._store import Store
+
+
+class State:
+    """All that a restarted rank needs to go on. Its loops restore it first, and checkpoint it.
+
+    Pass models, optimizers, schedulers, a GradScaler, generators, and whatever else has
+    `state_dict` and `load_state_dict`. Keywords become attributes. Those, and any that you set
+    later, are kept for each rank, as are buffers, sharded tensors and the global generators.
+    """
+
+    __slots__ = ("__dict__", "_loop")
+
+    def __init__(self, *objects: object, **attributes: object) -> None:
+        named = {f"argument {n}": value for n, value in enumerate(objects, 1) if value is not None}
+        for name, value in named.items():
+            if keeper_of(value) is None and not isinstance(value, tuple):
+                raise UsageError(
+                    f"State's {name}, a {type(value).__name__}, has no state_dict and "
+                    "load_state_dict: pass it by keyword, and use it as an attribute of the state"
+                )
+        for name in attributes.keys() & dir(State):
+            raise UsageError(f"State has a `{name}` of its own: use that, or another keyword")
+        vars(self).update(attributes)
+        self._loop = _Loop(named, vars(self))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    @property
+    def step(self) -> int:
+        """How many iterations of `steps` or `batches` are complete, over all epochs."""
+        return self._loop.step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are complete."""
+        return self._loop.epoch
+
+    def steps(self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0) -> Iterator[int]:
+        """Yields the steps below `count` that are left.
+
+        It checkpoints before the first, when one is due, and every `checkpoint_every` steps.
+        """
+        return self._loop.steps(_count(count, "count"), _count(checkpoint_every, "checkpoint_every"))
+
+    def epochs(self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0) -> Iterator[int]:
+        """Yields the epochs below `count` that are left, and checkpoints as `steps` does."""
+        every = _count(checkpoint_every, "checkpoint_every")
+        return self._loop.epochs(_count(count, "count"), every)
+
+    def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        """Inside `epochs`, yields the batches that are left. Each is a step."""
+        return self._loop.batches(loader)
+
+
+def _count(value: SupportsIndex, what: str) -> int:
+    return index_below(sys.maxsize, value, what)
+
+
+class _Loop:
+    """A checkpoint comes before an iteration, never after the last. So the code that follows a
+    loop finds the loop's variables set, on a restarted rank too.
+    """
+
+    def __init__(self, objects: dict[str, object], attributes: dict[str, Any]) -> None:
+        self._link = _link.current()
+        self._objects = objects
+        self._attributes = attributes
+        self.step = self.epoch = 0
+        self._saved_at: tuple[int, int] | None = None
+        self._resuming: Checkpoint | None = None  # one from the middle of this epoch
+        self._epoch_began: int | None = None  # the latest ticket at that time
+        self._passes = 0  # over a loader, in this epoch
+        self._fetchers: dict[DataLoader[Any], Fetcher] = {}
+
+    def steps(self, count: int, every: int) -> Iterator[int]:
+        with self._running(every):
+            while self.step < count:
+                self._checkpoint_if_due()
+                with self._iteration():
+                    yield self.step
+                self.step += 1
+
+    def epochs(self, count: int, every: int) -> Iterator[int]:
+        with self._running(every):
+            while self.epoch < count:
+                if not self._resuming:
+                    self._checkpoint_if_due()
+                self._epoch_began, self._passes = self._link.settle(), 0
+                with self._iteration():
+                    yield self.epoch
+                if self._resuming:
+                    raise UsageError("this epoch must go on in state.batches, but did not reach it")
+                self.epoch += 1
+
+    def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        if self._epoch_began is None:
+            raise UsageError("use state.batches(loader) inside `for epoch in state.epochs(count)`")
+        self._passes += 1
+        repeatable = self._passes == 1 and self._head_made_no_call()
+        # Again, to undo what the epoch's first lines have just done for the second time.
+        first, position = self._restore(self._resuming) if self._resuming else (0, None)
+        self._resuming = None
+        dealer = dealer_for(self._link, loader, self.epoch, position)
+        fetcher = self._fetchers.pop(loader, None) or Fetcher(loader)
+        if loader.persistent_workers:
+            self._fetchers[loader] = fetcher
+        if first == 0:
+            fetcher.draw_as_stock(self.epoch)
+        label = f"{self._link.world.rank} {self.epoch} {self._passes}"
+        try:
+            yield from self._pass(dealer, fetcher, label, first, repeatable)
+        finally:
+            fetcher.stop()
+
+    def _pass(
+        self, dealer: Dealer, fetcher: Fetcher, label: str, number: int, repeatable: bool
+    ) -> Iterator[Any]:
+        first = number
+        while dealer.has_more():
+            if repeatable and number > first and self._agree_to_checkpoint():
+                dealer.mark_used(None)
+                self._save((number, dealer.position()))
+                continue  # as a rank does that loads this checkpoint
+            gradients = self._latest_gradients()
+            with self._iteration():
+                yield fetcher.fetch(dealer, label, number)
+            self.step += 1
+            number += 1
+            # A batch is used once its gradient is in an allreduce, whatever the later calls find.
+            if (latest := self._latest_gradients()) > gradients and self._link.elastic:
+                dealer.mark_used(self._link.session.contributors(latest))
+            elif not self._ddp_accumulates():
+                dealer.mark_used(None)
+
+    def _head_made_no_call(self) -> bool:
+        if self._link.settle() == self._epoch_began:
+            return True
+        warnings.warn(
+            "a collective between the start of an epoch and state.batches would be repeated by a "
+            "restarted rank alone, so such an epoch has no checkpoint inside it: move the call to "
+            "the epoch's end",
+            stacklevel=3,
+        )
+        return False
+
+    @contextlib.contextmanager
+    def _running(self, every: int) -> Iterator[None]:
+        link = self._link
+        if not link.in_set_up:
+            raise UsageError(
+                "a trainer has one loop over state.steps or state.epochs: make it cover all "
+                "phases, and tell them apart by state.step or state.epoch"
+            )
+        self._every = every
+        self._store = Store(link, {**self._objects, **self._attributes})
+        self._audit: Audit | None = Audit(self._store)
+        self._ddps = _ddp.instances()
+        with contextlib.closing(self._audit):
+            link.in_set_up, link.in_loop = False, True
+            self._load()
+            try:
+                yield
+            finally:
+                link.in_loop, self._epoch_began = False, None
+                self._fetchers.clear()
+
+    def _load(self) -> None:
+        saved = self._link.world.load_checkpoint()
+        if saved.shared is not None and self._restore(saved)[0] > 0:
+            self._resuming = saved
+
+    def _restore(self, saved: Checkpoint) -> tuple[int, Any]:
+        """Returns the place in the epoch: the next batch's number, and the dealer's position."""
+        self.step, self.epoch, place = self._store.restore(saved, self._attributes)
+        self._saved_at = (self.step, self.epoch)
+        return place  # type: ignore[no-any-return]
+
+    def _save(self, place: tuple[int, Any]) -> None:
+        position = (self.step, self.epoch, place)
+        self._store.save(self.step or self.epoch, position, self._attributes)
+        self._saved_at = (self.step, self.epoch)
+
+    def _checkpoint_if_due(self) -> None:
+        if self._agree_to_checkpoint():
+            self._save((0, None))
+
+    def _agree_to_checkpoint(self) -> bool:
+        """The first is made at once, as a script that sets no seed cannot repeat its start."""
+        world = self._link.world
+        if self._saved_at is not None:
+            if self._saved_at == (self.step, self.epoch):
+                return False
+            passed = self._every and self.step // self._every > self._saved_at[0] // self._every
+            if not (passed or world.checkpoint_due):
+                return False
+        unreduced = self._ddp_accumulates() or self._store.sharding.accumulating
+        return not world.allreduce(np.array([unreduced]), op="or")[0]
+
+    @contextlib.contextmanager
+    def _iteration(self) -> Iterator[None]:
+        link = self._link
+        collectives = link.world_collectives
+        yield
+        # Only the world's collectives say that a checkpoint is due.
+        if collectives == link.world_collectives and not self._ddp_accumulates(world=True):
+            link.world.barrier()
+            link.world_collectives += 1
+        link.settle()
+        if self._audit:
+            self._audit.after_first_iteration()
+            self._audit = None
+
+    def _ddp_accumulates(self, *, world: bool = False) -> bool:
+        return any(
+            model.accumulating and (model.process_group.is_world or not world)
+            for model in self._ddps
+        )
+
+    def _latest_gradients(self) -> int:
+        return max((model._averager.ticket for model in self._ddps), default=0)
