@@ -9,4 +9,5 @@ typedef enum {
     /* On side links. `position` is the order's ticket. */
     RK_FRAME_ORDER,
     RK_FRAME_MESSAGE,
+    RK_FRAME_PROBE, /* `position` is the ticket of the order at which it began */
 } rk_frame_kind;

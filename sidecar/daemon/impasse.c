@@ -1,4 +1,9 @@
-/* Waits for a message that will not come. */
+/* Waits for a message that will not come.
+ *
+ * Either its sender waits in a call of the world's, which its own sidecar can see, or some ranks
+ * wait for each other's messages in a circle. To find a circle, a rank that is stuck sends a probe
+ * to the one that it waits for, who passes it on if it is stuck too. One that comes back proves it.
+ */
 #include <inttypes.h>
 
 #include "base/clock.h"
@@ -7,8 +12,37 @@
 
 enum {
     STALL_TIMEOUTS = 6,
-    LOOK_EVERY_MS = 200
+    LOOK_EVERY_MS = 200,
+    PROBE_EVERY_MS = 500
 };
+
+/* All that it sends before its first call is complete has been logged. */
+static bool sends_no_more(const rk_engine *engine, const rk_trainer *trainer) {
+    const rk_life *life = trainer->life;
+    if (!life || !life->has_request) {
+        return false;
+    }
+    rk_request last;
+    rk_error ignored;
+    return rk_call_is_boundary(life->request.signature.kind) ||
+           (trainer->exchange.sent_calls == life->published && life->published > life->completed &&
+            rk_life_read(life, life->published - 1, &engine->journal, &last, &ignored) ==
+                REKNIT_OK &&
+            last.blocking);
+}
+
+static const rk_trainer *sender_of(const rk_engine *engine, const rk_want *want) {
+    return &engine->trainers[want->message.line.from % engine->ledger.processes];
+}
+
+static reknit_status never_sent(const rk_want *want, const char *senders_call, const char *more,
+                                rk_error *error) {
+    return RK_FAIL(error, REKNIT_MISMATCH,
+                   "the ranks disagree: rank %" PRIu32 " called %s, and rank %" PRIu32
+                   " called %s without sending what that waits for%s",
+                   want->message.line.to, rk_signature_describe(&want->call).text,
+                   want->message.line.from, senders_call, more);
+}
 
 /* The sender waits in a call of the world's, which the receiver can join only after it has had the
  * message. */
@@ -16,15 +50,14 @@ static bool blocks_receiver(const rk_engine *engine, const rk_life *sender, cons
     const rk_request *request = &sender->request;
     const rk_cursor *cursor = rk_life_cursor(sender, &engine->journal);
     uint64_t stretch = cursor->loaded ? rk_journal_stretch(&engine->journal) : 0;
-    bool sends_no_more = request->blocking || rk_call_is_boundary(request->signature.kind);
-    return sender->has_request && rk_request_is_worlds(request) && !sender->past_barrier &&
-           sends_no_more && want->message.stretch == stretch &&
+    return sends_no_more(engine, sender_of(engine, want)) && rk_request_is_worlds(request) &&
+           !sender->past_barrier && want->message.stretch == stretch &&
            cursor->position == engine->ledger.held.done && want->position <= cursor->position;
 }
 
 static reknit_status check_want(const rk_engine *engine, const rk_want *want, rk_error *error) {
     const rk_line_id *line = &want->message.line;
-    const rk_life *sender = engine->trainers[line->from % engine->ledger.processes].life;
+    const rk_life *sender = sender_of(engine, want)->life;
     /* A stream always has an order open, and an understudy's mistake is not the job's. */
     if (!sender || line->channel == RK_STREAM_CHANNEL || want->seat >= engine->ledger.workers) {
         return REKNIT_OK;
@@ -34,12 +67,46 @@ static reknit_status check_want(const rk_engine *engine, const rk_want *want, rk
     if (!past_setup && !blocks_receiver(engine, sender, want)) {
         return REKNIT_OK;
     }
-    return RK_FAIL(error, REKNIT_MISMATCH,
-                   "the ranks disagree: rank %" PRIu32 " called %s, and rank %" PRIu32
-                   " called %s without sending what that waits for",
-                   line->to, rk_signature_describe(&want->call).text, line->from,
-                   past_setup ? "load_checkpoint()"
-                              : rk_signature_describe(&sender->request.signature).text);
+    return never_sent(want,
+                      past_setup ? "load_checkpoint()"
+                                 : rk_signature_describe(&sender->request.signature).text,
+                      "", error);
+}
+
+/* The order without which it can do nothing more, or NULL. */
+static const rk_order *stuck_on(const rk_engine *engine, const rk_trainer *trainer) {
+    return sends_no_more(engine, trainer) ? rk_exchange_awaited(&trainer->exchange) : NULL;
+}
+
+static void pass_probe(rk_engine *engine, rk_probe probe, const rk_order *order) {
+    probe.want.message = order->message;
+    probe.want.call = order->call;
+    probe.hops++;
+    rk_post_probe(engine->post, &probe);
+}
+
+static void start_probe(rk_engine *engine, rk_trainer *trainer) {
+    const rk_order *order = stuck_on(engine, trainer);
+    int64_t since = RK_MAX(trainer->exchange.ordered_at, trainer->probed_at);
+    if (order && engine->ledger.role == RK_ROLE_ACTIVE && rk_now_ms() - since >= PROBE_EVERY_MS) {
+        trainer->probed_at = rk_now_ms();
+        pass_probe(engine, (rk_probe){.want.ticket = order->ticket, .origin = trainer->life->rank},
+                   order);
+    }
+}
+
+/* Only that of a circle's highest rank needs to go round. */
+static reknit_status follow_probe(rk_engine *engine, const rk_probe *probe, rk_error *error) {
+    uint32_t rank = probe->want.message.line.from;
+    const rk_order *order = stuck_on(engine, sender_of(engine, &probe->want));
+    if (order && rank == probe->origin && order->ticket == probe->want.ticket) {
+        return never_sent(&probe->want, rk_signature_describe(&order->call).text,
+                          ", so they wait for each other in a circle", error);
+    }
+    if (order && rank < probe->origin && probe->hops <= probe->origin) {
+        pass_probe(engine, *probe, order);
+    }
+    return REKNIT_OK;
 }
 
 static void tell_if_overdue(const rk_engine *engine, rk_trainer *trainer) {
@@ -59,22 +126,27 @@ static void tell_if_overdue(const rk_engine *engine, rk_trainer *trainer) {
                     sender, line->to, rk_signature_describe(&order->call).text);
 }
 
-void rk_impasse_look(rk_engine *engine) {
-    if (!rk_serve_carries_messages(engine)) {
-        return;
-    }
+static reknit_status look(rk_engine *engine, rk_error *error) {
     size_t count;
     const rk_want *wants = rk_post_wants(engine->post, &count);
     for (size_t i = 0; i < count; i++) {
-        rk_error error;
-        reknit_status status = check_want(engine, &wants[i], &error);
-        if (status != REKNIT_OK) {
-            rk_engine_fail(engine, status, &error);
-            return;
-        }
+        RK_TRY(check_want(engine, &wants[i], error));
     }
     for (uint32_t local = 0; local < engine->ledger.processes; local++) {
         tell_if_overdue(engine, &engine->trainers[local]);
+        start_probe(engine, &engine->trainers[local]);
+    }
+    for (rk_probe probe; rk_post_take_probe(engine->post, &probe);) {
+        RK_TRY(follow_probe(engine, &probe, error));
+    }
+    return REKNIT_OK;
+}
+
+void rk_impasse_look(rk_engine *engine) {
+    rk_error error;
+    reknit_status status = rk_serve_carries_messages(engine) ? look(engine, &error) : REKNIT_OK;
+    if (status != REKNIT_OK) {
+        rk_engine_fail(engine, status, &error);
     }
 }
 

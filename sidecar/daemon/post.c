@@ -6,7 +6,7 @@
 #include "daemon/frames.h"
 
 enum {
-    WANT_SIZE = 40,
+    WANT_SIZE = 48,
     TICKET_INDEX_BITS = 24, /* the rest tell a ticket from earlier ones with its index */
     FLAG_EVICTED = 1,
 };
@@ -15,7 +15,7 @@ enum {
 typedef struct {
     uint32_t seat;
     rk_frame frame;
-    rk_want want; /* the payload of an order */
+    rk_probe asked; /* the payload of a probe, or with only its want that of an order */
     rk_span held;
     rk_span bytes;
 } outgoing;
@@ -41,6 +41,10 @@ struct rk_post {
     rk_want *wants;
     size_t want_capacity;
     size_t want_count;
+
+    rk_probe *probes;
+    size_t probe_capacity;
+    size_t probe_count;
 
     outgoing *outbox;
     size_t outbox_capacity;
@@ -170,7 +174,39 @@ static void send_order(rk_post *post, const rk_order *order) {
                       .position = want.ticket,
                       .length = WANT_SIZE,
                       .signature = want.call};
-    enqueue(post, &(outgoing){.seat = slot, .frame = frame, .want = want});
+    enqueue(post, &(outgoing){.seat = slot, .frame = frame, .asked.want = want});
+}
+
+static void keep_probe(rk_post *post, const rk_probe *probe) {
+    post->probes =
+        rk_grow(post->probes, &post->probe_capacity, post->probe_count + 1, sizeof *probe);
+    post->probes[post->probe_count++] = *probe;
+}
+
+void rk_post_probe(rk_post *post, const rk_probe *probe) {
+    const rk_ledger *ledger = post->journal->ledger;
+    uint32_t slot = probe->want.message.line.from / ledger->processes;
+    if ((int)slot == ledger->slot) {
+        keep_probe(post, probe);
+        return;
+    }
+    rk_frame frame = {.kind = RK_FRAME_PROBE,
+                      .position = probe->want.ticket,
+                      .length = WANT_SIZE,
+                      .signature = probe->want.call};
+    enqueue(post, &(outgoing){.seat = slot, .frame = frame, .asked = *probe});
+}
+
+bool rk_post_take_probe(rk_post *post, rk_probe *probe) {
+    while (post->probe_count > 0) {
+        *probe = post->probes[--post->probe_count];
+        const rk_message_id *message = &probe->want.message;
+        rk_letters *letters = rk_journal_letters(post->journal, message->stretch);
+        if (letters && message->number >= rk_letters_line(letters, message->line)->end) {
+            return true;
+        }
+    }
+    return false;
 }
 
 void rk_post_order(rk_post *post, rk_order *order) {
@@ -201,7 +237,7 @@ void rk_post_enter(rk_post *post) {
     for (size_t i = 0; i < post->outbox_count; i++) {
         rk_arena_give(arena, &post->outbox[i].held);
     }
-    post->outbox_count = post->want_count = 0;
+    post->outbox_count = post->want_count = post->probe_count = 0;
     for (size_t seat = 0; seat < RK_MAX_SEATS; seat++) {
         if (post->seats[seat].has_place) {
             rk_arena_give(arena, &post->seats[seat].place);
@@ -219,7 +255,7 @@ static const void *payload_of(rk_post *post, const outgoing *item) {
     if (item->frame.kind == RK_FRAME_MESSAGE) {
         return rk_journal_bytes(post->journal, item->bytes);
     }
-    const rk_message_id *message = &item->want.message;
+    const rk_message_id *message = &item->asked.want.message;
     rk_buffer *bytes = &post->scratch;
     rk_buffer_clear(bytes);
     rk_put_u64(bytes, message->stretch);
@@ -227,11 +263,14 @@ static const void *payload_of(rk_post *post, const outgoing *item) {
     rk_put_u32(bytes, message->line.from);
     rk_put_u32(bytes, message->line.to);
     rk_put_u64(bytes, message->number);
-    rk_put_u64(bytes, item->want.position);
+    rk_put_u64(bytes, item->asked.want.position);
+    rk_put_u32(bytes, item->asked.origin);
+    rk_put_u32(bytes, item->asked.hops);
     return bytes->data;
 }
 
-static rk_want decode_want(const rk_frame *frame, const uint8_t *payload, uint32_t seat) {
+static void take_question(rk_post *post, const rk_frame *frame, const uint8_t *payload,
+                          uint32_t seat) {
     rk_reader reader = rk_reader_of(payload, WANT_SIZE);
     rk_want want = {.call = frame->signature, .ticket = frame->position, .seat = seat};
     want.message.stretch = rk_get_u64(&reader);
@@ -240,7 +279,14 @@ static rk_want decode_want(const rk_frame *frame, const uint8_t *payload, uint32
     want.message.line.to = rk_get_u32(&reader);
     want.message.number = rk_get_u64(&reader);
     want.position = rk_get_u64(&reader);
-    return want;
+    rk_probe probe = {.want = want};
+    probe.origin = rk_get_u32(&reader);
+    probe.hops = rk_get_u32(&reader);
+    if (frame->kind == RK_FRAME_PROBE) {
+        keep_probe(post, &probe);
+    } else {
+        take_want(post, &want);
+    }
 }
 
 static void send_frames(rk_post *post, bool *moved) {
@@ -267,23 +313,23 @@ static reknit_status receive_frames(rk_post *post, uint32_t seat, bool *moved, r
     correspondent *peer = &post->seats[seat];
     for (const rk_frame *next; (next = rk_mesh_peek(post->mesh, link));) {
         rk_frame frame = *next;
-        bool is_order = frame.kind == RK_FRAME_ORDER && frame.length == WANT_SIZE;
-        if (!is_order && frame.kind != RK_FRAME_MESSAGE) {
+        bool is_question = (frame.kind == RK_FRAME_ORDER || frame.kind == RK_FRAME_PROBE) &&
+                           frame.length == WANT_SIZE;
+        if (!is_question && frame.kind != RK_FRAME_MESSAGE) {
             return RK_FAIL(error, REKNIT_FAILED,
                            "seat %" PRIu32 " sent what was not ordered, which is a bug in Reknit",
                            seat);
         }
-        if (!is_order && !peer->has_place) {
+        if (!is_question && !peer->has_place) {
             RK_TRY(rk_journal_take(post->journal, frame.length, &peer->place, error));
             peer->has_place = true;
         }
-        uint8_t *place = is_order ? peer->want : rk_journal_bytes(post->journal, peer->place);
+        uint8_t *place = is_question ? peer->want : rk_journal_bytes(post->journal, peer->place);
         if (!rk_mesh_receive(post->mesh, link, place)) {
             break;
         }
-        if (is_order) {
-            rk_want want = decode_want(&frame, peer->want, seat);
-            take_want(post, &want);
+        if (is_question) {
+            take_question(post, &frame, peer->want, seat);
         } else {
             peer->has_place = false;
             fill(post, &frame, peer->place, peer->place);

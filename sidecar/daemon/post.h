@@ -44,6 +44,13 @@ typedef struct {
     uint32_t seat;
 } rk_want;
 
+/* Goes from a rank that waits to the one that it waits for, and so on. See impasse.c. */
+typedef struct {
+    rk_want want;    /* of the last rank that it passed, but with the origin's ticket */
+    uint32_t origin; /* the rank at which it began */
+    uint32_t hops;
+} rk_probe;
+
 typedef struct rk_post rk_post;
 
 rk_post *rk_post_create(rk_journal *journal, rk_mesh *mesh);
@@ -65,3 +72,9 @@ REKNIT_MUST_USE reknit_status rk_post_drive(rk_post *post, bool *moved, rk_error
 
 /* The orders that wait here. */
 const rk_want *rk_post_wants(const rk_post *post, size_t *count);
+
+/* Sends the probe to the rank that is to send its message. A new epoch drops it. */
+void rk_post_probe(rk_post *post, const rk_probe *probe);
+
+/* Takes a probe that has come, and whose message has still not been sent. */
+bool rk_post_take_probe(rk_post *post, rk_probe *probe);

@@ -23,6 +23,7 @@ typedef struct {
     rk_exchange exchange;
     rk_relays relays;
     uint64_t stall_told; /* the ticket of the last order that was reported as overdue */
+    int64_t probed_at;
 
     rk_trainer_fate fate;
     rk_error refusal;
