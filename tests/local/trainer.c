@@ -8,7 +8,8 @@
  * keeps the shared part in the sidecar's memory.
  *
  * It waits at a point for as long as the test locks the file CONTROLS/WORKER.POINT, and misbehaves
- * in a named way if CONTROLS/WORKER.WAY exists. It reports in lines of JSON. */
+ * in a named way if CONTROLS/WORKER.WAY exists. It reports in lines of JSON. With several processes,
+ * WORKER ends in the local rank, as in worker-0.1. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
@@ -383,6 +384,16 @@ static void read_argument(const char *argument) {
     exit(2);
 }
 
+static const char *name_worker(const char *directory) {
+    static char name[NAME_MAX];
+    const char *processes = getenv("LOCAL_WORLD_SIZE");
+    if (!processes || strcmp(processes, "1") == 0) {
+        return basename(directory);
+    }
+    snprintf(name, sizeof name, "%s.%s", basename(directory), getenv("LOCAL_RANK"));
+    return name;
+}
+
 int main(int count, char **arguments) {
     const char *directory = getenv("REKNIT_DIR");
     if (count < 2 || !directory) {
@@ -390,7 +401,7 @@ int main(int count, char **arguments) {
         return 2;
     }
     controls = arguments[1];
-    worker = basename(directory);
+    worker = name_worker(directory);
     for (int i = 2; i < count; i++) {
         read_argument(arguments[i]);
     }
