@@ -34,8 +34,8 @@ static reknit_status start(rk_collective *collective, rk_error *error) {
     (void)error;
     collective->ring_pass = (rk_ring_pass_state){0};
     if (collective->call.size == 1) {
-        const rk_block *own = &collective->blocks[0];
-        memcpy(collective->result + own->offset, collective->call.input, own->length);
+        collective->blocks[0].arrived = collective->call.input;
+        rk_blocks_deliver(collective); /* a lone worker's average is still over its processes */
     }
     return REKNIT_OK;
 }
