@@ -27,6 +27,16 @@ static void read_argument(const char *word, const argument *known) {
     exit(2);
 }
 
+static const char *name_worker(const char *directory) {
+    static char name[NAME_MAX];
+    const char *processes = getenv("LOCAL_WORLD_SIZE");
+    if (!processes || strcmp(processes, "1") == 0) {
+        return basename(directory);
+    }
+    snprintf(name, sizeof name, "%s.%s", basename(directory), getenv("LOCAL_RANK"));
+    return name;
+}
+
 void read_arguments(int count, char **words, const argument *known) {
     const char *directory = getenv("REKNIT_DIR");
     if (count < 2 || !directory) {
@@ -34,7 +44,7 @@ void read_arguments(int count, char **words, const argument *known) {
         exit(2);
     }
     controls = words[1];
-    worker = basename(directory);
+    worker = name_worker(directory);
     for (int i = 2; i < count; i++) {
         read_argument(words[i], known);
     }

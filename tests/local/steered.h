@@ -1,7 +1,8 @@
 /* What the trainers that tests steer from outside have in common. See steering.py.
  *
  * A trainer waits at a point for as long as the test locks the file CONTROLS/WORKER.POINT, and
- * misbehaves in a named way if CONTROLS/WORKER.WAY exists. It reports in lines of JSON. */
+ * misbehaves in a named way if CONTROLS/WORKER.WAY exists. It reports in lines of JSON. With
+ * several processes, WORKER ends in the local rank, as in worker-0.1. */
 #pragma once
 
 #include "reknit.h"
