@@ -1,6 +1,6 @@
 /* A deterministic trainer that makes every call, in the world and in groups. See steered.h.
  *
- *     mixed_trainer CONTROLS [steps=N] [every=N] [large=WORDS] [endless=1]
+ *     mixed_trainer CONTROLS [steps=N] [first=N] [every=N] [large=WORDS] [endless=1]
  *
  * Any rank can work out any other's input, so each result is checked as it comes. The inputs follow
  * from all earlier results, so a message from the wrong time cannot pass. With `endless` it goes on
@@ -33,8 +33,9 @@ typedef struct {
 } team;
 
 static size_t steps = 8;
+static size_t first = 3; /* the step of the first checkpoint, and the steps between them */
 static size_t every = 3;
-static size_t large = 40001;
+static size_t large = 30001;
 static size_t endless;
 
 static uint64_t shared; /* the same on all ranks */
@@ -386,8 +387,8 @@ static bool goes_on(size_t step) {
 }
 
 int main(int count, char **arguments) {
-    const argument known[] = {
-        {"steps=", &steps}, {"every=", &every}, {"large=", &large}, {"endless=", &endless}, {0}};
+    const argument known[] = {{"steps=", &steps}, {"first=", &first},     {"every=", &every},
+                              {"large=", &large}, {"endless=", &endless}, {0}};
     read_arguments(count, arguments, known);
     mark("trainer_started", "\"steps\":%zu", steps);
     pass("init");
@@ -396,7 +397,8 @@ int main(int count, char **arguments) {
     size_t step = set_up();
     while (goes_on(step)) {
         train(step++);
-        if (step % every == 0 || (endless && reknit_checkpoint_due(world))) {
+        bool scheduled = step >= first && (step - first) % every == 0;
+        if (scheduled || (endless && reknit_checkpoint_due(world))) {
             reknit_state state = {sizeof state, step, &shared, sizeof shared, &local, sizeof local};
             check(reknit_checkpoint(&state, world, NULL));
             mark("trainer_saved", "\"step\":%zu", step);

@@ -46,12 +46,14 @@ class Gate:
 class Controls:
     def __init__(self, directory):
         directory.mkdir()
+        self.trainer = TRAINER
         self.directory = directory
         self.story = None
         self.gates = []
 
     def command(self, **arguments):
-        return [TRAINER, self.directory, *(f"{key}={value}" for key, value in arguments.items())]
+        words = [f"{key}={value}" for key, value in arguments.items()]
+        return [self.trainer, self.directory, *words]
 
     def path(self, worker, name):
         return self.directory / f"worker-{worker}.{name}"

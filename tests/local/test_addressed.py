@@ -1,6 +1,5 @@
 """Addressed calls, groups and relays from Python. Most assertions are in addressed_trainers.py."""
 
-import re
 import sys
 from pathlib import Path
 
@@ -50,15 +49,25 @@ def test_a_lost_pod_takes_all_its_ranks_out_of_an_elastic_job(start):
 @pytest.mark.parametrize(
     ("way", "where", "texts"),
     [
-        (way, where, [])
-        for way in "root kind blocks name size unsent unreceived skipped circle scatter".split()
-        for where in ("world", "group")
+        ("root", "world", ["root=0", "rank 1 called gather(float32[*, 1], root=1)"]),
+        ("root", "group", ["root=0", "rank 1 called gather(float32[*, 1], root=1)"]),
+        ("kind", "group", ["reduce_scatter(", "rank 1 called alltoall("]),
+        ("name", "group", ['name="odd"', 'name="even"']),
+        ("blocks", "world", ["the blocks of reduce_scatter("]),
+        ("size", "world", ["send(float32[4], to=1)", "recv(float32[5], source=0)"]),
+        ("unsent", "world", ["rank 1 called recv(", "rank 0 called allreduce("]),
+        ("unsent", "group", ["rank 1 called recv(", "rank 0 called allreduce("]),
+        ("unreceived", "world", ["received", "from rank 1 to rank 0"]),
+        ("skipped", "group", ["allreduce(", "rank 1 called checkpoint("]),
+        ("circle", "world", ["recv(float32[4], source=2)", "in a circle"]),
+        ("scatter", "world", ["scatter(root=0)", "rank 1 called scatter(root=1)"]),
     ],
 )
 def test_calls_that_disagree_raise_on_every_rank(start, way, where, texts):
     job = start(3, "disagrees", way, where)
-    assert job.wait() == (0 if way == "scatter" else 70)
+    job.wait_for("mismatch", 3)
     assert sorted(event["rank"] for event in job.events("mismatch")) == [0, 1, 2]
-    print("TEXT", way, where, {e["text"] for e in job.events("mismatch")})
     for event in job.events("mismatch"):
-        assert all(re.search(text, event["text"]) for text in texts), event["text"]
+        assert all(text in event["text"] for text in texts), event["text"]
+    if way != "scatter":
+        job.wait_for("job_failed")

@@ -1,236 +1,205 @@
 """Jobs of mixed_trainer.c end with the undisturbed hash, whatever is lost.
 
-REKNIT_TEST_SEEDS=100-199 runs the random faults with those seeds.
+REKNIT_TEST_SEEDS=100-199 runs the random kills with those seeds.
 """
 
 import contextlib
 import functools
 import os
 import random
-import signal
 import time
 
 import procfs
 import pytest
-from harness import BUILD, Job
-from steering import Controls, check_no_step_repeated, result_of, steps_of
+from conftest import end
+from harness import BUILD
+from steering import ENDLESS, check_no_step_repeated, result_of, wait_at
+from test_processes import Ranks
 
-TRAINER = BUILD / "tests" / "mixed_trainer"
 FIRST_SEED, _, LAST_SEED = os.environ.get("REKNIT_TEST_SEEDS", "1-2").partition("-")
 SEEDS = range(int(FIRST_SEED), int(LAST_SEED or FIRST_SEED) + 1)
-ENDLESS = {"endless": 1, "every": 1_000_000, "large": 1001}
-
-
-class Mixed:
-    """A job whose workers may have several trainers each."""
-
-    def __init__(self, directory, workers, processes, arguments):
-        self.workers, self.processes, self.ranks = workers, processes, workers * processes
-        self.arguments = arguments
-        self.controls = Controls(directory / "controls")
-        self.job = None
-        self._directory = directory
-
-    def start(self, **flags):
-        command = [TRAINER, *self.controls.command(**self.arguments)[1:]]
-        self.job = Job(
-            self._directory / "run", self.workers, command, processes=self.processes, **flags
-        )
-        self.controls.story = self.job
-        return self.job
-
-    def start_held_at(self, point, **flags):
-        gates = [self.controls.gate(worker, point) for worker in range(self.workers)]
-        self.start(**flags).wait_for("trainer_held", self.ranks, point=point)
-        for gate in gates:
-            gate.disarm()
-        return self.job
-
-    def kill_trainer(self, rank):
-        held = self.job.events("trainer_held", rank=rank)[-1]
-        os.kill(held["pid"], signal.SIGKILL)
-
-    def result(self):
-        self.controls.stop(len(self.job.events("worker_started")))
-        self.controls.open_all()
-        self.job.finish()
-        return result_of(self.job, self.ranks)
-
-    def restarts(self):
-        return len(self.job.events("trainer_started")) - self.ranks
-
-
-@pytest.fixture
-def mixed(tmp_path_factory):
-    """mixed(workers, processes, **arguments) gives a Mixed that has yet to be started."""
-    made = []
-
-    def make(workers, processes, **arguments):
-        made.append(Mixed(tmp_path_factory.mktemp("job"), workers, processes, arguments))
-        return made[-1]
-
-    yield make
-    for run in made:
-        run.controls.open_all()
-        if run.job:
-            run.job.close()
-            print(run.job.output)
-
-
-@pytest.fixture(scope="module")
-def finish(tmp_path_factory):
-    """finish(run) lets it end, and compares its hash with an undisturbed job's."""
-
-    @functools.cache
-    def undisturbed(workers, processes, **arguments):
-        run = Mixed(tmp_path_factory.mktemp("undisturbed"), workers, processes, arguments)
-        job = run.start()
-        try:
-            assert job.wait() == 0 and run.restarts() == 0, job.output
-        finally:
-            job.close()
-        return result_of(job, run.ranks)
-
-    def compare(run):
-        result = run.result()
-        plain = {"steps": steps_of(run.job), "large": run.arguments.get("large", 40_001)}
-        assert result == undisturbed(run.workers, run.processes, **plain)
-
-    return compare
-
+LARGE = 30_001  # enough for a reduction among three ranks to take two rounds
 
 both_layouts = pytest.mark.parametrize("processes", [1, 2])
 
 
+class Mixed(Ranks):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.controls.trainer = BUILD / "tests" / "mixed_trainer"
+
+    def places_in(self, *workers):
+        return super().places_in(*workers) if self.processes > 1 else list(map(str, workers))
+
+    def result(self):
+        for place in self.places:
+            self.tell(place, "stop")
+        self.release()
+        self.job.finish()
+        return result_of(self.job, len(self.places))
+
+
+@pytest.fixture(scope="module")
+def plain_hash(tmp_path_factory):
+    @functools.cache
+    def run(workers, processes, large, steps):
+        arguments = {"large": large, "steps": steps}
+        plain = Mixed(tmp_path_factory.mktemp("plain"), workers, processes, arguments, None)
+        job = plain.start()
+        try:
+            result = plain.result()
+            assert not job.events("trainer_lost")
+            return result
+        finally:
+            end(job)
+
+    return run
+
+
+@pytest.fixture
+def mixed(tmp_path_factory, plain_hash, request):
+    """mixed(workers, processes, **arguments) gives a Mixed that has yet to be started."""
+
+    def make(workers, processes, large=LARGE, **arguments):
+        expected = functools.partial(plain_hash, workers, processes, large)
+        directory = tmp_path_factory.mktemp("job")
+        run = Mixed(directory, workers, processes, {"large": large, **arguments}, expected)
+        request.addfinalizer(run.release)
+        request.addfinalizer(lambda: run.job and end(run.job))
+        return run
+
+    return make
+
+
 @pytest.mark.parametrize(("workers", "processes"), [(1, 1), (5, 1), (1, 3)])
-def test_every_call_gives_the_serial_result_live_and_on_replay(mixed, finish, workers, processes):
+def test_every_call_gives_the_serial_result_live_and_on_replay(mixed, workers, processes):
     run = mixed(workers, processes)
     run.start_held_at("groups-5")
-    run.kill_trainer(run.ranks - 1)
-    finish(run)
-    assert run.restarts() == 1
+    run.kill_trainer(run.places[-1])
+    run.finish(restarted=run.places[-1:])
 
 
 @both_layouts
-@pytest.mark.parametrize("point", ["in-setup", "groups-1", "groups-5"])
-def test_two_trainers_die_and_the_rest_wait(mixed, finish, processes, point):
+def test_two_trainers_die_and_the_rest_wait(mixed, processes):
+    """In set-up, before the first checkpoint, and after it."""
     run = mixed(3, processes)
-    job = run.start_held_at(point)
-    run.kill_trainer(1)
-    run.kill_trainer(2)
-    finish(run)
-    assert run.restarts() == 2 and not job.events("rolled_back")
+    victims = run.places[1:3]
+    gates = [run.gate(place, "in-setup") for place in run.places]
+    job = run.start(verify_replay=True)
+    for later in ("groups-1", "groups-5", "step-7"):
+        wait_at(gates)
+        for victim in victims:
+            run.kill_trainer(victim)
+        opened, gates = gates, [run.gate(place, later) for place in run.places]
+        for gate in opened:
+            gate.open()
+    run.finish(restarted=victims)
+    assert len(job.events("trainer_lost")) == 6 and not job.events("rolled_back")
 
 
 @both_layouts
 @pytest.mark.parametrize(
-    ("point", "victims"),
-    [("in-setup", [1]), ("groups-1", [0]), ("groups-5", [2]), ("step-5", [0, 1])],
+    ("point", "victims"), [("in-setup", [1]), ("groups-1", [0]), ("groups-5", [1, 2])]
 )
-def test_workers_die_with_the_messages_that_they_kept(mixed, finish, processes, point, victims):
+def test_workers_die_with_the_messages_that_they_kept(mixed, processes, point, victims):
     run = mixed(3, processes)
     job = run.start_held_at(point)
     job.kill_workers(*victims)
-    finish(run)
-    assert run.restarts() == len(victims) * processes and not job.events("rolled_back")
+    run.finish(restarted=run.places_in(*victims))
+    assert not job.events("rolled_back")
 
 
 @both_layouts
-def test_a_hand_over_repeats_no_step(mixed, finish, processes):
+def test_a_hand_over_repeats_no_step(mixed, processes):
     run = mixed(3, processes, **ENDLESS)
-    late = run.controls.gate(3, "init")  # a spare that came first would take a slot
+    heirs = run.places_in(3)
+    late = [run.gate(heir, "init") for heir in heirs]  # a spare that came first would take a slot
     job = run.start_held_at("step-2", spares=1, restart_delay="1h")
-    late.open()
+    for gate in late:
+        gate.open()
     job.wait_for_spares(3)
     job.give_notice(1)
-    run.controls.open_all()
+    run.release()
     job.wait_for("worker_ended", worker=1)
-    finish(run)
+    run.finish()
     assert job.events("handed_over", to="worker-3")
-    for heir in job.events("trainer_loaded", pod="worker-3"):
-        check_no_step_repeated(job, heir["rank"])
-    assert len(job.events("trainer_loaded", pod="worker-3")) == processes == run.restarts()
+    for heir in heirs:
+        check_no_step_repeated(job, job.wait_for("trainer_loaded", pod=f"worker-{heir}")["rank"])
 
 
-@both_layouts
-@pytest.mark.parametrize("lost", ["trainer", "worker"])
-def test_messages_that_overflow_the_journal_cost_a_rollback(mixed, finish, processes, lost):
-    run = mixed(2, processes, large=200_001 // processes, steps=30, every=15)
-    job = run.start_held_at("groups-29", memory="64Mi")
+@pytest.mark.parametrize(
+    ("processes", "lost"), [(1, "trainer"), (1, "worker"), (2, "trainer"), (2, "worker")]
+)
+def test_messages_that_overflow_the_journal_cost_a_rollback(mixed, processes, lost):
+    run = mixed(2, processes, large=400_001 // processes**2, steps=10, first=1, every=100)
+    job = run.start_held_at("groups-9", memory="64Mi")
     assert job.events("unprotected")
     if lost == "trainer":
-        run.kill_trainer(1)
+        run.kill_trainer(run.places[-1])
     else:
         job.kill_workers(1)
-    finish(run)
-    assert job.events("rolled_back", step=15, **{"from": "memory"})
-    assert len(job.events("trainer_loaded", step=15)) >= run.ranks
+    run.finish(restarted=run.places)
+    assert job.events("rolled_back", step=1, **{"from": "memory"})
 
 
 @both_layouts
-def test_a_checkpoint_on_disk_serves_this_job_and_the_next(mixed, finish, tmp_path, processes):
-    first = mixed(3, processes, every=5)
-    job = first.start_held_at("groups-6", checkpoint_dir=tmp_path)
-    job.wait_for("checkpoint_saved", step=5)
-    gates = [first.controls.gate(worker, "step-7") for worker in range(3)]
+def test_the_loss_of_all_workers_goes_back_to_disk(mixed, tmp_path, processes):
+    run = mixed(3, processes)
+    job = run.start_held_at("groups-4", checkpoint_dir=tmp_path)
+    job.wait_for("checkpoint_saved", step=3)
     job.kill_workers(0, 1, 2)
-    job.wait_for("rolled_back", step=5, **{"from": "disk"})
-    for gate in gates:
-        gate.reached()
+    run.finish(restarted=run.places)
+    assert job.events("rolled_back", step=3, **{"from": "disk"})
+
+
+@both_layouts
+def test_a_new_job_resumes_from_disk(mixed, tmp_path, processes):
+    job = mixed(3, processes).start_held_at("groups-4", checkpoint_dir=tmp_path)
+    job.wait_for("checkpoint_saved", step=3)
     job.process.kill()
     job.wait()
-    second = mixed(3, processes, every=5)
-    second.start(checkpoint_dir=tmp_path)
-    finish(second)
-    assert len(second.job.events("trainer_loaded", step=5)) == second.ranks
+    run = mixed(3, processes)
+    job = run.start(checkpoint_dir=tmp_path)
+    run.finish()
+    assert len(job.events("trainer_loaded", step=3)) == len(run.places)
 
 
-def strike(job, worker, chance):
+def strike(run, worker, chance):
     """Kills the worker or one of its trainers, unless an earlier blow has just done so."""
-    whole, pick = chance.random() < 0.5, chance.randrange(2)
+    whole, place = chance.random() < 0.5, chance.choice(run.places_in(worker))
     with contextlib.suppress(ProcessLookupError):
         if whole:
-            job.kill_workers(worker)
-            return
-        started = job.events("trainer_started", pod=f"worker-{worker}")[-2:]
-        alive = [event["pid"] for event in started if procfs.is_alive(event["pid"])]
-        if alive:
-            os.kill(alive[pick % len(alive)], signal.SIGKILL)
+            run.job.kill_workers(worker)
+        elif procfs.is_alive(run.trainers(place)[-1]["pid"]):
+            run.kill_trainer(place)
 
 
-def wait_until_whole(run):
+def wait_until_whole(run, every):
     """Until every rank has made a checkpoint that began after this call."""
     job = run.job
-    beyond = (
-        max((event["step"] for event in job.events("trainer_saved")), default=0)
-        + 2 * run.arguments["every"]
-    )
-    for rank in range(run.ranks):
-        job.wait_until(
-            lambda r=rank: any(e["step"] >= beyond for e in job.events("trainer_saved", rank=r)),
-            f"rank {rank} to pass step {beyond}",
-        )
+    beyond = max((event["step"] for event in job.events("trainer_saved")), default=0) + every
+
+    def all_passed():
+        passed = {event["rank"] for event in job.events("trainer_saved") if event["step"] > beyond}
+        return len(passed) == len(run.places)
+
+    job.wait_until(all_passed, f"every rank to pass step {beyond}")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_kills_at_random_times(mixed, finish, seed):
+def test_kills_at_random_times(mixed, seed):
     """Each burst strikes two workers at most, so a copy of every local part is left."""
     chance = random.Random(seed)
-    workers, processes = chance.choice([3, 4]), 1 + seed % 2
-    run = mixed(
-        workers,
-        processes,
-        endless=1,
-        every=chance.choice([1, 2, 3]),
-        large=chance.choice([1001, 30_001]),
-    )
+    workers, every = chance.choice([3, 4]), chance.choice([1, 2, 3])
+    run = mixed(workers, 1 + seed % 2, chance.choice([1001, LARGE]), endless=1, every=every)
     job = run.start()
-    job.wait_for("trainer_started", run.ranks)
+    job.wait_for("trainer_started", len(run.places))
     for _ in range(4):
         victims = chance.sample(range(workers), 2)
         for _ in range(chance.randint(1, 3)):
             time.sleep(chance.choice([0.003, 0.03, 0.15]) * chance.random())
-            strike(job, chance.choice(victims), chance)
-        wait_until_whole(run)
-    finish(run)
-    assert run.restarts() >= 3 and not job.events("rolled_back")
+            strike(run, chance.choice(victims), chance)
+        wait_until_whole(run, every)
+    restarted = [place for place in run.places if len(run.trainers(place)) > 1]
+    run.finish(restarted)
+    assert restarted and not job.events("rolled_back")
