@@ -260,7 +260,7 @@ def _in_order(callbacks: list[_Callback], params: Params) -> list[_Callback]:
 def _weights(dataset: lgb.Dataset) -> tuple[float, float]:
     """Of this rank's part: by rows, and by queries."""
     weights, groups = dataset.get_weight(), dataset.get_group()
-    rows = float(dataset.num_data() if weights is None else np.sum(weights, dtype=float))
+    rows = float(dataset.num_data() if weights is None else np.asarray(weights, float).sum())
     return rows, rows if groups is None else len(groups)
 
 

@@ -1,0 +1,73 @@
+"""Addressed calls, groups and relays from Python. Most assertions are in addressed_trainers.py."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from test_python_api import ENVIRONMENT
+
+TRAINERS = Path(__file__).with_name("addressed_trainers.py")
+
+
+@pytest.fixture
+def start(start_job):
+    return lambda workers, *words, **flags: start_job(
+        workers, [sys.executable, TRAINERS, *words], env=ENVIRONMENT, **flags
+    )
+
+
+def check_passed(job, ranks, crashes=0):
+    """A failed assertion is a crash, which the job would otherwise survive."""
+    job.finish()
+    assert "Traceback" not in job.output
+    assert (len(job.events("passed")), len(job.events("trainer_lost"))) == (ranks, crashes)
+
+
+@pytest.mark.parametrize(("workers", "processes"), [(1, 1), (3, 1), (5, 1), (2, 2)])
+def test_every_call_gives_the_serial_result_live_and_on_replay(start, tmp_path, workers, processes):
+    job = start(workers, "every_call", processes, tmp_path / "crashed", processes=processes)
+    check_passed(job, workers * processes, crashes=1)
+
+
+def test_bad_arguments_are_refused(start):
+    check_passed(start(2, "misuse"), 2)
+
+
+def test_an_elastic_job_refuses_them_all(start):
+    job = start(2, "elastic", min_workers=1, shrink_after="1h")
+    check_passed(job, 2)
+
+
+def test_a_lost_pod_takes_all_its_ranks_out_of_an_elastic_job(start):
+    job = start(3, "shrinks", 0, processes=2, min_workers=2, restart_delay="1h")
+    job.wait_for("whole", 6)
+    job.kill_workers(job.wait_for("whole", rank=0)["worker"])
+    job.finish()
+    assert len(job.events("passed")) == 4 and "Traceback" not in job.output
+
+
+@pytest.mark.parametrize(
+    ("way", "where", "texts"),
+    [
+        ("root", "world", ["root=0", "rank 1 called gather(float32[*, 1], root=1)"]),
+        ("root", "group", ["root=0", "rank 1 called gather(float32[*, 1], root=1)"]),
+        ("kind", "group", ["reduce_scatter(", "rank 1 called alltoall("]),
+        ("name", "group", ['name="odd"', 'name="even"']),
+        ("blocks", "world", ["the blocks of reduce_scatter("]),
+        ("size", "world", ["send(float32[4], to=1)", "recv(float32[5], source=0)"]),
+        ("unsent", "world", ["rank 1 called recv(", "rank 0 called allreduce("]),
+        ("unsent", "group", ["rank 1 called recv(", "rank 0 called allreduce("]),
+        ("unreceived", "world", ["received", "from rank 1 to rank 0"]),
+        ("skipped", "group", ["allreduce(", "rank 1 called checkpoint("]),
+        ("circle", "world", ["recv(float32[4], source=2)", "in a circle"]),
+        ("scatter", "world", ["scatter(root=0)", "rank 1 called scatter(root=1)"]),
+    ],
+)
+def test_calls_that_disagree_raise_on_every_rank(start, way, where, texts):
+    job = start(3, "disagrees", way, where)
+    job.wait_for("mismatch", 3)
+    assert sorted(event["rank"] for event in job.events("mismatch")) == [0, 1, 2]
+    for event in job.events("mismatch"):
+        assert all(text in event["text"] for text in texts), event["text"]
+    if way != "scatter":
+        job.wait_for("job_failed")
