@@ -100,6 +100,17 @@ def test_local_ranks_that_disagree(start_job, way, sides):
     assert all(side in text for side in sides for text in [reason, *texts])
 
 
+def test_workers_with_different_numbers_of_processes_are_refused(story, make_pods):
+    pods = make_pods(2)
+    started = [
+        pods.start(index, flags=["--processes", count], env={"REKNIT_PROCESSES": str(count)})
+        for index, count in enumerate([2, 3])
+    ]
+    assert [pod.launcher.wait(PATIENCE) for pod in started] == [70, 70]
+    assert "reknit.dev/processes" in story.wait_for("job_failed")["message"]
+    assert not story.events("trainer_joined")
+
+
 def test_the_most_processes_that_a_worker_may_have(start_job, tmp_path):
     rows = tmp_path / "rows.csv"
     rows.write_text("".join(f"{row},{row % 3},{row % 5},{row % 7},0\n" for row in range(128)))
@@ -182,6 +193,19 @@ def test_a_hand_over_repeats_no_step(ranks, workers, told):
         assert heir["step"] == job.events("trainer_due", rank=rank)[-1]["step"]
         if told == "sidecar":
             check_no_step_repeated(job, rank)
+
+
+def test_one_crashes_while_its_worker_has_a_notice(ranks):
+    run = ranks(2, 2)
+    job = run.start_held_at("step-5")
+    blocked = run.gate("0.0", "transfer-5")
+    run.release(but=blocked)
+    blocked.reached()
+    os.kill(procfs.parent(run.trainers("1.0")[0]["pid"]), signal.SIGTERM)
+    job.wait_for("preemption_notice", pod="worker-1")
+    run.kill_trainer("1.1")
+    assert job.wait_for("worker_ended", worker=1)["code"] == 75
+    run.finish(restarted=run.places_in(1))
 
 
 def test_a_replay_that_differs_rolls_every_rank_back(ranks):
