@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/memory.h"
 #include "shm/file.h"
@@ -14,7 +15,8 @@
 #define GRANULE ((uint64_t)256 * 1024)
 
 enum {
-    ROOM_FOR_GAPS = 4
+    ROOM_FOR_GAPS = 4,
+    FIRST_SHARE_PLACES = 64
 };
 
 reknit_status rk_arena_open(rk_arena *arena, uint64_t budget, rk_error *error) {
@@ -102,46 +104,82 @@ bool rk_arena_take(rk_arena *arena, uint64_t length, rk_span *span) {
     return true;
 }
 
-/* Sets *index to where the span's share is, or would go. */
-static bool find_share(const rk_arena *arena, rk_span span, size_t *index) {
-    size_t low = 0;
-    for (size_t high = arena->share_count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (arena->shares[middle].offset < span.offset) {
-            low = middle + 1;
-        } else {
-            high = middle;
+static size_t home_of(const rk_arena *arena, uint64_t offset) {
+    return XXH3_64bits(&offset, sizeof offset) & (arena->share_places - 1);
+}
+
+/* Where the share at this offset is, or would go. */
+static rk_share *place_of(const rk_arena *arena, uint64_t offset) {
+    size_t place = home_of(arena, offset);
+    while (arena->shares[place].extra_holders > 0 && arena->shares[place].offset != offset) {
+        place = (place + 1) & (arena->share_places - 1);
+    }
+    return &arena->shares[place];
+}
+
+static void grow_shares(rk_arena *arena) {
+    rk_share *old = arena->shares;
+    size_t count = arena->share_places;
+    arena->share_places = RK_MAX(FIRST_SHARE_PLACES, 2 * count);
+    arena->shares = rk_allocate(arena->share_places, sizeof *old);
+    for (size_t i = 0; i < count; i++) {
+        if (old[i].extra_holders > 0) {
+            *place_of(arena, old[i].offset) = old[i];
         }
     }
-    *index = low;
-    return low < arena->share_count && arena->shares[low].offset == span.offset;
+    free(old);
+}
+
+/* A search stops at an empty place, so the shares that follow a new one are placed again. */
+static void close_gap(rk_arena *arena, const rk_share *gap) {
+    for (size_t place = (size_t)(gap - arena->shares);;) {
+        place = (place + 1) & (arena->share_places - 1);
+        rk_share share = arena->shares[place];
+        if (share.extra_holders == 0) {
+            return;
+        }
+        arena->shares[place].extra_holders = 0;
+        *place_of(arena, share.offset) = share;
+    }
 }
 
 void rk_arena_share(rk_arena *arena, rk_span span) {
-    size_t i;
     if (span.length == 0) {
         return;
     }
-    if (!find_share(arena, span, &i)) {
-        arena->shares = rk_grow(arena->shares, &arena->share_capacity, arena->share_count + 1,
-                                sizeof(rk_share));
-        memmove(&arena->shares[i + 1], &arena->shares[i],
-                (arena->share_count++ - i) * sizeof(rk_share));
-        arena->shares[i] = (rk_share){.offset = span.offset};
+    if (2 * arena->share_count >= arena->share_places) {
+        grow_shares(arena);
     }
-    arena->shares[i].extra_holders++;
+    rk_share *share = place_of(arena, span.offset);
+    share->offset = span.offset;
+    arena->share_count += share->extra_holders++ == 0;
 }
 
 void rk_arena_give(rk_arena *arena, rk_span *span) {
-    size_t i;
-    if (span->length == 0 || !find_share(arena, *span, &i)) {
+    rk_share *share =
+        span->length > 0 && arena->share_count > 0 ? place_of(arena, span->offset) : NULL;
+    if (!share || share->extra_holders == 0) {
         rk_extents_give(&arena->extents, *span);
         arena->taken_bytes -= span->length;
-    } else if (--arena->shares[i].extra_holders == 0) {
-        memmove(&arena->shares[i], &arena->shares[i + 1],
-                (--arena->share_count - i) * sizeof(rk_share));
+    } else if (--share->extra_holders == 0) {
+        arena->share_count--;
+        close_gap(arena, share);
     }
     *span = (rk_span){0};
+}
+
+static int highest_first(const void *a, const void *b) {
+    const rk_span *one = a;
+    const rk_span *other = b;
+    return (one->offset < other->offset) - (one->offset > other->offset);
+}
+
+void rk_arena_give_all(rk_arena *arena, rk_span *spans, size_t count) {
+    /* In this order, only the end of the list of free ranges ever moves. */
+    qsort(spans, count, sizeof *spans, highest_first);
+    for (size_t i = 0; i < count; i++) {
+        rk_arena_give(arena, &spans[i]);
+    }
 }
 
 bool rk_arena_charge(rk_arena *arena, uint64_t bytes) {

@@ -7,7 +7,7 @@
 
 typedef struct {
     uint64_t offset;
-    uint32_t extra_holders;
+    uint32_t extra_holders; /* 0 for an empty place */
 } rk_share;
 
 typedef struct {
@@ -22,9 +22,9 @@ typedef struct {
     uint64_t backed_bytes;
     uint64_t taken_bytes;
     uint64_t charged_bytes; /* held outside the file */
-    rk_share *shares;       /* by rising offset */
+    rk_share *shares;       /* open addressing */
     size_t share_count;
-    size_t share_capacity;
+    size_t share_places; /* a power of two */
 } rk_arena;
 
 REKNIT_MUST_USE reknit_status rk_arena_open(rk_arena *arena, uint64_t budget, rk_error *error);
@@ -38,6 +38,9 @@ void rk_arena_share(rk_arena *arena, rk_span span);
 
 /* Leaves the span empty. */
 void rk_arena_give(rk_arena *arena, rk_span *span);
+
+/* For many at once, which in another order could take quadratic time. */
+void rk_arena_give_all(rk_arena *arena, rk_span *spans, size_t count);
 
 /* Counts memory that lies elsewhere against the budget. False if it does not fit. */
 REKNIT_MUST_USE bool rk_arena_charge(rk_arena *arena, uint64_t bytes);

@@ -80,27 +80,38 @@ const rk_letter *rk_line_find(const rk_line *line, uint64_t number) {
     return &line->letters[low];
 }
 
+static void add_evictable(rk_letters *letters, rk_line *line) {
+    if (letters->evictable_first > letters->evictable_end / 2) {
+        letters->evictable_end -= letters->evictable_first;
+        memmove((void *)letters->evictable, (void *)(letters->evictable + letters->evictable_first),
+                letters->evictable_end * sizeof(rk_line *));
+        letters->evictable_first = 0;
+    }
+    letters->evictable =
+        (rk_line **)rk_grow((void *)letters->evictable, &letters->evictable_capacity,
+                            letters->evictable_end + 1, sizeof(rk_line *));
+    letters->evictable[letters->evictable_end++] = line;
+}
+
 void rk_letters_mark_fetched(rk_letters *letters, rk_line *line, uint64_t number) {
     for (; line->fetched < line->count && line->letters[line->fetched].number <= number;
          line->fetched++) {
         letters->unfetched_bytes -= line->letters[line->fetched].cost;
+        add_evictable(letters, line);
     }
 }
 
 bool rk_letters_evict(rk_letters *letters, rk_arena *arena) {
-    for (size_t tries = 0; tries < letters->table_size; tries++) {
-        rk_line *line = letters->lines[letters->evicting];
-        if (line && line->first < line->fetched) {
-            rk_letter *letter = &line->letters[line->first++];
-            letters->letter_count--;
-            letters->bytes -= letter->cost;
-            letters->has_evicted = true;
-            rk_arena_give(arena, &letter->span);
-            return true;
-        }
-        letters->evicting = (letters->evicting + 1) % letters->table_size;
+    if (letters->evictable_first == letters->evictable_end) {
+        return false;
     }
-    return false;
+    rk_line *line = letters->evictable[letters->evictable_first++];
+    rk_letter *letter = &line->letters[line->first++];
+    letters->letter_count--;
+    letters->bytes -= letter->cost;
+    letters->has_evicted = true;
+    rk_arena_give(arena, &letter->span);
+    return true;
 }
 
 const rk_line *rk_letters_find_unfetched(const rk_letters *letters) {
@@ -115,22 +126,27 @@ const rk_line *rk_letters_find_unfetched(const rk_letters *letters) {
 
 /* Arrays double as they grow, and keep evicted items for a while. */
 uint64_t rk_letters_overhead(const rk_letters *letters) {
-    return 4 * letters->letter_count * sizeof(rk_letter) +
+    return 4 * letters->letter_count * (sizeof(rk_letter) + sizeof(rk_line *)) +
            2 * letters->line_count * sizeof(rk_line);
 }
 
 void rk_letters_clear(rk_letters *letters, rk_arena *arena) {
+    rk_span *spans = rk_allocate(letters->letter_count, sizeof *spans);
+    size_t count = 0;
     for (size_t i = 0; i < letters->table_size; i++) {
         rk_line *line = letters->lines[i];
         if (!line) {
             continue;
         }
         for (size_t k = line->first; k < line->count; k++) {
-            rk_arena_give(arena, &line->letters[k].span);
+            spans[count++] = line->letters[k].span;
         }
         free(line->letters);
         free(line);
     }
+    rk_arena_give_all(arena, spans, count);
+    free(spans);
+    free((void *)letters->evictable);
     free((void *)letters->lines);
     *letters = (rk_letters){0};
 }

@@ -51,7 +51,12 @@ typedef struct {
     rk_line **lines; /* open addressing */
     size_t line_count;
     size_t table_size;
-    size_t evicting; /* the place in the table at which to look first */
+    /* The line of each letter that may be evicted, in the order of their fetching. Memory is so
+     * freed much as it was taken, which leaves few gaps. */
+    rk_line **evictable;
+    size_t evictable_first;
+    size_t evictable_end;
+    size_t evictable_capacity;
     uint64_t letter_count;
     uint64_t bytes;
     uint64_t unfetched_bytes;
@@ -73,7 +78,7 @@ const rk_letter *rk_line_find(const rk_line *line, uint64_t number);
 /* The receiver has come to this number, so the letters up to it may be evicted. */
 void rk_letters_mark_fetched(rk_letters *letters, rk_line *line, uint64_t number);
 
-/* Gives up one letter that was fetched. False if there is none. */
+/* Gives up the letter that was fetched first. False if there is none. */
 bool rk_letters_evict(rk_letters *letters, rk_arena *arena);
 
 /* A line, other than a stream, with a letter that was never fetched; or NULL. */

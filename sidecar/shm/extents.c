@@ -69,8 +69,13 @@ void rk_extents_give(rk_extents *extents, rk_span span) {
         return;
     }
     size_t index = 0;
-    while (index < extents->count && extents->free[index].offset < span.offset) {
-        index++;
+    for (size_t end = extents->count; index < end;) {
+        size_t middle = index + (end - index) / 2;
+        if (extents->free[middle].offset < span.offset) {
+            index = middle + 1;
+        } else {
+            end = middle;
+        }
     }
     insert_at(extents, index, (rk_span){span.offset, rounded(span.length)});
     merge_at(extents, index);

@@ -130,6 +130,22 @@ Test(arena, a_shared_span_is_free_once_each_holder_has_given_it) {
     }
 }
 
+Test(arena, many_shares_are_kept_apart) {
+    static rk_span spans[5000];
+    for (size_t i = 0; i < RK_COUNT(spans); i++) {
+        cr_assert(rk_arena_take(&arena, 1, &spans[i]));
+        rk_arena_share(&arena, spans[i]);
+    }
+    for (size_t i = 0; i < RK_COUNT(spans); i++) {
+        rk_span held = spans[i * 7 % RK_COUNT(spans)];
+        rk_arena_give(&arena, &held);
+    }
+    cr_assert_eq(rk_arena_used(&arena), RK_COUNT(spans));
+    rk_arena_give_all(&arena, spans, RK_COUNT(spans));
+    cr_assert_eq(rk_arena_used(&arena), 0);
+    cr_assert_eq(arena.extents.count, 1);
+}
+
 Test(arena, the_trainer_sees_the_bytes_and_cannot_change_them) {
     rk_span span = take_filled(100, 5);
     uint8_t byte = 0;

@@ -181,6 +181,30 @@ Test(journal, results_that_someone_may_need_are_not_evicted) {
     cr_assert(has_entry(4, 8 * MIB), "the newest stays");
 }
 
+Test(journal, letters_go_in_the_order_of_their_fetching_and_never_before) {
+    add_setup(0);
+    rk_line *lines[3];
+    for (uint32_t to = 0; to < RK_COUNT(lines); to++) {
+        lines[to] = rk_letters_line(&journal.letters, (rk_line_id){1, SLOT, to});
+    }
+    for (uint64_t number = 0; number < 40; number++) {
+        for (uint32_t to = 0; to < (number == 0 ? 3 : 2); to++) {
+            rk_letter letter = {.cost = MIB};
+            ASSERT_OK(take(MIB, &letter.span));
+            rk_letters_add(&journal.letters, lines[to], letter);
+            if (to < 2) {
+                rk_letters_mark_fetched(&journal.letters, lines[to], number);
+            }
+        }
+    }
+    for (uint32_t to = 0; to < 2; to++) {
+        cr_assert(!rk_line_find(lines[to], 20) && rk_line_find(lines[to], 30));
+    }
+    cr_assert(rk_line_find(lines[2], 0));
+    checkpoint(1, 0, 0);
+    cr_assert_eq(used(), sizeof(rk_slot_set));
+}
+
 Test(journal, what_could_never_fit_costs_no_result) {
     add_setup(10 * MIB);
     add_results(3, MIB);
