@@ -98,8 +98,9 @@ typedef struct {
 static reknit_status check_repeat(const rk_party *party, const rk_exchange_desk *desk,
                                   const rk_letter *letter, const parcel *content, rk_error *error) {
     const rk_signature *signature = &party->request->signature;
-    bool same_call =
-        rk_signature_equal(signature, &letter->signature) && letter->span.length == content->length;
+    /* In set-up it may differ on purpose, in its rows too, as a host's name does. */
+    bool same_call = rk_signature_equal(signature, &letter->signature) &&
+                     (party->stretch == 0 || letter->span.length == content->length);
     bool compares = desk->verify && party->stretch != 0 && content->length > 0;
     if (same_call && (!compares || memcmp(rk_journal_bytes(desk->journal, letter->span),
                                           content->bytes, content->length) == 0)) {

@@ -178,6 +178,19 @@ def every_call(processes, crashed):
     say("passed")
 
 
+def differs_in_setup(crashed):
+    """What a rank's first life sent in set-up stands, as with the world's own calls."""
+    with reknit.init() as world:
+        crashes = world.rank == 1 and first_time(crashed)
+        name = "first" if crashes or world.rank == 0 else "a successor"
+        assert world.split(0).allgather_object(name) == ["first", "first"]
+        world.load_checkpoint()
+        if crashes:
+            os._exit(3)
+        world.checkpoint(1)
+    say("passed")
+
+
 def check_refusals(refusals):
     for match, call in refusals.items():
         with raises(reknit.UsageError, match):

@@ -29,6 +29,10 @@ def test_every_call_gives_the_serial_result_live_and_on_replay(start, tmp_path, 
     check_passed(job, workers * processes, crashes=1)
 
 
+def test_a_successor_may_send_something_else_in_setup(start, tmp_path):
+    check_passed(start(2, "differs_in_setup", tmp_path / "crashed"), 2, crashes=1)
+
+
 def test_bad_arguments_are_refused(start):
     check_passed(start(2, "misuse"), 2)
 
