@@ -160,7 +160,9 @@ reknit_status rk_answer_from_journal(rk_engine *engine, rk_trainer *trainer, rk_
         life->past_barrier = true;
     } else {
         bool is_result = route == RK_ROUTE_SERVE && has_loaded(engine, life);
-        finish(engine, life, is_result ? position : RK_NO_POSITION);
+        uint64_t result = is_result ? position : RK_NO_POSITION;
+        engine->journal.needed_from = RK_MIN(engine->journal.needed_from, result);
+        finish(engine, life, result);
     }
     return REKNIT_OK;
 }

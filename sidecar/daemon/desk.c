@@ -108,14 +108,18 @@ static bool answer_join(rk_engine *engine, rk_visitor *visitor) {
 static bool answer_grow(rk_engine *engine, rk_trainer *trainer, rk_note *note) {
     rk_error error;
     rk_serve_pin_results(engine);
-    reknit_status status = rk_life_grow(trainer->life, &engine->journal, note->value, &error);
-    if (status == REKNIT_OK) {
+    if (rk_life_grow(trainer->life, &engine->journal, note->value, &error) == REKNIT_OK) {
         return true;
     }
     /* Room may come when a pause ends, or with the end of a dead trainer's call. */
     bool orphan = engine->caller && engine->caller != trainer->life;
     if ((engine->ledger.mode != RK_LIVE || orphan) && !engine->ledger.job_finished) {
         return false;
+    }
+    engine->journal.wanted_from = RK_NO_POSITION;
+    reknit_status status = rk_life_grow(trainer->life, &engine->journal, note->value, &error);
+    if (status == REKNIT_OK) {
+        return true;
     }
     trainer->fate = RK_TRAINER_STARVED;
     trainer->refusal = error;

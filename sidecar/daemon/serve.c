@@ -5,16 +5,18 @@
 #include "daemon/engine.h"
 
 void rk_serve_pin_results(rk_engine *engine) {
-    uint64_t needed_from = RK_NO_POSITION;
+    rk_journal *journal = &engine->journal;
+    journal->needed_from = journal->wanted_from = RK_NO_POSITION;
     for (uint32_t local = 0; local < engine->ledger.processes; local++) {
         const rk_life *life = engine->trainers[local].life;
         const rk_cursor *cursor = &engine->ledger.cursors[local];
         /* Until it has loaded, a trainer may have all of them still to replay. */
-        uint64_t own =
-            life && cursor->loaded ? RK_MIN(cursor->position, rk_life_oldest_in_use(life)) : 0;
-        needed_from = RK_MIN(needed_from, own);
+        journal->wanted_from = RK_MIN(journal->wanted_from, cursor->loaded ? cursor->position : 0);
+        if (life) {
+            uint64_t in_use = rk_life_oldest_in_use(life);
+            journal->needed_from = RK_MIN(journal->needed_from, in_use);
+        }
     }
-    engine->journal.needed_from = needed_from;
 }
 
 static uint8_t vote(rk_engine *engine, rk_call_kind kind, int64_t now) {

@@ -98,7 +98,7 @@ static bool evict_one(rk_journal *journal) {
     const rk_holdings *held = &journal->ledger->held;
     bool was_whole =
         held->oldest_result == rk_holdings_resume(held) && !journal->letters.has_evicted;
-    if (rk_ledger_evict(journal->ledger, journal->needed_from)) {
+    if (rk_ledger_evict(journal->ledger, RK_MIN(journal->needed_from, journal->wanted_from))) {
         drop_first(journal, &journal->results);
     } else if (!rk_letters_evict(&journal->letters, &journal->arena)) {
         return false;
@@ -174,6 +174,10 @@ static reknit_status obtain(rk_journal *journal, uint64_t length, rk_span *span,
 
 reknit_status rk_journal_take(rk_journal *journal, uint64_t length, rk_span *span,
                               rk_error *error) {
+    if (obtain(journal, length, span, error) == REKNIT_OK) {
+        return REKNIT_OK;
+    }
+    journal->wanted_from = RK_NO_POSITION;
     return obtain(journal, length, span, error);
 }
 

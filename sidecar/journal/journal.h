@@ -34,6 +34,9 @@ typedef struct {
     rk_checkpoint staged;
     /* The trainer may still read results from this position on, so they are not evicted. */
     uint64_t needed_from;
+    /* A replay has yet to come to those from this one on. Evicting them costs a rollback, so they
+     * go last. */
+    uint64_t wanted_from;
     /* If set, the last resort for room: waits for another holder of memory to give some back, and
      * returns false if there is none. */
     bool (*reclaim)(void *context);
@@ -65,7 +68,8 @@ rk_letters *rk_journal_letters(rk_journal *journal, uint64_t stretch);
 /* For when every trainer starts again. */
 void rk_journal_drop_letters(rk_journal *journal);
 
-/* These two evict results and letters if they must. NO_MEMORY names the size needed. */
+/* These two evict results and letters if they must. NO_MEMORY names the size needed. A charge can
+ * be asked for again, so it leaves the results that are wanted. */
 REKNIT_MUST_USE reknit_status rk_journal_take(rk_journal *journal, uint64_t length, rk_span *span,
                                               rk_error *error);
 REKNIT_MUST_USE reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes,

@@ -28,7 +28,7 @@ static void open_journal(uint64_t memory) {
     ledger.mode = RK_LIVE;
     ledger.held.has_history = true;
     ASSERT_OK(rk_journal_open(&journal, &ledger, memory, &error));
-    journal.needed_from = RK_NO_POSITION;
+    journal.needed_from = journal.wanted_from = RK_NO_POSITION;
 }
 
 static void set_up(void) {
@@ -179,6 +179,16 @@ Test(journal, results_that_someone_may_need_are_not_evicted) {
     ledger.mode = RK_LIVE;
     cr_assert_eq(take(25 * MIB, &span), REKNIT_NO_MEMORY);
     cr_assert(has_entry(4, 8 * MIB), "the newest stays");
+}
+
+Test(journal, results_that_a_replay_wants_go_only_for_what_cannot_wait) {
+    add_setup(0);
+    add_results(3, 8 * MIB);
+    journal.wanted_from = 0;
+    cr_assert_eq(rk_journal_charge(&journal, 8 * MIB, &error), REKNIT_NO_MEMORY);
+    cr_assert(has_entry(2, 8 * MIB));
+    add_results(1, 8 * MIB);
+    cr_assert(!has_entry(2, 8 * MIB) && has_entry(3, 8 * MIB));
 }
 
 Test(journal, letters_go_in_the_order_of_their_fetching_and_never_before) {

@@ -1,0 +1,37 @@
+"""The trainers of test_pressure.py. The first argument names one, and the second a folder."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import reknit
+from python_api_trainers import first_time, say, wait_for_file
+
+
+def mebibytes(count, value=0):
+    return np.full(count << 20, value, "uint8")
+
+
+def dies_in_a_call(folder):
+    """The call's result needs room only once its caller is dead, and the journal is full."""
+    if (folder / "died").exists() and first_time(folder / "restarted"):
+        wait_for_file(folder / "gathered")
+    with reknit.init() as world:
+        world.load_checkpoint()
+        for _ in range(32):
+            world.allreduce(mebibytes(1))
+        if world.rank == 0:
+            wait_for_file(folder / "restarted")
+        work = world.allgather(mebibytes(1 if world.rank else 6), async_op=True)
+        if world.rank == 1 and first_time(folder / "died"):
+            time.sleep(0.1)
+            os._exit(3)
+        work.wait()
+        (folder / "gathered").touch()
+    say("passed")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

@@ -1,0 +1,28 @@
+"""Jobs with the least memory, of which 31 MiB are the journal's. See pressure_trainers.py."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from test_python_api import ENVIRONMENT
+
+TRAINERS = Path(__file__).with_name("pressure_trainers.py")
+
+
+@pytest.fixture
+def start(start_job, tmp_path):
+    def start(workers, name, *words, **flags):
+        command = [sys.executable, TRAINERS, name, tmp_path, *words]
+        return start_job(workers, command, env=ENVIRONMENT, memory="64Mi", **flags)
+
+    return start
+
+
+def check_passed(job, ranks, rolled_back=False):
+    job.finish()
+    assert len(job.events("passed")) == ranks and "Traceback" not in job.output
+    assert bool(job.events("rolled_back")) == rolled_back
+
+
+def test_a_crash_with_a_full_journal_does_not_fail_the_call_in_flight(start):
+    check_passed(start(2, "dies_in_a_call"), 2, rolled_back=True)
