@@ -107,7 +107,7 @@ static bool answer_join(rk_engine *engine, rk_visitor *visitor) {
 
 static bool answer_grow(rk_engine *engine, rk_trainer *trainer, rk_note *note) {
     rk_error error;
-    rk_serve_pin_results(engine);
+    rk_serve_take_stock(engine);
     if (rk_life_grow(trainer->life, &engine->journal, note->value, &error) == REKNIT_OK) {
         return true;
     }

@@ -80,8 +80,8 @@ void rk_engine_release_caller(rk_engine *engine);
 /* Answers or starts the trainers' next calls. Returns whether it did anything. */
 bool rk_serve(rk_engine *engine);
 
-/* Tells the journal which results the trainers still need. */
-void rk_serve_pin_results(rk_engine *engine);
+/* Looks at the trainers' queues, and tells the journal what they still need. */
+void rk_serve_take_stock(rk_engine *engine);
 
 bool rk_serve_carries_messages(const rk_engine *engine);
 

@@ -140,15 +140,18 @@ reknit_status rk_life_read(const rk_life *life, uint64_t call, const rk_journal 
     return REKNIT_OK;
 }
 
-reknit_status rk_life_fetch(rk_life *life, rk_journal *journal, rk_error *error) {
+void rk_life_look(rk_life *life, rk_journal *journal) {
+    /* Acquire: pairs with the trainer's release, after which the requests and inputs are whole. It
+     * is read first, so that a call finds the room of all that was consumed before it. */
+    life->published = atomic_load_explicit(&life->queue->published, memory_order_acquire);
     if (life->loan_count > 0) {
-        /* Acquire: pairs with the trainer's release, so its copies end before the memory is reused.
-         */
+        /* Acquire: pairs with the trainer's release, so its copies end before any reuse. */
         uint64_t consumed = atomic_load_explicit(&life->queue->consumed, memory_order_acquire);
         recall_loans(life, journal, RK_MIN(consumed, life->completed));
     }
-    /* Acquire: pairs with the trainer's release, after which the requests and inputs are whole. */
-    life->published = atomic_load_explicit(&life->queue->published, memory_order_acquire);
+}
+
+reknit_status rk_life_fetch(rk_life *life, const rk_journal *journal, rk_error *error) {
     if (!life->has_request && rk_life_has_published(life, life->completed)) {
         RK_TRY(rk_life_read(life, life->completed, journal, &life->request, error));
         life->has_request = true;

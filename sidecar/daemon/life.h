@@ -55,9 +55,13 @@ static inline const rk_cursor *rk_life_cursor(const rk_life *life, const rk_jour
     return &journal->ledger->cursors[life->local];
 }
 
-/* Looks at the queue, takes back the loans of consumed calls, and fills life->request if a call is
- * published. This and rk_life_read fail with INVALID if the queue holds nonsense. */
-REKNIT_MUST_USE reknit_status rk_life_fetch(rk_life *life, rk_journal *journal, rk_error *error);
+/* Notes what is published, and takes back the loans of consumed calls. */
+void rk_life_look(rk_life *life, rk_journal *journal);
+
+/* Fills life->request if a call was published. This and rk_life_read fail with INVALID if the queue
+ * holds nonsense. */
+REKNIT_MUST_USE reknit_status rk_life_fetch(rk_life *life, const rk_journal *journal,
+                                            rk_error *error);
 
 static inline bool rk_life_has_published(const rk_life *life, uint64_t call) {
     return call < RK_MIN(life->published, life->completed + RK_QUEUE_SLOTS);

@@ -4,15 +4,16 @@
 #include "base/clock.h"
 #include "daemon/engine.h"
 
-void rk_serve_pin_results(rk_engine *engine) {
+void rk_serve_take_stock(rk_engine *engine) {
     rk_journal *journal = &engine->journal;
     journal->needed_from = journal->wanted_from = RK_NO_POSITION;
     for (uint32_t local = 0; local < engine->ledger.processes; local++) {
-        const rk_life *life = engine->trainers[local].life;
+        rk_life *life = engine->trainers[local].life;
         const rk_cursor *cursor = &engine->ledger.cursors[local];
         /* Until it has loaded, a trainer may have all of them still to replay. */
         journal->wanted_from = RK_MIN(journal->wanted_from, cursor->loaded ? cursor->position : 0);
         if (life) {
+            rk_life_look(life, journal);
             uint64_t in_use = rk_life_oldest_in_use(life);
             journal->needed_from = RK_MIN(journal->needed_from, in_use);
         }
@@ -146,7 +147,7 @@ bool rk_serve(rk_engine *engine) {
     bool moved = false;
     uint32_t runnable = 0;
     rk_error error;
-    rk_serve_pin_results(engine);
+    rk_serve_take_stock(engine);
     for (uint32_t local = 0; local < engine->ledger.processes; local++) {
         rk_trainer *trainer = &engine->trainers[local];
         reknit_status status =
