@@ -182,6 +182,9 @@ static bool must_hold_back(rk_exchange_desk *desk, const rk_party *party) {
         desk->unfetched_was = UINT64_MAX;
         return false;
     }
+    if (!rk_letters_await_fetching(party->letters, party->members[party->routing.own])) {
+        return false; /* it is not ahead, and may be the receiver that its neighbours wait for */
+    }
     if (unfetched < desk->unfetched_was) {
         desk->unfetched_at = rk_now_ms();
     }

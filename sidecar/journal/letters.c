@@ -65,6 +65,7 @@ void rk_letters_add(rk_letters *letters, rk_line *line, rk_letter letter) {
     letters->letter_count++;
     letters->bytes += letter.cost;
     letters->unfetched_bytes += letter.cost;
+    letters->unfetched_by_sender[line->id.from % RK_MAX_PROCESSES] += letter.cost;
 }
 
 const rk_letter *rk_line_find(const rk_line *line, uint64_t number) {
@@ -96,7 +97,9 @@ static void add_evictable(rk_letters *letters, rk_line *line) {
 void rk_letters_mark_fetched(rk_letters *letters, rk_line *line, uint64_t number) {
     for (; line->fetched < line->count && line->letters[line->fetched].number <= number;
          line->fetched++) {
-        letters->unfetched_bytes -= line->letters[line->fetched].cost;
+        uint64_t cost = line->letters[line->fetched].cost;
+        letters->unfetched_bytes -= cost;
+        letters->unfetched_by_sender[line->id.from % RK_MAX_PROCESSES] -= cost;
         add_evictable(letters, line);
     }
 }

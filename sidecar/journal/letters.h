@@ -60,6 +60,7 @@ typedef struct {
     uint64_t letter_count;
     uint64_t bytes;
     uint64_t unfetched_bytes;
+    uint64_t unfetched_by_sender[RK_MAX_PROCESSES]; /* a pod's ranks differ in their remainders */
     bool has_evicted;
     rk_tally sent;
 } rk_letters;
@@ -77,6 +78,10 @@ const rk_letter *rk_line_find(const rk_line *line, uint64_t number);
 
 /* The receiver has come to this number, so the letters up to it may be evicted. */
 void rk_letters_mark_fetched(rk_letters *letters, rk_line *line, uint64_t number);
+
+static inline bool rk_letters_await_fetching(const rk_letters *letters, uint32_t sender) {
+    return letters->unfetched_by_sender[sender % RK_MAX_PROCESSES] > 0;
+}
 
 /* Gives up the letter that was fetched first. False if there is none. */
 bool rk_letters_evict(rk_letters *letters, rk_arena *arena);

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import reknit
-from python_api_trainers import first_time, say, wait_for_file
+from python_api_trainers import equal, first_time, say, wait_for_file
 
 
 def mebibytes(count, value=0):
@@ -30,6 +30,16 @@ def dies_in_a_call(folder):
             os._exit(3)
         work.wait()
         (folder / "gathered").touch()
+    say("passed")
+
+
+def neighbours_swap(folder):
+    """Together, the two messages are more than a sender may be ahead by."""
+    with reknit.init() as world:
+        world.load_checkpoint()
+        peer = 1 - world.rank
+        world.send(mebibytes(4, world.rank), peer)
+        equal(world.recv(mebibytes(4), peer), mebibytes(4, peer))
     say("passed")
 
 

@@ -26,3 +26,7 @@ def check_passed(job, ranks, rolled_back=False):
 
 def test_a_crash_with_a_full_journal_does_not_fail_the_call_in_flight(start):
     check_passed(start(2, "dies_in_a_call"), 2, rolled_back=True)
+
+
+def test_a_rank_is_not_held_back_for_what_its_neighbour_sent(start):
+    check_passed(start(1, "neighbours_swap", processes=2, heartbeat_timeout="10m"), 2)
