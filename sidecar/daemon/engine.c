@@ -56,8 +56,16 @@ static void dismiss_trainers(rk_engine *engine, rk_trainer_fate fate, reknit_sta
     }
 }
 
+/* The receiver may only be restarting, so a rollback, which brings all into step, gets one try. */
+static bool rollback_may_make_room(const rk_engine *engine) {
+    const rk_rollback *last = &engine->view.roster.rollback;
+    bool tried = last->repeats > 0 && last->to.position == engine->ledger.held.checkpoint;
+    return !tried && engine->ledger.mode == RK_LIVE && rk_exchange_has_outrun(&engine->exchanges);
+}
+
 void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *error) {
-    if (status == REKNIT_RESTART) {
+    if (status == REKNIT_RESTART ||
+        (status == REKNIT_NO_MEMORY && rollback_may_make_room(engine))) {
         rk_ledger_diverge(&engine->ledger, error->text);
         return;
     }

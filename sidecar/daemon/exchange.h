@@ -16,6 +16,7 @@ typedef struct {
     int64_t patience_ms; /* of a sender that is far ahead of its receivers */
     uint64_t unfetched_was;
     int64_t unfetched_at;
+    bool lost_patience;
     uint32_t members[RK_MAX_RANKS]; /* these two are scratch */
     uint64_t lengths[RK_MAX_RANKS];
 } rk_exchange_desk;
@@ -49,6 +50,9 @@ REKNIT_MUST_USE reknit_status rk_exchange_send_ahead(rk_exchange *exchange, rk_l
  * sets *done, and *result to a table that the life holds. */
 REKNIT_MUST_USE reknit_status rk_exchange_advance(rk_exchange *exchange, rk_life *life,
                                                   rk_span *result, bool *done, rk_error *error);
+
+/* A sender has stopped waiting for its receivers, and what they have yet to fetch piles up. */
+bool rk_exchange_has_outrun(const rk_exchange_desk *desk);
 
 /* The first open order, or NULL. */
 const rk_order *rk_exchange_awaited(const rk_exchange *exchange);

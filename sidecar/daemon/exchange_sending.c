@@ -173,12 +173,21 @@ reknit_status rk_party_send(const rk_party *party, rk_exchange_desk *desk, const
     return status;
 }
 
+static uint64_t longest_lead(const rk_exchange_desk *desk) {
+    return desk->journal->arena.budget / 4;
+}
+
+bool rk_exchange_has_outrun(const rk_exchange_desk *desk) {
+    return desk->lost_patience && desk->journal->letters.unfetched_bytes > longest_lead(desk);
+}
+
 /* Unfetched letters cannot be evicted, so a sender that is far ahead waits for its receivers. Only
  * while they make progress: they may as well be waiting to send. */
 static bool must_hold_back(rk_exchange_desk *desk, const rk_party *party) {
     uint64_t unfetched = party->letters->unfetched_bytes;
     if (unfetched == 0 || party->stretch == 0 ||
-        unfetched + party->request->input.length <= desk->journal->arena.budget / 4) {
+        unfetched + party->request->input.length <= longest_lead(desk)) {
+        desk->lost_patience = false;
         desk->unfetched_was = UINT64_MAX;
         return false;
     }
@@ -189,7 +198,8 @@ static bool must_hold_back(rk_exchange_desk *desk, const rk_party *party) {
         desk->unfetched_at = rk_now_ms();
     }
     desk->unfetched_was = unfetched;
-    return rk_now_ms() < desk->unfetched_at + desk->patience_ms;
+    desk->lost_patience = rk_now_ms() >= desk->unfetched_at + desk->patience_ms;
+    return !desk->lost_patience;
 }
 
 reknit_status rk_exchange_send_ahead(rk_exchange *exchange, rk_life *life, bool *moved,

@@ -43,5 +43,19 @@ def neighbours_swap(folder):
     say("passed")
 
 
+def outruns(folder, late):
+    """Rank 0 sends more than it can keep. Rank 1 is late for it "once", or "always"."""
+    with reknit.init() as world:
+        world.load_checkpoint()
+        if world.rank == 1 and (late == "always" or first_time(folder / "late")):
+            world.barrier()
+        for number in range(20):
+            if world.rank == 0:
+                world.send(mebibytes(2, number), 1)
+            else:
+                equal(world.recv(mebibytes(2), 0), mebibytes(2, number))
+    say("passed")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

@@ -30,3 +30,13 @@ def test_a_crash_with_a_full_journal_does_not_fail_the_call_in_flight(start):
 
 def test_a_rank_is_not_held_back_for_what_its_neighbour_sent(start):
     check_passed(start(1, "neighbours_swap", processes=2, heartbeat_timeout="10m"), 2)
+
+
+def test_a_receiver_that_falls_too_far_behind_costs_a_rollback(start):
+    check_passed(start(2, "outruns", "once", heartbeat_timeout="1s"), 2, rolled_back=True)
+
+
+def test_a_receiver_that_is_always_too_far_behind_fails_the_job(start):
+    job = start(2, "outruns", "always", heartbeat_timeout="1s")
+    assert "rank 0 is out of memory" in job.failure()
+    assert {event["generation"] for event in job.events("rolled_back")} == {1}
