@@ -136,8 +136,8 @@ static reknit_status send_one(const rk_party *party, rk_exchange_desk *desk, con
                                .cost = content->length / content->receivers});
     rk_tally_add(&party->letters->sent, &id, number, content->hash);
     /* What others had from a lost pod they will not fetch again, and it must not fill the journal.
-     */
-    if (rk_ledger_replaying(journal->ledger, life->local)) {
+     * Any trainer is behind for a moment, between its call's end and its answer. */
+    if (life->catching_up && rk_ledger_replaying(journal->ledger, life->local)) {
         rk_letters_mark_fetched(party->letters, line, number);
     }
     return REKNIT_OK;
