@@ -67,6 +67,12 @@ static void complete_next(reknit_world *world) {
                                         (rk_call_kind)destination->signature.kind, &reply.ranks);
     rk_error error;
     reknit_status status = rk_result_deliver(world, &reply, destination, &error);
+    /* The sidecar reuses the results of a trainer that it has sent back. Acquire, twice: the copy
+     * ends before this is read, and the reason is then whole. */
+    atomic_thread_fence(memory_order_acquire);
+    if (atomic_load_explicit(&flight->queue->ended, memory_order_acquire) == REKNIT_RESTART) {
+        status = RK_FAIL(&error, REKNIT_RESTART, "%s", flight->queue->reason);
+    }
     if (status != REKNIT_OK) {
         rk_world_end(world, status, error.text);
         return;

@@ -57,5 +57,21 @@ def outruns(folder, late):
     say("passed")
 
 
+def waits_through_a_rollback(folder):
+    """Rank 0 comes for a result only after the journal that held it was dropped."""
+    with reknit.init() as world:
+        world.load_checkpoint()
+        for _ in range(32):
+            world.allreduce(mebibytes(1))
+        work = world.allreduce(mebibytes(1, 1), async_op=True)
+        if world.rank == 0:
+            wait_for_file(folder / "rolled_back")
+        equal(work.wait(), mebibytes(1, 2))
+        if world.rank == 1 and first_time(folder / "died"):
+            os._exit(3)
+        say("result", rank=world.rank)
+    say("passed")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

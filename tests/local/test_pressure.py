@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import poll_until
 from test_python_api import ENVIRONMENT
 
 TRAINERS = Path(__file__).with_name("pressure_trainers.py")
@@ -40,3 +41,12 @@ def test_a_receiver_that_is_always_too_far_behind_fails_the_job(start):
     job = start(2, "outruns", "always", heartbeat_timeout="1s")
     assert "rank 0 is out of memory" in job.failure()
     assert {event["generation"] for event in job.events("rolled_back")} == {1}
+
+
+def test_a_result_is_not_delivered_from_memory_that_a_rollback_has_freed(start, tmp_path):
+    job = start(2, "waits_through_a_rollback")
+    job.wait_for("rolled_back", pod="worker-0")
+    poll_until(lambda: not job.status(0)["trainer"], "rank 0 to be sent back")
+    (tmp_path / "rolled_back").touch()
+    check_passed(job, 2, rolled_back=True)
+    assert len(job.events("result", rank=0)) == 1
