@@ -326,3 +326,18 @@ Test(mesh, drops_a_stranger_that_lingers) {
     close(silent);
     close(stammering);
 }
+
+Test(mesh, a_side_link_is_not_held_up_by_an_unread_frame) {
+    const rk_frame aside = {.position = 7};
+    uint32_t to_1 = rk_mesh_side_link(meshes[0], 1);
+    uint32_t from_0 = rk_mesh_side_link(meshes[1], 0);
+    AWAIT(rk_mesh_send(meshes[0], 1, &empty, NULL), members_turn(10));
+    AWAIT(rk_mesh_send(meshes[0], to_1, &aside, NULL), members_turn(10));
+    AWAIT(rk_mesh_peek(meshes[1], from_0) && rk_mesh_peek(meshes[1], 0), members_turn(10));
+    cr_expect_eq(rk_mesh_peek(meshes[1], from_0)->position, 7);
+    cr_expect_eq(rk_mesh_peek(meshes[1], 0)->position, 0);
+    size_t count;
+    const uint32_t *callers = rk_mesh_side_callers(meshes[1], &count);
+    cr_assert_eq(count, 1);
+    cr_expect_eq(callers[0], 0);
+}
