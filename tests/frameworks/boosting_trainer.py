@@ -107,7 +107,7 @@ class LightGBM(Trainer):
         if self.plan.get("decay"):
             callbacks.append(lgb.reset_parameter(learning_rate=lambda index: 0.2 * 0.97**index))
         if params.get("objective") == "custom":
-            params = {**params, "objective": self.squared_error}
+            params = {**params, "objective": lambda *arguments: self.squared_error(*arguments)}
         rows = Watched(*self.shard)
         booster = function(
             {"verbosity": -1, **params},
@@ -231,6 +231,7 @@ def announce_loads(world):
 def main(plan):
     module = getattr(reknit, plan["framework"])
     signal.signal(signal.SIGUSR1, lambda number, frame: sys.exit(0))
+    signal.signal(signal.SIGUSR2, lambda number, frame: os._exit(0))  # which fails the job
     with reknit.init() as world:
         report("joined", rank=world.rank, pid=os.getpid())
         announce_loads(world)

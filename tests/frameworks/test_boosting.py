@@ -94,7 +94,7 @@ def test_a_spare_takes_over(train, undisturbed, framework, tmp_path):
     (tmp_path / "dawdle").touch()
     job = train(framework, gate=4, flags={"spares": 1})
     job.wait_for("waiting", WORKERS)
-    job.give_notice(worker_of(job, 1))
+    job.give_notice(int(job.status()["slots"][1]["pod"].removeprefix("worker-")))
     job.wait_for("loading", 2, rank=1)
     (tmp_path / "open").touch()
     step = job.wait_for("handed_over", slot=1)["step"]
@@ -144,10 +144,10 @@ def test_a_callback_on_one_rank_stops_all(train, framework):
     assert all(len(values) == 6 for values in result["history"]["valid"].values())
 
 
-def start_held(train, framework, **flags):
+def start_held(train, framework):
     """Returns the job and the PID of rank 0, which is waiting inside the framework for rank 1."""
     params = {"objective": "custom", "metric" if framework == "lightgbm" else "eval_metric": "rmse"}
-    job = train(framework, 2, flags, data="diabetes", params=params, rounds=3, gate="objective")
+    job = train(framework, 2, data="diabetes", params=params, rounds=3, gate="objective")
     job.wait_for("waiting", rank=1)
     job.wait_for("computed", rank=0)
     pid = job.wait_for("joined", rank=0)["pid"]
@@ -155,14 +155,10 @@ def start_held(train, framework, **flags):
     return job, pid
 
 
-def worker_of(job, slot):
-    return int(job.status()["slots"][slot]["pod"].removeprefix("worker-"))
-
-
 @each_framework
 def test_a_failed_job_ends_a_trainer_that_waits_inside_the_framework(train, framework):
-    job, _ = start_held(train, framework, restart_delay="1m", rejoin_timeout="4s")
-    job.kill_workers(worker_of(job, 1))
+    job, _ = start_held(train, framework)
+    os.kill(job.wait_for("joined", rank=1)["pid"], signal.SIGUSR2)
     job.failure()
     assert "reknit._errors.JobFailedError" in job.output
     assert "XGBoostError" not in job.output and "Exception ignored" not in job.output

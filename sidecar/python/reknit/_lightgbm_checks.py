@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import lightgbm as lgb
-from lightgbm.basic import _choose_param_value, _ConfigAliases
+from lightgbm.basic import _ConfigAliases
 
 from ._errors import UsageError
 
@@ -18,8 +18,8 @@ _PER_WORKER = ("num_threads", "verbosity", "bagging_seed", "gpu_platform_id", "g
 
 def setting(params: Params, name: str, default: Any = None) -> Any:
     """Under any of its aliases."""
-    given = {key: params[key] for key in _ConfigAliases.get(name) if params.get(key) is not None}
-    return _choose_param_value(name, given, default)[name]
+    values = (params.get(key) for key in (name, *_ConfigAliases.get_sorted(name)))
+    return next((value for value in values if value is not None), default)
 
 
 def word(params: Params, name: str, default: str) -> str:
@@ -38,6 +38,13 @@ def common(params: Params) -> Params:
     """Those that all ranks must share."""
     free = _ConfigAliases.get(*_PER_WORKER)
     return {key: value for key, value in params.items() if key not in free}
+
+
+def without_function(params: Params) -> Params:
+    """As upstream tells LightGBM of a custom objective."""
+    if not callable(setting(params, "objective")):
+        return params
+    return params | dict.fromkeys(_ConfigAliases.get("objective") & params.keys(), "none")
 
 
 def distributed(given: Mapping[str, Any], size: int) -> Params:

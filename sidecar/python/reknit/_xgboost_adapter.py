@@ -18,7 +18,7 @@ from concurrent.futures import Future
 import xgboost as xgb
 
 from . import _xgboost_wire as wire
-from ._errors import Error
+from ._errors import Error, Restart
 from ._world import World
 
 _PATIENCE_S = 60  # for a step of the handshake, which involves no other process
@@ -56,14 +56,17 @@ class Adapter:
                 ended = isinstance(error, xgb.core.XGBoostError) and self._sidecar_hung_up()
                 with contextlib.suppress(xgb.core.XGBoostError):
                     xgb.collective.finalize()
-                if not ended:
-                    raise
-            else:
-                ended = False
-                xgb.collective.finalize()
-        if ended:
-            self._world.barrier()  # raises the reason, with no word of XGBoost's broken socket
-            raise Error("the sidecar has closed XGBoost's links")
+                if ended:
+                    self._raise_reason()
+                raise
+            xgb.collective.finalize()
+
+    def _raise_reason(self) -> None:
+        """XGBoost saw only a broken socket. Any call now tells why the sidecar ended this life."""
+        try:
+            self._world.barrier()
+        except (Error, Restart) as reason:
+            raise reason from None
 
     def flush(self) -> None:
         """Waits until all that XGBoost wrote has reached the sidecar."""

@@ -54,7 +54,7 @@ def train(
         """Upstream's train, up to its first round."""
         try:
             lgb.train(
-                params,
+                _lightgbm_checks.without_function(params),
                 train_set,
                 num_boost_round,
                 valid,
@@ -210,13 +210,14 @@ class _Run:
         env = CallbackEnv(
             self._booster, env.params, iteration, env.begin_iteration, env.end_iteration, results
         )
-        try:
-            for callback in self._callbacks:
-                if bool(getattr(callback, "before_iteration", False)) == (results is None):
+        stop = None
+        for callback in self._callbacks:  # all of them, as on a rank that does not stop
+            if bool(getattr(callback, "before_iteration", False)) == (results is None):
+                try:
                     self._training.without_collectives(callback, env)
-        except EarlyStopException as stop:
-            return stop.best_iteration, stop.best_score
-        return None
+                except EarlyStopException as raised:
+                    stop = stop or (raised.best_iteration, raised.best_score)
+        return stop
 
     def _evaluate(self) -> _Results:
         booster = self._booster

@@ -213,12 +213,13 @@ class _Run:
         return booster
 
     def _call_back(self, method: str, booster: xgb.Booster, epoch: int) -> bool:
-        """Returns whether to stop. As upstream, the first to say so cuts the others short."""
+        """Returns whether to stop. All are called, as they are on a rank that does not stop."""
         history = self._container.history
-        return any(
+        stops = [
             self._training.without_collectives(getattr(callback, method), booster, epoch, history)
             for callback in self._container.callbacks
-        )
+        ]
+        return any(stops)
 
     def _any(self, stop: bool) -> bool:
         return bool(self._world.allreduce(np.array([stop]), "or")[0])
@@ -227,6 +228,7 @@ class _Run:
         config = self._booster.save_config()
         model = np.frombuffer(self._booster.save_raw(), np.uint8)
         self._world.barrier()  # so that no byte of XGBoost's is under way
+        self._adapter.flush()  # in a replay, the barrier has waited for nobody
         self._training.checkpoint(done, model, (config, self._container.history))
         _renew(self._booster, config)
 
