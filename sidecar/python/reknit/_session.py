@@ -21,7 +21,8 @@ from ._memory import Memory
 
 T = TypeVar("T")
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+# A traced call's site is the innermost line whose file starts with none of these.
+LIBRARY_PATHS = [os.path.dirname(__file__) + os.sep]
 
 
 class Work(Generic[T]):
@@ -171,6 +172,6 @@ class Session:
 
 def _users_line() -> bytes:
     frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(tuple(LIBRARY_PATHS)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}".encode(errors="backslashreplace")

@@ -63,14 +63,15 @@ class _Averager:
         self.group: ProcessGroup = model.process_group
         self.users_hook: tuple[Any, Hook] | None = None
         self.ticket = 0  # of the latest gradient
+        self.learning_graph = False  # static_graph's first pass, where all buckets have index 0
         self._may_skip_last = model.skip_all_reduce_unused_params
-        self._static_model = weakref.proxy(model) if model.static_graph else None
-        self._used: Tensor | None = None
+        self._used_map = model.reducer._get_local_used_map() if model.static_graph else None
+        self._used_here: Tensor | None = None
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         link = self.group.link
-        if self._static_model and bucket.index() == 0:
-            self._repeat_used_map()
+        if self._used_map is not None:
+            self._repeat_allreduce(self._used_map, bucket)
         if self.users_hook:
             state, hook = self.users_hook
             with link.futures_wait():
@@ -80,19 +81,18 @@ class _Averager:
             work = self.group.allreduce([gradients], dist.ReduceOp.AVG)
             # The reducer reads no result before it has sent the last bucket. Waiting here needs no
             # second thread, and lets signals and errors through as they are.
-            if self._may_skip_last or bucket.is_last():
+            if bucket.is_last() or self._may_skip_last or self.learning_graph:
                 work.wait()
             future = _link.finished(gradients)
         self.ticket = link.latest
         return future
 
-    def _repeat_used_map(self) -> None:
-        """With static_graph, a process's first backward pass has just started this allreduce."""
-        assert self._static_model
-        if self._used is None:
-            self._used = self._static_model.reducer._get_local_used_map().clone()
-        else:
-            self.group.allreduce([self._used.clone()])
+    def _repeat_allreduce(self, used_map: Tensor, bucket: dist.GradBucket) -> None:
+        """With static_graph, the reducer starts this call in a process's first backward alone."""
+        if self._used_here is None:
+            self._used_here = used_map.clone()
+        if bucket.index() == 0 and not self.learning_graph:
+            self.group.allreduce([self._used_here.clone()])
 
 
 class DDP(DistributedDataParallel):
@@ -140,6 +140,8 @@ class DDP(DistributedDataParallel):
             if "_averager" not in vars(self):
                 raise UsageError("a copy of DDP cannot train: wrap its .module, or use no_grad()")
             self.accumulating = not self.require_backward_grad_sync
+            if self.static_graph:
+                self._averager.learning_graph = not self._static_graph_delay_allreduce_enqueued
         return super()._post_forward(output)  # type: ignore[no-untyped-call]
 
     def _set_static_graph(self) -> None:

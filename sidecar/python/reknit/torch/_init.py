@@ -1,5 +1,6 @@
 """Joins the job, and makes Reknit torch.distributed's default group."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from types import TracebackType
 import torch
 import torch.distributed as dist
 
-from .. import _world
+from .. import _session, _world
 from .._errors import UsageError
 from . import _ddp
 from ._group import BACKEND, ProcessGroup
@@ -27,6 +28,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> _world.World:
     if isinstance(must_match, Mapping | None):  # or else reknit.init says what is wrong
         must_match = {"torch": torch.__version__, **(must_match or {})}
     world = _world.init(must_match=must_match)
+    _session.LIBRARY_PATHS += [os.path.dirname(torch.__file__) + os.sep, contextlib.__file__]
     link = Link(world)
     hook = sys.excepthook
 

@@ -93,5 +93,7 @@ def kept_within(name: str, value: object) -> Iterator[tuple[str, Any]]:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(item, list | tuple | dict):
                 yield from kept_within(f"{name}[{key!r}]", item)
-            elif keeper_of(item) and (is_trained(item) or not isinstance(item, Tensor | np.ndarray)):
+            elif keeper_of(item) and (
+                is_trained(item) or not isinstance(item, Tensor | np.ndarray)
+            ):
                 yield f"{name}[{key!r}]", item

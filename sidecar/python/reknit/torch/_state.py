@@ -63,7 +63,9 @@ class State:
 
         It checkpoints before the first, when one is due, and every `checkpoint_every` steps.
         """
-        return self._loop.steps(_count(count, "count"), _count(checkpoint_every, "checkpoint_every"))
+        return self._loop.steps(
+            _count(count, "count"), _count(checkpoint_every, "checkpoint_every")
+        )
 
     def epochs(self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0) -> Iterator[int]:
         """Yields the epochs below `count` that are left, and checkpoints as `steps` does."""

@@ -1,0 +1,144 @@
+"""DDP and FSDP2 on the digits: the same bits as with Gloo, and the same again after faults.
+
+REKNIT_TEST_SEEDS=N repeats the recovery tests with N seeds, and adds the rarer recipes.
+"""
+
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import Story
+from sklearn.datasets import load_digits
+
+TRAINER = Path(__file__).with_name("torch_trainer.py")
+SEEDS = int(os.environ.get("REKNIT_TEST_SEEDS", 0))
+STEPS = 64  # on three ranks; there are more on two
+
+DDP, FSDP = "ddp+static", "fsdp+accumulate"
+RARER = ["ddp", "ddp+unused+accumulate", "ddp+compress+amp", "fsdp"] if SEEDS else []
+ON_TWO = [DDP, FSDP, *RARER]
+EVERYTHING = "ddp+accumulate+amp+augment+groups"
+
+
+def results(story, **fields):
+    """Each rank's, which all its lives must agree on."""
+    by_rank = {}
+    for event in story.events("trainer_result", **fields):
+        result = {key: event[key] for key in ("model", "history", "accuracy", "scale")}
+        assert by_rank.setdefault(event["rank"], result) == result
+        assert result["accuracy"] > 0.8
+    assert by_rank
+    return by_rank
+
+
+@pytest.fixture(scope="module")
+def directory(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("digits")
+    digits = load_digits()
+    images = (digits.images[:, None] / 16).astype(np.float32)
+    np.savez(directory / "digits.npz", images=images, labels=digits.target)
+    return directory
+
+
+@pytest.fixture(scope="module")
+def gloo(directory):
+    story = Story()
+    try:
+        process = story.spawn([sys.executable, TRAINER, "gloo", directory, *ON_TWO])
+        story.wait_for_silence()
+        assert process.wait() == 0, story.output
+    finally:
+        story.close()
+    return {recipe: results(story, recipe=sorted(recipe.split("+"))) for recipe in ON_TWO}
+
+
+@pytest.fixture
+def train(start_job, directory):
+    def start(workers, recipe, *, held=False, **flags):
+        if held:
+            (directory / "hold").touch()
+        return start_job(workers, [sys.executable, TRAINER, "reknit", directory, recipe], **flags)
+
+    yield start
+    (directory / "hold").unlink(missing_ok=True)
+
+
+def finish(job, directory):
+    (directory / "hold").unlink(missing_ok=True)
+    job.finish()
+    assert "Traceback" not in job.output
+    assert not job.events("replicas_diverged")
+    return results(job)
+
+
+def lives(job, rank):
+    return job.events("trainer_started", rank=rank)
+
+
+def steps_of(job, life):
+    return [event["step"] for event in job.events("trainer_step", pid=life["pid"])]
+
+
+def kill_at_random(job, ranks, seed, steps=STEPS):
+    """A trainer and a whole worker, in either order. Each must be followed by a new trainer."""
+    chance = random.Random(seed)
+    victims, losses = chance.sample(range(ranks), 2), chance.sample(["trainer", "worker"], 2)
+    for rank, lost, step in zip(victims, losses, sorted(chance.sample(range(6, steps), 2)), strict=True):
+        job.wait_for("trainer_step", rank=rank, step=step)
+        time.sleep(chance.uniform(0, 0.01))
+        earlier = lives(job, rank)
+        if lost == "trainer":
+            os.kill(earlier[-1]["pid"], signal.SIGKILL)
+        else:
+            os.killpg(earlier[-1]["worker"], signal.SIGKILL)
+        successor = job.wait_for("trainer_started", len(earlier) + 1, rank=rank)
+        assert (successor["worker"] == earlier[-1]["worker"]) == (lost == "trainer")
+        assert job.wait_for("trainer_step", pid=successor["pid"])["step"] > 0
+    return victims
+
+
+@pytest.mark.parametrize("recipe", ON_TWO)
+def test_undisturbed_it_gives_the_bits_of_gloo(train, directory, gloo, recipe):
+    job = train(2, recipe)
+    assert finish(job, directory) == gloo[recipe]
+    assert len(job.events("trainer_started")) == 2
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 1))
+@pytest.mark.parametrize("recipe", ON_TWO)
+def test_kills_change_no_bit(train, directory, gloo, recipe, seed):
+    job = train(2, recipe, held=True, verify_replay="true")
+    kill_at_random(job, 2, f"{recipe} {seed}")
+    assert finish(job, directory) == gloo[recipe]
+    assert [len(lives(job, rank)) for rank in range(2)] == [2, 2]
+    assert not job.events("rolled_back")
+
+
+def test_every_feature_survives_kills_and_a_preemption(train, directory):
+    expected = finish(train(3, EVERYTHING), directory)
+    assert expected[0]["scale"] != 2**14
+    for seed in range(SEEDS or 1):
+        job = train(3, EVERYTHING, held=True, verify_replay="true")
+        (survivor,) = {0, 1, 2} - set(kill_at_random(job, 3, seed, STEPS - 20))
+        (doomed,) = lives(job, survivor)
+        os.kill(doomed["worker"], signal.SIGTERM)
+        successor = job.wait_for("trainer_started", 2, rank=survivor)
+        assert finish(job, directory) == expected
+        assert job.events("peer_lost", cause="preempted")
+        assert steps_of(job, successor)[0] == steps_of(job, doomed)[-1] + 1
+        assert not job.events("rolled_back")
+
+
+@pytest.mark.skipif(not SEEDS, reason="it takes four ranks; set REKNIT_TEST_SEEDS")
+def test_hybrid_sharding_survives_kills(train, directory):
+    expected = finish(train(4, "hsdp+accumulate"), directory)
+    for seed in range(SEEDS):
+        job = train(4, "hsdp+accumulate", held=True, verify_replay="true")
+        kill_at_random(job, 4, seed, 40)
+        assert finish(job, directory) == expected
+        assert not job.events("rolled_back")

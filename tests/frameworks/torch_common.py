@@ -1,0 +1,36 @@
+"""What the PyTorch trainers of these tests share."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+from pathlib import Path
+
+import pytest
+import reknit
+import torch
+
+
+def report(event, **fields):
+    """One write, so that the lines of several processes do not mix."""
+    fields = {"event": event, "rank": int(os.environ["RANK"]), "pid": os.getpid(), **fields}
+    fields["worker"] = os.getpgrp()
+    os.write(1, (json.dumps(fields) + "\n").encode())
+
+
+def digest(tensors):
+    flat = (tensor.detach().contiguous().view(-1) for tensor in tensors)
+    data = [tensor.view(torch.uint8).numpy().tobytes() for tensor in flat]
+    return hashlib.sha256(b"".join(data)).hexdigest()
+
+
+def wait_while(path):
+    while Path(path).exists():
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def refused(text):
+    with pytest.raises(reknit.UsageError, match=text):
+        yield
