@@ -34,7 +34,8 @@ def train(epochs: int, step_delay: float) -> None:
     torch.manual_seed(world.rank)
     layers = nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 10)
     network = nn.Sequential(*layers)
-    model = reknit.torch.DDP(network)  # Reknit: in place of DistributedDataParallel
+    model: nn.Module = reknit.torch.DDP(network)  # Reknit: in place of DistributedDataParallel
+    loss_of = nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     state = reknit.torch.State(model, optimizer, scheduler, best=0.0)  # Reknit
@@ -43,7 +44,7 @@ def train(epochs: int, step_delay: float) -> None:
         model.train()
         for inputs, targets in state.batches(loader):  # Reknit: in place of loader
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs), targets).backward()  # type: ignore[no-untyped-call]
+            loss_of(model(inputs), targets).backward()
             optimizer.step()
             time.sleep(0 if world.replaying else step_delay)
         scheduler.step()

@@ -88,7 +88,9 @@ def kill_at_random(job, ranks, seed, steps=STEPS):
     """A trainer and a whole worker, in either order. Each must be followed by a new trainer."""
     chance = random.Random(seed)
     victims, losses = chance.sample(range(ranks), 2), chance.sample(["trainer", "worker"], 2)
-    for rank, lost, step in zip(victims, losses, sorted(chance.sample(range(6, steps), 2)), strict=True):
+    for rank, lost, step in zip(
+        victims, losses, sorted(chance.sample(range(6, steps), 2)), strict=True
+    ):
         job.wait_for("trainer_step", rank=rank, step=step)
         time.sleep(chance.uniform(0, 0.01))
         earlier = lives(job, rank)

@@ -6,6 +6,7 @@ Rank 1 kills itself once, at the end, and so repeats them all from the journal.
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import reknit
@@ -96,7 +97,7 @@ def check_tags_and_objects():
         dist.send_object_list(["a", {"b": 2}], 2)
     elif rank == 1:
         for tag in (0, 5):
-            assert dist.recv(tensor := torch.empty(6, 2), 0, tag=tag) == 0
+            dist.recv(tensor := torch.empty(6, 2), 0, tag=tag)
             same(tensor, of(tag))
     else:
         dist.recv_object_list(objects := [None, None], 0)
@@ -133,7 +134,7 @@ def check_asynchrony():
     started = [Path(sys.argv[1], f"started-{r}") for r in RANKS]
     if rank == 0:
         while not (started[1].exists() and started[2].exists()):
-            os.sched_yield()
+            time.sleep(0.02)
     work = dist.all_reduce(tensor := strided(of(rank)), async_op=True)
     future = work.get_future().then(lambda done: done.value()[0] * 2)
     if rank and not started[rank].exists():

@@ -116,7 +116,6 @@ def train(life):
     for epoch in state.epochs(3, checkpoint_every=3):
         if epoch == 0:
             check_in_loop(state, models[1])
-            tracemalloc.start()
             continue
         state.in_epoch = torch.rand(1)
         for rows in state.batches(DataLoader(DATA, batch_size=2)):
@@ -133,7 +132,9 @@ def train(life):
                     optimizer.zero_grad()
             tensors = [*models[0].parameters(), models[0].unlisted, table.module.weight, large]
             tensors += [rows, state.in_epoch, torch.tensor(history)]
-            if state.step == 3 and life == 0:
+            if (life, state.step) == (0, 2):
+                tracemalloc.start()
+            if (life, state.step) == (0, 3):
                 report("trainer_memory", peak=tracemalloc.get_traced_memory()[1])
             report("trainer_step", step=state.step, state=digest(tensors))
             if (life, state.step) == (0, 5):

@@ -54,7 +54,7 @@ class StockState(types.SimpleNamespace):
         super().__init__(step=0, **attributes)
 
     def epochs(self, count, checkpoint_every):
-        for self.epoch in range(count):  # noqa: B020
+        for self.epoch in range(count):
             yield self.epoch
 
     def batches(self, loader):

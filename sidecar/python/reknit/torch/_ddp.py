@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket, _register_comm_hook
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -15,7 +16,7 @@ from . import _link
 from ._group import ProcessGroup
 from ._tensors import check_device
 
-Hook = Callable[[Any, dist.GradBucket], Future[Tensor]]
+Hook = Callable[[Any, GradBucket], Future[Tensor]]
 
 _USE_OURS = "use reknit.torch.DDP, which takes the same arguments"
 
@@ -59,8 +60,8 @@ def watch_for_ddp() -> None:
 class _Averager:
     """The communication hook. It is apart from the model, which the reducer would keep alive."""
 
-    def __init__(self, model: "DDP") -> None:
-        self.group: ProcessGroup = model.process_group
+    def __init__(self, model: "DDP", group: ProcessGroup) -> None:
+        self.group = group
         self.users_hook: tuple[Any, Hook] | None = None
         self.ticket = 0  # of the latest gradient
         self.learning_graph = False  # static_graph's first pass, where all buckets have index 0
@@ -68,7 +69,7 @@ class _Averager:
         self._used_map = model.reducer._get_local_used_map() if model.static_graph else None
         self._used_here: Tensor | None = None
 
-    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def reduce(self, bucket: GradBucket) -> Future[Tensor]:
         link = self.group.link
         if self._used_map is not None:
             self._repeat_allreduce(self._used_map, bucket)
@@ -87,7 +88,7 @@ class _Averager:
         self.ticket = link.latest
         return future
 
-    def _repeat_allreduce(self, used_map: Tensor, bucket: dist.GradBucket) -> None:
+    def _repeat_allreduce(self, used_map: Tensor, bucket: GradBucket) -> None:
         """With static_graph, the reducer starts this call in a process's first backward alone."""
         if self._used_here is None:
             self._used_here = used_map.clone()
@@ -110,17 +111,19 @@ class DDP(DistributedDataParallel):
             check_device(parameter)
         link.absent_agree = True  # for the comparison of the ranks' models
         try:
-            super().__init__(module, *args, **kwargs)  # type: ignore[no-untyped-call]
+            super().__init__(module, *args, **kwargs)
         finally:
             link.absent_agree = False
         if self._use_python_reducer:
             raise UsageError("reknit.torch.DDP does not support optimize_ddp='python_reducer'")
         self.accumulating = False  # gradients hold a part that the other ranks have not seen
-        self._averager = _Averager(self)
+        assert isinstance(self.process_group, ProcessGroup)
+        self.spans_world = self.process_group.is_world
+        self._averager = _Averager(self, self.process_group)
         if self._rebuilds():
             self.reducer._push_all_rebuilt_params()
             self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
-        dist._register_comm_hook(self.reducer, self._averager, _Averager.reduce)
+        _register_comm_hook(self.reducer, self._averager, _Averager.reduce)
         _made.append(weakref.ref(self))
 
     def _rebuilds(self) -> bool:

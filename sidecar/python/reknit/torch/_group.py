@@ -54,7 +54,7 @@ class ProcessGroup(dist.ProcessGroup):
     """Its methods are called by torch.distributed, under the names and with the lists it uses."""
 
     def __init__(self, link: Link, members: Group) -> None:
-        super().__init__(members.rank, members.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(members.rank, members.size)  # type: ignore[call-arg]
         self.link = link
         self.is_world = members is link.world
         self._handle = members._handle
@@ -147,7 +147,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._start(self._library.reknit_reduce, arguments, opts, buffer, finish)
         return Work(self.link, tensors)
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         self._start(self._library.reknit_barrier, (), opts)
         return Work(self.link, [])
 
@@ -271,7 +271,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._start(self._library.reknit_alltoallv, arguments, opts, buffer, deliver)
         return Work(self.link, outputs, check)
 
-    def alltoall(  # type: ignore[override]
+    def alltoall(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
     ) -> Work:
         self._check_one_each(outputs, "output_tensor_list")
@@ -287,7 +287,7 @@ class ProcessGroup(dist.ProcessGroup):
             )
         return [count * math.prod(tensor.shape[1:]) for count in rows]
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: Tensor, input: Tensor, got: list[int], given: list[int], opts: Any = None
     ) -> Work:
         expected, sizes = self._block_sizes(output, got), self._block_sizes(input, given)

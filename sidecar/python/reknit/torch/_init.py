@@ -8,6 +8,7 @@ from types import TracebackType
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 from .. import _session, _world
 from .._errors import UsageError
@@ -44,7 +45,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> _world.World:
         hook(kind, error, trace)
 
     dist.Backend.register_backend(BACKEND, lambda *_: ProcessGroup(link, world), devices=["cpu"])
-    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=world.rank, world_size=world.size)
+    dist.init_process_group(BACKEND, store=HashStore(), rank=world.rank, world_size=world.size)
     # In place of torch's hook, which loses the message when the one that it wraps exits.
     sys.excepthook = on_uncaught
     _ddp.watch_for_ddp()

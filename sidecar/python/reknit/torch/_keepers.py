@@ -65,12 +65,18 @@ _BY_TYPE: dict[type, Keeper] = {
 }
 _COLLECTION = Keeper(copy.copy, _put_collection)
 
-# The generators that torch.rand, random.random and numpy.random.rand draw from.
-GLOBAL_GENERATORS = Keeper(
-    lambda _: (torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)),
-    lambda _, s: (torch.set_rng_state(s[0]), random.setstate(s[1]), np.random.set_state(s[2])),
-    True,
-)
+
+def _take_global_generators(_: None) -> Any:
+    return torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+
+
+def _put_global_generators(_: None, saved: Any) -> None:
+    torch.set_rng_state(saved[0])
+    random.setstate(saved[1])
+    np.random.set_state(saved[2])
+
+
+GLOBAL_GENERATORS = Keeper(_take_global_generators, _put_global_generators, True)
 
 
 def keeper_of(value: object) -> Keeper | None:

@@ -237,7 +237,7 @@ class _Loop:
 
     def _ddp_accumulates(self, *, world: bool = False) -> bool:
         return any(
-            model.accumulating and (model.process_group.is_world or not world)
+            model.accumulating and (model.spans_world or not world)
             for model in self._ddps
         )
 

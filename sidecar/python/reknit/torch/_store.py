@@ -1,8 +1,8 @@
 """Makes a checkpoint of State's objects, and puts one back.
 
 What DDP keeps equal on all ranks goes in the shared part: its parameters, their gradients and the
-optimizer's state for them. All else is a rank's own. A newcomer to an elastic job has no local part,
-so there the shared part also holds all other parameters, and a copy of the lowest rank's own.
+optimizer's state for them. All else is a rank's own. A newcomer to an elastic job has no local
+part, so there the shared part also holds the other parameters, and a copy of the lowest rank's own.
 """
 
 from collections.abc import Iterator, Mapping
@@ -101,7 +101,7 @@ class Store:
         synced = dict.fromkeys(
             parameter
             for model in _ddp.instances()
-            if model.process_group.is_world
+            if model.spans_world
             for parameter in model._module_parameters
             if not _codec.is_sharded(parameter)
         )
