@@ -10,6 +10,9 @@ static const uint8_t magic[8] = {'R', 'E', 'K', 'N', 'I', 'T', 'C', 'P'};
 static const rk_call_kind stored_kinds[] = {
     RK_CALL_ALLREDUCE, RK_CALL_BROADCAST, RK_CALL_ALLGATHER,  RK_CALL_ALLGATHERV,
     RK_CALL_BARRIER,   RK_CALL_LOAD,      RK_CALL_CHECKPOINT, RK_CALL_FINALIZE,
+    RK_CALL_SEND,      RK_CALL_RECV,      RK_CALL_REDUCE,     RK_CALL_REDUCE_SCATTER,
+    RK_CALL_ALLTOALL,  RK_CALL_ALLTOALLV, RK_CALL_GATHER,     RK_CALL_GATHERV,
+    RK_CALL_SCATTER,
 };
 
 enum {
