@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Usage: [BASE_IMAGE=NAME] build.sh DOCKERFILE IMAGE ARCHIVE
+# Usage: [BASE_IMAGE=NAME] build.sh DOCKERFILE IMAGE ARCHIVE [BUILD_FLAG...]
 # Builds IMAGE from the repository's root and saves it, with whichever builder works here.
 set -euo pipefail
 dockerfile=$1 image=$2 archive=$3
+shift 3
 
 if docker info &>/dev/null; then
     builder=docker
@@ -75,7 +76,7 @@ if [ -z "${BASE_IMAGE:-}" ]; then
 fi
 
 echo "Building $image on $BASE_IMAGE with $builder"
-arguments=(--file "$dockerfile" --tag "$image" --build-arg "BASE_IMAGE=$BASE_IMAGE" .)
+arguments=(--file "$dockerfile" --tag "$image" --build-arg "BASE_IMAGE=$BASE_IMAGE" "$@" .)
 rm -f "$archive"
 if [ "$builder" = buildah ]; then
     buildah build --quiet --layers --isolation chroot "${arguments[@]}"

@@ -3,10 +3,14 @@
 ARG BASE_IMAGE=debian:12-slim
 
 FROM ${BASE_IMAGE}
-COPY --from=frameworks . /opt/frameworks
+RUN --mount=type=bind,from=frameworks,target=/mnt mkdir /opt/frameworks && cd /mnt \
+    && tar --create --exclude='*.a' --exclude=tests --exclude='*xgboost*' --exclude='*lightgbm*' \
+        --exclude='libicu*' --exclude='libpython*' --exclude=site-packages/pip \
+        bin/python* bin/torch_shm_manager lib \
+    | tar --extract --directory /opt/frameworks
 COPY sidecar/python/reknit /app/reknit
 COPY docs/examples/ddp.py /app/
-# The bits of a matrix product depend on the number of threads. torch wants a name for its user.
+# The bits of a matrix product depend on the number of threads. torch needs a name for its user.
 ENV PATH=/opt/frameworks/bin:$PATH PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1 USER=trainer
 WORKDIR /app
 USER 1000:1000

@@ -16,6 +16,8 @@ SYSTEM_GROUPS := $(sort \
 	$(call for_goals,test lint lint-% format,build unit python lint) \
 	$(call for_goals,venv,python) \
 	$(call for_goals,image digits-image,image) \
+	$(call for_goals,frameworks,python) \
+	$(call for_goals,ddp-image,python image) \
 	$(call for_goals,test test-cluster demo-cluster cluster-tools,python image $(if $(KUBECONFIG),,nodes)))
 
 .PHONY: system-packages
@@ -67,3 +69,6 @@ FRAMEWORKS_PYTHON := $(FRAMEWORKS)/bin/python
 $(FRAMEWORKS_PYTHON): | $(VENV)/pyvenv.cfg
 	@$(conda_install) frameworks/ 'pytorch=2.13.*=cpu_generic*' 'lightgbm=4.7.*=cpu*' \
 		'py-xgboost=3.4.2=cpu*' python=3.12 scikit-learn pytest
+
+.PHONY: frameworks
+frameworks: $(FRAMEWORKS_PYTHON)

@@ -29,5 +29,7 @@ if [ -z "${KUBECONFIG:-}" ]; then
 fi
 
 "$MAKE" --no-print-directory cluster-tools || give_up "Kubernetes could not be installed" 1
-"$MAKE" --no-print-directory -j2 image digits-image
+images=(image digits-image)
+[ "$purpose" = demo ] || images+=(ddp-image)
+"$MAKE" --no-print-directory -j2 "${images[@]}"
 exec "${python[@]}" "$@"

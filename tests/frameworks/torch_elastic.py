@@ -44,7 +44,7 @@ samples = torch.arange(SAMPLES)
 sampler = reknit.ElasticSampler(samples)
 loader = DataLoader(samples, batch_size=4, sampler=sampler, num_workers=1, persistent_workers=True)
 few = DataLoader(samples[:1], sampler=reknit.ElasticSampler(1))
-state = reknit.torch.State(model, optimizer, scheduler, has_shrunk=False, whole_epochs=0)
+state = reknit.torch.State(model, optimizer, scheduler, forwards=0, has_shrunk=False, whole_epochs=0)
 died = Path(sys.argv[1], "died")
 
 for epoch in state.epochs(10_000):
@@ -57,7 +57,8 @@ for epoch in state.epochs(10_000):
         loss.backward()
         ranks = world.contributors
         assert model.module.weight.grad == 6 * sum(rank + 1 for rank in ranks) / len(ranks)
-        assert model.module.forwards == state.step + 1
+        state.forwards += 1
+        assert model.module.forwards == state.forwards
         optimizer.step()
         scheduler.step()
         report("trainer_step", epoch=epoch, step=state.step, samples=batch.tolist(), ranks=ranks)

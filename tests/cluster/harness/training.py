@@ -88,10 +88,10 @@ def start_example(namespace):
     return Training(namespace, "digits")
 
 
-def start_undisturbed_example(namespace):
+def start_undisturbed_example(namespace, manifest=EXAMPLE):
     """A copy to compare with, which does not idle between steps."""
     name = "undisturbed"
-    job = json.loads(namespace.kubectl("create", "-f", EXAMPLE, "--dry-run=client", "-o", "json"))
+    job = json.loads(namespace.kubectl("create", "-f", manifest, "--dry-run=client", "-o", "json"))
     job["metadata"]["name"] = name
     template = job["spec"]["template"]
     template["metadata"]["labels"]["app"] = name

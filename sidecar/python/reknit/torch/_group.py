@@ -271,9 +271,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._start(self._library.reknit_alltoallv, arguments, opts, buffer, deliver)
         return Work(self.link, outputs, check)
 
-    def alltoall(
-        self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
-    ) -> Work:
+    def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
         self._check_one_each(outputs, "output_tensor_list")
         self._check_one_each(tensors, "input_tensor_list")
         expected, sizes = ([block.numel() for block in side] for side in (outputs, tensors))

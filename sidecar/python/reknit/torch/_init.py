@@ -1,6 +1,7 @@
 """Joins the job, and makes Reknit torch.distributed's default group."""
 
 import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Mapping
@@ -26,6 +27,8 @@ def init(*, must_match: Mapping[str, object] | None = None) -> _world.World:
     torch.distributed.destroy_process_group() finalizes.
     """
     _check_surroundings()
+    # DDP and the optimizers import it, which takes seconds that a spare can spend before it waits.
+    importlib.import_module("torch._dynamo")
     if isinstance(must_match, Mapping | None):  # or else reknit.init says what is wrong
         must_match = {"torch": torch.__version__, **(must_match or {})}
     world = _world.init(must_match=must_match)

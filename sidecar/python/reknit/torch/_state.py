@@ -236,10 +236,7 @@ class _Loop:
             self._audit = None
 
     def _ddp_accumulates(self, *, world: bool = False) -> bool:
-        return any(
-            model.accumulating and (model.spans_world or not world)
-            for model in self._ddps
-        )
+        return any(model.accumulating and (model.spans_world or not world) for model in self._ddps)
 
     def _latest_gradients(self) -> int:
         return max((model._averager.ticket for model in self._ddps), default=0)

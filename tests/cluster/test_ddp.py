@@ -1,0 +1,38 @@
+"""The PyTorch example, applied as the manual says."""
+
+import json
+
+from harness.commands import BUILD, ROOT
+from harness.training import Training, restarts, start_undisturbed_example
+
+MANIFEST = ROOT / "docs/examples/ddp-job.yaml"
+
+
+def evict(namespace, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/{namespace.name}/pods/{pod}/eviction"
+    namespace.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+
+
+def test_ddp_survives_the_eviction_of_rank_0_with_the_same_bits(namespace):
+    namespace.cluster.load_image(BUILD / "ddp-image.tar")
+    namespace.kubectl("apply", "-f", MANIFEST)
+    training = Training(namespace, "ddp")
+    training.await_step(1)
+    victim, survivor = training.members()
+    evict(namespace, victim)
+    # While the Job controller waits to make the replacement.
+    undisturbed = start_undisturbed_example(namespace, MANIFEST)
+
+    assert training.await_job() == "Complete"
+    pods = training.pods()
+    (replacement,) = set(pods) - {survivor}
+    assert replacement != victim
+    assert "epoch 0 " not in namespace.logs(replacement, "trainer")
+    assert "epoch 9 " in namespace.logs(replacement, "trainer")
+    assert restarts(pods[survivor]) == {"reknit": 0, "trainer": 0}
+    assert "cause=preempted" in training.events(survivor, "peer_lost")[0]
+
+    assert undisturbed.await_job() == "Complete"
+    assert undisturbed.ring()["status"]["recoveries"] == 0
+    assert training.hashes() == [undisturbed.hashes()[0]] * 2
