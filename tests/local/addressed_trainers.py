@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import socket
 import sys
 import time
@@ -9,6 +10,8 @@ import time
 import numpy as np
 import reknit
 from python_api_trainers import UFUNCS, equal, first_time, raises, say
+
+MIB = 1 << 20
 
 
 def data(rank, shape, dtype="int32"):
@@ -268,6 +271,75 @@ def shrinks(lost):
         world.checkpoint(1)
         assert list(world.active) == present and world.is_chief == (world.rank == present[0])
     say("passed")
+
+
+def checkpoint_due():
+    """A group fills the journal, but only a collective of the world can tell all ranks at once."""
+    with reknit.init() as world:
+        group = world.split(0)
+        world.load_checkpoint()
+        for _ in range(40):
+            group.alltoall(np.zeros(MIB, "uint8"))
+            check_messages(group)
+            assert not world.checkpoint_due
+        world.gather(1)
+        assert world.checkpoint_due
+        world.checkpoint(1)
+        world.gather(1)
+        assert not world.checkpoint_due
+    say("passed")
+
+
+def runs_ahead():
+    """The sender has far more to send than its journal holds, and waits for the receiver."""
+    with reknit.init() as world:
+        world.load_checkpoint()
+        for number in range(100):
+            if world.rank == 0:
+                world.send(np.full(MIB, number, "uint8"), 1)
+            else:
+                time.sleep(0.5 if number == 0 else 0)
+                assert (world.recv(np.empty(MIB, "uint8"), 0) == number).all()
+    say("passed")
+
+
+def drifts(lost):
+    """Each life brings another input, so a replaced rank gets another sum than its peer had."""
+    with reknit.init() as world:
+        group = world.split(0)
+        if world.load_checkpoint().step == 0:
+            world.checkpoint(1)
+        total = group.allreduce(np.array([os.getpid()]))
+        world.barrier()
+        if world.rank == 1 and first_time(lost):
+            os.killpg(0, signal.SIGKILL)
+        world.checkpoint(2)
+        assert world.allgather(total) == [total] * 2
+    say("passed")
+
+
+def relays_too_much(crashed):
+    """Rank 0 is blocked in a read when the job rolls back."""
+    with reknit.init() as world:
+        sock = open_relay(world)
+        world.load_checkpoint()
+        for turn in range(24):
+            if turn == 23 and world.rank == 1 and first_time(crashed):
+                os._exit(3)
+            try:
+                sock.sendall(bytes([turn]) * 4 * MIB)
+                got = sock.recv(4 * MIB, socket.MSG_WAITALL)
+            except ConnectionError:
+                got = b""
+            world.barrier()
+            assert got == bytes([turn]) * 4 * MIB
+    say("passed")
+
+
+def waits_for_good():
+    """Another thread might yet send, so the sidecars cannot call this a mismatch."""
+    world = reknit.init()
+    world.recv(four(), 1 - world.rank, async_op=True).wait()
 
 
 def four():

@@ -54,6 +54,33 @@ static void refuse_bad_arguments(void) {
     REFUSED(reknit_wait(1000, world), "no call has the ticket");
 }
 
+static void refuse_bad_addresses(void) {
+    int32_t x[RANKS] = {0};
+    void *got = NULL;
+    size_t rows[RANKS] = {1, SIZE_MAX, 1};
+    REFUSED(reknit_send(x, 1, REKNIT_INT32, -1, world, NULL), "peer -1");
+    REFUSED(reknit_recv(NULL, 1, REKNIT_INT32, 0, world, NULL), "`recv` is NULL");
+    REFUSED(reknit_scatter(NULL, x, 1, REKNIT_INT32, rank, world, NULL), "input is NULL");
+    REFUSED(reknit_gatherv(x, NULL, rows, 1, 1, REKNIT_INT32, rank, world, NULL), "is NULL");
+    REFUSED(reknit_reduce_scatterv(x, x, NULL, REKNIT_INT32, REKNIT_SUM, world, NULL), "is NULL");
+    REFUSED(reknit_reduce_scatterv(x, x, rows, REKNIT_INT32, REKNIT_SUM, world, NULL), "more than");
+    REFUSED(reknit_alltoallv(x, rows, &got, rows, 1, REKNIT_INT32, world, NULL), "too many");
+    REFUSED(reknit_alltoallv(x, rows, &got, rows, 0, REKNIT_INT32, world, NULL), "at least 1");
+    REFUSED(reknit_split(0, 0, NULL, world, NULL), "`group` is NULL");
+    REFUSED(reknit_relay(-1, (rank + 1) % RANKS, world), "not a connected stream socket");
+
+    reknit_group *alone = NULL;
+    REFUSED(reknit_group_of((int[]){0, RANKS}, 2, NULL, &alone, world), "member 3");
+    OK(reknit_group_of((int[]){rank}, 1, NULL, &alone, world));
+    EXPECT(reknit_group_rank(alone) == 0 && reknit_group_size(NULL) == -1);
+    REFUSED(reknit_send(x, 1, REKNIT_INT32, 1, world, OPTIONS(.group = alone)), "from 0 to 0");
+    REFUSED(reknit_finalize(world, OPTIONS(.group = alone)), "only collectives take a group");
+    REFUSED(reknit_barrier(world, OPTIONS(.group = (reknit_group *)world)), "not one of this");
+    /* A program from before there were groups has other things where that field is now. */
+    reknit_options older = {.struct_size = offsetof(reknit_options, group), .group = alone};
+    OK(reknit_broadcast(x, x, 1, REKNIT_INT32, 2, world, &older));
+}
+
 static void accept_newer_options(void) {
     struct {
         reknit_options known;
@@ -117,6 +144,7 @@ int main(void) {
     const char *exported = getenv("RANK");
     EXPECT(reknit_size(world) == RANKS && exported && strtol(exported, NULL, 10) == rank);
     refuse_bad_arguments();
+    refuse_bad_addresses();
     accept_newer_options();
     block();
     reknit_state state = {.struct_size = sizeof state, .step = 9, .shared = "stale"};

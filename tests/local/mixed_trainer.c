@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "steered.h"
@@ -377,6 +378,14 @@ static void train(size_t step) {
     }
 }
 
+static void save(size_t step) {
+    struct timespec began;
+    clock_gettime(CLOCK_MONOTONIC, &began);
+    reknit_state state = {sizeof state, step, &shared, sizeof shared, &local, sizeof local};
+    check(reknit_checkpoint(&state, world, NULL));
+    mark("trainer_saved", "\"step\":%zu,\"began\":%ld.%09ld", step, began.tv_sec, began.tv_nsec);
+}
+
 static bool goes_on(size_t step) {
     if (!endless) {
         return step < steps;
@@ -399,9 +408,7 @@ int main(int count, char **arguments) {
         train(step++);
         bool scheduled = step >= first && (step - first) % every == 0;
         if (scheduled || (endless && reknit_checkpoint_due(world))) {
-            reknit_state state = {sizeof state, step, &shared, sizeof shared, &local, sizeof local};
-            check(reknit_checkpoint(&state, world, NULL));
-            mark("trainer_saved", "\"step\":%zu", step);
+            save(step);
         }
     }
     agree();

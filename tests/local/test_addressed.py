@@ -33,6 +33,32 @@ def test_bad_arguments_are_refused(start):
     check_passed(start(2, "misuse"), 2)
 
 
+def test_only_the_worlds_collectives_make_a_checkpoint_due(start):
+    check_passed(start(2, "checkpoint_due", memory="96Mi"), 2)
+
+
+def test_a_sender_that_runs_ahead_waits_for_room(start):
+    check_passed(start(2, "runs_ahead", memory="64Mi"), 2)
+
+
+def test_a_replay_that_gives_a_group_another_sum_rolls_back(start, tmp_path):
+    job = start(2, "drifts", tmp_path / "lost")
+    check_passed(job, 2)
+    assert job.events("rolled_back", step=1)
+
+
+def test_a_relay_that_overflows_the_journal_costs_a_rollback(start, tmp_path):
+    job = start(2, "relays_too_much", tmp_path / "crashed", memory="64Mi")
+    check_passed(job, 2, crashes=1)
+    assert job.events("unprotected") and job.events("rolled_back")
+
+
+def test_a_long_wait_for_a_message_is_reported(start):
+    job = start(2, "waits_for_good", heartbeat_timeout="500ms")
+    assert "recv(float32[4], source=1)" in job.wait_for("stalled", ranks="1")["message"]
+    assert not job.events("job_failed")
+
+
 def test_an_elastic_job_refuses_them_all(start):
     job = start(2, "elastic", min_workers=1, shrink_after="1h")
     check_passed(job, 2)

@@ -5,6 +5,7 @@ REKNIT_TEST_SEEDS=100-199 runs the random kills with those seeds.
 
 import contextlib
 import functools
+import itertools
 import os
 import random
 import time
@@ -13,7 +14,7 @@ import procfs
 import pytest
 from conftest import end
 from harness import BUILD
-from steering import ENDLESS, check_no_step_repeated, result_of, wait_at
+from steering import ENDLESS, check_no_step_repeated, result_of, steps_of, wait_at
 from test_processes import Ranks
 
 FIRST_SEED, _, LAST_SEED = os.environ.get("REKNIT_TEST_SEEDS", "1-2").partition("-")
@@ -31,8 +32,11 @@ class Mixed(Ranks):
     def places_in(self, *workers):
         return super().places_in(*workers) if self.processes > 1 else list(map(str, workers))
 
+    def expected(self):
+        return self._undisturbed(steps_of(self.job))
+
     def result(self):
-        for place in self.places:
+        for place in self.places_in(*range(self.workers + 1)):  # a spare's too
             self.tell(place, "stop")
         self.release()
         self.job.finish()
@@ -164,42 +168,67 @@ def test_a_new_job_resumes_from_disk(mixed, tmp_path, processes):
     assert len(job.events("trainer_loaded", step=3)) == len(run.places)
 
 
-def strike(run, worker, chance):
-    """Kills the worker or one of its trainers, unless an earlier blow has just done so."""
-    whole, place = chance.random() < 0.5, chance.choice(run.places_in(worker))
+def strike(run, worker, blow, chance):
+    """An earlier blow may just have ended its target."""
+    place = chance.choice(run.places_in(worker))
     with contextlib.suppress(ProcessLookupError):
-        if whole:
+        if blow == "worker":
             run.job.kill_workers(worker)
+        elif blow == "notice":
+            run.job.give_notice(worker)
         elif procfs.is_alive(run.trainers(place)[-1]["pid"]):
             run.kill_trainer(place)
 
 
-def wait_until_whole(run, every):
+def wait_until_whole(run):
     """Until every rank has made a checkpoint that began after this call."""
-    job = run.job
-    beyond = max((event["step"] for event in job.events("trainer_saved")), default=0) + every
+    job, now = run.job, time.monotonic()
 
-    def all_passed():
-        passed = {event["rank"] for event in job.events("trainer_saved") if event["step"] > beyond}
-        return len(passed) == len(run.places)
+    def all_saved():
+        saved = {event["rank"] for event in job.events("trainer_saved") if event["began"] > now}
+        return len(saved) == len(run.places)
 
-    job.wait_until(all_passed, f"every rank to pass step {beyond}")
+    job.wait_until(all_saved, "every rank to make a checkpoint")
+
+
+def strike_in_bursts(run, chance, victims, blows):
+    for _ in range(3):
+        chosen = chance.choice(victims)
+        for _ in range(chance.randint(1, 3)):
+            time.sleep(chance.choice([0.003, 0.03, 0.15]) * chance.random())
+            strike(run, chance.choice(chosen), chance.choice(blows), chance)
+        wait_until_whole(run)
+
+
+def start_at_random(mixed, seed, spares=0, **flags):
+    chance = random.Random(seed)
+    workers, every = chance.choice([3, 4]), chance.choice([1, 2, 3])
+    run = mixed(workers, 1 + seed % 2, chance.choice([1001, LARGE]), endless=1, every=every)
+    run.start(spares=spares, **flags).wait_for(
+        "trainer_started", (workers + spares) * run.processes
+    )
+    return run, chance
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_kills_at_random_times(mixed, seed):
     """Each burst strikes two workers at most, so a copy of every local part is left."""
-    chance = random.Random(seed)
-    workers, every = chance.choice([3, 4]), chance.choice([1, 2, 3])
-    run = mixed(workers, 1 + seed % 2, chance.choice([1001, LARGE]), endless=1, every=every)
-    job = run.start()
-    job.wait_for("trainer_started", len(run.places))
-    for _ in range(4):
-        victims = chance.sample(range(workers), 2)
-        for _ in range(chance.randint(1, 3)):
-            time.sleep(chance.choice([0.003, 0.03, 0.15]) * chance.random())
-            strike(run, chance.choice(victims), chance)
-        wait_until_whole(run, every)
-    restarted = [place for place in run.places if len(run.trainers(place)) > 1]
-    run.finish(restarted)
-    assert restarted and not job.events("rolled_back")
+    run, chance = start_at_random(mixed, seed)
+    pairs = list(itertools.combinations(range(run.workers), 2))
+    strike_in_bursts(run, chance, pairs, ["trainer", "worker"])
+    assert run.result() == run.expected()
+    assert len(run.job.events("trainer_started")) > len(run.places)
+    assert not run.job.events("rolled_back")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_kills_notices_and_rollbacks_at_random_times(mixed, tmp_path, seed):
+    """With no replicas, each lost worker sends the job back to disk."""
+    flags = {"replicas": 0, "checkpoint_dir": tmp_path, "checkpoint_every": "0s"}
+    run, chance = start_at_random(mixed, seed, spares=1, **flags)
+    run.job.wait_for("checkpoint_saved")
+    strike_in_bursts(run, chance, [range(run.workers + 1)], ["trainer", "worker", "notice"])
+    for worker in range(3):
+        strike(run, worker, "worker", chance)
+    run.job.wait_for("rolled_back")
+    assert run.result() == run.expected()
