@@ -132,11 +132,11 @@ def train(life):
                     optimizer.zero_grad()
             tensors = [*models[0].parameters(), models[0].unlisted, table.module.weight, large]
             tensors += [rows, state.in_epoch, torch.tensor(history)]
-            if (life, state.step) == (0, 2):
-                tracemalloc.start()
             if (life, state.step) == (0, 3):
                 report("trainer_memory", peak=tracemalloc.get_traced_memory()[1])
             report("trainer_step", step=state.step, state=digest(tensors))
+            if (life, state.step) == (0, 2):
+                tracemalloc.start()
             if (life, state.step) == (0, 5):
                 os.kill(os.getpid(), signal.SIGKILL)
             if (life, state.step) == (1, 14):
