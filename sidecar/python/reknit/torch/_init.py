@@ -1,5 +1,7 @@
 """Joins the job, and makes Reknit torch.distributed's default group."""
 
+import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Mapping
@@ -7,8 +9,9 @@ from types import TracebackType
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
-from .. import _world
+from .. import _session, _world
 from .._errors import UsageError
 from . import _ddp
 from ._group import BACKEND, ProcessGroup
@@ -24,9 +27,12 @@ def init(*, must_match: Mapping[str, object] | None = None) -> _world.World:
     torch.distributed.destroy_process_group() finalizes.
     """
     _check_surroundings()
+    # DDP and the optimizers import it, which takes seconds that a spare can spend before it waits.
+    importlib.import_module("torch._dynamo")
     if isinstance(must_match, Mapping | None):  # or else reknit.init says what is wrong
         must_match = {"torch": torch.__version__, **(must_match or {})}
     world = _world.init(must_match=must_match)
+    _session.LIBRARY_PATHS += [os.path.dirname(torch.__file__) + os.sep, contextlib.__file__]
     link = Link(world)
     hook = sys.excepthook
 
@@ -42,7 +48,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> _world.World:
         hook(kind, error, trace)
 
     dist.Backend.register_backend(BACKEND, lambda *_: ProcessGroup(link, world), devices=["cpu"])
-    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=world.rank, world_size=world.size)
+    dist.init_process_group(BACKEND, store=HashStore(), rank=world.rank, world_size=world.size)
     # In place of torch's hook, which loses the message when the one that it wraps exits.
     sys.excepthook = on_uncaught
     _ddp.watch_for_ddp()

@@ -65,12 +65,18 @@ _BY_TYPE: dict[type, Keeper] = {
 }
 _COLLECTION = Keeper(copy.copy, _put_collection)
 
-# The generators that torch.rand, random.random and numpy.random.rand draw from.
-GLOBAL_GENERATORS = Keeper(
-    lambda _: (torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)),
-    lambda _, s: (torch.set_rng_state(s[0]), random.setstate(s[1]), np.random.set_state(s[2])),
-    True,
-)
+
+def _take_global_generators(_: None) -> Any:
+    return torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+
+
+def _put_global_generators(_: None, saved: Any) -> None:
+    torch.set_rng_state(saved[0])
+    random.setstate(saved[1])
+    np.random.set_state(saved[2])
+
+
+GLOBAL_GENERATORS = Keeper(_take_global_generators, _put_global_generators, True)
 
 
 def keeper_of(value: object) -> Keeper | None:
@@ -93,5 +99,7 @@ def kept_within(name: str, value: object) -> Iterator[tuple[str, Any]]:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(item, list | tuple | dict):
                 yield from kept_within(f"{name}[{key!r}]", item)
-            elif keeper_of(item) and (is_trained(item) or not isinstance(item, Tensor | np.ndarray)):
+            elif keeper_of(item) and (
+                is_trained(item) or not isinstance(item, Tensor | np.ndarray)
+            ):
                 yield f"{name}[{key!r}]", item
