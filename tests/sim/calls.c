@@ -138,6 +138,11 @@ static void complete_call(sim_process *process, const sim_round *round) {
     sim_check_wings(data->epoch, kind);
     rk_ledger_complete(&data->ledger, kind, round->flags);
     sim_faults_moment(process, SIM_AT_RESULT);
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        if (rk_roster_wing(&data->view.roster, slot)->retiring) {
+            sim_faults_moment(process, SIM_AT_PARTING);
+        }
+    }
 }
 
 static void complete(sim_process *process) {

@@ -1,6 +1,7 @@
 #include "sim/catalogue.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "sim/checks.h"
 #include "sim/data.h"
@@ -63,6 +64,31 @@ static void delete_all(sim_process *victim, int64_t duration) {
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         if (!sim_cluster.pods[i].gone) {
             sim_pod_delete(&sim_cluster.pods[i]);
+        }
+    }
+}
+
+/* Spares and those in the wings are left. */
+static void delete_ring(sim_process *victim, int64_t duration) {
+    (void)victim;
+    (void)duration;
+    const rk_roster *roster = sim_store_roster();
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
+        if (member) {
+            sim_pod_delete(member->pod);
+        }
+    }
+}
+
+/* They train on, and write to disk, while their replacements start. */
+static void delete_all_by_force(sim_process *victim, int64_t duration) {
+    (void)victim;
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        sim_pod *pod = &sim_cluster.pods[i];
+        if (!pod->gone && pod->process) {
+            pod->store_down_until = INT64_MAX;
+            sim_pod_delete_by_force(pod, duration);
         }
     }
 }
@@ -232,6 +258,8 @@ static const sim_fault catalogue[] = {
     {"store unreliable", upset_store, SIM_STORE_TROUBLE},
     {"store touched by another", touch_store, SIM_STORE_TROUBLE},
     {"all pods deleted", delete_all, SIM_TOTAL_LOSS},
+    {"ring deleted", delete_ring, SIM_TOTAL_LOSS},
+    {"all pods deleted by force", delete_all_by_force, SIM_ROUGH_ONLY},
     {"trainer stalls", stall_trainer, SIM_HARMLESS},
     {"replay differs", spoil_replays, SIM_ROUGH_ONLY},
     {"disk full", fill_disk, SIM_HARMLESS},
@@ -250,4 +278,13 @@ static const sim_fault notices[] = {
 const sim_fault *sim_fault_draw(bool notice) {
     return notice ? &notices[sim_below(RK_COUNT(notices))]
                   : &catalogue[sim_below(RK_COUNT(catalogue))];
+}
+
+const sim_fault *sim_fault_named(const char *name) {
+    size_t i = 0;
+    while (strcmp(catalogue[i].name, name) != 0) {
+        RK_ASSERT(i + 1 < RK_COUNT(catalogue));
+        i++;
+    }
+    return &catalogue[i];
 }

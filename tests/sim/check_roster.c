@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "sim/checks.h"
+#include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/pod.h"
 #include "sim/store.h"
@@ -48,7 +49,22 @@ static void check_hold(const rk_roster *old, const char *change) {
     sim_tally(change);
 }
 
-static void check_leaving(const rk_roster *old, const sim_process *member) {
+/* Whether a member that stays has the checkpoint, with this slot's part if the job needs that. */
+static bool has_an_heir(const rk_roster *next, uint32_t slot, const sim_checkpoint *own) {
+    uint32_t needed = sim_elastic() ? 0 : own->owners & sim_bit(slot);
+    for (uint32_t seat = 0; seat < rk_roster_seats(next); seat++) {
+        const sim_process *member = holder_of(next, seat);
+        if (member && member->data.journal.done + 1 >= own->end &&
+            ((member->data.journal.committed.held | member->data.journal.staged.held) & needed) ==
+                needed) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void check_leaving(const rk_roster *old, const rk_roster *next, uint32_t slot) {
+    const sim_process *member = holder_of(old, slot);
     const sim_journal *journal = &member->data.journal;
     if (old->phase == RK_PHASE_PAUSED) {
         sim_tally("left a paused ring");
@@ -59,6 +75,10 @@ static void check_leaving(const rk_roster *old, const sim_process *member) {
         check_hold(old, "left at a checkpoint");
     }
     SIM_CHECK(member->pod->warning.doomed, "%s leaves without a deadline", member->name);
+    SIM_CHECK(!member->data.ledger.held.has_history ||
+                  has_an_heir(next, slot, &journal->committed) ||
+                  sim_disk_newest().position >= journal->committed.end || sim_truth.disk_damaged,
+              "%s leaves with the only copy of some state", member->name);
 }
 
 static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t seat) {
@@ -73,7 +93,7 @@ static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t
     }
     SIM_CHECK(member, "seat %" PRIu32 " changed its incarnation before it was evicted", seat);
     if (trains && loss == RK_LOSS_PREEMPTED) {
-        check_leaving(old, member);
+        check_leaving(old, next, seat);
     } else if (trains) {
         sim_truth.unplanned_loss = true;
         SIM_CHECK(sim_job.weather == SIM_ROUGH || member->impaired,
@@ -92,6 +112,7 @@ static void check_admission(const rk_roster *next, uint32_t seat) {
               "%s is seated with the wrong environment", member->name);
     if (seat >= next->slot_count) {
         sim_tally("understudy cast");
+        SIM_CHECK(member->failed_setups < 3, "%s is cast again and again", member->name);
     } else if (rk_notice_given(&member->pod->warning.notice) && !member->pod->warning.doomed) {
         sim_tally("tainted pod fills a slot");
     } else if (next->epoch > 1 && member->pod->created_at == 0 && !member->impaired) {
@@ -230,6 +251,19 @@ static bool wings_have_work(const sim_epoch *epoch) {
     return epoch->seated != epoch->contributors || (wanted && a_spare_waits());
 }
 
+static bool a_swap_is_due(const sim_epoch *epoch) {
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        const sim_process *understudy = epoch->members[sim_job.workers + slot];
+        const sim_process *holder = epoch->members[slot];
+        if (understudy && understudy->data.ledger.standing.ready &&
+            !understudy->pod->warning.ever &&
+            (!holder || rk_notice_given(&holder->pod->warning.notice))) {
+            return true;
+        }
+    }
+    return false;
+}
+
 void sim_check_wings(sim_epoch *epoch, rk_call_kind kind) {
     if (sim_job.weather != SIM_PLANNED) {
         return;
@@ -237,6 +271,13 @@ void sim_check_wings(sim_epoch *epoch, rk_call_kind kind) {
     if (kind != RK_CALL_ALLREDUCE || !wings_have_work(epoch)) {
         epoch->wings_idle_at = sim_now;
     }
+    if (!a_swap_is_due(epoch)) {
+        epoch->swap_due_at = INT64_MAX;
+    } else {
+        epoch->swap_due_at = RK_MIN(epoch->swap_due_at, sim_now);
+    }
+    SIM_CHECK(sim_now - 2 * sim_job.timeout - 3 * sim_job.compute_ms < epoch->swap_due_at,
+              "the ring trains on, though an understudy is ready");
     int64_t ample = 4 * sim_job.timeout + (SIM_MAX_SETUP + 3) * sim_job.compute_ms;
     SIM_CHECK(sim_now < epoch->wings_idle_at + ample,
               "the ring trains on, and keeps a spare or a member in the wings waiting");

@@ -17,6 +17,7 @@ sim_epoch *sim_epoch_of(const rk_roster *roster) {
     sim_epoch *epoch = sim_allocate(sizeof *epoch);
     epoch->number = roster->epoch;
     epoch->older = newest;
+    epoch->swap_due_at = INT64_MAX;
     epoch->generation_began = roster->rollback.epoch;
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
         epoch->seated |= roster->slots[seat].member.incarnation != 0 ? sim_bit(seat) : 0;

@@ -32,6 +32,7 @@ struct sim_epoch {
     uint64_t settled;                           /* the calls that every contributor has completed */
     uint32_t held;
     int64_t wings_idle_at;
+    int64_t swap_due_at;
     bool diverged;
     bool after_finalize;
     uint64_t history[SIM_MAX_CALLS]; /* the epoch in which each call ran */

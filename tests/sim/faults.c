@@ -15,11 +15,22 @@ enum {
     MOST_FAULTS = 8
 };
 
+typedef struct {
+    sim_moment moment;
+    const char *fault;  /* NULL for any */
+    uint32_t countdown; /* 0 once it has struck */
+} ambush;
+
+/* Chance alone would seldom bring these together. */
+static const ambush set_pieces[][2] = {
+    {{SIM_AT_CHECKPOINT, "trainer crash", 0}, {SIM_AT_REPLAY, NULL, 0}},
+    {{SIM_AT_PARTING, "ring deleted", 0}, {SIM_AT_ROLLBACK, NULL, 0}},
+    {{SIM_AT_COMMIT, "all pods deleted by force", 0}, {SIM_AT_ROLLBACK, "all pods deleted", 0}},
+    {{SIM_AT_NEW_ROLE, "pod deleted", 0}, {SIM_AT_HOLD, "pod deleted", 0}},
+};
+
 static struct {
-    struct {
-        sim_moment moment;
-        uint32_t countdown; /* 0 once it has struck */
-    } ambushes[MOST_FAULTS];
+    ambush ambushes[MOST_FAULTS + 2];
     bool with_notices;
     bool in_outage;
     /* These keep mild weather mild. */
@@ -163,10 +174,12 @@ static void deliver(const sim_fault *fault, sim_process *victim, int64_t duratio
     fault->strike(victim, duration);
 }
 
+/* The event's number counts from 1 to its ambush, if it has one. */
 static void strike(const sim_event *event) {
+    const char *name = event->number ? faults.ambushes[event->number - 1].fault : NULL;
     bool notice = sim_job.weather == SIM_PLANNED || (faults.with_notices && sim_one_in(2));
     for (int attempt = 0; attempt < 4 && !rk_roster_ended(sim_store_roster()); attempt++) {
-        const sim_fault *fault = sim_fault_draw(notice);
+        const sim_fault *fault = name ? sim_fault_named(name) : sim_fault_draw(notice);
         sim_process *victim = choose_victim(event->item);
         int64_t duration = draw_duration(fault->severity);
         if (victim && sim_running(victim) &&
@@ -216,15 +229,21 @@ void sim_faults_moment(sim_process *process, sim_moment moment) {
     if (sim_job.weather == SIM_OUTAGE) {
         keep_outage(process, moment);
     }
-    for (size_t i = 0; i < MOST_FAULTS; i++) {
+    for (size_t i = 0; i < RK_COUNT(faults.ambushes); i++) {
         if (faults.ambushes[i].moment != moment || faults.ambushes[i].countdown == 0) {
             continue;
         }
         faults.ambushes[i].countdown--;
         if (faults.ambushes[i].countdown == 0) {
-            sim_after(sim_delay(3, 30), (sim_event){.run = strike, .item = process});
+            sim_after(sim_delay(3, 30),
+                      (sim_event){.run = strike, .item = process, .number = i + 1});
         }
     }
+}
+
+static void lay_ambush(ambush *laid, sim_moment moment, const char *fault) {
+    uint32_t most = moment == SIM_AT_NEW_ROLE ? 4 : sim_job.workers * (1 + sim_below(3));
+    *laid = (ambush){moment, fault, 1 + sim_below(most)};
 }
 
 void sim_faults_begin(void) {
@@ -234,14 +253,15 @@ void sim_faults_begin(void) {
     uint32_t most = sim_job.weather == SIM_PLANNED ? 3 : MOST_FAULTS;
     uint32_t count = sim_job.weather == SIM_OUTAGE ? 0 : 1 + sim_below(most);
     int64_t span = 2 * sim_job.timeout + sim_job.call_count * sim_job.compute_ms;
+    if (sim_job.weather >= SIM_MILD && sim_one_in(3)) {
+        const ambush *piece = set_pieces[sim_below(RK_COUNT(set_pieces))];
+        lay_ambush(&faults.ambushes[MOST_FAULTS], piece[0].moment, piece[0].fault);
+        lay_ambush(&faults.ambushes[MOST_FAULTS + 1], piece[1].moment, piece[1].fault);
+    }
     int64_t time = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (sim_one_in(2)) {
-            faults.ambushes[i].moment = (sim_moment)sim_below(SIM_MOMENTS);
-            uint32_t most_times = faults.ambushes[i].moment == SIM_AT_NEW_ROLE
-                                      ? 4
-                                      : sim_job.workers * (1 + sim_below(3));
-            faults.ambushes[i].countdown = 1 + sim_below(most_times);
+            lay_ambush(&faults.ambushes[i], (sim_moment)sim_below(SIM_MOMENTS), NULL);
         } else {
             /* Half come on the heels of the one before. */
             time =

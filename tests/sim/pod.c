@@ -74,7 +74,7 @@ static sim_pod *create_pod(int index, bool late) {
         sim_tally("wrong environment");
         pod->wrong_environment = sim_truth.wrong_environment = true;
     }
-    pod->wrong_setup = sim_job.weather == SIM_ROUGH && sim_one_in(sim_now == 0 ? 150 : 30);
+    pod->wrong_setup = sim_job.weather == SIM_ROUGH && sim_one_in(sim_now == 0 ? 100 : 20);
     sim_store_pods_changed();
     int64_t delay = late ? sim_between(0, 8 * sim_job.timeout) : sim_delay(50, sim_job.timeout);
     sim_truth_disturb(delay);

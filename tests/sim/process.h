@@ -45,6 +45,7 @@ typedef struct sim_epoch sim_epoch;
 typedef struct {
     rk_member *member;
     int64_t wake_at;
+    int64_t advanced_at;
     uint64_t link_count;
     rk_view view; /* the newest, on its way to the ledger */
     bool view_on_its_way;
@@ -112,7 +113,8 @@ struct sim_process {
     bool dead;
     int64_t frozen_until;
     uint32_t bad_replays; /* that are still to come */
-    bool impaired;        /* a fault has given cause to evict it */
+    uint32_t failed_setups;
+    bool impaired; /* a fault has given cause to evict it */
     sim_control control;
     sim_store_client store;
     sim_data data;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "protocol/member_state.h"
 #include "sim/checks.h"
 #include "sim/data.h"
 #include "sim/disk.h"
@@ -83,6 +84,10 @@ static void wake_at(sim_process *process, int64_t time) {
     }
 }
 
+static bool suspects_most(const rk_member *member) {
+    return member->leading && member->leadership.minority != 0;
+}
+
 static void advance(const sim_event *event) {
     sim_process *process = event->process;
     sim_control *control = &process->control;
@@ -92,7 +97,12 @@ static void advance(const sim_event *event) {
     const sim_journal *journal = &process->data.journal;
     rk_member_progress(control->member, &(rk_progress){journal->done, journal->committed.step,
                                                        process->data.ledger.in_flight});
+    bool thawed =
+        sim_now - control->advanced_at > sim_job.timeout && !suspects_most(control->member);
     int64_t time = rk_member_advance(control->member, sim_now);
+    SIM_CHECK(!thawed || sim_job.weather == SIM_ROUGH || !suspects_most(control->member),
+              "%s takes its own freeze for the silence of others", process->name);
+    control->advanced_at = sim_now;
     SIM_CHECK(time > sim_now, "%s would spin", process->name);
     control->wake_at = INT64_MAX;
     wake_at(process, time);

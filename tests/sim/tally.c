@@ -13,9 +13,9 @@ static const char *const names[] = {
     "store outage for some", "store unreliable", "store touched by another",
     "write applied, reported failed", "write applied late", "replacement withheld",
     "trainer withheld", "wrong environment", "address reused", "result evicted", "all pods deleted",
-    "trainer stalls", "replay differs", "disk full", "write to disk failed", "checkpoint damaged",
-    "pod tainted", "node tainted", "notice", "node drained", "notice to all pods",
-    "notice withdrawn", "killed at its deadline",
+    "ring deleted", "all pods deleted by force", "trainer stalls", "replay differs", "disk full",
+    "write to disk failed", "checkpoint damaged", "pod tainted", "node tainted", "notice",
+    "node drained", "notice to all pods", "notice withdrawn", "killed at its deadline",
     /* Paths */
     "take-over", "leader without a slot", "minority leader", "eviction by a minority",
     "lost: closed", "lost: silent", "lost: pod_gone", "lost: restarted", "lost: link",

@@ -124,6 +124,7 @@ static void diverge(sim_process *process, const char *reason) {
 static bool replay(sim_process *process) {
     if (!process->trainer.program.loaded) {
         if (process->pod->wrong_setup) {
+            process->failed_setups++;
             rk_ledger_fail(&process->data.ledger, REKNIT_MISMATCH, "its set-up differs");
         }
         return !process->pod->wrong_setup;
