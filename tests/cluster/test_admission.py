@@ -8,7 +8,7 @@ import json
 
 import pytest
 from harness.cluster import CHART, OPERATOR_NAMESPACE, RELEASE, Namespace
-from harness.commands import CommandError, wait_for
+from harness.commands import ROOT, CommandError, wait_for
 
 RING_LABEL = "reknit.dev/ring"
 COMPANIONS = "secrets,roles,rolebindings"
@@ -130,10 +130,20 @@ def test_mistakes_are_refused_when_they_are_applied(namespace):
         (pod("a", {"enable": "true"}), "did you mean reknit.dev/enabled?"),
         (pod("a", joined(container="main")), "use one of trainer"),
         (pod("a", ENABLED), "reknit.dev/job is missing"),
+        (job("a", {**ENABLED, "checkpoint-dir": "/data"}), "trainer mounts no volume there"),
+        (job("a", {**ENABLED, "min-workers": "3"}, parallelism=2), "the Job runs only 2 pods"),
     ]:
         assert words in refusal(namespace, manifest)
     assert "initContainers" not in namespace.create(pod("off", {"enabled": "False"}))["spec"]
     assert namespace.list("rings") == []
+
+
+def test_the_example_for_spot_nodes_is_admitted(namespace):
+    # Its claim does not exist, so no pod starts.
+    namespace.kubectl("apply", "-f", ROOT / "docs/examples/spot-job.yaml")
+    for admitted in wait_for_list(namespace, "pods", 5):
+        assert "--workers=4" in sidecar(admitted)["command"]
+        assert "/checkpoints" in [mount["mountPath"] for mount in sidecar(admitted)["volumeMounts"]]
 
 
 def test_a_restricted_pod_is_admitted_and_a_second_call_repairs_it(namespace):
@@ -184,6 +194,8 @@ def test_a_job_gets_confined_objects_that_go_with_it(namespace):
     assert not may(namespace, worker, "get", "rings/another")
     assert not may(namespace, worker, "update", "rings/another", "--subresource=status")
     assert not may(namespace, worker, "get", "secrets")
+    assert not may(namespace, worker, "list", "rings")
+    assert not may(namespace, worker, "list", "nodes")
     operator = f"{OPERATOR_NAMESPACE}:{RELEASE}-operator"
     assert may(namespace, operator, "create", "secrets")
     assert not may(namespace, operator, "get", "secrets")
