@@ -16,6 +16,7 @@
 #define CREDENTIALS_DIR "/etc/reknit/credentials"
 #define JOB_INDEX "batch.kubernetes.io/job-completion-index"
 #define STATEFUL_SET_INDEX "apps.kubernetes.io/pod-index"
+#define EVICTABLE_VOLUMES "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 
 enum {
     IMAGE_USER = 65532,
@@ -82,6 +83,17 @@ static void add_volumes(cJSON *spec, const char *secret_name) {
     cJSON *account = rk_edit_named(spec, "volumes", ACCOUNT_VOLUME);
     if (!rk_json_member(account, "projected")) {
         project_account(rk_json_put_object(account, "projected"));
+    }
+}
+
+/* Or else the emptyDir would keep cluster-autoscaler from ever removing the pod's node. */
+static void mark_evictable(cJSON *metadata) {
+    cJSON *annotations = rk_edit_object(metadata, "annotations");
+    const char *present = cJSON_GetStringValue(rk_json_member(annotations, EVICTABLE_VOLUMES));
+    if (!present || !present[0]) {
+        rk_json_put_text(annotations, EVICTABLE_VOLUMES, RK_SHARED_VOLUME);
+    } else if (!strstr(present, RK_SHARED_VOLUME)) {
+        rk_json_put_format(annotations, EVICTABLE_VOLUMES, "%s," RK_SHARED_VOLUME, present);
     }
 }
 
@@ -271,6 +283,7 @@ void rk_inject(cJSON *pod, const rk_injection *injection) {
     cJSON *spec = rk_edit_object(pod, "spec");
     rk_json_put_text(rk_edit_object(metadata, "labels"), RK_RING_LABEL, injection->ring);
     add_volumes(spec, injection->secret);
+    mark_evictable(metadata);
     cJSON *trainer = rk_template_trainer(pod, injection->settings);
     connect_trainer(trainer, injection->settings);
 

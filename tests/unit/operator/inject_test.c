@@ -185,3 +185,11 @@ Test(inject, writes_checkpoints_as_the_trainers_user) {
     expect_user(injected(SAVING, "'securityContext':{'runAsUser':0}," MOUNTING("")), 0, -1);
     expect_user(injected("", MOUNTING("'runAsUser':7,'runAsGroup':8")), -1, -1);
 }
+
+Test(inject, tells_the_autoscaler_that_its_volume_is_no_reason_to_keep_a_node) {
+    const char *key = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
+    char own[128];
+    snprintf(own, sizeof own, "'%s':'cache',", key);
+    const cJSON *annotations = rk_json_get(injected(own, CONTAINERS), "metadata.annotations");
+    expect_json(rk_json_member(annotations, key), json("'cache,reknit-shared'"));
+}
