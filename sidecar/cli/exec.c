@@ -184,6 +184,17 @@ static rk_note run_trainer(launcher *self, char **command) {
     return note;
 }
 
+/* The end of PID 1 would kill a hook that is just returning, which Kubernetes reports as failed.
+ * The kubelet's SIGTERM follows the hook's end. */
+static void await_stop_hook(const launcher *self, uint64_t code) {
+    int64_t deadline = rk_now_ms() + LAST_REPLY_MS;
+    bool waiting = code == REKNIT_EXIT_RESTART && getpid() == 1 && !self->stopping;
+    while (waiting) {
+        int number = rk_signals_next(self->signals, RK_MAX(deadline - rk_now_ms(), 0));
+        waiting = number != 0 && !asks_to_stop(number);
+    }
+}
+
 static int supervise(launcher *self, char **command) {
     while (!self->stopping) {
         rk_note note = run_trainer(self, command);
@@ -201,6 +212,7 @@ static int supervise(launcher *self, char **command) {
             if (reply.text[0]) {
                 fprintf(stderr, "reknit-exec: %s\n", reply.text);
             }
+            await_stop_hook(self, reply.value);
             return (int)reply.value;
         }
         handle_pending_signals(self);
