@@ -166,8 +166,6 @@ static void take_role(rk_member *member, uint64_t predecessor, bool predecessor_
         rk_follower_mourn(member); /* it has evicted itself, so that incarnation is over */
     }
     member->leading = leads;
-    /* One that its predecessor named has the roster without the store's version. */
-    member->must_read |= leads && roster->version[0] == '\0';
 }
 
 void rk_member_adopt(rk_member *member, const rk_roster *roster) {
@@ -413,6 +411,8 @@ int64_t rk_member_advance(rk_member *member, int64_t now) {
             member->self.standing.failure = member->view.failure;
             rk_text_copy(member->self.standing.reason, RK_ERROR_SIZE, member->view.reason);
         }
+        /* A leader that its predecessor named has the roster without the store's version. */
+        member->must_read |= member->leading && member->view.roster.version[0] == '\0';
         if (member->must_read && rk_member_store_free(member)) {
             rk_member_read(member);
         }

@@ -63,7 +63,7 @@ mutate "a replacement's environment is not compared" seating.c \
 mutate "a member's own freeze counts as the silence of others" member.c \
     'gap > 2 * rk_member_interval(member)' 'false'
 mutate "a named leader writes without reading" member.c \
-    "leads && roster->version[0] == '\\0'" 'false'
+    "member->leading && member->view.roster.version[0] == '\\0'" 'false'
 mutate "a failed understudy is cast again" member.c \
     '!member->seated && own->failure != REKNIT_OK' 'false'
 mutate "a trainer passes a held checkpoint" ledger.c \
