@@ -88,7 +88,7 @@ static void delete_all_by_force(sim_process *victim, int64_t duration) {
         sim_pod *pod = &sim_cluster.pods[i];
         if (!pod->gone && pod->process) {
             pod->store_down_until = INT64_MAX;
-            sim_pod_delete_by_force(pod, duration);
+            sim_pod_delete_by_force(pod, duration + 10 * sim_job.timeout);
         }
     }
 }
@@ -281,10 +281,12 @@ const sim_fault *sim_fault_draw(bool notice) {
 }
 
 const sim_fault *sim_fault_named(const char *name) {
-    size_t i = 0;
-    while (strcmp(catalogue[i].name, name) != 0) {
-        RK_ASSERT(i + 1 < RK_COUNT(catalogue));
-        i++;
+    for (size_t i = 0; i < RK_COUNT(catalogue) + RK_COUNT(notices); i++) {
+        const sim_fault *fault =
+            i < RK_COUNT(notices) ? &notices[i] : &catalogue[i - RK_COUNT(notices)];
+        if (strcmp(fault->name, name) == 0) {
+            return fault;
+        }
     }
-    return &catalogue[i];
+    sim_violation("there is no fault \"%s\"", name);
 }

@@ -29,5 +29,4 @@ typedef struct {
 /* Any one, or only a notice. */
 const sim_fault *sim_fault_draw(bool notice);
 
-/* `name` must be that of a fault that is no notice. */
 const sim_fault *sim_fault_named(const char *name);

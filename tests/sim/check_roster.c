@@ -87,7 +87,7 @@ static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t
     bool trains = seat < old->slot_count;
     char tally[32];
     snprintf(tally, sizeof tally, "lost: %s", rk_loss_name(loss));
-    sim_tally(loss != RK_LOSS_NONE ? tally : "lost: dismissed");
+    sim_tally(tally);
     if (old->minority != 0 && loss == RK_LOSS_SILENT) {
         sim_tally("eviction by a minority");
     }

@@ -111,6 +111,7 @@ static void finish_write(const sim_event *event) {
     }
     rk_ledger_saved(ledger, written->id.position, has_room);
     sim_sidecar_publish(event->process);
+    sim_faults_moment(event->process, SIM_AT_SAVED);
 }
 
 void sim_disk_save(sim_process *process) {

@@ -24,8 +24,8 @@ typedef struct {
 /* Chance alone would seldom bring these together. */
 static const ambush set_pieces[][2] = {
     {{SIM_AT_CHECKPOINT, "trainer crash", 0}, {SIM_AT_REPLAY, NULL, 0}},
-    {{SIM_AT_PARTING, "ring deleted", 0}, {SIM_AT_ROLLBACK, NULL, 0}},
-    {{SIM_AT_COMMIT, "all pods deleted by force", 0}, {SIM_AT_ROLLBACK, "all pods deleted", 0}},
+    {{SIM_AT_RESULT, "node tainted", 0}, {SIM_AT_PARTING, "ring deleted", 0}},
+    {{SIM_AT_SAVED, "all pods deleted by force", 0}, {SIM_AT_ROLLBACK, "all pods deleted", 0}},
     {{SIM_AT_NEW_ROLE, "pod deleted", 0}, {SIM_AT_HOLD, "pod deleted", 0}},
 };
 
@@ -242,7 +242,9 @@ void sim_faults_moment(sim_process *process, sim_moment moment) {
 }
 
 static void lay_ambush(ambush *laid, sim_moment moment, const char *fault) {
-    uint32_t most = moment == SIM_AT_NEW_ROLE ? 4 : sim_job.workers * (1 + sim_below(3));
+    bool once_or_so = moment == SIM_AT_ROLLBACK || moment == SIM_AT_PARTING;
+    uint32_t most =
+        moment == SIM_AT_NEW_ROLE ? 4 : sim_job.workers * (once_or_so ? 1 : 1 + sim_below(3));
     *laid = (ambush){moment, fault, 1 + sim_below(most)};
 }
 

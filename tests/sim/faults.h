@@ -17,6 +17,7 @@ typedef enum {
     SIM_AT_NEW_ROLE, /* into the wings, or out of them */
     SIM_AT_PARTING,  /* the ring has trained on, and a retiring member is still there */
     SIM_AT_SAVE,
+    SIM_AT_SAVED,
     SIM_AT_ROLLBACK,
     SIM_MOMENTS
 } sim_moment;

@@ -165,3 +165,13 @@ Test(plan, only_the_epoch_of_a_rollback_reads_from_disk) {
     roster.epoch++;
     expect_failure(RK_PLAN_LOST, "was lost");
 }
+
+Test(plan, the_state_of_retiring_members_alone_counts_only_while_a_successor_awaits_it) {
+    held[3] = held[0];
+    reports[3] = &held[3];
+    roster.slots[3].retiring = true;
+    held[0] = held[1] = held[2] = (rk_holdings){0};
+    expect_failure(RK_PLAN_ROLL_BACK, "one that had handed over");
+    held[0] = (rk_holdings){.has_setup = true, .setup_ended = true, .setup_count = 2, .done = 2};
+    cr_expect_eq(rk_plan_make(&roster, reports, &plan, &error), RK_PLAN_MADE);
+}
