@@ -6,7 +6,7 @@ import time
 
 import pytest
 from harness.commands import CommandError, wait_for
-from workloads import Counter, bare_pod, replicated
+from workloads import Counter, bare_pod, replicated, start_with_a_spare
 
 OUTAGE_SECONDS = 60
 
@@ -62,9 +62,16 @@ def test_heartbeats_notice_a_node_that_lost_power(lone_namespace):
     members = training.await_training()
     # The leader goes too, so that nobody is left who was watching the others.
     dark = homes[training.status(members[0])["leader"]]
+    (lit,) = set(cluster.nodes) - {dark}
+    spared = start_with_a_spare(cluster.new_namespace(), exposed=dark, safe=lit)
     victims = [name for name in homes if homes[name] == dark]
     survivors = [name for name in homes if homes[name] != dark]
     cluster.nodes[dark].power_off()
+
+    assert "cause=silent" in spared.await_event("safe-0", "peer_lost")[0]
+    spared.await_recovery(["safe-0", "safe-1"])
+    assert set(spared.members()) == {"safe-0", "safe-1", "spare"}
+    assert spared.pods()["exposed"]["status"]["phase"] == "Running"
 
     for survivor in survivors:
         losses = training.await_event(survivor, "peer_lost", len(victims))
@@ -80,3 +87,5 @@ def test_heartbeats_notice_a_node_that_lost_power(lone_namespace):
     training.await_recovery(survivors)
     training.assert_never_restarted(survivors)
     training.finish(survivors[0], len(homes))
+    spared.assert_never_restarted(["safe-0", "safe-1", "spare"])
+    spared.finish("safe-0")

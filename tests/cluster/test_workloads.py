@@ -1,7 +1,7 @@
 """Each kind of workload trains, and recovers from the loss of a pod."""
 
 import pytest
-from workloads import NAME, WORKERS, Counter, bare_pod, job, replicated, template
+from workloads import NAME, PREEMPTED, WORKERS, Counter, bare_pod, job, replicated, template
 
 
 def test_a_stateful_set_pod_returns_ten_times_under_one_name(namespace):
@@ -24,10 +24,14 @@ def test_a_stateful_set_pod_returns_ten_times_under_one_name(namespace):
 
 
 def test_a_plain_job_recovers_and_completes(namespace):
-    training = Counter(namespace, job(template(), mode="NonIndexed"))
+    pods = template()
+    # With a hook of its own, the trainer gets SIGTERM at once, and the sidecar has Reknit's hook.
+    pods["spec"]["containers"][0]["lifecycle"] = {"preStop": {"exec": {"command": ["true"]}}}
+    training = Counter(namespace, job(pods, mode="NonIndexed"))
     *survivors, victim = training.await_training()
     # A trainer that is asked to stop must not count as one of the Job's completions.
-    namespace.kubectl("delete", "pod", victim, "--wait=false")
+    assert training.delete_and_await_exit(victim) == PREEMPTED
+    assert not namespace.list("events", "--field-selector=reason=FailedPreStopHook")
     training.await_recovery(survivors)
     training.assert_never_restarted(survivors)
     training.finish(survivors[0])

@@ -6,16 +6,20 @@ from pathlib import Path
 import counter
 from harness.cluster import TRAINER_IMAGE
 from harness.commands import wait_for
-from harness.training import RECOVERY, SMALL, Training, restarts
+from harness.training import RECOVERY, SMALL, Training, fields, restarts
 
 NAME = "counter"
 WORKERS = 3
 PAST_A_CHECKPOINT = 10
+PREEMPTED = 75
 
 
 def template(restart_policy="Never", **settings):
-    annotations = {f"reknit.dev/{key}": str(value) for key, value in settings.items()}
+    annotations = {
+        f"reknit.dev/{key.replace('_', '-')}": str(value) for key, value in settings.items()
+    }
     command = ["python3", "-c", Path(counter.__file__).read_text()]
+    command += ["--elastic"] * ("min_workers" in settings)
     trainer = {
         "name": "trainer",
         "image": TRAINER_IMAGE,
@@ -35,14 +39,14 @@ def _workload(version, kind, **spec):
     return {"apiVersion": version, "kind": kind, "metadata": {"name": NAME}, "spec": spec}
 
 
-def job(pods, mode="Indexed"):
-    size = {"parallelism": WORKERS, "completions": WORKERS}
-    return _workload("batch/v1", "Job", template=pods, completionMode=mode, **size)
+def job(pods, mode="Indexed", size=WORKERS, **spec):
+    spec |= {"parallelism": size, "completions": size}
+    return _workload("batch/v1", "Job", template=pods, completionMode=mode, **spec)
 
 
-def replicated(kind):
-    spec = {"replicas": WORKERS, "selector": {"matchLabels": {"app": NAME}}}
-    return _workload("apps/v1", kind, template=template("Always"), **spec)
+def replicated(kind, size=WORKERS, **settings):
+    spec = {"replicas": size, "selector": {"matchLabels": {"app": NAME}}}
+    return _workload("apps/v1", kind, template=template("Always", **settings), **spec)
 
 
 def bare_pod(name, workers=WORKERS, **spec):
@@ -62,6 +66,38 @@ class Counter(Training):
         """Returns the pods' names by rank, once there is a checkpoint to recover from."""
         self.await_step(PAST_A_CHECKPOINT)
         return self.members()
+
+    def await_ring(self, **wanted):
+        def reached():
+            (ring,) = self.namespace.list("rings")
+            return wanted.items() <= ring.get("status", {}).items()
+
+        wait_for(f"a Ring with {wanted}", reached)
+
+    def steps_of(self, pod):
+        """For each step that the pod has taken: its number, its manner and its contributors."""
+        found = re.findall(r"^step (\d+) (\w+) by (.*)$", self.namespace.logs(pod, "trainer"), re.M)
+        return [(int(step), how, [*map(int, ranks.split())]) for step, how, ranks in found]
+
+    def await_hand_over(self, witness, old, new):
+        """Checks that `new` goes on from the very step at which `old` stopped."""
+
+        def logged():
+            events = map(fields, self.events(witness, "handed_over"))
+            return next((each for each in events if each["to"] == new), None)
+
+        event = wait_for(f"a hand-over to {new}", logged)
+        assert event["from"] == old
+        held = int(event["step"])
+
+        def since():
+            return [step for step in self.steps_of(new) if step[0] > held]
+
+        wait_for(f"{new} to train", lambda: len(since()) > 2)
+        assert f"starts from {held}\nstep {held + 1} live" in self.namespace.logs(new, "trainer")
+        assert {manner for _, manner, _ in since()} == {"live"}
+        numbers = [number for number, _, _ in self.steps_of(witness)]
+        assert numbers == list(range(1, len(numbers) + 1))
 
     def await_address(self, name):
         def addressed():
@@ -87,8 +123,9 @@ class Counter(Training):
             # reknit-exec would hide a restart from the kubelet.
             assert self.namespace.logs(name, "trainer").count("starts from") == 1
 
-    def finish(self, through, workers=WORKERS):
-        """Ends the job, and checks that every rank has the result of an undisturbed run."""
+    def finish(self, through, workers=WORKERS, elastic=False):
+        """Ends the job, and checks that every rank has the result of an undisturbed run: if it is
+        elastic, of one with the contributors that `through` has seen."""
         self.tell(through, "finish")
 
         def endings():
@@ -97,6 +134,17 @@ class Counter(Training):
 
         found = wait_for("every rank's result", endings)
         steps = found[0][1]
-        model = counter.expected_model(workers, steps)
+        seen = [ranks for _, _, ranks in self.steps_of(through)]
+        model = counter.expected_model(seen if elastic else [range(workers)] * steps)
         assert found == [(rank, steps, model) for rank in range(workers)]
         wait_for("the Ring to finish", lambda: self.ring()["status"]["phase"] == "Finished")
+
+
+def start_with_a_spare(namespace, exposed, safe):
+    """The worker "exposed" runs on the node `exposed`; "safe-0", "safe-1" and "spare" on `safe`."""
+    homes = {"exposed": exposed, "safe-0": safe, "safe-1": safe}
+    training = Counter(namespace, *(bare_pod(name, nodeName=node) for name, node in homes.items()))
+    training.await_training()
+    namespace.create(bare_pod("spare", nodeName=safe))
+    training.await_ring(spares=1)
+    return training

@@ -11,6 +11,7 @@ ARCHIVES = (BUILD / "reknit-image.tar", BUILD / "digits-image.tar")
 CHART = ROOT / "helm/reknit"
 RELEASE = "reknit"
 OPERATOR_NAMESPACE = "reknit-test-system"
+EXTRA_TAINT = "example.com/ending"
 
 
 class Cluster:
@@ -39,6 +40,7 @@ class Cluster:
             *("upgrade", "--install", RELEASE, CHART, "--wait", "--timeout", "3m"),
             *("--namespace", OPERATOR_NAMESPACE, "--create-namespace", *helm_arguments),
             *("--set", f"image.repository={repository}", "--set", f"image.tag={tag}"),
+            *("--set", f"extraNoticeTaints={{{EXTRA_TAINT}}}"),
         )
         wait_for("the webhook", self._injects_a_sidecar)
 

@@ -8,6 +8,7 @@ from .commands import ROOT, wait_for
 EXAMPLE = ROOT / "docs/examples/digits-job.yaml"
 # The nodes of the local cluster have room for only a few sidecars of the default size.
 SMALL = {"reknit.dev/cpu": "10m", "reknit.dev/memory": "128Mi"}
+FINALIZER = "example.com/exit-code"
 RECOVERY = ("peer_lost", "ring_paused", "peer_admitted", "ring_resumed")
 
 
@@ -15,6 +16,11 @@ def restarts(pod):
     """Maps each container's name to its restart count."""
     statuses = pod["status"]["initContainerStatuses"] + pod["status"]["containerStatuses"]
     return {status["name"]: status["restartCount"] for status in statuses}
+
+
+def fields(line):
+    """The key=value pairs of an event."""
+    return {key: value.strip('"') for key, value in re.findall(r' (\w+)=("[^"]*"|\S+)', line)}
 
 
 class Training:
@@ -42,7 +48,7 @@ class Training:
 
     def members(self):
         """The pods' names, by rank."""
-        return [slot["pod"] for slot in self.status(next(iter(self.pods())))["slots"]]
+        return [slot.get("pod") for slot in self.ring()["status"]["slots"]]
 
     def output(self):
         """What the trainers have printed."""
@@ -68,6 +74,23 @@ class Training:
 
     def force_delete(self, pod):
         self.namespace.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
+
+    def delete_and_await_exit(self, pod):
+        """Returns the trainer's exit code. A finalizer keeps the pod until that has been read."""
+
+        def patch(change):
+            self.namespace.kubectl("patch", "pod", pod, "-p", json.dumps({"metadata": change}))
+
+        def ended():
+            (trainer,) = self.namespace.get(f"pod/{pod}")["status"]["containerStatuses"]
+            return trainer["state"].get("terminated")
+
+        patch({"finalizers": [FINALIZER]})
+        try:
+            self.namespace.kubectl("delete", "pod", pod, "--wait=false")
+            return wait_for(f"the trainer of {pod} to exit", ended)["exitCode"]
+        finally:
+            patch({"$deleteFromPrimitiveList/finalizers": [FINALIZER]})
 
     def await_job(self):
         """Returns how the Job of this name ended: Complete or Failed."""
