@@ -74,6 +74,29 @@ def test_a_drain_and_then_a_taint_hand_over_with_no_step_repeated(lone_namespace
     training.finish("safe-0")
 
 
+def test_a_pod_that_outlives_its_hook_becomes_the_spare_and_the_job_completes(namespace):
+    pods = template("OnFailure", workers=2)
+    # The kubelet runs the hook before it restarts a container that has failed this.
+    pods["spec"]["containers"][0]["livenessProbe"] = {
+        "exec": {"command": ["test", "!", "-e", "/tmp/sicken"]},
+        "periodSeconds": 2,
+        "timeoutSeconds": 60,
+        "failureThreshold": 1,
+    }
+    training = Counter(namespace, job(pods, size=3))
+    victim, witness = training.await_training()
+    (spare,) = set(training.pods()) - {victim, witness}
+    training.await_ring(spares=1)
+    training.tell(victim, "sicken")
+
+    assert fields(training.await_event(victim, "preemption_notice")[0])["source"] == "prestop"
+    training.await_hand_over(witness, victim, spare)
+    training.await_event(victim, "notice_withdrawn")
+    training.await_ring(spares=1)
+    training.finish(witness, workers=2)
+    assert training.await_job() == "Complete"
+
+
 @pytest.mark.parametrize("kind", ["StatefulSet", "Deployment", "Job"])
 def test_an_elastic_workload_goes_from_4_to_2_to_4(namespace, kind):
     def scale(size):
