@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from steering import ENDLESS, result_of
+from steering import ENDLESS, RESTART, result_of
 
 MIB = 1 << 20
 
@@ -164,8 +164,12 @@ def test_a_notice_to_all_saves_the_next_checkpoint(training, vault, told):
         job.wait_for("worker_ended", 3)
     job.process.terminate()
     assert job.wait() == 128 + signal.SIGTERM
-    last = max(event["step"] for event in job.events("trainer_due"))
+    last = max(event["step"] for event in job.events("checkpoint_saved"))
     assert last > 3
+    assert all(
+        event["reached"] == last for event in job.events("trainer_error", status=RESTART, rank=0)
+    )
+    assert all(job.events("left_ring", slot=slot, cause="preempted") for slot in range(3))
     check_resumes(training, vault, last, **ENDLESS)
 
 
