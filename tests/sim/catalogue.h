@@ -28,3 +28,5 @@ typedef struct {
 
 /* Any one, or only a notice. */
 const sim_fault *sim_fault_draw(bool notice);
+
+const sim_fault *sim_fault_named(const char *name);

@@ -63,7 +63,9 @@ class State:
 
         It checkpoints before the first, when one is due, and every `checkpoint_every` steps.
         """
-        return self._loop.steps(_count(count, "count"), _count(checkpoint_every, "checkpoint_every"))
+        return self._loop.steps(
+            _count(count, "count"), _count(checkpoint_every, "checkpoint_every")
+        )
 
     def epochs(self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0) -> Iterator[int]:
         """Yields the epochs below `count` that are left, and checkpoints as `steps` does."""
@@ -234,10 +236,7 @@ class _Loop:
             self._audit = None
 
     def _ddp_accumulates(self, *, world: bool = False) -> bool:
-        return any(
-            model.accumulating and (model.process_group.is_world or not world)
-            for model in self._ddps
-        )
+        return any(model.accumulating and (model.spans_world or not world) for model in self._ddps)
 
     def _latest_gradients(self) -> int:
         return max((model._averager.ticket for model in self._ddps), default=0)
