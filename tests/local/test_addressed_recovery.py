@@ -40,6 +40,8 @@ class Mixed(Ranks):
             self.tell(place, "stop")
         self.release()
         self.job.finish()
+        # The job would outlive a sidecar's crash too.
+        assert {event["code"] for event in self.job.events("worker_ended")} <= {0, 75, 128 + 9}
         return result_of(self.job, len(self.places))
 
 
