@@ -98,8 +98,9 @@ typedef struct {
 static reknit_status check_repeat(const rk_party *party, const rk_exchange_desk *desk,
                                   const rk_letter *letter, const parcel *content, rk_error *error) {
     const rk_signature *signature = &party->request->signature;
-    bool same_call =
-        rk_signature_equal(signature, &letter->signature) && letter->span.length == content->length;
+    /* In set-up it may differ on purpose, in its rows too, as a host's name does. */
+    bool same_call = rk_signature_equal(signature, &letter->signature) &&
+                     (party->stretch == 0 || letter->span.length == content->length);
     bool compares = desk->verify && party->stretch != 0 && content->length > 0;
     if (same_call && (!compares || memcmp(rk_journal_bytes(desk->journal, letter->span),
                                           content->bytes, content->length) == 0)) {
@@ -135,8 +136,8 @@ static reknit_status send_one(const rk_party *party, rk_exchange_desk *desk, con
                                .cost = content->length / content->receivers});
     rk_tally_add(&party->letters->sent, &id, number, content->hash);
     /* What others had from a lost pod they will not fetch again, and it must not fill the journal.
-     */
-    if (rk_ledger_replaying(journal->ledger, life->local)) {
+     * Any trainer is behind for a moment, between its call's end and its answer. */
+    if (life->catching_up && rk_ledger_replaying(journal->ledger, life->local)) {
         rk_letters_mark_fetched(party->letters, line, number);
     }
     return REKNIT_OK;
@@ -172,20 +173,33 @@ reknit_status rk_party_send(const rk_party *party, rk_exchange_desk *desk, const
     return status;
 }
 
+static uint64_t longest_lead(const rk_exchange_desk *desk) {
+    return desk->journal->arena.budget / 4;
+}
+
+bool rk_exchange_has_outrun(const rk_exchange_desk *desk) {
+    return desk->lost_patience && desk->journal->letters.unfetched_bytes > longest_lead(desk);
+}
+
 /* Unfetched letters cannot be evicted, so a sender that is far ahead waits for its receivers. Only
  * while they make progress: they may as well be waiting to send. */
 static bool must_hold_back(rk_exchange_desk *desk, const rk_party *party) {
     uint64_t unfetched = party->letters->unfetched_bytes;
     if (unfetched == 0 || party->stretch == 0 ||
-        unfetched + party->request->input.length <= desk->journal->arena.budget / 4) {
+        unfetched + party->request->input.length <= longest_lead(desk)) {
+        desk->lost_patience = false;
         desk->unfetched_was = UINT64_MAX;
         return false;
+    }
+    if (!rk_letters_await_fetching(party->letters, party->members[party->routing.own])) {
+        return false; /* it is not ahead, and may be the receiver that its neighbours wait for */
     }
     if (unfetched < desk->unfetched_was) {
         desk->unfetched_at = rk_now_ms();
     }
     desk->unfetched_was = unfetched;
-    return rk_now_ms() < desk->unfetched_at + desk->patience_ms;
+    desk->lost_patience = rk_now_ms() >= desk->unfetched_at + desk->patience_ms;
+    return !desk->lost_patience;
 }
 
 reknit_status rk_exchange_send_ahead(rk_exchange *exchange, rk_life *life, bool *moved,
