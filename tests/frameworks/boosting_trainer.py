@@ -1,5 +1,6 @@
 """Trains with LightGBM or XGBoost as a JSON plan says, and reports in lines of JSON."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -228,8 +229,25 @@ def announce_loads(world):
     world.load_checkpoint = announced
 
 
+def announce_shortcuts(plan):
+    from reknit import _lightgbm_shortcut as module
+
+    take = module.Shortcut.take
+
+    def announced(self, landmark, begin):
+        if landmark and plan.get("spoil_shortcut"):
+            landmark = dataclasses.replace(landmark, scores="other")
+        booster = take(self, landmark, begin)
+        report("shortcut", offered=landmark is not None, taken=booster is not None)
+        return booster
+
+    module.Shortcut.take = announced
+
+
 def main(plan):
     module = getattr(reknit, plan["framework"])
+    if plan["framework"] == "lightgbm":
+        announce_shortcuts(plan)
     signal.signal(signal.SIGUSR1, lambda number, frame: sys.exit(0))
     signal.signal(signal.SIGUSR2, lambda number, frame: os._exit(0))  # which fails the job
     with reknit.init() as world:

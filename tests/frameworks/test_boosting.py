@@ -64,10 +64,14 @@ def resumed_steps(job):
 @pytest.mark.parametrize("seed", [1, 2])
 def test_kills_at_random_times_leave_the_undisturbed_model(train, undisturbed, framework, seed):
     faults = random_faults(seed, WORKERS, ROUNDS, count=3)
-    job = train(framework, faults=faults, every=7)
+    spoiled = seed == 2  # LightGBM must then build the trees again
+    job = train(framework, faults=faults, every=7, spoil_shortcut=spoiled)
     assert result_of(job) == undisturbed(framework)
     check_only_victims_restarted(job, faults)
     assert len(resumed_steps(job)) >= 2
+    if framework == "lightgbm":
+        shortcuts = job.events("shortcut", offered=True, taken=not spoiled)
+        assert len(shortcuts) == len(resumed_steps(job))
 
 
 @pytest.mark.parametrize(

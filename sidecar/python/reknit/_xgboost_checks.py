@@ -59,10 +59,6 @@ def is_approx(params: Params) -> bool:
     return dict(params).get("tree_method") == "approx"
 
 
-def samples_columns(params: Params) -> bool:
-    return any(float(dict(params).get(name, 1)) < 1 for name in _FRACTIONS[1:])
-
-
 def draws_numbers(params: Params) -> bool:
     last = dict(params)
     return (

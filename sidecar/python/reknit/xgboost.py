@@ -82,8 +82,8 @@ def train(
         evaluator.history = container.history
 
         def boost(booster: xgb.Booster, epoch: int) -> None:
-            if reseeds and _xgboost_checks.samples_columns(settings):
-                _renew(booster)  # the sampler of columns is seeded only when it is made
+            if reseeds:
+                _renew(booster)  # only a new updater draws a seed for its columns
             booster.update(matrix, epoch, obj)
             evaluator.after_iteration(booster, epoch, matrix, watched)
 
