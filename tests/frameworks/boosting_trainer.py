@@ -19,7 +19,8 @@ sys.modules["sklearn"] = None  # both frameworks would import it, which triples 
 
 
 def report(event, **fields):
-    print(json.dumps({"event": event, **fields}) + "\n", end="", flush=True)
+    """Also while a restarted rank has muted sys.stdout."""
+    os.write(1, json.dumps({"event": event, **fields}).encode() + b"\n")
 
 
 def digest(data):

@@ -20,6 +20,7 @@ from ._lightgbm_checks import Params, is_on, is_voting, setting, word
 from ._lightgbm_network import Network
 
 _ALLGATHERS_OF_A_DATASET = 3  # its width, the sizes of its bins, and its bins
+_OTHER_DRAWS = ("extra_trees", "use_quantized_grad", "bagging_by_query")
 _SEEDED_OBJECTIVES = ("rank_xendcg", "xendcg", "xe_ndcg", "xe_ndcg_mart", "xendcg_mart")
 
 
@@ -42,6 +43,7 @@ class Shortcut:
 
     def start(self, booster: lgb.Booster) -> None:
         """Once the data sets and the booster have been made."""
+        self._original = booster
         self._creation = self._network.cut_tape(skip=_ALLGATHERS_OF_A_DATASET)
         self._params = _steady(booster.params)
         self._first_round = booster.current_iteration()
@@ -67,10 +69,15 @@ class Shortcut:
         """`begin` makes a booster that continues a model. None if there is only the long way."""
         if landmark is None:
             return None
+        train_set = self._original.train_set
+        predictor = train_set._predictor
         with self._network.playing(self._creation):
             booster: lgb.Booster = begin(lgb.Booster(model_str=landmark.model))
         if _scores(booster) != landmark.scores:
+            # The original has its own copy of the scores, and must not notice the attempt.
+            train_set._predictor, self._original.train_set_version = predictor, train_set.version
             return None
+        del self._original
         self._mark = landmark.done, landmark.scores
         return booster
 
@@ -101,7 +108,7 @@ def _is_exact(params: Params, datasets: list[lgb.Dataset]) -> bool:
         or word(params, "boosting", "gbdt") not in ("gbdt", "gbrt")
         or word(params, "data_sample_strategy", "bagging") != "bagging"
         or float(setting(params, "feature_fraction_bynode", 1)) < 1
-        or any(is_on(params, name) for name in ("extra_trees", "use_quantized_grad"))
+        or any(is_on(params, name) for name in _OTHER_DRAWS)
         or any(name.startswith("cegb_") for name in params)
         or not all(_can_be_scored_again(dataset) for dataset in datasets)
     )
