@@ -50,7 +50,8 @@ def gloo(directory):
     story = Story()
     try:
         process = story.spawn([sys.executable, TRAINER, "gloo", directory, *ON_TWO])
-        story.wait_for_silence()
+        for _ in story.follow():
+            pass
         assert process.wait() == 0, story.output
     finally:
         story.close()

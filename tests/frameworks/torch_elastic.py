@@ -25,6 +25,7 @@ class Net(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.rand(()))
         self.register_buffer("forwards", torch.tensor(0))
+        self.normalization = nn.BatchNorm1d(1, affine=False)  # for which a lone sample is doubled
 
     def forward(self, slope):
         self.forwards += 1
@@ -43,8 +44,10 @@ scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 samples = torch.arange(SAMPLES)
 sampler = reknit.ElasticSampler(samples)
 loader = DataLoader(samples, batch_size=4, sampler=sampler, num_workers=1, persistent_workers=True)
-few = DataLoader(samples[:1], sampler=reknit.ElasticSampler(1))
-state = reknit.torch.State(model, optimizer, scheduler, forwards=0, has_shrunk=False, whole_epochs=0)
+few = DataLoader(samples[:1], batch_size=2, sampler=reknit.ElasticSampler(1))
+state = reknit.torch.State(
+    model, optimizer, scheduler, forwards=0, has_shrunk=False, whole_epochs=0
+)
 died = Path(sys.argv[1], "died")
 
 for epoch in state.epochs(10_000):
@@ -67,7 +70,7 @@ for epoch in state.epochs(10_000):
         state.has_shrunk |= len(ranks) < 3
         time.sleep(0.1 * (len(ranks) < 3))
     for batch in state.batches(few):
-        assert batch.tolist() == ([0] if world.rank == world.contributors[0] else [])
+        assert batch.tolist() == ([0, 0] if world.rank == world.contributors[0] else [])
     with refused("would drop a lost rank's samples"):
         next(state.batches(DataLoader(samples)))
     state.whole_epochs += state.has_shrunk and len(world.active) == 3

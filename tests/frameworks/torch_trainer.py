@@ -33,8 +33,8 @@ EPOCHS = 4
 class Net(nn.Module):
     def __init__(self, has_spare_layer):
         super().__init__()
-        self.first = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten())
-        self.second = nn.Sequential(nn.Linear(144, 63), nn.ReLU(), nn.Dropout(0.2))
+        self.first = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
+        self.second = nn.Sequential(nn.Flatten(), nn.Linear(144, 63), nn.ReLU(), nn.Dropout(0.2))
         self.last = nn.Linear(63, 10)
         self.spare = nn.Linear(2, 2) if has_spare_layer else None
 

@@ -21,6 +21,9 @@ class Dealer(Protocol):
     def has_more(self) -> bool:
         """The same on every rank."""
 
+    def has_some_for_newcomers(self) -> bool:
+        """Whether every rank would get a batch, should the job grow here."""
+
     def deal(self) -> list[int]: ...
 
     def foresee(self) -> Iterator[list[int]]:
@@ -66,6 +69,9 @@ class _Fixed:
     def has_more(self) -> bool:
         return self._dealt < len(self._batcher)
 
+    def has_some_for_newcomers(self) -> bool:
+        return True
+
     def deal(self) -> list[int]:
         self._dealt += 1
         return next(self._rest)
@@ -102,6 +108,12 @@ class _Elastic:
             return self._next_size(sampler._piles[_COMMON], len(world.contributors)) > 0
         sampler._learn_sizes(world)
         return any(len(sampler._piles[rank]) for rank in world.contributors)
+
+    def has_some_for_newcomers(self) -> bool:
+        sampler, world = self._sampler, self._world
+        if sampler._partitioned or len(world.contributors) == world.size:
+            return True
+        return len(sampler._piles[_COMMON]) >= 2 * world.size
 
     def deal(self) -> list[int]:
         sampler, world = self._sampler, self._world

@@ -4,15 +4,16 @@ import copy
 import hashlib
 import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .._errors import UsageError
+from .._sampler import ElasticSampler
 from ._dealers import Dealer
 
 
@@ -48,7 +49,11 @@ class _Plan:
 
 
 class Fetcher:
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], models: Iterable[nn.Module]) -> None:
+        # BatchNorm cannot train on one sample. The same one twice has the same mean gradient.
+        normalizes = any(isinstance(m, nn.BatchNorm1d) for model in models for m in model.modules())
+        elastic = isinstance(getattr(loader.batch_sampler, "sampler", None), ElasticSampler)
+        self._doubles = normalizes and elastic and loader.batch_size != 1
         self._plan = _Plan()
         self._seeds = loader.generator or torch.default_generator
         self._loader = copy.copy(loader)
@@ -82,7 +87,9 @@ class Fetcher:
     def _seeded(self, batches: Iterator[list[int]], label: str, first: int) -> Iterator[list[int]]:
         seed = self._seeds.initial_seed()
         for number, indices in enumerate(batches, first):
-            batch = _SeededBatch(indices or [0])
+            batch = _SeededBatch(
+                indices * 2 if self._doubles and len(indices) == 1 else indices or [0]
+            )
             digest = hashlib.sha256(f"{seed} {label} {number}".encode()).digest()
             batch.seed = int.from_bytes(digest[:8], "little")
             yield batch

@@ -126,7 +126,7 @@ class _Loop:
         first, position = self._restore(self._resuming) if self._resuming else (0, None)
         self._resuming = None
         dealer = dealer_for(self._link, loader, self.epoch, position)
-        fetcher = self._fetchers.pop(loader, None) or Fetcher(loader)
+        fetcher = self._fetchers.pop(loader, None) or Fetcher(loader, self._store.models)
         if loader.persistent_workers:
             self._fetchers[loader] = fetcher
         if first == 0:
@@ -142,7 +142,8 @@ class _Loop:
     ) -> Iterator[Any]:
         first = number
         while dealer.has_more():
-            if repeatable and number > first and self._agree_to_checkpoint():
+            may_checkpoint = repeatable and number > first and dealer.has_some_for_newcomers()
+            if may_checkpoint and self._agree_to_checkpoint():
                 dealer.mark_used(None)
                 self._save((number, dealer.position()))
                 continue  # as a rank does that loads this checkpoint

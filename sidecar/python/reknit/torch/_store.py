@@ -34,9 +34,9 @@ class Store:
         for name, value in named:
             if (keeper := keeper_of(value)) and all(value is not v for v in self.objects.values()):
                 self.objects[name], self._keepers[name] = value, keeper
-        self._models = [value for value in self.objects.values() if isinstance(value, nn.Module)]
+        self.models = [value for value in self.objects.values() if isinstance(value, nn.Module)]
         self.optimizers = [value for value in self.objects.values() if isinstance(value, Optimizer)]
-        self.sharding = Sharding(self._models)
+        self.sharding = Sharding(self.models)
         self.sharding.rest()
         self._gradients = Gradients(self.optimizers)
         sharded: list[Any] = [p for p in self.parameters() if _codec.is_sharded(p)]
@@ -46,7 +46,7 @@ class Store:
             raise UsageError("a job with sharded parameters cannot shrink: unset min-workers")
 
     def parameters(self) -> list[Tensor]:
-        found: list[Tensor] = [p for model in self._models for p in model.parameters()]
+        found: list[Tensor] = [p for model in self.models for p in model.parameters()]
         found += filter(is_trained, self.objects.values())
         return list(dict.fromkeys(found))
 
