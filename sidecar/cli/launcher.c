@@ -309,6 +309,18 @@ static sigset_t forwarded_signals(void) {
     return signals;
 }
 
+/* The end of PID 1 would kill a hook that is just returning, which Kubernetes reports as failed.
+ * The kubelet's SIGTERM follows the hook's end. */
+static void await_stop_hook(const launcher *self) {
+    int64_t deadline = rk_now_ms() + LAST_REPLY_MS;
+    bool waiting = self->exit_code == REKNIT_EXIT_RESTART && getpid() == 1 && !self->stopping &&
+                   self->notice < 0;
+    while (waiting) {
+        int number = rk_signals_next(self->signals, RK_MAX(deadline - rk_now_ms(), 0));
+        waiting = number != 0 && number != SIGTERM && number != SIGINT;
+    }
+}
+
 int rk_launcher_run(const rk_launch *launch) {
     launcher self = {.launch = launch,
                      .notice = -1,
@@ -328,5 +340,6 @@ int rk_launcher_run(const rk_launch *launch) {
     for (int64_t wake_at = 0; advance_all(&self, &wake_at);) {
         await_news(&self, wake_at);
     }
+    await_stop_hook(&self);
     return self.exit_code == 0 && self.cut_short ? code_when_stopped() : self.exit_code;
 }
