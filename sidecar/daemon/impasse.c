@@ -32,6 +32,7 @@ static bool sends_no_more(const rk_engine *engine, const rk_trainer *trainer) {
 }
 
 static const rk_trainer *sender_of(const rk_engine *engine, const rk_want *want) {
+    RK_ASSERT(engine->ledger.processes > 0);
     return &engine->trainers[want->message.line.from % engine->ledger.processes];
 }
 
