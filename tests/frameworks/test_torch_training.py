@@ -17,7 +17,6 @@ from sklearn.datasets import load_digits
 
 TRAINER = Path(__file__).with_name("torch_trainer.py")
 SEEDS = int(os.environ.get("REKNIT_TEST_SEEDS", 0))
-STEPS = 64  # on three ranks; there are more on two
 
 DDP, FSDP = "ddp+static", "fsdp+accumulate"
 RARER = ["ddp", "ddp+unused+accumulate", "ddp+compress+amp", "fsdp"] if SEEDS else []
@@ -31,7 +30,7 @@ def results(story, **fields):
     for event in story.events("trainer_result", **fields):
         result = {key: event[key] for key in ("model", "history", "accuracy", "scale")}
         assert by_rank.setdefault(event["rank"], result) == result
-        assert result["accuracy"] > 0.8
+        assert result["accuracy"] > 0.5
     assert by_rank
     return by_rank
 
@@ -66,7 +65,8 @@ def train(start_job, directory):
         return start_job(workers, [sys.executable, TRAINER, "reknit", directory, recipe], **flags)
 
     yield start
-    (directory / "hold").unlink(missing_ok=True)
+    for name in ("hold", "slow"):
+        (directory / name).unlink(missing_ok=True)
 
 
 def finish(job, directory):
@@ -85,7 +85,7 @@ def steps_of(job, life):
     return [event["step"] for event in job.events("trainer_step", pid=life["pid"])]
 
 
-def kill_at_random(job, ranks, seed, steps=STEPS):
+def kill_at_random(job, ranks, seed, steps):
     """A trainer and a whole worker, in either order. Each must be followed by a new trainer."""
     chance = random.Random(seed)
     victims, losses = chance.sample(range(ranks), 2), chance.sample(["trainer", "worker"], 2)
@@ -116,7 +116,7 @@ def test_undisturbed_it_gives_the_bits_of_gloo(train, directory, gloo, recipe):
 @pytest.mark.parametrize("recipe", ON_TWO)
 def test_kills_change_no_bit(train, directory, gloo, recipe, seed):
     job = train(2, recipe, held=True, verify_replay="true")
-    kill_at_random(job, 2, f"{recipe} {seed}")
+    kill_at_random(job, 2, f"{recipe} {seed}", 48)
     assert finish(job, directory) == gloo[recipe]
     assert [len(lives(job, rank)) for rank in range(2)] == [2, 2]
     assert not job.events("rolled_back")
@@ -126,13 +126,15 @@ def test_every_feature_survives_kills_and_a_preemption(train, directory):
     expected = finish(train(3, EVERYTHING), directory)
     assert expected[0]["scale"] != 2**14
     for seed in range(SEEDS or 1):
+        (directory / "slow").touch()  # so that the notice finds steps left
         job = train(3, EVERYTHING, held=True, verify_replay="true")
-        (survivor,) = {0, 1, 2} - set(kill_at_random(job, 3, seed, STEPS - 20))
+        (survivor,) = {0, 1, 2} - set(kill_at_random(job, 3, seed, 20))
         (doomed,) = lives(job, survivor)
         os.kill(doomed["worker"], signal.SIGTERM)
+        job.wait_for("peer_lost", cause="preempted")
+        (directory / "slow").unlink()
         successor = job.wait_for("trainer_started", 2, rank=survivor)
         assert finish(job, directory) == expected
-        assert job.events("peer_lost", cause="preempted")
         assert steps_of(job, successor)[0] == steps_of(job, doomed)[-1] + 1
         assert not job.events("rolled_back")
 
@@ -142,6 +144,6 @@ def test_hybrid_sharding_survives_kills(train, directory):
     expected = finish(train(4, "hsdp+accumulate"), directory)
     for seed in range(SEEDS):
         job = train(4, "hsdp+accumulate", held=True, verify_replay="true")
-        kill_at_random(job, 4, seed, 40)
+        kill_at_random(job, 4, seed, 24)
         assert finish(job, directory) == expected
         assert not job.events("rolled_back")

@@ -16,6 +16,7 @@ import contextlib
 import os
 import random
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torch_common import digest, report, wait_while
 
 EPOCHS = 4
+SLOW_FROM = 20  # while DIRECTORY/slow exists
 
 
 class Net(nn.Module):
@@ -92,10 +94,10 @@ def spread(model, recipe, wrapper):
 def make_loader(images, labels, recipe):
     if "augment" not in recipe:
         dataset = TensorDataset(images, labels)
-        return DataLoader(dataset, batch_size=32, sampler=DistributedSampler(dataset))
+        return DataLoader(dataset, batch_size=64, sampler=DistributedSampler(dataset))
     dataset = Noisy(images, labels)
     sampler = reknit.ElasticSampler(dataset, shuffle=True, seed=0)
-    return DataLoader(dataset, batch_size=32, sampler=sampler, num_workers=2)
+    return DataLoader(dataset, batch_size=64, sampler=sampler, num_workers=2)
 
 
 def exchanging(model, wanted):
@@ -139,6 +141,8 @@ def train(directory, recipe, wrapper, state_class):
         state.loss_sum = 0.0
         for inputs, targets in state.batches(loader):
             report("trainer_step", step=state.step)
+            if state.step >= SLOW_FROM and (directory / "slow").exists():
+                time.sleep(1)
             phase = state.step % batches_to_update
             if phase == 0:
                 optimizer.zero_grad()
