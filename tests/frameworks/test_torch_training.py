@@ -1,6 +1,6 @@
 """DDP and FSDP2 on the digits: the same bits as with Gloo, and the same again after faults.
 
-REKNIT_TEST_SEEDS=N repeats the recovery tests with N seeds, and adds the rarer recipes.
+REKNIT_TEST_SEEDS=1-9 repeats the recovery tests with those seeds, and adds the rarer recipes.
 """
 
 import os
@@ -16,10 +16,12 @@ from harness import Story
 from sklearn.datasets import load_digits
 
 TRAINER = Path(__file__).with_name("torch_trainer.py")
-SEEDS = int(os.environ.get("REKNIT_TEST_SEEDS", 0))
+THOROUGH = "REKNIT_TEST_SEEDS" in os.environ
+FIRST, _, LAST = os.environ.get("REKNIT_TEST_SEEDS", "0").partition("-")
+SEEDS = range(int(FIRST), int(LAST or FIRST) + 1)
 
 DDP, FSDP = "ddp+static", "fsdp+accumulate"
-RARER = ["ddp", "ddp+unused+accumulate", "ddp+compress+amp", "fsdp"] if SEEDS else []
+RARER = ["ddp", "ddp+unused+accumulate", "ddp+compress+amp", "fsdp"] if THOROUGH else []
 ON_TWO = [DDP, FSDP, *RARER]
 EVERYTHING = "ddp+accumulate+amp+augment+groups"
 
@@ -112,7 +114,7 @@ def test_undisturbed_it_gives_the_bits_of_gloo(train, directory, gloo, recipe):
     assert len(job.events("trainer_started")) == 2
 
 
-@pytest.mark.parametrize("seed", range(SEEDS or 1))
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("recipe", ON_TWO)
 def test_kills_change_no_bit(train, directory, gloo, recipe, seed):
     job = train(2, recipe, held=True, verify_replay="true")
@@ -125,7 +127,7 @@ def test_kills_change_no_bit(train, directory, gloo, recipe, seed):
 def test_every_feature_survives_kills_and_a_preemption(train, directory):
     expected = finish(train(3, EVERYTHING), directory)
     assert expected[0]["scale"] != 2**14
-    for seed in range(SEEDS or 1):
+    for seed in SEEDS:
         (directory / "slow").touch()  # so that the notice finds steps left
         job = train(3, EVERYTHING, held=True, verify_replay="true")
         (survivor,) = {0, 1, 2} - set(kill_at_random(job, 3, seed, 20))
@@ -139,10 +141,10 @@ def test_every_feature_survives_kills_and_a_preemption(train, directory):
         assert not job.events("rolled_back")
 
 
-@pytest.mark.skipif(not SEEDS, reason="it takes four ranks; set REKNIT_TEST_SEEDS")
+@pytest.mark.skipif(not THOROUGH, reason="it takes four ranks; set REKNIT_TEST_SEEDS")
 def test_hybrid_sharding_survives_kills(train, directory):
     expected = finish(train(4, "hsdp+accumulate"), directory)
-    for seed in range(SEEDS):
+    for seed in SEEDS:
         job = train(4, "hsdp+accumulate", held=True, verify_replay="true")
         kill_at_random(job, 4, seed, 24)
         assert finish(job, directory) == expected

@@ -18,7 +18,7 @@ from ._group import BACKEND, ProcessGroup
 from ._link import Link
 
 # DDP's layout and FSDP's prefetching are reached through names that torch keeps private.
-KNOWN_VERSIONS = ("2.13", "2.14")
+KNOWN_VERSIONS = ("2.13",)
 
 
 def init(*, must_match: Mapping[str, object] | None = None) -> _world.World:
