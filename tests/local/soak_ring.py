@@ -48,7 +48,9 @@ class Ring:
     def _note(self, event):
         name = event["event"]
         assert name not in ("job_failed", "run_failed", "replicas_diverged"), event
-        assert name not in ("checkpoint_damaged", "checkpoint_not_saved"), event
+        assert name != "checkpoint_damaged", event
+        # A worker may die before it has written its part.
+        assert name != "checkpoint_not_saved" or "yet to write" in event["error"], event
         if name == "worker_started":
             self.groups[event["worker"]] = event["pid"]
         elif name == "worker_silent":

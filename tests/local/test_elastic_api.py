@@ -93,9 +93,12 @@ def test_the_example_uses_every_image_through_a_shrink(start_job):
 
 
 def start_displaced(start_job, directory, **flags):
-    """A shell reports the exit code of each trainer, which reknit-exec would hide."""
+    """A shell reports the exit code of each trainer, which reknit-exec would hide.
+
+    Both ignore the SIGTERM that follows a hand-over, so that it cannot race with the exit.
+    """
     script = """"$@"; code=$?; echo '{"event": "exited", "code": '$code'}'; exit $code"""
-    command = ["sh", "-c", script, "sh", *python("displaced", directory)]
+    command = ["sh", "-c", f"trap '' TERM; {script}", "sh", *python("displaced", directory)]
     job = start_job(2, command, env=ENVIRONMENT, restart_delay="1h", **flags)
     job.wait_for("saved", 2)
     return job
