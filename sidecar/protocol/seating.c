@@ -181,8 +181,7 @@ bool rk_make_whole(rk_member *member, rk_census count) {
         (!count.history_in_touch && count.in_touch < count.alive)) {
         return false;
     }
-    const rk_peer *chosen[RK_MAX_WORKERS];
-    memset((void *)chosen, 0, next->slot_count * sizeof(rk_peer *));
+    const rk_peer *chosen[RK_MAX_WORKERS] = {0};
     uint32_t arrivals = rk_choose_anybody(member, &open, chosen);
     if (arrivals > leadership->arrivals) {
         leadership->arrived_at = member->now;

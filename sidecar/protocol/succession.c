@@ -1,7 +1,5 @@
 /* Planned changes of members: hand-over, leaving and growth. Each waits for a checkpoint at which
  * the whole ring holds, so that no step is lost or repeated. */
-#include <string.h>
-
 #include "protocol/decision.h"
 #include "protocol/placement.h"
 
@@ -184,7 +182,7 @@ bool rk_release_from_pause(rk_member *member) {
         return false;
     }
     bool at_checkpoint = plan->checkpoint > 0 && plan->cut == plan->checkpoint;
-    bool going[RK_MAX_SEATS];
+    bool going[RK_MAX_SEATS] = {0};
     bool any = false;
     bool all_must = at_checkpoint;
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
@@ -239,8 +237,7 @@ static void cast_understudies(rk_member *member) {
                             slot);
         }
     }
-    const rk_peer *chosen[RK_MAX_WORKERS];
-    memset((void *)chosen, 0, roster->slot_count * sizeof(rk_peer *));
+    const rk_peer *chosen[RK_MAX_WORKERS] = {0};
     rk_choose_candidates(member, &ending, chosen);
     rk_choose_candidates(member, &others, chosen);
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {

@@ -113,8 +113,8 @@ static bool more_to_blame(const rk_roster *roster, const rk_peer *a, const rk_pe
 
 /* The ring can do without a member in the wings, once that has passed on what it holds. Returns
  * whether the link is to be made again. */
-static bool mend_wing_link(rk_member *member, uint32_t seat) {
-    rk_peer *peer = member->peers.seats[seat];
+static bool mend_wing_link(rk_member *member, rk_peer *peer) {
+    uint32_t seat = (uint32_t)peer->seat;
     strike(member, peer);
     if (member->view.roster.slots[seat].retiring && !rk_ring_is_live(member) &&
         !peer->struck_twice) {
@@ -139,7 +139,7 @@ bool rk_mend_links(rk_member *member) {
             continue;
         }
         if (RK_MAX(seat, other) >= roster->slot_count) {
-            any |= mend_wing_link(member, RK_MAX(seat, other));
+            any |= mend_wing_link(member, seat > other ? peer : seats[other]);
         } else {
             strike(member, peer);
             strike(member, seats[other]);

@@ -28,10 +28,13 @@ static void evict_results(sim_process *process) {
     }
 }
 
-/* The daemon saves a job's first checkpoint, and then one now and then. */
-static uint8_t vote(const sim_data *data, rk_call_kind kind) {
+/* The daemon saves a job's first checkpoint, and then one now and then. A ring that is being
+ * replaced saves each one here, to leave void ones behind. */
+static uint8_t vote(const sim_process *process, rk_call_kind kind) {
+    const sim_data *data = &process->data;
     bool saves = sim_job.has_disk && kind == RK_CALL_CHECKPOINT &&
-                 (data->journal.committed.end == 0 || sim_one_in(4 * sim_job.workers));
+                 (data->journal.committed.end == 0 || process->pod->unlisted_at <= sim_now ||
+                  sim_one_in(4 * sim_job.workers));
     return rk_ledger_vote(&data->ledger, kind) | (saves ? RK_FLAG_SAVE : 0);
 }
 
@@ -63,7 +66,7 @@ void sim_call_begin(sim_process *process) {
         round->ordinal = sim_program_ordinal(program);
         round->common = sim_program_common(program);
     }
-    round->flags |= vote(data, call.kind);
+    round->flags |= vote(process, call.kind);
     check_call(process, round, call);
     round->inputs[program->slot] = call.input;
     round->locals[program->slot] = program->local;

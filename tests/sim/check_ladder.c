@@ -102,12 +102,14 @@ static bool has_trainer(const sim_process *process) {
     return process && !process->dead && process->data.ledger.standing.has_trainer;
 }
 
+/* A retiring member that a paused ring still needs cannot train again. */
 static uint32_t fit_to_train(void) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         const sim_pod *pod = &sim_cluster.pods[i];
         count += has_trainer(pod->process) && !pod->warning.doomed && !pod->wrong_environment &&
-                 !pod->wrong_setup && pod->unlisted_at == INT64_MAX;
+                 !pod->wrong_setup && pod->unlisted_at == INT64_MAX &&
+                 pod->process->data.ledger.role != RK_ROLE_RETIRING;
     }
     return count;
 }
@@ -163,6 +165,7 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         {"had the job's state", "failed: state lost", lost && losses.state_lost},
         {"local checkpoint", "failed: local part lost", lost && losses.local_part_lost},
         {"is damaged", "failed: disk damaged", sim_truth.disk_damaged},
+        {"or gone", "failed: disk damaged", sim_truth.disk_pruned},
         {"has not helped", "failed: replays diverge", sim_truth.divergences > 2},
         {"start afresh", "failed: another job's disk", sim_job.earlier_job > SIM_SAME_JOB},
         {"set-up differs", "failed: set-up differs", trains_with_wrong_setup(roster)},

@@ -19,6 +19,7 @@ typedef struct {
     bool withheld; /* a pod or a trainer never comes back */
     bool wrong_environment;
     bool disk_damaged;
+    bool disk_pruned; /* by a ring that had been replaced */
     bool disk_was_empty;
     bool ample_notice;   /* the only fault so far is a notice to a ring that was at work */
     bool unplanned_loss; /* a member that trained has gone without leaving at a checkpoint */

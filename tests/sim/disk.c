@@ -65,6 +65,9 @@ static void seal_if_complete(files *saved) {
         saved->next = saved->next->next;
     }
     if (saved->next) {
+        /* Nothing fences a replaced ring off the disk, so it may prune what its successors need. */
+        bool replaced = saved->id.generation < sim_store_roster()->rollback.generation;
+        sim_truth.disk_pruned |= saved->next->next && replaced;
         saved->next->next = NULL;
     }
 }
