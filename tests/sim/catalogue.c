@@ -81,18 +81,6 @@ static void delete_ring(sim_process *victim, int64_t duration) {
     }
 }
 
-/* They train on, and write to disk, while their replacements start. */
-static void delete_all_by_force(sim_process *victim, int64_t duration) {
-    (void)victim;
-    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
-        sim_pod *pod = &sim_cluster.pods[i];
-        if (!pod->gone && pod->process) {
-            pod->store_down_until = INT64_MAX;
-            sim_pod_delete_by_force(pod, duration + 10 * sim_job.timeout);
-        }
-    }
-}
-
 static void freeze(sim_process *victim, int64_t duration) {
     victim->frozen_until = RK_MAX(victim->frozen_until, sim_now + duration);
 }
@@ -132,6 +120,22 @@ static void partition_one_way(sim_process *victim, int64_t duration) {
     side = sim_one_in(2) ? side : ~side;
     SIM_TRACE("fault", "from the pods %" PRIx64, side);
     cut(side, ~side, duration);
+}
+
+/* Out of all reach, they train on and write to disk while their replacements start. */
+static void delete_all_by_force(sim_process *victim, int64_t duration) {
+    (void)victim;
+    int64_t linger = duration + 8 * sim_job.timeout;
+    uint64_t deleted = 0;
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        sim_pod *pod = &sim_cluster.pods[i];
+        if (!pod->gone && pod->process) {
+            deleted |= just(pod->process);
+            pod->store_down_until = INT64_MAX;
+            sim_pod_delete_by_force(pod, linger);
+        }
+    }
+    separate(deleted, ~deleted, linger);
 }
 
 static void cut_pair(sim_process *victim, int64_t duration) {
