@@ -51,10 +51,14 @@ static bool is_beyond_memory(sim_losses losses) {
     return losses.state_lost || (losses.local_part_lost && !sim_elastic());
 }
 
-static void check_first_generation(const rk_rollback *start) {
+static void check_first_generation(const rk_roster *first) {
+    const rk_rollback *start = &first->rollback;
+    const char *saved = sim_environment(sim_job.earlier_job == SIM_OTHER_MODEL);
     SIM_CHECK(start->from_disk == (sim_job.earlier_job != SIM_NO_JOB),
               "a job starts from zero, though checkpoint-dir has a checkpoint");
-    SIM_CHECK(sim_job.earlier_job <= SIM_SAME_JOB, "a job trains from another's checkpoint");
+    SIM_CHECK(!start->from_disk ||
+                  (sim_job.earlier_job != SIM_LARGER_JOB && strcmp(first->environment, saved) == 0),
+              "a job trains from another's checkpoint");
     if (start->from_disk) {
         sim_tally("resumed from an earlier job");
     }
@@ -74,7 +78,7 @@ static void check_rollback_in_memory(const rk_rollback *rollback, sim_losses los
 void sim_check_rollback(const rk_roster *old, const rk_roster *next) {
     const rk_rollback *rollback = &next->rollback;
     if (old->epoch == 0 && next->epoch > 0) {
-        check_first_generation(rollback);
+        check_first_generation(next);
     }
     if (rollback->generation == old->rollback.generation) {
         return;
