@@ -51,10 +51,14 @@ static bool is_beyond_memory(sim_losses losses) {
     return losses.state_lost || (losses.local_part_lost && !sim_elastic());
 }
 
-static void check_first_generation(const rk_rollback *start) {
+static void check_first_generation(const rk_roster *first) {
+    const rk_rollback *start = &first->rollback;
+    const char *saved = sim_environment(sim_job.earlier_job == SIM_OTHER_MODEL);
     SIM_CHECK(start->from_disk == (sim_job.earlier_job != SIM_NO_JOB),
               "a job starts from zero, though checkpoint-dir has a checkpoint");
-    SIM_CHECK(sim_job.earlier_job <= SIM_SAME_JOB, "a job trains from another's checkpoint");
+    SIM_CHECK(!start->from_disk ||
+                  (sim_job.earlier_job != SIM_LARGER_JOB && strcmp(first->environment, saved) == 0),
+              "a job trains from another's checkpoint");
     if (start->from_disk) {
         sim_tally("resumed from an earlier job");
     }
@@ -74,7 +78,7 @@ static void check_rollback_in_memory(const rk_rollback *rollback, sim_losses los
 void sim_check_rollback(const rk_roster *old, const rk_roster *next) {
     const rk_rollback *rollback = &next->rollback;
     if (old->epoch == 0 && next->epoch > 0) {
-        check_first_generation(rollback);
+        check_first_generation(next);
     }
     if (rollback->generation == old->rollback.generation) {
         return;
@@ -102,12 +106,14 @@ static bool has_trainer(const sim_process *process) {
     return process && !process->dead && process->data.ledger.standing.has_trainer;
 }
 
+/* A retiring member that a paused ring still needs cannot train again. */
 static uint32_t fit_to_train(void) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         const sim_pod *pod = &sim_cluster.pods[i];
         count += has_trainer(pod->process) && !pod->warning.doomed && !pod->wrong_environment &&
-                 !pod->wrong_setup && pod->unlisted_at == INT64_MAX;
+                 !pod->wrong_setup && pod->unlisted_at == INT64_MAX &&
+                 pod->process->data.ledger.role != RK_ROLE_RETIRING;
     }
     return count;
 }
@@ -163,6 +169,7 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         {"had the job's state", "failed: state lost", lost && losses.state_lost},
         {"local checkpoint", "failed: local part lost", lost && losses.local_part_lost},
         {"is damaged", "failed: disk damaged", sim_truth.disk_damaged},
+        {"or gone", "failed: disk damaged", sim_truth.disk_pruned},
         {"has not helped", "failed: replays diverge", sim_truth.divergences > 2},
         {"start afresh", "failed: another job's disk", sim_job.earlier_job > SIM_SAME_JOB},
         {"set-up differs", "failed: set-up differs", trains_with_wrong_setup(roster)},
