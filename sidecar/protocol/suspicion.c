@@ -133,16 +133,17 @@ bool rk_mend_links(rk_member *member) {
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
         rk_peer *peer = seats[seat];
         uint32_t other = peer ? peer->last.standing.broken_seat : 0;
+        rk_peer *other_end = seats[other];
         /* It takes a later heartbeat to show that the other end did not just die. */
-        if (!peer || peer->broken_epoch != roster->epoch || !seats[other] ||
-            seats[other]->heard_at <= peer->broken_at + redial_grace(member)) {
+        if (!peer || peer->broken_epoch != roster->epoch || !other_end ||
+            other_end->heard_at <= peer->broken_at + redial_grace(member)) {
             continue;
         }
         if (RK_MAX(seat, other) >= roster->slot_count) {
-            any |= mend_wing_link(member, seat > other ? peer : seats[other]);
+            any |= mend_wing_link(member, seat > other ? peer : other_end);
         } else {
             strike(member, peer);
-            strike(member, seats[other]);
+            strike(member, other_end);
             any = true;
         }
     }

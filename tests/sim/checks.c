@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "protocol/member_state.h"
+#include "sim/calls.h"
 #include "sim/epoch.h"
 #include "sim/pod.h"
 #include "sim/store.h"
@@ -150,6 +151,11 @@ void sim_check_live(const sim_process *process) {
         *agreed = RK_MAX(*agreed, own);
     }
     sim_truth.local_part_lost |= sim_judge_losses(epoch).local_part_lost;
+    uint32_t replicas =
+        sim_replicas_held_by(&process->data.view.roster, (uint32_t)process->data.ledger.slot);
+    SIM_CHECK(sim_truth.local_part_lost || (replicas & journal->committed.owners &
+                                            epoch->contributors & ~journal->committed.held) == 0,
+              "%s goes on without a replica that it should keep", process->name);
 }
 
 void sim_check_model(const sim_process *process) {

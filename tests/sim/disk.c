@@ -164,7 +164,7 @@ static void finish_survey(const sim_event *event) {
     rk_survey survey = {.last_generation = disk.first ? disk.first->id.generation : 0,
                         .workers = sim_job.workers + (sim_job.earlier_job == SIM_LARGER_JOB)};
     bool any_damaged = false;
-    for (const files *saved = disk.first; saved != valid; saved = saved->next) {
+    for (const files *saved = disk.first; saved && saved != valid; saved = saved->next) {
         sim_tally(flaw_of(saved, event->item));
         any_damaged |= saved->damaged;
     }
