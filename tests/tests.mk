@@ -1,11 +1,8 @@
-# Every suite, one after another even under -j: each can use all of the cores by itself.
-SUITES := lint test-unit test-sim test-local test-soak test-frameworks test-cluster
+# Suites that run real processes go one after another, even under -j, as each can use all of the
+# cores. They also wait a good deal, and the suites that only compute run in those gaps.
+PROCESS_SUITES := test-unit test-local test-soak test-frameworks test-cluster
+COMPUTING_SUITES := lint test-sim
 
 .PHONY: test
-test: | system-packages
-	@set -e; for suite in $(SUITES); do \
-		echo "== make $$suite"; \
-		start=$$(date +%s); \
-		$(MAKE) --no-print-directory $$suite; \
-		echo "== make $$suite took $$(($$(date +%s) - start)) s"; \
-	done
+test: all $(SANITIZED_CORE) venv $(LINT_TOOLS) $(TOOLS)/bin/helm $(FRAMEWORKS_PYTHON)
+	@MAKE='$(MAKE)' tests/suites.sh $(BUILD)/computing.log '$(COMPUTING_SUITES)' '$(PROCESS_SUITES)'

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Usage: suites.sh LOG "GOAL..." "GOAL..."
+# Makes the first goals at the lowest priority, into LOG, while it makes the second. It runs all of
+# them, and fails if any did.
+set -uo pipefail
+log=$1
+
+make_each() {
+    local status=0 goal start outcome
+    for goal in $1; do
+        echo "== make $goal"
+        start=$SECONDS outcome=passed
+        nice -n "$2" "$MAKE" --no-print-directory --keep-going "$goal" || outcome=FAILED status=1
+        echo "== make $goal $outcome in $((SECONDS - start)) s"
+    done
+    return $status
+}
+
+make_each "$2" 19 >"$log" 2>&1 &
+computing=$!
+make_each "$3" 0
+status=$?
+wait $computing || status=1
+cat "$log"
+[ $status = 0 ] && echo "== Every suite passed." || echo "== A suite FAILED: see above."
+exit $status
