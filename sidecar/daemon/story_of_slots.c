@@ -116,7 +116,7 @@ static void tell_pause(const teller *t) {
     rk_announce(t->herald, t->losses > 0 ? RK_WARN : RK_INFO, "ring_paused",
                 RK_FIELDS(RK_NUMBER("missing", t->losses), RK_NUMBER("epoch", after->epoch)),
                 t->losses > 0 ? "The ring is paused. The others wait inside their current call."
-                              : "The ring is paused while its links are made again.");
+                              : "The ring is paused for a moment, with no worker lost.");
 }
 
 static void tell_size(const teller *t, const rk_slot_set *slots, bool grew) {

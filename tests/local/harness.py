@@ -16,6 +16,11 @@ REKNIT = BUILD / "bin" / "reknit"
 REKNIT_EXEC = BUILD / "bin" / "reknit-exec"
 PATIENCE = float(os.environ.get("REKNIT_TEST_PATIENCE", 60))
 
+# nohup or a shell's `&` may have had these ignored, which every child would inherit.
+for inherited in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(inherited) == signal.SIG_IGN:
+        signal.signal(inherited, lambda *_: None)
+
 
 def reknit(*arguments, **options):
     """Runs a short command to its end."""

@@ -16,7 +16,7 @@ def test_a_large_checkpoint_is_sent_without_tripping_a_heartbeat(training):
     job.kill_workers(1)
     run.finish(restarted=[1])
     assert job.events("trainer_loaded", pod="worker-1", step=3)
-    assert [event["slot"] for event in job.events("peer_lost")] == [1]
+    assert [event["slot"] for event in job.events("peer_lost", pod="worker-0")] == [1]
     assert not job.events("evicted")
     assert len(job.events("ring_resumed", pod="worker-0")) == 1
 

@@ -45,8 +45,14 @@ reknit_status member_allocate(void *context, size_t length, uint8_t **result, rk
 
 static void start(team *ranks, uint32_t rank, rk_signature signature) {
     member *self = &ranks->members[rank];
-    rk_collective_call call = {signature,          rank,        ranks->size,     self->input,
-                               self->input_length, self->flags, member_allocate, self};
+    rk_collective_call call = {.signature = signature,
+                               .rank = rank,
+                               .size = ranks->size,
+                               .input = self->input,
+                               .input_length = self->input_length,
+                               .flags = self->flags,
+                               .allocate = member_allocate,
+                               .context = self};
     rk_error error;
     REQUIRE(rk_collective_start(self->collective, &call, &error) == REKNIT_OK);
     self->started = true;
