@@ -3,6 +3,11 @@
 PROCESS_SUITES := test-unit test-local test-soak test-frameworks test-cluster
 COMPUTING_SUITES := lint test-sim
 
-.PHONY: test
+PYTEST_SELECTION = $(if $(THOROUGH),,-m 'not thorough')
+
+.PHONY: test test-all
+test-all:
+	@$(MAKE) --no-print-directory test THOROUGH=1
+
 test: all $(SANITIZED_CORE) venv $(LINT_TOOLS) $(TOOLS)/bin/helm $(FRAMEWORKS_PYTHON)
 	@MAKE='$(MAKE)' tests/suites.sh $(BUILD)/computing.log '$(COMPUTING_SUITES)' '$(PROCESS_SUITES)'

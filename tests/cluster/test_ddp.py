@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from harness.commands import BUILD, ROOT
 from harness.training import Training, restarts, start_undisturbed_example
 
@@ -14,6 +15,7 @@ def evict(namespace, pod):
     namespace.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
 
 
+@pytest.mark.thorough
 def test_ddp_survives_the_eviction_of_rank_0_with_the_same_bits(namespace):
     namespace.cluster.load_image(BUILD / "ddp-image.tar")
     namespace.kubectl("apply", "-f", MANIFEST)

@@ -38,6 +38,7 @@ def printed_ring(namespace):
     return dict(zip(heads.split(), cells.split(), strict=True))
 
 
+@pytest.mark.thorough
 def test_a_drain_and_then_a_taint_hand_over_with_no_step_repeated(lone_namespace):
     namespace, cluster = lone_namespace, lone_namespace.cluster
     training = start_with_a_spare(namespace, exposed="node2", safe="node1")
@@ -74,6 +75,7 @@ def test_a_drain_and_then_a_taint_hand_over_with_no_step_repeated(lone_namespace
     training.finish("safe-0")
 
 
+@pytest.mark.thorough
 def test_a_pod_that_outlives_its_hook_becomes_the_spare_and_the_job_completes(namespace):
     pods = template("OnFailure", workers=2)
     # The kubelet runs the hook before it restarts a container that has failed this.
@@ -97,7 +99,13 @@ def test_a_pod_that_outlives_its_hook_becomes_the_spare_and_the_job_completes(na
     assert training.await_job() == "Complete"
 
 
-@pytest.mark.parametrize("kind", ["StatefulSet", "Deployment", "Job"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "StatefulSet",
+        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("Deployment", "Job")),
+    ],
+)
 def test_an_elastic_workload_goes_from_4_to_2_to_4(namespace, kind):
     def scale(size):
         if kind == "Job":
@@ -173,6 +181,7 @@ def test_a_job_resumes_from_disk_after_a_suspension_and_the_loss_of_all_pods(loc
     assert training.await_job() == "Complete"
 
 
+@pytest.mark.thorough
 def test_a_new_pod_wins_the_index_of_one_that_is_stuck_terminating(local_namespace):
     namespace = local_namespace
     pods = template()

@@ -30,6 +30,6 @@ fi
 
 "$MAKE" --no-print-directory cluster-tools || give_up "Kubernetes could not be installed" 1
 images=(image digits-image)
-[ "$purpose" = demo ] || images+=(ddp-image)
+[ -z "${THOROUGH:-}" ] || images+=(ddp-image)
 "$MAKE" --no-print-directory -j2 "${images[@]}"
 exec "${python[@]}" "$@"

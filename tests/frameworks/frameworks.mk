@@ -2,4 +2,5 @@
 .PHONY: test-frameworks
 test-frameworks: all $(FRAMEWORKS_PYTHON)
 	REKNIT_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath sidecar/python):$(abspath tests/local) \
-		$(FRAMEWORKS_PYTHON) -m pytest -q -p no:cacheprovider tests/frameworks $(PYTEST_FLAGS)
+		$(FRAMEWORKS_PYTHON) -m pytest -q -p no:cacheprovider tests/frameworks \
+		$(PYTEST_SELECTION) $(PYTEST_FLAGS)

@@ -61,7 +61,7 @@ def resumed_steps(job):
 
 
 @each_framework
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_kills_at_random_times_leave_the_undisturbed_model(train, undisturbed, framework, seed):
     faults = random_faults(seed, WORKERS, ROUNDS, count=3)
     spoiled = seed == 2  # LightGBM must then build the trees again
@@ -74,6 +74,7 @@ def test_kills_at_random_times_leave_the_undisturbed_model(train, undisturbed, f
         assert len(shortcuts) == len(resumed_steps(job))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("framework", "data", "params"),
     [
@@ -192,6 +193,7 @@ def test_strangers_get_nothing_from_xgboosts_ports(train, tmp_path):
 
 
 @each_framework
+@pytest.mark.thorough
 def test_the_example_learns(start_job, framework):
     job = start_job(2, [sys.executable, ROOT / "docs" / "examples" / f"digits_{framework}.py"])
     job.finish()
