@@ -274,6 +274,7 @@ def test_joined_jobs_share_a_ring_which_does_not_capture_the_next(namespace):
     assert ring_of(wait_for_list(namespace, "pods", 3)[2]) != ring
 
 
+@pytest.mark.thorough
 def test_upgrades_and_an_outage_of_the_operator(lone_namespace):
     namespace = lone_namespace
     system = Namespace(namespace.cluster, OPERATOR_NAMESPACE)

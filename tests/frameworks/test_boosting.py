@@ -95,6 +95,7 @@ def test_settings_with_more_state_recover_too(train, framework, data, params):
 
 
 @each_framework
+@pytest.mark.thorough
 def test_a_spare_takes_over(train, undisturbed, framework, tmp_path):
     (tmp_path / "dawdle").touch()
     job = train(framework, gate=4, flags={"spares": 1})
@@ -169,6 +170,7 @@ def test_a_failed_job_ends_a_trainer_that_waits_inside_the_framework(train, fram
     assert "XGBoostError" not in job.output and "Exception ignored" not in job.output
 
 
+@pytest.mark.thorough
 def test_a_signal_handler_that_exits_inside_lightgbm_ends_the_trainer(train, tmp_path):
     """Its exception strikes in a C callback, where Python would ignore it and train on."""
     job, pid = start_held(train, "lightgbm")

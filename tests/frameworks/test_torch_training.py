@@ -107,6 +107,7 @@ def kill_at_random(job, ranks, seed, steps):
     return victims
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("recipe", ON_TWO)
 def test_undisturbed_it_gives_the_bits_of_gloo(train, directory, gloo, recipe):
     job = train(2, recipe)
@@ -124,6 +125,7 @@ def test_kills_change_no_bit(train, directory, gloo, recipe, seed):
     assert not job.events("rolled_back")
 
 
+@pytest.mark.thorough
 def test_every_feature_survives_kills_and_a_preemption(train, directory):
     expected = finish(train(3, EVERYTHING), directory)
     assert expected[0]["scale"] != 2**14

@@ -108,7 +108,11 @@ def test_a_worker_is_lost_during_a_rollback(training):
     run = training(3)
     job = run.start_held_at("step-5")
     once = run.tell(1, "change-replayed-call")
+    differing = run.gate(1, "load")
     run.kill_trainer(1)
+    differing.reached()
+    run.gate(1, "init")  # or its successor would outrun the test
+    differing.open()
     job.wait_for("rolled_back", pod="worker-2")
     once.unlink()
     run.advance_to("load")
