@@ -11,7 +11,6 @@
 #include "daemon/engine.h"
 
 enum {
-    STALL_TIMEOUTS = 6,
     LOOK_EVERY_MS = 200,
     PROBE_EVERY_MS = 500
 };
@@ -114,7 +113,7 @@ static void tell_if_overdue(const rk_engine *engine, rk_trainer *trainer) {
     const rk_order *order = rk_exchange_awaited(&trainer->exchange);
     int64_t since = RK_MAX(trainer->exchange.ordered_at, engine->pause.synced_at);
     if (!order || order->ticket == trainer->stall_told ||
-        rk_now_ms() - since < STALL_TIMEOUTS * engine->settings->heartbeat_timeout_ms) {
+        rk_now_ms() - since < RK_STALL_TIMEOUTS * engine->settings->heartbeat_timeout_ms) {
         return;
     }
     trainer->stall_told = order->ticket;

@@ -20,7 +20,6 @@ void rk_transfers_start(rk_transfers *transfers, const rk_plan *plan, rk_checkpo
     transfers->plan = plan;
     transfers->checkpoint = checkpoint;
     transfers->sending = transfers->receiving = (rk_lane){0};
-    transfers->received_bytes = 0;
 }
 
 /* Moves the lane on to this member's next item, and gives its transfer, or NULL at the end. */
@@ -116,7 +115,6 @@ static void keep_item(rk_transfers *transfers, const rk_frame *frame) {
         checkpoint->locals[frame->position] = transfers->place;
         rk_ledger_add_local(journal->ledger, (uint32_t)frame->position);
     }
-    transfers->received_bytes += frame->length;
     transfers->place = (rk_span){0};
     transfers->has_place = false;
 }

@@ -19,7 +19,6 @@ typedef struct {
     rk_lane receiving;
     bool has_place;
     rk_span place; /* for the item on its way in */
-    uint64_t received_bytes;
 } rk_transfers;
 
 /* The plan may move in memory between calls, but not change. Parts are `checkpoint`'s. */

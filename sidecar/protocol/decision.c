@@ -1,10 +1,6 @@
 /* The order in which a leader decides. */
 #include "protocol/decision.h"
 
-enum {
-    STALL_TIMEOUTS = 6
-};
-
 void rk_evict(rk_member *member, uint32_t seat, rk_loss loss) {
     member->proposal.slots[seat] = (rk_slot){.last_loss = loss};
 }
@@ -25,7 +21,7 @@ bool rk_has_heard_spares(rk_member *member) {
 }
 
 void rk_advise_on_stall(rk_member *member, rk_advice *advice) {
-    int64_t long_ago = member->now - STALL_TIMEOUTS * rk_member_timeout(member);
+    int64_t long_ago = member->now - RK_STALL_TIMEOUTS * rk_member_timeout(member);
     if (!rk_ring_is_live(member)) {
         return;
     }

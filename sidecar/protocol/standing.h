@@ -5,6 +5,11 @@
 
 #include "protocol/plan.h"
 
+/* A wait of this many heartbeat timeouts is reported as a stall. */
+enum {
+    RK_STALL_TIMEOUTS = 6
+};
+
 /* What the leader asks of, and sees in, one epoch. */
 typedef struct {
     uint64_t epoch;
