@@ -9,6 +9,11 @@
 #include "base/clock.h"
 #include "base/copy.h"
 #include "client/world.h"
+#include "shm/seal.h"
+
+enum {
+    REMINDER_MS = 1000
+};
 
 void rk_flight_init(rk_flight *flight) {
     pthread_condattr_t attributes;
@@ -63,7 +68,9 @@ reknit_ticket rk_flight_publish(reknit_world *world, const rk_request *request,
     rk_flight *flight = &world->flight;
     RK_ASSERT(!rk_flight_is_full(flight));
     size_t index = flight->started % RK_QUEUE_SLOTS;
-    flight->queue->slots[index].request = *request;
+    memcpy(&flight->queue->slots[index].request, request, sizeof *request); /* padding and all */
+    flight->queue->request_seals[index] =
+        rk_seal_request(flight->queue, flight->started, request, destination->steered);
     flight->destinations[index] = *destination;
     /* Relaxed: `published` releases them. */
     rk_preview *preview = &flight->queue->previews[index];
@@ -90,6 +97,12 @@ static void complete_next(reknit_world *world) {
     rk_flight *flight = &world->flight;
     size_t index = flight->completed % RK_QUEUE_SLOTS;
     rk_reply reply = flight->queue->slots[index].reply;
+    if (flight->sealed &&
+        flight->queue->reply_seals[index] != rk_seal_reply(flight->completed, &reply)) {
+        rk_world_end(world, REKNIT_RESTART,
+                     "the trainer has damaged its shared memory: a reply has a wrong checksum");
+        return;
+    }
     const rk_destination *destination = &flight->destinations[index];
     reply.ranks = *rk_attendance_record(&world->attendance, flight->completed + 1,
                                         (rk_call_kind)destination->signature.kind, &reply.ranks);
@@ -194,6 +207,12 @@ static reknit_status sleep_on(const rk_flight *flight, int socket, uint64_t seen
     return status;
 }
 
+/* Damage to a counter or an `asleep` word could leave each side waiting for the other. */
+static void remind_sidecar(rk_flight *flight) {
+    announce(flight, &flight->queue->published, flight->held ? flight->held - 1 : flight->started);
+    eventfd_write(flight->wake_sidecar, 1);
+}
+
 static reknit_status watch(reknit_world *world, int64_t deadline) {
     rk_flight *flight = &world->flight;
     uint64_t seen = flight->completed;
@@ -204,7 +223,8 @@ static reknit_status watch(reknit_world *world, int64_t deadline) {
     rk_error error;
     reknit_status status = REKNIT_OK;
     if (!spins || !spin(flight->queue, seen)) {
-        status = sleep_on(flight, world->connection.fd, seen, deadline, &error);
+        int64_t until = deadline == RK_NO_DEADLINE ? rk_now_ms() + REMINDER_MS : deadline;
+        status = sleep_on(flight, world->connection.fd, seen, until, &error);
     }
 
     pthread_mutex_lock(&world->lock);
@@ -214,8 +234,10 @@ static reknit_status watch(reknit_world *world, int64_t deadline) {
         rk_flight_hang_up(world);
     } else if (status == REKNIT_SYSTEM) {
         rk_world_end(world, status, error.text);
+    } else if (status == REKNIT_INTERRUPTED) {
+        remind_sidecar(flight);
     }
-    return status == REKNIT_INTERRUPTED ? REKNIT_INTERRUPTED : REKNIT_OK;
+    return status == REKNIT_INTERRUPTED && deadline != RK_NO_DEADLINE ? status : REKNIT_OK;
 }
 
 static reknit_status follow_watcher(reknit_world *world, int64_t deadline) {

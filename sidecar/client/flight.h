@@ -9,6 +9,7 @@ typedef struct {
     rk_queue *queue;
     int wake_sidecar;
     int wake_trainer;
+    bool sealed; /* the sidecar seals its replies */
 
     reknit_ticket started;
     reknit_ticket completed; /* and delivered */

@@ -78,6 +78,7 @@ static reknit_status accept_place(reknit_world *world, rk_note *reply) {
     world->flight.wake_trainer = reply->fds[RK_FD_WAKE_TRAINER];
     reply->fd_count = RK_FD_WAKE_SIDECAR;
     world->flight.replaying = (reply->value & RK_JOIN_REPLAYING) != 0;
+    world->flight.sealed = (reply->value & RK_JOIN_SEALED) != 0;
     world->elastic = (reply->value & RK_JOIN_ELASTIC) != 0;
     world->traced = (reply->value & RK_JOIN_TRACED) != 0;
     world->steered = (reply->value & RK_JOIN_STEERED) != 0;
@@ -126,6 +127,7 @@ static reknit_status take_options(reknit_world *world, const reknit_init_options
                            &world->error));
     world->interruptible = options->interruptible;
     world->join_request.kind = RK_NOTE_JOIN;
+    world->join_request.value = RK_JOIN_SEALED;
     world->join_request.rank = local_rank_asked_for();
     return rk_must_match_write(options->must_match, options->must_match_count,
                                world->join_request.text, &world->error);

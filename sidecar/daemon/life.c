@@ -10,6 +10,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "shm/file.h"
+#include "shm/seal.h"
 
 enum {
     GROWTH_UNIT = 64 * 1024 /* a whole number of pages on every processor */
@@ -123,6 +124,13 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
     }
 }
 
+static bool is_intact(const rk_life *life, uint64_t call, const rk_request *request) {
+    const rk_queue *queue = life->queue;
+    size_t slot = call % RK_QUEUE_SLOTS;
+    return !life->sealed || queue->request_seals[slot] ==
+                                rk_seal_request(queue, call, request, queue->steered[slot]);
+}
+
 reknit_status rk_life_read(const rk_life *life, uint64_t call, const rk_journal *journal,
                            rk_request *request, rk_error *error) {
     if (call == life->completed && life->has_request) {
@@ -138,6 +146,9 @@ reknit_status rk_life_read(const rk_life *life, uint64_t call, const rk_journal 
         return RK_FAIL(error, REKNIT_INVALID, "the input of %s is not where it should be",
                        rk_signature_describe(&request->signature).text);
     }
+    if (!is_intact(life, call, request)) {
+        return RK_FAIL(error, REKNIT_INVALID, "a request has a wrong checksum");
+    }
     return REKNIT_OK;
 }
 
@@ -152,7 +163,16 @@ void rk_life_look(rk_life *life, rk_journal *journal) {
     }
 }
 
+bool rk_life_is_defaced(const rk_life *life) {
+    /* Relaxed: this thread wrote them. */
+    return atomic_load_explicit(&life->queue->ended, memory_order_relaxed) != REKNIT_OK ||
+           atomic_load_explicit(&life->queue->completed, memory_order_relaxed) != life->completed;
+}
+
 reknit_status rk_life_fetch(rk_life *life, const rk_journal *journal, rk_error *error) {
+    if (rk_life_is_defaced(life)) {
+        return RK_FAIL(error, REKNIT_INVALID, "it has overwritten the sidecar's part");
+    }
     /* Else a stale or empty slot would pass for a call, and the disagreement fail the job. */
     if (life->published > life->completed + RK_QUEUE_SLOTS) {
         return RK_FAIL(error, REKNIT_INVALID, "it counts more calls than the queue holds");
@@ -204,6 +224,7 @@ void rk_life_withdraw_preview(rk_life *life) {
 void rk_life_answer(rk_life *life, uint64_t position) {
     size_t slot = life->completed % RK_QUEUE_SLOTS;
     life->queue->slots[slot].reply = life->reply;
+    life->queue->reply_seals[slot] = rk_seal_reply(life->completed, &life->reply);
     life->reply = (rk_reply){0};
     life->positions[slot] = position;
     if (life->request.signature.kind == RK_CALL_CHECKPOINT) {

@@ -15,6 +15,7 @@ typedef struct {
     uint32_t local;
     uint32_t rank;
     bool elastic;
+    bool sealed; /* the trainer seals its requests */
     int input_fd;
     /* A pair of sockets. A trainer could make a shared eventfd block, and then fill it. */
     int bell;
@@ -60,6 +61,9 @@ static inline const rk_cursor *rk_life_cursor(const rk_life *life, const rk_jour
 
 /* Notes what is published, and takes back the loans of consumed calls. */
 void rk_life_look(rk_life *life, rk_journal *journal);
+
+/* A word that only the sidecar may write has been overwritten. */
+bool rk_life_is_defaced(const rk_life *life);
 
 /* Fills life->request if a call was published. This and rk_life_read fail with INVALID if the queue
  * holds nonsense. */

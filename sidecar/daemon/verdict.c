@@ -43,6 +43,9 @@ void rk_verdict_note_death(rk_engine *engine, rk_trainer *trainer) {
     if (trainer->fate == RK_TRAINER_FINALIZED || engine->view.failure != REKNIT_OK) {
         return;
     }
+    if (trainer->life && rk_life_is_defaced(trainer->life)) {
+        trainer->fate = RK_TRAINER_SENT_BACK; /* it may have read that the job was over */
+    }
     count_death(engine, trainer);
     if (engine->ledger.slot == RK_NO_SLOT) {
         return; /* it was waiting in init, and had nothing to lose */
@@ -103,6 +106,7 @@ static bool welcome(rk_engine *engine, rk_trainer *trainer, rk_note *note) {
     life->catching_up =
         replaying || trainer->deaths > 0 || roster->slots[ledger->seat].since_epoch > 1;
     life->elastic = rk_roster_elastic(roster);
+    life->sealed = (note->value & RK_JOIN_SEALED) != 0;
     note->rank = life->rank;
     note->size = rk_journal_ranks(&engine->journal);
     note->processes = ledger->processes;
@@ -112,7 +116,7 @@ static bool welcome(rk_engine *engine, rk_trainer *trainer, rk_note *note) {
     note->fd_count = RK_MAX_FDS;
     uint64_t flags = (replaying ? RK_JOIN_REPLAYING : 0U) | (life->elastic ? RK_JOIN_ELASTIC : 0U) |
                      (engine->settings->trace ? RK_JOIN_TRACED : 0U) | transport_flags(engine);
-    return reply(note, REKNIT_OK, flags, "");
+    return reply(note, REKNIT_OK, flags | RK_JOIN_SEALED, "");
 }
 
 /* Before the job has an environment, the worker's processes must agree on its own. */

@@ -10,7 +10,7 @@
 #define RK_DEFAULT_DIRECTORY "/reknit"
 #define RK_SOCKET_NAME "sidecar.sock"
 
-/* Covers this file, queue.h and steering.h. */
+/* Covers this file, queue.h, seal.h and steering.h. */
 enum {
     RK_SHM_VERSION = 1
 };
@@ -19,7 +19,7 @@ typedef enum {
     /* A trainer's init. `text` is its environment, and `rank` its $LOCAL_RANK, which a worker of
      * one process ignores. The reply waits until the worker has a slot and the journal. If OK, it
      * has `rank`, `size`, `processes`, `value` = the flags below, and the descriptors below. Map
-     * each file whole: fstat gives its size. */
+     * each file whole: fstat gives its size. The request's `value` may have RK_JOIN_SEALED. */
     RK_NOTE_JOIN,
     /* Asks that the first `value` bytes of the input file be backed by memory. A trainer touches
      * only what was granted, which at first is RK_INPUT_START. */
@@ -44,7 +44,8 @@ enum {
     RK_JOIN_ELASTIC = 2,
     RK_JOIN_TRACED = 4,
     RK_JOIN_STEERED = 8, /* the sidecar steers NCCL, as steering.h says */
-    RK_JOIN_NEEDS_NCCL = 16
+    RK_JOIN_NEEDS_NCCL = 16,
+    RK_JOIN_SEALED = 1024, /* this side seals what it writes, as seal.h says */
 };
 
 /* The descriptors in the reply to a join. */

@@ -105,6 +105,9 @@ typedef struct {
     uint8_t steered[RK_QUEUE_SLOTS]; /* written with the request in the same slot */
 
     alignas(64) rk_preview previews[RK_QUEUE_SLOTS]; /* for the call in the same slot */
+
+    alignas(64) uint64_t request_seals[RK_QUEUE_SLOTS]; /* likewise; see seal.h */
+    uint64_t reply_seals[RK_QUEUE_SLOTS];
 } rk_queue;
 
 _Static_assert(sizeof(rk_queue) <= RK_INPUT_START, "the queue must end before the arena");

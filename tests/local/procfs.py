@@ -79,7 +79,12 @@ def footprint(pid):
 
 def stop(pid):
     os.kill(pid, signal.SIGSTOP)
-    poll_until(lambda: stat(pid)[0] == "T", f"process {pid} to stop")
+
+    def has_stopped():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return all(stat(thread)[0] == "T" for thread in os.listdir(f"/proc/{pid}/task"))
+
+    poll_until(has_stopped, f"process {pid} to stop")
 
 
 def children(pid):

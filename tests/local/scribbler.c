@@ -1,7 +1,10 @@
 /* Usage: scribbler ORDER WAY TRAINER...
  *
  * Runs TRAINER, unless the file ORDER.$POD exists. It then joins without the library, with that
- * file's text as its environment, abuses what it is given, and waits to be sent away. */
+ * file's text as its environment, abuses what it is given, and waits to be sent away. It seals
+ * nothing, like a library from before the seals.
+ *
+ * With no arguments it prints where the fields of the queue lie. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -78,7 +81,49 @@ static void misbehave(const char *way) {
     point_outside();
 }
 
+/* Its name, where it is for call 0, and how much further on for each later call. */
+#define FIELD(name, stride)                                                                        \
+    printf("%s %zu %zu\n", #name, offsetof(rk_queue, name), (size_t)(stride))
+#define IN_SLOT(name) FIELD(slots[0].name, sizeof(rk_queue_slot))
+
+static void print_layout(void) {
+    FIELD(published, 0);
+    FIELD(consumed, 0);
+    FIELD(trainer_asleep, 0);
+    FIELD(completed, 0);
+    FIELD(sidecar_asleep, 0);
+    FIELD(ended, 0);
+    FIELD(steered[0], 1);
+    FIELD(request_seals[0], sizeof(uint64_t));
+    FIELD(reply_seals[0], sizeof(uint64_t));
+    IN_SLOT(request.signature.kind);
+    IN_SLOT(request.signature.type);
+    IN_SLOT(request.signature.op);
+    IN_SLOT(request.signature.root);
+    IN_SLOT(request.signature.count);
+    IN_SLOT(request.signature.key);
+    IN_SLOT(request.signature.key_label);
+    IN_SLOT(request.input.offset);
+    IN_SLOT(request.input.length);
+    IN_SLOT(request.local.length);
+    IN_SLOT(request.group);
+    IN_SLOT(request.members.length);
+    IN_SLOT(request.lengths.length);
+    IN_SLOT(request.blocking);
+    IN_SLOT(request.view);
+    IN_SLOT(reply.result);
+    IN_SLOT(reply.local);
+    IN_SLOT(reply.step);
+    IN_SLOT(reply.checkpoint_due);
+    IN_SLOT(reply.replaying);
+    IN_SLOT(reply.ranks);
+}
+
 int main(int count, char **words) {
+    if (count == 1) {
+        print_layout();
+        return 0;
+    }
     const char *directory = getenv(RK_DIRECTORY_VARIABLE);
     RK_ASSERT(count > 3 && directory);
     char path[4096];
