@@ -85,6 +85,7 @@ bool rk_collective_next_send(rk_collective *collective, rk_piece *piece) {
         return false;
     }
     if (!collective->offering) {
+        collective->offered = (rk_piece){0};
         collective->offering = collective->algorithm->next_send(collective, &collective->offered);
         collective->offered.flags = collective->flags;
     }

@@ -7,8 +7,8 @@
  * is still in the cache when it is sent on, and have several chunks, so that one travels while
  * another is reduced.
  *
- * Partial results lie in the result itself. A finished chunk overwrites one only after that has
- * been sent, since the finished chunk was made from it. */
+ * Partial results lie in the result itself. A finished chunk overwrites one only after the next
+ * rank has read that, since the finished chunk was made from it. */
 #include "collectives/blocks.h"
 
 enum {
@@ -67,6 +67,7 @@ static bool next_send(const rk_collective *collective, rk_piece *piece) {
     piece->peer = rk_rank_after(collective, 1);
     piece->bytes = (from_input ? collective->call.input : collective->result) + chunk.offset;
     piece->length = chunk.length;
+    piece->stays = true;
     return true;
 }
 

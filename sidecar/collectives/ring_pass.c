@@ -29,12 +29,25 @@ static void advance(const rk_collective *collective, rk_ring_cursor *cursor, siz
     }
 }
 
+/* A rank may be done, and its input changed, while its own block is still on its way. So each chunk
+ * of that is sent from the result, and copied there just before. */
+static void copy_own_chunk(rk_collective *collective) {
+    rk_ring_cursor cursor = collective->ring_pass.sent;
+    if (cursor.step == 0) {
+        rk_range chunk = chunk_at(collective, cursor, 0);
+        rk_copy(collective->result + chunk.offset, collective->call.input + cursor.offset,
+                chunk.length);
+    }
+}
+
 static reknit_status start(rk_collective *collective, rk_error *error) {
     (void)error;
     collective->ring_pass = (rk_ring_pass_state){0};
     if (collective->call.size == 1) {
         collective->blocks[0].arrived = collective->call.input;
         rk_blocks_deliver(collective); /* a lone worker's average is still over its processes */
+    } else {
+        copy_own_chunk(collective);
     }
     return REKNIT_OK;
 }
@@ -49,21 +62,15 @@ static bool next_send(const rk_collective *collective, rk_piece *piece) {
     }
     rk_range chunk = chunk_at(collective, next, 0);
     piece->peer = rk_rank_after(collective, 1);
-    piece->bytes =
-        next.step == 0 ? collective->call.input + next.offset : collective->result + chunk.offset;
+    piece->bytes = collective->result + chunk.offset;
     piece->length = chunk.length;
+    piece->stays = true;
     return true;
 }
 
 static void sent(rk_collective *collective) {
-    rk_ring_cursor *cursor = &collective->ring_pass.sent;
-    if (cursor->step == 0) {
-        /* Copied now, since sending has just brought it into the cache. */
-        rk_range chunk = chunk_at(collective, *cursor, 0);
-        rk_copy(collective->result + chunk.offset, collective->call.input + cursor->offset,
-                chunk.length);
-    }
-    advance(collective, cursor, 0);
+    advance(collective, &collective->ring_pass.sent, 0);
+    copy_own_chunk(collective);
 }
 
 static bool next_receive(const rk_collective *collective, uint32_t *peer) {

@@ -142,6 +142,7 @@ static void take_step(rk_engine *engine, rk_ledger_step step) {
         rk_journal_commit(&engine->journal);
         return;
     default:
+        rk_live_call_end_loans(&engine->call);
         rk_transfers_start(&engine->catch_up, &engine->view.plan, &engine->journal.committed);
         engine->pause.planned_at = rk_now_ms();
     }

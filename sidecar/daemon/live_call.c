@@ -20,10 +20,26 @@ void rk_live_call_init(rk_live_call *call, rk_journal *journal, rk_mesh *mesh,
                            .roster = roster};
 }
 
+/* No call starts between an abandoned one and the next plan, so `kept` is free if it is needed. */
+static void set_aside(rk_span *span, rk_span *kept) {
+    if (span->length > 0) {
+        RK_ASSERT(kept->length == 0);
+        *kept = *span;
+        *span = (rk_span){0};
+    }
+}
+
 void rk_live_call_abandon(rk_live_call *call) {
-    rk_arena_give(&call->journal->arena, &call->entry.span);
-    rk_arena_give(&call->journal->arena, &call->pooled);
+    set_aside(&call->entry.span, &call->lent.abandoned);
+    set_aside(&call->pooled, &call->lent.pooled);
     rk_transfers_abandon(&call->transfers);
+}
+
+void rk_live_call_end_loans(rk_live_call *call) {
+    rk_arena *arena = &call->journal->arena;
+    rk_arena_give(arena, &call->lent.completed);
+    rk_arena_give(arena, &call->lent.abandoned);
+    rk_arena_give(arena, &call->lent.pooled);
 }
 
 static uint32_t own_slot(const rk_live_call *call) {
@@ -115,6 +131,7 @@ reknit_status rk_live_call_start(rk_live_call *call, const rk_part *parts, uint8
     rk_ledger *ledger = call->journal->ledger;
     rk_call_kind kind = parts->request->signature.kind;
     call->entry = (rk_entry){.signature = parts->request->signature, .flags = flags};
+    call->first_part = *parts;
     if (kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE) {
         return start_closing(call, parts, balance, error);
     }
@@ -131,6 +148,18 @@ reknit_status rk_live_call_start(rk_live_call *call, const rk_part *parts, uint8
     return start_stage(call, RK_STAGE_CENSUS, error);
 }
 
+static rk_payload payload_of(const rk_live_call *call, const rk_piece *piece) {
+    const rk_arena *arena = &call->journal->arena;
+    uint64_t in_journal = (uintptr_t)piece->bytes - (uintptr_t)arena->base;
+    uint64_t in_input = (uintptr_t)piece->bytes - (uintptr_t)call->first_part.input;
+    if (!piece->stays || call->stage != RK_STAGE_LAST) {
+        return (rk_payload){.bytes = piece->bytes, .file = -1};
+    }
+    return in_journal < arena->size
+               ? (rk_payload){piece->bytes, arena->fd, in_journal}
+               : (rk_payload){piece->bytes, call->first_part.input_file, in_input};
+}
+
 static bool send_piece(rk_live_call *call) {
     rk_piece piece;
     if (!rk_collective_next_send(call->collective, &piece)) {
@@ -141,7 +170,7 @@ static bool send_piece(rk_live_call *call) {
                       .position = call->journal->ledger->held.done,
                       .length = piece.length,
                       .signature = call->entry.signature};
-    if (!rk_mesh_send(call->mesh, call->slots[piece.peer], &frame, piece.bytes)) {
+    if (!rk_mesh_lend(call->mesh, call->slots[piece.peer], &frame, payload_of(call, &piece))) {
         return false;
     }
     rk_collective_sent(call->collective);
@@ -236,13 +265,15 @@ static void complete(rk_live_call *call) {
     rk_entry *entry = &call->entry;
     rk_call_kind kind = entry->signature.kind;
     entry->flags = rk_collective_flags(call->collective) & (uint8_t)~RK_FLAG_STEERED;
+    rk_live_call_end_loans(call); /* all have begun this call, so they have read the last */
     if (kind == RK_CALL_CHECKPOINT) {
         rk_journal_commit(journal);
     } else if (kind != RK_CALL_FINALIZE) {
         rk_entry_write_trailer(entry, journal->arena.base, journal->ledger, call->census.hashes,
                                &journal->ledger->contributors);
         rk_journal_append(journal, entry);
-        entry->span = (rk_span){0};
+        rk_arena_share(&journal->arena, entry->span);
+        set_aside(&entry->span, &call->lent.completed);
     }
     rk_arena_give(&journal->arena, &entry->span);
     rk_arena_give(&journal->arena, &call->pooled);

@@ -36,6 +36,13 @@ typedef struct {
     rk_call_stage stage;
     rk_collective_call last; /* stage */
     rk_span pooled;
+    rk_part first_part;
+    /* The kernel sends from these pages, so they are not reused while a peer may yet read them. */
+    struct {
+        rk_span completed; /* the last result */
+        rk_span abandoned;
+        rk_span pooled;
+    } lent;
     rk_census_answer answer;
     rk_census_result census;
 } rk_live_call;
@@ -84,3 +91,6 @@ rk_span rk_live_call_settled(const rk_live_call *call);
 
 /* A staged checkpoint stays, for the next plan to judge. */
 void rk_live_call_abandon(rk_live_call *call);
+
+/* Call once no member can read what was sent so far: when a plan shows that all have paused. */
+void rk_live_call_end_loans(rk_live_call *call);

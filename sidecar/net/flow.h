@@ -1,6 +1,8 @@
 /* What the two ends of a data link have in common. */
 #pragma once
 
+#include <stdint.h>
+
 #include "base/status.h"
 
 enum {
@@ -14,6 +16,14 @@ typedef enum {
     RK_FLOW_YIELDED, /* stopped at the limit, so no event need come */
     RK_FLOW_FAILED
 } rk_flow;
+
+/* A frame's payload. If `file` is not -1 it has the same bytes at `offset`, and the kernel is lent
+ * those pages in place of a copy. They must then stay unchanged until the peer has read them. */
+typedef struct {
+    const uint8_t *bytes;
+    int file;
+    uint64_t offset;
+} rk_payload;
 
 /* Says why a connection ended, given its errno, or 0 if the peer closed it. */
 void rk_error_set_link_ended(rk_error *error, int cause);

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "net/credentials.h"
+#include "net/flow.h"
 #include "net/frame.h"
 #include "protocol/roster.h"
 
@@ -53,6 +54,9 @@ int rk_mesh_broken(const rk_mesh *mesh, rk_error *why);
 
 /* True once the kernel has all of the frame. Until then, repeat it with the same arguments. */
 bool rk_mesh_send(rk_mesh *mesh, uint32_t to, const rk_frame *frame, const void *payload);
+
+/* The same, for a payload that may be lent. SIGPIPE must be ignored. */
+bool rk_mesh_lend(rk_mesh *mesh, uint32_t to, const rk_frame *frame, rk_payload payload);
 
 /* The next frame from a peer, or NULL until its header is whole. It stays next until received. */
 const rk_frame *rk_mesh_peek(rk_mesh *mesh, uint32_t from);

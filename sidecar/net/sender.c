@@ -3,13 +3,19 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/sendfile.h>
 
 #include "base/memory.h"
 #include "net/socket.h"
 
+enum {
+    WORTH_LENDING = 32 * 1024 /* a shorter copy costs less than the second system call */
+};
+
 rk_sender *rk_sender_create(int fd, const uint8_t *link_key, const rk_link_ends *ends) {
     rk_sender *sender = rk_allocate(1, sizeof *sender);
     sender->fd = fd;
+    sender->may_lend = true;
     sender->epoch = ends->epoch;
     sender->hello = rk_hello_make(link_key, ends);
     sender->expected = rk_hello_answer(&sender->hello, link_key);
@@ -69,7 +75,48 @@ reknit_status rk_sender_notice(rk_sender *sender, uint32_t events, rk_error *err
     return REKNIT_OK;
 }
 
-rk_flow rk_sender_send(rk_sender *sender, const rk_frame *frame, const void *payload,
+static rk_flow note_sent(rk_sender *sender, ssize_t result, size_t wanted, rk_error *error) {
+    if (result < 0 && !rk_socket_would_block()) {
+        rk_error_set_link_ended(error, errno);
+        return RK_FLOW_FAILED;
+    }
+    size_t sent = result < 0 ? 0 : (size_t)result;
+    sender->sent += sent;
+    sender->writable = sent == wanted;
+    return sender->writable ? RK_FLOW_DONE : RK_FLOW_BLOCKED;
+}
+
+/* Sends what is left of the header, and then `length` bytes. */
+static rk_flow copy(rk_sender *sender, const uint8_t *bytes, size_t length, int flags,
+                    rk_error *error) {
+    size_t header_sent = RK_MIN(sender->sent, RK_FRAME_HEADER_SIZE);
+    struct iovec parts[] = {
+        {sender->header.data + header_sent, RK_FRAME_HEADER_SIZE - header_sent},
+        {(uint8_t *)bytes, length},
+    };
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = RK_COUNT(parts)};
+    ssize_t result = sendmsg(sender->fd, &message, MSG_NOSIGNAL | flags);
+    return note_sent(sender, result, parts[0].iov_len + length, error);
+}
+
+static rk_flow lend(rk_sender *sender, int file, off_t offset, size_t length, rk_error *error) {
+    rk_flow flow = RK_FLOW_DONE;
+    if (sender->sent < RK_FRAME_HEADER_SIZE) {
+        flow = copy(sender, NULL, 0, MSG_MORE, error);
+    }
+    if (flow != RK_FLOW_DONE) {
+        return flow;
+    }
+    ssize_t result = sendfile(sender->fd, file, &offset, length);
+    if (result == 0 || (result < 0 && !rk_socket_would_block())) {
+        sender->may_lend = false; /* a copy will show whether it is the link that has failed */
+        return RK_FLOW_YIELDED;
+    }
+    /* A short count does not show that the socket is full, so no event need follow it. */
+    return note_sent(sender, result, result > 0 ? (size_t)result : length, error);
+}
+
+rk_flow rk_sender_send(rk_sender *sender, const rk_frame *frame, rk_payload payload,
                        rk_error *error) {
     if (!sender->proven || !sender->writable) {
         return RK_FLOW_BLOCKED;
@@ -78,24 +125,13 @@ rk_flow rk_sender_send(rk_sender *sender, const rk_frame *frame, const void *pay
         rk_buffer_clear(&sender->header);
         rk_put_frame(&sender->header, sender->epoch, frame);
     }
-    size_t header_sent = RK_MIN(sender->sent, RK_FRAME_HEADER_SIZE);
-    size_t payload_sent = sender->sent - header_sent;
-    struct iovec parts[] = {
-        {sender->header.data + header_sent, RK_FRAME_HEADER_SIZE - header_sent},
-        {frame->length > 0 ? (uint8_t *)payload + payload_sent : NULL,
-         RK_MIN(frame->length - payload_sent, RK_FLOW_LIMIT)},
-    };
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = RK_COUNT(parts)};
-    ssize_t result = sendmsg(sender->fd, &message, MSG_NOSIGNAL);
-    if (result < 0 && !rk_socket_would_block()) {
-        rk_error_set_link_ended(error, errno);
-        return RK_FLOW_FAILED;
-    }
-    size_t sent = result < 0 ? 0 : (size_t)result;
-    sender->sent += sent;
-    if (sent < parts[0].iov_len + parts[1].iov_len) {
-        sender->writable = false;
-        return RK_FLOW_BLOCKED;
+    size_t done = sender->sent - RK_MIN(sender->sent, RK_FRAME_HEADER_SIZE);
+    size_t length = RK_MIN(frame->length - done, RK_FLOW_LIMIT);
+    rk_flow flow = payload.file >= 0 && sender->may_lend && frame->length >= WORTH_LENDING
+                       ? lend(sender, payload.file, (off_t)(payload.offset + done), length, error)
+                       : copy(sender, length > 0 ? payload.bytes + done : NULL, length, 0, error);
+    if (flow != RK_FLOW_DONE) {
+        return flow;
     }
     if (sender->sent < RK_FRAME_HEADER_SIZE + frame->length) {
         return RK_FLOW_YIELDED;

@@ -9,6 +9,7 @@ typedef struct {
     int fd;
     uint64_t epoch;
     bool writable; /* false once the socket is known to be full, until the next event */
+    bool may_lend; /* false once the kernel has refused */
 
     rk_hello hello;
     size_t hello_sent;
@@ -29,5 +30,5 @@ void rk_sender_destroy(rk_sender *sender);
 REKNIT_MUST_USE reknit_status rk_sender_notice(rk_sender *sender, uint32_t events, rk_error *error);
 
 /* Until it is done, repeat it with the same frame and payload. */
-rk_flow rk_sender_send(rk_sender *sender, const rk_frame *frame, const void *payload,
+rk_flow rk_sender_send(rk_sender *sender, const rk_frame *frame, rk_payload payload,
                        rk_error *error);

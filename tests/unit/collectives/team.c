@@ -15,7 +15,7 @@ static void fail(const char *what) {
 }
 
 team team_create(uint32_t size) {
-    team ranks = {size, rk_allocate(size, sizeof(member))};
+    team ranks = {.size = size, .members = rk_allocate(size, sizeof(member))};
     for (uint32_t rank = 0; rank < size; rank++) {
         ranks.members[rank].collective = rk_collective_create();
     }
@@ -78,7 +78,9 @@ static bool move_sender(team *ranks, uint32_t rank) {
     REQUIRE(offering && piece.peer == self->offer.peer && piece.flags == self->offer.flags);
     REQUIRE(piece.bytes == self->offer.bytes && piece.length == self->offer.length);
     REQUIRE(!rk_collective_done(self->collective));
-    if (!self->offer_taken) {
+    if (!self->offer_taken && ranks->lends && piece.stays && self->loan_count < MOST_LOANS) {
+        self->loans[self->loan_count++] = piece;
+    } else if (!self->offer_taken) {
         return false;
     }
     rk_collective_sent(self->collective);
@@ -87,6 +89,23 @@ static bool move_sender(team *ranks, uint32_t rank) {
     self->bytes_sent += piece.length;
     self->longest_piece = RK_MAX(self->longest_piece, piece.length);
     self->left_the_ring |= piece.peer != (rank + 1) % ranks->size;
+    return true;
+}
+
+static bool take_piece(member *sender, uint32_t receiver, rk_piece *piece) {
+    if (sender->loan_count > 0 && sender->loans[0].peer == receiver) {
+        *piece = sender->loans[0];
+        memmove(sender->loans, sender->loans + 1, --sender->loan_count * sizeof *piece);
+        /* A rank that is done may have changed its input. */
+        bool in_input = (uintptr_t)piece->bytes - (uintptr_t)sender->input < sender->input_length;
+        REQUIRE(!in_input || !rk_collective_done(sender->collective));
+        return true;
+    }
+    if (!sender->offering || sender->offer_taken || sender->offer.peer != receiver) {
+        return false;
+    }
+    *piece = sender->offer;
+    sender->offer_taken = true;
     return true;
 }
 
@@ -100,23 +119,19 @@ static bool move_receiver(team *ranks, uint32_t rank) {
         return true;
     }
     uint32_t peer = 0;
-    if (!rk_collective_next_receive(self->collective, &peer)) {
-        return false;
-    }
-    member *sender = &ranks->members[peer];
-    if (!sender->offering || sender->offer_taken || sender->offer.peer != rank) {
+    rk_piece piece;
+    if (!rk_collective_next_receive(self->collective, &peer) ||
+        !take_piece(&ranks->members[peer], rank, &piece)) {
         return false;
     }
     uint8_t *place = NULL;
     uint8_t *again = NULL;
-    REQUIRE(rk_collective_place(self->collective, sender->offer.length, &place, &error) ==
-            REKNIT_OK);
-    REQUIRE(rk_collective_place(self->collective, sender->offer.length, &again, &error) ==
-            REKNIT_OK);
+    REQUIRE(rk_collective_place(self->collective, piece.length, &place, &error) == REKNIT_OK);
+    REQUIRE(rk_collective_place(self->collective, piece.length, &again, &error) == REKNIT_OK);
     REQUIRE(place == again);
-    memcpy(place, sender->offer.bytes, sender->offer.length);
-    sender->offer_taken = self->arriving = true;
-    self->arriving_flags = sender->offer.flags;
+    memcpy(place, piece.bytes, piece.length);
+    self->arriving = true;
+    self->arriving_flags = piece.flags;
     return true;
 }
 
@@ -138,6 +153,7 @@ static uint32_t run(team *ranks, rk_signature signature, uint64_t seed, uint32_t
     /* The first half that can move does, searching from a random one or from a favourite. */
     uint32_t favourite = (uint32_t)(next_random(&seed) % halves);
     bool biased = next_random(&seed) % 2;
+    ranks->lends = next_random(&seed) % 2;
     for (bool moved = true; moved;) {
         uint64_t first = biased && next_random(&seed) % 8 ? favourite : next_random(&seed) % halves;
         moved = false;

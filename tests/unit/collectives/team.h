@@ -1,8 +1,13 @@
 /* The ranks of a collective in one process, on a network that buffers nothing: a piece moves only
- * while its sender offers it and its receiver awaits it. A seed orders the ranks' moves. */
+ * while its sender offers it and its receiver awaits it. A seed orders the ranks' moves, and says
+ * whether pieces that stay are only lent, to be read as late as the receiver likes. */
 #pragma once
 
 #include "collectives/collective.h"
+
+enum {
+    MOST_LOANS = 8
+};
 
 typedef struct {
     rk_collective *collective;
@@ -24,11 +29,14 @@ typedef struct {
     bool offer_taken; /* the network has its bytes, but the sender has not been told */
     bool arriving;    /* a piece is in place, but the receiver has not been told */
     uint8_t arriving_flags;
+    rk_piece loans[MOST_LOANS]; /* oldest first */
+    size_t loan_count;
 } member;
 
 typedef struct {
     uint32_t size;
     member *members;
+    bool lends;
 } team;
 
 team team_create(uint32_t size);

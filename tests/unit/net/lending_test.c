@@ -1,0 +1,133 @@
+/* Pages that the kernel was lent, and the calls that must leave them alone. */
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "daemon/live_call.h"
+#include "members.h"
+#include "shm/file.h"
+
+enum {
+    LARGE = 24 * 1024 * 1024, /* more than two sockets can buffer */
+    BUFFERED = 96 * 1024,     /* goes round the ring, and fits in the sockets */
+    MEMORY = 64 * 1024 * 1024,
+    ROOT = 0,
+    READER = 1
+};
+
+static int file;
+static uint8_t *mapped;
+static uint8_t *pattern;
+
+static void set_up(void) {
+    signal(SIGPIPE, SIG_IGN);
+    members_start(LOOPBACK, LOOPBACK, (int64_t)10 * PATIENCE_MS);
+    ASSERT_OK(rk_shared_file_create("input", LARGE, &file, &mapped, &error));
+    pattern = pattern_of(LARGE, 1);
+    memcpy(mapped, pattern, LARGE);
+}
+
+static void clean_up(void) {
+    members_stop();
+    free(pattern);
+}
+
+TestSuite(lending, .init = set_up, .fini = clean_up, .timeout = 60);
+
+static bool has_arrived(rk_payload payload, size_t length, bool *sent, uint8_t *place) {
+    *sent = *sent || rk_mesh_lend(meshes[0], 1, &(rk_frame){.length = length}, payload);
+    return rk_mesh_peek(meshes[1], 0) && rk_mesh_receive(meshes[1], 0, place);
+}
+
+static void assert_arrives(rk_payload payload, const uint8_t *expected, size_t length) {
+    uint8_t *place = rk_allocate(length, 1);
+    bool sent = false;
+    AWAIT(has_arrived(payload, length, &sent, place), members_turn(PATIENCE_MS));
+    cr_assert_eq(memcmp(place, expected, length), 0);
+    free(place);
+}
+
+Test(lending, a_large_payload_comes_from_its_file) {
+    uint8_t *zeros = rk_allocate(LARGE, 1);
+    assert_arrives((rk_payload){zeros, file, 5}, pattern + 5, LARGE - 5);
+    members_transfer(0, 1, 10);
+    free(zeros);
+}
+
+Test(lending, it_is_copied_where_the_kernel_refuses) {
+    assert_arrives((rk_payload){pattern, eventfd(0, 0), 0}, pattern, LARGE);
+    cr_assert(members_whole());
+}
+
+static struct {
+    rk_ledger ledger;
+    rk_journal journal;
+    rk_live_call call;
+} sides[MEMBERS];
+
+static void start_broadcast(int slot) {
+    rk_ledger *ledger = &sides[slot].ledger;
+    rk_ledger_init(ledger, 1);
+    ledger->slot = slot;
+    ledger->workers = MEMBERS;
+    ledger->processes = 1;
+    ledger->mode = RK_LIVE;
+    ledger->contributors = rk_slot_set_first(MEMBERS);
+    ASSERT_OK(rk_journal_open(&sides[slot].journal, ledger, MEMORY, &error));
+    rk_live_call_init(&sides[slot].call, &sides[slot].journal, meshes[slot], &roster);
+    rk_live_call_enter(&sides[slot].call);
+    rk_request request = {
+        .signature = {.kind = RK_CALL_BROADCAST, .type = REKNIT_UINT8, .count = BUFFERED},
+        .input.length = slot == ROOT ? BUFFERED : 0};
+    rk_part part = {&request, mapped, file};
+    ASSERT_OK(rk_live_call_start(&sides[slot].call, &part, 0, (rk_tally){0}, &error));
+}
+
+static void start_both(void) {
+    members_transfer(ROOT, READER, 0);
+    members_transfer(READER, ROOT, 0);
+    start_broadcast(ROOT);
+    start_broadcast(READER);
+}
+
+static bool completes(int slot) {
+    bool moved = false;
+    ASSERT_OK(rk_live_call_drive(&sides[slot].call, &moved, &error));
+    return !sides[slot].ledger.in_flight;
+}
+
+/* The root is evicted, and reuses all that it can, before the reader has read a byte. */
+static void assert_reader_is_unharmed(void) {
+    rk_journal *journal = &sides[ROOT].journal;
+    rk_ledger_init(&sides[ROOT].ledger, 2);
+    rk_live_call_abandon(&sides[ROOT].call);
+    rk_journal_conform(journal);
+    rk_span reused;
+    cr_assert(rk_arena_take(&journal->arena, BUFFERED, &reused));
+    memset(rk_journal_bytes(journal, reused), 0, BUFFERED);
+    memset(mapped, 0, BUFFERED);
+
+    AWAIT(completes(READER), members_turn(PATIENCE_MS));
+    const rk_entry *entry = rk_journal_entry(&sides[READER].journal, 0);
+    cr_assert_eq(memcmp(rk_journal_bytes(&sides[READER].journal, entry->span), pattern, BUFFERED),
+                 0);
+
+    rk_live_call_end_loans(&sides[ROOT].call);
+    cr_assert_eq(rk_arena_used(&journal->arena), BUFFERED);
+}
+
+Test(lending, a_completed_result_outlasts_its_journal) {
+    start_both();
+    cr_assert_not(completes(READER));
+    AWAIT(completes(ROOT), members_turn(PATIENCE_MS));
+    assert_reader_is_unharmed();
+}
+
+Test(lending, an_abandoned_result_is_not_reused) {
+    start_both();
+    cr_assert_not(completes(ROOT));
+    assert_reader_is_unharmed();
+}
