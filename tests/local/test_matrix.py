@@ -88,8 +88,9 @@ def test_loss_inside_a_call(training, workers, lost, moment):
             return
     wait_until_noticed(run, victim, lost)
     if moment == "finalize":
-        # Otherwise the job may rightly finish without the victim.
-        run.job.wait_for("trainer_started", 2, pod=f"worker-{victim}")
+        # Until the victim is back, and so all have paused, the job may rightly finish without it.
+        back = "trainer_joined" if workers > 1 else "trainer_started"
+        run.job.wait_for(back, 2, pod=f"worker-{victim}")
     check_ending(run, victim, lost)
 
 
