@@ -18,6 +18,7 @@ make_each() {
 
 make_each "$2" 19 >"$log" 2>&1 &
 computing=$!
+trap 'wait; exit 130' INT
 make_each "$3" 0
 status=$?
 wait $computing || status=1

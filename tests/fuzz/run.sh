@@ -18,6 +18,9 @@ copy_seeds() {
     esac
 }
 
+# libFuzzer exits by itself at Ctrl-C, after which bash would go on to the next target.
+trap 'exit 130' INT
+
 status=0
 for target in $targets; do
     mkdir -p "$work/$target/corpus"
