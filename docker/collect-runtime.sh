@@ -12,6 +12,8 @@ libraries=$(ldd "$build/bin/reknit" "$build/bin/reknit-operator" |
     sed -n 's|.*[[:space:]]\(/[^ ]*\) (0x.*|\1|p' | sort -u)
 for library in $libraries; do
     cp --dereference --parents "$library" "$root"
-    package=$(dpkg-query --search "*/${library##*/}" | grep -v '^diversion' | head -n 1 | cut -d: -f1)
-    cp --dereference --parents "/usr/share/doc/$package/copyright" "$root"
 done
+
+mkdir -p "$root/usr/share/doc/reknit"
+"$(dirname "$0")/../sidecar/cli/licenses.sh" "$build/bin/reknit" "$build/bin/reknit-operator" \
+    >"$root/usr/share/doc/reknit/LICENSES-third-party.txt"

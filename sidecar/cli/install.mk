@@ -2,7 +2,8 @@
 # `reknit` and reknit.pc find the other files relative to themselves.
 PREFIX ?= /usr/local
 INSTALLED_PROGRAMS := bin/reknit bin/reknit-exec lib/libreknit.so.0
-INSTALLED_DATA := include/reknit.h lib/pkgconfig/reknit.pc
+LICENSES := LICENSES-third-party.txt
+INSTALLED_DATA := include/reknit.h lib/pkgconfig/reknit.pc share/doc/reknit/$(LICENSES)
 DIST := $(BUILD)/dist
 DIST_TREE = reknit-$(LIBRARY_VERSION)-linux-$(shell uname -m)
 
@@ -12,6 +13,10 @@ for file in $(INSTALLED_PROGRAMS); do install -D -m 755 $(BUILD)/$$file "$(1)/$$
 for file in $(INSTALLED_DATA); do install -D -m 644 $(BUILD)/$$file "$(1)/$$file" || exit; done
 ln -sf libreknit.so.0 "$(1)/lib/libreknit.so"
 endef
+
+$(BUILD)/share/doc/reknit/$(LICENSES): sidecar/cli/licenses.sh $(BUILD)/bin/reknit-exec
+	@mkdir -p $(@D)
+	@CC='$(firstword $(CC))' $< >$@
 
 .PHONY: install uninstall dist dist-tarball dist-chart dist-wheel
 install dist-tarball dist-wheel: $(addprefix $(BUILD)/,$(INSTALLED_PROGRAMS) $(INSTALLED_DATA))
@@ -34,12 +39,13 @@ dist-chart: $(abspath $(BUILD))/tools/bin/helm
 	$< package helm/reknit --destination $(DIST)
 
 # The package loads its library with ctypes, so the wheel is tagged for any Python. pip builds in the
-# tree that it is given, hence the copy.
+# tree that it is given, hence the copy. setuptools takes the licenses by their file's name.
 WHEEL_DRAFT := $(BUILD)/wheel
 dist-wheel: $(LIBRARY) venv-dist
 	rm -rf $(WHEEL_DRAFT) $(DIST)/*.whl
 	mkdir -p $(WHEEL_DRAFT)
 	tar -C sidecar/python --exclude=build --exclude='*.egg-info' -c . | tar -C $(WHEEL_DRAFT) -x
+	CC='$(firstword $(CC))' sidecar/cli/licenses.sh $(BUILD)/bin/reknit >$(WHEEL_DRAFT)/$(LICENSES)
 	REKNIT_PREBUILT=$(abspath $(BUILD)) $(PYTHON) -m pip wheel --quiet --disable-pip-version-check \
 		--no-deps --wheel-dir $(WHEEL_DRAFT) $(abspath $(WHEEL_DRAFT))
 	$(PYTHON) -m wheel tags --remove --python-tag py3 --abi-tag none $(WHEEL_DRAFT)/*.whl

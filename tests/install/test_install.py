@@ -123,6 +123,36 @@ def test_wheel_carries_its_libraries(from_wheel):
         assert re.search(rf"lib{library}\S* => {re.escape(str(from_wheel))}/", loaded), loaded
 
 
+def check_licensed(libraries, directory):
+    """The file names each library's package, and holds its text and those that it refers to."""
+    (path,) = directory.glob("**/LICENSES-third-party.txt")
+    index, *parts = re.split(r"^======== (\S+) ========$", path.read_text(), flags=re.M)
+    texts = dict(zip(parts[::2], parts[1::2], strict=True))
+    for library in libraries:
+        # auditwheel puts a hash in the name, and takes the version from the real file's.
+        stem = re.sub(r"-[0-9a-f]{8}\.", ".", library).partition(".")[0]
+        found = re.search(rf"^{re.escape(stem)}\.\S+: (\S+)$", index, re.M)
+        assert found, f"{library} has no license"
+        text = texts[f"/usr/share/doc/{found[1]}/copyright"]
+        assert "copyright" in text.lower()
+        for common in re.findall(r"/usr/share/common-licenses/[\w.-]*\w", text):
+            assert common in texts or not Path(common).exists()
+
+
+def test_each_library_in_the_wheel_has_its_license(from_wheel):
+    (site,) = from_wheel.glob("lib/*/site-packages")
+    libraries = files_under(site / "reknit.libs")
+    assert len(libraries) > 5
+    check_licensed([*libraries, "libc.a"], next(site.glob("reknit-*.dist-info")))
+
+
+def test_each_library_in_the_images_root_has_its_license(tmp_path):
+    run(ROOT / "docker/collect-runtime.sh", BUILD, tmp_path)
+    libraries = {path.name for path in tmp_path.rglob("*.so*") if "libreknit" not in path.name}
+    assert len(libraries) > 5
+    check_licensed(libraries, tmp_path)
+
+
 def test_git_url(home, undisturbed):
     venv = environment_with(f"git+{ROOT.as_uri()}#subdirectory=sidecar/python", home / "from-git")
     assert not (venv / "bin/reknit").exists()
@@ -152,6 +182,7 @@ def test_tarball_has_what_is_installed_and_uninstall_removes_it(tmp_path):
         packed = {member.name.split("/", 1)[1] for member in tarball if not member.isdir()}
     assert "bin/reknit" in packed
     assert packed == files_under(prefix)
+    check_licensed(["libc.a"], prefix)  # it is linked into reknit-exec
     make("uninstall", stage)
     assert not files_under(stage)
 
