@@ -48,6 +48,7 @@ probe() {
         need iproute2 has_command tc
         need openssl has_command openssl
         ;;
+    local) need openssl has_command openssl ;;
     browser) need chromium-headless-shell has_browser ;;
     lint) need shellcheck has_command shellcheck ;;
     image)

@@ -111,14 +111,20 @@ def make_ranks(tmp_path_factory, undisturbed_ranks, request):
 
 
 @pytest.fixture
-def make_pods(story, start_job, tmp_path, undisturbed):
-    """make_pods(workers, **arguments) gives Pods of trainer.c, none of them started."""
+def credentials(start_job):
+    """The directory of those of a job that does nothing."""
     idle = start_job(1, ["sleep", "600"])
     idle.wait_for("worker_started")
+    return idle.directory / "credentials"
+
+
+@pytest.fixture
+def make_pods(story, credentials, tmp_path, undisturbed):
+    """make_pods(workers, **arguments) gives Pods of trainer.c, none of them started."""
 
     def make(workers, **arguments):
         expected = functools.partial(undisturbed, workers, **arguments)
-        return Pods(story, tmp_path, idle.directory / "credentials", workers, arguments, expected)
+        return Pods(story, tmp_path, credentials, workers, arguments, expected)
 
     return make
 

@@ -9,13 +9,13 @@ from steering import Controls, result_of, steps_of, wait_at
 
 
 class Pod:
-    def __init__(self, story, directory, flags, command, env):
+    def __init__(self, story, directory, flags, command, env, wrapper):
         directory.mkdir(parents=True)
         self._story = story
         self._directory = directory
         self._env = {**env, "REKNIT_DIR": str(directory)}
         self._exec = directory / REKNIT_EXEC.name
-        self.sidecar = story.spawn([REKNIT, "sidecar", "--install", *flags], self._env)
+        self.sidecar = story.spawn([*wrapper, REKNIT, "sidecar", "--install", *flags], self._env)
         poll_until(lambda: reknit("ready", "--dir", directory).returncode == 0, "the sidecar")
         self.launcher = story.spawn([self._exec, "--", *command], self._env)
 
@@ -52,8 +52,8 @@ class Pods:
         self._flags = ["--workers", workers, "--log-format", "json", "--credentials", credentials]
         self._flags += ["--roster-dir", directory / "roster"]
 
-    def start(self, index, address=None, flags=(), env=None):
-        """An index past the last slot makes a spare."""
+    def start(self, index, address=None, flags=(), env=None, wrapper=()):
+        """An index past the last slot makes a spare. `wrapper` goes before the sidecar."""
         address = address or f"127.0.0.{100 + len(self._started)}"
         identity = {
             "REKNIT_POD_NAME": f"worker-{index}",
@@ -64,7 +64,8 @@ class Pods:
         }
         shared = self._directory / address / f"worker-{index}"
         flags = [*self._flags, *flags]
-        self._started.append(Pod(self._story, shared, flags, self._command, identity | (env or {})))
+        env = identity | (env or {})
+        self._started.append(Pod(self._story, shared, flags, self._command, env, wrapper))
         return self._started[-1]
 
     def start_training(self, count, special=None, **options):

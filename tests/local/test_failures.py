@@ -83,14 +83,14 @@ def test_a_trainer_that_always_crashes(training):
     run.tell(1, "crash")
     job = run.start()
     assert re.search(r"(slot|rank) 1\b|worker-1", job.failure())
-    assert 5 <= len(run.trainers(1)) <= 7
+    assert len(run.trainers(1)) == 5
     assert len(run.trainers(0)) == len(run.trainers(2)) == 1
 
 
 def test_a_trainer_that_always_crashes_before_init(start_job):
-    job = start_job(2, ["sh", "-c", "echo attempt; exit 3"])
+    job = start_job(1, ["sh", "-c", "echo attempt; exit 3"])
     assert re.search(r"\b3\b", job.failure())
-    assert 5 <= job.lines.count("attempt") <= 12
+    assert job.lines.count("attempt") == 5
 
 
 def test_a_trainer_that_exits_0_without_init(start_job):

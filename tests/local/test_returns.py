@@ -1,14 +1,15 @@
 """Who may take an empty slot, and what happens meanwhile."""
 
 import contextlib
-import os
 import signal
 import socket
 import threading
 
 import procfs
-from harness import PATIENCE
+from harness import PATIENCE, poll_until
 from steering import ENDLESS, RESTART, check_no_step_repeated, result_of, wait_at
+
+HELLO_BYTES = 72
 
 
 def test_the_same_name_returns_ten_times(training):
@@ -79,10 +80,11 @@ def test_a_healthy_job_trains_on_without_the_roster_and_a_recovery_waits_for_it(
 
 
 class Stranger:
-    """Listens at a lost worker's addresses, and counts what each caller sends."""
+    """Listens at a lost worker's addresses, keeps what each caller sends, and echoes it."""
 
     def __init__(self, addresses):
         self.received = []
+        self.ended = []
         self._listeners = [socket.create_server(address) for address in addresses]
         for listener in self._listeners:
             threading.Thread(target=self._accept, args=[listener], daemon=True).start()
@@ -99,6 +101,8 @@ class Stranger:
         with caller, contextlib.suppress(OSError):
             while block := caller.recv(65536):
                 received += block
+                caller.sendall(block)
+        self.ended.append(received)
 
     def close(self):
         for listener in self._listeners:
@@ -107,25 +111,23 @@ class Stranger:
 
 
 def test_a_rank_returns_at_a_new_address_and_a_stranger_at_the_old_gets_no_payload(
-    story, make_pods, undisturbed, request
+    story, make_pods, undisturbed, request, tmp_path
 ):
     pods = make_pods(3)
-    gates = [pods.controls.gate(index, "transfer-4") for index in range(3)]
+    gates = [pods.controls.gate(index, "joined") for index in range(3)]
     started = [pods.start(index, f"127.0.0.{10 + index}") for index in range(3)]
     wait_at(gates)
     old_addresses = procfs.listening(started[1].sidecar.pid)
     assert [host for host, _ in old_addresses] == ["127.0.0.11"] * 2
 
-    # The others sleep through the change of tenant, and wake with payload for the old address.
-    survivors = [started[0].sidecar.pid, started[2].sidecar.pid]
-    for sidecar in survivors:
-        procfs.stop(sidecar)
+    # With no roster the epoch cannot change, so the job's first call dials the old address.
+    (tmp_path / "roster").rename(tmp_path / "hidden")
     started[1].kill()
     stranger = Stranger(old_addresses)
     request.addfinalizer(stranger.close)
     pods.controls.open_all()
-    for sidecar in survivors:
-        os.kill(sidecar, signal.SIGCONT)
+    poll_until(lambda: any(said[:4] == b"RKNT" for said in stranger.ended), "a caller to hang up")
+    (tmp_path / "hidden").rename(tmp_path / "roster")
 
     started[1] = pods.start(1, "127.0.0.21")
     assert [pod.launcher.wait(PATIENCE) for pod in started] == [0, 0, 0]
@@ -133,11 +135,19 @@ def test_a_rank_returns_at_a_new_address_and_a_stranger_at_the_old_gets_no_paylo
     assert result_of(story, 3) == undisturbed(3)
     assert len(story.events("trainer_started")) == 4
     assert story.events("peer_admitted", slot=1)
-    greeting_size = 2048  # at most a TLS ClientHello
-    assert all(len(received) < greeting_size for received in stranger.received)
+    for said in stranger.received:  # a data link's hello, or the start of TLS
+        assert len(said) == HELLO_BYTES if said[:4] == b"RKNT" else len(said) < 2048
+
+
+def test_the_pods_of_a_finished_job_end_without_waiting_out_their_notice(story, make_pods):
+    """The kubelet stops a sidecar as it would in a preemption, with the hook and then SIGTERM."""
+    pods = make_pods(2, **ENDLESS)
+    started = pods.start_training(3)
+    pods.finish()
     for pod in started:
+        assert pod.stop_hook(3_600_000).wait(PATIENCE) == 0
         pod.sidecar.terminate()
-        assert pod.sidecar.wait(PATIENCE) == 0
+        assert pod.sidecar.wait(15) == 0  # SIGTERM's notice is 30 s
 
 
 def test_a_frozen_pod_loses_its_index_to_a_new_one_and_is_fenced_when_it_wakes(story, make_pods):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import random
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -168,6 +169,17 @@ def test_only_the_scribbler_restarts(training, tmp_path, way, complaint):
     assert "damaged its shared memory" in reason and complaint in reason
     run.finish(restarted=[1])
     assert job.lives(1) == 1 and not job.events("ring_paused")
+
+
+def test_a_trainer_keeps_nothing_through_which_it_could_write_the_journal(training):
+    run = training(1)
+    run.start_held_at("step-4")
+    trainer = Path(f"/proc/{run.trainers(0)[0]['pid']}")
+    assert not [file for file in (trainer / "fd").iterdir() if "journal" in os.readlink(file)]
+    smaps = (trainer / "smaps").read_text()
+    (flags,) = re.findall(r"memfd:reknit-journal.*?VmFlags:(.*?)\n", smaps, re.S)
+    assert "rd" in flags.split() and "mw" not in flags.split()  # not even after mprotect
+    run.finish()
 
 
 def test_noise_over_the_queue_and_the_inputs_of_a_call_in_flight(training):

@@ -25,18 +25,16 @@ def hello(credentials, epoch, sender, receiver):
     return said + hmac.digest((credentials / "link.key").read_bytes(), said + known, "sha256")
 
 
-def test_no_port_answers_without_the_jobs_credentials(training, start_job):
-    other = start_job(1, ["sleep", "600"])
-    other.wait_for("worker_started")
-    foreign = other.directory / "credentials"
+def test_no_port_answers_without_the_jobs_credentials(training, credentials):
+    foreign = credentials
     run = training(2)
     job = run.start_held_at("step-4")
     own, roster = job.directory / "credentials", job.roster()
     for slot, peer in zip(roster["slots"], reversed(roster["slots"]), strict=True):
         control, data = address(slot, "controlPort"), address(slot, "dataPort")
         assert answer_to(secure(dial(control), own), UPGRADE).startswith(b"HTTP/1.1 101")
-        for credentials in (None, foreign):
-            assert answer_to(secure(dial(control), credentials), UPGRADE) == b""
+        for shown in (None, foreign):
+            assert answer_to(secure(dial(control), shown), UPGRADE) == b""
         assert b"HTTP" not in answer_to(dial(control), UPGRADE)
         assert answer_to(dial(data), UPGRADE) == b""
         assert answer_to(dial(data), hello(foreign, roster["epoch"], peer, slot)) == b""
@@ -60,12 +58,17 @@ def test_a_replacement_gets_in_through_a_crowd_and_no_sidecar_runs_out_of_memory
     sidecar = job.group(survivor)
     (slot,) = (s for s in job.roster()["slots"] if s["pod"] == f"worker-{survivor}")
     control, data = address(slot, "controlPort"), address(slot, "dataPort")
-    before = len(procfs.connections(sidecar))
+
+    def held(port):
+        mine = (one for one in procfs.connections(sidecar) if int(one.local[-4:], 16) == port)
+        return sum(one.remote.startswith("0200007F") for one in mine)  # from strangers.ELSEWHERE
+
     cap_memory(sidecar, 32 << 20)  # what the least `memory` leaves beside the journal
     with Crowd([control, data], [b"", VAST_HELLO] * 300) as crowd:
         # Callers are accepted in order, so this answer comes after the whole crowd.
         with secure(dial(control), job.directory / "credentials"):
-            assert len(procfs.connections(sidecar)) <= before + 200
+            assert 0 < held(control[1]) <= 64 + 2 * 2
+            assert held(data[1]) <= 64 + 1  # one may be just coming in
         assert crowd.come_back() > 400
         job.kill_workers(1 - survivor)
         run.release()

@@ -13,10 +13,8 @@ MIB = 1 << 20
 
 
 @pytest.fixture
-def address(story, start_job):
-    job = start_job(1, ["sleep", "600"])  # only for a certificate
-    job.wait_for("worker_started")
-    server = story.spawn([BUILD / "tests" / "webhook", job.directory / "credentials"])
+def address(story, credentials):
+    server = story.spawn([BUILD / "tests" / "webhook", credentials])
     port = story.wait_for("listening")["port"]
     cap_memory(server.pid, 256 * MIB)
     yield "127.0.0.1", port
@@ -37,9 +35,9 @@ def head(length):
     return b"POST /admit HTTP/1.1\r\nHost: operator\r\nContent-Length: %d\r\n\r\n" % length
 
 
-def post(connection, body):
+def post(connection, body, length=None):
     with connection:
-        connection.sendall(head(len(body)) + body)
+        connection.sendall(head(length or len(body)) + body)
         response = http.client.HTTPResponse(connection)
         response.begin()
         return response.status, response.read().decode()
@@ -52,6 +50,26 @@ def check_admitted(connection, body):
 
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else 0
+
+
+def test_too_large_a_job_is_refused_at_admission(address):
+    for workers, processes, complaint in [
+        (1025, 1, "from 1 to 1024"),
+        (10**30, 1, "from 1 to 1024"),
+        (2, 65, "from 1 to 64"),
+        (1024, 9, "at most 8192 ranks"),
+    ]:
+        vast = pod(containers=[{"name": "trainer", "command": ["train"]}])
+        sizes = {"reknit.dev/workers": str(workers), "reknit.dev/processes": str(processes)}
+        vast["metadata"]["annotations"] |= sizes
+        verdict = json.loads(post(secure(dial(address)), review("Pod", vast))[1])["response"]
+        assert not verdict["allowed"] and complaint in verdict["status"]["message"]
+
+
+def test_too_large_a_body_is_refused_before_it_is_sent(address):
+    for length in (8 * MIB + 1, 1024 * MIB):
+        status, text = post(secure(dial(address)), b"", length)
+        assert status == 413 and "over 8 MiB" in text
 
 
 def test_json_beyond_a_limit_is_refused_by_name(address):

@@ -106,6 +106,7 @@ static void set_up(void) {
     float scale[SMALL];
     uint64_t seed = mix(0, (uint64_t)rank + 1);
     local[0] = seed;
+    pass("joined");
     check(reknit_broadcast(&seed, shared, 1, REKNIT_UINT64, (int)size - 1, world, NULL));
     draw(scale, SMALL);
     reknit_options named = {.struct_size = sizeof named, .name = "scale", .ticket = &ticket};
