@@ -55,6 +55,7 @@ class Training:
         self.world: World = current_world()
         self._name = f"reknit.{framework}.train"
         self._every = _checked_interval(checkpoint_rounds)
+        self.frameworks_calls: Callable[[], int] = lambda: 0  # that do not pass through Python
         if self.world._elastic:
             raise UsageError(
                 f"{self._name} cannot go on without a worker's shard, and this job may shrink: "
@@ -119,11 +120,11 @@ class Training:
 
     def without_collectives(self, function: Callable[..., T], *arguments: object) -> T:
         """For users' code that a restarted rank runs again by itself."""
-        before = self.world._waited
+        before = self.world._waited, self.frameworks_calls()
         try:
             return function(*arguments)
         finally:
-            if self.world._waited != before:
+            if (self.world._waited, self.frameworks_calls()) != before:
                 raise UsageError(
                     f"{_text(function)} made a collective call, which a restarted rank could not "
                     f"repeat: inside {self._name}, only a custom metric may make one"

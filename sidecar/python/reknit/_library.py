@@ -83,6 +83,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_group_rank": (c_int, _P),
     "reknit_group_ranks": (c_int, _P, _P),
     "reknit_relay": (c_int, c_int, c_int, _P),
+    "reknit_lightgbm_attach": (c_int, _P, _P),
     "reknit_wait": (c_int, c_uint64, _P),
     "reknit_test": (c_int, c_uint64, _P, _P),
     "reknit_load_checkpoint": (c_int, _P, _P, _P),

@@ -7,7 +7,6 @@ numbers, with no histogram from anyone.
 
 import contextlib
 import ctypes
-import functools
 import math
 import os
 import pickle
@@ -18,51 +17,60 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import numpy as np
 from lightgbm.basic import _LIB, _safe_call
 
 from . import _errors
-from ._arguments import Array, type_code
+from ._session import _users_line
 from ._world import World
 
-_BYTE = type_code(np.dtype(np.uint8))
 _INT = ctypes.c_int32
-_INTS = ctypes.POINTER(_INT)
 _BYTES = ctypes.c_void_p
-_REDUCER = ctypes.CFUNCTYPE(None, _BYTES, _BYTES, _INT, _INT)
-_ALLGATHER = ctypes.CFUNCTYPE(None, _BYTES, _INT, _INTS, _INTS, _INT, _BYTES, _INT)
-_REDUCE_SCATTER = ctypes.CFUNCTYPE(
-    None, _BYTES, _INT, _INT, _INTS, _INTS, _INT, _BYTES, _INT, ctypes.POINTER(_REDUCER)
-)
+_ON_STATUS = ctypes.CFUNCTYPE(None, ctypes.c_int)
+_ANSWER = ctypes.CFUNCTYPE(None, _BYTES, _INT, _BYTES, _INT, ctypes.c_bool)
 
-_RING_BYTES = 10 * 1024 * 1024  # from here on, LightGBM's sockets may sum around a ring
+_LOGGED = struct.Struct("<I??")  # an allgather's size, if after histograms, and if in place
 # A SplitInfo's feature, gain and number of categories. The categories follow, then stale bytes.
 _SPLIT = struct.Struct("=i8xd70xi")
 
+# Is given this rank's part, the result's size, and whether histograms came just before.
+_Answers = Callable[[bytes, int, bool], bytes]
+
+
+class _Hooks(ctypes.Structure):
+    """A reknit_lightgbm."""
+
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        ("site", ctypes.c_char_p),
+        ("on_status", _ON_STATUS),
+        ("answer", _ANSWER),
+        ("calls", ctypes.c_uint64),
+        ("log", _BYTES),
+        ("log_size", ctypes.c_size_t),
+    )
+
 
 class Network:
-    """Live, unless it is inside `playing` or `idle`."""
+    """Live, and all in libreknit, unless it is inside `playing` or `idle`."""
+
+    _answers: _Answers
 
     def __init__(self, world: World, voting: bool) -> None:
         self.size = world.size
-        self._world = world
-        self._library = world._session.library
-        self._room: Array = np.empty(0, np.uint8)
-        self._room_address = 0
-        self._sent = (ctypes.c_size_t * world.size)()
-        self._counts = (ctypes.c_size_t * world.size)()
-        self._received = ctypes.c_void_p()
-        self._rows = (ctypes.byref(self._received), self._counts)
+        self._rank = world.rank
+        self._session = world._session
         self._voting = voting
-        self._answers: Callable[[bytes, int], bytes] | None = None
-        self._recorded: list[bytes] = []
-        self._after_histograms = False
-        self._after_plain_gather = False
+        self._hooks = _Hooks(ctypes.sizeof(_Hooks), _users_line(), _ON_STATUS(self._on_status))
+        self._answerer = _ANSWER(self._answer)
+
+    def calls(self) -> int:
+        return int(self._hooks.calls)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """For this thread, as LightGBM's network is thread-local."""
-        functions = _REDUCE_SCATTER(self._reduce_scatter), _ALLGATHER(self._allgather)
+        session, library = self._session, self._session.library
+        functions = library.reknit_lightgbm_reduce_scatter, library.reknit_lightgbm_allgather
         previous = sys.unraisablehook
 
         # Not a `try` in each function: a signal handler's exception can strike before it begins.
@@ -72,25 +80,39 @@ class Network:
                 _end_process(unraisable.exc_value)
             previous(unraisable)
 
-        world = self._world
-        _safe_call(_LIB.LGBM_NetworkInitWithFunctions(world.size, world.rank, *functions))
-        sys.unraisablehook = hook
         try:
+            session.run(library.reknit_lightgbm_attach, ctypes.byref(self._hooks), session.handle)
+            _safe_call(_LIB.LGBM_NetworkInitWithFunctions(self.size, self._rank, *functions))
+            sys.unraisablehook = hook
             yield
         finally:
             sys.unraisablehook = previous
             _safe_call(_LIB.LGBM_NetworkFree())
+            session.run(library.reknit_lightgbm_attach, None, session.handle)
 
     def cut_tape(self, skip: int = 0) -> bytes:
         """The allgathers since the last cut, but for the first `skip`."""
-        recorded, self._recorded = self._recorded[skip:], []
-        return zlib.compress(pickle.dumps(recorded), 1)
+        log = ctypes.string_at(self._hooks.log, self._hooks.log_size)
+        self._hooks.log_size = 0
+        recorded: list[bytes] = []
+        end, after_plain_gather = 0, False
+        while end < len(log):
+            size, after_histograms, in_place = _LOGGED.unpack_from(log, end)
+            end += _LOGGED.size + size
+            result = log[end - size : end]
+            if self._voting and after_histograms and after_plain_gather:
+                recorded[-1] = b""  # the votes only chose histograms, so any will do in replay
+            # In place, it is the second half of a large allreduce.
+            are_splits = after_histograms and not in_place
+            recorded.append(_best_splits(result, self.size) if are_splits else result)
+            after_plain_gather = not after_histograms
+        return zlib.compress(pickle.dumps(recorded[skip:]), 1)
 
     @contextlib.contextmanager
     def playing(self, tape: bytes) -> Iterator[None]:
         entries = pickle.loads(zlib.decompress(tape))[::-1]
 
-        def answer(mine: bytes, size: int) -> bytes:
+        def answer(mine: bytes, size: int, _: bool) -> bytes:
             entry: bytes = (entries.pop() or mine) if entries else b""
             if len(entry) == size:
                 return entry
@@ -111,8 +133,8 @@ class Network:
         """
         trees: list[int] = []
 
-        def answer(_: bytes, size: int) -> bytes:
-            if not self._after_histograms:
+        def answer(_: bytes, size: int, after_histograms: bool) -> bytes:
+            if not after_histograms:
                 trees.append(size)
             return bytes(size)
 
@@ -120,102 +142,24 @@ class Network:
             yield trees
 
     @contextlib.contextmanager
-    def _answering(self, answers: Callable[[bytes, int], bytes]) -> Iterator[None]:
-        self._answers = answers
+    def _answering(self, answers: _Answers) -> Iterator[None]:
+        self._answers, self._hooks.answer = answers, self._answerer
         try:
             yield
         finally:
-            self._answers = None
+            self._hooks.answer = _ANSWER()
 
-    def _allgather(
-        self, send: int, length: int, _starts: Any, _lengths: Any, _ranks: int, recv: int, size: int
-    ) -> None:
-        if self._answers:
-            result = self._answers(ctypes.string_at(send, length), size)
-        else:
-            arguments = (send, *self._rows, length)
-            self._exchange(self._library.reknit_allgatherv, arguments)
-            result = ctypes.string_at(self._received, sum(self._counts))
-            self._library.free(self._received)
-            if len(result) != size:
-                raise _errors.MismatchError(
-                    f"the ranks are out of step: LightGBM expected {size} bytes, not {len(result)}"
-                )
-            # In place, it is the second half of a large allreduce.
-            are_splits = self._after_histograms and send != recv
-            self._recorded.append(_best_splits(result, self.size) if are_splits else result)
-            self._after_plain_gather = not self._after_histograms
-        self._after_histograms = False
+    def _answer(self, send: int, length: int, recv: int, size: int, after_histograms: bool) -> None:
+        result = self._answers(ctypes.string_at(send, length), size, after_histograms)
         ctypes.memmove(recv, result, size)
 
-    def _reduce_scatter(
-        self,
-        send: int,
-        size: int,
-        type_size: int,
-        starts: Any,
-        lengths: Any,
-        ranks: int,
-        recv: int,
-        _capacity: int,
-        reducer: Any,
-    ) -> None:
-        rank, length = self._world.rank, lengths[self._world.rank]
-        self._after_histograms = True
-        if self._answers:
-            ctypes.memset(recv, 0, length)
-            return
-        if self._voting and self._after_plain_gather:
-            self._recorded[-1] = b""  # the votes only chose histograms, so any will do in replay
-        # The blocks follow one another. This rank's stays here, out of the journal.
-        own, after = starts[rank], starts[rank] + length
-        outgoing = self._room_for(size)
-        ctypes.memmove(outgoing, send, own)
-        ctypes.memmove(outgoing + own, send + after, size - after)
-        self._sent[:] = lengths[:ranks]
-        self._sent[rank] = 0
-        self._exchange(self._library.reknit_alltoallv, (outgoing, self._sent, *self._rows))
-        if self._counts[:] != [length] * rank + [0] + [length] * (ranks - rank - 1):
-            raise _errors.MismatchError(
-                "the ranks are out of step: their histograms differ in size"
-            )
-        first, add = self._received.value or 0, reducer[0]
-        blocks = [first + index * length for index in range(ranks - 1)]
-        blocks.insert(rank, send + own)
-        steps = summation(ranks, rank, size)
-        for source, target in steps:
-            add(blocks[source], blocks[target], type_size, length)
-        ctypes.memmove(recv, blocks[steps[-1][1]], length)
-        self._library.free(self._received)
-
-    def _room_for(self, size: int) -> int:
-        """An address in shared memory, from where nothing needs to be copied in."""
-        if size > len(self._room):
-            self._room = self._world._session.allocate(size)
-            self._room_address = self._room.ctypes.data
-        return self._room_address
-
-    def _exchange(self, function: Callable[..., int], arguments: tuple[object, ...]) -> None:
-        """Two calls for each split are too many to make arrays for. Fills `_received`."""
-        session = self._world._session
-        session.start(function, (*arguments, 1, _BYTE), int, waits=True, outputs=self).wait()
+    def _on_status(self, status: int) -> None:
+        """Python runs its signal handlers here."""
+        if status != _errors.INTERRUPTED:
+            raise self._session._exception(status)
 
 
-_CALLED_FROM_C = (Network._allgather.__code__, Network._reduce_scatter.__code__)
-
-
-@functools.lru_cache(maxsize=16)
-def summation(ranks: int, rank: int, size: int) -> list[tuple[int, int]]:
-    """Whose block to add to whose, in the order of LightGBM's sockets, which gives their bits."""
-    half = 1 << (ranks.bit_length() - 1)
-    if half != ranks and size >= _RING_BYTES:
-        return [((rank + hop) % ranks, (rank + hop + 1) % ranks) for hop in range(1, ranks)]
-    single = 2 * half - ranks  # the ranks after these pair up first, to leave a power of two
-    steps = [(left + 1, left) for left in range(single, ranks, 2)]
-    leaders = [*range(single), *range(single, ranks, 2)]
-    while half := half // 2:
-        steps += [(leaders[index + half], leaders[index]) for index in range(half)]
-    return steps
+_CALLED_FROM_C = (Network._answer.__code__, Network._on_status.__code__)
 
 
 def _best_splits(gathered: bytes, ranks: int) -> bytes:

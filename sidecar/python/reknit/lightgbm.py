@@ -70,6 +70,7 @@ def train(
     facts = {"the version of lightgbm": lgb.__version__, "num_boost_round": num_boost_round}
     training.agree("settings", _lightgbm_checks.common(params) | facts)
     network = Network(training.world, _lightgbm_checks.is_voting(params))
+    training.frameworks_calls = network.calls
     with network.installed():
         run = _Run(training, network, params, [train_set, *valid], feval)
         booster = run.resume(begin, init_model, list(callbacks or ())).finish()
