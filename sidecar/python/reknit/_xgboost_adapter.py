@@ -4,12 +4,10 @@ The adapter listens on loopback, and talks only to sockets that this process hol
 """
 
 import contextlib
-import fcntl
 import os
 import select
 import socket
 import sys
-import termios
 import threading
 import time
 from collections.abc import Iterator
@@ -24,6 +22,7 @@ from ._world import World
 _PATIENCE_S = 60  # for a step of the handshake, which involves no other process
 # Reknit has its own deadlines. XGBoost has no "never", and more would overflow poll's milliseconds.
 _XGBOOST_TIMEOUT_S = 2_000_000
+_BUFFER_BYTES = 256 * 1024
 
 _Address = tuple[str, int]
 
@@ -68,12 +67,6 @@ class Adapter:
         except (Error, Restart) as reason:
             raise reason from None
 
-    def flush(self) -> None:
-        """Waits until all that XGBoost wrote has reached the sidecar."""
-        for fd in self._far_ends:
-            while any(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4))) and not self._sidecar_hung_up():
-                time.sleep(0.001)
-
     def _sidecar_hung_up(self) -> bool:
         poll = select.poll()
         for fd in self._far_ends:
@@ -95,8 +88,17 @@ class Adapter:
         for peer, link in self._links.result().items():
             with link:
                 self._far_ends.append(_await_far_end(link))
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._world.relay(link, peer)
+                self._relay(self._far_ends[-1], peer)
+
+    def _relay(self, fd: int, peer: int) -> None:
+        """Swaps XGBoost's idle link for a Unix socket, which is cheaper and delivers at once."""
+        own, relayed = socket.socketpair()
+        with own, relayed:
+            for end in (own, relayed):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            self._world.relay(relayed, peer)
+            os.set_blocking(own.fileno(), os.get_blocking(fd))
+            os.dup2(own.fileno(), fd, inheritable=False)
 
     def _serve(self, tracker: socket.socket) -> None:
         while True:

@@ -70,14 +70,13 @@ def train(
     facts = {"the version of xgboost": xgb.__version__, "num_boost_round": num_boost_round}
     facts |= {"obj": obj, "custom_metric": custom_metric}
     training.agree("settings", _xgboost_checks.common(settings) | facts)
-    adapter = Adapter(training.world, sparse=version >= _SPARSE_LINKS)
-    with adapter.installed():
+    with Adapter(training.world, sparse=version >= _SPARSE_LINKS).installed():
         matrix, watched = _load(training, settings, dtrain, evals)
         caches = [matrix, *(each for each, _ in watched)]
         if _xgboost_checks.is_approx(settings):
             # With a constant Hessian it sketches once, in its first round, so make that set-up.
             xgb.Booster(list(settings), caches, xgb_model).update(matrix, 0, obj)
-        run = _Run(training, adapter, xgb.Booster(list(settings), caches, xgb_model), container)
+        run = _Run(training, xgb.Booster(list(settings), caches, xgb_model), container)
         evaluator = CallbackContainer([], metric=custom_metric, output_margin=callable(obj))
         evaluator.history = container.history
 
@@ -161,13 +160,11 @@ class _Run:
     def __init__(
         self,
         training: _boosting.Training,
-        adapter: Adapter,
         booster: xgb.Booster,
         container: CallbackContainer,
     ) -> None:
         self._training = training
         self._world = training.world
-        self._adapter = adapter
         self._container = container
         booster.save_config()  # as in _renew
         self._booster: xgb.Booster = container.before_training(booster)
@@ -176,7 +173,6 @@ class _Run:
     def resume(self) -> int:
         """Ends set-up. Returns the number of rounds that are done."""
         self._training.agree("model", {"the rounds in xgb_model": self._first_round})
-        self._adapter.flush()
         saved = self._training.load()
         if saved.step:
             config, history = saved.local
@@ -228,7 +224,6 @@ class _Run:
         config = self._booster.save_config()
         model = np.frombuffer(self._booster.save_raw(), np.uint8)
         self._world.barrier()  # so that no byte of XGBoost's is under way
-        self._adapter.flush()  # in a replay, the barrier has waited for nobody
         self._training.checkpoint(done, model, (config, self._container.history))
         _renew(self._booster, config)
 
