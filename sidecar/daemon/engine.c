@@ -20,9 +20,7 @@ static void prepare_for_trainers(rk_engine *engine) {
     exchanges->patience_ms = engine->settings->heartbeat_timeout_ms;
     for (uint32_t local = 0; local < engine->ledger.processes; local++) {
         engine->trainers[local] = (rk_trainer){
-            .local = local,
-            .exchange.desk = exchanges,
-            .relays = {.journal = &engine->journal, .post = engine->post, .epoll = -1}};
+            .local = local, .exchange.desk = exchanges, .relays = {.desk = exchanges, .epoll = -1}};
     }
     engine->visitor_count = RK_OTHER_VISITORS + 2 * engine->ledger.processes;
     for (size_t i = 0; i < engine->visitor_count; i++) {

@@ -51,6 +51,10 @@ REKNIT_MUST_USE reknit_status rk_exchange_send_ahead(rk_exchange *exchange, rk_l
 REKNIT_MUST_USE reknit_status rk_exchange_advance(rk_exchange *exchange, rk_life *life,
                                                   rk_span *result, bool *done, rk_error *error);
 
+/* Whether a rank that is to send `length` bytes is too far ahead of its receivers. */
+bool rk_exchange_must_hold_back(rk_exchange_desk *desk, uint64_t stretch, uint32_t rank,
+                                uint64_t length);
+
 /* A sender has stopped waiting for its receivers, and what they have yet to fetch piles up. */
 bool rk_exchange_has_outrun(const rk_exchange_desk *desk);
 

@@ -184,15 +184,16 @@ bool rk_exchange_has_outrun(const rk_exchange_desk *desk) {
 
 /* Unfetched letters cannot be evicted, so a sender that is far ahead waits for its receivers. Only
  * while they make progress: they may as well be waiting to send. */
-static bool must_hold_back(rk_exchange_desk *desk, const rk_party *party) {
-    uint64_t unfetched = party->letters->unfetched_bytes;
-    if (unfetched == 0 || party->stretch == 0 ||
-        unfetched + party->request->input.length <= longest_lead(desk)) {
+bool rk_exchange_must_hold_back(rk_exchange_desk *desk, uint64_t stretch, uint32_t rank,
+                                uint64_t length) {
+    const rk_letters *letters = rk_journal_letters(desk->journal, stretch);
+    uint64_t unfetched = letters->unfetched_bytes;
+    if (unfetched == 0 || stretch == 0 || unfetched + length <= longest_lead(desk)) {
         desk->lost_patience = false;
         desk->unfetched_was = UINT64_MAX;
         return false;
     }
-    if (!rk_letters_await_fetching(party->letters, party->members[party->routing.own])) {
+    if (!rk_letters_await_fetching(letters, rank)) {
         return false; /* it is not ahead, and may be the receiver that its neighbours wait for */
     }
     if (unfetched < desk->unfetched_was) {
@@ -218,7 +219,8 @@ reknit_status rk_exchange_send_ahead(rk_exchange *exchange, rk_life *life, bool 
         }
         rk_party party;
         RK_TRY(rk_party_read(&party, desk, life, &request, error));
-        if (request.input.length > 0 && must_hold_back(desk, &party)) {
+        if (request.input.length > 0 &&
+            rk_exchange_must_hold_back(desk, party.stretch, life->rank, request.input.length)) {
             break;
         }
         RK_TRY(rk_party_send(&party, desk, life, 0, life->input + request.input.offset,

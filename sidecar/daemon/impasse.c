@@ -153,7 +153,8 @@ void rk_impasse_look(rk_engine *engine) {
 int64_t rk_impasse_timeout(const rk_engine *engine, int64_t timeout_ms) {
     for (uint32_t local = 0; local < engine->ledger.processes; local++) {
         const rk_life *life = engine->trainers[local].life;
-        if (life && life->has_request && rk_request_uses_messages(&life->request)) {
+        if ((life && life->has_request && rk_request_uses_messages(&life->request)) ||
+            engine->trainers[local].relays.holding_back) {
             return rk_shorten_timeout(timeout_ms, LOOK_EVERY_MS);
         }
     }

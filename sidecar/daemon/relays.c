@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -34,7 +35,7 @@ static reknit_status check_new(const rk_relays *relays, const rk_life *life, int
     if (getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &length) != 0 || type != SOCK_STREAM) {
         return RK_FAIL(error, REKNIT_INVALID, "only a stream socket can be relayed");
     }
-    if (peer >= rk_journal_ranks(relays->journal) || peer == life->rank) {
+    if (peer >= rk_journal_ranks(relays->desk->journal) || peer == life->rank) {
         return RK_FAIL(error, REKNIT_INVALID, "%" PRIu32 " is not another rank", peer);
     }
     for (const rk_relay *relay = relays->first; relay; relay = relay->next) {
@@ -67,40 +68,80 @@ void rk_relays_close(rk_relays *relays) {
     while (relays->first) {
         rk_relay *relay = relays->first;
         relays->first = relay->next;
-        rk_post_cancel(relays->post, &relay->order);
+        rk_post_cancel(relays->desk->post, &relay->order);
         close(relay->fd);
         free(relay);
     }
     rk_close_if_open(&relays->epoll);
     relays->stretch = 0;
+    relays->holding_back = false;
+}
+
+static uint64_t read_some(const rk_relay *relay, void *place, uint64_t length) {
+    ssize_t got = recv(relay->fd, place, length, MSG_DONTWAIT);
+    return got > 0 ? (uint64_t)got : 0;
+}
+
+/* Reads straight into the journal. The socket may give less than it announced, as when it breaks.
+ */
+static reknit_status read_letter(rk_journal *journal, const rk_relay *relay, uint64_t length,
+                                 rk_span *span, rk_error *error) {
+    RK_TRY(rk_journal_take(journal, length, span, error));
+    uint64_t got = read_some(relay, rk_journal_bytes(journal, *span), length);
+    if (got == length) {
+        return REKNIT_OK;
+    }
+    rk_span too_long = *span;
+    reknit_status status = rk_journal_take(journal, got, span, error);
+    if (status == REKNIT_OK) {
+        memcpy(rk_journal_bytes(journal, *span), rk_journal_bytes(journal, too_long), got);
+    }
+    rk_arena_give(&journal->arena, &too_long);
+    return status;
 }
 
 /* What a predecessor wrote stands, so only the bytes beyond it are logged. */
-static reknit_status take_chunk(rk_relays *relays, rk_relay *relay, rk_error *error) {
-    static uint8_t chunk[CHUNK_BYTES];
-    ssize_t got = recv(relay->fd, chunk, sizeof chunk, MSG_DONTWAIT);
-    relay->readable = got == CHUNK_BYTES;
-    if (got <= 0) {
-        return REKNIT_OK;
-    }
-    rk_letters *letters = rk_journal_letters(relays->journal, relays->stretch);
+static reknit_status take_chunk(rk_relays *relays, rk_relay *relay, uint64_t most,
+                                rk_error *error) {
+    rk_letters *letters = rk_journal_letters(relays->desk->journal, relays->stretch);
     rk_line *line =
         rk_letters_line(letters, (rk_line_id){RK_STREAM_CHANNEL, relay->rank, relay->peer});
-    relay->written += (uint64_t)got;
-    if (relay->written <= line->end) {
+    if (relay->written < line->end) {
+        static uint8_t repeated[CHUNK_BYTES];
+        relay->written += read_some(relay, repeated, RK_MIN(most, line->end - relay->written));
         return REKNIT_OK;
     }
-    rk_letter letter = {.cost = relay->written - line->end};
-    RK_TRY(rk_journal_take(relays->journal, letter.cost, &letter.span, error));
-    memcpy(rk_journal_bytes(relays->journal, letter.span), chunk + got - letter.cost, letter.cost);
-    rk_letters_add(letters, line, letter);
-    rk_post_review(relays->post);
+    rk_span span;
+    RK_TRY(read_letter(relays->desk->journal, relay, most, &span, error));
+    if (span.length > 0) {
+        relay->written += span.length;
+        rk_letters_add(letters, line, (rk_letter){.span = span, .cost = span.length});
+        rk_post_review(relays->desk->post);
+    }
     return REKNIT_OK;
+}
+
+/* Takes all that has been written by now. Whatever comes later brings an event. */
+static reknit_status take_written(rk_relays *relays, rk_relay *relay, rk_error *error) {
+    int waiting = 0;
+    relay->readable = false;
+    uint64_t end = relay->written + (ioctl(relay->fd, FIONREAD, &waiting) ? 0 : (uint64_t)waiting);
+    for (uint64_t before = UINT64_MAX; relay->written < end && relay->written != before;) {
+        before = relay->written;
+        RK_TRY(take_chunk(relays, relay, RK_MIN(end - before, CHUNK_BYTES), error));
+    }
+    return REKNIT_OK;
+}
+
+/* At a boundary nothing may stay in the socket, or it would count as the next stretch's. */
+static bool must_hold_back(rk_relays *relays, const rk_life *life) {
+    return !(life->has_request && rk_call_is_boundary(life->request.signature.kind)) &&
+           rk_exchange_must_hold_back(relays->desk, relays->stretch, life->rank, CHUNK_BYTES);
 }
 
 static void pass_on(rk_relays *relays, rk_relay *relay, bool *moved) {
     rk_span *bytes = &relay->order.bytes;
-    ssize_t sent = send(relay->fd, rk_journal_bytes(relays->journal, *bytes), bytes->length,
+    ssize_t sent = send(relay->fd, rk_journal_bytes(relays->desk->journal, *bytes), bytes->length,
                         MSG_DONTWAIT | MSG_NOSIGNAL);
     relay->writable = sent == (ssize_t)bytes->length;
     if (sent > 0) {
@@ -110,14 +151,17 @@ static void pass_on(rk_relays *relays, rk_relay *relay, bool *moved) {
         *moved = true;
     }
     if (bytes->length == 0) {
-        rk_post_cancel(relays->post, &relay->order);
+        rk_post_cancel(relays->desk->post, &relay->order);
     }
 }
 
-static reknit_status drive_one(rk_relays *relays, rk_relay *relay, bool *moved, rk_error *error) {
+static reknit_status drive_one(rk_relays *relays, rk_relay *relay, const rk_life *life, bool *moved,
+                               rk_error *error) {
     rk_order *order = &relay->order;
-    if (relay->readable) {
-        RK_TRY(take_chunk(relays, relay, error));
+    if (relay->readable && must_hold_back(relays, life)) {
+        relays->holding_back = true;
+    } else if (relay->readable) {
+        RK_TRY(take_written(relays, relay, error));
         *moved = true;
     }
     if (order->state == RK_ORDER_EVICTED) {
@@ -132,7 +176,7 @@ static reknit_status drive_one(rk_relays *relays, rk_relay *relay, bool *moved, 
     if (order->state == RK_ORDER_NONE) {
         rk_line_id line = {RK_STREAM_CHANNEL, relay->peer, relay->rank};
         *order = (rk_order){.message = {relays->stretch, line, relay->ordered}};
-        rk_post_order(relays->post, order);
+        rk_post_order(relays->desk->post, order);
         *moved = true;
     }
     return REKNIT_OK;
@@ -140,11 +184,14 @@ static reknit_status drive_one(rk_relays *relays, rk_relay *relay, bool *moved, 
 
 /* Between a checkpoint and the trainer's going on from it, there is nothing to carry. */
 int rk_relays_fd(const rk_relays *relays) {
-    return relays->first && rk_journal_letters(relays->journal, relays->stretch) ? relays->epoll
-                                                                                 : -1;
+    return relays->first && rk_journal_letters(relays->desk->journal, relays->stretch)
+               ? relays->epoll
+               : -1;
 }
 
-reknit_status rk_relays_drive(rk_relays *relays, bool *moved, rk_error *error) {
+reknit_status rk_relays_drive(rk_relays *relays, const rk_life *life, bool *moved,
+                              rk_error *error) {
+    relays->holding_back = false;
     if (rk_relays_fd(relays) < 0) {
         return REKNIT_OK;
     }
@@ -155,7 +202,7 @@ reknit_status rk_relays_drive(rk_relays *relays, bool *moved, rk_error *error) {
         relay->writable |= (events[i - 1].events & EPOLLOUT) != 0;
     }
     for (rk_relay *relay = relays->first; relay; relay = relay->next) {
-        RK_TRY(drive_one(relays, relay, moved, error));
+        RK_TRY(drive_one(relays, relay, life, moved, error));
     }
     return REKNIT_OK;
 }
@@ -163,12 +210,12 @@ reknit_status rk_relays_drive(rk_relays *relays, bool *moved, rk_error *error) {
 reknit_status rk_relays_begin_stretch(rk_relays *relays, rk_error *error) {
     for (rk_relay *relay = relays->first; relay; relay = relay->next) {
         /* A load that is answered from the journal has not waited for anyone to read set-up. */
-        for (relay->readable = true; relays->stretch == 0 && relay->readable;) {
-            RK_TRY(take_chunk(relays, relay, error));
+        if (relays->stretch == 0) {
+            RK_TRY(take_written(relays, relay, error));
         }
-        rk_post_cancel(relays->post, &relay->order);
+        rk_post_cancel(relays->desk->post, &relay->order);
         relay->written = relay->ordered = 0;
     }
-    relays->stretch = rk_journal_stretch(relays->journal);
+    relays->stretch = rk_journal_stretch(relays->desk->journal);
     return REKNIT_OK;
 }

@@ -2,17 +2,16 @@
  * ordered and passed on, so a program that speaks its own protocol is replayed like any other. */
 #pragma once
 
-#include "daemon/life.h"
-#include "daemon/post.h"
+#include "daemon/exchange.h"
 
 typedef struct rk_relay rk_relay;
 
 typedef struct {
-    rk_journal *journal;
-    rk_post *post;
+    rk_exchange_desk *desk;
     int epoll; /* -1 while there is no relay */
     rk_relay *first;
-    uint64_t stretch; /* that the trainer is in */
+    uint64_t stretch;  /* that the trainer is in */
+    bool holding_back; /* it leaves written bytes unread, and must be driven again in time */
 } rk_relays;
 
 /* Takes `fd` over, unless it fails. */
@@ -23,7 +22,8 @@ REKNIT_MUST_USE reknit_status rk_relays_add(rk_relays *relays, const rk_life *li
 int rk_relays_fd(const rk_relays *relays);
 
 /* Only while the ledger is LIVE. The failure is RESTART if only a rollback can help. */
-REKNIT_MUST_USE reknit_status rk_relays_drive(rk_relays *relays, bool *moved, rk_error *error);
+REKNIT_MUST_USE reknit_status rk_relays_drive(rk_relays *relays, const rk_life *life, bool *moved,
+                                              rk_error *error);
 
 /* Before the trainer goes on from a load or a checkpoint. */
 REKNIT_MUST_USE reknit_status rk_relays_begin_stretch(rk_relays *relays, rk_error *error);

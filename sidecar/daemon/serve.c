@@ -123,7 +123,7 @@ static reknit_status attend_to(rk_engine *engine, rk_trainer *trainer, bool *mov
     RK_TRY(rk_life_fetch(life, &engine->journal, error));
     if (rk_serve_carries_messages(engine)) {
         RK_TRY(rk_exchange_send_ahead(&trainer->exchange, life, moved, error));
-        RK_TRY(rk_relays_drive(&trainer->relays, moved, error));
+        RK_TRY(rk_relays_drive(&trainer->relays, life, moved, error));
     }
     /* A failed job's trainer waits until the roster says so, for all to learn the same reason. */
     if (!life->has_request || (ledger->standing.failure != REKNIT_OK && !ledger->job_finished)) {

@@ -316,6 +316,31 @@ def runs_ahead():
     say("passed")
 
 
+def relays_ahead():
+    """Likewise through a relay."""
+    with reknit.init() as world:
+        sock = open_relay(world)
+        world.load_checkpoint()
+        for number in range(100):
+            if world.rank == 0:
+                sock.sendall(bytes([number]) * MIB)
+            else:
+                time.sleep(0.5 if number == 0 else 0)
+                assert sock.recv(MIB, socket.MSG_WAITALL) == bytes([number]) * MIB
+    say("passed")
+
+
+def writes_before_reading():
+    """Both are further ahead than a sender may be, so each waits for the other."""
+    with reknit.init() as world:
+        sock, relayed = socket.socketpair()
+        world.relay(relayed, 1 - world.rank)
+        world.load_checkpoint()
+        sock.sendall(bytes([world.rank]) * 16 * MIB)
+        assert sock.recv(16 * MIB, socket.MSG_WAITALL) == bytes([1 - world.rank]) * 16 * MIB
+    say("passed")
+
+
 def drifts(lost):
     """Each life brings another input, so a replaced rank gets another sum than its peer had."""
     with reknit.init() as world:

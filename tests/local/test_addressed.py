@@ -41,8 +41,13 @@ def test_only_the_worlds_collectives_make_a_checkpoint_due(start):
     check_passed(start(2, "checkpoint_due", memory="96Mi"), 2)
 
 
-def test_a_sender_that_runs_ahead_waits_for_room(start):
-    check_passed(start(2, "runs_ahead", memory="64Mi"), 2)
+@pytest.mark.parametrize("trainer", ["runs_ahead", "relays_ahead"])
+def test_a_sender_that_runs_ahead_waits_for_room(start, trainer):
+    check_passed(start(2, trainer, memory="64Mi"), 2)
+
+
+def test_ranks_that_both_write_to_a_relay_first_do_not_wait_for_good(start):
+    check_passed(start(2, "writes_before_reading", memory="64Mi", heartbeat_timeout="1s"), 2)
 
 
 def test_a_replay_that_gives_a_group_another_sum_rolls_back(start, tmp_path):
