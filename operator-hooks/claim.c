@@ -76,6 +76,7 @@ static reknit_status create(const rk_api *api, const rk_claim *claim, const line
     int64_t workers = 0;
     RK_TRY(count_workers(claim, owner, &workers, error));
     *ring = rk_new_object(&RK_RING, name);
+    rk_ring_mark(*ring, false);
     cJSON *metadata = rk_edit_object(*ring, "metadata");
     cJSON *owners = rk_json_put_array(metadata, "ownerReferences");
     cJSON *spec = rk_json_put_object(*ring, "spec");

@@ -92,19 +92,25 @@ static void *watch_rings(void *context) {
     return NULL;
 }
 
-static void *watch_pods(void *context) {
-    watch(context, &RK_POD, (rk_kube_query){.labels = RK_RING_LABEL, .metadata_only = true},
+/* Notices each pod as it enters or leaves the selection. */
+static void *watch_pods_where(worker *self, const char *fields) {
+    watch(self, &RK_POD,
+          (rk_kube_query){.labels = RK_RING_LABEL, .fields = fields, .metadata_only = true},
           (rk_kube_watcher){.listed = pods_listed, .changed = pod_changed});
     return NULL;
 }
 
-/* A pod enters this selection when it gets its node, which may be doomed already. */
+static void *watch_pods(void *context) {
+    return watch_pods_where(context, NULL);
+}
+
+/* A pod's new node may be doomed already. */
 static void *watch_placements(void *context) {
-    watch(context, &RK_POD,
-          (rk_kube_query){
-              .labels = RK_RING_LABEL, .fields = "spec.nodeName!=", .metadata_only = true},
-          (rk_kube_watcher){.listed = pods_listed, .changed = pod_changed});
-    return NULL;
+    return watch_pods_where(context, "spec.nodeName!=");
+}
+
+static void *watch_running(void *context) {
+    return watch_pods_where(context, "status.phase=Running");
 }
 
 static void notice_rings_on(worker *self, const char *node) {
@@ -197,8 +203,8 @@ static void *work(void *context) {
     return NULL;
 }
 
-static void *(*const DUTIES[])(void *) = {watch_rings, watch_pods, watch_placements, watch_nodes,
-                                          work};
+static void *(*const DUTIES[])(void *) = {watch_rings,   watch_pods,  watch_placements,
+                                          watch_running, watch_nodes, work};
 
 struct rk_controller {
     rk_backlog *backlog;

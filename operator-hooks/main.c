@@ -22,6 +22,8 @@ static const char USAGE[] =
     "  --image IMAGE             the sidecar's image for new jobs\n"
     "  --image-pull-policy NAME  for that image (default IfNotPresent)\n"
     "  --tls-dir DIR             holds the webhook's tls.crt and tls.key, which may change\n"
+    "  --client-ca FILE          take reviews only with a client certificate from this CA\n"
+    "  --client-name NAME        and only if this is its common name\n"
     "  --port N                  the webhook's port (default 10250)\n"
     "  --metrics-port N          serves /metrics over plain HTTP (default 7473; 0 for none)\n"
     "  --notice-taint KEY        one more node taint that is a notice; may be repeated\n"
@@ -53,6 +55,12 @@ static reknit_status take_flag(int flag, const char *value, rk_server_options *o
     case 't':
         options->tls_dir = value;
         return REKNIT_OK;
+    case 'c':
+        options->client_ca = value;
+        return REKNIT_OK;
+    case 'N':
+        options->client_name = value;
+        return REKNIT_OK;
     case 'p':
         return take_port("--port", value, &options->port, error);
     case 'm':
@@ -78,6 +86,8 @@ static reknit_status read_flags(int count, char **words, rk_server_options *opti
         {"image", required_argument, NULL, 'i'},
         {"image-pull-policy", required_argument, NULL, 'u'},
         {"tls-dir", required_argument, NULL, 't'},
+        {"client-ca", required_argument, NULL, 'c'},
+        {"client-name", required_argument, NULL, 'N'},
         {"port", required_argument, NULL, 'p'},
         {"metrics-port", required_argument, NULL, 'm'},
         {"log-format", required_argument, NULL, 'l'},
@@ -98,6 +108,9 @@ static reknit_status read_flags(int count, char **words, rk_server_options *opti
     }
     if (!options->admission.image || !options->tls_dir) {
         return RK_FAIL(error, REKNIT_INVALID, "--image and --tls-dir are required; see --help");
+    }
+    if (options->client_name && !options->client_ca) {
+        return RK_FAIL(error, REKNIT_INVALID, "--client-name needs --client-ca");
     }
     return REKNIT_OK;
 }

@@ -7,31 +7,62 @@
 #include "net/exposition.h"
 #include "net/web.h"
 #include "protocol/roster.h"
+#include "ring.h"
 
 typedef enum {
     ALLOWED,
     REFUSED,
     ADMISSION_FAILED,
     MALFORMED,
-    ADMISSION_OUTCOMES
+    UNTRUSTED
 } admission_outcome;
 
 typedef enum {
     RECONCILED,
     CONFLICT,
-    RECONCILE_FAILED,
-    RECONCILE_OUTCOMES
+    RECONCILE_FAILED
 } reconcile_outcome;
 
-static rk_figure admissions[ADMISSION_OUTCOMES];
-static rk_histogram admission_time;
-static rk_figure reconciles[RECONCILE_OUTCOMES];
-static rk_histogram reconcile_time;
+enum {
+    MAX_OUTCOMES = UNTRUSTED + 1
+};
+
+/* Something that is timed, and counted by its outcome. */
+typedef struct {
+    const char *count_name;
+    const char *count_help;
+    const char *time_name;
+    const char *time_help;
+    const char *outcomes[MAX_OUTCOMES];
+    rk_figure counts[MAX_OUTCOMES];
+    rk_histogram time;
+} work;
+
+static work admissions = {
+    .count_name = "reknit_operator_admissions_total",
+    .count_help = "Reviews of pods and workloads.",
+    .time_name = "reknit_operator_admission_duration_seconds",
+    .time_help = "From a whole review to its answer.",
+    .outcomes = {[ALLOWED] = "allowed",
+                 [REFUSED] = "refused",
+                 [ADMISSION_FAILED] = "error",
+                 [MALFORMED] = "malformed",
+                 [UNTRUSTED] = "untrusted"},
+};
+
+static work reconciles = {
+    .count_name = "reknit_operator_reconciles_total",
+    .count_help = "Passes over one Ring.",
+    .time_name = "reknit_operator_reconcile_duration_seconds",
+    .time_help = "The length of those passes.",
+    .outcomes = {[RECONCILED] = "ok", [CONFLICT] = "conflict", [RECONCILE_FAILED] = "error"},
+};
+
 static rk_figure watch_failures;
 static rk_figure certificate_expiry;
 
 static pthread_mutex_t rings_lock = PTHREAD_MUTEX_INITIALIZER;
-static cJSON *phases; /* of the Rings, by UID; NULL until they are listed */
+static cJSON *states; /* of the Rings, by UID; NULL until they are listed */
 
 void rk_metrics_note_admission(const cJSON *reply, int64_t microseconds) {
     admission_outcome outcome = MALFORMED;
@@ -41,14 +72,18 @@ void rk_metrics_note_admission(const cJSON *reply, int64_t microseconds) {
         outcome =
             rk_json_integer(reply, "response.status.code", 0) < 500 ? REFUSED : ADMISSION_FAILED;
     }
-    rk_figure_add(&admissions[outcome], 1);
-    rk_histogram_add(&admission_time, microseconds);
+    rk_figure_add(&admissions.counts[outcome], 1);
+    rk_histogram_add(&admissions.time, microseconds);
+}
+
+void rk_metrics_note_stranger(void) {
+    rk_figure_add(&admissions.counts[UNTRUSTED], 1);
 }
 
 void rk_metrics_note_reconcile(reknit_status status, int64_t microseconds) {
     reconcile_outcome failure = status == REKNIT_MISMATCH ? CONFLICT : RECONCILE_FAILED;
-    rk_figure_add(&reconciles[status == REKNIT_OK ? RECONCILED : failure], 1);
-    rk_histogram_add(&reconcile_time, microseconds);
+    rk_figure_add(&reconciles.counts[status == REKNIT_OK ? RECONCILED : failure], 1);
+    rk_histogram_add(&reconciles.time, microseconds);
 }
 
 void rk_metrics_note_watch_failure(void) {
@@ -59,20 +94,21 @@ void rk_metrics_note_certificate(int64_t expiry) {
     rk_figure_set(&certificate_expiry, (uint64_t)RK_MAX(expiry, 0));
 }
 
-/* A Ring has no status until a sidecar writes one. */
-static void put_phase(const cJSON *ring) {
+static void put_state(const cJSON *ring) {
+    cJSON *state = rk_json_put(states, rk_json_text(ring, "metadata.uid"), rk_json_new_object());
+    /* A Ring has no status until a sidecar writes one. */
     const char *phase = rk_json_text(ring, "status.phase");
-    rk_json_put_text(phases, rk_json_text(ring, "metadata.uid"),
-                     phase[0] ? phase : rk_phase_name(RK_PHASE_FORMING));
+    rk_json_put_text(state, "phase", phase[0] ? phase : rk_phase_name(RK_PHASE_FORMING));
+    rk_json_put_bool(state, "idle", !rk_ring_ended(ring) && !rk_ring_marked(ring, true));
 }
 
 void rk_metrics_note_rings(const cJSON *list) {
     pthread_mutex_lock(&rings_lock);
-    cJSON_Delete(phases);
-    phases = rk_json_new_object();
+    cJSON_Delete(states);
+    states = rk_json_new_object();
     const cJSON *ring = NULL;
     cJSON_ArrayForEach(ring, list) {
-        put_phase(ring);
+        put_state(ring);
     }
     pthread_mutex_unlock(&rings_lock);
 }
@@ -80,9 +116,9 @@ void rk_metrics_note_rings(const cJSON *list) {
 void rk_metrics_note_ring(rk_kube_change change, const cJSON *ring) {
     pthread_mutex_lock(&rings_lock);
     if (change == RK_KUBE_DELETED) {
-        cJSON_DeleteItemFromObjectCaseSensitive(phases, rk_json_text(ring, "metadata.uid"));
+        cJSON_DeleteItemFromObjectCaseSensitive(states, rk_json_text(ring, "metadata.uid"));
     } else {
-        put_phase(ring);
+        put_state(ring);
     }
     pthread_mutex_unlock(&rings_lock);
 }
@@ -91,50 +127,38 @@ static void put_rings(rk_buffer *text) {
     rk_metric rings = rk_metric_begin(text, "gauge", "reknit_operator_rings", "phase",
                                       "The Rings of all namespaces.");
     pthread_mutex_lock(&rings_lock);
-    for (rk_phase phase = 0; phases && phase < RK_PHASES; phase++) {
+    const cJSON *state = NULL;
+    for (rk_phase phase = 0; states && phase < RK_PHASES; phase++) {
         double count = 0;
-        const cJSON *item = NULL;
-        cJSON_ArrayForEach(item, phases) {
-            count += strcmp(item->valuestring, rk_phase_name(phase)) == 0;
+        cJSON_ArrayForEach(state, states) {
+            count += rk_json_is(state, "phase", rk_phase_name(phase));
         }
         rk_metric_put(&rings, rk_phase_name(phase), count);
+    }
+    double idle = 0;
+    cJSON_ArrayForEach(state, states) {
+        idle += rk_json_true(state, "idle");
+    }
+    if (states) {
+        rk_put_metric(text, "gauge", "reknit_operator_idle_rings", idle,
+                      "Those that have not ended, and have no running pod.");
     }
     pthread_mutex_unlock(&rings_lock);
 }
 
-static void put_admissions(rk_buffer *text) {
-    static const char *const names[ADMISSION_OUTCOMES] = {[ALLOWED] = "allowed",
-                                                          [REFUSED] = "refused",
-                                                          [ADMISSION_FAILED] = "error",
-                                                          [MALFORMED] = "malformed"};
-    rk_metric count = rk_metric_begin(text, "counter", "reknit_operator_admissions_total",
-                                      "outcome", "Reviews of pods and workloads.");
-    for (size_t outcome = 0; outcome < ADMISSION_OUTCOMES; outcome++) {
-        rk_metric_put(&count, names[outcome], rk_figure_get(&admissions[outcome]));
+static void put_work(rk_buffer *text, work *kind) {
+    rk_metric count =
+        rk_metric_begin(text, "counter", kind->count_name, "outcome", kind->count_help);
+    for (size_t i = 0; i < MAX_OUTCOMES && kind->outcomes[i]; i++) {
+        rk_metric_put(&count, kind->outcomes[i], rk_figure_get(&kind->counts[i]));
     }
-    rk_metric time =
-        rk_metric_begin(text, "histogram", "reknit_operator_admission_duration_seconds", NULL,
-                        "From a whole review to its answer.");
-    rk_metric_put_histogram(&time, NULL, &admission_time);
-}
-
-static void put_reconciles(rk_buffer *text) {
-    static const char *const names[RECONCILE_OUTCOMES] = {
-        [RECONCILED] = "ok", [CONFLICT] = "conflict", [RECONCILE_FAILED] = "error"};
-    rk_metric count = rk_metric_begin(text, "counter", "reknit_operator_reconciles_total",
-                                      "outcome", "Passes over one Ring.");
-    for (size_t outcome = 0; outcome < RECONCILE_OUTCOMES; outcome++) {
-        rk_metric_put(&count, names[outcome], rk_figure_get(&reconciles[outcome]));
-    }
-    rk_metric time =
-        rk_metric_begin(text, "histogram", "reknit_operator_reconcile_duration_seconds", NULL,
-                        "The length of those passes.");
-    rk_metric_put_histogram(&time, NULL, &reconcile_time);
+    rk_metric time = rk_metric_begin(text, "histogram", kind->time_name, NULL, kind->time_help);
+    rk_metric_put_histogram(&time, NULL, &kind->time);
 }
 
 void rk_metrics_describe_operator(rk_buffer *text) {
-    put_admissions(text);
-    put_reconciles(text);
+    put_work(text, &admissions);
+    put_work(text, &reconciles);
     put_rings(text);
     rk_put_metric(text, "counter", "reknit_operator_watch_failures_total",
                   rk_figure_get(&watch_failures), "Lists and watches that had to be tried again.");

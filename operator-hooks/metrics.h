@@ -5,6 +5,8 @@
 
 /* `reply` is what rk_admit gave, or NULL for a body that it was not given. */
 void rk_metrics_note_admission(const cJSON *reply, int64_t microseconds);
+/* A review that was turned away unread, for want of the right client certificate. */
+void rk_metrics_note_stranger(void);
 void rk_metrics_note_reconcile(reknit_status status, int64_t microseconds);
 void rk_metrics_note_watch_failure(void);
 void rk_metrics_note_certificate(int64_t expiry);

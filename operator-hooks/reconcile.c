@@ -113,6 +113,21 @@ static reknit_status adopt(const job *self, rk_error *error) {
     return rk_api_patch(self->api, &RK_RING, self->ring, changes, error);
 }
 
+/* Not a count, since each write to a Ring makes its leader's next one conflict. */
+static reknit_status mark_live(const job *self, rk_error *error) {
+    bool live = false;
+    const cJSON *pod = NULL;
+    cJSON_ArrayForEach(pod, self->pods) {
+        live = live || rk_json_is(pod, "status.phase", "Running");
+    }
+    if (rk_ring_marked(self->ring, live)) {
+        return REKNIT_OK;
+    }
+    cJSON *changes = rk_json_new_object();
+    rk_ring_mark(changes, live);
+    return rk_api_patch(self->api, &RK_RING, self->ring, changes, error);
+}
+
 /* A deadline ends a Job whatever its backoffLimit and podFailurePolicy say. */
 static reknit_status end_job(job *self, const cJSON *workload, rk_error *error) {
     if (!workload || rk_has_ended(workload) ||
@@ -199,7 +214,8 @@ static reknit_status reconcile(job *self, rk_error *error) {
     if (rk_json_get(self->ring, "spec.job")) {
         RK_TRY(adopt(self, error));
     }
-    return rk_doom_publish(self->api, self->taints, self->ring, self->pods, &self->again, error);
+    RK_TRY(rk_doom_publish(self->api, self->taints, self->ring, self->pods, &self->again, error));
+    return mark_live(self, error);
 }
 
 reknit_status rk_reconcile(const rk_api *api, rk_taints *taints, const char *ring_name,

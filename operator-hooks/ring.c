@@ -2,12 +2,15 @@
 
 #include <ctype.h>
 #include <openssl/sha.h>
+#include <string.h>
 
 #include "base/text.h"
 #include "edit.h"
 #include "net/credentials.h"
 #include "owners.h"
 #include "protocol/roster.h"
+
+#define LIVE_ANNOTATION "reknit.dev/live"
 
 enum {
     HASH_BYTES = 4
@@ -50,6 +53,16 @@ bool rk_ring_failed(const cJSON *ring) {
 bool rk_ring_ended(const cJSON *ring) {
     return rk_ring_failed(ring) ||
            rk_json_is(ring, "status.phase", rk_phase_name(RK_PHASE_FINISHED));
+}
+
+bool rk_ring_marked(const cJSON *ring, bool live) {
+    const cJSON *mark = rk_json_member(rk_json_get(ring, "metadata.annotations"), LIVE_ANNOTATION);
+    return cJSON_IsString(mark) && strcmp(mark->valuestring, live ? "yes" : "no") == 0;
+}
+
+void rk_ring_mark(cJSON *ring, bool live) {
+    cJSON *annotations = rk_edit_object(rk_edit_object(ring, "metadata"), "annotations");
+    rk_json_put_text(annotations, LIVE_ANNOTATION, live ? "yes" : "no");
 }
 
 /* It belongs to the Ring's workload. Where owners come and go, it belongs to the Ring itself. */

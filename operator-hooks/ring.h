@@ -22,6 +22,11 @@ bool rk_ring_failed(const cJSON *ring);
 /* Finished or Failed. */
 bool rk_ring_ended(const cJSON *ring);
 
+/* Whether one of its pods runs is kept in an annotation, for `kubectl get rings`. The status cannot
+ * say so: sidecars write all of it, and its phase tells a job with no survivor from a new one. */
+bool rk_ring_marked(const cJSON *ring, bool live);
+void rk_ring_mark(cJSON *ring, bool live);
+
 /* The caller deletes these. The Secret has new credentials each time. */
 REKNIT_MUST_USE reknit_status rk_ring_secret(const cJSON *ring, cJSON **secret, rk_error *error);
 cJSON *rk_ring_role(const cJSON *ring);

@@ -12,6 +12,7 @@
 #include "keypair.h"
 #include "metrics.h"
 #include "net/crowd.h"
+#include "trust.h"
 
 enum {
     MAX_CONNECTIONS = 1000,
@@ -24,11 +25,12 @@ enum {
 struct rk_server {
     rk_admission admission;
     rk_keypair keypair;
+    rk_trust trust;
     struct lws_context *context;
     int port;
     pthread_t thread;
     atomic_bool stopping;
-    rk_crowd callers; /* nobody proves who they are to a webhook */
+    rk_crowd callers; /* whether or not they have proved who they are */
 };
 
 /* A connection carries one request. The API server then never sends a pod down a connection whose
@@ -48,12 +50,16 @@ static void reply_with(struct lws *socket, exchange *self, unsigned code, const 
     lws_callback_on_writable(socket);
 }
 
-static void expect_review(struct lws *socket, exchange *self) {
+static void expect_review(const rk_server *server, struct lws *socket, exchange *self) {
     char header[32];
     uint32_t length = 0;
     rk_error error;
-    if (lws_hdr_copy(socket, header, sizeof header, WSI_TOKEN_HTTP_CONTENT_LENGTH) <= 0 ||
-        rk_parse_count(header, 1, UINT32_MAX, &length, &error) != REKNIT_OK) {
+    if (rk_trust_check(&server->trust, lws_get_ssl(socket), &error) != REKNIT_OK) {
+        rk_metrics_note_stranger();
+        /* Not 401, whose text the API server would keep from the user. */
+        reply_with(socket, self, HTTP_STATUS_FORBIDDEN, error.text);
+    } else if (lws_hdr_copy(socket, header, sizeof header, WSI_TOKEN_HTTP_CONTENT_LENGTH) <= 0 ||
+               rk_parse_count(header, 1, UINT32_MAX, &length, &error) != REKNIT_OK) {
         reply_with(socket, self, HTTP_STATUS_LENGTH_REQUIRED, "send a body and its Content-Length");
     } else if (length > RK_MAX_REVIEW_SIZE) {
         reply_with(socket, self, HTTP_STATUS_REQ_ENTITY_TOO_LARGE, "the body is over 8 MiB");
@@ -62,10 +68,10 @@ static void expect_review(struct lws *socket, exchange *self) {
     }
 }
 
-static void route(struct lws *socket, exchange *self, const char *path) {
+static void route(const rk_server *server, struct lws *socket, exchange *self, const char *path) {
     bool posted = lws_hdr_total_length(socket, WSI_TOKEN_POST_URI) > 0;
     if (posted && strcmp(path, "/admit") == 0) {
-        expect_review(socket, self);
+        expect_review(server, socket, self);
     } else if (!posted && strcmp(path, "/healthz") == 0) {
         reply_with(socket, self, HTTP_STATUS_OK, "{}");
     } else {
@@ -175,6 +181,7 @@ static int on_event(struct lws *socket, enum lws_callback_reasons reason, void *
     switch (reason) {
     case LWS_CALLBACK_OPENSSL_LOAD_EXTRA_SERVER_VERIFY_CERTS:
         rk_keypair_attach(&server->keypair, user);
+        rk_trust_attach(&server->trust, user);
         return 0;
     case LWS_CALLBACK_SERVER_NEW_CLIENT_INSTANTIATED:
         send_away(server,
@@ -188,7 +195,7 @@ static int on_event(struct lws *socket, enum lws_callback_reasons reason, void *
             return -1;
         }
         lws_set_timeout(socket, PENDING_TIMEOUT_HTTP_CONTENT, TIMEOUT_SECONDS);
-        route(socket, self, in);
+        route(server, socket, self, in);
         return 0;
     case LWS_CALLBACK_HTTP_BODY:
         if (self && !self->code && self->expected) {
@@ -259,6 +266,7 @@ static void destroy(rk_server *server) {
         lws_context_destroy(server->context);
     }
     rk_keypair_close(&server->keypair);
+    rk_trust_close(&server->trust);
     rk_crowd_free(&server->callers);
     free(server);
 }
@@ -268,6 +276,9 @@ reknit_status rk_server_start(const rk_server_options *options, rk_server **serv
     rk_server *self = rk_allocate(1, sizeof *self);
     self->admission = options->admission;
     reknit_status status = rk_keypair_open(&self->keypair, options->tls_dir, error);
+    if (status == REKNIT_OK) {
+        status = rk_trust_open(&self->trust, options->client_ca, options->client_name, error);
+    }
     status = status == REKNIT_OK ? listen_on(self, options, error) : status;
     if (status == REKNIT_OK && pthread_create(&self->thread, NULL, serve, self) != 0) {
         status = RK_FAIL(error, REKNIT_SYSTEM, "cannot start a thread");

@@ -15,6 +15,8 @@ typedef struct {
     uint16_t port;       /* 0: any */
     const char *tls_dir;
     rk_admission admission;
+    const char *client_ca;   /* NULL: anybody may send reviews */
+    const char *client_name; /* NULL: any that `client_ca` has signed */
 } rk_server_options;
 
 typedef struct rk_server rk_server;

@@ -18,9 +18,19 @@ certificate:
   secretName: ""
   caBundle: ""
 
+# Take reviews only with a client certificate. The API server must have been given one first.
+webhook:
+  # Its CA, in PEM.
+  clientCA: ""
+  # Its common name. Empty: any.
+  clientName: ""
+
 # Close all ports of the operator's pods but those that it serves.
 networkPolicy:
   enabled: false
+  # Who may reach each of those, as in a NetworkPolicy's `from`. Empty: anybody.
+  webhookFrom: []
+  metricsFrom: []
 
 # Have the Prometheus Operator scrape the operator and every sidecar.
 podMonitor:

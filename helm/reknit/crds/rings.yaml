@@ -17,6 +17,10 @@ spec:
         status: {}
       additionalPrinterColumns:
         - {name: Phase, type: string, jsonPath: .status.phase}
+        - name: Live
+          description: Whether one of its pods runs. If none does, the status is their last word.
+          type: string
+          jsonPath: .metadata.annotations.reknit\.dev/live
         - {name: Active, type: integer, jsonPath: .status.active}
         - {name: Workers, type: integer, jsonPath: .spec.workers}
         - {name: Spares, type: integer, jsonPath: .status.spares}

@@ -1,5 +1,6 @@
-{{- if (.Values.networkPolicy).enabled }}
-# The API server's address differs between clusters, so neither callers nor egress are confined.
+{{- $policy := .Values.networkPolicy | default dict }}
+{{- if $policy.enabled }}
+# The API server's address differs between clusters, so egress is not confined.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -10,7 +11,12 @@ spec:
       {{- include "reknit.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
+    {{- range $port, $sources := dict "https" $policy.webhookFrom "metrics" $policy.metricsFrom }}
     - ports:
-        - {port: https, protocol: TCP}
-        - {port: metrics, protocol: TCP}
+        - {port: {{ $port }}, protocol: TCP}
+      {{- with $sources }}
+      from:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- end }}
 {{- end }}

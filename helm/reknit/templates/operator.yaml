@@ -1,3 +1,4 @@
+{{- $webhook := .Values.webhook | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -13,6 +14,11 @@ spec:
     metadata:
       labels:
         {{- include "reknit.labels" . | nindent 8 }}
+      {{- with $webhook.clientCA }}
+      # The operator reads its callers' CA once, so a new one must replace the pods.
+      annotations:
+        checksum/client-ca: {{ sha256sum . | quote }}
+      {{- end }}
     spec:
       serviceAccountName: {{ include "reknit.name" . }}
       {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
@@ -47,6 +53,12 @@ spec:
             - {{ printf "--notice-taint=%s" . | quote }}
             {{- end }}
             - --tls-dir=/etc/reknit/tls
+            {{- if $webhook.clientCA }}
+            - --client-ca=/etc/reknit/callers/client-ca.crt
+            {{- end }}
+            {{- with $webhook.clientName }}
+            - {{ printf "--client-name=%s" . | quote }}
+            {{- end }}
             # By default, the control plane of a private GKE cluster reaches only 443 and 10250.
             - --port=10250
           env:
@@ -73,10 +85,17 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tls, mountPath: /etc/reknit/tls, readOnly: true}
+            {{- if $webhook.clientCA }}
+            - {name: callers, mountPath: /etc/reknit/callers, readOnly: true}
+            {{- end }}
       volumes:
         - name: tls
           secret:
             secretName: {{ include "reknit.tlsSecret" . | quote }}
+        {{- if $webhook.clientCA }}
+        - name: callers
+          configMap: {name: {{ include "reknit.name" . }}}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/metrics.h"
+#include "ring.h"
 #include "support.h"
 
 static rk_buffer text;
@@ -30,6 +31,18 @@ Test(metrics, follow_the_rings_phases) {
     expect_rings("Running", 2);
     rk_metrics_note_rings(json("[]"));
     expect_rings("Running", 0);
+}
+
+Test(metrics, count_unfinished_rings_with_no_running_pod) {
+    cJSON *rings = json("[{'metadata':{'uid':'a'},'status':{'phase':'Running'}},"
+                        "{'metadata':{'uid':'b'},'status':{'phase':'Running'}},"
+                        "{'metadata':{'uid':'c'},'status':{'phase':'Finished'}}]");
+    for (int i = 0; i < 3; i++) {
+        rk_ring_mark(cJSON_GetArrayItem(rings, i), i == 0);
+    }
+    rk_metrics_note_rings(rings);
+    expect_rings("Running", 2);
+    cr_expect(strstr(rk_buffer_text(&text), "\nreknit_operator_idle_rings 1\n"));
 }
 
 static int expect_known(const char *query) {

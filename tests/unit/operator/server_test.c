@@ -13,6 +13,8 @@
 #include "net/certificate.h"
 #include "support.h"
 
+#define BLOB(buffer) (&(struct curl_blob){(buffer).data, (buffer).length, CURL_BLOB_COPY})
+
 typedef struct {
     rk_buffer certificate;
     rk_buffer key;
@@ -20,6 +22,7 @@ typedef struct {
 
 static char directory[] = "/tmp/reknit-webhook-XXXXXX";
 static keypair first, second;
+static const keypair *presented; /* by the client, or NULL */
 static rk_server *server;
 static rk_buffer body;
 static rk_error error;
@@ -49,7 +52,8 @@ static void start(void) {
     create_keypair("second", &second);
     replace_file("tls.crt", &first.certificate);
     replace_file("tls.key", &first.key);
-    rk_server_options options = {"127.0.0.1", 0, directory, ADMISSION};
+    rk_server_options options = {
+        .address = "127.0.0.1", .tls_dir = directory, .admission = ADMISSION};
     cr_assert_eq(rk_server_start(&options, &server, &error), REKNIT_OK, "%s", error.text);
 }
 
@@ -57,6 +61,7 @@ static void stop(void) {
     rk_server_stop(server);
     replace_file("tls.crt", NULL);
     replace_file("tls.key", NULL);
+    replace_file("ca.crt", NULL);
     rmdir(directory);
 }
 
@@ -72,19 +77,22 @@ static long request(const keypair *trusted, const char *path, const char *posted
                     const char *header) {
     char url[64];
     snprintf(url, sizeof url, "https://127.0.0.1:%d%s", rk_server_port(server), path);
-    struct curl_blob authority = {trusted->certificate.data, trusted->certificate.length, 0};
     struct curl_slist *headers = curl_slist_append(NULL, "Expect:");
     headers = header ? curl_slist_append(headers, header) : headers;
     CURL *curl = curl_easy_init();
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_PROXY, "");
-    curl_easy_setopt(curl, CURLOPT_CAINFO_BLOB, &authority);
+    curl_easy_setopt(curl, CURLOPT_CAINFO_BLOB, BLOB(trusted->certificate));
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT, 60L);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, collect);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, &body);
     if (posted) {
         curl_easy_setopt(curl, CURLOPT_POSTFIELDS, posted);
+    }
+    if (presented) {
+        curl_easy_setopt(curl, CURLOPT_SSLCERT_BLOB, BLOB(presented->certificate));
+        curl_easy_setopt(curl, CURLOPT_SSLKEY_BLOB, BLOB(presented->key));
     }
     rk_buffer_clear(&body);
     long code = 0;
@@ -150,4 +158,49 @@ Test(server, follows_its_certificate_but_never_to_half_a_pair) {
     replace_file("tls.key", &second.key);
     cr_assert_eq(request(&second, "/healthz", NULL, NULL), 200);
     cr_assert_eq(request(&first, "/healthz", NULL, NULL), 0);
+}
+
+static reknit_status restart_trusting(const rk_buffer *authority, const char *name) {
+    char path[64];
+    snprintf(path, sizeof path, "%s/ca.crt", directory);
+    replace_file("ca.crt", authority);
+    rk_server_stop(server);
+    server = NULL;
+    rk_server_options options = {"127.0.0.1", 0, directory, ADMISSION, path, name};
+    return rk_server_start(&options, &server, &error);
+}
+
+static void expect_answer(const keypair *client, long code, const char *words) {
+    presented = client;
+    cr_expect_eq(request(&first, "/healthz", NULL, NULL), 200);
+    rk_buffer review = {0};
+    rk_json_print(&review, review_of("Pod", json("{}")));
+    cr_expect_eq(request(&first, "/admit", rk_buffer_text(&review), NULL), code, "for %s", words);
+    cr_expect(strstr(rk_buffer_text(&body), words), "%s", rk_buffer_text(&body));
+    rk_buffer_free(&review);
+}
+
+Test(server, takes_reviews_only_with_the_right_client_certificate) {
+    static keypair namesake;
+    create_keypair("second", &namesake);
+    cr_assert_eq(restart_trusting(&second.certificate, "second"), REKNIT_OK, "%s", error.text);
+    expect_answer(NULL, 403, "got none");
+    expect_answer(&first, 403, "does not trust");
+    expect_answer(&namesake, 403, "does not trust");
+    expect_answer(&second, 200, "allowed");
+
+    cr_assert_eq(restart_trusting(&second.certificate, "secon"), REKNIT_OK);
+    expect_answer(&second, 403, "another common name");
+    cr_assert_eq(restart_trusting(&second.certificate, NULL), REKNIT_OK);
+    expect_answer(&second, 200, "allowed");
+    rk_metrics_describe_operator(&body);
+    cr_expect(strstr(rk_buffer_text(&body), "admissions_total{outcome=\"untrusted\"} 4\n"));
+}
+
+Test(server, does_not_start_without_the_callers_ca_that_it_was_given) {
+    const rk_buffer *contents[] = {NULL, &second.key};
+    for (size_t i = 0; i < RK_COUNT(contents); i++) {
+        cr_assert_eq(restart_trusting(contents[i], NULL), REKNIT_INVALID);
+        cr_expect(strstr(error.text, "ca.crt"), "%s", error.text);
+    }
 }
