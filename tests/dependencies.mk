@@ -18,6 +18,7 @@ SYSTEM_GROUPS := $(sort \
 	$(call for_goals,bench,bench) \
 	$(call for_goals,test test-local,local) \
 	$(call for_goals,test test-local,$(if $(THOROUGH),browser)) \
+	$(call for_goals,test test-cluster,$(if $(THOROUGH),$(if $(KUBECONFIG),,promtool))) \
 	$(call for_goals,venv,python) \
 	$(call for_goals,image digits-image,image) \
 	$(call for_goals,frameworks,python) \
@@ -64,8 +65,15 @@ $(TOOLS)/bin/kubelet: | $(VENV)/pyvenv.cfg
 		"kubelet kube-proxy kube-apiserver kube-controller-manager kube-scheduler kubectl etcd" \
 		$(foreach part,node server client,kubernetes-$(part)=$(KUBERNETES_VERSION)) etcd
 
+# Debian's has no Kubernetes discovery, so none on PATH will do. This one has no promtool.
+PROMETHEUS := $(TOOLS)/prometheus/bin/prometheus
+
+$(PROMETHEUS): | $(VENV)/pyvenv.cfg
+	@$(conda_install) prometheus/ prometheus
+
 .PHONY: cluster-tools
-cluster-tools: $(TOOLS)/bin/helm $(TOOLS)/bin/$(if $(KUBECONFIG),kubectl,kubelet)
+cluster-tools: $(TOOLS)/bin/helm $(TOOLS)/bin/$(if $(KUBECONFIG),kubectl,kubelet) \
+	$(if $(KUBECONFIG),,$(if $(THOROUGH),$(PROMETHEUS)))
 
 # conda-forge's builds for the CPU are a fraction of the size of PyPI's.
 FRAMEWORKS := $(TOOLS)/frameworks

@@ -7,7 +7,7 @@ import copy
 import json
 
 import pytest
-from harness.cluster import CHART, OPERATOR_NAMESPACE, RELEASE, Namespace
+from harness.cluster import OPERATOR_NAMESPACE, RELEASE, Namespace
 from harness.commands import ROOT, CommandError, wait_for
 
 RING_LABEL = "reknit.dev/ring"
@@ -291,8 +291,7 @@ def test_upgrades_and_an_outage_of_the_operator(lone_namespace):
     certificate = system.get(f"secret/{operator}")["data"]
 
     def upgrade(*values):
-        flags = ("--namespace", system.name, "--reuse-values", "--wait", "--set", ",".join(values))
-        namespace.cluster.helm("upgrade", RELEASE, CHART, *flags)
+        namespace.cluster.upgrade_reknit("--wait", "--set", ",".join(values))
         assert system.get(f"secret/{operator}")["data"] == certificate
 
     namespace.create(job("doomed", backoffLimit=1000))

@@ -62,6 +62,9 @@ def test_cert_manager_owns_the_secret_and_the_bundle():
         (SUPPLIED[1:], "needs certificate.secretName"),
         (SUPPLIED + CERT_MANAGER, "excludes"),
         (("certificate.secretName=reknit-operator", SUPPLIED[1]), "the chart's own Secret"),
+        (("webhook.clientName=kube-apiserver",), "webhook.clientCA must be the CA in PEM"),
+        (("webhook.clientCA=ca.crt",), "webhook.clientCA must be the CA in PEM"),
+        ((f"webhook.clientCA={CA}-----BEGIN PRIVATE KEY-----",), "holds a private key"),
     ],
 )
 def test_mistaken_certificate_values_are_refused(values, words):
@@ -79,3 +82,6 @@ def test_values_reused_from_an_older_release_may_lack_sections(tmp_path):
         "image: {repository: r, tag: t, pullPolicy: Never}\nlogFormat: text\nreplicas: 2\n"
     )
     assert "kind: Secret" in render(chart=chart)
+    text = render("networkPolicy.enabled=true", chart=chart)
+    assert "{port: https," in text and " from:" not in text and "--client-" not in text
+    assert "--client-ca=" in render(f"webhook.clientCA={CA}", chart=chart)

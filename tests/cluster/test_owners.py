@@ -26,33 +26,12 @@ from test_admission import (
     wait_for_list,
 )
 
-STAND_IN = "reknit.dev/stand-in"
 ELASTIC = {**ENABLED, "min-workers": "3"}  # more than any one Job or StatefulSet here runs
 OPERATOR = f"{OPERATOR_NAMESPACE}:{RELEASE}-operator"
 
 
 def create_custom(namespace, api_version, kind, spec, **metadata):
-    group, version = api_version.split("/")
-    plural = f"{kind.lower()}s"
-    name = f"{plural}.{group}"
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    definition = {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {
-            "name": name,
-            "labels": {STAND_IN: "true"},
-            "annotations": {"api-approved.kubernetes.io": "unapproved, for tests"},
-        },
-        "spec": {
-            "group": group,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-        },
-    }
-    present = namespace.get(f"crd/{name}") or namespace.create(definition)
-    if STAND_IN not in present["metadata"].get("labels", {}):
+    if not namespace.cluster.define_stand_in(api_version, kind):
         pytest.skip(f"the cluster has the real {kind}, whose controller would interfere")
     manifest = {"apiVersion": api_version, "kind": kind, "metadata": {"name": "t", **metadata}}
     return soon(f"the kind {kind}", lambda: namespace.create({**manifest, "spec": spec}))

@@ -164,9 +164,11 @@ def test_a_job_resumes_from_disk_after_a_suspension_and_the_loss_of_all_pods(loc
 
     # The notices bring a checkpoint to disk long before checkpoint-every would.
     first = training.await_training()
+    wait_for("the Ring to be live", lambda: printed_ring(namespace)["LIVE"] == "yes")
     reached = training.step()
     namespace.kubectl("patch", "job", NAME, "-p", json.dumps({"spec": {"suspend": True}}))
     wait_for("the pods to go", lambda: not namespace.list("pods"))
+    wait_for("the Ring to say so", lambda: printed_ring(namespace)["LIVE"] == "no")
     namespace.kubectl("patch", "job", NAME, "-p", json.dumps({"spec": {"suspend": False}}))
     second, saved = await_resumption(first, past=reached)
 

@@ -11,8 +11,10 @@ TRAINER_IMAGE = "localhost/reknit-digits:dev"
 ARCHIVES = (BUILD / "reknit-image.tar", BUILD / "digits-image.tar")
 CHART = ROOT / "helm/reknit"
 RELEASE = "reknit"
+OPERATOR = f"{RELEASE}-operator"
 OPERATOR_NAMESPACE = "reknit-test-system"
 EXTRA_TAINT = "example.com/ending"
+STAND_IN = "reknit.dev/stand-in"
 # The kinds that tests poll most, which are fetched by their path.
 API_GROUPS = {"pods": "api/v1", "jobs": "apis/batch/v1", "rings": "apis/reknit.dev/v1alpha1"}
 
@@ -48,6 +50,39 @@ class Cluster:
             *("--set", f"extraNoticeTaints={{{EXTRA_TAINT}}}"),
         )
         wait_for("the webhook", self.injects_a_sidecar)
+
+    def upgrade_reknit(self, *flags):
+        self.helm("upgrade", RELEASE, CHART, "-n", OPERATOR_NAMESPACE, "--reuse-values", *flags)
+
+    def test_reknit(self):
+        return self.helm("test", RELEASE, "-n", OPERATOR_NAMESPACE, "--timeout=3m")
+
+    def define_stand_in(self, api_version, kind):
+        """Defines another project's kind with no schema. False if the cluster has the real one."""
+        group, version = api_version.split("/")
+        plural = f"{kind.lower()}s"
+        name = f"{plural}.{group}"
+        anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        schema = {"openAPIV3Schema": anything}
+        definition = {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {
+                "name": name,
+                "labels": {STAND_IN: "true"},
+                "annotations": {"api-approved.kubernetes.io": "unapproved, for tests"},
+            },
+            "spec": {
+                "group": group,
+                "scope": "Namespaced",
+                "names": {"kind": kind, "plural": plural},
+                "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+            },
+        }
+        anywhere = Namespace(self, "default")
+        present = anywhere.get(f"crd/{name}") or anywhere.create(definition)
+        wait_for(f"the kind {kind}", lambda: f'"{plural}"' in self.fetch(f"/apis/{api_version}"))
+        return STAND_IN in present["metadata"].get("labels", {})
 
     def injects_a_sidecar(self):
         annotations = {"reknit.dev/" + key: "1" for key in ("enabled", "workers", "job")}

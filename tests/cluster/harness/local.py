@@ -1,6 +1,8 @@
 """A real two-node cluster on this machine, with no route out. All of its state is in one
 directory, so that any process can attach to it, and several can run side by side."""
 
+import contextlib
+import http.client
 import json
 import os
 import platform
@@ -8,8 +10,8 @@ import secrets
 import shutil
 from pathlib import Path
 
-from . import cgroups, pause, proxy, store
-from .cluster import ARCHIVES, Cluster
+from . import certificates, cgroups, pause, proxy, store
+from .cluster import ARCHIVES, OPERATOR, OPERATOR_NAMESPACE, Cluster
 from .commands import CommandError, run, wait_for
 from .node import BRIDGE, GATEWAY, Node
 from .service import Service
@@ -17,6 +19,7 @@ from .service import Service
 SERVICE_NETWORK = "10.202.0.0/24"
 API_SERVICE_ADDRESS = "10.202.0.1"
 ETCD = "http://127.0.0.1:2379"
+API_SERVER_NAME = "kube-apiserver"  # in the certificate that it shows to webhooks
 MARKER = "reknit-cluster"
 
 
@@ -38,7 +41,9 @@ class LocalCluster(Cluster):
         self.directory = Path(directory).resolve()
         self.images = self.directory / "images"
         self._proxy_socket = self.directory / "api.sock"
-        self._kubeconfig = self.directory / "kubeconfig"
+        self.kubeconfig = self.directory / "kubeconfig"
+        stem = self.directory / "webhook-client-ca"
+        self.webhook_client_ca = certificates.Pair(f"{stem}.crt", f"{stem}.key")
         self._switch = Service(self.directory, "switch")
         self._etcd = Service(self.directory, "etcd")
         self._api_server = Service(self.directory, "kube-apiserver")
@@ -49,11 +54,23 @@ class LocalCluster(Cluster):
         self.nodes = {node.name: node for node in nodes}
 
     def command(self, *words):
-        settings = (f"KUBECONFIG={self._kubeconfig}", f"KUBECACHEDIR={self.directory}/cache")
+        settings = (f"KUBECONFIG={self.kubeconfig}", f"KUBECACHEDIR={self.directory}/cache")
         return [*self._switch.in_network(), "env", *settings, "NO_PROXY=*", *words]
 
     def fetch(self, path):
         return proxy.fetch(self._proxy_socket, path)
+
+    def request(self, address, path, body=None, tls=None):
+        """HTTP from the control plane's network. Returns the status and the text."""
+        with contextlib.closing(http.client.HTTPConnection(*address)) as connection:
+            connection.sock = self._switch.open_socket()
+            connection.sock.settimeout(60)
+            connection.sock.connect(address)
+            if tls:
+                connection.sock = tls.wrap_socket(connection.sock)
+            connection.request("POST" if body else "GET", path, body)
+            reply = connection.getresponse()
+            return reply.status, reply.read().decode()
 
     def load_image(self, archive):
         for node in self.nodes.values():
@@ -64,10 +81,11 @@ class LocalCluster(Cluster):
         self.directory.mkdir(mode=0o700)
         (self.directory / MARKER).touch()
         self._write_credentials()
+        self._write_admission_configuration()
         self._start_network()
         self._start(self._etcd, "--data-dir=etcd", "--unsafe-no-fsync")
         self.start_api_server()
-        client = (f"--kubeconfig={self._kubeconfig}", "--leader-elect=false", "--secure-port=0")
+        client = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
         self._start(self._scheduler, *client)
         self._start(
             self._controllers,
@@ -95,6 +113,7 @@ class LocalCluster(Cluster):
         for service in (self._scheduler, self._controllers, self._api_server, self._etcd):
             service.kill()
         self._proxy.kill()
+        Service(self.directory, "prometheus").kill()  # if its test was killed
         self._switch.kill()
         shutil.rmtree(self.directory)
 
@@ -107,6 +126,7 @@ class LocalCluster(Cluster):
             "--tls-cert-file=api.crt",
             "--tls-private-key-file=api.key",
             "--token-auth-file=tokens.csv",
+            "--admission-control-config-file=admission.json",
             "--authorization-mode=RBAC",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-account-key-file=accounts.key",
@@ -157,5 +177,28 @@ class LocalCluster(Cluster):
             "contexts": [{"name": "local", "context": {"cluster": "local", "user": "admin"}}],
             "current-context": "local",
         }
-        self._kubeconfig.touch(mode=0o600)
-        self._kubeconfig.write_text(json.dumps(kubeconfig))
+        self.kubeconfig.touch(mode=0o600)
+        self.kubeconfig.write_text(json.dumps(kubeconfig))
+
+    def _write_admission_configuration(self):
+        """Gives the API server a certificate, for a webhook that asks for one."""
+        authority = certificates.issue(self.directory / "webhook-client-ca", "webhook clients")
+        pair = certificates.issue_to_client(
+            self.directory / "webhook-client", API_SERVER_NAME, authority
+        )
+        user = {"client-certificate": pair.certificate, "client-key": pair.key}
+        users = [{"name": f"{OPERATOR}.{OPERATOR_NAMESPACE}.svc", "user": user}]
+        kubeconfig = self.directory / "webhook-kubeconfig"
+        kubeconfig.write_text(json.dumps({"apiVersion": "v1", "kind": "Config", "users": users}))
+        version = {"apiVersion": "apiserver.config.k8s.io/v1"}
+        setting = {
+            **version,
+            "kind": "WebhookAdmissionConfiguration",
+            "kubeConfigFile": str(kubeconfig),
+        }
+        plugins = [
+            {"name": f"{kind}AdmissionWebhook", "configuration": setting}
+            for kind in ("Mutating", "Validating")
+        ]
+        admission = {**version, "kind": "AdmissionConfiguration", "plugins": plugins}
+        (self.directory / "admission.json").write_text(json.dumps(admission))

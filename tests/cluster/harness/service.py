@@ -1,8 +1,11 @@
 """A background process that another run of the harness can find again and stop."""
 
+import ctypes
 import os
 import signal
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .commands import PATH, wait_for
@@ -59,6 +62,18 @@ class Service:
         if not self.pid:
             raise RuntimeError(f"{self.name} is not running; see {self.log}")
         return ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
+
+    def open_socket(self):
+        """A socket stays in the network namespace of the thread that made it."""
+
+        def enter_and_open():
+            with open(f"/proc/{self.pid}/ns/net") as network:
+                if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), 0) != 0:
+                    raise OSError(ctypes.get_errno(), f"cannot enter the network of {self.name}")
+            return socket.socket()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(enter_and_open).result()
 
     def kill(self):
         if pid := self.pid:
