@@ -19,6 +19,7 @@ SYSTEM_GROUPS := $(sort \
 	$(call for_goals,test test-local,local) \
 	$(call for_goals,test test-local,$(if $(THOROUGH),browser)) \
 	$(call for_goals,test test-cluster,$(if $(THOROUGH),$(if $(KUBECONFIG),,promtool))) \
+	$(call for_goals,test-arm,arm) \
 	$(call for_goals,venv,python) \
 	$(call for_goals,image digits-image,image) \
 	$(call for_goals,frameworks,python) \

@@ -3,7 +3,7 @@
 PROCESS_SUITES := test-unit test-local test-install test-soak test-gpu-doubles test-gpu-torch test-frameworks test-cluster
 COMPUTING_SUITES := lint test-sim test-fuzz
 
-PROCESS_SUITES += $(if $(THOROUGH),test-tsan)
+PROCESS_SUITES += $(if $(THOROUGH),test-tsan test-arm)
 
 PYTEST_SELECTION = $(if $(THOROUGH),,-m 'not thorough')
 

@@ -8,6 +8,7 @@ from plots import plot
 from report import Section, Target, size_name, table
 
 SMALL, LARGE = (8, 64 << 10, 1 << 20), (16 << 20, 64 << 20)
+ROUNDS = 3  # of all transports in turn, as the machine changes speed from minute to minute
 TRAINER = [PYTHON, HERE / "allreduce_trainer.py"]
 MPI_RING = {"coll_tuned_use_dynamic_rules": 1, "coll_tuned_allreduce_algorithm": 5}
 
@@ -31,7 +32,7 @@ def microseconds(stories, size):
 
 def measure(ranks, sizes, options):
     """Microseconds by name and size. Where two ways share a name, the faster counts."""
-    rounds, seconds, batches = (1, 0.005, 1) if options.quick else (2, 0.03, 2)
+    rounds, seconds, batches = (1, 0.005, 1) if options.quick else (ROUNDS, 0.03, 3)
     stories = collections.defaultdict(list)
     for _ in range(rounds):
         for key in options.transports or TRANSPORTS:

@@ -1,14 +1,16 @@
 """A DDP step with default checkpoints, against stock DDP on Gloo with none."""
 
 import math
+import statistics
 
 from launch import HERE, PYTHON, agreed_result, run_peer, run_reknit
 from report import Section, Target, table
 
 WIDTH = 1024  # 16 MiB of gradients
+ROUNDS = 2
 
 
-def measure(ranks, quick):
+def run_both(ranks, quick):
     # The warm steps fill the journal once, so that the timed ones reuse its pages.
     plan = [WIDTH, *((3, 10) if quick else (70, 130))]
     trainer = [PYTHON, HERE / "ddp_trainer.py"]
@@ -18,6 +20,12 @@ def measure(ranks, quick):
     assert math.isclose(own["loss"], stock["loss"], rel_tol=1e-3), "the losses differ"
     assert ranks > 2 or own["model"] == stock["model"], "two ranks must give Gloo's bits"
     return 1000 * own["seconds"], 1000 * stock["seconds"], own["checkpoints"]
+
+
+def measure(ranks, quick):
+    runs = [run_both(ranks, quick) for _ in range(1 if quick else ROUNDS)]
+    own, stock, checkpoints = zip(*runs, strict=True)
+    return statistics.mean(own), statistics.mean(stock), sum(checkpoints)
 
 
 def run(options):

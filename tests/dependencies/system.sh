@@ -48,6 +48,11 @@ probe() {
         need iproute2 has_command tc
         need openssl has_command openssl
         ;;
+    arm)
+        need gcc-aarch64-linux-gnu has_command aarch64-linux-gnu-gcc
+        need libc6-dev-arm64-cross aarch64-linux-gnu-gcc -E -include stdio.h -x c /dev/null
+        need qemu-user has_command qemu-aarch64
+        ;;
     local) need openssl has_command openssl ;;
     browser) need chromium-headless-shell has_browser ;;
     promtool) need prometheus has_command promtool ;;
