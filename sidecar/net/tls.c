@@ -2,6 +2,11 @@
 
 #include "net/certificate.h"
 
+/* Left alone, libwebsockets serves only P-384, which costs a second round trip and several times
+ * the work: too much for a new leader that every member dials at once. Older members still need it.
+ */
+#define KEY_EXCHANGES "X25519:P-256:P-384"
+
 /* Takes the place of chain verification. The handshake itself proves that the peer has the key. */
 static int is_own_certificate(X509_STORE_CTX *chain, void *tls) {
     bool same = X509_cmp(X509_STORE_CTX_get0_cert(chain), SSL_CTX_get0_certificate(tls)) == 0;
@@ -15,7 +20,7 @@ reknit_status rk_tls_configure(SSL_CTX *tls, const rk_credentials *credentials, 
     bool done = tls && certificate && key && SSL_CTX_use_certificate(tls, certificate) &&
                 SSL_CTX_use_PrivateKey(tls, key) &&
                 SSL_CTX_set_min_proto_version(tls, TLS1_3_VERSION) &&
-                SSL_CTX_set_num_tickets(tls, 0);
+                SSL_CTX_set1_groups_list(tls, KEY_EXCHANGES) && SSL_CTX_set_num_tickets(tls, 0);
     EVP_PKEY_free(key);
     X509_free(certificate);
     if (!done) {

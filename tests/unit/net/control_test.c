@@ -437,6 +437,13 @@ Test(control, hears_no_client_without_the_certificate) {
     cr_assert_eq(server.closures, 0);
 }
 
+Test(control, agrees_on_a_cheap_key_exchange) {
+    outsider member = ask_to_upgrade(&job, RK_CONTROL_PROTOCOL);
+    cr_assert(!member.ended);
+    cr_assert_eq(SSL_get_negotiated_group(member.tls), NID_X25519);
+    outsider_free(&member);
+}
+
 Test(control, tells_nothing_to_a_server_without_the_certificate) {
     const rk_credentials *presented[] = {NULL, &other_job};
     for (size_t i = 0; i < RK_COUNT(presented); i++) {
