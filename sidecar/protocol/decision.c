@@ -138,6 +138,13 @@ static bool change_members(rk_member *member, rk_census count, bool silent_too) 
     return disturbed;
 }
 
+/* A new leader that paused the ring just before a spare had found it would have to write again. */
+static bool awaits_spare(rk_member *member) {
+    rk_slot_set empty = rk_empty_slots(&member->proposal);
+    return rk_slot_set_count(&empty) > 0 && member->proposal.spares == 0 &&
+           member->view.roster.spares > 0 && !rk_has_heard_spares(member);
+}
+
 bool rk_decide(rk_member *member) {
     const rk_roster *roster = &member->view.roster;
     rk_roster *next = &member->proposal;
@@ -155,6 +162,9 @@ bool rk_decide(rk_member *member) {
     bool disturbed = change_members(member, count, silent_too);
     if (rk_roster_ended(next)) {
         return true;
+    }
+    if (awaits_spare(member)) {
+        return false;
     }
     if (disturbed || seats_differ(roster, next)) {
         begin_epoch(member, disturbed);

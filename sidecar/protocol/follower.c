@@ -1,15 +1,18 @@
 /* A follower sends heartbeats, and takes over from a leader that stops answering them.
  *
- * It never hangs up on the roster's leader, which would read that as its death. And a take-over
- * evicts nobody: a member that is itself cut off must not be able to harm the job. */
+ * Members take over in the order of a line that all can read from the roster. The rest leave the
+ * store to the first, the heir, and dial it: either it soon answers as their leader, or it does not
+ * pick up and the next is the heir. Time only decides when one that stays silent is passed over.
+ *
+ * A follower never hangs up on the roster's leader, which would read that as its death. And a
+ * take-over evicts nobody: a member that is itself cut off must not be able to harm the job. */
 #include <string.h>
 
 #include "protocol/member_state.h"
 
 enum {
     FIRST_BACKOFF_MS = 10,
-    TURN_MS = 25, /* between members that would take over, so that they seldom race */
-    LAST_TURN = 20,
+    NO_PLACE = RK_MAX_SEATS
 };
 
 void rk_follower_start(rk_member *member) {
@@ -26,15 +29,27 @@ void rk_follower_start(rk_member *member) {
 }
 
 void rk_follower_stop(rk_member *member) {
-    if (member->follower.link != 0) {
-        member->actions.hang_up(member->actions.context, member->follower.link);
-        member->follower.link = 0;
+    rk_member_hang_up(member, &member->follower.link);
+    rk_member_hang_up(member, &member->follower.heir_link);
+}
+
+void rk_follower_change_leader(rk_member *member) {
+    rk_follower *follower = &member->follower;
+    uint64_t link = 0;
+    if (follower->heir == member->view.roster.leader.incarnation) {
+        link = follower->heir_link;
+        follower->heir_link = 0;
     }
+    rk_follower_stop(member);
+    rk_follower_start(member);
+    follower->link = link;
 }
 
 void rk_follower_answered(rk_member *member, const rk_directive *directive) {
     rk_follower *follower = &member->follower;
-    follower->answered = true;
+    rk_member_hang_up(member, &follower->heir_link);
+    follower->heir_place = 0;
+    follower->answered = follower->ever_answered = true;
     follower->dropped = follower->leader_dead = false;
     follower->heard_at = member->now;
     follower->backoff_ms = FIRST_BACKOFF_MS;
@@ -72,24 +87,95 @@ void rk_follower_link_closed(rk_member *member) {
     follower->answered = false;
 }
 
+void rk_follower_heir_link_closed(rk_member *member) {
+    member->follower.heir_link = 0;
+    member->follower.heir_place++;
+}
+
 bool rk_follower_troubled(const rk_member *member) {
     return member->follower.leader_troubled ||
            member->now - member->follower.heard_at > rk_member_timeout(member);
 }
 
-static void send_heartbeat(rk_member *member) {
-    rk_follower *follower = &member->follower;
-    bool new_link = follower->link == 0 && rk_member_due(member, follower->dial_at);
-    if (new_link) {
-        follower->link = member->actions.dial(member->actions.context, &member->view.roster.leader);
+/* The line goes through the slots twice, so that those who may have died with the leader's node
+ * come last. NULL for a place that nobody has. */
+static const rk_identity *in_line(const rk_roster *roster, uint32_t place) {
+    const rk_identity *holder = &roster->slots[place % roster->slot_count].member;
+    bool comes_last = strcmp(holder->node, roster->leader.node) == 0;
+    bool follows = holder->incarnation != 0 && holder->incarnation != roster->leader.incarnation;
+    return follows && comes_last == (place >= roster->slot_count) ? holder : NULL;
+}
+
+/* The first place from this one on that is ahead of the member's own, or NO_PLACE. */
+static uint32_t next_ahead(const rk_member *member, uint32_t place) {
+    const rk_roster *roster = &member->view.roster;
+    for (; place < 2 * roster->slot_count; place++) {
+        const rk_identity *holder = in_line(roster, place);
+        if (holder) {
+            return holder->incarnation == member->view.incarnation ? NO_PLACE : place;
+        }
     }
-    if (follower->link != 0 &&
-        (new_link || member->self_changed || rk_member_due(member, follower->heartbeat_at))) {
+    return NO_PLACE;
+}
+
+/* The heir has a third of a timeout to itself, which a busy store needs. Later turns are ever
+ * shorter, so that all come within one timeout. */
+static int64_t wait_for_turn(const rk_member *member) {
+    if (!member->seated && !member->follower.ever_answered) {
+        return 0; /* the roster that a latecomer finds may be of a ring that is long gone */
+    }
+    int64_t ahead = 0;
+    for (uint32_t place = member->follower.heir_place;
+         (place = next_ahead(member, place)) != NO_PLACE; place++) {
+        ahead++;
+    }
+    return rk_member_timeout(member) * ahead / (ahead + 2);
+}
+
+static bool dial_leader(rk_member *member) {
+    rk_follower *follower = &member->follower;
+    if (follower->link != 0 || !rk_member_due(member, follower->dial_at)) {
+        return false;
+    }
+    follower->link = member->actions.dial(member->actions.context, &member->view.roster.leader);
+    return true;
+}
+
+static bool dial_heir(rk_member *member) {
+    rk_follower *follower = &member->follower;
+    bool leaderless = follower->dropped || follower->leader_dead ||
+                      rk_member_due(member, follower->heard_at + rk_member_timeout(member));
+    uint32_t place = leaderless ? next_ahead(member, follower->heir_place) : NO_PLACE;
+    if (follower->heir_link != 0 || place == NO_PLACE) {
+        return false;
+    }
+    const rk_identity *heir = in_line(&member->view.roster, place);
+    follower->heir = heir->incarnation;
+    follower->heir_place = place;
+    follower->heir_link = member->actions.dial(member->actions.context, heir);
+    return true;
+}
+
+static void send_heartbeat(rk_member *member, uint64_t link) {
+    if (link != 0) {
         rk_buffer_clear(&member->outgoing);
         rk_heartbeat_encode(&member->self, member->now, &member->outgoing);
-        member->actions.send(member->actions.context, follower->link, member->outgoing.data,
+        member->actions.send(member->actions.context, link, member->outgoing.data,
                              member->outgoing.length);
+    }
+}
+
+static void keep_in_touch(rk_member *member) {
+    rk_follower *follower = &member->follower;
+    bool due = member->self_changed || rk_member_due(member, follower->heartbeat_at);
+    if (due) {
         follower->heartbeat_at = member->now + rk_member_interval(member);
+    }
+    if (dial_leader(member) || due) {
+        send_heartbeat(member, follower->link);
+    }
+    if (dial_heir(member) || due) {
+        send_heartbeat(member, follower->heir_link);
     }
 }
 
@@ -103,23 +189,17 @@ static bool should_hold_back(const rk_member *member) {
     return member->was_evicted && !member->seated;
 }
 
-static int64_t takeover_time(const rk_member *member) {
-    const rk_roster *roster = &member->view.roster;
+static bool may_take_over(rk_member *member) {
     const rk_follower *follower = &member->follower;
-    if (roster->leader.incarnation == 0) {
-        return member->now;
-    }
-    int slot = rk_roster_find(roster, member->view.incarnation);
-    uint64_t turn =
-        slot == RK_NO_SLOT ? roster->slot_count + member->view.incarnation % 4 : (uint64_t)slot;
-    int64_t stagger = (int64_t)RK_MIN(turn, LAST_TURN) * TURN_MS;
-    if (follower->leader_dead) {
-        return follower->dead_at + stagger;
+    if (member->view.roster.leader.incarnation == 0) {
+        return true;
     }
     /* The extra interval lets a leader that has lost only this member evict it first. */
     int64_t timeouts = should_hold_back(member) ? RK_LONG_PATIENCE_TIMEOUTS : 1;
-    return follower->heard_at + timeouts * rk_member_timeout(member) + rk_member_interval(member) +
-           stagger;
+    int64_t patience = timeouts * rk_member_timeout(member) + rk_member_interval(member);
+    int64_t vacant_at = follower->leader_dead ? follower->dead_at : follower->heard_at + patience;
+    return rk_member_due(member, vacant_at) &&
+           rk_member_due(member, vacant_at + wait_for_turn(member));
 }
 
 static void claim(rk_member *member) {
@@ -140,7 +220,7 @@ void rk_follower_advance(rk_member *member) {
         return;
     }
     if (member->view.roster.leader.incarnation != 0) {
-        send_heartbeat(member);
+        keep_in_touch(member);
     }
     if (!rk_member_store_free(member)) {
         return;
@@ -148,13 +228,15 @@ void rk_follower_advance(rk_member *member) {
     /* One that is on its way out would only have to be replaced again. */
     bool leaving =
         member->self.pod_gone || (!member->seated && member->view.notice.deadline_ms != 0);
-    bool take_over = !leaving && rk_member_due(member, takeover_time(member));
-    bool in_doubt = follower->dropped || (follower->link == 0 && !follower->answered) ||
-                    rk_member_due(member, follower->heard_at + 2 * rk_member_interval(member));
+    bool take_over = !leaving && may_take_over(member);
+    bool unlinked = follower->link == 0 && follower->heir_link == 0;
+    bool in_doubt =
+        unlinked || rk_member_due(member, follower->heard_at + 2 * rk_member_interval(member));
     if (take_over && member->just_read && !member->must_read) {
         claim(member);
     } else if (take_over || (in_doubt && rk_member_due(member, follower->read_at))) {
-        follower->read_at = after_backoff(member);
+        follower->read_at =
+            unlinked ? after_backoff(member) : member->now + rk_member_interval(member);
         rk_member_read(member);
     }
 }

@@ -1,6 +1,11 @@
 /* The leader answers heartbeats, plans each epoch, and writes what decision.c wants. */
 #include "protocol/decision.h"
 
+/* At a time. If the network has reset every link, the handshakes of the members come first. */
+enum {
+    MOST_PROBES = 8
+};
+
 void rk_leader_start(rk_member *member, uint64_t predecessor) {
     const rk_roster *roster = &member->view.roster;
     rk_peers *peers = &member->peers;
@@ -12,13 +17,16 @@ void rk_leader_start(rk_member *member, uint64_t predecessor) {
                                          .read_at = now,
                                          .written_at = now,
                                          .first_revision = roster->revision};
+    /* Every member is dialling, at about a millisecond each, and calls would add to that. */
+    int64_t handshakes_ms = RK_MIN(roster->slot_count, rk_member_interval(member));
     rk_peers_seat(peers, now, roster);
     rk_peers_hear(peers, now, 0, &member->self);
     for (size_t i = 0; i < peers->count; i++) {
         rk_peer *peer = peers->all[i];
         peer->listed = true; /* the listing is yet to be made */
         peer->heard = peer->heard && peer->heard_at > now - rk_member_interval(member);
-        peer->heard_at = peer->called_at = now;
+        peer->heard_at = now;
+        peer->called_at = now + handshakes_ms;
     }
     /* What this member knew of the last leader need not be waited for again. */
     rk_peer *last = rk_peers_find(peers, predecessor);
@@ -38,19 +46,13 @@ static void send_directive(rk_member *member, uint64_t link, const rk_directive 
                          member->outgoing.length);
 }
 
-static void end_call(rk_member *member, rk_peer *peer) {
-    if (peer->call != 0) {
-        member->actions.hang_up(member->actions.context, peer->call);
-        peer->call = 0;
-    }
-}
-
 void rk_leader_stop(rk_member *member) {
     /* It names the new leader. Those that miss it find that in the store. */
     rk_directive farewell = {.roster = &member->view.roster};
     for (size_t i = 0; i < member->peers.count; i++) {
         rk_peer *peer = member->peers.all[i];
-        end_call(member, peer);
+        rk_member_hang_up(member, &peer->call);
+        rk_member_hang_up(member, &peer->probe);
         if (peer->link != 0) {
             send_directive(member, peer->link, &farewell);
             member->actions.hang_up(member->actions.context, peer->link);
@@ -101,7 +103,7 @@ static void plan_epoch(rk_member *member) {
 static void call_if_astray(rk_member *member, rk_peer *peer) {
     bool astray = peer->seat != RK_NO_SLOT && !peer->heard && peer->loss == RK_LOSS_NONE;
     if (!astray) {
-        end_call(member, peer);
+        rk_member_hang_up(member, &peer->call);
     } else if (peer->call == 0 &&
                rk_member_due(member, peer->called_at + rk_member_interval(member))) {
         peer->call = member->actions.dial(member->actions.context, &peer->last.identity);
@@ -109,6 +111,20 @@ static void call_if_astray(rk_member *member, rk_peer *peer) {
         send_directive(
             member, peer->call,
             &(rk_directive){.leader = member->view.incarnation, .roster = &member->view.roster});
+    }
+}
+
+/* A member that lives would dial again, but need not be waited for if it does not pick up. Nothing
+ * is sent, so a living one leaves the link open. */
+static void probe_the_closed(rk_member *member) {
+    uint32_t probes = 0;
+    for (size_t i = 0; i < member->peers.count; i++) {
+        rk_peer *peer = member->peers.all[i];
+        if (peer->seat == RK_NO_SLOT || !peer->closed || peer->refused) {
+            rk_member_hang_up(member, &peer->probe);
+        } else if (++probes <= MOST_PROBES && peer->probe == 0) {
+            peer->probe = member->actions.dial(member->actions.context, &peer->last.identity);
+        }
     }
 }
 
@@ -180,6 +196,7 @@ void rk_leader_advance(rk_member *member) {
         plan_epoch(member);
         keep_store(member);
         advise(member);
+        probe_the_closed(member);
     }
     bool troubled = rk_leader_troubled(member);
     rk_plan share = {0};

@@ -42,6 +42,13 @@ bool rk_member_due(rk_member *member, int64_t time) {
     return time <= member->now;
 }
 
+void rk_member_hang_up(rk_member *member, uint64_t *link) {
+    if (*link != 0) {
+        member->actions.hang_up(member->actions.context, *link);
+        *link = 0;
+    }
+}
+
 static void give_up(rk_member *member, reknit_status failure, const char *reason) {
     member->view.failure = failure;
     rk_text_copy(member->view.reason, sizeof member->view.reason, reason);
@@ -160,8 +167,7 @@ static void take_role(rk_member *member, uint64_t predecessor, bool predecessor_
         rk_leader_stop(member);
         rk_follower_start(member);
     } else if (roster->leader.incarnation != predecessor) {
-        rk_follower_stop(member);
-        rk_follower_start(member);
+        rk_follower_change_leader(member);
     } else if (predecessor_evicted) {
         rk_follower_mourn(member); /* it has evicted itself, so that incarnation is over */
     }
@@ -345,8 +351,8 @@ void rk_member_message(rk_member *member, int64_t now, uint64_t link, const void
                        size_t length) {
     pass_time(member, now);
     rk_heartbeat heartbeat;
-    if (link == member->follower.link) {
-        take_directive(member, true, bytes, length);
+    if (link == member->follower.link || link == member->follower.heir_link) {
+        take_directive(member, link == member->follower.link, bytes, length);
     } else if (rk_heartbeat_decode(&heartbeat, now, bytes, length)) {
         rk_peers_hear(&member->peers, now, link, &heartbeat);
         member->must_read |= heartbeat.revision > member->view.roster.revision;
@@ -364,11 +370,11 @@ void rk_member_link_closed(rk_member *member, int64_t now, uint64_t link) {
         rk_follower_link_closed(member);
         return;
     }
-    for (size_t i = 0; i < member->peers.count; i++) {
-        if (member->peers.all[i]->call == link) {
-            member->peers.all[i]->call = 0;
-        }
+    if (link == member->follower.heir_link) {
+        rk_follower_heir_link_closed(member);
+        return;
     }
+    rk_peers_dial_closed(&member->peers, link);
     rk_peer *peer = rk_peers_on_link(&member->peers, link);
     if (peer) {
         peer->link = 0;
@@ -422,7 +428,9 @@ int64_t rk_member_advance(rk_member *member, int64_t now) {
     } else {
         rk_follower_advance(member);
     }
-    rk_peers_prune(&member->peers, now - 10 * rk_member_timeout(member));
+    /* What a follower has heard from those that hung up would be stale by the time it leads. */
+    rk_peers_prune(&member->peers,
+                   member->leading ? now - 10 * rk_member_timeout(member) : INT64_MAX);
     member->just_read = member->self_changed = false;
     if (member->view_changed) {
         member->view_changed = false;

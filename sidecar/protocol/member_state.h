@@ -13,7 +13,8 @@ enum {
 typedef struct {
     uint64_t link; /* to the leader; 0 if there is none */
     bool answered; /* on this link */
-    bool dropped;  /* a link on which the leader had answered has closed */
+    bool ever_answered;
+    bool dropped; /* a link on which the leader had answered has closed */
     bool leader_dead;
     int64_t heard_at; /* or when this leader became known */
     int64_t dead_at;
@@ -22,6 +23,9 @@ typedef struct {
     int64_t read_at;
     int64_t backoff_ms;
     bool leader_troubled;
+    uint64_t heir_link;  /* to the member that is to take over; 0 if there is none */
+    uint64_t heir;       /* its incarnation */
+    uint32_t heir_place; /* in the line; those before it did not pick up */
 } rk_follower;
 
 typedef struct {
@@ -106,6 +110,9 @@ static inline int64_t rk_member_interval(const rk_member *member) {
 /* True once `time` has come. Until then, it sees that the member is advanced at that time. */
 bool rk_member_due(rk_member *member, int64_t time);
 
+/* Leaves `link` 0, which it may be already. */
+void rk_member_hang_up(rk_member *member, uint64_t *link);
+
 bool rk_member_store_free(rk_member *member);
 void rk_member_read(rk_member *member);
 
@@ -118,9 +125,11 @@ void rk_member_note_minority(rk_member *member, uint32_t minority);
 
 void rk_follower_start(rk_member *member);
 void rk_follower_stop(rk_member *member);
+void rk_follower_change_leader(rk_member *member);
 void rk_follower_answered(rk_member *member, const rk_directive *directive);
 void rk_follower_mourn(rk_member *member); /* the leader is known to be dead */
 void rk_follower_link_closed(rk_member *member);
+void rk_follower_heir_link_closed(rk_member *member);
 void rk_follower_advance(rk_member *member);
 bool rk_follower_troubled(const rk_member *member);
 

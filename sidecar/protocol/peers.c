@@ -32,6 +32,18 @@ rk_peer *rk_peers_on_link(const rk_peers *peers, uint64_t link) {
     return NULL;
 }
 
+void rk_peers_dial_closed(rk_peers *peers, uint64_t link) {
+    for (size_t i = 0; i < peers->count; i++) {
+        rk_peer *peer = peers->all[i];
+        if (peer->call == link) {
+            peer->call = 0;
+        } else if (peer->probe == link) {
+            peer->probe = 0;
+            peer->refused = peer->closed;
+        }
+    }
+}
+
 /* A pod runs one member at a time, so of two that share a pod, one is dead. A member that has been
  * heard outlives one that is only known from the roster, and the later heard outlives the earlier.
  */
@@ -103,7 +115,7 @@ void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbe
     peer->last = *heartbeat;
     peer->heard = peer->owed_answer = true;
     peer->heard_at = now;
-    peer->closed = false;
+    peer->closed = peer->refused = false;
 }
 
 void rk_peers_seat(rk_peers *peers, int64_t now, const rk_roster *roster) {

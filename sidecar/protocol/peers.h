@@ -18,6 +18,8 @@ typedef struct {
 
     uint64_t call; /* a link that the leader has dialled to make itself known; 0 if there is none */
     int64_t called_at;
+    uint64_t probe; /* one that it has dialled to see whether a `closed` peer lives; or 0 */
+    bool refused;   /* it hung up, and then did not pick up */
 
     bool owed_answer;
     uint64_t sent_revision;
@@ -47,6 +49,9 @@ rk_peer *rk_peers_find(const rk_peers *peers, uint64_t incarnation);
 /* Link 0 is for the leader's own heartbeat. */
 void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbeat *heartbeat);
 rk_peer *rk_peers_on_link(const rk_peers *peers, uint64_t link);
+
+/* Ignores a link that is neither a call nor a probe. */
+void rk_peers_dial_closed(rk_peers *peers, uint64_t link);
 
 /* Fills `seats`, and begins to listen for members that have not been heard. */
 void rk_peers_seat(rk_peers *peers, int64_t now, const rk_roster *roster);

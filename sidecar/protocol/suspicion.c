@@ -15,7 +15,8 @@ static rk_loss suspicion(rk_member *member, const rk_peer *peer) {
     if (peer->loss != RK_LOSS_NONE) {
         return peer->loss;
     }
-    if (peer->closed && rk_member_due(member, peer->closed_at + redial_grace(member))) {
+    if (peer->refused ||
+        (peer->closed && rk_member_due(member, peer->closed_at + redial_grace(member)))) {
         return RK_LOSS_CLOSED;
     }
     bool silent = rk_member_due(member, peer->heard_at + rk_member_timeout(member));

@@ -9,6 +9,7 @@ from report import Section, Target, against_n_log_n, table
 VICTIMS = ("follower", "leader")
 COLUMNS = {
     "writes": "Roster writes",
+    "reads": "Roster reads",
     "messages": "Messages",
     "kibibytes": "KiB sent",
     "simulated_ms": "Simulated ms",

@@ -1,6 +1,6 @@
-/* Usage: swarm WORKERS follower|leader
+/* Usage: swarm WORKERS LOSS [STORE_MS]
  * The real members and ledgers on the simulator's clock, in numbers that its own jobs cannot reach.
- * Forms a ring with a spare, makes a checkpoint, kills one member, and prints what the recovery
+ * Forms a ring with spares, makes a checkpoint, suffers the loss, and prints what the recovery
  * cost. Nothing else goes wrong, and transfers take no time. */
 #include <inttypes.h>
 #include <stdio.h>
@@ -21,6 +21,28 @@ enum {
     PATIENCE_MS = 60000
 };
 
+typedef enum {
+    LIVES,
+    KILLED,  /* its links close, and dials are refused */
+    VANISHES /* with its node, so nothing is heard of it again */
+} fate;
+
+/* The leader has slot 0 and shares a node with slot 1, so slot 2 is its heir. */
+typedef struct {
+    const char *name;
+    fate of_slot[3];
+    int64_t spare_lag_ms; /* of all that a spare sends from then on */
+} loss;
+
+static const loss losses[] = {
+    {"follower", {LIVES, KILLED, LIVES}, 0},
+    {"leader", {KILLED, LIVES, LIVES}, 0},
+    {"leader-with-a-slow-spare", {KILLED, LIVES, LIVES}, 300},
+    {"leader-and-heir", {KILLED, LIVES, KILLED}, 0},
+    {"leader-and-silent-heir", {KILLED, LIVES, VANISHES}, 0},
+    {"leaders-node", {VANISHES, VANISHES, LIVES}, 0},
+};
+
 typedef struct node node;
 
 typedef struct {
@@ -37,7 +59,8 @@ struct node {
     size_t link_capacity;
     int64_t wake_at;
     int64_t cpu_ns;
-    bool dead;
+    int64_t lag_ms;
+    fate dead;
 };
 
 typedef struct {
@@ -54,11 +77,13 @@ typedef struct {
 
 static node *nodes;
 static uint32_t workers;
+static uint32_t spares;
+static int64_t store_ms = STORE_MS;
 static rk_roster stored = {.version = "0"};
 static rk_slot_set everyone;
 static node *acting; /* whose processor the current event uses */
 
-static struct { uint64_t messages, bytes, writes; } cost;
+static struct { uint64_t messages, bytes, reads, writes; } cost;
 
 static void advance(const sim_event *event);
 
@@ -104,13 +129,14 @@ static void deliver(const sim_event *event) {
 }
 
 static void send_bytes(void *context, uint64_t link, const void *bytes, size_t length) {
-    const link_end *end = &((node *)context)->links[link - 1];
+    const node *self = context;
+    const link_end *end = &self->links[link - 1];
     packet *sent = rk_allocate(1, sizeof *sent + length);
     *sent = (packet){end->peer, end->number, length};
     memcpy(sent->bytes, bytes, length);
     cost.messages += length > 0;
     cost.bytes += length;
-    sim_after(LINK_MS, (sim_event){.run = deliver, .item = sent});
+    sim_after(LINK_MS + self->lag_ms, (sim_event){.run = deliver, .item = sent});
 }
 
 static void hang_up(void *context, uint64_t link) {
@@ -128,7 +154,7 @@ static uint64_t dial(void *context, const rk_identity *member) {
     node *peer = &nodes[member->control_port - 1];
     add_link(self, (link_end){.peer = peer, .number = peer->link_count + 1});
     add_link(peer, (link_end){.peer = self, .number = self->link_count});
-    if (peer->dead) {
+    if (peer->dead == KILLED) {
         hang_up(peer, peer->link_count);
     }
     return self->link_count;
@@ -142,7 +168,8 @@ static void serve_read(const sim_event *event) {
 }
 
 static void read_roster(void *context) {
-    sim_after(STORE_MS, (sim_event){.run = serve_read, .item = context});
+    cost.reads++;
+    sim_after(store_ms, (sim_event){.run = serve_read, .item = context});
 }
 
 static void serve_write(const sim_event *event) {
@@ -165,7 +192,7 @@ static void write_roster(void *context, const rk_roster *roster) {
     request->client = context;
     rk_roster_copy(&request->roster, roster);
     cost.writes++;
-    sim_after(STORE_MS, (sim_event){.run = serve_write, .item = request});
+    sim_after(store_ms, (sim_event){.run = serve_write, .item = request});
 }
 
 /* No list of pods comes, so closed links alone show the loss. */
@@ -227,7 +254,7 @@ static void start(const sim_event *event) {
     rk_identity *identity = &config.identity;
     snprintf(identity->pod_uid, sizeof identity->pod_uid, "%036u", number);
     snprintf(identity->pod, sizeof identity->pod, "worker-%u", number);
-    snprintf(identity->node, sizeof identity->node, "node-%u", number);
+    snprintf(identity->node, sizeof identity->node, "node-%u", (number + 1) / 2);
     snprintf(identity->host, sizeof identity->host, "2001:db8::%x", number);
     rk_member_actions actions = {.context = self,
                                  .dial = dial,
@@ -263,7 +290,7 @@ static void run_event(void) {
 
 static bool all_live(void) {
     uint32_t live = 0;
-    for (const node *one = nodes; one <= nodes + workers; one++) {
+    for (const node *one = nodes; one < nodes + workers + spares; one++) {
         const rk_ledger *ledger = &one->ledger;
         live += !one->dead && ledger->mode == RK_LIVE && ledger->role == RK_ROLE_ACTIVE &&
                 ledger->standing.epoch == stored.epoch;
@@ -305,55 +332,85 @@ static void make_checkpoint(void) {
 }
 
 static void form_ring(void) {
-    nodes = rk_allocate(workers + 1, sizeof *nodes);
-    for (uint32_t i = 0; i <= workers; i++) {
-        sim_after(i == 0 ? 0 : 50 + sim_below(500), (sim_event){.run = start, .item = &nodes[i]});
+    nodes = rk_allocate(workers + spares, sizeof *nodes);
+    for (uint32_t i = 0; i < workers + spares; i++) {
+        sim_after(i < 2 ? 25 * i : 50 + sim_below(500),
+                  (sim_event){.run = start, .item = &nodes[i]});
     }
     for (uint32_t slot = 0; slot < workers; slot++) {
         rk_slot_set_add(&everyone, slot);
     }
     run_until_live();
     make_checkpoint();
+    /* The write that counts the spares is none of the recovery's. */
+    while (stored.spares < spares) {
+        run_event();
+    }
     for (int64_t calm = sim_now + TIMEOUT_MS / 2; sim_now < calm;) {
         run_event();
     }
+    SIM_CHECK(stored.leader.control_port == 1 && holder_of(0) == nodes && holder_of(1) == nodes + 1,
+              "the first two members are not where a loss expects them");
 }
 
-static void recover_from_loss(bool of_leader) {
-    node *leader = &nodes[stored.leader.control_port - 1];
-    node *victim = of_leader ? leader : holder_of(holder_of(0) == leader);
-    int slot = victim->ledger.slot;
-    SIM_CHECK(slot != RK_NO_SLOT, "the victim has no slot");
-    victim->dead = true;
-    for (uint64_t link = 1; link <= victim->link_count; link++) {
-        hang_up(victim, link);
+static void recover_from(const loss *suffered) {
+    for (node *one = nodes; one < nodes + workers + spares; one++) {
+        one->lag_ms = one->ledger.slot == RK_NO_SLOT ? suffered->spare_lag_ms : 0;
+    }
+    for (uint32_t slot = 0; slot < RK_COUNT(suffered->of_slot); slot++) {
+        node *holder = holder_of(slot);
+        holder->dead = suffered->of_slot[slot];
+        for (uint64_t link = 1; holder->dead == KILLED && link <= holder->link_count; link++) {
+            hang_up(holder, link);
+        }
     }
     run_until_live();
-    const node *heir = holder_of((uint32_t)slot);
-    SIM_CHECK(heir != victim && heir->ledger.standing.has_local,
-              "the slot's part was not restored");
+    for (uint32_t slot = 0; slot < RK_COUNT(suffered->of_slot); slot++) {
+        SIM_CHECK(!holder_of(slot)->dead && holder_of(slot)->ledger.standing.has_local,
+                  "a slot's part was not restored");
+    }
+}
+
+static const loss *loss_named(const char *name) {
+    for (size_t i = 0; i < RK_COUNT(losses); i++) {
+        if (strcmp(losses[i].name, name) == 0) {
+            return &losses[i];
+        }
+    }
+    return NULL;
 }
 
 int main(int argc, char **argv) {
-    workers = argc == 3 ? (uint32_t)strtoul(argv[1], NULL, 10) : 0;
-    if (workers < 3 || workers > RK_MAX_WORKERS) {
-        fprintf(stderr, "usage: swarm WORKERS follower|leader, with 3 to 1024 workers\n");
+    const loss *suffered = argc == 3 || argc == 4 ? loss_named(argv[2]) : NULL;
+    workers = suffered ? (uint32_t)strtoul(argv[1], NULL, 10) : 0;
+    if (workers < 4 || workers > RK_MAX_WORKERS) {
+        fprintf(stderr,
+                "usage: swarm WORKERS LOSS [STORE_MS], with 4 to 1024 workers, and one of:");
+        for (size_t i = 0; i < RK_COUNT(losses); i++) {
+            fprintf(stderr, " %s", losses[i].name);
+        }
+        fprintf(stderr, "\n");
         return 2;
+    }
+    for (size_t slot = 0; slot < RK_COUNT(suffered->of_slot); slot++) {
+        spares += suffered->of_slot[slot] != LIVES;
     }
     sim_world_begin(1);
     form_ring();
+    store_ms = argc == 4 ? (uint16_t)strtoul(argv[3], NULL, 10) : STORE_MS;
     memset(&cost, 0, sizeof cost);
-    for (uint32_t i = 0; i <= workers; i++) {
+    for (uint32_t i = 0; i < workers + spares; i++) {
         nodes[i].cpu_ns = 0;
     }
     int64_t began = sim_now;
-    recover_from_loss(strcmp(argv[2], "leader") == 0);
+    recover_from(suffered);
     int64_t busiest = 0;
-    for (uint32_t i = 0; i <= workers; i++) {
+    for (uint32_t i = 0; i < workers + spares; i++) {
         busiest = RK_MAX(busiest, nodes[i].cpu_ns);
     }
-    printf("{\"messages\": %" PRIu64 ", \"bytes\": %" PRIu64 ", \"writes\": %" PRIu64
-           ", \"simulated_ms\": %" PRId64 ", \"busiest_ms\": %g}\n",
-           cost.messages, cost.bytes, cost.writes, sim_now - began, (double)busiest / 1e6);
+    printf("{\"messages\": %" PRIu64 ", \"bytes\": %" PRIu64 ", \"reads\": %" PRIu64
+           ", \"writes\": %" PRIu64 ", \"simulated_ms\": %" PRId64 ", \"busiest_ms\": %g}\n",
+           cost.messages, cost.bytes, cost.reads, cost.writes, sim_now - began,
+           (double)busiest / 1e6);
     return 0;
 }

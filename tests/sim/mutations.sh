@@ -56,6 +56,8 @@ mutate "a new leader does not call those who cannot find it" leader.c \
     'if (!astray) {' 'if (true) {'
 mutate "a minority leader does not wait" suspicion.c \
     'MINORITY_WAIT_TIMEOUTS = 2' 'MINORITY_WAIT_TIMEOUTS = 0'
+mutate "a closed link is taken for a refused dial" suspicion.c \
+    'peer->refused ||' 'peer->closed ||'
 mutate "a stale heartbeat can win a slot" seating.c \
     'peer->last.epoch == roster->epoch' 'true'
 mutate "a replacement's environment is not compared" seating.c \

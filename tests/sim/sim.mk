@@ -10,8 +10,11 @@ $(BUILD)/tests/sim-sanitized: $(call sanitized,$(SIM_SOURCES))
 	@mkdir -p $(@D)
 	@$(LINK) $(SANITIZE) $^ $(LIBS) -o $@
 
-.PHONY: test-sim test-sim-seeds test-sim-sanitized test-sim-mutations
-test-sim: test-sim-seeds test-sim-sanitized test-sim-mutations
+.PHONY: test-sim test-sim-seeds test-sim-sanitized test-sim-mutations test-sim-costs
+test-sim: test-sim-seeds test-sim-sanitized test-sim-mutations test-sim-costs
+
+test-sim-costs: $(BUILD)/bench/swarm
+	tests/sim/costs.sh $<
 
 test-sim-seeds: $(BUILD)/tests/sim
 	$< --count $(SIM_SEEDS) --coverage
