@@ -18,15 +18,42 @@ enum {
 typedef struct {
     sim_moment moment;
     const char *fault;  /* NULL for any */
+    uint32_t timeouts;  /* that it lets pass after the moment */
     uint32_t countdown; /* 0 once it has struck */
 } ambush;
 
+static bool any_job(void) {
+    return sim_job.weather >= SIM_MILD;
+}
+
+/* A retiring member could carry it on alone. */
+static bool job_with_a_spare(void) {
+    return sim_job.weather == SIM_ROUGH && sim_job.extra_pods > 0 && sim_job.loop_calls >= 10 &&
+           (sim_elastic() || !sim_job.local_owners);
+}
+
+/* A ring that has been replaced trains on for long enough to write to the disk. */
+static bool slow_job_with_a_disk(void) {
+    return sim_job.weather == SIM_ROUGH && sim_job.has_disk && sim_job.loop_calls >= 10 &&
+           sim_job.compute_ms >= sim_job.timeout;
+}
+
 /* Chance alone would seldom bring these together. */
-static const ambush set_pieces[][2] = {
-    {{SIM_AT_CHECKPOINT, "trainer crash", 0}, {SIM_AT_REPLAY, NULL, 0}},
-    {{SIM_AT_RESULT, "node tainted", 0}, {SIM_AT_PARTING, "ring deleted", 0}},
-    {{SIM_AT_SAVED, "all pods deleted by force", 0}, {SIM_AT_ROLLBACK, "all pods deleted", 0}},
-    {{SIM_AT_NEW_ROLE, "pod deleted", 0}, {SIM_AT_HOLD, "pod deleted", 0}},
+static const struct {
+    bool (*suits)(void);
+    uint32_t odds;
+    ambush ambushes[2];
+} set_pieces[] = {
+    {job_with_a_spare,
+     2,
+     {{SIM_AT_RESULT, "node tainted", 0, 0}, {SIM_AT_PARTING, "ring deleted", 0, 0}}},
+    {slow_job_with_a_disk,
+     3,
+     {{SIM_AT_SAVED, "all pods deleted by force", 0, 0},
+      {SIM_AT_ROLLBACK, "all pods deleted", 3, 0}}},
+    {any_job, 12, {{SIM_AT_CHECKPOINT, "trainer crash", 0, 0}, {SIM_AT_REPLAY, NULL, 0, 0}}},
+    {any_job, 12, {{SIM_AT_NEW_ROLE, "pod deleted", 0, 0}, {SIM_AT_HOLD, "pod deleted", 0, 0}}},
+    {any_job, 12, {{SIM_AT_COMMIT, "pod deleted", 0, 0}, {SIM_AT_TRANSFER, "pod deleted", 0, 0}}},
 };
 
 static struct {
@@ -235,17 +262,31 @@ void sim_faults_moment(sim_process *process, sim_moment moment) {
         }
         faults.ambushes[i].countdown--;
         if (faults.ambushes[i].countdown == 0) {
-            sim_after(sim_delay(3, 30),
+            sim_after(sim_delay(3, 30) + faults.ambushes[i].timeouts * sim_job.timeout,
                       (sim_event){.run = strike, .item = process, .number = i + 1});
         }
     }
 }
 
-static void lay_ambush(ambush *laid, sim_moment moment, const char *fault) {
-    bool once_or_so = moment == SIM_AT_ROLLBACK || moment == SIM_AT_PARTING;
-    uint32_t most =
-        moment == SIM_AT_NEW_ROLE ? 4 : sim_job.workers * (once_or_so ? 1 : 1 + sim_below(3));
-    *laid = (ambush){moment, fault, 1 + sim_below(most)};
+static void lay_ambush(ambush *laid, ambush planned) {
+    sim_moment moment = planned.moment;
+    uint32_t rounds = moment == SIM_AT_ROLLBACK ? 1 : 1 + sim_below(3);
+    uint32_t most = moment == SIM_AT_PARTING    ? 1
+                    : moment == SIM_AT_NEW_ROLE ? 4
+                                                : sim_job.workers * rounds;
+    *laid = planned;
+    laid->countdown = 1 + sim_below(most);
+}
+
+static bool lay_set_piece(void) {
+    for (size_t i = 0; i < RK_COUNT(set_pieces); i++) {
+        if (set_pieces[i].suits() && sim_one_in(set_pieces[i].odds)) {
+            lay_ambush(&faults.ambushes[MOST_FAULTS], set_pieces[i].ambushes[0]);
+            lay_ambush(&faults.ambushes[MOST_FAULTS + 1], set_pieces[i].ambushes[1]);
+            return true;
+        }
+    }
+    return false;
 }
 
 void sim_faults_begin(void) {
@@ -255,15 +296,13 @@ void sim_faults_begin(void) {
     uint32_t most = sim_job.weather == SIM_PLANNED ? 3 : MOST_FAULTS;
     uint32_t count = sim_job.weather == SIM_OUTAGE ? 0 : 1 + sim_below(most);
     int64_t span = 2 * sim_job.timeout + sim_job.call_count * sim_job.compute_ms;
-    if (sim_job.weather >= SIM_MILD && sim_one_in(3)) {
-        const ambush *piece = set_pieces[sim_below(RK_COUNT(set_pieces))];
-        lay_ambush(&faults.ambushes[MOST_FAULTS], piece[0].moment, piece[0].fault);
-        lay_ambush(&faults.ambushes[MOST_FAULTS + 1], piece[1].moment, piece[1].fault);
+    if (lay_set_piece() && sim_one_in(3)) {
+        count = 0; /* so that nothing spoils it */
     }
     int64_t time = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (sim_one_in(2)) {
-            lay_ambush(&faults.ambushes[i], (sim_moment)sim_below(SIM_MOMENTS), NULL);
+            lay_ambush(&faults.ambushes[i], (ambush){.moment = (sim_moment)sim_below(SIM_MOMENTS)});
         } else {
             /* Half come on the heels of the one before. */
             time =
