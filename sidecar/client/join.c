@@ -82,6 +82,7 @@ static reknit_status accept_place(reknit_world *world, rk_note *reply) {
     world->elastic = (reply->value & RK_JOIN_ELASTIC) != 0;
     world->traced = (reply->value & RK_JOIN_TRACED) != 0;
     world->steered = (reply->value & RK_JOIN_STEERED) != 0;
+    world->steered_groups = (reply->value & RK_JOIN_STEERED_GROUPS) != 0;
     rk_attendance_init(&world->attendance, reply->size / reply->processes);
     world->everyone = (reknit_group){.rank = reply->rank, .size = reply->size};
     world->processes = (int)reply->processes;

@@ -15,7 +15,7 @@ typedef struct {
     reknit_group **split;
     reknit_state *state; /* a load's */
     bool on_device;      /* then gpu/pump.c delivers it */
-    bool steered;
+    uint8_t steered;     /* an rk_steered */
 } rk_destination;
 
 REKNIT_MUST_USE reknit_status rk_result_deliver(reknit_world *world, const rk_reply *reply,

@@ -37,6 +37,7 @@ struct reknit_world {
     bool elastic;
     bool traced;
     bool steered;
+    bool steered_groups;
 
     uint64_t *set_up_keys;
     size_t set_up_key_count;

@@ -15,6 +15,7 @@ static void prepare_for_trainers(rk_engine *engine) {
     rk_exchange_desk *exchanges = &engine->exchanges;
     exchanges->journal = &engine->journal;
     exchanges->post = engine->post = rk_post_create(&engine->journal, engine->mesh);
+    exchanges->pilot = &engine->pilot;
     exchanges->kernels = engine->call.kernels;
     exchanges->verify = engine->settings->verify_replay;
     exchanges->patience_ms = engine->settings->heartbeat_timeout_ms;

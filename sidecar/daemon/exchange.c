@@ -16,6 +16,7 @@ static void cancel_orders(rk_exchange *exchange) {
 
 void rk_exchange_reset(rk_exchange *exchange) {
     cancel_orders(exchange);
+    rk_detour_end(exchange);
     free(exchange->orders);
     *exchange = (rk_exchange){.desk = exchange->desk};
 }
@@ -45,29 +46,12 @@ static void order_round(rk_exchange *exchange, const rk_party *party, const rk_l
     }
 }
 
-static bool agree(const rk_signature *own, const rk_signature *senders) {
-    rk_signature expected = *own;
-    if (own->kind == RK_CALL_RECV) {
-        expected.kind = RK_CALL_SEND;
-        expected.root = senders->root;
-    }
-    return rk_signature_equal(&expected, senders);
-}
-
 static reknit_status check_order(const rk_order *order, rk_error *error) {
-    const rk_line_id *line = &order->message.line;
-    if (order->state == RK_ORDER_EVICTED) {
+    RK_TRY(rk_order_check(order, error));
+    if (order->state == RK_ORDER_FILLED && order->is_receipt) {
         return RK_FAIL(error, REKNIT_RESTART,
-                       "rank %" PRIu32 " cannot replay: the messages that rank %" PRIu32
-                       " sent" RK_WAS_EVICTED,
-                       line->to, line->from);
-    }
-    if (order->state == RK_ORDER_FILLED && !agree(&order->call, &order->signature)) {
-        return RK_FAIL(error, REKNIT_MISMATCH,
-                       "the ranks disagree: rank %" PRIu32 " called %s, and rank %" PRIu32
-                       " called %s",
-                       line->from, rk_signature_describe(&order->signature).text, line->to,
-                       rk_signature_describe(&order->call).text);
+                       "rank %" PRIu32 " cannot replay %s through host memory, as NCCL has run it",
+                       order->message.line.to, rk_signature_describe(&order->call).text);
     }
     return REKNIT_OK;
 }
@@ -83,9 +67,10 @@ static reknit_status check_orders(rk_exchange *exchange, rk_error *error) {
 }
 
 const rk_order *rk_exchange_awaited(const rk_exchange *exchange) {
-    const rk_order *first =
-        exchange->checked < exchange->order_count ? &exchange->orders[exchange->checked] : NULL;
-    return first && first->state == RK_ORDER_OPEN ? first : NULL;
+    const rk_order *first = exchange->checked < exchange->order_count
+                                ? &exchange->orders[exchange->checked]
+                                : &exchange->detour.awaited;
+    return first->state == RK_ORDER_OPEN ? first : NULL;
 }
 
 static bool brings_data(const rk_exchange *exchange, const rk_party *party, uint32_t from) {
@@ -164,11 +149,10 @@ static reknit_status lend_blocks(rk_exchange *exchange, rk_life *life, rk_span *
     return REKNIT_OK;
 }
 
-static reknit_status lend_sum(rk_journal *journal, rk_life *life, rk_span sum, rk_span *table,
-                              rk_error *error) {
-    rk_life_lend(life, sum);
+reknit_status rk_exchange_lend_row(rk_journal *journal, rk_life *life, rk_span row, rk_span *table,
+                                   rk_error *error) {
     RK_TRY(lend_table(journal, life, 1, table, error));
-    memcpy(rk_journal_bytes(journal, *table), &sum, sizeof sum);
+    memcpy(rk_journal_bytes(journal, *table), &row, sizeof row);
     return REKNIT_OK;
 }
 
@@ -196,12 +180,34 @@ static reknit_status end_round(rk_exchange *exchange, const rk_party *party, rk_
         if (rk_routes_rounds(&party->routing) > 1) {
             return begin_second_round(exchange, party, life, sum, error);
         }
-        RK_TRY(lend_sum(exchange->desk->journal, life, sum, result, error));
+        rk_life_lend(life, sum);
+        RK_TRY(rk_exchange_lend_row(exchange->desk->journal, life, sum, result, error));
     } else if (any) {
         RK_TRY(lend_blocks(exchange, life, result, error));
     }
     cancel_orders(exchange);
     return REKNIT_OK;
+}
+
+/* Orders the first round, unless the call is on its detour, or sets *result if that has ended. */
+static reknit_status begin(rk_exchange *exchange, const rk_party *party, rk_life *life,
+                           rk_span *result, rk_error *error) {
+    const rk_request *request = party->request;
+    bool unsent = rk_request_is_worlds(request) || rk_exchange_defers(exchange, life->completed);
+    if (unsent && rk_crew_steered(life, life->completed, &request->signature)) {
+        bool staged = false;
+        RK_TRY(rk_detour_advance(exchange, party, life, result, &staged, error));
+        if (!staged) {
+            return REKNIT_OK;
+        }
+    }
+    if (unsent) {
+        rk_detour_end(exchange);
+        RK_TRY(rk_party_send(party, exchange->desk, life, 0, life->input + request->input.offset,
+                             request->input.length, error));
+    }
+    order_round(exchange, party, life, 0);
+    return check_orders(exchange, error);
 }
 
 reknit_status rk_exchange_advance(rk_exchange *exchange, rk_life *life, rk_span *result, bool *done,
@@ -218,13 +224,11 @@ reknit_status rk_exchange_advance(rk_exchange *exchange, rk_life *life, rk_span 
     rk_party party;
     RK_TRY(rk_party_read(&party, exchange->desk, life, request, error));
     if (!exchange->ordered) {
-        if (is_worlds) {
-            RK_TRY(rk_party_send(&party, exchange->desk, life, 0,
-                                 life->input + request->input.offset, request->input.length,
-                                 error));
+        RK_TRY(begin(exchange, &party, life, result, error));
+        if (!exchange->ordered && result->length == 0) {
+            return REKNIT_OK;
         }
-        order_round(exchange, &party, life, 0);
-        RK_TRY(check_orders(exchange, error));
+        rk_exchange_undefer(exchange, life->completed);
     } else if (exchange->order_count > 0 && party.routing.size != exchange->order_count) {
         return RK_FAIL(error, REKNIT_INVALID, "a group has changed during a call");
     }

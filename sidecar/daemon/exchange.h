@@ -5,12 +5,13 @@
 #pragma once
 
 #include "collectives/kernels.h"
-#include "daemon/life.h"
+#include "daemon/crew.h"
 #include "daemon/post.h"
 
 typedef struct {
     rk_journal *journal;
     rk_post *post;
+    struct rk_pilot *pilot; /* the world's */
     rk_kernels kernels;
     bool verify;         /* that a message sent again is the same */
     int64_t patience_ms; /* of a sender that is far ahead of its receivers */
@@ -21,14 +22,36 @@ typedef struct {
     uint64_t lengths[RK_MAX_RANKS];
 } rk_exchange_desk;
 
+/* Where a steered call stands before it has sent anything; see exchange_steered.c. */
+typedef struct {
+    enum {
+        RK_DETOUR_WATCHING,
+        RK_DETOUR_FETCHING,
+        RK_DETOUR_STAGING
+    } phase;
+    uint64_t epoch;   /* in which it began, or 0 */
+    uint32_t source;  /* the member whose log tells what has become of the call */
+    rk_order order;   /* to that one */
+    rk_order awaited; /* never placed: it only says who keeps the call waiting */
+    rk_crew crew;
+} rk_detour;
+
 /* {0}, with `desk` set, is that of a new life. */
 typedef struct {
     rk_exchange_desk *desk;
-    uint64_t sent_calls; /* the calls before it, but for the world's, have sent their first round */
+    /* The calls before it have sent their first round, but for the world's and those deferred: a
+     * steered one, and the collectives of its group that lie behind it. */
+    uint64_t sent_calls;
+    uint64_t deferred[RK_QUEUE_SLOTS]; /* the group of each, or 0 */
+    uint32_t deferred_count;
+    uint64_t head; /* while any is deferred, the call that has been the next since `head_at` */
+    int64_t head_at;
+    bool has_run_live; /* so it is past all that its predecessors did */
     rk_tally received_in_setup;
     rk_tally received; /* since the last checkpoint */
 
     /* The call at the head of the queue. */
+    rk_detour detour;
     bool ordered;
     uint32_t round;
     rk_order *orders; /* by member */
@@ -57,6 +80,15 @@ bool rk_exchange_must_hold_back(rk_exchange_desk *desk, uint64_t stretch, uint32
 
 /* A sender has stopped waiting for its receivers, and what they have yet to fetch piles up. */
 bool rk_exchange_has_outrun(const rk_exchange_desk *desk);
+
+static inline bool rk_exchange_defers(const rk_exchange *exchange, uint64_t call) {
+    return exchange->deferred[call % RK_QUEUE_SLOTS] != 0;
+}
+
+/* A call behind the life's next one may yet send its first round ahead. */
+static inline bool rk_exchange_keeps_back(const rk_exchange *exchange, const rk_life *life) {
+    return exchange->deferred_count > (rk_exchange_defers(exchange, life->completed) ? 1U : 0U);
+}
 
 /* The first open order, or NULL. */
 const rk_order *rk_exchange_awaited(const rk_exchange *exchange);

@@ -1,4 +1,4 @@
-/* Shared by exchange.c, which receives, and exchange_sending.c. */
+/* Shared by exchange.c, which receives, exchange_sending.c and exchange_steered.c. */
 #pragma once
 
 #include "collectives/routes.h"
@@ -25,8 +25,26 @@ bool rk_party_shares_result(const rk_party *party);
 /* Counts a message. `content` is its hash where the result is shared, and else 0. */
 void rk_tally_add(rk_tally *tally, const rk_line_id *line, uint64_t number, uint64_t content);
 
+/* Fails unless a predecessor `sent` in the same call as this one, and the same content. */
+REKNIT_MUST_USE reknit_status rk_party_check_repeat(const rk_party *party, const rk_signature *sent,
+                                                    bool same_content, rk_error *error);
+
 /* Logs this member's messages of a round, which are cut from the `length` bytes at `source`. */
 REKNIT_MUST_USE reknit_status rk_party_send(const rk_party *party, rk_exchange_desk *desk,
                                             const rk_life *life, uint32_t round,
                                             const uint8_t *source, uint64_t length,
                                             rk_error *error);
+
+/* The call, if it was deferred, has now sent its first round, or never will. */
+void rk_exchange_undefer(rk_exchange *exchange, uint64_t call);
+
+/* Sets *table to one of a single row, which lies in what the life holds. */
+REKNIT_MUST_USE reknit_status rk_exchange_lend_row(rk_journal *journal, rk_life *life, rk_span row,
+                                                   rk_span *table, rk_error *error);
+
+/* Advances the life's next call, which is steered. Sets *table once it is complete, or *staged once
+ * its input is on the host, for it to go as messages. */
+REKNIT_MUST_USE reknit_status rk_detour_advance(rk_exchange *exchange, const rk_party *party,
+                                                rk_life *life, rk_span *table, bool *staged,
+                                                rk_error *error);
+void rk_detour_end(rk_exchange *exchange);

@@ -5,6 +5,10 @@
 #include "base/copy.h"
 #include "daemon/exchange_rounds.h"
 
+enum {
+    STUCK_MS = 250
+};
+
 static bool read_members(rk_party *party, rk_exchange_desk *desk, const rk_life *life) {
     const rk_request *request = party->request;
     rk_routing *routing = &party->routing;
@@ -95,23 +99,30 @@ typedef struct {
     uint64_t hash;
 } parcel;
 
-/* A predecessor sent it, and what it sent stands. */
-static reknit_status check_repeat(const rk_party *party, const rk_exchange_desk *desk,
-                                  const rk_letter *letter, const parcel *content, rk_error *error) {
+reknit_status rk_party_check_repeat(const rk_party *party, const rk_signature *sent,
+                                    bool same_content, rk_error *error) {
     const rk_signature *signature = &party->request->signature;
-    /* In set-up it may differ on purpose, in its rows too, as a host's name does. */
-    bool same_call = rk_signature_equal(signature, &letter->signature) &&
-                     (party->stretch == 0 || letter->span.length == content->length);
-    bool compares = desk->verify && party->stretch != 0 && content->length > 0;
-    if (same_call && (!compares || memcmp(rk_journal_bytes(desk->journal, letter->span),
-                                          content->bytes, content->length) == 0)) {
+    if (same_content && rk_signature_equal(signature, sent)) {
         return REKNIT_OK;
     }
     return RK_FAIL(error, party->stretch != 0 ? REKNIT_RESTART : REKNIT_MISMATCH,
                    "rank %" PRIu32 " does not repeat itself after a restart: what it sends in %s "
                    "differs from what it sent in %s",
                    party->members[party->routing.own], rk_signature_describe(signature).text,
-                   rk_signature_describe(&letter->signature).text);
+                   rk_signature_describe(sent).text);
+}
+
+/* A predecessor sent it, and what it sent stands. In set-up it may differ on purpose, in its rows
+ * too, as a host's name does. */
+static bool is_as_sent(const rk_party *party, const rk_exchange_desk *desk, const rk_letter *letter,
+                       const parcel *content) {
+    if (party->stretch == 0 || letter->is_receipt) {
+        return true;
+    }
+    return letter->span.length == content->length &&
+           (!desk->verify || content->length == 0 ||
+            memcmp(rk_journal_bytes(desk->journal, letter->span), content->bytes,
+                   content->length) == 0);
 }
 
 static reknit_status send_one(const rk_party *party, rk_exchange_desk *desk, const rk_life *life,
@@ -121,7 +132,9 @@ static reknit_status send_one(const rk_party *party, rk_exchange_desk *desk, con
     uint64_t number = (*rk_bookmark_of(&line->sending, life->serial))++;
     if (number < line->end) {
         const rk_letter *letter = rk_line_find(line, number);
-        return letter ? check_repeat(party, desk, letter, content, error) : REKNIT_OK;
+        return letter ? rk_party_check_repeat(party, &letter->signature,
+                                              is_as_sent(party, desk, letter, content), error)
+                      : REKNIT_OK;
     }
     if (!content->copied) {
         RK_TRY(rk_journal_take(journal, content->length, &content->copy, error));
@@ -204,9 +217,59 @@ bool rk_exchange_must_hold_back(rk_exchange_desk *desk, uint64_t stretch, uint32
     return !desk->lost_patience;
 }
 
+void rk_exchange_undefer(rk_exchange *exchange, uint64_t call) {
+    exchange->deferred_count -= rk_exchange_defers(exchange, call);
+    exchange->deferred[call % RK_QUEUE_SLOTS] = 0;
+}
+
+/* A group's collectives share their lines, so none can be sent before an earlier one. */
+static bool follows_deferred(const rk_exchange *exchange, const rk_life *life, uint64_t call,
+                             const rk_request *request) {
+    bool follows = false;
+    for (uint64_t earlier = life->completed; exchange->deferred_count && earlier < call;
+         earlier++) {
+        follows |= exchange->deferred[earlier % RK_QUEUE_SLOTS] == request->group;
+    }
+    return follows && !rk_call_is_paired(request->signature.kind);
+}
+
+/* NCCL runs only a rank's next call. If that one waits long, it may be for a rank that needs a
+ * later one first, so those go as messages after all. A replay is more patient: NCCL may have run
+ * them, and then that costs a rollback. */
+static reknit_status send_deferred(rk_exchange *exchange, rk_life *life, bool *moved,
+                                   rk_error *error) {
+    rk_exchange_desk *desk = exchange->desk;
+    int64_t now = rk_now_ms();
+    if (exchange->head != life->completed || exchange->head_at == 0) {
+        exchange->head = life->completed;
+        exchange->head_at = now;
+    }
+    if (now - exchange->head_at < (exchange->has_run_live ? STUCK_MS : desk->patience_ms)) {
+        return REKNIT_OK;
+    }
+    exchange->head_at = now;
+    for (uint64_t call = life->completed + 1; call < exchange->sent_calls; call++) {
+        rk_request request;
+        rk_party party;
+        RK_TRY(rk_life_read(life, call, desk->journal, &request, error));
+        if (!rk_exchange_defers(exchange, call) ||
+            rk_crew_steered(life, call, &request.signature) == RK_STEERED ||
+            follows_deferred(exchange, life, call, &request)) {
+            continue;
+        }
+        RK_TRY(rk_party_read(&party, desk, life, &request, error));
+        RK_TRY(rk_party_send(&party, desk, life, 0, life->input + request.input.offset,
+                             request.input.length, error));
+        rk_exchange_undefer(exchange, call);
+        *moved = true;
+    }
+    return REKNIT_OK;
+}
+
 reknit_status rk_exchange_send_ahead(rk_exchange *exchange, rk_life *life, bool *moved,
                                      rk_error *error) {
     rk_exchange_desk *desk = exchange->desk;
+    exchange->has_run_live |= life->ran_live;
     exchange->sent_calls = RK_MAX(exchange->sent_calls, life->completed);
     for (; rk_life_has_published(life, exchange->sent_calls); exchange->sent_calls++) {
         rk_request request;
@@ -215,6 +278,13 @@ reknit_status rk_exchange_send_ahead(rk_exchange *exchange, rk_life *life, bool 
             break;
         }
         if (rk_request_is_worlds(&request)) {
+            continue;
+        }
+        if (rk_crew_steered(life, exchange->sent_calls, &request.signature) ||
+            follows_deferred(exchange, life, exchange->sent_calls, &request)) {
+            exchange->deferred[exchange->sent_calls % RK_QUEUE_SLOTS] = request.group;
+            exchange->deferred_count++;
+            *moved = true;
             continue;
         }
         rk_party party;
@@ -227,5 +297,6 @@ reknit_status rk_exchange_send_ahead(rk_exchange *exchange, rk_life *life, bool 
                              request.input.length, error));
         *moved = true;
     }
-    return REKNIT_OK;
+    return rk_exchange_keeps_back(exchange, life) ? send_deferred(exchange, life, moved, error)
+                                                  : REKNIT_OK;
 }

@@ -24,7 +24,9 @@ static bool sends_no_more(const rk_engine *engine, const rk_trainer *trainer) {
     rk_request last;
     rk_error ignored;
     return rk_call_is_boundary(life->request.signature.kind) ||
-           (trainer->exchange.sent_calls == life->published && life->published > life->completed &&
+           (trainer->exchange.sent_calls == life->published &&
+            !rk_exchange_keeps_back(&trainer->exchange, life) &&
+            life->published > life->completed &&
             rk_life_read(life, life->published - 1, &engine->journal, &last, &ignored) ==
                 REKNIT_OK &&
             last.blocking);
@@ -152,9 +154,11 @@ void rk_impasse_look(rk_engine *engine) {
 
 int64_t rk_impasse_timeout(const rk_engine *engine, int64_t timeout_ms) {
     for (uint32_t local = 0; local < engine->ledger.processes; local++) {
-        const rk_life *life = engine->trainers[local].life;
+        const rk_trainer *trainer = &engine->trainers[local];
+        const rk_life *life = trainer->life;
         if ((life && life->has_request && rk_request_uses_messages(&life->request)) ||
-            engine->trainers[local].relays.holding_back) {
+            (life && rk_exchange_keeps_back(&trainer->exchange, life)) ||
+            trainer->relays.holding_back) {
             return rk_shorten_timeout(timeout_ms, LOOK_EVERY_MS);
         }
     }

@@ -35,6 +35,7 @@ typedef struct {
     rk_reply reply;
     uint64_t previewed; /* bytes of its result, in this attempt */
     uint64_t attempts;
+    uint64_t orders; /* of the steering, so far */
 
     rk_loan *loans;
     size_t loan_count;

@@ -1,9 +1,11 @@
 #include "daemon/pilot.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/gathered.h"
+#include "base/memory.h"
 #include "base/text.h"
 
 enum {
@@ -15,44 +17,29 @@ static const rk_ledger *ledger_of(const rk_pilot *pilot) {
     return pilot->call->journal->ledger;
 }
 
+static rk_pilot *world_of(rk_pilot *pilot) {
+    return pilot->world ? pilot->world : pilot;
+}
+
+static uint32_t crew_size(const rk_pilot *pilot) {
+    return pilot->world ? 1 : ledger_of(pilot)->processes;
+}
+
+static uint32_t ranks_of(const rk_pilot *pilot) {
+    return pilot->world ? pilot->caucus.size : pilot->call->size * crew_size(pilot);
+}
+
 /* NULL if the life that joined the call has ended. */
-static rk_life *crewed_life(const rk_pilot *pilot, uint32_t local) {
-    rk_life *life = pilot->trainers[local].life;
-    return life && life->serial == pilot->crew[local].life ? life : NULL;
-}
-
-static void withdraw_order(rk_life *life) {
-    /* Relaxed, before a fence that pairs with the trainer's: if it reads any of the next order, it
-     * then finds that the serial has changed. */
-    atomic_store_explicit(&life->queue->steering.issued, 0, memory_order_relaxed);
-    atomic_thread_fence(memory_order_release);
-}
-
-static void give_order(rk_pilot *pilot, rk_life *life, rk_command_kind kind) {
-    rk_steering *steering = &life->queue->steering;
-    pilot->command.kind = kind;
-    pilot->command.call = life->completed;
-    pilot->crew[life->local] = (rk_crew){life->serial, ++pilot->orders, life->completed};
-    withdraw_order(life);
-    steering->command = pilot->command;
-    /* Release: pairs with the trainer's acquire, after which the command is whole. */
-    atomic_store_explicit(&steering->issued, pilot->orders, memory_order_release);
-}
-
-static bool has_answered(const rk_pilot *pilot, const rk_life *life) {
-    /* Acquire: pairs with the trainer's release, after which the answer and the span are whole. */
-    return atomic_load_explicit(&life->queue->steering.answered, memory_order_acquire) ==
-           pilot->crew[life->local].order;
+static rk_life *crewed_life(const rk_pilot *pilot, uint32_t hand) {
+    rk_life *life = pilot->trainers[hand].life;
+    return life && life->serial == pilot->crew[hand].life ? life : NULL;
 }
 
 static void stand_down(rk_pilot *pilot) {
-    for (uint32_t local = 0; local < ledger_of(pilot)->processes; local++) {
-        rk_life *life = crewed_life(pilot, local);
-        if (life && pilot->crew[local].order) {
-            withdraw_order(life);
-        }
-        pilot->crew[local].order = 0;
+    for (uint32_t hand = 0; hand < crew_size(pilot); hand++) {
+        rk_crew_withdraw(&pilot->crew[hand], crewed_life(pilot, hand));
     }
+    rk_caucus_cancel(&pilot->caucus);
     rk_arena_give(&pilot->call->journal->arena, &pilot->result);
     pilot->phase = RK_PILOT_IDLE;
     pilot->voting = false;
@@ -60,18 +47,20 @@ static void stand_down(rk_pilot *pilot) {
 
 static void abort_call(rk_pilot *pilot, const char *cause, const char *why) {
     if (pilot->phase == RK_PILOT_RUNNING) {
+        rk_slot_set_text members = rk_caucus_describe(&pilot->caucus);
         rk_log(RK_WARN, "nccl_aborted",
                RK_FIELDS(RK_NUMBER("slot", ledger_of(pilot)->slot),
-                         RK_NUMBER("call", ledger_of(pilot)->held.done), RK_TEXT("cause", cause)),
+                         RK_NUMBER("call", ledger_of(pilot)->held.done), RK_TEXT("cause", cause),
+                         RK_TEXT("members", members.text)),
                "NCCL's %s is aborted, as %s. It will be run again, or served from the journal.",
                rk_signature_describe(&pilot->signature).text, why);
     }
-    for (uint32_t local = 0; local < ledger_of(pilot)->processes; local++) {
-        rk_life *life = crewed_life(pilot, local);
+    for (uint32_t hand = 0; hand < crew_size(pilot); hand++) {
+        rk_life *life = crewed_life(pilot, hand);
         if (life) {
             /* Relaxed: nothing is read on the strength of it. */
-            atomic_store_explicit(&life->queue->steering.discarded, pilot->command.communicator,
-                                  memory_order_relaxed);
+            atomic_store_explicit(rk_queue_discarded(life->queue, pilot->command.berth),
+                                  world_of(pilot)->communicators, memory_order_relaxed);
         }
     }
     stand_down(pilot);
@@ -79,9 +68,61 @@ static void abort_call(rk_pilot *pilot, const char *cause, const char *why) {
 }
 
 void rk_pilot_abandon(rk_pilot *pilot) {
-    abort_call(pilot, "epoch", "the ring has changed");
-    pilot->staging = false;
+    for (rk_pilot *each = pilot; each; each = each->next) {
+        abort_call(each, "epoch", "the ring has changed");
+    }
+    while (pilot->next) {
+        rk_pilot *group = pilot->next;
+        pilot->next = group->next;
+        rk_caucus_close(&group->caucus);
+        free(group);
+    }
+    pilot->staging = pilot->told_of_staging = false;
     pilot->failures = 0;
+}
+
+void rk_pilot_give_up(rk_pilot *pilot) {
+    if (pilot && (pilot->phase == RK_PILOT_NAMING || pilot->phase == RK_PILOT_RUNNING)) {
+        abort_call(pilot, "trainer", "a member has left it");
+    } else if (pilot) {
+        stand_down(pilot);
+    }
+}
+
+static rk_pilot *add_pilot(rk_pilot *world, uint32_t local, uint32_t berth,
+                           const rk_caucus *caucus) {
+    rk_pilot *pilot = rk_allocate(1, sizeof *pilot);
+    *pilot = (rk_pilot){.call = world->call,
+                        .trainers = &world->trainers[local],
+                        .settings = world->settings,
+                        .herald = world->herald,
+                        .next = world->next,
+                        .world = world,
+                        .caucus = *caucus,
+                        .command.berth = berth};
+    rk_caucus_open(&pilot->caucus);
+    return world->next = pilot;
+}
+
+rk_pilot *rk_pilot_of_group(rk_pilot *world, uint32_t local, const rk_caucus *wanted) {
+    uint32_t berths = 0;
+    for (rk_pilot *pilot = world->next; pilot; pilot = pilot->next) {
+        rk_caucus *caucus = &pilot->caucus;
+        if (pilot->trainers->local != local) {
+            continue;
+        }
+        berths++;
+        if (caucus->group != wanted->group || caucus->size != wanted->size) {
+            continue;
+        }
+        if (caucus->subject != wanted->subject) {
+            rk_pilot_give_up(pilot);
+            caucus->subject = wanted->subject;
+            caucus->round = 0;
+        }
+        return pilot;
+    }
+    return berths < RK_GROUP_BERTHS ? add_pilot(world, local, berths + 1, wanted) : NULL;
 }
 
 static void enter(rk_pilot *pilot, rk_pilot_phase phase) {
@@ -92,30 +133,23 @@ static void enter(rk_pilot *pilot, rk_pilot_phase phase) {
 }
 
 static bool is_steered(const rk_life *life) {
-    return rk_call_can_be_steered(life->request.signature.kind) &&
-           life->queue->steered[life->completed % RK_QUEUE_SLOTS];
+    return !rk_request_uses_messages(&life->request) &&
+           rk_crew_steered(life, life->completed, &life->request.signature);
 }
 
-static bool stage(rk_pilot *pilot, rk_life *life) {
-    const rk_crew *crew = &pilot->crew[life->local];
-    if (!crew->order || crew->life != life->serial || crew->call != life->completed) {
-        give_order(pilot, life, RK_COMMAND_STAGE);
+void rk_pilot_gather(rk_pilot *pilot) {
+    if (pilot->phase != RK_PILOT_IDLE) {
+        return;
     }
-    return has_answered(pilot, life);
-}
-
-static void gather(rk_pilot *pilot, uint8_t flags) {
-    const rk_ledger *ledger = ledger_of(pilot);
     enter(pilot, RK_PILOT_GATHERING);
     pilot->signature = pilot->trainers[0].life->request.signature;
-    pilot->flags = flags;
     pilot->failure.text[0] = '\0';
-    for (uint32_t local = 0; local < ledger->processes; local++) {
-        const rk_life *life = pilot->trainers[local].life;
-        pilot->has_communicator &= life->serial == pilot->crew[local].life;
-        pilot->crew[local] = (rk_crew){.life = life->serial};
+    for (uint32_t hand = 0; hand < crew_size(pilot); hand++) {
+        const rk_life *life = pilot->trainers[hand].life;
+        pilot->has_communicator &= life->serial == pilot->crew[hand].life;
+        pilot->crew[hand] = (rk_crew){.life = life->serial};
         if (life->queue->steering.lacks_nccl) {
-            rk_slot_set_add(&pilot->ballot.without_nccl, (uint32_t)ledger->slot);
+            rk_slot_set_add(&pilot->ballot.without_nccl, (uint32_t)ledger_of(pilot)->slot);
         }
     }
     pilot->ballot.needs_communicator = !pilot->has_communicator;
@@ -128,7 +162,7 @@ reknit_status rk_pilot_offer(rk_pilot *pilot, uint8_t flags, bool *ordinary, rk_
     for (uint32_t local = 0; local < ledger_of(pilot)->processes; local++) {
         rk_life *life = pilot->trainers[local].life;
         if (pilot->staging) {
-            *ordinary &= !is_steered(life) || stage(pilot, life);
+            *ordinary &= !is_steered(life) || rk_crew_stage(&pilot->crew[local], life);
         } else if (is_steered(life) != steered) {
             return rk_live_call_refuse_mixed(pilot->call, &first->request.signature,
                                              steered ? first->rank : life->rank,
@@ -136,7 +170,8 @@ reknit_status rk_pilot_offer(rk_pilot *pilot, uint8_t flags, bool *ordinary, rk_
         }
     }
     if (steered && !pilot->staging) {
-        gather(pilot, flags);
+        pilot->flags = flags;
+        rk_pilot_gather(pilot);
     }
     return REKNIT_OK;
 }
@@ -148,23 +183,24 @@ static void note_failure(rk_pilot *pilot, uint32_t rank, const char *reason) {
     rk_text_mend(pilot->failure.text);
 }
 
-/* Lays the first process's copy out as the same call over TCP would have. */
-static reknit_status take_result(rk_pilot *pilot, const rk_life *life, rk_error *error) {
+/* Keeps the first process's copy. The world's is laid out as the same call over TCP would be. */
+static reknit_status keep_result(rk_pilot *pilot, const rk_life *life, rk_error *error) {
     rk_journal *journal = pilot->call->journal;
     uint32_t slots = pilot->call->size;
-    bool gathers = pilot->signature.kind == RK_CALL_ALLGATHER;
-    uint64_t block = pilot->signature.count * rk_type_size(pilot->signature.type) *
-                     (gathers ? journal->ledger->processes : 1);
-    uint64_t heading = gathers ? rk_gathered_blocks_offset(slots) : 0;
-    uint64_t length = block * (gathers ? slots : 1);
-    if (life->request.local.length < length) {
+    bool has_heading = pilot->signature.kind == RK_CALL_ALLGATHER && !pilot->world;
+    uint64_t heading = has_heading ? rk_gathered_blocks_offset(slots) : 0;
+    uint64_t length = rk_steered_length(&pilot->signature, ranks_of(pilot));
+    if (life->request.local.length < length || (pilot->world && length == 0)) {
         note_failure(pilot, life->rank, "the trainer left no room for the result");
         return REKNIT_OK;
     }
-    RK_TRY(rk_live_call_take_entry(pilot->call, heading + length, &pilot->result, error));
+    RK_TRY(pilot->world
+               ? rk_journal_take(journal, length, &pilot->result, error)
+               : rk_live_call_take_entry(pilot->call, heading + length, &pilot->result, error));
     uint8_t *into = rk_journal_bytes(journal, pilot->result);
     memset(into, 0, heading);
-    for (uint32_t i = 0; gathers && i < slots; i++) {
+    for (uint32_t i = 0; has_heading && i < slots; i++) {
+        uint64_t block = length / slots;
         memcpy(into + i * sizeof block, &block, sizeof block);
     }
     memcpy(into + heading, life->input + life->request.local.offset, length);
@@ -177,9 +213,9 @@ static int64_t patience_ms(const rk_pilot *pilot) {
                   pilot->settings->heartbeat_timeout_ms);
 }
 
-static void hear(rk_pilot *pilot, const rk_life *life) {
+static void hear(rk_pilot *pilot, const rk_crew *crew, const rk_life *life) {
     const rk_steering *steering = &life->queue->steering;
-    if (!has_answered(pilot, life)) {
+    if (!rk_crew_has_answered(crew, life)) {
         pilot->ballot.not_yet = true;
         if (rk_now_ms() - pilot->began_at > patience_ms(pilot)) {
             rk_error late;
@@ -197,39 +233,48 @@ static void hear(rk_pilot *pilot, const rk_life *life) {
 static reknit_status fill_ballot(rk_pilot *pilot, rk_error *error) {
     rk_ballot *ballot = &pilot->ballot;
     ballot->not_yet = false;
-    for (uint32_t local = 0; local < ledger_of(pilot)->processes; local++) {
-        const rk_life *life = crewed_life(pilot, local);
+    for (uint32_t hand = 0; hand < crew_size(pilot); hand++) {
+        const rk_life *life = crewed_life(pilot, hand);
         if (!life) {
             ballot->trainer_lost = true;
-        } else if (pilot->crew[local].order) {
-            hear(pilot, life);
+        } else if (pilot->crew[hand].order) {
+            hear(pilot, &pilot->crew[hand], life);
         }
     }
     bool done = !ballot->not_yet && !ballot->trainer_lost && !ballot->nccl_failed;
     if (done && pilot->phase == RK_PILOT_RUNNING && pilot->result.length == 0) {
-        return take_result(pilot, pilot->trainers[0].life, error);
+        return keep_result(pilot, pilot->trainers[0].life, error);
     }
     return REKNIT_OK;
 }
 
-static void order_all(rk_pilot *pilot, rk_command_kind kind, uint32_t processes) {
-    for (uint32_t local = 0; local < processes; local++) {
-        rk_life *life = crewed_life(pilot, local);
+static void order_all(rk_pilot *pilot, rk_command_kind kind, uint32_t hands) {
+    pilot->command.kind = kind;
+    for (uint32_t hand = 0; hand < hands; hand++) {
+        rk_life *life = crewed_life(pilot, hand);
         if (life) {
-            give_order(pilot, life, kind);
+            rk_crew_order(&pilot->crew[hand], life, pilot->command);
         }
     }
+}
+
+static bool has_first_rank(const rk_pilot *pilot) {
+    return pilot->world ? pilot->caucus.own == 0
+                        : (int)pilot->call->slots[0] == ledger_of(pilot)->slot;
 }
 
 static void fall_back(rk_pilot *pilot, const rk_slot_set *without_nccl) {
     rk_slot_set_text ranks = rk_slot_set_describe(without_nccl, ledger_of(pilot)->processes);
     const char *pod = pilot->call->roster->slots[rk_slot_set_lowest(without_nccl)].member.pod;
-    rk_announce(pilot->herald, RK_WARN, "nccl_missing",
-                RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_TEXT("peer", pod)),
-                "Rank %s (%s) cannot load NCCL, so device buffers go through host memory and TCP.",
-                ranks.text, pod);
+    if (!world_of(pilot)->told_of_staging) {
+        rk_announce(
+            pilot->herald, RK_WARN, "nccl_missing",
+            RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_TEXT("peer", pod)),
+            "Rank %s (%s) cannot load NCCL, so device buffers go through host memory and TCP.",
+            ranks.text, pod);
+    }
     stand_down(pilot);
-    pilot->staging = true;
+    pilot->staging = world_of(pilot)->told_of_staging = true;
 }
 
 static reknit_status start_over(rk_pilot *pilot, const rk_ballot *all, rk_error *error) {
@@ -252,26 +297,42 @@ static reknit_status start_over(rk_pilot *pilot, const rk_ballot *all, rk_error 
                    pilot->failure.text);
 }
 
-static void complete(rk_pilot *pilot) {
-    const rk_ledger *ledger = ledger_of(pilot);
-    if (!pilot->has_communicator) {
-        uint32_t ranks = pilot->call->size * ledger->processes;
-        rk_log(RK_INFO, "nccl_ready",
-               RK_FIELDS(RK_NUMBER("slot", ledger->slot), RK_NUMBER("ranks", ranks),
-                         RK_NUMBER("call", ledger->held.done)),
-               "A new NCCL communicator of %" PRIu32 " ranks has carried its first call.", ranks);
-    }
-    for (uint32_t local = 0; local < ledger->processes; local++) {
-        rk_life *life = crewed_life(pilot, local);
+/* The trainers may take the result from their devices. The reply releases that. */
+static void tell_that_it_is_kept(const rk_pilot *pilot) {
+    for (uint32_t hand = 0; hand < crew_size(pilot); hand++) {
+        rk_life *life = crewed_life(pilot, hand);
         if (life) {
-            life->queue->steering.kept = pilot->crew[local].order; /* released with the reply */
+            life->queue->steering.kept = pilot->crew[hand].order;
             life->ran_live = true;
         }
     }
-    rk_live_call_complete_with(pilot->call, &pilot->result);
+}
+
+rk_span rk_pilot_take_result(rk_pilot *pilot) {
+    rk_span result = pilot->result;
+    pilot->result = (rk_span){0};
+    tell_that_it_is_kept(pilot);
     stand_down(pilot);
+    return result;
+}
+
+static void complete(rk_pilot *pilot) {
+    const rk_ledger *ledger = ledger_of(pilot);
+    if (!pilot->has_communicator) {
+        rk_slot_set_text members = rk_caucus_describe(&pilot->caucus);
+        rk_log(RK_INFO, "nccl_ready",
+               RK_FIELDS(RK_NUMBER("slot", ledger->slot), RK_NUMBER("ranks", ranks_of(pilot)),
+                         RK_NUMBER("call", ledger->held.done), RK_TEXT("members", members.text)),
+               "A new NCCL communicator of %" PRIu32 " ranks has carried its first call.",
+               ranks_of(pilot));
+    }
     pilot->has_communicator = true;
     pilot->failures = 0;
+    pilot->phase = RK_PILOT_LANDED;
+    if (!pilot->world) {
+        rk_span result = rk_pilot_take_result(pilot);
+        rk_live_call_complete_with(pilot->call, &result);
+    }
 }
 
 static reknit_status count_votes(rk_pilot *pilot, const rk_ballot *all, rk_error *error) {
@@ -290,17 +351,17 @@ static reknit_status count_votes(rk_pilot *pilot, const rk_ballot *all, rk_error
     } else if (all->needs_communicator) {
         pilot->has_communicator = false;
         enter(pilot, RK_PILOT_NAMING);
-        order_all(pilot, RK_COMMAND_MAKE_ID, (int)pilot->call->slots[0] == ledger->slot);
+        order_all(pilot, RK_COMMAND_MAKE_ID, has_first_rank(pilot));
     } else if (pilot->phase == RK_PILOT_RUNNING) {
         complete(pilot);
     } else {
         if (pilot->phase == RK_PILOT_NAMING) {
-            pilot->command.communicator++;
+            pilot->command.communicator = ++world_of(pilot)->communicators;
             pilot->command.slots = ledger->contributors;
             memcpy(pilot->command.id, all->id, sizeof all->id);
         }
         enter(pilot, RK_PILOT_RUNNING);
-        order_all(pilot, RK_COMMAND_RUN, ledger->processes);
+        order_all(pilot, RK_COMMAND_RUN, crew_size(pilot));
     }
     return REKNIT_OK;
 }
@@ -313,21 +374,45 @@ reknit_status rk_pilot_drive(rk_pilot *pilot, bool *moved, rk_error *error) {
         if (own->not_yet && !urgent && rk_now_ms() < pilot->vote_at) {
             return REKNIT_OK;
         }
-        RK_TRY(rk_live_call_start_vote(pilot->call, &pilot->signature, pilot->flags, own,
-                                       sizeof *own, error));
+        RK_TRY(pilot->world
+                   ? rk_caucus_cast(&pilot->caucus, &pilot->signature, own, sizeof *own, error)
+                   : rk_live_call_start_vote(pilot->call, &pilot->signature, pilot->flags, own,
+                                             sizeof *own, error));
         pilot->voting = *moved = true;
     }
     rk_ballot all = {0};
     bool counted = false;
-    RK_TRY(rk_live_call_drive_vote(pilot->call, &all, &counted, moved, error));
+    RK_TRY(pilot->world ? rk_caucus_count(&pilot->caucus, &all, &counted, error)
+                        : rk_live_call_drive_vote(pilot->call, &all, &counted, moved, error));
+    *moved |= counted;
     pilot->voting = !counted;
     return counted ? count_votes(pilot, &all, error) : REKNIT_OK;
 }
 
-int64_t rk_pilot_timeout(const rk_pilot *pilot, int64_t timeout_ms) {
-    if (pilot->phase == RK_PILOT_IDLE || pilot->voting) {
-        return timeout_ms;
+static bool is_at_work(const rk_pilot *pilot) {
+    return pilot->phase != RK_PILOT_IDLE && pilot->phase != RK_PILOT_LANDED;
+}
+
+reknit_status rk_pilot_drive_groups(rk_pilot *world, bool *moved, rk_error *error) {
+    for (rk_pilot *pilot = world->next; pilot; pilot = pilot->next) {
+        RK_TRY(is_at_work(pilot) ? rk_pilot_drive(pilot, moved, error) : REKNIT_OK);
     }
-    int64_t left = RK_MAX(pilot->vote_at - rk_now_ms(), 1);
-    return rk_shorten_timeout(timeout_ms, left);
+    return REKNIT_OK;
+}
+
+const rk_pilot *rk_pilot_at_work(const rk_pilot *world) {
+    const rk_pilot *pilot = world;
+    while (pilot && !is_at_work(pilot)) {
+        pilot = pilot->next;
+    }
+    return pilot;
+}
+
+int64_t rk_pilot_timeout(const rk_pilot *pilot, int64_t timeout_ms) {
+    for (; pilot; pilot = pilot->next) {
+        if (is_at_work(pilot) && !pilot->voting) {
+            timeout_ms = rk_shorten_timeout(timeout_ms, RK_MAX(pilot->vote_at - rk_now_ms(), 1));
+        }
+    }
+    return timeout_ms;
 }

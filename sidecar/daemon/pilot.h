@@ -1,6 +1,7 @@
-/* Steers a call that the trainers run by NCCL, and journals its result.
+/* Steers a call that the trainers run by NCCL, and puts its result in the journal.
  *
- * The members vote in rounds, each a small allreduce that carries the call's signature:
+ * The world has one pilot in each sidecar, for all its processes, and votes by small allreduces. A
+ * group has one for each member, and votes in a caucus. Every vote carries the call's signature:
  *
  *   GATHERING --> (NAMING) --> RUNNING --> the call is complete
  *       |            +------------+------> a trainer died, or NCCL failed: abort, and start over
@@ -12,6 +13,7 @@
 #pragma once
 
 #include "config/settings.h"
+#include "daemon/caucus.h"
 #include "daemon/herald.h"
 #include "daemon/live_call.h"
 #include "daemon/trainer.h"
@@ -20,7 +22,8 @@ typedef enum {
     RK_PILOT_IDLE,
     RK_PILOT_GATHERING,
     RK_PILOT_NAMING, /* the first rank makes a communicator's id */
-    RK_PILOT_RUNNING
+    RK_PILOT_RUNNING,
+    RK_PILOT_LANDED /* a group's: the result waits for its member's exchange */
 } rk_pilot_phase;
 
 /* The members' ballots are ORed. */
@@ -33,26 +36,28 @@ typedef struct {
     rk_slot_set without_nccl;
 } rk_ballot;
 
-/* What the pilot knows of one process. */
-typedef struct {
-    uint64_t life;  /* the serial of the one in the communicator */
-    uint64_t order; /* the serial of its open order, or 0 */
-    uint64_t call;  /* that it is for */
-} rk_crew;
-
-typedef struct {
+/* The world's is {0}, with the first four fields set. */
+typedef struct rk_pilot {
     rk_live_call *call;
     rk_trainer *trainers;
     const rk_settings *settings;
     rk_herald *herald;
+
+    /* The world's heads a list of all. A group's lasts until the next epoch. */
+    struct rk_pilot *next;
+    uint64_t communicators; /* the world's counts them for all */
+    bool told_of_staging;
+
+    /* A group's alone, whose `trainers` is only its member's. */
+    struct rk_pilot *world;
+    rk_caucus caucus;
 
     rk_pilot_phase phase;
     bool voting;
     bool staging;
     bool has_communicator;
     rk_command command;
-    rk_crew crew[RK_MAX_PROCESSES];
-    uint64_t orders;
+    rk_crew crew[RK_MAX_PROCESSES]; /* each with the life that is in the communicator */
 
     rk_signature signature;
     uint8_t flags;
@@ -65,6 +70,8 @@ typedef struct {
     rk_error failure;  /* what this member saw of the last, if anything */
 } rk_pilot;
 
+/* ---- These take the world's pilot ---- */
+
 /* For when every process has come to the journal's end. Sets *ordinary if the call is on the host,
  * or has been staged there, and else takes it in hand. */
 REKNIT_MUST_USE reknit_status rk_pilot_offer(rk_pilot *pilot, uint8_t flags, bool *ordinary,
@@ -74,8 +81,30 @@ REKNIT_MUST_USE reknit_status rk_pilot_offer(rk_pilot *pilot, uint8_t flags, boo
  * when the call is complete. */
 REKNIT_MUST_USE reknit_status rk_pilot_drive(rk_pilot *pilot, bool *moved, rk_error *error);
 
-/* Raises the abort flag, and forgets what the epoch had settled. */
+/* Likewise for the groups, whose pilots go on voting for a trainer that has died. Only while the
+ * ledger is LIVE. */
+REKNIT_MUST_USE reknit_status rk_pilot_drive_groups(rk_pilot *world, bool *moved, rk_error *error);
+
+/* Raises every abort flag, and forgets what the epoch had settled. */
 void rk_pilot_abandon(rk_pilot *pilot);
 
 /* Shortens a poll's timeout to the next vote. */
 int64_t rk_pilot_timeout(const rk_pilot *pilot, int64_t timeout_ms);
+
+/* One that has a call in hand, or NULL. */
+const rk_pilot *rk_pilot_at_work(const rk_pilot *world);
+
+/* The pilot of this process in the group that `wanted` describes, turned to its subject. NULL if
+ * the process has no berth left. It is valid until the next epoch. */
+rk_pilot *rk_pilot_of_group(rk_pilot *world, uint32_t local, const rk_caucus *wanted);
+
+/* ---- And these a group's ---- */
+
+/* Takes its process's next call in hand, unless it is busy. */
+void rk_pilot_gather(rk_pilot *pilot);
+
+/* The call is settled without it. Accepts NULL. */
+void rk_pilot_give_up(rk_pilot *pilot);
+
+/* Once it has LANDED. The span is then the caller's. */
+rk_span rk_pilot_take_result(rk_pilot *pilot);

@@ -9,6 +9,7 @@ enum {
     WANT_SIZE = 48,
     TICKET_INDEX_BITS = 24, /* the rest tell a ticket from earlier ones with its index */
     FLAG_EVICTED = 1,
+    FLAG_RECEIPT = 2,
 };
 
 /* A frame that waits for its link. */
@@ -41,6 +42,8 @@ struct rk_post {
     rk_want *wants;
     size_t want_capacity;
     size_t want_count;
+
+    rk_poster *posters;
 
     rk_probe *probes;
     size_t probe_capacity;
@@ -83,6 +86,7 @@ static void fill(rk_post *post, const rk_frame *frame, rk_span held, rk_span byt
     }
     close_order(post, order, frame->flags & FLAG_EVICTED ? RK_ORDER_EVICTED : RK_ORDER_FILLED);
     order->signature = frame->signature;
+    order->is_receipt = frame->flags & FLAG_RECEIPT;
     order->held = held;
     order->bytes = bytes;
 }
@@ -105,6 +109,7 @@ static void answer(rk_post *post, const rk_want *want, const rk_letter *letter) 
         item.bytes = (rk_span){letter->span.offset + skipped, letter->span.length - skipped};
         item.frame.length = item.bytes.length;
         item.frame.signature = letter->signature;
+        item.frame.flags = letter->is_receipt ? FLAG_RECEIPT : 0;
     }
     if ((int)want->seat == post->journal->ledger->seat) {
         fill(post, &item.frame, item.held, item.bytes);
@@ -113,9 +118,24 @@ static void answer(rk_post *post, const rk_want *want, const rk_letter *letter) 
     }
 }
 
+static bool settle_from_posters(rk_post *post, const rk_want *want) {
+    const rk_message_id *message = &want->message;
+    for (const rk_poster *poster = post->posters; poster; poster = poster->next) {
+        if (poster->channel == message->line.channel && poster->from == message->line.from &&
+            poster->letter.number == message->number) {
+            answer(post, want, &poster->letter);
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Returns false if it has to wait. */
 static bool settle(rk_post *post, const rk_want *want) {
     const rk_message_id *message = &want->message;
+    if (message->stretch == RK_POSTER_STRETCH) {
+        return settle_from_posters(post, want);
+    }
     rk_letters *letters = rk_journal_letters(post->journal, message->stretch);
     if (!letters) {
         /* A stream's last order, or a dead trainer's, is from a stretch that is over. */
@@ -154,6 +174,20 @@ void rk_post_review(rk_post *post) {
         }
     }
     post->want_count = kept;
+}
+
+void rk_post_show(rk_post *post, rk_poster *poster) {
+    poster->next = post->posters;
+    post->posters = poster;
+    rk_post_review(post);
+}
+
+void rk_post_take_down(rk_post *post, const rk_poster *poster) {
+    rk_poster **link = &post->posters;
+    while (*link != poster) {
+        link = &(*link)->next;
+    }
+    *link = poster->next;
 }
 
 const rk_want *rk_post_wants(const rk_post *post, size_t *count) {
@@ -230,6 +264,33 @@ void rk_post_cancel(rk_post *post, rk_order *order) {
     }
     rk_arena_give(&post->journal->arena, &order->held);
     order->state = RK_ORDER_NONE;
+}
+
+static bool agree(const rk_signature *own, const rk_signature *senders) {
+    rk_signature expected = *own;
+    if (own->kind == RK_CALL_RECV) {
+        expected.kind = RK_CALL_SEND;
+        expected.root = senders->root;
+    }
+    return rk_signature_equal(&expected, senders);
+}
+
+reknit_status rk_order_check(const rk_order *order, rk_error *error) {
+    const rk_line_id *line = &order->message.line;
+    if (order->state == RK_ORDER_EVICTED) {
+        return RK_FAIL(error, REKNIT_RESTART,
+                       "rank %" PRIu32 " cannot replay: the messages that rank %" PRIu32
+                       " sent" RK_WAS_EVICTED,
+                       line->to, line->from);
+    }
+    if (order->state == RK_ORDER_FILLED && !agree(&order->call, &order->signature)) {
+        return RK_FAIL(error, REKNIT_MISMATCH,
+                       "the ranks disagree: rank %" PRIu32 " called %s, and rank %" PRIu32
+                       " called %s",
+                       line->from, rk_signature_describe(&order->signature).text, line->to,
+                       rk_signature_describe(&order->call).text);
+    }
+    return REKNIT_OK;
 }
 
 void rk_post_enter(rk_post *post) {

@@ -8,7 +8,9 @@
 #include "journal/journal.h"
 #include "net/mesh.h"
 
-/* Names a message. `stretch` is as rk_journal_stretch gives it. */
+#define RK_POSTER_STRETCH UINT64_MAX
+
+/* Names a message. `stretch` is as rk_journal_stretch gives it, or that of posters. */
 typedef struct {
     uint64_t stretch;
     rk_line_id line;
@@ -31,9 +33,21 @@ typedef struct {
     rk_order_state state;
     uint64_t ticket;
     rk_signature signature; /* of the call that sent it */
-    rk_span held;           /* the caller's to take, or to leave to rk_post_cancel */
-    rk_span bytes;          /* within that */
+    bool is_receipt;
+    rk_span held;  /* the caller's to take, or to leave to rk_post_cancel */
+    rk_span bytes; /* within that */
 } rk_order;
+
+/* RESTART if it was evicted, and MISMATCH if another call sent it than the one that it is for. */
+REKNIT_MUST_USE reknit_status rk_order_check(const rk_order *order, rk_error *error);
+
+/* A letter that is not logged. Any rank may order it, for as long as it is shown. */
+typedef struct rk_poster {
+    uint64_t channel;
+    uint32_t from;
+    rk_letter letter;
+    struct rk_poster *next;
+} rk_poster;
 
 /* An order, at the sender. */
 typedef struct {
@@ -63,6 +77,10 @@ void rk_post_order(rk_post *post, rk_order *order);
 
 /* In any state. It leaves RK_ORDER_NONE. */
 void rk_post_cancel(rk_post *post, rk_order *order);
+
+/* The poster must stay where it is until it is taken down. */
+void rk_post_show(rk_post *post, rk_poster *poster);
+void rk_post_take_down(rk_post *post, const rk_poster *poster);
 
 /* Letters were added, or the stretch has changed. */
 void rk_post_review(rk_post *post);

@@ -162,10 +162,13 @@ bool rk_serve(rk_engine *engine) {
             return true;
         }
     }
-    if (runnable < engine->ledger.processes || rk_engine_is_in_call(engine)) {
-        return moved;
+    reknit_status status = rk_serve_carries_messages(engine)
+                               ? rk_pilot_drive_groups(&engine->pilot, &moved, &error)
+                               : REKNIT_OK;
+    if (status == REKNIT_OK && runnable == engine->ledger.processes &&
+        !rk_engine_is_in_call(engine)) {
+        status = run(engine, &moved, &error);
     }
-    reknit_status status = run(engine, &moved, &error);
     if (status != REKNIT_OK) {
         rk_engine_fail(engine, status, &error);
     }

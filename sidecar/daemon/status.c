@@ -95,11 +95,11 @@ void rk_status_describe(const rk_engine *engine, rk_buffer *text) {
     rk_json_put_bool(status, "trainer", ledger->standing.has_trainer);
     rk_json_put_integer(status, "calls", (int64_t)ledger->held.done);
     rk_json_put_integer(status, "trainer_calls", (int64_t)slowest_position(ledger));
+    const rk_pilot *pilot = rk_pilot_at_work(&engine->pilot);
+    const rk_signature *running = pilot ? &pilot->signature : &engine->call.entry.signature;
     rk_json_put_text(status, "running",
-                     rk_engine_is_in_call(engine)
-                         ? rk_signature_describe(&engine->call.entry.signature).text
-                         : "");
-    rk_json_put_bool(status, "in_nccl", engine->pilot.phase == RK_PILOT_RUNNING);
+                     pilot || engine->ledger.in_flight ? rk_signature_describe(running).text : "");
+    rk_json_put_bool(status, "in_nccl", pilot && pilot->phase == RK_PILOT_RUNNING);
     rk_json_put_integer(status, "step", (int64_t)journal->committed.step);
     rk_json_put_integer(status, "recoveries", roster->recoveries);
     rk_json_put_integer(status, "journal_bytes", (int64_t)rk_arena_used(&journal->arena));

@@ -90,7 +90,8 @@ static unsigned transport_flags(const rk_engine *engine) {
     if (transport == RK_TRANSPORT_STAGED || engine->view.roster.policy.verify_replay) {
         return 0;
     }
-    return RK_JOIN_STEERED | (transport == RK_TRANSPORT_NCCL ? RK_JOIN_NEEDS_NCCL : 0U);
+    return RK_JOIN_STEERED | RK_JOIN_STEERED_GROUPS |
+           (transport == RK_TRANSPORT_NCCL ? RK_JOIN_NEEDS_NCCL : 0U);
 }
 
 static bool welcome(rk_engine *engine, rk_trainer *trainer, rk_note *note) {

@@ -20,6 +20,8 @@ typedef struct {
     rk_signature signature;
     rk_span span;
     uint64_t cost; /* its share of the span, which letters to several ranks have in common */
+    bool
+        is_receipt; /* it is empty, and says that NCCL ran the call and the sender has its result */
 } rk_letter;
 
 /* How far one life of a trainer has come on a line. Its successor begins at 0. */

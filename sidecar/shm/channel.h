@@ -45,7 +45,8 @@ enum {
     RK_JOIN_TRACED = 4,
     RK_JOIN_STEERED = 8, /* the sidecar steers NCCL, as steering.h says */
     RK_JOIN_NEEDS_NCCL = 16,
-    RK_JOIN_SEALED = 1024, /* this side seals what it writes, as seal.h says */
+    RK_JOIN_STEERED_GROUPS = 32, /* and does so in the berths after 0 too */
+    RK_JOIN_SEALED = 1024,       /* this side seals what it writes, as seal.h says */
 };
 
 /* The descriptors in the reply to a join. */

@@ -102,12 +102,18 @@ typedef struct {
     alignas(64) rk_queue_slot slots[RK_QUEUE_SLOTS];
 
     rk_steering steering;
-    uint8_t steered[RK_QUEUE_SLOTS]; /* written with the request in the same slot */
+    uint8_t steered[RK_QUEUE_SLOTS]; /* an rk_steered, for the request in the same slot */
 
     alignas(64) rk_preview previews[RK_QUEUE_SLOTS]; /* for the call in the same slot */
 
     alignas(64) uint64_t request_seals[RK_QUEUE_SLOTS]; /* likewise; see seal.h */
     uint64_t reply_seals[RK_QUEUE_SLOTS];
+
+    _Atomic uint64_t discarded[RK_GROUP_BERTHS]; /* as the steering's, for the berths after 0 */
 } rk_queue;
+
+static inline _Atomic uint64_t *rk_queue_discarded(rk_queue *queue, uint32_t berth) {
+    return berth ? &queue->discarded[berth - 1] : &queue->steering.discarded;
+}
 
 _Static_assert(sizeof(rk_queue) <= RK_INPUT_START, "the queue must end before the arena");

@@ -79,6 +79,103 @@ def train(world, stream):
     mark("trainer_result", rank=world.rank, hash=digest.hex(), ranks=len(world.contributors))
 
 
+def noise(rank, step, count):
+    """Fractions, whose sum depends on its order."""
+    return np.random.default_rng([rank, step]).random(count, np.float32)
+
+
+def in_groups(world, stream):
+    """On four ranks, of which each of two groups lacks one. Tells what each call gave."""
+    count, rank = 30_000, world.rank  # so that a staged allreduce has two rounds
+    front, back = world.split(0 if rank < 3 else None), world.group([3, 2, 1])
+    whole, third, quarter = (Buffer(stream, count // parts) for parts in (1, 3, 4))
+
+    def saw(call, buffer, expected):
+        got = buffer.get()
+        np.testing.assert_allclose(got, expected, rtol=1e-6)
+        digest = hashlib.sha256(got.tobytes()).hexdigest()[:16]
+        mark("trainer_saw", call=call, hash=digest, as_host=np.array_equal(got, expected))
+
+    def block_of(group, step):
+        total = sum(noise(member, step, count) for member in group.ranks)
+        return np.split(total, group.size)[group.rank]
+
+    def make_calls(point, step):
+        pass_point(point)
+        own = noise(rank, step, count)
+        if front:
+            front.allreduce(whole.put(own))
+            saw(f"{point} allreduce", whole, sum(noise(r, step, count) for r in front.ranks))
+            assert front.allreduce(np.ones(count)).sum() == 3 * count
+            front.on_stream(stream).allgather(third.put(rank + step), whole)
+            saw(f"{point} allgather", whole, np.repeat(np.arange(3) + step, count // 3))
+        if back:
+            saw(f"{point} broadcast", back.broadcast(whole.put(own), 2), noise(1, step, count))
+            back.on_stream(stream).reduce_scatter(whole.put(own), third)
+            saw(f"{point} reduce_scatter {rank}", third, block_of(back, step))
+        world.gather(own[:1], step % 4)  # so that the ranks have sent unlike numbers of messages
+        world.on_stream(stream).reduce_scatter(whole.put(own), quarter)
+        saw(f"{point} world {rank}", quarter, block_of(world, step))
+
+    make_calls("first", STEPS)
+    make_calls("set-up", STEPS + 1)
+    start = world.load_checkpoint().step
+    mark("trainer_loaded", step=start)
+    for step in range(start, STEPS):
+        make_calls(f"step-{step}", step)
+        if step % 2 or world.checkpoint_due:
+            world.checkpoint(step + 1, shared=b"nothing")
+    mark("trainer_result", rank=rank)
+
+
+def out_of_step(world, stream):
+    """What messages allow, and NCCL alone would not."""
+    rank, (one, other) = world.rank, [Buffer(stream, 4) for _ in range(2)]
+    first, second = world.group([0, 1], "first"), world.group([0, 1], "second")
+    world.load_checkpoint()
+    calls = [(first, one.put(1)), (second, other.put(2))][:: -1 if rank else 1]
+    for work in [group.allreduce(buffer, async_op=True) for group, buffer in calls]:
+        work.wait()
+    check(one, 2)
+    check(other, 4)
+    if rank == 0:
+        works = [world.recv(one, 1, async_op=True), first.allreduce(other, async_op=True)]
+        check(works[1].wait(), 8)
+        check(works[0].wait(), 8)
+    else:
+        world.send(first.allreduce(other), 0)
+    mixed = first.allreduce(one.put(1) if rank else np.ones(4, np.float32))
+    assert (mixed.get() if rank else mixed).tolist() == [2] * 4
+    mark("trainer_result", rank=rank)
+
+
+def many_groups(world, stream):
+    buffer = Buffer(stream, 1)
+    for number in [*range(34), 0, 33]:
+        check(world.group([0, 1], str(number)).allreduce(buffer.put(number)), 2 * number)
+    mark("trainer_result", rank=world.rank)
+
+
+def differing_calls(world, stream):
+    group = world.group([0, 1])
+    group.allreduce(Buffer(stream, 4 + world.rank).put(1))
+
+
+def waiting_in_a_circle(world, stream):
+    world.group([0, 1], f"of {world.rank}").allreduce(Buffer(stream, 4).put(1))
+
+
+def frees_meanwhile(world, stream):
+    """The first life of rank 0 frees memory while its allreduce hangs."""
+    buffer, spare = Buffer(stream, 4).put(1), Buffer(stream, 4)
+    work = world.allreduce(buffer, async_op=True)
+    if world.rank == 0:
+        pass_point("free")
+        spare.free()
+    check(work.wait(), world.size)
+    mark("trainer_result", rank=world.rank)
+
+
 def every_call(world, stream):
     calls, rank, size = world.on_stream(stream), world.rank, world.size
     ranks = np.arange(size)
@@ -181,6 +278,7 @@ def main():
     mark("trainer_started")
     if library := os.environ.get("PRELOADED_NCCL"):
         ctypes.CDLL(library)
+    pass_point("start")
     use_device(0)
     with reknit.init() as world:
         globals()[sys.argv[1]](world, Stream())

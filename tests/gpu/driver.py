@@ -67,6 +67,9 @@ class Buffer:
         call("cuMemcpyHtoDAsync_v2", self.address, self._host, self._size, self.stream.handle)
         return self
 
+    def free(self):
+        call("cuMemFree_v2", self.address)
+
     def get(self):
         call("cuMemcpyDtoHAsync_v2", self._host, self.address, self._size, self.stream.handle)
         self.stream.synchronize()

@@ -27,12 +27,38 @@ def test_every_call_gives_the_right_result(bench, flags, by_nccl):
     workers = 2 if "processes" in flags else 3
     job = bench.start("every_call", workers, **flags)
     finish(job, workers * flags.get("processes", 1))
-    assert len(job.events("nccl_ready")) == (workers if by_nccl else 0)
+    # The world has a communicator in each sidecar, and one in each rank for its reduce-scatter.
+    ranks = len(job.events("trainer_result"))
+    assert len(job.events("nccl_ready", members="world")) == by_nccl * (workers + ranks)
+    assert len(job.events("nccl_ready", members="0,2")) == by_nccl * 2
 
 
 @pytest.mark.parametrize("transport", ["nccl", "staged"])
 def test_calls_follow_their_stream_and_keep_their_order(bench, transport):
     finish(bench.start("in_order", 2, transport=transport), 2)
+
+
+def test_a_group_takes_what_messages_allow_and_nccl_does_not(bench):
+    finish(bench.start("out_of_step", 2), 2)
+
+
+@pytest.mark.thorough
+def test_groups_beyond_the_limit_are_staged(bench):
+    job = bench.start("many_groups", 2)
+    finish(job, 2)
+    assert len(job.events("nccl_ready", slot=0)) == 32
+
+
+@pytest.mark.parametrize(
+    ("trainer", "texts"),
+    [
+        ("differing_calls", ["allreduce(float32[4]", "allreduce(float32[5]"]),
+        ("waiting_in_a_circle", ["wait for each other in a circle"]),
+    ],
+)
+def test_members_that_disagree_fail_the_job(bench, trainer, texts):
+    reason = bench.start(trainer, 2).failure()
+    assert all(text in reason for text in ["the ranks disagree", *texts])
 
 
 def test_bad_arguments_are_refused_and_leave_the_world_usable(bench):
@@ -46,12 +72,12 @@ def test_ranks_that_differ_in_their_kind_of_memory_are_named(bench, workers, pro
 
 
 @pytest.mark.doubles
-def test_a_worker_without_nccl_is_named_and_all_stage(bench):
+def test_a_worker_without_nccl_is_named_and_its_calls_are_staged(bench):
     bench.set("worker-1.old-nccl")
     job = bench.start("every_call", 3)
     finish(job, 3)
     assert [event["peer"] for event in job.events("nccl_missing")] == ["worker-1"] * 3
-    assert not job.events("double_finished")
+    assert [event["members"] for event in job.events("nccl_ready")] == ["0,2"] * 2
 
 
 @pytest.mark.doubles

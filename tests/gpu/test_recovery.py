@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+from faults import freeze_in_nccl, kill
 from harness import poll_until
 
 STEP = "step-3"  # one step after a checkpoint, so that a successor has calls to replay
@@ -31,17 +32,6 @@ def start_held(bench, workers, **flags):
     return job, gates
 
 
-def trainer_of(job, worker):
-    return job.events("trainer_started", pod=f"worker-{worker}")[-1]["pid"]
-
-
-def kill(job, worker, lost):
-    if lost == "trainer":
-        os.kill(trainer_of(job, worker), signal.SIGKILL)
-    else:
-        job.signal_worker(worker, signal.SIGSTOP if lost == "silent" else signal.SIGKILL)
-
-
 def finish(job, ranks, restarts=1):
     job.finish()
     assert [result["hash"] for result in job.events("trainer_result")] == [
@@ -51,13 +41,7 @@ def finish(job, ranks, restarts=1):
 
 
 def freeze_in_allreduce(bench, job, gates, victim):
-    """The others then hang in NCCL, on real hardware too, as the victim never launches its part."""
-    bench.clear(gates[victim])
-    poll_until(lambda: job.status(victim)["running"], "the victim's call")
-    os.kill(trainer_of(job, victim), signal.SIGSTOP)
-    bench.clear(*(gate for gate in gates if gate != gates[victim]))
-    for worker in range(len(gates)):
-        poll_until(lambda worker=worker: job.status(worker)["in_nccl"], "NCCL's allreduce")
+    freeze_in_nccl(bench, job, gates, victim, range(len(gates)))
 
 
 @pytest.mark.parametrize(
@@ -178,6 +162,21 @@ def test_closing_the_world_ends_a_hanging_call_and_leaves_its_buffer_alone(bench
     bench.clear("1.before")
     job.finish()
     assert len(job.events("trainer_result")) == 2
+
+
+@pytest.mark.doubles
+def test_a_loss_while_another_thread_holds_the_drivers_lock(bench):
+    bench.set("worker-0.free", "1.before")
+    job = bench.start("frees_meanwhile", 2)
+    job.wait_for("double_held")
+    job.wait_for("double_began", rank=0)
+    bench.clear("worker-0.free")
+    job.wait_for("double_free_waits")
+    kill(job, 1, "trainer")
+    job.wait_for("double_cut_short", rank=0)
+    bench.clear("1.before")
+    job.finish()
+    assert len(job.events("trainer_started", pod="worker-0")) == 1
 
 
 @pytest.mark.thorough

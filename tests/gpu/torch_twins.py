@@ -30,6 +30,7 @@ else:
 runtime = getattr(torch, DEVICE.type)
 world = reknit.torch.init()
 rank, other = world.rank, 1 - world.rank
+group = dist.new_group([1, 0], sort_ranks=False)  # in the usual order it would be the world
 
 
 def results_of_calls(device, gaps):
@@ -54,6 +55,13 @@ def results_of_calls(device, gaps):
     start(dist.scatter, own(), [own(), -own()] if rank == 0 else None, 0)
     start(dist.all_to_all_single, own(2 + 4 * rank), own(), [1 + 2 * rank] * 2, [1, 3])
     start(dist.all_to_all, [own(), own()], [own(), -own()])
+    for function, *arguments in [
+        (dist.all_reduce, own()),
+        (dist.all_gather_single, own(8), own()),
+        (dist.reduce_scatter_single, own(2), own()),
+    ]:
+        works.append(function(*arguments, group=group, async_op=True))
+        results[f"{function.__name__} in a group"] = arguments[0]
     results["gather"] = [own(), own()]
     works.append(dist.gather(own(), results["gather"] if rank else None, 1, async_op=True))
     results["recv"] = own()
@@ -106,7 +114,8 @@ def train():
         expected, *others = map(weights_of, models)
         for weights in others:
             torch.testing.assert_close(weights, expected)
-        assert state.total.device == DEVICE
+        dist.all_reduce(count := torch.ones(1, device=DEVICE), group=group)
+        assert count.item() == 2 and state.total.device == DEVICE
         own = digest([inputs.cpu(), state.total.cpu()])
         report("trainer_step", step=step, model=digest(others[0]), own=own)
         if (rank, step) == (1, FATAL_STEP) and not died.exists():

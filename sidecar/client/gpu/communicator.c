@@ -26,50 +26,37 @@ static const int OPS[] = {[REKNIT_SUM] = ncclSum, [REKNIT_AVG] = ncclAvg, [REKNI
                           [REKNIT_OR] = NONE,     [REKNIT_XOR] = NONE};
 
 bool rk_communicator_carries(const rk_signature *signature) {
-    if (signature->kind != RK_CALL_ALLREDUCE) {
-        return rk_call_can_be_steered(signature->kind);
-    }
     bool rounds = signature->op == REKNIT_AVG && signature->type < REKNIT_FLOAT16;
-    return TYPES[signature->type] != NONE && OPS[signature->op] != NONE && !rounds;
+    return rk_call_can_be_steered(signature->kind) &&
+           (!rk_call_reduces(signature->kind) ||
+            (TYPES[signature->type] != NONE && OPS[signature->op] != NONE && !rounds));
 }
 
-static reknit_status check(const rk_communicator *communicator, ncclResult_t result,
-                           const char *what, rk_error *error) {
+static reknit_status check(const rk_nccl *nccl, ncclResult_t result, const char *what,
+                           rk_error *error) {
     if (result == ncclSuccess || result == ncclInProgress) {
         return REKNIT_OK;
     }
-    const char *detail = communicator->nccl.ncclGetLastError(NULL);
+    const char *detail = nccl->ncclGetLastError(NULL);
     bool has_detail = detail && detail[0];
     return RK_FAIL(error, REKNIT_UNAVAILABLE, "%s gave \"%s\"%s%s", what,
-                   communicator->nccl.ncclGetErrorString(result), has_detail ? ": " : "",
+                   nccl->ncclGetErrorString(result), has_detail ? ": " : "",
                    has_detail ? detail : "");
 }
 
-#define NCCL(communicator, error, symbol, ...)                                                     \
-    check(communicator, (communicator)->nccl.symbol(__VA_ARGS__), #symbol, error)
+#define NCCL(nccl, error, symbol, ...) check(nccl, (nccl)->symbol(__VA_ARGS__), #symbol, error)
 
-reknit_status rk_communicator_make_id(const rk_communicator *communicator,
-                                      uint8_t id[RK_NCCL_ID_SIZE], rk_error *error) {
+reknit_status rk_communicator_make_id(const rk_nccl *nccl, uint8_t id[RK_NCCL_ID_SIZE],
+                                      rk_error *error) {
     ncclUniqueId made;
-    RK_TRY(NCCL(communicator, error, ncclGetUniqueId, &made));
+    RK_TRY(NCCL(nccl, error, ncclGetUniqueId, &made));
     memcpy(id, &made, sizeof made);
     return REKNIT_OK;
 }
 
-/* An absent rank's is 0, as the lowest contributor stands in for an absent root. */
-static int place_of(const rk_communicator *communicator, uint32_t rank) {
-    uint32_t slot = rank / communicator->processes;
-    uint32_t before = 0;
-    for (uint32_t other = 0; other < slot; other++) {
-        before += rk_slot_set_has(&communicator->slots, other);
-    }
-    return rk_slot_set_has(&communicator->slots, slot)
-               ? (int)(before * communicator->processes + rank % communicator->processes)
-               : 0;
-}
-
-reknit_status rk_communicator_start(rk_communicator *communicator, const rk_command *command,
-                                    uint32_t rank, rk_error *error) {
+reknit_status rk_communicator_start(rk_communicator *communicator,
+                                    const uint8_t id[RK_NCCL_ID_SIZE], uint32_t size, uint32_t rank,
+                                    rk_error *error) {
     rk_nccl_config config = {.size = sizeof config,
                              .magic = RK_NCCL_CONFIG_MAGIC,
                              .version = RK_OLDEST_NCCL,
@@ -77,44 +64,59 @@ reknit_status rk_communicator_start(rk_communicator *communicator, const rk_comm
                              .cgaClusterSize = INT_MIN, /* NCCL's word for its default */
                              .minCTAs = INT_MIN,
                              .maxCTAs = INT_MIN};
-    ncclUniqueId id;
-    memcpy(&id, command->id, sizeof id);
-    communicator->number = command->communicator;
-    communicator->slots = command->slots;
-    return NCCL(communicator, error, ncclCommInitRankConfig, &communicator->handle,
-                (int)rk_communicator_size(communicator), id, place_of(communicator, rank),
-                (ncclConfig_t *)&config);
+    ncclUniqueId unique;
+    memcpy(&unique, id, sizeof unique);
+    return NCCL(communicator->nccl, error, ncclCommInitRankConfig, &communicator->handle, (int)size,
+                unique, (int)rank, (ncclConfig_t *)&config);
 }
 
-reknit_status rk_communicator_launch(const rk_communicator *communicator,
-                                     const rk_signature *signature, const void *send, void *recv,
-                                     CUstream stream, rk_error *error) {
+static reknit_status launch(const rk_communicator *communicator, const rk_signature *signature,
+                            uint32_t root, const void *send, void *recv, CUstream stream,
+                            rk_error *error) {
+    const rk_nccl *nccl = communicator->nccl;
     ncclComm_t handle = communicator->handle;
     size_t bytes = signature->count * rk_type_size(signature->type);
     switch (signature->kind) {
-    case RK_CALL_ALLREDUCE:
-        return NCCL(communicator, error, ncclAllReduce, send, recv, signature->count,
-                    (ncclDataType_t)TYPES[signature->type], (ncclRedOp_t)OPS[signature->op], handle,
-                    stream);
+    case RK_CALL_ALLGATHER:
+        return NCCL(nccl, error, ncclAllGather, send, recv, bytes, ncclUint8, handle, stream);
     case RK_CALL_BROADCAST:
-        return NCCL(communicator, error, ncclBroadcast, send ? send : recv, recv, bytes, ncclUint8,
-                    place_of(communicator, signature->root), handle, stream);
+        return NCCL(nccl, error, ncclBroadcast, send ? send : recv, recv, bytes, ncclUint8,
+                    (int)root, handle, stream);
     default:
-        return NCCL(communicator, error, ncclAllGather, send, recv, bytes, ncclUint8, handle,
+        return NCCL(nccl, error, ncclAllReduce, send, recv, signature->count,
+                    (ncclDataType_t)TYPES[signature->type], (ncclRedOp_t)OPS[signature->op], handle,
                     stream);
     }
 }
 
-reknit_status rk_communicator_poll(const rk_communicator *communicator, bool *ready,
-                                   rk_error *error) {
+/* The driver may keep this waiting, with the lock, but only while no kernel of NCCL's runs. */
+reknit_status rk_communicator_launch(rk_communicator *communicator, const rk_signature *signature,
+                                     uint32_t root, const void *send, void *recv, CUstream stream,
+                                     rk_error *error) {
+    pthread_mutex_lock(&communicator->lock);
+    reknit_status status = communicator->handle
+                               ? launch(communicator, signature, root, send, recv, stream, error)
+                               : REKNIT_INTERRUPTED;
+    pthread_mutex_unlock(&communicator->lock);
+    return status;
+}
+
+reknit_status rk_communicator_poll(rk_communicator *communicator, bool *ready, rk_error *error) {
+    const rk_nccl *nccl = communicator->nccl;
     ncclResult_t state = ncclSuccess;
-    RK_TRY(NCCL(communicator, error, ncclCommGetAsyncError, communicator->handle, &state));
+    pthread_mutex_lock(&communicator->lock);
+    ncclComm_t handle = communicator->handle;
+    reknit_status status =
+        handle ? NCCL(nccl, error, ncclCommGetAsyncError, handle, &state) : REKNIT_INTERRUPTED;
+    pthread_mutex_unlock(&communicator->lock);
     *ready = state == ncclSuccess;
-    return check(communicator, state, "the communicator", error);
+    return status == REKNIT_OK ? check(nccl, state, "the communicator", error) : status;
 }
 
 reknit_status rk_communicator_abort(rk_communicator *communicator, rk_error *error) {
+    pthread_mutex_lock(&communicator->lock);
     ncclComm_t handle = communicator->handle;
     communicator->handle = NULL;
-    return handle ? NCCL(communicator, error, ncclCommAbort, handle) : REKNIT_OK;
+    pthread_mutex_unlock(&communicator->lock);
+    return handle ? NCCL(communicator->nccl, error, ncclCommAbort, handle) : REKNIT_OK;
 }

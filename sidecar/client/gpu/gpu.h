@@ -4,6 +4,7 @@
  *   intake.c   gives it the span, and holds it back until its input is ready
  *   pump.c     a thread that publishes it then, and later takes the result to the device
  *   orders.c   in between, does what the sidecar orders: NCCL's part
+ *   watchdog.c a thread for each communicator, which aborts it
  *
  * A staged call's input is copied to the span before it is published. A steered one's stays on the
  * device; see shm/steering.h. */

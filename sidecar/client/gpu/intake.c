@@ -43,8 +43,7 @@ static reknit_status set_up(rk_gpu *gpu, const void *buffer, rk_error *error) {
     RK_TRY(rk_device_locate(&device->cuda, buffer, &device->ordinal, error));
     RK_TRY(rk_device_open(device, error));
     rk_error unneeded;
-    gpu->communicator.processes = (uint32_t)world->processes;
-    gpu->has_nccl = world->steered && rk_nccl_load(&gpu->communicator.nccl, &unneeded) == REKNIT_OK;
+    gpu->has_nccl = world->steered && rk_nccl_load(&gpu->nccl, &unneeded) == REKNIT_OK;
     world->flight.queue->steering.lacks_nccl = !gpu->has_nccl;
     return start_pump(gpu, error);
 }
@@ -53,6 +52,11 @@ static reknit_status open_gpu(reknit_world *world, const void *buffer) {
     rk_gpu *gpu = rk_allocate(1, sizeof *gpu);
     gpu->world = world;
     pthread_cond_init(&gpu->wanted, NULL);
+    for (size_t i = 0; i < RK_COUNT(gpu->berths); i++) {
+        gpu->berths[i].gpu = gpu;
+        gpu->berths[i].communicator.nccl = &gpu->nccl;
+        pthread_mutex_init(&gpu->berths[i].communicator.lock, NULL);
+    }
     reknit_status status = set_up(gpu, buffer, &world->error);
     if (status == REKNIT_OK) {
         world->gpu = gpu;
@@ -84,6 +88,9 @@ void rk_gpu_close(rk_gpu *gpu) {
     }
     status = status == REKNIT_OK ? rk_device_close(&gpu->device, &error) : status;
     (void)status;
+    for (size_t i = 0; i < RK_COUNT(gpu->berths); i++) {
+        pthread_mutex_destroy(&gpu->berths[i].communicator.lock);
+    }
     pthread_cond_destroy(&gpu->wanted);
     free(gpu);
 }
@@ -107,18 +114,60 @@ static reknit_status check_buffer(reknit_world *world, const void *buffer, size_
     return REKNIT_OK;
 }
 
+static bool would_go_as_messages(const rk_destination *to) {
+    return to->among->id || rk_call_is_addressed(to->signature.kind);
+}
+
+static bool has_even_blocks(const rk_call *call) {
+    bool even = true;
+    for (uint32_t rank = 1; call->lengths && rank < call->destination.among->size; rank++) {
+        even &= call->lengths[rank] == call->lengths[0];
+    }
+    return even;
+}
+
+/* Only a group's own collectives come in the same order on all its members. */
+static bool follows_other_calls(const rk_flight *flight, const reknit_group *among) {
+    bool follows = false;
+    for (uint64_t call = flight->completed; call < flight->started; call++) {
+        const rk_destination *earlier = &flight->destinations[call % RK_QUEUE_SLOTS];
+        follows |= earlier->among != among || rk_call_is_paired(earlier->signature.kind);
+    }
+    return follows;
+}
+
+/* Uneven blocks are not in the signature, so only messages would show that ranks differ in them. */
+static rk_steered choose_steering(const reknit_world *world, const rk_call *call) {
+    const rk_destination *to = &call->destination;
+    if (!world->steered || !rk_communicator_carries(&to->signature)) {
+        return RK_NOT_STEERED;
+    }
+    if (!would_go_as_messages(to)) {
+        return RK_STEERED;
+    }
+    if (!world->steered_groups || to->among->size == 1 || !has_even_blocks(call)) {
+        return RK_NOT_STEERED;
+    }
+    return to->among->id && follows_other_calls(&world->flight, to->among) ? RK_STEERED_OR_STAGED
+                                                                           : RK_STEERED;
+}
+
 /* All that can be refused, for a bad stream say, comes before the call exists. */
 static reknit_status prepare(rk_gpu *gpu, rk_passage *passage, const rk_call *call, rk_span span) {
     reknit_world *world = gpu->world;
     rk_device *device = &gpu->device;
+    const rk_destination *to = &call->destination;
+    bool scatters = to->signature.kind == RK_CALL_REDUCE_SCATTER;
     uint8_t *arena = world->input.bytes;
     RK_TRY(
         rk_device_pin(device, arena + RK_INPUT_START, arena + world->arena.granted, &world->error));
-    *passage = (rk_passage){.signature = call->destination.signature,
+    *passage = (rk_passage){.signature = to->signature,
                             .send = call->input.length ? (uintptr_t)call->input.bytes : 0,
                             .send_length = call->input.length,
-                            .recv = (uintptr_t)call->destination.recv,
-                            .recv_length = call->destination.length,
+                            .recv = (uintptr_t)to->recv,
+                            .recv_length = to->length,
+                            .among = would_go_as_messages(to) ? to->among : NULL,
+                            .recv_offset = scatters ? to->length * to->among->rank : 0,
                             .span = {arena + span.offset, device->pins},
                             .ready = passage->ready};
     if (!passage->ready) {
@@ -142,14 +191,15 @@ static reknit_status pass_on(rk_gpu *gpu, const rk_call *call, rk_span span, rk_
     const rk_destination *to = &call->destination;
     rk_passage *passage = &gpu->passages[world->flight.started % RK_QUEUE_SLOTS];
     RK_TRY(prepare(gpu, passage, call, span));
-    bool steered = world->steered && !to->among->id && rk_communicator_carries(&to->signature);
+    rk_steered steered = choose_steering(world, call);
     rk_call stand_in = *call;
     stand_in.input.bytes = stand_in.destination.recv = passage->span.bytes;
-    stand_in.local = (rk_input){passage->span.bytes, steered ? to->length : 0};
-    stand_in.destination.steered = steered;
+    stand_in.local =
+        (rk_input){passage->span.bytes, steered ? RK_MAX(call->input.length, to->length) : 0};
+    stand_in.destination.steered = (uint8_t)steered;
     RK_TRY(publish(world, &stand_in, ticket));
     pthread_cond_signal(&gpu->wanted);
-    return steered ? REKNIT_OK : stage(&gpu->device, passage, &world->error);
+    return steered == RK_STEERED ? REKNIT_OK : stage(&gpu->device, passage, &world->error);
 }
 
 static reknit_status take_in(reknit_world *world, const rk_call *call, rk_publisher *publish,

@@ -25,13 +25,16 @@ static bool is_closing(const rk_gpu *gpu) {
     return atomic_load_explicit(&gpu->closing, memory_order_relaxed);
 }
 
-reknit_status rk_pump_rest(rk_gpu *gpu) {
+bool rk_gpu_is_over(const rk_gpu *gpu) {
     const reknit_world *world = gpu->world;
+    return is_closing(gpu) ||
+           atomic_load_explicit(&world->flight.queue->ended, memory_order_relaxed) ||
+           rk_connection_has_closed(&world->connection);
+}
+
+reknit_status rk_pump_rest(rk_gpu *gpu) {
     nap(gpu);
-    bool over = is_closing(gpu) ||
-                atomic_load_explicit(&world->flight.queue->ended, memory_order_relaxed) ||
-                rk_connection_has_closed(&world->connection);
-    return over ? REKNIT_INTERRUPTED : REKNIT_OK;
+    return rk_gpu_is_over(gpu) ? REKNIT_INTERRUPTED : REKNIT_OK;
 }
 
 static reknit_status drain(rk_gpu *gpu, CUstream stream, rk_error *error) {
@@ -82,8 +85,8 @@ static reknit_status start_delivery(rk_gpu *gpu, rk_error *error) {
     bool has_result = gpu->in_scratch && gpu->in_scratch == queue->steering.kept;
     gpu->in_scratch = 0;
     if (has_result) {
-        return RK_CUDA(&device->cuda, error, cuMemcpyDtoDAsync_v2, passage->recv, device->scratch,
-                       passage->recv_length, device->work);
+        return RK_CUDA(&device->cuda, error, cuMemcpyDtoDAsync_v2, passage->recv,
+                       device->scratch + passage->recv_offset, passage->recv_length, device->work);
     }
     rk_reply reply = queue->slots[index].reply;
     RK_TRY(rk_result_deliver(world, &reply, &world->flight.destinations[index], error));
@@ -119,26 +122,10 @@ static reknit_status advance(rk_gpu *gpu, bool *moved, rk_error *error) {
     return status;
 }
 
-/* Also where this rank's part went well, as a neighbour's abort can wait for it. */
-static reknit_status discard_communicator(rk_gpu *gpu, rk_error *error) {
-    reknit_world *world = gpu->world;
-    /* Relaxed: nothing is read on the strength of it. */
-    uint64_t discarded =
-        atomic_load_explicit(&world->flight.queue->steering.discarded, memory_order_relaxed);
-    if (!gpu->communicator.handle || gpu->communicator.number > discarded) {
-        return REKNIT_OK;
-    }
-    pthread_mutex_unlock(&world->lock);
-    reknit_status status = rk_communicator_abort(&gpu->communicator, error);
-    pthread_mutex_lock(&world->lock);
-    return status == REKNIT_OK ? REKNIT_OK : REKNIT_SYSTEM;
-}
-
 static reknit_status turn(rk_gpu *gpu, rk_error *error) {
     reknit_world *world = gpu->world;
     rk_flight *flight = &world->flight;
     bool moved = false;
-    RK_TRY(discard_communicator(gpu, error));
     RK_TRY(admit(gpu, &moved, error));
     RK_TRY(advance(gpu, &moved, error));
     rk_flight_collect(world);
@@ -175,7 +162,7 @@ static reknit_status pump(rk_gpu *gpu, rk_error *error) {
 
 /* So that no kernel or copy outlives the memory that it uses. */
 static reknit_status stop(rk_gpu *gpu, rk_error *error) {
-    RK_TRY(rk_communicator_abort(&gpu->communicator, error));
+    RK_TRY(rk_watchdogs_reap(gpu, true, error));
     RK_TRY(drain(gpu, gpu->device.inbound, error));
     return rk_pump_drain(gpu, error);
 }

@@ -2,7 +2,8 @@
  * - Work is asynchronous: each stream is a thread.
  * - The host cannot touch device memory, which begins as rubbish.
  * - An asynchronous copy needs host memory that lies in one registration.
- * - Freeing waits for every stream, and nearly every call needs a current context.
+ * - Nearly every call needs a current context, and a lock that is the whole driver's.
+ * - Freeing waits for every stream, and holds that lock meanwhile.
  *
  * DOUBLE_DEVICE_BYTES is the memory of each of its two devices. DOUBLE_CUDA_FAILS=NAME:N makes the
  * Nth call of that function fail, and each one after it. */
@@ -10,6 +11,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -57,6 +59,7 @@ typedef struct region {
 } region;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct CUctx_st contexts[DEVICES];
 static _Thread_local CUcontext stack[DEEPEST];
@@ -73,7 +76,13 @@ static bool is_made_to_fail(const char *name) {
            ++calls >= strtol(rule + length + 1, NULL, 10);
 }
 
+static void await_driver(void) {
+    pthread_mutex_lock(&driver_lock);
+    pthread_mutex_unlock(&driver_lock);
+}
+
 #define ENTER()                                                                                    \
+    await_driver();                                                                                \
     if (depth == 0 || is_made_to_fail(__func__)) {                                                 \
         return depth == 0 ? CUDA_ERROR_INVALID_CONTEXT : CUDA_ERROR_LAUNCH_FAILED;                 \
     }
@@ -110,6 +119,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
 }
 
 CUresult cuCtxPushCurrent(CUcontext ctx) {
+    await_driver();
     if (!ctx || depth == DEEPEST) {
         return CUDA_ERROR_INVALID_CONTEXT;
     }
@@ -308,9 +318,15 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
 
 CUresult cuMemFree(CUdeviceptr dptr) {
     ENTER();
+    pthread_mutex_lock(&driver_lock);
     for (CUstream stream = streams; stream; stream = stream->next) {
+        if (reach(end_of(stream), false) != CUDA_SUCCESS) {
+            printf("{\"event\":\"double_free_waits\"}\n");
+            fflush(stdout);
+        }
         reach(end_of(stream), true);
     }
+    pthread_mutex_unlock(&driver_lock);
     region freed = find_region(dptr, 1, true);
     if (!freed.context || freed.start != dptr) {
         return CUDA_ERROR_INVALID_VALUE;

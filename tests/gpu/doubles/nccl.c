@@ -3,10 +3,12 @@
  *   launched in the background too, so work that is queued before then runs ahead of it.
  * - A collective is a kernel on a stream. With a dead peer it hangs until it is aborted.
  * - Its output holds rubbish from its start until it has ended well.
+ * - Its order of summation is not the host's, and differs from one communicator to the next.
  *
  * Ranks meet in a folder under $DOUBLE_DIR, where each leaves its input to each call as a file.
  * While the file $DOUBLE_DIR/RANK.POINT exists, that rank of the communicator hangs at "init",
- * "before" it has given its input, or "after"; or, for "error", its calls fail. */
+ * "before" it has given its input, or "after"; or, for "error", its calls fail. The file
+ * RANKofSIZE.POINT does so only in communicators of that size. */
 #include <fcntl.h>
 #include <limits.h>
 #include <stdatomic.h>
@@ -61,15 +63,17 @@ static const char *root_folder(void) {
 }
 
 static void tell(const char *event, ncclComm_t comm, const char *point) {
-    printf("{\"event\":\"%s\",\"rank\":%d,\"pid\":%d,\"point\":\"%s\"}\n", event, comm->rank,
-           getpid(), point);
+    printf("{\"event\":\"%s\",\"rank\":%d,\"size\":%d,\"pid\":%d,\"point\":\"%s\"}\n", event,
+           comm->rank, comm->size, getpid(), point);
     fflush(stdout);
 }
 
 static bool is_told(ncclComm_t comm, const char *point) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%d.%s", root_folder(), comm->rank, point);
-    return access(path, F_OK) == 0;
+    bool told = access(path, F_OK) == 0;
+    snprintf(path, sizeof path, "%s/%dof%d.%s", root_folder(), comm->rank, comm->size, point);
+    return told || access(path, F_OK) == 0;
 }
 
 static void hang_at(ncclComm_t comm, const char *point) {
@@ -136,22 +140,40 @@ static void combine(const collective *call, const uint8_t *other, bool last) {
     }
 }
 
-static void make_result(const collective *call) {
+/* Never rank 0, with which the host begins, unless it is alone. */
+static int first_to_add(ncclComm_t comm) {
+    return comm->size > 1 ? 1 + comm->folder[strlen(comm->folder) - 1] % (comm->size - 1) : 0;
+}
+
+static void make_sum(const collective *call) {
+    int size = call->comm->size;
+    int first = first_to_add(call->comm);
     uint8_t *other = malloc(call->size);
-    read_input(call, call->root == EVERY_RANK ? 0 : call->root, call->recv);
-    for (int rank = 1; call->root == EVERY_RANK && rank < call->comm->size; rank++) {
-        read_input(call, rank, call->gathers ? call->recv + (size_t)rank * call->size : other);
-        if (!call->gathers) {
-            combine(call, other, rank + 1 == call->comm->size);
-        }
+    read_input(call, first, call->recv);
+    for (int i = 1; i < size; i++) {
+        read_input(call, (first + i) % size, other);
+        combine(call, other, i + 1 == size);
     }
     free(other);
+}
+
+static void make_result(const collective *call) {
+    if (call->gathers) {
+        for (int rank = 0; rank < call->comm->size; rank++) {
+            read_input(call, rank, call->recv + (size_t)rank * call->size);
+        }
+    } else if (call->root != EVERY_RANK) {
+        read_input(call, call->root, call->recv);
+    } else {
+        make_sum(call);
+    }
 }
 
 static void kernel(void *argument) {
     collective *call = argument;
     ncclComm_t comm = call->comm;
     char path[PATH_MAX];
+    tell("double_began", comm, "");
     hang_at(comm, "before");
     comm->failed = is_told(comm, "error");
     if (!comm->aborted && !comm->failed &&
