@@ -149,6 +149,19 @@ def out_of_step(world, stream):
     mark("trainer_result", rank=rank)
 
 
+def without_checkpoints(world, stream):
+    group, buffer = world.group([0, 1]), Buffer(stream, 500_000)
+    if not world.load_checkpoint().step:
+        world.checkpoint(1, shared=b"nothing")
+    for step in range(STEPS):
+        if (CONTROLS / f"{WORKER}.on-host").exists():
+            assert (group.allreduce(np.full(500_000, step, np.float32)) == 2 * step).all()
+        else:
+            check(group.allreduce(buffer.put(step)), 2 * step)
+    pass_point("end")
+    mark("trainer_result", rank=world.rank)
+
+
 def many_groups(world, stream):
     buffer = Buffer(stream, 1)
     for number in [*range(34), 0, 33]:

@@ -190,6 +190,22 @@ def test_an_error_that_stays_fails_the_job_with_its_text(bench):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("steps", "controls", "why"),
+    [(20, [], "did not fit in memory"), (2, ["worker-1.on-host"], "as NCCL has run it")],
+)
+def test_a_result_that_cannot_be_replayed_costs_a_rollback(bench, steps, controls, why):
+    bench.set("worker-0.end", "worker-1.end")
+    job = bench.start("without_checkpoints", 2, {"STEPS": str(steps)}, memory="64Mi")
+    job.wait_for("trainer_held", 2)
+    bench.set(*controls)
+    kill(job, 1, "worker")
+    assert why in job.wait_for("rolled_back", step=1)["message"]
+    bench.clear("worker-0.end", "worker-1.end")
+    job.finish()
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(3))
 def test_kills_at_random_times(bench, seed):
     """Rank 2 is spared, so every result outlives the kills, and it must agree with all."""
