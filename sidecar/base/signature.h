@@ -72,6 +72,11 @@ static inline bool rk_call_is_boundary(unsigned kind) {
 /* 0 for a value that is no reknit_type. */
 size_t rk_type_size(unsigned type);
 
+/* Those of `count` elements. It cannot overflow once the signature is checked. */
+static inline uint64_t rk_signature_bytes(const rk_signature *signature) {
+    return signature->count * rk_type_size(signature->type);
+}
+
 /* A NULL `name` leaves the call without a key. */
 void rk_signature_set_name(rk_signature *signature, const char *name);
 

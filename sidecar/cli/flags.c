@@ -1,6 +1,5 @@
 #include "cli/flags.h"
 
-#include <ctype.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,9 +18,9 @@ void rk_usage_error(const rk_syntax *syntax, const char *format, ...) {
 }
 
 bool rk_read_number(const char *text, int most, int *number) {
-    char *end = NULL;
-    long value = strtol(text, &end, 10);
-    if (!isdigit((unsigned char)text[0]) || *end || value > most) {
+    uint32_t value = 0;
+    rk_error ignored;
+    if (rk_parse_count(text, 0, (uint32_t)most, &value, &ignored) != REKNIT_OK) {
         return false;
     }
     *number = (int)value;

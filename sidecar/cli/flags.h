@@ -34,7 +34,7 @@ char **rk_flags_parse(const rk_syntax *syntax, char **arguments);
 
 _Noreturn void rk_usage_error(const rk_syntax *syntax, const char *format, ...) RK_PRINTF(2, 3);
 
-/* Accepts only decimal digits, and nothing above `most`. */
+/* A whole number from 0 to `most`, spelled as in a setting. */
 REKNIT_MUST_USE bool rk_read_number(const char *text, int most, int *number);
 
 void rk_print_version(void);

@@ -129,7 +129,7 @@ static bool is_root(const rk_destination *to) {
 
 static reknit_status measure(reknit_world *world, rk_call *call) {
     const rk_destination *to = &call->destination;
-    size_t one = to->signature.count * rk_type_size(to->signature.type);
+    size_t one = rk_signature_bytes(&to->signature);
     size_t all = one * to->among->size;
     switch (to->signature.kind) {
     case RK_CALL_ALLREDUCE:

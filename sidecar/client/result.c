@@ -26,10 +26,6 @@ typedef struct {
 
 #define ABSENT UINT64_MAX
 
-static uint64_t row_bytes(const rk_destination *to) {
-    return to->signature.count * rk_type_size(to->signature.type);
-}
-
 /* Cuts `length` bytes off the front of `rest`. */
 static bool cut(rk_span *rest, uint64_t length, rk_span *front) {
     if (length > rest->length) {
@@ -58,7 +54,9 @@ static bool list_processes(const reknit_world *world, rk_span block, const rk_de
     rk_span lengths;
     bool whole = cut(&block, has_rows ? processes * sizeof(uint64_t) : 0, &lengths);
     for (size_t i = 0; whole && i < processes; i++) {
-        whole = cut(&block, has_rows ? length_at(world, lengths, i) : row_bytes(to), &spans[i]);
+        whole = cut(&block,
+                    has_rows ? length_at(world, lengths, i) : rk_signature_bytes(&to->signature),
+                    &spans[i]);
     }
     return whole;
 }
@@ -76,10 +74,11 @@ static bool list_gathered(const reknit_world *world, const rk_reply *reply,
     size_t seen = 0;
     for (size_t rank = 0; whole && rank < blocks->count; rank++) {
         if (!rk_slot_set_has(&reply->ranks, (uint32_t)(rank / processes))) {
-            blocks->spans[rank] = (rk_span){ABSENT, has_rows ? 0 : row_bytes(to)};
+            blocks->spans[rank] =
+                (rk_span){ABSENT, has_rows ? 0 : rk_signature_bytes(&to->signature)};
         } else if (rank % processes == 0) {
-            uint64_t length =
-                has_rows ? length_at(world, lengths, seen++) : processes * row_bytes(to);
+            uint64_t length = has_rows ? length_at(world, lengths, seen++)
+                                       : processes * rk_signature_bytes(&to->signature);
             rk_span block;
             whole = cut(&rest, length, &block) &&
                     list_processes(world, block, to, &blocks->spans[rank]);
@@ -128,7 +127,7 @@ static reknit_status deliver_rows(const reknit_world *world, block_list blocks,
         return malformed(to, error);
     }
     for (size_t rank = 0; rank < blocks.count; rank++) {
-        to->gathered_rows[rank] = blocks.spans[rank].length / row_bytes(to);
+        to->gathered_rows[rank] = blocks.spans[rank].length / rk_signature_bytes(&to->signature);
     }
     uint64_t total = total_length(blocks);
     *to->gathered = malloc(RK_MAX(total, 1));
@@ -167,7 +166,7 @@ static reknit_status deliver_array(reknit_world *world, const rk_reply *reply,
     if (to->signature.kind == RK_CALL_ALLGATHER) {
         uint32_t slots = rk_slot_set_count(&reply->ranks);
         heading = rk_gathered_blocks_offset(slots);
-        length = row_bytes(to) * slots * (size_t)world->processes;
+        length = rk_signature_bytes(&to->signature) * slots * (size_t)world->processes;
     }
     if (reply->result.length < heading + length) {
         return malformed(to, error);

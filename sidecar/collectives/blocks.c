@@ -9,10 +9,6 @@
 /* Low enough that the lengths of all ranks add up without overflow. */
 #define MAX_BLOCK_BYTES (SIZE_MAX / 2 / RK_MAX_WORKERS)
 
-static size_t signature_bytes(const rk_signature *signature) {
-    return signature->count * rk_type_size(signature->type);
-}
-
 size_t rk_blocks_small_limit(const rk_collective_call *call) {
     return call->signature.kind == RK_CALL_BROADCAST ? RK_SMALL_BROADCAST_BYTES
                                                      : RK_SMALL_TOTAL_BYTES / call->size;
@@ -22,14 +18,14 @@ size_t rk_blocks_implied_length(const rk_collective_call *call, uint32_t rank) {
     const rk_signature *signature = &call->signature;
     bool has_input = signature->kind == RK_CALL_ALLREDUCE || signature->kind == RK_CALL_ALLGATHER ||
                      (signature->kind == RK_CALL_BROADCAST && rank == signature->root);
-    return has_input ? signature_bytes(signature) : 0;
+    return has_input ? rk_signature_bytes(signature) : 0;
 }
 
 static bool length_fits(const rk_collective_call *call, uint32_t rank, uint64_t length) {
     if (call->signature.kind != RK_CALL_ALLGATHERV) {
         return length == rk_blocks_implied_length(call, rank);
     }
-    size_t row = signature_bytes(&call->signature);
+    size_t row = rk_signature_bytes(&call->signature);
     return length == 0 || (length <= MAX_BLOCK_BYTES && row > 0 && length % row == 0);
 }
 

@@ -5,13 +5,10 @@ enum {
     SMALL_TOTAL_BYTES = 256 * 1024
 };
 
-static uint64_t signature_bytes(const rk_routing *routing) {
-    return routing->signature.count * rk_type_size(routing->signature.type);
-}
-
 uint32_t rk_routes_rounds(const rk_routing *routing) {
     unsigned kind = routing->signature.kind;
-    bool large = routing->size > 2 && signature_bytes(routing) > SMALL_TOTAL_BYTES / routing->size;
+    bool large = routing->size > 2 &&
+                 rk_signature_bytes(&routing->signature) > SMALL_TOTAL_BYTES / routing->size;
     return large && (kind == RK_CALL_ALLREDUCE || kind == RK_CALL_REDUCE) ? 2 : 1;
 }
 
@@ -68,7 +65,7 @@ uint64_t rk_routes_block_length(const rk_routing *routing, uint32_t member) {
         return routing->lengths[member];
     }
     if (!rk_call_reduces(signature->kind)) {
-        return signature_bytes(routing);
+        return rk_signature_bytes(&routing->signature);
     }
     uint64_t count = signature->count / routing->size + (member < signature->count % routing->size);
     return count * rk_type_size(signature->type);
@@ -76,7 +73,7 @@ uint64_t rk_routes_block_length(const rk_routing *routing, uint32_t member) {
 
 static bool is_whole_rows(const rk_routing *routing, uint64_t length) {
     uint64_t row = rk_call_has_rows(routing->signature.kind)
-                       ? signature_bytes(routing)
+                       ? rk_signature_bytes(&routing->signature)
                        : rk_type_size(routing->signature.type);
     return row == 0 ? length == 0 : length % row == 0;
 }
@@ -102,17 +99,17 @@ bool rk_routes_input_fits(const rk_routing *routing) {
     case RK_CALL_BARRIER:
         return length == 0;
     case RK_CALL_BROADCAST:
-        return !is_root || length == signature_bytes(routing);
+        return !is_root || length == rk_signature_bytes(&routing->signature);
     case RK_CALL_SCATTER:
         return !is_root || blocks_fill_input(routing);
     case RK_CALL_REDUCE_SCATTER:
-        return length == signature_bytes(routing) && blocks_fill_input(routing);
+        return length == rk_signature_bytes(&routing->signature) && blocks_fill_input(routing);
     case RK_CALL_ALLTOALL:
     case RK_CALL_ALLTOALLV:
         return blocks_fill_input(routing);
     default:
         return rk_call_has_rows(kind) ? is_whole_rows(routing, length)
-                                      : length == signature_bytes(routing);
+                                      : length == rk_signature_bytes(&routing->signature);
     }
 }
 
@@ -125,6 +122,6 @@ bool rk_routes_message_fits(const rk_routing *routing, uint32_t round, uint32_t 
         return length == rk_routes_block_length(routing, from);
     }
     bool is_block = rk_routes_between(routing, round, from, routing->own) == RK_SENDS_BLOCK;
-    return length ==
-           (is_block ? rk_routes_block_length(routing, routing->own) : signature_bytes(routing));
+    return length == (is_block ? rk_routes_block_length(routing, routing->own)
+                               : rk_signature_bytes(&routing->signature));
 }

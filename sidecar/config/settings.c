@@ -124,57 +124,42 @@ static reknit_status parse_path(const char *text, rk_setting_place place, char *
     return REKNIT_OK;
 }
 
-/* Returns `count` if the text is none of the words. */
-static size_t choose(const char *text, const char *const *words, size_t count) {
+/* `choice` is an enum whose values are the places of its words. */
+static reknit_status parse_word(const char *text, const char *const *words, size_t count,
+                                unsigned *choice, rk_error *error) {
     char word[8];
-    size_t i = rk_trim(word, sizeof word, text) ? 0 : count;
-    while (i < count && strcasecmp(word, words[i]) != 0) {
-        i++;
+    bool fits = rk_trim(word, sizeof word, text);
+    for (unsigned i = 0; fits && i < count; i++) {
+        if (strcasecmp(word, words[i]) == 0) {
+            *choice = i;
+            return REKNIT_OK;
+        }
     }
-    return i;
+    rk_error_set(error, "use %s", words[0]);
+    for (size_t i = 1; i < count; i++) {
+        rk_text_append(error->text, sizeof error->text, "%s%s", i + 1 < count ? ", " : " or ",
+                       words[i]);
+    }
+    return REKNIT_INVALID;
 }
 
-static reknit_status parse_log_format(const char *text, rk_log_format *format, rk_error *error) {
-    size_t choice = choose(text, LOG_FORMATS, RK_COUNT(LOG_FORMATS));
-    if (choice == RK_COUNT(LOG_FORMATS)) {
-        return RK_FAIL(error, REKNIT_INVALID, "use text or json");
-    }
-    *format = (rk_log_format)choice;
-    return REKNIT_OK;
-}
-
-static reknit_status parse_cloud(const char *text, rk_cloud *cloud, rk_error *error) {
+static bool means_off(const char *text) {
     bool on = true;
-    bool off = rk_parse_bool(text, &on, error) == REKNIT_OK && !on;
-    size_t choice = off ? RK_CLOUD_OFF : choose(text, CLOUDS, RK_COUNT(CLOUDS));
-    if (choice == RK_COUNT(CLOUDS)) {
-        return RK_FAIL(error, REKNIT_INVALID, "use off, aws, gcp or azure");
-    }
-    *cloud = (rk_cloud)choice;
-    return REKNIT_OK;
+    rk_error ignored;
+    return rk_parse_bool(text, &on, &ignored) == REKNIT_OK && !on;
 }
 
 static reknit_status parse_port(const char *text, int *port, rk_error *error) {
     static const char *const any[] = {"any"};
     uint32_t number = 0;
-    bool on = true;
-    if (choose(text, any, 1) == 0 ||
+    if (parse_word(text, any, 1, &number, error) == REKNIT_OK ||
         rk_parse_count(text, 0, UINT16_MAX, &number, error) == REKNIT_OK) {
         *port = number ? (int)number : RK_PORT_ANY;
-    } else if (rk_parse_bool(text, &on, error) == REKNIT_OK && !on) {
+    } else if (means_off(text)) {
         *port = RK_PORT_OFF;
     } else {
         return RK_FAIL(error, REKNIT_INVALID, "use a port from 1 to 65535, any or off");
     }
-    return REKNIT_OK;
-}
-
-static reknit_status parse_transport(const char *text, rk_transport *transport, rk_error *error) {
-    size_t choice = choose(text, TRANSPORTS, RK_COUNT(TRANSPORTS));
-    if (choice == RK_COUNT(TRANSPORTS)) {
-        return RK_FAIL(error, REKNIT_INVALID, "use auto, nccl or staged");
-    }
-    *transport = (rk_transport)choice;
     return REKNIT_OK;
 }
 
@@ -223,13 +208,13 @@ static reknit_status parse(const setting *entry, rk_setting_place place, const c
     case PATH:
         return parse_path(text, place, field, error);
     case CLOUD:
-        return parse_cloud(text, field, error);
+        return parse_word(means_off(text) ? "off" : text, CLOUDS, RK_COUNT(CLOUDS), field, error);
     case PORT:
         return parse_port(text, field, error);
     case TRANSPORT:
-        return parse_transport(text, field, error);
+        return parse_word(text, TRANSPORTS, RK_COUNT(TRANSPORTS), field, error);
     case LOG_FORMAT:
-        return parse_log_format(text, field, error);
+        return parse_word(text, LOG_FORMATS, RK_COUNT(LOG_FORMATS), field, error);
     }
     rk_panic(__FILE__, __LINE__, "a setting of no kind");
 }

@@ -101,7 +101,7 @@ static bool is_granted(const rk_life *life, rk_span *span) {
 static bool input_fits_signature(const rk_request *request, uint32_t rank, bool elastic) {
     const rk_signature *signature = &request->signature;
     uint64_t element = rk_type_size(signature->type);
-    uint64_t bytes = signature->count * element;
+    uint64_t bytes = rk_signature_bytes(signature);
     uint64_t length = request->input.length;
     if (request->input.offset % element != 0) {
         return false;

@@ -14,6 +14,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "unit/scratch.h"
 
 enum {
     MAX_REQUESTS = 64,
@@ -266,10 +267,7 @@ void api_stop(void) {
     api.script = NULL;
     if (api.tls) {
         SSL_CTX_free(api.tls);
-        unlink(account_path("namespace"));
-        unlink(account_path("token"));
-        unlink(account_path("ca.crt"));
-        rmdir(api.account);
+        remove_scratch(api.account);
     }
 }
 

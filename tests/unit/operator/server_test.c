@@ -12,6 +12,7 @@
 #include "metrics.h"
 #include "net/certificate.h"
 #include "support.h"
+#include "unit/scratch.h"
 
 #define BLOB(buffer) (&(struct curl_blob){(buffer).data, (buffer).length, CURL_BLOB_COPY})
 
@@ -59,10 +60,7 @@ static void start(void) {
 
 static void stop(void) {
     rk_server_stop(server);
-    replace_file("tls.crt", NULL);
-    replace_file("tls.key", NULL);
-    replace_file("ca.crt", NULL);
-    rmdir(directory);
+    remove_scratch(directory);
 }
 
 TestSuite(server, .init = start, .fini = stop);

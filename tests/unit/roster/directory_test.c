@@ -1,5 +1,4 @@
 #include <fcntl.h>
-#include <ftw.h>
 #include <glob.h>
 #include <signal.h>
 #include <stdio.h>
@@ -14,6 +13,7 @@
 #include "base/clock.h"
 #include "roster/store.h"
 #include "unit/kube/scripted_api.h"
+#include "unit/scratch.h"
 
 enum {
     WRITERS = 4,
@@ -37,15 +37,10 @@ static void set_up(void) {
     store = open_store(NULL);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
-    (void)status, (void)type, (void)place;
-    return remove(path);
-}
-
 static void clean_up(void) {
     store->close(store);
     rk_roster_free(&roster);
-    nftw(scratch, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+    remove_scratch(scratch);
 }
 
 TestSuite(directory, .init = set_up, .fini = clean_up, .timeout = 120);

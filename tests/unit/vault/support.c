@@ -15,6 +15,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "kube/file.h"
+#include "unit/scratch.h"
 
 rk_error error;
 const char *directory = VAULT;
@@ -36,13 +37,8 @@ void enter_scratch(void) {
     cr_assert_eq(mkdir(VAULT, 0755), 0);
 }
 
-static int remove_entry(const char *name, const struct stat *status, int type, struct FTW *place) {
-    (void)status, (void)type, (void)place;
-    return remove(name);
-}
-
 void leave_scratch(void) {
-    nftw(scratch, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+    remove_scratch(scratch);
     while (kept_count > 0) {
         free(kept[--kept_count]);
     }
