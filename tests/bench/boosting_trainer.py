@@ -1,4 +1,8 @@
-"""Usage: lightgbm|xgboost reknit|own ROWS ROUNDS. Times the boosting rounds after the first."""
+"""Usage: lightgbm|xgboost reknit|own ROWS ROUNDS.
+
+Times the boosting rounds after the first, and apart those after Reknit's first checkpoint, from
+which on the journal uses its pages again.
+"""
 
 import hashlib
 import os
@@ -62,7 +66,8 @@ def train(library, world, rank, rows, rounds):
     predict = trainer(world, *shard(rows, rank), rounds, marks)
     assert len(marks) == rounds
     model = hashlib.sha256(predict(shard(1000, 1 << 20)[0]).tobytes()).hexdigest()
-    emit("trained", rank=rank, model=model, seconds=(marks[-1] - marks[0]) / (rounds - 1))
+    whole, later = ((marks[-1] - marks[i]) / (rounds - 1 - i) for i in (0, CHECKPOINT_ROUNDS))
+    emit("trained", rank=rank, model=model, seconds=[whole, later])
 
 
 def main(library, transport, rows, rounds):
