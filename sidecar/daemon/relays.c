@@ -12,7 +12,8 @@
 #include "net/socket.h"
 
 enum {
-    CHUNK_BYTES = 256 * 1024,
+    CHUNK_BYTES = 1024 * 1024, /* each letter costs a round trip between the sidecars */
+    DROPPED_BYTES = 64 * 1024,
     EVENT_BATCH = 64
 };
 
@@ -107,8 +108,9 @@ static reknit_status take_chunk(rk_relays *relays, rk_relay *relay, uint64_t mos
     rk_line *line =
         rk_letters_line(letters, (rk_line_id){RK_STREAM_CHANNEL, relay->rank, relay->peer});
     if (relay->written < line->end) {
-        static uint8_t repeated[CHUNK_BYTES];
-        relay->written += read_some(relay, repeated, RK_MIN(most, line->end - relay->written));
+        static uint8_t dropped[DROPPED_BYTES];
+        uint64_t repeated = RK_MIN(most, line->end - relay->written);
+        relay->written += read_some(relay, dropped, RK_MIN(repeated, sizeof dropped));
         return REKNIT_OK;
     }
     rk_span span;
