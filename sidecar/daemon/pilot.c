@@ -68,12 +68,12 @@ static void abort_call(rk_pilot *pilot, const char *cause, const char *why) {
 }
 
 void rk_pilot_abandon(rk_pilot *pilot) {
-    for (rk_pilot *each = pilot; each; each = each->next) {
-        abort_call(each, "epoch", "the ring has changed");
-    }
+    const char *why = "the ring has changed";
+    abort_call(pilot, "epoch", why);
     while (pilot->next) {
         rk_pilot *group = pilot->next;
         pilot->next = group->next;
+        abort_call(group, "epoch", why);
         rk_caucus_close(&group->caucus);
         free(group);
     }

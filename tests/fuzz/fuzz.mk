@@ -10,7 +10,7 @@ FUZZ_FLAGS := -O0 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sa
 FUZZED_SOURCES := $(wildcard tests/fuzz/*.c sidecar/config/*.c) \
 	$(addprefix sidecar/,$(addsuffix .c, \
 		base/buffer base/signature base/text collectives/routes daemon/exchange_sending daemon/life \
-		daemon/pilot journal/vault_codec journal/vault_input journal/vault_manifest \
+		daemon/crew daemon/pilot journal/vault_codec journal/vault_input journal/vault_manifest \
 		kube/client kube/http kube/json kube/watch net/frame net/handshake net/receiver net/site \
 		notices/aws notices/azure notices/gcp notices/metadata protocol/messages \
 		roster/codec roster/pod_set roster/pod_view shm/channel)) \
