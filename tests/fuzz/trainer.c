@@ -232,6 +232,7 @@ void fuzz_steering(const uint8_t *bytes, size_t length) {
     steer(&pilot, deeds);
     rk_pilot_abandon(&pilot);
     rk_live_call_abandon(&call);
+    rk_live_call_end_loans(&call);
     ledger.held = (rk_holdings){0};
     rk_journal_conform(&journal);
     RK_ASSERT(journal.arena.taken_bytes == taken);
