@@ -110,7 +110,7 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
     }
     if (status == REKNIT_OK) {
         record_order(world, to);
-        *ticket = rk_flight_publish(world, &request, to);
+        *ticket = rk_flight_publish(world, &request, to, parts[0].copy.length > 0);
     }
     for (size_t i = 0; i < RK_COUNT(parts); i++) {
         rk_arena_retire(world, parts[i].copy);

@@ -64,7 +64,7 @@ void rk_flight_release_held(rk_flight *flight) {
 }
 
 reknit_ticket rk_flight_publish(reknit_world *world, const rk_request *request,
-                                const rk_destination *destination) {
+                                const rk_destination *destination, bool input_is_copy) {
     rk_flight *flight = &world->flight;
     RK_ASSERT(!rk_flight_is_full(flight));
     size_t index = flight->started % RK_QUEUE_SLOTS;
@@ -78,6 +78,7 @@ reknit_ticket rk_flight_publish(reknit_world *world, const rk_request *request,
     atomic_store_explicit(&preview->wanted, rk_preview_suits(world, destination),
                           memory_order_relaxed);
     flight->queue->steered[index] = destination->steered;
+    flight->queue->input_stays[index] = input_is_copy;
     flight->started++;
     if (destination->on_device) {
         flight->last_on_device = flight->started;

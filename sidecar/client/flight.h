@@ -40,7 +40,7 @@ bool rk_flight_is_full(const rk_flight *flight);
 
 /* Needs room. */
 reknit_ticket rk_flight_publish(reknit_world *world, const rk_request *request,
-                                const rk_destination *destination);
+                                const rk_destination *destination, bool input_is_copy);
 
 /* Publishes the held call, and those after it that need not wait. */
 void rk_flight_release_held(rk_flight *flight);

@@ -111,6 +111,9 @@ static bool answer_join(rk_engine *engine, rk_visitor *visitor) {
 
 static bool answer_grow(rk_engine *engine, rk_trainer *trainer, rk_note *note) {
     rk_error error;
+    if (rk_live_call_has_abandoned(&engine->call) && !engine->ledger.job_finished) {
+        return false; /* the plan frees that memory, where growing now might evict messages */
+    }
     rk_serve_take_stock(engine);
     if (rk_life_grow(trainer->life, &engine->journal, note->value, &error) == REKNIT_OK) {
         return true;

@@ -80,6 +80,11 @@ REKNIT_MUST_USE reknit_status rk_life_read(const rk_life *life, uint64_t call,
                                            const rk_journal *journal, rk_request *request,
                                            rk_error *error);
 
+/* The input file, if the kernel may be lent the request's input, and else -1. */
+static inline int rk_life_lendable_input(const rk_life *life) {
+    return life->queue->input_stays[life->completed % RK_QUEUE_SLOTS] ? life->input_fd : -1;
+}
+
 /* Takes the span over, for the reply to the request. */
 void rk_life_lend(rk_life *life, rk_span span);
 

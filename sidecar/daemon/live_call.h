@@ -92,5 +92,9 @@ rk_span rk_live_call_settled(const rk_live_call *call);
 /* A staged checkpoint stays, for the next plan to judge. */
 void rk_live_call_abandon(rk_live_call *call);
 
+static inline bool rk_live_call_has_abandoned(const rk_live_call *call) {
+    return call->lent.abandoned.length > 0 || call->lent.pooled.length > 0;
+}
+
 /* Call once no member can read what was sent so far: when a plan shows that all have paused. */
 void rk_live_call_end_loans(rk_live_call *call);

@@ -6,11 +6,11 @@
 #include "collectives/kernels.h"
 #include "journal/journal.h"
 
-/* One process's call. Its spans lie in `input`, which maps `input_file`. */
+/* One process's call. Its spans lie in `input`. */
 typedef struct {
     const rk_request *request;
     const uint8_t *input;
-    int input_file;
+    int input_file; /* what that maps, or -1 if its pages must not be lent */
 } rk_part;
 
 /* What of a rank's input counts. A broadcast takes only its root's or, if that is absent, the

@@ -58,7 +58,7 @@ static reknit_status run(rk_engine *engine, bool *moved, rk_error *error) {
         rk_life *life = engine->trainers[local].life;
         RK_TRY(rk_signatures_compare(signature, first->rank, &life->request.signature, life->rank,
                                      engine->ledger.held.done, error));
-        parts[local] = (rk_part){&life->request, life->input, life->input_fd};
+        parts[local] = (rk_part){&life->request, life->input, rk_life_lendable_input(life)};
     }
     engine->call_began_us = rk_now_us();
     uint8_t flags = vote(engine, signature->kind, engine->call_began_us / 1000);

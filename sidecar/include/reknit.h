@@ -126,8 +126,8 @@ typedef struct reknit_options {
 
     /* Makes the call asynchronous: it starts, and stores its ticket here. The input has been
      * copied by then, unless it lies in memory from reknit_alloc, which must stay unchanged until
-     * the call is complete, or for good if the world ends first. Keep every output valid and unread
-     * until then. At most 256 calls are in flight; one more waits for room. */
+     * the call is complete. Keep every output valid and unread until then. At most 256 calls are
+     * in flight; one more waits for room. */
     reknit_ticket *ticket;
 
     /* For reknit_allreduce, reknit_broadcast and reknit_allgather: saves the copy out. `recv` is

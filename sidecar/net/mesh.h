@@ -49,7 +49,8 @@ uint32_t rk_mesh_side_link(const rk_mesh *mesh, uint32_t seat);
 const uint32_t *rk_mesh_side_callers(const rk_mesh *mesh, size_t *count);
 
 /* The first seat to or from which a link has failed in this epoch, or RK_NO_SLOT. Frames that
- * had arrived by then can still be received. `why` may be NULL. */
+ * had arrived by then can still be received, but for long ones on a link that was reset. `why` may
+ * be NULL. */
 int rk_mesh_broken(const rk_mesh *mesh, rk_error *why);
 
 /* True once the kernel has all of the frame. Until then, repeat it with the same arguments. */

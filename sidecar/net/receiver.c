@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -96,6 +97,13 @@ static uint64_t missing(const rk_receiver *receiver) {
     return receiver->frame.length - receiver->received;
 }
 
+/* A sender resets its links before it takes back the pages that it lent. On one host those can
+ * still be read afterwards, by a member that has yet to learn that it was evicted. */
+static bool may_be_overwritten(const rk_receiver *receiver) {
+    struct pollfd link = {.fd = receiver->fd};
+    return receiver->frame.length >= RK_WORTH_LENDING && poll(&link, 1, 0) > 0;
+}
+
 rk_flow rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_error *error) {
     RK_ASSERT(receiver->has_frame);
     size_t early = RK_MIN(missing(receiver), receiver->ahead_length);
@@ -109,6 +117,10 @@ rk_flow rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_error *e
         if (!read_more(receiver, place, error)) {
             return RK_FLOW_FAILED;
         }
+    }
+    if (missing(receiver) == 0 && may_be_overwritten(receiver)) {
+        rk_error_set_link_ended(error, ECONNRESET);
+        return RK_FLOW_FAILED;
     }
     if (missing(receiver) == 0) {
         receiver->has_frame = false;

@@ -8,10 +8,6 @@
 #include "base/memory.h"
 #include "net/socket.h"
 
-enum {
-    WORTH_LENDING = 32 * 1024 /* a shorter copy costs less than the second system call */
-};
-
 rk_sender *rk_sender_create(int fd, const uint8_t *link_key, const rk_link_ends *ends) {
     rk_sender *sender = rk_allocate(1, sizeof *sender);
     sender->fd = fd;
@@ -127,7 +123,7 @@ rk_flow rk_sender_send(rk_sender *sender, const rk_frame *frame, rk_payload payl
     }
     size_t done = sender->sent - RK_MIN(sender->sent, RK_FRAME_HEADER_SIZE);
     size_t length = RK_MIN(frame->length - done, RK_FLOW_LIMIT);
-    rk_flow flow = payload.file >= 0 && sender->may_lend && frame->length >= WORTH_LENDING
+    rk_flow flow = payload.file >= 0 && sender->may_lend && frame->length >= RK_WORTH_LENDING
                        ? lend(sender, payload.file, (off_t)(payload.offset + done), length, error)
                        : copy(sender, length > 0 ? payload.bytes + done : NULL, length, 0, error);
     if (flow != RK_FLOW_DONE) {

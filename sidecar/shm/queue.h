@@ -110,6 +110,9 @@ typedef struct {
     uint64_t reply_seals[RK_QUEUE_SLOTS];
 
     _Atomic uint64_t discarded[RK_GROUP_BERTHS]; /* as the steering's, for the berths after 0 */
+
+    /* Not 0: the call's input is a copy, which nothing writes even if the call fails. */
+    uint8_t input_stays[RK_QUEUE_SLOTS];
 } rk_queue;
 
 static inline _Atomic uint64_t *rk_queue_discarded(rk_queue *queue, uint32_t berth) {

@@ -62,6 +62,18 @@ Test(lending, it_is_copied_where_the_kernel_refuses) {
     cr_assert(members_whole());
 }
 
+Test(lending, what_was_lent_on_a_link_that_is_reset_is_not_received) {
+    members_transfer(0, 1, 0);
+    rk_frame frame = {.length = RK_WORTH_LENDING};
+    AWAIT(rk_mesh_lend(meshes[0], 1, &frame, (rk_payload){mapped, file, 0}), members_turn(10));
+    AWAIT(rk_mesh_peek(meshes[1], 0), members_turn(PATIENCE_MS));
+    rk_mesh_enter(meshes[0], &roster, RK_NO_SLOT);
+    AWAIT(rk_mesh_broken(meshes[1], NULL) == 0, members_turn(PATIENCE_MS));
+    for (int attempt = 0; attempt < 3; attempt++) {
+        cr_assert_not(rk_mesh_receive(meshes[1], 0, pattern));
+    }
+}
+
 static struct {
     rk_ledger ledger;
     rk_journal journal;
