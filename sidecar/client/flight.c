@@ -172,8 +172,8 @@ static bool is_worth_spinning(const rk_flight *flight) {
     return flight->destinations[flight->completed % RK_QUEUE_SLOTS].length < RK_COLD_BYTES;
 }
 
-static bool spin(const rk_queue *queue, uint64_t seen, int64_t for_us) {
-    int64_t until = rk_now_us() + for_us;
+static bool spin(const rk_queue *queue, uint64_t seen) {
+    int64_t until = rk_now_us() + RK_SPIN_US;
     while (!has_news(queue, seen)) {
         if (rk_now_us() >= until) {
             return false;
@@ -218,13 +218,12 @@ static reknit_status watch(reknit_world *world, int64_t deadline) {
     rk_flight *flight = &world->flight;
     uint64_t seen = flight->completed;
     bool spins = is_worth_spinning(flight);
-    int64_t spin_us = RK_MAX(RK_SPIN_US, flight->longer_spin_us);
     flight->watched = true;
     pthread_mutex_unlock(&world->lock);
 
     rk_error error;
     reknit_status status = REKNIT_OK;
-    if (!spins || !spin(flight->queue, seen, spin_us)) {
+    if (!spins || !spin(flight->queue, seen)) {
         int64_t until = deadline == RK_NO_DEADLINE ? rk_now_ms() + REMINDER_MS : deadline;
         status = sleep_on(flight, world->connection.fd, seen, until, &error);
     }

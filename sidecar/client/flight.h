@@ -25,7 +25,6 @@ typedef struct {
     /* One thread watches the queue, without the lock. The others sleep until it is back. */
     bool watched;
     pthread_cond_t watcher_back;
-    int64_t longer_spin_us; /* or 0 */
 
     bool replaying;
     bool checkpoint_due;

@@ -10,8 +10,7 @@
 #include "client/world.h"
 
 enum {
-    RING_BYTES = 10 * 1024 * 1024, /* from here on, LightGBM's sockets may sum around a ring */
-    SPIN_US = 2000 /* most waits are for a rank that is a histogram behind, and end sooner */
+    RING_BYTES = 10 * 1024 * 1024 /* from here on, LightGBM's sockets may sum around a ring */
 };
 
 /* LightGBM passes its functions no context. */
@@ -30,21 +29,13 @@ static struct {
     bool after_scatter;
 } network;
 
-static reknit_status spin_for(reknit_world *world, int64_t microseconds) {
-    RK_TRY(rk_world_enter(world));
-    world->flight.longer_spin_us = microseconds;
-    return rk_world_leave(world, REKNIT_OK);
-}
-
-static reknit_status detach(void) {
-    reknit_status status = network.hooks ? spin_for(network.world, 0) : REKNIT_OK;
+static void detach(void) {
     reknit_free(network.room, network.world);
     free(network.sent);
     free(network.received);
     free((void *)network.blocks);
     rk_buffer_free(&network.log);
     memset(&network, 0, sizeof network);
-    return status;
 }
 
 static reknit_status check_hooks(const reknit_lightgbm *hooks, reknit_world *world) {
@@ -69,13 +60,13 @@ static reknit_status group_all(reknit_world *world, int size, reknit_group **all
 
 reknit_status reknit_lightgbm_attach(reknit_lightgbm *hooks, reknit_world *world) {
     if (!hooks) {
-        return detach();
+        detach();
+        return REKNIT_OK;
     }
     RK_TRY(rk_world_enter(world));
     RK_TRY(rk_world_leave(world, check_hooks(hooks, world)));
     int size = reknit_size(world);
     RK_TRY(group_all(world, size, &network.all));
-    RK_TRY(spin_for(world, SPIN_US));
     network.hooks = hooks;
     network.world = world;
     network.rank = reknit_rank(world);
