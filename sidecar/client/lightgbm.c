@@ -1,5 +1,7 @@
 /* LightGBM's external collective functions. It calls two for each split, which through Python
  * would cost more than the calls themselves. */
+#include "client/lightgbm.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>

@@ -21,6 +21,7 @@ def output_of(*command, **env):
 
 def test_the_library_exports_its_header_and_needs_only_libc():
     header = (ROOT / "sidecar" / "include" / "reknit.h").read_text()
+    header += (ROOT / "sidecar" / "client" / "lightgbm.h").read_text()  # for the Python package
     declared = set(re.findall(r"^REKNIT_API [^(]*?(reknit_\w+)\(", header, re.MULTILINE))
     symbols = output_of("nm", "--dynamic", "--defined-only", LIBRARY).splitlines()
     assert {line.split()[-1] for line in symbols} == declared
