@@ -378,8 +378,10 @@ void rk_member_link_closed(rk_member *member, int64_t now, uint64_t link) {
     rk_peer *peer = rk_peers_on_link(&member->peers, link);
     if (peer) {
         peer->link = 0;
-        /* One that did not yet know this leader may just have gone to look for another. */
+        /* One that did not yet know this leader may just have gone to look for another. It is then
+         * called, as if it had never been heard. */
         peer->closed = member->leading && peer->last.revision >= member->leadership.first_revision;
+        peer->heard &= peer->closed;
         peer->closed_at = now;
     }
 }

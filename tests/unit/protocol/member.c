@@ -1,0 +1,127 @@
+/* Orders of events that the simulator meets too seldom. One real member leads slot 1's. */
+#include "protocol/member.h"
+
+#include <criterion/criterion.h>
+
+#include "protocol/messages.h"
+
+enum {
+    TIMEOUT_MS = 5000,
+    ACCEPTED_LINK = 1
+};
+
+static const rk_identity own = {.incarnation = 1, .pod_uid = "a"};
+static const rk_identity other = {.incarnation = 3, .pod_uid = "b"};
+
+static rk_member *member;
+static int64_t now;
+static uint64_t last_link = ACCEPTED_LINK;
+static size_t writes;
+static rk_loss written_loss; /* of the other's slot */
+
+static uint64_t dial(void *context, const rk_identity *whom) {
+    (void)context;
+    cr_assert_eq(whom->incarnation, other.incarnation);
+    return ++last_link;
+}
+
+static void send_bytes(void *context, uint64_t link, const void *bytes, size_t length) {
+    (void)context, (void)link, (void)bytes, (void)length;
+}
+
+static void hang_up(void *context, uint64_t link) {
+    (void)context, (void)link;
+}
+
+static void read_roster(void *context) {
+    (void)context;
+}
+
+static void write_roster(void *context, const rk_roster *roster) {
+    (void)context;
+    writes++;
+    written_loss = roster->slots[1].last_loss;
+}
+
+static void watch_pods(void *context, bool wanted) {
+    (void)context, (void)wanted;
+}
+
+static void view_changed(void *context, const rk_view *view) {
+    (void)context, (void)view;
+}
+
+static void pass(int64_t milliseconds) {
+    for (int64_t end = now + milliseconds; now < end;) {
+        rk_member_advance(member, ++now);
+    }
+}
+
+static void hear(uint64_t link, uint64_t revision) {
+    rk_buffer bytes = {0};
+    rk_heartbeat_encode(&(rk_heartbeat){.identity = other, .revision = revision}, now, &bytes);
+    rk_member_message(member, now, link, bytes.data, bytes.length);
+    rk_buffer_free(&bytes);
+    pass(1);
+}
+
+static void close_link(uint64_t link) {
+    rk_member_link_closed(member, now, link);
+    pass(1);
+}
+
+/* It leads from revision 2 on. */
+static void set_up(void) {
+    rk_member_config config = {
+        .identity = own, .heartbeat_timeout_ms = TIMEOUT_MS, .rejoin_timeout_ms = INT32_MAX};
+    rk_member_actions actions = {.dial = dial,
+                                 .send = send_bytes,
+                                 .hang_up = hang_up,
+                                 .read_roster = read_roster,
+                                 .write_roster = write_roster,
+                                 .watch_pods = watch_pods,
+                                 .view_changed = view_changed};
+    rk_slot seats[4] = {{.member = own}, {.member = other}};
+    rk_roster roster = {.version = "2",
+                        .revision = 2,
+                        .epoch = 1,
+                        .phase = RK_PHASE_RUNNING,
+                        .leader = own,
+                        .policy.min_workers = 2,
+                        .slot_count = 2,
+                        .slots = seats};
+    member = rk_member_create(&config, &actions, now);
+    pass(1);
+    rk_member_roster_read(member, now, REKNIT_OK, &roster, NULL);
+}
+
+static void tear_down(void) {
+    rk_member_destroy(member);
+}
+
+TestSuite(member, .init = set_up, .fini = tear_down);
+
+Test(member, evicts_at_once_one_that_hung_up_and_does_not_pick_up) {
+    hear(ACCEPTED_LINK, 2);
+    close_link(ACCEPTED_LINK);
+    cr_assert(last_link > ACCEPTED_LINK && writes == 0);
+    close_link(last_link);
+    cr_assert(writes == 1 && written_loss == RK_LOSS_CLOSED);
+}
+
+Test(member, keeps_one_that_is_back_before_the_dial_fails) {
+    hear(ACCEPTED_LINK, 2);
+    close_link(ACCEPTED_LINK);
+    uint64_t probe = last_link;
+    hear(++last_link, 2);
+    close_link(probe);
+    pass(TIMEOUT_MS / 2);
+    cr_assert_eq(writes, 0);
+}
+
+Test(member, calls_one_that_lost_its_link_before_it_knew_the_leader) {
+    hear(ACCEPTED_LINK, 1);
+    close_link(ACCEPTED_LINK);
+    pass(TIMEOUT_MS / 2);
+    cr_assert(last_link > ACCEPTED_LINK && writes == 0);
+}
