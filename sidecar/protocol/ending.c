@@ -32,6 +32,11 @@ static const char *what_is_missing(rk_member *member, uint32_t slot, const rk_pe
     if (!rk_in_touch(member, peer)) {
         return "does not answer";
     }
+    /* It is waited for if nobody else has the job's state. */
+    const rk_peer *wing = member->peers.seats[roster->slot_count + slot];
+    if (wing && rk_roster_wing(roster, slot)->retiring && !rk_in_touch(member, wing)) {
+        return "has a retiring worker that does not answer";
+    }
     return peer->last.standing.has_trainer ? NULL : "has no trainer";
 }
 

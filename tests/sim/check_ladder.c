@@ -126,6 +126,8 @@ static bool names_the_missing(const rk_roster *roster, const char *reason) {
         snprintf(name, sizeof name, "slot %" PRIu32 " ", slot);
         bool missing = incarnation != 0 ? !has_trainer(sim_process_of(incarnation))
                                         : fit_to_train() < sim_job.min_workers;
+        const rk_slot *wing = rk_roster_wing(roster, slot);
+        missing |= wing->retiring && !has_trainer(sim_process_of(wing->member.incarnation));
         if (missing && strstr(reason, name)) {
             return true;
         }
