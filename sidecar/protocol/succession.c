@@ -131,7 +131,12 @@ bool rk_end_hold(rk_member *member) {
             return false;
         }
     }
+    bool live = rk_ring_is_live(member);
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        /* If all the others left, its older checkpoint would be taken for the job's state. */
+        if (live && rk_roster_wing(roster, slot)->retiring) {
+            rk_evict(member, roster->slot_count + slot, RK_LOSS_PREEMPTED);
+        }
         slot_change change = change_for(member, slot, saved);
         if (change == CHANGE_SWAP && rk_roster_wing(&member->proposal, slot)->member.incarnation) {
             swap(&member->proposal, slot);
