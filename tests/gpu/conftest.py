@@ -57,3 +57,4 @@ def bench(tmp_path_factory):
             made.job.close()
         finally:
             print(made.job.output)
+        assert not made.job.events("double_misused")

@@ -56,6 +56,7 @@ static reknit_status open_gpu(reknit_world *world, const void *buffer) {
         gpu->berths[i].gpu = gpu;
         gpu->berths[i].communicator.nccl = &gpu->nccl;
         pthread_mutex_init(&gpu->berths[i].communicator.lock, NULL);
+        pthread_barrier_init(&gpu->berths[i].on_watch, NULL, 2);
     }
     reknit_status status = set_up(gpu, buffer, &world->error);
     if (status == REKNIT_OK) {
@@ -90,6 +91,7 @@ void rk_gpu_close(rk_gpu *gpu) {
     (void)status;
     for (size_t i = 0; i < RK_COUNT(gpu->berths); i++) {
         pthread_mutex_destroy(&gpu->berths[i].communicator.lock);
+        pthread_barrier_destroy(&gpu->berths[i].on_watch);
     }
     pthread_cond_destroy(&gpu->wanted);
     free(gpu);

@@ -26,6 +26,7 @@ typedef struct {
     rk_communicator communicator;
     uint64_t number; /* the sidecar's for it; 0 while there is neither */
     pthread_t watchdog;
+    pthread_barrier_t on_watch; /* for the pump and a new watchdog */
     _Atomic bool doomed;
     reknit_status aborted; /* these two are the watchdog's, until it is joined */
     rk_error error;

@@ -133,6 +133,10 @@ CUresult cuCtxPopCurrent(CUcontext *pctx) {
     return CUDA_SUCCESS;
 }
 
+bool double_has_context(void) {
+    return depth > 0;
+}
+
 /* ---- Streams and events ---- */
 
 static void *work(void *argument) {

@@ -1,6 +1,8 @@
 /* A double of libnccl.so.2, which keeps the real one's rules:
  * - A communicator is made in the background, and takes no call until it is ready. A call is
  *   launched in the background too, so work that is queued before then runs ahead of it.
+ * - Only the thread that began either of those may abort it meanwhile. An abort needs a current
+ *   context, or the real one would make one on GPU 0.
  * - A collective is a kernel on a stream. With a dead peer it hangs until it is aborted.
  * - Its output holds rubbish from its start until it has ended well.
  * - Its order of summation is not the host's, and differs from one communicator to the next.
@@ -11,6 +13,7 @@
  * RANKofSIZE.POINT does so only in communicators of that size. */
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -52,6 +55,7 @@ struct ncclComm {
     bool held;
     int calls;
     collective *unlaunched;
+    pthread_t caller;
     atomic_int running;
     atomic_bool aborted;
     atomic_bool failed;
@@ -233,7 +237,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     if (!made) {
         return ncclSystemError;
     }
-    *made = (struct ncclComm){.rank = rank, .size = nranks};
+    *made = (struct ncclComm){.rank = rank, .size = nranks, .caller = pthread_self()};
     snprintf(made->folder, sizeof made->folder, "%s/%.64s", root_folder(), commId.internal);
     char path[PATH_MAX];
     bool used_before = access(path_of(path, made, 0, rank), F_OK) == 0;
@@ -268,6 +272,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    bool in_progress = !comm->joined || comm->unlaunched;
+    if (!double_has_context() || (in_progress && !pthread_equal(comm->caller, pthread_self()))) {
+        tell("double_misused", comm, "abort");
+        abort();
+    }
     comm->aborted = true;
     while (comm->running > 0) {
         usleep(NAP_US);
@@ -298,6 +307,7 @@ static ncclResult_t start(collective call, const void *send, void *recv, size_t 
         return ncclSystemError;
     }
     *comm->unlaunched = call;
+    comm->caller = pthread_self();
     return ncclInProgress;
 }
 
