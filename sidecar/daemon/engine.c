@@ -107,6 +107,9 @@ static void pause_for_epoch(rk_engine *engine) {
     if (engine->ledger.role == RK_ROLE_RETIRING) {
         send_trainers_back(engine, "this worker has handed its slot over");
     }
+    for (uint32_t local = 0; local < engine->ledger.processes; local++) {
+        rk_exchange_pause(&engine->trainers[local].exchange);
+    }
     rk_post_enter(engine->post);
     rk_pause_enter_epoch(&engine->pause, roster, engine->ledger.role == RK_ROLE_ACTIVE);
 }

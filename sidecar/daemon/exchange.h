@@ -25,11 +25,11 @@ typedef struct {
 /* Where a steered call stands before it has sent anything; see exchange_steered.c. */
 typedef struct {
     enum {
+        RK_DETOUR_NONE,
         RK_DETOUR_WATCHING,
         RK_DETOUR_FETCHING,
         RK_DETOUR_STAGING
     } phase;
-    uint64_t epoch;   /* in which it began, or 0 */
     uint32_t source;  /* the member whose log tells what has become of the call */
     rk_order order;   /* to that one */
     rk_order awaited; /* never placed: it only says who keeps the call waiting */
@@ -92,6 +92,9 @@ static inline bool rk_exchange_keeps_back(const rk_exchange *exchange, const rk_
 
 /* The first open order, or NULL. */
 const rk_order *rk_exchange_awaited(const rk_exchange *exchange);
+
+/* For a new epoch, before the post repeats its orders. */
+void rk_exchange_pause(rk_exchange *exchange);
 
 /* Leaves that of a new life. */
 void rk_exchange_reset(rk_exchange *exchange);

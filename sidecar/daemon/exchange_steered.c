@@ -66,7 +66,6 @@ static void watch(rk_exchange *exchange, const rk_party *party, const rk_life *l
     bool is_logged = own.number < rk_letters_line(party->letters, own.line)->end;
     rk_detour *detour = &exchange->detour;
     detour->phase = RK_DETOUR_WATCHING;
-    detour->epoch = exchange->desk->journal->ledger->standing.epoch;
     detour->source = (routing->own + (is_logged ? 0 : routing->size - 1)) % routing->size;
     ask_source(exchange, party, life, 0);
 }
@@ -74,6 +73,14 @@ static void watch(rk_exchange *exchange, const rk_party *party, const rk_life *l
 void rk_detour_end(rk_exchange *exchange) {
     rk_post_cancel(exchange->desk->post, &exchange->detour.order);
     exchange->detour = (rk_detour){0};
+}
+
+/* Whoever held the result may be lost, and then all must vote again. An order for the result must
+ * not be repeated: if the call is now staged, it would wait for good, and pass for a mismatch. */
+void rk_exchange_pause(rk_exchange *exchange) {
+    if (exchange->detour.phase != RK_DETOUR_STAGING) {
+        rk_detour_end(exchange);
+    }
 }
 
 /* Nobody need ever fetch it, so it may be evicted from the start. */
@@ -186,6 +193,13 @@ static reknit_status follow_source(rk_exchange *exchange, const rk_party *party,
     return REKNIT_OK;
 }
 
+/* A replay may lack a berth for a call that NCCL ran in an earlier epoch, and to stage that would
+ * cost a rollback. So it gives the member before it time to tell. Silence shows the call is new. */
+static bool may_be_told(rk_exchange *exchange) {
+    exchange->has_run_live |= rk_now_ms() - exchange->ordered_at >= exchange->desk->patience_ms;
+    return !exchange->has_run_live;
+}
+
 /* Sets *whole if the pilot has landed. */
 static reknit_status vote(rk_exchange *exchange, const rk_party *party, const rk_life *life,
                           rk_span *whole, rk_error *error) {
@@ -208,7 +222,7 @@ static reknit_status vote(rk_exchange *exchange, const rk_party *party, const rk
         return follow_source(exchange, party, life, error);
     }
     if (!pilot || pilot->staging) {
-        detour->phase = RK_DETOUR_STAGING;
+        detour->phase = !pilot && may_be_told(exchange) ? RK_DETOUR_WATCHING : RK_DETOUR_STAGING;
         detour->awaited.state = RK_ORDER_NONE;
         return REKNIT_OK;
     }
@@ -221,9 +235,7 @@ reknit_status rk_detour_advance(rk_exchange *exchange, const rk_party *party, rk
                                 rk_span *table, bool *staged, rk_error *error) {
     rk_detour *detour = &exchange->detour;
     rk_span whole = {0};
-    /* Whoever held the result may be lost, and then all must vote again. */
-    bool is_stale = detour->epoch != exchange->desk->journal->ledger->standing.epoch;
-    if (detour->phase != RK_DETOUR_STAGING && is_stale) {
+    if (detour->phase == RK_DETOUR_NONE) {
         watch(exchange, party, life);
     }
     if (detour->phase == RK_DETOUR_WATCHING) {

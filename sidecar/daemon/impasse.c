@@ -97,10 +97,20 @@ static void start_probe(rk_engine *engine, rk_trainer *trainer) {
     }
 }
 
+/* Its ballot is then on its way, which a probe can overtake by passing through a third member. */
+static bool votes_on(const rk_trainer *trainer, const rk_message_id *message) {
+    const rk_order *awaited = &trainer->exchange.detour.awaited;
+    return awaited->state == RK_ORDER_OPEN && awaited->message.stretch == message->stretch &&
+           awaited->message.line.channel == message->line.channel &&
+           awaited->message.number == message->number;
+}
+
 /* Only that of a circle's highest rank needs to go round. */
 static reknit_status follow_probe(rk_engine *engine, const rk_probe *probe, rk_error *error) {
     uint32_t rank = probe->want.message.line.from;
-    const rk_order *order = stuck_on(engine, sender_of(engine, &probe->want));
+    const rk_trainer *sender = sender_of(engine, &probe->want);
+    const rk_order *order =
+        votes_on(sender, &probe->want.message) ? NULL : stuck_on(engine, sender);
     if (order && rank == probe->origin && order->ticket == probe->want.ticket) {
         return never_sent(&probe->want, rk_signature_describe(&order->call).text,
                           ", so they wait for each other in a circle", error);

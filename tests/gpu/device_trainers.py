@@ -169,6 +169,29 @@ def many_groups(world, stream):
     mark("trainer_result", rank=world.rank)
 
 
+def many_groups_in_two_epochs(world, stream):
+    """Rank 2 is in none of them."""
+    buffer = Buffer(stream, 1)
+    world.load_checkpoint()
+    for number in range(34):
+        pass_point(f"group-{number}")
+        if group := world.group([0, 1], str(number)):
+            check(group.allreduce(buffer.put(number)), 2 * number)
+    pass_point("end")
+    mark("trainer_result", rank=world.rank)
+
+
+def one_call_in_a_group(world, stream):
+    world.load_checkpoint()
+    if group := world.group([0, 1]):
+        group.barrier()  # opens the links that messages take
+        pass_point("call")
+        check(group.allreduce(Buffer(stream, 4).put(1)), 2)
+    pass_point("end")
+    world.barrier()
+    mark("trainer_result", rank=world.rank)
+
+
 def differing_calls(world, stream):
     group = world.group([0, 1])
     group.allreduce(Buffer(stream, 4 + world.rank).put(1))

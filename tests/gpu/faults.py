@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from pathlib import Path
 
 from harness import poll_until
 
@@ -15,6 +17,18 @@ def kill(job, worker, lost):
         os.kill(trainer_of(job, worker), signal.SIGKILL)
     else:
         job.signal_worker(worker, signal.SIGSTOP if lost == "silent" else signal.SIGKILL)
+
+
+def freeze(pid):
+    """Each thread runs on for a moment after the signal."""
+    os.kill(pid, signal.SIGSTOP)
+    threads = list(Path(f"/proc/{pid}/task").glob("*/status"))
+    poll_until(lambda: all("T (stopped)" in thread.read_text() for thread in threads), "a stop")
+
+
+def let_frames_pass():
+    """No event tells of a frame. A test must not fail if this is too short."""
+    time.sleep(0.3)
 
 
 def freeze_in_nccl(bench, job, gates, victim, members):

@@ -7,7 +7,7 @@ import signal
 import time
 
 import pytest
-from faults import freeze_in_nccl, kill, trainer_of
+from faults import freeze, freeze_in_nccl, kill, let_frames_pass, trainer_of
 
 REAL = os.environ.get("REKNIT_TEST_GPU") == "real"
 FRONT, BACK = "0,1,2", "3,2,1"
@@ -117,6 +117,88 @@ def test_a_loss_when_one_member_has_finished_and_another_hangs(bench, lost):
     finish(job, restarts=1)
 
 
+def split_the_last_vote(bench, job, step):
+    """Ranks 0 and 1 vote that they are done, and rank 1 is frozen before rank 2 does so. Then only
+    rank 0 has every ballot. That fails, rarely, if rank 2 is caught in an earlier round."""
+    sidecars = [job.group(worker) for worker in range(3)]
+    held = len(job.events("double_held"))
+    bench.set("2of3.after", *(f"worker-{worker}.step-{step + 1}" for worker in range(4)))
+    bench.clear(*(f"worker-{worker}.step-{step}" for worker in range(4)))
+    job.wait_for("double_held", held + 1)
+    let_frames_pass()
+    freeze(sidecars[2])
+    bench.clear("2of3.after")
+    let_frames_pass()
+    freeze(sidecars[1])
+    os.kill(sidecars[2], signal.SIGCONT)
+    let_frames_pass()
+    if [e["pod"] for e in job.events("trainer_saw", call=f"step-{step} allreduce")] == ["worker-0"]:
+        return True
+    os.kill(sidecars[1], signal.SIGCONT)
+    job.wait_for("trainer_held", 4, point=f"step-{step + 1}")
+    return False
+
+
+@pytest.mark.doubles
+@pytest.mark.thorough
+def test_an_epoch_between_two_members_last_votes(bench):
+    job, _ = start_held(bench, STEP, env={"STEPS": "12"})
+    step = next(step for step in range(3, 11) if split_the_last_vote(bench, job, step))
+    bench.clear(*(f"worker-{worker}.step-{step + 1}" for worker in range(4)))
+    kill(job, 1, "worker")
+    finish(job, restarts=1)
+    assert job.events("nccl_aborted", slot=2, members=FRONT, cause="epoch")
+    assert not job.events("nccl_aborted", slot=0, members=FRONT)
+    assert len(job.events("trainer_saw", call=f"step-{step} allreduce")) == 3
+    assert len(job.events("double_finished", pid=trainer_of(job, 0), size=3)) == 2 * 14
+
+
+@pytest.mark.doubles
+@pytest.mark.thorough
+def test_the_last_holder_is_lost_during_a_fetch_and_the_call_is_then_staged(bench):
+    bench.set("worker-0.end", "worker-1.end")
+    job = bench.start("one_call_in_a_group", 3)
+    job.wait_for("trainer_held", 2)
+    bench.set("worker-1.call")
+    kill(job, 1, "worker")
+    job.wait_for("trainer_held", point="call")
+    holder, fetcher = job.group(0), job.group(1)
+    freeze(holder)
+    bench.clear("worker-1.call")
+    # They take turns: the order for the receipt, the receipt, and the order for the result.
+    for stopped, resumed in [(fetcher, holder), (holder, fetcher)]:
+        let_frames_pass()
+        freeze(stopped)
+        os.kill(resumed, signal.SIGCONT)
+    let_frames_pass()
+    bench.set("worker-0.old-nccl")
+    kill(job, 0, "worker")
+    bench.clear("worker-0.end")
+    job.wait_for("nccl_missing", peer="worker-0")
+    job.wait_for("trainer_held", 2, pod="worker-1", point="end")
+    let_frames_pass()
+    bench.clear("worker-1.end")
+    job.finish()
+    assert not job.events("rolled_back")
+
+
+@pytest.mark.thorough
+def test_a_replay_fetches_the_results_of_more_groups_than_it_has_room_for(bench):
+    bench.set("worker-0.group-17", "worker-0.end", "worker-1.end", "worker-2.end")
+    job = bench.start("many_groups_in_two_epochs", 3)
+    job.wait_for("trainer_held", 2)
+    kill(job, 2, "worker")
+    job.wait_for("trainer_held", 2, pod="worker-2")
+    bench.clear("worker-0.group-17")
+    job.wait_for("trainer_held", 4, point="end")
+    assert len(job.events("nccl_ready", slot=0)) == 34
+    kill(job, 1, "worker")
+    job.wait_for("trainer_held", 2, pod="worker-1")
+    bench.clear("worker-0.end", "worker-1.end", "worker-2.end")
+    job.finish()
+    assert not job.events("rolled_back")
+
+
 @pytest.mark.parametrize("lost", [thorough("trainer"), "worker"])
 def test_a_loss_among_several_processes(bench, lost):
     job, gates = start_held(bench, STEP, workers=2)
@@ -151,6 +233,19 @@ def test_a_job_goes_back_to_disk_and_runs_its_set_up_again(bench, tmp_path):
     for call in ("set-up allreduce", "step-2 allreduce"):
         again = job.events("trainer_saw", call=call)[3:]
         assert len(again) == 3 and len({seen["hash"] for seen in again}) == 1
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_from_when_groups_were_staged_resumes(bench, tmp_path):
+    job, gates = start_held(bench, STEP, checkpoint_dir=tmp_path, transport="staged")
+    job.wait_for("checkpoint_saved", step=2)
+    job.close()
+    bench.clear(*gates)
+    job = bench.start("in_groups", 4, STEPS, checkpoint_dir=tmp_path)
+    job.finish()
+    assert len(job.events("trainer_loaded", step=2)) == 4
+    assert communicators(job, 0, FRONT) == communicators(job, 0, "world") == 1
+    check_one_history(job)
 
 
 @pytest.mark.thorough
@@ -213,19 +308,26 @@ def test_kills_at_random_times(bench, seed):
     last = f"worker-2.step-{steps - 1}"
     bench.set(last)
     job = bench.start("in_groups", 4, {"STEPS": str(steps)}, replicas=3)
-    for _ in range(10):
+
+    def await_progress():
         seen = len(job.events("trainer_saw", pod="worker-2"))
         job.wait_until(
-            lambda seen=seen: (
+            lambda: (
                 len(job.events("trainer_saw", pod="worker-2")) > seen + 5
                 or job.events("trainer_held")
             ),
             "progress",
         )
+
+    for _ in range(10):
+        await_progress()
         for victim in chance.sample([0, 1, 3], chance.choice([1, 2])):
             time.sleep(chance.random() / 20)
             with contextlib.suppress(ProcessLookupError):
                 kill(job, victim, chance.choice(["trainer", "worker"]))
+    # Most of the steps are left, which on a busy machine outlast a single wait.
+    while not job.events("trainer_held"):
+        await_progress()
     bench.clear(last)
     job.finish()
     assert job.events("nccl_aborted") and not job.events("rolled_back")
