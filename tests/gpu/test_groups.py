@@ -330,7 +330,8 @@ def test_kills_at_random_times(bench, seed):
         await_progress()
     bench.clear(last)
     job.finish()
-    assert job.events("nccl_aborted") and not job.events("rolled_back")
+    # Only chance puts a kill inside a call, but the first breaks a communicator wherever it falls.
+    assert communicators(job, 2, "world") > 1 and not job.events("rolled_back")
     assert len(job.events("trainer_started", pod="worker-2")) == 1
     # A pod may take a result with it that it alone had, so only each rank's last sight counts.
     last_seen = {(e["call"], e["pod"]): e["hash"] for e in job.events("trainer_saw")}

@@ -199,4 +199,4 @@ def test_kills_at_random_times(bench, seed):
     bench.clear(f"worker-0.step-{steps - 1}")
     job.finish()
     assert {result["hash"] for result in job.events("trainer_result")} == {undisturbed(3, steps)}
-    assert job.events("nccl_aborted")
+    assert len(job.events("nccl_ready")) > 3, "no kill broke the first communicator"
