@@ -13,6 +13,7 @@ compress         a communication hook
 """
 
 import contextlib
+import multiprocessing
 import os
 import random
 import sys
@@ -179,24 +180,33 @@ def train(directory, recipe, wrapper, state_class):
         accuracy=accuracy.item(),
         scale=scaler.get_scale(),
     )
-    dist.destroy_process_group()
+
+
+def gloo_rank(directory, recipe, store_path, rank):
+    """The process ends with its group alive, as destroying one of Gloo's can hang."""
+    os.environ |= {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
+    store = dist.FileStore(store_path, 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    train(directory, recipe, nn.parallel.DistributedDataParallel, StockState)
+    store.set(f"done {rank}", "")
+    store.wait([f"done {1 - rank}"])
 
 
 def train_with_gloo(directory, recipes):
-    """Imports once for both ranks."""
+    """Imports once for all ranks and recipes."""
     import torch._dynamo
     import torch.distributed.fsdp
 
     torch.set_num_threads(1)
-    child = os.fork()
-    rank = int(child == 0)
-    os.environ |= {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
+    fork = multiprocessing.get_context("fork").Process
     for number, recipe in enumerate(recipes):
-        store = dist.FileStore(str(directory / f"store-{os.getpgrp()}-{number}"), 2)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
-        train(directory, recipe, nn.parallel.DistributedDataParallel, StockState)
-    if child:
-        assert os.waitpid(child, 0)[1] == 0
+        store_path = str(directory / f"store-{os.getpgrp()}-{number}")
+        ranks = [fork(target=gloo_rank, args=[directory, recipe, store_path, n]) for n in (0, 1)]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+            assert rank.exitcode == 0
 
 
 if __name__ == "__main__":
@@ -208,3 +218,4 @@ if __name__ == "__main__":
         reknit.torch.init()
         report("trainer_started")
         train(Path(directory), *recipes, reknit.torch.DDP, reknit.torch.State)
+        dist.destroy_process_group()
