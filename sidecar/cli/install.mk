@@ -16,7 +16,7 @@ endef
 
 $(BUILD)/share/doc/reknit/$(LICENSES): sidecar/cli/licenses.sh $(BUILD)/bin/reknit-exec
 	@mkdir -p $(@D)
-	@CC='$(firstword $(CC))' $< >$@
+	@CC='$(CC)' $< >$@
 
 .PHONY: install uninstall dist dist-tarball dist-chart dist-wheel
 install dist-tarball dist-wheel: $(addprefix $(BUILD)/,$(INSTALLED_PROGRAMS) $(INSTALLED_DATA))
@@ -45,7 +45,7 @@ dist-wheel: $(LIBRARY) venv-dist
 	rm -rf $(WHEEL_DRAFT) $(DIST)/*.whl
 	mkdir -p $(WHEEL_DRAFT)
 	tar -C sidecar/python --exclude=build --exclude='*.egg-info' -c . | tar -C $(WHEEL_DRAFT) -x
-	CC='$(firstword $(CC))' sidecar/cli/licenses.sh $(BUILD)/bin/reknit >$(WHEEL_DRAFT)/$(LICENSES)
+	CC='$(CC)' sidecar/cli/licenses.sh $(BUILD)/bin/reknit >$(WHEEL_DRAFT)/$(LICENSES)
 	REKNIT_PREBUILT=$(abspath $(BUILD)) $(PYTHON) -m pip wheel --quiet --disable-pip-version-check \
 		--no-deps --wheel-dir $(WHEEL_DRAFT) $(abspath $(WHEEL_DRAFT))
 	$(PYTHON) -m wheel tags --remove --python-tag py3 --abi-tag none $(WHEEL_DRAFT)/*.whl

@@ -4,10 +4,11 @@
 # reknit-exec. They are the copyright files of this machine's Debian packages.
 set -euo pipefail
 
-mapfile -t libraries < <({
-    "${CC:-cc}" -print-file-name=libc.a
-    [ $# = 0 ] || ldd "$@" | sed -n 's|.*[[:space:]]\(/[^ ]*\) (0x.*|\1|p'
-} | xargs realpath --no-symlinks | sed 's|^/usr/|/|' | sort -u)
+read -ra compiler <<<"${CC:-cc}"
+linked=$("${compiler[@]}" -print-file-name=libc.a)
+loaded=$([ $# = 0 ] || ldd "$@" | sed -n 's|.*[[:space:]]\(/[^ ]*\) (0x.*|\1|p')
+mapfile -t libraries < <(echo "$linked $loaded" | xargs realpath --no-symlinks |
+    sed 's|^/usr/|/|' | sort -u)
 # dpkg may know a file under /lib or under /usr/lib.
 owners=$(dpkg-query --search "${libraries[@]}" "${libraries[@]/#//usr}" 2>/dev/null |
     grep -v '^diversion') || true

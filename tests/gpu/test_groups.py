@@ -143,7 +143,8 @@ def split_the_last_vote(bench, job, step):
 @pytest.mark.thorough
 def test_an_epoch_between_two_members_last_votes(bench):
     job, _ = start_held(bench, STEP, env={"STEPS": "12"})
-    step = next(step for step in range(3, 11) if split_the_last_vote(bench, job, step))
+    step = next((step for step in range(3, 11) if split_the_last_vote(bench, job, step)), None)
+    assert step, "no attempt split the vote"
     bench.clear(*(f"worker-{worker}.step-{step + 1}" for worker in range(4)))
     kill(job, 1, "worker")
     finish(job, restarts=1)

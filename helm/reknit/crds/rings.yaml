@@ -17,16 +17,16 @@ spec:
         status: {}
       additionalPrinterColumns:
         - {name: Phase, type: string, jsonPath: .status.phase}
-        - name: Live
-          description: Whether one of its pods runs. If none does, the status is their last word.
-          type: string
-          jsonPath: .metadata.annotations.reknit\.dev/live
         - {name: Active, type: integer, jsonPath: .status.active}
         - {name: Workers, type: integer, jsonPath: .spec.workers}
         - {name: Spares, type: integer, jsonPath: .status.spares}
         - {name: Step, type: integer, jsonPath: .status.step}
         - {name: Recoveries, type: integer, jsonPath: .status.recoveries}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - name: Live
+          description: Whether one of its pods runs. If none does, the status is their last word.
+          type: string
+          jsonPath: .metadata.annotations.reknit\.dev/live
         - {name: Reason, type: string, jsonPath: .status.reason, priority: 1}
       schema:
         openAPIV3Schema:

@@ -83,7 +83,6 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_group_rank": (c_int, _P),
     "reknit_group_ranks": (c_int, _P, _P),
     "reknit_relay": (c_int, c_int, c_int, _P),
-    "reknit_lightgbm_attach": (c_int, _P, _P),
     "reknit_wait": (c_int, c_uint64, _P),
     "reknit_test": (c_int, c_uint64, _P, _P),
     "reknit_load_checkpoint": (c_int, _P, _P, _P),
@@ -116,16 +115,24 @@ def _open(path: str) -> ctypes.CDLL:
     return library
 
 
+def serves_lightgbm(library: ctypes.CDLL) -> bool:
+    return hasattr(library, "reknit_lightgbm_attach")
+
+
 @functools.cache
 def load() -> ctypes.CDLL:
-    """Prefers the sidecar's own library, which is sure to speak its version."""
+    """Prefers the sidecar's own, which is sure to speak its version, unless it can do less."""
     bundled = str(Path(__file__).with_name("libreknit.so"))
-    failures = []
+    opened, failures = [], []
     for path in filter(None, (os.environ.get("REKNIT_LIBRARY"), bundled)):
         try:
-            return _open(path)
+            opened.append(_open(path))
         except (OSError, AttributeError) as failure:
             failures.append(str(failure))
+        if opened and serves_lightgbm(opened[-1]):
+            return opened[-1]
+    if opened:
+        return opened[0]
     raise Error(
         f"cannot load libreknit ({'; '.join(failures)}): start this program with `reknit run`, "
         "install the package with pip, or set REKNIT_LIBRARY"

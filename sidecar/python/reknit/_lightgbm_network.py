@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from lightgbm.basic import _LIB, _safe_call
 
-from . import _errors
+from . import _errors, _library
 from ._session import _users_line
 from ._world import World
 
@@ -70,6 +70,12 @@ class Network:
     def installed(self) -> Iterator[None]:
         """For this thread, as LightGBM's network is thread-local."""
         session, library = self._session, self._session.library
+        if not _library.serves_lightgbm(library):
+            raise _errors.Error(
+                "this libreknit is too old for reknit.lightgbm: install the package with pip, "
+                "which brings its own, or upgrade the sidecar"
+            )
+        library.reknit_lightgbm_attach.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         functions = library.reknit_lightgbm_reduce_scatter, library.reknit_lightgbm_allgather
         previous = sys.unraisablehook
 
