@@ -2,6 +2,7 @@
 #include "protocol/member.h"
 
 #include <criterion/criterion.h>
+#include <string.h>
 
 #include "protocol/messages.h"
 
@@ -12,12 +13,13 @@ enum {
 
 static const rk_identity own = {.incarnation = 1, .pod_uid = "a"};
 static const rk_identity other = {.incarnation = 3, .pod_uid = "b"};
+static const rk_identity retiree = {.incarnation = 5, .pod_uid = "c"};
 
 static rk_member *member;
 static int64_t now;
 static uint64_t last_link = ACCEPTED_LINK;
 static size_t writes;
-static rk_loss written_loss; /* of the other's slot */
+static rk_roster written;
 
 static uint64_t dial(void *context, const rk_identity *whom) {
     (void)context;
@@ -40,7 +42,7 @@ static void read_roster(void *context) {
 static void write_roster(void *context, const rk_roster *roster) {
     (void)context;
     writes++;
-    written_loss = roster->slots[1].last_loss;
+    rk_roster_copy(&written, roster);
 }
 
 static void watch_pods(void *context, bool wanted) {
@@ -57,12 +59,16 @@ static void pass(int64_t milliseconds) {
     }
 }
 
-static void hear(uint64_t link, uint64_t revision) {
+static void hear_heartbeat(uint64_t link, const rk_heartbeat *heartbeat) {
     rk_buffer bytes = {0};
-    rk_heartbeat_encode(&(rk_heartbeat){.identity = other, .revision = revision}, now, &bytes);
+    rk_heartbeat_encode(heartbeat, now, &bytes);
     rk_member_message(member, now, link, bytes.data, bytes.length);
     rk_buffer_free(&bytes);
     pass(1);
+}
+
+static void hear(uint64_t link, uint64_t revision) {
+    hear_heartbeat(link, &(rk_heartbeat){.identity = other, .revision = revision});
 }
 
 static void close_link(uint64_t link) {
@@ -71,7 +77,7 @@ static void close_link(uint64_t link) {
 }
 
 /* It leads from revision 2 on. */
-static void set_up(void) {
+static void lead(rk_slot others_wing) {
     rk_member_config config = {
         .identity = own, .heartbeat_timeout_ms = TIMEOUT_MS, .rejoin_timeout_ms = INT32_MAX};
     rk_member_actions actions = {.dial = dial,
@@ -81,7 +87,7 @@ static void set_up(void) {
                                  .write_roster = write_roster,
                                  .watch_pods = watch_pods,
                                  .view_changed = view_changed};
-    rk_slot seats[4] = {{.member = own}, {.member = other}};
+    rk_slot seats[4] = {{.member = own}, {.member = other}, [3] = others_wing};
     rk_roster roster = {.version = "2",
                         .revision = 2,
                         .epoch = 1,
@@ -95,8 +101,17 @@ static void set_up(void) {
     rk_member_roster_read(member, now, REKNIT_OK, &roster, NULL);
 }
 
+static void set_up(void) {
+    lead((rk_slot){0});
+}
+
+static void set_up_after_a_hand_over(void) {
+    lead((rk_slot){.member = retiree, .retiring = true});
+}
+
 static void tear_down(void) {
     rk_member_destroy(member);
+    rk_roster_free(&written);
 }
 
 TestSuite(member, .init = set_up, .fini = tear_down);
@@ -106,7 +121,7 @@ Test(member, evicts_at_once_one_that_hung_up_and_does_not_pick_up) {
     close_link(ACCEPTED_LINK);
     cr_assert(last_link > ACCEPTED_LINK && writes == 0);
     close_link(last_link);
-    cr_assert(writes == 1 && written_loss == RK_LOSS_CLOSED);
+    cr_assert(writes == 1 && written.slots[1].last_loss == RK_LOSS_CLOSED);
 }
 
 Test(member, keeps_one_that_is_back_before_the_dial_fails) {
@@ -124,4 +139,29 @@ Test(member, calls_one_that_lost_its_link_before_it_knew_the_leader) {
     close_link(ACCEPTED_LINK);
     pass(TIMEOUT_MS / 2);
     cr_assert(last_link > ACCEPTED_LINK && writes == 0);
+}
+
+TestSuite(retiring, .init = set_up_after_a_hand_over, .fini = tear_down);
+
+/* Were it kept, and the others left with their checkpoint on disk, its older one would win. */
+Test(retiring, goes_when_a_later_hold_ends) {
+    rk_standing held = {.has_history = true, .synced_epoch = 1, .held_epoch = 1};
+    held.incarnation = own.incarnation;
+    rk_member_standing(member, &held);
+    held.incarnation = other.incarnation;
+    hear_heartbeat(ACCEPTED_LINK,
+                   &(rk_heartbeat){.identity = other, .revision = 2, .standing = held});
+    cr_assert(writes == 1 && written.epoch == 2);
+    cr_assert_eq(rk_roster_find(&written, retiree.incarnation), RK_NO_SLOT);
+    cr_assert_eq(rk_roster_seated(&written), 2);
+}
+
+Test(retiring, is_named_when_the_job_times_out_on_its_silence) {
+    hear_heartbeat(ACCEPTED_LINK, &(rk_heartbeat){.identity = other,
+                                                  .revision = 2,
+                                                  .overdue = true,
+                                                  .standing.has_trainer = true});
+    cr_assert(writes == 1 && written.phase == RK_PHASE_FAILED);
+    cr_assert(strstr(written.reason, "slot 1 has a retiring worker that does not answer"), "%s",
+              written.reason);
 }
