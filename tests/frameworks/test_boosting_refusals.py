@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from boosting_jobs import command
+from harness import older_library
 
+REFUSALS = Path(__file__).with_name("boosting_refusals.py")
 EXPECTED = {
     "before_any_call": {
         "serial": "tree_learner=serial does not train on the other ranks' rows: remove it",
@@ -45,8 +47,7 @@ EXPECTED = {
 def test_refusal(start_job, scene):
     workers = 1 if scene == "after_loading" else 2
     flags = {"min_workers": 1} if scene == "elastic" else {}
-    script = Path(__file__).with_name("boosting_refusals.py")
-    job = start_job(workers, [sys.executable, script, scene], **flags)
+    job = start_job(workers, [sys.executable, REFUSALS, scene], **flags)
     job.finish()
     for case, text in EXPECTED[scene].items():
         refusals = job.events("refused", case=case)
@@ -62,3 +63,10 @@ def test_a_restarted_rank_with_other_rows_is_refused(start_job, tmp_path):
     np.savez(tmp_path / "data.npz", X=data["X"], y=data["y"][::-1])
     os.kill(job.wait_for("joined", rank=1)["pid"], signal.SIGKILL)
     job.wait_for_text("load the same rows in the same order")
+
+
+def test_an_older_library_serves_all_but_lightgbm(start_job, tmp_path):
+    offer = f"REKNIT_LIBRARY={older_library(tmp_path)}"
+    job = start_job(2, ["env", offer, sys.executable, REFUSALS, "older_library"])
+    job.finish()
+    assert ["too old" in refusal["text"] for refusal in job.events("refused")] == [True, True]

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import BUILD, PATIENCE, ROOT
+from harness import BUILD, PATIENCE, ROOT, older_library
 
 TRAINERS = Path(__file__).with_name("python_api_trainers.py")
 DIGITS = ROOT / "docs" / "examples" / "digits.py"
@@ -151,6 +151,13 @@ def test_pip_installs_a_package_that_works_by_itself(start_job, tmp_path):
     header = (ROOT / "sidecar" / "include" / "reknit.h").read_text()
     version = re.search(r'REKNIT_VERSION "(.*)"', header)[1]
     assert job.output.count(version) >= 2 and job.output.count("[2.]") == 2
+
+    def library_chosen(offered):
+        program = "from reknit._library import load; print(load()._name)"
+        return Path(run_alone([python, "-I", "-c", program], REKNIT_LIBRARY=offered).stdout.strip())
+
+    assert library_chosen(BUILD / "lib" / "libreknit.so").parent == BUILD / "lib"
+    assert library_chosen(older_library(tmp_path)).parent.parts[-2:] == ("site-packages", "reknit")
 
 
 def test_the_digits_example_learns_and_survives_a_loss(start_job):
