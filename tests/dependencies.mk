@@ -18,7 +18,6 @@ SYSTEM_GROUPS := $(sort \
 	$(call for_goals,bench,bench) \
 	$(call for_goals,test test-local,local) \
 	$(call for_goals,test test-local,$(if $(THOROUGH),browser)) \
-	$(call for_goals,test test-cluster,$(if $(THOROUGH),$(if $(KUBECONFIG),,promtool))) \
 	$(call for_goals,test-arm,arm) \
 	$(call for_goals,venv,python) \
 	$(call for_goals,image digits-image,image) \
@@ -72,9 +71,12 @@ PROMETHEUS := $(TOOLS)/prometheus/bin/prometheus
 $(PROMETHEUS): | $(VENV)/pyvenv.cfg
 	@$(conda_install) prometheus/ prometheus
 
+$(TOOLS)/bin/promtool: | system-packages
+	@tests/dependencies/unpack.sh prometheus $@
+
 .PHONY: cluster-tools
 cluster-tools: $(TOOLS)/bin/helm $(TOOLS)/bin/$(if $(KUBECONFIG),kubectl,kubelet) \
-	$(if $(KUBECONFIG),,$(if $(THOROUGH),$(PROMETHEUS)))
+	$(if $(KUBECONFIG),,$(if $(THOROUGH),$(PROMETHEUS) $(TOOLS)/bin/promtool))
 
 # conda-forge's builds for the CPU are a fraction of the size of PyPI's.
 FRAMEWORKS := $(TOOLS)/frameworks

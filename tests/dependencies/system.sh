@@ -55,7 +55,6 @@ probe() {
         ;;
     local) need openssl has_command openssl ;;
     browser) need chromium-headless-shell has_browser ;;
-    promtool) need prometheus has_command promtool ;;
     lint) need shellcheck has_command shellcheck ;;
     image)
         need buildah has_image_builder
