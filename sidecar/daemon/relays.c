@@ -48,9 +48,19 @@ static reknit_status check_new(const rk_relays *relays, const rk_life *life, int
     return REKNIT_OK;
 }
 
+/* A backlog is taken whole, and Linux would let a TCP socket's grow past a small journal. */
+static reknit_status bound_backlog(int fd, rk_error *error) {
+    int bytes = CHUNK_BYTES;
+    if (setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &bytes, sizeof bytes) != 0) {
+        return RK_FAIL_ERRNO(error, "cannot set the socket's receive buffer");
+    }
+    return REKNIT_OK;
+}
+
 reknit_status rk_relays_add(rk_relays *relays, const rk_life *life, int fd, uint32_t peer,
                             rk_error *error) {
     RK_TRY(check_new(relays, life, fd, peer, error));
+    RK_TRY(bound_backlog(fd, error));
     if (relays->epoll < 0) {
         relays->epoll = epoll_create1(EPOLL_CLOEXEC);
     }

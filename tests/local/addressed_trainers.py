@@ -1,17 +1,22 @@
 """The trainers of test_addressed.py. The first argument names one, and the others go to it."""
 
+import contextlib
 import functools
 import os
 import signal
 import socket
 import sys
+import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import reknit
+from harness import poll_until
 from python_api_trainers import UFUNCS, equal, first_time, raises, say
 
 MIB = 1 << 20
+SO_RCVBUFFORCE = 33
 
 
 def data(rank, shape, dtype="int32"):
@@ -139,6 +144,9 @@ def open_relay(world):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         own = socket.create_connection(listener.getsockname())
         with listener.accept()[0] as relayed:
+            # Linux may grow it to 32 MiB by itself, but only by chance.
+            with contextlib.suppress(PermissionError):
+                relayed.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 32 * MIB)
             world.relay(relayed, world.rank ^ 1)
     return own
 
@@ -303,30 +311,35 @@ def checkpoint_due():
     say("passed")
 
 
-def runs_ahead():
-    """The sender has far more to send than its journal holds, and waits for the receiver."""
+def outrun(world, held, send, receive):
+    """Rank 0 has far more to send than its journal holds. Rank 1 reads nothing until it waits."""
+    world.load_checkpoint()
+    if world.rank == 1:
+        poll_until(Path(held).exists, "the sender to be held back")
+    for number in range(100):
+        letter = np.full(MIB, number, "uint8")
+        if world.rank == 1:
+            equal(receive(), letter)
+            continue
+        # The first ones may be slow for want of a link.
+        alarm = threading.Timer(0.3 if number > 4 else None, Path(held).touch)
+        alarm.start()
+        send(letter)
+        alarm.cancel()
+
+
+def runs_ahead(held):
     with reknit.init() as world:
-        world.load_checkpoint()
-        for number in range(100):
-            if world.rank == 0:
-                world.send(np.full(MIB, number, "uint8"), 1)
-            else:
-                time.sleep(0.5 if number == 0 else 0)
-                assert (world.recv(np.empty(MIB, "uint8"), 0) == number).all()
+        room = np.empty(MIB, "uint8")
+        outrun(world, held, lambda letter: world.send(letter, 1), lambda: world.recv(room, 0))
     say("passed")
 
 
-def relays_ahead():
-    """Likewise through a relay."""
+def relays_ahead(held):
     with reknit.init() as world:
         sock = open_relay(world)
-        world.load_checkpoint()
-        for number in range(100):
-            if world.rank == 0:
-                sock.sendall(bytes([number]) * MIB)
-            else:
-                time.sleep(0.5 if number == 0 else 0)
-                assert sock.recv(MIB, socket.MSG_WAITALL) == bytes([number]) * MIB
+        read = functools.partial(sock.recv, MIB, socket.MSG_WAITALL)
+        outrun(world, held, sock.sendall, lambda: np.frombuffer(read(), "uint8"))
     say("passed")
 
 

@@ -42,8 +42,8 @@ def test_only_the_worlds_collectives_make_a_checkpoint_due(start):
 
 
 @pytest.mark.parametrize("trainer", ["runs_ahead", "relays_ahead"])
-def test_a_sender_that_runs_ahead_waits_for_room(start, trainer):
-    check_passed(start(2, trainer, memory="64Mi"), 2)
+def test_a_sender_that_runs_ahead_waits_for_room(start, tmp_path, trainer):
+    check_passed(start(2, trainer, tmp_path / "held", memory="64Mi", heartbeat_timeout="1m"), 2)
 
 
 def test_ranks_that_both_write_to_a_relay_first_do_not_wait_for_good(start):
