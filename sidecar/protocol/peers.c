@@ -10,7 +10,7 @@ void rk_peers_clear(rk_peers *peers) {
         free(peers->all[i]);
     }
     free(peers->all);
-    free(peers->noticed);
+    free(peers->pods);
     *peers = (rk_peers){0};
 }
 
@@ -48,7 +48,7 @@ void rk_peers_dial_closed(rk_peers *peers, uint64_t link) {
  * heard outlives one that is only known from the roster, and the later heard outlives the earlier.
  */
 static void settle_pod(rk_peer *known, rk_peer *added, bool added_speaks) {
-    added->listed = known->listed;
+    added->listed |= known->listed;
     if (known->loss == RK_LOSS_POD_GONE) {
         added->loss = RK_LOSS_POD_GONE;
     } else if (added_speaks) {
@@ -62,8 +62,9 @@ static int compare_uids(const void *uid, const void *pod) {
     return strcmp(uid, ((const rk_pod *)pod)->uid);
 }
 
-static const rk_pod *find_pod(const rk_pod *pods, size_t count, const char *uid) {
-    return count > 0 ? bsearch(uid, pods, count, sizeof *pods, compare_uids) : NULL;
+static const rk_pod *find_pod(const rk_peers *peers, const char *uid) {
+    size_t count = peers->pod_count;
+    return count > 0 ? bsearch(uid, peers->pods, count, sizeof(rk_pod), compare_uids) : NULL;
 }
 
 static rk_peer *add(rk_peers *peers, int64_t now, const rk_identity *identity, bool speaks) {
@@ -71,8 +72,9 @@ static rk_peer *add(rk_peers *peers, int64_t now, const rk_identity *identity, b
     added->last.identity = *identity;
     added->heard_at = now;
     added->seat = RK_NO_SLOT;
-    const rk_pod *pod = find_pod(peers->noticed, peers->noticed_count, identity->pod_uid);
+    const rk_pod *pod = find_pod(peers, identity->pod_uid);
     if (pod) {
+        added->listed = true;
         added->pod_notice = pod->notice;
     }
     for (size_t i = 0; i < peers->count; i++) {
@@ -139,18 +141,14 @@ void rk_peers_seat(rk_peers *peers, int64_t now, const rk_roster *roster) {
 }
 
 void rk_peers_list(rk_peers *peers, const rk_pod *pods, size_t count) {
-    size_t capacity = peers->noticed_count;
-    peers->noticed_count = 0;
+    peers->pods = rk_grow(peers->pods, &peers->pod_capacity, count, sizeof *pods);
+    peers->pod_count = count;
     for (size_t i = 0; i < count; i++) {
-        if (rk_notice_given(&pods[i].notice)) {
-            peers->noticed =
-                rk_grow(peers->noticed, &capacity, peers->noticed_count + 1, sizeof(rk_pod));
-            peers->noticed[peers->noticed_count++] = pods[i];
-        }
+        peers->pods[i] = pods[i];
     }
     for (size_t i = 0; i < peers->count; i++) {
         rk_peer *peer = peers->all[i];
-        const rk_pod *pod = find_pod(pods, count, peer->last.identity.pod_uid);
+        const rk_pod *pod = find_pod(peers, peer->last.identity.pod_uid);
         if (pod) {
             peer->listed = true;
             peer->owed_answer |= strcmp(peer->pod_notice.source, pod->notice.source) != 0;

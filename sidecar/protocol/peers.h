@@ -38,8 +38,9 @@ typedef struct {
     rk_peer **all;
     size_t count;
     size_t capacity;
-    rk_pod *noticed; /* the listed pods that have a notice, for members yet to be heard */
-    size_t noticed_count;
+    rk_pod *pods; /* the newest list, for members yet to be heard */
+    size_t pod_count;
+    size_t pod_capacity;
     rk_peer *seats[RK_MAX_SEATS]; /* NULL for an empty one */
 } rk_peers;
 

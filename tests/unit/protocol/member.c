@@ -14,6 +14,7 @@ enum {
 static const rk_identity own = {.incarnation = 1, .pod_uid = "a"};
 static const rk_identity other = {.incarnation = 3, .pod_uid = "b"};
 static const rk_identity retiree = {.incarnation = 5, .pod_uid = "c"};
+static const rk_identity newcomer = {.incarnation = 7, .pod_uid = "d"};
 
 static rk_member *member;
 static int64_t now;
@@ -139,6 +140,38 @@ Test(member, calls_one_that_lost_its_link_before_it_knew_the_leader) {
     close_link(ACCEPTED_LINK);
     pass(TIMEOUT_MS / 2);
     cr_assert(last_link > ACCEPTED_LINK && writes == 0);
+}
+
+static void admit_newcomer(void) {
+    hear(ACCEPTED_LINK, 2);
+    close_link(ACCEPTED_LINK);
+    close_link(last_link);
+    rk_member_roster_written(member, now, REKNIT_OK, "3");
+    hear_heartbeat(++last_link, &(rk_heartbeat){.identity = newcomer,
+                                                .revision = written.revision,
+                                                .epoch = written.epoch,
+                                                .standing.has_trainer = true});
+    cr_assert(writes == 2 && rk_roster_find(&written, newcomer.incarnation) == 1);
+    rk_member_roster_written(member, now, REKNIT_OK, "4");
+}
+
+/* A pod is listed before its sidecar starts, and the next list may be the one that lacks it. */
+Test(member, evicts_a_newcomer_whose_pod_was_last_listed_before_it_spoke) {
+    const rk_pod pods[] = {{.uid = "a"}, {.uid = "b"}, {.uid = "d"}};
+    rk_member_pods(member, pods, 3);
+    admit_newcomer();
+    rk_member_pods(member, pods, 1);
+    pass(1);
+    cr_assert(writes == 3 && written.slots[1].last_loss == RK_LOSS_POD_GONE);
+}
+
+Test(member, keeps_a_newcomer_whose_pod_is_yet_to_be_listed) {
+    const rk_pod pods[] = {{.uid = "a"}, {.uid = "b"}};
+    rk_member_pods(member, pods, 2);
+    admit_newcomer();
+    rk_member_pods(member, pods, 1);
+    pass(1);
+    cr_assert_eq(writes, 2);
 }
 
 TestSuite(retiring, .init = set_up_after_a_hand_over, .fini = tear_down);
