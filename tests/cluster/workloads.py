@@ -65,7 +65,9 @@ class Counter(Training):
     def await_training(self):
         """Returns the pods' names by rank, once there is a checkpoint to recover from."""
         self.await_step(PAST_A_CHECKPOINT)
-        return self.members()
+        members = self.members()
+        wait_for("every member's log", lambda: all(map(self.steps_of, filter(None, members))))
+        return members
 
     def await_ring(self, **wanted):
         def reached():
@@ -115,7 +117,8 @@ class Counter(Training):
             for event in RECOVERY:
                 self.await_event(pod, event)
         self.await_step(self.step() + 2)
-        assert re.search(r"^rank \d+ starts from [1-9]", self.output(), re.M)
+        resumed = re.compile(r"^rank \d+ starts from [1-9]", re.M)
+        wait_for("a rank that starts from a checkpoint", lambda: resumed.search(self.output()))
 
     def assert_never_restarted(self, names):
         pods = self.pods()

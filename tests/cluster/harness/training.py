@@ -54,7 +54,8 @@ class Training:
         return [slot.get("pod") for slot in self.ring()["status"]["slots"]]
 
     def output(self):
-        """What the trainers have printed."""
+        """What the trainers have printed. A kubelet refuses a new container's log until its next
+        sync, so a trainer may be missing here although it already trains."""
         text = ""
         for pod in self._all_pods():
             with contextlib.suppress(CommandError):  # it has not started, or has just gone
