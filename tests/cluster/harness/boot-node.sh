@@ -62,7 +62,10 @@ echo 1 >/proc/sys/net/ipv4/ip_forward
 
 containerd --config containerd.toml &>containerd.log &
 until [ -S /run/containerd/containerd.sock ]; do sleep 0.1; done
-kubelet --config kubelet.json --kubeconfig ../kubeconfig --node-ip "$address" &>kubelet.log &
+# containerd opens its socket before it can serve a kubelet, which exits if it comes too soon.
+for _ in {1..10}; do
+    kubelet --config kubelet.json --kubeconfig ../kubeconfig --node-ip "$address" || sleep 1
+done &>kubelet.log &
 kube-proxy --config kube-proxy.json &>kube-proxy.log &
 wait -n
 echo "a service of the node ended; see the logs in $PWD" >&2
