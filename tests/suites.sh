@@ -21,7 +21,12 @@ computing=$!
 trap 'wait; exit 130' INT
 make_each "$3" 0
 status=$?
-wait $computing || status=1
-cat "$log"
+# A long log of suites that passed would push the failure out of sight.
+if wait $computing; then
+    if [ $status = 0 ]; then cat "$log"; else grep '^== ' "$log"; fi
+else
+    status=1
+    cat "$log"
+fi
 [ $status = 0 ] && echo "== Every suite passed." || echo "== A suite FAILED: see above."
 exit $status
