@@ -98,7 +98,8 @@ class Faults:
         lost = self._victim()
         survivor = self.chance.choice([w for w in self.ring.members if w != lost])
         self._kill(lost)
-        self._linger(0.1)
+        # A shrink takes a few milliseconds, and the wait for a new worker over a hundred.
+        self._linger(self.chance.choice([0, 0.01, 0.1]))
         self._kill_trainer(survivor)
         self._await_ends(lost, code=137)
         self._await_loss(lost)
