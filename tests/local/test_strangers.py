@@ -71,7 +71,7 @@ def test_a_replacement_gets_in_through_a_crowd_and_no_sidecar_runs_out_of_memory
             assert held(data[1]) <= 64 + 1  # one may be just coming in
         assert crowd.come_back() > 400
         job.kill_workers(1 - survivor)
-        run.release()
+        run.release(but=run.gate(survivor, "finalize"))  # the job must outlast the crowd
 
         def resumed():
             crowd.come_back()
