@@ -23,6 +23,12 @@ static void mount_small_disk(void) {
     }
 }
 
+static void fill_small_disk(void) {
+    FILE *filler = fopen(VAULT "/filler", "w");
+    cr_assert(filler && fwrite(pattern(1, 2 << 20).bytes, 2 << 20, 1, filler) == 0);
+    (void)fclose(filler);
+}
+
 static reknit_status write_large(rk_saved_id id, size_t length) {
     return rk_vault_write_local(VAULT, &id, 0, pattern(1, length), &error);
 }
@@ -95,9 +101,7 @@ Test(volume, a_job_resumes_from_a_disk_with_no_room_for_a_manifest) {
     mount_small_disk();
     save(id_of(0, 1));
     write_unsealed(id_of(0, 2));
-    FILE *filler = fopen(VAULT "/filler", "w");
-    cr_assert(filler && fwrite(pattern(1, 2 << 20).bytes, 2 << 20, 1, filler) == 0);
-    (void)fclose(filler);
+    fill_small_disk();
     rk_saved_id id = id_of(0, 2);
     bool sealed = true;
     ASSERT_FAILS(rk_vault_seal(VAULT, &id, &sealed, &error), REKNIT_SYSTEM, "No space left");
@@ -107,6 +111,14 @@ Test(volume, a_job_resumes_from_a_disk_with_no_room_for_a_manifest) {
     ASSERT_OK(rk_vault_check(VAULT, &error));
     ASSERT_OK(rk_vault_leave_mark(VAULT, 1, &error));
     assert_newest(id_of(0, 1));
+}
+
+Test(volume, a_full_disk_does_not_hide_that_another_writer_has_sealed) {
+    mount_small_disk();
+    save(id_of(0, 1));
+    fill_small_disk();
+    cr_assert(seal(id_of(0, 1)));
+    assert_reads_as_sample(id_of(0, 1));
 }
 
 static bool is_denied(reknit_status status) {
