@@ -59,29 +59,29 @@ static reknit_status seal(rk_scribe *scribe, const rk_snapshot *snapshot, bool *
     }
 }
 
-static write_state save(rk_scribe *scribe, const rk_snapshot *snapshot) {
-    int64_t began_at = rk_now_ms();
-    uint64_t step = snapshot->id.step;
-    bool sealed = false;
-    rk_error error;
-    reknit_status status = rk_snapshot_write(snapshot, scribe->settings->checkpoint_dir, &error);
-    if (status == REKNIT_OK) {
-        status = seal(scribe, snapshot, &sealed, &error);
+static reknit_status save(rk_scribe *scribe, const rk_snapshot *snapshot, bool *sealed,
+                          rk_error *error) {
+    RK_TRY(rk_snapshot_write(snapshot, scribe->settings->checkpoint_dir, error));
+    return seal(scribe, snapshot, sealed, error);
+}
+
+static void tell_of_success(rk_scribe *scribe, uint64_t step, int64_t began_at) {
+    scribe->complain_at = 0;
+    rk_log(RK_INFO, "checkpoint_saved",
+           RK_FIELDS(RK_NUMBER("step", step), RK_NUMBER("write_ms", rk_now_ms() - began_at)),
+           "The checkpoint of step %" PRIu64 " is in checkpoint-dir.", step);
+}
+
+static void tell_of_failure(rk_scribe *scribe, uint64_t step, const rk_error *error) {
+    if (rk_now_ms() < scribe->complain_at) {
+        return;
     }
-    if (status == REKNIT_OK && sealed) {
-        scribe->complain_at = 0;
-        rk_log(RK_INFO, "checkpoint_saved",
-               RK_FIELDS(RK_NUMBER("step", step), RK_NUMBER("write_ms", rk_now_ms() - began_at)),
-               "The checkpoint of step %" PRIu64 " is in checkpoint-dir.", step);
-    } else if (status != REKNIT_OK && rk_now_ms() >= scribe->complain_at) {
-        scribe->complain_at = rk_now_ms() + RETRY_MS;
-        rk_announce_own(scribe->herald, RK_WARN, "checkpoint_not_saved",
-                        RK_FIELDS(RK_NUMBER("step", step), RK_TEXT("error", error.text)),
-                        "The checkpoint of step %" PRIu64
-                        " is not in checkpoint-dir. Training goes on, and a later one is tried.",
-                        step);
-    }
-    return status == REKNIT_OK ? WRITE_DONE : WRITE_FAILED;
+    scribe->complain_at = rk_now_ms() + RETRY_MS;
+    rk_announce_own(scribe->herald, RK_WARN, "checkpoint_not_saved",
+                    RK_FIELDS(RK_NUMBER("step", step), RK_TEXT("error", error->text)),
+                    "The checkpoint of step %" PRIu64
+                    " is not in checkpoint-dir. Training goes on, and a later one is tried.",
+                    step);
 }
 
 static void *run(void *argument) {
@@ -93,9 +93,18 @@ static void *run(void *argument) {
         }
         const rk_snapshot *snapshot = scribe->writing;
         pthread_mutex_unlock(&scribe->lock);
-        write_state state = save(scribe, snapshot);
+        int64_t began_at = rk_now_ms();
+        bool sealed = false;
+        rk_error error;
+        reknit_status status = save(scribe, snapshot, &sealed, &error);
+        /* Told under the lock, so that no checkpoint after the line finds this write unfinished. */
         pthread_mutex_lock(&scribe->lock);
-        scribe->state = state;
+        if (status != REKNIT_OK) {
+            tell_of_failure(scribe, snapshot->id.step, &error);
+        } else if (sealed) {
+            tell_of_success(scribe, snapshot->id.step, began_at);
+        }
+        scribe->state = status == REKNIT_OK ? WRITE_DONE : WRITE_FAILED;
         pthread_cond_broadcast(&scribe->changed);
         eventfd_write(scribe->bell, 1);
     }

@@ -8,6 +8,8 @@ import pytest
 from steering import ENDLESS, RESTART, result_of
 
 MIB = 1 << 20
+# The chief skips checkpoints while it is busy with one, which another worker may report first.
+CHIEF = "worker-0"
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def save_twice(training, vault, **flags):
     """Gives a job that is held at step 7, with steps 3 and 6 on disk."""
     run = training(3)
     job = run.start_held_at("step-4", checkpoint_dir=vault, checkpoint_every="0s", **flags)
-    job.wait_for("checkpoint_saved", step=3)
+    job.wait_for("checkpoint_saved", step=3, pod=CHIEF)
     run.advance_to("step-7")
     job.wait_for("checkpoint_saved", step=6)
     return run
@@ -138,19 +140,17 @@ def test_a_full_disk_does_not_stop_training(training, vault, with_tmpfs):
     run = training(2, steps=11, shared=MIB)
     wrapper = with_tmpfs(vault, "8m")
     job = run.start_held_at("step-4", checkpoint_dir=vault, checkpoint_every="0s", wrapper=wrapper)
-    job.wait_for("checkpoint_saved", step=3)
+    job.wait_for("checkpoint_saved", step=3, pod=CHIEF)
     filler = Path(f"/proc/{job.process.pid}/root{vault}") / "filler"
     with pytest.raises(OSError, match="No space"):
         filler.write_bytes(bytes(8 * MIB))
     run.advance_to("step-7")
-    job.wait_until(
-        lambda: [e for e in job.events("checkpoint_not_saved", step=6) if "No space" in e["error"]],
-        "the full disk to be reported",
-    )
+    assert "No space" in job.wait_for("checkpoint_not_saved", step=6, pod=CHIEF)["error"]
     assert not job.events("checkpoint_saved", step=6)
     filler.unlink()
     run.advance_to("step-10")
     job.wait_for("checkpoint_saved", step=9)
+    assert not job.events("checkpoint_not_saved", step=3)
     run.finish()
 
 
