@@ -26,12 +26,12 @@ def connections(pid, wanted=ESTABLISHED):
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             held.add(os.readlink(descriptor))
-    found = []
+    found = {}  # by inode, as the table repeats rows if it grows while it is read
     for row in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]:
         _, local, remote, state, queues, *_, inode = row.split()[:10]
         if state == wanted and f"socket:[{inode}]" in held:
-            found.append(Connection(local, remote, *(int(n, 16) for n in queues.split(":"))))
-    return found
+            found[inode] = Connection(local, remote, *(int(n, 16) for n in queues.split(":")))
+    return list(found.values())
 
 
 def listening(pid):
