@@ -46,6 +46,7 @@ def poll_until(condition, what):
 
 
 def status_of(directory):
+    """A change of the roster shows here a moment after its line in the log, so poll for it."""
     answer = reknit("status", "--json", "--dir", directory)
     assert answer.returncode == 0, answer.stderr
     return json.loads(answer.stdout)

@@ -36,7 +36,7 @@ def test_nothing_follows_a_notice_that_is_withdrawn(story, make_pods, metadata, 
         set_up.reached()
     metadata.withdraw()
     story.wait_for("notice_withdrawn", pod="worker-1")
-    assert started[1].status()["notice"] == ""
+    poll_until(lambda: started[1].status()["notice"] == "", "the notice to leave the status")
     if spares:
         poll_until(lambda: started[2].status()["role"] == "spare", "the understudy's dismissal")
         set_up.open()

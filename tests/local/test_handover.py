@@ -5,7 +5,7 @@ import signal
 
 import procfs
 import pytest
-from harness import PATIENCE, reknit
+from harness import PATIENCE, poll_until, reknit
 from steering import ENDLESS, check_no_step_repeated, wait_at
 
 MIB = 1 << 20
@@ -181,7 +181,8 @@ def test_status_shows_a_hand_over_under_way(training):
     job = run.job
     job.wait_for("peer_preparing", pod="worker-0", slot=1, peer="worker-3")
     assert {"role": "understudy", "slot": 1}.items() <= job.status(3).items()
-    assert [slot["understudy"] for slot in job.status()["slots"]] == ["", "worker-3", ""]
+    poll_until(lambda: job.status(1)["slots"][1]["understudy"], "worker-1 to learn of it")
+    assert [slot["understudy"] for slot in job.status(1)["slots"]] == ["", "worker-3", ""]
     table = reknit("status", "--dir", job.directory / "worker-1").stdout.splitlines()
     assert "Notice:      sigterm" in table
     assert table[-2].split() == ["1", "worker-1", "node-1", "127.0.0.1", "active", "worker-3"]

@@ -187,6 +187,6 @@ def test_a_trainer_killed_before_it_saw_finalize_complete_does_not_spoil_the_job
     gate = run.gate(1, "in-finalize")
     job = run.start()
     gate.reached()
-    job.wait_for("job_finished", pod="worker-1")
+    poll_until(lambda: job.status(1)["phase"] == "Finished", "the job to finish")
     run.kill_trainer(1)
     run.finish()

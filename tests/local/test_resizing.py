@@ -105,7 +105,7 @@ def test_a_job_falls_below_its_minimum_waits_and_refills(training):
     job.kill_workers(1)
     job.wait_for("peer_lost", pod="worker-0", slot=1)
     wait_at(returns.values())
-    assert job.status(0)["phase"] == "Paused"
+    poll_until(lambda: job.status(0)["phase"] == "Paused", "the pause")
 
     returns[1].open()
     job.wait_for("trainer_loaded", 2, pod="worker-1")

@@ -52,7 +52,7 @@ def test_a_replacement_that_differs_is_refused_and_the_job_waits_on(training):
     complaint = next(line for line in job.lines if line.startswith("worker-2: "))
     assert all(word in complaint for word in ("dataset", "v1", "v2"))
     job.wait_for("ring_paused", pod="worker-0")
-    assert job.status(0)["phase"] == "Paused"
+    poll_until(lambda: job.status(0)["phase"] == "Paused", "the pause")
     different.unlink()
     run.finish(restarted=[2])
 
