@@ -270,4 +270,8 @@ def main(plan):
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    try:
+        main(json.loads(sys.argv[1]))
+    except reknit.JobFailedError as failure:
+        report("failed", framework_saw=str(failure.__context__).partition("Stack trace")[0])
+        raise

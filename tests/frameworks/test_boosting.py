@@ -168,6 +168,8 @@ def test_a_failed_job_ends_a_trainer_that_waits_inside_the_framework(train, fram
     job.failure()
     assert "reknit._errors.JobFailedError" in job.output
     assert "XGBoostError" not in job.output and "Exception ignored" not in job.output
+    if framework == "xgboost":  # after an end of file instead, it would now and then hang
+        assert "Poll error" in job.wait_for("failed")["framework_saw"]
 
 
 @pytest.mark.thorough

@@ -5,7 +5,6 @@ The adapter listens on loopback, and talks only to sockets that this process hol
 
 import contextlib
 import os
-import select
 import socket
 import sys
 import threading
@@ -17,14 +16,13 @@ import xgboost as xgb
 
 from . import _xgboost_wire as wire
 from ._errors import Error, Restart
+from ._own_sockets import own_sockets, wrap
 from ._world import World
+from ._xgboost_relays import Relays
 
 _PATIENCE_S = 60  # for a step of the handshake, which involves no other process
 # Reknit has its own deadlines. XGBoost has no "never", and more would overflow poll's milliseconds.
 _XGBOOST_TIMEOUT_S = 2_000_000
-_BUFFER_BYTES = 256 * 1024
-
-_Address = tuple[str, int]
 
 
 class Adapter:
@@ -34,7 +32,6 @@ class Adapter:
         self._sparse = sparse
         self._sockets = contextlib.ExitStack()
         self._links: Future[dict[int, socket.socket]] = Future()  # by peer
-        self._far_ends: list[int] = []  # XGBoost's descriptors for those links
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -48,11 +45,13 @@ class Adapter:
             server.start()
             self._sockets.callback(server.join)
             self._sockets.callback(tracker.shutdown, socket.SHUT_RDWR)
-            self._connect(tracker.getsockname()[1])
+            relays = Relays(self._world, self._sockets)
+            self._connect(tracker.getsockname()[1], relays)
             try:
-                yield
+                with relays.watched():
+                    yield
             except BaseException as error:
-                ended = isinstance(error, xgb.core.XGBoostError) and self._sidecar_hung_up()
+                ended = isinstance(error, xgb.core.XGBoostError) and relays.sidecar_hung_up()
                 with contextlib.suppress(xgb.core.XGBoostError):
                     xgb.collective.finalize()
                 if ended:
@@ -67,13 +66,7 @@ class Adapter:
         except (Error, Restart) as reason:
             raise reason from None
 
-    def _sidecar_hung_up(self) -> bool:
-        poll = select.poll()
-        for fd in self._far_ends:
-            poll.register(fd, select.POLLRDHUP)
-        return bool(poll.poll(0))
-
-    def _connect(self, port: int) -> None:
+    def _connect(self, port: int, relays: Relays) -> None:
         try:
             xgb.collective.init(
                 dmlc_communicator="rabit",
@@ -87,18 +80,7 @@ class Adapter:
             raise
         for peer, link in self._links.result().items():
             with link:
-                self._far_ends.append(_await_far_end(link))
-                self._relay(self._far_ends[-1], peer)
-
-    def _relay(self, fd: int, peer: int) -> None:
-        """Swaps XGBoost's idle link for a Unix socket, which is cheaper and delivers at once."""
-        own, relayed = socket.socketpair()
-        with own, relayed:
-            for end in (own, relayed):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-            self._world.relay(relayed, peer)
-            os.set_blocking(own.fileno(), os.get_blocking(fd))
-            os.dup2(own.fileno(), fd, inheritable=False)
+                relays.add(_await_far_end(link), peer)
 
     def _serve(self, tracker: socket.socket) -> None:
         while True:
@@ -198,38 +180,18 @@ def _await_far_end(connection: socket.socket) -> int:
 def _far_end(connection: socket.socket) -> int | None:
     """The descriptor of its other end, if this process holds that."""
     ends = connection.getpeername(), connection.getsockname()
-    return next((fd for fd, local, remote in _own_sockets() if (local, remote) == ends), None)
+    held = own_sockets(socket.AF_INET)
+    return next((fd for fd, local, remote in held if (local, remote) == ends), None)
 
 
 @contextlib.contextmanager
 def _borrowed_listener(port: int) -> Iterator[socket.socket]:
     """XGBoost listens on all interfaces, with no option. This confines it to loopback for good."""
-    for fd, local, remote in _own_sockets():
+    for fd, local, remote in own_sockets(socket.AF_INET):
         if local[1] == port and remote is None:
-            with _wrap(os.dup(fd)) as listener:
+            with wrap(os.dup(fd), socket.AF_INET) as listener:
                 with contextlib.suppress(OSError):  # before Linux 5.7 it takes a privilege
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
                 yield listener
             return
     raise wire.ProtocolError(f"this process does not listen on port {port}")
-
-
-def _own_sockets() -> list[tuple[int, _Address, _Address | None]]:
-    """The descriptor, address and peer of each TCP socket over IPv4."""
-    found = []
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            wrapper = _wrap(fd)
-            try:
-                if wrapper.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) == socket.AF_INET:
-                    listens = wrapper.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                    peer = None if listens else wrapper.getpeername()
-                    found.append((fd, wrapper.getsockname(), peer))
-            finally:
-                wrapper.detach()
-    return found
-
-
-def _wrap(fd: int) -> socket.socket:
-    """With SOCK_NONBLOCK, Python leaves the descriptor's mode alone, whatever its default."""
-    return socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)
