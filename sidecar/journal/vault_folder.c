@@ -225,6 +225,10 @@ int rk_vault_sync_directory(int directory) {
     return fsync(directory) == 0 || errno == EINVAL || errno == ENOTSUP ? 0 : -1;
 }
 
+bool rk_vault_means_no_room(int failure) {
+    return failure == ENOSPC || failure == EDQUOT;
+}
+
 void rk_vault_close(int descriptor) {
     if (descriptor >= 0) {
         close(descriptor);

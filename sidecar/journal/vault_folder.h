@@ -69,6 +69,9 @@ bool rk_vault_is_fresh(int directory, const char *name);
 /* fsync, but a file system that has none for directories is no failure. */
 int rk_vault_sync_directory(int directory);
 
+/* Whether an errno is that of a full disk or quota. */
+bool rk_vault_means_no_room(int failure);
+
 /* Ignores -1. */
 void rk_vault_close(int descriptor);
 

@@ -34,7 +34,7 @@ static void remove_folder(int root, int folder, const rk_saved_id *id) {
  * full for that has no room for a manifest either. */
 static bool remove_unsealed(int root, int folder, const rk_saved_id *id) {
     if (mkdirat(folder, RK_VAULT_MANIFEST, 0700) != 0 &&
-        ((errno != EEXIST && errno != ENOSPC && errno != EDQUOT) || rk_vault_is_sealed(folder))) {
+        ((errno != EEXIST && !rk_vault_means_no_room(errno)) || rk_vault_is_sealed(folder))) {
         return false;
     }
     remove_folder(root, folder, id);

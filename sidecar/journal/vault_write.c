@@ -57,17 +57,13 @@ static int try_write(int root, writing *task) {
     return failure;
 }
 
-static bool means_no_room(int failure) {
-    return failure == ENOSPC || failure == EDQUOT;
-}
-
 static reknit_status write_part(const char *directory, writing *task, rk_error *error) {
     if (task->id->position == 0) {
         return RK_FAIL(error, REKNIT_INVALID, "no checkpoint has the position 0");
     }
     int root = rk_vault_open_directory(directory);
     int failure = root < 0 ? errno : try_write(root, task);
-    if (means_no_room(failure) && rk_vault_make_room(root, task->id)) {
+    if (rk_vault_means_no_room(failure) && rk_vault_make_room(root, task->id)) {
         failure = try_write(root, task);
     }
     rk_vault_close(root);
@@ -129,7 +125,7 @@ static reknit_status write_manifest(int folder, const rk_saved_id *id,
     int failure = rk_vault_put_file(folder, RK_VAULT_MANIFEST, &text);
     rk_buffer_free(&text);
     /* Another writer's manifest serves as well, once it is durable. */
-    if (means_no_room(failure) && rk_vault_is_sealed(folder)) {
+    if (rk_vault_means_no_room(failure) && rk_vault_is_sealed(folder)) {
         failure = rk_vault_sync_directory(folder) == 0 ? 0 : errno;
     }
     if (failure && failure != EEXIST && failure != ENOENT) {
