@@ -231,9 +231,9 @@ def announce_loads(world):
 
 
 def announce_shortcuts(plan):
-    from reknit import _lightgbm_shortcut as module
+    from reknit.lightgbm.restore import FastRestore
 
-    take = module.Shortcut.take
+    take = FastRestore.load
 
     def announced(self, landmark, begin):
         if landmark and plan.get("spoil_shortcut"):
@@ -242,7 +242,7 @@ def announce_shortcuts(plan):
         report("shortcut", offered=landmark is not None, taken=booster is not None)
         return booster
 
-    module.Shortcut.take = announced
+    FastRestore.load = announced
 
 
 def main(plan):

@@ -166,7 +166,7 @@ def test_a_failed_job_ends_a_trainer_that_waits_inside_the_framework(train, fram
     job, _ = start_held(train, framework)
     os.kill(job.wait_for("joined", rank=1)["pid"], signal.SIGUSR2)
     job.failure()
-    assert "reknit._errors.JobFailedError" in job.output
+    assert "reknit._core.errors.JobFailedError" in job.output
     assert "XGBoostError" not in job.output and "Exception ignored" not in job.output
     if framework == "xgboost":  # after an end of file instead, it would now and then hang
         assert "Poll error" in job.wait_for("failed")["framework_saw"]

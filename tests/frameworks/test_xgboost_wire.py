@@ -7,7 +7,7 @@ import random
 import struct
 
 import pytest
-from reknit import _xgboost_wire as wire
+from reknit.xgboost import wire
 
 
 class Script:

@@ -89,7 +89,7 @@ def check_in_loop(state, model):
     with refused("lose the state of the optimizer Adam"):
         torch.optim.Adam(model.parameters()).step()
     # What is looked for after the first iteration, which only a whole job has once.
-    audit = state._loop._audit
+    audit = state._loop._checks
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(torch.ones(()))
     with refused("lose the GradScaler"):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["reknit._xgboost_wire"]):
-    from reknit import _xgboost_wire as wire
+with atheris.instrument_imports(include=["reknit.xgboost.wire"]):
+    from reknit.xgboost import wire
 
 PORTS = [4000, 4001, 4002]
 

@@ -15,7 +15,8 @@ import weakref
 from ctypes import byref, c_size_t, c_void_p
 
 import torch
-from reknit.torch import _device, _link
+from reknit.torch.backend import context as backend_context
+from reknit.torch.backend import gpu
 from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -214,8 +215,8 @@ def install():
     some.impl("_copy_from", copy_from, "PrivateUse1")
     for name in VIEWS:
         some.impl(name, view(getattr(aten, name).default), "PrivateUse1")
-    _device.TYPE = TYPE
-    _device.pinned = lambda shape, dtype: torch.empty(shape, dtype=dtype, device="cpu")
-    _link.Future = lambda devices=(): torch.futures.Future()
+    gpu.TYPE = TYPE
+    gpu.pinned = lambda shape, dtype: torch.empty(shape, dtype=dtype, device="cpu")
+    backend_context.Future = lambda devices=(): torch.futures.Future()
     _fsdp_param.free_storage = lambda tensor: None
     return torch.device(TYPE, 0)

@@ -11,7 +11,7 @@ import numpy as np
 import reknit
 from harness import poll_until
 from python_api_trainers import say
-from reknit import _xgboost_wire
+from reknit.xgboost import wire
 from strangers import cap_memory
 
 
@@ -47,7 +47,7 @@ def tracker():
     block = bytes(1 << 16)
     threading.Thread(target=gush, daemon=True).start()
     try:
-        _xgboost_wire.read_request(adapter)
+        wire.read_request(adapter)
     except reknit.Error as error:
         say("refused", text=str(error))
     sys.stdout.flush()

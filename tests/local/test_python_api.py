@@ -1,5 +1,6 @@
 """The Python package, in real jobs. Most assertions are in python_api_trainers.py."""
 
+import io
 import os
 import re
 import shutil
@@ -8,7 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import reknit
 from harness import BUILD, PATIENCE, ROOT, older_library
+from reknit._core.pickling import Unpickler
 
 TRAINERS = Path(__file__).with_name("python_api_trainers.py")
 DIGITS = ROOT / "docs" / "examples" / "digits.py"
@@ -153,11 +156,20 @@ def test_pip_installs_a_package_that_works_by_itself(start_job, tmp_path):
     assert job.output.count(version) >= 2 and job.output.count("[2.]") == 2
 
     def library_chosen(offered):
-        program = "from reknit._library import load; print(load()._name)"
+        program = "from reknit._core.library import load; print(load()._name)"
         return Path(run_alone([python, "-I", "-c", program], REKNIT_LIBRARY=offered).stdout.strip())
 
     assert library_chosen(BUILD / "lib" / "libreknit.so").parent == BUILD / "lib"
     assert library_chosen(older_library(tmp_path)).parent.parts[-2:] == ("site-packages", "reknit")
+
+
+@pytest.mark.parametrize(
+    "name", ["_errors.UsageError", "_world.Checkpoint", "_sampler.ElasticSampler"]
+)
+def test_a_stored_pickle_finds_a_class_of_the_first_release(name):
+    module, _, kind = name.partition(".")
+    stored = io.BytesIO(f"creknit.{module}\n{kind}\n.".encode())
+    assert Unpickler(stored).load() is getattr(reknit, kind)
 
 
 def test_the_digits_example_learns_and_survives_a_loss(start_job):

@@ -8,7 +8,8 @@ from collections import Counter, deque
 
 import numpy as np
 import pytest
-from reknit import ElasticSampler, UsageError, _world
+from reknit import ElasticSampler, UsageError
+from reknit._core import world as _world
 
 
 class ModelWorld:

@@ -7,12 +7,12 @@ calls after making it.
 import importlib
 from types import ModuleType
 
-from ._device import DeviceCalls
-from ._errors import Error, JobFailedError, MismatchError, NoMemoryError, Restart, UsageError
-from ._group import Group
+from ._core.device_calls import DeviceCalls
+from ._core.errors import Error, JobFailedError, MismatchError, NoMemoryError, Restart, UsageError
+from ._core.group import Group
+from ._core.session import Work
+from ._core.world import Checkpoint, World, init
 from ._sampler import ElasticSampler
-from ._session import Work
-from ._world import Checkpoint, World, init
 
 __version__ = "0.1.0"
 

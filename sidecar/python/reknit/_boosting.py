@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arguments import describe
-from ._errors import MismatchError, UsageError
-from ._world import Checkpoint, World, current_world
+from ._core.arguments import describe
+from ._core.errors import MismatchError, UsageError
+from ._core.world import Checkpoint, World, current_world
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def first(values: list[T | None]) -> T | None:
 
 
 def quietly() -> contextlib.AbstractContextManager[object]:
-    """For rounds that an earlier life has reported."""
+    """For rounds that an earlier process has reported."""
     return contextlib.redirect_stdout(io.StringIO())
 
 
@@ -76,7 +76,7 @@ class Training:
         self.world._checkpointer = self._name
 
     def agree(self, topic: str, facts: Mapping[str, object], advice: str = "") -> None:
-        """A restarted rank gets the first lives' facts, so it is held to them too."""
+        """A restarted rank gets the facts of the job's start, so it is held to them too."""
         mine = {key: _text(value) for key, value in facts.items()}
         for rank, theirs in enumerate(self._gather(topic, mine)):
             for key in sorted(mine.keys() | theirs.keys()):

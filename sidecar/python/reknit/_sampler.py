@@ -1,4 +1,4 @@
-"""Deals each sample of an epoch once, to whichever ranks are there.
+"""Gives each sample of an epoch once, to whichever ranks are there.
 
 An epoch is an order of the samples. The state holds only positions in that order, and changes only
 as a function of the world's contributors, so every rank has the same and a replay repeats it.
@@ -13,9 +13,9 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arguments import index_below
-from ._errors import UsageError
-from ._world import World, current_world
+from ._core.arguments import index_below
+from ._core.errors import UsageError
+from ._core.world import World, current_world
 
 Indices = NDArray[np.int64]
 
@@ -37,8 +37,8 @@ def _shuffled(size: int, seed: int, epoch: int, owner: int) -> Indices:
 
 
 @dataclass
-class _Pile:
-    """The positions left to deal: `again`, and then those from `cursor` to `size`."""
+class _Remaining:
+    """The positions left to assign: `again`, and then those from `cursor` to `size`."""
 
     size: int
     cursor: int = 0
@@ -107,7 +107,7 @@ class ElasticSampler:
 
     @property
     def epoch(self) -> int:
-        """The epoch being dealt. When `batches` has dealt all of one, it is the next."""
+        """The epoch being assigned. When `batches` has assigned all of one, it is the next."""
         return self._epoch
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
@@ -124,19 +124,19 @@ class ElasticSampler:
         """Yields this rank's batch for each step that is left in the epoch. The last may be empty.
 
         Wait for the step's collective in the loop's body, and checkpoint only after it. A batch is
-        dealt again unless its rank is among the world's contributors when the body ends, takes
+        assigned again unless its rank is among the world's contributors when the body ends, takes
         `state_dict` or calls `mark_used`. A body with no collective is judged with the next.
         """
         world = current_world()
         self._read_from = None
-        while hand := self._deal(world):
+        while shares := self._assign(world):
             try:
-                yield self._indices(hand.get(world.rank, _NOTHING), world)
+                yield self._indices(shares.get(world.rank, _NOTHING), world)
             except GeneratorExit:
-                if self._hands and self._hands[-1] is hand:
+                if self._pending and self._pending[-1] is shares:
                     self._abandon(world)
                 raise
-            if world._waited > self._dealt_at:
+            if world._waited > self._assigned_at:
                 self.mark_used()
         self.mark_used()
         # At once, so that a checkpoint between epochs resumes with the next, and a rank that joins
@@ -148,35 +148,35 @@ class ElasticSampler:
 
         It is for a body that makes further collectives after the one that used the batch.
         """
-        if not self._hands:
+        if not self._pending:
             return
         present = set(current_world().contributors if contributors is None else contributors)
-        while self._hands:
-            self._put_back(self._hands.pop(), but=present)
+        while self._pending:
+            self._put_back(self._pending.pop(), but=present)
 
     def __iter__(self) -> Iterator[int]:
-        """This rank's unused samples, as `batches` deals them while the contributors stay the same.
+        """This rank's unused samples, as `batches` gives them while the contributors stay the same.
 
         It counts nothing as used, so a data loader may read ahead of `batches`.
         """
         world = current_world()
         indices = self._indices(self._own_positions(world), world)
-        return map(int, indices) if self._hands else self._read_alone(indices, world)
+        return map(int, indices) if self._pending else self._read_alone(indices, world)
 
     def __len__(self) -> int:
         world = current_world()
         ranks = world.contributors
         if world.rank not in ranks:
             return 0
-        out = sum(len(hand.get(world.rank, _NOTHING)) for hand in self._hands)
-        left = len(self._own_pile(world))
+        out = sum(len(shares.get(world.rank, _NOTHING)) for shares in self._pending)
+        left = len(self._own_remaining(world))
         if self._partitioned:
             return out + left
         return out + left // len(ranks) + (ranks.index(world.rank) < left % len(ranks))
 
     def state_dict(self) -> dict[str, Any]:
         """Small, and the same on every rank. Inside `batches`, this step is behind it."""
-        if self._hands and current_world()._waited <= self._dealt_at:
+        if self._pending and current_world()._waited <= self._assigned_at:
             raise UsageError(
                 "the sampler cannot be saved between a batch and its collective: checkpoint at "
                 "the end of the loop's body"
@@ -184,8 +184,10 @@ class ElasticSampler:
         if self._read_from is not None and current_world()._waited > self._read_from:
             raise UsageError(f"the sampler cannot be saved here, as {_USE_BATCHES}")
         self.mark_used()
-        piles = [{"owner": owner, **asdict(self._piles[owner])} for owner in sorted(self._piles)]
-        return {**self._settings(), "epoch": self._epoch, "piles": piles}
+        left = [
+            {"owner": owner, **asdict(self._remaining[owner])} for owner in sorted(self._remaining)
+        ]
+        return {**self._settings(), "epoch": self._epoch, "piles": left}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Refuses the state of a sampler with other data or settings. `batch_size` may differ."""
@@ -197,9 +199,11 @@ class ElasticSampler:
                     f"this sampler has {key}={own}, but the state has {state.get(key)}"
                 )
         self._start_epoch(state["epoch"])
-        self._piles = {
-            pile["owner"]: _Pile(pile["size"], pile["cursor"], list(pile["again"]))
-            for pile in state["piles"]
+        self._remaining = {
+            remaining["owner"]: _Remaining(
+                remaining["size"], remaining["cursor"], list(remaining["again"])
+            )
+            for remaining in state["piles"]
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -223,10 +227,10 @@ class ElasticSampler:
 
     def _start_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        self._piles = {} if self._partitioned else {_COMMON: _Pile(self._size)}
+        self._remaining = {} if self._partitioned else {_COMMON: _Remaining(self._size)}
         self._order: Indices | None = None
-        self._hands: list[dict[int, Indices]] = []  # steps dealt and not yet judged, by rank
-        self._dealt_at: int = 0
+        self._pending: list[dict[int, Indices]] = []  # steps assigned and not yet judged, by rank
+        self._assigned_at: int = 0
         self._read_from = None
 
     def _enter(self, epoch: int) -> int:
@@ -236,13 +240,14 @@ class ElasticSampler:
     def _owner(self, rank: int) -> int:
         return rank if self._partitioned else _COMMON
 
-    def _own_pile(self, world: World) -> _Pile:
-        pile = self._piles.get(self._owner(world.rank), _Pile(self._size))
-        if pile.size != self._size:
+    def _own_remaining(self, world: World) -> _Remaining:
+        remaining = self._remaining.get(self._owner(world.rank), _Remaining(self._size))
+        if remaining.size != self._size:
             raise UsageError(
-                f"rank {world.rank} has {self._size} samples, but began the epoch with {pile.size}"
+                f"rank {world.rank} has {self._size} samples, "
+                f"but began the epoch with {remaining.size}"
             )
-        return pile
+        return remaining
 
     def _indices(self, positions: Indices, world: World) -> Indices:
         if not self._shuffle:
@@ -265,46 +270,48 @@ class ElasticSampler:
         finally:
             self._read_from = None
 
-    def _deal(self, world: World) -> dict[int, Indices]:
+    def _assign(self, world: World) -> dict[int, Indices]:
         """Each rank's positions for one step, or {} at the end of the epoch."""
         if self._partitioned:
             self._learn_sizes(world)
-            hand = {rank: self._piles[rank].take(self._batch_size) for rank in world.contributors}
+            shares = {
+                rank: self._remaining[rank].take(self._batch_size) for rank in world.contributors
+            }
         else:
             ranks = world.contributors
-            taken = self._piles[_COMMON].take(self._batch_size * len(ranks))
-            hand = dict(zip(ranks, np.array_split(taken, len(ranks)), strict=True))
-        if not any(map(len, hand.values())):
+            taken = self._remaining[_COMMON].take(self._batch_size * len(ranks))
+            shares = dict(zip(ranks, np.array_split(taken, len(ranks)), strict=True))
+        if not any(map(len, shares.values())):
             return {}
-        self._hands.append(hand)
-        self._dealt_at = world._waited
-        return hand
+        self._pending.append(shares)
+        self._assigned_at = world._waited
+        return shares
 
     def _learn_sizes(self, world: World) -> None:
         """A collective, at an epoch's first step and when a rank is first seen in it."""
-        self._own_pile(world)
-        if any(rank not in self._piles for rank in world.contributors):
+        self._own_remaining(world)
+        if any(rank not in self._remaining for rank in world.contributors):
             for rank, size in enumerate(world.allgather(np.int64(self._size))):
                 if size is not None:
-                    self._piles.setdefault(rank, _Pile(int(size)))
+                    self._remaining.setdefault(rank, _Remaining(int(size)))
 
-    def _put_back(self, hand: dict[int, Indices], but: set[int]) -> None:
-        for rank in hand.keys() - but:
-            self._piles[self._owner(rank)].put_back(hand[rank])
+    def _put_back(self, shares: dict[int, Indices], but: set[int]) -> None:
+        for rank in shares.keys() - but:
+            self._remaining[self._owner(rank)].put_back(shares[rank])
 
     def _abandon(self, world: World) -> None:
         """The loop was left. Its last batch was used only if the collective had been made."""
-        if world._waited <= self._dealt_at:
-            self._put_back(self._hands.pop(), but=set())
+        if world._waited <= self._assigned_at:
+            self._put_back(self._pending.pop(), but=set())
         self.mark_used()
 
     def _own_positions(self, world: World) -> Indices:
         ranks = world.contributors
         if world.rank not in ranks:
             return _NOTHING
-        pile = self._own_pile(world)
-        left = pile.peek(len(pile))
-        parts = [hand.get(world.rank, _NOTHING) for hand in self._hands]
+        remaining = self._own_remaining(world)
+        left = remaining.peek(len(remaining))
+        parts = [shares.get(world.rank, _NOTHING) for shares in self._pending]
         if self._partitioned:
             return np.concatenate([*parts, left])
         place = ranks.index(world.rank)

@@ -1,7 +1,7 @@
 """PyTorch through Reknit: a torch.distributed backend, DDP, and the state that a restart needs."""
 
 from ._ddp import DDP
-from ._init import init
-from ._state import State
+from .backend.init import init
+from .state.loop import State
 
 __all__ = ["DDP", "State", "init"]

@@ -11,10 +11,10 @@ from torch._C._distributed_c10d import GradBucket, _register_comm_hook
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from .._errors import UsageError
-from . import _link
-from ._device import check_device
-from ._group import ProcessGroup
+from .._core.errors import UsageError
+from .backend.context import current_context, finished
+from .backend.gpu import check_device
+from .backend.process_group import ProcessGroup
 
 Hook = Callable[[Any, GradBucket], Future[Tensor]]
 
@@ -42,12 +42,12 @@ def watch_for_ddp() -> None:
     def note(parent: nn.Module, name: str, _: nn.Module | None) -> None:
         if name != "module" or not isinstance(parent, DistributedDataParallel):
             return
-        link = _link.current()
-        if link.in_loop:
+        context = current_context()
+        if context.in_loop:
             raise UsageError("make DDP before State's loop, where a restarted rank makes it too")
         if isinstance(parent, DDP):
             return
-        if link.elastic:
+        if context.elastic:
             raise UsageError(
                 "stock DistributedDataParallel divides by the full size even when the job has "
                 f"shrunk: {_USE_OURS}"
@@ -72,12 +72,12 @@ class _Averager:
             self._used_here = group.snapshots[used_map] = torch.zeros_like(used_map)
 
     def reduce(self, bucket: GradBucket) -> Future[Tensor]:
-        link = self.group.link
+        context = self.group.context
         if self._used_here is not None:
             self._repeat_allreduce(self._used_here, bucket)
         if self.users_hook:
             state, hook = self.users_hook
-            with link.futures_wait():
+            with context.futures_wait():
                 future = hook(state, bucket)
         else:
             gradients = bucket.buffer()
@@ -86,8 +86,8 @@ class _Averager:
             # second thread, and lets signals and errors through as they are.
             if bucket.is_last() or self._may_skip_last or self.learning_graph:
                 work.wait()
-            future = _link.finished(gradients)
-        self.ticket = link.latest
+            future = finished(gradients)
+        self.ticket = context.latest
         return future
 
     def _repeat_allreduce(self, used_here: Tensor, bucket: GradBucket) -> None:
@@ -103,17 +103,17 @@ class DDP(DistributedDataParallel):
     """
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        link = _link.current()
+        context = current_context()
         for option in ("delay_all_reduce_named_params", "mixed_precision"):
             if kwargs.get(option) is not None:
                 raise UsageError(f"reknit.torch.DDP does not support {option}: leave it out")
         for parameter in module.parameters():
             check_device(parameter)
-        link.absent_agree = True  # for the comparison of the ranks' models
+        context.missing_ranks_agree = True  # for the comparison of the ranks' models
         try:
             super().__init__(module, *args, **kwargs)
         finally:
-            link.absent_agree = False
+            context.missing_ranks_agree = False
         if self._use_python_reducer:
             raise UsageError("reknit.torch.DDP does not support optimize_ddp='python_reducer'")
         self.accumulating = False  # gradients hold a part that the other ranks have not seen
@@ -165,7 +165,7 @@ class DDP(DistributedDataParallel):
     def register_comm_hook(self, state: object, hook: Hook) -> None:
         """The hook's futures are complete when it gets them, so it overlaps no computation."""
         self._check_comm_hook(hook)  # type: ignore[no-untyped-call]
-        if _link.current().elastic:
+        if current_context().elastic:
             raise UsageError(
                 "a communication hook divides by the full size even when the job has shrunk: "
                 "leave it out, or unset min-workers"

@@ -1,0 +1,239 @@
+"""Joining the job, and what only the world as a whole can do."""
+
+import ctypes
+import math
+import os
+import socket
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from . import errors, pickling
+from .arguments import Array, describe, index_below, indices_below, type_code
+from .group import Group
+from .library import State, c_string
+from .memory import Memory
+from .session import Session, Work
+
+_current: "World | None" = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What `World.load_checkpoint` returns. On a fresh start: step 0, and None for both parts."""
+
+    step: int
+    shared: Any
+    local: Any
+
+
+def init(*, must_match: Mapping[str, object] | None = None) -> "World":
+    """Joins the job, and waits until this worker has a rank.
+
+    All workers must have the same `must_match`, compared as text, and the same versions of Reknit,
+    NumPy, and LightGBM and XGBoost if they have been imported. If the job finishes without needing
+    this worker, it raises SystemExit(0).
+    """
+    global _current
+    errors.exit_70_on_uncaught_failures()
+    if not isinstance(must_match, Mapping | None):
+        raise errors.UsageError(f"must_match must be a dict, not a {type(must_match).__name__}")
+    versions = {"numpy": np.__version__} | {
+        name: sys.modules[name].__version__
+        for name in ("lightgbm", "xgboost")
+        if hasattr(sys.modules.get(name), "__version__")
+    }
+    pairs = {
+        c_string(key, "a must_match key"): c_string(describe(value), "a must_match value")
+        for key, value in {**versions, **(must_match or {})}.items()
+    }
+    with errors.signals_cannot_exit_0():
+        world = World(Session(pairs))
+    os.environ["RANK"] = str(world.rank)
+    _current = world
+    return world
+
+
+def current_world() -> "World":
+    if _current is None:
+        raise errors.UsageError("call reknit.init first")
+    return _current
+
+
+class World(Group):
+    """This process's place in the job: the group of all ranks, and their checkpoints."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, None)
+        self._process = os.getpid()
+        self._loading: Work[Checkpoint] | None = None
+        self._finalizing: Work[None] | None = None
+        self._in_setup = True
+        self._checkpointer = ""  # a function that has the checkpoints to itself
+
+    def __repr__(self) -> str:
+        return f"<reknit.World rank={self._rank} size={self._size}>"
+
+    def __enter__(self) -> "World":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        """Finalizes on a clean end. The job takes any other end for a crash."""
+        if os.getpid() != self._process:
+            return
+        exits_0 = isinstance(error, SystemExit) and error.code in (0, None)
+        try:
+            if exits_0 and errors.raised_by_signal_handler(trace):
+                raise errors.restart(errors.ENDED_BY_SIGNAL)
+            if error is None or (exits_0 and not self._session.has_pending_calls):
+                self.finalize()
+        finally:
+            self._library.reknit_abort(self._session.handle)
+
+    @property
+    def local_rank(self) -> int:
+        """The rank among this pod's processes, whose ranks in the world are consecutive."""
+        return int(self._library.reknit_local_rank(self._session.handle))
+
+    @property
+    def local_size(self) -> int:
+        """The number of processes in each pod."""
+        return int(self._library.reknit_local_size(self._session.handle))
+
+    @property
+    def active(self) -> tuple[int, ...]:
+        """The ranks that went on from the last checkpoint. In set-up, the contributors."""
+        return self._session.active()
+
+    @property
+    def contributors(self) -> tuple[int, ...]:
+        """The ranks in the latest call that was waited for. After a checkpoint, the active ones."""
+        return self._session.contributors()
+
+    @property
+    def is_chief(self) -> bool:
+        """True on the lowest active rank."""
+        return bool(self._library.reknit_is_chief(self._session.handle))
+
+    @property
+    def _waited(self) -> int:
+        """Grows when a later call is waited for."""
+        return self._session.waited
+
+    @property
+    def replaying(self) -> bool:
+        """True while calls are answered from the journal. It differs between ranks."""
+        return bool(self._library.reknit_replaying(self._session.handle))
+
+    @property
+    def checkpoint_due(self) -> bool:
+        """True when it is time for a checkpoint. Ranks that wait alike see the same value."""
+        return bool(self._library.reknit_checkpoint_due(self._session.handle))
+
+    def group(self, ranks: Iterable[SupportsIndex], name: str = "") -> Group | None:
+        """The group of these ranks, in this order, or None if this rank is not among them.
+
+        It is no collective, and works at any time. The same ranks and name are the same group.
+        """
+        members = indices_below(self._size, ranks, "ranks")
+        handle = ctypes.c_void_p()
+        self._session.run(
+            self._library.reknit_group_of,
+            (ctypes.c_int * len(members))(*members),
+            len(members),
+            c_string(name, "a group's name"),
+            ctypes.byref(handle),
+            self._session.handle,
+        )
+        return Group(self._session, handle.value) if handle else None
+
+    def relay(self, sock: socket.socket, peer: SupportsIndex) -> None:
+        """Has the sidecars carry bytes between this connected stream socket and the peer's.
+
+        The sidecar gets a copy of `sock`, so close it. The rules are those of reknit_relay.
+        """
+        if not isinstance(sock, socket.socket):
+            raise errors.UsageError(f"relay needs a socket, not a {type(sock).__name__}")
+        peer = index_below(self._size, peer, "peer")
+        self._session.run(self._library.reknit_relay, sock.fileno(), peer, self._session.handle)
+
+    def empty(
+        self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float
+    ) -> Array:
+        """An uninitialized array in shared memory, which saves a collective the copy in."""
+        dtype = np.dtype(dtype)
+        type_code(dtype)
+        lengths = shape if isinstance(shape, Sequence) else (shape,)
+        checked = [index_below(sys.maxsize, length, "a dimension") for length in lengths]
+        size = index_below(sys.maxsize, math.prod(checked) * dtype.itemsize, "the size in bytes")
+        return self._session.allocate(size).view(dtype).reshape(checked)
+
+    def load_checkpoint(self) -> Checkpoint:
+        """Ends set-up, and returns the newest checkpoint, with writable copies of its arrays."""
+        self._check_checkpoints_are_free()
+        if self._loading is None:  # or else an exception cut the wait short
+            state = State(ctypes.sizeof(State))
+            self._loading = self._session.start(
+                self._library.reknit_load_checkpoint,
+                (ctypes.byref(state),),
+                lambda _: Checkpoint(
+                    state.step,
+                    _load_part(state.shared, state.shared_size),
+                    _load_part(state.local, state.local_size),
+                ),
+                waits=True,
+            )
+        self._in_setup = False
+        saved = self._loading.wait()
+        self._loading = None
+        return saved
+
+    def checkpoint(self, step: SupportsIndex, shared: object = None, local: object = None) -> None:
+        """Completes earlier calls, and keeps two picklable objects in the sidecars' memory.
+
+        `step` is where to go on. It and `shared` are the same on every rank, unlike `local`.
+        """
+        self._check_checkpoints_are_free()
+        state = State(ctypes.sizeof(State), index_below(2**64, step, "step"))
+        self._session.drain()  # their results may be part of the state
+        self._loading = None  # its parts are about to go
+        if self.local_rank > 0:
+            # The pod keeps its first process's. But pickling has effects, as on an ElasticSampler,
+            # and every rank must have them alike.
+            pickling.pieces_of(shared)
+        elif shared is not None:
+            shared_part = pickling.pack(shared, self._session.allocate)
+            state.shared, state.shared_size = shared_part.ctypes.data, shared_part.size
+        if local is not None:
+            local_part = pickling.pack(local, self._session.allocate)
+            state.local, state.local_size = local_part.ctypes.data, local_part.size
+        function = self._library.reknit_checkpoint
+        self._session.start(function, (ctypes.byref(state),), lambda _: None, waits=True).wait()
+
+    def _check_checkpoints_are_free(self) -> None:
+        if self._checkpointer:
+            raise errors.UsageError(
+                f"{self._checkpointer} has this job's checkpoints to itself: remove this call"
+            )
+
+    def finalize(self) -> None:
+        """Waits for every rank, and ends the job as a success. Save outputs before it."""
+        with errors.signals_cannot_exit_0():
+            if self._finalizing is None:
+                function = self._library.reknit_finalize
+                self._finalizing = self._session.start(function, (), lambda _: None, waits=True)
+            self._finalizing.wait()
+
+
+def _load_part(address: int | None, size: int) -> Any:
+    return pickling.unpack(Memory().as_bytes(address, size, writable=False)) if size else None

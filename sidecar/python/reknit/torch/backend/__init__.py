@@ -1,0 +1,1 @@
+"""The torch.distributed backend, which turns each collective into calls of libreknit."""

@@ -1,0 +1,79 @@
+"""Joins the job, and makes Reknit torch.distributed's default group."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from types import TracebackType
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
+
+from ..._core import session
+from ..._core import world as core
+from ..._core.errors import UsageError
+from .. import _ddp
+from . import gpu
+from .context import Context
+from .process_group import BACKEND, ProcessGroup
+
+# DDP's layout and FSDP's prefetching are reached through names that torch keeps private.
+KNOWN_VERSIONS = ("2.13",)
+
+
+def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
+    """Takes the place of init_process_group, and returns what `reknit.init` does.
+
+    torch.distributed.destroy_process_group() finalizes.
+    """
+    _check_surroundings()
+    # DDP and the optimizers import it, which takes seconds that a spare can spend before it waits.
+    importlib.import_module("torch._dynamo")
+    if isinstance(must_match, Mapping | None):  # or else reknit.init says what is wrong
+        must_match = {"torch": torch.__version__, **(must_match or {})}
+    world = core.init(must_match=must_match)
+    session.LIBRARY_PATHS += [os.path.dirname(torch.__file__) + os.sep, contextlib.__file__]
+    context = Context(world)
+    hook = sys.excepthook
+
+    def on_uncaught(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        """A future can pass on only a RuntimeError, which would hide how the process must exit."""
+        failure = context.background_failure
+        if isinstance(failure, SystemExit):
+            raise failure
+        if failure:
+            kind, error, trace = type(failure), failure, failure.__traceback__
+        hook(kind, error, trace)
+
+    devices = ["cpu", gpu.TYPE]
+    dist.Backend.register_backend(BACKEND, lambda *_: ProcessGroup(context, world), devices=devices)
+    dist.init_process_group(BACKEND, store=HashStore(), rank=world.rank, world_size=world.size)
+    # In place of torch's hook, which loses the message when the one that it wraps exits.
+    sys.excepthook = on_uncaught
+    _ddp.watch_for_ddp()
+    return world
+
+
+def _check_surroundings() -> None:
+    if ".".join(torch.__version__.split(".")[:2]) not in KNOWN_VERSIONS:
+        raise UsageError(
+            f"reknit.torch does not know torch {torch.__version__}: "
+            f"install {' or '.join(KNOWN_VERSIONS)}"
+        )
+    if dist.is_torchelastic_launched():
+        raise UsageError(
+            "this script runs under torchrun, which restarts every rank when one fails: start it "
+            "with plain `python`, and set the annotation reknit.dev/processes (or `reknit run "
+            "--processes`) in place of --nproc-per-node"
+        )
+    if dist.is_initialized():
+        raise UsageError(
+            "torch.distributed is initialized already: call reknit.torch.init() once, in place of "
+            "init_process_group"
+        )
+    if os.environ.get("TORCH_DIST_INIT_BARRIER", "0") != "0":
+        raise UsageError("TORCH_DIST_INIT_BARRIER needs a TCPStore, and there is none: unset it")

@@ -1,0 +1,1 @@
+"""`reknit.torch.State`: what a restarted rank needs, and how it is saved and restored."""

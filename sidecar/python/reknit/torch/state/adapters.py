@@ -1,0 +1,109 @@
+"""Takes the state out of each kind of object, and puts it back in place."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..backend import gpu
+
+
+class Adapter(NamedTuple):
+    take: Callable[[Any], Any]
+    put: Callable[[Any, Any], object]
+    is_random: bool = False  # so that no rank may be given another's
+
+
+def _take_module(module: nn.Module) -> Any:
+    state = module.state_dict(keep_vars=True)
+    saved = {id(value) for value in state.values()}
+    unlisted = {name: buffer for name, buffer in module.named_buffers() if id(buffer) not in saved}
+    return state, unlisted, {name: part.training for name, part in module.named_modules()}
+
+
+def _put_module(module: nn.Module, saved: Any) -> None:
+    state, unlisted, training = saved
+    module.load_state_dict(state)
+    for path, value in unlisted.items():
+        owner_path, _, name = path.rpartition(".")
+        owner = module.get_submodule(owner_path)
+        buffer = getattr(owner, name, None)
+        if buffer is not None and (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
+            if not torch.equal(buffer, value.to(buffer.device)):  # it may be an expanded constant
+                buffer.copy_(value)
+        else:
+            owner.register_buffer(name, value, persistent=False)
+    for name, part in module.named_modules():
+        part.training = training[name]
+
+
+def _put_tensor(tensor: Tensor, saved: Tensor) -> None:
+    if tensor.shape == saved.shape:
+        tensor.copy_(saved)
+    else:
+        tensor.set_(saved.to(tensor.device))  # type: ignore[call-overload]
+
+
+def _put_collection(collection: Any, saved: Any) -> None:
+    collection.clear()
+    (collection.extend if isinstance(collection, list) else collection.update)(saved)
+
+
+_BY_METHODS = Adapter(lambda value: value.state_dict(), lambda value, s: value.load_state_dict(s))
+_BY_TYPE: dict[type, Adapter] = {
+    nn.Module: Adapter(_take_module, _put_module),
+    Tensor: Adapter(Tensor.detach, _put_tensor),
+    np.ndarray: Adapter(np.ndarray.view, np.copyto),
+    torch.Generator: Adapter(torch.Generator.get_state, torch.Generator.set_state, True),
+    random.Random: Adapter(random.Random.getstate, random.Random.setstate, True),
+    np.random.RandomState: Adapter(lambda r: r.get_state(False), lambda r, s: r.set_state(s), True),
+    np.random.Generator: Adapter(
+        lambda r: r.bit_generator.state, lambda r, s: setattr(r.bit_generator, "state", s), True
+    ),
+}
+_COLLECTION = Adapter(copy.copy, _put_collection)
+
+
+def _take_global_generators(_: None) -> Any:
+    on_host = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+    return (*on_host, *gpu.generator_states())
+
+
+def _put_global_generators(_: None, saved: Any) -> None:
+    torch.set_rng_state(saved[0])
+    random.setstate(saved[1])
+    np.random.set_state(saved[2])
+    gpu.set_generator_states(saved[3:])
+
+
+GLOBAL_GENERATORS = Adapter(_take_global_generators, _put_global_generators, True)
+
+
+def adapter_for(value: object) -> Adapter | None:
+    """None for a value that can only be replaced."""
+    for kind, adapter in _BY_TYPE.items():
+        if isinstance(value, kind):
+            return adapter
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return _BY_METHODS
+    return _COLLECTION if isinstance(value, list | dict | set) else None
+
+
+def is_trained(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+
+
+def stateful_within(name: str, value: object) -> Iterator[tuple[str, Any]]:
+    """The models, optimizers and the like in a list, tuple or dict, at any depth."""
+    if isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, list | tuple | dict):
+                yield from stateful_within(f"{name}[{key!r}]", item)
+            elif adapter_for(item) and (
+                is_trained(item) or not isinstance(item, Tensor | np.ndarray)
+            ):
+                yield f"{name}[{key!r}]", item

@@ -1,0 +1,88 @@
+"""Looks for what a restarted rank would lose, as that would change its training in silence."""
+
+import gc
+from typing import Any, TypeVar
+
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..._core.errors import UsageError
+from .. import _ddp
+from .checkpoint import Checkpointer
+from .gradients import parameters_of
+
+T = TypeVar("T")
+
+
+def _forgotten(what: str) -> UsageError:
+    return UsageError(f"a restarted rank would lose {what}: pass it to reknit.torch.State")
+
+
+def _alive(kind: type[T]) -> list[T]:
+    """Nothing that State is given leads to these. It takes tens of milliseconds."""
+    kinds = {kind}
+    while more := {sub for known in kinds for sub in known.__subclasses__()} - kinds:
+        kinds |= more
+    return [value for value in gc.get_objects() if type(value) in kinds]
+
+
+class Checks:
+    def __init__(self, checkpointer: Checkpointer) -> None:
+        self._objects = list(checkpointer.objects.values())
+        self._parameters = set(checkpointer.parameters())
+        self._optimized = {
+            p for optimizer in checkpointer.optimizers for p in parameters_of(optimizer)
+        }
+        self._optimizers = checkpointer.optimizers
+        _ddp.refuse_stock_ddp()
+        for model in _ddp.instances():
+            if not self._parameters.issuperset(model._module_parameters):
+                raise _forgotten("the model that DDP wraps")
+        if not self._parameters >= self._optimized:
+            raise _forgotten("a model or tensor that the optimizer trains")
+        for optimizer in checkpointer.optimizers:
+            self._check_scheduler(optimizer)
+        self._readings = {id(each): each._num_yielded for each in _alive(_BaseDataLoaderIter)}
+        self._hook = register_optimizer_step_post_hook(self._check_step)
+
+    def after_first_iteration(self) -> None:
+        for scaler in _alive(GradScaler):
+            if scaler.is_enabled() and scaler._scale is not None and not self._has(scaler):
+                raise _forgotten("the GradScaler's scale")
+        for iterator in _alive(_BaseDataLoaderIter):
+            if self._is_left_open(iterator):
+                raise UsageError(
+                    "a DataLoader is read across iterations, and a restarted rank would read it "
+                    "from its start: loop over state.epochs(count), and in that over "
+                    "state.batches(loader)"
+                )
+
+    def close(self) -> None:
+        self._hook.remove()
+
+    def _has(self, wanted: object) -> bool:
+        return any(value is wanted for value in self._objects)
+
+    def _is_left_open(self, iterator: Any) -> bool:
+        """A loader with persistent workers keeps its iterator, but starts it anew for each pass."""
+        return (
+            iterator._num_yielded > self._readings.get(id(iterator), 0)
+            and not hasattr(iterator, "state_dict")
+            and not (iterator._persistent_workers and iterator._rcvd_idx == iterator._send_idx)
+            and not getattr(iterator._index_sampler, "is_restored_by_state", False)
+        )
+
+    def _check_scheduler(self, optimizer: Optimizer) -> None:
+        scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")
+        if scheduled and all(getattr(v, "optimizer", None) is not optimizer for v in self._objects):
+            raise _forgotten("the position of the learning rate scheduler")
+
+    def _check_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """One that wraps another has the same parameters, and one made for a moment has others."""
+        if optimizer in self._optimizers:
+            return
+        trained = self._parameters.intersection(parameters_of(optimizer)) - self._optimized
+        if trained and (any(optimizer.state.values()) or "initial_lr" in optimizer.param_groups[0]):
+            raise _forgotten(f"the state of the optimizer {type(optimizer).__name__}")

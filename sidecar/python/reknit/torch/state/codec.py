@@ -1,0 +1,140 @@
+"""Splits an object into a pickle with no tensor in it, and arrays over the tensors' own memory.
+
+`World.checkpoint` copies each of those arrays once, into the sidecar's memory. A tensor on a GPU
+goes through pinned memory first.
+"""
+
+import io
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..._core.arguments import Array
+from ..._core.errors import UsageError
+from ..._core.pickling import Unpickler
+from ..backend import gpu
+from ..backend.tensors import dense
+
+Encoded = tuple[bytes, list[Array]]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """True for a DTensor. It goes by a name, as importing the class is slow."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    if tensor.is_contiguous():
+        return list(range(tensor.dim()))
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
+def bytes_of(tensor: Tensor) -> Array:
+    """With no copy if its elements lie together on the host, in whichever order."""
+    ordered = gpu.on_host(dense(tensor.detach().permute(_memory_order(tensor))))
+    return ordered.as_strided([ordered.numel()], [1]).view(torch.uint8).numpy()
+
+
+def _fill(tensor: Tensor, data: Array) -> None:
+    """Undoes `bytes_of`, for a tensor with no gaps."""
+    if tensor.is_cpu:
+        bytes_of(tensor)[:] = data
+    else:
+        staged = gpu.pinned([tensor.numel()], tensor.dtype)
+        bytes_of(staged)[:] = data
+        tensor.as_strided([tensor.numel()], [1]).copy_(staged)
+
+
+def differing(names: Iterable[str]) -> UsageError:
+    return UsageError(
+        f"this State and the checkpoint's differ in {', '.join(sorted(names))}: give it the same "
+        "arguments, or use another checkpoint-dir"
+    )
+
+
+@dataclass
+class Codec:
+    """Objects that are restored in place, and device meshes, are encoded as references."""
+
+    objects: Mapping[str, object]
+    meshes: Sequence[Any]
+
+    def encode(self, value: object, keys: Mapping[int, str]) -> Encoded:
+        """A tensor whose id is in `keys` is left out: `decode` finds it in `shared` by that key."""
+        stream = io.BytesIO()
+        pickler = _Pickler(stream, self, keys)
+        pickler.dump(value)
+        return stream.getvalue(), pickler.arrays
+
+    def decode(self, encoded: Encoded, shared: Mapping[str, Array]) -> Any:
+        return _Unpickler(encoded, self, shared).load()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, codec: Codec, keys: Mapping[int, str]) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self.arrays: list[Array] = []
+        self._names = {id(value): name for name, value in codec.objects.items()}
+        self._meshes = codec.meshes
+        self._keys = keys
+
+    def persistent_id(self, value: Any) -> Any:
+        if id(value) in self._names:
+            return ("object", self._names[id(value)])
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            self.arrays.append(value)
+            return ("array", len(self.arrays) - 1)
+        if not isinstance(value, Tensor):
+            return None
+        gpu.check_device(value)
+        if is_sharded(value):
+            return ("sharded", *self._describe_sharded(value))
+        if value.layout is not torch.strided or value.is_quantized:
+            return None
+        place: str | int | None = self._keys.get(id(value))
+        if place is None:
+            place = len(self.arrays)
+            self.arrays.append(bytes_of(value))
+        kind = "parameter" if isinstance(value, nn.Parameter) else "tensor"
+        form = (value.dtype, value.shape, _memory_order(value), value.requires_grad)
+        return (kind, place, *form) if value.is_cpu else (kind, place, *form, gpu.TYPE)
+
+    def _describe_sharded(self, tensor: Any) -> tuple[Any, ...]:
+        if tensor.device_mesh not in self._meshes:
+            raise UsageError("State can keep a DTensor only on the mesh of one of its parameters")
+        mesh = self._meshes.index(tensor.device_mesh)
+        return (tensor._local_tensor, mesh, tensor.placements, tensor.shape, tensor.stride())
+
+
+class _Unpickler(Unpickler):
+    def __init__(self, encoded: Encoded, codec: Codec, shared: Mapping[str, Array]) -> None:
+        super().__init__(io.BytesIO(encoded[0]))
+        self._arrays = encoded[1]
+        self._shared = shared
+        self._objects, self._meshes = codec.objects, codec.meshes
+
+    def persistent_load(self, description: Any) -> Any:
+        kind, *details = description
+        if kind == "object":
+            if details[0] not in self._objects:
+                raise differing(details)
+            return self._objects[details[0]]
+        if kind == "array":
+            return self._arrays[details[0]].copy(order="K")
+        if kind == "sharded":
+            from torch.distributed.tensor import DTensor
+
+            local, mesh, placements, shape, stride = details
+            return DTensor.from_local(
+                local.detach(), self._meshes[mesh], placements, shape=shape, stride=stride
+            )
+        place, dtype, shape, order, requires_grad, *on_device = details
+        device = gpu.own() if on_device else "cpu"
+        tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        _fill(tensor, self._shared[place] if isinstance(place, str) else self._arrays[place])
+        return nn.Parameter(tensor, requires_grad) if kind == "parameter" else tensor

@@ -1,0 +1,60 @@
+"""Keeps the gradients that a loop is accumulating, and not those that an optimizer has used."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .codec import is_sharded
+
+_SPENT = 0  # comes back as zeros, which an optimizer treats otherwise than no gradient
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _first_gradient(optimizer: Optimizer) -> Tensor | None:
+    return next((p.grad for p in parameters_of(optimizer) if p.grad is not None), None)
+
+
+class Gradients:
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self._at_step: dict[Optimizer, tuple[weakref.ref[Tensor], int]] = {}
+        for optimizer in optimizers:
+            optimizer.register_step_post_hook(self._note_step)
+
+    def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """One gradient stands for all, to keep this cheap."""
+        if (gradient := _first_gradient(optimizer)) is not None:
+            self._at_step[optimizer] = (weakref.ref(gradient), gradient._version)
+
+    def take(self, parameters: Sequence[Tensor]) -> list[Tensor | int | None]:
+        spent = {
+            id(parameter)
+            for optimizer, (reference, version) in self._at_step.items()
+            if (gradient := _first_gradient(optimizer)) is not None
+            and gradient is reference()
+            and gradient._version == version
+            for parameter in parameters_of(optimizer)
+        }
+        return [_worth_keeping(p.grad, spent=id(p) in spent) for p in parameters]
+
+    def put(self, parameters: Sequence[Tensor], saved: Sequence[Tensor | int | None]) -> None:
+        for parameter, gradient in zip(parameters, saved, strict=True):
+            if isinstance(gradient, int):
+                parameter.grad = torch.zeros_like(parameter)
+            else:
+                parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+
+def _worth_keeping(gradient: Any, *, spent: bool) -> Tensor | int | None:
+    if gradient is None or (spent and gradient.is_sparse):
+        return None
+    if gradient.is_sparse:
+        return gradient  # type: ignore[no-any-return]
+    local = gradient._local_tensor if is_sharded(gradient) else gradient
+    return _SPENT if spent or not local.any() else gradient

@@ -1,0 +1,249 @@
+"""The training loop's state, and the loops that restore it and checkpoint it."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from ..._core.arguments import index_below
+from ..._core.errors import UsageError
+from ..._core.world import Checkpoint
+from .. import _ddp
+from ..backend.context import current_context
+from ..data.batch_sampler import ResumableBatchSampler, batch_sampler_for
+from ..data.loader import Loader
+from .adapters import adapter_for
+from .checkpoint import Checkpointer
+from .checks import Checks
+
+
+class State:
+    """All that a restarted rank needs to go on. Its loops restore it first, and checkpoint it.
+
+    Pass models, optimizers, schedulers, a GradScaler, generators, and whatever else has
+    `state_dict` and `load_state_dict`. Keywords become attributes. Those, and any that you set
+    later, are kept for each rank, as are buffers, sharded tensors and the global generators.
+    """
+
+    __slots__ = ("__dict__", "_loop")
+
+    def __init__(self, *objects: object, **attributes: object) -> None:
+        named = {f"argument {n}": value for n, value in enumerate(objects, 1) if value is not None}
+        for name, value in named.items():
+            if adapter_for(value) is None and not isinstance(value, tuple):
+                raise UsageError(
+                    f"State's {name}, a {type(value).__name__}, has no state_dict and "
+                    "load_state_dict: pass it by keyword, and use it as an attribute of the state"
+                )
+        for name in attributes.keys() & dir(State):
+            raise UsageError(f"State has a `{name}` of its own: use that, or another keyword")
+        vars(self).update(attributes)
+        self._loop = _Loop(named, vars(self))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    @property
+    def step(self) -> int:
+        """How many iterations of `steps` or `batches` are complete, over all epochs."""
+        return self._loop.step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are complete."""
+        return self._loop.epoch
+
+    def steps(self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0) -> Iterator[int]:
+        """Yields the steps below `count` that are left.
+
+        It checkpoints before the first, when one is due, and every `checkpoint_every` steps.
+        """
+        return self._loop.steps(
+            _count(count, "count"), _count(checkpoint_every, "checkpoint_every")
+        )
+
+    def epochs(self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0) -> Iterator[int]:
+        """Yields the epochs below `count` that are left, and checkpoints as `steps` does."""
+        every = _count(checkpoint_every, "checkpoint_every")
+        return self._loop.epochs(_count(count, "count"), every)
+
+    def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        """Inside `epochs`, yields the batches that are left. Each is a step."""
+        return self._loop.batches(loader)
+
+
+def _count(value: SupportsIndex, what: str) -> int:
+    return index_below(sys.maxsize, value, what)
+
+
+class _Loop:
+    """A checkpoint comes before an iteration, never after the last. So the code that follows a
+    loop finds the loop's variables set, on a restarted rank too.
+    """
+
+    def __init__(self, objects: dict[str, object], attributes: dict[str, Any]) -> None:
+        self._context = current_context()
+        self._objects = objects
+        self._attributes = attributes
+        self.step = self.epoch = 0
+        self._saved_at: tuple[int, int] | None = None
+        self._resuming: Checkpoint | None = None  # one from the middle of this epoch
+        self._epoch_began: int | None = None  # the latest ticket at that time
+        self._passes = 0  # over a loader, in this epoch
+        self._loaders: dict[DataLoader[Any], Loader] = {}
+
+    def steps(self, count: int, every: int) -> Iterator[int]:
+        with self._running(every):
+            while self.step < count:
+                self._checkpoint_if_due()
+                with self._iteration():
+                    yield self.step
+                self.step += 1
+
+    def epochs(self, count: int, every: int) -> Iterator[int]:
+        with self._running(every):
+            while self.epoch < count:
+                if not self._resuming:
+                    self._checkpoint_if_due()
+                self._epoch_began, self._passes = self._context.settle(), 0
+                with self._iteration():
+                    yield self.epoch
+                if self._resuming:
+                    raise UsageError("this epoch must go on in state.batches, but did not reach it")
+                self.epoch += 1
+
+    def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        if self._epoch_began is None:
+            raise UsageError("use state.batches(loader) inside `for epoch in state.epochs(count)`")
+        self._passes += 1
+        repeatable = self._passes == 1 and self._head_made_no_call()
+        # Again, to undo what the epoch's first lines have just done for the second time.
+        first, position = self._restore(self._resuming) if self._resuming else (0, None)
+        self._resuming = None
+        sampler = batch_sampler_for(self._context, loader, self.epoch, position)
+        reader = self._loaders.pop(loader, None) or Loader(loader, self._checkpointer.models)
+        if loader.persistent_workers:
+            self._loaders[loader] = reader
+        if first == 0:
+            reader.draw_as_stock(self.epoch)
+        label = f"{self._context.world.rank} {self.epoch} {self._passes}"
+        try:
+            yield from self._pass(sampler, reader, label, first, repeatable)
+        finally:
+            reader.stop()
+
+    def _pass(
+        self,
+        sampler: ResumableBatchSampler,
+        reader: Loader,
+        label: str,
+        number: int,
+        repeatable: bool,
+    ) -> Iterator[Any]:
+        first = number
+        while sampler.has_more():
+            may_checkpoint = repeatable and number > first and sampler.has_some_for_newcomers()
+            if may_checkpoint and self._agree_to_checkpoint():
+                sampler.mark_used(None)
+                self._save((number, sampler.position()))
+                continue  # as a rank does that loads this checkpoint
+            gradients = self._latest_gradients()
+            with self._iteration():
+                yield reader.fetch(sampler, label, number)
+            self.step += 1
+            number += 1
+            # A batch is used once its gradient is in an allreduce, whatever the later calls find.
+            if (latest := self._latest_gradients()) > gradients and self._context.elastic:
+                sampler.mark_used(self._context.session.contributors(latest))
+            elif not self._ddp_accumulates():
+                sampler.mark_used(None)
+
+    def _head_made_no_call(self) -> bool:
+        if self._context.settle() == self._epoch_began:
+            return True
+        warnings.warn(
+            "a collective between the start of an epoch and state.batches would be repeated by a "
+            "restarted rank alone, so such an epoch has no checkpoint inside it: move the call to "
+            "the epoch's end",
+            stacklevel=3,
+        )
+        return False
+
+    @contextlib.contextmanager
+    def _running(self, every: int) -> Iterator[None]:
+        context = self._context
+        if not context.in_set_up:
+            raise UsageError(
+                "a trainer has one loop over state.steps or state.epochs: make it cover all "
+                "phases, and tell them apart by state.step or state.epoch"
+            )
+        self._every = every
+        self._checkpointer = Checkpointer(context, {**self._objects, **self._attributes})
+        self._checks: Checks | None = Checks(self._checkpointer)
+        self._ddps = _ddp.instances()
+        with contextlib.closing(self._checks):
+            context.in_set_up, context.in_loop = False, True
+            self._load()
+            try:
+                yield
+            finally:
+                context.in_loop, self._epoch_began = False, None
+                self._loaders.clear()
+
+    def _load(self) -> None:
+        saved = self._context.world.load_checkpoint()
+        if saved.shared is not None and self._restore(saved)[0] > 0:
+            self._resuming = saved
+
+    def _restore(self, saved: Checkpoint) -> tuple[int, Any]:
+        """Returns the place in the epoch: the next batch's number, and the sampler's position."""
+        self.step, self.epoch, place = self._checkpointer.restore(saved, self._attributes)
+        self._saved_at = (self.step, self.epoch)
+        return place  # type: ignore[no-any-return]
+
+    def _save(self, place: tuple[int, Any]) -> None:
+        position = (self.step, self.epoch, place)
+        self._checkpointer.save(self.step or self.epoch, position, self._attributes)
+        self._saved_at = (self.step, self.epoch)
+
+    def _checkpoint_if_due(self) -> None:
+        if self._agree_to_checkpoint():
+            self._save((0, None))
+
+    def _agree_to_checkpoint(self) -> bool:
+        """The first is made at once, as a script that sets no seed cannot repeat its start."""
+        world = self._context.world
+        if self._saved_at is not None:
+            if self._saved_at == (self.step, self.epoch):
+                return False
+            passed = self._every and self.step // self._every > self._saved_at[0] // self._every
+            if not (passed or world.checkpoint_due):
+                return False
+        unreduced = self._ddp_accumulates() or self._checkpointer.sharding.accumulating
+        return not world.allreduce(np.array([unreduced]), op="or")[0]
+
+    @contextlib.contextmanager
+    def _iteration(self) -> Iterator[None]:
+        context = self._context
+        collectives = context.world_collectives
+        yield
+        # Only the world's collectives say that a checkpoint is due.
+        if collectives == context.world_collectives and not self._ddp_accumulates(world=True):
+            context.world.barrier()
+            context.world_collectives += 1
+        context.settle()
+        if self._checks:
+            self._checks.after_first_iteration()
+            self._checks = None
+
+    def _ddp_accumulates(self, *, world: bool = False) -> bool:
+        return any(model.accumulating and (model.spans_world or not world) for model in self._ddps)
+
+    def _latest_gradients(self) -> int:
+        return max((model._averager.ticket for model in self._ddps), default=0)
