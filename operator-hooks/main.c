@@ -5,10 +5,10 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "common/metrics.h"
 #include "config/values.h"
-#include "controller.h"
-#include "metrics.h"
-#include "server.h"
+#include "controller/controller.h"
+#include "webhook/server.h"
 
 enum {
     EXIT_USAGE = 2,
@@ -150,7 +150,7 @@ static reknit_status run(rk_server_options *options, const char *const *taints, 
 int main(int count, char **words) {
     rk_server_options options = {
         .port = 10250,
-        .admission = {.image_pull_policy = "IfNotPresent", .claim_ring = rk_claim_ring},
+        .admission = {.image_pull_policy = "IfNotPresent", .assign_ring = rk_assign_ring},
     };
     static const char **taints; /* ends with NULL */
     taints = (const char **)rk_allocate((size_t)count + 1, sizeof *taints);

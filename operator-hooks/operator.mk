@@ -1,4 +1,4 @@
-OPERATOR_SOURCES := $(wildcard operator-hooks/*.c)
+OPERATOR_SOURCES := $(wildcard operator-hooks/*.c operator-hooks/*/*.c)
 
 $(BUILD)/bin/reknit-operator: $(call objects,$(OPERATOR_SOURCES)) $(CORE)
 	@mkdir -p $(@D)

@@ -2,7 +2,7 @@
 # Checks that includes point one way: a part includes only parts that come before it in ORDER.
 set -euo pipefail
 
-ORDER='base config shm protocol collectives kube client net journal roster notices daemon cli operator-hooks'
+ORDER='base config shm protocol collectives kube client net journal roster notices daemon cli common webhook controller operator-hooks'
 
 # Reads `grep -Hn` lines, and prints those that break the rule.
 check() {
@@ -14,7 +14,7 @@ check() {
         }
         split($4, header, "/") > 1 {
             split($1, path, "/")
-            from = path[1] == "sidecar" ? path[2] : path[1]
+            from = path[2] ~ /[.]/ ? path[1] : path[2]
             to = header[1]
             if (from == to) next
             if (!(from in rank) || !(to in rank)) why = "a part is missing from tests/layers.sh"

@@ -14,9 +14,10 @@ FUZZED_SOURCES := $(wildcard tests/fuzz/*.c sidecar/config/*.c) \
 		kube/client kube/http kube/json kube/watch net/frame net/handshake net/receiver net/site \
 		notices/aws notices/azure notices/gcp notices/metadata protocol/messages \
 		roster/codec roster/pod_set roster/pod_view shm/channel)) \
-	$(addprefix operator-hooks/,$(addsuffix .c,admission edit inject storage template))
+	$(addprefix operator-hooks/,$(addsuffix .c,common/edit common/pod \
+		webhook/admission webhook/inject webhook/storage webhook/template))
 FUZZED_OBJECTS := $(FUZZED_SOURCES:%.c=$(BUILD)/fuzzed/%.o)
-FUZZ_PLAIN := $(filter-out %/main.c $(FUZZED_SOURCES),$(wildcard operator-hooks/*.c)) \
+FUZZ_PLAIN := $(filter-out %/main.c $(FUZZED_SOURCES),$(OPERATOR_SOURCES)) \
 	tests/unit/operator/fixed_ring.c
 
 $(BUILD)/fuzzed/%.o: %.c | system-packages

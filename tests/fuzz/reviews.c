@@ -4,10 +4,10 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "edit.h"
+#include "common/edit.h"
 #include "fuzz.h"
-#include "server.h"
 #include "unit/operator/fixed_ring.h"
+#include "webhook/server.h"
 
 /* The API server sends no repeated key, and no text that is not UTF-8. */
 static bool is_well_formed(const cJSON *value) {

@@ -37,7 +37,7 @@ def test_the_operators_permissions_are_those_on_the_page():
 
 
 def test_a_jobs_permissions_are_those_on_the_page():
-    source = read("operator-hooks/ring.c")
+    source = read("operator-hooks/controller/dependents.c")
     rules = re.findall(r'allow\(role, ".*?",\s+(".*?"),\s+RK_TEXTS\((.*?)\)', source)
     assert len(rules) == source.count("allow(role")
     assert grants(rules, '"(.+?)"') == documented("Permissions of a job")
@@ -54,11 +54,11 @@ def test_the_limits_are_those_on_the_page():
         ("Handshakes on the control port", "sidecar/net/control.c", "SPARE_HANDSHAKES"),
         ("Unfinished hellos on the data port", "sidecar/net/lobby.h", "RK_LOBBY_SEATS"),
         ("Connections to the sidecar's socket", "sidecar/daemon/engine.h", "RK_OTHER_VISITORS"),
-        ("Connections to the webhook", "operator-hooks/server.c", "MAX_CALLERS"),
-        ("An admission request", "operator-hooks/server.h", "RK_MAX_REVIEW_SIZE"),
-        ("Its nesting", "operator-hooks/server.h", "depth"),
-        ("Its values", "operator-hooks/server.h", "values"),
-        ("Members of one of its objects", "operator-hooks/server.h", "members"),
+        ("Connections to the webhook", "operator-hooks/webhook/server.c", "MAX_CALLERS"),
+        ("An admission request", "operator-hooks/webhook/server.h", "RK_MAX_REVIEW_SIZE"),
+        ("Its nesting", "operator-hooks/webhook/server.h", "depth"),
+        ("Its values", "operator-hooks/webhook/server.h", "values"),
+        ("Members of one of its objects", "operator-hooks/webhook/server.h", "members"),
         ("A reply of a metadata service", "sidecar/notices/metadata.h", "RK_METADATA_MAX_REPLY"),
         ("A checkpoint's manifest", "sidecar/journal/vault_manifest.c", "MAX_MANIFEST_SIZE"),
     ]:

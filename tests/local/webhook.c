@@ -2,8 +2,8 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include "server.h"
 #include "unit/operator/fixed_ring.h"
+#include "webhook/server.h"
 
 int main(int count, char **words) {
     RK_ASSERT(count == 2);

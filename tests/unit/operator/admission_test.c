@@ -1,10 +1,10 @@
-#include "admission.h"
+#include "webhook/admission.h"
 
 #include <criterion/criterion.h>
 #include <openssl/evp.h>
 #include <string.h>
 
-#include "edit.h"
+#include "common/edit.h"
 #include "support.h"
 
 #define ENABLED "'reknit.dev/enabled':'true'"

@@ -1,4 +1,4 @@
-#include "edit.h"
+#include "common/edit.h"
 
 #include <criterion/criterion.h>
 

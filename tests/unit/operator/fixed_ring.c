@@ -1,10 +1,10 @@
 #include "fixed_ring.h"
 
-static reknit_status claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ring, int64_t *index,
-                                rk_error *error) {
+static reknit_status assign_ring(rk_kube *kube, const rk_new_pod *new_pod, cJSON **ring,
+                                 int64_t *index, rk_error *error) {
     *index = RK_OWN_INDEX;
     (void)kube;
-    (void)claim;
+    (void)new_pod;
     (void)error;
     *ring = cJSON_Parse("{\"metadata\":{\"name\":\"train-1\"},\"spec\":{\"workers\":4,"
                         "\"image\":\"pinned:1\",\"secretName\":\"train-1\"}}");
@@ -12,4 +12,4 @@ static reknit_status claim_ring(rk_kube *kube, const rk_claim *claim, cJSON **ri
 }
 
 const rk_admission ADMISSION = {
-    .image = "newer:2", .image_pull_policy = "IfNotPresent", .claim_ring = claim_ring};
+    .image = "newer:2", .image_pull_policy = "IfNotPresent", .assign_ring = assign_ring};

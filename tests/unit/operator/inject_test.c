@@ -1,9 +1,9 @@
-#include "inject.h"
+#include "webhook/inject.h"
 
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "edit.h"
+#include "common/edit.h"
 #include "support.h"
 
 #define TRAINER "{'name':'trainer','command':['python','train.py']}"

@@ -1,10 +1,10 @@
-#include "metrics.h"
+#include "common/metrics.h"
 
 #include <criterion/criterion.h>
 #include <string.h>
 
+#include "common/ring.h"
 #include "daemon/metrics.h"
-#include "ring.h"
 #include "support.h"
 
 static rk_buffer text;

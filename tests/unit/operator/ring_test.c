@@ -1,10 +1,11 @@
-#include "ring.h"
+#include "common/ring.h"
 
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "backlog.h"
-#include "owners.h"
+#include "common/owners.h"
+#include "controller/dependents.h"
+#include "controller/workqueue.h"
 #include "support.h"
 
 Test(names, fit_a_label_and_differ_by_all_of_their_input) {
@@ -23,13 +24,13 @@ Test(names, never_change) {
 }
 
 Test(workloads, run_as_many_pods_as_parallelism_and_completions_allow) {
-    cr_assert_eq(rk_workload_width(json("{'spec':{'parallelism':8,'completions':3}}")), 3);
-    cr_assert_eq(rk_workload_width(json("{'spec':{'parallelism':2,'completions':9}}")), 2);
-    cr_assert_eq(rk_workload_width(json("{'spec':{'parallelism':5}}")), 5);
-    cr_assert_eq(rk_workload_width(json("{'spec':{'replicas':7}}")), 7);
+    cr_assert_eq(rk_workload_pod_count(json("{'spec':{'parallelism':8,'completions':3}}")), 3);
+    cr_assert_eq(rk_workload_pod_count(json("{'spec':{'parallelism':2,'completions':9}}")), 2);
+    cr_assert_eq(rk_workload_pod_count(json("{'spec':{'parallelism':5}}")), 5);
+    cr_assert_eq(rk_workload_pod_count(json("{'spec':{'replicas':7}}")), 7);
 }
 
-Test(companions, belong_to_the_workload_or_else_to_the_ring) {
+Test(dependents, belong_to_the_workload_or_else_to_the_ring) {
     const char *const cases[][2] = {{"", "u1"}, {",'job':'j'", "r"}, {",'revision':'2'", "r"}};
     for (size_t i = 0; i < RK_COUNT(cases); i++) {
         cJSON *ring = json("{'metadata':{'name':'n','uid':'r'," OWNED "},"
@@ -41,24 +42,24 @@ Test(companions, belong_to_the_workload_or_else_to_the_ring) {
     }
 }
 
-Test(backlog, holds_a_ring_once_and_news_outranks_a_deferral) {
-    rk_backlog *backlog = rk_backlog_new();
-    rk_backlog_notice(backlog, "ns", "a");
-    rk_backlog_notice(backlog, "ns", "a");
+Test(queue, holds_a_ring_once_and_news_outranks_a_deferral) {
+    rk_workqueue *queue = rk_workqueue_new();
+    rk_workqueue_add(queue, "ns", "a");
+    rk_workqueue_add(queue, "ns", "a");
     rk_task task;
-    cr_assert(rk_backlog_take(backlog, &task));
+    cr_assert(rk_workqueue_take(queue, &task));
     task.failures = 3;
-    rk_backlog_defer(backlog, task, 20);
-    cr_assert(rk_backlog_take(backlog, &task));
+    rk_workqueue_retry(queue, task, 20);
+    cr_assert(rk_workqueue_take(queue, &task));
     cr_assert_eq(task.failures, 3);
 
-    rk_backlog_notice(backlog, "ns", "a");
-    rk_backlog_defer(backlog, task, 20);
-    cr_assert(rk_backlog_take(backlog, &task));
+    rk_workqueue_add(queue, "ns", "a");
+    rk_workqueue_retry(queue, task, 20);
+    cr_assert(rk_workqueue_take(queue, &task));
     cr_assert_eq(task.failures, 0);
 
-    rk_backlog_notice(backlog, "ns", "b");
-    rk_backlog_close(backlog);
-    cr_assert_not(rk_backlog_take(backlog, &task));
-    rk_backlog_free(backlog);
+    rk_workqueue_add(queue, "ns", "b");
+    rk_workqueue_close(queue);
+    cr_assert_not(rk_workqueue_take(queue, &task));
+    rk_workqueue_free(queue);
 }

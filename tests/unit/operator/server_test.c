@@ -1,4 +1,4 @@
-#include "server.h"
+#include "webhook/server.h"
 
 #include <criterion/criterion.h>
 #include <curl/curl.h>
@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "edit.h"
-#include "metrics.h"
+#include "common/edit.h"
+#include "common/metrics.h"
 #include "net/certificate.h"
 #include "support.h"
 #include "unit/scratch.h"
