@@ -42,6 +42,8 @@ $(VENV)/%.installed: tests/dependencies/%.txt $(VENV)/pyvenv.cfg
 	@flock $(VENV) $(PYTHON) -m pip install --quiet --disable-pip-version-check -r $<
 	@touch $@
 
+LINT_TOOLS := $(VENV)/lint.installed
+
 # A rule that runs $(PYTHON) depends on one of these.
 .PHONY: venv-dist venv-examples venv
 venv-dist: $(VENV)/dist.installed

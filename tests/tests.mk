@@ -5,6 +5,7 @@ COMPUTING_SUITES := lint test-sim test-fuzz
 
 PROCESS_SUITES += $(if $(THOROUGH),test-tsan test-arm)
 
+TEST_ENV = REKNIT_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath sidecar/python):$(abspath tests)
 PYTEST_SELECTION = $(if $(THOROUGH),,-m 'not thorough')
 
 .PHONY: test test-all
@@ -12,4 +13,4 @@ test-all:
 	@$(MAKE) --no-print-directory test THOROUGH=1
 
 test: all $(SANITIZED_CORE) venv $(LINT_TOOLS) $(TOOLS)/bin/helm $(FRAMEWORKS_PYTHON)
-	@MAKE='$(MAKE)' tests/suites.sh $(BUILD)/computing.log '$(COMPUTING_SUITES)' '$(PROCESS_SUITES)'
+	@MAKE='$(MAKE)' tests/tools/suites.sh $(BUILD)/computing.log '$(COMPUTING_SUITES)' '$(PROCESS_SUITES)'

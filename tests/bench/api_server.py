@@ -7,8 +7,8 @@ import ssl
 import subprocess
 import urllib.request
 
-from harness import PATIENCE, ROOT, Story, poll_until
 from launch import TOOLS, ports, watched
+from support.harness import PATIENCE, ROOT, Story, poll_until
 
 HOST, NAMESPACE = "127.0.0.1", "default"
 WRITES = {

@@ -1,8 +1,6 @@
 # Benchmarks print figures, and are no part of `make test`. See docs/performance.md.
 BENCH := $(BUILD)/bench
 TORCHFT := $(TOOLS)/torchft
-BENCH_ENV = REKNIT_BUILD=$(abspath $(BUILD)) \
-	PYTHONPATH=$(abspath sidecar/python):$(abspath tests/local)
 BENCH_PROGRAMS := $(addprefix $(BENCH)/,over_reknit over_tcp over_mpi stepper swarm)
 WITH_LIBRARY = -L$(BUILD)/lib -lreknit -Wl,-rpath,$(abspath $(BUILD))/lib
 
@@ -33,8 +31,8 @@ $(TORCHFT)/installed: $(FRAMEWORKS_PYTHON)
 
 .PHONY: bench bench-pauses
 bench: all $(BENCH_PROGRAMS) $(VENV)/bench.installed $(TORCHFT)/installed $(TOOLS)/bin/kubelet
-	@$(BENCH_ENV) tests/bench/isolate.sh $(PYTHON) tests/bench/bench.py \
+	@$(TEST_ENV) tests/bench/isolate.sh $(PYTHON) tests/bench/bench.py \
 		$(if $(QUICK),--quick) $(BENCH_FLAGS) $(PARTS)
 
 bench-pauses: all venv-examples
-	@$(BENCH_ENV) $(PYTHON) tests/bench/pauses.py
+	@$(TEST_ENV) $(PYTHON) tests/bench/pauses.py

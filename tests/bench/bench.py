@@ -10,8 +10,8 @@ import traceback
 from pathlib import Path
 
 from allreduce import TRANSPORTS
-from harness import BUILD, ROOT
 from report import replace_section
+from support.harness import BUILD, ROOT
 
 PARTS = ["allreduce", "shaped", "ddp", "boosting", "recovery", "pauses"]
 PARTS += ["idle", "growth", "cluster", "simulator"]

@@ -4,8 +4,8 @@ import os
 import shutil
 import signal
 
-from harness import BUILD, REKNIT, poll_until
 from launch import ENV, reknit_job
+from support.harness import BUILD, REKNIT, poll_until
 
 
 def make_credentials(directory):

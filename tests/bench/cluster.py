@@ -6,9 +6,9 @@ import time
 
 from api_server import api_server
 from by_hand import Worker, make_credentials
-from harness import Story, poll_until
 from launch import PROGRAMS, scratch, watched
 from report import Section, Target, against_n_log_n, table
+from support.harness import Story, poll_until
 
 SIZES = (4, 16, 64)
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import BUILD, PATIENCE, Job, Story
+from support.harness import BUILD, PATIENCE, Job, Story
 
 HERE = Path(__file__).parent
 PROGRAMS = BUILD / "bench"

@@ -4,7 +4,7 @@ import contextlib
 import os
 import subprocess
 
-from harness import Story, poll_until
+from support.harness import Story, poll_until
 
 BRIDGE = "switch"
 

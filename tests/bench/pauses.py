@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import Job, poll_until
 from report import Section, table
+from support.harness import Job, poll_until
 
 WORKERS, STATE_BYTES = 4, 16 << 20
 TRAINER = Path(__file__).with_name("pause_trainer.py")

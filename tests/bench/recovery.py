@@ -8,10 +8,10 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from harness import PATIENCE, Story, poll_until
 from launch import ENV, HERE, PYTHON, TOOLS, ports, reknit_job, scratch, watched
 from plots import plot
 from report import Section, Target, table
+from support.harness import PATIENCE, Story, poll_until
 
 RANKS, KILL_EVERY = 4, 15
 TRAINER = [PYTHON, HERE / "recovery_trainer.py"]

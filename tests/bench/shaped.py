@@ -4,10 +4,10 @@ import uuid
 
 from allreduce import TRANSPORTS, microseconds
 from by_hand import Worker, make_credentials
-from harness import PATIENCE, Story
 from launch import check_undisturbed, run_peer, scratch, watched
 from namespaces import shaped_hosts
 from report import Section, Target, table
+from support.harness import PATIENCE, Story
 
 BITS_A_SECOND, SIZE = 10**9, 16 << 20
 

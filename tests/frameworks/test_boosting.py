@@ -8,10 +8,10 @@ import socket
 import struct
 import sys
 
-import procfs
 import pytest
-from boosting_jobs import check_only_victims_restarted, command, random_faults, result_of
-from harness import PATIENCE, ROOT, Job, poll_until
+from support import procfs
+from support.boosting_jobs import check_only_victims_restarted, command, random_faults, result_of
+from support.harness import PATIENCE, ROOT, Job, poll_until
 
 WORKERS = 3
 ROUNDS = 60

@@ -3,14 +3,13 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from boosting_jobs import command
-from harness import older_library
+from support.boosting_jobs import command
+from support.harness import TRAINERS_DIR, older_library
 
-REFUSALS = Path(__file__).with_name("boosting_refusals.py")
+REFUSALS = TRAINERS_DIR / "boosting/boosting_refusals.py"
 EXPECTED = {
     "before_any_call": {
         "serial": "tree_learner=serial does not train on the other ranks' rows: remove it",

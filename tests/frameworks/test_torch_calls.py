@@ -1,13 +1,12 @@
 """torch.distributed's calls, State's rules, and an elastic job. The trainers hold the checks."""
 
 import sys
-from pathlib import Path
 
-HERE = Path(__file__).parent
+from support.harness import TRAINERS_DIR
 
 
 def test_every_collective_is_right_live_and_replayed(start_job, tmp_path):
-    job = start_job(3, [sys.executable, HERE / "torch_collectives.py", tmp_path])
+    job = start_job(3, [sys.executable, TRAINERS_DIR / "torch/torch_collectives.py", tmp_path])
     job.finish()
     assert sorted(event["rank"] for event in job.events("trainer_started")) == [0, 1, 1, 2]
     assert len(job.events("trainer_result")) == 3
@@ -15,7 +14,7 @@ def test_every_collective_is_right_live_and_replayed(start_job, tmp_path):
 
 
 def test_state_refuses_what_it_would_lose_and_restores_the_rest(start_job, tmp_path):
-    job = start_job(1, [sys.executable, HERE / "torch_rules.py", tmp_path])
+    job = start_job(1, [sys.executable, TRAINERS_DIR / "torch/torch_rules.py", tmp_path])
     job.finish()
     lives = [life["pid"] for life in job.events("trainer_started")]
     steps = [[event["step"] for event in job.events("trainer_step", pid=pid)] for pid in lives]
@@ -28,7 +27,9 @@ def test_state_refuses_what_it_would_lose_and_restores_the_rest(start_job, tmp_p
 
 
 def test_a_job_shrinks_and_grows_with_the_right_gradients_and_samples(start_job, tmp_path):
-    job = start_job(3, [sys.executable, HERE / "torch_elastic.py", tmp_path], min_workers=2)
+    job = start_job(
+        3, [sys.executable, TRAINERS_DIR / "torch/torch_elastic.py", tmp_path], min_workers=2
+    )
     job.finish()
     assert "Traceback" not in job.output
     assert job.events("ring_shrunk") and job.events("ring_grew")

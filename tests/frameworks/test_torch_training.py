@@ -8,14 +8,13 @@ import random
 import signal
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Story
 from sklearn.datasets import load_digits
+from support.harness import TRAINERS_DIR, Story
 
-TRAINER = Path(__file__).with_name("torch_trainer.py")
+TRAINER = TRAINERS_DIR / "torch/torch_trainer.py"
 THOROUGH = "REKNIT_TEST_SEEDS" in os.environ
 FIRST, _, LAST = os.environ.get("REKNIT_TEST_SEEDS", "0").partition("-")
 SEEDS = range(int(FIRST), int(LAST or FIRST) + 1)

@@ -9,8 +9,7 @@ tree=${archive%.tar.gz}
 
 rm -rf "$tree"
 mkdir -p "$tree/build/bin" "$tree/build/lib/system"
-cp --parents -r sidecar/python/reknit tests/pytest.ini tests/gpu/*.py tests/local/harness.py \
-    tests/frameworks/torch_common.py "$tree"
+cp --parents -r sidecar/python/reknit tests/pytest.ini tests/gpu/*.py tests/support "$tree"
 tar -C "$build" -c bin/reknit-exec lib/libreknit.so lib/libreknit.so.0 pytest "$@" |
     tar -C "$tree/build" -x
 cp "$build/tests/relocatable/reknit" "$tree/build/bin"

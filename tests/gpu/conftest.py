@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("support")
 
-from harness import BUILD, Job  # noqa: E402
+from support.harness import BUILD, Job  # noqa: E402
 
 REAL = os.environ.get("REKNIT_TEST_GPU") == "real"
 DOUBLES = BUILD / "tests" / "doubles"

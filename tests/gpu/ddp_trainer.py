@@ -14,8 +14,8 @@ from pathlib import Path
 import reknit.torch
 import torch
 import torch.distributed as dist
+from support.torch_common import digest, report
 from torch import nn
-from torch_common import digest, report
 
 LAYERS, WARM_UP = 6, 5
 

@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from harness import poll_until
+from support.harness import poll_until
 
 
 def trainer_of(job, worker):

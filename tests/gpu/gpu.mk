@@ -32,8 +32,7 @@ no-toolkit:
 
 ifdef HAS_TOOLKIT
 test-gpu-doubles: all $(DOUBLES) $(BUILD)/tests/abi_check venv
-	REKNIT_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath sidecar/python):$(abspath tests/local) \
-		$(PYTHON) -m pytest -q -p no:cacheprovider -n 3 tests/gpu/test_calls.py \
+	$(TEST_ENV) $(PYTHON) -m pytest -q -p no:cacheprovider -n 3 tests/gpu/test_calls.py \
 		tests/gpu/test_recovery.py tests/gpu/test_groups.py $(PYTEST_SELECTION) $(PYTEST_FLAGS)
 else
 all: no-toolkit

@@ -27,9 +27,7 @@ gpu-bundle: all $(PORTABLE_PYTEST) $(RELOCATABLE) $(if $(HAS_TOOLKIT),$(DOUBLES)
 
 ifdef HAS_TOOLKIT
 test-gpu-torch: all $(DOUBLES) $(FRAMEWORKS_PYTHON)
-	REKNIT_BUILD=$(abspath $(BUILD)) \
-		PYTHONPATH=$(abspath sidecar/python):$(abspath tests/local):$(abspath tests/frameworks) \
-		$(FRAMEWORKS_PYTHON) -m pytest -q -p no:cacheprovider tests/gpu/test_torch_cuda.py \
+	$(TEST_ENV) $(FRAMEWORKS_PYTHON) -m pytest -q -p no:cacheprovider tests/gpu/test_torch_cuda.py \
 		$(PYTEST_SELECTION) $(PYTEST_FLAGS)
 else
 test-gpu-torch: no-toolkit

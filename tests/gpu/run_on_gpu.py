@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("REKNIT_BUILD", ROOT / "build"))
-MODULES = [ROOT / "sidecar/python", ROOT / "tests/local", ROOT / "tests/frameworks"]
+MODULES = [ROOT / "sidecar/python", ROOT / "tests"]
 MODULES += [BUILD / "pytest"]
 
 # No plugin is loaded, as a cloud's would look for its own network.

@@ -4,7 +4,7 @@ import shutil
 import signal
 
 import pytest
-from harness import BUILD
+from support.harness import BUILD
 
 DOUBLES = BUILD / "tests" / "doubles"
 

@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 from faults import freeze_in_nccl, kill
-from harness import poll_until
+from support.harness import poll_until
 
 STEP = "step-3"  # one step after a checkpoint, so that a successor has calls to replay
 

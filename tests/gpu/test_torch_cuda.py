@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import BUILD, Job, Story
+from support.harness import BUILD, Job, Story
 
 HERE = Path(__file__).parent
 REAL = os.environ.get("REKNIT_TEST_GPU") == "real"

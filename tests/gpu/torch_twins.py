@@ -13,9 +13,9 @@ from pathlib import Path
 import reknit.torch
 import torch
 import torch.distributed as dist
+from support.torch_common import digest, refused, report
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch_common import digest, refused, report
 
 STEPS, CHECKPOINT_EVERY, FATAL_STEP = 6, 3, 4
 

@@ -3,39 +3,14 @@ import subprocess
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "pods", "ranks", "steering")
+pytest.register_assert_rewrite("support")
 
-from harness import Job, Story  # noqa: E402
-from pods import Pods  # noqa: E402
-from steering import Controls, Training, result_of  # noqa: E402
+from support.fixtures import end, start_job, story  # noqa: E402
+from support.harness import Job  # noqa: E402
+from support.pods import Pods  # noqa: E402
+from support.steering import Controls, Training, result_of  # noqa: E402
 
-
-def end(story):
-    """pytest shows what is printed here only if the test failed."""
-    try:
-        story.close()
-    finally:
-        print(story.output)
-
-
-@pytest.fixture
-def story():
-    """For processes that a test starts by hand."""
-    story = Story()
-    yield story
-    end(story)
-
-
-@pytest.fixture
-def start_job(tmp_path_factory, request):
-    """start_job(workers, command, env=None, **flags) gives a running Job."""
-
-    def start(workers, command, **options):
-        job = Job(tmp_path_factory.mktemp("job") / "run", workers, command, **options)
-        request.addfinalizer(lambda: end(job))
-        return job
-
-    return start
+__all__ = ["start_job", "story"]
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,8 @@
 # The programs of test_scribbling.py and test_webhook.py.
 HOSTILE_PROGRAMS := $(BUILD)/tests/scribbler $(BUILD)/tests/webhook
 
-$(BUILD)/tests/scribbler: $(call objects,tests/local/scribbler.c)
-$(BUILD)/tests/webhook: $(call objects,tests/local/webhook.c tests/unit/operator/fixed_ring.c \
+$(BUILD)/tests/scribbler: $(call objects,tests/trainers/c/scribbler.c)
+$(BUILD)/tests/webhook: $(call objects,tests/support/webhook.c tests/unit/operator/fixed_ring.c \
 	$(filter-out %/main.c,$(OPERATOR_SOURCES)))
 $(HOSTILE_PROGRAMS): $(CORE)
 	@mkdir -p $(@D)

@@ -2,9 +2,10 @@
 TSAN := $(BUILD)/tsan
 # It cannot model fences, which here order only what two processes share.
 TSAN_FLAGS := -O1 -g -fsanitize=thread $(if $(findstring clang,$(CC)),,-Wno-tsan)
-TSAN_TESTS := test_threads.py 'test_losses.py::test_the_leader_is_killed[3]' \
-	'test_resizing.py::test_the_call_in_flight_is_finished_by_the_rest[0]' \
-	test_handover.py::test_two_hand_over_at_once test_checkpoint_dir.py::test_all_workers_are_killed
+TSAN_TESTS := api/test_threads.py 'recovery/test_losses.py::test_the_leader_is_killed[3]' \
+	'recovery/test_resizing.py::test_the_call_in_flight_is_finished_by_the_rest[0]' \
+	preemption/test_handover.py::test_two_hand_over_at_once \
+	disk/test_checkpoint_dir.py::test_all_workers_are_killed
 
 # Reports go to files, as a job outlives the failure of any one process. reknit-exec is static,
 # which ThreadSanitizer cannot be, and has one thread.

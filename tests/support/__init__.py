@@ -1,0 +1,1 @@
+"""What several suites share: starting and steering jobs, and stand-ins for outside services."""

@@ -1,0 +1,33 @@
+"""The fixtures that a suite's conftest.py imports."""
+
+import pytest
+
+from support.harness import Job, Story
+
+
+def end(story):
+    """pytest shows what is printed here only if the test failed."""
+    try:
+        story.close()
+    finally:
+        print(story.output)
+
+
+@pytest.fixture
+def story():
+    """For processes that a test starts by hand."""
+    story = Story()
+    yield story
+    end(story)
+
+
+@pytest.fixture
+def start_job(tmp_path_factory, request):
+    """start_job(workers, command, env=None, **flags) gives a running Job."""
+
+    def start(workers, command, **options):
+        job = Job(tmp_path_factory.mktemp("job") / "run", workers, command, **options)
+        request.addfinalizer(lambda: end(job))
+        return job
+
+    return start
