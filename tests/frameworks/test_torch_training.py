@@ -1,6 +1,6 @@
 """DDP and FSDP2 on the digits: the same bits as with Gloo, and the same again after faults.
 
-REKNIT_TEST_SEEDS=1-9 repeats the recovery tests with those seeds, and adds the rarer recipes.
+REKNIT_TEST_SEEDS=1-9 repeats the recovery tests with those seeds. THOROUGH=1 adds recipes.
 """
 
 import os
@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 from support.harness import TRAINERS_DIR, Story
 
 TRAINER = TRAINERS_DIR / "torch/torch_trainer.py"
-THOROUGH = "REKNIT_TEST_SEEDS" in os.environ
+THOROUGH = bool(os.environ.get("THOROUGH"))
 FIRST, _, LAST = os.environ.get("REKNIT_TEST_SEEDS", "0").partition("-")
 SEEDS = range(int(FIRST), int(LAST or FIRST) + 1)
 
@@ -86,10 +86,11 @@ def steps_of(job, life):
     return [event["step"] for event in job.events("trainer_step", pid=life["pid"])]
 
 
-def kill_at_random(job, ranks, seed, steps):
+def kill_at_random(job, workers, seed, steps, processes=1):
     """A trainer and a whole worker, in either order. Each must be followed by a new trainer."""
     chance = random.Random(seed)
-    victims, losses = chance.sample(range(ranks), 2), chance.sample(["trainer", "worker"], 2)
+    pods, losses = chance.sample(range(workers), 2), chance.sample(["trainer", "worker"], 2)
+    victims = [pod * processes + processes - 1 for pod in pods]
     for rank, lost, step in zip(
         victims, losses, sorted(chance.sample(range(6, steps), 2)), strict=True
     ):
@@ -142,11 +143,12 @@ def test_every_feature_survives_kills_and_a_preemption(train, directory):
         assert not job.events("rolled_back")
 
 
-@pytest.mark.skipif(not THOROUGH, reason="it takes four ranks; set REKNIT_TEST_SEEDS")
 def test_hybrid_sharding_survives_kills(train, directory):
-    expected = finish(train(4, "hsdp+accumulate"), directory)
+    """Each pod shards the model over its two ranks, and is a replica of the other pod."""
+    expected = finish(train(2, "hsdp+accumulate", processes=2), directory)
+    assert sorted(expected) == [0, 1, 2, 3]
     for seed in SEEDS:
-        job = train(4, "hsdp+accumulate", held=True, verify_replay="true")
-        kill_at_random(job, 4, seed, 24)
+        job = train(2, "hsdp+accumulate", processes=2, held=True, verify_replay="true")
+        kill_at_random(job, 2, seed, 24, processes=2)
         assert finish(job, directory) == expected
         assert not job.events("rolled_back")
