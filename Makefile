@@ -31,8 +31,8 @@ $(BUILD)/sanitized/%.o: %.c
 	@$(COMPILE) $(SANITIZE) -c $< -o $@
 
 # All of the sidecar but its entry points. A program takes from it only what it uses.
-CORE_PARTS := base config protocol journal collectives net kube roster notices shm daemon
-CORE_SOURCES := $(wildcard $(CORE_PARTS:%=sidecar/%/*.c))
+CORE_SOURCES := $(filter-out sidecar/cli/% sidecar/client/% sidecar/python/%, \
+	$(wildcard sidecar/*/*.c sidecar/*/*/*.c))
 CORE := $(BUILD)/obj/core.a
 SANITIZED_CORE := $(BUILD)/sanitized/core.a
 

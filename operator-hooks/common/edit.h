@@ -1,7 +1,7 @@
 /* Editing Kubernetes objects in place, and turning the edits into a JSON Patch. */
 #pragma once
 
-#include "kube/json.h"
+#include "base/json.h"
 
 /* "" if the object has none with this key. */
 const char *rk_label_of(const cJSON *object, const char *key);

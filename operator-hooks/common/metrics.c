@@ -3,10 +3,10 @@
 #include <pthread.h>
 
 #include "base/log.h"
+#include "base/thread.h"
 #include "common/ring.h"
-#include "daemon/thread.h"
-#include "net/exposition.h"
-#include "net/web.h"
+#include "http/prometheus.h"
+#include "http/server.h"
 #include "protocol/roster.h"
 
 typedef enum {
@@ -167,13 +167,13 @@ void rk_metrics_describe_operator(rk_buffer *text) {
 }
 
 void rk_metrics_serve(uint16_t port) {
-    static const rk_site site = {.metrics = rk_metrics_describe_operator};
-    rk_web *web = NULL;
+    static const rk_http_routes site = {.metrics = rk_metrics_describe_operator};
+    rk_http_server *web = NULL;
     rk_error error;
     /* The first takes IPv4 too, but the kernel may have no IPv6. */
-    bool open = rk_web_open(&site, "::", port, &web, &error) == REKNIT_OK ||
-                rk_web_open(&site, "0.0.0.0", port, &web, &error) == REKNIT_OK;
-    if (!open || rk_thread_start("metrics", rk_web_serve, web, &error) != REKNIT_OK) {
+    bool open = rk_http_server_open(&site, "::", port, &web, &error) == REKNIT_OK ||
+                rk_http_server_open(&site, "0.0.0.0", port, &web, &error) == REKNIT_OK;
+    if (!open || rk_thread_start("metrics", rk_http_server_serve, web, &error) != REKNIT_OK) {
         rk_log(RK_WARN, "http_unavailable", NULL, "going on without metrics: %s", error.text);
     }
 }

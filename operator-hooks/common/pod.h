@@ -1,8 +1,8 @@
 /* The parts of a pod, or of the template of one, that Reknit reads or adds. */
 #pragma once
 
+#include "base/json.h"
 #include "config/settings.h"
-#include "kube/json.h"
 
 #define RK_SIDECAR_NAME "reknit"
 #define RK_SHARED_VOLUME "reknit-shared"

@@ -1,7 +1,7 @@
 /* The names and the state of a Ring. No I/O. */
 #pragma once
 
-#include "kube/json.h"
+#include "base/json.h"
 
 #define RK_RING_LABEL "reknit.dev/ring"
 #define RK_JOB_LABEL "reknit.dev/job" /* on the Rings of one reknit.dev/job */

@@ -2,7 +2,7 @@
  * Thread-safe. */
 #pragma once
 
-#include "kube/json.h"
+#include "base/json.h"
 
 typedef struct rk_taints rk_taints;
 

@@ -10,7 +10,7 @@
 #include "base/memory.h"
 #include "common/metrics.h"
 #include "config/values.h"
-#include "net/crowd.h"
+#include "net/connection_limiter.h"
 #include "webhook/client_auth.h"
 #include "webhook/keypair.h"
 
@@ -30,7 +30,7 @@ struct rk_server {
     int port;
     pthread_t thread;
     atomic_bool stopping;
-    rk_crowd callers; /* whether or not they have proved who they are */
+    rk_connection_limiter callers; /* whether or not they have proved who they are */
 };
 
 /* A connection carries one request. The API server then never sends a pod down a connection whose
@@ -120,14 +120,14 @@ static void forget(exchange *self) {
 
 static void disconnect(rk_server *server, struct lws *socket) {
     if (socket) {
-        rk_crowd_leave(&server->callers, socket);
+        rk_limiter_remove(&server->callers, socket);
         forget(lws_wsi_user(socket));
         lws_set_timeout(socket, PENDING_TIMEOUT_USER_OK, LWS_TO_KILL_ASYNC);
     }
 }
 
 /* The caller that holds the most, if all together hold too much. */
-static struct lws *find_largest_caller(const rk_crowd *callers) {
+static struct lws *find_largest_caller(const rk_connection_limiter *callers) {
     struct lws *largest = NULL;
     size_t most = 0;
     size_t total = 0;
@@ -184,11 +184,11 @@ static int on_event(struct lws *socket, enum lws_callback_reasons reason, void *
         rk_client_auth_attach(&server->auth, user);
         return 0;
     case LWS_CALLBACK_SERVER_NEW_CLIENT_INSTANTIATED:
-        disconnect(server, rk_crowd_enter(&server->callers, socket, lws_get_socket_fd(socket),
+        disconnect(server, rk_limiter_add(&server->callers, socket, lws_get_socket_fd(socket),
                                           MAX_CALLERS));
         return 0;
     case LWS_CALLBACK_WSI_DESTROY:
-        rk_crowd_leave(&server->callers, socket);
+        rk_limiter_remove(&server->callers, socket);
         return 0;
     case LWS_CALLBACK_HTTP:
         if (self->code || self->expected) {
@@ -267,7 +267,7 @@ static void destroy(rk_server *server) {
     }
     rk_keypair_close(&server->keypair);
     rk_client_auth_close(&server->auth);
-    rk_crowd_free(&server->callers);
+    rk_limiter_free(&server->callers);
     free(server);
 }
 

@@ -1,8 +1,8 @@
 /* Warnings about what is allowed, but will hurt at the first preemption. */
 #pragma once
 
+#include "base/json.h"
 #include "config/settings.h"
-#include "kube/json.h"
 
 /* `job` is a Job, or the template of one. */
 void rk_warn_of_backoff(cJSON *response, const cJSON *job);

@@ -1,8 +1,8 @@
 /* Questions to the sidecar that serves a directory. */
 #pragma once
 
+#include "base/json.h"
 #include "base/status.h"
-#include "kube/json.h"
 
 /* OK if its socket accepts. */
 REKNIT_MUST_USE reknit_status rk_query_ready(const char *directory, rk_error *error);

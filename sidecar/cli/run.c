@@ -64,10 +64,10 @@ static reknit_status run_in(const char *directory, rk_local_job *job, int signal
     uint32_t count = job->settings.workers + job->spares;
     RK_TRY(rk_installation_find(&job->installation, error));
     RK_TRY(rk_workspace_create(&job->workspace, directory, count, error));
-    reknit_status status = rk_guardian_start(&job->guardian, count, &job->workspace, error);
+    reknit_status status = rk_reaper_start(&job->reaper, count, &job->workspace, error);
     if (status == REKNIT_OK) {
         status = rk_supervise(job, signals, exit_code, error);
-        rk_guardian_dismiss(&job->guardian);
+        rk_reaper_stop(&job->reaper);
     }
     rk_workspace_remove(&job->workspace);
     return status;

@@ -16,7 +16,7 @@ enum {
     LOOK_MS = 2000,      /* between looks at the roster, when no child has news */
     CLOSE_LOOK_MS = 100, /* the same, while a worker is stopped */
     GRACE_MS = 3000,     /* for trainers to end by themselves, and again after SIGTERM */
-    SHORT_LIFE_MS = 30000,
+    SHORT_SESSION_MS = 30000,
     FIRST_BACKOFF_MS = 250,
     MOST_DOUBLINGS = 5,
     MOST_SIDECAR_FAILURES = 5,
@@ -141,7 +141,7 @@ static void handle_loss(supervisor *self, supervised *one, bool of_sidecar, int 
     int code = rk_process_code(status);
     bool preempted = one->kill_at != 0 || (!of_sidecar && code == REKNIT_EXIT_RESTART);
     bool killed = preempted || code == RK_EXIT_SIGNAL_BASE + SIGKILL;
-    if (killed || rk_now_ms() - one->started_at > SHORT_LIFE_MS) {
+    if (killed || rk_now_ms() - one->started_at > SHORT_SESSION_MS) {
         one->short_lives = one->sidecar_failures = 0;
     }
     one->short_lives += !killed;

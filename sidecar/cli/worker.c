@@ -115,7 +115,7 @@ static pid_t fork_into_group(pid_t group, const rk_local_job *job) {
         setpgid(child, group);
     }
     if (child == 0) {
-        close(job->guardian.lifeline);
+        close(job->reaper.lifeline);
     }
     return child;
 }
@@ -136,7 +136,7 @@ reknit_status rk_worker_start(rk_worker *worker, const rk_local_job *job, rk_err
     if (sidecar < 0) {
         return RK_FAIL_ERRNO(error, "cannot start the sidecar of %s", name.text);
     }
-    job->guardian.groups[worker->id] = worker->group = worker->sidecar = sidecar;
+    job->reaper.groups[worker->id] = worker->group = worker->sidecar = sidecar;
 
     pid_t launcher = fork_into_group(sidecar, job);
     if (launcher == 0) {
@@ -157,7 +157,7 @@ void rk_worker_kill(rk_worker *worker, const rk_local_job *job) {
         return;
     }
     kill(-worker->group, SIGKILL);
-    job->guardian.groups[worker->id] = 0;
+    job->reaper.groups[worker->id] = 0;
     /* As a subreaper, this process inherits each member whose parent dies. */
     while (waitpid(-worker->group, NULL, 0) > 0) {
     }

@@ -2,7 +2,7 @@
  * reknit-exec and the trainer in it. */
 #pragma once
 
-#include "cli/guardian.h"
+#include "cli/reaper.h"
 #include "config/settings.h"
 #include "protocol/roster.h"
 
@@ -13,7 +13,7 @@ typedef struct {
     int64_t notice_ms; /* that SIGTERM to reknit-exec gives */
     rk_installation installation;
     rk_workspace workspace;
-    rk_guardian guardian;
+    rk_reaper reaper;
 } rk_local_job;
 
 typedef struct {

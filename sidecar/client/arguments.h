@@ -1,7 +1,7 @@
 /* What a call's arguments and options come to, and which of them are refused. */
 #pragma once
 
-#include "client/result.h"
+#include "client/queue/result.h"
 
 typedef struct {
     const void *bytes;

@@ -5,7 +5,7 @@
 
 #include "base/copy.h"
 #include "base/memory.h"
-#include "client/site.h"
+#include "client/call_site.h"
 #include "client/world.h"
 
 static reknit_status refuse(reknit_world *world, const rk_signature *signature, const char *why) {
@@ -53,8 +53,8 @@ static void record_order(reknit_world *world, const rk_destination *to) {
     uint64_t key = set_up_key(world, to);
     if (rk_call_is_boundary(signature->kind)) {
         world->stage = signature->kind == RK_CALL_FINALIZE ? RK_STAGE_FINALIZED : RK_STAGE_TRAINING;
-        world->flight.checkpoint_due = false;
-        world->flight.first_due = 0;
+        world->calls.checkpoint_due = false;
+        world->calls.first_due = 0;
     } else if (key) {
         world->set_up_keys = rk_grow(world->set_up_keys, &world->set_up_key_capacity,
                                      world->set_up_key_count + 1, sizeof key);
@@ -75,7 +75,7 @@ static reknit_status place(reknit_world *world, rk_input input, size_t alignment
         *span = (rk_span){offset, input.length};
         return REKNIT_OK;
     }
-    RK_TRY(rk_arena_take(world, input.length, copy));
+    RK_TRY(rk_input_arena_take(world, input.length, copy));
     rk_copy(world->input.bytes + copy->offset, input.bytes, input.length);
     *span = *copy;
     return REKNIT_OK;
@@ -89,7 +89,7 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
                           .blocking = call->blocking,
                           .view = to->view != NULL};
     if (world->traced) {
-        rk_site_describe(request.site, call->site, call->return_address);
+        rk_call_site_describe(request.site, call->site, call->return_address);
     }
     size_t members = among->members ? among->size * sizeof *among->members : 0;
     size_t lengths = call->lengths ? among->size * sizeof *call->lengths : 0;
@@ -110,34 +110,34 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
     }
     if (status == REKNIT_OK) {
         record_order(world, to);
-        *ticket = rk_flight_publish(world, &request, to, parts[0].copy.length > 0);
+        *ticket = rk_queue_client_publish(world, &request, to, parts[0].copy.length > 0);
     }
     for (size_t i = 0; i < RK_COUNT(parts); i++) {
-        rk_arena_retire(world, parts[i].copy);
+        rk_input_arena_retire(world, parts[i].copy);
     }
     return status;
 }
 
 /* A wait releases the lock, so the checks are made again after each. */
 static reknit_status start(reknit_world *world, const rk_call *call, reknit_ticket *ticket) {
-    rk_flight *flight = &world->flight;
+    rk_queue_client *calls = &world->calls;
     const rk_signature *signature = &call->destination.signature;
     for (;;) {
-        rk_flight_collect(world);
+        rk_queue_client_collect(world);
         RK_TRY(check_order(world, &call->destination));
-        reknit_ticket awaited = flight->started;
-        if (rk_flight_is_full(flight)) {
-            awaited = flight->completed + 1;
-        } else if (!rk_call_is_boundary(signature->kind) || rk_flight_is_empty(flight)) {
+        reknit_ticket awaited = calls->started;
+        if (rk_queue_client_is_full(calls)) {
+            awaited = calls->completed + 1;
+        } else if (!rk_call_is_boundary(signature->kind) || rk_queue_client_is_empty(calls)) {
             reknit_status status = call->destination.on_device
                                        ? rk_gpu_publish(world, call, publish, ticket)
                                        : publish(world, call, ticket);
             /* Memory that calls in flight hold is worth waiting for. */
-            if (status != REKNIT_NO_MEMORY || rk_flight_is_empty(flight)) {
+            if (status != REKNIT_NO_MEMORY || rk_queue_client_is_empty(calls)) {
                 return status;
             }
         }
-        RK_TRY(rk_flight_await(world, awaited, world->interruptible));
+        RK_TRY(rk_queue_client_await(world, awaited, world->interruptible));
     }
 }
 
@@ -145,15 +145,15 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
  * ranks wait for the same calls, but how far each has collected at that moment depends on timing.
  */
 static reknit_status finish(reknit_world *world, reknit_ticket ticket, bool interruptible) {
-    rk_flight *flight = &world->flight;
-    reknit_status status = rk_flight_await(world, ticket, interruptible);
-    if (status == REKNIT_OK && flight->first_due && flight->first_due <= ticket) {
-        flight->checkpoint_due = true;
+    rk_queue_client *calls = &world->calls;
+    reknit_status status = rk_queue_client_await(world, ticket, interruptible);
+    if (status == REKNIT_OK && calls->first_due && calls->first_due <= ticket) {
+        calls->checkpoint_due = true;
     }
     if (status == REKNIT_OK) {
-        flight->waited = RK_MAX(flight->waited, ticket);
+        calls->waited = RK_MAX(calls->waited, ticket);
     }
-    bool finalizing = world->stage == RK_STAGE_FINALIZED && ticket == flight->started;
+    bool finalizing = world->stage == RK_STAGE_FINALIZED && ticket == calls->started;
     if (status == REKNIT_FINISHED && finalizing) {
         return REKNIT_OK;
     }
@@ -178,7 +178,7 @@ reknit_status rk_call_run(reknit_world *world, rk_call *call, const reknit_optio
 }
 
 static reknit_status check_ticket(reknit_world *world, reknit_ticket ticket) {
-    if (ticket == 0 || ticket > world->flight.started) {
+    if (ticket == 0 || ticket > world->calls.started) {
         return RK_FAIL(&world->error, REKNIT_INVALID, "no call has the ticket %" PRIu64, ticket);
     }
     return REKNIT_OK;
@@ -198,11 +198,11 @@ static reknit_status test(reknit_world *world, reknit_ticket ticket, bool *compl
         return RK_FAIL(&world->error, REKNIT_INVALID, "`complete` is NULL");
     }
     RK_TRY(check_ticket(world, ticket));
-    rk_flight_collect(world);
-    if (world->flight.completed < ticket && rk_connection_has_closed(&world->connection)) {
-        rk_flight_hang_up(world);
+    rk_queue_client_collect(world);
+    if (world->calls.completed < ticket && rk_connection_has_closed(&world->connection)) {
+        rk_queue_client_hang_up(world);
     }
-    *complete = world->flight.completed >= ticket;
+    *complete = world->calls.completed >= ticket;
     if (*complete) {
         return REKNIT_OK;
     }

@@ -72,18 +72,18 @@ static reknit_status accept_place(reknit_world *world, rk_note *reply) {
         return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar's shared memory has no room for a queue");
     }
     RK_TRY(export_rank(reply->rank, error));
-    rk_arena_init(&world->arena, world->input.size);
-    world->flight.queue = (rk_queue *)world->input.bytes;
-    world->flight.wake_sidecar = reply->fds[RK_FD_WAKE_SIDECAR];
-    world->flight.wake_trainer = reply->fds[RK_FD_WAKE_TRAINER];
+    rk_input_arena_init(&world->arena, world->input.size);
+    world->calls.queue = (rk_queue *)world->input.bytes;
+    world->calls.wake_sidecar = reply->fds[RK_FD_WAKE_SIDECAR];
+    world->calls.wake_trainer = reply->fds[RK_FD_WAKE_TRAINER];
     reply->fd_count = RK_FD_WAKE_SIDECAR;
-    world->flight.replaying = (reply->value & RK_JOIN_REPLAYING) != 0;
-    world->flight.sealed = (reply->value & RK_JOIN_SEALED) != 0;
+    world->calls.replaying = (reply->value & RK_JOIN_REPLAYING) != 0;
+    world->calls.sealed = (reply->value & RK_JOIN_SEALED) != 0;
     world->elastic = (reply->value & RK_JOIN_ELASTIC) != 0;
     world->traced = (reply->value & RK_JOIN_TRACED) != 0;
     world->steered = (reply->value & RK_JOIN_STEERED) != 0;
     world->steered_groups = (reply->value & RK_JOIN_STEERED_GROUPS) != 0;
-    rk_attendance_init(&world->attendance, reply->size / reply->processes);
+    rk_contributor_log_init(&world->contributor_log, reply->size / reply->processes);
     world->everyone = (reknit_group){.rank = reply->rank, .size = reply->size};
     world->processes = (int)reply->processes;
     world->rank = (int)reply->rank;
@@ -143,7 +143,7 @@ reknit_status reknit_init(reknit_world **world, const reknit_init_options *optio
     made->rank = -1;
     made->size = -1;
     rk_connection_init(&made->connection);
-    rk_flight_init(&made->flight);
+    rk_queue_client_init(&made->calls);
     *world = made;
     RK_TRY(settle(made, take_options(made, options)));
     return reknit_init_resume(made);
@@ -176,9 +176,9 @@ void reknit_close(reknit_world *world) {
     }
     rk_gpu_close(world->gpu);
     rk_connection_close(&world->connection);
-    rk_flight_free(&world->flight);
-    rk_arena_free(&world->arena);
-    rk_attendance_free(&world->attendance);
+    rk_queue_client_free(&world->calls);
+    rk_input_arena_free(&world->arena);
+    rk_contributor_log_free(&world->contributor_log);
     rk_groups_free(world);
     unmap(world->input);
     unmap(world->journal);

@@ -14,7 +14,7 @@ static bool is_connected_stream(int fd) {
 
 /* The sidecar answers at once, so the wait is not interruptible. */
 static reknit_status hand_over(reknit_world *world, int fd, int peer) {
-    RK_TRY(rk_arena_settle(world));
+    RK_TRY(rk_input_arena_settle(world));
     rk_note note = {.kind = RK_NOTE_RELAY, .rank = (uint32_t)peer, .fds = {fd}, .fd_count = 1};
     RK_TRY(rk_channel_send(world->connection.fd, &note, &world->error));
     RK_TRY(rk_connection_receive(&world->connection, RK_NO_DEADLINE, &note, &world->error));
@@ -25,7 +25,7 @@ static reknit_status hand_over(reknit_world *world, int fd, int peer) {
 }
 
 static reknit_status relay(reknit_world *world, int fd, int peer) {
-    rk_flight_collect(world);
+    rk_queue_client_collect(world);
     RK_TRY(rk_world_check_open(world));
     RK_TRY(rk_world_check_fixed(world, "a relay"));
     if (peer < 0 || peer >= world->size || peer == world->rank) {
@@ -38,7 +38,7 @@ static reknit_status relay(reknit_world *world, int fd, int peer) {
     }
     reknit_status status = hand_over(world, fd, peer);
     if (status == REKNIT_UNAVAILABLE) {
-        rk_flight_hang_up(world);
+        rk_queue_client_hang_up(world);
         return rk_world_check_alive(world);
     }
     return status;

@@ -41,7 +41,7 @@ reknit_status rk_world_check_alive(reknit_world *world) {
 }
 
 reknit_status rk_world_check_open(reknit_world *world) {
-    bool cut_short = world->ended != REKNIT_OK && !rk_flight_is_empty(&world->flight);
+    bool cut_short = world->ended != REKNIT_OK && !rk_queue_client_is_empty(&world->calls);
     if (world->stage == RK_STAGE_FINALIZED && !cut_short) {
         return RK_FAIL(&world->error, REKNIT_INVALID, "no call may follow finalize");
     }
@@ -96,11 +96,11 @@ static bool read_flag(reknit_world *world, const bool *flag) {
 }
 
 bool reknit_checkpoint_due(reknit_world *world) {
-    return world && read_flag(world, &world->flight.checkpoint_due);
+    return world && read_flag(world, &world->calls.checkpoint_due);
 }
 
 bool reknit_replaying(reknit_world *world) {
-    return world && read_flag(world, &world->flight.replaying);
+    return world && read_flag(world, &world->calls.replaying);
 }
 
 bool reknit_is_elastic(reknit_world *world) {

@@ -3,11 +3,11 @@
 
 #include <pthread.h>
 
-#include "client/arena.h"
-#include "client/attendance.h"
 #include "client/connection.h"
-#include "client/flight.h"
 #include "client/gpu/gpu.h"
+#include "client/queue/contributors.h"
+#include "client/queue/input_arena.h"
+#include "client/queue/queue_client.h"
 
 typedef enum {
     RK_STAGE_JOINING,
@@ -46,9 +46,9 @@ struct reknit_world {
     rk_connection connection;
     rk_mapping input;
     rk_mapping journal;
-    rk_arena arena;
-    rk_flight flight;
-    rk_attendance attendance;
+    rk_input_arena arena;
+    rk_queue_client calls;
+    rk_contributor_log contributor_log;
     rk_gpu *gpu;           /* from the first call on the device */
     reknit_group everyone; /* heads the list of groups */
 };

@@ -66,17 +66,17 @@ static bool read_term(const char **text, term *result) {
     if (digits == 0 || *start == '-' || strspn(start, "0123456789.eE+-") < digits) {
         return false;
     }
-    const char *letters = skip_spaces(end);
+    const char *message_log = skip_spaces(end);
     size_t length = 0;
-    while (isalpha((unsigned char)letters[length])) {
+    while (isalpha((unsigned char)message_log[length])) {
         length++;
     }
     if (length >= sizeof result->unit) {
         return false;
     }
-    memcpy(result->unit, letters, length);
+    memcpy(result->unit, message_log, length);
     result->unit[length] = '\0';
-    *text = skip_spaces(letters + length);
+    *text = skip_spaces(message_log + length);
     return true;
 }
 

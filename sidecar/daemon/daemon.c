@@ -8,11 +8,11 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "daemon/engine.h"
-#include "daemon/membership.h"
-#include "daemon/monitor.h"
-#include "daemon/thread.h"
+#include "base/thread.h"
+#include "engine/engine.h"
+#include "membership/membership_thread.h"
 #include "notices/cloud.h"
+#include "telemetry/status_server.h"
 
 enum {
     SIGTERM_NOTICE_MS = 30000
@@ -66,7 +66,7 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     identity->incarnation |= 1;
     RK_TRY(rk_credentials_load(&credentials, options->credentials, error));
     RK_TRY(rk_mailbox_open(&mailbox, error));
-    RK_TRY(rk_herald_start(options->store, &engine.herald, error));
+    RK_TRY(rk_events_start(options->store, &engine.events, error));
 
     rk_mesh_options links = {.host = options->identity.host,
                              .port = identity->data_port,
@@ -76,7 +76,7 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     identity->data_port = rk_mesh_port(engine.mesh);
     engine.pod = options->identity.pod;
     engine.mailbox = membership.mailbox = &mailbox;
-    membership.herald = engine.herald;
+    membership.events = engine.events;
     engine.settings = settings;
     membership.processes = RK_MAX(settings->processes, 1);
     membership.checkpoint_dir = settings->checkpoint_dir;
@@ -88,7 +88,7 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
         RK_TRY(rk_thread_start("cloud", watch_cloud, NULL, error));
     }
     if (options->http_port >= 0) {
-        RK_TRY(rk_monitor_start(&options->identity, (uint16_t)options->http_port, error));
+        RK_TRY(rk_status_server_start(&options->identity, (uint16_t)options->http_port, error));
     }
     return rk_thread_start("data", rk_engine_run, &engine, error);
 }
@@ -122,6 +122,6 @@ reknit_status rk_daemon_run(const rk_daemon_options *options, rk_error *error) {
     if (received == SIGTERM) {
         give_notice(options->directory, signalfd(-1, &endings, SFD_CLOEXEC));
     }
-    rk_herald_flush(engine.herald);
+    rk_events_flush(engine.events);
     _exit(0); /* exit() would tear OpenSSL down under the other threads */
 }

@@ -109,7 +109,7 @@ static bool back(rk_arena *arena, rk_span span) {
     return true;
 }
 
-bool rk_arena_take(rk_arena *arena, uint64_t length, rk_span *span) {
+bool rk_arena_alloc(rk_arena *arena, uint64_t length, rk_span *span) {
     *span = (rk_span){0};
     if (length > arena->budget - rk_arena_used(arena) ||
         !rk_extents_take(&arena->extents, length, span)) {
@@ -117,7 +117,7 @@ bool rk_arena_take(rk_arena *arena, uint64_t length, rk_span *span) {
     }
     arena->taken_bytes += length;
     if (!back(arena, *span)) {
-        rk_arena_give(arena, span);
+        rk_arena_unref(arena, span);
         return false;
     }
     return true;
@@ -128,7 +128,7 @@ static size_t home_of(const rk_arena *arena, uint64_t offset) {
 }
 
 /* Where the share at this offset is, or would go. */
-static rk_share *place_of(const rk_arena *arena, uint64_t offset) {
+static rk_arena_refcount *place_of(const rk_arena *arena, uint64_t offset) {
     size_t place = home_of(arena, offset);
     while (arena->shares[place].extra_holders > 0 && arena->shares[place].offset != offset) {
         place = (place + 1) & (arena->share_places - 1);
@@ -137,7 +137,7 @@ static rk_share *place_of(const rk_arena *arena, uint64_t offset) {
 }
 
 static void grow_shares(rk_arena *arena) {
-    rk_share *old = arena->shares;
+    rk_arena_refcount *old = arena->shares;
     size_t count = arena->share_places;
     arena->share_places = RK_MAX(FIRST_SHARE_PLACES, 2 * count);
     arena->shares = rk_allocate(arena->share_places, sizeof *old);
@@ -150,10 +150,10 @@ static void grow_shares(rk_arena *arena) {
 }
 
 /* A search stops at an empty place, so the shares that follow a new one are placed again. */
-static void close_gap(rk_arena *arena, const rk_share *gap) {
+static void close_gap(rk_arena *arena, const rk_arena_refcount *gap) {
     for (size_t place = (size_t)(gap - arena->shares);;) {
         place = (place + 1) & (arena->share_places - 1);
-        rk_share share = arena->shares[place];
+        rk_arena_refcount share = arena->shares[place];
         if (share.extra_holders == 0) {
             return;
         }
@@ -162,20 +162,20 @@ static void close_gap(rk_arena *arena, const rk_share *gap) {
     }
 }
 
-void rk_arena_share(rk_arena *arena, rk_span span) {
+void rk_arena_ref(rk_arena *arena, rk_span span) {
     if (span.length == 0) {
         return;
     }
     if (2 * arena->share_count >= arena->share_places) {
         grow_shares(arena);
     }
-    rk_share *share = place_of(arena, span.offset);
+    rk_arena_refcount *share = place_of(arena, span.offset);
     share->offset = span.offset;
     arena->share_count += share->extra_holders++ == 0;
 }
 
-void rk_arena_give(rk_arena *arena, rk_span *span) {
-    rk_share *share =
+void rk_arena_unref(rk_arena *arena, rk_span *span) {
+    rk_arena_refcount *share =
         span->length > 0 && arena->share_count > 0 ? place_of(arena, span->offset) : NULL;
     if (!share || share->extra_holders == 0) {
         rk_extents_give(&arena->extents, *span);
@@ -193,11 +193,11 @@ static int highest_first(const void *a, const void *b) {
     return (one->offset < other->offset) - (one->offset > other->offset);
 }
 
-void rk_arena_give_all(rk_arena *arena, rk_span *spans, size_t count) {
+void rk_arena_unref_all(rk_arena *arena, rk_span *spans, size_t count) {
     /* In this order, only the end of the list of free ranges ever moves. */
     qsort(spans, count, sizeof *spans, highest_first);
     for (size_t i = 0; i < count; i++) {
-        rk_arena_give(arena, &spans[i]);
+        rk_arena_unref(arena, &spans[i]);
     }
 }
 

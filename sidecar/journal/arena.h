@@ -8,7 +8,7 @@
 typedef struct {
     uint64_t offset;
     uint32_t extra_holders; /* 0 for an empty place */
-} rk_share;
+} rk_arena_refcount;
 
 typedef struct {
     int fd;
@@ -21,8 +21,8 @@ typedef struct {
     uint64_t budget;
     uint64_t backed_bytes;
     uint64_t taken_bytes;
-    uint64_t charged_bytes; /* held outside the file */
-    rk_share *shares;       /* open addressing */
+    uint64_t charged_bytes;    /* held outside the file */
+    rk_arena_refcount *shares; /* open addressing */
     size_t share_count;
     size_t share_places; /* a power of two */
 } rk_arena;
@@ -31,16 +31,16 @@ REKNIT_MUST_USE reknit_status rk_arena_open(rk_arena *arena, uint64_t budget, rk
 void rk_arena_close(rk_arena *arena);
 
 /* False if it does not fit. The span's pages are backed, so touching them cannot fail. */
-REKNIT_MUST_USE bool rk_arena_take(rk_arena *arena, uint64_t length, rk_span *span);
+REKNIT_MUST_USE bool rk_arena_alloc(rk_arena *arena, uint64_t length, rk_span *span);
 
 /* Gives a span another holder. Its memory is free once each has given it. */
-void rk_arena_share(rk_arena *arena, rk_span span);
+void rk_arena_ref(rk_arena *arena, rk_span span);
 
 /* Leaves the span empty. */
-void rk_arena_give(rk_arena *arena, rk_span *span);
+void rk_arena_unref(rk_arena *arena, rk_span *span);
 
 /* For many at once, which in another order could take quadratic time. */
-void rk_arena_give_all(rk_arena *arena, rk_span *spans, size_t count);
+void rk_arena_unref_all(rk_arena *arena, rk_span *spans, size_t count);
 
 /* Counts memory that lies elsewhere against the budget. False if it does not fit. */
 REKNIT_MUST_USE bool rk_arena_charge(rk_arena *arena, uint64_t bytes);

@@ -3,7 +3,7 @@
  *   | result | if HASHED: a hash of each rank's input | if PARTIAL: the contributors | */
 #pragma once
 
-#include "protocol/ledger.h"
+#include "protocol/recovery/recovery.h"
 #include "shm/queue.h"
 
 /* These share a byte with the flags that ride in collectives. */
@@ -20,16 +20,16 @@ typedef struct {
 
 /* In all of these, `base` is where spans count from, and the ledger gives the job's size. */
 
-uint64_t rk_entry_trailer_length(uint8_t flags, const rk_ledger *ledger);
-rk_span rk_entry_result(const rk_entry *entry, const rk_ledger *ledger);
+uint64_t rk_entry_trailer_length(uint8_t flags, const rk_recovery *recovery);
+rk_span rk_entry_result(const rk_entry *entry, const rk_recovery *recovery);
 
 /* Writes as much of the trailer as the flags call for. `hashes` go by rank. */
-void rk_entry_write_trailer(const rk_entry *entry, uint8_t *base, const rk_ledger *ledger,
+void rk_entry_write_trailer(const rk_entry *entry, uint8_t *base, const rk_recovery *recovery,
                             const uint64_t *hashes, const rk_slot_set *contributors);
 
 rk_slot_set rk_entry_contributors(const rk_entry *entry, const uint8_t *base,
-                                  const rk_ledger *ledger);
+                                  const rk_recovery *recovery);
 
 /* The entry must be HASHED. */
-uint64_t rk_entry_input_hash(const rk_entry *entry, const uint8_t *base, const rk_ledger *ledger,
-                             uint32_t rank);
+uint64_t rk_entry_input_hash(const rk_entry *entry, const uint8_t *base,
+                             const rk_recovery *recovery, uint32_t rank);

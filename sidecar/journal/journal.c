@@ -18,10 +18,10 @@ static uint64_t reserve_for(uint64_t memory) {
     return 32 * MIB + memory / 64;
 }
 
-reknit_status rk_journal_open(rk_journal *journal, rk_ledger *ledger, uint64_t memory,
+reknit_status rk_journal_open(rk_journal *journal, rk_recovery *recovery, uint64_t memory,
                               rk_error *error) {
     RK_ASSERT(memory > reserve_for(memory));
-    *journal = (rk_journal){.ledger = ledger, .memory_setting = memory};
+    *journal = (rk_journal){.recovery = recovery, .memory_setting = memory};
     return rk_arena_open(&journal->arena, memory - reserve_for(memory), error);
 }
 
@@ -34,7 +34,7 @@ static void drop_first(rk_journal *journal, rk_entries *entries) {
     if (entries == &journal->results) {
         journal->result_bytes -= entry->span.length + ENTRY_COST;
     }
-    rk_arena_give(&journal->arena, &entry->span);
+    rk_arena_unref(&journal->arena, &entry->span);
 }
 
 static void drop_all(rk_journal *journal, rk_entries *entries) {
@@ -45,18 +45,18 @@ static void drop_all(rk_journal *journal, rk_entries *entries) {
 }
 
 static void drop_checkpoint(rk_journal *journal, rk_checkpoint *checkpoint) {
-    rk_arena_give(&journal->arena, &checkpoint->common);
+    rk_arena_unref(&journal->arena, &checkpoint->common);
     for (size_t slot = 0; slot < RK_MAX_WORKERS; slot++) {
         if (checkpoint->locals[slot].length > 0) {
-            rk_arena_give(&journal->arena, &checkpoint->locals[slot]);
+            rk_arena_unref(&journal->arena, &checkpoint->locals[slot]);
         }
     }
     checkpoint->step = 0;
 }
 
 /* The ledger gives up each of these whole, or not at all. */
-void rk_journal_conform(rk_journal *journal) {
-    const rk_holdings *held = &journal->ledger->held;
+void rk_journal_trim(rk_journal *journal) {
+    const rk_journal_state *held = &journal->recovery->held;
     if (held->setup_count == 0) {
         drop_all(journal, &journal->setup);
     }
@@ -71,42 +71,42 @@ void rk_journal_conform(rk_journal *journal) {
     }
 }
 
-uint64_t rk_journal_stretch(const rk_journal *journal) {
-    const rk_holdings *held = &journal->ledger->held;
-    return held->has_history && held->setup_ended ? rk_holdings_resume(held) : 0;
+uint64_t rk_journal_segment(const rk_journal *journal) {
+    const rk_journal_state *held = &journal->recovery->held;
+    return held->has_history && held->setup_ended ? rk_resume_position(held) : 0;
 }
 
-rk_letters *rk_journal_letters(rk_journal *journal, uint64_t stretch) {
-    if (stretch == 0) {
-        return &journal->setup_letters;
+rk_message_log *rk_journal_message_log(rk_journal *journal, uint64_t segment) {
+    if (segment == 0) {
+        return &journal->setup_message_log;
     }
-    return stretch == rk_journal_stretch(journal) ? &journal->letters : NULL;
+    return segment == rk_journal_segment(journal) ? &journal->message_log : NULL;
 }
 
-void rk_journal_drop_letters(rk_journal *journal) {
-    rk_letters_clear(&journal->setup_letters, &journal->arena);
-    rk_letters_clear(&journal->letters, &journal->arena);
+void rk_journal_drop_message_log(rk_journal *journal) {
+    rk_message_log_clear(&journal->setup_message_log, &journal->arena);
+    rk_message_log_clear(&journal->message_log, &journal->arena);
 }
 
 void rk_journal_close(rk_journal *journal) {
-    rk_journal_drop_letters(journal);
+    rk_journal_drop_message_log(journal);
     free(journal->setup.items);
     free(journal->results.items);
     rk_arena_close(&journal->arena);
 }
 
 static bool evict_one(rk_journal *journal) {
-    const rk_holdings *held = &journal->ledger->held;
+    const rk_journal_state *held = &journal->recovery->held;
     bool was_whole =
-        held->oldest_result == rk_holdings_resume(held) && !journal->letters.has_evicted;
-    if (rk_ledger_evict(journal->ledger, RK_MIN(journal->needed_from, journal->wanted_from))) {
+        held->oldest_result == rk_resume_position(held) && !journal->message_log.has_evicted;
+    if (rk_recovery_evict(journal->recovery, RK_MIN(journal->needed_from, journal->wanted_from))) {
         drop_first(journal, &journal->results);
-    } else if (!rk_letters_evict(&journal->letters, &journal->arena)) {
+    } else if (!rk_message_log_evict(&journal->message_log, &journal->arena)) {
         return false;
     }
     if (was_whole) {
         rk_log(RK_WARN, "unprotected",
-               RK_FIELDS(RK_NUMBER("slot", journal->ledger->slot),
+               RK_FIELDS(RK_NUMBER("slot", journal->recovery->slot),
                          RK_NUMBER("journal_limit_bytes", journal->arena.budget)),
                "The journal is full, so until the next checkpoint a loss rolls every rank back. "
                "Checkpoint when checkpoint_due is set, or raise the memory setting.");
@@ -116,12 +116,14 @@ static bool evict_one(rk_journal *journal) {
 
 static uint64_t bookkeeping(const rk_journal *journal) {
     return (entry_count(&journal->setup) + entry_count(&journal->results) + 1) * ENTRY_COST +
-           rk_letters_overhead(&journal->setup_letters) + rk_letters_overhead(&journal->letters);
+           rk_message_log_overhead(&journal->setup_message_log) +
+           rk_message_log_overhead(&journal->message_log);
 }
 
 /* What the next checkpoint frees, and may be evicted before. */
 static uint64_t passing_bytes(const rk_journal *journal) {
-    return journal->result_bytes + journal->letters.bytes + rk_letters_overhead(&journal->letters);
+    return journal->result_bytes + journal->message_log.bytes +
+           rk_message_log_overhead(&journal->message_log);
 }
 
 /* A result or checkpoint is made while the one before it is kept, and an input leads to both. */
@@ -129,7 +131,7 @@ static reknit_status refuse(const rk_journal *journal, uint64_t length, bool is_
                             uint64_t held, rk_error *error) {
     uint64_t needed = RK_MIN(length, UINT64_MAX / 8) * (is_input ? 3 : 2) + held + 2 * MIB;
     needed += reserve_for(needed + needed / 32 + 32 * MIB);
-    bool setup_grew = !journal->ledger->held.setup_ended && entry_count(&journal->setup) > 0;
+    bool setup_grew = !journal->recovery->held.setup_ended && entry_count(&journal->setup) > 0;
     return RK_FAIL(error, REKNIT_NO_MEMORY,
                    "%s does not fit beside the %s that the sidecar must keep: it needs a memory "
                    "setting of at least %s, and has %s%s",
@@ -145,7 +147,7 @@ static bool try_to_obtain(rk_journal *journal, uint64_t length, rk_span *span) {
     if (!rk_arena_charge(arena, entries)) {
         return false;
     }
-    bool obtained = span ? rk_arena_take(arena, length, span) : rk_arena_charge(arena, length);
+    bool obtained = span ? rk_arena_alloc(arena, length, span) : rk_arena_charge(arena, length);
     rk_arena_refund(arena, entries);
     return obtained;
 }
@@ -173,8 +175,8 @@ static reknit_status obtain(rk_journal *journal, uint64_t length, rk_span *span,
     return status;
 }
 
-reknit_status rk_journal_take(rk_journal *journal, uint64_t length, rk_span *span,
-                              rk_error *error) {
+reknit_status rk_journal_alloc(rk_journal *journal, uint64_t length, rk_span *span,
+                               rk_error *error) {
     if (obtain(journal, length, span, error) == REKNIT_OK) {
         return REKNIT_OK;
     }
@@ -188,7 +190,7 @@ reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes, rk_error *e
 
 void rk_journal_append(rk_journal *journal, const rk_entry *entry) {
     rk_entries *entries = &journal->setup;
-    if (journal->ledger->held.setup_ended) {
+    if (journal->recovery->held.setup_ended) {
         entries = &journal->results;
         journal->result_bytes += entry->span.length + ENTRY_COST;
     }
@@ -203,7 +205,7 @@ void rk_journal_append(rk_journal *journal, const rk_entry *entry) {
 }
 
 const rk_entry *rk_journal_entry(const rk_journal *journal, uint64_t position) {
-    const rk_holdings *held = &journal->ledger->held;
+    const rk_journal_state *held = &journal->recovery->held;
     RK_ASSERT(entry_count(&journal->setup) == held->setup_count);
     RK_ASSERT(entry_count(&journal->results) == held->done - held->oldest_result);
     if (position < held->setup_count) {
@@ -241,10 +243,10 @@ rk_span rk_checkpoint_shared(const rk_checkpoint *checkpoint) {
 reknit_status rk_journal_stage(rk_journal *journal, uint64_t step, const uint8_t *input,
                                rk_span shared, rk_span local, rk_error *error) {
     rk_checkpoint *staged = &journal->staged;
-    rk_span *own = &staged->locals[journal->ledger->slot];
+    rk_span *own = &staged->locals[journal->recovery->slot];
     RK_ASSERT(staged->common.length == 0);
-    RK_TRY(rk_journal_take(journal, sizeof(rk_slot_set) + shared.length, &staged->common, error));
-    RK_TRY(rk_journal_take(journal, local.length, own, error));
+    RK_TRY(rk_journal_alloc(journal, sizeof(rk_slot_set) + shared.length, &staged->common, error));
+    RK_TRY(rk_journal_alloc(journal, local.length, own, error));
     staged->step = step;
     *rk_journal_owners(journal, staged) = (rk_slot_set){0};
     rk_copy(rk_journal_bytes(journal, rk_checkpoint_shared(staged)), input + shared.offset,
@@ -255,7 +257,7 @@ reknit_status rk_journal_stage(rk_journal *journal, uint64_t step, const uint8_t
 
 void rk_journal_commit(rk_journal *journal) {
     drop_all(journal, &journal->results);
-    rk_letters_clear(&journal->letters, &journal->arena);
+    rk_message_log_clear(&journal->message_log, &journal->arena);
     drop_checkpoint(journal, &journal->committed);
     journal->committed = journal->staged;
     journal->staged = (rk_checkpoint){0};
@@ -263,9 +265,9 @@ void rk_journal_commit(rk_journal *journal) {
 
 static uint64_t committed_bytes(const rk_journal *journal) {
     uint64_t bytes = journal->committed.common.length;
-    const rk_slot_set *held = &journal->ledger->held.local_held;
+    const rk_slot_set *held = &journal->recovery->held.local_held;
     /* Every call asks, so this skips the slots that are not held eight at a time. */
-    for (size_t slot = 0; slot < journal->ledger->workers; slot += held->bits[slot / 8] ? 1 : 8) {
+    for (size_t slot = 0; slot < journal->recovery->workers; slot += held->bits[slot / 8] ? 1 : 8) {
         bytes += journal->committed.locals[slot].length;
     }
     return bytes;

@@ -4,7 +4,7 @@
 
 #include "journal/arena.h"
 #include "journal/entry.h"
-#include "journal/letters.h"
+#include "journal/message_log.h"
 
 /* Ends a sentence that names what a replay needs, and the journal has evicted. */
 #define RK_WAS_EVICTED                                                                             \
@@ -29,12 +29,12 @@ typedef struct {
 typedef struct {
     rk_arena arena;
     uint64_t memory_setting;
-    rk_ledger *ledger;
+    rk_recovery *recovery;
     rk_entries setup;
     rk_entries results;
     uint64_t result_bytes;
-    rk_letters setup_letters;
-    rk_letters letters; /* since the checkpoint */
+    rk_message_log setup_message_log;
+    rk_message_log message_log; /* since the checkpoint */
     rk_checkpoint committed;
     rk_checkpoint staged;
     /* The trainer may still read results from this position on, so they are not evicted. */
@@ -49,34 +49,34 @@ typedef struct {
 } rk_journal;
 
 /* `memory` is all that the sidecar may use; a part of it is left for the rest of the program. */
-REKNIT_MUST_USE reknit_status rk_journal_open(rk_journal *journal, rk_ledger *ledger,
+REKNIT_MUST_USE reknit_status rk_journal_open(rk_journal *journal, rk_recovery *recovery,
                                               uint64_t memory, rk_error *error);
 void rk_journal_close(rk_journal *journal);
 
 /* Drops whatever the ledger no longer holds. */
-void rk_journal_conform(rk_journal *journal);
+void rk_journal_trim(rk_journal *journal);
 
 static inline uint8_t *rk_journal_bytes(const rk_journal *journal, rk_span span) {
     return journal->arena.base + span.offset;
 }
 
 static inline uint32_t rk_journal_ranks(const rk_journal *journal) {
-    return journal->ledger->workers * journal->ledger->processes;
+    return journal->recovery->workers * journal->recovery->processes;
 }
 
 /* Names the stretch that the job is in by the position at which it began: 0 for set-up. */
-uint64_t rk_journal_stretch(const rk_journal *journal);
+uint64_t rk_journal_segment(const rk_journal *journal);
 
 /* NULL unless it is set-up or the present one. */
-rk_letters *rk_journal_letters(rk_journal *journal, uint64_t stretch);
+rk_message_log *rk_journal_message_log(rk_journal *journal, uint64_t segment);
 
 /* For when every trainer starts again. */
-void rk_journal_drop_letters(rk_journal *journal);
+void rk_journal_drop_message_log(rk_journal *journal);
 
 /* These two evict results and letters if they must. NO_MEMORY names the size needed. A charge can
  * be asked for again, so it leaves the results that are wanted. */
-REKNIT_MUST_USE reknit_status rk_journal_take(rk_journal *journal, uint64_t length, rk_span *span,
-                                              rk_error *error);
+REKNIT_MUST_USE reknit_status rk_journal_alloc(rk_journal *journal, uint64_t length, rk_span *span,
+                                               rk_error *error);
 REKNIT_MUST_USE reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes,
                                                 rk_error *error);
 

@@ -3,7 +3,7 @@
  * must ignore SIGPIPE. */
 #pragma once
 
-#include "kube/json.h"
+#include "base/json.h"
 
 #define RK_KUBE_ACCOUNT "/var/run/secrets/kubernetes.io/serviceaccount"
 

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <strings.h>
 
-#include "kube/json.h"
+#include "base/json.h"
 #include "notices/metadata.h"
 
 #define NAME_PATH "/metadata/instance/compute/name?api-version=2020-09-01&format=text"

@@ -80,7 +80,7 @@ typedef struct {
     uint64_t last_generation; /* the highest of any checkpoint, valid or not */
     uint32_t workers;         /* of the job that made the newest, and its environment */
     char environment[RK_ENVIRONMENT_SIZE];
-} rk_survey;
+} rk_disk_scan;
 
 /* A pod of the job, as the store lists it. */
 typedef struct {
@@ -130,7 +130,7 @@ static inline uint32_t rk_roster_seats(const rk_roster *roster) {
     return 2 * roster->slot_count;
 }
 
-static inline rk_slot *rk_roster_wing(const rk_roster *roster, uint32_t slot) {
+static inline rk_slot *rk_roster_handover_seat(const rk_roster *roster, uint32_t slot) {
     return &roster->slots[roster->slot_count + slot];
 }
 

@@ -72,12 +72,13 @@ static void put_flag_if_set(cJSON *object, const char *key, bool flag) {
 }
 
 static void put_slot(cJSON *object, const rk_roster *roster, uint32_t slot) {
-    const rk_slot *wing = rk_roster_wing(roster, slot);
+    const rk_slot *handover_seat = rk_roster_handover_seat(roster, slot);
     put_count(object, "slot", slot);
     put_seat(object, &roster->slots[slot]);
     put_flag_if_set(object, "dropped", roster->slots[slot].dropped);
-    if (wing->member.incarnation != 0 || wing->last_loss != RK_LOSS_NONE) {
-        put_seat(rk_json_put_object(object, wing->retiring ? "retiring" : "understudy"), wing);
+    if (handover_seat->member.incarnation != 0 || handover_seat->last_loss != RK_LOSS_NONE) {
+        put_seat(rk_json_put_object(object, handover_seat->retiring ? "retiring" : "understudy"),
+                 handover_seat);
     }
 }
 
@@ -221,11 +222,11 @@ static reknit_status get_slot(const cJSON *json, uint32_t index, rk_roster *rost
     slot->dropped = get_flag(&from, "dropped");
     expect(&from, "dropped", !slot->dropped || slot->member.incarnation == 0);
     bool retiring = has(&from, "retiring");
-    fields wing = get_object_if_any(&from, retiring ? "retiring" : "understudy");
-    get_seat(&wing, roster->slot_count + index, roster);
-    rk_roster_wing(roster, index)->retiring = retiring;
+    fields handover_seat = get_object_if_any(&from, retiring ? "retiring" : "understudy");
+    get_seat(&handover_seat, roster->slot_count + index, roster);
+    rk_roster_handover_seat(roster, index)->retiring = retiring;
     RK_TRY(check(&from, error));
-    return check(&wing, error);
+    return check(&handover_seat, error);
 }
 
 static void get_rollback(fields *from, rk_rollback *rollback) {

@@ -5,7 +5,7 @@
  * `formatVersion`. The store's own token, rk_roster.version, is not a part of it. */
 #pragma once
 
-#include "kube/json.h"
+#include "base/json.h"
 #include "protocol/roster.h"
 
 /* Text that is not UTF-8 is mended, and a step of more than 15 digits is stored as 15 nines. */

@@ -63,10 +63,10 @@ static reknit_status open_root(const directory_store *self, int *root, rk_error 
     return REKNIT_OK;
 }
 
-typedef bool entry_visitor(int folder, const char *name, void *context);
+typedef bool entry_client(int folder, const char *name, void *context);
 
 /* Passes over hidden files. Returns false, with errno set, unless all others were visited. */
-static bool visit_entries(int root, const char *name, entry_visitor *visit, void *context) {
+static bool visit_entries(int root, const char *name, entry_client *visit, void *context) {
     int folder = openat(root, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     struct dirent **entries = NULL;
     int count = folder < 0 ? -1 : scandirat(folder, ".", &entries, NULL, NULL);

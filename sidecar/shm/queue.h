@@ -14,7 +14,7 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
-#include "shm/steering.h"
+#include "shm/nccl_control.h"
 
 enum {
     RK_QUEUE_SLOTS = 256,
@@ -85,7 +85,7 @@ typedef struct {
     _Atomic uint64_t attempt; /* never repeated in a life; 0 while there is nothing to see */
     _Atomic uint64_t offset;
     _Atomic uint64_t length;
-} rk_preview;
+} rk_partial_result;
 
 typedef struct {
     /* Written by the trainer. Call n, counted from 0, uses slot n % RK_QUEUE_SLOTS. */
@@ -101,10 +101,10 @@ typedef struct {
 
     alignas(64) rk_queue_slot slots[RK_QUEUE_SLOTS];
 
-    rk_steering steering;
+    rk_nccl_control nccl_control;
     uint8_t steered[RK_QUEUE_SLOTS]; /* an rk_steered, for the request in the same slot */
 
-    alignas(64) rk_preview previews[RK_QUEUE_SLOTS]; /* for the call in the same slot */
+    alignas(64) rk_partial_result previews[RK_QUEUE_SLOTS]; /* for the call in the same slot */
 
     alignas(64) uint64_t request_seals[RK_QUEUE_SLOTS]; /* likewise; see seal.h */
     uint64_t reply_seals[RK_QUEUE_SLOTS];
@@ -116,7 +116,7 @@ typedef struct {
 } rk_queue;
 
 static inline _Atomic uint64_t *rk_queue_discarded(rk_queue *queue, uint32_t berth) {
-    return berth ? &queue->discarded[berth - 1] : &queue->steering.discarded;
+    return berth ? &queue->discarded[berth - 1] : &queue->nccl_control.discarded;
 }
 
 _Static_assert(sizeof(rk_queue) <= RK_INPUT_START, "the queue must end before the arena");

@@ -9,9 +9,9 @@
 #include <time.h>
 
 #include "base/memory.h"
-#include "protocol/ledger.h"
-#include "protocol/member.h"
+#include "protocol/membership/member.h"
 #include "protocol/placement.h"
+#include "protocol/recovery/recovery.h"
 #include "sim/world.h"
 
 enum {
@@ -25,12 +25,12 @@ typedef enum {
     LIVES,
     KILLED,  /* its links close, and dials are refused */
     VANISHES /* with its node, so nothing is heard of it again */
-} fate;
+} state;
 
 /* The leader has slot 0 and shares a node with slot 1, so slot 2 is its heir. */
 typedef struct {
     const char *name;
-    fate of_slot[3];
+    state of_slot[3];
     int64_t spare_lag_ms; /* of all that a spare sends from then on */
 } loss;
 
@@ -53,14 +53,14 @@ typedef struct {
 
 struct node {
     rk_member *member;
-    rk_ledger ledger;
+    rk_recovery recovery;
     link_end *links; /* by number, less 1 */
     size_t link_count;
     size_t link_capacity;
     int64_t wake_at;
     int64_t cpu_ns;
     int64_t lag_ms;
-    fate dead;
+    state dead;
 };
 
 typedef struct {
@@ -201,41 +201,42 @@ static void watch_pods(void *context, bool wanted) {
     (void)wanted;
 }
 
-static void tell_standing(const sim_event *event) {
+static void tell_status(const sim_event *event) {
     node *self = event->item;
     if (rouse(self)) {
-        rk_member_standing(self->member, &self->ledger.standing);
+        rk_member_set_status(self->member, &self->recovery.status);
     }
 }
 
 static void publish(node *self) {
-    sim_after(0, (sim_event){.run = tell_standing, .item = self});
+    sim_after(0, (sim_event){.run = tell_status, .item = self});
 }
 
-static void take_transfers(rk_ledger *ledger, const rk_plan *plan) {
+static void take_transfers(rk_recovery *recovery, const rk_plan *plan) {
     for (size_t i = 0; i < plan->transfer_count; i++) {
         const rk_transfer *transfer = &plan->transfers[i];
-        if (transfer->to != (uint32_t)ledger->seat) {
+        if (transfer->to != (uint32_t)recovery->seat) {
             continue;
         }
         if (transfer->kind == RK_TRANSFER_ENTRIES) {
-            rk_ledger_add_entry(ledger, RK_CALL_LOAD); /* the only entry that there is */
+            rk_recovery_add_entry(recovery, RK_CALL_LOAD); /* the only entry that there is */
         } else if (transfer->kind == RK_TRANSFER_SHARED) {
-            rk_ledger_add_checkpoint(ledger, plan, &everyone);
+            rk_recovery_add_checkpoint(recovery, plan, &everyone);
         } else {
-            rk_ledger_add_local(ledger, (uint32_t)transfer->first);
+            rk_recovery_add_local(recovery, (uint32_t)transfer->first);
         }
     }
-    rk_ledger_synced(ledger, plan);
+    rk_recovery_synced(recovery, plan);
 }
 
 static void view_changed(void *context, const rk_view *view) {
     node *self = context;
     SIM_CHECK(view->failure == REKNIT_OK, "the job failed: %s", view->reason);
-    for (rk_ledger_step step; (step = rk_ledger_follow(&self->ledger, view)) != RK_STEP_NONE;) {
+    for (rk_recovery_step step;
+         (step = rk_recovery_follow(&self->recovery, view)) != RK_STEP_NONE;) {
         SIM_CHECK(step == RK_STEP_PAUSE || step == RK_STEP_SYNC, "an eviction, or a rollback");
         if (step == RK_STEP_SYNC) {
-            take_transfers(&self->ledger, &view->plan);
+            take_transfers(&self->recovery, &view->plan);
         }
         publish(self);
     }
@@ -266,8 +267,8 @@ static void start(const sim_event *event) {
                                  .view_changed = view_changed};
     self->member = rk_member_create(&config, &actions, sim_now);
     self->wake_at = INT64_MAX;
-    rk_ledger_init(&self->ledger, identity->incarnation);
-    rk_ledger_trainer_came(&self->ledger, 0, "model=a\n");
+    rk_recovery_init(&self->recovery, identity->incarnation);
+    rk_recovery_trainer_came(&self->recovery, 0, "model=a\n");
     publish(self);
 }
 
@@ -291,9 +292,9 @@ static void run_event(void) {
 static bool all_live(void) {
     uint32_t live = 0;
     for (const node *one = nodes; one < nodes + workers + spares; one++) {
-        const rk_ledger *ledger = &one->ledger;
-        live += !one->dead && ledger->mode == RK_LIVE && ledger->role == RK_ROLE_ACTIVE &&
-                ledger->standing.epoch == stored.epoch;
+        const rk_recovery *recovery = &one->recovery;
+        live += !one->dead && recovery->mode == RK_LIVE && recovery->role == RK_ROLE_ACTIVE &&
+                recovery->status.epoch == stored.epoch;
     }
     return live == workers;
 }
@@ -313,20 +314,20 @@ static node *holder_of(uint32_t slot) {
 
 static void make_checkpoint(void) {
     for (uint32_t slot = 0; slot < workers; slot++) {
-        rk_ledger *ledger = &holder_of(slot)->ledger;
-        rk_ledger_begin(ledger, RK_CALL_LOAD);
-        rk_ledger_complete(ledger, RK_CALL_LOAD, 0);
-        rk_ledger_begin(ledger, RK_CALL_CHECKPOINT);
-        rk_ledger_stage_owners(ledger, &everyone);
+        rk_recovery *recovery = &holder_of(slot)->recovery;
+        rk_recovery_begin(recovery, RK_CALL_LOAD);
+        rk_recovery_complete(recovery, RK_CALL_LOAD, 0);
+        rk_recovery_begin(recovery, RK_CALL_CHECKPOINT);
+        rk_recovery_stage_owners(recovery, &everyone);
     }
     for (uint32_t slot = 0; slot < workers; slot++) {
         uint32_t holders[RK_MAX_WORKERS];
         for (uint32_t i = rk_placement_holders(&stored, slot, holders); i-- > 0;) {
-            rk_ledger_add_local(&holder_of(holders[i])->ledger, slot);
+            rk_recovery_add_local(&holder_of(holders[i])->recovery, slot);
         }
     }
     for (uint32_t slot = 0; slot < workers; slot++) {
-        rk_ledger_complete(&holder_of(slot)->ledger, RK_CALL_CHECKPOINT, 0);
+        rk_recovery_complete(&holder_of(slot)->recovery, RK_CALL_CHECKPOINT, 0);
         publish(holder_of(slot));
     }
 }
@@ -355,7 +356,7 @@ static void form_ring(void) {
 
 static void recover_from(const loss *suffered) {
     for (node *one = nodes; one < nodes + workers + spares; one++) {
-        one->lag_ms = one->ledger.slot == RK_NO_SLOT ? suffered->spare_lag_ms : 0;
+        one->lag_ms = one->recovery.slot == RK_NO_SLOT ? suffered->spare_lag_ms : 0;
     }
     for (uint32_t slot = 0; slot < RK_COUNT(suffered->of_slot); slot++) {
         node *holder = holder_of(slot);
@@ -366,7 +367,7 @@ static void recover_from(const loss *suffered) {
     }
     run_until_live();
     for (uint32_t slot = 0; slot < RK_COUNT(suffered->of_slot); slot++) {
-        SIM_CHECK(!holder_of(slot)->dead && holder_of(slot)->ledger.standing.has_local,
+        SIM_CHECK(!holder_of(slot)->dead && holder_of(slot)->recovery.status.has_local,
                   "a slot's part was not restored");
     }
 }

@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "disk/manifest.h"
 #include "fuzz.h"
-#include "journal/vault_manifest.h"
 
 /* From docs/checkpoint-format.md. */
 enum {
@@ -30,8 +30,8 @@ static void store(const rk_buffer *contents) {
         char path[32];
         file = memfd_create("checkpoint", 0);
         snprintf(path, sizeof path, "/proc/self/fd/%d", file);
-        unlink(RK_VAULT_MANIFEST);
-        RK_ASSERT(file > 0 && symlink(path, RK_VAULT_MANIFEST) == 0);
+        unlink(RK_DISK_MANIFEST);
+        RK_ASSERT(file > 0 && symlink(path, RK_DISK_MANIFEST) == 0);
     }
     RK_ASSERT(ftruncate(file, (off_t)contents->length) == 0);
     RK_ASSERT(pwrite(file, contents->data, contents->length, 0) == (ssize_t)contents->length);
@@ -58,7 +58,7 @@ static void mend_checksums(rk_buffer *file) {
 }
 
 typedef struct {
-    rk_vault_header header;
+    rk_disk_header header;
     uint64_t asked;
     uint8_t *place;
 } reading;
@@ -74,13 +74,13 @@ static reknit_status give(reading *self, uint64_t length, uint8_t **place) {
 
 static reknit_status on_entry(void *context, const rk_saved_entry *entry, uint8_t **place,
                               rk_error *error) {
-    const rk_vault_header *header = &((reading *)context)->header;
+    const rk_disk_header *header = &((reading *)context)->header;
     rk_saved_common common = {.workers = header->workers,
                               .environment = header->environment,
                               .local_owners = header->local_owners,
                               .setup = entry,
                               .setup_count = 1};
-    RK_ASSERT(rk_vault_check_common(&common, error) == REKNIT_OK); /* it could be written again */
+    RK_ASSERT(rk_disk_check_common(&common, error) == REKNIT_OK); /* it could be written again */
     return give(context, entry->result.length, place);
 }
 
@@ -99,16 +99,16 @@ static reknit_status on_local(void *context, uint32_t slot, uint64_t length, uin
 static bool reads(const rk_buffer *file, uint32_t slot) {
     store(file);
     reading self = {0};
-    rk_vault_reader reader = {&self, on_entry, on_shared, on_local};
-    rk_vault_input input;
+    rk_disk_reader reader = {&self, on_entry, on_shared, on_local};
+    rk_disk_input input;
     rk_error error;
-    RK_ASSERT(rk_vault_input_open(&input, AT_FDCWD, RK_VAULT_MANIFEST, &error) == REKNIT_OK);
-    reknit_status status = rk_vault_get_header(&input, &ID, slot, &self.header, &error);
+    RK_ASSERT(rk_disk_input_open(&input, AT_FDCWD, RK_DISK_MANIFEST, &error) == REKNIT_OK);
+    reknit_status status = rk_disk_get_header(&input, &ID, slot, &self.header, &error);
     if (status == REKNIT_OK) {
-        status = rk_vault_get_payload(&input, &self.header, &reader, &error);
+        status = rk_disk_get_payload(&input, &self.header, &reader, &error);
     }
-    RK_ASSERT(status == REKNIT_OK ? input.left == 0 : status == RK_VAULT_DAMAGED);
-    rk_vault_input_close(&input);
+    RK_ASSERT(status == REKNIT_OK ? input.left == 0 : status == RK_DISK_DAMAGED);
+    rk_disk_input_close(&input);
     free(self.place);
     return status == REKNIT_OK;
 }
@@ -117,7 +117,7 @@ static bool reads(const rk_buffer *file, uint32_t slot) {
 void fuzz_checkpoint(const uint8_t *bytes, size_t length) {
     rk_buffer file = {0};
     rk_put_bytes(&file, bytes, length);
-    uint32_t slot = RK_VAULT_COMMON;
+    uint32_t slot = RK_DISK_COMMON;
     if (length >= FACTS_AT) {
         mend_checksums(&file);
         slot = u32_at(&file, SLOT_AT);
@@ -133,20 +133,20 @@ void fuzz_checkpoint(const uint8_t *bytes, size_t length) {
 
 /* Empty if the manifest is refused. */
 static rk_buffer rewritten(const rk_buffer *text) {
-    static rk_vault_manifest manifest;
+    static rk_disk_manifest manifest;
     rk_buffer again = {0};
     rk_error error;
     store(text);
-    reknit_status status = rk_vault_get_manifest(AT_FDCWD, &ID, &manifest, &error);
+    reknit_status status = rk_disk_get_manifest(AT_FDCWD, &ID, &manifest, &error);
     if (status != REKNIT_OK) {
-        RK_ASSERT(status == RK_VAULT_DAMAGED || status == RK_VAULT_TOO_NEW);
+        RK_ASSERT(status == RK_DISK_DAMAGED || status == RK_DISK_TOO_NEW);
         return again;
     }
-    RK_ASSERT(manifest.parts[0].slot == RK_VAULT_COMMON);
+    RK_ASSERT(manifest.parts[0].slot == RK_DISK_COMMON);
     for (uint32_t i = 1; i < manifest.count; i++) {
         RK_ASSERT(manifest.parts[i].slot < RK_MAX_WORKERS);
     }
-    rk_vault_put_manifest(&again, &ID, RK_MAX_WORKERS, &manifest);
+    rk_disk_put_manifest(&again, &ID, RK_MAX_WORKERS, &manifest);
     return again;
 }
 

@@ -2,11 +2,11 @@
  * its properties with RK_ASSERT. It may keep files in the working directory. */
 #pragma once
 
-#include "kube/json.h"
+#include "base/json.h"
 
 typedef void fuzz_target(const uint8_t *bytes, size_t length);
 
-fuzz_target fuzz_frames, fuzz_hello, fuzz_control, fuzz_note, fuzz_request, fuzz_steering,
+fuzz_target fuzz_frames, fuzz_hello, fuzz_control, fuzz_note, fuzz_request, fuzz_nccl_control,
     fuzz_checkpoint, fuzz_manifest, fuzz_roster, fuzz_settings, fuzz_admission, fuzz_watch,
     fuzz_cloud, fuzz_site;
 
@@ -16,7 +16,7 @@ void seed_control(void);
 void seed_note(void);
 void seed_site(void);
 void seed_request(void);
-void seed_steering(void);
+void seed_nccl_control(void);
 
 /* Adds the bytes to the corpus, and frees them. */
 void add_seed(rk_buffer *seed);

@@ -9,11 +9,12 @@ FUZZ_FLAGS := -O0 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sa
 # Only the parsers are compiled again. What else they call comes from the plain build.
 FUZZED_SOURCES := $(wildcard tests/fuzz/*.c sidecar/config/*.c) \
 	$(addprefix sidecar/,$(addsuffix .c, \
-		base/buffer base/signature base/text collectives/routes daemon/exchange_sending daemon/life \
-		daemon/crew daemon/pilot journal/vault_codec journal/vault_input journal/vault_manifest \
-		kube/client kube/http kube/json kube/watch net/frame net/handshake net/receiver net/site \
-		notices/aws notices/azure notices/gcp notices/metadata protocol/messages \
-		roster/codec roster/pod_set roster/pod_view shm/channel)) \
+		base/buffer base/json base/signature base/text collectives/routes disk/format disk/input \
+		disk/manifest http/routes kube/client kube/http kube/watch messages/sending \
+		nccl/coordinator net/data/frame net/data/handshake net/data/receiver notices/aws \
+		notices/azure notices/gcp notices/metadata protocol/membership/control_codec \
+		roster/codec roster/pod_set roster/pod_view shm/channel trainer/nccl_command \
+		trainer/session)) \
 	$(addprefix operator-hooks/,$(addsuffix .c,common/edit common/pod \
 		webhook/admission webhook/inject webhook/storage webhook/template))
 FUZZED_OBJECTS := $(FUZZED_SOURCES:%.c=$(BUILD)/fuzzed/%.o)

@@ -6,9 +6,9 @@
 
 #include "base/memory.h"
 #include "fuzz.h"
-#include "net/handshake.h"
-#include "net/receiver.h"
-#include "protocol/messages.h"
+#include "net/data/handshake.h"
+#include "net/data/receiver.h"
+#include "protocol/membership/control_codec.h"
 
 enum {
     EPOCH = 3,
@@ -106,8 +106,8 @@ void seed_control(void) {
     rk_identity identity = {1, "uid", "pod", "node", "::1", 7470, 7471};
     rk_heartbeat heartbeat = {.identity = identity,
                               .notice = {"sigterm", NOW + 1},
-                              .standing = {.environment = "a=1\n", .reason = "why"}};
-    heartbeat.standing.report.active = rk_slot_set_first(9);
+                              .status = {.environment = "a=1\n", .reason = "why"}};
+    heartbeat.status.report.active = rk_slot_set_first(9);
     rk_buffer seed = {0};
     rk_heartbeat_encode(&heartbeat, NOW, &seed);
     add_seed(&seed);
@@ -117,7 +117,7 @@ void seed_control(void) {
     roster.slots[0].member = identity;
     rk_plan plan = {.epoch = EPOCH};
     rk_plan_add(&plan, (rk_transfer){RK_TRANSFER_LOCAL, 0, 1, 1, 2});
-    rk_directive_encode(&(rk_directive){.roster = &roster, .plan = &plan}, NOW, &seed);
+    rk_update_encode(&(rk_leader_update){.roster = &roster, .plan = &plan}, NOW, &seed);
     add_seed(&seed);
     rk_roster_free(&roster);
     rk_plan_free(&plan);
@@ -127,15 +127,15 @@ void seed_control(void) {
 static rk_buffer recoded(const uint8_t *bytes, size_t length) {
     rk_buffer again = {0};
     rk_heartbeat heartbeat;
-    rk_directive directive;
+    rk_leader_update update;
     rk_roster roster = {0};
     rk_plan plan = {0};
     if (rk_heartbeat_decode(&heartbeat, NOW, bytes, length)) {
-        RK_ASSERT(heartbeat.index >= RK_NO_SLOT && heartbeat.standing.broken_seat < RK_MAX_SEATS);
+        RK_ASSERT(heartbeat.index >= RK_NO_SLOT && heartbeat.status.broken_seat < RK_MAX_SEATS);
         rk_heartbeat_encode(&heartbeat, NOW, &again);
-    } else if (rk_directive_decode(&directive, &roster, &plan, NOW, bytes, length)) {
+    } else if (rk_update_decode(&update, &roster, &plan, NOW, bytes, length)) {
         RK_ASSERT(roster.slot_count <= RK_MAX_WORKERS && roster.phase < RK_PHASES);
-        rk_directive_encode(&directive, NOW, &again);
+        rk_update_encode(&update, NOW, &again);
     }
     rk_roster_free(&roster);
     rk_plan_free(&plan);

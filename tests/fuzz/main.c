@@ -19,7 +19,7 @@ static const struct {
     {"control", fuzz_control, seed_control},
     {"note", fuzz_note, seed_note},
     {"request", fuzz_request, seed_request},
-    {"steering", fuzz_steering, seed_steering},
+    {"steering", fuzz_nccl_control, seed_nccl_control},
     {"checkpoint", fuzz_checkpoint, NULL},
     {"manifest", fuzz_manifest, NULL},
     {"roster", fuzz_roster, NULL},

@@ -1,5 +1,5 @@
 /* What a client with no credentials can send to the port of the metrics and the status page. */
-#include "net/site.h"
+#include "http/routes.h"
 
 #include <string.h>
 
@@ -29,20 +29,22 @@ void seed_site(void) {
 }
 
 static void converse(bool local, const uint8_t *bytes, size_t length) {
-    static const rk_site site = {.metrics = metrics, .page = PAGE};
+    static const rk_http_routes site = {.metrics = metrics, .page = PAGE};
     rk_buffer input = {0};
     rk_buffer output = {0};
-    rk_site_stage stage = RK_SITE_REQUEST;
-    for (size_t at = 0; at < length && stage != RK_SITE_DONE; at += PIECE) {
+    rk_http_routes_stage stage = RK_HTTP_ROUTES_REQUEST;
+    for (size_t at = 0; at < length && stage != RK_HTTP_ROUTES_DONE; at += PIECE) {
         rk_put_bytes(&input, bytes + at, RK_MIN(length - at, PIECE));
-        if (stage == RK_SITE_REQUEST) {
-            stage = rk_site_answer(&site, (rk_site_client){local, true}, &input, &output);
+        if (stage == RK_HTTP_ROUTES_REQUEST) {
+            stage =
+                rk_http_routes_answer(&site, (rk_http_routes_client){local, true}, &input, &output);
         }
-        RK_ASSERT(local || (stage != RK_SITE_FEED && !strstr(rk_buffer_text(&output), PAGE)));
-        if (stage == RK_SITE_FEED) {
-            stage = rk_site_answer_frames(&input, &output);
+        RK_ASSERT(local ||
+                  (stage != RK_HTTP_ROUTES_FEED && !strstr(rk_buffer_text(&output), PAGE)));
+        if (stage == RK_HTTP_ROUTES_FEED) {
+            stage = rk_http_routes_answer_frames(&input, &output);
         }
-        RK_ASSERT((stage == RK_SITE_REQUEST) == (output.length == 0));
+        RK_ASSERT((stage == RK_HTTP_ROUTES_REQUEST) == (output.length == 0));
     }
     rk_buffer_free(&input);
     rk_buffer_free(&output);

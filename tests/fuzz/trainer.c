@@ -3,9 +3,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "daemon/exchange_rounds.h"
-#include "daemon/pilot.h"
 #include "fuzz.h"
+#include "messages/rounds.h"
+#include "nccl/coordinator.h"
 
 enum {
     RANKS = 4,
@@ -80,21 +80,22 @@ void seed_request(void) {
     }
 }
 
-static rk_ledger ledger;
+static rk_recovery recovery;
 static rk_journal journal;
-static rk_exchange_desk desk = {.journal = &journal};
-static rk_life *life;
+static rk_message_context context = {.journal = &journal};
+static rk_session *session;
 
 static void open_sidecar(uint32_t workers, int slot) {
     rk_error error;
-    rk_ledger_init(&ledger, 1);
-    ledger.workers = workers;
-    ledger.slot = ledger.seat = slot;
-    RK_ASSERT(rk_journal_open(&journal, &ledger, 64 << 20, &error) == REKNIT_OK);
-    RK_ASSERT(rk_life_create(&journal, 0, &life, &error) == REKNIT_OK);
-    RK_ASSERT(rk_life_grow(life, &journal, RK_INPUT_START + ARENA, &error) == REKNIT_OK);
-    RK_ASSERT(mprotect(life->input + life->granted, life->size - life->granted, PROT_NONE) == 0);
-    desk.post = rk_post_create(&journal, NULL);
+    rk_recovery_init(&recovery, 1);
+    recovery.workers = workers;
+    recovery.slot = recovery.seat = slot;
+    RK_ASSERT(rk_journal_open(&journal, &recovery, 64 << 20, &error) == REKNIT_OK);
+    RK_ASSERT(rk_session_create(&journal, 0, &session, &error) == REKNIT_OK);
+    RK_ASSERT(rk_session_grow(session, &journal, RK_INPUT_START + ARENA, &error) == REKNIT_OK);
+    RK_ASSERT(mprotect(session->input + session->granted, session->size - session->granted,
+                       PROT_NONE) == 0);
+    context.transport = rk_transport_create(&journal, NULL);
 }
 
 static bool is_in_arena(rk_span span) {
@@ -103,34 +104,36 @@ static bool is_in_arena(rk_span span) {
 }
 
 static void send_messages(const rk_request *request) {
-    rk_party party;
+    rk_call_view call_view;
     rk_error error;
-    if (rk_party_read(&party, &desk, life, request, &error) != REKNIT_OK) {
+    if (rk_call_view_read(&call_view, &context, session, request, &error) != REKNIT_OK) {
         return;
     }
-    RK_ASSERT(party.routing.size <= RANKS && party.members[party.routing.own] == life->rank);
-    reknit_status status = rk_party_send(
-        &party, &desk, life, 0, life->input + request->input.offset, request->input.length, &error);
+    RK_ASSERT(call_view.routing.size <= RANKS &&
+              call_view.members[call_view.routing.own] == session->rank);
+    reknit_status status =
+        rk_call_view_send(&call_view, &context, session, 0, session->input + request->input.offset,
+                          request->input.length, &error);
     RK_ASSERT(status == REKNIT_OK);
-    rk_journal_drop_letters(&journal);
+    rk_journal_drop_message_log(&journal);
 }
 
 /* A request is refused as damage, or keeps the sidecar within the trainer's own arena. Either way
  * it leaves none of the journal taken. */
 void fuzz_request(const uint8_t *bytes, size_t length) {
-    if (!life) {
+    if (!session) {
         open_sidecar(RANKS, 1);
     }
     uint64_t used = rk_arena_used(&journal.arena);
     rk_reader input = rk_reader_of(bytes, length);
-    life->elastic = rk_get_u8(&input) & 1;
-    rk_get_bytes(&input, &life->queue->slots[0].request, sizeof(rk_request));
-    memset(life->input + RK_INPUT_START, 0, ARENA);
-    rk_get_bytes(&input, life->input + RK_INPUT_START, RK_MIN(input.left, ARENA));
+    session->elastic = rk_get_u8(&input) & 1;
+    rk_get_bytes(&input, &session->queue->slots[0].request, sizeof(rk_request));
+    memset(session->input + RK_INPUT_START, 0, ARENA);
+    rk_get_bytes(&input, session->input + RK_INPUT_START, RK_MIN(input.left, ARENA));
 
     rk_request request;
     rk_error error;
-    reknit_status status = rk_life_read(life, 0, &journal, &request, &error);
+    reknit_status status = rk_session_read(session, 0, &journal, &request, &error);
     if (status != REKNIT_OK) {
         RK_ASSERT(status == REKNIT_INVALID && is_utf8(error.text));
         return;
@@ -152,8 +155,8 @@ enum {
     TURNS = 32
 };
 
-/* An input is an rk_request, a byte for each turn, and an rk_steering. */
-void seed_steering(void) {
+/* An input is an rk_request, a byte for each turn, and an rk_nccl_control. */
+void seed_nccl_control(void) {
     for (unsigned kind = 0; rk_call_can_be_steered(kind); kind++) {
         rk_request request;
         memset(&request, 0, sizeof request); /* its padding too */
@@ -163,7 +166,7 @@ void seed_steering(void) {
         request.input = request.local = (rk_span){RK_INPUT_START, 16};
         rk_buffer seed = {0};
         rk_put_bytes(&seed, &request, sizeof request);
-        for (size_t i = 0; i < TURNS + sizeof(rk_steering); i++) {
+        for (size_t i = 0; i < TURNS + sizeof(rk_nccl_control); i++) {
             rk_put_u8(&seed, ANSWERS);
         }
         add_seed(&seed);
@@ -171,69 +174,70 @@ void seed_steering(void) {
 }
 
 /* There is no herald to tell. */
-void rk_announce(rk_herald *herald, rk_log_level level, const char *event, const rk_field *fields,
-                 const char *format, ...) {
-    (void)herald, (void)level, (void)event, (void)fields, (void)format;
+void rk_emit(rk_events *events, rk_log_level level, const char *event, const rk_field *fields,
+             const char *format, ...) {
+    (void)events, (void)level, (void)event, (void)fields, (void)format;
 }
 
-static reknit_status take_turn(rk_pilot *pilot, uint8_t deed, rk_error *error) {
-    rk_steering *steering = &life->queue->steering;
-    steering->answered = deed & ANSWERS ? steering->issued : steering->answered;
-    steering->failed = deed & FAILS;
-    steering->lacks_nccl = deed & LACKS_NCCL;
+static reknit_status take_turn(rk_nccl_coordinator *coordinator, uint8_t deed, rk_error *error) {
+    rk_nccl_control *nccl_control = &session->queue->nccl_control;
+    nccl_control->answered = deed & ANSWERS ? nccl_control->issued : nccl_control->answered;
+    nccl_control->failed = deed & FAILS;
+    nccl_control->lacks_nccl = deed & LACKS_NCCL;
     bool ignored = false;
-    return pilot->phase == RK_PILOT_IDLE ? rk_pilot_offer(pilot, 0, &ignored, error)
-                                         : rk_pilot_drive(pilot, &ignored, error);
+    return coordinator->phase == RK_COORDINATOR_IDLE
+               ? rk_coordinator_offer(coordinator, 0, &ignored, error)
+               : rk_coordinator_drive(coordinator, &ignored, error);
 }
 
-static void steer(rk_pilot *pilot, const uint8_t *deeds) {
+static void steer(rk_nccl_coordinator *coordinator, const uint8_t *deeds) {
     rk_error error;
-    for (size_t turn = 0; turn < TURNS && ledger.held.done == 0; turn++) {
-        reknit_status status = take_turn(pilot, deeds[turn], &error);
+    for (size_t turn = 0; turn < TURNS && recovery.held.done == 0; turn++) {
+        reknit_status status = take_turn(coordinator, deeds[turn], &error);
         if (status != REKNIT_OK) {
             RK_ASSERT(status == REKNIT_FAILED && is_utf8(error.text));
             return;
         }
     }
     const rk_entry *entry = rk_journal_entry(&journal, 0);
-    RK_ASSERT(!entry || rk_entry_result(entry, &ledger).length >= life->request.input.length);
-    RK_ASSERT(!entry || life->request.local.length >= life->request.input.length);
+    RK_ASSERT(!entry || rk_entry_result(entry, &recovery).length >= session->request.input.length);
+    RK_ASSERT(!entry || session->request.local.length >= session->request.input.length);
 }
 
 /* A job of one rank makes a call by NCCL. Whatever its trainer answers, a result is whole and comes
  * from the arena, and a call that is given up leaves none of the journal taken. */
-void fuzz_steering(const uint8_t *bytes, size_t length) {
+void fuzz_nccl_control(const uint8_t *bytes, size_t length) {
     static rk_roster roster;
-    static rk_live_call call;
-    static rk_trainer trainer;
-    if (!life) {
+    static rk_world_call call;
+    static rk_local_rank trainer;
+    if (!session) {
         open_sidecar(1, 0);
         rk_roster_resize(&roster, 1);
-        ledger.mode = RK_LIVE;
-        ledger.contributors = rk_slot_set_first(1);
-        rk_live_call_init(&call, &journal, NULL, &roster);
-        rk_live_call_enter(&call);
-        trainer.life = life;
-        life->queue->steered[0] = true;
+        recovery.mode = RK_LIVE;
+        recovery.contributors = rk_slot_set_first(1);
+        rk_world_call_init(&call, &journal, NULL, &roster);
+        rk_world_call_enter(&call);
+        trainer.session = session;
+        session->queue->steered[0] = true;
     }
     uint64_t taken = journal.arena.taken_bytes;
     uint8_t deeds[TURNS];
     rk_reader input = rk_reader_of(bytes, length);
-    rk_get_bytes(&input, &life->queue->slots[0].request, sizeof(rk_request));
+    rk_get_bytes(&input, &session->queue->slots[0].request, sizeof(rk_request));
     rk_get_bytes(&input, deeds, sizeof deeds);
-    rk_get_bytes(&input, &life->queue->steering, sizeof(rk_steering));
+    rk_get_bytes(&input, &session->queue->nccl_control, sizeof(rk_nccl_control));
     rk_error error;
-    if (rk_life_read(life, 0, &journal, &life->request, &error) != REKNIT_OK ||
-        rk_request_uses_messages(&life->request)) {
+    if (rk_session_read(session, 0, &journal, &session->request, &error) != REKNIT_OK ||
+        rk_request_uses_messages(&session->request)) {
         return;
     }
     const rk_settings patient = {.heartbeat_timeout_ms = INT32_MAX};
-    rk_pilot pilot = {.call = &call, .trainers = &trainer, .settings = &patient};
-    steer(&pilot, deeds);
-    rk_pilot_abandon(&pilot);
-    rk_live_call_abandon(&call);
-    rk_live_call_end_loans(&call);
-    ledger.held = (rk_holdings){0};
-    rk_journal_conform(&journal);
+    rk_nccl_coordinator coordinator = {.call = &call, .trainers = &trainer, .settings = &patient};
+    steer(&coordinator, deeds);
+    rk_coordinator_abandon(&coordinator);
+    rk_world_call_abandon(&call);
+    rk_world_call_end_loans(&call);
+    recovery.held = (rk_journal_state){0};
+    rk_journal_trim(&journal);
     RK_ASSERT(journal.arena.taken_bytes == taken);
 }

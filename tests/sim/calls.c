@@ -15,16 +15,16 @@ static sim_round *round_of(const sim_process *process) {
 
 static void enter(sim_process *process, sim_stage stage) {
     process->data.stage = stage;
-    round_of(process)->entered[stage] |= sim_bit((uint32_t)process->data.ledger.slot);
+    round_of(process)->entered[stage] |= sim_bit((uint32_t)process->data.recovery.slot);
 }
 
 static void evict_results(sim_process *process) {
     sim_data *data = &process->data;
-    rk_ledger *ledger = &data->ledger;
-    while (ledger->held.done - ledger->held.oldest_result > sim_job.results_kept &&
-           rk_ledger_evict(ledger, ledger->cursors[0].position)) {
+    rk_recovery *recovery = &data->recovery;
+    while (recovery->held.done - recovery->held.oldest_result > sim_job.results_kept &&
+           rk_recovery_evict(recovery, recovery->cursors[0].position)) {
         sim_tally("result evicted");
-        data->journal.entries[ledger->held.oldest_result - 1].present = false;
+        data->journal.entries[recovery->held.oldest_result - 1].present = false;
     }
 }
 
@@ -35,19 +35,20 @@ static uint8_t vote(const sim_process *process, rk_call_kind kind) {
     bool saves = sim_job.has_disk && kind == RK_CALL_CHECKPOINT &&
                  (data->journal.committed.end == 0 || process->pod->unlisted_at <= sim_now ||
                   sim_one_in(4 * sim_job.workers));
-    return rk_ledger_vote(&data->ledger, kind) | (saves ? RK_FLAG_SAVE : 0);
+    return rk_recovery_vote(&data->recovery, kind) | (saves ? RK_FLAG_SAVE : 0);
 }
 
 static void check_call(const sim_process *process, const sim_round *round, sim_call call) {
     const sim_data *data = &process->data;
     const sim_program *program = &process->trainer.program;
     uint32_t contributors = data->epoch->contributors;
-    SIM_CHECK(data->ledger.role == RK_ROLE_ACTIVE && !(data->epoch->held & sim_bit(program->slot)),
+    SIM_CHECK(data->recovery.role == RK_ROLE_ACTIVE &&
+                  !(data->epoch->held & sim_bit(program->slot)),
               "%s makes a call from the wings, or out of a hold", process->name);
     SIM_CHECK(round->call.kind == call.kind && round->call.key == call.key &&
                   round->common == sim_program_common(program),
               "trainers disagree on call %" PRIu64 ", or on what came before", data->journal.done);
-    SIM_CHECK(sim_bits(&data->ledger.contributors) == contributors &&
+    SIM_CHECK(sim_bits(&data->recovery.contributors) == contributors &&
                   (!program->loaded || (contributors & ~program->active) == 0),
               "a rank contributes that trainers do not know to be active");
     SIM_CHECK(call.kind != RK_CALL_ALLREDUCE || contributors == program->active ||
@@ -80,7 +81,7 @@ void sim_call_begin(sim_process *process) {
         sim_check_model(process);
         sim_faults_moment(process, SIM_AT_FINALIZE);
     }
-    rk_ledger_begin(&data->ledger, call.kind);
+    rk_recovery_begin(&data->recovery, call.kind);
     enter(process, SIM_GATHER);
     sim_truth.finalized |=
         call.kind == RK_CALL_FINALIZE && round->entered[SIM_GATHER] == data->epoch->contributors;
@@ -95,7 +96,7 @@ static int next_part(const sim_process *process) {
 
 bool sim_call_can_move(const sim_process *process) {
     const sim_data *data = &process->data;
-    if (!data->ledger.in_flight) {
+    if (!data->recovery.in_flight) {
         return false;
     }
     if (data->stage == SIM_PARTS) {
@@ -114,12 +115,12 @@ static void complete_checkpoint(sim_process *process, uint8_t flags) {
     SIM_TRACE(process->name, "completes checkpoint %" PRIu64 "%s%s", data->journal.done,
               flags & RK_FLAG_HOLD ? ", holds" : "", flags & RK_FLAG_SAVE ? ", saves" : "");
     sim_journal_commit(&data->journal);
-    rk_ledger_complete(&data->ledger, RK_CALL_CHECKPOINT, flags);
+    rk_recovery_complete(&data->recovery, RK_CALL_CHECKPOINT, flags);
     if (flags & RK_FLAG_SAVE) {
         sim_disk_save(process);
     }
     if (flags & RK_FLAG_HOLD) {
-        data->epoch->held |= sim_bit((uint32_t)data->ledger.slot);
+        data->epoch->held |= sim_bit((uint32_t)data->recovery.slot);
         sim_faults_moment(process, SIM_AT_HOLD);
     }
     sim_faults_moment(process, SIM_AT_COMMIT);
@@ -139,10 +140,10 @@ static void complete_call(sim_process *process, const sim_round *round) {
             (sim_entry){true, kind, round->call.key, result, round->flags, data->epoch->number});
     }
     sim_check_wings(data->epoch, kind);
-    rk_ledger_complete(&data->ledger, kind, round->flags);
+    rk_recovery_complete(&data->recovery, kind, round->flags);
     sim_faults_moment(process, SIM_AT_RESULT);
     for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        if (rk_roster_wing(&data->view.roster, slot)->retiring) {
+        if (rk_roster_handover_seat(&data->view.roster, slot)->retiring) {
             sim_faults_moment(process, SIM_AT_PARTING);
         }
     }
@@ -156,7 +157,7 @@ static void complete(sim_process *process) {
     } else {
         complete_call(process, round);
     }
-    round->completed |= sim_bit((uint32_t)data->ledger.slot);
+    round->completed |= sim_bit((uint32_t)data->recovery.slot);
     if (round->completed == data->epoch->contributors) {
         data->epoch->settled = data->journal.done;
     }
@@ -176,10 +177,10 @@ uint32_t sim_replicas_held_by(const rk_roster *roster, uint32_t slot) {
 
 static void begin_parts(sim_process *process) {
     sim_data *data = &process->data;
-    uint32_t slot = (uint32_t)data->ledger.slot;
+    uint32_t slot = (uint32_t)data->recovery.slot;
     data->journal.staged.owners = sim_job.local_owners & data->epoch->contributors;
     rk_slot_set owners = sim_slot_set(data->journal.staged.owners);
-    rk_ledger_stage_owners(&data->ledger, &owners);
+    rk_recovery_stage_owners(&data->recovery, &owners);
     if (sim_job.local_owners & sim_bit(slot)) {
         sim_checkpoint_keep(&data->journal.staged, slot, round_of(process)->locals[slot]);
     }
@@ -195,7 +196,7 @@ static void receive_part(sim_process *process) {
     uint32_t owner = (uint32_t)next;
     data->parts_awaited &= ~sim_bit(owner);
     sim_checkpoint_keep(&data->journal.staged, owner, round_of(process)->locals[owner]);
-    rk_ledger_add_local(&data->ledger, owner);
+    rk_recovery_add_local(&data->recovery, owner);
 }
 
 void sim_call_move(sim_process *process) {

@@ -151,7 +151,7 @@ static void reset_data_link(sim_process *victim, int64_t duration) {
     (void)duration;
     uint32_t seat = sim_below(sim_one_in(2) ? sim_job.workers : sim_seats());
     const sim_epoch *epoch = victim->data.epoch;
-    if (epoch && epoch->seated & sim_bit(seat) && (int)seat != victim->data.ledger.seat) {
+    if (epoch && epoch->seated & sim_bit(seat) && (int)seat != victim->data.recovery.seat) {
         sim_data_reset_link(victim, seat);
     }
 }

@@ -103,7 +103,7 @@ void sim_check_rollback(const rk_roster *old, const rk_roster *next) {
 }
 
 static bool has_trainer(const sim_process *process) {
-    return process && !process->dead && process->data.ledger.standing.has_trainer;
+    return process && !process->dead && process->data.recovery.status.has_trainer;
 }
 
 /* A retiring member that a paused ring still needs cannot train again. */
@@ -113,7 +113,7 @@ static uint32_t fit_to_train(void) {
         const sim_pod *pod = &sim_cluster.pods[i];
         count += has_trainer(pod->process) && !pod->warning.doomed && !pod->wrong_environment &&
                  !pod->wrong_setup && pod->unlisted_at == INT64_MAX &&
-                 pod->process->data.ledger.role != RK_ROLE_RETIRING;
+                 pod->process->data.recovery.role != RK_ROLE_RETIRING;
     }
     return count;
 }
@@ -126,8 +126,9 @@ static bool names_the_missing(const rk_roster *roster, const char *reason) {
         snprintf(name, sizeof name, "slot %" PRIu32 " ", slot);
         bool missing = incarnation != 0 ? !has_trainer(sim_process_of(incarnation))
                                         : fit_to_train() < sim_job.min_workers;
-        const rk_slot *wing = rk_roster_wing(roster, slot);
-        missing |= wing->retiring && !has_trainer(sim_process_of(wing->member.incarnation));
+        const rk_slot *handover_seat = rk_roster_handover_seat(roster, slot);
+        missing |= handover_seat->retiring &&
+                   !has_trainer(sim_process_of(handover_seat->member.incarnation));
         if (missing && strstr(reason, name)) {
             return true;
         }
@@ -140,7 +141,7 @@ static bool can_go_on(void) {
     const rk_roster *roster = sim_store_roster();
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
         const sim_process *member = sim_process_of(roster->slots[seat].member.incarnation);
-        if (member && !member->dead && member->data.ledger.held.has_history) {
+        if (member && !member->dead && member->data.recovery.held.has_history) {
             return true;
         }
     }

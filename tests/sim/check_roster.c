@@ -20,16 +20,16 @@ static void trace_roster(const rk_roster *roster, const sim_process *writer) {
     char slots[512] = "";
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         const rk_slot *seat = &roster->slots[slot];
-        const rk_slot *wing = rk_roster_wing(roster, slot);
+        const rk_slot *handover_seat = rk_roster_handover_seat(roster, slot);
         if (seat->member.incarnation != 0) {
             rk_text_append(slots, sizeof slots, " %s", seat->member.pod);
         } else {
             rk_text_append(slots, sizeof slots, " (%s)",
                            seat->dropped ? "dropped" : rk_loss_name(seat->last_loss));
         }
-        if (wing->member.incarnation != 0) {
-            rk_text_append(slots, sizeof slots, "%c%s", wing->retiring ? '>' : '<',
-                           wing->member.pod);
+        if (handover_seat->member.incarnation != 0) {
+            rk_text_append(slots, sizeof slots, "%c%s", handover_seat->retiring ? '>' : '<',
+                           handover_seat->member.pod);
         }
     }
     sim_print(writer->name,
@@ -50,7 +50,7 @@ static void check_hold(const rk_roster *old, const char *change) {
 }
 
 /* Whether a member that stays has the checkpoint, with this slot's part if the job needs that. */
-static bool has_an_heir(const rk_roster *next, uint32_t slot, const sim_checkpoint *own) {
+static bool has_an_next_leader(const rk_roster *next, uint32_t slot, const sim_checkpoint *own) {
     uint32_t needed = sim_elastic() ? 0 : own->owners & sim_bit(slot);
     for (uint32_t seat = 0; seat < rk_roster_seats(next); seat++) {
         const sim_process *member = holder_of(next, seat);
@@ -68,15 +68,15 @@ static void check_leaving(const rk_roster *old, const rk_roster *next, uint32_t 
     const sim_journal *journal = &member->data.journal;
     if (old->phase == RK_PHASE_PAUSED) {
         sim_tally("left a paused ring");
-        SIM_CHECK(!member->data.ledger.held.has_history ||
+        SIM_CHECK(!member->data.recovery.held.has_history ||
                       journal->done <= journal->committed.end || journal->staged.end != 0,
                   "%s leaves between checkpoints", member->name);
     } else {
         check_hold(old, "left at a checkpoint");
     }
     SIM_CHECK(member->pod->warning.doomed, "%s leaves without a deadline", member->name);
-    SIM_CHECK(!member->data.ledger.held.has_history ||
-                  has_an_heir(next, slot, &journal->committed) ||
+    SIM_CHECK(!member->data.recovery.held.has_history ||
+                  has_an_next_leader(next, slot, &journal->committed) ||
                   sim_disk_newest().position >= journal->committed.end || sim_truth.disk_damaged,
               "%s leaves with the only copy of some state", member->name);
 }
@@ -123,13 +123,13 @@ static void check_admission(const rk_roster *next, uint32_t seat) {
 /* An understudy has taken its slot. */
 static void check_promotion(const rk_roster *old, const rk_roster *next, uint32_t slot) {
     const sim_process *holder = holder_of(old, slot);
-    SIM_CHECK(!rk_roster_wing(old, slot)->retiring, "a retiring member trains again");
+    SIM_CHECK(!rk_roster_handover_seat(old, slot)->retiring, "a retiring member trains again");
     if (old->slots[slot].dropped) {
         check_hold(old, "ring grew");
-    } else if (rk_roster_wing(next, slot)->retiring) {
+    } else if (rk_roster_handover_seat(next, slot)->retiring) {
         check_hold(old, "handed over");
         SIM_CHECK(holder->pod->warning.ever, "%s retires without a notice", holder->name);
-        if (!holder_of(next, slot)->control.standing.ready) {
+        if (!holder_of(next, slot)->control.status.ready) {
             sim_tally("handed over at the last chance");
         }
     } else {
@@ -235,7 +235,7 @@ static bool a_spare_waits(void) {
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         const sim_pod *pod = &sim_cluster.pods[i];
         if (pod->process && !pod->warning.ever && !pod->process->data.epoch &&
-            pod->process->data.ledger.standing.has_trainer) {
+            pod->process->data.recovery.status.has_trainer) {
             return true;
         }
     }
@@ -255,7 +255,7 @@ static bool a_swap_is_due(const sim_epoch *epoch) {
     for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
         const sim_process *understudy = epoch->members[sim_job.workers + slot];
         const sim_process *holder = epoch->members[slot];
-        if (understudy && understudy->data.ledger.standing.ready &&
+        if (understudy && understudy->data.recovery.status.ready &&
             !understudy->pod->warning.ever &&
             (!holder || rk_notice_given(&holder->pod->warning.notice))) {
             return true;

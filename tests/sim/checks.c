@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "protocol/member_state.h"
+#include "protocol/membership/member_state.h"
 #include "sim/calls.h"
 #include "sim/epoch.h"
 #include "sim/pod.h"
@@ -65,23 +65,23 @@ void sim_check_event(const sim_process *process) {
         2 * (int64_t)(sim_job.call_count + sim_job.loop_calls + 1) * (sim_job.compute_ms + 300);
     SIM_CHECK(sim_now < sim_truth.calm_at + training + sim_job.rejoin_timeout,
               "%s hangs, long after the last fault", process->name);
-    sim_journal_check(&process->data.journal, &process->data.ledger.held);
+    sim_journal_check(&process->data.journal, &process->data.recovery.held);
     const rk_member *member = process->control.member;
     if (member->leading && member->leadership.plan.epoch != 0) {
         check_plan(process, &member->leadership.plan);
     }
 }
 
-static void check_stall(const rk_advice *advice) {
+static void check_stall(const rk_leader_hints *hints) {
     const rk_roster *roster = sim_store_roster();
-    if (advice->epoch != roster->epoch || sim_job.weather == SIM_ROUGH) {
+    if (hints->epoch != roster->epoch || sim_job.weather == SIM_ROUGH) {
         return;
     }
     for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        if (rk_slot_set_has(&advice->stalled, slot)) {
+        if (rk_slot_set_has(&hints->stalled, slot)) {
             const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
             sim_tally("stalled rank named");
-            SIM_CHECK(!member->data.ledger.in_flight ||
+            SIM_CHECK(!member->data.recovery.in_flight ||
                           member->trainer.called_at > sim_now - STALL_TIMEOUTS * sim_job.timeout,
                       "%s is said to stall, but has long been in the call", member->name);
         }
@@ -97,8 +97,8 @@ void sim_check_view(const sim_process *process, const rk_view *view) {
     SIM_CHECK(view->incarnation == old->incarnation ||
                   rk_roster_find(stored, old->incarnation) == RK_NO_SLOT,
               "%s restarts its trainer without having been evicted", process->name);
-    if (!rk_advice_equal(&view->advice, &old->advice)) {
-        check_stall(&view->advice);
+    if (!rk_hints_equal(&view->hints, &old->hints)) {
+        check_stall(&view->hints);
     }
     if (view->failure == REKNIT_OK || old->failure != REKNIT_OK || rk_roster_ended(&view->roster)) {
         return;
@@ -113,23 +113,23 @@ void sim_check_view(const sim_process *process, const rk_view *view) {
 
 void sim_check_pause(const sim_process *process) {
     const sim_data *data = &process->data;
-    const rk_ledger *ledger = &data->ledger;
+    const rk_recovery *recovery = &data->recovery;
     sim_epoch *epoch = data->epoch;
-    if (ledger->held.has_history) {
-        bool founder = data->view.roster.slots[ledger->seat].since_epoch == 1 &&
+    if (recovery->held.has_history) {
+        bool founder = data->view.roster.slots[recovery->seat].since_epoch == 1 &&
                        sim_job.earlier_job == SIM_NO_JOB;
         SIM_CHECK(data->journal.done > 0 || founder || data->has_been_live,
                   "%s would start the job again from zero", process->name);
         sim_journal *copy = sim_allocate(sizeof *copy);
         *copy = data->journal;
-        epoch->reported[ledger->seat] = copy;
+        epoch->reported[recovery->seat] = copy;
     }
-    if (ledger->standing.finalized) {
+    if (recovery->status.finalized) {
         sim_tally("pause after finalize");
         epoch->after_finalize = true;
     }
-    epoch->diverged |= data->cannot_replay && ledger->role == RK_ROLE_ACTIVE;
-    epoch->paused |= sim_bit((uint32_t)ledger->seat);
+    epoch->diverged |= data->cannot_replay && recovery->role == RK_ROLE_ACTIVE;
+    epoch->paused |= sim_bit((uint32_t)recovery->seat);
 }
 
 void sim_check_live(const sim_process *process) {
@@ -152,7 +152,7 @@ void sim_check_live(const sim_process *process) {
     }
     sim_truth.local_part_lost |= sim_judge_losses(epoch).local_part_lost;
     uint32_t replicas =
-        sim_replicas_held_by(&process->data.view.roster, (uint32_t)process->data.ledger.slot);
+        sim_replicas_held_by(&process->data.view.roster, (uint32_t)process->data.recovery.slot);
     SIM_CHECK(sim_truth.local_part_lost || (replicas & journal->committed.owners &
                                             epoch->contributors & ~journal->committed.held) == 0,
               "%s goes on without a replica that it should keep", process->name);

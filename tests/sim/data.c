@@ -23,7 +23,7 @@ static void move(const sim_event *event) {
     data->move = 0;
     /* Half of the time, the bytes had left their senders before any fault struck. */
     bool already_sent = event->number & 2;
-    if (data->ledger.in_flight && (already_sent || sim_call_can_move(process))) {
+    if (data->recovery.in_flight && (already_sent || sim_call_can_move(process))) {
         sim_call_move(process);
     } else if (sim_transfer_can_move(process)) {
         sim_transfer_move(process);
@@ -54,21 +54,21 @@ void sim_data_stir(sim_process *process) {
 
 static void see_link_break(const sim_event *event) {
     sim_process *process = event->process;
-    rk_ledger *ledger = &process->data.ledger;
+    rk_recovery *recovery = &process->data.recovery;
     uint32_t seat = (uint32_t)event->number;
     if (process->data.epoch != event->item) {
         return;
     }
-    if (!ledger->standing.link_broken) {
+    if (!recovery->status.link_broken) {
         SIM_TRACE(process->name, "data link to seat %" PRIu32 " breaks", seat);
     }
-    rk_ledger_link_broke(ledger, seat);
+    rk_recovery_link_broke(recovery, seat);
     sim_sidecar_publish(process);
 }
 
 static void close_link(const sim_process *process, uint32_t seat) {
     sim_epoch *epoch = process->data.epoch;
-    uint32_t own = (uint32_t)process->data.ledger.seat;
+    uint32_t own = (uint32_t)process->data.recovery.seat;
     sim_process *peer = epoch->members[seat];
     if (seat == own || epoch->broken[own] & sim_bit(seat)) {
         return;
@@ -105,7 +105,7 @@ static void watch_links(const sim_event *event) {
         if (!(data->epoch->seated & sim_bit(seat)) || sim_epoch_flows(process, seat)) {
             data->heard_at[seat] = sim_now;
         } else if (sim_now - data->heard_at[seat] > sim_job.timeout &&
-                   !data->ledger.standing.link_broken) {
+                   !data->recovery.status.link_broken) {
             sim_data_reset_link(process, seat);
         }
     }
@@ -117,13 +117,13 @@ static void watch_links(const sim_event *event) {
 }
 
 void sim_data_start(sim_process *process, uint64_t incarnation) {
-    rk_ledger_init(&process->data.ledger, incarnation);
+    rk_recovery_init(&process->data.recovery, incarnation);
     watch_links(&(sim_event){.process = process});
 }
 
 void sim_data_add_entry(sim_data *data, uint64_t position, sim_entry entry) {
     sim_journal_append(&data->journal, position, entry);
-    rk_ledger_add_entry(&data->ledger, entry.kind);
+    rk_recovery_add_entry(&data->recovery, entry.kind);
 }
 
 void sim_data_add_shared(sim_data *data, const sim_checkpoint *from) {
@@ -134,19 +134,19 @@ void sim_data_add_shared(sim_data *data, const sim_checkpoint *from) {
                                             .owners = from->owners};
     sim_journal_commit(&data->journal);
     rk_slot_set owners = sim_slot_set(from->owners);
-    rk_ledger_add_checkpoint(&data->ledger, &data->view.plan, &owners);
+    rk_recovery_add_checkpoint(&data->recovery, &data->view.plan, &owners);
 }
 
 void sim_data_add_local(sim_data *data, uint32_t owner, uint64_t local) {
     sim_checkpoint_keep(&data->journal.committed, owner, local);
-    rk_ledger_add_local(&data->ledger, owner);
+    rk_recovery_add_local(&data->recovery, owner);
 }
 
 void sim_data_go_live(sim_process *process) {
     sim_data *data = &process->data;
     SIM_TRACE(process->name, "is live in epoch %" PRIu64, data->epoch->number);
-    rk_ledger_synced(&data->ledger, &data->view.plan);
-    if (data->ledger.role == RK_ROLE_ACTIVE) {
+    rk_recovery_synced(&data->recovery, &data->view.plan);
+    if (data->recovery.role == RK_ROLE_ACTIVE) {
         data->has_been_live = true;
         data->epoch->wings_idle_at = sim_now;
         sim_check_live(process);
@@ -163,7 +163,7 @@ static void forget(sim_process *process) {
 }
 
 static void roll_back(sim_process *process) {
-    SIM_TRACE(process->name, "rolls back to call %" PRIu64, process->data.ledger.held.done);
+    SIM_TRACE(process->name, "rolls back to call %" PRIu64, process->data.recovery.held.done);
     process->data.cannot_replay = false;
     sim_trainer_restart(process);
     sim_faults_moment(process, SIM_AT_ROLLBACK);
@@ -171,29 +171,29 @@ static void roll_back(sim_process *process) {
 
 static void pause_data(sim_process *process, rk_role former_role) {
     sim_data *data = &process->data;
-    const rk_ledger *ledger = &data->ledger;
+    const rk_recovery *recovery = &data->recovery;
     data->move = 0;
     data->epoch = sim_epoch_of(&data->view.roster);
-    data->epoch->members[ledger->seat] = process;
+    data->epoch->members[recovery->seat] = process;
     for (uint32_t seat = 0; seat < sim_seats(); seat++) {
         data->heard_at[seat] = sim_now;
     }
     SIM_TRACE(process->name, "pauses for epoch %" PRIu64 " in seat %d: done %" PRIu64 "%s%s",
-              data->epoch->number, ledger->seat, data->journal.done,
+              data->epoch->number, recovery->seat, data->journal.done,
               data->journal.staged.end ? ", staged" : "",
-              ledger->held.has_history ? "" : ", newcomer");
+              recovery->held.has_history ? "" : ", newcomer");
     sim_check_pause(process);
     sim_faults_moment(process, SIM_AT_PAUSE);
-    if (ledger->role == RK_ROLE_RETIRING && former_role != RK_ROLE_RETIRING) {
+    if (recovery->role == RK_ROLE_RETIRING && former_role != RK_ROLE_RETIRING) {
         sim_trainer_dismiss(process);
     }
-    if (ledger->role != former_role &&
-        (former_role != RK_ROLE_SPARE || ledger->role != RK_ROLE_ACTIVE)) {
+    if (recovery->role != former_role &&
+        (former_role != RK_ROLE_SPARE || recovery->role != RK_ROLE_ACTIVE)) {
         sim_faults_moment(process, SIM_AT_NEW_ROLE);
     }
 }
 
-static void take_step(sim_process *process, rk_ledger_step step, rk_role former_role) {
+static void take_step(sim_process *process, rk_recovery_step step, rk_role former_role) {
     sim_data *data = &process->data;
     if (step == RK_STEP_COMMIT) {
         sim_tally("staged checkpoint committed by plan");
@@ -202,10 +202,10 @@ static void take_step(sim_process *process, rk_ledger_step step, rk_role former_
     }
     if (step == RK_STEP_SYNC && data->journal.staged.end) {
         sim_tally("staged checkpoint dropped by plan");
-    } else if (step == RK_STEP_PAUSE && data->journal.done > data->ledger.held.done) {
+    } else if (step == RK_STEP_PAUSE && data->journal.done > data->recovery.held.done) {
         sim_tally("newcomer interrupted");
     }
-    sim_journal_trim(&data->journal, &data->ledger.held);
+    sim_journal_trim(&data->journal, &data->recovery.held);
     if (step == RK_STEP_FORGET) {
         forget(process);
     } else if (step == RK_STEP_ROLL_BACK) {
@@ -222,12 +222,13 @@ static void take_step(sim_process *process, rk_ledger_step step, rk_role former_
 void sim_data_follow(sim_process *process, const rk_view *view) {
     sim_data *data = &process->data;
     rk_view_copy(&data->view, view);
-    if (view->incarnation != data->ledger.standing.incarnation ||
-        (view->roster.epoch != data->ledger.standing.epoch && !rk_roster_ended(&view->roster))) {
+    if (view->incarnation != data->recovery.status.incarnation ||
+        (view->roster.epoch != data->recovery.status.epoch && !rk_roster_ended(&view->roster))) {
         sim_data_close_links(process); /* while the ledger still knows the old seat */
     }
-    rk_role former_role = data->ledger.role;
-    for (rk_ledger_step step; (step = rk_ledger_follow(&data->ledger, view)) != RK_STEP_NONE;) {
+    rk_role former_role = data->recovery.role;
+    for (rk_recovery_step step;
+         (step = rk_recovery_follow(&data->recovery, view)) != RK_STEP_NONE;) {
         take_step(process, step, former_role);
     }
     sim_notice_heed(process);

@@ -101,10 +101,10 @@ static files *files_of(const sim_journal *journal, uint64_t generation) {
 
 /* The event's number is the writer's incarnation. An evicted member leaves its files unwritten. */
 static void finish_write(const sim_event *event) {
-    rk_ledger *ledger = &event->process->data.ledger;
+    rk_recovery *recovery = &event->process->data.recovery;
     files *written = event->item;
     bool has_room = sim_now >= disk.full_until;
-    if (ledger->standing.incarnation != event->number) {
+    if (recovery->status.incarnation != event->number) {
         return;
     }
     if (has_room) {
@@ -112,25 +112,25 @@ static void finish_write(const sim_event *event) {
     } else {
         sim_tally("write to disk failed");
     }
-    rk_ledger_saved(ledger, written->id.position, has_room);
+    rk_recovery_saved(recovery, written->id.position, has_room);
     sim_sidecar_publish(event->process);
     sim_faults_moment(event->process, SIM_AT_SAVED);
 }
 
 void sim_disk_save(sim_process *process) {
     sim_data *data = &process->data;
-    uint32_t own = sim_bit((uint32_t)data->ledger.slot);
-    files *written = files_of(&data->journal, data->ledger.generation);
+    uint32_t own = sim_bit((uint32_t)data->recovery.slot);
+    files *written = files_of(&data->journal, data->recovery.generation);
     written->has_common = (data->epoch->contributors & (own - 1)) == 0;
     written->checkpoint.held &= own;
     if (!written->has_common && !written->checkpoint.held) {
-        rk_ledger_saved(&data->ledger, written->id.position, true);
+        rk_recovery_saved(&data->recovery, written->id.position, true);
         return;
     }
     sim_after(latency(), (sim_event){.run = finish_write,
                                      .process = process,
                                      .item = written,
-                                     .number = data->ledger.standing.incarnation});
+                                     .number = data->recovery.status.incarnation});
     sim_faults_moment(process, SIM_AT_SAVE);
 }
 
@@ -158,25 +158,25 @@ rk_saved_id sim_disk_newest(void) {
     return saved ? saved->id : (rk_saved_id){0};
 }
 
-static void finish_survey(const sim_event *event) {
+static void finish_scan(const sim_event *event) {
     static const rk_error all_damaged = {"every checkpoint on disk is damaged"};
     const files *valid = newest_valid(event->item);
-    rk_survey survey = {.last_generation = disk.first ? disk.first->id.generation : 0,
-                        .workers = sim_job.workers + (sim_job.earlier_job == SIM_LARGER_JOB)};
+    rk_disk_scan scan = {.last_generation = disk.first ? disk.first->id.generation : 0,
+                         .workers = sim_job.workers + (sim_job.earlier_job == SIM_LARGER_JOB)};
     bool any_damaged = false;
     for (const files *saved = disk.first; saved && saved != valid; saved = saved->next) {
         sim_tally(flaw_of(saved, event->item));
         any_damaged |= saved->damaged;
     }
     if (valid) {
-        survey.newest = valid->id;
-        rk_text_copy(survey.environment, sizeof survey.environment,
+        scan.newest = valid->id;
+        rk_text_copy(scan.environment, sizeof scan.environment,
                      sim_environment(sim_job.earlier_job == SIM_OTHER_MODEL));
     }
     sim_truth.disk_was_empty |= !valid;
     event->process->control.surveying = false;
-    rk_member_surveyed(event->process->control.member,
-                       !valid && any_damaged ? REKNIT_FAILED : REKNIT_OK, &survey, &all_damaged);
+    rk_member_scanned(event->process->control.member,
+                      !valid && any_damaged ? REKNIT_FAILED : REKNIT_OK, &scan, &all_damaged);
     sim_sidecar_wake(event->process);
 }
 
@@ -186,12 +186,12 @@ static void after_wait(sim_event event) {
     sim_after(delay, event);
 }
 
-void sim_disk_survey(sim_process *process, const rk_rollback *rollback) {
+void sim_disk_scan(sim_process *process, const rk_rollback *rollback) {
     SIM_CHECK(!process->control.surveying, "%s has two surveys under way", process->name);
     process->control.surveying = true;
     rk_rollback *copy = sim_allocate(sizeof *copy);
     *copy = *rollback;
-    after_wait((sim_event){.run = finish_survey, .process = process, .item = copy});
+    after_wait((sim_event){.run = finish_scan, .process = process, .item = copy});
 }
 
 static void fill_journal(sim_data *data, const files *saved) {
@@ -199,7 +199,7 @@ static void fill_journal(sim_data *data, const files *saved) {
         sim_data_add_entry(data, position, saved->setup[position]);
     }
     sim_data_add_shared(data, &saved->checkpoint);
-    uint32_t slot = (uint32_t)data->ledger.slot;
+    uint32_t slot = (uint32_t)data->recovery.slot;
     uint32_t wanted = sim_bit(slot) | sim_replicas_held_by(&data->view.roster, slot);
     for (uint32_t owner = 0; owner < sim_job.workers; owner++) {
         if (wanted & saved->checkpoint.owners & sim_bit(owner)) {
@@ -220,7 +220,8 @@ static void finish_load(const sim_event *event) {
         sim_data_go_live(process);
         sim_faults_moment(process, SIM_AT_ROLLBACK);
     } else {
-        rk_ledger_fail(&data->ledger, REKNIT_FAILED, "the checkpoint on disk is damaged or gone");
+        rk_recovery_fail(&data->recovery, REKNIT_FAILED,
+                         "the checkpoint on disk is damaged or gone");
     }
     sim_data_stir(process);
 }

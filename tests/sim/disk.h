@@ -1,4 +1,4 @@
-/* checkpoint-dir, as journal/vault.h describes it. Writes are slow, so a loss can tear one. */
+/* checkpoint-dir, as disk/disk.h describes it. Writes are slow, so a loss can tear one. */
 #pragma once
 
 #include "sim/process.h"
@@ -9,7 +9,7 @@ void sim_disk_begin(void);
 /* Writes this member's files of the checkpoint that it has just committed. */
 void sim_disk_save(sim_process *process);
 
-void sim_disk_survey(sim_process *process, const rk_rollback *rollback);
+void sim_disk_scan(sim_process *process, const rk_rollback *rollback);
 
 /* Fills the journal from the checkpoint that the roster names, and goes live. */
 void sim_disk_load(sim_process *process);

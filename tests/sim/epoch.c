@@ -41,6 +41,6 @@ bool sim_epoch_flows(const sim_process *to, uint32_t seat) {
     const sim_epoch *epoch = to->data.epoch;
     const sim_process *from = epoch->members[seat];
     return from == to || (from && sim_running(from) && from->data.epoch == epoch &&
-                          !(epoch->broken[to->data.ledger.seat] & sim_bit(seat)) &&
+                          !(epoch->broken[to->data.recovery.seat] & sim_bit(seat)) &&
                           sim_network_passes(from->pod, to->pod));
 }

@@ -75,8 +75,8 @@ static bool ring_is_whole(bool at_work) {
     for (uint32_t slot = 0; whole && slot < roster->slot_count; slot++) {
         const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
         whole = !member || (!member->impaired && !member->pod->warning.doomed &&
-                            member->data.ledger.mode == RK_LIVE &&
-                            member->data.ledger.standing.epoch == roster->epoch &&
+                            member->data.recovery.mode == RK_LIVE &&
+                            member->data.recovery.status.epoch == roster->epoch &&
                             (!at_work || member->trainer.program.loaded));
     }
     return whole;

@@ -44,7 +44,7 @@ bool sim_journal_can_replay(const sim_journal *journal) {
     return true;
 }
 
-void sim_journal_trim(sim_journal *journal, const rk_holdings *held) {
+void sim_journal_trim(sim_journal *journal, const rk_journal_state *held) {
     if (!held->staged) {
         journal->staged = (sim_checkpoint){0};
     }
@@ -87,7 +87,7 @@ uint32_t sim_bits(const rk_slot_set *set) {
     return set->bits[0] | (uint32_t)set->bits[1] << 8;
 }
 
-void sim_journal_check(const sim_journal *journal, const rk_holdings *held) {
+void sim_journal_check(const sim_journal *journal, const rk_journal_state *held) {
     SIM_CHECK(held->done == journal->done && held->checkpoint == journal->committed.end &&
                   held->staged == (journal->staged.end != 0) &&
                   sim_bits(&held->local_owners) == journal->committed.owners &&

@@ -1,7 +1,7 @@
 /* What a sidecar really holds, as against what its ledger says. Values stand for the bytes. */
 #pragma once
 
-#include "protocol/ledger.h"
+#include "protocol/recovery/recovery.h"
 #include "sim/job.h"
 
 typedef struct {
@@ -42,10 +42,10 @@ uint64_t sim_journal_match(const sim_journal *journal, uint32_t key, uint32_t pl
 /* Whether it has every result since its checkpoint. */
 bool sim_journal_can_replay(const sim_journal *journal);
 
-void sim_journal_check(const sim_journal *journal, const rk_holdings *held);
+void sim_journal_check(const sim_journal *journal, const rk_journal_state *held);
 
 /* Drops what the ledger no longer holds. */
-void sim_journal_trim(sim_journal *journal, const rk_holdings *held);
+void sim_journal_trim(sim_journal *journal, const rk_journal_state *held);
 
 /* What an undisturbed run holds at one of its checkpoints, with every local part. */
 sim_journal sim_journal_of_earlier_job(void);

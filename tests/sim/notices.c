@@ -89,7 +89,7 @@ rk_notice sim_notice_listed(const sim_pod *pod, int64_t as_of) {
 
 void sim_notice_heed(sim_process *process) {
     sim_warning *warning = &process->pod->warning;
-    if (process->data.view.notice.deadline_ms != 0 && process->data.ledger.mode == RK_WAITING &&
+    if (process->data.view.notice.deadline_ms != 0 && process->data.recovery.mode == RK_WAITING &&
         !warning->heeded) {
         warning->heeded = true;
         sim_pod_delete_after(process->pod, sim_delay(50, sim_job.timeout));

@@ -1,7 +1,7 @@
 /* Pods, and the lives of their sidecars. Each part of a process belongs to the file named. */
 #pragma once
 
-#include "protocol/member.h"
+#include "protocol/membership/member.h"
 #include "sim/journal.h"
 #include "sim/world.h"
 
@@ -49,8 +49,8 @@ typedef struct {
     uint64_t link_count;
     rk_view view; /* the newest, on its way to the ledger */
     bool view_on_its_way;
-    rk_standing standing; /* the newest, on its way to the member */
-    bool standing_on_its_way;
+    rk_member_status status; /* the newest, on its way to the member */
+    bool status_on_its_way;
     bool surveying;
 } sim_control;
 
@@ -75,7 +75,7 @@ typedef struct {
 
 /* data.c: the thread that runs the ledger. */
 typedef struct {
-    rk_ledger ledger;
+    rk_recovery recovery;
     rk_view view;
     sim_journal journal;
     bool has_been_live;
@@ -100,7 +100,7 @@ typedef enum {
 /* trainer.c */
 typedef struct {
     sim_trainer_state state;
-    uint64_t life;
+    uint64_t session;
     sim_program program;
     uint64_t called; /* the position after its last live call, and when that began */
     int64_t called_at;

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "protocol/member_state.h"
+#include "protocol/membership/member_state.h"
 #include "sim/checks.h"
 #include "sim/data.h"
 #include "sim/disk.h"
@@ -33,8 +33,8 @@ static void watch_pods(void *process, bool wanted) {
     sim_store_watch(process, wanted);
 }
 
-static void survey_disk(void *process, const rk_rollback *rollback) {
-    sim_disk_survey(process, rollback);
+static void scan_disk(void *process, const rk_rollback *rollback) {
+    sim_disk_scan(process, rollback);
 }
 
 /* Between the two threads only the newest view or standing is seen, and late. */
@@ -58,19 +58,19 @@ static void view_changed(void *context, const rk_view *view) {
     hand_over(process, &process->control.view_on_its_way, take_view);
 }
 
-static void take_standing(const sim_event *event) {
+static void take_status(const sim_event *event) {
     sim_control *control = &event->process->control;
-    control->standing_on_its_way = false;
-    rk_member_standing(control->member, &control->standing);
+    control->status_on_its_way = false;
+    rk_member_set_status(control->member, &control->status);
     sim_sidecar_wake(event->process);
 }
 
 void sim_sidecar_publish(sim_process *process) {
     sim_control *control = &process->control;
-    const rk_standing *standing = &process->data.ledger.standing;
-    if (memcmp((const char *)&control->standing, (const char *)standing, sizeof *standing) != 0) {
-        memcpy(&control->standing, standing, sizeof *standing);
-        hand_over(process, &control->standing_on_its_way, take_standing);
+    const rk_member_status *status = &process->data.recovery.status;
+    if (memcmp((const char *)&control->status, (const char *)status, sizeof *status) != 0) {
+        memcpy(&control->status, status, sizeof *status);
+        hand_over(process, &control->status_on_its_way, take_status);
     }
 }
 
@@ -96,7 +96,7 @@ static void advance(const sim_event *event) {
     }
     const sim_journal *journal = &process->data.journal;
     rk_member_progress(control->member, &(rk_progress){journal->done, journal->committed.step,
-                                                       process->data.ledger.in_flight});
+                                                       process->data.recovery.in_flight});
     bool thawed =
         sim_now - control->advanced_at > sim_job.timeout && !suspects_most(control->member);
     int64_t time = rk_member_advance(control->member, sim_now);
@@ -129,7 +129,7 @@ void sim_sidecar_start(sim_process *process, const rk_identity *identity) {
                                  .read_roster = read_roster,
                                  .write_roster = write_roster,
                                  .watch_pods = watch_pods,
-                                 .survey_disk = survey_disk,
+                                 .scan_disk = scan_disk,
                                  .view_changed = view_changed};
     process->control.member = rk_member_create(&config, &actions, sim_now);
     process->control.view.incarnation = identity->incarnation;

@@ -1,5 +1,6 @@
 # The protocol in a simulated cluster. See docs/simulator.md.
-SIM_SOURCES := $(wildcard tests/sim/*.c sidecar/base/*.c sidecar/protocol/*.c)
+SIM_SOURCES := $(wildcard tests/sim/*.c sidecar/base/*.c sidecar/protocol/*.c \
+	sidecar/protocol/*/*.c)
 SIM_SEEDS ?= 10000
 
 $(BUILD)/tests/sim: $(call objects,$(SIM_SOURCES))

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "protocol/environment.h"
+#include "protocol/fingerprint.h"
 #include "sim/calls.h"
 #include "sim/checks.h"
 #include "sim/data.h"
@@ -13,17 +13,18 @@
 static void exit_trainer(sim_process *process, bool success, const char *why) {
     SIM_TRACE(process->name, "trainer exits %d: %s", !success, why);
     process->trainer.state = SIM_EXITED;
-    process->trainer.life++;
-    rk_ledger_trainer_left(&process->data.ledger, 0);
+    process->trainer.session++;
+    rk_recovery_trainer_left(&process->data.recovery, 0);
     sim_pod_finish(process->pod, success);
 }
 
 static void later(sim_process *process, int64_t delay, void (*run)(const sim_event *)) {
-    sim_after(delay, (sim_event){.run = run, .process = process, .number = process->trainer.life});
+    sim_after(delay,
+              (sim_event){.run = run, .process = process, .number = process->trainer.session});
 }
 
 static bool outlived(const sim_event *event) {
-    return event->number != event->process->trainer.life;
+    return event->number != event->process->trainer.session;
 }
 
 /* The refusal comes late here, so that the leader has to pass this worker over by itself. */
@@ -36,7 +37,7 @@ static void refuse(const sim_event *event) {
     }
     if (roster->epoch == 0) {
         later(process, sim_job.timeout, refuse);
-    } else if (rk_environment_admit(roster->environment, process->data.ledger.standing.environment,
+    } else if (rk_fingerprint_admit(roster->environment, process->data.recovery.status.environment,
                                     &error) != REKNIT_OK) {
         exit_trainer(process, false, error.text);
     }
@@ -47,8 +48,8 @@ static void call_init(const sim_event *event) {
     if (!outlived(event)) {
         SIM_TRACE(process->name, "trainer calls init");
         process->trainer.state = SIM_IN_INIT;
-        rk_ledger_trainer_came(&process->data.ledger, 0,
-                               sim_environment(process->pod->wrong_environment));
+        rk_recovery_trainer_came(&process->data.recovery, 0,
+                                 sim_environment(process->pod->wrong_environment));
         later(process, sim_job.timeout, refuse);
         sim_data_stir(process);
     }
@@ -62,13 +63,13 @@ void sim_trainer_start(sim_process *process) {
 
 void sim_trainer_withhold(sim_process *process) {
     if (process->trainer.state != SIM_EXITED) {
-        process->trainer = (sim_trainer){.life = process->trainer.life + 1};
-        rk_ledger_trainer_left(&process->data.ledger, 0);
+        process->trainer = (sim_trainer){.session = process->trainer.session + 1};
+        rk_recovery_trainer_left(&process->data.recovery, 0);
     }
 }
 
 void sim_trainer_restart(sim_process *process) {
-    if (process->data.ledger.in_flight) {
+    if (process->data.recovery.in_flight) {
         sim_tally("call outlives its trainer");
     }
     sim_trainer_withhold(process);
@@ -117,7 +118,7 @@ static void diverge(sim_process *process, const char *reason) {
     SIM_TRACE(process->name, "cannot replay: %s", reason);
     process->data.cannot_replay = true;
     sim_truth.divergences++;
-    rk_ledger_diverge(&process->data.ledger, reason);
+    rk_recovery_diverge(&process->data.recovery, reason);
 }
 
 /* Returns false if the trainer's call turns out not to be the one in the journal. */
@@ -125,7 +126,7 @@ static bool replay(sim_process *process) {
     if (!process->trainer.program.loaded) {
         if (process->pod->wrong_setup) {
             process->failed_setups++;
-            rk_ledger_fail(&process->data.ledger, REKNIT_MISMATCH, "its set-up differs");
+            rk_recovery_fail(&process->data.recovery, REKNIT_MISMATCH, "its set-up differs");
         }
         return !process->pod->wrong_setup;
     }
@@ -154,7 +155,7 @@ static void take_result(sim_process *process, uint64_t position, sim_call call) 
         sim_trainer_restart(process);
         return;
     }
-    if (rk_ledger_replaying(&process->data.ledger, 0)) {
+    if (rk_recovery_replaying(&process->data.recovery, 0)) {
         sim_faults_moment(process, SIM_AT_REPLAY);
     }
     compute(process);
@@ -167,7 +168,7 @@ static void pass(sim_process *process, rk_route way) {
     if (way == RK_ROUTE_LOAD) {
         load(program, &process->data.journal.committed);
     }
-    program->active = sim_bits(&process->data.ledger.held.active);
+    program->active = sim_bits(&process->data.recovery.held.active);
     compute(process);
 }
 
@@ -178,7 +179,7 @@ static void route(sim_process *process) {
     uint64_t position = call.kind == RK_CALL_LOAD || call.kind == RK_CALL_FINALIZE
                             ? RK_NO_POSITION
                             : sim_journal_match(&data->journal, call.key, program->setup_calls);
-    rk_route way = rk_ledger_route(&data->ledger, 0, call.kind, &position);
+    rk_route way = rk_recovery_route(&data->recovery, 0, call.kind, &position);
     SIM_CHECK(way != RK_ROUTE_UNKNOWN, "%s has a sound call refused", process->name);
     if (way == RK_ROUTE_WAIT) {
         if (call.kind == RK_CALL_LOAD && data->journal.staged.end) {
@@ -189,7 +190,7 @@ static void route(sim_process *process) {
         process->trainer.called_at = sim_now;
         sim_call_begin(process);
     } else if (way == RK_ROUTE_TOO_LATE) {
-        SIM_CHECK(data->cannot_replay || !data->ledger.held.has_history,
+        SIM_CHECK(data->cannot_replay || !data->recovery.held.has_history,
                   "%s has a sound call refused", process->name);
         exit_trainer(process, true, "the job has finished");
     } else if (way == RK_ROUTE_EVICTED) {
@@ -208,23 +209,23 @@ static void route(sim_process *process) {
 
 void sim_trainer_serve(sim_process *process) {
     sim_trainer *trainer = &process->trainer;
-    const rk_ledger *ledger = &process->data.ledger;
+    const rk_recovery *recovery = &process->data.recovery;
     if (trainer->state == SIM_EXITED) {
         return;
     }
     if (process->data.view.failure != REKNIT_OK) {
         exit_trainer(process, false, process->data.view.reason);
-    } else if (trainer->state <= SIM_IN_INIT && ledger->job_finished) {
+    } else if (trainer->state <= SIM_IN_INIT && recovery->job_finished) {
         exit_trainer(process, true, "the job has finished");
-    } else if (trainer->state == SIM_IN_INIT && rk_ledger_can_serve(ledger)) {
-        trainer->program = (sim_program){.slot = (uint32_t)ledger->slot,
-                                         .reorders_keys = ledger->held.setup_ended};
+    } else if (trainer->state == SIM_IN_INIT && rk_recovery_can_serve(recovery)) {
+        trainer->program = (sim_program){.slot = (uint32_t)recovery->slot,
+                                         .reorders_keys = recovery->held.setup_ended};
         compute(process);
-    } else if (trainer->state == SIM_IN_CALL && ledger->standing.failure == REKNIT_OK) {
+    } else if (trainer->state == SIM_IN_CALL && recovery->status.failure == REKNIT_OK) {
         route(process);
     }
-    bool stuck = ledger->standing.failure != REKNIT_OK || process->data.cannot_replay;
-    if (trainer->state == SIM_IN_CALL && stuck && ledger->job_finished) {
+    bool stuck = recovery->status.failure != REKNIT_OK || process->data.cannot_replay;
+    if (trainer->state == SIM_IN_CALL && stuck && recovery->job_finished) {
         exit_trainer(process, true, "the job has finished");
     }
 }

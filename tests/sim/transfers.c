@@ -16,7 +16,7 @@ static const rk_transfer *head(const sim_data *data, const sim_lane *lane) {
 /* Brings each lane to a transfer of its own, and goes live if neither has one left. */
 static void settle(sim_process *process) {
     sim_data *data = &process->data;
-    uint32_t seat = (uint32_t)data->ledger.seat;
+    uint32_t seat = (uint32_t)data->recovery.seat;
     const rk_transfer *send;
     const rk_transfer *receive;
     while ((send = head(data, &data->sends)) &&
@@ -40,13 +40,13 @@ void sim_transfers_begin(sim_process *process) {
 bool sim_transfer_can_move(const sim_process *process) {
     const sim_data *data = &process->data;
     const rk_transfer *wanted =
-        data->ledger.mode == RK_SYNCING ? head(data, &data->receives) : NULL;
+        data->recovery.mode == RK_SYNCING ? head(data, &data->receives) : NULL;
     if (!wanted || !sim_epoch_flows(process, wanted->from)) {
         return false;
     }
     const sim_data *sender = &data->epoch->members[wanted->from]->data;
     const rk_transfer *offered =
-        sender->ledger.mode == RK_SYNCING ? head(sender, &sender->sends) : NULL;
+        sender->recovery.mode == RK_SYNCING ? head(sender, &sender->sends) : NULL;
     if (!offered || offered->to != wanted->to) {
         return false;
     }
@@ -59,7 +59,7 @@ bool sim_transfer_can_move(const sim_process *process) {
 static void copy_entry(sim_data *to, const sim_journal *from, uint64_t position) {
     SIM_CHECK(position < from->done && from->entries[position].present,
               "the sender lacks entry %" PRIu64, position);
-    if (to->ledger.held.has_history) {
+    if (to->recovery.held.has_history) {
         sim_tally("survivor caught up");
     }
     sim_data_add_entry(to, position, from->entries[position]);

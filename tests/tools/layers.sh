@@ -1,33 +1,44 @@
 #!/bin/bash
-# Checks that includes point one way: a part includes only parts that come before it in ORDER.
+# Checks that includes point one way: a folder includes only folders that come before it in ORDER.
 set -euo pipefail
 
-ORDER='base config shm protocol collectives kube client net journal roster notices daemon cli common webhook controller operator-hooks'
+ORDER='base config shm protocol protocol/recovery protocol/membership collectives kube client
+    net net/control net/data http journal roster notices telemetry disk trainer world messages nccl
+    membership engine daemon cli common webhook controller operator-hooks'
 
 # Reads `grep -Hn` lines, and prints those that break the rule.
 check() {
-    awk -F'[:"]' -v order="$ORDER" '
-        BEGIN {
-            for (i = split(order, parts, " "); i > 0; i--) rank[parts[i]] = i
-            only["protocol"] = " base "
-            only["client"] = " base shm "
+    awk -F'[:"]' -v order="${ORDER//$'\n'/ }" '
+        # A folder that ORDER does not list counts as its parent.
+        function folder_of(file,    parts) {
+            if (file !~ /^operator-hooks\/[^\/]*$/) sub(/^(sidecar|operator-hooks)\//, "", file)
+            split(file, parts, "/")
+            return (parts[1] "/" parts[2]) in rank ? parts[1] "/" parts[2] : parts[1]
         }
-        split($4, header, "/") > 1 {
-            split($1, path, "/")
-            from = path[2] ~ /[.]/ ? path[1] : path[2]
-            to = header[1]
-            if (from == to) next
-            if (!(from in rank) || !(to in rank)) why = "a part is missing from tests/tools/layers.sh"
+        function top_of(folder) {
+            sub(/\/.*/, "", folder)
+            return folder
+        }
+        BEGIN {
+            for (i = split(order, folders, " "); i > 0; i--) rank[folders[i]] = i
+            only["protocol"] = " base protocol "
+            only["client"] = " base shm client "
+        }
+        index($4, "/") {
+            from = folder_of($1)
+            to = folder_of($4)
+            top = top_of(from)
+            if (!(from in rank) || !(to in rank)) why = "a folder is missing from " self
             else if (rank[to] > rank[from]) why = to " is above " from
-            else if (from in only && !index(only[from], " " to " ")) why = from " knows only" only[from]
+            else if (top in only && !index(only[top], " " top_of(to) " ")) why = top " knows only" only[top]
             else next
             print $1 ":" $2 ": includes " $4 ", but " why
             failed = 1
         }
-        END { exit failed }'
+        END { exit failed }' self="$0" -
 }
 
-for wrong in base:daemon protocol:config client:kube daemon:unlisted; do
+for wrong in base:engine protocol:config protocol/recovery:protocol/membership client:kube engine:unlisted; do
     if echo "sidecar/${wrong%:*}/a.c:1:#include \"${wrong#*:}/b.h\"" | check >/dev/null; then
         echo "the check accepts the wrong include $wrong" >&2
         exit 1

@@ -6,7 +6,7 @@
 #include <pthread.h>
 
 #include "client/gpu/nvidia.h"
-#include "shm/steering.h"
+#include "shm/nccl_control.h"
 
 typedef struct {
     const rk_nccl *nccl;

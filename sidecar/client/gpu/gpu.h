@@ -7,7 +7,7 @@
  *   watchdog.c a thread for each communicator, which aborts it
  *
  * A staged call's input is copied to the span before it is published. A steered one's stays on the
- * device; see shm/steering.h. */
+ * device; see shm/nccl_control.h. */
 #pragma once
 
 #include "client/arguments.h"

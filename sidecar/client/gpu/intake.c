@@ -44,7 +44,7 @@ static reknit_status set_up(rk_gpu *gpu, const void *buffer, rk_error *error) {
     RK_TRY(rk_device_open(device, error));
     rk_error unneeded;
     gpu->has_nccl = world->steered && rk_nccl_load(&gpu->nccl, &unneeded) == REKNIT_OK;
-    world->flight.queue->steering.lacks_nccl = !gpu->has_nccl;
+    world->calls.queue->nccl_control.lacks_nccl = !gpu->has_nccl;
     return start_pump(gpu, error);
 }
 
@@ -129,10 +129,10 @@ static bool has_even_blocks(const rk_call *call) {
 }
 
 /* Only a group's own collectives come in the same order on all its members. */
-static bool follows_other_calls(const rk_flight *flight, const reknit_group *among) {
+static bool follows_other_calls(const rk_queue_client *calls, const reknit_group *among) {
     bool follows = false;
-    for (uint64_t call = flight->completed; call < flight->started; call++) {
-        const rk_destination *earlier = &flight->destinations[call % RK_QUEUE_SLOTS];
+    for (uint64_t call = calls->completed; call < calls->started; call++) {
+        const rk_destination *earlier = &calls->destinations[call % RK_QUEUE_SLOTS];
         follows |= earlier->among != among || rk_call_is_paired(earlier->signature.kind);
     }
     return follows;
@@ -150,8 +150,8 @@ static rk_steered choose_steering(const reknit_world *world, const rk_call *call
     if (!world->steered_groups || to->among->size == 1 || !has_even_blocks(call)) {
         return RK_NOT_STEERED;
     }
-    return to->among->id && follows_other_calls(&world->flight, to->among) ? RK_STEERED_OR_STAGED
-                                                                           : RK_STEERED;
+    return to->among->id && follows_other_calls(&world->calls, to->among) ? RK_STEERED_OR_STAGED
+                                                                          : RK_STEERED;
 }
 
 /* All that can be refused, for a bad stream say, comes before the call exists. */
@@ -191,7 +191,7 @@ static reknit_status pass_on(rk_gpu *gpu, const rk_call *call, rk_span span, rk_
                              reknit_ticket *ticket) {
     reknit_world *world = gpu->world;
     const rk_destination *to = &call->destination;
-    rk_passage *passage = &gpu->passages[world->flight.started % RK_QUEUE_SLOTS];
+    rk_passage *passage = &gpu->passages[world->calls.started % RK_QUEUE_SLOTS];
     RK_TRY(prepare(gpu, passage, call, span));
     rk_steered steered = choose_steering(world, call);
     rk_call stand_in = *call;
@@ -212,21 +212,21 @@ static reknit_status take_in(reknit_world *world, const rk_call *call, rk_publis
     rk_gpu *gpu = world->gpu;
     RK_ASSERT(gpu); /* a call with no bytes is not on the device */
     rk_span span;
-    RK_TRY(rk_arena_take(world, RK_MAX(call->input.length, to->length), &span));
+    RK_TRY(rk_input_arena_take(world, RK_MAX(call->input.length, to->length), &span));
     reknit_status status = rk_device_enter(&gpu->device, &world->error);
     if (status == REKNIT_OK) {
         status = pass_on(gpu, call, span, publish, ticket);
         status = rk_device_leave(&gpu->device, status, &world->error);
     }
-    rk_arena_retire(world, span);
+    rk_input_arena_retire(world, span);
     return status;
 }
 
 reknit_status rk_gpu_publish(reknit_world *world, const rk_call *call, rk_publisher *publish,
                              reknit_ticket *ticket) {
-    reknit_ticket before = world->flight.started;
+    reknit_ticket before = world->calls.started;
     reknit_status status = take_in(world, call, publish, ticket);
-    if (status == REKNIT_SYSTEM || (status != REKNIT_OK && world->flight.started > before)) {
+    if (status == REKNIT_SYSTEM || (status != REKNIT_OK && world->calls.started > before)) {
         rk_world_end(world, status, world->error.text);
         rk_connection_shut(&world->connection); /* or the others would wait until this one exits */
     }

@@ -3,8 +3,8 @@
 #include "base/text.h"
 #include "client/gpu/state.h"
 
-static rk_steering *steering_of(const rk_gpu *gpu) {
-    return &gpu->world->flight.queue->steering;
+static rk_nccl_control *steering_of(const rk_gpu *gpu) {
+    return &gpu->world->calls.queue->nccl_control;
 }
 
 static bool is_withdrawn(const rk_gpu *gpu) {
@@ -13,16 +13,16 @@ static bool is_withdrawn(const rk_gpu *gpu) {
 }
 
 bool rk_orders_take(rk_gpu *gpu, uint64_t call, rk_command *command) {
-    rk_steering *steering = steering_of(gpu);
+    rk_nccl_control *nccl_control = steering_of(gpu);
     /* Acquire: pairs with the sidecar's release, after which the command is whole. */
-    uint64_t serial = atomic_load_explicit(&steering->issued, memory_order_acquire);
+    uint64_t serial = atomic_load_explicit(&nccl_control->issued, memory_order_acquire);
     if (serial == 0 || serial == gpu->obeyed) {
         return false;
     }
-    *command = steering->command;
+    *command = nccl_control->command;
     /* Pairs with the sidecar's fence: if the copy caught part of the next order, this shows it. */
     atomic_thread_fence(memory_order_acquire);
-    if (atomic_load_explicit(&steering->issued, memory_order_relaxed) != serial ||
+    if (atomic_load_explicit(&nccl_control->issued, memory_order_relaxed) != serial ||
         command->call != call) {
         return false;
     }
@@ -144,12 +144,12 @@ static reknit_status carry_out(rk_gpu *gpu, const rk_command *command, rk_error 
 }
 
 static void answer(const rk_gpu *gpu, const char *failure) {
-    rk_steering *steering = steering_of(gpu);
-    steering->failed = failure != NULL;
-    rk_text_copy(steering->reason, sizeof steering->reason, failure ? failure : "");
+    rk_nccl_control *nccl_control = steering_of(gpu);
+    nccl_control->failed = failure != NULL;
+    rk_text_copy(nccl_control->reason, sizeof nccl_control->reason, failure ? failure : "");
     /* Release: pairs with the sidecar's acquire, after which the answer and the span are whole. */
-    atomic_store_explicit(&steering->answered, gpu->obeyed, memory_order_release);
-    eventfd_write(gpu->world->flight.wake_sidecar, 1);
+    atomic_store_explicit(&nccl_control->answered, gpu->obeyed, memory_order_release);
+    eventfd_write(gpu->world->calls.wake_sidecar, 1);
 }
 
 reknit_status rk_orders_obey(rk_gpu *gpu, const rk_command *command, rk_error *error) {

@@ -28,7 +28,7 @@ static bool is_closing(const rk_gpu *gpu) {
 bool rk_gpu_is_over(const rk_gpu *gpu) {
     const reknit_world *world = gpu->world;
     return is_closing(gpu) ||
-           atomic_load_explicit(&world->flight.queue->ended, memory_order_relaxed) ||
+           atomic_load_explicit(&world->calls.queue->ended, memory_order_relaxed) ||
            rk_connection_has_closed(&world->connection);
 }
 
@@ -59,16 +59,16 @@ reknit_status rk_pump_drain(rk_gpu *gpu, rk_error *error) {
 
 /* Publishes the calls whose inputs have become ready. */
 static reknit_status admit(rk_gpu *gpu, bool *moved, rk_error *error) {
-    rk_flight *flight = &gpu->world->flight;
+    rk_queue_client *calls = &gpu->world->calls;
     const rk_device *device = &gpu->device;
-    while (flight->held) {
-        CUevent event = gpu->passages[(flight->held - 1) % RK_QUEUE_SLOTS].ready;
+    while (calls->held) {
+        CUevent event = gpu->passages[(calls->held - 1) % RK_QUEUE_SLOTS].ready;
         bool ready = false;
         RK_TRY(rk_device_progress(device, device->cuda.cuEventQuery(event), &ready, error));
         if (!ready) {
             break;
         }
-        rk_flight_release_held(flight);
+        rk_queue_client_release_held(calls);
         *moved = true;
     }
     return REKNIT_OK;
@@ -79,17 +79,17 @@ static reknit_status admit(rk_gpu *gpu, bool *moved, rk_error *error) {
 static reknit_status start_delivery(rk_gpu *gpu, rk_error *error) {
     reknit_world *world = gpu->world;
     const rk_device *device = &gpu->device;
-    const rk_queue *queue = world->flight.queue;
-    size_t index = world->flight.completed % RK_QUEUE_SLOTS;
+    const rk_queue *queue = world->calls.queue;
+    size_t index = world->calls.completed % RK_QUEUE_SLOTS;
     const rk_passage *passage = &gpu->passages[index];
-    bool has_result = gpu->in_scratch && gpu->in_scratch == queue->steering.kept;
+    bool has_result = gpu->in_scratch && gpu->in_scratch == queue->nccl_control.kept;
     gpu->in_scratch = 0;
     if (has_result) {
         return RK_CUDA(&device->cuda, error, cuMemcpyDtoDAsync_v2, passage->recv,
                        device->scratch + passage->recv_offset, passage->recv_length, device->work);
     }
     rk_reply reply = queue->slots[index].reply;
-    RK_TRY(rk_result_deliver(world, &reply, &world->flight.destinations[index], error));
+    RK_TRY(rk_result_deliver(world, &reply, &world->calls.destinations[index], error));
     return rk_device_copy(device, RK_TO_DEVICE, passage->span, passage->recv, passage->recv_length,
                           device->work, error);
 }
@@ -97,13 +97,13 @@ static reknit_status start_delivery(rk_gpu *gpu, rk_error *error) {
 /* Moves the oldest call on, if it is on the device. The lock is released while it waits. */
 static reknit_status advance(rk_gpu *gpu, bool *moved, rk_error *error) {
     reknit_world *world = gpu->world;
-    rk_flight *flight = &world->flight;
-    uint64_t call = flight->completed;
-    if (call == flight->started || !flight->destinations[call % RK_QUEUE_SLOTS].on_device) {
+    rk_queue_client *calls = &world->calls;
+    uint64_t call = calls->completed;
+    if (call == calls->started || !calls->destinations[call % RK_QUEUE_SLOTS].on_device) {
         return REKNIT_OK;
     }
     /* Acquire: pairs with the sidecar's release, after which the reply and `kept` are whole. */
-    bool answered = atomic_load_explicit(&flight->queue->completed, memory_order_acquire) > call;
+    bool answered = atomic_load_explicit(&calls->queue->completed, memory_order_acquire) > call;
     rk_command command = {0};
     if (answered) {
         RK_TRY(start_delivery(gpu, error));
@@ -116,7 +116,7 @@ static reknit_status advance(rk_gpu *gpu, bool *moved, rk_error *error) {
         answered ? rk_pump_drain(gpu, error) : rk_orders_obey(gpu, &command, error);
     pthread_mutex_lock(&world->lock);
     if (answered && status == REKNIT_OK) {
-        flight->landed = call + 1;
+        calls->landed = call + 1;
     }
     *moved = true;
     return status;
@@ -124,21 +124,21 @@ static reknit_status advance(rk_gpu *gpu, bool *moved, rk_error *error) {
 
 static reknit_status turn(rk_gpu *gpu, rk_error *error) {
     reknit_world *world = gpu->world;
-    rk_flight *flight = &world->flight;
+    rk_queue_client *calls = &world->calls;
     bool moved = false;
     RK_TRY(admit(gpu, &moved, error));
     RK_TRY(advance(gpu, &moved, error));
-    rk_flight_collect(world);
+    rk_queue_client_collect(world);
     /* Another thread may have collected them, which wakes nobody. */
-    if (flight->completed > gpu->told) {
-        gpu->told = flight->completed;
-        pthread_cond_broadcast(&flight->watcher_back);
+    if (calls->completed > gpu->told) {
+        gpu->told = calls->completed;
+        pthread_cond_broadcast(&calls->watcher_back);
     } else if (!moved) {
         pthread_mutex_unlock(&world->lock);
         reknit_status rested = rk_pump_rest(gpu);
         pthread_mutex_lock(&world->lock);
         if (rested != REKNIT_OK) {
-            rk_flight_hang_up(world);
+            rk_queue_client_hang_up(world);
         }
         return REKNIT_OK;
     }
@@ -149,10 +149,10 @@ static reknit_status turn(rk_gpu *gpu, rk_error *error) {
 static reknit_status pump(rk_gpu *gpu, rk_error *error) {
     reknit_world *world = gpu->world;
     while (!is_closing(gpu) && world->ended == REKNIT_OK) {
-        if (rk_flight_awaits_device(&world->flight)) {
+        if (rk_queue_client_awaits_device(&world->calls)) {
             RK_TRY(turn(gpu, error));
         } else {
-            pthread_cond_broadcast(&world->flight.watcher_back);
+            pthread_cond_broadcast(&world->calls.watcher_back);
             pthread_cond_wait(&gpu->wanted, &world->lock);
             gpu->idle_since_us = rk_now_us();
         }
@@ -178,7 +178,7 @@ void *rk_pump_run(void *argument) {
         rk_world_end(world, status, error.text);
         rk_connection_shut(&world->connection); /* or the others would hang until this one exits */
     }
-    pthread_cond_broadcast(&world->flight.watcher_back);
+    pthread_cond_broadcast(&world->calls.watcher_back);
     pthread_mutex_unlock(&world->lock);
     if (entered == REKNIT_OK) {
         /* The world has ended, and its first error is the one that counts. */

@@ -49,17 +49,21 @@ def test_the_limits_are_those_on_the_page():
         ("Processes in a worker", "sidecar/base/signature.h", "RK_MAX_PROCESSES"),
         ("Ranks", "sidecar/base/signature.h", "RK_MAX_RANKS"),
         ("A trainer's calls in flight", "sidecar/shm/queue.h", "RK_QUEUE_SLOTS"),
-        ("A control message", "sidecar/net/control.h", "RK_MAX_CONTROL_MESSAGE"),
-        ("Handshakes on the control port", "sidecar/net/control.c", "SPARE_HANDSHAKES"),
-        ("Unfinished hellos on the data port", "sidecar/net/lobby.h", "RK_LOBBY_SEATS"),
-        ("Connections to the sidecar's socket", "sidecar/daemon/engine.h", "RK_OTHER_VISITORS"),
+        ("A control message", "sidecar/net/control/control.h", "RK_MAX_CONTROL_MESSAGE"),
+        ("Handshakes on the control port", "sidecar/net/control/control.c", "SPARE_HANDSHAKES"),
+        (
+            "Unfinished hellos on the data port",
+            "sidecar/net/data/pending_accepts.h",
+            "RK_MAX_PENDING_ACCEPTS",
+        ),
+        ("Connections to the sidecar's socket", "sidecar/engine/engine.h", "RK_OTHER_CLIENTS"),
         ("Connections to the webhook", "operator-hooks/webhook/server.c", "MAX_CALLERS"),
         ("An admission request", "operator-hooks/webhook/server.h", "RK_MAX_REVIEW_SIZE"),
         ("Its nesting", "operator-hooks/webhook/server.h", "depth"),
         ("Its values", "operator-hooks/webhook/server.h", "values"),
         ("Members of one of its objects", "operator-hooks/webhook/server.h", "members"),
         ("A reply of a metadata service", "sidecar/notices/metadata.h", "RK_METADATA_MAX_REPLY"),
-        ("A checkpoint's manifest", "sidecar/journal/vault_manifest.c", "MAX_MANIFEST_SIZE"),
+        ("A checkpoint's manifest", "sidecar/disk/manifest.c", "MAX_MANIFEST_SIZE"),
     ]:
         number, unit = re.search(rf"\b{name} = (\d+)([ <*\d]*)", read(path)).groups()
         units = {"": "", "<< 10": " KiB", "<< 20": " MiB", "* 1024 * 1024": " MiB"}

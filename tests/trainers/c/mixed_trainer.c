@@ -360,8 +360,8 @@ static void agree(void) {
 static void train(size_t step) {
     pass_in_step("step", step);
     reached = step + 1;
-    uint64_t letter = local;
-    check(reknit_send(&letter, 1, REKNIT_UINT64, (rank + 1) % everyone.size, world,
+    uint64_t message = local;
+    check(reknit_send(&message, 1, REKNIT_UINT64, (rank + 1) % everyone.size, world,
                       OPTIONS(.name = "slow")));
     make_every_call(&everyone, step, large);
     talk(step, large);
@@ -370,9 +370,9 @@ static void train(size_t step) {
     make_every_call(&half, step, large);
     make_every_call(&near, step + 1, large);
     make_every_call(&quarter, step + 2, large);
-    check(reknit_recv(&letter, 1, REKNIT_UINT64, (rank + everyone.size - 1) % everyone.size, world,
+    check(reknit_recv(&message, 1, REKNIT_UINT64, (rank + everyone.size - 1) % everyone.size, world,
                       OPTIONS(.name = "slow")));
-    local = mix(local, letter);
+    local = mix(local, message);
     if (step % 2 == 1) {
         agree();
     }

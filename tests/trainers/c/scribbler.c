@@ -20,7 +20,7 @@ enum {
 };
 
 static int channel;
-static rk_note welcome = {.kind = RK_NOTE_JOIN};
+static rk_note attach = {.kind = RK_NOTE_JOIN};
 static rk_queue *queue;
 
 static void ask(rk_note *note) {
@@ -32,9 +32,9 @@ static void ask(rk_note *note) {
 static void join(const char *directory) {
     rk_error error;
     RK_ASSERT(rk_channel_connect(directory, &channel, &error) == REKNIT_OK);
-    ask(&welcome);
+    ask(&attach);
     ask(&(rk_note){.kind = RK_NOTE_GROW, .value = GRANTED});
-    queue = mmap(NULL, GRANTED, PROT_READ | PROT_WRITE, MAP_SHARED, welcome.fds[RK_FD_INPUT], 0);
+    queue = mmap(NULL, GRANTED, PROT_READ | PROT_WRITE, MAP_SHARED, attach.fds[RK_FD_INPUT], 0);
     RK_ASSERT(queue != MAP_FAILED);
 }
 
@@ -46,8 +46,8 @@ static void point_outside(void) {
 }
 
 static void attack_files(void) {
-    int input = welcome.fds[RK_FD_INPUT];
-    int journal = welcome.fds[RK_FD_JOURNAL];
+    int input = attach.fds[RK_FD_INPUT];
+    int journal = attach.fds[RK_FD_JOURNAL];
     const int punch = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
     RK_ASSERT(ftruncate(input, 0) != 0 && ftruncate(journal, 0) != 0);
     RK_ASSERT(pwrite(journal, "x", 1, 0) < 0 && fallocate(journal, punch, 0, GRANTED) != 0);
@@ -60,10 +60,10 @@ static void attack_files(void) {
 /* If the sidecar shared these open files, its next wake-up call would block for ever. */
 static void jam_bells(void) {
     for (int bell = RK_FD_WAKE_SIDECAR; bell <= RK_FD_WAKE_TRAINER; bell++) {
-        eventfd_write(welcome.fds[bell], UINT64_MAX - 2);
+        eventfd_write(attach.fds[bell], UINT64_MAX - 2);
     }
-    eventfd_write(welcome.fds[RK_FD_WAKE_TRAINER], 1);
-    RK_ASSERT(fcntl(welcome.fds[RK_FD_WAKE_TRAINER], F_SETFL, 0) == 0);
+    eventfd_write(attach.fds[RK_FD_WAKE_TRAINER], 1);
+    RK_ASSERT(fcntl(attach.fds[RK_FD_WAKE_TRAINER], F_SETFL, 0) == 0);
     queue->trainer_asleep = 1;
 }
 
@@ -132,10 +132,10 @@ int main(int count, char **words) {
     if (order < 0) {
         return execv(words[3], words + 3);
     }
-    RK_ASSERT(read(order, welcome.text, sizeof welcome.text - 1) >= 0 && unlink(path) == 0);
+    RK_ASSERT(read(order, attach.text, sizeof attach.text - 1) >= 0 && unlink(path) == 0);
     join(directory);
     misbehave(words[2]);
-    eventfd_write(welcome.fds[RK_FD_WAKE_SIDECAR], 1);
+    eventfd_write(attach.fds[RK_FD_WAKE_SIDECAR], 1);
     char byte;
     RK_ASSERT(read(channel, &byte, 1) == 0 && queue->ended == REKNIT_RESTART);
     fprintf(stderr, "{\"event\":\"sent_away\",\"reason\":\"%s\"}\n", queue->reason);

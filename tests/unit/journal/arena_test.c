@@ -33,7 +33,7 @@ static uint64_t resident(void) {
 
 static rk_span take_filled(uint64_t length, uint8_t byte) {
     rk_span span;
-    cr_assert(rk_arena_take(&arena, length, &span));
+    cr_assert(rk_arena_alloc(&arena, length, &span));
     cr_assert_eq(span.length, length);
     memset(arena.base + span.offset, byte, length);
     return span;
@@ -46,32 +46,32 @@ static bool holds(rk_span span, uint8_t byte) {
 
 Test(arena, pages_are_backed_when_taken_and_not_before) {
     rk_span span;
-    cr_assert(rk_arena_take(&arena, 0, &span));
+    cr_assert(rk_arena_alloc(&arena, 0, &span));
     cr_assert_eq(resident(), 0);
-    cr_assert(rk_arena_take(&arena, 2 * MIB, &span));
+    cr_assert(rk_arena_alloc(&arena, 2 * MIB, &span));
     cr_assert_eq(resident(), 2 * MIB);
 }
 
 Test(arena, the_budget_holds_to_the_byte) {
     rk_span span = {1, 1};
-    cr_assert_not(rk_arena_take(&arena, BUDGET + 1, &span));
+    cr_assert_not(rk_arena_alloc(&arena, BUDGET + 1, &span));
     cr_assert_eq(span.length, 0);
-    cr_assert_not(rk_arena_take(&arena, UINT64_MAX, &span));
+    cr_assert_not(rk_arena_alloc(&arena, UINT64_MAX, &span));
     cr_assert_not(rk_arena_charge(&arena, UINT64_MAX));
     rk_span all = take_filled(BUDGET, 1);
-    cr_assert_not(rk_arena_take(&arena, 1, &span));
+    cr_assert_not(rk_arena_alloc(&arena, 1, &span));
     cr_assert_not(rk_arena_charge(&arena, 1));
     cr_assert_eq(rk_arena_used(&arena), BUDGET);
-    rk_arena_give(&arena, &all);
+    rk_arena_unref(&arena, &all);
     cr_assert_eq(all.length, 0);
     cr_assert_eq(rk_arena_used(&arena), 0);
 }
 
 Test(arena, freed_pages_are_used_again) {
     rk_span span = take_filled(3 * MIB, 7);
-    rk_arena_give(&arena, &span);
+    rk_arena_unref(&arena, &span);
     cr_assert_eq(resident(), 3 * MIB);
-    cr_assert(rk_arena_take(&arena, 3 * MIB, &span));
+    cr_assert(rk_arena_alloc(&arena, 3 * MIB, &span));
     cr_assert(holds(span, 7), "the pages are fresh ones");
     cr_assert_eq(resident(), 3 * MIB);
 }
@@ -80,15 +80,15 @@ Test(arena, a_charge_counts_until_it_is_refunded) {
     cr_assert(rk_arena_charge(&arena, 6 * MIB));
     cr_assert_eq(rk_arena_used(&arena), 6 * MIB);
     rk_span span;
-    cr_assert_not(rk_arena_take(&arena, 3 * MIB, &span));
+    cr_assert_not(rk_arena_alloc(&arena, 3 * MIB, &span));
     rk_arena_refund(&arena, MIB);
-    cr_assert(rk_arena_take(&arena, 3 * MIB, &span));
+    cr_assert(rk_arena_alloc(&arena, 3 * MIB, &span));
 }
 
 Test(arena, a_charge_sends_back_as_many_free_pages_as_it_needs) {
     rk_span kept = take_filled(MIB + 100, 1);
     rk_span freed = take_filled(6 * MIB, 2);
-    rk_arena_give(&arena, &freed);
+    rk_arena_unref(&arena, &freed);
     cr_assert(rk_arena_charge(&arena, 4 * MIB));
     cr_assert_eq(resident(), 4 * MIB);
     cr_assert(rk_arena_charge(&arena, 2 * MIB + MIB / 2));
@@ -102,7 +102,7 @@ Test(arena, gaps_cost_nothing) {
         spans[i] = take_filled(MIB, (uint8_t)(i + 1));
     }
     for (size_t i = 0; i < RK_COUNT(spans); i += 2) {
-        rk_arena_give(&arena, &spans[i]);
+        rk_arena_unref(&arena, &spans[i]);
     }
     take_filled(4 * MIB, 99);
     cr_assert_eq(resident(), BUDGET);
@@ -115,17 +115,17 @@ Test(arena, a_shared_span_is_free_once_each_holder_has_given_it) {
     rk_span spans[] = {take_filled(1000, 1), take_filled(200, 2), take_filled(30, 3)};
     const size_t shares[] = {2, 0, 2};
     for (size_t i = 0; i < RK_COUNT(shares); i++) {
-        rk_arena_share(&arena, spans[shares[i]]);
+        rk_arena_ref(&arena, spans[shares[i]]);
     }
-    rk_arena_share(&arena, (rk_span){0});
-    rk_arena_give(&arena, &(rk_span){0});
+    rk_arena_ref(&arena, (rk_span){0});
+    rk_arena_unref(&arena, &(rk_span){0});
     const struct {
         size_t span;
         uint64_t left;
     } gifts[] = {{0, 1230}, {2, 1230}, {1, 1030}, {2, 1030}, {0, 30}, {2, 0}};
     for (size_t i = 0; i < RK_COUNT(gifts); i++) {
         rk_span held = spans[gifts[i].span];
-        rk_arena_give(&arena, &held);
+        rk_arena_unref(&arena, &held);
         cr_assert_eq(rk_arena_used(&arena), gifts[i].left, "after gift %zu", i);
     }
 }
@@ -133,15 +133,15 @@ Test(arena, a_shared_span_is_free_once_each_holder_has_given_it) {
 Test(arena, many_shares_are_kept_apart) {
     static rk_span spans[5000];
     for (size_t i = 0; i < RK_COUNT(spans); i++) {
-        cr_assert(rk_arena_take(&arena, 1, &spans[i]));
-        rk_arena_share(&arena, spans[i]);
+        cr_assert(rk_arena_alloc(&arena, 1, &spans[i]));
+        rk_arena_ref(&arena, spans[i]);
     }
     for (size_t i = 0; i < RK_COUNT(spans); i++) {
         rk_span held = spans[i * 7 % RK_COUNT(spans)];
-        rk_arena_give(&arena, &held);
+        rk_arena_unref(&arena, &held);
     }
     cr_assert_eq(rk_arena_used(&arena), RK_COUNT(spans));
-    rk_arena_give_all(&arena, spans, RK_COUNT(spans));
+    rk_arena_unref_all(&arena, spans, RK_COUNT(spans));
     cr_assert_eq(rk_arena_used(&arena), 0);
     cr_assert_eq(arena.extents.count, 1);
 }
@@ -164,11 +164,11 @@ Test(arena, random_use_keeps_the_bytes_and_the_budget) {
         size_t i = random >> 60;
         uint64_t length = (random >> 20) % (i % 2 ? 3 * MIB : 5000);
         cr_assert(holds(spans[i], (uint8_t)(i + 1)));
-        rk_arena_give(&arena, &spans[i]);
+        rk_arena_unref(&arena, &spans[i]);
         if (i == 1) {
             rk_arena_refund(&arena, charged);
             charged = rk_arena_charge(&arena, length) ? length : 0;
-        } else if (rk_arena_take(&arena, length, &spans[i])) {
+        } else if (rk_arena_alloc(&arena, length, &spans[i])) {
             memset(arena.base + spans[i].offset, (int)i + 1, length);
         } else {
             refusals++;

@@ -18,17 +18,17 @@ enum {
 };
 
 static rk_journal journal;
-static rk_ledger ledger;
+static rk_recovery recovery;
 static rk_error error;
 static int log_file;
 
 static void open_journal(uint64_t memory) {
-    rk_ledger_init(&ledger, 1);
-    ledger.slot = SLOT;
-    ledger.workers = RK_MAX_WORKERS;
-    ledger.mode = RK_LIVE;
-    ledger.held.has_history = true;
-    ASSERT_OK(rk_journal_open(&journal, &ledger, memory, &error));
+    rk_recovery_init(&recovery, 1);
+    recovery.slot = SLOT;
+    recovery.workers = RK_MAX_WORKERS;
+    recovery.mode = RK_LIVE;
+    recovery.held.has_history = true;
+    ASSERT_OK(rk_journal_open(&journal, &recovery, memory, &error));
     journal.needed_from = journal.wanted_from = RK_NO_POSITION;
 }
 
@@ -47,7 +47,7 @@ TestSuite(journal, .init = set_up, .fini = clean_up, .timeout = 60);
 static reknit_status take(uint64_t length, rk_span *span) {
     int saved = dup(STDERR_FILENO);
     dup2(log_file, STDERR_FILENO);
-    reknit_status status = rk_journal_take(&journal, length, span, &error);
+    reknit_status status = rk_journal_alloc(&journal, length, span, &error);
     dup2(saved, STDERR_FILENO);
     close(saved);
     return status;
@@ -70,12 +70,12 @@ static bool holds(rk_span span, uint64_t length, uint8_t byte) {
 
 /* Its count is its position, and so is each byte of its result. */
 static void add_call(rk_call_kind kind, const char *name, uint64_t length) {
-    rk_entry entry = {.signature = {.kind = (uint8_t)kind, .count = ledger.held.done}};
+    rk_entry entry = {.signature = {.kind = (uint8_t)kind, .count = recovery.held.done}};
     rk_signature_set_name(&entry.signature, name);
     ASSERT_OK(take(length, &entry.span));
-    memset(rk_journal_bytes(&journal, entry.span), (uint8_t)ledger.held.done, length);
+    memset(rk_journal_bytes(&journal, entry.span), (uint8_t)recovery.held.done, length);
     rk_journal_append(&journal, &entry);
-    rk_ledger_add_entry(&ledger, kind);
+    rk_recovery_add_entry(&recovery, kind);
 }
 
 /* Takes the positions 0 and 1. */
@@ -105,15 +105,15 @@ static reknit_status stage(uint8_t step, uint64_t shared, uint64_t local) {
                                             (rk_span){0, local}, &error);
     free(input);
     if (status == REKNIT_OK) {
-        rk_ledger_begin(&ledger, RK_CALL_CHECKPOINT);
-        rk_ledger_stage_owners(&ledger, &(rk_slot_set){{local > 0 ? 1 << SLOT : 0}});
+        rk_recovery_begin(&recovery, RK_CALL_CHECKPOINT);
+        rk_recovery_stage_owners(&recovery, &(rk_slot_set){{local > 0 ? 1 << SLOT : 0}});
     }
     return status;
 }
 
 static void commit(void) {
     rk_journal_commit(&journal);
-    rk_ledger_complete(&ledger, RK_CALL_CHECKPOINT, 0);
+    rk_recovery_complete(&recovery, RK_CALL_CHECKPOINT, 0);
 }
 
 static void checkpoint(uint8_t step, uint64_t shared, uint64_t local) {
@@ -134,13 +134,13 @@ static uint64_t used(void) {
 static void roll_back(bool from_disk) {
     rk_roster roster = {.rollback = {.generation = 1,
                                      .from_disk = from_disk,
-                                     .to.position = ledger.held.checkpoint}};
+                                     .to.position = recovery.held.checkpoint}};
     rk_roster_resize(&roster, SLOT + 1);
     roster.slots[SLOT].member.incarnation = 1;
-    cr_assert_eq(rk_ledger_follow(&ledger, &(rk_view){.incarnation = 1, .roster = roster}),
+    cr_assert_eq(rk_recovery_follow(&recovery, &(rk_view){.incarnation = 1, .roster = roster}),
                  RK_STEP_ROLL_BACK);
     rk_roster_free(&roster);
-    rk_journal_conform(&journal);
+    rk_journal_trim(&journal);
 }
 
 Test(journal, the_oldest_results_go_first_and_no_more_than_needed) {
@@ -174,10 +174,10 @@ Test(journal, results_that_someone_may_need_are_not_evicted) {
     journal.needed_from = 2;
     cr_assert_eq(take(8 * MIB, &span), REKNIT_NO_MEMORY);
     journal.needed_from = RK_NO_POSITION;
-    ledger.mode = RK_SYNCING;
+    recovery.mode = RK_SYNCING;
     cr_assert_eq(take(8 * MIB, &span), REKNIT_NO_MEMORY);
     cr_assert(has_entry(2, 8 * MIB));
-    ledger.mode = RK_LIVE;
+    recovery.mode = RK_LIVE;
     cr_assert_eq(take(25 * MIB, &span), REKNIT_NO_MEMORY);
     cr_assert(has_entry(4, 8 * MIB), "the newest stays");
 }
@@ -192,26 +192,26 @@ Test(journal, results_that_a_replay_wants_go_only_for_what_cannot_wait) {
     cr_assert(!has_entry(2, 8 * MIB) && has_entry(3, 8 * MIB));
 }
 
-Test(journal, letters_go_in_the_order_of_their_fetching_and_never_before) {
+Test(journal, message_log_go_in_the_order_of_their_fetching_and_never_before) {
     add_setup(0);
-    rk_line *lines[3];
+    rk_message_stream *lines[3];
     for (uint32_t to = 0; to < RK_COUNT(lines); to++) {
-        lines[to] = rk_letters_line(&journal.letters, (rk_line_id){1, SLOT, to});
+        lines[to] = rk_message_log_stream(&journal.message_log, (rk_stream_id){1, SLOT, to});
     }
     for (uint64_t number = 0; number < 40; number++) {
         for (uint32_t to = 0; to < (number == 0 ? 3 : 2); to++) {
-            rk_letter letter = {.cost = MIB};
-            ASSERT_OK(take(MIB, &letter.span));
-            rk_letters_add(&journal.letters, lines[to], letter);
+            rk_message message = {.cost = MIB};
+            ASSERT_OK(take(MIB, &message.span));
+            rk_message_log_add(&journal.message_log, lines[to], message);
             if (to < 2) {
-                rk_letters_mark_fetched(&journal.letters, lines[to], number);
+                rk_message_log_mark_fetched(&journal.message_log, lines[to], number);
             }
         }
     }
     for (uint32_t to = 0; to < 2; to++) {
-        cr_assert(!rk_line_find(lines[to], 20) && rk_line_find(lines[to], 30));
+        cr_assert(!rk_message_stream_find(lines[to], 20) && rk_message_stream_find(lines[to], 30));
     }
-    cr_assert(rk_line_find(lines[2], 0));
+    cr_assert(rk_message_stream_find(lines[2], 0));
     checkpoint(1, 0, 0);
     cr_assert_eq(used(), sizeof(rk_slot_set));
 }
@@ -257,16 +257,16 @@ Test(journal, endless_empty_results_stay_within_the_budget) {
     ASSERT_OK(rk_journal_charge(&journal, journal.arena.budget - room, &error));
     add_results(3000, 0);
     cr_assert_leq(journal.results.capacity * sizeof(rk_entry), room);
-    cr_assert_gt(ledger.held.done - ledger.held.oldest_result, 100);
-    for (uint64_t position = 2; position < ledger.held.done; position++) {
-        cr_assert_eq(has_entry(position, 0), position >= ledger.held.oldest_result);
+    cr_assert_gt(recovery.held.done - recovery.held.oldest_result, 100);
+    for (uint64_t position = 2; position < recovery.held.done; position++) {
+        cr_assert_eq(has_entry(position, 0), position >= recovery.held.oldest_result);
     }
 }
 
 static bool give_back(void *context) {
     rk_span *span = context;
     bool had_any = span->length > 0;
-    rk_arena_give(&journal.arena, span);
+    rk_arena_unref(&journal.arena, span);
     return had_any;
 }
 
@@ -275,7 +275,7 @@ Test(journal, a_checkpoint_that_is_being_saved_stays_until_it_is_reclaimed) {
     checkpoint(1, 12 * MIB, 0);
     rk_span saving = journal.committed.common;
     rk_span shared = rk_checkpoint_shared(&journal.committed);
-    rk_arena_share(&journal.arena, saving);
+    rk_arena_ref(&journal.arena, saving);
     journal.reclaim = give_back;
     journal.reclaim_context = &saving;
     checkpoint(2, 12 * MIB, 0);
@@ -309,17 +309,17 @@ Test(journal, a_checkpoint_that_does_not_fit_leaves_the_one_before) {
     checkpoint(1, 8 * MIB, 8 * MIB);
     uint64_t before = used();
     cr_assert_eq(stage(2, 8 * MIB, 8 * MIB), REKNIT_NO_MEMORY);
-    rk_journal_conform(&journal);
+    rk_journal_trim(&journal);
     cr_assert_eq(used(), before);
     cr_assert(is_checkpoint(&journal.committed, 1, 8 * MIB, 8 * MIB));
 }
 
-Test(journal, conforming_keeps_all_that_the_ledger_holds) {
+Test(journal, conforming_keeps_all_that_the_recovery_holds) {
     add_setup(100);
     checkpoint(1, 1000, 500);
     add_results(2, 300);
     ASSERT_OK(stage(2, 900, 400));
-    rk_journal_conform(&journal);
+    rk_journal_trim(&journal);
     cr_assert(has_entry(0, 100) && has_entry(3, 300) && has_entry(4, 300));
     cr_assert(is_checkpoint(&journal.committed, 1, 1000, 500));
     cr_assert(is_checkpoint(&journal.staged, 2, 900, 400));

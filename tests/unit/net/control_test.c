@@ -1,4 +1,4 @@
-#include "net/control.h"
+#include "net/control/control.h"
 
 #include <criterion/criterion.h>
 #include <criterion/redirect.h>

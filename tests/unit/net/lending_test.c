@@ -6,9 +6,9 @@
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "daemon/live_call.h"
 #include "members.h"
 #include "shm/file.h"
+#include "world/world_call.h"
 
 enum {
     LARGE = 24 * 1024 * 1024, /* more than two sockets can buffer */
@@ -75,27 +75,27 @@ Test(lending, what_was_lent_on_a_link_that_is_reset_is_not_received) {
 }
 
 static struct {
-    rk_ledger ledger;
+    rk_recovery recovery;
     rk_journal journal;
-    rk_live_call call;
+    rk_world_call call;
 } sides[MEMBERS];
 
 static void start_broadcast(int slot) {
-    rk_ledger *ledger = &sides[slot].ledger;
-    rk_ledger_init(ledger, 1);
-    ledger->slot = slot;
-    ledger->workers = MEMBERS;
-    ledger->processes = 1;
-    ledger->mode = RK_LIVE;
-    ledger->contributors = rk_slot_set_first(MEMBERS);
-    ASSERT_OK(rk_journal_open(&sides[slot].journal, ledger, MEMORY, &error));
-    rk_live_call_init(&sides[slot].call, &sides[slot].journal, meshes[slot], &roster);
-    rk_live_call_enter(&sides[slot].call);
+    rk_recovery *recovery = &sides[slot].recovery;
+    rk_recovery_init(recovery, 1);
+    recovery->slot = slot;
+    recovery->workers = MEMBERS;
+    recovery->processes = 1;
+    recovery->mode = RK_LIVE;
+    recovery->contributors = rk_slot_set_first(MEMBERS);
+    ASSERT_OK(rk_journal_open(&sides[slot].journal, recovery, MEMORY, &error));
+    rk_world_call_init(&sides[slot].call, &sides[slot].journal, meshes[slot], &roster);
+    rk_world_call_enter(&sides[slot].call);
     rk_request request = {
         .signature = {.kind = RK_CALL_BROADCAST, .type = REKNIT_UINT8, .count = BUFFERED},
         .input.length = slot == ROOT ? BUFFERED : 0};
     rk_part part = {&request, mapped, file};
-    ASSERT_OK(rk_live_call_start(&sides[slot].call, &part, 0, (rk_tally){0}, &error));
+    ASSERT_OK(rk_world_call_start(&sides[slot].call, &part, 0, (rk_message_count){0}, &error));
 }
 
 static void start_both(void) {
@@ -107,18 +107,18 @@ static void start_both(void) {
 
 static bool completes(int slot) {
     bool moved = false;
-    ASSERT_OK(rk_live_call_drive(&sides[slot].call, &moved, &error));
-    return !sides[slot].ledger.in_flight;
+    ASSERT_OK(rk_world_call_drive(&sides[slot].call, &moved, &error));
+    return !sides[slot].recovery.in_flight;
 }
 
 /* The root is evicted, and reuses all that it can, before the reader has read a byte. */
 static void assert_reader_is_unharmed(void) {
     rk_journal *journal = &sides[ROOT].journal;
-    rk_ledger_init(&sides[ROOT].ledger, 2);
-    rk_live_call_abandon(&sides[ROOT].call);
-    rk_journal_conform(journal);
+    rk_recovery_init(&sides[ROOT].recovery, 2);
+    rk_world_call_abandon(&sides[ROOT].call);
+    rk_journal_trim(journal);
     rk_span reused;
-    cr_assert(rk_arena_take(&journal->arena, BUFFERED, &reused));
+    cr_assert(rk_arena_alloc(&journal->arena, BUFFERED, &reused));
     memset(rk_journal_bytes(journal, reused), 0, BUFFERED);
     memset(mapped, 0, BUFFERED);
 
@@ -127,7 +127,7 @@ static void assert_reader_is_unharmed(void) {
     cr_assert_eq(memcmp(rk_journal_bytes(&sides[READER].journal, entry->span), pattern, BUFFERED),
                  0);
 
-    rk_live_call_end_loans(&sides[ROOT].call);
+    rk_world_call_end_loans(&sides[ROOT].call);
     cr_assert_eq(rk_arena_used(&journal->arena), BUFFERED);
 }
 

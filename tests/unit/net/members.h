@@ -1,7 +1,7 @@
 /* Two members of one epoch, each with a mesh, driven as a sidecar drives its own. */
 #pragma once
 
-#include "net/mesh.h"
+#include "net/data/mesh.h"
 #include "support.h"
 
 enum {

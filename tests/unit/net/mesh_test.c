@@ -3,8 +3,8 @@
 
 #include "base/memory.h"
 #include "members.h"
-#include "net/lobby.h"
-#include "net/receiver.h"
+#include "net/data/pending_accepts.h"
+#include "net/data/receiver.h"
 
 enum {
     SHORT_TIMEOUT_MS = 300,
@@ -295,8 +295,8 @@ Test(mesh, takes_a_hello_in_pieces_and_breaks_on_a_frame_of_another_epoch) {
     close(fd);
 }
 
-Test(mesh, admits_a_peer_among_a_crowd_of_strangers) {
-    int strangers[3 * RK_LOBBY_SEATS];
+Test(mesh, admits_a_peer_among_a_limiter_of_strangers) {
+    int strangers[3 * RK_MAX_PENDING_ACCEPTS];
     int inheritable = 0;
     int before = count_descriptors(&inheritable);
     /* The peer has connected, but is too busy to say hello until the crowd has come. */
@@ -309,7 +309,7 @@ Test(mesh, admits_a_peer_among_a_crowd_of_strangers) {
     members_transfer(0, 1, 10);
     cr_assert(members_whole());
     int held = count_descriptors(&inheritable) - before - (int)RK_COUNT(strangers) - 2;
-    cr_assert_leq(held, RK_LOBBY_SEATS);
+    cr_assert_leq(held, RK_MAX_PENDING_ACCEPTS);
     for (size_t i = 0; i < RK_COUNT(strangers); i++) {
         close(strangers[i]);
     }

@@ -1,9 +1,9 @@
-#include "net/site.h"
+#include "http/routes.h"
 
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "net/exposition.h"
+#include "http/prometheus.h"
 
 #define UPGRADE "Sec-WebSocket-Version: 13\r\nsec-websocket-key: dGhlIHNhbXBsZSBub25jZQ==\r\n"
 
@@ -18,13 +18,13 @@ static void feed(uint64_t *length, rk_buffer *text) {
     *length = 0;
 }
 
-static const rk_site SITE = {metrics, "the page", feed};
+static const rk_http_routes SITE = {metrics, "the page", feed};
 
-static rk_site_stage ask(bool local, const char *request) {
+static rk_http_routes_stage ask(bool local, const char *request) {
     rk_buffer_clear(&input);
     rk_buffer_clear(&output);
     rk_put_format(&input, "%s", request);
-    return rk_site_answer(&SITE, (rk_site_client){local, true}, &input, &output);
+    return rk_http_routes_answer(&SITE, (rk_http_routes_client){local, true}, &input, &output);
 }
 
 Test(site, answers_each_request_with_its_status) {
@@ -53,7 +53,7 @@ Test(site, answers_each_request_with_its_status) {
         {true, "400", "\r\n\r\n"},
     };
     for (size_t i = 0; i < RK_COUNT(cases); i++) {
-        cr_expect_eq(ask(cases[i].local, cases[i].request), RK_SITE_DONE);
+        cr_expect_eq(ask(cases[i].local, cases[i].request), RK_HTTP_ROUTES_DONE);
         cr_expect_eq(strncmp(rk_buffer_text(&output) + 9, cases[i].status, 3), 0, "%s gave %s",
                      cases[i].request, rk_buffer_text(&output));
     }
@@ -63,9 +63,10 @@ Test(site, answers_each_request_with_its_status) {
 }
 
 Test(site, waits_for_a_request_only_up_to_its_limit) {
-    cr_assert_eq(ask(true, "GET / HTTP/1.1\r\nCookie: "), RK_SITE_REQUEST);
+    cr_assert_eq(ask(true, "GET / HTTP/1.1\r\nCookie: "), RK_HTTP_ROUTES_REQUEST);
     rk_put_format(&input, "%*s", RK_MAX_HTTP_REQUEST, "");
-    cr_assert_eq(rk_site_answer(&SITE, (rk_site_client){0}, &input, &output), RK_SITE_DONE);
+    cr_assert_eq(rk_http_routes_answer(&SITE, (rk_http_routes_client){0}, &input, &output),
+                 RK_HTTP_ROUTES_DONE);
     cr_expect(strstr(rk_buffer_text(&output), " 431 "));
 }
 
@@ -73,23 +74,23 @@ Test(site, waits_for_a_request_only_up_to_its_limit) {
 Test(site, speaks_websocket) {
     cr_assert_eq(ask(true, "GET /feed HTTP/1.1\r\nHost: localhost:1\r\n"
                            "Origin: http://localhost:1\r\n" UPGRADE "\r\n\x89\x85\x37\xfa"),
-                 RK_SITE_FEED);
+                 RK_HTTP_ROUTES_FEED);
     cr_expect(strstr(rk_buffer_text(&output), "Accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n"));
     rk_buffer_clear(&output);
-    cr_assert_eq(rk_site_answer_frames(&input, &output), RK_SITE_FEED);
+    cr_assert_eq(rk_http_routes_answer_frames(&input, &output), RK_HTTP_ROUTES_FEED);
     rk_put_format(&input, "\x21\x3d\x7f\x9f\x4d\x51\x58");
-    cr_assert_eq(rk_site_answer_frames(&input, &output), RK_SITE_FEED);
+    cr_assert_eq(rk_http_routes_answer_frames(&input, &output), RK_HTTP_ROUTES_FEED);
     cr_expect_str_eq(rk_buffer_text(&output), "\x8a\x05Hello");
 
     rk_buffer_clear(&output);
-    rk_site_feed(&SITE, &(uint64_t){256}, &output);
+    rk_http_routes_feed(&SITE, &(uint64_t){256}, &output);
     cr_expect_arr_eq(output.data, "\x81\x7e\x01\x00 ", 5);
     rk_buffer_clear(&output);
-    rk_site_feed(&SITE, &(uint64_t){65536}, &output);
+    rk_http_routes_feed(&SITE, &(uint64_t){65536}, &output);
     cr_expect_arr_eq(output.data, "\x81\x7f\0\0\0\0\0\x01\0\0 ", 11);
 
     rk_put_format(&input, "\x81\x85");
-    cr_expect_eq(rk_site_answer_frames(&input, &output), RK_SITE_DONE);
+    cr_expect_eq(rk_http_routes_answer_frames(&input, &output), RK_HTTP_ROUTES_DONE);
 }
 
 Test(exposition, a_bucket_includes_its_bound_and_those_below) {

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "common/ring.h"
-#include "daemon/metrics.h"
 #include "support.h"
+#include "telemetry/metrics.h"
 
 static rk_buffer text;
 

@@ -1,10 +1,10 @@
 /* Orders of events that the simulator meets too seldom. One real member leads slot 1's. */
-#include "protocol/member.h"
+#include "protocol/membership/member.h"
 
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "protocol/messages.h"
+#include "protocol/membership/control_codec.h"
 
 enum {
     TIMEOUT_MS = 5000,
@@ -150,7 +150,7 @@ static void admit_newcomer(void) {
     hear_heartbeat(++last_link, &(rk_heartbeat){.identity = newcomer,
                                                 .revision = written.revision,
                                                 .epoch = written.epoch,
-                                                .standing.has_trainer = true});
+                                                .status.has_trainer = true});
     cr_assert(writes == 2 && rk_roster_find(&written, newcomer.incarnation) == 1);
     rk_member_roster_written(member, now, REKNIT_OK, "4");
 }
@@ -178,12 +178,12 @@ TestSuite(retiring, .init = set_up_after_a_hand_over, .fini = tear_down);
 
 /* Were it kept, and the others left with their checkpoint on disk, its older one would win. */
 Test(retiring, goes_when_a_later_hold_ends) {
-    rk_standing held = {.has_history = true, .synced_epoch = 1, .held_epoch = 1};
+    rk_member_status held = {.has_history = true, .synced_epoch = 1, .held_epoch = 1};
     held.incarnation = own.incarnation;
-    rk_member_standing(member, &held);
+    rk_member_set_status(member, &held);
     held.incarnation = other.incarnation;
     hear_heartbeat(ACCEPTED_LINK,
-                   &(rk_heartbeat){.identity = other, .revision = 2, .standing = held});
+                   &(rk_heartbeat){.identity = other, .revision = 2, .status = held});
     cr_assert(writes == 1 && written.epoch == 2);
     cr_assert_eq(rk_roster_find(&written, retiree.incarnation), RK_NO_SLOT);
     cr_assert_eq(rk_roster_seated(&written), 2);
@@ -193,7 +193,7 @@ Test(retiring, is_named_when_the_job_times_out_on_its_silence) {
     hear_heartbeat(ACCEPTED_LINK, &(rk_heartbeat){.identity = other,
                                                   .revision = 2,
                                                   .overdue = true,
-                                                  .standing.has_trainer = true});
+                                                  .status.has_trainer = true});
     cr_assert(writes == 1 && written.phase == RK_PHASE_FAILED);
     cr_assert(strstr(written.reason, "slot 1 has a retiring worker that does not answer"), "%s",
               written.reason);

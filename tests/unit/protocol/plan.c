@@ -1,4 +1,4 @@
-#include "protocol/plan.h"
+#include "protocol/recovery/plan.h"
 
 #include <criterion/criterion.h>
 #include <inttypes.h>
@@ -7,8 +7,8 @@
 #include "unit/protocol/fixtures.h"
 
 static rk_roster roster;
-static rk_holdings held[6]; /* by seat */
-static const rk_holdings *reports[6];
+static rk_journal_state held[6]; /* by seat */
+static const rk_journal_state *reports[6];
 static rk_plan plan;
 static rk_error error;
 
@@ -16,12 +16,12 @@ static rk_error error;
 static void set_up(void) {
     roster = roster_on("abc", 1);
     for (size_t slot = 0; slot < 3; slot++) {
-        held[slot] = (rk_holdings){.has_history = true,
-                                   .setup_ended = true,
-                                   .setup_count = 2,
-                                   .checkpoint = 10,
-                                   .oldest_result = 10,
-                                   .done = 13};
+        held[slot] = (rk_journal_state){.has_history = true,
+                                        .setup_ended = true,
+                                        .setup_count = 2,
+                                        .checkpoint = 10,
+                                        .oldest_result = 10,
+                                        .done = 13};
         reports[slot] = &held[slot];
     }
 }
@@ -81,7 +81,7 @@ Test(plan, survivors_get_the_call_that_they_missed) {
 
 Test(plan, a_newcomer_gets_everything_and_its_replicas_are_made_again) {
     give_local_parts();
-    held[0] = (rk_holdings){0};
+    held[0] = (rk_journal_state){0};
     expect_plan(10, 13,
                 "1>0 entries 0-2, 1>0 shared 0-1, 1>0 entries 10-13, 1>0 local 0-1, 2>0 local 2-3");
     rk_plan share = {0};
@@ -103,7 +103,7 @@ Test(plan, a_staged_checkpoint_counts_once_one_member_has_committed_it) {
 }
 
 Test(plan, the_donor_is_one_that_kept_its_results) {
-    held[0] = (rk_holdings){0};
+    held[0] = (rk_journal_state){0};
     held[1].oldest_result = 11;
     expect_plan(10, 13, "2>0 entries 0-2, 2>0 shared 0-1, 2>0 entries 10-13");
     held[2].oldest_result = 11;
@@ -117,7 +117,7 @@ Test(plan, fails_when_every_copy_of_a_local_part_is_lost) {
 }
 
 Test(plan, never_starts_from_zero) {
-    held[0] = held[1] = (rk_holdings){0};
+    held[0] = held[1] = (rk_journal_state){0};
     reports[2] = NULL;
     expect_failure(RK_PLAN_LOST, "every worker that had the job's state was lost");
 }
@@ -138,7 +138,8 @@ Test(plan, a_retiring_member_passes_on_what_its_successor_lacks) {
     held[3] = held[0];
     reports[3] = &held[3];
     roster.slots[3].retiring = true;
-    held[0] = (rk_holdings){.has_setup = true, .setup_ended = true, .setup_count = 2, .done = 2};
+    held[0] =
+        (rk_journal_state){.has_setup = true, .setup_ended = true, .setup_count = 2, .done = 2};
     expect_plan(10, 13, "3>0 shared 0-1, 3>0 entries 10-13, 1>0 local 0-1, 2>0 local 2-3");
 }
 
@@ -158,7 +159,7 @@ Test(plan, a_replay_that_diverged_forces_a_rollback) {
 }
 
 Test(plan, only_the_epoch_of_a_rollback_reads_from_disk) {
-    held[0] = held[1] = held[2] = (rk_holdings){0};
+    held[0] = held[1] = held[2] = (rk_journal_state){0};
     roster.rollback = (rk_rollback){.epoch = roster.epoch, .from_disk = true, .to.position = 10};
     expect_plan(10, 10, "");
     cr_expect(plan.from_disk);
@@ -170,8 +171,9 @@ Test(plan, the_state_of_retiring_members_alone_counts_only_while_a_successor_awa
     held[3] = held[0];
     reports[3] = &held[3];
     roster.slots[3].retiring = true;
-    held[0] = held[1] = held[2] = (rk_holdings){0};
+    held[0] = held[1] = held[2] = (rk_journal_state){0};
     expect_failure(RK_PLAN_ROLL_BACK, "one that had handed over");
-    held[0] = (rk_holdings){.has_setup = true, .setup_ended = true, .setup_count = 2, .done = 2};
+    held[0] =
+        (rk_journal_state){.has_setup = true, .setup_ended = true, .setup_count = 2, .done = 2};
     cr_expect_eq(rk_plan_make(&roster, reports, &plan, &error), RK_PLAN_MADE);
 }

@@ -76,8 +76,8 @@ Test(codec, reads_wings_and_a_rollback) {
     cr_assert(rollback->to.generation == 2 && rollback->to.position == 90 &&
               rollback->repeats == 1);
     cr_assert(rollback->to.epoch == 3 && rollback->to.step == 40);
-    cr_assert(rk_roster_find(&roster, 0xb) == 2 && rk_roster_wing(&roster, 0)->retiring);
-    cr_assert(rk_roster_find(&roster, 0xc) == 3 && !rk_roster_wing(&roster, 1)->retiring);
+    cr_assert(rk_roster_find(&roster, 0xb) == 2 && rk_roster_handover_seat(&roster, 0)->retiring);
+    cr_assert(rk_roster_find(&roster, 0xc) == 3 && !rk_roster_handover_seat(&roster, 1)->retiring);
     cr_assert(!roster.slots[0].dropped && roster.slots[1].dropped);
 }
 

@@ -1,6 +1,6 @@
 #include <stdatomic.h>
 
-#include "kube/json.h"
+#include "base/json.h"
 #include "roster/store.h"
 #include "unit/kube/scripted_api.h"
 

@@ -1,0 +1,165 @@
+/* Recovery. Checkpoints are tried from the newest, and each is one of these cases:
+ *
+ *   not a checkpoint's name, or not a folder     somebody else's: ignored
+ *   void after a rollback                        passed over
+ *   no manifest                                  never finished, or being removed: passed over
+ *   manifest torn, changed or misplaced          damaged
+ *   manifest whole, of a later format            FAILED, as an older one would lose work unnoticed
+ *   file missing, torn, changed or misplaced     damaged
+ *   the system refuses to show it                SYSTEM, as it may be sound
+ *   every checksum holds                         the newest
+ *
+ * A damaged one is logged and passed over. If none is left, that is FAILED after any damage, and
+ * "none" otherwise. */
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "disk/manifest.h"
+
+enum {
+    MAX_PASSES = 100
+};
+
+typedef enum {
+    UNSEALED,
+    DAMAGED,
+    VALID
+} finding;
+
+typedef struct {
+    const char *directory;
+    int root;
+    const rk_rollback *rollback;
+    rk_disk_scan *scan;
+    size_t damaged;  /* how many the last pass found so */
+    rk_error damage; /* and what is wrong with them */
+} search;
+
+static bool is_void(const rk_saved_id *id, const rk_rollback *rollback) {
+    return id->generation < rollback->generation && id->position > rollback->to.position;
+}
+
+/* With DAMAGED, `error` says how. */
+static reknit_status examine(int root, const rk_saved_id *id, finding *found,
+                             rk_disk_header *common, rk_error *error) {
+    *found = UNSEALED;
+    int folder = rk_disk_open_folder(root, id);
+    if (folder < 0) {
+        bool absent = errno == ENOTDIR || errno == ELOOP || errno == ENOENT || errno == ESTALE;
+        return absent ? REKNIT_OK : RK_FAIL_ERRNO(error, "cannot open it");
+    }
+    reknit_status status = REKNIT_OK;
+    if (rk_disk_is_committed(folder)) {
+        status = rk_disk_verify(folder, id, RK_DISK_EVERY_BYTE, common, error);
+        *found = status == REKNIT_OK ? VALID : rk_disk_is_committed(folder) ? DAMAGED : UNSEALED;
+    }
+    close(folder);
+    if (status == RK_DISK_TOO_NEW) {
+        return REKNIT_FAILED;
+    }
+    return status == RK_DISK_DAMAGED ? REKNIT_OK : status;
+}
+
+static void note_damage(search *task, const rk_saved_id *id, const rk_error *how) {
+    rk_disk_name name = rk_disk_folder_name(id);
+    rk_log(RK_WARN, "checkpoint_damaged",
+           RK_FIELDS(RK_NUMBER("step", id->step), RK_TEXT("directory", task->directory),
+                     RK_TEXT("checkpoint", name.text)),
+           "Passing over a damaged checkpoint: %s", how->text);
+    rk_text_append(task->damage.text, sizeof task->damage.text, "%sin %s, %s",
+                   task->damaged > 0 ? "; " : "", name.text, how->text);
+    task->damaged++;
+}
+
+static reknit_status find_newest(search *task, const rk_disk_list *list, rk_error *error) {
+    task->scan->last_generation = list->count > 0 ? list->ids[0].generation : 0;
+    task->damaged = 0;
+    task->damage.text[0] = '\0';
+    for (size_t i = 0; i < list->count; i++) {
+        const rk_saved_id *id = &list->ids[i];
+        finding found = UNSEALED;
+        rk_disk_header common;
+        if (!is_void(id, task->rollback)) {
+            RK_TRY(rk_disk_prefix_error(examine(task->root, id, &found, &common, error),
+                                        task->directory, id, error));
+        }
+        if (found == VALID) {
+            task->scan->newest = *id;
+            task->scan->workers = common.workers;
+            memcpy(task->scan->environment, common.environment, sizeof common.environment);
+            return REKNIT_OK;
+        }
+        if (found == DAMAGED) {
+            note_damage(task, id, error);
+        }
+    }
+    return REKNIT_OK;
+}
+
+/* Oldest first. A manifest goes only once a newer one is there, so this order cannot miss both. */
+static size_t count_sealed(const search *task, const rk_disk_list *list) {
+    size_t count = 0;
+    for (size_t i = list->count; i-- > 0;) {
+        int folder = rk_disk_open_folder(task->root, &list->ids[i]);
+        if (folder >= 0 && !is_void(&list->ids[i], task->rollback) &&
+            rk_disk_is_committed(folder)) {
+            count++;
+        }
+        rk_disk_close(folder);
+    }
+    return count;
+}
+
+/* Other pods may seal one that we have passed, or make a new one, and prune the rest. */
+static bool stood_still(const search *task, const rk_disk_list *searched) {
+    rk_disk_list now = {0};
+    rk_error ignored;
+    bool same =
+        count_sealed(task, searched) == task->damaged &&
+        rk_disk_list_folders(task->root, &now, &ignored) == REKNIT_OK &&
+        now.count == searched->count &&
+        (now.count == 0 || memcmp(now.ids, searched->ids, now.count * sizeof *now.ids) == 0);
+    free(now.ids);
+    return same;
+}
+
+/* Finding none counts only if the directory stood still meanwhile. */
+static reknit_status search_until_settled(search *task, rk_error *error) {
+    for (int pass = 0; pass < MAX_PASSES; pass++) {
+        rk_disk_list list;
+        RK_TRY(rk_disk_prefix_error(rk_disk_list_folders(task->root, &list, error), task->directory,
+                                    NULL, error));
+        reknit_status status = find_newest(task, &list, error);
+        bool settled =
+            status != REKNIT_OK || task->scan->newest.position != 0 || stood_still(task, &list);
+        free(list.ids);
+        if (settled) {
+            return status;
+        }
+    }
+    return RK_FAIL(error, REKNIT_UNAVAILABLE,
+                   "checkpoint-dir %s keeps changing; does another job use it?", task->directory);
+}
+
+reknit_status rk_disk_find_newest(const char *directory, const rk_rollback *rollback,
+                                  rk_disk_scan *scan, rk_error *error) {
+    *scan = (rk_disk_scan){0};
+    int root = rk_disk_open_directory(directory);
+    if (root < 0) {
+        return errno == ENOENT ? REKNIT_OK
+                               : RK_FAIL_ERRNO(error, "cannot open checkpoint-dir %s", directory);
+    }
+    search task = {.directory = directory, .root = root, .rollback = rollback, .scan = scan};
+    reknit_status status = search_until_settled(&task, error);
+    close(root);
+    if (status == REKNIT_OK && scan->newest.position == 0 && task.damaged > 0) {
+        return RK_FAIL(error, REKNIT_FAILED,
+                       "checkpoint-dir %s has checkpoints, but none is valid (restore one, or move "
+                       "them away to start afresh): %s",
+                       directory, task.damage.text);
+    }
+    return status;
+}

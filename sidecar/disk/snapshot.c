@@ -1,0 +1,152 @@
+#include "disk/snapshot.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+#include "protocol/placement.h"
+
+static rk_bytes bytes_of(const rk_journal *journal, rk_span span) {
+    return (rk_bytes){rk_journal_bytes(journal, span), span.length};
+}
+
+static void hold(rk_snapshot *snapshot, rk_journal *journal, rk_span span) {
+    rk_arena_ref(&journal->arena, span);
+    snapshot->held[snapshot->held_count++] = span;
+}
+
+static void take_common(rk_snapshot *snapshot, rk_journal *journal, const rk_roster *roster) {
+    const rk_checkpoint *checkpoint = &journal->committed;
+    size_t count = journal->recovery->held.setup_count;
+    uint32_t workers = roster->slot_count;
+    snapshot->setup = rk_allocate(count, sizeof *snapshot->setup);
+    for (size_t i = 0; i < count; i++) {
+        const rk_entry *entry = rk_journal_entry(journal, i);
+        hold(snapshot, journal, entry->span);
+        snapshot->setup[i] = (rk_saved_entry){
+            .signature = entry->signature,
+            .contributors = rk_entry_contributors(entry, journal->arena.base, journal->recovery),
+            .result = bytes_of(journal, rk_entry_result(entry, journal->recovery))};
+    }
+    hold(snapshot, journal, checkpoint->common);
+    rk_text_copy(snapshot->environment, sizeof snapshot->environment, roster->environment);
+    snapshot->has_common = true;
+    snapshot->common =
+        (rk_saved_common){.workers = workers,
+                          .environment = snapshot->environment,
+                          .local_owners = *rk_journal_owners(journal, checkpoint),
+                          .shared = bytes_of(journal, rk_checkpoint_shared(checkpoint)),
+                          .setup = snapshot->setup,
+                          .setup_count = count};
+}
+
+rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_roster *roster, bool is_chief) {
+    const rk_recovery *recovery = journal->recovery;
+    rk_span local = journal->committed.locals[recovery->slot];
+    if (!is_chief && local.length == 0) {
+        return NULL;
+    }
+    rk_snapshot *snapshot = rk_allocate(1, sizeof *snapshot);
+    snapshot->id = (rk_saved_id){.generation = recovery->generation,
+                                 .position = recovery->held.checkpoint,
+                                 .epoch = recovery->status.epoch,
+                                 .step = journal->committed.step};
+    snapshot->slot = (uint32_t)recovery->slot;
+    snapshot->held = rk_allocate(recovery->held.setup_count + 2, sizeof(rk_span));
+    snapshot->local = bytes_of(journal, local);
+    hold(snapshot, journal, local);
+    if (is_chief) {
+        take_common(snapshot, journal, roster);
+    }
+    return snapshot;
+}
+
+void rk_snapshot_release(rk_snapshot *snapshot, rk_journal *journal) {
+    for (size_t i = 0; i < snapshot->held_count; i++) {
+        rk_arena_unref(&journal->arena, &snapshot->held[i]);
+    }
+    free(snapshot->held);
+    free(snapshot->setup);
+    free(snapshot);
+}
+
+reknit_status rk_snapshot_write(const rk_snapshot *snapshot, const char *directory,
+                                rk_error *error) {
+    if (snapshot->has_common) {
+        RK_TRY(rk_disk_write_common(directory, &snapshot->id, &snapshot->common, error));
+    }
+    if (snapshot->local.length == 0) {
+        return REKNIT_OK;
+    }
+    return rk_disk_write_local(directory, &snapshot->id, snapshot->slot, snapshot->local, error);
+}
+
+typedef struct {
+    rk_journal *journal;
+    const rk_roster *roster;
+    const rk_plan *plan;
+} restorer;
+
+static reknit_status place_entry(void *context, const rk_saved_entry *saved, uint8_t **place,
+                                 rk_error *error) {
+    const restorer *self = context;
+    rk_journal *journal = self->journal;
+    uint32_t workers = self->roster->slot_count;
+    bool partial = rk_slot_set_count(&saved->contributors) != workers;
+    rk_entry entry = {.signature = saved->signature, .flags = partial ? RK_ENTRY_PARTIAL : 0};
+    RK_TRY(rk_journal_alloc(
+        journal, saved->result.length + rk_entry_trailer_length(entry.flags, journal->recovery),
+        &entry.span, error));
+    rk_entry_write_trailer(&entry, journal->arena.base, journal->recovery, NULL,
+                           &saved->contributors);
+    rk_journal_append(journal, &entry);
+    rk_recovery_add_entry(journal->recovery, entry.signature.kind);
+    *place = rk_journal_bytes(journal, entry.span);
+    return REKNIT_OK;
+}
+
+static reknit_status place_shared(void *context, const rk_slot_set *owners, uint64_t length,
+                                  uint8_t **place, rk_error *error) {
+    const restorer *self = context;
+    rk_journal *journal = self->journal;
+    rk_checkpoint *checkpoint = &journal->committed;
+    RK_TRY(rk_journal_alloc(journal, sizeof *owners + length, &checkpoint->common, error));
+    checkpoint->step = self->roster->rollback.to.step;
+    *rk_journal_owners(journal, checkpoint) = *owners;
+    rk_recovery_add_checkpoint(journal->recovery, self->plan, owners);
+    *place = rk_journal_bytes(journal, rk_checkpoint_shared(checkpoint));
+    return REKNIT_OK;
+}
+
+static reknit_status place_local(void *context, uint32_t slot, uint64_t length, uint8_t **place,
+                                 rk_error *error) {
+    const restorer *self = context;
+    rk_journal *journal = self->journal;
+    RK_TRY(rk_journal_alloc(journal, length, &journal->committed.locals[slot], error));
+    rk_recovery_add_local(journal->recovery, slot);
+    *place = rk_journal_bytes(journal, journal->committed.locals[slot]);
+    return REKNIT_OK;
+}
+
+/* This slot's own local part, and those of which it keeps a replica. */
+static rk_slot_set parts_to_hold(const rk_roster *roster, uint32_t slot) {
+    rk_slot_set parts = {0};
+    rk_slot_set_add(&parts, slot);
+    for (uint32_t owner = 0; owner < roster->slot_count; owner++) {
+        uint32_t holders[RK_MAX_WORKERS];
+        for (uint32_t i = rk_placement_holders(roster, owner, holders); i > 0; i--) {
+            if (holders[i - 1] == slot && !roster->slots[owner].dropped) {
+                rk_slot_set_add(&parts, owner);
+            }
+        }
+    }
+    return parts;
+}
+
+reknit_status rk_snapshot_restore(rk_journal *journal, const char *directory,
+                                  const rk_roster *roster, const rk_plan *plan, rk_error *error) {
+    restorer self = {journal, roster, plan};
+    rk_disk_reader reader = {&self, place_entry, place_shared, place_local};
+    rk_slot_set parts = parts_to_hold(roster, (uint32_t)journal->recovery->slot);
+    return rk_disk_read(directory, &roster->rollback.to, &parts, &reader, error);
+}

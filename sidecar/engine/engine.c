@@ -1,0 +1,383 @@
+#include "engine/engine.h"
+
+#include <inttypes.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#include "base/clock.h"
+
+/* However busy the data path is, the socket gets a turn this often. */
+enum {
+    ATTENTION_US = 2000
+};
+
+static void prepare_for_trainers(rk_engine *engine) {
+    rk_message_context *exchanges = &engine->exchanges;
+    exchanges->journal = &engine->journal;
+    exchanges->transport = engine->transport = rk_transport_create(&engine->journal, engine->mesh);
+    exchanges->coordinator = &engine->coordinator;
+    exchanges->kernels = engine->call.kernels;
+    exchanges->verify = engine->settings->verify_replay;
+    exchanges->patience_ms = engine->settings->heartbeat_timeout_ms;
+    for (uint32_t local = 0; local < engine->recovery.processes; local++) {
+        engine->trainers[local] = (rk_local_rank){.local = local,
+                                                  .exchange.context = exchanges,
+                                                  .relays = {.context = exchanges, .epoll = -1}};
+    }
+    engine->client_count = RK_OTHER_CLIENTS + 2 * engine->recovery.processes;
+    for (size_t i = 0; i < engine->client_count; i++) {
+        engine->clients[i].fd = -1;
+    }
+}
+
+reknit_status rk_engine_open(rk_engine *engine, uint64_t incarnation, rk_error *error) {
+    rk_journal *journal = &engine->journal;
+    const rk_roster *roster = &engine->view.roster;
+    engine->view.incarnation = incarnation;
+    rk_recovery_init(&engine->recovery, incarnation);
+    engine->recovery.processes = RK_MAX(engine->settings->processes, 1);
+    RK_TRY(rk_journal_open(journal, &engine->recovery, engine->settings->memory_bytes, error));
+    engine->catch_up = (rk_transfers){.journal = journal, .mesh = engine->mesh};
+    rk_world_call_init(&engine->call, journal, engine->mesh, roster);
+    engine->coordinator = (rk_nccl_coordinator){.call = &engine->call,
+                                                .trainers = engine->trainers,
+                                                .settings = engine->settings,
+                                                .events = engine->events};
+    prepare_for_trainers(engine);
+    return rk_checkpoint_writer_start(engine->settings, journal, engine->events,
+                                      engine->mailbox->data_bell, &engine->checkpoint_writer,
+                                      error);
+}
+
+/* Those that wait in init stay. */
+static void dismiss_trainers(rk_engine *engine, rk_trainer_state state, reknit_status status,
+                             const char *reason) {
+    for (uint32_t local = 0; local < engine->recovery.processes; local++) {
+        rk_local_rank *trainer = &engine->trainers[local];
+        if (trainer->session) {
+            trainer->state = state;
+            rk_disconnect_trainer(engine, trainer, status, reason);
+        }
+    }
+}
+
+/* The receiver may only be restarting, so a rollback, which brings all into step, gets one try. */
+static bool rollback_may_make_room(const rk_engine *engine) {
+    const rk_rollback *last = &engine->view.roster.rollback;
+    bool tried = last->repeats > 0 && last->to.position == engine->recovery.held.checkpoint;
+    return !tried && engine->recovery.mode == RK_LIVE &&
+           rk_message_call_has_outrun(&engine->exchanges);
+}
+
+void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *error) {
+    if (status == REKNIT_RESTART ||
+        (status == REKNIT_NO_MEMORY && rollback_may_make_room(engine))) {
+        rk_recovery_diverge(&engine->recovery, error->text);
+        return;
+    }
+    rk_error reason = *error;
+    if (status == REKNIT_NO_MEMORY) {
+        rk_error_prefix(&reason, "%s %d is out of memory",
+                        engine->recovery.processes > 1 ? "slot" : "rank", engine->recovery.slot);
+    } else if (status != REKNIT_MISMATCH) {
+        status = REKNIT_FAILED;
+    }
+    rk_recovery_fail(&engine->recovery, status, reason.text);
+    if (engine->recovery.role == RK_ROLE_UNDERSTUDY) {
+        engine->setup_failed = true;
+        rk_lifecycle_log_refusal(&reason);
+        dismiss_trainers(engine, RK_TRAINER_REFUSED, status, reason.text);
+    }
+}
+
+/* Lets go of the input of a call that is no longer in flight. */
+static void release_caller(rk_engine *engine) {
+    if (engine->caller && engine->caller != engine->trainers[0].session) {
+        rk_session_destroy(engine->caller, &engine->journal);
+    }
+    engine->caller = NULL;
+}
+
+static void send_trainers_back(rk_engine *engine, const char *reason) {
+    dismiss_trainers(engine, RK_TRAINER_SENT_BACK, REKNIT_RESTART, reason);
+    rk_journal_drop_message_log(&engine->journal);
+}
+
+static void pause_for_epoch(rk_engine *engine) {
+    const rk_roster *roster = &engine->view.roster;
+    rk_mesh_enter(engine->mesh, roster, engine->recovery.seat);
+    rk_world_call_enter(&engine->call);
+    if (engine->recovery.role == RK_ROLE_RETIRING) {
+        send_trainers_back(engine, "this worker has handed its slot over");
+    }
+    for (uint32_t local = 0; local < engine->recovery.processes; local++) {
+        rk_message_call_pause(&engine->trainers[local].exchange);
+    }
+    rk_transport_enter(engine->transport);
+    rk_pause_timer_enter_epoch(&engine->pause, roster, engine->recovery.role == RK_ROLE_ACTIVE);
+}
+
+static void take_step(rk_engine *engine, rk_recovery_step step) {
+    rk_coordinator_abandon(&engine->coordinator);
+    rk_world_call_abandon(&engine->call);
+    for (uint32_t local = 0; local < engine->recovery.processes; local++) {
+        if (engine->trainers[local].session) {
+            rk_session_withdraw_partial_result(engine->trainers[local].session);
+        }
+    }
+    release_caller(engine);
+    rk_transfers_abandon(&engine->catch_up);
+    switch (step) {
+    case RK_STEP_FORGET:
+        send_trainers_back(engine, "this worker is no longer in the ring");
+        rk_mesh_enter(engine->mesh, &engine->view.roster, RK_NO_SLOT);
+        engine->pause.active = false;
+        rk_transport_enter(engine->transport);
+        for (uint32_t local = 0; local < engine->recovery.processes; local++) {
+            engine->trainers[local].deaths = 0;
+        }
+        break;
+    case RK_STEP_ROLL_BACK:
+        send_trainers_back(engine, "the job rolls back to a checkpoint, so every trainer restarts");
+        break;
+    case RK_STEP_PAUSE:
+        pause_for_epoch(engine);
+        break;
+    case RK_STEP_COMMIT:
+        rk_journal_commit(&engine->journal);
+        return;
+    default:
+        rk_world_call_end_loans(&engine->call);
+        rk_transfers_start(&engine->catch_up, &engine->view.plan, &engine->journal.committed);
+        engine->pause.planned_at = rk_now_ms();
+    }
+    rk_journal_trim(&engine->journal);
+}
+
+static bool follow_view(rk_engine *engine) {
+    if (!rk_mailbox_take_view(engine->mailbox, &engine->view)) {
+        return false;
+    }
+    rk_recovery_step step;
+    while ((step = rk_recovery_follow(&engine->recovery, &engine->view)) != RK_STEP_NONE) {
+        take_step(engine, step);
+    }
+    if (engine->view.failure != REKNIT_OK) {
+        dismiss_trainers(engine, RK_TRAINER_JOINED, engine->view.failure, engine->view.reason);
+    }
+    return true;
+}
+
+/* Nothing can be trained before these reads, so they may as well block this thread. */
+static reknit_status consult_disk(rk_engine *engine, rk_error *error) {
+    const rk_view *view = &engine->view;
+    const char *directory = engine->settings->checkpoint_dir;
+    if (view->roster.policy.has_checkpoint_dir && view->roster.epoch == 1) {
+        RK_TRY(rk_disk_find_mark(directory, engine->mark, error));
+    }
+    if (!view->plan.from_disk) {
+        return REKNIT_OK;
+    }
+    return rk_snapshot_restore(&engine->journal, directory, &view->roster, &view->plan, error);
+}
+
+static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
+    RK_TRY(rk_transfers_drive(&engine->catch_up, moved, error));
+    if (rk_transfers_done(&engine->catch_up)) {
+        RK_TRY(consult_disk(engine, error));
+        rk_recovery_synced(&engine->recovery, &engine->view.plan);
+        engine->pause.synced_at = rk_now_ms();
+        *moved = true;
+    }
+    return REKNIT_OK;
+}
+
+/* Once, as replicas that have drifted apart stay so. */
+static void tell_of_divergence(rk_engine *engine) {
+    const rk_slot_set *diverged_slots = &engine->call.prepare.diverged_slots;
+    uint64_t step = engine->journal.committed.step;
+    if (engine->told_of_divergence || rk_slot_set_count(diverged_slots) == 0) {
+        return;
+    }
+    engine->told_of_divergence = true;
+    rk_slot_set_text ranks = rk_slot_set_describe(diverged_slots, engine->recovery.processes);
+    rk_emit(engine->events, RK_WARN, "replicas_diverged",
+            RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("step", step)),
+            "At step %" PRIu64 ", the shared checkpoint of rank %s differs from the others'. "
+            "A recovery would copy any one of them, so put what differs in the local part.",
+            step, ranks.text);
+}
+
+static void after_checkpoint(rk_engine *engine, uint8_t flags) {
+    tell_of_divergence(engine);
+    if (flags & RK_FLAG_SAVE) {
+        rk_snapshot *snapshot =
+            rk_snapshot_take(&engine->journal, &engine->view.roster, rk_engine_is_chief(engine));
+        if (snapshot) {
+            rk_checkpoint_writer_submit(engine->checkpoint_writer, snapshot);
+        } else {
+            rk_recovery_saved(&engine->recovery, engine->recovery.held.checkpoint, true);
+        }
+    }
+    if (flags & RK_FLAG_HOLD) {
+        rk_pause_timer_begin(&engine->pause);
+    }
+}
+
+/* A successor of the trainer that made the call may be elsewhere in the history. */
+static void preview_result(rk_engine *engine) {
+    rk_span settled = rk_world_call_settled(&engine->call);
+    for (uint32_t local = 0; settled.length > 0 && local < engine->recovery.processes; local++) {
+        rk_session *session = engine->trainers[local].session;
+        if (session && session->ran_live) {
+            rk_session_show_partial_result(session, settled);
+        }
+    }
+}
+
+static reknit_status run_call(rk_engine *engine, bool *moved, rk_error *error) {
+    const rk_entry *entry = &engine->call.entry;
+    RK_TRY(rk_world_call_drive(&engine->call, moved, error));
+    if (engine->recovery.in_flight) {
+        preview_result(engine);
+        return REKNIT_OK;
+    }
+    release_caller(engine);
+    rk_status_time_call(engine);
+    rk_pause_timer_end(&engine->pause, engine->events, engine->journal.committed.step);
+    if (entry->signature.kind == RK_CALL_CHECKPOINT) {
+        after_checkpoint(engine, entry->flags);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status steer_call(rk_engine *engine, bool *moved, rk_error *error) {
+    uint64_t done = engine->recovery.held.done;
+    RK_TRY(rk_coordinator_drive(&engine->coordinator, moved, error));
+    if (engine->recovery.held.done > done) {
+        rk_status_time_call(engine);
+        rk_pause_timer_end(&engine->pause, engine->events, engine->journal.committed.step);
+    }
+    return REKNIT_OK;
+}
+
+static bool move_data(rk_engine *engine) {
+    const rk_recovery *recovery = &engine->recovery;
+    if (recovery->status.failure != REKNIT_OK || rk_roster_ended(&engine->view.roster)) {
+        return false;
+    }
+    bool moved = false;
+    rk_error error;
+    reknit_status status = REKNIT_OK;
+    if (recovery->mode == RK_SYNCING) {
+        status = catch_up(engine, &moved, &error);
+    } else if (rk_dispatch_carries_messages(engine)) {
+        status = rk_transport_drive(engine->transport, &moved, &error);
+    }
+    if (status == REKNIT_OK && rk_engine_is_in_call(engine) && !recovery->held.diverged) {
+        status = (recovery->in_flight ? run_call : steer_call)(engine, &moved, &error);
+    }
+    if (status != REKNIT_OK) {
+        rk_engine_fail(engine, status, &error);
+    }
+    return moved;
+}
+
+static void tell_member(rk_engine *engine) {
+    int broken = rk_mesh_broken(engine->mesh, NULL);
+    if (broken != RK_NO_SLOT) {
+        rk_recovery_link_broke(&engine->recovery, (uint32_t)broken);
+    }
+    rk_mailbox_post_progress(engine->mailbox, rk_status_progress(engine));
+    rk_mailbox_post_status(engine->mailbox, &engine->recovery.status);
+    rk_status_post(engine);
+}
+
+enum {
+    BELL,
+    MESH,
+    TRAINERS, /* each one's bell and relays, and then the desk's */
+    MOST_DESCRIPTORS = TRAINERS + 2 * RK_MAX_PROCESSES + 1 + RK_MAX_CLIENTS
+};
+
+static void clear_bell(const struct pollfd *bell) {
+    eventfd_t rings;
+    if (bell->revents) {
+        eventfd_read(bell->fd, &rings);
+    }
+}
+
+/* Looks at everything but the data path, after waiting for at most `timeout_ms`, or -1. */
+static void attend(rk_engine *engine, int64_t timeout_ms) {
+    uint32_t processes = engine->recovery.processes;
+    struct pollfd fds[MOST_DESCRIPTORS];
+    struct pollfd *context = &fds[TRAINERS + 2 * processes];
+    fds[BELL] = (struct pollfd){engine->mailbox->data_bell, POLLIN, 0};
+    fds[MESH] = (struct pollfd){rk_mesh_fd(engine->mesh), POLLIN, 0};
+    for (uint32_t local = 0; local < processes; local++) {
+        rk_local_rank *trainer = &engine->trainers[local];
+        rk_session *session = trainer->session;
+        int relays = rk_dispatch_carries_messages(engine) ? rk_relays_fd(&trainer->relays) : -1;
+        fds[TRAINERS + 2 * local] = (struct pollfd){session ? session->bell : -1, POLLIN, 0};
+        fds[TRAINERS + 2 * local + 1] = (struct pollfd){relays, POLLIN, 0};
+        if (timeout_ms != 0 && session && !rk_session_arm_wakeup(session)) {
+            timeout_ms = 0;
+        }
+    }
+    rk_socket_server_descriptors(engine, context);
+    timeout_ms = rk_coordinator_timeout(&engine->coordinator, timeout_ms);
+    poll(fds, (nfds_t)(context - fds) + 1 + engine->client_count,
+         (int)rk_socket_server_timeout(engine, rk_deadlock_timeout(engine, timeout_ms)));
+    clear_bell(&fds[BELL]);
+    for (uint32_t local = 0; local < processes; local++) {
+        if (engine->trainers[local].session) {
+            rk_session_disarm_wakeup(engine->trainers[local].session);
+        }
+        clear_bell(&fds[TRAINERS + 2 * local]);
+    }
+    rk_checkpoint_writer_collect(engine->checkpoint_writer);
+    rk_socket_server_service(engine, context);
+    rk_deadlock_check(engine);
+    tell_member(engine);
+}
+
+/* The trainer has its answer and no further call, and may share this processor. */
+static bool awaits_trainer(const rk_engine *engine) {
+    const rk_session *session = engine->trainers[0].session;
+    return session && session->published <= session->completed;
+}
+
+void *rk_engine_run(void *argument) {
+    rk_engine *engine = argument;
+    int64_t worked_at = 0;
+    int64_t attended_at = 0;
+    bool may_sleep = false; /* nothing has happened since the desk and the member were seen to */
+    for (;;) {
+        int64_t timeout_ms = rk_mesh_service(engine->mesh);
+        bool worked = follow_view(engine);
+        worked |= rk_dispatch(engine);
+        bool was_in_call = engine->recovery.in_flight;
+        worked |= move_data(engine);
+        worked |= rk_dispatch(engine);
+        int64_t now = rk_now_us();
+        if (worked) {
+            worked_at = now;
+            may_sleep = false;
+        }
+        /* A recovery waits for the standing, which should not wait for the spinning to end. */
+        if (worked && (engine->pause.active || engine->recovery.mode != RK_LIVE)) {
+            tell_member(engine);
+        }
+        if (now - worked_at >= RK_SPIN_US || now - attended_at >= ATTENTION_US) {
+            if (may_sleep) {
+                tell_member(engine);
+            }
+            attend(engine, may_sleep ? timeout_ms : 0);
+            attended_at = rk_now_us();
+            may_sleep = now - worked_at >= RK_SPIN_US;
+        } else if (!worked || (was_in_call && awaits_trainer(engine))) {
+            sched_yield();
+        }
+    }
+    return NULL;
+}

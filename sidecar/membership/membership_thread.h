@@ -1,0 +1,29 @@
+/* The membership thread: the protocol's member, wired to control links, the store and the clock.
+ * Nothing that can block runs here. */
+#pragma once
+
+#include "membership/checkpoint_scanner.h"
+#include "membership/mailbox.h"
+#include "membership/roster_io.h"
+#include "telemetry/events.h"
+
+typedef struct {
+    rk_control *control;
+    rk_member *member;
+    rk_roster_io *roster_io;
+    rk_scanner *scanner;
+    rk_view told;
+
+    /* Set by the caller. */
+    rk_events *events;
+    rk_mailbox *mailbox;
+    const char *checkpoint_dir;
+    uint64_t mark;
+    uint32_t processes;
+} rk_membership;
+
+/* Listens where config.identity says, and starts the thread. */
+REKNIT_MUST_USE reknit_status rk_membership_start(rk_membership *membership,
+                                                  rk_member_config config,
+                                                  const rk_credentials *credentials,
+                                                  rk_store *store, rk_error *error);

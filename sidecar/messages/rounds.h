@@ -1,0 +1,57 @@
+/* Shared by exchange.c, which receives, exchange_sending.c and exchange_steered.c. */
+#pragma once
+
+#include "collectives/routes.h"
+#include "messages/message_call.h"
+
+/* One call, checked, as one member sees it. Its arrays are the desk's scratch. */
+typedef struct {
+    const rk_request *request;
+    rk_routing routing;
+    const uint32_t *members;
+    uint64_t segment;
+    rk_message_log *message_log;
+} rk_call_view;
+
+REKNIT_MUST_USE reknit_status rk_call_view_read(rk_call_view *call_view,
+                                                rk_message_context *context,
+                                                const rk_session *session,
+                                                const rk_request *request, rk_error *error);
+
+rk_stream_id rk_call_view_line(const rk_call_view *call_view, uint32_t round, uint32_t from,
+                               uint32_t to);
+
+/* All members get the same result, so it matters that all took the same messages. */
+bool rk_call_view_shares_result(const rk_call_view *call_view);
+
+/* Counts a message. `content` is its hash where the result is shared, and else 0. */
+void rk_message_count_add(rk_message_count *tally, const rk_stream_id *line, uint64_t number,
+                          uint64_t content);
+
+/* Fails unless a predecessor `sent` in the same call as this one, and the same content. */
+REKNIT_MUST_USE reknit_status rk_call_view_check_repeat(const rk_call_view *call_view,
+                                                        const rk_signature *sent, bool same_content,
+                                                        rk_error *error);
+
+/* Logs this member's messages of a round, which are cut from the `length` bytes at `source`. */
+REKNIT_MUST_USE reknit_status rk_call_view_send(const rk_call_view *call_view,
+                                                rk_message_context *context,
+                                                const rk_session *session, uint32_t round,
+                                                const uint8_t *source, uint64_t length,
+                                                rk_error *error);
+
+/* The call, if it was deferred, has now sent its first round, or never will. */
+void rk_message_call_undefer(rk_message_call *exchange, uint64_t call);
+
+/* Sets *table to one of a single row, which lies in what the life holds. */
+REKNIT_MUST_USE reknit_status rk_message_call_lend_row(rk_journal *journal, rk_session *session,
+                                                       rk_span row, rk_span *table,
+                                                       rk_error *error);
+
+/* Advances the life's next call, which is steered. Sets *table once it is complete, or *staged once
+ * its input is on the host, for it to go as messages. */
+REKNIT_MUST_USE reknit_status rk_nccl_group_call_advance(rk_message_call *exchange,
+                                                         const rk_call_view *call_view,
+                                                         rk_session *session, rk_span *table,
+                                                         bool *staged, rk_error *error);
+void rk_nccl_group_call_end(rk_message_call *exchange);

@@ -1,0 +1,114 @@
+/* Steers a call that the trainers run by NCCL, and puts its result in the journal.
+ *
+ * The world has one pilot in each sidecar, for all its processes, and votes by small allreduces. A
+ * group has one for each member, and votes in a caucus. Every vote carries the call's signature:
+ *
+ *   GATHERING --> (NAMING) --> RUNNING --> the call is complete
+ *       |            +------------+------> a trainer died, or NCCL failed: abort, and start over
+ *       +--> some member has no NCCL: until the next epoch, calls are staged and go by TCP
+ *
+ * So no trainer enters NCCL before all have made the same call, and none sees a result before every
+ * member holds it. A member whose trainers are still at work votes "not yet" ten times a second,
+ * which is how it learns of a death elsewhere while they hang. A new epoch abandons it all. */
+#pragma once
+
+#include "config/settings.h"
+#include "messages/local_rank.h"
+#include "nccl/group_vote.h"
+#include "telemetry/events.h"
+#include "world/world_call.h"
+
+typedef enum {
+    RK_COORDINATOR_IDLE,
+    RK_COORDINATOR_GATHERING,
+    RK_COORDINATOR_NAMING, /* the first rank makes a communicator's id */
+    RK_COORDINATOR_RUNNING,
+    RK_COORDINATOR_DONE /* a group's: the result waits for its member's exchange */
+} rk_coordinator_phase;
+
+/* The members' ballots are ORed. */
+typedef struct {
+    uint8_t needs_communicator;
+    uint8_t not_yet;
+    uint8_t trainer_lost;
+    uint8_t nccl_failed;
+    uint8_t id[RK_NCCL_ID_SIZE];
+    rk_slot_set without_nccl;
+} rk_nccl_vote;
+
+/* The world's is {0}, with the first four fields set. */
+typedef struct rk_nccl_coordinator {
+    rk_world_call *call;
+    rk_local_rank *trainers;
+    const rk_settings *settings;
+    rk_events *events;
+
+    /* The world's heads a list of all. A group's lasts until the next epoch. */
+    struct rk_nccl_coordinator *next;
+    uint64_t communicators; /* the world's counts them for all */
+    bool told_of_staging;
+
+    /* A group's alone, whose `trainers` is only its member's. */
+    struct rk_nccl_coordinator *world;
+    rk_group_vote group_vote;
+
+    rk_coordinator_phase phase;
+    bool voting;
+    bool staging;
+    bool has_communicator;
+    rk_command command;
+    rk_nccl_command_state
+        crew[RK_MAX_PROCESSES]; /* each with the life that is in the communicator */
+
+    rk_signature signature;
+    uint8_t flags;
+    rk_nccl_vote vote;
+    rk_span result;
+    int64_t began_at; /* the phase */
+    int64_t vote_at;
+
+    uint32_t failures; /* of NCCL in a row, with every trainer alive */
+    rk_error failure;  /* what this member saw of the last, if anything */
+} rk_nccl_coordinator;
+
+/* ---- These take the world's pilot ---- */
+
+/* For when every process has come to the journal's end. Sets *ordinary if the call is on the host,
+ * or has been staged there, and else takes it in hand. */
+REKNIT_MUST_USE reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, uint8_t flags,
+                                                   bool *ordinary, rk_error *error);
+
+/* Does what can be done without waiting, and sets *moved if that was anything. The ledger shows
+ * when the call is complete. */
+REKNIT_MUST_USE reknit_status rk_coordinator_drive(rk_nccl_coordinator *coordinator, bool *moved,
+                                                   rk_error *error);
+
+/* Likewise for the groups, whose pilots go on voting for a trainer that has died. Only while the
+ * ledger is LIVE. */
+REKNIT_MUST_USE reknit_status rk_coordinator_drive_groups(rk_nccl_coordinator *world, bool *moved,
+                                                          rk_error *error);
+
+/* Raises every abort flag, and forgets what the epoch had settled. */
+void rk_coordinator_abandon(rk_nccl_coordinator *coordinator);
+
+/* Shortens a poll's timeout to the next vote. */
+int64_t rk_coordinator_timeout(const rk_nccl_coordinator *coordinator, int64_t timeout_ms);
+
+/* One that has a call in hand, or NULL. */
+const rk_nccl_coordinator *rk_coordinator_at_work(const rk_nccl_coordinator *world);
+
+/* The pilot of this process in the group that `wanted` describes, turned to its subject. NULL if
+ * the process has no berth left. It is valid until the next epoch. */
+rk_nccl_coordinator *rk_coordinator_of_group(rk_nccl_coordinator *world, uint32_t local,
+                                             const rk_group_vote *wanted);
+
+/* ---- And these a group's ---- */
+
+/* Takes its process's next call in hand, unless it is busy. */
+void rk_coordinator_gather(rk_nccl_coordinator *coordinator);
+
+/* The call is settled without it. Accepts NULL. */
+void rk_coordinator_give_up(rk_nccl_coordinator *coordinator);
+
+/* Once it has LANDED. The span is then the caller's. */
+rk_span rk_coordinator_take_result(rk_nccl_coordinator *coordinator);

@@ -1,0 +1,13 @@
+/* What sidecars send each other on data links. */
+#pragma once
+
+typedef enum {
+    RK_FRAME_PIECE,  /* of the live call at `position` */
+    RK_FRAME_ENTRY,  /* the journal's entry at `position` */
+    RK_FRAME_COMMON, /* a checkpoint's common part; `position` is its step */
+    RK_FRAME_LOCAL,  /* the local part of slot `position` */
+    /* On side links. `position` is the order's ticket. */
+    RK_FRAME_FETCH,
+    RK_FRAME_MESSAGE,
+    RK_FRAME_PROBE, /* `position` is the ticket of the order at which it began */
+} rk_frame_kind;

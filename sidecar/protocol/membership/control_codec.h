@@ -1,0 +1,40 @@
+/* The two messages of a control link. Each holds the sender's whole state. Members share no clock,
+ * so a notice's deadline travels as the time that is left. */
+#pragma once
+
+#include "protocol/recovery/view.h"
+
+/* From a member to its leader, at each change and at least five times a heartbeat timeout. */
+typedef struct {
+    rk_identity identity;
+    int index;         /* the slot that it would like, or RK_NO_SLOT */
+    uint64_t revision; /* of its roster */
+    uint64_t epoch;    /* of its roster */
+    bool overdue;      /* it has waited out the rejoin timeout */
+    bool pod_gone;     /* it has outlived its pod, and will neither lead nor take a slot */
+    rk_notice notice;  /* that the pod has had itself */
+    rk_progress progress;
+    rk_member_status status;
+} rk_heartbeat;
+
+/* From the leader: in answer to each heartbeat, at each change, and to make itself known. */
+typedef struct {
+    uint64_t leader;   /* its incarnation */
+    uint32_t minority; /* as in the roster, but known before the store takes it */
+    bool degraded;     /* a member is missing or late */
+    rk_leader_hints hints;
+    bool pod_listed; /* so `notice` is what the list of pods has for this member */
+    rk_notice notice;
+    rk_roster *roster; /* NULL if the member has it */
+    rk_plan *plan;     /* the member's share; NULL if there is none, or it was sent before */
+} rk_leader_update;
+
+void rk_heartbeat_encode(const rk_heartbeat *heartbeat, int64_t now, rk_buffer *buffer);
+REKNIT_MUST_USE bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, const void *bytes,
+                                         size_t length);
+
+void rk_update_encode(const rk_leader_update *update, int64_t now, rk_buffer *buffer);
+
+/* The directive's pointers, if set, are to `roster` and `plan`, which the caller frees. */
+REKNIT_MUST_USE bool rk_update_decode(rk_leader_update *update, rk_roster *roster, rk_plan *plan,
+                                      int64_t now, const void *bytes, size_t length);

@@ -1,0 +1,97 @@
+/* The roster that a leader wants. It is worked out afresh before each write, so that one write
+ * carries every change, and a member that was heard again during an outage stays.
+ *
+ * Each function that decides changes member->proposal, which starts as a copy of the roster.
+ * member->peers.seats go by the roster. */
+#pragma once
+
+#include "protocol/membership/member_state.h"
+
+/* decision.c */
+
+/* Returns true if the proposal differs from the roster. */
+bool rk_decide(rk_member *member);
+
+void rk_evict(rk_member *member, uint32_t seat, rk_loss loss);
+
+/* Every member that trains has made this epoch's transfers. */
+bool rk_ring_is_live(const rk_member *member);
+
+/* False while a new leader may not have. */
+bool rk_has_heard_spares(rk_member *member);
+
+void rk_hint_at_stall(rk_member *member, rk_leader_hints *hints);
+
+/* suspicion.c */
+
+/* Of the members that train. */
+typedef struct {
+    uint32_t alive; /* not known to be dead */
+    uint32_t in_touch;
+    uint32_t silent;
+    bool history_in_touch; /* a retiring member's too */
+} rk_seat_counts;
+
+/* Stricter than not being suspected: members that were cut off together time out one by one. */
+bool rk_in_touch(const rk_member *member, const rk_peer *peer);
+rk_seat_counts rk_count_seats(rk_member *member);
+bool rk_may_evict_the_silent(rk_member *member, rk_seat_counts count);
+
+/* These return whether the members that train are concerned, and not just the wings. */
+bool rk_evict_the_lost(rk_member *member, bool silent_too);
+bool rk_mend_links(rk_member *member);
+
+/* seating.c */
+
+/* Those that have no member and are not dropped. */
+rk_slot_set rk_empty_slots(const rk_roster *roster);
+
+/* Has no seat and no notice, and could be given a seat now. */
+bool rk_is_candidate(const rk_member *member, const rk_peer *peer);
+
+/* Has no seat, but will be a candidate once its trainer has started. */
+bool rk_candidate_is_coming(const rk_member *member);
+
+/* Adds to `chosen` a candidate for each wanted slot: the one with that index, else the longest
+ * waiting. None is chosen twice. Returns how many it added. */
+uint32_t rk_choose_candidates(const rk_member *member, const rk_slot_set *wanted,
+                              const rk_peer **chosen);
+
+/* The same, but falls back on those whose notice names no deadline. */
+uint32_t rk_choose_anybody(const rk_member *member, const rk_slot_set *wanted,
+                           const rk_peer **chosen);
+
+/* Fills or drops every empty slot, or does nothing. Returns which. */
+bool rk_make_whole(rk_member *member, rk_seat_counts count);
+
+/* succession.c */
+
+/* Casts understudies, and dismisses those in the wings that are not needed. */
+void rk_manage_handover_seats(rk_member *member);
+
+/* Once the whole ring holds at a checkpoint, makes the changes that it holds for and returns true.
+ */
+bool rk_end_hold(rk_member *member);
+
+/* A paused ring reaches no checkpoint. Returns true if it lets members go that it can spare. */
+bool rk_release_from_pause(rk_member *member);
+
+void rk_hint_at_handover(rk_member *member, rk_leader_hints *hints);
+
+/* ladder.c */
+
+/* Begins a new job's first generation, from checkpoint-dir if that has a checkpoint. False if the
+ * ring must not form: the answer is awaited, or the job has been ended. */
+bool rk_begin_history(rk_member *member);
+
+/* Steps down the ladder if this epoch has no plan. Returns whether a new epoch is wanted. */
+bool rk_roll_back_or_fail(rk_member *member);
+
+/* ending.c */
+
+/* Returns true. */
+bool rk_end_job(rk_member *member, reknit_status failure, const char *reason);
+bool rk_decide_end(rk_member *member, rk_seat_counts count);
+
+/* Says who or what the job is waiting for. */
+void rk_describe_wait(rk_member *member, char *text, size_t size);

@@ -1,0 +1,163 @@
+/* Who is lost. */
+#include "protocol/membership/decision.h"
+
+enum {
+    MINORITY_WAIT_TIMEOUTS = 2,
+    STRIKE_TIMEOUTS = 5
+};
+
+/* Time for a member whose link was reset to dial again. All of them may have to at once. */
+static int64_t redial_grace(const rk_member *member) {
+    return RK_MIN(100 + 2 * (int64_t)member->view.roster.slot_count, rk_member_timeout(member));
+}
+
+static rk_loss suspicion(rk_member *member, const rk_peer *peer) {
+    if (peer->loss != RK_LOSS_NONE) {
+        return peer->loss;
+    }
+    if (peer->refused ||
+        (peer->closed && rk_member_due(member, peer->closed_at + redial_grace(member)))) {
+        return RK_LOSS_CLOSED;
+    }
+    bool silent = rk_member_due(member, peer->heard_at + rk_member_timeout(member));
+    return silent ? RK_LOSS_SILENT : RK_LOSS_NONE;
+}
+
+bool rk_in_touch(const rk_member *member, const rk_peer *peer) {
+    return peer->heard && !peer->closed && peer->loss == RK_LOSS_NONE &&
+           member->now - peer->heard_at < rk_member_timeout(member) / 2;
+}
+
+rk_seat_counts rk_count_seats(rk_member *member) {
+    rk_seat_counts count = {0};
+    for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (peer) {
+            rk_loss loss = suspicion(member, peer);
+            count.alive += loss == RK_LOSS_NONE || loss == RK_LOSS_SILENT;
+            count.silent += loss == RK_LOSS_SILENT;
+            count.in_touch += rk_in_touch(member, peer);
+        }
+    }
+    for (uint32_t seat = 0; seat < rk_roster_seats(&member->view.roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        count.history_in_touch |=
+            peer && rk_in_touch(member, peer) && peer->last.status.has_history;
+    }
+    return count;
+}
+
+/* Silence may be the leader's own fault. One that hears at most half says so in the roster, and
+ * gives a better-placed member time to take over. One that hears nobody who could carry the job on
+ * has nothing to gain, and waits for the rest or the deadline. */
+bool rk_may_evict_the_silent(rk_member *member, rk_seat_counts count) {
+    rk_leadership *leadership = &member->leadership;
+    int64_t timeout = rk_member_timeout(member);
+    bool majority = 2 * count.in_touch > count.alive;
+    bool settled = rk_member_due(member, leadership->since + timeout);
+    leadership->minority = count.silent > 0 && !majority && settled ? RK_MAX(count.in_touch, 1) : 0;
+    rk_member_note_minority(member, leadership->minority);
+    if (leadership->minority == 0 || member->view.roster.minority == 0) {
+        leadership->minority_since = member->now;
+    }
+    if (majority) {
+        return (count.history_in_touch || member->view.roster.policy.has_checkpoint_dir) &&
+               rk_member_due(member, leadership->stragglers_due);
+    }
+    /* When a partition heals, members come back one by one. */
+    int64_t patience = leadership->minority ? timeout : rk_member_interval(member);
+    leadership->stragglers_due = RK_MAX(leadership->stragglers_due, member->now + patience);
+    if (count.history_in_touch) {
+        return rk_member_due(member, leadership->minority_since + MINORITY_WAIT_TIMEOUTS * timeout);
+    }
+    /* The disk could carry it on, once a ring that lives has had ample time to take the lead back.
+     */
+    return member->view.roster.policy.has_checkpoint_dir &&
+           rk_member_due(member,
+                         leadership->minority_since + 2 * RK_LONG_PATIENCE_TIMEOUTS * timeout);
+}
+
+bool rk_evict_the_lost(rk_member *member, bool silent_too) {
+    bool any = false;
+    for (uint32_t seat = 0; seat < rk_roster_seats(&member->proposal); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        rk_loss loss = peer ? suspicion(member, peer) : RK_LOSS_NONE;
+        bool in_wings = seat >= member->proposal.slot_count;
+        if (loss != RK_LOSS_NONE && (loss != RK_LOSS_SILENT || silent_too)) {
+            rk_evict(member, seat, loss);
+            any |= !in_wings;
+        } else if (peer && in_wings && peer->last.status.failure != REKNIT_OK) {
+            rk_evict(member, seat, RK_LOSS_DISMISSED); /* its failure is not the job's */
+        }
+    }
+    return any;
+}
+
+static void strike(const rk_member *member, rk_peer *peer) {
+    uint64_t epoch = member->view.roster.epoch;
+    if (peer->struck_epoch != epoch) {
+        bool lately = member->now - peer->struck_at < STRIKE_TIMEOUTS * rk_member_timeout(member);
+        peer->struck_twice = peer->struck_epoch != 0 && peer->struck_epoch + 1 == epoch && lately;
+        peer->struck_epoch = epoch;
+        peer->strikes++;
+    }
+    peer->struck_at = member->now;
+}
+
+/* Of two ends, the one with more failed links; failing that, the later comer. */
+static bool more_to_blame(const rk_roster *roster, const rk_peer *a, const rk_peer *b) {
+    if (a->strikes != b->strikes) {
+        return a->strikes > b->strikes;
+    }
+    return roster->slots[a->seat].since_epoch >= roster->slots[b->seat].since_epoch;
+}
+
+/* The ring can do without a member in the wings, once that has passed on what it holds. Returns
+ * whether the link is to be made again. */
+static bool mend_wing_link(rk_member *member, rk_peer *peer) {
+    uint32_t seat = (uint32_t)peer->seat;
+    strike(member, peer);
+    if (member->view.roster.slots[seat].retiring && !rk_ring_is_live(member) &&
+        !peer->struck_twice) {
+        return true;
+    }
+    rk_evict(member, seat, RK_LOSS_LINK);
+    return false;
+}
+
+/* A data link between two living members has failed. A new epoch makes it again, and if it soon
+ * fails in that one too, one of its ends must go. */
+bool rk_mend_links(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    rk_peer *const *seats = member->peers.seats;
+    bool any = false;
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        rk_peer *peer = seats[seat];
+        uint32_t other = peer ? peer->last.status.broken_seat : 0;
+        rk_peer *other_end = seats[other];
+        /* It takes a later heartbeat to show that the other end did not just die. */
+        if (!peer || peer->broken_epoch != roster->epoch || !other_end ||
+            other_end->heard_at <= peer->broken_at + redial_grace(member)) {
+            continue;
+        }
+        if (RK_MAX(seat, other) >= roster->slot_count) {
+            any |= mend_wing_link(member, seat > other ? peer : other_end);
+        } else {
+            strike(member, peer);
+            strike(member, other_end);
+            any = true;
+        }
+    }
+    const rk_peer *culprit = NULL;
+    for (uint32_t slot = 0; any && slot < roster->slot_count; slot++) {
+        const rk_peer *peer = seats[slot];
+        if (peer && peer->struck_epoch == roster->epoch && peer->struck_twice &&
+            (!culprit || more_to_blame(roster, peer, culprit))) {
+            culprit = peer;
+        }
+    }
+    if (culprit) {
+        rk_evict(member, (uint32_t)culprit->seat, RK_LOSS_LINK);
+    }
+    return any;
+}

@@ -1,0 +1,173 @@
+#include "protocol/membership/peers.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+void rk_peers_clear(rk_peers *peers) {
+    for (size_t i = 0; i < peers->count; i++) {
+        free(peers->all[i]);
+    }
+    free(peers->all);
+    free(peers->pods);
+    *peers = (rk_peers){0};
+}
+
+rk_peer *rk_peers_find(const rk_peers *peers, uint64_t incarnation) {
+    for (size_t i = 0; i < peers->count; i++) {
+        if (peers->all[i]->last.identity.incarnation == incarnation) {
+            return peers->all[i];
+        }
+    }
+    return NULL;
+}
+
+rk_peer *rk_peers_on_link(const rk_peers *peers, uint64_t link) {
+    for (size_t i = 0; i < peers->count; i++) {
+        if (peers->all[i]->link == link) {
+            return peers->all[i];
+        }
+    }
+    return NULL;
+}
+
+void rk_peers_dial_closed(rk_peers *peers, uint64_t link) {
+    for (size_t i = 0; i < peers->count; i++) {
+        rk_peer *peer = peers->all[i];
+        if (peer->call == link) {
+            peer->call = 0;
+        } else if (peer->probe == link) {
+            peer->probe = 0;
+            peer->refused = peer->closed;
+        }
+    }
+}
+
+/* A pod runs one member at a time, so of two that share a pod, one is dead. A member that has been
+ * heard outlives one that is only known from the roster, and the later heard outlives the earlier.
+ */
+static void settle_pod(rk_peer *known, rk_peer *added, bool added_speaks) {
+    added->listed |= known->listed;
+    if (known->loss == RK_LOSS_POD_GONE) {
+        added->loss = RK_LOSS_POD_GONE;
+    } else if (added_speaks) {
+        known->loss = RK_LOSS_RESTARTED;
+    } else if (known->heard && known->link != 0 && known->loss == RK_LOSS_NONE) {
+        added->loss = RK_LOSS_RESTARTED;
+    }
+}
+
+static int compare_uids(const void *uid, const void *pod) {
+    return strcmp(uid, ((const rk_pod *)pod)->uid);
+}
+
+static const rk_pod *find_pod(const rk_peers *peers, const char *uid) {
+    size_t count = peers->pod_count;
+    return count > 0 ? bsearch(uid, peers->pods, count, sizeof(rk_pod), compare_uids) : NULL;
+}
+
+static rk_peer *add(rk_peers *peers, int64_t now, const rk_identity *identity, bool speaks) {
+    rk_peer *added = rk_allocate(1, sizeof *added);
+    added->last.identity = *identity;
+    added->heard_at = now;
+    added->seat = RK_NO_SLOT;
+    const rk_pod *pod = find_pod(peers, identity->pod_uid);
+    if (pod) {
+        added->listed = true;
+        added->pod_notice = pod->notice;
+    }
+    for (size_t i = 0; i < peers->count; i++) {
+        if (strcmp(peers->all[i]->last.identity.pod_uid, identity->pod_uid) == 0) {
+            settle_pod(peers->all[i], added, speaks);
+        }
+    }
+    peers->all = rk_grow(peers->all, &peers->capacity, peers->count + 1, sizeof(rk_peer *));
+    peers->all[peers->count++] = added;
+    return added;
+}
+
+void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbeat *heartbeat) {
+    rk_peer *peer = rk_peers_find(peers, heartbeat->identity.incarnation);
+    if (!peer) {
+        peer = add(peers, now, &heartbeat->identity, true);
+    }
+    if (link < peer->link) {
+        return; /* overtaken by its newer link */
+    }
+    if (link != peer->link) {
+        rk_peer *former = rk_peers_on_link(peers, link);
+        if (former) {
+            former->link = 0;
+        }
+        peer->link = link;
+        peer->sent_revision = peer->sent_plan_epoch = 0;
+    }
+    if (heartbeat->status.link_broken && peer->broken_epoch != heartbeat->status.epoch) {
+        peer->broken_epoch = heartbeat->status.epoch;
+        peer->broken_at = now;
+    }
+    if (heartbeat->pod_gone) {
+        peer->loss = RK_LOSS_POD_GONE;
+    }
+    if (!peer->heard || heartbeat->progress.done != peer->last.progress.done ||
+        heartbeat->progress.in_call != peer->last.progress.in_call) {
+        peer->progress_at = now;
+    }
+    peer->last = *heartbeat;
+    peer->heard = peer->owed_answer = true;
+    peer->heard_at = now;
+    peer->closed = peer->refused = false;
+}
+
+void rk_peers_seat(rk_peers *peers, int64_t now, const rk_roster *roster) {
+    for (size_t i = 0; i < peers->count; i++) {
+        peers->all[i]->seat = RK_NO_SLOT;
+    }
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        const rk_identity *member = &roster->slots[seat].member;
+        rk_peer *peer = peers->seats[seat];
+        if (!peer || peer->last.identity.incarnation != member->incarnation) {
+            peer = rk_peers_find(peers, member->incarnation);
+        }
+        if (!peer && member->incarnation != 0) {
+            peer = add(peers, now, member, false);
+        }
+        peers->seats[seat] = peer;
+        if (peer) {
+            peer->seat = (int)seat;
+        }
+    }
+}
+
+void rk_peers_list(rk_peers *peers, const rk_pod *pods, size_t count) {
+    peers->pods = rk_grow(peers->pods, &peers->pod_capacity, count, sizeof *pods);
+    peers->pod_count = count;
+    for (size_t i = 0; i < count; i++) {
+        peers->pods[i] = pods[i];
+    }
+    for (size_t i = 0; i < peers->count; i++) {
+        rk_peer *peer = peers->all[i];
+        const rk_pod *pod = find_pod(peers, peer->last.identity.pod_uid);
+        if (pod) {
+            peer->listed = true;
+            peer->owed_answer |= strcmp(peer->pod_notice.source, pod->notice.source) != 0;
+            peer->pod_notice = pod->notice;
+        } else if (peer->listed) {
+            peer->loss = RK_LOSS_POD_GONE;
+        }
+    }
+}
+
+void rk_peers_prune(rk_peers *peers, int64_t time) {
+    size_t kept = 0;
+    for (size_t i = 0; i < peers->count; i++) {
+        rk_peer *peer = peers->all[i];
+        if (peer->seat == RK_NO_SLOT && peer->link == 0 && peer->heard_at < time) {
+            free(peer);
+        } else {
+            peers->all[kept++] = peer;
+        }
+    }
+    peers->count = kept;
+}

@@ -1,0 +1,178 @@
+/* What follows when a replay will not do: a rollback in memory, one from disk, or failure. */
+#include <inttypes.h>
+
+#include "base/text.h"
+#include "protocol/fingerprint.h"
+#include "protocol/membership/decision.h"
+
+/* Rollbacks to one checkpoint. A replay that differs is the program's fault, and will not mend.
+ * Evicted results only make each crash dear. */
+enum {
+    MOST_FOR_DIVERGENCE = 2,
+    MOST_FOR_EVICTION = 10
+};
+
+/* NULL while the answer is awaited, or if the job has been ended for it. */
+static const rk_disk_scan *scan_disk(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    rk_scan_request *errand = &member->scan;
+    bool is_ours = errand->epoch == roster->epoch &&
+                   errand->first_revision == member->leadership.first_revision;
+    if (errand->state == RK_SCAN_NONE || (errand->state == RK_SCAN_ANSWERED && !is_ours)) {
+        errand->state = RK_SCAN_ASKED;
+        errand->epoch = roster->epoch;
+        errand->first_revision = member->leadership.first_revision;
+        member->actions.scan_disk(member->actions.context, &roster->rollback);
+    }
+    if (errand->state != RK_SCAN_ANSWERED) {
+        return NULL;
+    }
+    if (errand->status != REKNIT_OK) {
+        rk_end_job(member, REKNIT_FAILED, errand->error.text);
+        return NULL;
+    }
+    return &errand->found;
+}
+
+/* Another job's checkpoint is neither trained from nor written over. */
+static bool is_this_jobs(rk_member *member, const rk_disk_scan *scan) {
+    const rk_roster *next = &member->proposal;
+    rk_error error;
+    if (scan->workers != next->slot_count) {
+        rk_error_set(&error,
+                     "checkpoint-dir holds a checkpoint of a job of %" PRIu32
+                     " workers, and this job has %" PRIu32,
+                     scan->workers, next->slot_count);
+    } else if (rk_fingerprint_resume(scan->environment, next->environment, &error) == REKNIT_OK) {
+        return true;
+    }
+    rk_text_append(error.text, sizeof error.text, ". To start afresh, use an empty directory");
+    return !rk_end_job(member, REKNIT_MISMATCH, error.text);
+}
+
+/* Those in the wings come back as spares, but for one whose memory the rollback may need. */
+static void begin_generation(rk_member *member, rk_rollback rollback, const char *reason) {
+    rk_roster *next = &member->proposal;
+    rollback.generation = RK_MAX(rollback.generation, next->rollback.generation) + 1;
+    rollback.epoch = next->epoch + 1;
+    next->rollback = rollback;
+    next->step = rollback.to.step;
+    rk_text_copy(next->reason, sizeof next->reason, reason);
+    for (uint32_t seat = next->slot_count; seat < rk_roster_seats(next); seat++) {
+        if (next->slots[seat].member.incarnation != 0 &&
+            (rollback.from_disk || !next->slots[seat].retiring)) {
+            rk_evict(member, seat, RK_LOSS_DISMISSED);
+        }
+    }
+}
+
+static rk_rollback to_disk(const rk_disk_scan *scan) {
+    return (rk_rollback){.generation = scan->last_generation,
+                         .from_disk = scan->newest.position > 0,
+                         .to = scan->newest};
+}
+
+bool rk_begin_history(rk_member *member) {
+    if (!member->proposal.policy.has_checkpoint_dir) {
+        return true;
+    }
+    const rk_disk_scan *scan = scan_disk(member);
+    if (!scan || (scan->newest.position > 0 && !is_this_jobs(member, scan))) {
+        return false;
+    }
+    rk_rollback start = to_disk(scan);
+    begin_generation(member, start, start.from_disk ? "an earlier job left a checkpoint" : "");
+    return true;
+}
+
+static bool fail(rk_member *member, const char *why, const char *sequel) {
+    rk_error reason;
+    rk_error_set(&reason, "%s, %s", why, sequel);
+    return rk_end_job(member, REKNIT_FAILED, reason.text);
+}
+
+static bool roll_back_from_disk(rk_member *member) {
+    const char *why = member->leadership.plan_error.text;
+    if (!member->view.roster.policy.has_checkpoint_dir) {
+        return fail(member, why,
+                    "so nothing is left to recover from. A checkpoint-dir guards against this");
+    }
+    const rk_disk_scan *scan =
+        member->view.roster.phase == RK_PHASE_RUNNING ? scan_disk(member) : NULL;
+    if (scan && scan->newest.position == 0) {
+        return fail(member, why, "and checkpoint-dir has no checkpoint to recover from");
+    }
+    if (!scan || !is_this_jobs(member, scan)) {
+        return false;
+    }
+    begin_generation(member, to_disk(scan), why);
+    return true;
+}
+
+static const rk_peer *find_diverged(const rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (peer && peer->last.status.diverged && peer->last.status.epoch == roster->epoch) {
+            return peer;
+        }
+    }
+    return NULL;
+}
+
+static bool lacks_results(const rk_peer *peer) {
+    const rk_journal_state *held = &peer->last.status.report;
+    return held->oldest_result > rk_resume_position(held);
+}
+
+/* The roster's figure may be that of a checkpoint that was lost with its only holder. */
+static uint64_t newest_step(const rk_member *member) {
+    uint64_t step = 0;
+    for (uint32_t seat = 0; seat < rk_roster_seats(&member->view.roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        if (peer && peer->last.status.has_history) {
+            step = RK_MAX(step, peer->last.progress.step);
+        }
+    }
+    return step;
+}
+
+static bool roll_back_in_memory(rk_member *member) {
+    const rk_rollback *last = &member->view.roster.rollback;
+    const rk_peer *diverged = find_diverged(member);
+    const char *why = diverged ? diverged->last.status.reason : member->leadership.plan_error.text;
+    rk_rollback rollback = {
+        .to = {.position = member->leadership.plan.checkpoint, .step = newest_step(member)}};
+    if (last->to.position == rollback.to.position) {
+        rollback.repeats = last->repeats;
+    }
+    bool evicted = diverged && lacks_results(diverged);
+    if (diverged && rollback.repeats >= (evicted ? MOST_FOR_EVICTION : MOST_FOR_DIVERGENCE)) {
+        rk_error reason;
+        rk_error_set(&reason, "%s. Rolling back %" PRIu32 " times has not helped", why,
+                     rollback.repeats);
+        return rk_end_job(member, evicted ? REKNIT_FAILED : REKNIT_MISMATCH, reason.text);
+    }
+    rollback.repeats += diverged != NULL;
+    begin_generation(member, rollback, why);
+    return true;
+}
+
+bool rk_roll_back_or_fail(rk_member *member) {
+    const rk_leadership *leadership = &member->leadership;
+    bool whole = member->view.roster.phase == RK_PHASE_RUNNING;
+    if (member->view.roster.epoch == 0 || leadership->planned_epoch != member->view.roster.epoch) {
+        return false;
+    }
+    switch (leadership->plan_outcome) {
+    case RK_PLAN_MADE:
+        /* A pause puts the divergence in the member's report, and stops everyone else. */
+        return whole && find_diverged(member);
+    case RK_PLAN_ROLL_BACK:
+        return whole && roll_back_in_memory(member);
+    case RK_PLAN_LOST:
+        return roll_back_from_disk(member);
+    default:
+        return rk_end_job(member, REKNIT_FAILED, leadership->plan_error.text);
+    }
+}

@@ -1,0 +1,30 @@
+/* What one member's journal holds. A position counts the job's calls from 0:
+ *
+ *   0           setup_count        checkpoint      oldest_result          done
+ *   | set-up ... | ... superseded ... | ... evicted ... | ... results ... |
+ */
+#pragma once
+
+#include "base/slot_set.h"
+
+typedef struct {
+    bool has_history; /* false for a newcomer until its transfers are complete */
+    bool has_setup;   /* an understudy has the set-up entries, and they are final */
+    bool setup_ended; /* the last set-up entry is the load */
+    bool staged;      /* the call at `done` is a checkpoint, and its parts are kept */
+    bool holding;     /* at its checkpoint or load, until a plan says who is active from there */
+    bool diverged;    /* its trainer cannot repeat this history */
+    uint64_t setup_count;
+    uint64_t checkpoint; /* the position after the newest checkpoint call; 0 if there is none */
+    uint64_t oldest_result;
+    uint64_t done;
+    rk_slot_set active;       /* at the checkpoint, or at the load if there is none */
+    rk_slot_set local_owners; /* the slots that gave the checkpoint a local part */
+    rk_slot_set local_held;   /* those of the parts that are here */
+    rk_slot_set staged_held;  /* the same for the staged checkpoint */
+} rk_journal_state;
+
+/* Where a restarted trainer goes on after its load. */
+static inline uint64_t rk_resume_position(const rk_journal_state *holdings) {
+    return RK_MAX(holdings->checkpoint, holdings->setup_count);
+}

@@ -1,0 +1,147 @@
+/* One member's side of recovery: its place in the job's history, and its trainer's. It keeps only
+ * numbers. The caller keeps the bytes, moves them, and says what it has done.
+ *
+ *   WAITING --slot--> PAUSED --plan--> SYNCING --transfers done--> LIVE
+ *      ^                 ^----------------+-------- new epoch -------+
+ *      +-- evicted, from anywhere
+ *
+ * After SYNCING every active member holds the same history. A trainer is only ever answered from
+ * its own journal: a call that runs live is journalled first, and then served like a replayed one.
+ * So a trainer that restarts, or whose call was cut short by a pause, needs no case of its own. */
+#pragma once
+
+#include "protocol/recovery/view.h"
+
+#define RK_NO_POSITION UINT64_MAX
+
+typedef enum {
+    RK_WAITING,
+    RK_PAUSED,
+    RK_SYNCING,
+    RK_LIVE
+} rk_recovery_mode;
+
+typedef enum {
+    RK_ROLE_SPARE,
+    RK_ROLE_UNDERSTUDY,
+    RK_ROLE_ACTIVE,
+    RK_ROLE_RETIRING
+} rk_role;
+
+/* Flags that ride in collectives, ORed, so that all ranks see the same ones. */
+enum {
+    RK_FLAG_CHECKPOINT_DUE = 1,
+    RK_FLAG_HOLD = 2,    /* in a checkpoint: stop there until the next epoch */
+    RK_FLAG_SAVE = 4,    /* in a checkpoint: write it to checkpoint-dir */
+    RK_FLAG_STEERED = 8, /* on the wire alone: a vote on a call that NCCL runs */
+};
+
+/* Where one of the worker's processes stands, in this life of its trainer. */
+typedef struct {
+    bool present;      /* it has called init */
+    bool in_load;      /* it has called load_checkpoint */
+    bool loaded;       /* and is past its set-up */
+    uint64_t position; /* of its next call; in set-up, the number that it has made */
+} rk_cursor;
+
+typedef struct {
+    uint32_t processes; /* 1, unless the caller sets it after rk_recovery_init */
+    uint32_t workers;   /* once it has a seat */
+    rk_recovery_mode mode;
+    rk_role role;
+    int slot;
+    int seat;
+    uint64_t generation;
+    rk_slot_set contributors; /* to this epoch's calls */
+    rk_leader_hints hints;
+    bool saved_as_advised;
+    rk_member_status status;
+    rk_journal_state held;
+    rk_slot_set staged_owners;
+    bool in_flight; /* the call at held.done is running */
+    bool job_finished;
+    rk_cursor cursors[RK_MAX_PROCESSES]; /* by local rank */
+} rk_recovery;
+
+void rk_recovery_init(rk_recovery *recovery, uint64_t incarnation);
+
+/* What the caller must do about a view, at once. After each step but COMMIT, it also drops from the
+ * journal whatever the ledger no longer holds. */
+typedef enum {
+    RK_STEP_NONE,
+    RK_STEP_FORGET,    /* evicted: end the trainer, and close the links */
+    RK_STEP_ROLL_BACK, /* end the trainer; a pause follows */
+    RK_STEP_PAUSE,     /* abandon the call and the transfers under way, and renew the links. A
+                          member that is now retiring ends its trainer too */
+    RK_STEP_COMMIT,    /* commit the staged checkpoint */
+    RK_STEP_SYNC,      /* make the plan's transfers, or read its checkpoint from disk */
+} rk_recovery_step;
+
+/* Call until it gives RK_STEP_NONE. */
+rk_recovery_step rk_recovery_follow(rk_recovery *recovery, const rk_view *view);
+
+/* The plan's transfers are all sent and received. */
+void rk_recovery_synced(rk_recovery *recovery, const rk_plan *plan);
+
+/* The entry at held.done has arrived by transfer, or from disk. */
+void rk_recovery_add_entry(rk_recovery *recovery, rk_call_kind kind);
+
+/* A newcomer has the shared part of the plan's checkpoint. */
+void rk_recovery_add_checkpoint(rk_recovery *recovery, const rk_plan *plan,
+                                const rk_slot_set *owners);
+
+/* A local part has arrived: the staged checkpoint's while LIVE, else the committed one's. */
+void rk_recovery_add_local(rk_recovery *recovery, uint32_t owner);
+
+/* The call that was routed RK_ROUTE_RUN begins. A checkpoint is staged by then. */
+void rk_recovery_begin(rk_recovery *recovery, rk_call_kind kind);
+
+/* These slots give the staged checkpoint a local part. */
+void rk_recovery_stage_owners(rk_recovery *recovery, const rk_slot_set *owners);
+
+/* The flags that the protocol wants on the next live call. */
+uint8_t rk_recovery_vote(const rk_recovery *recovery, rk_call_kind kind);
+
+/* The call in flight is complete with these flags, and journalled or committed. */
+void rk_recovery_complete(rk_recovery *recovery, rk_call_kind kind, uint8_t flags);
+
+/* For each checkpoint that completed with RK_FLAG_SAVE, named by the position after it: this member
+ * has written its files, if it has any, and tried to seal them. Or it could not. */
+void rk_recovery_saved(rk_recovery *recovery, uint64_t checkpoint, bool written);
+
+/* Gives up the oldest result if it lies before `needed_from`, is not the newest, and no plan can
+ * count on it. */
+bool rk_recovery_evict(rk_recovery *recovery, uint64_t needed_from);
+
+/* These keep the first that they are told. */
+void rk_recovery_link_broke(rk_recovery *recovery, uint32_t seat);
+void rk_recovery_fail(rk_recovery *recovery, reknit_status failure, const char *reason);
+
+/* The trainer's replay cannot go on, so the job must roll back. */
+void rk_recovery_diverge(rk_recovery *recovery, const char *reason);
+
+/* A trainer's init may return. */
+bool rk_recovery_can_serve(const rk_recovery *recovery);
+
+/* A trainer has called init. */
+void rk_recovery_trainer_came(rk_recovery *recovery, uint32_t local, const char *environment);
+void rk_recovery_trainer_left(rk_recovery *recovery, uint32_t local);
+
+typedef enum {
+    RK_ROUTE_WAIT,
+    RK_ROUTE_RUN,      /* once every process says so, run it, and then ask again */
+    RK_ROUTE_SERVE,    /* answer from the entry at *position, if the signatures agree */
+    RK_ROUTE_LOAD,     /* answer with the committed checkpoint, if there is one */
+    RK_ROUTE_PASS,     /* a checkpoint or finalize that is complete */
+    RK_ROUTE_UNKNOWN,  /* the job never made this call here */
+    RK_ROUTE_EVICTED,  /* the results that this trainer needs are gone */
+    RK_ROUTE_TOO_LATE, /* the job finished without this call */
+} rk_route;
+
+/* Decides the trainer's next call. SERVE, LOAD and PASS move the trainer past it. For a set-up
+ * call, *position comes in as that of the entry that it matches, or RK_NO_POSITION. */
+rk_route rk_recovery_route(rk_recovery *recovery, uint32_t local, rk_call_kind kind,
+                           uint64_t *position);
+
+/* The trainer has yet to catch up with the journal. */
+bool rk_recovery_replaying(const rk_recovery *recovery, uint32_t local);

@@ -1,0 +1,24 @@
+#include "protocol/recovery/view.h"
+
+#include "base/text.h"
+
+bool rk_hints_equal(const rk_leader_hints *a, const rk_leader_hints *b) {
+    return a->epoch == b->epoch && a->hold == b->hold && a->save == b->save &&
+           a->stalled_call == b->stalled_call && rk_slot_set_equal(&a->stalled, &b->stalled);
+}
+
+void rk_view_copy(rk_view *to, const rk_view *from) {
+    to->incarnation = from->incarnation;
+    rk_roster_copy(&to->roster, &from->roster);
+    int seat = rk_roster_find(&from->roster, from->incarnation);
+    rk_plan_extract(&to->plan, &from->plan, (uint32_t)seat);
+    to->hints = from->hints;
+    to->notice = from->notice;
+    to->failure = from->failure;
+    rk_text_copy(to->reason, sizeof to->reason, from->reason);
+}
+
+void rk_view_free(rk_view *view) {
+    rk_roster_free(&view->roster);
+    rk_plan_free(&view->plan);
+}

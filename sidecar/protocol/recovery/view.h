@@ -1,0 +1,72 @@
+/* The two halves of a sidecar tell each other their whole state, never a change to it, so that a
+ * missed or repeated telling does no harm. The member (member.h) gives the ledger (ledger.h) a
+ * view, and the ledger gives the member a standing, which also goes to the leader. */
+#pragma once
+
+#include "protocol/recovery/plan.h"
+
+/* A wait of this many heartbeat timeouts is reported as a stall. */
+enum {
+    RK_STALL_TIMEOUTS = 6
+};
+
+/* What the leader asks of, and sees in, one epoch. */
+typedef struct {
+    uint64_t epoch;
+    bool hold; /* checkpoint soon, and stop there for a change of members */
+    bool save; /* checkpoint soon, and write it to checkpoint-dir */
+    uint64_t stalled_call;
+    rk_slot_set stalled; /* the ranks that have long kept the others waiting in that call */
+} rk_leader_hints;
+
+bool rk_hints_equal(const rk_leader_hints *a, const rk_leader_hints *b);
+
+typedef struct {
+    uint64_t incarnation; /* changes when the member is evicted */
+    rk_roster roster;
+    rk_plan plan; /* this member's share; it counts only if its epoch is the roster's */
+    rk_leader_hints hints;
+    rk_notice notice; /* the most pressing one for this pod */
+    /* Not OK: the job has failed, or this member has given up on it. */
+    reknit_status failure;
+    char reason[RK_ERROR_SIZE];
+} rk_view;
+
+void rk_view_copy(rk_view *to, const rk_view *from);
+void rk_view_free(rk_view *view);
+
+/* How far a member is with its files of a checkpoint in checkpoint-dir. */
+typedef enum {
+    RK_UNSAVED,
+    RK_SAVING,
+    RK_SAVED
+} rk_saving;
+
+typedef struct {
+    uint64_t incarnation;
+    bool has_trainer; /* all of its processes have called init, with this environment */
+    char environment[RK_ENVIRONMENT_SIZE];
+    bool has_history;        /* by now, which a newcomer's report does not show */
+    uint64_t epoch;          /* the newest that the ledger has paused for */
+    rk_journal_state report; /* as of that pause */
+    uint64_t synced_epoch;
+    bool setup_ended;
+    bool ready;          /* an understudy's trainer waits in its load */
+    uint64_t held_epoch; /* in which it stopped at a checkpoint, as asked */
+    rk_saving saving;    /* of that checkpoint */
+    bool has_local;      /* its newest checkpoint has a local part */
+    bool diverged;       /* it needs a rollback, for `reason` */
+    bool link_broken;    /* in that epoch, to or from `broken_seat` */
+    uint32_t broken_seat;
+    bool finalized; /* so every rank has called finalize */
+    /* Not OK: the job cannot go on. */
+    reknit_status failure;
+    char reason[RK_ERROR_SIZE];
+} rk_member_status;
+
+/* What changes with every call. It is sampled, and is only ever advice. */
+typedef struct {
+    uint64_t done; /* calls in the journal or, while it replays, answered from there */
+    uint64_t step; /* of the committed checkpoint */
+    bool in_call;
+} rk_progress;

@@ -1,0 +1,127 @@
+#include "telemetry/roster_events.h"
+
+#include <inttypes.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "telemetry/slot_events.h"
+#include "telemetry/stats.h"
+
+static void tell_formation(rk_events *events, uint64_t own, const rk_roster *roster) {
+    uint32_t active = roster->epoch == 1 ? rk_roster_seated(roster) : roster->slot_count;
+    rk_emit(events, RK_INFO, "ring_formed",
+            RK_FIELDS(RK_NUMBER("workers", roster->slot_count), RK_NUMBER("active", active),
+                      RK_NUMBER("epoch", roster->epoch),
+                      RK_NUMBER("slot", rk_roster_find(roster, own)),
+                      RK_TEXT("leader", roster->leader.pod)),
+            "The ring has formed with %" PRIu32 " worker%s.", active, active == 1 ? "" : "s");
+}
+
+static void tell_generation(rk_events *events, const rk_roster *roster) {
+    const rk_rollback *rollback = &roster->rollback;
+    uint64_t step = rollback->to.step;
+    if (rollback->epoch > 1) {
+        const char *from = rollback->from_disk ? "disk" : "memory";
+        rk_stats_count(rollback->from_disk ? RK_RECOVERY_ROLLBACK_DISK
+                                           : RK_RECOVERY_ROLLBACK_MEMORY);
+        rk_emit(events, RK_WARN, "rolled_back",
+                RK_FIELDS(RK_NUMBER("step", step), RK_TEXT("from", from),
+                          RK_NUMBER("generation", rollback->generation),
+                          RK_NUMBER("epoch", rollback->epoch)),
+                "Every trainer starts again at step %" PRIu64 ", from %s, because %s.", step, from,
+                roster->reason);
+    } else if (rollback->from_disk) {
+        rk_emit(events, RK_INFO, "resumed_from_disk", RK_FIELDS(RK_NUMBER("step", step)),
+                "The job begins at step %" PRIu64 ", which an earlier one left in checkpoint-dir.",
+                step);
+    }
+}
+
+static void tell_epoch(rk_events *events, const rk_view *before, const rk_roster *roster) {
+    if (before->roster.epoch == 0) {
+        tell_formation(events, before->incarnation, roster);
+    }
+    rk_emit_slot_events(events, before, roster);
+    if (roster->rollback.generation != before->roster.rollback.generation) {
+        tell_generation(events, roster);
+    }
+}
+
+/* One pod's end is announced in many ways. Only the first, and the first with a time, is news. */
+static void tell_notice(rk_events *events, const rk_notice *before, const rk_view *view) {
+    const rk_notice *notice = &view->notice;
+    int seat = rk_roster_find(&view->roster, view->incarnation);
+    int slot = seat < (int)view->roster.slot_count ? seat : RK_NO_SLOT;
+    if (!rk_notice_given(notice) && rk_notice_given(before)) {
+        rk_emit_own(events, RK_INFO, "notice_withdrawn",
+                    RK_FIELDS(RK_TEXT("source", before->source), RK_NUMBER("slot", slot)),
+                    "The notice from %s no longer stands.", before->source);
+    } else if (notice->deadline_ms != 0 && before->deadline_ms == 0) {
+        int64_t left = RK_MAX(notice->deadline_ms - rk_now_ms(), 0);
+        rk_emit_own(events, RK_WARN, "preemption_notice",
+                    RK_FIELDS(RK_TEXT("source", notice->source), RK_NUMBER("deadline_ms", left),
+                              RK_NUMBER("slot", slot)),
+                    "This pod is to end within %s, by a notice from %s.",
+                    rk_text_duration((left + 500) / 1000 * 1000).text, notice->source);
+    } else if (rk_notice_given(notice) && !rk_notice_given(before)) {
+        rk_emit_own(events, RK_WARN, "preemption_notice",
+                    RK_FIELDS(RK_TEXT("source", notice->source), RK_NUMBER("deadline_ms", -1),
+                              RK_NUMBER("slot", slot)),
+                    "This pod may soon end, by a notice from %s that names no time.",
+                    notice->source);
+    }
+}
+
+/* A late heartbeat takes a stall out of the advice for a moment, which must not make it news. */
+static void tell_stall(rk_events *events, const rk_leader_hints *hints, uint32_t processes) {
+    static rk_leader_hints told;
+    uint32_t count = rk_slot_set_count(&hints->stalled) * processes;
+    if (count == 0 || (hints->epoch == told.epoch && hints->stalled_call == told.stalled_call &&
+                       rk_slot_set_equal(&hints->stalled, &told.stalled))) {
+        return;
+    }
+    told = *hints;
+    rk_slot_set_text ranks = rk_slot_set_describe(&hints->stalled, processes);
+    rk_emit(events, RK_WARN, "stalled",
+            RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("call", hints->stalled_call)),
+            "%s %s %s not reached call %" PRIu64 ", in which the others have long been waiting.",
+            count == 1 ? "Rank" : "Ranks", ranks.text, count == 1 ? "has" : "have",
+            hints->stalled_call);
+}
+
+static void tell_end(rk_events *events, const rk_view *before, const rk_view *after) {
+    const rk_roster *roster = &after->roster;
+    const rk_field *totals =
+        RK_FIELDS(RK_NUMBER("step", roster->step), RK_NUMBER("recoveries", roster->recoveries),
+                  RK_NUMBER("epoch", roster->epoch));
+    if (roster->phase == RK_PHASE_FINISHED && before->roster.phase != RK_PHASE_FINISHED) {
+        rk_emit(events, RK_INFO, "job_finished", totals, "The job has finished.");
+    }
+    /* An understudy's own failure comes with its dismissal. */
+    bool is_own = after->incarnation != before->incarnation && roster->phase != RK_PHASE_FAILED;
+    if (after->failure != REKNIT_OK && before->failure == REKNIT_OK && !is_own) {
+        rk_emit(events, RK_ERROR, "job_failed", totals, "The job has failed: %s.", after->reason);
+    }
+}
+
+void rk_emit_roster_events(rk_events *events, const rk_view *before, const rk_view *after,
+                           uint32_t processes) {
+    const rk_roster *roster = &after->roster;
+    rk_events_set_leading(events, roster->leader.incarnation == after->incarnation);
+    /* The leader that a latecomer reads of may be long dead. */
+    if (roster->leader.incarnation != before->roster.leader.incarnation &&
+        roster->leader.incarnation != 0 && (before->roster.revision > 0 || roster->epoch == 0)) {
+        rk_log(RK_INFO, "leader_changed",
+               RK_FIELDS(RK_TEXT("leader", roster->leader.pod), RK_NUMBER("epoch", roster->epoch)),
+               "%s leads the job.", roster->leader.pod);
+    }
+    if (!rk_roster_ended(roster)) {
+        tell_notice(events, &before->notice, after);
+    }
+    /* A latecomer's first roster is no news. */
+    if (before->roster.revision > 0 && roster->epoch != before->roster.epoch) {
+        tell_epoch(events, before, roster);
+    }
+    tell_stall(events, &after->hints, processes);
+    tell_end(events, before, after);
+}

@@ -1,0 +1,284 @@
+#include "trainer/session.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "shm/checksum.h"
+#include "shm/file.h"
+
+enum {
+    GROWTH_UNIT = 64 * 1024 /* a whole number of pages on every processor */
+};
+
+reknit_status rk_session_create(rk_journal *journal, uint32_t local, rk_session **session,
+                                rk_error *error) {
+    static uint64_t lives;
+    const rk_recovery *recovery = journal->recovery;
+    rk_session made = {.serial = ++lives,
+                       .local = local,
+                       .rank = (uint32_t)recovery->slot * recovery->processes + local,
+                       .size = journal->arena.size,
+                       .granted = RK_INPUT_START,
+                       .oldest_view = RK_NO_POSITION,
+                       .born_at_ms = rk_now_ms()};
+    RK_TRY(rk_shared_file_create("reknit-input", made.size, &made.input_fd, &made.input, error));
+    made.queue = (rk_queue *)made.input;
+    int bells[2];
+    bool paired = socketpair(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, bells) == 0;
+    made.bell = paired ? bells[0] : -1;
+    made.trainers_bell = paired ? bells[1] : -1;
+    *session = rk_allocate(1, sizeof made);
+    **session = made;
+    if (!paired || !rk_shared_file_back(made.input_fd, made.input, (rk_span){0, RK_INPUT_START})) {
+        reknit_status status = RK_FAIL_ERRNO(error, "cannot make the trainer's queue");
+        rk_session_destroy(*session, journal);
+        *session = NULL;
+        return status;
+    }
+    return REKNIT_OK;
+}
+
+static void recall_loans(rk_session *session, rk_journal *journal, uint64_t consumed) {
+    size_t count = 0;
+    for (; count < session->loan_count && session->loans[count].call < consumed; count++) {
+        rk_arena_unref(&journal->arena, &session->loans[count].span);
+    }
+    if (count > 0) {
+        session->loan_count -= count;
+        memmove(session->loans, session->loans + count, session->loan_count * sizeof(rk_pin));
+    }
+}
+
+void rk_session_pin(rk_session *session, rk_span span) {
+    if (span.length > 0) {
+        session->loans = rk_grow(session->loans, &session->loan_capacity, session->loan_count + 1,
+                                 sizeof(rk_pin));
+        session->loans[session->loan_count++] = (rk_pin){session->completed, span};
+    }
+}
+
+void rk_session_destroy(rk_session *session, rk_journal *journal) {
+    recall_loans(session, journal, UINT64_MAX);
+    free(session->loans);
+    rk_arena_refund(&journal->arena, session->granted - RK_INPUT_START);
+    munmap(session->input, session->size);
+    close(session->input_fd);
+    close(session->bell);
+    close(session->trainers_bell);
+    free(session);
+}
+
+reknit_status rk_session_grow(rk_session *session, rk_journal *journal, uint64_t bytes,
+                              rk_error *error) {
+    if (bytes <= session->granted) {
+        return REKNIT_OK;
+    }
+    uint64_t more = RK_MIN(bytes - session->granted, UINT64_MAX / 2);
+    rk_span pages = {session->granted, (more + GROWTH_UNIT - 1) / GROWTH_UNIT * GROWTH_UNIT};
+    RK_TRY(rk_journal_charge(journal, pages.length, error));
+    if (!rk_shared_file_back(session->input_fd, session->input, pages)) {
+        rk_arena_refund(&journal->arena, pages.length);
+        return RK_FAIL(error, REKNIT_NO_MEMORY, "the system has no %s to spare for shared memory",
+                       rk_text_bytes(pages.length).text);
+    }
+    session->granted += pages.length;
+    return REKNIT_OK;
+}
+
+static bool is_granted(const rk_session *session, rk_span *span) {
+    if (span->length == 0) {
+        span->offset = 0;
+        return true;
+    }
+    return span->offset >= RK_INPUT_START && span->offset <= session->granted &&
+           span->length <= session->granted - span->offset;
+}
+
+static bool input_fits_signature(const rk_request *request, uint32_t rank, bool elastic) {
+    const rk_signature *signature = &request->signature;
+    uint64_t element = rk_type_size(signature->type);
+    uint64_t bytes = rk_signature_bytes(signature);
+    uint64_t length = request->input.length;
+    if (request->input.offset % element != 0) {
+        return false;
+    }
+    if (rk_request_uses_messages(request)) {
+        return !elastic && !rk_call_is_boundary(signature->kind); /* the exchange checks the rest */
+    }
+    switch (signature->kind) {
+    case RK_CALL_ALLREDUCE:
+    case RK_CALL_ALLGATHER:
+        return length == bytes;
+    case RK_CALL_BROADCAST:
+        return length == (elastic || rank == signature->root ? bytes : 0);
+    case RK_CALL_ALLGATHERV:
+        return bytes == 0 ? length == 0 : length % bytes == 0;
+    case RK_CALL_CHECKPOINT:
+        return true;
+    default:
+        return length == 0;
+    }
+}
+
+static bool is_intact(const rk_session *session, uint64_t call, const rk_request *request) {
+    const rk_queue *queue = session->queue;
+    size_t slot = call % RK_QUEUE_SLOTS;
+    return !session->sealed || queue->request_seals[slot] ==
+                                   rk_checksum_request(queue, call, request, queue->steered[slot]);
+}
+
+reknit_status rk_session_read(const rk_session *session, uint64_t call, const rk_journal *journal,
+                              rk_request *request, rk_error *error) {
+    if (call == session->completed && session->has_request) {
+        *request = session->request;
+        return REKNIT_OK;
+    }
+    memcpy(request, &session->queue->slots[call % RK_QUEUE_SLOTS].request, sizeof *request);
+    request->site[sizeof request->site - 1] = '\0';
+    RK_TRY(rk_signature_check(&request->signature, rk_journal_ranks(journal), error));
+    if (!is_granted(session, &request->input) || !is_granted(session, &request->local) ||
+        !is_granted(session, &request->members) || !is_granted(session, &request->lengths) ||
+        !input_fits_signature(request, session->rank, session->elastic)) {
+        return RK_FAIL(error, REKNIT_INVALID, "the input of %s is not where it should be",
+                       rk_signature_describe(&request->signature).text);
+    }
+    if (!is_intact(session, call, request)) {
+        return RK_FAIL(error, REKNIT_INVALID, "a request has a wrong checksum");
+    }
+    return REKNIT_OK;
+}
+
+void rk_session_poll(rk_session *session, rk_journal *journal) {
+    /* Acquire: pairs with the trainer's release, after which the requests and inputs are whole. It
+     * is read first, so that a call finds the room of all that was consumed before it. */
+    session->published = atomic_load_explicit(&session->queue->published, memory_order_acquire);
+    if (session->loan_count > 0) {
+        /* Acquire: pairs with the trainer's release, so its copies end before any reuse. */
+        uint64_t consumed = atomic_load_explicit(&session->queue->consumed, memory_order_acquire);
+        recall_loans(session, journal, RK_MIN(consumed, session->completed));
+    }
+}
+
+bool rk_session_is_corrupt(const rk_session *session) {
+    /* Relaxed: this thread wrote them. */
+    return atomic_load_explicit(&session->queue->ended, memory_order_relaxed) != REKNIT_OK ||
+           atomic_load_explicit(&session->queue->completed, memory_order_relaxed) !=
+               session->completed;
+}
+
+reknit_status rk_session_fetch(rk_session *session, const rk_journal *journal, rk_error *error) {
+    if (rk_session_is_corrupt(session)) {
+        return RK_FAIL(error, REKNIT_INVALID, "it has overwritten the sidecar's part");
+    }
+    /* Else a stale or empty slot would pass for a call, and the disagreement fail the job. */
+    if (session->published > session->completed + RK_QUEUE_SLOTS) {
+        return RK_FAIL(error, REKNIT_INVALID, "it counts more calls than the queue holds");
+    }
+    if (!session->has_request && rk_session_has_published(session, session->completed)) {
+        RK_TRY(rk_session_read(session, session->completed, journal, &session->request, error));
+        session->has_request = true;
+    }
+    return REKNIT_OK;
+}
+
+static void wake_trainer(const rk_session *session) {
+    /* Pairs with the trainer's fence: either it sees our store, or we see that it sleeps. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(&session->queue->trainer_asleep, memory_order_relaxed)) {
+        send(session->bell, &(uint64_t){1}, sizeof(uint64_t), MSG_NOSIGNAL);
+    }
+}
+
+static rk_partial_result *preview_of(const rk_session *session) {
+    return &session->queue->previews[session->completed % RK_QUEUE_SLOTS];
+}
+
+void rk_session_show_partial_result(rk_session *session, rk_span settled) {
+    rk_partial_result *preview = preview_of(session);
+    /* Relaxed: it came with the request, and a wrong one harms only the trainer. */
+    if (settled.length <= session->previewed ||
+        !atomic_load_explicit(&preview->wanted, memory_order_relaxed)) {
+        return;
+    }
+    /* Release, twice: a trainer that acquires either sees what was written before it. */
+    atomic_store_explicit(&preview->offset, settled.offset, memory_order_relaxed);
+    atomic_store_explicit(&preview->length, settled.length, memory_order_release);
+    if (session->previewed == 0) {
+        atomic_store_explicit(&preview->attempt, ++session->attempts, memory_order_release);
+    }
+    session->previewed = settled.length;
+    wake_trainer(session);
+}
+
+void rk_session_withdraw_partial_result(rk_session *session) {
+    if (session->previewed > 0) {
+        /* Relaxed: it matters only once the call is complete, which releases it. */
+        atomic_store_explicit(&preview_of(session)->attempt, 0, memory_order_relaxed);
+        session->previewed = 0;
+    }
+}
+
+void rk_session_answer(rk_session *session, uint64_t position) {
+    size_t slot = session->completed % RK_QUEUE_SLOTS;
+    session->queue->slots[slot].reply = session->reply;
+    session->queue->reply_seals[slot] = rk_checksum_reply(session->completed, &session->reply);
+    session->reply = (rk_reply){0};
+    session->positions[slot] = position;
+    if (session->request.signature.kind == RK_CALL_CHECKPOINT) {
+        session->oldest_view = RK_NO_POSITION;
+    } else if (session->request.view) {
+        session->oldest_view = RK_MIN(session->oldest_view, position);
+    }
+    session->previewed = 0;
+    session->has_request = session->ran_live = session->past_barrier = false;
+    /* Release: pairs with the trainer's acquire, after which the reply and result are whole. */
+    atomic_store_explicit(&session->queue->completed, ++session->completed, memory_order_release);
+    wake_trainer(session);
+}
+
+uint64_t rk_session_oldest_in_use(const rk_session *session) {
+    /* Acquire: pairs with the trainer's release, so its copies end before the memory is reused. */
+    uint64_t call = atomic_load_explicit(&session->queue->consumed, memory_order_acquire);
+    call = RK_MAX(call, session->completed - RK_MIN(session->completed, RK_QUEUE_SLOTS));
+    while (call < session->completed &&
+           session->positions[call % RK_QUEUE_SLOTS] == RK_NO_POSITION) {
+        call++;
+    }
+    uint64_t unread =
+        call < session->completed ? session->positions[call % RK_QUEUE_SLOTS] : RK_NO_POSITION;
+    return RK_MIN(unread, session->oldest_view);
+}
+
+bool rk_session_all_consumed(const rk_session *session) {
+    /* Relaxed: nothing is read or reused on the strength of it. */
+    return atomic_load_explicit(&session->queue->consumed, memory_order_relaxed) >=
+           session->completed;
+}
+
+void rk_session_end(rk_session *session, reknit_status status, const char *reason) {
+    rk_text_copy(session->queue->reason, sizeof session->queue->reason, reason);
+    /* Release: pairs with the trainer's acquire, after which the reason is whole. */
+    atomic_store_explicit(&session->queue->ended, status, memory_order_release);
+    wake_trainer(session);
+}
+
+bool rk_session_arm_wakeup(rk_session *session) {
+    /* Relaxed around a fence that pairs with the trainer's: either it sees that we sleep, or we
+     * see its call. */
+    atomic_store_explicit(&session->queue->sidecar_asleep, 1, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst);
+    return atomic_load_explicit(&session->queue->published, memory_order_relaxed) ==
+               session->published &&
+           (session->has_request || session->published <= session->completed);
+}
+
+void rk_session_disarm_wakeup(rk_session *session) {
+    /* Relaxed: a stale 1 costs the trainer one needless write. */
+    atomic_store_explicit(&session->queue->sidecar_asleep, 0, memory_order_relaxed);
+}

@@ -1,0 +1,112 @@
+/* The sidecar's end of the queue, for one life of its trainer. */
+#pragma once
+
+#include "journal/journal.h"
+#include "shm/channel.h"
+
+/* Journal memory that a reply points to, until the trainer has consumed that call. */
+typedef struct {
+    uint64_t call;
+    rk_span span;
+} rk_pin;
+
+typedef struct {
+    uint64_t serial; /* no other life of this sidecar's has it */
+    uint32_t local;
+    uint32_t rank;
+    bool elastic;
+    bool sealed; /* the trainer seals its requests */
+    int input_fd;
+    /* A pair of sockets. A trainer could make a shared eventfd block, and then fill it. */
+    int bell;
+    int trainers_bell;
+    uint8_t *input;
+    rk_queue *queue; /* at the start of `input` */
+    uint64_t size;
+    uint64_t granted;
+    uint64_t completed; /* the trainer could overwrite the queue's own count */
+    uint64_t published; /* as last seen */
+
+    /* The next call, copied out so that it cannot change after it was checked. */
+    bool has_request;
+    rk_request request;
+    bool ran_live;
+    bool past_barrier; /* of an addressed call of the world's */
+    rk_reply reply;
+    uint64_t previewed; /* bytes of its result, in this attempt */
+    uint64_t attempts;
+    uint64_t orders; /* of the steering, so far */
+
+    rk_pin *loans;
+    size_t loan_count;
+    size_t loan_capacity;
+
+    uint64_t positions[RK_QUEUE_SLOTS]; /* of the results served, or RK_NO_POSITION */
+    uint64_t oldest_view;
+    uint64_t next_unkeyed; /* where the search for an unnamed set-up call begins */
+    bool catching_up;      /* it is a successor, and has yet to reach the journal's end */
+    int64_t born_at_ms;
+} rk_session;
+
+REKNIT_MUST_USE reknit_status rk_session_create(rk_journal *journal, uint32_t local,
+                                                rk_session **session, rk_error *error);
+void rk_session_destroy(rk_session *session, rk_journal *journal);
+
+/* Backs the first `bytes` of the input file. */
+REKNIT_MUST_USE reknit_status rk_session_grow(rk_session *session, rk_journal *journal,
+                                              uint64_t bytes, rk_error *error);
+
+static inline const rk_cursor *rk_session_cursor(const rk_session *session,
+                                                 const rk_journal *journal) {
+    return &journal->recovery->cursors[session->local];
+}
+
+/* Notes what is published, and takes back the loans of consumed calls. */
+void rk_session_poll(rk_session *session, rk_journal *journal);
+
+/* A word that only the sidecar may write has been overwritten. */
+bool rk_session_is_corrupt(const rk_session *session);
+
+/* Fills life->request if a call was published. This and rk_session_read fail with INVALID if the
+ * queue holds nonsense. */
+REKNIT_MUST_USE reknit_status rk_session_fetch(rk_session *session, const rk_journal *journal,
+                                               rk_error *error);
+
+static inline bool rk_session_has_published(const rk_session *session, uint64_t call) {
+    return call < RK_MIN(session->published, session->completed + RK_QUEUE_SLOTS);
+}
+
+/* Copies out a call that is published and not yet answered. */
+REKNIT_MUST_USE reknit_status rk_session_read(const rk_session *session, uint64_t call,
+                                              const rk_journal *journal, rk_request *request,
+                                              rk_error *error);
+
+/* The input file, if the kernel may be lent the request's input, and else -1. */
+static inline int rk_session_lendable_input(const rk_session *session) {
+    return session->queue->input_stays[session->completed % RK_QUEUE_SLOTS] ? session->input_fd
+                                                                            : -1;
+}
+
+/* Takes the span over, for the reply to the request. */
+void rk_session_pin(rk_session *session, rk_span span);
+
+/* Shows the trainer, if it asked, the final start of the result that its call is making. */
+void rk_session_show_partial_result(rk_session *session, rk_span settled);
+
+/* The call has been abandoned, so what was shown counts for nothing. */
+void rk_session_withdraw_partial_result(rk_session *session);
+
+/* Sends life->reply. `position` is that of the result, if one is read from the journal. */
+void rk_session_answer(rk_session *session, uint64_t position);
+
+/* The oldest result that the trainer may still be reading, or RK_NO_POSITION. */
+uint64_t rk_session_oldest_in_use(const rk_session *session);
+
+/* The trainer has taken every answer. */
+bool rk_session_all_consumed(const rk_session *session);
+
+void rk_session_end(rk_session *session, reknit_status status, const char *reason);
+
+/* Asks to be woken for a call that it has not seen. False if one is there already. */
+bool rk_session_arm_wakeup(rk_session *session);
+void rk_session_disarm_wakeup(rk_session *session);

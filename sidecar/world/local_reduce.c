@@ -1,0 +1,149 @@
+#include "world/local_reduce.h"
+
+#include "base/copy.h"
+
+static uint32_t broadcast_source(const rk_signature *signature, const rk_slot_set *contributors,
+                                 uint32_t processes) {
+    return rk_slot_set_has(contributors, signature->root / processes)
+               ? signature->root
+               : rk_slot_set_lowest(contributors) * processes;
+}
+
+rk_span rk_local_counted_input(const rk_request *request, const rk_slot_set *contributors,
+                               uint32_t rank, uint32_t processes) {
+    bool counts = request->signature.kind != RK_CALL_BROADCAST ||
+                  rank == broadcast_source(&request->signature, contributors, processes);
+    return counts ? request->input : (rk_span){0};
+}
+
+static const uint8_t *input_of(const rk_part *part) {
+    return part->input + part->request->input.offset;
+}
+
+static reknit_status reduce(rk_journal *journal, const rk_kernels *kernels, const rk_part *parts,
+                            rk_span *pooled, rk_error *error) {
+    const rk_signature *signature = &parts[0].request->signature;
+    RK_TRY(rk_journal_alloc(journal, parts[0].request->input.length, pooled, error));
+    uint8_t *into = rk_journal_bytes(journal, *pooled);
+    rk_copy(into, input_of(&parts[0]), pooled->length);
+    for (uint32_t local = 1; local < journal->recovery->processes; local++) {
+        kernels->combine(signature->type, signature->op, into, input_of(&parts[local]),
+                         signature->count);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status concatenate(rk_journal *journal, const rk_part *parts, uint32_t count,
+                                 bool with_lengths, rk_span *pooled, rk_error *error) {
+    uint64_t at = with_lengths ? count * sizeof(uint64_t) : 0;
+    uint64_t total = at;
+    for (uint32_t i = 0; i < count; i++) {
+        total += parts[i].request->input.length;
+    }
+    RK_TRY(rk_journal_alloc(journal, total, pooled, error));
+    uint8_t *into = rk_journal_bytes(journal, *pooled);
+    for (uint32_t i = 0; i < count; i++) {
+        uint64_t length = parts[i].request->input.length;
+        if (with_lengths) {
+            memcpy(into + i * sizeof length, &length, sizeof length);
+        }
+        rk_copy(into + at, input_of(&parts[i]), length);
+        at += length;
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status pool(rk_journal *journal, const rk_kernels *kernels, const rk_part *parts,
+                          rk_signature *signature, rk_span *pooled, rk_error *error) {
+    uint32_t processes = journal->recovery->processes;
+    switch (signature->kind) {
+    case RK_CALL_ALLREDUCE:
+        return reduce(journal, kernels, parts, pooled, error);
+    case RK_CALL_ALLGATHER:
+        signature->count *= processes;
+        return concatenate(journal, parts, processes, false, pooled, error);
+    case RK_CALL_ALLGATHERV:
+        signature->type = REKNIT_UINT8;
+        signature->count = 1;
+        return concatenate(journal, parts, processes, true, pooled, error);
+    default:
+        return concatenate(journal, parts, 1, false, pooled, error);
+    }
+}
+
+reknit_status rk_local_reduce(rk_journal *journal, const rk_kernels *kernels, const rk_part *parts,
+                              rk_collective_call *call, rk_span *pooled, rk_error *error) {
+    const rk_recovery *recovery = journal->recovery;
+    rk_signature *signature = &call->signature;
+    *call = (rk_collective_call){.signature = parts[0].request->signature,
+                                 .inputs_per_rank = recovery->processes};
+    if (rk_call_is_addressed(signature->kind)) {
+        *signature = (rk_signature){.kind = RK_CALL_BARRIER}; /* the messages come after it */
+        return REKNIT_OK;
+    }
+    if (signature->kind == RK_CALL_BROADCAST) {
+        uint32_t source = broadcast_source(signature, &recovery->contributors, recovery->processes);
+        signature->root = source / recovery->processes;
+        if ((int)signature->root != recovery->slot) {
+            return REKNIT_OK;
+        }
+        parts += source % recovery->processes;
+    }
+    if (recovery->processes == 1) {
+        call->input = input_of(parts);
+        call->input_length = parts->request->input.length;
+        return REKNIT_OK;
+    }
+    RK_TRY(pool(journal, kernels, parts, signature, pooled, error));
+    call->input = rk_journal_bytes(journal, *pooled);
+    call->input_length = pooled->length;
+    return REKNIT_OK;
+}
+
+/* With several processes, a slot's local part is each one's length as a uint64_t, and then their
+ * parts. The lengths together and each part are padded to a multiple of 64 bytes. */
+static uint64_t padded(uint64_t length) {
+    return (length + RK_SPAN_ALIGNMENT - 1) / RK_SPAN_ALIGNMENT * RK_SPAN_ALIGNMENT;
+}
+
+reknit_status rk_local_stage_checkpoint(rk_journal *journal, const rk_part *parts,
+                                        rk_error *error) {
+    const rk_request *first = parts[0].request;
+    uint32_t processes = journal->recovery->processes;
+    RK_TRY(rk_journal_stage(journal, first->signature.count, parts[0].input, first->input,
+                            processes == 1 ? first->local : (rk_span){0}, error));
+    uint64_t total = 0;
+    for (uint32_t local = 0; local < processes; local++) {
+        total += padded(parts[local].request->local.length);
+    }
+    if (processes == 1 || total == 0) {
+        return REKNIT_OK;
+    }
+    uint64_t at = padded(processes * sizeof(uint64_t));
+    rk_span *own = &journal->staged.locals[journal->recovery->slot];
+    RK_TRY(rk_journal_alloc(journal, at + total, own, error));
+    uint8_t *into = rk_journal_bytes(journal, *own);
+    memset(into, 0, at);
+    for (uint32_t local = 0; local < processes; local++) {
+        rk_span part = parts[local].request->local;
+        memcpy(into + local * sizeof part.length, &part.length, sizeof part.length);
+        rk_copy(into + at, parts[local].input + part.offset, part.length);
+        memset(into + at + part.length, 0, padded(part.length) - part.length);
+        at += padded(part.length);
+    }
+    return REKNIT_OK;
+}
+
+rk_span rk_local_checkpoint_part(const rk_journal *journal, uint32_t local) {
+    rk_span own = journal->committed.locals[journal->recovery->slot];
+    uint32_t processes = journal->recovery->processes;
+    if (processes == 1 || own.length == 0) {
+        return own;
+    }
+    rk_reader lengths = rk_reader_of(rk_journal_bytes(journal, own), own.length);
+    uint64_t at = padded(processes * sizeof(uint64_t));
+    for (uint32_t before = 0; before < local; before++) {
+        at += padded(rk_get_u64(&lengths));
+    }
+    return (rk_span){own.offset + at, rk_get_u64(&lengths)};
+}

@@ -1,0 +1,361 @@
+#include "world/world_call.h"
+
+#include <inttypes.h>
+
+#include "net/data/frame_kinds.h"
+#include "protocol/placement.h"
+
+/* Pieces in one turn, so that a long call cannot keep a pause waiting. */
+enum {
+    MOST_PIECES = 64
+};
+
+void rk_world_call_init(rk_world_call *call, rk_journal *journal, rk_mesh *mesh,
+                        const rk_roster *roster) {
+    *call = (rk_world_call){.journal = journal,
+                            .mesh = mesh,
+                            .collective = rk_collective_create(),
+                            .transfers = {.journal = journal, .mesh = mesh},
+                            .kernels = rk_kernels_fastest(),
+                            .roster = roster};
+}
+
+/* No call starts between an abandoned one and the next plan, so `kept` is free if it is needed. */
+static void set_aside(rk_span *span, rk_span *kept) {
+    if (span->length > 0) {
+        RK_ASSERT(kept->length == 0);
+        *kept = *span;
+        *span = (rk_span){0};
+    }
+}
+
+void rk_world_call_abandon(rk_world_call *call) {
+    set_aside(&call->entry.span, &call->lent.abandoned);
+    set_aside(&call->pooled, &call->lent.pooled);
+    rk_transfers_abandon(&call->transfers);
+}
+
+void rk_world_call_end_loans(rk_world_call *call) {
+    rk_arena *arena = &call->journal->arena;
+    rk_arena_unref(arena, &call->lent.completed);
+    rk_arena_unref(arena, &call->lent.abandoned);
+    rk_arena_unref(arena, &call->lent.pooled);
+}
+
+static uint32_t own_slot(const rk_world_call *call) {
+    return (uint32_t)call->journal->recovery->slot;
+}
+
+void rk_world_call_enter(rk_world_call *call) {
+    call->size = 0;
+    for (uint32_t slot = 0; slot < call->roster->slot_count; slot++) {
+        if (rk_slot_set_has(&call->journal->recovery->contributors, slot)) {
+            call->slots[call->size++] = slot;
+        }
+    }
+}
+
+/* An absent slot's is 0. */
+static uint32_t rank_of(const rk_world_call *call, uint32_t slot) {
+    for (uint32_t rank = RK_MIN(slot + 1, call->size); rank > 0; rank--) {
+        if (call->slots[rank - 1] == slot) {
+            return rank - 1;
+        }
+    }
+    return 0;
+}
+
+static uint8_t partial_flag(const rk_world_call *call) {
+    return call->size < call->roster->slot_count ? RK_ENTRY_PARTIAL : 0;
+}
+
+reknit_status rk_world_call_take_entry(rk_world_call *call, uint64_t length, rk_span *span,
+                                       rk_error *error) {
+    uint64_t trailer = rk_entry_trailer_length(call->entry.flags, call->journal->recovery);
+    return rk_journal_alloc(call->journal, length + trailer, span, error);
+}
+
+static reknit_status allocate_result(void *context, size_t length, uint8_t **result,
+                                     rk_error *error) {
+    rk_world_call *call = context;
+    RK_TRY(rk_world_call_take_entry(call, length, &call->entry.span, error));
+    *result = rk_journal_bytes(call->journal, call->entry.span);
+    return REKNIT_OK;
+}
+
+static reknit_status start_stage(rk_world_call *call, rk_call_stage stage, rk_error *error) {
+    rk_collective_call collective = call->last;
+    if (stage == RK_STAGE_PREPARE) {
+        collective.signature = rk_prepare_signature(call->journal->recovery->processes);
+        collective.input = (const uint8_t *)&call->answer;
+        collective.input_length = collective.signature.count;
+    }
+    collective.signature.root = rank_of(call, collective.signature.root);
+    collective.rank = rank_of(call, own_slot(call));
+    collective.size = call->size;
+    collective.flags = call->entry.flags;
+    collective.allocate = allocate_result;
+    collective.context = call;
+    call->stage = stage;
+    return rk_collective_start(call->collective, &collective, error);
+}
+
+static uint64_t hash_input(const rk_world_call *call, const rk_part *parts, uint32_t local) {
+    const rk_recovery *recovery = call->journal->recovery;
+    rk_span input =
+        rk_local_counted_input(parts[local].request, &recovery->contributors,
+                               own_slot(call) * recovery->processes + local, recovery->processes);
+    return rk_prepare_hash(parts[local].input + input.offset, input.length);
+}
+
+static reknit_status start_closing(rk_world_call *call, const rk_part *parts,
+                                   rk_message_count balance, rk_error *error) {
+    rk_journal *journal = call->journal;
+    rk_call_kind kind = call->entry.signature.kind;
+    if (kind == RK_CALL_CHECKPOINT) {
+        RK_TRY(rk_local_stage_checkpoint(journal, parts, error));
+    }
+    rk_recovery_begin(journal->recovery, kind);
+    const rk_message_stream *unfetched = rk_message_log_find_unfetched(&journal->message_log);
+    call->last = (rk_collective_call){.signature.kind = RK_CALL_BARRIER};
+    call->answer = (rk_prepare_vote){.has_local = journal->staged.locals[own_slot(call)].length > 0,
+                                     .balance = balance,
+                                     .unreceived = unfetched ? unfetched->id : (rk_stream_id){0},
+                                     .hashes[0] = call->size > 1 ? hash_input(call, parts, 0) : 0};
+    return start_stage(call, RK_STAGE_PREPARE, error);
+}
+
+reknit_status rk_world_call_start(rk_world_call *call, const rk_part *parts, uint8_t flags,
+                                  rk_message_count balance, rk_error *error) {
+    rk_recovery *recovery = call->journal->recovery;
+    rk_call_kind kind = parts->request->signature.kind;
+    call->entry = (rk_entry){.signature = parts->request->signature, .flags = flags};
+    call->first_part = *parts;
+    if (kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE) {
+        return start_closing(call, parts, balance, error);
+    }
+    RK_TRY(
+        rk_local_reduce(call->journal, &call->kernels, parts, &call->last, &call->pooled, error));
+    call->entry.flags |= partial_flag(call);
+    rk_recovery_begin(recovery, kind);
+    if (!call->roster->policy.verify_replay) {
+        return start_stage(call, RK_STAGE_LAST, error);
+    }
+    call->entry.flags |= RK_ENTRY_HASHED;
+    for (uint32_t local = 0; local < recovery->processes; local++) {
+        call->answer.hashes[local] = hash_input(call, parts, local);
+    }
+    return start_stage(call, RK_STAGE_PREPARE, error);
+}
+
+static rk_payload payload_of(const rk_world_call *call, const rk_piece *piece) {
+    const rk_arena *arena = &call->journal->arena;
+    uint64_t in_journal = (uintptr_t)piece->bytes - (uintptr_t)arena->base;
+    uint64_t in_input = (uintptr_t)piece->bytes - (uintptr_t)call->first_part.input;
+    if (!piece->stays || call->stage != RK_STAGE_LAST) {
+        return (rk_payload){.bytes = piece->bytes, .file = -1};
+    }
+    return in_journal < arena->size
+               ? (rk_payload){piece->bytes, arena->fd, in_journal}
+               : (rk_payload){piece->bytes, call->first_part.input_file, in_input};
+}
+
+static bool send_piece(rk_world_call *call) {
+    rk_piece piece;
+    if (!rk_collective_next_send(call->collective, &piece)) {
+        return false;
+    }
+    rk_frame frame = {.kind = RK_FRAME_PIECE,
+                      .flags = piece.flags,
+                      .position = call->journal->recovery->held.done,
+                      .length = piece.length,
+                      .signature = call->entry.signature};
+    if (!rk_mesh_lend(call->mesh, call->slots[piece.peer], &frame, payload_of(call, &piece))) {
+        return false;
+    }
+    rk_collective_sent(call->collective);
+    return true;
+}
+
+reknit_status rk_world_call_refuse_mixed(const rk_world_call *call, const rk_signature *signature,
+                                         uint32_t on_device, uint32_t on_host, rk_error *error) {
+    return RK_FAIL(error, REKNIT_MISMATCH,
+                   "the ranks disagree at call %" PRIu64 ", %s: rank %" PRIu32
+                   " passed device memory, and rank %" PRIu32 " host memory",
+                   call->journal->recovery->held.done, rk_signature_describe(signature).text,
+                   on_device, on_host);
+}
+
+static reknit_status check_piece(const rk_world_call *call, uint32_t peer, const rk_frame *frame,
+                                 rk_error *error) {
+    uint64_t position = call->journal->recovery->held.done;
+    if (frame->kind != RK_FRAME_PIECE || frame->position != position) {
+        return RK_FAIL(error, REKNIT_FAILED,
+                       "rank %" PRIu32 " sent no part of call %" PRIu64
+                       " where one was due, which is a bug in Reknit",
+                       peer, position);
+    }
+    uint32_t processes = call->journal->recovery->processes;
+    uint32_t theirs = peer * processes;
+    uint32_t ours = own_slot(call) * processes;
+    RK_TRY(rk_signatures_compare(&frame->signature, theirs, &call->entry.signature, ours, position,
+                                 error));
+    bool steered = frame->flags & RK_FLAG_STEERED;
+    if (steered != ((call->entry.flags & RK_FLAG_STEERED) != 0)) {
+        return rk_world_call_refuse_mixed(call, &frame->signature, steered ? theirs : ours,
+                                          steered ? ours : theirs, error);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status receive_piece(rk_world_call *call, bool *received, rk_error *error) {
+    uint32_t rank;
+    if (!rk_collective_next_receive(call->collective, &rank)) {
+        return REKNIT_OK;
+    }
+    uint32_t peer = call->slots[rank];
+    const rk_frame *frame = rk_mesh_peek(call->mesh, peer);
+    if (!frame) {
+        return REKNIT_OK;
+    }
+    RK_TRY(check_piece(call, peer, frame, error));
+    uint8_t flags = frame->flags;
+    uint8_t *place;
+    RK_TRY(rk_collective_place(call->collective, frame->length, &place, error));
+    *received = rk_mesh_receive(call->mesh, peer, place);
+    return *received ? rk_collective_received(call->collective, flags, error) : REKNIT_OK;
+}
+
+static reknit_status move_pieces(rk_world_call *call, bool *moved, rk_error *error) {
+    size_t settled = rk_collective_settled(call->collective);
+    for (int turn = 0; turn < MOST_PIECES; turn++) {
+        bool sent = send_piece(call);
+        bool received = false;
+        RK_TRY(receive_piece(call, &received, error));
+        if (!sent && !received) {
+            break;
+        }
+        *moved = true;
+        if (rk_collective_settled(call->collective) > settled) {
+            break; /* for the trainer to copy it while it is in the cache */
+        }
+    }
+    return REKNIT_OK;
+}
+
+/* All first copies come before all second ones, so that every member is busy in each round. */
+static void plan_replication(rk_world_call *call, const rk_slot_set *owners) {
+    const rk_roster *roster = call->roster;
+    call->replication.transfer_count = 0;
+    for (uint32_t copy = 0; copy < RK_MIN(roster->policy.replicas, call->size - 1); copy++) {
+        for (uint32_t owner = 0; owner < roster->slot_count; owner++) {
+            uint32_t holders[RK_MAX_WORKERS];
+            if (rk_slot_set_has(owners, owner) &&
+                rk_placement_holders(roster, owner, holders) > copy &&
+                (owner == own_slot(call) || holders[copy] == own_slot(call))) {
+                rk_plan_add(&call->replication, (rk_transfer){RK_TRANSFER_LOCAL, owner,
+                                                              holders[copy], owner, owner + 1});
+            }
+        }
+    }
+}
+
+static void complete(rk_world_call *call) {
+    rk_journal *journal = call->journal;
+    rk_entry *entry = &call->entry;
+    rk_call_kind kind = entry->signature.kind;
+    entry->flags = rk_collective_flags(call->collective) & (uint8_t)~RK_FLAG_STEERED;
+    rk_world_call_end_loans(call); /* all have begun this call, so they have read the last */
+    if (kind == RK_CALL_CHECKPOINT) {
+        rk_journal_commit(journal);
+    } else if (kind != RK_CALL_FINALIZE) {
+        rk_entry_write_trailer(entry, journal->arena.base, journal->recovery, call->prepare.hashes,
+                               &journal->recovery->contributors);
+        rk_journal_append(journal, entry);
+        rk_arena_ref(&journal->arena, entry->span);
+        set_aside(&entry->span, &call->lent.completed);
+    }
+    rk_arena_unref(&journal->arena, &entry->span);
+    rk_arena_unref(&journal->arena, &call->pooled);
+    rk_recovery_complete(journal->recovery, kind, entry->flags);
+}
+
+static reknit_status end_prepare(rk_world_call *call, rk_error *error) {
+    rk_journal *journal = call->journal;
+    const rk_slot_set *owners = &call->prepare.local_owners;
+    rk_prepare_read(&call->prepare, rk_journal_bytes(journal, call->entry.span), call->slots,
+                    call->size, journal->recovery->processes);
+    rk_arena_unref(&journal->arena, &call->entry.span);
+    rk_call_kind kind = call->entry.signature.kind;
+    if (kind != RK_CALL_CHECKPOINT && kind != RK_CALL_FINALIZE) {
+        return start_stage(call, RK_STAGE_LAST, error);
+    }
+    RK_TRY(rk_prepare_check_balance(&call->prepare, kind, error));
+    if (rk_slot_set_count(owners) == 0) {
+        complete(call);
+        return REKNIT_OK;
+    }
+    *rk_journal_owners(journal, &journal->staged) = *owners;
+    rk_recovery_stage_owners(journal->recovery, owners);
+    plan_replication(call, owners);
+    call->stage = RK_STAGE_REPLICATION;
+    rk_transfers_start(&call->transfers, &call->replication, &journal->staged);
+    return REKNIT_OK;
+}
+
+rk_span rk_world_call_settled(const rk_world_call *call) {
+    return (rk_span){call->entry.span.offset, rk_collective_settled(call->collective)};
+}
+
+reknit_status rk_world_call_drive(rk_world_call *call, bool *moved, rk_error *error) {
+    if (call->stage == RK_STAGE_REPLICATION) {
+        RK_TRY(rk_transfers_drive(&call->transfers, moved, error));
+        if (!rk_transfers_done(&call->transfers)) {
+            return REKNIT_OK;
+        }
+        RK_TRY(start_stage(call, RK_STAGE_LAST, error));
+    }
+    RK_TRY(move_pieces(call, moved, error));
+    if (!rk_collective_done(call->collective)) {
+        return REKNIT_OK;
+    }
+    *moved = true;
+    if (call->stage == RK_STAGE_PREPARE) {
+        return end_prepare(call, error);
+    }
+    complete(call);
+    return REKNIT_OK;
+}
+
+reknit_status rk_world_call_start_vote(rk_world_call *call, const rk_signature *signature,
+                                       uint8_t flags, const void *own, size_t size,
+                                       rk_error *error) {
+    call->entry =
+        (rk_entry){.signature = *signature, .flags = flags | RK_FLAG_STEERED | partial_flag(call)};
+    call->last = (rk_collective_call){.signature = {.kind = RK_CALL_ALLREDUCE,
+                                                    .type = REKNIT_UINT8,
+                                                    .op = REKNIT_OR,
+                                                    .count = size},
+                                      .input = own,
+                                      .input_length = size};
+    return start_stage(call, RK_STAGE_LAST, error);
+}
+
+reknit_status rk_world_call_drive_vote(rk_world_call *call, void *all, bool *counted, bool *moved,
+                                       rk_error *error) {
+    RK_TRY(move_pieces(call, moved, error));
+    *counted = rk_collective_done(call->collective);
+    if (*counted) {
+        memcpy(all, rk_journal_bytes(call->journal, call->entry.span), call->last.input_length);
+        rk_arena_unref(&call->journal->arena, &call->entry.span);
+        *moved = true;
+    }
+    return REKNIT_OK;
+}
+
+void rk_world_call_complete_with(rk_world_call *call, rk_span *span) {
+    rk_recovery_begin(call->journal->recovery, call->entry.signature.kind);
+    call->entry.span = *span;
+    *span = (rk_span){0};
+    complete(call);
+}

@@ -1,0 +1,208 @@
+#include <signal.h>
+#include <stdio.h>
+
+#include "unit/disk/support.h"
+
+DISK_SUITE(scan);
+
+#define OLDER id_of(0, 1)
+#define NEWER id_of(0, 2)
+
+static const char *const files[] = {"common.rk", "slot-0.rk", "slot-2.rk", "manifest.json"};
+static const rk_slot_set everyone = {{0x07}};
+
+static void save_both(void) {
+    save(OLDER);
+    save(NEWER);
+}
+
+static void assert_falls_back(const char *blamed) {
+    assert_newest(OLDER);
+    cr_assert(strstr(scan_log, "checkpoint_damaged") && strstr(scan_log, blamed) &&
+                  strstr(scan_log, " step=2"),
+              "expected %s, but the log has: %s", blamed, scan_log);
+    ASSERT_FAILS(try_read(NEWER, &everyone), REKNIT_FAILED, blamed);
+}
+
+Test(scan, an_empty_or_missing_directory_is_a_fresh_start) {
+    assert_newest((rk_saved_id){0});
+    directory = "missing";
+    assert_newest((rk_saved_id){0});
+}
+
+Test(scan, the_newest_is_by_generation_and_then_position_as_numbers) {
+    save(id_of(9, 10));
+    save(id_of(9, 9));
+    assert_newest(id_of(9, 10));
+    save(id_of(10, 2));
+    assert_newest(id_of(10, 2));
+    cr_assert_str_empty(scan_log);
+}
+
+Test(scan, one_with_no_manifest_is_passed_over_but_its_generation_counts) {
+    write_unsealed(id_of(3, 2));
+    assert_newest((rk_saved_id){0});
+    cr_assert_eq(scan.last_generation, 3);
+    save(OLDER);
+    assert_newest(OLDER);
+    cr_assert_eq(scan.last_generation, 3);
+    cr_assert_str_empty(scan_log);
+}
+
+Test(scan, a_missing_file_falls_back) {
+    save_both();
+    for (size_t i = 0; i < RK_COUNT(files) - 1; i++) {
+        cr_assert_eq(rename(path_of(NEWER, files[i]).text, "aside"), 0);
+        assert_falls_back(files[i]);
+        cr_assert_eq(rename("aside", path_of(NEWER, files[i]).text), 0);
+    }
+    assert_newest(NEWER);
+}
+
+Test(scan, a_file_cut_short_or_grown_falls_back) {
+    save_both();
+    for (size_t i = 0; i < RK_COUNT(files); i++) {
+        path name = path_of(NEWER, files[i]);
+        rk_buffer whole = read_file(name.text);
+        write_file(name.text, whole.data, whole.length + 1);
+        assert_falls_back(files[i]);
+        for (size_t length = whole.length; length > 0;) {
+            length -= RK_MIN(length, 1 + (whole.length - length) / 4);
+            cr_assert_eq(truncate(name.text, (off_t)length), 0);
+            assert_falls_back(files[i]);
+        }
+        write_file(name.text, whole.data, whole.length);
+        rk_buffer_free(&whole);
+    }
+    assert_newest(NEWER);
+}
+
+Test(scan, a_flipped_bit_in_any_byte_falls_back) {
+    save_both();
+    for (size_t i = 0; i < RK_COUNT(files); i++) {
+        path name = path_of(NEWER, files[i]);
+        struct stat found;
+        cr_assert(stat(name.text, &found) == 0 && found.st_size > 0);
+        for (size_t offset = 0; offset < (size_t)found.st_size; offset++) {
+            flip_bit(name.text, offset);
+            assert_falls_back(files[i]);
+            flip_bit(name.text, offset);
+        }
+    }
+    assert_newest(NEWER);
+    assert_reads_as_sample(OLDER);
+}
+
+Test(scan, a_sound_file_in_the_wrong_place_falls_back) {
+    save_both();
+    path name = path_of(NEWER, "slot-2.rk");
+    cr_assert(unlink(name.text) == 0 && link(path_of(OLDER, "slot-2.rk").text, name.text) == 0);
+    assert_falls_back("slot-2.rk is misplaced");
+    cr_assert(unlink(name.text) == 0 && link(path_of(NEWER, "slot-0.rk").text, name.text) == 0);
+    assert_falls_back("slot-2.rk is misplaced");
+    cr_assert_eq(unlink(name.text), 0);
+    rk_saved_id id = NEWER;
+    ASSERT_OK(rk_disk_write_local(DISK, &id, 2, sample_local(9, 2), &error));
+    assert_falls_back("slot-2.rk is not the file that the manifest lists");
+    cr_assert(unlink(name.text) == 0 && mkfifo(name.text, 0600) == 0);
+    assert_falls_back("slot-2.rk is not a file");
+}
+
+Test(scan, a_renamed_folder_falls_back) {
+    save(OLDER);
+    save(id_of(0, 3));
+    cr_assert_eq(rename(path_of(id_of(0, 3), "").text, path_of(NEWER, "").text), 0);
+    assert_falls_back("manifest.json is misplaced");
+}
+
+Test(scan, a_manifest_that_lists_the_wrong_files_falls_back) {
+    save_both();
+    edit_manifest(NEWER, "slot-2.rk", "slot-1.rk");
+    assert_falls_back("lists the wrong slots");
+    edit_manifest(NEWER, "slot-1.rk", "slot-1024.rk");
+    assert_falls_back("malformed");
+    edit_manifest(NEWER, "slot-1024.rk", "../slot-2.rk");
+    assert_falls_back("malformed");
+    edit_manifest(NEWER, "../slot-2.rk", "slot-2.rk");
+    assert_newest(NEWER);
+}
+
+Test(scan, damage_to_all_is_never_a_fresh_start) {
+    save_both();
+    write_unsealed(id_of(0, 3));
+    flip_bit(path_of(NEWER, "slot-0.rk").text, 80);
+    cr_assert_eq(truncate(path_of(OLDER, "manifest.json").text, 0), 0);
+    ASSERT_FAILS(scan_afresh(), REKNIT_FAILED, "none is valid");
+    cr_assert(strstr(error.text, "-s2, slot-0.rk") && strstr(error.text, "-s1, manifest.json"),
+              "%s", error.text);
+}
+
+Test(scan, a_later_format_is_refused_though_an_older_checkpoint_is_valid) {
+    save_both();
+    edit_manifest(NEWER, "\"format\": 1", "\"format\": 2");
+    ASSERT_FAILS(scan_afresh(), REKNIT_FAILED, "format 2, from a later release");
+    ASSERT_FAILS(try_read(NEWER, &everyone), REKNIT_FAILED, "format 2, from a later release");
+}
+
+Test(scan, a_rollback_voids_what_earlier_generations_made_after_it) {
+    save_both();
+    ASSERT_OK(scan_after((rk_rollback){.generation = 1, .to = NEWER}));
+    cr_assert_eq(scan.newest.step, 2);
+    rk_rollback rollback = {.generation = 1, .to = OLDER};
+    ASSERT_OK(scan_after(rollback));
+    cr_assert_eq(scan.newest.step, 1);
+    cr_assert_str_empty(scan_log);
+    save(id_of(1, 2));
+    ASSERT_OK(scan_after(rollback));
+    cr_assert(scan.newest.generation == 1 && scan.newest.step == 2);
+}
+
+Test(scan, a_void_checkpoint_is_no_fallback) {
+    save_both();
+    flip_bit(path_of(OLDER, "slot-0.rk").text, 80);
+    ASSERT_FAILS(scan_after((rk_rollback){.generation = 1, .to = OLDER}), REKNIT_FAILED,
+                 "none is valid");
+}
+
+Test(scan, attempts_at_one_position_in_two_epochs_do_not_mix) {
+    rk_saved_id first = NEWER;
+    rk_saved_id second = NEWER;
+    second.epoch++;
+    rk_saved_common common = sample_common(2);
+    ASSERT_OK(rk_disk_write_local(DISK, &first, 0, sample_local(9, 0), &error));
+    ASSERT_OK(rk_disk_write_common(DISK, &second, &common, &error));
+    ASSERT_OK(rk_disk_write_local(DISK, &second, 2, sample_local(2, 2), &error));
+    cr_assert(!seal(first) && !seal(second));
+    save(second);
+    assert_newest(second);
+    assert_reads_as_sample(second);
+}
+
+static path manifest_to_come, manifest_to_go;
+
+static void move_on(int signal_number) {
+    (void)signal_number;
+    rename("aside", manifest_to_come.text);
+    unlink(manifest_to_go.text);
+}
+
+/* The log line about the damaged one raises SIGPIPE, between the looks at the other two. */
+static void scan_as_others_move_on(uint32_t unused) {
+    (void)unused;
+    int ends[2];
+    RK_ASSERT(pipe(ends) == 0 && close(ends[0]) == 0 && dup2(ends[1], STDERR_FILENO) >= 0);
+    RK_ASSERT(signal(SIGPIPE, move_on) != SIG_ERR);
+    MUST(rk_disk_find_newest(DISK, &(rk_rollback){0}, &scan, &error));
+    RK_ASSERT(scan.newest.step == 3);
+}
+
+Test(scan, one_that_is_sealed_behind_its_back_is_found) {
+    save(id_of(0, 3));
+    save(NEWER);
+    save(OLDER);
+    manifest_to_come = path_of(id_of(0, 3), "manifest.json");
+    manifest_to_go = path_of(OLDER, "manifest.json");
+    cr_assert_eq(rename(manifest_to_come.text, "aside"), 0);
+    flip_bit(path_of(NEWER, "slot-0.rk").text, 80);
+    assert_succeeds(spawn(scan_as_others_move_on, 0));
+}

@@ -1,0 +1,139 @@
+#include "protocol/membership/control_codec.h"
+
+#include <criterion/criterion.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "unit/protocol/fixtures.h"
+
+enum {
+    SENT_AT = 1000,
+    RECEIVED_AT = 777000
+};
+
+static rk_buffer encoded_heartbeat(void) {
+    rk_heartbeat heartbeat = {
+        .identity = {1, "uid", "pod", "node", "::1", 7470, 7471},
+        .index = RK_NO_SLOT,
+        .revision = 2,
+        .epoch = 3,
+        .overdue = true,
+        .notice = {"sigterm", SENT_AT + 30000},
+        .progress = {.done = 8, .step = 4, .in_call = true},
+        .status = {.has_trainer = true,
+                   .environment = "a=1\n",
+                   .epoch = 5,
+                   .report = {.staged = true, .setup_count = 6, .checkpoint = 7, .done = 8},
+                   .broken_seat = 9,
+                   .failure = REKNIT_NO_MEMORY,
+                   .reason = "why"}};
+    rk_slot_set_add(&heartbeat.status.report.local_held, RK_MAX_WORKERS - 1);
+    rk_buffer buffer = {0};
+    rk_heartbeat_encode(&heartbeat, SENT_AT, &buffer);
+    return buffer;
+}
+
+static rk_buffer encoded_update(void) {
+    rk_roster roster = roster_on("ab", 1);
+    roster.slots[1].last_loss = RK_LOSS_LINK;
+    *rk_roster_handover_seat(&roster, 1) = (rk_slot){.member.incarnation = 5, .retiring = true};
+    roster.rollback = (rk_rollback){.generation = 2, .from_disk = true, .to.position = 8};
+    rk_plan plan = {.epoch = 7, .checkpoint = 8, .cut = 9};
+    rk_plan_add(&plan, (rk_transfer){RK_TRANSFER_LOCAL, 0, 1, 1, 2});
+    rk_buffer buffer = {0};
+    rk_leader_update update = {.leader = 100,
+                               .minority = 1,
+                               .degraded = true,
+                               .hints = {.epoch = 7, .hold = true, .stalled_call = 9},
+                               .pod_listed = true,
+                               .notice.source = "taint:spot",
+                               .roster = &roster,
+                               .plan = &plan};
+    rk_update_encode(&update, SENT_AT, &buffer);
+    rk_roster_free(&roster);
+    rk_plan_free(&plan);
+    return buffer;
+}
+
+/* As either message, from a block of the exact size, so that ASan sees a read past its end. */
+static bool decodes(const uint8_t *bytes, size_t length) {
+    void *copy = memcpy(rk_allocate(1, length), bytes, length);
+    rk_heartbeat heartbeat;
+    rk_leader_update update;
+    rk_roster roster = {0};
+    rk_plan plan = {0};
+    bool accepted = rk_heartbeat_decode(&heartbeat, RECEIVED_AT, copy, length) ||
+                    rk_update_decode(&update, &roster, &plan, RECEIVED_AT, copy, length);
+    rk_roster_free(&roster);
+    rk_plan_free(&plan);
+    free(copy);
+    return accepted;
+}
+
+static void expect_same_and_free(rk_buffer *a, rk_buffer *b) {
+    cr_assert_eq(a->length, b->length);
+    cr_expect_eq(memcmp(a->data, b->data, a->length), 0);
+    rk_buffer_free(a);
+    rk_buffer_free(b);
+}
+
+Test(messages, a_heartbeat_survives_the_wire) {
+    rk_buffer sent = encoded_heartbeat();
+    rk_heartbeat heartbeat;
+    cr_assert(rk_heartbeat_decode(&heartbeat, RECEIVED_AT, sent.data, sent.length));
+    cr_expect_eq(heartbeat.index, RK_NO_SLOT);
+    cr_expect_eq(heartbeat.status.incarnation, 1);
+    cr_expect_eq(heartbeat.status.report.done, 8);
+    cr_expect(rk_slot_set_has(&heartbeat.status.report.local_held, RK_MAX_WORKERS - 1));
+    cr_expect_str_eq(heartbeat.status.reason, "why");
+    cr_expect_eq(heartbeat.notice.deadline_ms, RECEIVED_AT + 30000, "clocks are not shared");
+    rk_buffer again = {0};
+    rk_heartbeat_encode(&heartbeat, RECEIVED_AT, &again);
+    expect_same_and_free(&sent, &again);
+}
+
+Test(messages, a_update_survives_the_wire) {
+    rk_buffer sent = encoded_update();
+    rk_leader_update update;
+    rk_roster roster = {0};
+    rk_plan plan = {0};
+    cr_assert(rk_update_decode(&update, &roster, &plan, RECEIVED_AT, sent.data, sent.length));
+    RK_ASSERT(roster.slots && plan.transfers);
+    cr_expect_str_eq(roster.slots[1].member.pod, "pod-1");
+    cr_expect_eq(roster.slots[1].last_loss, RK_LOSS_LINK);
+    cr_expect_eq(plan.transfers[0].kind, RK_TRANSFER_LOCAL);
+    cr_expect(rk_roster_handover_seat(&roster, 1)->retiring && roster.rollback.to.position == 8);
+    cr_expect(update.hints.hold && !update.hints.save);
+    cr_expect(rk_notice_given(&update.notice) && update.notice.deadline_ms == 0);
+    rk_buffer again = {0};
+    rk_update_encode(&update, RECEIVED_AT, &again);
+    expect_same_and_free(&sent, &again);
+    rk_roster_free(&roster);
+    rk_plan_free(&plan);
+}
+
+Test(messages, every_truncation_and_a_trailing_byte_are_refused) {
+    rk_buffer messages[] = {encoded_heartbeat(), encoded_update()};
+    for (size_t i = 0; i < RK_COUNT(messages); i++) {
+        size_t whole = messages[i].length;
+        rk_put_u8(&messages[i], 0);
+        for (size_t length = 0; length <= whole + 1; length++) {
+            cr_assert_eq(decodes(messages[i].data, length), length == whole, "at %zu", length);
+        }
+        rk_buffer_free(&messages[i]);
+    }
+}
+
+Test(messages, a_damaged_byte_never_reads_out_of_bounds) {
+    rk_buffer messages[] = {encoded_heartbeat(), encoded_update()};
+    for (size_t i = 0; i < RK_COUNT(messages); i++) {
+        size_t refused = 0;
+        for (size_t at = 0; at < messages[i].length; at++) {
+            messages[i].data[at] ^= 0xff;
+            refused += !decodes(messages[i].data, messages[i].length);
+            messages[i].data[at] ^= 0xff;
+        }
+        cr_expect_gt(refused, 20, "lengths, counts and enumerations are checked");
+        rk_buffer_free(&messages[i]);
+    }
+}
