@@ -74,7 +74,7 @@ static const rk_flag *find_flag(const rk_syntax *syntax, const char *name) {
     return NULL;
 }
 
-/* The settings' own advice knows nothing of the command's other flags. */
+/* The settings' own hint knows nothing of the command's other flags. */
 static void suggest_flag(const rk_syntax *syntax, const char *name) {
     for (const rk_flag *flag = syntax->flags; flag->name && name[0]; flag++) {
         if (strncmp(flag->name, name, strlen(name)) == 0) {

@@ -53,11 +53,11 @@ typedef struct {
     int64_t notice_ends_at;
     bool stopping;
     int64_t replies_end_at; /* once stopping */
-    bool cut_short;         /* a trainer was stopped, and has no verdict */
+    bool cut_short;         /* a trainer was stopped, and has no result */
     bool dismissed;         /* a trainer may not go on, so the worker cannot */
     int64_t prod_at;        /* when the rest of a dismissed worker get their next signal */
     int prod_with;
-    int exit_code; /* the first verdict that is not 0 */
+    int exit_code; /* the first result that is not 0 */
     rk_error said;
 } launcher;
 

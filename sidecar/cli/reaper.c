@@ -14,12 +14,13 @@ enum {
     DYING_MS = 100 /* for killed sidecars to stop making files */
 };
 
-static _Noreturn void guard(const rk_reaper *reaper, int lifeline, const rk_workspace *workspace) {
+static _Noreturn void guard(const rk_reaper *reaper, int parent_pipe,
+                            const rk_workspace *workspace) {
     /* Out of reach of a signal to the run's group. */
     setsid();
-    prctl(PR_SET_NAME, "reknit-guardian");
+    prctl(PR_SET_NAME, "reknit-reaper");
     char nothing;
-    while (read(lifeline, &nothing, 1) < 0 && errno == EINTR) {
+    while (read(parent_pipe, &nothing, 1) < 0 && errno == EINTR) {
     }
     for (uint32_t i = 0; i < reaper->count; i++) {
         if (reaper->groups[i] > 0) {
@@ -43,7 +44,7 @@ reknit_status rk_reaper_start(rk_reaper *reaper, uint32_t count, const rk_worksp
         munmap(shared, size);
         return RK_FAIL_ERRNO(error, "cannot make a pipe");
     }
-    *reaper = (rk_reaper){.groups = shared, .count = count, .pid = fork(), .lifeline = ends[1]};
+    *reaper = (rk_reaper){.groups = shared, .count = count, .pid = fork(), .parent_pipe = ends[1]};
     if (reaper->pid == 0) {
         close(ends[1]);
         guard(reaper, ends[0], workspace);
@@ -63,6 +64,6 @@ void rk_reaper_stop(rk_reaper *reaper) {
         kill(reaper->pid, SIGKILL);
         waitpid(reaper->pid, NULL, 0);
     }
-    close(reaper->lifeline);
+    close(reaper->parent_pipe);
     munmap((void *)reaper->groups, reaper->count * sizeof(pid_t));
 }

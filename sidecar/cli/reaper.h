@@ -7,10 +7,10 @@
 #include "cli/workspace.h"
 
 typedef struct {
-    volatile pid_t *groups; /* shared with the guardian: each worker's process group, or 0 */
+    volatile pid_t *groups; /* shared with the reaper: each worker's process group, or 0 */
     uint32_t count;
     pid_t pid;
-    int lifeline;
+    int parent_pipe;
 } rk_reaper;
 
 REKNIT_MUST_USE reknit_status rk_reaper_start(rk_reaper *reaper, uint32_t count,

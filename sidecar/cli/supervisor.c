@@ -24,12 +24,12 @@ enum {
 
 typedef struct {
     rk_worker worker;
-    uint32_t lives;
+    uint32_t starts;
     uint32_t short_lives;      /* in a row, that ended with nobody killing them */
     uint32_t sidecar_failures; /* among those */
     int64_t started_at;
     int64_t stopped_at; /* 0 unless its sidecar is stopped */
-    int64_t start_at;   /* when its next life is due; 0 if none is */
+    int64_t start_at;   /* when its next start is due; 0 if none is */
     int64_t kill_at;    /* 0 unless its trainer has outlived a sidecar that left the job */
     bool gave_up;       /* its trainer took the job for failed, and the roster is unchanged since */
 } supervised;
@@ -121,7 +121,7 @@ static void note_giving_up(supervisor *self, supervised *one) {
 }
 
 static void note_sidecar_failure(supervisor *self, supervised *one, int status) {
-    bool never_started = one->lives == 1 && WIFEXITED(status);
+    bool never_started = one->starts == 1 && WIFEXITED(status);
     if (++one->sidecar_failures >= MOST_SIDECAR_FAILURES || never_started) {
         rk_error_set(&self->failure, "the sidecar of %s %s (exit code %d); its own lines say why",
                      rk_worker_name(one->worker.id).text,
@@ -258,7 +258,7 @@ static void start_if_due(supervisor *self, supervised *one) {
     rk_worker_kill(&one->worker, self->job);
     one->start_at = one->stopped_at = 0;
     one->started_at = rk_now_ms();
-    one->lives++;
+    one->starts++;
     rk_error error;
     if (rk_worker_start(&one->worker, self->job, &error) != REKNIT_OK) {
         self->failure = error;

@@ -115,7 +115,7 @@ static pid_t fork_into_group(pid_t group, const rk_local_job *job) {
         setpgid(child, group);
     }
     if (child == 0) {
-        close(job->reaper.lifeline);
+        close(job->reaper.parent_pipe);
     }
     return child;
 }

@@ -25,7 +25,7 @@ typedef struct {
     pid_t launcher; /* reknit-exec; 0 once reaped */
 } rk_worker;
 
-/* Starts a new life, with a new pod UID. */
+/* Starts the worker again, with a new pod UID. */
 REKNIT_MUST_USE reknit_status rk_worker_start(rk_worker *worker, const rk_local_job *job,
                                               rk_error *error);
 

@@ -14,7 +14,8 @@ enum {
     RK_VERSION_SIZE = 64,
 };
 
-/* A member is one life of one sidecar. Names and addresses are reused, and identify nothing. */
+/* A member is one incarnation of one sidecar. Names and addresses are reused, and identify nothing.
+ */
 typedef struct {
     uint64_t incarnation; /* random; 0 stands for nobody */
     char pod_uid[RK_UID_SIZE];
@@ -42,13 +43,13 @@ typedef enum {
     RK_LOSS_RESTARTED,
     RK_LOSS_LINK,
     RK_LOSS_PREEMPTED, /* it had a notice, and left at a checkpoint */
-    RK_LOSS_DISMISSED, /* it was in the wings, and is not needed */
+    RK_LOSS_DISMISSED, /* it had a hand-over seat, and is not needed */
     RK_LOSSES
 } rk_loss;
 
 /* Each slot has two seats. Seat `slot` is for the member that trains. Seat `slot_count + slot` is
- * in the wings: for an understudy, which runs its set-up while the ring trains on, or after they
- * have swapped for the retiring member, which passes on what it holds. */
+ * the hand-over seat: for an understudy, which runs its set-up while the ring trains on, or after
+ * they have swapped for the retiring member, which passes on what it holds. */
 typedef struct {
     rk_identity member;
     uint64_t since_epoch; /* when `member` was given either of the slot's seats */
@@ -104,7 +105,7 @@ typedef struct {
     rk_phase phase;
     rk_identity leader;
     uint32_t minority;        /* not 0: the leader hears only this many members, at most half */
-    uint64_t disturbed_epoch; /* the newest that changed more than the wings */
+    uint64_t disturbed_epoch; /* the newest that changed more than the hand-over seats */
     rk_policy policy;
     rk_rollback rollback;
     uint32_t spares;

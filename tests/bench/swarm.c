@@ -38,8 +38,8 @@ static const loss losses[] = {
     {"follower", {LIVES, KILLED, LIVES}, 0},
     {"leader", {KILLED, LIVES, LIVES}, 0},
     {"leader-with-a-slow-spare", {KILLED, LIVES, LIVES}, 300},
-    {"leader-and-heir", {KILLED, LIVES, KILLED}, 0},
-    {"leader-and-silent-heir", {KILLED, LIVES, VANISHES}, 0},
+    {"leader-and-next", {KILLED, LIVES, KILLED}, 0},
+    {"leader-and-silent-next", {KILLED, LIVES, VANISHES}, 0},
     {"leaders-node", {VANISHES, VANISHES, LIVES}, 0},
 };
 

@@ -4,10 +4,10 @@
 
 #include "protocol/placement.h"
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
-#include "sim/tally.h"
 
 static sim_round *round_of(const sim_process *process) {
     return &process->data.epoch->rounds[process->data.journal.done];
@@ -23,7 +23,7 @@ static void evict_results(sim_process *process) {
     rk_recovery *recovery = &data->recovery;
     while (recovery->held.done - recovery->held.oldest_result > sim_job.results_kept &&
            rk_recovery_evict(recovery, recovery->cursors[0].position)) {
-        sim_tally("result evicted");
+        sim_cover("result evicted");
         data->journal.entries[recovery->held.oldest_result - 1].present = false;
     }
 }
@@ -44,7 +44,7 @@ static void check_call(const sim_process *process, const sim_round *round, sim_c
     uint32_t contributors = data->epoch->contributors;
     SIM_CHECK(data->recovery.role == RK_ROLE_ACTIVE &&
                   !(data->epoch->held & sim_bit(program->slot)),
-              "%s makes a call from the wings, or out of a hold", process->name);
+              "%s makes a call from a hand-over seat, or out of a hold", process->name);
     SIM_CHECK(round->call.kind == call.kind && round->call.key == call.key &&
                   round->common == sim_program_common(program),
               "trainers disagree on call %" PRIu64 ", or on what came before", data->journal.done);
@@ -139,7 +139,7 @@ static void complete_call(sim_process *process, const sim_round *round) {
             &data->journal, data->journal.done,
             (sim_entry){true, kind, round->call.key, result, round->flags, data->epoch->number});
     }
-    sim_check_wings(data->epoch, kind);
+    sim_check_handover_seats(data->epoch, kind);
     rk_recovery_complete(&data->recovery, kind, round->flags);
     sim_faults_moment(process, SIM_AT_RESULT);
     for (uint32_t slot = 0; slot < sim_job.workers; slot++) {

@@ -4,15 +4,15 @@
 
 #include "base/text.h"
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/pod.h"
 #include "sim/store.h"
-#include "sim/tally.h"
 
 enum {
     WRITES_TO_FORM_AND_FINISH = 3,
-    WRITES_PER_NEWCOMER = 3, /* to cast it, to swap, and to let the old member go */
+    WRITES_PER_NEWCOMER = 3, /* to assign it, to swap, and to let the old member go */
     WRITES_PER_FAULT = 8,
 };
 
@@ -46,7 +46,7 @@ static const sim_process *holder_of(const rk_roster *roster, uint32_t seat) {
 static void check_hold(const rk_roster *old, const char *change) {
     const sim_epoch *epoch = sim_epoch_of(old);
     SIM_CHECK(epoch->held == epoch->contributors, "%s, but the ring does not hold", change);
-    sim_tally(change);
+    sim_cover(change);
 }
 
 /* Whether a member that stays has the checkpoint, with this slot's part if the job needs that. */
@@ -67,14 +67,14 @@ static void check_leaving(const rk_roster *old, const rk_roster *next, uint32_t 
     const sim_process *member = holder_of(old, slot);
     const sim_journal *journal = &member->data.journal;
     if (old->phase == RK_PHASE_PAUSED) {
-        sim_tally("left a paused ring");
+        sim_cover("left a paused ring");
         SIM_CHECK(!member->data.recovery.held.has_history ||
                       journal->done <= journal->committed.end || journal->staged.end != 0,
                   "%s leaves between checkpoints", member->name);
     } else {
         check_hold(old, "left at a checkpoint");
     }
-    SIM_CHECK(member->pod->warning.doomed, "%s leaves without a deadline", member->name);
+    SIM_CHECK(member->pod->warning.terminating, "%s leaves without a deadline", member->name);
     SIM_CHECK(!member->data.recovery.held.has_history ||
                   has_an_next_leader(next, slot, &journal->committed) ||
                   sim_disk_newest().position >= journal->committed.end || sim_truth.disk_damaged,
@@ -85,22 +85,22 @@ static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t
     const sim_process *member = holder_of(old, seat);
     rk_loss loss = next->slots[seat].last_loss;
     bool trains = seat < old->slot_count;
-    char tally[32];
-    snprintf(tally, sizeof tally, "lost: %s", rk_loss_name(loss));
-    sim_tally(tally);
+    char path[32];
+    snprintf(path, sizeof path, "lost: %s", rk_loss_name(loss));
+    sim_cover(path);
     if (old->minority != 0 && loss == RK_LOSS_SILENT) {
-        sim_tally("eviction by a minority");
+        sim_cover("eviction by a minority");
     }
     SIM_CHECK(member, "seat %" PRIu32 " changed its incarnation before it was evicted", seat);
     if (trains && loss == RK_LOSS_PREEMPTED) {
         check_leaving(old, next, seat);
     } else if (trains) {
         sim_truth.unplanned_loss = true;
-        SIM_CHECK(sim_job.weather == SIM_ROUGH || member->impaired,
+        SIM_CHECK(sim_job.scenario == SIM_ROUGH || member->impaired,
                   "%s is evicted, though alive and well connected", member->name);
     } else if (old->slots[seat].retiring && loss != RK_LOSS_PREEMPTED) {
         sim_truth.unplanned_loss = true;
-        sim_tally("retiring member lost");
+        sim_cover("retiring member lost");
     }
 }
 
@@ -111,12 +111,12 @@ static void check_admission(const rk_roster *next, uint32_t seat) {
     SIM_CHECK(strcmp(next->environment, sim_environment(member->pod->wrong_environment)) == 0,
               "%s is seated with the wrong environment", member->name);
     if (seat >= next->slot_count) {
-        sim_tally("understudy cast");
-        SIM_CHECK(member->failed_setups < 3, "%s is cast again and again", member->name);
-    } else if (rk_notice_given(&member->pod->warning.notice) && !member->pod->warning.doomed) {
-        sim_tally("tainted pod fills a slot");
+        sim_cover("understudy assigned");
+        SIM_CHECK(member->failed_setups < 3, "%s is assigned again and again", member->name);
+    } else if (rk_notice_given(&member->pod->warning.notice) && !member->pod->warning.terminating) {
+        sim_cover("tainted pod fills a slot");
     } else if (next->epoch > 1 && member->pod->created_at == 0 && !member->impaired) {
-        sim_tally("extra pod seated");
+        sim_cover("extra pod seated");
     }
 }
 
@@ -130,10 +130,10 @@ static void check_promotion(const rk_roster *old, const rk_roster *next, uint32_
         check_hold(old, "handed over");
         SIM_CHECK(holder->pod->warning.ever, "%s retires without a notice", holder->name);
         if (!holder_of(next, slot)->control.status.ready) {
-            sim_tally("handed over at the last chance");
+            sim_cover("handed over at the last chance");
         }
     } else {
-        sim_tally("understudy fills an empty slot");
+        sim_cover("understudy fills an empty slot");
     }
 }
 
@@ -167,7 +167,7 @@ static void check_size(const rk_roster *old, const rk_roster *next) {
     for (uint32_t slot = 0; slot < next->slot_count; slot++) {
         dropped += next->slots[slot].dropped;
         if (next->slots[slot].dropped && !old->slots[slot].dropped) {
-            sim_tally(old->epoch == 0 ? "ring started small" : "ring shrank");
+            sim_cover(old->epoch == 0 ? "ring started small" : "ring shrank");
             sim_truth.inexact = true;
         }
     }
@@ -176,7 +176,7 @@ static void check_size(const rk_roster *old, const rk_roster *next) {
               "a job runs with an empty slot");
     if (sim_elastic() && next->phase == RK_PHASE_RUNNING && old->phase == RK_PHASE_PAUSED &&
         rk_roster_seated(old) < sim_job.min_workers) {
-        sim_tally("refilled from below the minimum");
+        sim_cover("refilled from below the minimum");
     }
 }
 
@@ -187,27 +187,28 @@ static void check_seats(const rk_roster *old, const rk_roster *next) {
     }
     SIM_CHECK(!changed || next->epoch > old->epoch, "the seats change within an epoch");
     if (!changed && next->epoch > old->epoch) {
-        sim_tally(sim_epoch_of(old)->held ? "hold ended with no change" : "epoch with no change");
+        sim_cover(sim_epoch_of(old)->held ? "hold ended with no change" : "epoch with no change");
     }
 }
 
 static void check_leader(const rk_roster *old, const rk_roster *next, const sim_process *writer) {
     bool new_leader = old->leader.incarnation != next->leader.incarnation;
     if (new_leader && old->epoch > 0) {
-        sim_tally(strcmp(next->leader.pod, writer->name) == 0 ? "take-over" : "abdication");
+        sim_cover(strcmp(next->leader.pod, writer->name) == 0 ? "take-over"
+                                                              : "leader stepped down");
         if (rk_roster_find(next, next->leader.incarnation) == RK_NO_SLOT) {
-            sim_tally("leader without a slot");
+            sim_cover("leader without a slot");
         }
     }
     if (next->minority != 0 && old->minority == 0) {
-        sim_tally("minority leader");
+        sim_cover("minority leader");
     }
     bool figures = next->step != old->step || next->spares != old->spares;
     sim_truth.writes += new_leader || !figures || next->epoch != old->epoch;
     uint32_t most =
         WRITES_TO_FORM_AND_FINISH + WRITES_PER_FAULT * sim_truth.faults +
         WRITES_PER_NEWCOMER * (sim_job.workers - sim_job.min_workers + sim_truth.notices);
-    SIM_CHECK(sim_job.weather == SIM_ROUGH || sim_truth.writes <= most,
+    SIM_CHECK(sim_job.scenario == SIM_ROUGH || sim_truth.writes <= most,
               "%" PRIu32 " writes for %" PRIu32 " faults", sim_truth.writes, sim_truth.faults);
 }
 
@@ -242,7 +243,7 @@ static bool a_spare_waits(void) {
     return false;
 }
 
-static bool wings_have_work(const sim_epoch *epoch) {
+static bool handover_is_pending(const sim_epoch *epoch) {
     bool wanted = epoch->dropped != 0;
     for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
         const sim_process *member = epoch->members[slot];
@@ -264,12 +265,12 @@ static bool a_swap_is_due(const sim_epoch *epoch) {
     return false;
 }
 
-void sim_check_wings(sim_epoch *epoch, rk_call_kind kind) {
-    if (sim_job.weather != SIM_PLANNED) {
+void sim_check_handover_seats(sim_epoch *epoch, rk_call_kind kind) {
+    if (sim_job.scenario != SIM_PLANNED) {
         return;
     }
-    if (kind != RK_CALL_ALLREDUCE || !wings_have_work(epoch)) {
-        epoch->wings_idle_at = sim_now;
+    if (kind != RK_CALL_ALLREDUCE || !handover_is_pending(epoch)) {
+        epoch->handover_idle_at = sim_now;
     }
     if (!a_swap_is_due(epoch)) {
         epoch->swap_due_at = INT64_MAX;
@@ -279,8 +280,8 @@ void sim_check_wings(sim_epoch *epoch, rk_call_kind kind) {
     SIM_CHECK(sim_now - 2 * sim_job.timeout - 3 * sim_job.compute_ms < epoch->swap_due_at,
               "the ring trains on, though an understudy is ready");
     int64_t ample = 4 * sim_job.timeout + (SIM_MAX_SETUP + 3) * sim_job.compute_ms;
-    SIM_CHECK(sim_now < epoch->wings_idle_at + ample,
-              "the ring trains on, and keeps a spare or a member in the wings waiting");
+    SIM_CHECK(sim_now < epoch->handover_idle_at + ample,
+              "the ring trains on, and keeps a spare or a retiring member waiting");
 }
 
 void sim_check_deadline(const sim_pod *pod) {
@@ -288,7 +289,7 @@ void sim_check_deadline(const sim_pod *pod) {
     int seat =
         pod->process ? rk_roster_find(roster, pod->process->control.view.incarnation) : RK_NO_SLOT;
     if (seat != RK_NO_SLOT && !rk_roster_ended(roster)) {
-        sim_tally("killed at its deadline");
+        sim_cover("killed at its deadline");
         SIM_CHECK(!sim_truth.ample_notice || sim_truth.notices > 1,
                   "%s has not left, though it had ample notice", pod->process->name);
     }

@@ -5,10 +5,10 @@
 
 #include "protocol/membership/member_state.h"
 #include "sim/calls.h"
+#include "sim/coverage.h"
 #include "sim/epoch.h"
 #include "sim/pod.h"
 #include "sim/store.h"
-#include "sim/tally.h"
 
 enum {
     SETTLING_TIMEOUTS = 8,
@@ -50,7 +50,7 @@ static void check_plan(const sim_process *leader, const rk_plan *plan) {
     if (author != leader) {
         uint64_t digest = digest_of(plan);
         if (author) {
-            sim_tally("plans of rival leaders");
+            sim_cover("plans of rival leaders");
             SIM_CHECK(digest == plans[plan->epoch].digest,
                       "%s and %s differ on the plan of epoch %" PRIu64, author->name, leader->name,
                       plan->epoch);
@@ -74,13 +74,13 @@ void sim_check_event(const sim_process *process) {
 
 static void check_stall(const rk_leader_hints *hints) {
     const rk_roster *roster = sim_store_roster();
-    if (hints->epoch != roster->epoch || sim_job.weather == SIM_ROUGH) {
+    if (hints->epoch != roster->epoch || sim_job.scenario == SIM_ROUGH) {
         return;
     }
     for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
         if (rk_slot_set_has(&hints->stalled, slot)) {
             const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
-            sim_tally("stalled rank named");
+            sim_cover("stalled rank named");
             SIM_CHECK(!member->data.recovery.in_flight ||
                           member->trainer.called_at > sim_now - STALL_TIMEOUTS * sim_job.timeout,
                       "%s is said to stall, but has long been in the call", member->name);
@@ -104,9 +104,9 @@ void sim_check_view(const sim_process *process, const rk_view *view) {
         return;
     }
     if (process->pod->wrong_setup && strstr(view->reason, "set-up differs")) {
-        sim_tally("understudy failed alone");
+        sim_cover("understudy failed alone");
     } else {
-        sim_tally("member gave up alone");
+        sim_cover("member gave up alone");
         sim_check_failure(&view->roster, view->reason);
     }
 }
@@ -125,7 +125,7 @@ void sim_check_pause(const sim_process *process) {
         epoch->reported[recovery->seat] = copy;
     }
     if (recovery->status.finalized) {
-        sim_tally("pause after finalize");
+        sim_cover("pause after finalize");
         epoch->after_finalize = true;
     }
     epoch->diverged |= data->cannot_replay && recovery->role == RK_ROLE_ACTIVE;
@@ -168,8 +168,8 @@ void sim_check_model(const sim_process *process) {
 void sim_check_end(void) {
     const rk_roster *roster = sim_store_roster();
     if (roster->phase == RK_PHASE_FINISHED) {
-        sim_tally(roster->epoch == 1 ? "finished in the first epoch" : "finished after a recovery");
+        sim_cover(roster->epoch == 1 ? "finished in the first epoch" : "finished after a recovery");
     }
-    SIM_CHECK(rk_roster_ended(roster) || (sim_job.weather == SIM_ROUGH && sim_truth.withheld),
+    SIM_CHECK(rk_roster_ended(roster) || (sim_job.scenario == SIM_ROUGH && sim_truth.withheld),
               "every pod has ended, but the job has not");
 }

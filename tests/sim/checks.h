@@ -51,12 +51,12 @@ void sim_check_end(void);
 void sim_check_write(const rk_roster *old, const rk_roster *next, const sim_process *writer);
 
 /* A call has completed in this epoch. */
-void sim_check_wings(sim_epoch *epoch, rk_call_kind kind);
+void sim_check_handover_seats(sim_epoch *epoch, rk_call_kind kind);
 
 /* The pod is about to be taken away, as its notice said. */
 void sim_check_deadline(const sim_pod *pod);
 
-/* check_ladder.c: no step down without a true reason. */
+/* check_recovery.c: no rollback or failure without a true reason. */
 
 /* What the journals themselves showed as their members paused for an epoch. */
 typedef struct {

@@ -4,13 +4,13 @@
 
 #include "sim/calls.h"
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
 #include "sim/network.h"
 #include "sim/notices.h"
 #include "sim/sidecar.h"
-#include "sim/tally.h"
 #include "sim/trainer.h"
 #include "sim/transfers.h"
 
@@ -21,7 +21,7 @@ static void move(const sim_event *event) {
         return;
     }
     data->move = 0;
-    /* Half of the time, the bytes had left their senders before any fault struck. */
+    /* Half of the time, the bytes had left their senders before any fault was injected. */
     bool already_sent = event->number & 2;
     if (data->recovery.in_flight && (already_sent || sim_call_can_move(process))) {
         sim_call_move(process);
@@ -148,14 +148,14 @@ void sim_data_go_live(sim_process *process) {
     rk_recovery_synced(&data->recovery, &data->view.plan);
     if (data->recovery.role == RK_ROLE_ACTIVE) {
         data->has_been_live = true;
-        data->epoch->wings_idle_at = sim_now;
+        data->epoch->handover_idle_at = sim_now;
         sim_check_live(process);
     }
 }
 
 static void forget(sim_process *process) {
     SIM_TRACE(process->name, "is evicted, and forgets all");
-    sim_tally("evicted member rejoins");
+    sim_cover("evicted member rejoins");
     process->data.epoch = NULL;
     process->data.move = 0;
     process->data.has_been_live = process->data.cannot_replay = false;
@@ -196,14 +196,14 @@ static void pause_data(sim_process *process, rk_role former_role) {
 static void take_step(sim_process *process, rk_recovery_step step, rk_role former_role) {
     sim_data *data = &process->data;
     if (step == RK_STEP_COMMIT) {
-        sim_tally("staged checkpoint committed by plan");
+        sim_cover("staged checkpoint committed by plan");
         sim_journal_commit(&data->journal);
         return;
     }
     if (step == RK_STEP_SYNC && data->journal.staged.end) {
-        sim_tally("staged checkpoint dropped by plan");
+        sim_cover("staged checkpoint dropped by plan");
     } else if (step == RK_STEP_PAUSE && data->journal.done > data->recovery.held.done) {
-        sim_tally("newcomer interrupted");
+        sim_cover("newcomer interrupted");
     }
     sim_journal_trim(&data->journal, &data->recovery.held);
     if (step == RK_STEP_FORGET) {
@@ -224,7 +224,7 @@ void sim_data_follow(sim_process *process, const rk_view *view) {
     rk_view_copy(&data->view, view);
     if (view->incarnation != data->recovery.status.incarnation ||
         (view->roster.epoch != data->recovery.status.epoch && !rk_roster_ended(&view->roster))) {
-        sim_data_close_links(process); /* while the ledger still knows the old seat */
+        sim_data_close_links(process); /* while recovery still knows the old seat */
     }
     rk_role former_role = data->recovery.role;
     for (rk_recovery_step step;

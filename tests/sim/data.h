@@ -1,4 +1,4 @@
-/* A sidecar's data thread: it obeys the real ledger, and keeps the data links. */
+/* A sidecar's data thread: it obeys the real recovery, and keeps the data links. */
 #pragma once
 
 #include "sim/process.h"
@@ -10,7 +10,7 @@ void sim_data_follow(sim_process *process, const rk_view *view);
 void sim_data_close_links(sim_process *process);
 void sim_data_reset_link(sim_process *process, uint32_t seat);
 
-/* What arrives by transfer or from disk goes into the journal and the ledger alike. */
+/* What arrives by transfer or from disk goes into the journal and recovery's state alike. */
 void sim_data_add_entry(sim_data *data, uint64_t position, sim_entry entry);
 void sim_data_add_shared(sim_data *data, const sim_checkpoint *from);
 void sim_data_add_local(sim_data *data, uint32_t owner, uint64_t local);

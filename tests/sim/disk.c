@@ -6,12 +6,12 @@
 #include "base/text.h"
 #include "sim/calls.h"
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/data.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
 #include "sim/sidecar.h"
 #include "sim/store.h"
-#include "sim/tally.h"
 
 /* A checkpoint's files, or those that one member is about to write. */
 typedef struct files {
@@ -110,7 +110,7 @@ static void finish_write(const sim_event *event) {
     if (has_room) {
         store_files(written);
     } else {
-        sim_tally("write to disk failed");
+        sim_cover("write to disk failed");
     }
     rk_recovery_saved(recovery, written->id.position, has_room);
     sim_sidecar_publish(event->process);
@@ -134,7 +134,7 @@ void sim_disk_save(sim_process *process) {
     sim_faults_moment(process, SIM_AT_SAVE);
 }
 
-/* Why a survey passes over this checkpoint, or NULL. */
+/* Why a scan passes over this checkpoint, or NULL. */
 static const char *flaw_of(const files *saved, const rk_rollback *rollback) {
     if (!saved->sealed) {
         return "torn checkpoint passed over";
@@ -165,7 +165,7 @@ static void finish_scan(const sim_event *event) {
                          .workers = sim_job.workers + (sim_job.earlier_job == SIM_LARGER_JOB)};
     bool any_damaged = false;
     for (const files *saved = disk.first; saved && saved != valid; saved = saved->next) {
-        sim_tally(flaw_of(saved, event->item));
+        sim_cover(flaw_of(saved, event->item));
         any_damaged |= saved->damaged;
     }
     if (valid) {
@@ -174,7 +174,7 @@ static void finish_scan(const sim_event *event) {
                      sim_environment(sim_job.earlier_job == SIM_OTHER_MODEL));
     }
     sim_truth.disk_was_empty |= !valid;
-    event->process->control.surveying = false;
+    event->process->control.scanning = false;
     rk_member_scanned(event->process->control.member,
                       !valid && any_damaged ? REKNIT_FAILED : REKNIT_OK, &scan, &all_damaged);
     sim_sidecar_wake(event->process);
@@ -187,8 +187,8 @@ static void after_wait(sim_event event) {
 }
 
 void sim_disk_scan(sim_process *process, const rk_rollback *rollback) {
-    SIM_CHECK(!process->control.surveying, "%s has two surveys under way", process->name);
-    process->control.surveying = true;
+    SIM_CHECK(!process->control.scanning, "%s has two scans under way", process->name);
+    process->control.scanning = true;
     rk_rollback *copy = sim_allocate(sizeof *copy);
     *copy = *rollback;
     after_wait((sim_event){.run = finish_scan, .process = process, .item = copy});

@@ -31,7 +31,7 @@ struct sim_epoch {
     const sim_journal *reported[SIM_MAX_SEATS]; /* NULL for a newcomer */
     uint64_t settled;                           /* the calls that every contributor has completed */
     uint32_t held;
-    int64_t wings_idle_at;
+    int64_t handover_idle_at;
     int64_t swap_due_at;
     bool diverged;
     bool after_finalize;

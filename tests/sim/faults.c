@@ -3,13 +3,13 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "sim/catalogue.h"
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/disk.h"
+#include "sim/fault_table.h"
 #include "sim/notices.h"
 #include "sim/pod.h"
 #include "sim/store.h"
-#include "sim/tally.h"
 
 enum {
     MOST_FAULTS = 8
@@ -19,22 +19,22 @@ typedef struct {
     sim_moment moment;
     const char *fault;  /* NULL for any */
     uint32_t timeouts;  /* that it lets pass after the moment */
-    uint32_t countdown; /* 0 once it has struck */
+    uint32_t countdown; /* 0 once it has fired */
 } ambush;
 
 static bool any_job(void) {
-    return sim_job.weather >= SIM_MILD;
+    return sim_job.scenario >= SIM_MILD;
 }
 
 /* A retiring member could carry it on alone. */
 static bool job_with_a_spare(void) {
-    return sim_job.weather == SIM_ROUGH && sim_job.extra_pods > 0 && sim_job.loop_calls >= 10 &&
+    return sim_job.scenario == SIM_ROUGH && sim_job.extra_pods > 0 && sim_job.loop_calls >= 10 &&
            (sim_elastic() || !sim_job.local_owners);
 }
 
 /* A ring that has been replaced trains on for long enough to write to the disk. */
 static bool slow_job_with_a_disk(void) {
-    return sim_job.weather == SIM_ROUGH && sim_job.has_disk && sim_job.loop_calls >= 10 &&
+    return sim_job.scenario == SIM_ROUGH && sim_job.has_disk && sim_job.loop_calls >= 10 &&
            sim_job.compute_ms >= sim_job.timeout;
 }
 
@@ -60,7 +60,7 @@ static struct {
     ambush ambushes[MOST_FAULTS + 2];
     bool with_notices;
     bool in_outage;
-    /* These keep mild weather mild. */
+    /* These keep a mild scenario mild. */
     uint32_t losses;    /* since the ring was last whole */
     uint32_t ring_size; /* at that time */
     int64_t stalled_until;
@@ -74,7 +74,7 @@ static bool ring_is_whole(bool at_work) {
     bool whole = roster->phase == RK_PHASE_RUNNING;
     for (uint32_t slot = 0; whole && slot < roster->slot_count; slot++) {
         const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
-        whole = !member || (!member->impaired && !member->pod->warning.doomed &&
+        whole = !member || (!member->impaired && !member->pod->warning.terminating &&
                             member->data.recovery.mode == RK_LIVE &&
                             member->data.recovery.status.epoch == roster->epoch &&
                             (!at_work || member->trainer.program.loaded));
@@ -82,18 +82,18 @@ static bool ring_is_whole(bool at_work) {
     return whole;
 }
 
-/* A doomed pod may be seated before its notice is known. */
-static uint32_t doomed_pods(void) {
+/* A terminating pod may be seated before its notice is known. */
+static uint32_t terminating_pods(void) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
-        count += sim_cluster.pods[i].warning.doomed && !sim_cluster.pods[i].gone;
+        count += sim_cluster.pods[i].warning.terminating && !sim_cluster.pods[i].gone;
     }
     return count;
 }
 
 static bool can_afford(uint32_t losses) {
     if (ring_is_whole(false)) {
-        faults.losses = doomed_pods();
+        faults.losses = terminating_pods();
         faults.ring_size = rk_roster_seated(sim_store_roster());
     }
     bool needs_replicas = sim_job.local_owners && !sim_elastic();
@@ -134,7 +134,7 @@ static bool stall_keeps_mild(sim_severity kind, sim_process *victim, int64_t *du
 
 static bool can_afford_all(sim_severity kind, int64_t duration) {
     bool safe = sim_disk_newest().position > 0 ||
-                (kind == SIM_TOTAL_NOTICE && sim_job.weather == SIM_PLANNED && sim_job.has_disk &&
+                (kind == SIM_TOTAL_NOTICE && sim_job.scenario == SIM_PLANNED && sim_job.has_disk &&
                  ring_is_whole(true));
     if (safe) {
         faults.losses += SIM_MAX_PODS;
@@ -182,10 +182,10 @@ static sim_process *choose_victim(sim_process *at_hand) {
 
 static int64_t draw_duration(sim_severity kind) {
     bool has_deadline = kind >= SIM_NOTICE && kind <= SIM_TOTAL_NOTICE;
-    if (has_deadline && (sim_job.weather == SIM_PLANNED || sim_one_in(2))) {
+    if (has_deadline && (sim_job.scenario == SIM_PLANNED || sim_one_in(2))) {
         return sim_between(RK_PLANNED_NOTICE_MS, SIM_LONGEST_NOTICE_MS);
     }
-    if (sim_job.weather == SIM_ROUGH && sim_one_in(25)) {
+    if (sim_job.scenario == SIM_ROUGH && sim_one_in(25)) {
         return sim_job.rejoin_timeout * 5 / 4;
     }
     return sim_between(1, (sim_one_in(2) ? 2 : 7) * sim_job.timeout);
@@ -193,24 +193,24 @@ static int64_t draw_duration(sim_severity kind) {
 
 static void deliver(const sim_fault *fault, sim_process *victim, int64_t duration) {
     SIM_TRACE("fault", "%s: %s, %" PRId64 " ms", fault->name, victim->name, duration);
-    sim_tally(fault->name);
+    sim_cover(fault->name);
     sim_truth.faults++;
-    sim_truth_disturb(sim_job.weather == SIM_PLANNED ? 0 : duration);
+    sim_truth_disturb(sim_job.scenario == SIM_PLANNED ? 0 : duration);
     sim_truth.ample_notice =
-        sim_job.weather == SIM_PLANNED && sim_truth.faults == 1 && ring_is_whole(true);
-    fault->strike(victim, duration);
+        sim_job.scenario == SIM_PLANNED && sim_truth.faults == 1 && ring_is_whole(true);
+    fault->inject(victim, duration);
 }
 
 /* The event's number counts from 1 to its ambush, if it has one. */
-static void strike(const sim_event *event) {
+static void inject(const sim_event *event) {
     const char *name = event->number ? faults.ambushes[event->number - 1].fault : NULL;
-    bool notice = sim_job.weather == SIM_PLANNED || (faults.with_notices && sim_one_in(2));
+    bool notice = sim_job.scenario == SIM_PLANNED || (faults.with_notices && sim_one_in(2));
     for (int attempt = 0; attempt < 4 && !rk_roster_ended(sim_store_roster()); attempt++) {
         const sim_fault *fault = name ? sim_fault_named(name) : sim_fault_draw(notice);
         sim_process *victim = choose_victim(event->item);
         int64_t duration = draw_duration(fault->severity);
         if (victim && sim_running(victim) &&
-            (sim_job.weather == SIM_ROUGH || keeps_mild(fault->severity, victim, &duration))) {
+            (sim_job.scenario == SIM_ROUGH || keeps_mild(fault->severity, victim, &duration))) {
             deliver(fault, victim, duration);
             return;
         }
@@ -236,7 +236,7 @@ static void keep_outage(sim_process *process, sim_moment moment) {
         sim_notice_warn(process->pod);
     } else if (ready && moment == (with_understudy ? SIM_AT_NEW_ROLE : SIM_AT_RESULT)) {
         if (with_understudy) {
-            sim_tally("outage with an understudy");
+            sim_cover("outage with an understudy");
             process->trainer.stall = sim_job.timeout;
         }
         sim_truth.faults++;
@@ -244,7 +244,7 @@ static void keep_outage(sim_process *process, sim_moment moment) {
         sim_store_down_until(INT64_MAX);
     } else if (moment == SIM_AT_FINALIZE) {
         if (faults.in_outage) {
-            sim_tally("trained through an outage");
+            sim_cover("trained through an outage");
         }
         faults.in_outage = false;
         sim_truth.faults = 1;
@@ -253,7 +253,7 @@ static void keep_outage(sim_process *process, sim_moment moment) {
 }
 
 void sim_faults_moment(sim_process *process, sim_moment moment) {
-    if (sim_job.weather == SIM_OUTAGE) {
+    if (sim_job.scenario == SIM_OUTAGE) {
         keep_outage(process, moment);
     }
     for (size_t i = 0; i < RK_COUNT(faults.ambushes); i++) {
@@ -263,7 +263,7 @@ void sim_faults_moment(sim_process *process, sim_moment moment) {
         faults.ambushes[i].countdown--;
         if (faults.ambushes[i].countdown == 0) {
             sim_after(sim_delay(3, 30) + faults.ambushes[i].timeouts * sim_job.timeout,
-                      (sim_event){.run = strike, .item = process, .number = i + 1});
+                      (sim_event){.run = inject, .item = process, .number = i + 1});
         }
     }
 }
@@ -293,8 +293,8 @@ void sim_faults_begin(void) {
     memset(&faults, 0, sizeof faults);
     faults.with_notices = sim_one_in(2);
     faults.ring_size = sim_job.min_workers;
-    uint32_t most = sim_job.weather == SIM_PLANNED ? 3 : MOST_FAULTS;
-    uint32_t count = sim_job.weather == SIM_OUTAGE ? 0 : 1 + sim_below(most);
+    uint32_t most = sim_job.scenario == SIM_PLANNED ? 3 : MOST_FAULTS;
+    uint32_t count = sim_job.scenario == SIM_OUTAGE ? 0 : 1 + sim_below(most);
     int64_t span = 2 * sim_job.timeout + sim_job.call_count * sim_job.compute_ms;
     if (lay_set_piece() && sim_one_in(3)) {
         count = 0; /* so that nothing spoils it */
@@ -307,7 +307,7 @@ void sim_faults_begin(void) {
             /* Half come on the heels of the one before. */
             time =
                 sim_one_in(2) ? time + sim_between(0, 2 * sim_job.timeout) : sim_between(0, span);
-            sim_after(time, (sim_event){.run = strike});
+            sim_after(time, (sim_event){.run = inject});
         }
     }
 }

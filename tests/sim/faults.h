@@ -1,4 +1,4 @@
-/* Which faults strike, when, and whom. */
+/* Which faults are injected, when, and where. */
 #pragma once
 
 #include "sim/process.h"
@@ -14,7 +14,7 @@ typedef enum {
     SIM_AT_TRANSFER,
     SIM_AT_REPLAY,
     SIM_AT_HOLD,
-    SIM_AT_NEW_ROLE, /* into the wings, or out of them */
+    SIM_AT_NEW_ROLE, /* into a hand-over seat, or out of one */
     SIM_AT_PARTING,  /* the ring has trained on, and a retiring member is still there */
     SIM_AT_SAVE,
     SIM_AT_SAVED,
@@ -24,5 +24,5 @@ typedef enum {
 
 void sim_faults_begin(void);
 
-/* A fault that lies in wait for this moment strikes just after it. */
+/* A fault that is armed for this moment fires just after it. */
 void sim_faults_moment(sim_process *process, sim_moment moment);

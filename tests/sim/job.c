@@ -93,7 +93,7 @@ static void draw_program(sim_job_settings *job) {
     job->loads = !sim_one_in(30);
     job->loop_calls = job->loads ? sim_below(25) : 0;
     job->checkpoint_every = 1 + sim_below(6);
-    job->heeds_due = job->weather == SIM_PLANNED || !sim_one_in(8);
+    job->heeds_due = job->scenario == SIM_PLANNED || !sim_one_in(8);
     if (job->heeds_due && sim_one_in(4)) {
         job->checkpoint_every = 12;
     }
@@ -102,7 +102,7 @@ static void draw_program(sim_job_settings *job) {
     job->results_kept = sim_one_in(6) ? sim_below(3) : SIM_MAX_CALLS;
     int64_t paces[] = {5, job->timeout / 10, job->timeout, job->timeout};
     job->compute_ms = paces[sim_below(RK_COUNT(paces))];
-    if (job->weather == SIM_OUTAGE) {
+    if (job->scenario == SIM_OUTAGE) {
         job->compute_ms = 4 * job->timeout; /* so the outage can outlast the rejoin timeout */
     }
 }
@@ -110,15 +110,15 @@ static void draw_program(sim_job_settings *job) {
 static void draw_disk(sim_job_settings *job) {
     job->has_disk = sim_one_in(2);
     if (job->has_disk && job->loop_calls >= job->checkpoint_every && sim_one_in(6)) {
-        bool foreign = job->weather == SIM_ROUGH && sim_one_in(8);
+        bool foreign = job->scenario == SIM_ROUGH && sim_one_in(8);
         job->earlier_job = foreign ? SIM_OTHER_MODEL + sim_below(2) : SIM_SAME_JOB;
     }
 }
 
 static void draw_size(sim_job_settings *job) {
     job->workers = job->min_workers = 1 + sim_below(sim_one_in(2) ? 5 : SIM_MAX_WORKERS);
-    job->extra_pods = sim_one_in(job->weather == SIM_PLANNED ? 2 : 3) ? 1 + sim_below(3) : 0;
-    if (job->weather != SIM_OUTAGE && sim_one_in(2)) {
+    job->extra_pods = sim_one_in(job->scenario == SIM_PLANNED ? 2 : 3) ? 1 + sim_below(3) : 0;
+    if (job->scenario != SIM_OUTAGE && sim_one_in(2)) {
         job->min_workers = 1 + sim_below(job->workers);
         job->late_pods = sim_one_in(3) ? sim_below(job->workers) : 0;
         job->shrink_after = sim_one_in(2) ? 0 : sim_between(0, 3 * job->timeout);
@@ -129,13 +129,13 @@ void sim_job_draw(void) {
     static const int64_t timeouts[] = {500, 1000, 5000};
     sim_job_settings *job = &sim_job;
     *job = (sim_job_settings){0};
-    uint32_t weather = sim_below(50);
-    job->weather = weather == 0   ? SIM_OUTAGE
-                   : weather < 8  ? SIM_PLANNED
-                   : weather < 23 ? SIM_MILD
-                                  : SIM_ROUGH;
+    uint32_t scenario = sim_below(50);
+    job->scenario = scenario == 0   ? SIM_OUTAGE
+                    : scenario < 8  ? SIM_PLANNED
+                    : scenario < 23 ? SIM_MILD
+                                    : SIM_ROUGH;
     /* A notice is only as long as it is, so a job that is to act on it must be brisk. */
-    job->timeout = timeouts[sim_below(RK_COUNT(timeouts) - (job->weather == SIM_PLANNED))];
+    job->timeout = timeouts[sim_below(RK_COUNT(timeouts) - (job->scenario == SIM_PLANNED))];
     draw_size(job);
     job->replicas = sim_below(4);
     job->nodes = 1 + sim_below(2 * job->workers);
@@ -143,7 +143,7 @@ void sim_job_draw(void) {
     /* A paused ring may need a retiring member until its deadline, and so lack its replacement. */
     job->rejoin_timeout =
         40 * job->timeout +
-        (job->weather == SIM_PLANNED || job->weather == SIM_MILD ? SIM_LONGEST_NOTICE_MS : 0);
+        (job->scenario == SIM_PLANNED || job->scenario == SIM_MILD ? SIM_LONGEST_NOTICE_MS : 0);
     draw_program(job);
     draw_disk(job);
     run_serially();

@@ -16,7 +16,7 @@ typedef enum {
     SIM_PLANNED, /* only notices, with time to act on them */
     SIM_MILD,    /* only faults that the job must survive */
     SIM_ROUGH,   /* anything */
-} sim_weather;
+} sim_scenario;
 
 /* What left a checkpoint in checkpoint-dir before this job began. */
 typedef enum {
@@ -27,7 +27,7 @@ typedef enum {
 } sim_earlier_job;
 
 typedef struct {
-    sim_weather weather;
+    sim_scenario scenario;
     uint32_t workers;
     uint32_t min_workers;
     uint32_t late_pods; /* of the workers */
@@ -84,7 +84,7 @@ static inline const char *sim_environment(bool wrong) {
     return wrong ? "model=b\n" : "model=a\n";
 }
 
-/* One life of one rank's training program. */
+/* One run of one rank's training program. */
 typedef struct {
     uint32_t slot;
     bool reorders_keys; /* as a program may when it restarts */

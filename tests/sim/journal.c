@@ -93,5 +93,5 @@ void sim_journal_check(const sim_journal *journal, const rk_journal_state *held)
                   sim_bits(&held->local_owners) == journal->committed.owners &&
                   sim_bits(&held->local_held) == journal->committed.held &&
                   sim_bits(&held->staged_held) == journal->staged.held,
-              "a ledger does not describe its journal");
+              "recovery does not describe its journal");
 }

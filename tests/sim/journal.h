@@ -1,4 +1,5 @@
-/* What a sidecar really holds, as against what its ledger says. Values stand for the bytes. */
+/* What a sidecar really holds, as against what its recovery state says. Values stand for the bytes.
+ */
 #pragma once
 
 #include "protocol/recovery/recovery.h"
@@ -44,7 +45,7 @@ bool sim_journal_can_replay(const sim_journal *journal);
 
 void sim_journal_check(const sim_journal *journal, const rk_journal_state *held);
 
-/* Drops what the ledger no longer holds. */
+/* Drops what recovery no longer holds. */
 void sim_journal_trim(sim_journal *journal, const rk_journal_state *held);
 
 /* What an undisturbed run holds at one of its checkpoints, with every local part. */

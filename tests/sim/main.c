@@ -8,13 +8,13 @@
 #include <unistd.h>
 
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
 #include "sim/network.h"
 #include "sim/pod.h"
 #include "sim/store.h"
-#include "sim/tally.h"
 
 static char how_to_repeat[512];
 
@@ -39,12 +39,12 @@ static void dispatch(const sim_event *event) {
 }
 
 static void run_seed(uint64_t seed) {
-    static const char *const weathers[] = {"outage", "planned", "mild", "rough"};
+    static const char *const scenarios[] = {"outage", "planned", "mild", "rough"};
     sim_world_begin(seed);
     sim_job_draw();
     SIM_TRACE("job",
-              "%s weather, %u to %u workers, %u replicas, %u calls, timeout %" PRId64 " ms%s",
-              weathers[sim_job.weather], sim_job.min_workers, sim_job.workers, sim_job.replicas,
+              "%s scenario, %u to %u workers, %u replicas, %u calls, timeout %" PRId64 " ms%s",
+              scenarios[sim_job.scenario], sim_job.min_workers, sim_job.workers, sim_job.replicas,
               sim_job.call_count, sim_job.timeout, sim_job.has_disk ? ", checkpoint-dir" : "");
     sim_checks_begin();
     sim_epochs_begin();
@@ -97,7 +97,7 @@ int main(int argc, char **argv) {
                  argv[0], seed);
         run_seed(seed);
     }
-    if (coverage && !sim_tally_print()) {
+    if (coverage && !sim_coverage_print()) {
         fprintf(stderr, "a fault or a path was never reached\n");
         return 1;
     }

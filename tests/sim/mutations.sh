@@ -1,6 +1,7 @@
 #!/bin/bash
 # Takes one rule at a time out of a copy of the protocol, and requires the simulator to notice.
-# The arguments are the simulator's object files. `make test-sim-mutations` sets COMPILE and LIBS.
+# The arguments are the simulator's object files. `make test-sim-mutations` sets COMPILE, LIBS and
+# SEEDS. These are the seeds that the unchanged protocol passes, so a failure is the mutation's.
 # With ONLY=WORDS, it tries just the mutations whose names have those words.
 set -euo pipefail
 
@@ -9,6 +10,7 @@ read -ra compile <<<"${COMPILE:?}"
 read -ra libraries <<<"$LIBS"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+: "${SEEDS:?}"
 status=0
 
 # mutate WHAT FILE OLD NEW
@@ -27,7 +29,7 @@ mutate() {
     done
     "${compile[@]}" "$scratch/mutant.c" "${others[@]}" -Wl,--as-needed "${libraries[@]}" \
         -o "$scratch/sim"
-    "$scratch/sim" --count 20000 >"$scratch/log" 2>&1 || true
+    "$scratch/sim" --count "$SEEDS" >"$scratch/log" 2>&1 || true
     if grep -q '^seed [0-9]* failed' "$scratch/log"; then
         echo "caught  $what"
         echo "        $(grep -o '^seed [0-9]*' "$scratch/log"):" \
@@ -61,12 +63,12 @@ mutate "a closed link is taken for a refused dial" membership/failure_detector.c
 mutate "a stale heartbeat can win a slot" membership/slot_assignment.c \
     'peer->last.epoch == roster->epoch' 'true'
 mutate "a replacement's environment is not compared" membership/slot_assignment.c \
-    'strcmp(standing->environment, roster->environment) == 0' 'true'
+    'strcmp(status->environment, roster->environment) == 0' 'true'
 mutate "a member's own freeze counts as the silence of others" membership/member.c \
     'gap > 2 * rk_member_interval(member)' 'false'
 mutate "a named leader writes without reading" membership/member.c \
     "member->leading && member->view.roster.version[0] == '\\0'" 'false'
-mutate "a failed understudy is cast again" membership/member.c \
+mutate "a failed understudy is assigned again" membership/member.c \
     '!member->seated && own->failure != REKNIT_OK' 'false'
 mutate "a trainer passes a held checkpoint" recovery/recovery.c \
     'if (flags & RK_FLAG_HOLD) {' 'if (false) {'
@@ -74,9 +76,9 @@ mutate "no checkpoint is due when the ring has shrunk" recovery/recovery.c \
     'hints->hold || save || shrunk' 'hints->hold || save'
 mutate "no checkpoint is due for a hand-over" recovery/recovery.c \
     'hints->hold || save || shrunk' 'shrunk'
-mutate "an understudy waits on after the job's end" recovery.c \
-    'way == RK_ROUTE_WAIT && ledger->job_finished' 'false'
-mutate "a founder of a resumed job starts from zero" recovery.c \
+mutate "an understudy waits on after the job's end" recovery/recovery.c \
+    'way == RK_ROUTE_WAIT && recovery->job_finished' 'false'
+mutate "a founder of a resumed job starts from zero" recovery/recovery.c \
     '!roster->rollback.from_disk && roster->rollback.epoch <= 1' 'true'
 mutate "a plan changes who is active between checkpoints" recovery/plan.c \
     'held->done == p->plan->cut && !held->holding' 'false'
@@ -100,7 +102,7 @@ mutate "a job shrinks below its minimum" membership/slot_assignment.c \
 mutate "a tainted pod never fills a slot" membership/slot_assignment.c \
     'added + choose(member, wanted, could_train, chosen)' 'added'
 mutate "a job resumes from another job's checkpoint" membership/rollback.c \
-    'survey->newest.position > 0 && !is_this_jobs(member, survey)' 'false'
+    'scan->newest.position > 0 && !is_this_jobs(member, scan)' 'false'
 mutate "a replay that differs is rolled back for ever" membership/rollback.c \
     'rollback.repeats += diverged != NULL;' ''
 

@@ -1,10 +1,10 @@
 #include "sim/notices.h"
 
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/pod.h"
 #include "sim/sidecar.h"
 #include "sim/store.h"
-#include "sim/tally.h"
 
 static void tell_sidecar(const sim_event *event) {
     sim_process *process = event->process;
@@ -44,11 +44,11 @@ static void take_away(const sim_event *event) {
     }
 }
 
-void sim_notice_doom(sim_pod *pod, int64_t time) {
-    if (pod->gone || pod->warning.doomed) {
+void sim_notice_with_deadline(sim_pod *pod, int64_t time) {
+    if (pod->gone || pod->warning.terminating) {
         return;
     }
-    pod->warning.doomed = true;
+    pod->warning.terminating = true;
     give(pod, (rk_notice){"deletion", sim_now + time});
     sim_after(time, (sim_event){.run = take_away, .item = pod});
     if (sim_one_in(2)) {
@@ -57,7 +57,7 @@ void sim_notice_doom(sim_pod *pod, int64_t time) {
 }
 
 void sim_notice_warn(sim_pod *pod) {
-    if (!pod->gone && !pod->warning.doomed) {
+    if (!pod->gone && !pod->warning.terminating) {
         give(pod, (rk_notice){.source = "taint"});
     }
 }
@@ -68,7 +68,7 @@ static void withdraw(const sim_event *event) {
     sim_warning *warning = &pod->warning;
     if (!pod->gone && warning->notice.deadline_ms == (int64_t)event->number) {
         SIM_TRACE("cluster", "withdraws the notice of pod-%u", pod->number);
-        sim_tally("notice withdrawn");
+        sim_cover("notice withdrawn");
         warning->notice = (rk_notice){0};
         warning->listed_until = RK_MIN(warning->listed_until, sim_now);
         spread(pod);

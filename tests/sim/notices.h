@@ -4,7 +4,7 @@
 #include "sim/process.h"
 
 /* The pod ends after `time`, or soon after its member has left the job. */
-void sim_notice_doom(sim_pod *pod, int64_t time);
+void sim_notice_with_deadline(sim_pod *pod, int64_t time);
 
 /* A notice with no deadline, such as a taint. */
 void sim_notice_warn(sim_pod *pod);
@@ -14,5 +14,5 @@ void sim_notice_withdraw(sim_pod *pod, int64_t delay);
 /* What a list of pods that was made at this time shows. */
 rk_notice sim_notice_listed(const sim_pod *pod, int64_t as_of);
 
-/* The process's ledger has followed a view. */
+/* The process's recovery has followed a view. */
 void sim_notice_heed(sim_process *process);

@@ -6,11 +6,11 @@
 #include <string.h>
 
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/data.h"
 #include "sim/network.h"
 #include "sim/sidecar.h"
 #include "sim/store.h"
-#include "sim/tally.h"
 #include "sim/trainer.h"
 
 sim_cluster_state sim_cluster;
@@ -70,11 +70,11 @@ static sim_pod *create_pod(int index, bool late) {
                      .created_at = sim_now,
                      .unlisted_at = INT64_MAX};
     sim_cluster.pod_count++;
-    if (sim_job.weather == SIM_ROUGH && sim_one_in(sim_now == 0 ? 300 : 12)) {
-        sim_tally("wrong environment");
+    if (sim_job.scenario == SIM_ROUGH && sim_one_in(sim_now == 0 ? 300 : 12)) {
+        sim_cover("wrong environment");
         pod->wrong_environment = sim_truth.wrong_environment = true;
     }
-    pod->wrong_setup = sim_job.weather == SIM_ROUGH && sim_one_in(sim_now == 0 ? 100 : 20);
+    pod->wrong_setup = sim_job.scenario == SIM_ROUGH && sim_one_in(sim_now == 0 ? 100 : 20);
     sim_store_pods_changed();
     int64_t delay = late ? sim_between(0, 8 * sim_job.timeout) : sim_delay(50, sim_job.timeout);
     sim_truth_disturb(delay);
@@ -90,7 +90,7 @@ static void create_replacement(const sim_event *event) {
     }
     sim_pod *pod = create_pod(lost->index, false);
     if (lost->gone && sim_one_in(2)) {
-        sim_tally("address reused");
+        sim_cover("address reused");
         pod->address = lost->address;
     }
 }
@@ -100,8 +100,8 @@ void sim_pod_replace(sim_pod *pod) {
         return;
     }
     pod->replaced = true;
-    if (sim_job.weather == SIM_ROUGH && sim_one_in(25)) {
-        sim_tally("replacement withheld");
+    if (sim_job.scenario == SIM_ROUGH && sim_one_in(25)) {
+        sim_cover("replacement withheld");
         SIM_TRACE("cluster", "will not replace pod-%" PRIu32, pod->number);
         sim_truth.withheld = true;
         return;

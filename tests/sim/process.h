@@ -18,7 +18,7 @@ typedef struct {
     int64_t listed_from;
     int64_t listed_until;
     bool ever;
-    bool doomed; /* it has had one with a deadline */
+    bool terminating; /* it has had one with a deadline */
     bool heeded;
 } sim_warning;
 
@@ -47,11 +47,11 @@ typedef struct {
     int64_t wake_at;
     int64_t advanced_at;
     uint64_t link_count;
-    rk_view view; /* the newest, on its way to the ledger */
+    rk_view view; /* the newest, on its way to recovery */
     bool view_on_its_way;
     rk_member_status status; /* the newest, on its way to the member */
     bool status_on_its_way;
-    bool surveying;
+    bool scanning;
 } sim_control;
 
 /* store.c */
@@ -73,7 +73,7 @@ typedef struct {
     uint64_t items_done;
 } sim_lane;
 
-/* data.c: the thread that runs the ledger. */
+/* data.c: the thread that runs recovery. */
 typedef struct {
     rk_recovery recovery;
     rk_view view;

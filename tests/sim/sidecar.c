@@ -37,7 +37,7 @@ static void scan_disk(void *process, const rk_rollback *rollback) {
     sim_disk_scan(process, rollback);
 }
 
-/* Between the two threads only the newest view or standing is seen, and late. */
+/* Between the two threads only the newest view or status is seen, and late. */
 static void hand_over(sim_process *process, bool *on_its_way, void (*run)(const sim_event *)) {
     if (!*on_its_way) {
         *on_its_way = true;
@@ -100,7 +100,7 @@ static void advance(const sim_event *event) {
     bool thawed =
         sim_now - control->advanced_at > sim_job.timeout && !suspects_most(control->member);
     int64_t time = rk_member_advance(control->member, sim_now);
-    SIM_CHECK(!thawed || sim_job.weather == SIM_ROUGH || !suspects_most(control->member),
+    SIM_CHECK(!thawed || sim_job.scenario == SIM_ROUGH || !suspects_most(control->member),
               "%s takes its own freeze for the silence of others", process->name);
     control->advanced_at = sim_now;
     SIM_CHECK(time > sim_now, "%s would spin", process->name);

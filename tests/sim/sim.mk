@@ -23,5 +23,6 @@ test-sim-seeds: $(BUILD)/tests/sim
 test-sim-sanitized: $(BUILD)/tests/sim-sanitized
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1 $< --seed 1000001 --count 300
 
-test-sim-mutations: $(call objects,$(SIM_SOURCES))
-	@COMPILE="$(CC) $(SOURCE_FLAGS) -O1" LIBS="$(LIBS)" tests/sim/mutations.sh $^
+test-sim-mutations: $(call objects,$(SIM_SOURCES)) test-sim-seeds
+	@COMPILE="$(CC) $(SOURCE_FLAGS) -O1" LIBS="$(LIBS)" SEEDS=$(SIM_SEEDS) \
+		tests/sim/mutations.sh $(filter %.o,$^)

@@ -5,11 +5,11 @@
 #include <string.h>
 
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/faults.h"
 #include "sim/notices.h"
 #include "sim/pod.h"
 #include "sim/sidecar.h"
-#include "sim/tally.h"
 
 static struct {
     rk_roster roster;
@@ -80,7 +80,7 @@ static reknit_status compare_and_swap(request *write) {
 
 static void apply_late(const sim_event *event) {
     if (compare_and_swap(event->item) == REKNIT_OK) {
-        sim_tally("write applied late");
+        sim_cover("write applied late");
     }
 }
 
@@ -102,7 +102,7 @@ static void spoil_write(request *write) {
         sim_after(sim_between(0, 2 * sim_job.timeout),
                   (sim_event){.run = apply_late, .item = write});
     } else if (compare_and_swap(write) == REKNIT_OK) {
-        sim_tally("write applied, reported failed");
+        sim_cover("write applied, reported failed");
     }
 }
 

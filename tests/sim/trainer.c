@@ -5,10 +5,10 @@
 #include "protocol/fingerprint.h"
 #include "sim/calls.h"
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/data.h"
 #include "sim/faults.h"
 #include "sim/pod.h"
-#include "sim/tally.h"
 
 static void exit_trainer(sim_process *process, bool success, const char *why) {
     SIM_TRACE(process->name, "trainer exits %d: %s", !success, why);
@@ -70,7 +70,7 @@ void sim_trainer_withhold(sim_process *process) {
 
 void sim_trainer_restart(sim_process *process) {
     if (process->data.recovery.in_flight) {
-        sim_tally("call outlives its trainer");
+        sim_cover("call outlives its trainer");
     }
     sim_trainer_withhold(process);
     if (process->trainer.state != SIM_EXITED) {
@@ -106,7 +106,7 @@ static void load(sim_program *program, const sim_checkpoint *checkpoint) {
     if (checkpoint->owners & ~checkpoint->held & sim_bit(program->slot)) {
         SIM_CHECK(sim_elastic() && sim_truth.local_part_lost,
                   "slot %" PRIu32 " loads a checkpoint without its local part", program->slot);
-        sim_tally("elastic slot does without its part");
+        sim_cover("elastic slot does without its part");
         sim_truth.inexact = true;
     }
     program->step = program->saved_step = checkpoint->step;
@@ -130,7 +130,7 @@ static bool replay(sim_process *process) {
         }
         return !process->pod->wrong_setup;
     }
-    SIM_CHECK(sim_job.weather != SIM_PLANNED || sim_truth.unplanned_loss,
+    SIM_CHECK(sim_job.scenario != SIM_PLANNED || sim_truth.unplanned_loss,
               "%s repeats a step, though every member left in good time", process->name);
     if (process->bad_replays == 0) {
         return true;
@@ -183,7 +183,7 @@ static void route(sim_process *process) {
     SIM_CHECK(way != RK_ROUTE_UNKNOWN, "%s has a sound call refused", process->name);
     if (way == RK_ROUTE_WAIT) {
         if (call.kind == RK_CALL_LOAD && data->journal.staged.end) {
-            sim_tally("load waits for a staged checkpoint");
+            sim_cover("load waits for a staged checkpoint");
         }
     } else if (way == RK_ROUTE_RUN) {
         process->trainer.called = data->journal.done + 1;

@@ -5,7 +5,7 @@
 
 void sim_trainer_start(sim_process *process);
 
-/* Ends this life of the trainer, and starts another. */
+/* Ends this run of the trainer, and starts another. */
 void sim_trainer_restart(sim_process *process);
 
 /* Its member has no slot any more. Under a notice with a deadline, it is not started again. */
@@ -14,5 +14,5 @@ void sim_trainer_dismiss(sim_process *process);
 /* Ends it, and never starts another. The pod stays until the job fails. */
 void sim_trainer_withhold(sim_process *process);
 
-/* Answers the trainer's call, if the ledger allows. */
+/* Answers the trainer's call, if recovery allows. */
 void sim_trainer_serve(sim_process *process);

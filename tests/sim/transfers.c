@@ -2,10 +2,10 @@
 
 #include <inttypes.h>
 
+#include "sim/coverage.h"
 #include "sim/data.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
-#include "sim/tally.h"
 
 /* NULL at the end of the lane. */
 static const rk_transfer *head(const sim_data *data, const sim_lane *lane) {
@@ -60,7 +60,7 @@ static void copy_entry(sim_data *to, const sim_journal *from, uint64_t position)
     SIM_CHECK(position < from->done && from->entries[position].present,
               "the sender lacks entry %" PRIu64, position);
     if (to->recovery.held.has_history) {
-        sim_tally("survivor caught up");
+        sim_cover("survivor caught up");
     }
     sim_data_add_entry(to, position, from->entries[position]);
 }
@@ -68,7 +68,7 @@ static void copy_entry(sim_data *to, const sim_journal *from, uint64_t position)
 static void copy_local(sim_data *to, const sim_checkpoint *from, uint32_t owner) {
     SIM_CHECK(from->end == to->journal.committed.end && from->held & sim_bit(owner),
               "the sender lacks the local part of slot %" PRIu32, owner);
-    sim_tally("local part transferred");
+    sim_cover("local part transferred");
     sim_data_add_local(to, owner, from->local[owner]);
 }
 

@@ -58,7 +58,7 @@ static void get_notice(rk_reader *reader, rk_notice *notice, int64_t now) {
     notice->deadline_ms = left == 0 ? 0 : now + left;
 }
 
-static void put_holdings(rk_buffer *buffer, const rk_journal_state *held) {
+static void put_journal_state(rk_buffer *buffer, const rk_journal_state *held) {
     rk_put_u8(buffer, held->has_history);
     rk_put_u8(buffer, held->setup_ended);
     rk_put_u8(buffer, held->staged);
@@ -75,7 +75,7 @@ static void put_holdings(rk_buffer *buffer, const rk_journal_state *held) {
     put_set(buffer, &held->staged_held);
 }
 
-static void get_holdings(rk_reader *reader, rk_journal_state *held) {
+static void get_journal_state(rk_reader *reader, rk_journal_state *held) {
     held->has_history = rk_get_u8(reader);
     held->setup_ended = rk_get_u8(reader);
     held->staged = rk_get_u8(reader);
@@ -97,7 +97,7 @@ static void put_member_status(rk_buffer *buffer, const rk_member_status *status)
     rk_put_string(buffer, status->environment);
     rk_put_u8(buffer, status->has_history);
     rk_put_u64(buffer, status->epoch);
-    put_holdings(buffer, &status->report);
+    put_journal_state(buffer, &status->report);
     rk_put_u64(buffer, status->synced_epoch);
     rk_put_u8(buffer, status->setup_ended);
     rk_put_u8(buffer, status->ready);
@@ -117,7 +117,7 @@ static void get_member_status(rk_reader *reader, rk_member_status *status) {
     GET_TEXT(reader, status->environment);
     status->has_history = rk_get_u8(reader);
     status->epoch = rk_get_u64(reader);
-    get_holdings(reader, &status->report);
+    get_journal_state(reader, &status->report);
     status->synced_epoch = rk_get_u64(reader);
     status->setup_ended = rk_get_u8(reader);
     status->ready = rk_get_u8(reader);

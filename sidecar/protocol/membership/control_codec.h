@@ -35,6 +35,6 @@ REKNIT_MUST_USE bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, c
 
 void rk_update_encode(const rk_leader_update *update, int64_t now, rk_buffer *buffer);
 
-/* The directive's pointers, if set, are to `roster` and `plan`, which the caller frees. */
+/* The update's pointers, if set, are to `roster` and `plan`, which the caller frees. */
 REKNIT_MUST_USE bool rk_update_decode(rk_leader_update *update, rk_roster *roster, rk_plan *plan,
                                       int64_t now, const void *bytes, size_t length);

@@ -22,7 +22,7 @@ bool rk_has_heard_spares(rk_member *member);
 
 void rk_hint_at_stall(rk_member *member, rk_leader_hints *hints);
 
-/* suspicion.c */
+/* failure_detector.c */
 
 /* Of the members that train. */
 typedef struct {
@@ -37,11 +37,11 @@ bool rk_in_touch(const rk_member *member, const rk_peer *peer);
 rk_seat_counts rk_count_seats(rk_member *member);
 bool rk_may_evict_the_silent(rk_member *member, rk_seat_counts count);
 
-/* These return whether the members that train are concerned, and not just the wings. */
+/* These return whether the members that train are concerned, and not just hand-over seats. */
 bool rk_evict_the_lost(rk_member *member, bool silent_too);
 bool rk_mend_links(rk_member *member);
 
-/* seating.c */
+/* slot_assignment.c */
 
 /* Those that have no member and are not dropped. */
 rk_slot_set rk_empty_slots(const rk_roster *roster);
@@ -64,9 +64,9 @@ uint32_t rk_choose_anybody(const rk_member *member, const rk_slot_set *wanted,
 /* Fills or drops every empty slot, or does nothing. Returns which. */
 bool rk_make_whole(rk_member *member, rk_seat_counts count);
 
-/* succession.c */
+/* handover.c */
 
-/* Casts understudies, and dismisses those in the wings that are not needed. */
+/* Assigns understudies, and dismisses those in hand-over seats that are not needed. */
 void rk_manage_handover_seats(rk_member *member);
 
 /* Once the whole ring holds at a checkpoint, makes the changes that it holds for and returns true.
@@ -78,16 +78,17 @@ bool rk_release_from_pause(rk_member *member);
 
 void rk_hint_at_handover(rk_member *member, rk_leader_hints *hints);
 
-/* ladder.c */
+/* rollback.c */
 
 /* Begins a new job's first generation, from checkpoint-dir if that has a checkpoint. False if the
  * ring must not form: the answer is awaited, or the job has been ended. */
 bool rk_begin_history(rk_member *member);
 
-/* Steps down the ladder if this epoch has no plan. Returns whether a new epoch is wanted. */
+/* Rolls back, or fails the job, if this epoch has no plan. Returns whether a new epoch is wanted.
+ */
 bool rk_roll_back_or_fail(rk_member *member);
 
-/* ending.c */
+/* job_end.c */
 
 /* Returns true. */
 bool rk_end_job(rk_member *member, reknit_status failure, const char *reason);

@@ -3,7 +3,7 @@
 
 enum {
     MINORITY_WAIT_TIMEOUTS = 2,
-    STRIKE_TIMEOUTS = 5
+    LINK_FAILURE_TIMEOUTS = 5
 };
 
 /* Time for a member whose link was reset to dial again. All of them may have to at once. */
@@ -11,7 +11,7 @@ static int64_t redial_grace(const rk_member *member) {
     return RK_MIN(100 + 2 * (int64_t)member->view.roster.slot_count, rk_member_timeout(member));
 }
 
-static rk_loss suspicion(rk_member *member, const rk_peer *peer) {
+static rk_loss suspected_loss(rk_member *member, const rk_peer *peer) {
     if (peer->loss != RK_LOSS_NONE) {
         return peer->loss;
     }
@@ -33,7 +33,7 @@ rk_seat_counts rk_count_seats(rk_member *member) {
     for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
         const rk_peer *peer = member->peers.seats[slot];
         if (peer) {
-            rk_loss loss = suspicion(member, peer);
+            rk_loss loss = suspected_loss(member, peer);
             count.alive += loss == RK_LOSS_NONE || loss == RK_LOSS_SILENT;
             count.silent += loss == RK_LOSS_SILENT;
             count.in_touch += rk_in_touch(member, peer);
@@ -81,44 +81,46 @@ bool rk_evict_the_lost(rk_member *member, bool silent_too) {
     bool any = false;
     for (uint32_t seat = 0; seat < rk_roster_seats(&member->proposal); seat++) {
         const rk_peer *peer = member->peers.seats[seat];
-        rk_loss loss = peer ? suspicion(member, peer) : RK_LOSS_NONE;
-        bool in_wings = seat >= member->proposal.slot_count;
+        rk_loss loss = peer ? suspected_loss(member, peer) : RK_LOSS_NONE;
+        bool in_handover_seat = seat >= member->proposal.slot_count;
         if (loss != RK_LOSS_NONE && (loss != RK_LOSS_SILENT || silent_too)) {
             rk_evict(member, seat, loss);
-            any |= !in_wings;
-        } else if (peer && in_wings && peer->last.status.failure != REKNIT_OK) {
+            any |= !in_handover_seat;
+        } else if (peer && in_handover_seat && peer->last.status.failure != REKNIT_OK) {
             rk_evict(member, seat, RK_LOSS_DISMISSED); /* its failure is not the job's */
         }
     }
     return any;
 }
 
-static void strike(const rk_member *member, rk_peer *peer) {
+static void count_link_failure(const rk_member *member, rk_peer *peer) {
     uint64_t epoch = member->view.roster.epoch;
-    if (peer->struck_epoch != epoch) {
-        bool lately = member->now - peer->struck_at < STRIKE_TIMEOUTS * rk_member_timeout(member);
-        peer->struck_twice = peer->struck_epoch != 0 && peer->struck_epoch + 1 == epoch && lately;
-        peer->struck_epoch = epoch;
-        peer->strikes++;
+    if (peer->link_failed_epoch != epoch) {
+        bool lately =
+            member->now - peer->link_failed_at < LINK_FAILURE_TIMEOUTS * rk_member_timeout(member);
+        peer->link_failed_twice =
+            peer->link_failed_epoch != 0 && peer->link_failed_epoch + 1 == epoch && lately;
+        peer->link_failed_epoch = epoch;
+        peer->link_failures++;
     }
-    peer->struck_at = member->now;
+    peer->link_failed_at = member->now;
 }
 
 /* Of two ends, the one with more failed links; failing that, the later comer. */
 static bool more_to_blame(const rk_roster *roster, const rk_peer *a, const rk_peer *b) {
-    if (a->strikes != b->strikes) {
-        return a->strikes > b->strikes;
+    if (a->link_failures != b->link_failures) {
+        return a->link_failures > b->link_failures;
     }
     return roster->slots[a->seat].since_epoch >= roster->slots[b->seat].since_epoch;
 }
 
-/* The ring can do without a member in the wings, once that has passed on what it holds. Returns
- * whether the link is to be made again. */
-static bool mend_wing_link(rk_member *member, rk_peer *peer) {
+/* The ring can do without the member of a hand-over seat, once that has passed on what it holds.
+ * Returns whether the link is to be made again. */
+static bool mend_handover_link(rk_member *member, rk_peer *peer) {
     uint32_t seat = (uint32_t)peer->seat;
-    strike(member, peer);
+    count_link_failure(member, peer);
     if (member->view.roster.slots[seat].retiring && !rk_ring_is_live(member) &&
-        !peer->struck_twice) {
+        !peer->link_failed_twice) {
         return true;
     }
     rk_evict(member, seat, RK_LOSS_LINK);
@@ -141,17 +143,17 @@ bool rk_mend_links(rk_member *member) {
             continue;
         }
         if (RK_MAX(seat, other) >= roster->slot_count) {
-            any |= mend_wing_link(member, seat > other ? peer : other_end);
+            any |= mend_handover_link(member, seat > other ? peer : other_end);
         } else {
-            strike(member, peer);
-            strike(member, other_end);
+            count_link_failure(member, peer);
+            count_link_failure(member, other_end);
             any = true;
         }
     }
     const rk_peer *culprit = NULL;
     for (uint32_t slot = 0; any && slot < roster->slot_count; slot++) {
         const rk_peer *peer = seats[slot];
-        if (peer && peer->struck_epoch == roster->epoch && peer->struck_twice &&
+        if (peer && peer->link_failed_epoch == roster->epoch && peer->link_failed_twice &&
             (!culprit || more_to_blame(roster, peer, culprit))) {
             culprit = peer;
         }

@@ -1,8 +1,9 @@
 /* A follower sends heartbeats, and takes over from a leader that stops answering them.
  *
- * Members take over in the order of a line that all can read from the roster. The rest leave the
- * store to the first, the heir, and dial it: either it soon answers as their leader, or it does not
- * pick up and the next is the heir. Time only decides when one that stays silent is passed over.
+ * Members take over in an order that all can read from the roster. The rest leave the store to the
+ * first, the next leader, and dial it: either it soon answers as their leader, or it does not
+ * pick up and the one after it is tried. Time only decides when one that stays silent is passed
+ * over.
  *
  * A follower never hangs up on the roster's leader, which would read that as its death. And a
  * take-over evicts nobody: a member that is itself cut off must not be able to harm the job. */
@@ -97,9 +98,9 @@ bool rk_follower_degraded(const rk_member *member) {
            member->now - member->follower.heard_at > rk_member_timeout(member);
 }
 
-/* The line goes through the slots twice, so that those who may have died with the leader's node
- * come last. NULL for a place that nobody has. */
-static const rk_identity *in_line(const rk_roster *roster, uint32_t place) {
+/* The take-over order goes through the slots twice, so that those who may have died with the
+ * leader's node come last. NULL for a place that nobody has. */
+static const rk_identity *in_takeover_order(const rk_roster *roster, uint32_t place) {
     const rk_identity *holder = &roster->slots[place % roster->slot_count].member;
     bool comes_last = strcmp(holder->node, roster->leader.node) == 0;
     bool follows = holder->incarnation != 0 && holder->incarnation != roster->leader.incarnation;
@@ -110,7 +111,7 @@ static const rk_identity *in_line(const rk_roster *roster, uint32_t place) {
 static uint32_t next_ahead(const rk_member *member, uint32_t place) {
     const rk_roster *roster = &member->view.roster;
     for (; place < 2 * roster->slot_count; place++) {
-        const rk_identity *holder = in_line(roster, place);
+        const rk_identity *holder = in_takeover_order(roster, place);
         if (holder) {
             return holder->incarnation == member->view.incarnation ? NO_PLACE : place;
         }
@@ -118,8 +119,8 @@ static uint32_t next_ahead(const rk_member *member, uint32_t place) {
     return NO_PLACE;
 }
 
-/* The heir has a third of a timeout to itself, which a busy store needs. Later turns are ever
- * shorter, so that all come within one timeout. */
+/* The next leader has a third of a timeout to itself, which a busy store needs. Later turns are
+ * ever shorter, so that all come within one timeout. */
 static int64_t wait_for_turn(const rk_member *member) {
     if (!member->seated && !member->follower.ever_answered) {
         return 0; /* the roster that a latecomer finds may be of a ring that is long gone */
@@ -149,7 +150,7 @@ static bool dial_next_leader(rk_member *member) {
     if (follower->next_leader_link != 0 || place == NO_PLACE) {
         return false;
     }
-    const rk_identity *next_leader = in_line(&member->view.roster, place);
+    const rk_identity *next_leader = in_takeover_order(&member->view.roster, place);
     follower->next_leader = next_leader->incarnation;
     follower->next_leader_place = place;
     follower->next_leader_link = member->actions.dial(member->actions.context, next_leader);

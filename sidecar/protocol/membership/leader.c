@@ -48,13 +48,13 @@ static void send_update(rk_member *member, uint64_t link, const rk_leader_update
 
 void rk_leader_stop(rk_member *member) {
     /* It names the new leader. Those that miss it find that in the store. */
-    rk_leader_update drain = {.roster = &member->view.roster};
+    rk_leader_update last = {.roster = &member->view.roster};
     for (size_t i = 0; i < member->peers.count; i++) {
         rk_peer *peer = member->peers.all[i];
         rk_member_hang_up(member, &peer->call);
         rk_member_hang_up(member, &peer->probe);
         if (peer->link != 0) {
-            send_update(member, peer->link, &drain);
+            send_update(member, peer->link, &last);
             member->actions.hang_up(member->actions.context, peer->link);
         }
     }
@@ -137,7 +137,7 @@ static rk_leader_update update_for(const rk_member *member, const rk_peer *peer,
                               .notice = peer->pod_notice};
 }
 
-static void direct(rk_member *member, rk_peer *peer, bool degraded, rk_plan *share) {
+static void update_peer(rk_member *member, rk_peer *peer, bool degraded, rk_plan *share) {
     rk_roster *roster = &member->view.roster;
     const rk_plan *plan = &member->leadership.plan;
     rk_leader_update update = update_for(member, peer, degraded);
@@ -175,7 +175,7 @@ static void keep_store(rk_member *member) {
     }
 }
 
-static void advise(rk_member *member) {
+static void update_hints(rk_member *member) {
     rk_leader_hints hints = {.epoch = member->view.roster.epoch};
     rk_hint_at_handover(member, &hints);
     rk_hint_at_stall(member, &hints);
@@ -195,7 +195,7 @@ void rk_leader_advance(rk_member *member) {
     if (!rk_roster_ended(&member->view.roster)) {
         plan_epoch(member);
         keep_store(member);
-        advise(member);
+        update_hints(member);
         probe_the_closed(member);
     }
     bool degraded = rk_leader_degraded(member);
@@ -203,7 +203,7 @@ void rk_leader_advance(rk_member *member) {
     for (size_t i = 0; i < member->peers.count; i++) {
         dial_if_unreached(member, member->peers.all[i]);
         if (member->peers.all[i]->link != 0) {
-            direct(member, member->peers.all[i], degraded, &share);
+            update_peer(member, member->peers.all[i], degraded, &share);
         }
     }
     rk_plan_free(&share);

@@ -62,10 +62,10 @@ void rk_member_pods(rk_member *member, const rk_pod *pods, size_t count);
 /* The most pressing notice that the pod has had itself, at each change. */
 void rk_member_notice(rk_member *member, const rk_notice *notice);
 
-/* From the ledger, at each change. One for an earlier incarnation is ignored. */
+/* From recovery, at each change. One for an earlier incarnation is ignored. */
 void rk_member_set_status(rk_member *member, const rk_member_status *status);
 
-/* From the ledger, now and then, and before any standing that follows it. */
+/* From recovery, now and then, and before any status that follows it. */
 void rk_member_progress(rk_member *member, const rk_progress *progress);
 
 /* Returns the time at which to call it again, if nothing happens before. */

@@ -25,7 +25,7 @@ typedef struct {
     bool leader_degraded;
     uint64_t next_leader_link;  /* to the member that is to take over; 0 if there is none */
     uint64_t next_leader;       /* its incarnation */
-    uint32_t next_leader_place; /* in the line; those before it did not pick up */
+    uint32_t next_leader_place; /* in the take-over order; those before it did not pick up */
 } rk_follower;
 
 typedef struct {
@@ -71,7 +71,7 @@ struct rk_member {
     bool view_changed;
     rk_heartbeat self;
     bool self_changed;
-    bool seated; /* in a slot, and not in its wings */
+    bool seated; /* in a slot, and not in a hand-over seat */
     rk_notice pod_notice;
     bool was_evicted;
     bool setup_failed; /* it failed as an understudy, and would do so again */

@@ -26,10 +26,10 @@ typedef struct {
     uint64_t sent_plan_epoch;
 
     /* Failed data links that it was an end of. */
-    uint32_t strikes;
-    uint64_t struck_epoch;
-    int64_t struck_at;
-    bool struck_twice; /* in two epochs running, and close together */
+    uint32_t link_failures;
+    uint64_t link_failed_epoch;
+    int64_t link_failed_at;
+    bool link_failed_twice; /* in two epochs running, and close together */
     uint64_t broken_epoch;
     int64_t broken_at; /* when it first reported a link of broken_epoch */
 } rk_peer;

@@ -15,23 +15,23 @@ enum {
 /* NULL while the answer is awaited, or if the job has been ended for it. */
 static const rk_disk_scan *scan_disk(rk_member *member) {
     const rk_roster *roster = &member->view.roster;
-    rk_scan_request *errand = &member->scan;
-    bool is_ours = errand->epoch == roster->epoch &&
-                   errand->first_revision == member->leadership.first_revision;
-    if (errand->state == RK_SCAN_NONE || (errand->state == RK_SCAN_ANSWERED && !is_ours)) {
-        errand->state = RK_SCAN_ASKED;
-        errand->epoch = roster->epoch;
-        errand->first_revision = member->leadership.first_revision;
+    rk_scan_request *request = &member->scan;
+    bool is_ours = request->epoch == roster->epoch &&
+                   request->first_revision == member->leadership.first_revision;
+    if (request->state == RK_SCAN_NONE || (request->state == RK_SCAN_ANSWERED && !is_ours)) {
+        request->state = RK_SCAN_ASKED;
+        request->epoch = roster->epoch;
+        request->first_revision = member->leadership.first_revision;
         member->actions.scan_disk(member->actions.context, &roster->rollback);
     }
-    if (errand->state != RK_SCAN_ANSWERED) {
+    if (request->state != RK_SCAN_ANSWERED) {
         return NULL;
     }
-    if (errand->status != REKNIT_OK) {
-        rk_end_job(member, REKNIT_FAILED, errand->error.text);
+    if (request->status != REKNIT_OK) {
+        rk_end_job(member, REKNIT_FAILED, request->error.text);
         return NULL;
     }
-    return &errand->found;
+    return &request->found;
 }
 
 /* Another job's checkpoint is neither trained from nor written over. */
@@ -50,7 +50,7 @@ static bool is_this_jobs(rk_member *member, const rk_disk_scan *scan) {
     return !rk_end_job(member, REKNIT_MISMATCH, error.text);
 }
 
-/* Those in the wings come back as spares, but for one whose memory the rollback may need. */
+/* Those in hand-over seats come back as spares, but for one whose memory the rollback may need. */
 static void begin_generation(rk_member *member, rk_rollback rollback, const char *reason) {
     rk_roster *next = &member->proposal;
     rollback.generation = RK_MAX(rollback.generation, next->rollback.generation) + 1;

@@ -25,6 +25,6 @@ typedef struct {
 } rk_journal_state;
 
 /* Where a restarted trainer goes on after its load. */
-static inline uint64_t rk_resume_position(const rk_journal_state *holdings) {
-    return RK_MAX(holdings->checkpoint, holdings->setup_count);
+static inline uint64_t rk_resume_position(const rk_journal_state *held) {
+    return RK_MAX(held->checkpoint, held->setup_count);
 }

@@ -100,7 +100,7 @@ static bool plan_history(const planner *p, uint32_t to, rk_error *why) {
     return true;
 }
 
-/* An understudy is cast only once every member's set-up has ended. */
+/* An understudy is assigned only once every member's set-up has ended. */
 static void plan_understudy(const planner *p, uint32_t slot) {
     uint32_t seat = p->roster->slot_count + slot;
     if (p->reports[seat] && !p->roster->slots[seat].retiring) {

@@ -33,7 +33,7 @@ typedef struct {
     size_t capacity;
 } rk_plan;
 
-/* The ladder, from its top. */
+/* From the cheapest way to recover to none. */
 typedef enum {
     RK_PLAN_MADE,
     RK_PLAN_ROLL_BACK, /* the plan's checkpoint is whole in memory, but there is no replay from it

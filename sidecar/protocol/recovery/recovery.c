@@ -100,7 +100,7 @@ static void pause_for(rk_recovery *recovery, const rk_roster *roster, int seat) 
 
 static void take_hints(rk_recovery *recovery, const rk_view *view) {
     recovery->hints = view->hints.epoch == view->roster.epoch ? view->hints : (rk_leader_hints){0};
-    recovery->saved_as_advised &= recovery->hints.save;
+    recovery->saved_as_hinted &= recovery->hints.save;
 }
 
 rk_recovery_step rk_recovery_follow(rk_recovery *recovery, const rk_view *view) {
@@ -192,7 +192,7 @@ uint8_t rk_recovery_vote(const rk_recovery *recovery, rk_call_kind kind) {
     if (!recovery->held.setup_ended) {
         return 0;
     }
-    bool save = hints->save && (hints->hold || !recovery->saved_as_advised);
+    bool save = hints->save && (hints->hold || !recovery->saved_as_hinted);
     if (kind == RK_CALL_CHECKPOINT) {
         return (uint8_t)((hints->hold ? RK_FLAG_HOLD : 0) | (save ? RK_FLAG_SAVE : 0));
     }
@@ -203,7 +203,7 @@ uint8_t rk_recovery_vote(const rk_recovery *recovery, rk_call_kind kind) {
 
 static void complete_checkpoint(rk_recovery *recovery, uint8_t flags) {
     commit(recovery);
-    recovery->saved_as_advised |= recovery->hints.save && (flags & RK_FLAG_SAVE);
+    recovery->saved_as_hinted |= recovery->hints.save && (flags & RK_FLAG_SAVE);
     recovery->status.has_local =
         rk_slot_set_has(&recovery->held.local_held, (uint32_t)recovery->slot);
     if (flags & RK_FLAG_HOLD) {

@@ -36,7 +36,7 @@ enum {
     RK_FLAG_STEERED = 8, /* on the wire alone: a vote on a call that NCCL runs */
 };
 
-/* Where one of the worker's processes stands, in this life of its trainer. */
+/* Where one of the worker's processes stands, in this run of its trainer. */
 typedef struct {
     bool present;      /* it has called init */
     bool in_load;      /* it has called load_checkpoint */
@@ -54,7 +54,7 @@ typedef struct {
     uint64_t generation;
     rk_slot_set contributors; /* to this epoch's calls */
     rk_leader_hints hints;
-    bool saved_as_advised;
+    bool saved_as_hinted;
     rk_member_status status;
     rk_journal_state held;
     rk_slot_set staged_owners;
@@ -66,7 +66,7 @@ typedef struct {
 void rk_recovery_init(rk_recovery *recovery, uint64_t incarnation);
 
 /* What the caller must do about a view, at once. After each step but COMMIT, it also drops from the
- * journal whatever the ledger no longer holds. */
+ * journal whatever `held` no longer holds. */
 typedef enum {
     RK_STEP_NONE,
     RK_STEP_FORGET,    /* evicted: end the trainer, and close the links */
@@ -106,7 +106,7 @@ uint8_t rk_recovery_vote(const rk_recovery *recovery, rk_call_kind kind);
 void rk_recovery_complete(rk_recovery *recovery, rk_call_kind kind, uint8_t flags);
 
 /* For each checkpoint that completed with RK_FLAG_SAVE, named by the position after it: this member
- * has written its files, if it has any, and tried to seal them. Or it could not. */
+ * has written its files, if it has any, and tried to commit them. Or it could not. */
 void rk_recovery_saved(rk_recovery *recovery, uint64_t checkpoint, bool written);
 
 /* Gives up the oldest result if it lies before `needed_from`, is not the newest, and no plan can

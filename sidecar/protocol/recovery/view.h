@@ -1,6 +1,6 @@
 /* The two halves of a sidecar tell each other their whole state, never a change to it, so that a
- * missed or repeated telling does no harm. The member (member.h) gives the ledger (ledger.h) a
- * view, and the ledger gives the member a standing, which also goes to the leader. */
+ * missed or repeated message does no harm. The member (member.h) gives recovery (recovery.h) a
+ * view, and recovery gives the member a status, which also goes to the leader. */
 #pragma once
 
 #include "protocol/recovery/plan.h"
@@ -47,7 +47,7 @@ typedef struct {
     bool has_trainer; /* all of its processes have called init, with this environment */
     char environment[RK_ENVIRONMENT_SIZE];
     bool has_history;        /* by now, which a newcomer's report does not show */
-    uint64_t epoch;          /* the newest that the ledger has paused for */
+    uint64_t epoch;          /* the newest that recovery has paused for */
     rk_journal_state report; /* as of that pause */
     uint64_t synced_epoch;
     bool setup_ended;
@@ -64,7 +64,7 @@ typedef struct {
     char reason[RK_ERROR_SIZE];
 } rk_member_status;
 
-/* What changes with every call. It is sampled, and is only ever advice. */
+/* What changes with every call. It is sampled, and only hints and timers depend on it. */
 typedef struct {
     uint64_t done; /* calls in the journal or, while it replays, answered from there */
     uint64_t step; /* of the committed checkpoint */

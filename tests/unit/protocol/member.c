@@ -78,7 +78,7 @@ static void close_link(uint64_t link) {
 }
 
 /* It leads from revision 2 on. */
-static void lead(rk_slot others_wing) {
+static void lead(rk_slot others_handover_seat) {
     rk_member_config config = {
         .identity = own, .heartbeat_timeout_ms = TIMEOUT_MS, .rejoin_timeout_ms = INT32_MAX};
     rk_member_actions actions = {.dial = dial,
@@ -88,7 +88,7 @@ static void lead(rk_slot others_wing) {
                                  .write_roster = write_roster,
                                  .watch_pods = watch_pods,
                                  .view_changed = view_changed};
-    rk_slot seats[4] = {{.member = own}, {.member = other}, [3] = others_wing};
+    rk_slot seats[4] = {{.member = own}, {.member = other}, [3] = others_handover_seat};
     rk_roster roster = {.version = "2",
                         .revision = 2,
                         .epoch = 1,

@@ -3,11 +3,11 @@
 #include <string.h>
 
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/pod.h"
 #include "sim/store.h"
-#include "sim/tally.h"
 
 static uint32_t parts_of(const sim_journal *journal, uint64_t checkpoint) {
     if (journal->committed.end == checkpoint) {
@@ -60,7 +60,7 @@ static void check_first_generation(const rk_roster *first) {
                   (sim_job.earlier_job != SIM_LARGER_JOB && strcmp(first->environment, saved) == 0),
               "a job trains from another's checkpoint");
     if (start->from_disk) {
-        sim_tally("resumed from an earlier job");
+        sim_cover("resumed from an earlier job");
     }
 }
 
@@ -70,7 +70,7 @@ static void check_rollback_in_memory(const rk_rollback *rollback, sim_losses los
     const sim_checkpoint *newest = &losses.furthest->committed;
     SIM_CHECK(rollback->to.position == newest->end && rollback->to.step == newest->step,
               "a rollback does not name the newest checkpoint");
-    sim_tally(losses.diverged       ? "rollback for a trainer"
+    sim_cover(losses.diverged       ? "rollback for a trainer"
               : losses.results_lost ? "rollback for a newcomer"
                                     : "rollback to a retiring member");
 }
@@ -93,11 +93,11 @@ void sim_check_rollback(const rk_roster *old, const rk_roster *next) {
     sim_losses losses = sim_judge_losses(sim_epoch_of(old));
     if (rollback->from_disk) {
         SIM_CHECK(is_beyond_memory(losses), "the job goes back to disk, though memory would do");
-        sim_tally(losses.state_lost ? "rollback from disk" : "rollback for a local part");
+        sim_cover(losses.state_lost ? "rollback from disk" : "rollback for a local part");
     } else {
         check_rollback_in_memory(rollback, losses);
     }
-    SIM_CHECK(sim_job.weather != SIM_PLANNED || sim_truth.unplanned_loss ||
+    SIM_CHECK(sim_job.scenario != SIM_PLANNED || sim_truth.unplanned_loss ||
                   rollback->to.position >= sim_epoch_settled(sim_epoch_of(old)),
               "steps are lost, though every member left in good time");
 }
@@ -111,8 +111,8 @@ static uint32_t fit_to_train(void) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         const sim_pod *pod = &sim_cluster.pods[i];
-        count += has_trainer(pod->process) && !pod->warning.doomed && !pod->wrong_environment &&
-                 !pod->wrong_setup && pod->unlisted_at == INT64_MAX &&
+        count += has_trainer(pod->process) && !pod->warning.terminating &&
+                 !pod->wrong_environment && !pod->wrong_setup && pod->unlisted_at == INT64_MAX &&
                  pod->process->data.recovery.role != RK_ROLE_RETIRING;
     }
     return count;
@@ -165,7 +165,7 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
     bool lost = is_beyond_memory(losses) && (!sim_job.has_disk || sim_truth.disk_was_empty);
     const struct {
         const char *words;
-        const char *tally;
+        const char *path;
         bool is_true;
     } causes[] = {
         {"has no checkpoint", "failed: nothing on disk", lost && sim_job.has_disk},
@@ -182,10 +182,10 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         {"rejoin-timeout", "failed: timeout",
          long_disturbed || (sim_truth.withheld && names_the_missing(roster, reason))},
     };
-    SIM_CHECK(sim_job.weather == SIM_ROUGH, "a job fails in mild weather: %s", reason);
+    SIM_CHECK(sim_job.scenario == SIM_ROUGH, "a job fails in a mild scenario: %s", reason);
     for (size_t i = 0; i < RK_COUNT(causes); i++) {
         if (strstr(reason, causes[i].words) && causes[i].is_true) {
-            sim_tally(causes[i].tally);
+            sim_cover(causes[i].path);
             return;
         }
     }

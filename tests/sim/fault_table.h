@@ -1,13 +1,13 @@
-/* The faults that can strike. faults.c chooses among them. */
+/* The faults that can be injected. faults.c chooses among them. */
 #pragma once
 
 #include "sim/process.h"
 
-/* On what terms a fault may strike in mild weather. */
+/* On what terms a fault may be injected in a mild scenario. */
 typedef enum {
     SIM_HARMLESS,
     SIM_STORE_TROUBLE,
-    SIM_TAINT,  /* these four strike in planned weather too */
+    SIM_TAINT,  /* these four are injected in a planned scenario too */
     SIM_NOTICE, /* as a loss */
     SIM_NODE_NOTICE,
     SIM_TOTAL_NOTICE, /* if there is a disk, and the ring is at work */
@@ -22,7 +22,7 @@ typedef enum {
 
 typedef struct {
     const char *name;
-    void (*strike)(sim_process *victim, int64_t duration);
+    void (*inject)(sim_process *victim, int64_t duration);
     sim_severity severity;
 } sim_fault;
 

@@ -1,9 +1,10 @@
-#include "sim/catalogue.h"
+#include "sim/fault_table.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 #include "sim/checks.h"
+#include "sim/coverage.h"
 #include "sim/data.h"
 #include "sim/disk.h"
 #include "sim/epoch.h"
@@ -11,13 +12,12 @@
 #include "sim/notices.h"
 #include "sim/pod.h"
 #include "sim/store.h"
-#include "sim/tally.h"
 #include "sim/trainer.h"
 
 static void crash_trainer(sim_process *victim, int64_t duration) {
     (void)duration;
-    if (sim_job.weather == SIM_ROUGH && sim_one_in(20)) {
-        sim_tally("trainer withheld");
+    if (sim_job.scenario == SIM_ROUGH && sim_one_in(20)) {
+        sim_cover("trainer withheld");
         sim_truth.withheld = true;
         sim_trainer_withhold(victim);
     } else {
@@ -68,7 +68,7 @@ static void delete_all(sim_process *victim, int64_t duration) {
     }
 }
 
-/* Spares and those in the wings are left. */
+/* Spares and those in hand-over seats are left. */
 static void delete_ring(sim_process *victim, int64_t duration) {
     (void)victim;
     (void)duration;
@@ -204,7 +204,7 @@ static void damage_checkpoint(sim_process *victim, int64_t duration) {
 
 static void taint_pod(sim_process *victim, int64_t duration) {
     sim_notice_warn(victim->pod);
-    if (sim_one_in(2) && !victim->pod->warning.doomed) {
+    if (sim_one_in(2) && !victim->pod->warning.terminating) {
         sim_notice_withdraw(victim->pod, duration / 4);
     }
 }
@@ -218,29 +218,29 @@ static void taint_node(sim_process *victim, int64_t duration) {
     }
 }
 
-static void doom_pod(sim_process *victim, int64_t duration) {
-    sim_notice_doom(victim->pod, duration);
-    if (sim_job.weather == SIM_ROUGH && sim_one_in(6)) {
+static void notify_pod(sim_process *victim, int64_t duration) {
+    sim_notice_with_deadline(victim->pod, duration);
+    if (sim_job.scenario == SIM_ROUGH && sim_one_in(6)) {
         sim_notice_withdraw(victim->pod, sim_between(0, RK_MIN(duration, sim_job.timeout)));
     }
 }
 
-static void doom_node(sim_process *victim, int64_t duration) {
+static void notify_node(sim_process *victim, int64_t duration) {
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         if (sim_cluster.pods[i].node == victim->pod->node) {
-            sim_notice_doom(&sim_cluster.pods[i], duration);
+            sim_notice_with_deadline(&sim_cluster.pods[i], duration);
         }
     }
 }
 
-static void doom_all(sim_process *victim, int64_t duration) {
+static void notify_all(sim_process *victim, int64_t duration) {
     (void)victim;
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
-        sim_notice_doom(&sim_cluster.pods[i], duration);
+        sim_notice_with_deadline(&sim_cluster.pods[i], duration);
     }
 }
 
-static const sim_fault catalogue[] = {
+static const sim_fault faults[] = {
     {"trainer crash", crash_trainer, SIM_HARMLESS},
     {"trainer crash", crash_trainer, SIM_HARMLESS},
     {"pod deleted", delete_pod, SIM_LOSS},
@@ -273,21 +273,20 @@ static const sim_fault catalogue[] = {
 static const sim_fault notices[] = {
     {"pod tainted", taint_pod, SIM_TAINT},
     {"node tainted", taint_node, SIM_TAINT},
-    {"notice", doom_pod, SIM_NOTICE},
-    {"notice", doom_pod, SIM_NOTICE},
-    {"node drained", doom_node, SIM_NODE_NOTICE},
-    {"notice to all pods", doom_all, SIM_TOTAL_NOTICE},
+    {"notice", notify_pod, SIM_NOTICE},
+    {"notice", notify_pod, SIM_NOTICE},
+    {"node drained", notify_node, SIM_NODE_NOTICE},
+    {"notice to all pods", notify_all, SIM_TOTAL_NOTICE},
 };
 
 const sim_fault *sim_fault_draw(bool notice) {
-    return notice ? &notices[sim_below(RK_COUNT(notices))]
-                  : &catalogue[sim_below(RK_COUNT(catalogue))];
+    return notice ? &notices[sim_below(RK_COUNT(notices))] : &faults[sim_below(RK_COUNT(faults))];
 }
 
 const sim_fault *sim_fault_named(const char *name) {
-    for (size_t i = 0; i < RK_COUNT(catalogue) + RK_COUNT(notices); i++) {
+    for (size_t i = 0; i < RK_COUNT(faults) + RK_COUNT(notices); i++) {
         const sim_fault *fault =
-            i < RK_COUNT(notices) ? &notices[i] : &catalogue[i - RK_COUNT(notices)];
+            i < RK_COUNT(notices) ? &notices[i] : &faults[i - RK_COUNT(notices)];
         if (strcmp(fault->name, name) == 0) {
             return fault;
         }

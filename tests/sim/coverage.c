@@ -1,4 +1,4 @@
-#include "sim/tally.h"
+#include "sim/coverage.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -25,12 +25,13 @@ static const char *const names[] = {
     "load waits for a staged checkpoint", "call outlives its trainer", "pause after finalize",
     "trained through an outage", "stalled rank named",
     /* Notices and elasticity */
-    "understudy cast", "handed over", "handed over at the last chance", "left at a checkpoint",
-    "left a paused ring", "outage with an understudy", "hold ended with no change", "abdication",
-    "lost: preempted", "lost: dismissed", "retiring member lost", "understudy fills an empty slot",
-    "understudy failed alone", "tainted pod fills a slot", "ring started small", "ring shrank",
-    "ring grew", "refilled from below the minimum", "elastic slot does without its part",
-    /* The ladder */
+    "understudy assigned", "handed over", "handed over at the last chance", "left at a checkpoint",
+    "left a paused ring", "outage with an understudy", "hold ended with no change",
+    "leader stepped down", "lost: preempted", "lost: dismissed", "retiring member lost",
+    "understudy fills an empty slot", "understudy failed alone", "tainted pod fills a slot",
+    "ring started small", "ring shrank", "ring grew", "refilled from below the minimum",
+    "elastic slot does without its part",
+    /* Rollbacks and failures */
     "rollback for a trainer", "rollback for a newcomer", "rollback to a retiring member",
     "rollback for a local part", "rollback from disk", "resumed from an earlier job",
     "torn checkpoint passed over", "void checkpoint passed over", "damaged checkpoint passed over",
@@ -42,7 +43,7 @@ static const char *const names[] = {
 
 static unsigned long counts[RK_COUNT(names)];
 
-void sim_tally(const char *name) {
+void sim_cover(const char *name) {
     size_t i = 0;
     while (strcmp(names[i], name) != 0) {
         RK_ASSERT(i + 1 < RK_COUNT(names));
@@ -51,7 +52,7 @@ void sim_tally(const char *name) {
     counts[i]++;
 }
 
-bool sim_tally_print(void) {
+bool sim_coverage_print(void) {
     bool complete = true;
     size_t rows = (RK_COUNT(names) + 1) / 2;
     for (size_t row = 0; row < rows; row++) {
