@@ -22,7 +22,7 @@ enum {
     RK_JSON_MAX_DEPTH = 64
 };
 
-/* For text from a stranger, before it is parsed: a parsed value takes some 40 times the memory of
+/* For untrusted text, before it is parsed: a parsed value takes some 40 times the memory of
  * its shortest text, and finding a member takes a walk through the object. INVALID names the limit.
  * Text that is not JSON may pass. */
 REKNIT_MUST_USE reknit_status rk_json_check_limits(const void *bytes, size_t length,

@@ -34,7 +34,7 @@ static inline int64_t rk_notice_period_ms(int64_t grace_seconds) {
     return RK_MIN(usable_ms, RK_PLANNED_NOTICE_MS);
 }
 
-/* The more pressing of two. */
+/* The one with the earlier deadline. */
 static inline const rk_notice *rk_notice_sooner(const rk_notice *a, const rk_notice *b) {
     bool b_sooner = b->deadline_ms != 0 && (a->deadline_ms == 0 || b->deadline_ms < a->deadline_ms);
     return rk_notice_given(b) && (b_sooner || !rk_notice_given(a)) ? b : a;

@@ -133,7 +133,7 @@ static void describe_arguments(const rk_signature *signature, char *text, size_t
     if (kind == RK_CALL_CHECKPOINT) {
         rk_text_append(text, size, "step=%" PRIu64, signature->count);
     }
-    if (kind == RK_CALL_BARRIER || rk_call_is_boundary(kind)) {
+    if (kind == RK_CALL_BARRIER || rk_call_ends_segment(kind)) {
         return;
     }
     rk_text_append(text, size, "%s[%s%" PRIu64 "]", types[signature->type].name,

@@ -12,7 +12,8 @@ typedef enum {
     RK_CALL_LOAD,       /* load_checkpoint, the last set-up call */
     RK_CALL_CHECKPOINT, /* `count` is the step */
     RK_CALL_FINALIZE,
-    /* The addressed calls. Checkpoint files hold these numbers, so new kinds go last. */
+    /* The addressed calls, whose data goes from given ranks to given ranks, so that the ranks get
+     * different results. New kinds go last, and in the table of disk/format.c too. */
     RK_CALL_SEND, /* `root` is the other end, in this and the next */
     RK_CALL_RECV,
     RK_CALL_REDUCE,
@@ -64,8 +65,9 @@ static inline bool rk_call_reduces(unsigned kind) {
     return kind == RK_CALL_ALLREDUCE || kind == RK_CALL_REDUCE || kind == RK_CALL_REDUCE_SCATTER;
 }
 
-/* These end a stretch of the journal, so all earlier calls complete before they start. */
-static inline bool rk_call_is_boundary(unsigned kind) {
+/* A segment is the set-up, or the time from one load or checkpoint to the next. All earlier calls
+ * complete before one of these starts. */
+static inline bool rk_call_ends_segment(unsigned kind) {
     return kind == RK_CALL_LOAD || kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE;
 }
 

@@ -1,4 +1,5 @@
-/* A set of slots. {0} is the empty one. */
+/* A set of slots. A slot is a worker's place in the job, which outlives any one pod. {0} is the
+ * empty set. */
 #pragma once
 
 #include <string.h>

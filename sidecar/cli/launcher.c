@@ -186,7 +186,7 @@ static void handle_no_reply(launcher *self, trainer *one, reknit_status status, 
 }
 
 static reknit_status tell_sidecar(trainer *one, rk_error *error) {
-    rk_note note = {.kind = RK_NOTE_EXITED, .rank = one->rank, .value = (uint64_t)one->code};
+    rk_packet note = {.kind = RK_PACKET_EXITED, .rank = one->rank, .value = (uint64_t)one->code};
     rk_text_copy(note.text, sizeof note.text, one->failure.text);
     RK_TRY(rk_channel_connect(rk_sidecar_directory(), &one->channel, error));
     reknit_status status = rk_channel_send(one->channel, &note, error);
@@ -206,7 +206,7 @@ static void ask(launcher *self, trainer *one) {
 }
 
 static void take_reply(launcher *self, trainer *one) {
-    rk_note reply;
+    rk_packet reply;
     rk_error error;
     reknit_status status = rk_channel_receive(one->channel, &reply, &error);
     close(one->channel);
@@ -286,7 +286,7 @@ static void await_news(launcher *self, int64_t wake_at) {
 /* Whatever the trainers' own codes: a 0 would have Kubernetes count the index as complete. */
 static int code_when_stopped(void) {
     trainer first = {.code = RK_EXIT_SIGNAL_BASE + SIGTERM};
-    rk_note reply;
+    rk_packet reply;
     rk_error ignored;
     if (tell_sidecar(&first, &ignored) != REKNIT_OK) {
         return REKNIT_EXIT_RESTART;

@@ -34,7 +34,7 @@ reknit_status rk_notice_period(int64_t *period_ms, rk_error *error) {
 }
 
 reknit_status rk_notice_send(const char *source, int64_t period_ms, int *channel, rk_error *error) {
-    rk_note note = {.kind = RK_NOTE_NOTICE, .value = (uint64_t)period_ms};
+    rk_packet note = {.kind = RK_PACKET_NOTICE, .value = (uint64_t)period_ms};
     rk_text_copy(note.text, sizeof note.text, source);
     RK_TRY(rk_channel_connect(rk_sidecar_directory(), channel, error));
     reknit_status status = rk_channel_send(*channel, &note, error);

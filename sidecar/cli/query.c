@@ -30,7 +30,7 @@ static cJSON *parse_file(int fd) {
 
 static reknit_status ask_for_state(int channel, const char *directory, cJSON **state,
                                    rk_error *error) {
-    rk_note note = {.kind = RK_NOTE_STATUS};
+    rk_packet note = {.kind = RK_PACKET_STATUS};
     RK_TRY(rk_channel_send(channel, &note, error));
     struct pollfd wanted = {.fd = channel, .events = POLLIN};
     if (poll(&wanted, 1, REPLY_TIMEOUT_MS) <= 0) {

@@ -57,7 +57,7 @@ static reknit_status check_signature(reknit_world *world, rk_call *call) {
 static reknit_status check_options(reknit_world *world, const rk_call *call) {
     const rk_destination *to = &call->destination;
     unsigned kind = to->signature.kind;
-    if (rk_call_is_boundary(kind) && (to->signature.key || to->among->id)) {
+    if (rk_call_ends_segment(kind) && (to->signature.key || to->among->id)) {
         return refuse(world, call,
                       to->signature.key ? "only collectives take a name"
                                         : "only collectives take a group");
@@ -68,7 +68,7 @@ static reknit_status check_options(reknit_world *world, const rk_call *call) {
         return refuse(world, call,
                       has_view ? "a call in a group has no view" : "this call has no view");
     }
-    bool host_only = to->view || to->split || rk_call_has_rows(kind) || rk_call_is_boundary(kind);
+    bool host_only = to->view || to->split || rk_call_has_rows(kind) || rk_call_ends_segment(kind);
     if (to->on_device && host_only) {
         return refuse(world, call,
                       to->view ? "a call on the device has no view"

@@ -1,4 +1,4 @@
-/* What a call's arguments and options come to, and which of them are refused. */
+/* Checks a call's arguments and options, and works out its signature and sizes. */
 #pragma once
 
 #include "client/queue/result.h"

@@ -51,7 +51,7 @@ static reknit_status check_order(reknit_world *world, const rk_destination *to) 
 static void record_order(reknit_world *world, const rk_destination *to) {
     const rk_signature *signature = &to->signature;
     uint64_t key = set_up_key(world, to);
-    if (rk_call_is_boundary(signature->kind)) {
+    if (rk_call_ends_segment(signature->kind)) {
         world->stage = signature->kind == RK_CALL_FINALIZE ? RK_STAGE_FINALIZED : RK_STAGE_TRAINING;
         world->calls.checkpoint_due = false;
         world->calls.first_due = 0;
@@ -128,7 +128,7 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
         reknit_ticket awaited = calls->started;
         if (rk_queue_client_is_full(calls)) {
             awaited = calls->completed + 1;
-        } else if (!rk_call_is_boundary(signature->kind) || rk_queue_client_is_empty(calls)) {
+        } else if (!rk_call_ends_segment(signature->kind) || rk_queue_client_is_empty(calls)) {
             reknit_status status = call->destination.on_device
                                        ? rk_gpu_publish(world, call, publish, ticket)
                                        : publish(world, call, ticket);

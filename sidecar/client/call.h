@@ -1,4 +1,4 @@
-/* One call's way into the queue: the rules of order, its inputs, and the wait for it. */
+/* Puts one call in the queue: the rules of order, its inputs, and the wait for it. */
 #pragma once
 
 #include "client/arguments.h"

@@ -140,8 +140,8 @@ reknit_status reknit_scatter(const void *send, void *recv, size_t count, reknit_
 
 reknit_status reknit_split(int color, int key, reknit_group **group, reknit_world *world,
                            const reknit_options *options) {
-    rk_split_wish wish = {color, key};
-    rk_call call = array_call(RK_CALL_ALLGATHER, &wish, NULL, sizeof wish / sizeof(int32_t),
+    rk_split_choice choice = {color, key};
+    rk_call call = array_call(RK_CALL_ALLGATHER, &choice, NULL, sizeof choice / sizeof(int32_t),
                               REKNIT_INT32, CALLER);
     call.destination.split = group;
     RK_TRY(rk_world_enter(world));

@@ -121,11 +121,11 @@ reknit_status rk_connection_open(rk_connection *connection, int64_t deadline, rk
     }
 }
 
-reknit_status rk_connection_receive(rk_connection *connection, int64_t deadline, rk_note *note,
+reknit_status rk_connection_receive(rk_connection *connection, int64_t deadline, rk_packet *packet,
                                     rk_error *error) {
     struct pollfd readable = {.fd = connection->fd, .events = POLLIN};
     RK_TRY(rk_wait_poll(&readable, 1, deadline, error));
-    return rk_channel_receive(connection->fd, note, error);
+    return rk_channel_receive(connection->fd, packet, error);
 }
 
 bool rk_connection_has_closed(const rk_connection *connection) {

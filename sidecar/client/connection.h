@@ -16,8 +16,8 @@ typedef struct {
 void rk_connection_init(rk_connection *connection);
 bool rk_connection_is_inherited(const rk_connection *connection);
 
-/* The waits here and in flight.h return INTERRUPTED at a deadline, and after a signal if they have
- * one. That sets no error. This gives the deadline for a wait that starts now. */
+/* The waits here and in the queue's return INTERRUPTED at a deadline, and after a signal if they
+ * have one. That sets no error. This gives the deadline for a wait that starts now. */
 int64_t rk_wait_deadline(bool interruptible);
 
 struct pollfd;
@@ -29,7 +29,7 @@ REKNIT_MUST_USE reknit_status rk_connection_open(rk_connection *connection, int6
                                                  rk_error *error);
 
 REKNIT_MUST_USE reknit_status rk_connection_receive(rk_connection *connection, int64_t deadline,
-                                                    rk_note *note, rk_error *error);
+                                                    rk_packet *packet, rk_error *error);
 
 bool rk_connection_has_closed(const rk_connection *connection);
 

@@ -49,18 +49,18 @@ static int compare_places(const void *a, const void *b) {
 }
 
 reknit_group *rk_group_split(reknit_world *world, reknit_group *parent, uint64_t name,
-                             const rk_split_wish *wishes) {
+                             const rk_split_choice *choices) {
     /* A restarted rank may make its named splits in another order. */
     uint64_t origin = mix(mix(1, parent->id), name ? name : ++parent->unnamed_splits);
-    int32_t color = wishes[parent->rank].color;
+    int32_t color = choices[parent->rank].color;
     if (color < 0) {
         return NULL;
     }
     int64_t *places = rk_allocate(parent->size, sizeof *places);
     uint32_t size = 0;
     for (uint32_t rank = 0; rank < parent->size; rank++) {
-        if (wishes[rank].color == color) {
-            places[size++] = ((int64_t)wishes[rank].key - INT32_MIN) * RK_MAX_RANKS + rank;
+        if (choices[rank].color == color) {
+            places[size++] = ((int64_t)choices[rank].key - INT32_MIN) * RK_MAX_RANKS + rank;
         }
     }
     qsort(places, size, sizeof *places, compare_places);

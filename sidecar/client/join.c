@@ -50,20 +50,20 @@ static uint32_t local_rank_asked_for(void) {
     return end == text || *end ? UINT32_MAX : (uint32_t)RK_MIN(number, UINT32_MAX);
 }
 
-static bool is_place(const rk_note *reply) {
+static bool is_valid_join_reply(const rk_packet *reply) {
     return reply->fd_count == RK_MAX_FDS && reply->rank < reply->size &&
            reply->size <= RK_MAX_RANKS && reply->processes > 0 &&
            reply->size % reply->processes == 0 && reply->size / reply->processes <= RK_MAX_WORKERS;
 }
 
 /* Takes the descriptors that it keeps off the end of the reply. */
-static reknit_status accept_place(reknit_world *world, rk_note *reply) {
+static reknit_status accept_join_reply(reknit_world *world, rk_packet *reply) {
     rk_error *error = &world->error;
     if (reply->status != REKNIT_OK) {
         return RK_FAIL(error, (reknit_status)reply->status, "%s", reply->text);
     }
     reply->processes = RK_MAX(reply->processes, 1);
-    if (!is_place(reply)) {
+    if (!is_valid_join_reply(reply)) {
         return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar's answer to init is malformed");
     }
     RK_TRY(map_file(reply->fds[RK_FD_INPUT], PROT_READ | PROT_WRITE, &world->input, error));
@@ -81,7 +81,7 @@ static reknit_status accept_place(reknit_world *world, rk_note *reply) {
     world->calls.sealed = (reply->value & RK_JOIN_SEALED) != 0;
     world->elastic = (reply->value & RK_JOIN_ELASTIC) != 0;
     world->traced = (reply->value & RK_JOIN_TRACED) != 0;
-    world->steered = (reply->value & RK_JOIN_STEERED) != 0;
+    world->uses_nccl = (reply->value & RK_JOIN_USES_NCCL) != 0;
     world->steered_groups = (reply->value & RK_JOIN_STEERED_GROUPS) != 0;
     rk_contributor_log_init(&world->contributor_log, reply->size / reply->processes);
     world->everyone = (reknit_group){.rank = reply->rank, .size = reply->size};
@@ -99,13 +99,13 @@ static reknit_status join(reknit_world *world) {
         RK_TRY(rk_connection_open(connection, deadline, &world->error));
         RK_TRY(rk_channel_send(connection->fd, &world->join_request, &world->error));
     }
-    rk_note reply;
+    rk_packet reply;
     reknit_status status = rk_connection_receive(connection, deadline, &reply, &world->error);
     if (status == REKNIT_UNAVAILABLE) {
         return RK_FAIL(&world->error, status, RK_SIDECAR_GONE);
     }
     RK_TRY(status);
-    status = accept_place(world, &reply);
+    status = accept_join_reply(world, &reply);
     while (reply.fd_count > 0) {
         close(reply.fds[--reply.fd_count]);
     }
@@ -113,7 +113,7 @@ static reknit_status join(reknit_world *world) {
 }
 
 /* Any failure of init is final. */
-static reknit_status settle(reknit_world *world, reknit_status status) {
+static reknit_status end_on_failure(reknit_world *world, reknit_status status) {
     if (status != REKNIT_OK && status != REKNIT_INTERRUPTED) {
         rk_world_end(world, status, world->error.text);
         rk_connection_close(&world->connection);
@@ -127,7 +127,7 @@ static reknit_status take_options(reknit_world *world, const reknit_init_options
     RK_TRY(rk_check_struct(&options->struct_size, sizeof *options, "reknit_init_options",
                            &world->error));
     world->interruptible = options->interruptible;
-    world->join_request.kind = RK_NOTE_JOIN;
+    world->join_request.kind = RK_PACKET_JOIN;
     world->join_request.value = RK_JOIN_SEALED;
     world->join_request.rank = local_rank_asked_for();
     return rk_must_match_write(options->must_match, options->must_match_count,
@@ -145,7 +145,7 @@ reknit_status reknit_init(reknit_world **world, const reknit_init_options *optio
     rk_connection_init(&made->connection);
     rk_queue_client_init(&made->calls);
     *world = made;
-    RK_TRY(settle(made, take_options(made, options)));
+    RK_TRY(end_on_failure(made, take_options(made, options)));
     return reknit_init_resume(made);
 }
 
@@ -153,7 +153,7 @@ reknit_status reknit_init_resume(reknit_world *world) {
     RK_TRY(rk_world_enter(world));
     reknit_status status = rk_world_check_alive(world);
     if (status == REKNIT_OK && world->stage == RK_STAGE_JOINING) {
-        status = settle(world, join(world));
+        status = end_on_failure(world, join(world));
     }
     return rk_world_leave(world, status);
 }

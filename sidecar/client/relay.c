@@ -14,12 +14,13 @@ static bool is_connected_stream(int fd) {
 
 /* The sidecar answers at once, so the wait is not interruptible. */
 static reknit_status hand_over(reknit_world *world, int fd, int peer) {
-    RK_TRY(rk_input_arena_settle(world));
-    rk_note note = {.kind = RK_NOTE_RELAY, .rank = (uint32_t)peer, .fds = {fd}, .fd_count = 1};
-    RK_TRY(rk_channel_send(world->connection.fd, &note, &world->error));
-    RK_TRY(rk_connection_receive(&world->connection, RK_NO_DEADLINE, &note, &world->error));
-    if (note.status != REKNIT_OK) {
-        return RK_FAIL(&world->error, (reknit_status)note.status, "%s", note.text);
+    RK_TRY(rk_input_arena_finish_growth(world));
+    rk_packet packet = {
+        .kind = RK_PACKET_RELAY, .rank = (uint32_t)peer, .fds = {fd}, .fd_count = 1};
+    RK_TRY(rk_channel_send(world->connection.fd, &packet, &world->error));
+    RK_TRY(rk_connection_receive(&world->connection, RK_NO_DEADLINE, &packet, &world->error));
+    if (packet.status != REKNIT_OK) {
+        return RK_FAIL(&world->error, (reknit_status)packet.status, "%s", packet.text);
     }
     return REKNIT_OK;
 }

@@ -29,14 +29,14 @@ struct reknit_world {
     reknit_status ended; /* once it is not OK, the answer to every call */
     rk_error end_reason;
 
-    rk_note join_request;
+    rk_packet join_request;
     int rank;
     int size;
     int processes;
     bool interruptible;
     bool elastic;
     bool traced;
-    bool steered;
+    bool uses_nccl;
     bool steered_groups;
 
     uint64_t *set_up_keys;

@@ -95,11 +95,11 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
 
 /* By the socket, as a preStop hook's comes. Returns at the answer, or at another signal. */
 static void give_notice(const char *directory, int signals) {
-    rk_note note = {.kind = RK_NOTE_NOTICE, .value = SIGTERM_NOTICE_MS, .text = "sigterm"};
+    rk_packet packet = {.kind = RK_PACKET_NOTICE, .value = SIGTERM_NOTICE_MS, .text = "sigterm"};
     rk_error error;
     int channel;
     if (rk_channel_connect(directory, &channel, &error) == REKNIT_OK &&
-        rk_channel_send(channel, &note, &error) == REKNIT_OK) {
+        rk_channel_send(channel, &packet, &error) == REKNIT_OK) {
         struct pollfd either[] = {{channel, POLLIN, 0}, {signals, POLLIN, 0}};
         poll(either, RK_COUNT(either), SIGTERM_NOTICE_MS);
     }

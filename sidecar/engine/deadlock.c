@@ -1,4 +1,4 @@
-/* Waits for a message that will not come.
+/* Detects a wait for a message that will never be sent.
  *
  * Either its sender waits in a call of the world's, which its own sidecar can see, or some ranks
  * wait for each other's messages in a circle. To find a circle, a rank that is stuck sends a probe
@@ -11,7 +11,7 @@
 #include "engine/engine.h"
 
 enum {
-    LOOK_EVERY_MS = 200,
+    CHECK_EVERY_MS = 200,
     PROBE_EVERY_MS = 500
 };
 
@@ -23,132 +23,132 @@ static bool sends_no_more(const rk_engine *engine, const rk_local_rank *trainer)
     }
     rk_request last;
     rk_error ignored;
-    return rk_call_is_boundary(session->request.signature.kind) ||
-           (trainer->exchange.sent_calls == session->published &&
-            !rk_message_call_keeps_back(&trainer->exchange, session) &&
+    return rk_call_ends_segment(session->request.signature.kind) ||
+           (trainer->message_call.sent_calls == session->published &&
+            !rk_message_call_defers_later_calls(&trainer->message_call, session) &&
             session->published > session->completed &&
             rk_session_read(session, session->published - 1, &engine->journal, &last, &ignored) ==
                 REKNIT_OK &&
             last.blocking);
 }
 
-static const rk_local_rank *sender_of(const rk_engine *engine, const rk_pending_fetch *want) {
+static const rk_local_rank *sender_of(const rk_engine *engine, const rk_pending_fetch *pending) {
     RK_ASSERT(engine->recovery.processes > 0);
-    return &engine->trainers[want->message.line.from % engine->recovery.processes];
+    return &engine->trainers[pending->message.stream.from % engine->recovery.processes];
 }
 
-static reknit_status never_sent(const rk_pending_fetch *want, const char *senders_call,
+static reknit_status never_sent(const rk_pending_fetch *pending, const char *senders_call,
                                 const char *more, rk_error *error) {
     return RK_FAIL(error, REKNIT_MISMATCH,
                    "the ranks disagree: rank %" PRIu32 " called %s, and rank %" PRIu32
                    " called %s without sending what that waits for%s",
-                   want->message.line.to, rk_signature_describe(&want->call).text,
-                   want->message.line.from, senders_call, more);
+                   pending->message.stream.to, rk_signature_describe(&pending->call).text,
+                   pending->message.stream.from, senders_call, more);
 }
 
 /* The sender waits in a call of the world's, which the receiver can join only after it has had the
  * message. */
 static bool blocks_receiver(const rk_engine *engine, const rk_session *sender,
-                            const rk_pending_fetch *want) {
+                            const rk_pending_fetch *pending) {
     const rk_request *request = &sender->request;
     const rk_cursor *cursor = rk_session_cursor(sender, &engine->journal);
     uint64_t segment = cursor->loaded ? rk_journal_segment(&engine->journal) : 0;
-    return sends_no_more(engine, sender_of(engine, want)) && rk_request_is_worlds(request) &&
-           !sender->past_barrier && want->message.segment == segment &&
-           cursor->position == engine->recovery.held.done && want->position <= cursor->position;
+    return sends_no_more(engine, sender_of(engine, pending)) && rk_request_is_worlds(request) &&
+           !sender->past_barrier && pending->message.segment == segment &&
+           cursor->position == engine->recovery.held.done && pending->position <= cursor->position;
 }
 
-static reknit_status check_want(const rk_engine *engine, const rk_pending_fetch *want,
-                                rk_error *error) {
-    const rk_stream_id *line = &want->message.line;
-    const rk_session *sender = sender_of(engine, want)->session;
-    /* A stream always has an order open, and an understudy's mistake is not the job's. */
-    if (!sender || line->channel == RK_STREAM_CHANNEL || want->seat >= engine->recovery.workers) {
+static reknit_status check_pending(const rk_engine *engine, const rk_pending_fetch *pending,
+                                   rk_error *error) {
+    const rk_stream_id *stream = &pending->message.stream;
+    const rk_session *sender = sender_of(engine, pending)->session;
+    /* A relay always has a fetch open, and an understudy's mistake is not the job's. */
+    if (!sender || stream->channel == RK_RELAY_CHANNEL ||
+        pending->seat >= engine->recovery.workers) {
         return REKNIT_OK;
     }
     bool past_setup =
-        want->message.segment == 0 && rk_session_cursor(sender, &engine->journal)->loaded;
-    if (!past_setup && !blocks_receiver(engine, sender, want)) {
+        pending->message.segment == 0 && rk_session_cursor(sender, &engine->journal)->loaded;
+    if (!past_setup && !blocks_receiver(engine, sender, pending)) {
         return REKNIT_OK;
     }
-    return never_sent(want,
+    return never_sent(pending,
                       past_setup ? "load_checkpoint()"
                                  : rk_signature_describe(&sender->request.signature).text,
                       "", error);
 }
 
-/* The order without which it can do nothing more, or NULL. */
+/* The fetch without which it can do nothing more, or NULL. */
 static const rk_fetch *stuck_on(const rk_engine *engine, const rk_local_rank *trainer) {
-    return sends_no_more(engine, trainer) ? rk_message_call_awaited(&trainer->exchange) : NULL;
+    return sends_no_more(engine, trainer) ? rk_message_call_awaited(&trainer->message_call) : NULL;
 }
 
-static void pass_probe(rk_engine *engine, rk_probe probe, const rk_fetch *order) {
-    probe.want.message = order->message;
-    probe.want.call = order->call;
+static void pass_probe(rk_engine *engine, rk_probe probe, const rk_fetch *fetch) {
+    probe.pending.message = fetch->message;
+    probe.pending.call = fetch->call;
     probe.hops++;
     rk_transport_probe(engine->transport, &probe);
 }
 
 static void start_probe(rk_engine *engine, rk_local_rank *trainer) {
-    const rk_fetch *order = stuck_on(engine, trainer);
-    int64_t since = RK_MAX(trainer->exchange.ordered_at, trainer->probed_at);
-    if (order && engine->recovery.role == RK_ROLE_ACTIVE && rk_now_ms() - since >= PROBE_EVERY_MS) {
+    const rk_fetch *fetch = stuck_on(engine, trainer);
+    int64_t since = RK_MAX(trainer->message_call.fetching_since, trainer->probed_at);
+    if (fetch && engine->recovery.role == RK_ROLE_ACTIVE && rk_now_ms() - since >= PROBE_EVERY_MS) {
         trainer->probed_at = rk_now_ms();
-        pass_probe(engine,
-                   (rk_probe){.want.ticket = order->ticket, .origin = trainer->session->rank},
-                   order);
+        pass_probe(engine, (rk_probe){.pending.id = fetch->id, .origin = trainer->session->rank},
+                   fetch);
     }
 }
 
-/* Its ballot is then on its way, which a probe can overtake by passing through a third member. */
+/* Its vote is then on its way, which a probe can overtake by passing through a third member. */
 static bool votes_on(const rk_local_rank *trainer, const rk_message_id *message) {
-    const rk_fetch *awaited = &trainer->exchange.group_call.awaited;
+    const rk_fetch *awaited = &trainer->message_call.group_call.awaited;
     return awaited->state == RK_FETCH_OPEN && awaited->message.segment == message->segment &&
-           awaited->message.line.channel == message->line.channel &&
+           awaited->message.stream.channel == message->stream.channel &&
            awaited->message.number == message->number;
 }
 
 /* Only that of a circle's highest rank needs to go round. */
 static reknit_status follow_probe(rk_engine *engine, const rk_probe *probe, rk_error *error) {
-    uint32_t rank = probe->want.message.line.from;
-    const rk_local_rank *sender = sender_of(engine, &probe->want);
-    const rk_fetch *order =
-        votes_on(sender, &probe->want.message) ? NULL : stuck_on(engine, sender);
-    if (order && rank == probe->origin && order->ticket == probe->want.ticket) {
-        return never_sent(&probe->want, rk_signature_describe(&order->call).text,
+    uint32_t rank = probe->pending.message.stream.from;
+    const rk_local_rank *sender = sender_of(engine, &probe->pending);
+    const rk_fetch *fetch =
+        votes_on(sender, &probe->pending.message) ? NULL : stuck_on(engine, sender);
+    if (fetch && rank == probe->origin && fetch->id == probe->pending.id) {
+        return never_sent(&probe->pending, rk_signature_describe(&fetch->call).text,
                           ", so they wait for each other in a circle", error);
     }
-    if (order && rank < probe->origin && probe->hops <= probe->origin) {
-        pass_probe(engine, *probe, order);
+    if (fetch && rank < probe->origin && probe->hops <= probe->origin) {
+        pass_probe(engine, *probe, fetch);
     }
     return REKNIT_OK;
 }
 
-static void tell_if_overdue(const rk_engine *engine, rk_local_rank *trainer) {
-    const rk_fetch *order = rk_message_call_awaited(&trainer->exchange);
-    int64_t since = RK_MAX(trainer->exchange.ordered_at, engine->pause.synced_at);
-    if (!order || order->ticket == trainer->stall_told ||
+static void log_if_overdue(const rk_engine *engine, rk_local_rank *trainer) {
+    const rk_fetch *fetch = rk_message_call_awaited(&trainer->message_call);
+    int64_t since = RK_MAX(trainer->message_call.fetching_since, engine->pause.synced_at);
+    if (!fetch || fetch->id == trainer->logged_stall ||
         rk_now_ms() - since < RK_STALL_TIMEOUTS * engine->settings->heartbeat_timeout_ms) {
         return;
     }
-    trainer->stall_told = order->ticket;
-    const rk_stream_id *line = &order->message.line;
+    trainer->logged_stall = fetch->id;
+    const rk_stream_id *stream = &fetch->message.stream;
     char sender[16] = "";
-    rk_text_append(sender, sizeof sender, "%" PRIu32, line->from);
+    rk_text_append(sender, sizeof sender, "%" PRIu32, stream->from);
     rk_emit_own(engine->events, RK_WARN, "stalled",
-                RK_FIELDS(RK_TEXT("ranks", sender), RK_NUMBER("call", order->position)),
+                RK_FIELDS(RK_TEXT("ranks", sender), RK_NUMBER("call", fetch->position)),
                 "Rank %s has not sent what rank %" PRIu32 " has long been waiting for in %s.",
-                sender, line->to, rk_signature_describe(&order->call).text);
+                sender, stream->to, rk_signature_describe(&fetch->call).text);
 }
 
-static reknit_status look(rk_engine *engine, rk_error *error) {
+static reknit_status check(rk_engine *engine, rk_error *error) {
     size_t count;
-    const rk_pending_fetch *wants = rk_transport_pending_fetches(engine->transport, &count);
+    const rk_pending_fetch *all = rk_transport_pending_fetches(engine->transport, &count);
     for (size_t i = 0; i < count; i++) {
-        RK_TRY(check_want(engine, &wants[i], error));
+        RK_TRY(check_pending(engine, &all[i], error));
     }
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-        tell_if_overdue(engine, &engine->trainers[local]);
+        log_if_overdue(engine, &engine->trainers[local]);
         start_probe(engine, &engine->trainers[local]);
     }
     for (rk_probe probe; rk_transport_take_probe(engine->transport, &probe);) {
@@ -159,7 +159,7 @@ static reknit_status look(rk_engine *engine, rk_error *error) {
 
 void rk_deadlock_check(rk_engine *engine) {
     rk_error error;
-    reknit_status status = rk_dispatch_carries_messages(engine) ? look(engine, &error) : REKNIT_OK;
+    reknit_status status = rk_dispatch_carries_messages(engine) ? check(engine, &error) : REKNIT_OK;
     if (status != REKNIT_OK) {
         rk_engine_fail(engine, status, &error);
     }
@@ -170,9 +170,9 @@ int64_t rk_deadlock_timeout(const rk_engine *engine, int64_t timeout_ms) {
         const rk_local_rank *trainer = &engine->trainers[local];
         const rk_session *session = trainer->session;
         if ((session && session->has_request && rk_request_uses_messages(&session->request)) ||
-            (session && rk_message_call_keeps_back(&trainer->exchange, session)) ||
-            trainer->relays.holding_back) {
-            return rk_shorten_timeout(timeout_ms, LOOK_EVERY_MS);
+            (session && rk_message_call_defers_later_calls(&trainer->message_call, session)) ||
+            trainer->relays.throttled) {
+            return rk_shorten_timeout(timeout_ms, CHECK_EVERY_MS);
         }
     }
     return timeout_ms;

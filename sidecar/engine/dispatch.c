@@ -1,4 +1,4 @@
-/* Takes each trainer's next call where the ledger routes it. */
+/* Takes each trainer's next call to where it is run, or to the journal that has its result. */
 #include "base/clock.h"
 #include "engine/engine.h"
 
@@ -43,9 +43,9 @@ static rk_message_count balance_of_messages(const rk_engine *engine) {
     rk_message_count balance = engine->journal.message_log.sent;
     add_difference(&balance, with_setup ? engine->journal.setup_message_log.sent : none, none);
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-        const rk_message_call *exchange = &engine->trainers[local].exchange;
-        add_difference(&balance, none, exchange->received);
-        add_difference(&balance, none, with_setup ? exchange->received_in_setup : none);
+        const rk_message_call *message_call = &engine->trainers[local].message_call;
+        add_difference(&balance, none, message_call->received);
+        add_difference(&balance, none, with_setup ? message_call->received_in_setup : none);
     }
     return balance;
 }
@@ -54,13 +54,13 @@ static rk_message_count balance_of_messages(const rk_engine *engine) {
 static reknit_status run(rk_engine *engine, bool *moved, rk_error *error) {
     rk_session *first = engine->trainers[0].session;
     const rk_signature *signature = &first->request.signature;
-    rk_part parts[RK_MAX_PROCESSES];
+    rk_local_input parts[RK_MAX_PROCESSES];
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
         rk_session *session = engine->trainers[local].session;
         RK_TRY(rk_signatures_compare(signature, first->rank, &session->request.signature,
                                      session->rank, engine->recovery.held.done, error));
-        parts[local] =
-            (rk_part){&session->request, session->input, rk_session_lendable_input(session)};
+        parts[local] = (rk_local_input){&session->request, session->input,
+                                        rk_session_stable_input_fd(session)};
     }
     engine->call_began_us = rk_now_us();
     uint8_t flags = vote(engine, signature->kind, engine->call_began_us / 1000);
@@ -83,8 +83,8 @@ bool rk_dispatch_carries_messages(const rk_engine *engine) {
            recovery->status.failure == REKNIT_OK && !rk_roster_ended(&engine->view.roster);
 }
 
-static reknit_status exchange(rk_engine *engine, rk_local_rank *trainer, bool *moved,
-                              rk_error *error) {
+static reknit_status advance_message_call(rk_engine *engine, rk_local_rank *trainer, bool *moved,
+                                          rk_error *error) {
     rk_session *session = trainer->session;
     if (engine->recovery.job_finished) {
         return REKNIT_FINISHED;
@@ -93,8 +93,8 @@ static reknit_status exchange(rk_engine *engine, rk_local_rank *trainer, bool *m
         return REKNIT_OK;
     }
     bool done;
-    RK_TRY(
-        rk_message_call_advance(&trainer->exchange, session, &session->reply.result, &done, error));
+    RK_TRY(rk_message_call_advance(&trainer->message_call, session, &session->reply.result, &done,
+                                   error));
     if (done) {
         rk_reply_to_message_call(engine, trainer);
         *moved = true;
@@ -119,13 +119,13 @@ static reknit_status route(rk_engine *engine, rk_local_rank *trainer, bool *move
     return rk_reply_from_journal(engine, trainer, way, position, error);
 }
 
-static reknit_status attend_to(rk_engine *engine, rk_local_rank *trainer, bool *moved,
-                               uint32_t *runnable, rk_error *error) {
+static reknit_status dispatch_next_call(rk_engine *engine, rk_local_rank *trainer, bool *moved,
+                                        uint32_t *runnable, rk_error *error) {
     rk_session *session = trainer->session;
     const rk_recovery *recovery = &engine->recovery;
     RK_TRY(rk_session_fetch(session, &engine->journal, error));
     if (rk_dispatch_carries_messages(engine)) {
-        RK_TRY(rk_message_call_send_ahead(&trainer->exchange, session, moved, error));
+        RK_TRY(rk_message_call_send_ahead(&trainer->message_call, session, moved, error));
         RK_TRY(rk_relays_drive(&trainer->relays, session, moved, error));
     }
     /* A failed job's trainer waits until the roster says so, for all to learn the same reason. */
@@ -133,11 +133,11 @@ static reknit_status attend_to(rk_engine *engine, rk_local_rank *trainer, bool *
         (recovery->status.failure != REKNIT_OK && !recovery->job_finished)) {
         return REKNIT_OK;
     }
-    rk_reply_note_replay(engine, session);
+    rk_reply_log_replay_done(engine, session);
     if (rk_request_is_worlds(&session->request) && !session->past_barrier) {
         return route(engine, trainer, moved, runnable, error);
     }
-    return exchange(engine, trainer, moved, error);
+    return advance_message_call(engine, trainer, moved, error);
 }
 
 static void stop(rk_engine *engine, rk_local_rank *trainer, reknit_status status, rk_error *error) {
@@ -145,7 +145,7 @@ static void stop(rk_engine *engine, rk_local_rank *trainer, reknit_status status
         rk_disconnect_trainer(engine, trainer, REKNIT_FINISHED, "the job has finished");
     } else if (status == REKNIT_INVALID) {
         rk_error_prefix(error, "the trainer has damaged its shared memory");
-        rk_lifecycle_note_death(engine, trainer);
+        rk_lifecycle_on_death(engine, trainer);
         rk_disconnect_trainer(engine, trainer, REKNIT_RESTART, error->text);
     } else {
         rk_engine_fail(engine, status, error);
@@ -159,8 +159,9 @@ bool rk_dispatch(rk_engine *engine) {
     rk_dispatch_poll_queues(engine);
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
         rk_local_rank *trainer = &engine->trainers[local];
-        reknit_status status =
-            trainer->session ? attend_to(engine, trainer, &moved, &runnable, &error) : REKNIT_OK;
+        reknit_status status = trainer->session
+                                   ? dispatch_next_call(engine, trainer, &moved, &runnable, &error)
+                                   : REKNIT_OK;
         if (status != REKNIT_OK) {
             stop(engine, trainer, status, &error);
             return true;

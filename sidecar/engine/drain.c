@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "engine/engine.h"
 
-/* Longer than any grace period that is meant. */
+/* Longer than any real grace period. */
 #define LONGEST_NOTICE_MS ((uint64_t)7 * 24 * 3600 * 1000)
 
 static bool job_is_over(const rk_engine *engine) {
@@ -31,11 +31,11 @@ static void post(rk_engine *engine, const rk_notice *notice) {
     rk_mailbox_post_notice(engine->mailbox, RK_NOTICE_FROM_POD, notice);
 }
 
-void rk_drain_begin(rk_engine *engine, const rk_note *note) {
+void rk_drain_begin(rk_engine *engine, const rk_packet *packet) {
     const rk_notice *earlier = &engine->drain.notice;
     int64_t now = rk_now_ms();
-    rk_notice notice = {.deadline_ms = now + (int64_t)RK_MIN(note->value, LONGEST_NOTICE_MS)};
-    rk_text_copy(notice.source, sizeof notice.source, note->text[0] ? note->text : "unknown");
+    rk_notice notice = {.deadline_ms = now + (int64_t)RK_MIN(packet->value, LONGEST_NOTICE_MS)};
+    rk_text_copy(notice.source, sizeof notice.source, packet->text[0] ? packet->text : "unknown");
     rk_text_mend(notice.source);
     /* The SIGTERM that follows a hook brings no more time. */
     if (earlier->deadline_ms + RK_NOTICE_LAPSE_MS > now) {
@@ -50,7 +50,7 @@ bool rk_drain_answer(rk_engine *engine) {
     return go;
 }
 
-void rk_drain_note_return(rk_engine *engine) {
+void rk_drain_on_trainer_join(rk_engine *engine) {
     if (engine->drain.let_go) {
         engine->drain.let_go = false;
         post(engine, &(rk_notice){0});

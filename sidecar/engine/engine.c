@@ -8,21 +8,23 @@
 
 /* However busy the data path is, the socket gets a turn this often. */
 enum {
-    ATTENTION_US = 2000
+    POLL_EVERY_US = 2000
 };
 
 static void prepare_for_trainers(rk_engine *engine) {
-    rk_message_context *exchanges = &engine->exchanges;
-    exchanges->journal = &engine->journal;
-    exchanges->transport = engine->transport = rk_transport_create(&engine->journal, engine->mesh);
-    exchanges->coordinator = &engine->coordinator;
-    exchanges->kernels = engine->call.kernels;
-    exchanges->verify = engine->settings->verify_replay;
-    exchanges->patience_ms = engine->settings->heartbeat_timeout_ms;
+    rk_message_context *message_context = &engine->message_context;
+    message_context->journal = &engine->journal;
+    message_context->transport = engine->transport =
+        rk_transport_create(&engine->journal, engine->mesh);
+    message_context->coordinator = &engine->coordinator;
+    message_context->kernels = engine->call.kernels;
+    message_context->verify = engine->settings->verify_replay;
+    message_context->patience_ms = engine->settings->heartbeat_timeout_ms;
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-        engine->trainers[local] = (rk_local_rank){.local = local,
-                                                  .exchange.context = exchanges,
-                                                  .relays = {.context = exchanges, .epoll = -1}};
+        engine->trainers[local] =
+            (rk_local_rank){.local = local,
+                            .message_call.context = message_context,
+                            .relays = {.context = message_context, .epoll = -1}};
     }
     engine->client_count = RK_OTHER_CLIENTS + 2 * engine->recovery.processes;
     for (size_t i = 0; i < engine->client_count; i++) {
@@ -50,8 +52,8 @@ reknit_status rk_engine_open(rk_engine *engine, uint64_t incarnation, rk_error *
 }
 
 /* Those that wait in init stay. */
-static void dismiss_trainers(rk_engine *engine, rk_trainer_state state, reknit_status status,
-                             const char *reason) {
+static void disconnect_trainers(rk_engine *engine, rk_trainer_state state, reknit_status status,
+                                const char *reason) {
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
         rk_local_rank *trainer = &engine->trainers[local];
         if (trainer->session) {
@@ -66,7 +68,7 @@ static bool rollback_may_make_room(const rk_engine *engine) {
     const rk_rollback *last = &engine->view.roster.rollback;
     bool tried = last->repeats > 0 && last->to.position == engine->recovery.held.checkpoint;
     return !tried && engine->recovery.mode == RK_LIVE &&
-           rk_message_call_has_outrun(&engine->exchanges);
+           rk_message_call_has_outrun(&engine->message_context);
 }
 
 void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *error) {
@@ -86,7 +88,7 @@ void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *err
     if (engine->recovery.role == RK_ROLE_UNDERSTUDY) {
         engine->setup_failed = true;
         rk_lifecycle_log_refusal(&reason);
-        dismiss_trainers(engine, RK_TRAINER_REFUSED, status, reason.text);
+        disconnect_trainers(engine, RK_TRAINER_REFUSED, status, reason.text);
     }
 }
 
@@ -98,22 +100,22 @@ static void release_caller(rk_engine *engine) {
     engine->caller = NULL;
 }
 
-static void send_trainers_back(rk_engine *engine, const char *reason) {
-    dismiss_trainers(engine, RK_TRAINER_SENT_BACK, REKNIT_RESTART, reason);
+static void restart_trainers(rk_engine *engine, const char *reason) {
+    disconnect_trainers(engine, RK_TRAINER_RESTARTING, REKNIT_RESTART, reason);
     rk_journal_drop_message_log(&engine->journal);
 }
 
 static void pause_for_epoch(rk_engine *engine) {
     const rk_roster *roster = &engine->view.roster;
     rk_mesh_enter(engine->mesh, roster, engine->recovery.seat);
-    rk_world_call_enter(&engine->call);
+    rk_world_call_enter_epoch(&engine->call);
     if (engine->recovery.role == RK_ROLE_RETIRING) {
-        send_trainers_back(engine, "this worker has handed its slot over");
+        restart_trainers(engine, "this worker has handed its slot over");
     }
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-        rk_message_call_pause(&engine->trainers[local].exchange);
+        rk_message_call_pause(&engine->trainers[local].message_call);
     }
-    rk_transport_enter(engine->transport);
+    rk_transport_enter_epoch(engine->transport);
     rk_pause_timer_enter_epoch(&engine->pause, roster, engine->recovery.role == RK_ROLE_ACTIVE);
 }
 
@@ -129,16 +131,16 @@ static void take_step(rk_engine *engine, rk_recovery_step step) {
     rk_transfers_abandon(&engine->catch_up);
     switch (step) {
     case RK_STEP_FORGET:
-        send_trainers_back(engine, "this worker is no longer in the ring");
+        restart_trainers(engine, "this worker is no longer in the ring");
         rk_mesh_enter(engine->mesh, &engine->view.roster, RK_NO_SLOT);
         engine->pause.active = false;
-        rk_transport_enter(engine->transport);
+        rk_transport_enter_epoch(engine->transport);
         for (uint32_t local = 0; local < engine->recovery.processes; local++) {
             engine->trainers[local].deaths = 0;
         }
         break;
     case RK_STEP_ROLL_BACK:
-        send_trainers_back(engine, "the job rolls back to a checkpoint, so every trainer restarts");
+        restart_trainers(engine, "the job rolls back to a checkpoint, so every trainer restarts");
         break;
     case RK_STEP_PAUSE:
         pause_for_epoch(engine);
@@ -147,7 +149,7 @@ static void take_step(rk_engine *engine, rk_recovery_step step) {
         rk_journal_commit(&engine->journal);
         return;
     default:
-        rk_world_call_end_loans(&engine->call);
+        rk_world_call_unpin(&engine->call);
         rk_transfers_start(&engine->catch_up, &engine->view.plan, &engine->journal.committed);
         engine->pause.planned_at = rk_now_ms();
     }
@@ -163,13 +165,13 @@ static bool follow_view(rk_engine *engine) {
         take_step(engine, step);
     }
     if (engine->view.failure != REKNIT_OK) {
-        dismiss_trainers(engine, RK_TRAINER_JOINED, engine->view.failure, engine->view.reason);
+        disconnect_trainers(engine, RK_TRAINER_JOINED, engine->view.failure, engine->view.reason);
     }
     return true;
 }
 
 /* Nothing can be trained before these reads, so they may as well block this thread. */
-static reknit_status consult_disk(rk_engine *engine, rk_error *error) {
+static reknit_status read_checkpoint_dir(rk_engine *engine, rk_error *error) {
     const rk_view *view = &engine->view;
     const char *directory = engine->settings->checkpoint_dir;
     if (view->roster.policy.has_checkpoint_dir && view->roster.epoch == 1) {
@@ -184,7 +186,7 @@ static reknit_status consult_disk(rk_engine *engine, rk_error *error) {
 static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
     RK_TRY(rk_transfers_drive(&engine->catch_up, moved, error));
     if (rk_transfers_done(&engine->catch_up)) {
-        RK_TRY(consult_disk(engine, error));
+        RK_TRY(read_checkpoint_dir(engine, error));
         rk_recovery_synced(&engine->recovery, &engine->view.plan);
         engine->pause.synced_at = rk_now_ms();
         *moved = true;
@@ -193,13 +195,13 @@ static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
 }
 
 /* Once, as replicas that have drifted apart stay so. */
-static void tell_of_divergence(rk_engine *engine) {
+static void log_divergence(rk_engine *engine) {
     const rk_slot_set *diverged_slots = &engine->call.prepare.diverged_slots;
     uint64_t step = engine->journal.committed.step;
-    if (engine->told_of_divergence || rk_slot_set_count(diverged_slots) == 0) {
+    if (engine->logged_divergence || rk_slot_set_count(diverged_slots) == 0) {
         return;
     }
-    engine->told_of_divergence = true;
+    engine->logged_divergence = true;
     rk_slot_set_text ranks = rk_slot_set_describe(diverged_slots, engine->recovery.processes);
     rk_emit(engine->events, RK_WARN, "replicas_diverged",
             RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("step", step)),
@@ -209,7 +211,7 @@ static void tell_of_divergence(rk_engine *engine) {
 }
 
 static void after_checkpoint(rk_engine *engine, uint8_t flags) {
-    tell_of_divergence(engine);
+    log_divergence(engine);
     if (flags & RK_FLAG_SAVE) {
         rk_snapshot *snapshot =
             rk_snapshot_take(&engine->journal, &engine->view.roster, rk_engine_is_chief(engine));
@@ -224,9 +226,9 @@ static void after_checkpoint(rk_engine *engine, uint8_t flags) {
     }
 }
 
-/* A successor of the trainer that made the call may be elsewhere in the history. */
-static void preview_result(rk_engine *engine) {
-    rk_span settled = rk_world_call_settled(&engine->call);
+/* A trainer that has restarted since it made the call may be elsewhere in the history. */
+static void show_partial_result(rk_engine *engine) {
+    rk_span settled = rk_world_call_final_prefix(&engine->call);
     for (uint32_t local = 0; settled.length > 0 && local < engine->recovery.processes; local++) {
         rk_session *session = engine->trainers[local].session;
         if (session && session->ran_live) {
@@ -235,11 +237,11 @@ static void preview_result(rk_engine *engine) {
     }
 }
 
-static reknit_status run_call(rk_engine *engine, bool *moved, rk_error *error) {
+static reknit_status drive_world_call(rk_engine *engine, bool *moved, rk_error *error) {
     const rk_entry *entry = &engine->call.entry;
     RK_TRY(rk_world_call_drive(&engine->call, moved, error));
     if (engine->recovery.in_flight) {
-        preview_result(engine);
+        show_partial_result(engine);
         return REKNIT_OK;
     }
     release_caller(engine);
@@ -251,7 +253,7 @@ static reknit_status run_call(rk_engine *engine, bool *moved, rk_error *error) {
     return REKNIT_OK;
 }
 
-static reknit_status steer_call(rk_engine *engine, bool *moved, rk_error *error) {
+static reknit_status drive_nccl_call(rk_engine *engine, bool *moved, rk_error *error) {
     uint64_t done = engine->recovery.held.done;
     RK_TRY(rk_coordinator_drive(&engine->coordinator, moved, error));
     if (engine->recovery.held.done > done) {
@@ -275,7 +277,7 @@ static bool move_data(rk_engine *engine) {
         status = rk_transport_drive(engine->transport, &moved, &error);
     }
     if (status == REKNIT_OK && rk_engine_is_in_call(engine) && !recovery->held.diverged) {
-        status = (recovery->in_flight ? run_call : steer_call)(engine, &moved, &error);
+        status = (recovery->in_flight ? drive_world_call : drive_nccl_call)(engine, &moved, &error);
     }
     if (status != REKNIT_OK) {
         rk_engine_fail(engine, status, &error);
@@ -283,7 +285,7 @@ static bool move_data(rk_engine *engine) {
     return moved;
 }
 
-static void tell_member(rk_engine *engine) {
+static void publish_status(rk_engine *engine) {
     int broken = rk_mesh_broken(engine->mesh, NULL);
     if (broken != RK_NO_SLOT) {
         rk_recovery_link_broke(&engine->recovery, (uint32_t)broken);
@@ -294,51 +296,51 @@ static void tell_member(rk_engine *engine) {
 }
 
 enum {
-    BELL,
+    MAILBOX,
     MESH,
-    TRAINERS, /* each one's bell and relays, and then the desk's */
+    TRAINERS, /* each one's wake-up and relays, and then the socket server's */
     MOST_DESCRIPTORS = TRAINERS + 2 * RK_MAX_PROCESSES + 1 + RK_MAX_CLIENTS
 };
 
-static void clear_bell(const struct pollfd *bell) {
-    eventfd_t rings;
-    if (bell->revents) {
-        eventfd_read(bell->fd, &rings);
+static void clear_wakeup(const struct pollfd *wake_fd) {
+    eventfd_t count;
+    if (wake_fd->revents) {
+        eventfd_read(wake_fd->fd, &count);
     }
 }
 
 /* Looks at everything but the data path, after waiting for at most `timeout_ms`, or -1. */
-static void attend(rk_engine *engine, int64_t timeout_ms) {
+static void poll_descriptors(rk_engine *engine, int64_t timeout_ms) {
     uint32_t processes = engine->recovery.processes;
     struct pollfd fds[MOST_DESCRIPTORS];
-    struct pollfd *context = &fds[TRAINERS + 2 * processes];
-    fds[BELL] = (struct pollfd){engine->mailbox->data_bell, POLLIN, 0};
+    struct pollfd *server = &fds[TRAINERS + 2 * processes];
+    fds[MAILBOX] = (struct pollfd){engine->mailbox->data_bell, POLLIN, 0};
     fds[MESH] = (struct pollfd){rk_mesh_fd(engine->mesh), POLLIN, 0};
     for (uint32_t local = 0; local < processes; local++) {
         rk_local_rank *trainer = &engine->trainers[local];
         rk_session *session = trainer->session;
         int relays = rk_dispatch_carries_messages(engine) ? rk_relays_fd(&trainer->relays) : -1;
-        fds[TRAINERS + 2 * local] = (struct pollfd){session ? session->bell : -1, POLLIN, 0};
+        fds[TRAINERS + 2 * local] = (struct pollfd){session ? session->wake_fd : -1, POLLIN, 0};
         fds[TRAINERS + 2 * local + 1] = (struct pollfd){relays, POLLIN, 0};
         if (timeout_ms != 0 && session && !rk_session_arm_wakeup(session)) {
             timeout_ms = 0;
         }
     }
-    rk_socket_server_descriptors(engine, context);
+    rk_socket_server_descriptors(engine, server);
     timeout_ms = rk_coordinator_timeout(&engine->coordinator, timeout_ms);
-    poll(fds, (nfds_t)(context - fds) + 1 + engine->client_count,
+    poll(fds, (nfds_t)(server - fds) + 1 + engine->client_count,
          (int)rk_socket_server_timeout(engine, rk_deadlock_timeout(engine, timeout_ms)));
-    clear_bell(&fds[BELL]);
+    clear_wakeup(&fds[MAILBOX]);
     for (uint32_t local = 0; local < processes; local++) {
         if (engine->trainers[local].session) {
             rk_session_disarm_wakeup(engine->trainers[local].session);
         }
-        clear_bell(&fds[TRAINERS + 2 * local]);
+        clear_wakeup(&fds[TRAINERS + 2 * local]);
     }
     rk_checkpoint_writer_collect(engine->checkpoint_writer);
-    rk_socket_server_service(engine, context);
+    rk_socket_server_service(engine, server);
     rk_deadlock_check(engine);
-    tell_member(engine);
+    publish_status(engine);
 }
 
 /* The trainer has its answer and no further call, and may share this processor. */
@@ -350,8 +352,8 @@ static bool awaits_trainer(const rk_engine *engine) {
 void *rk_engine_run(void *argument) {
     rk_engine *engine = argument;
     int64_t worked_at = 0;
-    int64_t attended_at = 0;
-    bool may_sleep = false; /* nothing has happened since the desk and the member were seen to */
+    int64_t polled_at = 0;
+    bool may_sleep = false; /* nothing has happened since the last poll and status */
     for (;;) {
         int64_t timeout_ms = rk_mesh_service(engine->mesh);
         bool worked = follow_view(engine);
@@ -364,16 +366,16 @@ void *rk_engine_run(void *argument) {
             worked_at = now;
             may_sleep = false;
         }
-        /* A recovery waits for the standing, which should not wait for the spinning to end. */
+        /* A recovery waits for the status, which should not wait for the spinning to end. */
         if (worked && (engine->pause.active || engine->recovery.mode != RK_LIVE)) {
-            tell_member(engine);
+            publish_status(engine);
         }
-        if (now - worked_at >= RK_SPIN_US || now - attended_at >= ATTENTION_US) {
+        if (now - worked_at >= RK_SPIN_US || now - polled_at >= POLL_EVERY_US) {
             if (may_sleep) {
-                tell_member(engine);
+                publish_status(engine);
             }
-            attend(engine, may_sleep ? timeout_ms : 0);
-            attended_at = rk_now_us();
+            poll_descriptors(engine, may_sleep ? timeout_ms : 0);
+            polled_at = rk_now_us();
             may_sleep = now - worked_at >= RK_SPIN_US;
         } else if (!worked || (was_in_call && awaits_trainer(engine))) {
             sched_yield();

@@ -43,11 +43,11 @@ typedef struct {
     rk_world_call call;
     rk_nccl_coordinator coordinator;
     rk_message_transport *transport;
-    rk_message_context exchanges;
+    rk_message_context message_context;
     rk_pause_timer pause;
     rk_checkpoint_writer *checkpoint_writer;
     rk_drain drain;
-    bool told_of_divergence;
+    bool logged_divergence;
 
     int listener;
     rk_socket_client clients[RK_MAX_CLIENTS];
@@ -97,7 +97,7 @@ REKNIT_MUST_USE reknit_status rk_reply_from_journal(rk_engine *engine, rk_local_
 void rk_reply_to_message_call(const rk_engine *engine, rk_local_rank *trainer);
 
 /* Says so when a successor has reached the journal's end. */
-void rk_reply_note_replay(const rk_engine *engine, rk_session *session);
+void rk_reply_log_replay_done(const rk_engine *engine, rk_session *session);
 
 /* Fails the job over a message that can never be sent, and tells of one that is overdue. */
 void rk_deadlock_check(rk_engine *engine);
@@ -119,17 +119,17 @@ int64_t rk_socket_server_timeout(const rk_engine *engine, int64_t timeout_ms);
 void rk_socket_server_service(rk_engine *engine, const struct pollfd *fds);
 
 /* The trainer's connection has closed. */
-void rk_lifecycle_note_death(rk_engine *engine, rk_local_rank *trainer);
+void rk_lifecycle_on_death(rk_engine *engine, rk_local_rank *trainer);
 
 /* Tells that this worker cannot take part, and that the job goes on without it. */
 void rk_lifecycle_log_refusal(const rk_error *why);
 
 /* These turn a request into its reply. They return false to be asked again later. */
-bool rk_lifecycle_on_join(rk_engine *engine, rk_local_rank *trainer, rk_note *note);
-bool rk_lifecycle_on_exit(rk_engine *engine, rk_local_rank *trainer, rk_note *note);
+bool rk_lifecycle_on_join(rk_engine *engine, rk_local_rank *trainer, rk_packet *packet);
+bool rk_lifecycle_on_exit(rk_engine *engine, rk_local_rank *trainer, rk_packet *packet);
 
 /* A notice has arrived; it is then answered when rk_drain_answer returns true. */
-void rk_drain_begin(rk_engine *engine, const rk_note *note);
+void rk_drain_begin(rk_engine *engine, const rk_packet *packet);
 bool rk_drain_answer(rk_engine *engine);
 
 /* The pod has a notice with a deadline. */
@@ -139,7 +139,7 @@ bool rk_drain_is_due(const rk_engine *engine);
 bool rk_drain_may_go(rk_engine *engine);
 
 /* A trainer has called init. If the pod was let go, only its container can have ended. */
-void rk_drain_note_return(rk_engine *engine);
+void rk_drain_on_trainer_join(rk_engine *engine);
 
 /* What the leader is told of this worker's headway. */
 rk_progress rk_status_progress(const rk_engine *engine);

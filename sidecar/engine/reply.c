@@ -87,18 +87,18 @@ static reknit_status pass(rk_engine *engine, rk_local_rank *trainer, rk_error *e
     int64_t began_at = engine->call_began_us / 1000;
     int64_t cost = engine->pause.paused_at < began_at ? now - began_at : 0;
     engine->checkpoint_due_at = now + RK_MAX(LONGEST_REPLAY_MS, CHECKPOINT_COST_RATIO * cost);
-    trainer->exchange.received = (rk_message_count){0};
+    trainer->message_call.received = (rk_message_count){0};
     return rk_relays_begin_segment(&trainer->relays, error);
 }
 
-void rk_reply_note_replay(const rk_engine *engine, rk_session *session) {
+void rk_reply_log_replay_done(const rk_engine *engine, rk_session *session) {
     if (session->catching_up && !rk_recovery_replaying(&engine->recovery, session->local)) {
         session->catching_up = false;
         rk_log(RK_INFO, "replay_done",
                RK_FIELDS(RK_NUMBER("slot", engine->recovery.slot), RK_NUMBER("rank", session->rank),
                          RK_NUMBER("calls", session->completed),
                          RK_NUMBER("step", engine->journal.committed.step),
-                         RK_NUMBER("replay_ms", rk_now_ms() - session->born_at_ms)),
+                         RK_NUMBER("replay_ms", rk_now_ms() - session->started_at_ms)),
                "Rank %" PRIu32 " has caught up, with %" PRIu64 " calls answered from the journal.",
                session->rank, session->completed);
     }
@@ -118,7 +118,7 @@ static void trace(const rk_session *session, uint64_t position, bool live) {
 static void finish(const rk_engine *engine, rk_session *session, uint64_t position) {
     session->reply.replaying = rk_recovery_replaying(&engine->recovery, session->local);
     rk_session_answer(session, position);
-    rk_reply_note_replay(engine, session);
+    rk_reply_log_replay_done(engine, session);
 }
 
 static reknit_status read_route(rk_engine *engine, rk_local_rank *trainer, rk_route route,

@@ -1,4 +1,4 @@
-/* What the data thread shows to `reknit status`, the board and the leader. */
+/* What the data thread shows to `reknit status`, the metrics and the leader. */
 #include "base/clock.h"
 #include "base/json.h"
 #include "engine/engine.h"
@@ -50,11 +50,11 @@ rk_progress rk_status_progress(const rk_engine *engine) {
 
 void rk_status_post(const rk_engine *engine) {
     const rk_recovery *recovery = &engine->recovery;
-    rk_counters *figures = rk_stats_counters();
-    rk_figure_set(&figures->calls, recovery->held.done);
-    rk_figure_set(&figures->step, engine->journal.committed.step);
-    rk_figure_set(&figures->journal_bytes, rk_arena_used(&engine->journal.arena));
-    rk_figure_set(&figures->journal_limit_bytes, engine->journal.arena.budget);
+    rk_counters *counters = rk_stats_counters();
+    rk_figure_set(&counters->calls, recovery->held.done);
+    rk_figure_set(&counters->step, engine->journal.committed.step);
+    rk_figure_set(&counters->journal_bytes, rk_arena_used(&engine->journal.arena));
+    rk_figure_set(&counters->journal_limit_bytes, engine->journal.arena.budget);
     rk_stats_post(&engine->view, &(rk_own_state){.role = recovery->role,
                                                  .slot = recovery->slot,
                                                  .begun = recovery->held.done > 0,

@@ -14,10 +14,10 @@ enum {
     EXIT_REFUSED = 1
 };
 
-static bool reply(rk_note *note, reknit_status status, uint64_t value, const char *text) {
-    note->status = status;
-    note->value = value;
-    rk_text_copy(note->text, sizeof note->text, text);
+static bool reply(rk_packet *packet, reknit_status status, uint64_t value, const char *text) {
+    packet->status = status;
+    packet->value = value;
+    rk_text_copy(packet->text, sizeof packet->text, text);
     return true;
 }
 
@@ -36,7 +36,7 @@ static void count_death(const rk_engine *engine, rk_local_rank *trainer) {
     trainer->deaths++;
 }
 
-void rk_lifecycle_note_death(rk_engine *engine, rk_local_rank *trainer) {
+void rk_lifecycle_on_death(rk_engine *engine, rk_local_rank *trainer) {
     if (trainer->state == RK_TRAINER_FINALIZED && trainer->session &&
         !rk_session_all_consumed(trainer->session)) {
         trainer->state = RK_TRAINER_JOINED; /* it died inside finalize, which harms nothing */
@@ -45,7 +45,7 @@ void rk_lifecycle_note_death(rk_engine *engine, rk_local_rank *trainer) {
         return;
     }
     if (trainer->session && rk_session_is_corrupt(trainer->session)) {
-        trainer->state = RK_TRAINER_SENT_BACK; /* it may have read that the job was over */
+        trainer->state = RK_TRAINER_RESTARTING; /* it may have read that the job was over */
     }
     count_death(engine, trainer);
     if (engine->recovery.slot == RK_NO_SLOT) {
@@ -66,7 +66,8 @@ void rk_lifecycle_log_refusal(const rk_error *why) {
 
 /* Ends the job, and answers once the roster says so. A worker that the running job has not taken in
  * is only sent away. */
-static bool fail_job(rk_engine *engine, rk_local_rank *trainer, rk_note *note, rk_error *error) {
+static bool fail_job(rk_engine *engine, rk_local_rank *trainer, rk_packet *packet,
+                     rk_error *error) {
     if (engine->recovery.slot != RK_NO_SLOT) {
         rk_error_prefix(error, "rank %d (%s)", rank_of(engine, trainer), engine->pod);
     } else {
@@ -74,7 +75,7 @@ static bool fail_job(rk_engine *engine, rk_local_rank *trainer, rk_note *note, r
     }
     if (engine->recovery.slot == RK_NO_SLOT && engine->view.roster.epoch > 0) {
         trainer->deaths = 0;
-        return reply(note, REKNIT_INVALID, EXIT_REFUSED, error->text);
+        return reply(packet, REKNIT_INVALID, EXIT_REFUSED, error->text);
     }
     rk_engine_fail(engine, REKNIT_FAILED, error);
     return false;
@@ -91,16 +92,16 @@ static unsigned transport_flags(const rk_engine *engine) {
     if (transport == RK_TRANSPORT_STAGED || engine->view.roster.policy.verify_replay) {
         return 0;
     }
-    return RK_JOIN_STEERED | RK_JOIN_STEERED_GROUPS |
+    return RK_JOIN_USES_NCCL | RK_JOIN_STEERED_GROUPS |
            (transport == RK_TRANSPORT_NCCL ? RK_JOIN_NEEDS_NCCL : 0U);
 }
 
-static bool attach(rk_engine *engine, rk_local_rank *trainer, rk_note *note) {
+static bool attach(rk_engine *engine, rk_local_rank *trainer, rk_packet *packet) {
     rk_error error;
     reknit_status status =
         rk_session_create(&engine->journal, trainer->local, &trainer->session, &error);
     if (status != REKNIT_OK) {
-        return reply(note, status, 0, error.text);
+        return reply(packet, status, 0, error.text);
     }
     rk_session *session = trainer->session;
     const rk_recovery *recovery = &engine->recovery;
@@ -109,18 +110,18 @@ static bool attach(rk_engine *engine, rk_local_rank *trainer, rk_note *note) {
     session->catching_up =
         replaying || trainer->deaths > 0 || roster->slots[recovery->seat].since_epoch > 1;
     session->elastic = rk_roster_elastic(roster);
-    session->sealed = (note->value & RK_JOIN_SEALED) != 0;
-    note->rank = session->rank;
-    note->size = rk_journal_ranks(&engine->journal);
-    note->processes = recovery->processes;
-    note->fds[RK_FD_INPUT] = session->input_fd;
-    note->fds[RK_FD_JOURNAL] = engine->journal.arena.read_only_fd;
-    note->fds[RK_FD_WAKE_SIDECAR] = note->fds[RK_FD_WAKE_TRAINER] = session->trainers_bell;
-    note->fd_count = RK_MAX_FDS;
+    session->sealed = (packet->value & RK_JOIN_SEALED) != 0;
+    packet->rank = session->rank;
+    packet->size = rk_journal_ranks(&engine->journal);
+    packet->processes = recovery->processes;
+    packet->fds[RK_FD_INPUT] = session->input_fd;
+    packet->fds[RK_FD_JOURNAL] = engine->journal.arena.read_only_fd;
+    packet->fds[RK_FD_WAKE_SIDECAR] = packet->fds[RK_FD_WAKE_TRAINER] = session->trainer_wake_fd;
+    packet->fd_count = RK_MAX_FDS;
     uint64_t flags = (replaying ? RK_JOIN_REPLAYING : 0U) |
                      (session->elastic ? RK_JOIN_ELASTIC : 0U) |
                      (engine->settings->trace ? RK_JOIN_TRACED : 0U) | transport_flags(engine);
-    return reply(note, REKNIT_OK, flags | RK_JOIN_SEALED, "");
+    return reply(packet, REKNIT_OK, flags | RK_JOIN_SEALED, "");
 }
 
 /* Before the job has an environment, the worker's processes must agree on its own. */
@@ -140,85 +141,86 @@ static reknit_status compare_with_neighbours(const rk_engine *engine, const rk_l
     return REKNIT_MISMATCH;
 }
 
-bool rk_lifecycle_on_join(rk_engine *engine, rk_local_rank *trainer, rk_note *note) {
+bool rk_lifecycle_on_join(rk_engine *engine, rk_local_rank *trainer, rk_packet *packet) {
     const rk_view *view = &engine->view;
     rk_error error;
     trainer->state = RK_TRAINER_JOINED;
     if (view->failure != REKNIT_OK) {
-        return reply(note, view->failure, 0, view->reason);
+        return reply(packet, view->failure, 0, view->reason);
     }
     if (view->roster.phase == RK_PHASE_FINISHED) {
-        return reply(note, REKNIT_FINISHED, 0, "the job has finished");
+        return reply(packet, REKNIT_FINISHED, 0, "the job has finished");
     }
     if (engine->recovery.status.failure != REKNIT_OK) {
         return false;
     }
     if (view->roster.epoch > 0 &&
-        rk_fingerprint_admit(view->roster.environment, note->text, &error) != REKNIT_OK) {
+        rk_fingerprint_admit(view->roster.environment, packet->text, &error) != REKNIT_OK) {
         trainer->state = RK_TRAINER_REFUSED;
         rk_lifecycle_log_refusal(&error);
-        return reply(note, REKNIT_MISMATCH, 0, error.text);
+        return reply(packet, REKNIT_MISMATCH, 0, error.text);
     }
     if (trainer->deaths >= MOST_DEATHS && trainer->died_at == engine->recovery.held.done) {
         describe_deaths(trainer, &error);
-        return fail_job(engine, trainer, note, &error);
+        return fail_job(engine, trainer, packet, &error);
     }
-    if (compare_with_neighbours(engine, trainer, note->text, &error) != REKNIT_OK) {
+    if (compare_with_neighbours(engine, trainer, packet->text, &error) != REKNIT_OK) {
         rk_engine_fail(engine, REKNIT_MISMATCH, &error);
         return false;
     }
-    rk_recovery_trainer_came(&engine->recovery, trainer->local, note->text);
-    return rk_recovery_can_serve(&engine->recovery) && attach(engine, trainer, note);
+    rk_recovery_trainer_came(&engine->recovery, trainer->local, packet->text);
+    return rk_recovery_can_serve(&engine->recovery) && attach(engine, trainer, packet);
 }
 
-static bool decide_on_exit(rk_engine *engine, rk_local_rank *trainer, rk_note *note,
+static bool decide_on_exit(rk_engine *engine, rk_local_rank *trainer, rk_packet *packet,
                            rk_trainer_state state) {
-    uint64_t code = note->value;
+    uint64_t code = packet->value;
     rk_error error;
-    if (state == RK_TRAINER_SENT_BACK) {
-        return reply(note, REKNIT_RESTART, 0, "");
+    if (state == RK_TRAINER_RESTARTING) {
+        return reply(packet, REKNIT_RESTART, 0, "");
     }
     if (state == RK_TRAINER_REFUSED) {
-        return reply(note, REKNIT_MISMATCH, EXIT_REFUSED, "");
+        return reply(packet, REKNIT_MISMATCH, EXIT_REFUSED, "");
     }
-    if (note->text[0]) {
-        rk_error_set(&error, "%s", note->text);
-        return fail_job(engine, trainer, note, &error);
+    if (packet->text[0]) {
+        rk_error_set(&error, "%s", packet->text);
+        return fail_job(engine, trainer, packet, &error);
     }
-    if (state == RK_TRAINER_STARVED && code == REKNIT_EXIT_FAILED) {
+    if (state == RK_TRAINER_OUT_OF_MEMORY && code == REKNIT_EXIT_FAILED) {
         rk_engine_fail(engine, REKNIT_NO_MEMORY, &trainer->refusal);
         return false;
     }
     if (code == 0) {
         rk_error_set(&error, "the trainer exited 0 without calling %s",
                      state == RK_TRAINER_ABSENT ? "init" : "finalize");
-        return fail_job(engine, trainer, note, &error);
+        return fail_job(engine, trainer, packet, &error);
     }
     if (state == RK_TRAINER_ABSENT) {
         count_death(engine, trainer);
     }
     if (trainer->deaths < MOST_DEATHS) {
-        return reply(note, REKNIT_RESTART, 0, "");
+        return reply(packet, REKNIT_RESTART, 0, "");
     }
     describe_deaths(trainer, &error);
     rk_text_append(error.text, sizeof error.text, ", last %s %" PRIu64,
                    code > SIGNALLED ? "by signal" : "with exit code",
                    code > SIGNALLED ? code - SIGNALLED : code);
-    return fail_job(engine, trainer, note, &error);
+    return fail_job(engine, trainer, packet, &error);
 }
 
-bool rk_lifecycle_on_exit(rk_engine *engine, rk_local_rank *trainer, rk_note *note) {
+bool rk_lifecycle_on_exit(rk_engine *engine, rk_local_rank *trainer, rk_packet *packet) {
     const rk_view *view = &engine->view;
     rk_trainer_state state = trainer->state;
     if (view->failure != REKNIT_OK) {
         bool refused = engine->setup_failed && view->roster.phase != RK_PHASE_FAILED;
-        return reply(note, view->failure, refused ? EXIT_REFUSED : REKNIT_EXIT_FAILED,
+        return reply(packet, view->failure, refused ? EXIT_REFUSED : REKNIT_EXIT_FAILED,
                      view->reason);
     }
     if (view->roster.phase == RK_PHASE_FINISHED) {
         trainer->state = RK_TRAINER_ABSENT;
         /* Only work after finalize can still have gone wrong. */
-        return reply(note, REKNIT_FINISHED, state == RK_TRAINER_FINALIZED ? note->value : 0, "");
+        return reply(packet, REKNIT_FINISHED, state == RK_TRAINER_FINALIZED ? packet->value : 0,
+                     "");
     }
     if (engine->recovery.status.failure != REKNIT_OK) {
         return false;
@@ -229,7 +231,7 @@ bool rk_lifecycle_on_exit(rk_engine *engine, rk_local_rank *trainer, rk_note *no
     }
     trainer->state = RK_TRAINER_ABSENT;
     if (leaving) {
-        return reply(note, REKNIT_UNAVAILABLE, REKNIT_EXIT_RESTART, "");
+        return reply(packet, REKNIT_UNAVAILABLE, REKNIT_EXIT_RESTART, "");
     }
-    return decide_on_exit(engine, trainer, note, state);
+    return decide_on_exit(engine, trainer, packet, state);
 }

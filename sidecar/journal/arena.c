@@ -18,7 +18,7 @@
 
 enum {
     ROOM_FOR_GAPS = 4,
-    FIRST_SHARE_PLACES = 64
+    FIRST_TABLE_SIZE = 64
 };
 
 reknit_status rk_arena_open(rk_arena *arena, uint64_t budget, rk_error *error) {
@@ -45,7 +45,7 @@ void rk_arena_close(rk_arena *arena) {
     }
     rk_extents_free(&arena->extents);
     free(arena->backed);
-    free(arena->shares);
+    free(arena->refcounts);
 }
 
 static bool fits(const rk_arena *arena, uint64_t bytes) {
@@ -124,41 +124,41 @@ bool rk_arena_alloc(rk_arena *arena, uint64_t length, rk_span *span) {
 }
 
 static size_t home_of(const rk_arena *arena, uint64_t offset) {
-    return XXH3_64bits(&offset, sizeof offset) & (arena->share_places - 1);
+    return XXH3_64bits(&offset, sizeof offset) & (arena->table_size - 1);
 }
 
-/* Where the share at this offset is, or would go. */
+/* Where the count for this offset is, or would go. */
 static rk_arena_refcount *place_of(const rk_arena *arena, uint64_t offset) {
     size_t place = home_of(arena, offset);
-    while (arena->shares[place].extra_holders > 0 && arena->shares[place].offset != offset) {
-        place = (place + 1) & (arena->share_places - 1);
+    while (arena->refcounts[place].extra_refs > 0 && arena->refcounts[place].offset != offset) {
+        place = (place + 1) & (arena->table_size - 1);
     }
-    return &arena->shares[place];
+    return &arena->refcounts[place];
 }
 
-static void grow_shares(rk_arena *arena) {
-    rk_arena_refcount *old = arena->shares;
-    size_t count = arena->share_places;
-    arena->share_places = RK_MAX(FIRST_SHARE_PLACES, 2 * count);
-    arena->shares = rk_allocate(arena->share_places, sizeof *old);
+static void grow_table(rk_arena *arena) {
+    rk_arena_refcount *old = arena->refcounts;
+    size_t count = arena->table_size;
+    arena->table_size = RK_MAX(FIRST_TABLE_SIZE, 2 * count);
+    arena->refcounts = rk_allocate(arena->table_size, sizeof *old);
     for (size_t i = 0; i < count; i++) {
-        if (old[i].extra_holders > 0) {
+        if (old[i].extra_refs > 0) {
             *place_of(arena, old[i].offset) = old[i];
         }
     }
     free(old);
 }
 
-/* A search stops at an empty place, so the shares that follow a new one are placed again. */
+/* A search stops at an empty entry, so the entries that follow a new gap are inserted again. */
 static void close_gap(rk_arena *arena, const rk_arena_refcount *gap) {
-    for (size_t place = (size_t)(gap - arena->shares);;) {
-        place = (place + 1) & (arena->share_places - 1);
-        rk_arena_refcount share = arena->shares[place];
-        if (share.extra_holders == 0) {
+    for (size_t place = (size_t)(gap - arena->refcounts);;) {
+        place = (place + 1) & (arena->table_size - 1);
+        rk_arena_refcount refcount = arena->refcounts[place];
+        if (refcount.extra_refs == 0) {
             return;
         }
-        arena->shares[place].extra_holders = 0;
-        *place_of(arena, share.offset) = share;
+        arena->refcounts[place].extra_refs = 0;
+        *place_of(arena, refcount.offset) = refcount;
     }
 }
 
@@ -166,23 +166,23 @@ void rk_arena_ref(rk_arena *arena, rk_span span) {
     if (span.length == 0) {
         return;
     }
-    if (2 * arena->share_count >= arena->share_places) {
-        grow_shares(arena);
+    if (2 * arena->refcount_count >= arena->table_size) {
+        grow_table(arena);
     }
-    rk_arena_refcount *share = place_of(arena, span.offset);
-    share->offset = span.offset;
-    arena->share_count += share->extra_holders++ == 0;
+    rk_arena_refcount *refcount = place_of(arena, span.offset);
+    refcount->offset = span.offset;
+    arena->refcount_count += refcount->extra_refs++ == 0;
 }
 
 void rk_arena_unref(rk_arena *arena, rk_span *span) {
-    rk_arena_refcount *share =
-        span->length > 0 && arena->share_count > 0 ? place_of(arena, span->offset) : NULL;
-    if (!share || share->extra_holders == 0) {
+    rk_arena_refcount *refcount =
+        span->length > 0 && arena->refcount_count > 0 ? place_of(arena, span->offset) : NULL;
+    if (!refcount || refcount->extra_refs == 0) {
         rk_extents_give(&arena->extents, *span);
         arena->taken_bytes -= span->length;
-    } else if (--share->extra_holders == 0) {
-        arena->share_count--;
-        close_gap(arena, share);
+    } else if (--refcount->extra_refs == 0) {
+        arena->refcount_count--;
+        close_gap(arena, refcount);
     }
     *span = (rk_span){0};
 }

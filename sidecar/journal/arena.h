@@ -7,7 +7,7 @@
 
 typedef struct {
     uint64_t offset;
-    uint32_t extra_holders; /* 0 for an empty place */
+    uint32_t extra_refs; /* 0 for an empty entry */
 } rk_arena_refcount;
 
 typedef struct {
@@ -21,10 +21,10 @@ typedef struct {
     uint64_t budget;
     uint64_t backed_bytes;
     uint64_t taken_bytes;
-    uint64_t charged_bytes;    /* held outside the file */
-    rk_arena_refcount *shares; /* open addressing */
-    size_t share_count;
-    size_t share_places; /* a power of two */
+    uint64_t charged_bytes;       /* held outside the file */
+    rk_arena_refcount *refcounts; /* open addressing */
+    size_t refcount_count;
+    size_t table_size; /* a power of two */
 } rk_arena;
 
 REKNIT_MUST_USE reknit_status rk_arena_open(rk_arena *arena, uint64_t budget, rk_error *error);
@@ -33,10 +33,10 @@ void rk_arena_close(rk_arena *arena);
 /* False if it does not fit. The span's pages are backed, so touching them cannot fail. */
 REKNIT_MUST_USE bool rk_arena_alloc(rk_arena *arena, uint64_t length, rk_span *span);
 
-/* Gives a span another holder. Its memory is free once each has given it. */
+/* Adds a reference. The span's memory is free once the last has been dropped. */
 void rk_arena_ref(rk_arena *arena, rk_span span);
 
-/* Leaves the span empty. */
+/* Drops a reference, and leaves *span empty. */
 void rk_arena_unref(rk_arena *arena, rk_span *span);
 
 /* For many at once, which in another order could take quadratic time. */

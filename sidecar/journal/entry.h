@@ -18,7 +18,7 @@ typedef struct {
     uint8_t flags;
 } rk_entry;
 
-/* In all of these, `base` is where spans count from, and the ledger gives the job's size. */
+/* In all of these, `base` is where spans count from, and `recovery` gives the job's size. */
 
 uint64_t rk_entry_trailer_length(uint8_t flags, const rk_recovery *recovery);
 rk_span rk_entry_result(const rk_entry *entry, const rk_recovery *recovery);

@@ -54,7 +54,7 @@ static void drop_checkpoint(rk_journal *journal, rk_checkpoint *checkpoint) {
     checkpoint->step = 0;
 }
 
-/* The ledger gives up each of these whole, or not at all. */
+/* The recovery state gives up each of these whole, or not at all. */
 void rk_journal_trim(rk_journal *journal) {
     const rk_journal_state *held = &journal->recovery->held;
     if (held->setup_count == 0) {
@@ -121,7 +121,7 @@ static uint64_t bookkeeping(const rk_journal *journal) {
 }
 
 /* What the next checkpoint frees, and may be evicted before. */
-static uint64_t passing_bytes(const rk_journal *journal) {
+static uint64_t evictable_bytes(const rk_journal *journal) {
     return journal->result_bytes + journal->message_log.bytes +
            rk_message_log_overhead(&journal->message_log);
 }
@@ -154,14 +154,15 @@ static bool try_to_obtain(rk_journal *journal, uint64_t length, rk_span *span) {
 
 static reknit_status obtain_by_evicting(rk_journal *journal, uint64_t length, rk_span *span,
                                         rk_error *error) {
-    uint64_t kept = rk_arena_used(&journal->arena) + bookkeeping(journal) - passing_bytes(journal);
+    uint64_t kept =
+        rk_arena_used(&journal->arena) + bookkeeping(journal) - evictable_bytes(journal);
     /* Results are not given up for something that could never fit. */
     if (kept > journal->arena.budget || length > journal->arena.budget - kept) {
         return refuse(journal, length, !span, kept, error);
     }
     while (!try_to_obtain(journal, length, span)) {
         if (!evict_one(journal)) {
-            return refuse(journal, length, !span, kept + passing_bytes(journal), error);
+            return refuse(journal, length, !span, kept + evictable_bytes(journal), error);
         }
     }
     return REKNIT_OK;
@@ -276,6 +277,6 @@ static uint64_t committed_bytes(const rk_journal *journal) {
 bool rk_journal_half_full(const rk_journal *journal) {
     /* The next checkpoint is staged beside this one, and will be about as large. */
     uint64_t others = rk_arena_used(&journal->arena) + bookkeeping(journal) -
-                      passing_bytes(journal) + committed_bytes(journal);
-    return others + 2 * passing_bytes(journal) >= journal->arena.budget;
+                      evictable_bytes(journal) + committed_bytes(journal);
+    return others + 2 * evictable_bytes(journal) >= journal->arena.budget;
 }

@@ -1,5 +1,5 @@
-/* The bytes that the ledger keeps count of: set-up entries, results and checkpoints. And the
- * messages that this member has sent, of which the ledger knows nothing. */
+/* What a member keeps so that a trainer can be replayed: set-up entries, results and checkpoints,
+ * whose positions protocol/recovery tracks, and the messages that its ranks have sent. */
 #pragma once
 
 #include "journal/arena.h"
@@ -37,7 +37,7 @@ typedef struct {
     rk_message_log message_log; /* since the checkpoint */
     rk_checkpoint committed;
     rk_checkpoint staged;
-    /* The trainer may still read results from this position on, so they are not evicted. */
+    /* A trainer may still read results from this position on, so they are not evicted. */
     uint64_t needed_from;
     /* A replay has yet to come to those from this one on. Evicting them costs a rollback, so they
      * go last. */
@@ -53,7 +53,7 @@ REKNIT_MUST_USE reknit_status rk_journal_open(rk_journal *journal, rk_recovery *
                                               uint64_t memory, rk_error *error);
 void rk_journal_close(rk_journal *journal);
 
-/* Drops whatever the ledger no longer holds. */
+/* Drops whatever the recovery state no longer holds. */
 void rk_journal_trim(rk_journal *journal);
 
 static inline uint8_t *rk_journal_bytes(const rk_journal *journal, rk_span span) {
@@ -64,7 +64,7 @@ static inline uint32_t rk_journal_ranks(const rk_journal *journal) {
     return journal->recovery->workers * journal->recovery->processes;
 }
 
-/* Names the stretch that the job is in by the position at which it began: 0 for set-up. */
+/* Names the job's present segment by the position at which it began: 0 for set-up. */
 uint64_t rk_journal_segment(const rk_journal *journal);
 
 /* NULL unless it is set-up or the present one. */
@@ -73,14 +73,15 @@ rk_message_log *rk_journal_message_log(rk_journal *journal, uint64_t segment);
 /* For when every trainer starts again. */
 void rk_journal_drop_message_log(rk_journal *journal);
 
-/* These two evict results and letters if they must. NO_MEMORY names the size needed. A charge can
+/* These two evict results and messages if they must. NO_MEMORY names the size needed. A charge can
  * be asked for again, so it leaves the results that are wanted. */
 REKNIT_MUST_USE reknit_status rk_journal_alloc(rk_journal *journal, uint64_t length, rk_span *span,
                                                rk_error *error);
 REKNIT_MUST_USE reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes,
                                                 rk_error *error);
 
-/* Takes over the entry's span, as that of the call at the ledger's end. Tell the ledger next. */
+/* Takes over the entry's span, as that of the call at the journal's end. The caller then counts it
+ * in the recovery state. */
 void rk_journal_append(rk_journal *journal, const rk_entry *entry);
 
 /* NULL if it is not held. */
@@ -96,11 +97,11 @@ REKNIT_MUST_USE reknit_status rk_journal_stage(rk_journal *journal, uint64_t ste
                                                const uint8_t *input, rk_span shared, rk_span local,
                                                rk_error *error);
 
-/* The staged checkpoint replaces the committed one and every result and letter since. */
+/* The staged checkpoint replaces the committed one and every result and message since. */
 void rk_journal_commit(rk_journal *journal);
 
 rk_slot_set *rk_journal_owners(const rk_journal *journal, const rk_checkpoint *checkpoint);
 rk_span rk_checkpoint_shared(const rk_checkpoint *checkpoint);
 
-/* Results and letters fill half of the memory that they could have. */
+/* Results and messages fill half of the memory that they could have. */
 bool rk_journal_half_full(const rk_journal *journal);

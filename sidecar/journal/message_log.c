@@ -24,67 +24,68 @@ static void grow_table(rk_message_log *message_log) {
     rk_message_stream **table =
         (rk_message_stream **)rk_allocate(size, sizeof(rk_message_stream *));
     for (size_t i = 0; i < message_log->table_size; i++) {
-        if (message_log->lines[i]) {
-            *place_of(table, size, &message_log->lines[i]->id) = message_log->lines[i];
+        if (message_log->streams[i]) {
+            *place_of(table, size, &message_log->streams[i]->id) = message_log->streams[i];
         }
     }
-    free((void *)message_log->lines);
-    message_log->lines = table;
+    free((void *)message_log->streams);
+    message_log->streams = table;
     message_log->table_size = size;
 }
 
 rk_message_stream *rk_message_log_stream(rk_message_log *message_log, rk_stream_id id) {
-    if (2 * message_log->line_count >= message_log->table_size) {
+    if (2 * message_log->stream_count >= message_log->table_size) {
         grow_table(message_log);
     }
-    rk_message_stream **place = place_of(message_log->lines, message_log->table_size, &id);
+    rk_message_stream **place = place_of(message_log->streams, message_log->table_size, &id);
     if (!*place) {
         *place = rk_allocate(1, sizeof **place);
         (*place)->id = id;
-        message_log->line_count++;
+        message_log->stream_count++;
     }
     return *place;
 }
 
-uint64_t *rk_stream_cursor_of(rk_stream_cursor *bookmark, uint64_t session) {
-    if (bookmark->session != session) {
-        *bookmark = (rk_stream_cursor){.session = session};
+uint64_t *rk_stream_cursor_of(rk_stream_cursor *cursor, uint64_t session) {
+    if (cursor->session != session) {
+        *cursor = (rk_stream_cursor){.session = session};
     }
-    return &bookmark->next;
+    return &cursor->next;
 }
 
-void rk_message_log_add(rk_message_log *message_log, rk_message_stream *line, rk_message message) {
-    if (line->first > line->count / 2) {
-        line->count -= line->first;
-        line->fetched -= line->first;
-        memmove(line->message_log, line->message_log + line->first, line->count * sizeof message);
-        line->first = 0;
+void rk_message_log_add(rk_message_log *message_log, rk_message_stream *stream,
+                        rk_message message) {
+    if (stream->first > stream->count / 2) {
+        stream->count -= stream->first;
+        stream->fetched -= stream->first;
+        memmove(stream->messages, stream->messages + stream->first, stream->count * sizeof message);
+        stream->first = 0;
     }
-    message.number = line->end;
-    line->end += line->id.channel == RK_STREAM_CHANNEL ? message.span.length : 1;
-    line->message_log =
-        rk_grow(line->message_log, &line->capacity, line->count + 1, sizeof message);
-    line->message_log[line->count++] = message;
+    message.number = stream->end;
+    stream->end += stream->id.channel == RK_RELAY_CHANNEL ? message.span.length : 1;
+    stream->messages =
+        rk_grow(stream->messages, &stream->capacity, stream->count + 1, sizeof message);
+    stream->messages[stream->count++] = message;
     message_log->message_count++;
     message_log->bytes += message.cost;
     message_log->unfetched_bytes += message.cost;
-    message_log->unfetched_by_sender[line->id.from % RK_MAX_PROCESSES] += message.cost;
+    message_log->unfetched_by_sender[stream->id.from % RK_MAX_PROCESSES] += message.cost;
 }
 
-const rk_message *rk_message_stream_find(const rk_message_stream *line, uint64_t number) {
-    size_t low = line->first;
-    size_t high = line->count;
-    if (number >= line->end || low == high || number < line->message_log[low].number) {
+const rk_message *rk_message_stream_find(const rk_message_stream *stream, uint64_t number) {
+    size_t low = stream->first;
+    size_t high = stream->count;
+    if (number >= stream->end || low == high || number < stream->messages[low].number) {
         return NULL;
     }
     while (high - low > 1) {
         size_t middle = low + (high - low) / 2;
-        *(line->message_log[middle].number <= number ? &low : &high) = middle;
+        *(stream->messages[middle].number <= number ? &low : &high) = middle;
     }
-    return &line->message_log[low];
+    return &stream->messages[low];
 }
 
-static void add_evictable(rk_message_log *message_log, rk_message_stream *line) {
+static void add_evictable(rk_message_log *message_log, rk_message_stream *stream) {
     if (message_log->evictable_first > message_log->evictable_end / 2) {
         message_log->evictable_end -= message_log->evictable_first;
         memmove((void *)message_log->evictable,
@@ -95,17 +96,17 @@ static void add_evictable(rk_message_log *message_log, rk_message_stream *line) 
     message_log->evictable = (rk_message_stream **)rk_grow(
         (void *)message_log->evictable, &message_log->evictable_capacity,
         message_log->evictable_end + 1, sizeof(rk_message_stream *));
-    message_log->evictable[message_log->evictable_end++] = line;
+    message_log->evictable[message_log->evictable_end++] = stream;
 }
 
-void rk_message_log_mark_fetched(rk_message_log *message_log, rk_message_stream *line,
+void rk_message_log_mark_fetched(rk_message_log *message_log, rk_message_stream *stream,
                                  uint64_t number) {
-    for (; line->fetched < line->count && line->message_log[line->fetched].number <= number;
-         line->fetched++) {
-        uint64_t cost = line->message_log[line->fetched].cost;
+    for (; stream->fetched < stream->count && stream->messages[stream->fetched].number <= number;
+         stream->fetched++) {
+        uint64_t cost = stream->messages[stream->fetched].cost;
         message_log->unfetched_bytes -= cost;
-        message_log->unfetched_by_sender[line->id.from % RK_MAX_PROCESSES] -= cost;
-        add_evictable(message_log, line);
+        message_log->unfetched_by_sender[stream->id.from % RK_MAX_PROCESSES] -= cost;
+        add_evictable(message_log, stream);
     }
 }
 
@@ -113,8 +114,8 @@ bool rk_message_log_evict(rk_message_log *message_log, rk_arena *arena) {
     if (message_log->evictable_first == message_log->evictable_end) {
         return false;
     }
-    rk_message_stream *line = message_log->evictable[message_log->evictable_first++];
-    rk_message *message = &line->message_log[line->first++];
+    rk_message_stream *stream = message_log->evictable[message_log->evictable_first++];
+    rk_message *message = &stream->messages[stream->first++];
     message_log->message_count--;
     message_log->bytes -= message->cost;
     message_log->has_evicted = true;
@@ -124,9 +125,9 @@ bool rk_message_log_evict(rk_message_log *message_log, rk_arena *arena) {
 
 const rk_message_stream *rk_message_log_find_unfetched(const rk_message_log *message_log) {
     for (size_t i = 0; i < message_log->table_size; i++) {
-        const rk_message_stream *line = message_log->lines[i];
-        if (line && line->id.channel != RK_STREAM_CHANNEL && line->fetched < line->count) {
-            return line;
+        const rk_message_stream *stream = message_log->streams[i];
+        if (stream && stream->id.channel != RK_RELAY_CHANNEL && stream->fetched < stream->count) {
+            return stream;
         }
     }
     return NULL;
@@ -135,26 +136,26 @@ const rk_message_stream *rk_message_log_find_unfetched(const rk_message_log *mes
 /* Arrays double as they grow, and keep evicted items for a while. */
 uint64_t rk_message_log_overhead(const rk_message_log *message_log) {
     return 4 * message_log->message_count * (sizeof(rk_message) + sizeof(rk_message_stream *)) +
-           2 * message_log->line_count * sizeof(rk_message_stream);
+           2 * message_log->stream_count * sizeof(rk_message_stream);
 }
 
 void rk_message_log_clear(rk_message_log *message_log, rk_arena *arena) {
     rk_span *spans = rk_allocate(message_log->message_count, sizeof *spans);
     size_t count = 0;
     for (size_t i = 0; i < message_log->table_size; i++) {
-        rk_message_stream *line = message_log->lines[i];
-        if (!line) {
+        rk_message_stream *stream = message_log->streams[i];
+        if (!stream) {
             continue;
         }
-        for (size_t k = line->first; k < line->count; k++) {
-            spans[count++] = line->message_log[k].span;
+        for (size_t k = stream->first; k < stream->count; k++) {
+            spans[count++] = stream->messages[k].span;
         }
-        free(line->message_log);
-        free(line);
+        free(stream->messages);
+        free(stream);
     }
     rk_arena_unref_all(arena, spans, count);
     free(spans);
     free((void *)message_log->evictable);
-    free((void *)message_log->lines);
+    free((void *)message_log->streams);
     *message_log = (rk_message_log){0};
 }

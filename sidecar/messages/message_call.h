@@ -1,7 +1,7 @@
 /* Runs one trainer's calls that go as messages: the addressed ones, and those of a group.
  *
  * They run alike live and on replay. A call logs what it sends, unless that is logged already, and
- * orders what it is to receive. */
+ * fetches what it is to receive. */
 #pragma once
 
 #include "collectives/kernels.h"
@@ -22,7 +22,7 @@ typedef struct {
     uint64_t lengths[RK_MAX_RANKS];
 } rk_message_context;
 
-/* Where a steered call stands before it has sent anything; see exchange_steered.c. */
+/* Where a call by NCCL stands before it has sent anything; see nccl/group_call.c. */
 typedef struct {
     enum {
         RK_NCCL_GROUP_CALL_NONE,
@@ -31,74 +31,74 @@ typedef struct {
         RK_NCCL_GROUP_CALL_STAGING
     } phase;
     uint32_t source;  /* the member whose log tells what has become of the call */
-    rk_fetch order;   /* to that one */
-    rk_fetch awaited; /* never placed: it only says who keeps the call waiting */
-    rk_nccl_command_state crew;
+    rk_fetch fetch;   /* to that one */
+    rk_fetch awaited; /* never sent: it only says who keeps the call waiting */
+    rk_nccl_command_state command;
 } rk_nccl_group_call;
 
-/* {0}, with `desk` set, is that of a new life. */
+/* {0}, with `context` set, is that of a new session. */
 typedef struct {
     rk_message_context *context;
     /* The calls before it have sent their first round, but for the world's and those deferred: a
-     * steered one, and the collectives of its group that lie behind it. */
+     * call by NCCL, and the collectives of its group that lie behind it. */
     uint64_t sent_calls;
     uint64_t deferred[RK_QUEUE_SLOTS]; /* the group of each, or 0 */
     uint32_t deferred_count;
     uint64_t head; /* while any is deferred, the call that has been the next since `head_at` */
     int64_t head_at;
-    bool has_run_live; /* so it is past all that its predecessors did */
+    bool has_run_live; /* so it is past all that it has to replay */
     rk_message_count received_in_setup;
     rk_message_count received; /* since the last checkpoint */
 
     /* The call at the head of the queue. */
     rk_nccl_group_call group_call;
-    bool ordered;
+    bool fetching;
     uint32_t round;
-    rk_fetch *orders; /* by member */
-    size_t order_capacity;
-    uint32_t order_count;
-    uint32_t checked; /* the orders before it are closed */
-    int64_t ordered_at;
+    rk_fetch *fetches; /* by member */
+    size_t fetch_capacity;
+    uint32_t fetch_count;
+    uint32_t checked; /* the fetches before it are closed */
+    int64_t fetching_since;
 } rk_message_call;
 
 /* In these, a failure is INVALID for a queue that holds nonsense, and RESTART if only a rollback
- * can help. They may run only while the ledger is LIVE. */
+ * can help. They may run only while the member is RK_LIVE. */
 
 /* Sends the first round of every published call that is not the world's, so that a call which
  * waits does not keep back what later ones send. Sets *moved if it did anything. */
-REKNIT_MUST_USE reknit_status rk_message_call_send_ahead(rk_message_call *exchange,
+REKNIT_MUST_USE reknit_status rk_message_call_send_ahead(rk_message_call *message_call,
                                                          rk_session *session, bool *moved,
                                                          rk_error *error);
 
-/* Advances life->request, which has passed its barrier if it is the world's. Once it is complete,
- * sets *done, and *result to a table that the life holds. */
-REKNIT_MUST_USE reknit_status rk_message_call_advance(rk_message_call *exchange,
+/* Advances session->request, which has passed its barrier if it is the world's. Once it is
+ * complete, sets *done, and *result to a table that the session pins. */
+REKNIT_MUST_USE reknit_status rk_message_call_advance(rk_message_call *message_call,
                                                       rk_session *session, rk_span *result,
                                                       bool *done, rk_error *error);
 
 /* Whether a rank that is to send `length` bytes is too far ahead of its receivers. */
-bool rk_message_call_must_hold_back(rk_message_context *context, uint64_t segment, uint32_t rank,
-                                    uint64_t length);
+bool rk_message_call_must_throttle(rk_message_context *context, uint64_t segment, uint32_t rank,
+                                   uint64_t length);
 
 /* A sender has stopped waiting for its receivers, and what they have yet to fetch piles up. */
 bool rk_message_call_has_outrun(const rk_message_context *context);
 
-static inline bool rk_message_call_defers(const rk_message_call *exchange, uint64_t call) {
-    return exchange->deferred[call % RK_QUEUE_SLOTS] != 0;
+static inline bool rk_message_call_defers(const rk_message_call *message_call, uint64_t call) {
+    return message_call->deferred[call % RK_QUEUE_SLOTS] != 0;
 }
 
-/* A call behind the life's next one may yet send its first round ahead. */
-static inline bool rk_message_call_keeps_back(const rk_message_call *exchange,
-                                              const rk_session *session) {
-    return exchange->deferred_count >
-           (rk_message_call_defers(exchange, session->completed) ? 1U : 0U);
+/* A call behind the session's next one may yet send its first round ahead. */
+static inline bool rk_message_call_defers_later_calls(const rk_message_call *message_call,
+                                                      const rk_session *session) {
+    return message_call->deferred_count >
+           (rk_message_call_defers(message_call, session->completed) ? 1U : 0U);
 }
 
-/* The first open order, or NULL. */
-const rk_fetch *rk_message_call_awaited(const rk_message_call *exchange);
+/* The first open fetch, or NULL. */
+const rk_fetch *rk_message_call_awaited(const rk_message_call *message_call);
 
-/* For a new epoch, before the post repeats its orders. */
-void rk_message_call_pause(rk_message_call *exchange);
+/* For a new epoch, before the transport repeats its fetches. */
+void rk_message_call_pause(rk_message_call *message_call);
 
-/* Leaves that of a new life. */
-void rk_message_call_reset(rk_message_call *exchange);
+/* Leaves that of a new session. */
+void rk_message_call_reset(rk_message_call *message_call);

@@ -12,7 +12,7 @@
 #include "net/socket.h"
 
 enum {
-    CHUNK_BYTES = 1024 * 1024, /* each letter costs a round trip between the sidecars */
+    CHUNK_BYTES = 1024 * 1024, /* each message costs a round trip between the sidecars */
     DROPPED_BYTES = 64 * 1024,
     EVENT_BATCH = 64
 };
@@ -24,9 +24,9 @@ struct rk_relay {
     uint32_t peer;
     bool readable; /* these two are false once the socket has said no, until its next event */
     bool writable;
-    uint64_t written; /* by the trainer, and ordered for it, in this stretch */
-    uint64_t ordered;
-    rk_fetch order;
+    uint64_t written; /* bytes from the trainer, and to it, in this segment */
+    uint64_t delivered;
+    rk_fetch fetch;
 };
 
 static reknit_status check_new(const rk_relays *relays, const rk_session *session, int fd,
@@ -79,13 +79,13 @@ void rk_relays_close(rk_relays *relays) {
     while (relays->first) {
         rk_relay *relay = relays->first;
         relays->first = relay->next;
-        rk_transport_cancel(relays->context->transport, &relay->order);
+        rk_transport_cancel(relays->context->transport, &relay->fetch);
         close(relay->fd);
         free(relay);
     }
     rk_close_if_open(&relays->epoll);
     relays->segment = 0;
-    relays->holding_back = false;
+    relays->throttled = false;
 }
 
 static uint64_t read_some(const rk_relay *relay, void *place, uint64_t length) {
@@ -111,15 +111,15 @@ static reknit_status read_message(rk_journal *journal, const rk_relay *relay, ui
     return status;
 }
 
-/* What a predecessor wrote stands, so only the bytes beyond it are logged. */
+/* What the rank wrote before its restart stands, so only the bytes beyond it are logged. */
 static reknit_status take_chunk(rk_relays *relays, rk_relay *relay, uint64_t most,
                                 rk_error *error) {
     rk_message_log *message_log = rk_journal_message_log(relays->context->journal, relays->segment);
-    rk_message_stream *line = rk_message_log_stream(
-        message_log, (rk_stream_id){RK_STREAM_CHANNEL, relay->rank, relay->peer});
-    if (relay->written < line->end) {
+    rk_message_stream *stream = rk_message_log_stream(
+        message_log, (rk_stream_id){RK_RELAY_CHANNEL, relay->rank, relay->peer});
+    if (relay->written < stream->end) {
         static uint8_t dropped[DROPPED_BYTES];
-        uint64_t repeated = RK_MIN(most, line->end - relay->written);
+        uint64_t repeated = RK_MIN(most, stream->end - relay->written);
         relay->written += read_some(relay, dropped, RK_MIN(repeated, sizeof dropped));
         return REKNIT_OK;
     }
@@ -127,8 +127,8 @@ static reknit_status take_chunk(rk_relays *relays, rk_relay *relay, uint64_t mos
     RK_TRY(read_message(relays->context->journal, relay, most, &span, error));
     if (span.length > 0) {
         relay->written += span.length;
-        rk_message_log_add(message_log, line, (rk_message){.span = span, .cost = span.length});
-        rk_transport_review(relays->context->transport);
+        rk_message_log_add(message_log, stream, (rk_message){.span = span, .cost = span.length});
+        rk_transport_retry_pending(relays->context->transport);
     }
     return REKNIT_OK;
 }
@@ -145,51 +145,51 @@ static reknit_status take_written(rk_relays *relays, rk_relay *relay, rk_error *
     return REKNIT_OK;
 }
 
-/* At a boundary nothing may stay in the socket, or it would count as the next stretch's. */
-static bool must_hold_back(rk_relays *relays, const rk_session *session) {
-    return !(session->has_request && rk_call_is_boundary(session->request.signature.kind)) &&
-           rk_message_call_must_hold_back(relays->context, relays->segment, session->rank,
-                                          CHUNK_BYTES);
+/* At a segment's end nothing may stay in the socket, or it would count as the next one's. */
+static bool must_throttle(rk_relays *relays, const rk_session *session) {
+    return !(session->has_request && rk_call_ends_segment(session->request.signature.kind)) &&
+           rk_message_call_must_throttle(relays->context, relays->segment, session->rank,
+                                         CHUNK_BYTES);
 }
 
 static void pass_on(rk_relays *relays, rk_relay *relay, bool *moved) {
-    rk_span *bytes = &relay->order.bytes;
+    rk_span *bytes = &relay->fetch.bytes;
     ssize_t sent = send(relay->fd, rk_journal_bytes(relays->context->journal, *bytes),
                         bytes->length, MSG_DONTWAIT | MSG_NOSIGNAL);
     relay->writable = sent == (ssize_t)bytes->length;
     if (sent > 0) {
         bytes->offset += (uint64_t)sent;
         bytes->length -= (uint64_t)sent;
-        relay->ordered += (uint64_t)sent;
+        relay->delivered += (uint64_t)sent;
         *moved = true;
     }
     if (bytes->length == 0) {
-        rk_transport_cancel(relays->context->transport, &relay->order);
+        rk_transport_cancel(relays->context->transport, &relay->fetch);
     }
 }
 
 static reknit_status drive_one(rk_relays *relays, rk_relay *relay, const rk_session *session,
                                bool *moved, rk_error *error) {
-    rk_fetch *order = &relay->order;
-    if (relay->readable && must_hold_back(relays, session)) {
-        relays->holding_back = true;
+    rk_fetch *fetch = &relay->fetch;
+    if (relay->readable && must_throttle(relays, session)) {
+        relays->throttled = true;
     } else if (relay->readable) {
         RK_TRY(take_written(relays, relay, error));
         *moved = true;
     }
-    if (order->state == RK_FETCH_EVICTED) {
+    if (fetch->state == RK_FETCH_EVICTED) {
         return RK_FAIL(error, REKNIT_RESTART,
                        "rank %" PRIu32 " cannot replay: what rank %" PRIu32
                        " wrote to it" RK_WAS_EVICTED,
                        relay->rank, relay->peer);
     }
-    if (order->state == RK_FETCH_FILLED && relay->writable) {
+    if (fetch->state == RK_FETCH_FILLED && relay->writable) {
         pass_on(relays, relay, moved);
     }
-    if (order->state == RK_FETCH_NONE) {
-        rk_stream_id line = {RK_STREAM_CHANNEL, relay->peer, relay->rank};
-        *order = (rk_fetch){.message = {relays->segment, line, relay->ordered}};
-        rk_transport_fetch(relays->context->transport, order);
+    if (fetch->state == RK_FETCH_NONE) {
+        rk_stream_id stream = {RK_RELAY_CHANNEL, relay->peer, relay->rank};
+        *fetch = (rk_fetch){.message = {relays->segment, stream, relay->delivered}};
+        rk_transport_fetch(relays->context->transport, fetch);
         *moved = true;
     }
     return REKNIT_OK;
@@ -204,7 +204,7 @@ int rk_relays_fd(const rk_relays *relays) {
 
 reknit_status rk_relays_drive(rk_relays *relays, const rk_session *session, bool *moved,
                               rk_error *error) {
-    relays->holding_back = false;
+    relays->throttled = false;
     if (rk_relays_fd(relays) < 0) {
         return REKNIT_OK;
     }
@@ -226,8 +226,8 @@ reknit_status rk_relays_begin_segment(rk_relays *relays, rk_error *error) {
         if (relays->segment == 0) {
             RK_TRY(take_written(relays, relay, error));
         }
-        rk_transport_cancel(relays->context->transport, &relay->order);
-        relay->written = relay->ordered = 0;
+        rk_transport_cancel(relays->context->transport, &relay->fetch);
+        relay->written = relay->delivered = 0;
     }
     relays->segment = rk_journal_segment(relays->context->journal);
     return REKNIT_OK;

@@ -1,10 +1,10 @@
-/* Shared by exchange.c, which receives, exchange_sending.c and exchange_steered.c. */
+/* The rounds in which a call's messages go: what sending, receiving and nccl/ have in common. */
 #pragma once
 
 #include "collectives/routes.h"
 #include "messages/message_call.h"
 
-/* One call, checked, as one member sees it. Its arrays are the desk's scratch. */
+/* One call, checked, as one member sees it. Its arrays are the context's scratch. */
 typedef struct {
     const rk_request *request;
     rk_routing routing;
@@ -18,17 +18,17 @@ REKNIT_MUST_USE reknit_status rk_call_view_read(rk_call_view *call_view,
                                                 const rk_session *session,
                                                 const rk_request *request, rk_error *error);
 
-rk_stream_id rk_call_view_line(const rk_call_view *call_view, uint32_t round, uint32_t from,
-                               uint32_t to);
+rk_stream_id rk_call_view_stream(const rk_call_view *call_view, uint32_t round, uint32_t from,
+                                 uint32_t to);
 
 /* All members get the same result, so it matters that all took the same messages. */
 bool rk_call_view_shares_result(const rk_call_view *call_view);
 
 /* Counts a message. `content` is its hash where the result is shared, and else 0. */
-void rk_message_count_add(rk_message_count *tally, const rk_stream_id *line, uint64_t number,
+void rk_message_count_add(rk_message_count *total, const rk_stream_id *stream, uint64_t number,
                           uint64_t content);
 
-/* Fails unless a predecessor `sent` in the same call as this one, and the same content. */
+/* Fails unless the rank, before its restart, `sent` the same content in the same call. */
 REKNIT_MUST_USE reknit_status rk_call_view_check_repeat(const rk_call_view *call_view,
                                                         const rk_signature *sent, bool same_content,
                                                         rk_error *error);
@@ -41,17 +41,16 @@ REKNIT_MUST_USE reknit_status rk_call_view_send(const rk_call_view *call_view,
                                                 rk_error *error);
 
 /* The call, if it was deferred, has now sent its first round, or never will. */
-void rk_message_call_undefer(rk_message_call *exchange, uint64_t call);
+void rk_message_call_undefer(rk_message_call *message_call, uint64_t call);
 
-/* Sets *table to one of a single row, which lies in what the life holds. */
-REKNIT_MUST_USE reknit_status rk_message_call_lend_row(rk_journal *journal, rk_session *session,
-                                                       rk_span row, rk_span *table,
-                                                       rk_error *error);
+/* Sets *table to one of a single row, which lies in what the session pins. */
+REKNIT_MUST_USE reknit_status rk_message_call_pin_row(rk_journal *journal, rk_session *session,
+                                                      rk_span row, rk_span *table, rk_error *error);
 
-/* Advances the life's next call, which is steered. Sets *table once it is complete, or *staged once
- * its input is on the host, for it to go as messages. */
-REKNIT_MUST_USE reknit_status rk_nccl_group_call_advance(rk_message_call *exchange,
+/* Advances the session's next call, which is by NCCL. Sets *table once it is complete, or *staged
+ * once its input is on the host, for it to go as messages. */
+REKNIT_MUST_USE reknit_status rk_nccl_group_call_advance(rk_message_call *message_call,
                                                          const rk_call_view *call_view,
                                                          rk_session *session, rk_span *table,
                                                          bool *staged, rk_error *error);
-void rk_nccl_group_call_end(rk_message_call *exchange);
+void rk_nccl_group_call_end(rk_message_call *message_call);

@@ -21,24 +21,25 @@ static rk_nccl_coordinator *world_of(rk_nccl_coordinator *coordinator) {
     return coordinator->world ? coordinator->world : coordinator;
 }
 
-static uint32_t crew_size(const rk_nccl_coordinator *coordinator) {
+static uint32_t process_count(const rk_nccl_coordinator *coordinator) {
     return coordinator->world ? 1 : recovery_of(coordinator)->processes;
 }
 
 static uint32_t ranks_of(const rk_nccl_coordinator *coordinator) {
     return coordinator->world ? coordinator->group_vote.size
-                              : coordinator->call->size * crew_size(coordinator);
+                              : coordinator->call->size * process_count(coordinator);
 }
 
-/* NULL if the life that joined the call has ended. */
-static rk_session *crewed_session(const rk_nccl_coordinator *coordinator, uint32_t hand) {
-    rk_session *session = coordinator->trainers[hand].session;
-    return session && session->serial == coordinator->crew[hand].session ? session : NULL;
+/* NULL if the session that joined the call has ended. */
+static rk_session *session_in_call(const rk_nccl_coordinator *coordinator, uint32_t process) {
+    rk_session *session = coordinator->trainers[process].session;
+    return session && session->serial == coordinator->commands[process].session ? session : NULL;
 }
 
-static void stand_down(rk_nccl_coordinator *coordinator) {
-    for (uint32_t hand = 0; hand < crew_size(coordinator); hand++) {
-        rk_nccl_command_withdraw(&coordinator->crew[hand], crewed_session(coordinator, hand));
+static void leave_call(rk_nccl_coordinator *coordinator) {
+    for (uint32_t process = 0; process < process_count(coordinator); process++) {
+        rk_nccl_command_withdraw(&coordinator->commands[process],
+                                 session_in_call(coordinator, process));
     }
     rk_group_vote_cancel(&coordinator->group_vote);
     rk_arena_unref(&coordinator->call->journal->arena, &coordinator->result);
@@ -56,15 +57,16 @@ static void abort_call(rk_nccl_coordinator *coordinator, const char *cause, cons
                "NCCL's %s is aborted, as %s. It will be run again, or served from the journal.",
                rk_signature_describe(&coordinator->signature).text, why);
     }
-    for (uint32_t hand = 0; hand < crew_size(coordinator); hand++) {
-        rk_session *session = crewed_session(coordinator, hand);
+    for (uint32_t process = 0; process < process_count(coordinator); process++) {
+        rk_session *session = session_in_call(coordinator, process);
         if (session) {
             /* Relaxed: nothing is read on the strength of it. */
-            atomic_store_explicit(rk_queue_discarded(session->queue, coordinator->command.berth),
-                                  world_of(coordinator)->communicators, memory_order_relaxed);
+            atomic_store_explicit(
+                rk_queue_discarded(session->queue, coordinator->command.comm_index),
+                world_of(coordinator)->communicators, memory_order_relaxed);
         }
     }
-    stand_down(coordinator);
+    leave_call(coordinator);
     coordinator->has_communicator = false;
 }
 
@@ -78,21 +80,21 @@ void rk_coordinator_abandon(rk_nccl_coordinator *coordinator) {
         rk_group_vote_close(&group->group_vote);
         free(group);
     }
-    coordinator->staging = coordinator->told_of_staging = false;
+    coordinator->staging = coordinator->logged_staging = false;
     coordinator->failures = 0;
 }
 
 void rk_coordinator_give_up(rk_nccl_coordinator *coordinator) {
-    if (coordinator && (coordinator->phase == RK_COORDINATOR_NAMING ||
+    if (coordinator && (coordinator->phase == RK_COORDINATOR_MAKING_ID ||
                         coordinator->phase == RK_COORDINATOR_RUNNING)) {
         abort_call(coordinator, "trainer", "a member has left it");
     } else if (coordinator) {
-        stand_down(coordinator);
+        leave_call(coordinator);
     }
 }
 
 static rk_nccl_coordinator *add_coordinator(rk_nccl_coordinator *world, uint32_t local,
-                                            uint32_t berth, const rk_group_vote *group_vote) {
+                                            uint32_t comm_index, const rk_group_vote *group_vote) {
     rk_nccl_coordinator *coordinator = rk_allocate(1, sizeof *coordinator);
     *coordinator = (rk_nccl_coordinator){.call = world->call,
                                          .trainers = &world->trainers[local],
@@ -101,21 +103,21 @@ static rk_nccl_coordinator *add_coordinator(rk_nccl_coordinator *world, uint32_t
                                          .next = world->next,
                                          .world = world,
                                          .group_vote = *group_vote,
-                                         .command.berth = berth};
+                                         .command.comm_index = comm_index};
     rk_group_vote_open(&coordinator->group_vote);
     return world->next = coordinator;
 }
 
 rk_nccl_coordinator *rk_coordinator_of_group(rk_nccl_coordinator *world, uint32_t local,
                                              const rk_group_vote *wanted) {
-    uint32_t berths = 0;
+    uint32_t in_use = 0;
     for (rk_nccl_coordinator *coordinator = world->next; coordinator;
          coordinator = coordinator->next) {
         rk_group_vote *group_vote = &coordinator->group_vote;
         if (coordinator->trainers->local != local) {
             continue;
         }
-        berths++;
+        in_use++;
         if (group_vote->group != wanted->group || group_vote->size != wanted->size) {
             continue;
         }
@@ -126,7 +128,8 @@ rk_nccl_coordinator *rk_coordinator_of_group(rk_nccl_coordinator *world, uint32_
         }
         return coordinator;
     }
-    return berths < RK_GROUP_BERTHS ? add_coordinator(world, local, berths + 1, wanted) : NULL;
+    return in_use < RK_GROUP_COMMUNICATORS ? add_coordinator(world, local, in_use + 1, wanted)
+                                           : NULL;
 }
 
 static void enter(rk_nccl_coordinator *coordinator, rk_coordinator_phase phase) {
@@ -136,9 +139,9 @@ static void enter(rk_nccl_coordinator *coordinator, rk_coordinator_phase phase) 
     coordinator->vote = (rk_nccl_vote){0};
 }
 
-static bool is_steered(const rk_session *session) {
+static bool is_by_nccl(const rk_session *session) {
     return !rk_request_uses_messages(&session->request) &&
-           rk_nccl_command_steered(session, session->completed, &session->request.signature);
+           rk_nccl_mode_of(session, session->completed, &session->request.signature);
 }
 
 void rk_coordinator_gather(rk_nccl_coordinator *coordinator) {
@@ -148,10 +151,10 @@ void rk_coordinator_gather(rk_nccl_coordinator *coordinator) {
     enter(coordinator, RK_COORDINATOR_GATHERING);
     coordinator->signature = coordinator->trainers[0].session->request.signature;
     coordinator->failure.text[0] = '\0';
-    for (uint32_t hand = 0; hand < crew_size(coordinator); hand++) {
-        const rk_session *session = coordinator->trainers[hand].session;
-        coordinator->has_communicator &= session->serial == coordinator->crew[hand].session;
-        coordinator->crew[hand] = (rk_nccl_command_state){.session = session->serial};
+    for (uint32_t process = 0; process < process_count(coordinator); process++) {
+        const rk_session *session = coordinator->trainers[process].session;
+        coordinator->has_communicator &= session->serial == coordinator->commands[process].session;
+        coordinator->commands[process] = (rk_nccl_command_state){.session = session->serial};
         if (session->queue->nccl_control.lacks_nccl) {
             rk_slot_set_add(&coordinator->vote.without_nccl,
                             (uint32_t)recovery_of(coordinator)->slot);
@@ -163,27 +166,27 @@ void rk_coordinator_gather(rk_nccl_coordinator *coordinator) {
 reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, uint8_t flags, bool *ordinary,
                                    rk_error *error) {
     const rk_session *first = coordinator->trainers[0].session;
-    bool steered = is_steered(first);
-    *ordinary = !steered || coordinator->staging;
+    bool by_nccl = is_by_nccl(first);
+    *ordinary = !by_nccl || coordinator->staging;
     for (uint32_t local = 0; local < recovery_of(coordinator)->processes; local++) {
         rk_session *session = coordinator->trainers[local].session;
         if (coordinator->staging) {
-            *ordinary &=
-                !is_steered(session) || rk_nccl_command_stage(&coordinator->crew[local], session);
-        } else if (is_steered(session) != steered) {
+            *ordinary &= !is_by_nccl(session) ||
+                         rk_nccl_command_stage(&coordinator->commands[local], session);
+        } else if (is_by_nccl(session) != by_nccl) {
             return rk_world_call_refuse_mixed(coordinator->call, &first->request.signature,
-                                              steered ? first->rank : session->rank,
-                                              steered ? session->rank : first->rank, error);
+                                              by_nccl ? first->rank : session->rank,
+                                              by_nccl ? session->rank : first->rank, error);
         }
     }
-    if (steered && !coordinator->staging) {
+    if (by_nccl && !coordinator->staging) {
         coordinator->flags = flags;
         rk_coordinator_gather(coordinator);
     }
     return REKNIT_OK;
 }
 
-static void note_failure(rk_nccl_coordinator *coordinator, uint32_t rank, const char *reason) {
+static void record_failure(rk_nccl_coordinator *coordinator, uint32_t rank, const char *reason) {
     coordinator->vote.nccl_failed = true;
     rk_error_set(&coordinator->failure, "on rank %" PRIu32 ", %.*s", rank, RK_NCCL_REASON_SIZE - 1,
                  reason);
@@ -197,14 +200,14 @@ static reknit_status keep_result(rk_nccl_coordinator *coordinator, const rk_sess
     uint32_t slots = coordinator->call->size;
     bool has_heading = coordinator->signature.kind == RK_CALL_ALLGATHER && !coordinator->world;
     uint64_t heading = has_heading ? rk_gathered_blocks_offset(slots) : 0;
-    uint64_t length = rk_steered_length(&coordinator->signature, ranks_of(coordinator));
+    uint64_t length = rk_nccl_result_length(&coordinator->signature, ranks_of(coordinator));
     if (session->request.local.length < length || (coordinator->world && length == 0)) {
-        note_failure(coordinator, session->rank, "the trainer left no room for the result");
+        record_failure(coordinator, session->rank, "the trainer left no room for the result");
         return REKNIT_OK;
     }
     RK_TRY(coordinator->world ? rk_journal_alloc(journal, length, &coordinator->result, error)
-                              : rk_world_call_take_entry(coordinator->call, heading + length,
-                                                         &coordinator->result, error));
+                              : rk_world_call_alloc_entry(coordinator->call, heading + length,
+                                                          &coordinator->result, error));
     uint8_t *into = rk_journal_bytes(journal, coordinator->result);
     memset(into, 0, heading);
     for (uint32_t i = 0; has_heading && i < slots; i++) {
@@ -221,20 +224,20 @@ static int64_t patience_ms(const rk_nccl_coordinator *coordinator) {
                   coordinator->settings->heartbeat_timeout_ms);
 }
 
-static void hear(rk_nccl_coordinator *coordinator, const rk_nccl_command_state *crew,
-                 const rk_session *session) {
+static void read_outcome(rk_nccl_coordinator *coordinator, const rk_nccl_command_state *state,
+                         const rk_session *session) {
     const rk_nccl_control *nccl_control = &session->queue->nccl_control;
-    if (!rk_nccl_command_has_answered(crew, session)) {
+    if (!rk_nccl_command_has_answered(state, session)) {
         coordinator->vote.not_yet = true;
         if (rk_now_ms() - coordinator->began_at > patience_ms(coordinator)) {
             rk_error late;
             rk_error_set(&late, "it did not end within %s",
                          rk_text_duration(patience_ms(coordinator)).text);
-            note_failure(coordinator, session->rank, late.text);
+            record_failure(coordinator, session->rank, late.text);
         }
     } else if (nccl_control->failed) {
-        note_failure(coordinator, session->rank, nccl_control->reason);
-    } else if (coordinator->phase == RK_COORDINATOR_NAMING) {
+        record_failure(coordinator, session->rank, nccl_control->reason);
+    } else if (coordinator->phase == RK_COORDINATOR_MAKING_ID) {
         memcpy(coordinator->vote.id, nccl_control->id, sizeof nccl_control->id);
     }
 }
@@ -242,12 +245,12 @@ static void hear(rk_nccl_coordinator *coordinator, const rk_nccl_command_state *
 static reknit_status fill_vote(rk_nccl_coordinator *coordinator, rk_error *error) {
     rk_nccl_vote *vote = &coordinator->vote;
     vote->not_yet = false;
-    for (uint32_t hand = 0; hand < crew_size(coordinator); hand++) {
-        const rk_session *session = crewed_session(coordinator, hand);
+    for (uint32_t process = 0; process < process_count(coordinator); process++) {
+        const rk_session *session = session_in_call(coordinator, process);
         if (!session) {
             vote->trainer_lost = true;
-        } else if (coordinator->crew[hand].order) {
-            hear(coordinator, &coordinator->crew[hand], session);
+        } else if (coordinator->commands[process].serial) {
+            read_outcome(coordinator, &coordinator->commands[process], session);
         }
     }
     bool done = !vote->not_yet && !vote->trainer_lost && !vote->nccl_failed;
@@ -257,12 +260,13 @@ static reknit_status fill_vote(rk_nccl_coordinator *coordinator, rk_error *error
     return REKNIT_OK;
 }
 
-static void order_all(rk_nccl_coordinator *coordinator, rk_command_kind kind, uint32_t hands) {
+static void command_all(rk_nccl_coordinator *coordinator, rk_command_kind kind,
+                        uint32_t processes) {
     coordinator->command.kind = kind;
-    for (uint32_t hand = 0; hand < hands; hand++) {
-        rk_session *session = crewed_session(coordinator, hand);
+    for (uint32_t process = 0; process < processes; process++) {
+        rk_session *session = session_in_call(coordinator, process);
         if (session) {
-            rk_nccl_command_issue(&coordinator->crew[hand], session, coordinator->command);
+            rk_nccl_command_issue(&coordinator->commands[process], session, coordinator->command);
         }
     }
 }
@@ -276,14 +280,14 @@ static void fall_back(rk_nccl_coordinator *coordinator, const rk_slot_set *witho
     rk_slot_set_text ranks =
         rk_slot_set_describe(without_nccl, recovery_of(coordinator)->processes);
     const char *pod = coordinator->call->roster->slots[rk_slot_set_lowest(without_nccl)].member.pod;
-    if (!world_of(coordinator)->told_of_staging) {
+    if (!world_of(coordinator)->logged_staging) {
         rk_emit(coordinator->events, RK_WARN, "nccl_missing",
                 RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_TEXT("peer", pod)),
                 "Rank %s (%s) cannot load NCCL, so device buffers go through host memory and TCP.",
                 ranks.text, pod);
     }
-    stand_down(coordinator);
-    coordinator->staging = world_of(coordinator)->told_of_staging = true;
+    leave_call(coordinator);
+    coordinator->staging = world_of(coordinator)->logged_staging = true;
 }
 
 static reknit_status start_over(rk_nccl_coordinator *coordinator, const rk_nccl_vote *all,
@@ -308,11 +312,11 @@ static reknit_status start_over(rk_nccl_coordinator *coordinator, const rk_nccl_
 }
 
 /* The trainers may take the result from their devices. The reply releases that. */
-static void tell_that_it_is_kept(const rk_nccl_coordinator *coordinator) {
-    for (uint32_t hand = 0; hand < crew_size(coordinator); hand++) {
-        rk_session *session = crewed_session(coordinator, hand);
+static void mark_result_kept(const rk_nccl_coordinator *coordinator) {
+    for (uint32_t process = 0; process < process_count(coordinator); process++) {
+        rk_session *session = session_in_call(coordinator, process);
         if (session) {
-            session->queue->nccl_control.kept = coordinator->crew[hand].order;
+            session->queue->nccl_control.kept = coordinator->commands[process].serial;
             session->ran_live = true;
         }
     }
@@ -321,8 +325,8 @@ static void tell_that_it_is_kept(const rk_nccl_coordinator *coordinator) {
 rk_span rk_coordinator_take_result(rk_nccl_coordinator *coordinator) {
     rk_span result = coordinator->result;
     coordinator->result = (rk_span){0};
-    tell_that_it_is_kept(coordinator);
-    stand_down(coordinator);
+    mark_result_kept(coordinator);
+    leave_call(coordinator);
     return result;
 }
 
@@ -362,18 +366,18 @@ static reknit_status count_votes(rk_nccl_coordinator *coordinator, const rk_nccl
         coordinator->vote_at = rk_now_ms() + VOTE_EVERY_MS;
     } else if (all->needs_communicator) {
         coordinator->has_communicator = false;
-        enter(coordinator, RK_COORDINATOR_NAMING);
-        order_all(coordinator, RK_COMMAND_MAKE_ID, has_first_rank(coordinator));
+        enter(coordinator, RK_COORDINATOR_MAKING_ID);
+        command_all(coordinator, RK_COMMAND_MAKE_ID, has_first_rank(coordinator));
     } else if (coordinator->phase == RK_COORDINATOR_RUNNING) {
         complete(coordinator);
     } else {
-        if (coordinator->phase == RK_COORDINATOR_NAMING) {
+        if (coordinator->phase == RK_COORDINATOR_MAKING_ID) {
             coordinator->command.communicator = ++world_of(coordinator)->communicators;
             coordinator->command.slots = recovery->contributors;
             memcpy(coordinator->command.id, all->id, sizeof all->id);
         }
         enter(coordinator, RK_COORDINATOR_RUNNING);
-        order_all(coordinator, RK_COMMAND_RUN, crew_size(coordinator));
+        command_all(coordinator, RK_COMMAND_RUN, process_count(coordinator));
     }
     return REKNIT_OK;
 }

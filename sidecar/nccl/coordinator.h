@@ -1,9 +1,10 @@
-/* Steers a call that the trainers run by NCCL, and puts its result in the journal.
+/* Coordinates a call that the trainers run by NCCL, and puts its result in the journal.
  *
- * The world has one pilot in each sidecar, for all its processes, and votes by small allreduces. A
- * group has one for each member, and votes in a caucus. Every vote carries the call's signature:
+ * The world has one coordinator in each sidecar, for all its processes, which votes by small
+ * allreduces. A group has one for each member, which votes as group_vote.h says. Every vote carries
+ * the call's signature:
  *
- *   GATHERING --> (NAMING) --> RUNNING --> the call is complete
+ *   GATHERING --> (MAKING_ID) --> RUNNING --> the call is complete
  *       |            +------------+------> a trainer died, or NCCL failed: abort, and start over
  *       +--> some member has no NCCL: until the next epoch, calls are staged and go by TCP
  *
@@ -21,12 +22,12 @@
 typedef enum {
     RK_COORDINATOR_IDLE,
     RK_COORDINATOR_GATHERING,
-    RK_COORDINATOR_NAMING, /* the first rank makes a communicator's id */
+    RK_COORDINATOR_MAKING_ID, /* the first rank makes a communicator's id */
     RK_COORDINATOR_RUNNING,
-    RK_COORDINATOR_DONE /* a group's: the result waits for its member's exchange */
+    RK_COORDINATOR_DONE /* a group's: the result waits for its member to take it */
 } rk_coordinator_phase;
 
-/* The members' ballots are ORed. */
+/* The members' votes are ORed. */
 typedef struct {
     uint8_t needs_communicator;
     uint8_t not_yet;
@@ -46,7 +47,7 @@ typedef struct rk_nccl_coordinator {
     /* The world's heads a list of all. A group's lasts until the next epoch. */
     struct rk_nccl_coordinator *next;
     uint64_t communicators; /* the world's counts them for all */
-    bool told_of_staging;
+    bool logged_staging;
 
     /* A group's alone, whose `trainers` is only its member's. */
     struct rk_nccl_coordinator *world;
@@ -57,8 +58,7 @@ typedef struct rk_nccl_coordinator {
     bool staging;
     bool has_communicator;
     rk_command command;
-    rk_nccl_command_state
-        crew[RK_MAX_PROCESSES]; /* each with the life that is in the communicator */
+    rk_nccl_command_state commands[RK_MAX_PROCESSES]; /* by process */
 
     rk_signature signature;
     uint8_t flags;
@@ -71,44 +71,44 @@ typedef struct rk_nccl_coordinator {
     rk_error failure;  /* what this member saw of the last, if anything */
 } rk_nccl_coordinator;
 
-/* ---- These take the world's pilot ---- */
+/* ---- These take the world's coordinator ---- */
 
 /* For when every process has come to the journal's end. Sets *ordinary if the call is on the host,
- * or has been staged there, and else takes it in hand. */
+ * or has been staged there, and else starts on it. */
 REKNIT_MUST_USE reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, uint8_t flags,
                                                    bool *ordinary, rk_error *error);
 
-/* Does what can be done without waiting, and sets *moved if that was anything. The ledger shows
- * when the call is complete. */
+/* Does what can be done without waiting, and sets *moved if that was anything. The recovery state
+ * shows when the call is complete. */
 REKNIT_MUST_USE reknit_status rk_coordinator_drive(rk_nccl_coordinator *coordinator, bool *moved,
                                                    rk_error *error);
 
-/* Likewise for the groups, whose pilots go on voting for a trainer that has died. Only while the
- * ledger is LIVE. */
+/* Likewise for the groups, whose coordinators go on voting for a trainer that has died. Only while
+ * the member is RK_LIVE. */
 REKNIT_MUST_USE reknit_status rk_coordinator_drive_groups(rk_nccl_coordinator *world, bool *moved,
                                                           rk_error *error);
 
-/* Raises every abort flag, and forgets what the epoch had settled. */
+/* Raises every abort flag, and forgets the epoch's communicators. */
 void rk_coordinator_abandon(rk_nccl_coordinator *coordinator);
 
 /* Shortens a poll's timeout to the next vote. */
 int64_t rk_coordinator_timeout(const rk_nccl_coordinator *coordinator, int64_t timeout_ms);
 
-/* One that has a call in hand, or NULL. */
+/* One that is busy with a call, or NULL. */
 const rk_nccl_coordinator *rk_coordinator_at_work(const rk_nccl_coordinator *world);
 
-/* The pilot of this process in the group that `wanted` describes, turned to its subject. NULL if
- * the process has no berth left. It is valid until the next epoch. */
+/* This process's coordinator in the group that `wanted` describes, set to vote on its subject. NULL
+ * if the process may have no more communicators. It is valid until the next epoch. */
 rk_nccl_coordinator *rk_coordinator_of_group(rk_nccl_coordinator *world, uint32_t local,
                                              const rk_group_vote *wanted);
 
 /* ---- And these a group's ---- */
 
-/* Takes its process's next call in hand, unless it is busy. */
+/* Starts on its process's next call, unless it is busy. */
 void rk_coordinator_gather(rk_nccl_coordinator *coordinator);
 
-/* The call is settled without it. Accepts NULL. */
+/* The call has been completed in another way. Accepts NULL. */
 void rk_coordinator_give_up(rk_nccl_coordinator *coordinator);
 
-/* Once it has LANDED. The span is then the caller's. */
+/* Once it is DONE. The span is then the caller's. */
 rk_span rk_coordinator_take_result(rk_nccl_coordinator *coordinator);

@@ -1,8 +1,8 @@
-/* One member's part in the votes of a group: each round is an allgather of ballots, which it ORs.
+/* One member's part in the votes of a group: each round is an allgather of votes, which it ORs.
  *
- * Ballots are posters and not letters, so a replay never meets an old one, nor the NCCL id in it. A
- * member orders the others' ballots before it shows its own, and links keep their order. So whoever
- * has every ballot of a round has also handed its own to all, and may take it down. */
+ * Votes are not logged, so a replay never sees a stale NCCL id. A member asks for the others' votes
+ * before it publishes its own, and links keep their order. So whoever has every vote of a round has
+ * also sent its own to all, and may unpublish it. */
 #pragma once
 
 #include "messages/transport.h"
@@ -18,7 +18,7 @@ typedef struct {
     uint64_t subject; /* names the call that the votes are about */
     uint64_t round;   /* of those on it, in this epoch */
     rk_ephemeral_message vote;
-    rk_fetch *orders; /* by member */
+    rk_fetch *fetches; /* by member */
 } rk_group_vote;
 
 /* The fields up to `own` are set by the caller. This takes a copy of `members`. */
@@ -29,7 +29,7 @@ REKNIT_MUST_USE reknit_status rk_group_vote_cast(rk_group_vote *group_vote,
                                                  const rk_signature *signature, const void *vote,
                                                  size_t size, rk_error *error);
 
-/* Sets *counted, and ORs the ballots into `all`, once every one has come. MISMATCH if one is about
+/* Sets *counted, and ORs the votes into `all`, once every one has come. MISMATCH if one is about
  * another call. */
 REKNIT_MUST_USE reknit_status rk_group_vote_count(rk_group_vote *group_vote, void *all,
                                                   bool *counted, rk_error *error);
@@ -37,7 +37,7 @@ REKNIT_MUST_USE reknit_status rk_group_vote_count(rk_group_vote *group_vote, voi
 /* Leaves the round, if there is one. */
 void rk_group_vote_cancel(rk_group_vote *group_vote);
 
-/* The nearest member before this one, round the ring, whose ballot has yet to come; or `own`. */
+/* The nearest member before this one, round the ring, whose vote has yet to come; or `own`. */
 uint32_t rk_group_vote_missing(const rk_group_vote *group_vote);
 
 /* Such as "0,2,4", or "world". */

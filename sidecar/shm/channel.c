@@ -92,18 +92,18 @@ static reknit_status gone(rk_error *error) {
 }
 
 /* The version comes first in every version. */
-static void encode(rk_buffer *packet, const rk_note *note) {
-    rk_put_u32(packet, RK_SHM_VERSION);
-    rk_put_u32(packet, note->kind);
-    rk_put_u32(packet, note->status);
-    rk_put_u32(packet, note->rank);
-    rk_put_u32(packet, note->size);
-    rk_put_u32(packet, note->processes);
-    rk_put_u64(packet, note->value);
-    rk_put_string(packet, note->text);
+static void encode(rk_buffer *wire, const rk_packet *packet) {
+    rk_put_u32(wire, RK_SHM_VERSION);
+    rk_put_u32(wire, packet->kind);
+    rk_put_u32(wire, packet->status);
+    rk_put_u32(wire, packet->rank);
+    rk_put_u32(wire, packet->size);
+    rk_put_u32(wire, packet->processes);
+    rk_put_u64(wire, packet->value);
+    rk_put_string(wire, packet->text);
 }
 
-static reknit_status decode(rk_reader reader, rk_note *note, rk_error *error) {
+static reknit_status decode(rk_reader reader, rk_packet *packet, rk_error *error) {
     uint32_t version = rk_get_u32(&reader);
     if (!reader.failed && version != RK_SHM_VERSION) {
         return RK_FAIL(error, REKNIT_MISMATCH,
@@ -111,54 +111,54 @@ static reknit_status decode(rk_reader reader, rk_note *note, rk_error *error) {
                        "speaks version %d, and the other side version %" PRIu32,
                        REKNIT_VERSION, RK_SHM_VERSION, version);
     }
-    note->kind = rk_get_below(&reader, RK_NOTE_RELAY + 1);
-    note->status = rk_get_below(&reader, REKNIT_SYSTEM + 1);
-    note->rank = rk_get_u32(&reader);
-    note->size = rk_get_u32(&reader);
-    note->processes = rk_get_u32(&reader);
-    note->value = rk_get_u64(&reader);
-    rk_get_string(&reader, note->text, sizeof note->text);
+    packet->kind = rk_get_below(&reader, RK_PACKET_RELAY + 1);
+    packet->status = rk_get_below(&reader, REKNIT_SYSTEM + 1);
+    packet->rank = rk_get_u32(&reader);
+    packet->size = rk_get_u32(&reader);
+    packet->processes = rk_get_u32(&reader);
+    packet->value = rk_get_u64(&reader);
+    rk_get_string(&reader, packet->text, sizeof packet->text);
     if (!rk_reader_done(&reader)) {
-        return RK_FAIL(error, REKNIT_INVALID, "a note on the sidecar's socket is malformed");
+        return RK_FAIL(error, REKNIT_INVALID, "a packet on the sidecar's socket is malformed");
     }
     return REKNIT_OK;
 }
 
 static void attach_descriptors(struct msghdr *message, descriptor_space *space,
-                               const rk_note *note) {
-    size_t length = note->fd_count * sizeof(int);
+                               const rk_packet *packet) {
+    size_t length = packet->fd_count * sizeof(int);
     message->msg_control = space->bytes;
     message->msg_controllen = CMSG_SPACE(length);
     struct cmsghdr *header = CMSG_FIRSTHDR(message);
     header->cmsg_level = SOL_SOCKET;
     header->cmsg_type = SCM_RIGHTS;
     header->cmsg_len = CMSG_LEN(length);
-    memcpy(CMSG_DATA(header), note->fds, length);
+    memcpy(CMSG_DATA(header), packet->fds, length);
 }
 
 /* The kernel has closed any that did not fit in a descriptor_space. */
-static void detach_descriptors(struct msghdr *message, rk_note *note) {
+static void detach_descriptors(struct msghdr *message, rk_packet *packet) {
     struct cmsghdr *header = CMSG_FIRSTHDR(message);
     if (header && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
-        size_t length = RK_MIN(header->cmsg_len - CMSG_LEN(0), sizeof note->fds);
-        memcpy(note->fds, CMSG_DATA(header), length);
-        note->fd_count = (uint32_t)(length / sizeof(int));
+        size_t length = RK_MIN(header->cmsg_len - CMSG_LEN(0), sizeof packet->fds);
+        memcpy(packet->fds, CMSG_DATA(header), length);
+        packet->fd_count = (uint32_t)(length / sizeof(int));
     }
 }
 
-reknit_status rk_channel_send(int fd, const rk_note *note, rk_error *error) {
-    RK_ASSERT(note->fd_count <= RK_MAX_FDS);
-    rk_buffer packet = {0};
-    encode(&packet, note);
-    struct iovec part = {packet.data, packet.length};
+reknit_status rk_channel_send(int fd, const rk_packet *packet, rk_error *error) {
+    RK_ASSERT(packet->fd_count <= RK_MAX_FDS);
+    rk_buffer wire = {0};
+    encode(&wire, packet);
+    struct iovec part = {wire.data, wire.length};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
     descriptor_space space = {.bytes = {0}};
-    if (note->fd_count > 0) {
-        attach_descriptors(&message, &space, note);
+    if (packet->fd_count > 0) {
+        attach_descriptors(&message, &space, packet);
     }
     ssize_t sent = TEMP_FAILURE_RETRY(sendmsg(fd, &message, MSG_NOSIGNAL));
     int cause = errno;
-    rk_buffer_free(&packet);
+    rk_buffer_free(&wire);
     errno = cause;
     if (sent >= 0) {
         return REKNIT_OK;
@@ -169,29 +169,29 @@ reknit_status rk_channel_send(int fd, const rk_note *note, rk_error *error) {
     return RK_FAIL_ERRNO(error, "cannot write to the sidecar's socket");
 }
 
-reknit_status rk_channel_receive(int fd, rk_note *note, rk_error *error) {
-    *note = (rk_note){0};
-    uint8_t packet[MAX_PACKET];
+reknit_status rk_channel_receive(int fd, rk_packet *packet, rk_error *error) {
+    *packet = (rk_packet){0};
+    uint8_t wire[MAX_PACKET];
     descriptor_space space;
-    struct iovec part = {packet, sizeof packet};
+    struct iovec part = {wire, sizeof wire};
     struct msghdr message = {
         .msg_iov = &part, .msg_iovlen = 1, .msg_control = &space, .msg_controllen = sizeof space};
     ssize_t length;
-    do { /* A reset is reported once, ahead of the notes that were sent before it. */
+    do { /* A reset is reported once, ahead of the packets that were sent before it. */
         length = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
     } while (length < 0 && (errno == EINTR || errno == ECONNRESET));
     if (length < 0) {
         return RK_FAIL_ERRNO(error, "cannot read from the sidecar's socket");
     }
-    detach_descriptors(&message, note);
+    detach_descriptors(&message, packet);
     reknit_status status =
-        length == 0 ? gone(error) : decode(rk_reader_of(packet, (size_t)length), note, error);
+        length == 0 ? gone(error) : decode(rk_reader_of(wire, (size_t)length), packet, error);
     if (status == REKNIT_OK && (message.msg_flags & MSG_CTRUNC)) {
         status = RK_FAIL(error, REKNIT_INVALID,
-                         "a note's descriptors were lost: it has too many, or this process has");
+                         "a packet's descriptors were lost: it has too many, or this process has");
     }
-    while (status != REKNIT_OK && note->fd_count > 0) {
-        close(note->fds[--note->fd_count]);
+    while (status != REKNIT_OK && packet->fd_count > 0) {
+        close(packet->fds[--packet->fd_count]);
     }
     return status;
 }

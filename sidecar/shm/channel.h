@@ -10,7 +10,7 @@
 #define RK_DEFAULT_DIRECTORY "/reknit"
 #define RK_SOCKET_NAME "sidecar.sock"
 
-/* Covers this file, queue.h, seal.h and steering.h. */
+/* Covers this file, queue.h, checksum.h and nccl_control.h. */
 enum {
     RK_SHM_VERSION = 1
 };
@@ -20,30 +20,30 @@ typedef enum {
      * one process ignores. The reply waits until the worker has a slot and the journal. If OK, it
      * has `rank`, `size`, `processes`, `value` = the flags below, and the descriptors below. Map
      * each file whole: fstat gives its size. The request's `value` may have RK_JOIN_SEALED. */
-    RK_NOTE_JOIN,
+    RK_PACKET_JOIN,
     /* Asks that the first `value` bytes of the input file be backed by memory. A trainer touches
      * only what was granted, which at first is RK_INPUT_START. */
-    RK_NOTE_GROW,
+    RK_PACKET_GROW,
     /* From reknit-exec: the trainer of local rank `rank` ended with `value`, its exit code or 128 +
      * the signal. The reply's status is RESTART to start it again now. With any other, reknit-exec
      * prints `text`, if there is any, and exits with `value`. A request with a `text` fails the job
      * for that reason, and may come from the trainer itself. */
-    RK_NOTE_EXITED,
+    RK_PACKET_EXITED,
     /* The reply has one descriptor: a file that holds the sidecar's state as JSON. */
-    RK_NOTE_STATUS,
+    RK_PACKET_STATUS,
     /* The pod is to end, in `value` milliseconds at most; `text` is the notice's source. The reply
      * waits until the member has left the job, or that time has passed. */
-    RK_NOTE_NOTICE,
+    RK_PACKET_NOTICE,
     /* From a trainer, with one descriptor: a stream socket to relay to the rank `rank`. */
-    RK_NOTE_RELAY,
-} rk_note_kind;
+    RK_PACKET_RELAY,
+} rk_packet_kind;
 
 /* The flags in the reply to a join. */
 enum {
     RK_JOIN_REPLAYING = 1,
     RK_JOIN_ELASTIC = 2,
     RK_JOIN_TRACED = 4,
-    RK_JOIN_STEERED = 8, /* the sidecar steers NCCL, as steering.h says */
+    RK_JOIN_USES_NCCL = 8, /* device calls go through NCCL: see nccl_control.h */
     RK_JOIN_NEEDS_NCCL = 16,
     RK_JOIN_STEERED_GROUPS = 32, /* and does so in the berths after 0 too */
     RK_JOIN_SEALED = 1024,       /* this side seals what it writes, as seal.h says */
@@ -68,7 +68,7 @@ typedef struct {
     char text[RK_ENVIRONMENT_SIZE];
     int fds[RK_MAX_FDS]; /* the receiver owns them */
     uint32_t fd_count;
-} rk_note;
+} rk_packet;
 
 /* Replaces any socket left in `directory`. Every UID may connect, as a trainer's can differ from
  * its sidecar's. The descriptor does not block. */
@@ -78,8 +78,8 @@ REKNIT_MUST_USE reknit_status rk_channel_listen(const char *directory, int *fd, 
 REKNIT_MUST_USE reknit_status rk_channel_connect(const char *directory, int *fd, rk_error *error);
 
 /* Never raises SIGPIPE. UNAVAILABLE if the other side has gone. */
-REKNIT_MUST_USE reknit_status rk_channel_send(int fd, const rk_note *note, rk_error *error);
+REKNIT_MUST_USE reknit_status rk_channel_send(int fd, const rk_packet *packet, rk_error *error);
 
 /* UNAVAILABLE if the other side has gone, MISMATCH naming both versions if it has another
- * RK_SHM_VERSION, and INVALID for a malformed note. */
-REKNIT_MUST_USE reknit_status rk_channel_receive(int fd, rk_note *note, rk_error *error);
+ * RK_SHM_VERSION, and INVALID for a malformed packet. */
+REKNIT_MUST_USE reknit_status rk_channel_receive(int fd, rk_packet *packet, rk_error *error);

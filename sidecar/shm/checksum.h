@@ -17,30 +17,31 @@ static inline uint64_t rk_checksum_term(uint64_t word, uint64_t key) {
 static inline uint64_t rk_checksum_bytes(uint64_t seed, const void *bytes, size_t length) {
     const uint64_t step = UINT64_C(0x9e3779b97f4a7c15);
     uint64_t key = rk_checksum_term(seed, step);
-    uint64_t seal = key;
+    uint64_t checksum = key;
     uint64_t word = 0;
     for (size_t at = 0; at + sizeof word <= length; at += sizeof word) {
         memcpy(&word, (const uint8_t *)bytes + at, sizeof word);
-        seal += rk_checksum_term(word, key += step);
+        checksum += rk_checksum_term(word, key += step);
     }
     size_t rest = length % sizeof word;
     if (rest > 0) {
         memcpy(&word, (const uint8_t *)bytes + length - rest, rest);
-        seal += rk_checksum_term(word, key + step);
+        checksum += rk_checksum_term(word, key + step);
     }
-    return seal;
+    return checksum;
 }
 
-static inline uint64_t rk_checksum_table(uint64_t seal, const rk_queue *queue, rk_span table) {
+static inline uint64_t rk_checksum_table(uint64_t checksum, const rk_queue *queue, rk_span table) {
     size_t length = RK_MIN(table.length, RK_MAX_RANKS * sizeof(uint64_t));
-    return length ? rk_checksum_bytes(seal, (const uint8_t *)queue + table.offset, length) : seal;
+    return length ? rk_checksum_bytes(checksum, (const uint8_t *)queue + table.offset, length)
+                  : checksum;
 }
 
 /* Covers all that says what the call is: not its site, nor its input. Its tables must be mapped. */
 static inline uint64_t rk_checksum_request(const rk_queue *queue, uint64_t call,
-                                           const rk_request *request, uint8_t steered) {
-    uint64_t seal = rk_checksum_bytes(call << 8 | steered, request, offsetof(rk_request, site));
-    return rk_checksum_table(rk_checksum_table(seal, queue, request->members), queue,
+                                           const rk_request *request, uint8_t by_nccl) {
+    uint64_t checksum = rk_checksum_bytes(call << 8 | by_nccl, request, offsetof(rk_request, site));
+    return rk_checksum_table(rk_checksum_table(checksum, queue, request->members), queue,
                              request->lengths);
 }
 

@@ -1,5 +1,5 @@
-/* Hands out ranges of an arena, lowest first, so that the same pages are used again. It keeps its
- * books outside the arena. Lengths are rounded up to RK_SPAN_ALIGNMENT; an empty span is free. */
+/* Hands out ranges of an arena, lowest first, so that the same pages are used again. Its free list
+ * lies outside the arena. Lengths are rounded up to RK_SPAN_ALIGNMENT; an empty span is free. */
 #pragma once
 
 #include "shm/queue.h"

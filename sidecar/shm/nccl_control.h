@@ -1,11 +1,11 @@
-/* How a sidecar steers NCCL in its trainer. It is a part of the queue.
+/* How a sidecar controls NCCL in its trainer. It is a part of the queue.
  *
- * A steered call is published like any other, but its input is still on the device. Its `local`
+ * A call by NCCL is published like any other, but its input is still on the device. Its `local`
  * span, which begins where its input does, has room for the result. Unless the journal answers the
- * call, the sidecar gives orders for it, one at a time, and the trainer answers each.
+ * call, the sidecar issues commands for it, one at a time, and the trainer answers each.
  *
- * A process keeps each of its communicators in a berth. The first is for the calls that the world
- * journals. The others are for those that would go as messages: a group's, and reduce-scatter. */
+ * A process keeps its communicators in a table. Index 0 is for the world's allreduce, broadcast and
+ * allgather. The others are for calls that would go as messages: a group's, and reduce-scatter. */
 #pragma once
 
 #include <stdalign.h>
@@ -16,55 +16,55 @@
 enum {
     RK_NCCL_ID_SIZE = 128,
     RK_NCCL_REASON_SIZE = 512,
-    RK_GROUP_BERTHS = 32
+    RK_GROUP_COMMUNICATORS = 32
 };
 
 typedef enum {
-    RK_NOT_STEERED,
-    RK_STEERED,
-    /* Its input is in its span too, as it lies behind calls that may be waiting for it. */
-    RK_STEERED_OR_STAGED,
-} rk_steered;
+    RK_NOT_BY_NCCL,
+    RK_BY_NCCL,
+    /* Its input is in its span too, as it is queued behind calls that may be waiting for it. */
+    RK_BY_NCCL_OR_STAGED,
+} rk_nccl_mode;
 
 typedef enum {
     RK_COMMAND_MAKE_ID, /* for a new communicator */
-    RK_COMMAND_RUN,     /* the call by NCCL, and copy the whole result to `local`; in berth 0,
+    RK_COMMAND_RUN,     /* the call by NCCL, and copy the whole result to `local`; at index 0,
                            only local rank 0 copies */
     RK_COMMAND_STAGE,   /* copy the input to its span, as the call is to go by TCP */
 } rk_command_kind;
 
 typedef struct {
     uint32_t kind;
-    uint32_t berth;        /* read it only for a call that would go as messages */
+    uint32_t comm_index;   /* which of the process's communicators */
     uint64_t call;         /* its number in the queue */
-    uint64_t communicator; /* if this is not the number of the one in hand, make it from `id` */
+    uint64_t communicator; /* if this is not the number of the present one, make it from `id` */
     uint8_t id[RK_NCCL_ID_SIZE];
-    rk_slot_set slots; /* whose ranks make up the communicator of berth 0, in order */
+    rk_slot_set slots; /* whose ranks make up communicator 0, in order */
 } rk_command;
 
 typedef struct {
-    /* Written by the sidecar. `issued` is the order's serial. Any change to it is the abort flag,
-     * and it is 0 while there is no order, or one is being written. */
+    /* Written by the sidecar. `issued` is the command's serial. Any change to it is the abort flag,
+     * and it is 0 while there is no command, or one is being written. */
     alignas(64) _Atomic uint64_t issued;
-    _Atomic uint64_t discarded; /* in berth 0, communicators up to this number are to be aborted */
-    uint64_t kept;              /* the last order whose result became the journal's */
+    _Atomic uint64_t discarded; /* at index 0, communicators up to this number are to be aborted */
+    uint64_t kept;              /* the last command whose result became the journal's */
     rk_command command;
 
     /* Written by the trainer. */
-    alignas(64) _Atomic uint64_t answered; /* the serial of the last order that it carried out */
+    alignas(64) _Atomic uint64_t answered; /* the serial of the last command that it carried out */
     uint32_t failed;                       /* not 0: NCCL failed, for `reason` */
-    uint32_t lacks_nccl;                   /* likewise; written before the first steered call */
+    uint32_t lacks_nccl;                   /* likewise; written before the first call by NCCL */
     uint8_t id[RK_NCCL_ID_SIZE];
     char reason[RK_NCCL_REASON_SIZE];
 } rk_nccl_control;
 
-static inline bool rk_call_can_be_steered(unsigned kind) {
+static inline bool rk_call_can_use_nccl(unsigned kind) {
     return kind == RK_CALL_ALLREDUCE || kind == RK_CALL_BROADCAST || kind == RK_CALL_ALLGATHER ||
            kind == RK_CALL_REDUCE_SCATTER;
 }
 
 /* The bytes that NCCL makes among so many ranks. A reduce-scatter runs as an allreduce. */
-static inline uint64_t rk_steered_length(const rk_signature *signature, uint32_t ranks) {
+static inline uint64_t rk_nccl_result_length(const rk_signature *signature, uint32_t ranks) {
     uint64_t one = signature->count * rk_type_size(signature->type);
     return signature->kind == RK_CALL_ALLGATHER ? one * ranks : one;
 }

@@ -1,13 +1,14 @@
 /* The memory that a trainer shares with its sidecar.
  *
- * Each life of a trainer gets a fresh input file: this queue, then the arena for its inputs from
+ * Each trainer process gets a fresh input file: this queue, then the arena for its inputs from
  * RK_INPUT_START on. Results lie in the journal file, which the trainer maps read-only. Offsets
  * count from the start of their file. The sidecar serves calls in order, one at a time, and trusts
  * nothing that it reads here.
  *
  * To sleep, a side sets its `asleep` word, makes a sequentially consistent fence, looks at the
- * other's counter once more, and polls its bell. To wake it, the other side stores its counter,
- * makes the same fence, and rings if the word is set. A bell is read and written as an eventfd is.
+ * other's counter once more, and polls its wake-up socket. To wake it, the other side stores its
+ * counter, makes the same fence, and writes to that socket if the word is set. It is read and
+ * written as an eventfd is.
  */
 #pragma once
 
@@ -82,7 +83,7 @@ typedef struct {
  * the call is complete. Either side may ignore all this. */
 typedef struct {
     _Atomic uint32_t wanted;  /* written by the trainer, which also clears `attempt` beforehand */
-    _Atomic uint64_t attempt; /* never repeated in a life; 0 while there is nothing to see */
+    _Atomic uint64_t attempt; /* never repeated in a queue; 0 while there is nothing to see */
     _Atomic uint64_t offset;
     _Atomic uint64_t length;
 } rk_partial_result;
@@ -102,21 +103,23 @@ typedef struct {
     alignas(64) rk_queue_slot slots[RK_QUEUE_SLOTS];
 
     rk_nccl_control nccl_control;
-    uint8_t steered[RK_QUEUE_SLOTS]; /* an rk_steered, for the request in the same slot */
+    uint8_t by_nccl[RK_QUEUE_SLOTS]; /* an rk_nccl_mode, for the request in the same slot */
 
-    alignas(64) rk_partial_result previews[RK_QUEUE_SLOTS]; /* for the call in the same slot */
+    alignas(64)
+        rk_partial_result partial_results[RK_QUEUE_SLOTS]; /* for the call in the same slot */
 
     alignas(64) uint64_t request_seals[RK_QUEUE_SLOTS]; /* likewise; see seal.h */
     uint64_t reply_seals[RK_QUEUE_SLOTS];
 
-    _Atomic uint64_t discarded[RK_GROUP_BERTHS]; /* as the steering's, for the berths after 0 */
+    _Atomic uint64_t
+        discarded[RK_GROUP_COMMUNICATORS]; /* as the steering's, for the berths after 0 */
 
     /* Not 0: the call's input is a copy, which nothing writes even if the call fails. */
     uint8_t input_stays[RK_QUEUE_SLOTS];
 } rk_queue;
 
-static inline _Atomic uint64_t *rk_queue_discarded(rk_queue *queue, uint32_t berth) {
-    return berth ? &queue->discarded[berth - 1] : &queue->nccl_control.discarded;
+static inline _Atomic uint64_t *rk_queue_discarded(rk_queue *queue, uint32_t comm_index) {
+    return comm_index ? &queue->discarded[comm_index - 1] : &queue->nccl_control.discarded;
 }
 
 _Static_assert(sizeof(rk_queue) <= RK_INPUT_START, "the queue must end before the arena");

@@ -18,21 +18,21 @@ enum {
 
 reknit_status rk_session_create(rk_journal *journal, uint32_t local, rk_session **session,
                                 rk_error *error) {
-    static uint64_t lives;
+    static uint64_t sessions;
     const rk_recovery *recovery = journal->recovery;
-    rk_session made = {.serial = ++lives,
+    rk_session made = {.serial = ++sessions,
                        .local = local,
                        .rank = (uint32_t)recovery->slot * recovery->processes + local,
                        .size = journal->arena.size,
                        .granted = RK_INPUT_START,
                        .oldest_view = RK_NO_POSITION,
-                       .born_at_ms = rk_now_ms()};
+                       .started_at_ms = rk_now_ms()};
     RK_TRY(rk_shared_file_create("reknit-input", made.size, &made.input_fd, &made.input, error));
     made.queue = (rk_queue *)made.input;
-    int bells[2];
-    bool paired = socketpair(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, bells) == 0;
-    made.bell = paired ? bells[0] : -1;
-    made.trainers_bell = paired ? bells[1] : -1;
+    int pair[2];
+    bool paired = socketpair(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, pair) == 0;
+    made.wake_fd = paired ? pair[0] : -1;
+    made.trainer_wake_fd = paired ? pair[1] : -1;
     *session = rk_allocate(1, sizeof made);
     **session = made;
     if (!paired || !rk_shared_file_back(made.input_fd, made.input, (rk_span){0, RK_INPUT_START})) {
@@ -44,33 +44,33 @@ reknit_status rk_session_create(rk_journal *journal, uint32_t local, rk_session 
     return REKNIT_OK;
 }
 
-static void recall_loans(rk_session *session, rk_journal *journal, uint64_t consumed) {
+static void release_pins(rk_session *session, rk_journal *journal, uint64_t consumed) {
     size_t count = 0;
-    for (; count < session->loan_count && session->loans[count].call < consumed; count++) {
-        rk_arena_unref(&journal->arena, &session->loans[count].span);
+    for (; count < session->pin_count && session->pins[count].call < consumed; count++) {
+        rk_arena_unref(&journal->arena, &session->pins[count].span);
     }
     if (count > 0) {
-        session->loan_count -= count;
-        memmove(session->loans, session->loans + count, session->loan_count * sizeof(rk_pin));
+        session->pin_count -= count;
+        memmove(session->pins, session->pins + count, session->pin_count * sizeof(rk_pin));
     }
 }
 
 void rk_session_pin(rk_session *session, rk_span span) {
     if (span.length > 0) {
-        session->loans = rk_grow(session->loans, &session->loan_capacity, session->loan_count + 1,
-                                 sizeof(rk_pin));
-        session->loans[session->loan_count++] = (rk_pin){session->completed, span};
+        session->pins =
+            rk_grow(session->pins, &session->pin_capacity, session->pin_count + 1, sizeof(rk_pin));
+        session->pins[session->pin_count++] = (rk_pin){session->completed, span};
     }
 }
 
 void rk_session_destroy(rk_session *session, rk_journal *journal) {
-    recall_loans(session, journal, UINT64_MAX);
-    free(session->loans);
+    release_pins(session, journal, UINT64_MAX);
+    free(session->pins);
     rk_arena_refund(&journal->arena, session->granted - RK_INPUT_START);
     munmap(session->input, session->size);
     close(session->input_fd);
-    close(session->bell);
-    close(session->trainers_bell);
+    close(session->wake_fd);
+    close(session->trainer_wake_fd);
     free(session);
 }
 
@@ -109,7 +109,7 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
         return false;
     }
     if (rk_request_uses_messages(request)) {
-        return !elastic && !rk_call_is_boundary(signature->kind); /* the exchange checks the rest */
+        return !elastic && !rk_call_ends_segment(signature->kind); /* messages/ checks the rest */
     }
     switch (signature->kind) {
     case RK_CALL_ALLREDUCE:
@@ -130,7 +130,7 @@ static bool is_intact(const rk_session *session, uint64_t call, const rk_request
     const rk_queue *queue = session->queue;
     size_t slot = call % RK_QUEUE_SLOTS;
     return !session->sealed || queue->request_seals[slot] ==
-                                   rk_checksum_request(queue, call, request, queue->steered[slot]);
+                                   rk_checksum_request(queue, call, request, queue->by_nccl[slot]);
 }
 
 reknit_status rk_session_read(const rk_session *session, uint64_t call, const rk_journal *journal,
@@ -158,10 +158,10 @@ void rk_session_poll(rk_session *session, rk_journal *journal) {
     /* Acquire: pairs with the trainer's release, after which the requests and inputs are whole. It
      * is read first, so that a call finds the room of all that was consumed before it. */
     session->published = atomic_load_explicit(&session->queue->published, memory_order_acquire);
-    if (session->loan_count > 0) {
+    if (session->pin_count > 0) {
         /* Acquire: pairs with the trainer's release, so its copies end before any reuse. */
         uint64_t consumed = atomic_load_explicit(&session->queue->consumed, memory_order_acquire);
-        recall_loans(session, journal, RK_MIN(consumed, session->completed));
+        release_pins(session, journal, RK_MIN(consumed, session->completed));
     }
 }
 
@@ -191,36 +191,36 @@ static void wake_trainer(const rk_session *session) {
     /* Pairs with the trainer's fence: either it sees our store, or we see that it sleeps. */
     atomic_thread_fence(memory_order_seq_cst);
     if (atomic_load_explicit(&session->queue->trainer_asleep, memory_order_relaxed)) {
-        send(session->bell, &(uint64_t){1}, sizeof(uint64_t), MSG_NOSIGNAL);
+        send(session->wake_fd, &(uint64_t){1}, sizeof(uint64_t), MSG_NOSIGNAL);
     }
 }
 
-static rk_partial_result *preview_of(const rk_session *session) {
-    return &session->queue->previews[session->completed % RK_QUEUE_SLOTS];
+static rk_partial_result *partial_result_of(const rk_session *session) {
+    return &session->queue->partial_results[session->completed % RK_QUEUE_SLOTS];
 }
 
 void rk_session_show_partial_result(rk_session *session, rk_span settled) {
-    rk_partial_result *preview = preview_of(session);
+    rk_partial_result *partial = partial_result_of(session);
     /* Relaxed: it came with the request, and a wrong one harms only the trainer. */
-    if (settled.length <= session->previewed ||
-        !atomic_load_explicit(&preview->wanted, memory_order_relaxed)) {
+    if (settled.length <= session->partial_bytes ||
+        !atomic_load_explicit(&partial->wanted, memory_order_relaxed)) {
         return;
     }
     /* Release, twice: a trainer that acquires either sees what was written before it. */
-    atomic_store_explicit(&preview->offset, settled.offset, memory_order_relaxed);
-    atomic_store_explicit(&preview->length, settled.length, memory_order_release);
-    if (session->previewed == 0) {
-        atomic_store_explicit(&preview->attempt, ++session->attempts, memory_order_release);
+    atomic_store_explicit(&partial->offset, settled.offset, memory_order_relaxed);
+    atomic_store_explicit(&partial->length, settled.length, memory_order_release);
+    if (session->partial_bytes == 0) {
+        atomic_store_explicit(&partial->attempt, ++session->attempts, memory_order_release);
     }
-    session->previewed = settled.length;
+    session->partial_bytes = settled.length;
     wake_trainer(session);
 }
 
 void rk_session_withdraw_partial_result(rk_session *session) {
-    if (session->previewed > 0) {
+    if (session->partial_bytes > 0) {
         /* Relaxed: it matters only once the call is complete, which releases it. */
-        atomic_store_explicit(&preview_of(session)->attempt, 0, memory_order_relaxed);
-        session->previewed = 0;
+        atomic_store_explicit(&partial_result_of(session)->attempt, 0, memory_order_relaxed);
+        session->partial_bytes = 0;
     }
 }
 
@@ -235,7 +235,7 @@ void rk_session_answer(rk_session *session, uint64_t position) {
     } else if (session->request.view) {
         session->oldest_view = RK_MIN(session->oldest_view, position);
     }
-    session->previewed = 0;
+    session->partial_bytes = 0;
     session->has_request = session->ran_live = session->past_barrier = false;
     /* Release: pairs with the trainer's acquire, after which the reply and result are whole. */
     atomic_store_explicit(&session->queue->completed, ++session->completed, memory_order_release);

@@ -1,4 +1,4 @@
-/* The sidecar's end of the queue, for one life of its trainer. */
+/* The sidecar's end of the queue. A session lasts from one trainer process's init to its end. */
 #pragma once
 
 #include "journal/journal.h"
@@ -11,15 +11,15 @@ typedef struct {
 } rk_pin;
 
 typedef struct {
-    uint64_t serial; /* no other life of this sidecar's has it */
+    uint64_t serial; /* unique in this sidecar */
     uint32_t local;
     uint32_t rank;
     bool elastic;
     bool sealed; /* the trainer seals its requests */
     int input_fd;
     /* A pair of sockets. A trainer could make a shared eventfd block, and then fill it. */
-    int bell;
-    int trainers_bell;
+    int wake_fd;
+    int trainer_wake_fd;
     uint8_t *input;
     rk_queue *queue; /* at the start of `input` */
     uint64_t size;
@@ -33,19 +33,19 @@ typedef struct {
     bool ran_live;
     bool past_barrier; /* of an addressed call of the world's */
     rk_reply reply;
-    uint64_t previewed; /* bytes of its result, in this attempt */
+    uint64_t partial_bytes; /* bytes of its result, in this attempt */
     uint64_t attempts;
-    uint64_t orders; /* of the steering, so far */
+    uint64_t nccl_commands; /* issued so far */
 
-    rk_pin *loans;
-    size_t loan_count;
-    size_t loan_capacity;
+    rk_pin *pins;
+    size_t pin_count;
+    size_t pin_capacity;
 
     uint64_t positions[RK_QUEUE_SLOTS]; /* of the results served, or RK_NO_POSITION */
     uint64_t oldest_view;
     uint64_t next_unkeyed; /* where the search for an unnamed set-up call begins */
-    bool catching_up;      /* it is a successor, and has yet to reach the journal's end */
-    int64_t born_at_ms;
+    bool catching_up;      /* it has restarted, and its replay is not over */
+    int64_t started_at_ms;
 } rk_session;
 
 REKNIT_MUST_USE reknit_status rk_session_create(rk_journal *journal, uint32_t local,
@@ -61,13 +61,13 @@ static inline const rk_cursor *rk_session_cursor(const rk_session *session,
     return &journal->recovery->cursors[session->local];
 }
 
-/* Notes what is published, and takes back the loans of consumed calls. */
+/* Reads how many calls are published, and unpins the results that were consumed. */
 void rk_session_poll(rk_session *session, rk_journal *journal);
 
 /* A word that only the sidecar may write has been overwritten. */
 bool rk_session_is_corrupt(const rk_session *session);
 
-/* Fills life->request if a call was published. This and rk_session_read fail with INVALID if the
+/* Fills session->request if a call was published. This and rk_session_read fail with INVALID if the
  * queue holds nonsense. */
 REKNIT_MUST_USE reknit_status rk_session_fetch(rk_session *session, const rk_journal *journal,
                                                rk_error *error);
@@ -81,13 +81,14 @@ REKNIT_MUST_USE reknit_status rk_session_read(const rk_session *session, uint64_
                                               const rk_journal *journal, rk_request *request,
                                               rk_error *error);
 
-/* The input file, if the kernel may be lent the request's input, and else -1. */
-static inline int rk_session_lendable_input(const rk_session *session) {
+/* The input file, if the request's input will not change and so may be sent without a copy, and
+ * else -1. */
+static inline int rk_session_stable_input_fd(const rk_session *session) {
     return session->queue->input_stays[session->completed % RK_QUEUE_SLOTS] ? session->input_fd
                                                                             : -1;
 }
 
-/* Takes the span over, for the reply to the request. */
+/* Takes the reference to the span over, until the trainer has consumed the next reply. */
 void rk_session_pin(rk_session *session, rk_span span);
 
 /* Shows the trainer, if it asked, the final start of the result that its call is making. */
@@ -96,7 +97,7 @@ void rk_session_show_partial_result(rk_session *session, rk_span settled);
 /* The call has been abandoned, so what was shown counts for nothing. */
 void rk_session_withdraw_partial_result(rk_session *session);
 
-/* Sends life->reply. `position` is that of the result, if one is read from the journal. */
+/* Sends session->reply. `position` is that of the result, if one is read from the journal. */
 void rk_session_answer(rk_session *session, uint64_t position);
 
 /* The oldest result that the trainer may still be reading, or RK_NO_POSITION. */

@@ -14,22 +14,22 @@ rk_signature rk_prepare_signature(uint32_t processes) {
     return (rk_signature){.kind = RK_CALL_ALLGATHER,
                           .type = REKNIT_UINT8,
                           .count =
-                              offsetof(rk_prepare_vote, hashes) + processes * sizeof(uint64_t)};
+                              offsetof(rk_prepare_report, hashes) + processes * sizeof(uint64_t)};
 }
 
 /* Boyer and Moore's vote, and then a count to confirm it. */
-static uint64_t usual_hash(const uint64_t *hashes, uint32_t count) {
-    uint64_t favourite = 0;
+static uint64_t majority_hash(const uint64_t *hashes, uint32_t count) {
+    uint64_t candidate = 0;
     uint32_t lead = 0;
     for (uint32_t i = 0; i < count; i++) {
-        favourite = lead == 0 ? hashes[i] : favourite;
-        lead = hashes[i] == favourite ? lead + 1 : lead - 1;
+        candidate = lead == 0 ? hashes[i] : candidate;
+        lead = hashes[i] == candidate ? lead + 1 : lead - 1;
     }
     uint32_t votes = 0;
     for (uint32_t i = 0; i < count; i++) {
-        votes += hashes[i] == favourite;
+        votes += hashes[i] == candidate;
     }
-    return 2 * votes > count || count == 0 ? favourite : hashes[0];
+    return 2 * votes > count || count == 0 ? candidate : hashes[0];
 }
 
 void rk_prepare_read(rk_prepare_result *prepare, const uint8_t *gathered, const uint32_t *slots,
@@ -40,20 +40,20 @@ void rk_prepare_read(rk_prepare_result *prepare, const uint8_t *gathered, const 
     prepare->balance = (rk_message_count){0};
     prepare->unreceived = (rk_stream_id){0};
     for (uint32_t i = 0; i < count; i++) {
-        rk_prepare_vote answer;
-        memcpy(&answer, gathered + rk_gathered_blocks_offset(count) + i * length, length);
-        memcpy(&prepare->hashes[slots[i] * processes], answer.hashes, processes * sizeof(uint64_t));
-        firsts[i] = answer.hashes[0];
-        prepare->balance.count += answer.balance.count;
-        prepare->balance.hash += answer.balance.hash;
-        prepare->unreceived = prepare->unreceived.channel ? prepare->unreceived : answer.unreceived;
-        if (answer.has_local) {
+        rk_prepare_report report;
+        memcpy(&report, gathered + rk_gathered_blocks_offset(count) + i * length, length);
+        memcpy(&prepare->hashes[slots[i] * processes], report.hashes, processes * sizeof(uint64_t));
+        firsts[i] = report.hashes[0];
+        prepare->balance.count += report.balance.count;
+        prepare->balance.hash += report.balance.hash;
+        prepare->unreceived = prepare->unreceived.channel ? prepare->unreceived : report.unreceived;
+        if (report.has_local) {
             rk_slot_set_add(&prepare->local_owners, slots[i]);
         }
     }
-    uint64_t usual = usual_hash(firsts, count);
+    uint64_t majority = majority_hash(firsts, count);
     for (uint32_t i = 0; i < count; i++) {
-        if (firsts[i] != usual) {
+        if (firsts[i] != majority) {
             rk_slot_set_add(&prepare->diverged_slots, slots[i]);
         }
     }
@@ -61,7 +61,7 @@ void rk_prepare_read(rk_prepare_result *prepare, const uint8_t *gathered, const 
 
 reknit_status rk_prepare_check_balance(const rk_prepare_result *prepare, rk_call_kind kind,
                                        rk_error *error) {
-    const rk_stream_id *line = &prepare->unreceived;
+    const rk_stream_id *stream = &prepare->unreceived;
     if (prepare->balance.count == 0 && prepare->balance.hash != 0) {
         return RK_FAIL(error, REKNIT_RESTART,
                        "a rank does not repeat itself after a restart: its input to a group's "
@@ -72,10 +72,10 @@ reknit_status rk_prepare_check_balance(const rk_prepare_result *prepare, rk_call
     }
     rk_error_set(error, "the ranks disagree: a checkpoint was called before every message sent was "
                         "received");
-    if (line->channel) {
+    if (stream->channel) {
         rk_text_append(error->text, sizeof error->text,
-                       ", such as one from rank %" PRIu32 " to rank %" PRIu32, line->from,
-                       line->to);
+                       ", such as one from rank %" PRIu32 " to rank %" PRIu32, stream->from,
+                       stream->to);
     }
     return REKNIT_MISMATCH;
 }

@@ -8,10 +8,10 @@
 /* Only as many hashes are sent as a slot has processes. */
 typedef struct {
     uint64_t has_local;
-    rk_message_count balance; /* the messages sent, less those received */
-    rk_stream_id unreceived;  /* a line with one that was never fetched, if its channel is not 0 */
+    rk_message_count balance;          /* the messages sent, less those received */
+    rk_stream_id unreceived;           /* a stream with an unfetched one, if its channel is not 0 */
     uint64_t hashes[RK_MAX_PROCESSES]; /* of the inputs; of a checkpoint, only its shared part */
-} rk_prepare_vote;
+} rk_prepare_report;
 
 typedef struct {
     uint64_t hashes[RK_MAX_RANKS];
@@ -24,7 +24,7 @@ typedef struct {
 
 uint64_t rk_prepare_hash(const uint8_t *input, uint64_t length);
 
-/* The allgather that collects the answers. Its count is the bytes of one. */
+/* The allgather that collects the reports. Its count is the bytes of one. */
 rk_signature rk_prepare_signature(uint32_t processes);
 
 /* `gathered` is its result, from the `count` members of `slots`. */

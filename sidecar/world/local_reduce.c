@@ -16,16 +16,16 @@ rk_span rk_local_counted_input(const rk_request *request, const rk_slot_set *con
     return counts ? request->input : (rk_span){0};
 }
 
-static const uint8_t *input_of(const rk_part *part) {
+static const uint8_t *input_of(const rk_local_input *part) {
     return part->input + part->request->input.offset;
 }
 
-static reknit_status reduce(rk_journal *journal, const rk_kernels *kernels, const rk_part *parts,
-                            rk_span *pooled, rk_error *error) {
+static reknit_status reduce(rk_journal *journal, const rk_kernels *kernels,
+                            const rk_local_input *parts, rk_span *combined, rk_error *error) {
     const rk_signature *signature = &parts[0].request->signature;
-    RK_TRY(rk_journal_alloc(journal, parts[0].request->input.length, pooled, error));
-    uint8_t *into = rk_journal_bytes(journal, *pooled);
-    rk_copy(into, input_of(&parts[0]), pooled->length);
+    RK_TRY(rk_journal_alloc(journal, parts[0].request->input.length, combined, error));
+    uint8_t *into = rk_journal_bytes(journal, *combined);
+    rk_copy(into, input_of(&parts[0]), combined->length);
     for (uint32_t local = 1; local < journal->recovery->processes; local++) {
         kernels->combine(signature->type, signature->op, into, input_of(&parts[local]),
                          signature->count);
@@ -33,15 +33,15 @@ static reknit_status reduce(rk_journal *journal, const rk_kernels *kernels, cons
     return REKNIT_OK;
 }
 
-static reknit_status concatenate(rk_journal *journal, const rk_part *parts, uint32_t count,
-                                 bool with_lengths, rk_span *pooled, rk_error *error) {
+static reknit_status concatenate(rk_journal *journal, const rk_local_input *parts, uint32_t count,
+                                 bool with_lengths, rk_span *combined, rk_error *error) {
     uint64_t at = with_lengths ? count * sizeof(uint64_t) : 0;
     uint64_t total = at;
     for (uint32_t i = 0; i < count; i++) {
         total += parts[i].request->input.length;
     }
-    RK_TRY(rk_journal_alloc(journal, total, pooled, error));
-    uint8_t *into = rk_journal_bytes(journal, *pooled);
+    RK_TRY(rk_journal_alloc(journal, total, combined, error));
+    uint8_t *into = rk_journal_bytes(journal, *combined);
     for (uint32_t i = 0; i < count; i++) {
         uint64_t length = parts[i].request->input.length;
         if (with_lengths) {
@@ -53,26 +53,28 @@ static reknit_status concatenate(rk_journal *journal, const rk_part *parts, uint
     return REKNIT_OK;
 }
 
-static reknit_status pool(rk_journal *journal, const rk_kernels *kernels, const rk_part *parts,
-                          rk_signature *signature, rk_span *pooled, rk_error *error) {
+static reknit_status combine(rk_journal *journal, const rk_kernels *kernels,
+                             const rk_local_input *parts, rk_signature *signature,
+                             rk_span *combined, rk_error *error) {
     uint32_t processes = journal->recovery->processes;
     switch (signature->kind) {
     case RK_CALL_ALLREDUCE:
-        return reduce(journal, kernels, parts, pooled, error);
+        return reduce(journal, kernels, parts, combined, error);
     case RK_CALL_ALLGATHER:
         signature->count *= processes;
-        return concatenate(journal, parts, processes, false, pooled, error);
+        return concatenate(journal, parts, processes, false, combined, error);
     case RK_CALL_ALLGATHERV:
         signature->type = REKNIT_UINT8;
         signature->count = 1;
-        return concatenate(journal, parts, processes, true, pooled, error);
+        return concatenate(journal, parts, processes, true, combined, error);
     default:
-        return concatenate(journal, parts, 1, false, pooled, error);
+        return concatenate(journal, parts, 1, false, combined, error);
     }
 }
 
-reknit_status rk_local_reduce(rk_journal *journal, const rk_kernels *kernels, const rk_part *parts,
-                              rk_collective_call *call, rk_span *pooled, rk_error *error) {
+reknit_status rk_local_reduce(rk_journal *journal, const rk_kernels *kernels,
+                              const rk_local_input *parts, rk_collective_call *call,
+                              rk_span *combined, rk_error *error) {
     const rk_recovery *recovery = journal->recovery;
     rk_signature *signature = &call->signature;
     *call = (rk_collective_call){.signature = parts[0].request->signature,
@@ -94,9 +96,9 @@ reknit_status rk_local_reduce(rk_journal *journal, const rk_kernels *kernels, co
         call->input_length = parts->request->input.length;
         return REKNIT_OK;
     }
-    RK_TRY(pool(journal, kernels, parts, signature, pooled, error));
-    call->input = rk_journal_bytes(journal, *pooled);
-    call->input_length = pooled->length;
+    RK_TRY(combine(journal, kernels, parts, signature, combined, error));
+    call->input = rk_journal_bytes(journal, *combined);
+    call->input_length = combined->length;
     return REKNIT_OK;
 }
 
@@ -106,7 +108,7 @@ static uint64_t padded(uint64_t length) {
     return (length + RK_SPAN_ALIGNMENT - 1) / RK_SPAN_ALIGNMENT * RK_SPAN_ALIGNMENT;
 }
 
-reknit_status rk_local_stage_checkpoint(rk_journal *journal, const rk_part *parts,
+reknit_status rk_local_stage_checkpoint(rk_journal *journal, const rk_local_input *parts,
                                         rk_error *error) {
     const rk_request *first = parts[0].request;
     uint32_t processes = journal->recovery->processes;

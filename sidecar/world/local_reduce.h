@@ -10,8 +10,8 @@
 typedef struct {
     const rk_request *request;
     const uint8_t *input;
-    int input_file; /* what that maps, or -1 if its pages must not be lent */
-} rk_part;
+    int input_file; /* the file behind `input`, or -1 if a send must copy it */
+} rk_local_input;
 
 /* What of a rank's input counts. A broadcast takes only its root's or, if that is absent, the
  * lowest contributor's. */
@@ -19,13 +19,14 @@ rk_span rk_local_counted_input(const rk_request *request, const rk_slot_set *con
                                uint32_t rank, uint32_t processes);
 
 /* Sets the call's signature, with a slot for its root, and its input. With several processes that
- * is a copy in *pooled, which the caller gives back; else it is the part's own. */
+ * is a copy in *combined, which the caller releases; else it is the part's own. */
 REKNIT_MUST_USE reknit_status rk_local_reduce(rk_journal *journal, const rk_kernels *kernels,
-                                              const rk_part *parts, rk_collective_call *call,
-                                              rk_span *pooled, rk_error *error);
+                                              const rk_local_input *parts, rk_collective_call *call,
+                                              rk_span *combined, rk_error *error);
 
 /* Stages the first process's shared part, and all their local parts as the slot's one. */
-REKNIT_MUST_USE reknit_status rk_local_stage_checkpoint(rk_journal *journal, const rk_part *parts,
+REKNIT_MUST_USE reknit_status rk_local_stage_checkpoint(rk_journal *journal,
+                                                        const rk_local_input *parts,
                                                         rk_error *error);
 
 /* A process's own, out of the slot's committed local part. */

@@ -19,16 +19,17 @@ void rk_transfers_start(rk_transfers *transfers, const rk_plan *plan, rk_checkpo
     RK_ASSERT(!transfers->has_place);
     transfers->plan = plan;
     transfers->checkpoint = checkpoint;
-    transfers->sending = transfers->receiving = (rk_lane){0};
+    transfers->sending = transfers->receiving = (rk_transfer_cursor){0};
 }
 
-/* Moves the lane on to this member's next item, and gives its transfer, or NULL at the end. */
-static const rk_transfer *next_transfer(const rk_transfers *transfers, rk_lane *lane) {
+/* Moves the cursor on to this member's next item, and gives its transfer, or NULL at the end. */
+static const rk_transfer *next_transfer(const rk_transfers *transfers, rk_transfer_cursor *cursor) {
     uint32_t own = (uint32_t)transfers->journal->recovery->seat;
-    for (; lane->transfer < transfers->plan->transfer_count; lane->transfer++, lane->item = 0) {
-        const rk_transfer *transfer = &transfers->plan->transfers[lane->transfer];
-        uint32_t end = lane == &transfers->sending ? transfer->from : transfer->to;
-        if (end == own && transfer->first + lane->item < transfer->end) {
+    for (; cursor->transfer < transfers->plan->transfer_count;
+         cursor->transfer++, cursor->item = 0) {
+        const rk_transfer *transfer = &transfers->plan->transfers[cursor->transfer];
+        uint32_t end = cursor == &transfers->sending ? transfer->from : transfer->to;
+        if (end == own && transfer->first + cursor->item < transfer->end) {
             return transfer;
         }
     }

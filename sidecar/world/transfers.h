@@ -8,15 +8,15 @@
 typedef struct {
     size_t transfer;
     uint64_t item; /* counted from the transfer's first */
-} rk_lane;
+} rk_transfer_cursor;
 
 typedef struct {
     rk_journal *journal;
     rk_mesh *mesh;
     const rk_plan *plan;
     rk_checkpoint *checkpoint;
-    rk_lane sending;
-    rk_lane receiving;
+    rk_transfer_cursor sending;
+    rk_transfer_cursor receiving;
     bool has_place;
     rk_span place; /* for the item on its way in */
 } rk_transfers;

@@ -21,7 +21,7 @@ void rk_world_call_init(rk_world_call *call, rk_journal *journal, rk_mesh *mesh,
 }
 
 /* No call starts between an abandoned one and the next plan, so `kept` is free if it is needed. */
-static void set_aside(rk_span *span, rk_span *kept) {
+static void keep_pinned(rk_span *span, rk_span *kept) {
     if (span->length > 0) {
         RK_ASSERT(kept->length == 0);
         *kept = *span;
@@ -30,23 +30,23 @@ static void set_aside(rk_span *span, rk_span *kept) {
 }
 
 void rk_world_call_abandon(rk_world_call *call) {
-    set_aside(&call->entry.span, &call->lent.abandoned);
-    set_aside(&call->pooled, &call->lent.pooled);
+    keep_pinned(&call->entry.span, &call->pinned.abandoned);
+    keep_pinned(&call->combined, &call->pinned.combined);
     rk_transfers_abandon(&call->transfers);
 }
 
-void rk_world_call_end_loans(rk_world_call *call) {
+void rk_world_call_unpin(rk_world_call *call) {
     rk_arena *arena = &call->journal->arena;
-    rk_arena_unref(arena, &call->lent.completed);
-    rk_arena_unref(arena, &call->lent.abandoned);
-    rk_arena_unref(arena, &call->lent.pooled);
+    rk_arena_unref(arena, &call->pinned.completed);
+    rk_arena_unref(arena, &call->pinned.abandoned);
+    rk_arena_unref(arena, &call->pinned.combined);
 }
 
 static uint32_t own_slot(const rk_world_call *call) {
     return (uint32_t)call->journal->recovery->slot;
 }
 
-void rk_world_call_enter(rk_world_call *call) {
+void rk_world_call_enter_epoch(rk_world_call *call) {
     call->size = 0;
     for (uint32_t slot = 0; slot < call->roster->slot_count; slot++) {
         if (rk_slot_set_has(&call->journal->recovery->contributors, slot)) {
@@ -69,8 +69,8 @@ static uint8_t partial_flag(const rk_world_call *call) {
     return call->size < call->roster->slot_count ? RK_ENTRY_PARTIAL : 0;
 }
 
-reknit_status rk_world_call_take_entry(rk_world_call *call, uint64_t length, rk_span *span,
-                                       rk_error *error) {
+reknit_status rk_world_call_alloc_entry(rk_world_call *call, uint64_t length, rk_span *span,
+                                        rk_error *error) {
     uint64_t trailer = rk_entry_trailer_length(call->entry.flags, call->journal->recovery);
     return rk_journal_alloc(call->journal, length + trailer, span, error);
 }
@@ -78,7 +78,7 @@ reknit_status rk_world_call_take_entry(rk_world_call *call, uint64_t length, rk_
 static reknit_status allocate_result(void *context, size_t length, uint8_t **result,
                                      rk_error *error) {
     rk_world_call *call = context;
-    RK_TRY(rk_world_call_take_entry(call, length, &call->entry.span, error));
+    RK_TRY(rk_world_call_alloc_entry(call, length, &call->entry.span, error));
     *result = rk_journal_bytes(call->journal, call->entry.span);
     return REKNIT_OK;
 }
@@ -87,7 +87,7 @@ static reknit_status start_stage(rk_world_call *call, rk_call_stage stage, rk_er
     rk_collective_call collective = call->last;
     if (stage == RK_STAGE_PREPARE) {
         collective.signature = rk_prepare_signature(call->journal->recovery->processes);
-        collective.input = (const uint8_t *)&call->answer;
+        collective.input = (const uint8_t *)&call->report;
         collective.input_length = collective.signature.count;
     }
     collective.signature.root = rank_of(call, collective.signature.root);
@@ -100,7 +100,7 @@ static reknit_status start_stage(rk_world_call *call, rk_call_stage stage, rk_er
     return rk_collective_start(call->collective, &collective, error);
 }
 
-static uint64_t hash_input(const rk_world_call *call, const rk_part *parts, uint32_t local) {
+static uint64_t hash_input(const rk_world_call *call, const rk_local_input *parts, uint32_t local) {
     const rk_recovery *recovery = call->journal->recovery;
     rk_span input =
         rk_local_counted_input(parts[local].request, &recovery->contributors,
@@ -108,8 +108,8 @@ static uint64_t hash_input(const rk_world_call *call, const rk_part *parts, uint
     return rk_prepare_hash(parts[local].input + input.offset, input.length);
 }
 
-static reknit_status start_closing(rk_world_call *call, const rk_part *parts,
-                                   rk_message_count balance, rk_error *error) {
+static reknit_status start_checkpoint_or_finalize(rk_world_call *call, const rk_local_input *parts,
+                                                  rk_message_count balance, rk_error *error) {
     rk_journal *journal = call->journal;
     rk_call_kind kind = call->entry.signature.kind;
     if (kind == RK_CALL_CHECKPOINT) {
@@ -118,24 +118,25 @@ static reknit_status start_closing(rk_world_call *call, const rk_part *parts,
     rk_recovery_begin(journal->recovery, kind);
     const rk_message_stream *unfetched = rk_message_log_find_unfetched(&journal->message_log);
     call->last = (rk_collective_call){.signature.kind = RK_CALL_BARRIER};
-    call->answer = (rk_prepare_vote){.has_local = journal->staged.locals[own_slot(call)].length > 0,
-                                     .balance = balance,
-                                     .unreceived = unfetched ? unfetched->id : (rk_stream_id){0},
-                                     .hashes[0] = call->size > 1 ? hash_input(call, parts, 0) : 0};
+    call->report =
+        (rk_prepare_report){.has_local = journal->staged.locals[own_slot(call)].length > 0,
+                            .balance = balance,
+                            .unreceived = unfetched ? unfetched->id : (rk_stream_id){0},
+                            .hashes[0] = call->size > 1 ? hash_input(call, parts, 0) : 0};
     return start_stage(call, RK_STAGE_PREPARE, error);
 }
 
-reknit_status rk_world_call_start(rk_world_call *call, const rk_part *parts, uint8_t flags,
+reknit_status rk_world_call_start(rk_world_call *call, const rk_local_input *parts, uint8_t flags,
                                   rk_message_count balance, rk_error *error) {
     rk_recovery *recovery = call->journal->recovery;
     rk_call_kind kind = parts->request->signature.kind;
     call->entry = (rk_entry){.signature = parts->request->signature, .flags = flags};
-    call->first_part = *parts;
+    call->first_input = *parts;
     if (kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE) {
-        return start_closing(call, parts, balance, error);
+        return start_checkpoint_or_finalize(call, parts, balance, error);
     }
     RK_TRY(
-        rk_local_reduce(call->journal, &call->kernels, parts, &call->last, &call->pooled, error));
+        rk_local_reduce(call->journal, &call->kernels, parts, &call->last, &call->combined, error));
     call->entry.flags |= partial_flag(call);
     rk_recovery_begin(recovery, kind);
     if (!call->roster->policy.verify_replay) {
@@ -143,7 +144,7 @@ reknit_status rk_world_call_start(rk_world_call *call, const rk_part *parts, uin
     }
     call->entry.flags |= RK_ENTRY_HASHED;
     for (uint32_t local = 0; local < recovery->processes; local++) {
-        call->answer.hashes[local] = hash_input(call, parts, local);
+        call->report.hashes[local] = hash_input(call, parts, local);
     }
     return start_stage(call, RK_STAGE_PREPARE, error);
 }
@@ -151,13 +152,13 @@ reknit_status rk_world_call_start(rk_world_call *call, const rk_part *parts, uin
 static rk_payload payload_of(const rk_world_call *call, const rk_piece *piece) {
     const rk_arena *arena = &call->journal->arena;
     uint64_t in_journal = (uintptr_t)piece->bytes - (uintptr_t)arena->base;
-    uint64_t in_input = (uintptr_t)piece->bytes - (uintptr_t)call->first_part.input;
+    uint64_t in_input = (uintptr_t)piece->bytes - (uintptr_t)call->first_input.input;
     if (!piece->stays || call->stage != RK_STAGE_LAST) {
         return (rk_payload){.bytes = piece->bytes, .file = -1};
     }
     return in_journal < arena->size
                ? (rk_payload){piece->bytes, arena->fd, in_journal}
-               : (rk_payload){piece->bytes, call->first_part.input_file, in_input};
+               : (rk_payload){piece->bytes, call->first_input.input_file, in_input};
 }
 
 static bool send_piece(rk_world_call *call) {
@@ -200,10 +201,10 @@ static reknit_status check_piece(const rk_world_call *call, uint32_t peer, const
     uint32_t ours = own_slot(call) * processes;
     RK_TRY(rk_signatures_compare(&frame->signature, theirs, &call->entry.signature, ours, position,
                                  error));
-    bool steered = frame->flags & RK_FLAG_STEERED;
-    if (steered != ((call->entry.flags & RK_FLAG_STEERED) != 0)) {
-        return rk_world_call_refuse_mixed(call, &frame->signature, steered ? theirs : ours,
-                                          steered ? ours : theirs, error);
+    bool by_nccl = frame->flags & RK_FLAG_NCCL_VOTE;
+    if (by_nccl != ((call->entry.flags & RK_FLAG_NCCL_VOTE) != 0)) {
+        return rk_world_call_refuse_mixed(call, &frame->signature, by_nccl ? theirs : ours,
+                                          by_nccl ? ours : theirs, error);
     }
     return REKNIT_OK;
 }
@@ -264,8 +265,8 @@ static void complete(rk_world_call *call) {
     rk_journal *journal = call->journal;
     rk_entry *entry = &call->entry;
     rk_call_kind kind = entry->signature.kind;
-    entry->flags = rk_collective_flags(call->collective) & (uint8_t)~RK_FLAG_STEERED;
-    rk_world_call_end_loans(call); /* all have begun this call, so they have read the last */
+    entry->flags = rk_collective_flags(call->collective) & (uint8_t)~RK_FLAG_NCCL_VOTE;
+    rk_world_call_unpin(call); /* all have begun this call, so they have read the last */
     if (kind == RK_CALL_CHECKPOINT) {
         rk_journal_commit(journal);
     } else if (kind != RK_CALL_FINALIZE) {
@@ -273,10 +274,10 @@ static void complete(rk_world_call *call) {
                                &journal->recovery->contributors);
         rk_journal_append(journal, entry);
         rk_arena_ref(&journal->arena, entry->span);
-        set_aside(&entry->span, &call->lent.completed);
+        keep_pinned(&entry->span, &call->pinned.completed);
     }
     rk_arena_unref(&journal->arena, &entry->span);
-    rk_arena_unref(&journal->arena, &call->pooled);
+    rk_arena_unref(&journal->arena, &call->combined);
     rk_recovery_complete(journal->recovery, kind, entry->flags);
 }
 
@@ -303,7 +304,7 @@ static reknit_status end_prepare(rk_world_call *call, rk_error *error) {
     return REKNIT_OK;
 }
 
-rk_span rk_world_call_settled(const rk_world_call *call) {
+rk_span rk_world_call_final_prefix(const rk_world_call *call) {
     return (rk_span){call->entry.span.offset, rk_collective_settled(call->collective)};
 }
 
@@ -330,8 +331,8 @@ reknit_status rk_world_call_drive(rk_world_call *call, bool *moved, rk_error *er
 reknit_status rk_world_call_start_vote(rk_world_call *call, const rk_signature *signature,
                                        uint8_t flags, const void *own, size_t size,
                                        rk_error *error) {
-    call->entry =
-        (rk_entry){.signature = *signature, .flags = flags | RK_FLAG_STEERED | partial_flag(call)};
+    call->entry = (rk_entry){.signature = *signature,
+                             .flags = flags | RK_FLAG_NCCL_VOTE | partial_flag(call)};
     call->last = (rk_collective_call){.signature = {.kind = RK_CALL_ALLREDUCE,
                                                     .type = REKNIT_UINT8,
                                                     .op = REKNIT_OR,

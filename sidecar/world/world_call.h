@@ -1,13 +1,13 @@
-/* Runs one call with the other members, and journals it.
+/* Runs one of the world's calls with the other members, and journals it.
  *
- * A checkpoint takes three stages. A census finds who has a local part; replication sends those to
- * their holders; and a barrier closes it. A member enters the barrier only once it has all that it
- * should hold, so whoever passes knows that every replica exists. If there are no local parts, the
- * census is barrier enough. A finalize is a census. Under verify-replay, other calls begin with
- * one.
+ * A checkpoint takes three stages. PREPARE, an allgather, finds who has a local part; REPLICATION
+ * sends those to their holders; and a barrier ends it. A member enters the barrier only once it has
+ * all that it should hold, so whoever passes knows that every replica exists. If there are no local
+ * parts, PREPARE is barrier enough. A finalize is PREPARE alone. Under verify-replay, other calls
+ * begin with it too.
  *
- * A collective's ranks are the epoch's contributors, numbered from 0 in the order of their slots.
- */
+ * A collective's ranks are the epoch's contributors, numbered from 0 in the order of their
+ * slots. */
 #pragma once
 
 #include "world/checkpoint_prepare.h"
@@ -34,16 +34,16 @@ typedef struct {
 
     rk_entry entry;
     rk_call_stage stage;
-    rk_collective_call last; /* stage */
-    rk_span pooled;
-    rk_part first_part;
+    rk_collective_call last; /* what RK_STAGE_LAST runs */
+    rk_span combined;
+    rk_local_input first_input;
     /* The kernel sends from these pages, so they are not reused while a peer may yet read them. */
     struct {
         rk_span completed; /* the last result */
         rk_span abandoned;
-        rk_span pooled;
-    } lent;
-    rk_prepare_vote answer;
+        rk_span combined;
+    } pinned;
+    rk_prepare_report report;
     rk_prepare_result prepare;
 } rk_world_call;
 
@@ -51,23 +51,23 @@ typedef struct {
 void rk_world_call_init(rk_world_call *call, rk_journal *journal, rk_mesh *mesh,
                         const rk_roster *roster);
 
-/* Call when the ledger has paused for an epoch. */
-void rk_world_call_enter(rk_world_call *call);
+/* Call when the member has paused for an epoch. */
+void rk_world_call_enter_epoch(rk_world_call *call);
 
 /* `parts` has one for each process. A single process's input must stay until the call is no longer
  * in flight. `balance` is this member's messages sent, less those received. */
-REKNIT_MUST_USE reknit_status rk_world_call_start(rk_world_call *call, const rk_part *parts,
+REKNIT_MUST_USE reknit_status rk_world_call_start(rk_world_call *call, const rk_local_input *parts,
                                                   uint8_t flags, rk_message_count balance,
                                                   rk_error *error);
 
-/* Does what can be done without waiting, and sets *moved if that was anything. The ledger shows
- * when the call is complete, and `entry` then has its flags. After a failure, which is RESTART if a
- * rollback can help, it may only be abandoned. */
+/* Does what can be done without waiting, and sets *moved if that was anything. The recovery state
+ * shows when the call is complete, and `entry` then has its flags. After a failure, which is
+ * RESTART if a rollback can help, it may only be abandoned. */
 REKNIT_MUST_USE reknit_status rk_world_call_drive(rk_world_call *call, bool *moved,
                                                   rk_error *error);
 
-/* For nccl/coordinator.h. A vote ORs the members' ballots, under the signature of the call that
- * they are about. The ledger knows nothing of it, and `own` must stay until `all` is counted. */
+/* For nccl/coordinator.h. ORs the members' votes, under the signature of the call that they are
+ * about. A vote has no position in the journal. `own` must stay until `all` is counted. */
 REKNIT_MUST_USE reknit_status rk_world_call_start_vote(rk_world_call *call,
                                                        const rk_signature *signature, uint8_t flags,
                                                        const void *own, size_t size,
@@ -75,9 +75,9 @@ REKNIT_MUST_USE reknit_status rk_world_call_start_vote(rk_world_call *call,
 REKNIT_MUST_USE reknit_status rk_world_call_drive_vote(rk_world_call *call, void *all,
                                                        bool *counted, bool *moved, rk_error *error);
 
-/* Takes the span of an entry whose result has this length. */
-REKNIT_MUST_USE reknit_status rk_world_call_take_entry(rk_world_call *call, uint64_t length,
-                                                       rk_span *span, rk_error *error);
+/* Allocates the span of an entry whose result has this length. */
+REKNIT_MUST_USE reknit_status rk_world_call_alloc_entry(rk_world_call *call, uint64_t length,
+                                                        rk_span *span, rk_error *error);
 
 /* Journals the call that was just voted on, and takes that span over. */
 void rk_world_call_complete_with(rk_world_call *call, rk_span *span);
@@ -89,14 +89,14 @@ REKNIT_MUST_USE reknit_status rk_world_call_refuse_mixed(const rk_world_call *ca
                                                          rk_error *error);
 
 /* The start of the result of the call in flight, as far as it is final. */
-rk_span rk_world_call_settled(const rk_world_call *call);
+rk_span rk_world_call_final_prefix(const rk_world_call *call);
 
-/* A staged checkpoint stays, for the next plan to judge. */
+/* A staged checkpoint stays, for the next plan to commit or drop. */
 void rk_world_call_abandon(rk_world_call *call);
 
 static inline bool rk_world_call_has_abandoned(const rk_world_call *call) {
-    return call->lent.abandoned.length > 0 || call->lent.pooled.length > 0;
+    return call->pinned.abandoned.length > 0 || call->pinned.combined.length > 0;
 }
 
 /* Call once no member can read what was sent so far: when a plan shows that all have paused. */
-void rk_world_call_end_loans(rk_world_call *call);
+void rk_world_call_unpin(rk_world_call *call);

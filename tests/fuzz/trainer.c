@@ -20,7 +20,7 @@ static const int *channel(void) {
     return ends;
 }
 
-static rk_buffer packet_of(const rk_note *note) {
+static rk_buffer packet_of(const rk_packet *note) {
     static uint8_t bytes[2 * sizeof *note];
     rk_error error;
     RK_ASSERT(rk_channel_send(channel()[0], note, &error) == REKNIT_OK);
@@ -32,14 +32,15 @@ static rk_buffer packet_of(const rk_note *note) {
 }
 
 void seed_note(void) {
-    rk_buffer seed = packet_of(&(rk_note){.kind = RK_NOTE_NOTICE, .value = 9, .text = "prestop"});
+    rk_buffer seed =
+        packet_of(&(rk_packet){.kind = RK_PACKET_NOTICE, .value = 9, .text = "prestop"});
     add_seed(&seed);
 }
 
 /* A note that is accepted is sent as the same bytes, up to any NUL in its text. */
 void fuzz_note(const uint8_t *bytes, size_t length) {
     RK_ASSERT(write(channel()[0], bytes, length) == (ssize_t)length);
-    rk_note note;
+    rk_packet note;
     rk_error error = {""};
     if (rk_channel_receive(channel()[1], &note, &error) != REKNIT_OK) {
         RK_ASSERT(error.text[0] && note.fd_count == 0);
@@ -157,7 +158,7 @@ enum {
 
 /* An input is an rk_request, a byte for each turn, and an rk_nccl_control. */
 void seed_nccl_control(void) {
-    for (unsigned kind = 0; rk_call_can_be_steered(kind); kind++) {
+    for (unsigned kind = 0; rk_call_can_use_nccl(kind); kind++) {
         rk_request request;
         memset(&request, 0, sizeof request); /* its padding too */
         request.signature.kind = (uint8_t)kind;
@@ -216,9 +217,9 @@ void fuzz_nccl_control(const uint8_t *bytes, size_t length) {
         recovery.mode = RK_LIVE;
         recovery.contributors = rk_slot_set_first(1);
         rk_world_call_init(&call, &journal, NULL, &roster);
-        rk_world_call_enter(&call);
+        rk_world_call_enter_epoch(&call);
         trainer.session = session;
-        session->queue->steered[0] = true;
+        session->queue->by_nccl[0] = true;
     }
     uint64_t taken = journal.arena.taken_bytes;
     uint8_t deeds[TURNS];
@@ -236,7 +237,7 @@ void fuzz_nccl_control(const uint8_t *bytes, size_t length) {
     steer(&coordinator, deeds);
     rk_coordinator_abandon(&coordinator);
     rk_world_call_abandon(&call);
-    rk_world_call_end_loans(&call);
+    rk_world_call_unpin(&call);
     recovery.held = (rk_journal_state){0};
     rk_journal_trim(&journal);
     RK_ASSERT(journal.arena.taken_bytes == taken);

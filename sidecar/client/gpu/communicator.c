@@ -27,7 +27,7 @@ static const int OPS[] = {[REKNIT_SUM] = ncclSum, [REKNIT_AVG] = ncclAvg, [REKNI
 
 bool rk_communicator_carries(const rk_signature *signature) {
     bool rounds = signature->op == REKNIT_AVG && signature->type < REKNIT_FLOAT16;
-    return rk_call_can_be_steered(signature->kind) &&
+    return rk_call_can_use_nccl(signature->kind) &&
            (!rk_call_reduces(signature->kind) ||
             (TYPES[signature->type] != NONE && OPS[signature->op] != NONE && !rounds));
 }

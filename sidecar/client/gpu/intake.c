@@ -12,7 +12,7 @@ reknit_status rk_gpu_require_nccl(reknit_world *world) {
         return REKNIT_OK;
     }
     rk_error_prefix(&why, "the transport setting is nccl, and this worker cannot use NCCL");
-    rk_note note = {.kind = RK_NOTE_EXITED, .rank = world->join_request.rank, .value = 1};
+    rk_packet note = {.kind = RK_PACKET_EXITED, .rank = world->join_request.rank, .value = 1};
     memcpy(note.text, why.text, sizeof why.text);
     RK_TRY(rk_channel_send(world->connection.fd, &note, &world->error));
     reknit_status status =
@@ -43,7 +43,7 @@ static reknit_status set_up(rk_gpu *gpu, const void *buffer, rk_error *error) {
     RK_TRY(rk_device_locate(&device->cuda, buffer, &device->ordinal, error));
     RK_TRY(rk_device_open(device, error));
     rk_error unneeded;
-    gpu->has_nccl = world->steered && rk_nccl_load(&gpu->nccl, &unneeded) == REKNIT_OK;
+    gpu->has_nccl = world->uses_nccl && rk_nccl_load(&gpu->nccl, &unneeded) == REKNIT_OK;
     world->calls.queue->nccl_control.lacks_nccl = !gpu->has_nccl;
     return start_pump(gpu, error);
 }
@@ -139,19 +139,19 @@ static bool follows_other_calls(const rk_queue_client *calls, const reknit_group
 }
 
 /* Uneven blocks are not in the signature, so only messages would show that ranks differ in them. */
-static rk_steered choose_steering(const reknit_world *world, const rk_call *call) {
+static rk_nccl_mode choose_steering(const reknit_world *world, const rk_call *call) {
     const rk_destination *to = &call->destination;
-    if (!world->steered || !rk_communicator_carries(&to->signature)) {
-        return RK_NOT_STEERED;
+    if (!world->uses_nccl || !rk_communicator_carries(&to->signature)) {
+        return RK_NOT_BY_NCCL;
     }
     if (!would_go_as_messages(to)) {
-        return RK_STEERED;
+        return RK_BY_NCCL;
     }
     if (!world->steered_groups || to->among->size == 1 || !has_even_blocks(call)) {
-        return RK_NOT_STEERED;
+        return RK_NOT_BY_NCCL;
     }
-    return to->among->id && follows_other_calls(&world->calls, to->among) ? RK_STEERED_OR_STAGED
-                                                                          : RK_STEERED;
+    return to->among->id && follows_other_calls(&world->calls, to->among) ? RK_BY_NCCL_OR_STAGED
+                                                                          : RK_BY_NCCL;
 }
 
 /* All that can be refused, for a bad stream say, comes before the call exists. */
@@ -193,15 +193,15 @@ static reknit_status pass_on(rk_gpu *gpu, const rk_call *call, rk_span span, rk_
     const rk_destination *to = &call->destination;
     rk_passage *passage = &gpu->passages[world->calls.started % RK_QUEUE_SLOTS];
     RK_TRY(prepare(gpu, passage, call, span));
-    rk_steered steered = choose_steering(world, call);
+    rk_nccl_mode steered = choose_steering(world, call);
     rk_call stand_in = *call;
     stand_in.input.bytes = stand_in.destination.recv = passage->span.bytes;
     stand_in.local =
         (rk_input){passage->span.bytes, steered ? RK_MAX(call->input.length, to->length) : 0};
-    stand_in.destination.steered = (uint8_t)steered;
+    stand_in.destination.by_nccl = (uint8_t)steered;
     RK_TRY(publish(world, &stand_in, ticket));
     pthread_cond_signal(&gpu->wanted);
-    return steered == RK_STEERED ? REKNIT_OK : stage(&gpu->device, passage, &world->error);
+    return steered == RK_BY_NCCL ? REKNIT_OK : stage(&gpu->device, passage, &world->error);
 }
 
 static reknit_status take_in(reknit_world *world, const rk_call *call, rk_publisher *publish,

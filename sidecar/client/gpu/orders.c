@@ -56,7 +56,7 @@ static const rk_passage *passage_of(const rk_gpu *gpu, const rk_command *command
 
 static rk_berth *berth_of(rk_gpu *gpu, const rk_command *command) {
     bool in_group = passage_of(gpu, command)->among != NULL;
-    return &gpu->berths[in_group ? command->berth % RK_COUNT(gpu->berths) : 0];
+    return &gpu->berths[in_group ? command->comm_index % RK_COUNT(gpu->berths) : 0];
 }
 
 /* Of a rank of the world. An absent one's is 0, as the lowest contributor stands in for a root. */
@@ -110,7 +110,7 @@ static reknit_status run(rk_gpu *gpu, const rk_command *command, const rk_passag
     rk_device *device = &gpu->device;
     rk_berth *berth = berth_of(gpu, command);
     places ranks = places_of(gpu, command);
-    size_t length = rk_steered_length(&passage->signature, ranks.size);
+    size_t length = rk_nccl_result_length(&passage->signature, ranks.size);
     gpu->in_scratch = 0;
     RK_TRY(rk_device_reserve_scratch(device, length, error));
     RK_TRY(join_communicator(gpu, command, ranks, error));

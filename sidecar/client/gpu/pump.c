@@ -116,7 +116,7 @@ static reknit_status advance(rk_gpu *gpu, bool *moved, rk_error *error) {
         answered ? rk_pump_drain(gpu, error) : rk_orders_obey(gpu, &command, error);
     pthread_mutex_lock(&world->lock);
     if (answered && status == REKNIT_OK) {
-        calls->landed = call + 1;
+        calls->delivered_to_device = call + 1;
     }
     *moved = true;
     return status;

@@ -45,7 +45,7 @@ struct rk_gpu {
     _Atomic bool closing;
 
     /* The pump's own. */
-    rk_berth berths[1 + RK_GROUP_BERTHS];
+    rk_berth berths[1 + RK_GROUP_COMMUNICATORS];
     uint64_t obeyed;       /* the serial of the last order that it took up */
     uint64_t in_scratch;   /* that of the order whose whole result is there, or 0 */
     reknit_ticket told;    /* waiters have been woken for the calls up to it */

@@ -5,7 +5,7 @@
 #include "shm/queue.h"
 
 typedef struct {
-    reknit_ticket first; /* it holds from this call until the next turnout's first */
+    reknit_ticket first; /* it holds from this call until the next change's first */
     rk_slot_set contributors;
     rk_slot_set active;
 } rk_contributor_change;

@@ -23,9 +23,9 @@ void rk_input_arena_free(rk_input_arena *arena) {
 }
 
 /* An interrupted wait leaves `asked` set, and the next one takes the answer. */
-static reknit_status ask_sidecar(reknit_world *world, uint64_t size, rk_note *reply) {
+static reknit_status ask_sidecar(reknit_world *world, uint64_t size, rk_packet *reply) {
     if (!world->arena.asked) {
-        rk_note request = {.kind = RK_NOTE_GROW, .value = size};
+        rk_packet request = {.kind = RK_PACKET_GROW, .value = size};
         RK_TRY(rk_channel_send(world->connection.fd, &request, &world->error));
         world->arena.asked = size;
     }
@@ -37,7 +37,7 @@ static reknit_status grow_to(reknit_world *world, uint64_t end) {
     rk_input_arena *arena = &world->arena;
     uint64_t size = RK_MIN((end + GROWTH_UNIT - 1) / GROWTH_UNIT * GROWTH_UNIT, world->input.size);
     while (arena->granted < end) {
-        rk_note reply;
+        rk_packet reply;
         reknit_status status = ask_sidecar(world, size, &reply);
         if (status == REKNIT_UNAVAILABLE) {
             rk_queue_client_hang_up(world);
@@ -55,9 +55,9 @@ static reknit_status grow_to(reknit_world *world, uint64_t end) {
     return REKNIT_OK;
 }
 
-reknit_status rk_input_arena_settle(reknit_world *world) {
+reknit_status rk_input_arena_finish_growth(reknit_world *world) {
     if (world->arena.asked) {
-        rk_note reply;
+        rk_packet reply;
         RK_TRY(ask_sidecar(world, world->arena.asked, &reply));
         if (reply.status == REKNIT_OK) {
             world->arena.granted = world->arena.asked;

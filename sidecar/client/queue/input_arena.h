@@ -29,8 +29,9 @@ void rk_input_arena_free(rk_input_arena *arena);
 REKNIT_MUST_USE reknit_status rk_input_arena_take(reknit_world *world, uint64_t length,
                                                   rk_span *span);
 
-/* Takes the answer to a request that was interrupted, so that the next note's reply is its own. */
-REKNIT_MUST_USE reknit_status rk_input_arena_settle(reknit_world *world);
+/* Takes the answer to a request that was interrupted, so that the next request's reply is its own.
+ */
+REKNIT_MUST_USE reknit_status rk_input_arena_finish_growth(reknit_world *world);
 
 /* Frees `span` once the calls now in flight, which may read it, are complete. */
 void rk_input_arena_retire(reknit_world *world, rk_span span);

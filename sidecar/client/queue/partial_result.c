@@ -19,11 +19,11 @@ void rk_partial_result_follow(reknit_world *world) {
     }
     /* Acquire, twice: the offset and length are then this attempt's, and the bytes whole. Or they
      * are a later one's, and rk_partial_result_finish will not count what is copied here. */
-    const rk_partial_result *preview = &calls->queue->previews[index];
-    uint64_t attempt = atomic_load_explicit(&preview->attempt, memory_order_acquire);
-    uint64_t length = atomic_load_explicit(&preview->length, memory_order_acquire);
-    uint64_t offset = atomic_load_explicit(&preview->offset, memory_order_relaxed);
-    rk_partial_copy *start = &calls->head_start;
+    const rk_partial_result *partial = &calls->queue->partial_results[index];
+    uint64_t attempt = atomic_load_explicit(&partial->attempt, memory_order_acquire);
+    uint64_t length = atomic_load_explicit(&partial->length, memory_order_acquire);
+    uint64_t offset = atomic_load_explicit(&partial->offset, memory_order_relaxed);
+    rk_partial_copy *start = &calls->partial_copy;
     if (attempt != start->attempt) {
         *start = (rk_partial_copy){.attempt = attempt};
     }
@@ -38,11 +38,12 @@ void rk_partial_result_follow(reknit_world *world) {
 
 uint64_t rk_partial_result_finish(reknit_world *world) {
     rk_queue_client *calls = &world->calls;
-    rk_partial_copy start = calls->head_start;
-    calls->head_start = (rk_partial_copy){0};
-    const rk_partial_result *preview = &calls->queue->previews[calls->completed % RK_QUEUE_SLOTS];
+    rk_partial_copy start = calls->partial_copy;
+    calls->partial_copy = (rk_partial_copy){0};
+    const rk_partial_result *partial =
+        &calls->queue->partial_results[calls->completed % RK_QUEUE_SLOTS];
     /* Relaxed: it was last written before the call was counted as completed. */
     bool held = start.copied > 0 &&
-                atomic_load_explicit(&preview->attempt, memory_order_relaxed) == start.attempt;
+                atomic_load_explicit(&partial->attempt, memory_order_relaxed) == start.attempt;
     return held ? start.copied : 0;
 }

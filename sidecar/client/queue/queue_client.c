@@ -12,7 +12,7 @@
 #include "shm/checksum.h"
 
 enum {
-    REMINDER_MS = 1000
+    REPUBLISH_MS = 1000
 };
 
 void rk_queue_client_init(rk_queue_client *calls) {
@@ -39,7 +39,7 @@ bool rk_queue_client_is_full(const rk_queue_client *calls) {
     return calls->started - calls->completed == RK_QUEUE_SLOTS;
 }
 
-static void announce(rk_queue_client *calls, _Atomic uint64_t *counter, uint64_t value) {
+static void store_and_wake(rk_queue_client *calls, _Atomic uint64_t *counter, uint64_t value) {
     /* Release: the sidecar's acquire of this counter sees all that was written or read before. */
     atomic_store_explicit(counter, value, memory_order_release);
     /* Pairs with the sidecar's fence before it sleeps: it sees the counter, or we see its word. */
@@ -56,7 +56,7 @@ static void publish_from(rk_queue_client *calls, reknit_ticket ticket) {
         ticket++;
     }
     calls->held = ticket <= calls->started ? ticket : 0;
-    announce(calls, &calls->queue->published, ticket - 1);
+    store_and_wake(calls, &calls->queue->published, ticket - 1);
 }
 
 void rk_queue_client_release_held(rk_queue_client *calls) {
@@ -70,14 +70,14 @@ reknit_ticket rk_queue_client_publish(reknit_world *world, const rk_request *req
     size_t index = calls->started % RK_QUEUE_SLOTS;
     memcpy(&calls->queue->slots[index].request, request, sizeof *request); /* padding and all */
     calls->queue->request_seals[index] =
-        rk_checksum_request(calls->queue, calls->started, request, destination->steered);
+        rk_checksum_request(calls->queue, calls->started, request, destination->by_nccl);
     calls->destinations[index] = *destination;
     /* Relaxed: `published` releases them. */
-    rk_partial_result *preview = &calls->queue->previews[index];
-    atomic_store_explicit(&preview->attempt, 0, memory_order_relaxed);
-    atomic_store_explicit(&preview->wanted, rk_partial_result_suits(world, destination),
+    rk_partial_result *partial = &calls->queue->partial_results[index];
+    atomic_store_explicit(&partial->attempt, 0, memory_order_relaxed);
+    atomic_store_explicit(&partial->wanted, rk_partial_result_suits(world, destination),
                           memory_order_relaxed);
-    calls->queue->steered[index] = destination->steered;
+    calls->queue->by_nccl[index] = destination->by_nccl;
     calls->queue->input_stays[index] = input_is_copy;
     calls->started++;
     if (destination->on_device) {
@@ -91,7 +91,7 @@ reknit_ticket rk_queue_client_publish(reknit_world *world, const rk_request *req
 
 static bool is_world_collective(const rk_destination *to) {
     unsigned kind = to->signature.kind;
-    return !to->among->id && !rk_call_is_paired(kind) && !rk_call_is_boundary(kind);
+    return !to->among->id && !rk_call_is_paired(kind) && !rk_call_ends_segment(kind);
 }
 
 static void complete_next(reknit_world *world) {
@@ -131,7 +131,7 @@ static void complete_next(reknit_world *world) {
 static bool can_complete(const rk_queue_client *calls, uint64_t answered) {
     return calls->completed < answered &&
            (!calls->destinations[calls->completed % RK_QUEUE_SLOTS].on_device ||
-            calls->landed > calls->completed);
+            calls->delivered_to_device > calls->completed);
 }
 
 void rk_queue_client_collect(reknit_world *world) {
@@ -149,7 +149,7 @@ void rk_queue_client_collect(reknit_world *world) {
         while (can_complete(calls, completed) && world->ended == REKNIT_OK) {
             complete_next(world);
         }
-        announce(calls, &queue->consumed, calls->completed);
+        store_and_wake(calls, &queue->consumed, calls->completed);
         rk_input_arena_sweep(&world->arena, calls->completed);
     }
     if (ended != REKNIT_OK) {
@@ -163,7 +163,7 @@ void rk_queue_client_hang_up(reknit_world *world) {
 }
 
 /* Relaxed: it only ends a wait, after which rk_queue_client_collect reads both again. */
-static bool has_news(const rk_queue *queue, uint64_t seen) {
+static bool has_changed(const rk_queue *queue, uint64_t seen) {
     return atomic_load_explicit(&queue->completed, memory_order_relaxed) != seen ||
            atomic_load_explicit(&queue->ended, memory_order_relaxed) != REKNIT_OK;
 }
@@ -175,7 +175,7 @@ static bool is_worth_spinning(const rk_queue_client *calls) {
 
 static bool spin(const rk_queue *queue, uint64_t seen) {
     int64_t until = rk_now_us() + RK_SPIN_US;
-    while (!has_news(queue, seen)) {
+    while (!has_changed(queue, seen)) {
         if (rk_now_us() >= until) {
             return false;
         }
@@ -194,7 +194,7 @@ static reknit_status sleep_on(const rk_queue_client *calls, int socket, uint64_t
     /* Pairs with the sidecar's fence after its stores: we see them, or it sees our word. */
     atomic_thread_fence(memory_order_seq_cst);
     reknit_status status = REKNIT_OK;
-    if (!has_news(queue, seen)) {
+    if (!has_changed(queue, seen)) {
         status = rk_wait_poll(fds, RK_COUNT(fds), deadline, error);
     }
     /* Relaxed: a stale word costs the sidecar one needless write. */
@@ -210,8 +210,8 @@ static reknit_status sleep_on(const rk_queue_client *calls, int socket, uint64_t
 }
 
 /* Damage to a counter or an `asleep` word could leave each side waiting for the other. */
-static void remind_sidecar(rk_queue_client *calls) {
-    announce(calls, &calls->queue->published, calls->held ? calls->held - 1 : calls->started);
+static void republish(rk_queue_client *calls) {
+    store_and_wake(calls, &calls->queue->published, calls->held ? calls->held - 1 : calls->started);
     eventfd_write(calls->wake_sidecar, 1);
 }
 
@@ -225,7 +225,7 @@ static reknit_status watch(reknit_world *world, int64_t deadline) {
     rk_error error;
     reknit_status status = REKNIT_OK;
     if (!spins || !spin(calls->queue, seen)) {
-        int64_t until = deadline == RK_NO_DEADLINE ? rk_now_ms() + REMINDER_MS : deadline;
+        int64_t until = deadline == RK_NO_DEADLINE ? rk_now_ms() + REPUBLISH_MS : deadline;
         status = sleep_on(calls, world->connection.fd, seen, until, &error);
     }
 
@@ -237,7 +237,7 @@ static reknit_status watch(reknit_world *world, int64_t deadline) {
     } else if (status == REKNIT_SYSTEM) {
         rk_world_end(world, status, error.text);
     } else if (status == REKNIT_INTERRUPTED) {
-        remind_sidecar(calls);
+        republish(calls);
     }
     return status == REKNIT_INTERRUPTED && deadline != RK_NO_DEADLINE ? status : REKNIT_OK;
 }

@@ -15,11 +15,11 @@ typedef struct {
     reknit_ticket completed; /* and delivered */
     reknit_ticket waited;    /* the latest that the user has waited for */
     rk_destination destinations[RK_QUEUE_SLOTS];
-    rk_partial_copy head_start;
+    rk_partial_copy partial_copy;
 
     /* Of the calls on the device. */
-    reknit_ticket held;   /* the first whose input is not ready, or 0; it holds up the later ones */
-    reknit_ticket landed; /* the latest whose result is there */
+    reknit_ticket held; /* the first whose input is not ready, or 0; it holds up the later ones */
+    reknit_ticket delivered_to_device; /* the latest whose result is there */
     reknit_ticket last_on_device;
 
     /* One thread watches the queue, without the lock. The others sleep until it is back. */

@@ -148,10 +148,10 @@ static reknit_status deliver_blocks(reknit_world *world, block_list blocks,
         return malformed(to, error);
     }
     if (to->split) {
-        rk_split_wish *wishes = rk_allocate(to->among->size, sizeof *wishes);
-        concatenate(world, blocks, (uint8_t *)wishes);
-        *to->split = rk_group_split(world, to->among, to->signature.key, wishes);
-        free(wishes);
+        rk_split_choice *choices = rk_allocate(to->among->size, sizeof *choices);
+        concatenate(world, blocks, (uint8_t *)choices);
+        *to->split = rk_group_split(world, to->among, to->signature.key, choices);
+        free(choices);
     } else if (to->length > 0) {
         concatenate(world, blocks, to->recv);
     }

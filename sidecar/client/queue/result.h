@@ -1,4 +1,4 @@
-/* Carrying a completed call's result from the journal to where its caller wants it. */
+/* Copies a completed call's result from the journal to where its caller wants it. */
 #pragma once
 
 #include "client/group.h"
@@ -14,8 +14,8 @@ typedef struct {
     size_t *gathered_rows;
     reknit_group **split;
     reknit_state *state; /* a load's */
-    bool on_device;      /* then gpu/pump.c delivers it */
-    uint8_t steered;     /* an rk_steered */
+    bool on_device;      /* then the GPU's thread delivers it */
+    uint8_t by_nccl;     /* an rk_nccl_mode */
 } rk_destination;
 
 REKNIT_MUST_USE reknit_status rk_result_deliver(reknit_world *world, const rk_reply *reply,

@@ -31,9 +31,9 @@ typedef enum {
 /* Flags that ride in collectives, ORed, so that all ranks see the same ones. */
 enum {
     RK_FLAG_CHECKPOINT_DUE = 1,
-    RK_FLAG_HOLD = 2,    /* in a checkpoint: stop there until the next epoch */
-    RK_FLAG_SAVE = 4,    /* in a checkpoint: write it to checkpoint-dir */
-    RK_FLAG_STEERED = 8, /* on the wire alone: a vote on a call that NCCL runs */
+    RK_FLAG_HOLD = 2,      /* in a checkpoint: stop there until the next epoch */
+    RK_FLAG_SAVE = 4,      /* in a checkpoint: write it to checkpoint-dir */
+    RK_FLAG_NCCL_VOTE = 8, /* on the wire alone: a vote on a call that NCCL runs */
 };
 
 /* Where one of the worker's processes stands, in this run of its trainer. */

@@ -20,10 +20,10 @@ enum {
 };
 
 static int channel;
-static rk_note attach = {.kind = RK_NOTE_JOIN};
+static rk_packet attach = {.kind = RK_PACKET_JOIN};
 static rk_queue *queue;
 
-static void ask(rk_note *note) {
+static void ask(rk_packet *note) {
     rk_error error;
     RK_ASSERT(rk_channel_send(channel, note, &error) == REKNIT_OK);
     RK_ASSERT(rk_channel_receive(channel, note, &error) == REKNIT_OK && note->status == REKNIT_OK);
@@ -33,7 +33,7 @@ static void join(const char *directory) {
     rk_error error;
     RK_ASSERT(rk_channel_connect(directory, &channel, &error) == REKNIT_OK);
     ask(&attach);
-    ask(&(rk_note){.kind = RK_NOTE_GROW, .value = GRANTED});
+    ask(&(rk_packet){.kind = RK_PACKET_GROW, .value = GRANTED});
     queue = mmap(NULL, GRANTED, PROT_READ | PROT_WRITE, MAP_SHARED, attach.fds[RK_FD_INPUT], 0);
     RK_ASSERT(queue != MAP_FAILED);
 }
@@ -93,7 +93,7 @@ static void print_layout(void) {
     FIELD(completed, 0);
     FIELD(sidecar_asleep, 0);
     FIELD(ended, 0);
-    FIELD(steered[0], 1);
+    FIELD(by_nccl[0], 1);
     FIELD(request_seals[0], sizeof(uint64_t));
     FIELD(reply_seals[0], sizeof(uint64_t));
     IN_SLOT(request.signature.kind);

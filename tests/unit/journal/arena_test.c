@@ -113,9 +113,9 @@ Test(arena, gaps_cost_nothing) {
 
 Test(arena, a_shared_span_is_free_once_each_holder_has_given_it) {
     rk_span spans[] = {take_filled(1000, 1), take_filled(200, 2), take_filled(30, 3)};
-    const size_t shares[] = {2, 0, 2};
-    for (size_t i = 0; i < RK_COUNT(shares); i++) {
-        rk_arena_ref(&arena, spans[shares[i]]);
+    const size_t refcounts[] = {2, 0, 2};
+    for (size_t i = 0; i < RK_COUNT(refcounts); i++) {
+        rk_arena_ref(&arena, spans[refcounts[i]]);
     }
     rk_arena_ref(&arena, (rk_span){0});
     rk_arena_unref(&arena, &(rk_span){0});

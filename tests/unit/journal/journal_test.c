@@ -1,4 +1,4 @@
-/* The journal beside a real ledger, driven as the daemon drives the two. */
+/* The journal beside a real recovery state, driven as the engine drives the two. */
 #include "journal/journal.h"
 
 #include <criterion/criterion.h>
@@ -194,24 +194,25 @@ Test(journal, results_that_a_replay_wants_go_only_for_what_cannot_wait) {
 
 Test(journal, message_log_go_in_the_order_of_their_fetching_and_never_before) {
     add_setup(0);
-    rk_message_stream *lines[3];
-    for (uint32_t to = 0; to < RK_COUNT(lines); to++) {
-        lines[to] = rk_message_log_stream(&journal.message_log, (rk_stream_id){1, SLOT, to});
+    rk_message_stream *streams[3];
+    for (uint32_t to = 0; to < RK_COUNT(streams); to++) {
+        streams[to] = rk_message_log_stream(&journal.message_log, (rk_stream_id){1, SLOT, to});
     }
     for (uint64_t number = 0; number < 40; number++) {
         for (uint32_t to = 0; to < (number == 0 ? 3 : 2); to++) {
             rk_message message = {.cost = MIB};
             ASSERT_OK(take(MIB, &message.span));
-            rk_message_log_add(&journal.message_log, lines[to], message);
+            rk_message_log_add(&journal.message_log, streams[to], message);
             if (to < 2) {
-                rk_message_log_mark_fetched(&journal.message_log, lines[to], number);
+                rk_message_log_mark_fetched(&journal.message_log, streams[to], number);
             }
         }
     }
     for (uint32_t to = 0; to < 2; to++) {
-        cr_assert(!rk_message_stream_find(lines[to], 20) && rk_message_stream_find(lines[to], 30));
+        cr_assert(!rk_message_stream_find(streams[to], 20) &&
+                  rk_message_stream_find(streams[to], 30));
     }
-    cr_assert(rk_message_stream_find(lines[2], 0));
+    cr_assert(rk_message_stream_find(streams[2], 0));
     checkpoint(1, 0, 0);
     cr_assert_eq(used(), sizeof(rk_slot_set));
 }

@@ -90,11 +90,11 @@ static void start_broadcast(int slot) {
     recovery->contributors = rk_slot_set_first(MEMBERS);
     ASSERT_OK(rk_journal_open(&sides[slot].journal, recovery, MEMORY, &error));
     rk_world_call_init(&sides[slot].call, &sides[slot].journal, meshes[slot], &roster);
-    rk_world_call_enter(&sides[slot].call);
+    rk_world_call_enter_epoch(&sides[slot].call);
     rk_request request = {
         .signature = {.kind = RK_CALL_BROADCAST, .type = REKNIT_UINT8, .count = BUFFERED},
         .input.length = slot == ROOT ? BUFFERED : 0};
-    rk_part part = {&request, mapped, file};
+    rk_local_input part = {&request, mapped, file};
     ASSERT_OK(rk_world_call_start(&sides[slot].call, &part, 0, (rk_message_count){0}, &error));
 }
 
@@ -127,7 +127,7 @@ static void assert_reader_is_unharmed(void) {
     cr_assert_eq(memcmp(rk_journal_bytes(&sides[READER].journal, entry->span), pattern, BUFFERED),
                  0);
 
-    rk_world_call_end_loans(&sides[ROOT].call);
+    rk_world_call_unpin(&sides[ROOT].call);
     cr_assert_eq(rk_arena_used(&journal->arena), BUFFERED);
 }
 
