@@ -171,7 +171,8 @@ static bool send_piece(rk_world_call *call) {
                       .position = call->journal->recovery->held.done,
                       .length = piece.length,
                       .signature = call->entry.signature};
-    if (!rk_mesh_lend(call->mesh, call->slots[piece.peer], &frame, payload_of(call, &piece))) {
+    if (!rk_mesh_send_zero_copy(call->mesh, call->slots[piece.peer], &frame,
+                                payload_of(call, &piece))) {
         return false;
     }
     rk_collective_sent(call->collective);

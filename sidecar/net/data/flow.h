@@ -8,7 +8,7 @@
 enum {
     /* The most payload that one call moves, so that no link starves the thread's other work. */
     RK_FLOW_LIMIT = 1024 * 1024,
-    RK_WORTH_LENDING = 32 * 1024 /* a shorter copy costs less than a second system call */
+    RK_MIN_ZERO_COPY = 32 * 1024 /* a shorter copy costs less than a second system call */
 };
 
 typedef enum {

@@ -281,10 +281,10 @@ int64_t rk_mesh_service(rk_mesh *mesh) {
 }
 
 bool rk_mesh_send(rk_mesh *mesh, uint32_t to, const rk_frame *frame, const void *payload) {
-    return rk_mesh_lend(mesh, to, frame, (rk_payload){.bytes = payload, .file = -1});
+    return rk_mesh_send_zero_copy(mesh, to, frame, (rk_payload){.bytes = payload, .file = -1});
 }
 
-bool rk_mesh_lend(rk_mesh *mesh, uint32_t to, const rk_frame *frame, rk_payload payload) {
+bool rk_mesh_send_zero_copy(rk_mesh *mesh, uint32_t to, const rk_frame *frame, rk_payload payload) {
     RK_ASSERT(to < mesh->peer_count);
     mesh_peer *peer = &mesh->peers[to];
     rk_error cause;

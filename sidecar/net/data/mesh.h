@@ -57,7 +57,7 @@ int rk_mesh_broken(const rk_mesh *mesh, rk_error *why);
 bool rk_mesh_send(rk_mesh *mesh, uint32_t to, const rk_frame *frame, const void *payload);
 
 /* The same, for a payload that may be lent. SIGPIPE must be ignored. */
-bool rk_mesh_lend(rk_mesh *mesh, uint32_t to, const rk_frame *frame, rk_payload payload);
+bool rk_mesh_send_zero_copy(rk_mesh *mesh, uint32_t to, const rk_frame *frame, rk_payload payload);
 
 /* The next frame from a peer, or NULL until its header is whole. It stays next until received. */
 const rk_frame *rk_mesh_peek(rk_mesh *mesh, uint32_t from);

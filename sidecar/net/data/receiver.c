@@ -101,7 +101,7 @@ static uint64_t missing(const rk_receiver *receiver) {
  * still be read afterwards, by a member that has yet to learn that it was evicted. */
 static bool may_be_overwritten(const rk_receiver *receiver) {
     struct pollfd link = {.fd = receiver->fd};
-    return receiver->frame.length >= RK_WORTH_LENDING && poll(&link, 1, 0) > 0;
+    return receiver->frame.length >= RK_MIN_ZERO_COPY && poll(&link, 1, 0) > 0;
 }
 
 rk_flow rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_error *error) {

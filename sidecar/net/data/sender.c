@@ -123,7 +123,7 @@ rk_flow rk_sender_send(rk_sender *sender, const rk_frame *frame, rk_payload payl
     }
     size_t done = sender->sent - RK_MIN(sender->sent, RK_FRAME_HEADER_SIZE);
     size_t length = RK_MIN(frame->length - done, RK_FLOW_LIMIT);
-    rk_flow flow = payload.file >= 0 && sender->may_lend && frame->length >= RK_WORTH_LENDING
+    rk_flow flow = payload.file >= 0 && sender->may_lend && frame->length >= RK_MIN_ZERO_COPY
                        ? lend(sender, payload.file, (off_t)(payload.offset + done), length, error)
                        : copy(sender, length > 0 ? payload.bytes + done : NULL, length, 0, error);
     if (flow != RK_FLOW_DONE) {

@@ -38,7 +38,7 @@ static void clean_up(void) {
 TestSuite(lending, .init = set_up, .fini = clean_up, .timeout = 60);
 
 static bool has_arrived(rk_payload payload, size_t length, bool *sent, uint8_t *place) {
-    *sent = *sent || rk_mesh_lend(meshes[0], 1, &(rk_frame){.length = length}, payload);
+    *sent = *sent || rk_mesh_send_zero_copy(meshes[0], 1, &(rk_frame){.length = length}, payload);
     return rk_mesh_peek(meshes[1], 0) && rk_mesh_receive(meshes[1], 0, place);
 }
 
@@ -64,8 +64,9 @@ Test(lending, it_is_copied_where_the_kernel_refuses) {
 
 Test(lending, what_was_lent_on_a_link_that_is_reset_is_not_received) {
     members_transfer(0, 1, 0);
-    rk_frame frame = {.length = RK_WORTH_LENDING};
-    AWAIT(rk_mesh_lend(meshes[0], 1, &frame, (rk_payload){mapped, file, 0}), members_turn(10));
+    rk_frame frame = {.length = RK_MIN_ZERO_COPY};
+    AWAIT(rk_mesh_send_zero_copy(meshes[0], 1, &frame, (rk_payload){mapped, file, 0}),
+          members_turn(10));
     AWAIT(rk_mesh_peek(meshes[1], 0), members_turn(PATIENCE_MS));
     rk_mesh_enter(meshes[0], &roster, RK_NO_SLOT);
     AWAIT(rk_mesh_broken(meshes[1], NULL) == 0, members_turn(PATIENCE_MS));
