@@ -27,6 +27,14 @@ typedef struct {
 /* Call before any thread starts. `pod`, unless NULL, ends every line as a field. */
 void rk_log_configure(rk_log_format format, const char *pod);
 
+/* From now on a background thread writes the lines, so that a standard error which nobody reads
+ * stops no other thread. Lines wait in a bounded queue, and those beyond it are dropped and
+ * counted. Call before any other thread logs. */
+REKNIT_MUST_USE reknit_status rk_log_start_writer(rk_error *error);
+
+/* Gives queued lines a moment to be written, as exit() does. */
+void rk_log_flush(void);
+
 /* `fields` is RK_FIELDS(...) or NULL. */
 void rk_log(rk_log_level level, const char *event, const rk_field *fields, const char *format, ...)
     RK_PRINTF(4, 5);

@@ -1,7 +1,7 @@
 CLI_SOURCES := $(filter-out sidecar/cli/exec.c sidecar/cli/launcher.c,$(wildcard sidecar/cli/*.c))
 EXEC_SOURCES := sidecar/cli/exec.c sidecar/cli/launcher.c sidecar/cli/notice.c sidecar/cli/process.c \
 	sidecar/config/values.c sidecar/shm/channel.c \
-	$(filter-out %/json.c %/thread.c,$(wildcard sidecar/base/*.c))
+	$(filter-out %/json.c,$(wildcard sidecar/base/*.c))
 
 $(BUILD)/bin/reknit: $(call objects,$(CLI_SOURCES)) $(CORE)
 	@mkdir -p $(@D)

@@ -64,6 +64,7 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
         return RK_FAIL_ERRNO(error, "cannot draw a random number");
     }
     identity->incarnation |= 1;
+    RK_TRY(rk_log_start_writer(error));
     RK_TRY(rk_credentials_load(&credentials, options->credentials, error));
     RK_TRY(rk_mailbox_open(&mailbox, error));
     RK_TRY(rk_events_start(options->store, &engine.events, error));

@@ -2,7 +2,10 @@
 
 #include <cjson/cJSON.h>
 #include <criterion/criterion.h>
+#include <fcntl.h>
 #include <fnmatch.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -75,4 +78,36 @@ Test(log, a_long_sentence_is_cut_and_the_line_stays_whole) {
     cr_assert_str_eq(text_of(object, "cause"), text);
     cr_assert_lt(strlen(text_of(object, "message")), strlen(text));
     cJSON_Delete(object);
+}
+
+Test(log, with_a_writer_a_full_pipe_stops_nobody_and_every_line_is_written_or_counted,
+     .timeout = 60) {
+    enum {
+        LINES = 3000
+    };
+    int ends[2];
+    rk_error error;
+    int saved = dup(STDERR_FILENO);
+    cr_assert(pipe(ends) == 0 && fcntl(ends[1], F_SETPIPE_SZ, 4096) > 0);
+    cr_assert_geq(dup2(ends[1], STDERR_FILENO), 0);
+    cr_assert_eq(rk_log_start_writer(&error), REKNIT_OK);
+    for (int i = 0; i < LINES; i++) {
+        rk_log(RK_INFO, "numbered", RK_FIELDS(RK_NUMBER("number", i)), "A line.");
+    }
+    FILE *output = fdopen(ends[0], "r");
+    long written = 0, dropped = 0, last = -1;
+    while (written + dropped < LINES && fgets(line, sizeof line, output)) {
+        long number = strtol(strrchr(line, '=') + 1, NULL, 10);
+        if (strstr(line, "log_lines_dropped")) {
+            dropped += number;
+        } else {
+            cr_assert_gt(number, last);
+            last = number;
+            written++;
+        }
+    }
+    dup2(saved, STDERR_FILENO);
+    fclose(output);
+    cr_assert_eq(written + dropped, LINES);
+    cr_assert(written > 1000 && dropped > 0);
 }
