@@ -45,7 +45,7 @@ def test_helm_values():
 
 
 def test_events():
-    files = [*ROOT.glob("sidecar/*/*.[ch]"), *ROOT.glob("operator-hooks/**/*.c")]
+    files = [*ROOT.glob("sidecar/**/*.[ch]"), *ROOT.glob("operator-hooks/**/*.c")]
     source = "".join(file.read_text() for file in files)
     # The name follows the level, and may be chosen by a condition.
     arguments = re.findall(r"\bRK_(?:INFO|WARN|ERROR),\s+([^,;]+),", source)
