@@ -1,8 +1,6 @@
 /* The part of Python's reknit.lightgbm that runs for each split. All of it is for one thread.
  *
- * It is exported for that package alone, and is no part of the public API. The package may load
- * another release's library, so rename reknit_lightgbm_attach if anything here changes: it then
- * falls back on its own. */
+ * It is exported for that package alone, and is no part of the public API. */
 #pragma once
 
 #include "reknit.h"

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from support.boosting_jobs import command
-from support.harness import TRAINERS_DIR, older_library
+from support.harness import TRAINERS_DIR
 
 REFUSALS = TRAINERS_DIR / "boosting/boosting_refusals.py"
 EXPECTED = {
@@ -62,10 +62,3 @@ def test_a_restarted_rank_with_other_rows_is_refused(start_job, tmp_path):
     np.savez(tmp_path / "data.npz", X=data["X"], y=data["y"][::-1])
     os.kill(job.wait_for("joined", rank=1)["pid"], signal.SIGKILL)
     job.wait_for_text("load the same rows in the same order")
-
-
-def test_an_older_library_serves_all_but_lightgbm(start_job, tmp_path):
-    offer = f"REKNIT_LIBRARY={older_library(tmp_path)}"
-    job = start_job(2, ["env", offer, sys.executable, REFUSALS, "older_library"])
-    job.finish()
-    assert ["too old" in refusal["text"] for refusal in job.events("refused")] == [True, True]

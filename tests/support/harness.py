@@ -30,14 +30,6 @@ def reknit(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 
-def older_library(directory):
-    """A libreknit that, like an earlier release's, has nothing for reknit.lightgbm."""
-    code = (BUILD / "lib" / "libreknit.so").read_bytes()
-    path = directory / "libreknit.so"
-    path.write_bytes(code.replace(b"reknit_lightgbm_attach", b"reknit_lightgbm_absent"))
-    return path
-
-
 def poll_until(condition, what):
     """For conditions that no line of output announces. Returns the first true value."""
     deadline = time.monotonic() + PATIENCE

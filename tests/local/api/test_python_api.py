@@ -18,7 +18,6 @@ from support.harness import (
     ROOT,
     TRAINERS_DIR,
     assert_passed,
-    older_library,
 )
 
 TRAINERS = TRAINERS_DIR / "python/python_api_trainers.py"
@@ -159,7 +158,7 @@ def test_pip_installs_a_package_that_works_by_itself(start_job, tmp_path):
         return Path(run_alone([python, "-I", "-c", program], REKNIT_LIBRARY=offered).stdout.strip())
 
     assert library_chosen(BUILD / "lib" / "libreknit.so").parent == BUILD / "lib"
-    assert library_chosen(older_library(tmp_path)).parent.parts[-2:] == ("site-packages", "reknit")
+    assert library_chosen("/no/such.so").parent.parts[-2:] == ("site-packages", "reknit")
 
 
 @pytest.mark.parametrize(

@@ -91,13 +91,6 @@ def talking_callback(world):
     attempt("callback", reknit.lightgbm.train, {}, lgb.Dataset(X, y), callbacks=callbacks)
 
 
-def older_library(world):
-    import lightgbm as lgb
-
-    assert world.allreduce(np.ones(1)) == 2
-    attempt("older library", reknit.lightgbm.train, {}, lgb.Dataset(X, y))
-
-
 if __name__ == "__main__":
     with reknit.init() as world:
         globals()[sys.argv[1]](world)

@@ -100,6 +100,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_is_elastic": (c_bool, _P),
     "reknit_is_traced": (c_bool, _P),
     "reknit_replaying": (c_bool, _P),
+    "reknit_lightgbm_attach": (c_int, _P, _P),
     "reknit_error": (c_char_p, _P),
     "free": (None, _P),
 }
@@ -115,24 +116,16 @@ def _open(path: str) -> ctypes.CDLL:
     return library
 
 
-def serves_lightgbm(library: ctypes.CDLL) -> bool:
-    return hasattr(library, "reknit_lightgbm_attach")
-
-
 @functools.cache
 def load() -> ctypes.CDLL:
-    """Prefers the sidecar's own, which is sure to speak its version, unless it can do less."""
+    """Prefers the sidecar's own, which is sure to speak its version."""
     bundled = str(Path(__file__).parents[1] / "libreknit.so")
-    opened, failures = [], []
+    failures = []
     for path in filter(None, (os.environ.get("REKNIT_LIBRARY"), bundled)):
         try:
-            opened.append(_open(path))
+            return _open(path)
         except (OSError, AttributeError) as failure:
             failures.append(str(failure))
-        if opened and serves_lightgbm(opened[-1]):
-            return opened[-1]
-    if opened:
-        return opened[0]
     raise Error(
         f"cannot load libreknit ({'; '.join(failures)}): start this program with `reknit run`, "
         "install the package with pip, or set REKNIT_LIBRARY"

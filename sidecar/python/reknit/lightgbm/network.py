@@ -20,7 +20,6 @@ from typing import Any, NoReturn
 from lightgbm.basic import _LIB, _safe_call
 
 from .._core import errors
-from .._core.library import serves_lightgbm
 from .._core.session import _users_line
 from .._core.world import World
 
@@ -71,12 +70,6 @@ class Network:
     def installed(self) -> Iterator[None]:
         """For this thread, as LightGBM's network is thread-local."""
         session, library = self._session, self._session.library
-        if not serves_lightgbm(library):
-            raise errors.Error(
-                "this libreknit is too old for reknit.lightgbm: install the package with pip, "
-                "which brings its own, or upgrade the sidecar"
-            )
-        library.reknit_lightgbm_attach.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         functions = library.reknit_lightgbm_reduce_scatter, library.reknit_lightgbm_allgather
         previous = sys.unraisablehook
 
