@@ -113,7 +113,7 @@ static reknit_status place_shared(void *context, const rk_slot_set *owners, uint
     RK_TRY(rk_journal_alloc(journal, sizeof *owners + length, &checkpoint->common, error));
     checkpoint->step = self->roster->rollback.to.step;
     *rk_journal_owners(journal, checkpoint) = *owners;
-    rk_recovery_add_checkpoint(journal->recovery, self->plan, owners);
+    rk_recovery_add_checkpoint(journal->recovery, self->plan, owners, false);
     *place = rk_journal_bytes(journal, rk_checkpoint_shared(checkpoint));
     return REKNIT_OK;
 }

@@ -8,6 +8,7 @@
 #include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
+#include "sim/live_state.h"
 
 static sim_round *round_of(const sim_process *process) {
     return &process->data.epoch->rounds[process->data.journal.done];
@@ -35,7 +36,10 @@ static uint8_t vote(const sim_process *process, rk_call_kind kind) {
     bool saves = sim_job.has_disk && kind == RK_CALL_CHECKPOINT &&
                  (data->journal.committed.end == 0 || process->pod->unlisted_at <= sim_now ||
                   sim_one_in(4 * sim_job.workers));
-    return rk_recovery_vote(&data->recovery, kind) | (saves ? RK_FLAG_SAVE : 0);
+    bool images = sim_job.live_state && kind == RK_CALL_CHECKPOINT &&
+                  (data->journal.committed.end == 0 || sim_one_in(3 * sim_job.workers));
+    return rk_recovery_vote(&data->recovery, kind) | (saves ? RK_FLAG_SAVE : 0) |
+           (images ? RK_FLAG_IMAGE : 0);
 }
 
 static void check_call(const sim_process *process, const sim_round *round, sim_call call) {
@@ -82,6 +86,9 @@ void sim_call_begin(sim_process *process) {
         sim_faults_moment(process, SIM_AT_FINALIZE);
     }
     rk_recovery_begin(&data->recovery, call.kind);
+    if (call.kind == RK_CALL_CHECKPOINT && sim_job.live_state) {
+        rk_recovery_stage_boundary(&data->recovery);
+    }
     enter(process, SIM_GATHER);
     sim_truth.finalized |=
         call.kind == RK_CALL_FINALIZE && round->entered[SIM_GATHER] == data->epoch->contributors;
@@ -116,6 +123,9 @@ static void complete_checkpoint(sim_process *process, uint8_t flags) {
               flags & RK_FLAG_HOLD ? ", holds" : "", flags & RK_FLAG_SAVE ? ", saves" : "");
     sim_journal_commit(&data->journal);
     rk_recovery_complete(&data->recovery, RK_CALL_CHECKPOINT, flags);
+    if (sim_job.live_state && flags & (RK_FLAG_IMAGE | RK_FLAG_SAVE)) {
+        sim_live_state_make_image(process);
+    }
     if (flags & RK_FLAG_SAVE) {
         sim_disk_save(process);
     }

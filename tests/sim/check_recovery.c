@@ -16,6 +16,10 @@ static uint32_t parts_of(const sim_journal *journal, uint64_t checkpoint) {
     return journal->staged.end == checkpoint ? journal->staged.held : 0;
 }
 
+static bool is_boundary(const sim_journal *journal) {
+    return sim_job.live_state && journal->committed.end > 0;
+}
+
 sim_losses sim_judge_losses(const sim_epoch *epoch) {
     if (epoch->paused != epoch->seated) {
         return (sim_losses){0};
@@ -32,11 +36,19 @@ sim_losses sim_judge_losses(const sim_epoch *epoch) {
     }
     uint32_t parts = 0;
     bool has_donor = false;
+    bool has_lender = false;
+    const sim_checkpoint *image = NULL;
     for (uint32_t seat = 0; seat < sim_seats(); seat++) {
         const sim_journal *journal = epoch->reported[seat];
         if (journal) {
             parts |= parts_of(journal, furthest->committed.end);
             has_donor |= journal->done == furthest->done && sim_journal_can_replay(journal);
+            bool trains = seat < sim_job.workers;
+            has_lender |=
+                epoch->with_state & sim_bit(seat) && (trains || journal->done == furthest->done);
+            if (trains && journal->image.end > (image ? image->end : 0)) {
+                image = &journal->image;
+            }
         }
     }
     uint32_t needed = sim_all_slots() & ~epoch->dropped;
@@ -44,11 +56,21 @@ sim_losses sim_judge_losses(const sim_epoch *epoch) {
                         .local_part_lost = (furthest->committed.owners & needed & ~parts) != 0,
                         .results_lost = (needed & ~with_state) != 0 && !has_donor,
                         .diverged = epoch->diverged,
+                        .trainers_lost = is_boundary(furthest) && !has_lender,
+                        .image = image,
                         .only_retired = (with_state & sim_all_slots()) == 0};
 }
 
+static bool needs_rollback(sim_losses losses) {
+    return losses.results_lost || losses.diverged || losses.only_retired || losses.trainers_lost;
+}
+
+static bool lacks_image(sim_losses losses) {
+    return needs_rollback(losses) && is_boundary(losses.furthest) && !losses.image;
+}
+
 static bool is_beyond_memory(sim_losses losses) {
-    return losses.state_lost || (losses.local_part_lost && !sim_elastic());
+    return losses.state_lost || lacks_image(losses) || (losses.local_part_lost && !sim_elastic());
 }
 
 static void check_first_generation(const rk_roster *first) {
@@ -65,12 +87,13 @@ static void check_first_generation(const rk_roster *first) {
 }
 
 static void check_rollback_in_memory(const rk_rollback *rollback, sim_losses losses) {
-    SIM_CHECK(losses.results_lost || losses.diverged || losses.only_retired,
-              "the job rolls back, though a replay would do");
-    const sim_checkpoint *newest = &losses.furthest->committed;
-    SIM_CHECK(rollback->to.position == newest->end && rollback->to.step == newest->step,
+    SIM_CHECK(needs_rollback(losses), "the job rolls back, though a replay would do");
+    bool to_image = is_boundary(losses.furthest);
+    const sim_checkpoint *newest = to_image ? losses.image : &losses.furthest->committed;
+    SIM_CHECK(newest && rollback->to.position == newest->end && rollback->to.step == newest->step,
               "a rollback does not name the newest checkpoint");
-    sim_cover(losses.diverged       ? "rollback for a trainer"
+    sim_cover(to_image              ? "rollback to an image"
+              : losses.diverged     ? "rollback for a trainer"
               : losses.results_lost ? "rollback for a newcomer"
                                     : "rollback to a retiring member");
 }
@@ -168,6 +191,7 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         const char *path;
         bool is_true;
     } causes[] = {
+        {"recover from", "failed: no image", lost && lacks_image(losses)},
         {"has no checkpoint", "failed: nothing on disk", lost && sim_job.has_disk},
         {"had the job's state", "failed: state lost", lost && losses.state_lost},
         {"local checkpoint", "failed: local part lost", lost && losses.local_part_lost},
@@ -182,7 +206,10 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         {"rejoin-timeout", "failed: timeout",
          long_disturbed || (sim_truth.withheld && names_the_missing(roster, reason))},
     };
-    SIM_CHECK(sim_job.scenario == SIM_ROUGH, "a job fails in a mild scenario: %s", reason);
+    /* A crash, which is mild, may end the last trainer that has live state. */
+    bool by_crashes = sim_job.scenario == SIM_MILD && sim_job.live_state && lost;
+    SIM_CHECK(sim_job.scenario == SIM_ROUGH || by_crashes, "a job fails in a mild scenario: %s",
+              reason);
     for (size_t i = 0; i < RK_COUNT(causes); i++) {
         if (strstr(reason, causes[i].words) && causes[i].is_true) {
             sim_cover(causes[i].path);

@@ -204,7 +204,10 @@ static void check_leader(const rk_roster *old, const rk_roster *next, const sim_
         sim_cover("minority leader");
     }
     bool figures = next->step != old->step || next->spares != old->spares;
-    sim_truth.writes += new_leader || !figures || next->epoch != old->epoch;
+    /* One fault may end many pods, and the leader hears of them one by one. */
+    bool further_loss = old->phase == RK_PHASE_PAUSED && next->phase == RK_PHASE_PAUSED &&
+                        rk_roster_seated(next) < rk_roster_seated(old);
+    sim_truth.writes += new_leader || (!further_loss && (!figures || next->epoch != old->epoch));
     uint32_t most =
         WRITES_TO_FORM_AND_FINISH + WRITES_PER_FAULT * sim_truth.faults +
         WRITES_PER_NEWCOMER * (sim_job.workers - sim_job.min_workers + sim_truth.notices);

@@ -7,6 +7,7 @@
 #include "sim/calls.h"
 #include "sim/coverage.h"
 #include "sim/epoch.h"
+#include "sim/live_state.h"
 #include "sim/pod.h"
 #include "sim/store.h"
 
@@ -123,6 +124,8 @@ void sim_check_pause(const sim_process *process) {
         sim_journal *copy = sim_allocate(sizeof *copy);
         *copy = data->journal;
         epoch->reported[recovery->seat] = copy;
+        epoch->with_state |=
+            sim_live_state_is_here(process) ? sim_bit((uint32_t)recovery->seat) : 0;
     }
     if (recovery->status.finalized) {
         sim_cover("pause after finalize");

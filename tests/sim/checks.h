@@ -65,7 +65,9 @@ typedef struct {
     bool local_part_lost;
     bool results_lost;
     bool diverged;
-    bool only_retired; /* no member that trains has the state */
+    bool only_retired;           /* no member that trains has the state */
+    bool trainers_lost;          /* the checkpoint is a boundary, and no trainer can lend */
+    const sim_checkpoint *image; /* the newest that a member that trains has, if there is one */
 } sim_losses;
 
 /* None, until every member has paused. */

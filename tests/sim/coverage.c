@@ -35,6 +35,9 @@ static const char *const names[] = {
     "rollback for a trainer", "rollback for a newcomer", "rollback to a retiring member",
     "rollback for a local part", "rollback from disk", "resumed from an earlier job",
     "torn checkpoint passed over", "void checkpoint passed over", "damaged checkpoint passed over",
+    /* Live state */
+    "state borrowed", "retiring member lends", "no lender found", "image loaded",
+    "rollback to an image", "failed: no image",
     /* Ends */
     "finished in the first epoch", "finished after a recovery", "failed: state lost",
     "failed: local part lost", "failed: nothing on disk", "failed: disk damaged",

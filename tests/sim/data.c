@@ -134,7 +134,7 @@ void sim_data_add_shared(sim_data *data, const sim_checkpoint *from) {
                                             .owners = from->owners};
     sim_journal_commit(&data->journal);
     rk_slot_set owners = sim_slot_set(from->owners);
-    rk_recovery_add_checkpoint(&data->recovery, &data->view.plan, &owners);
+    rk_recovery_add_checkpoint(&data->recovery, &data->view.plan, &owners, sim_job.live_state);
 }
 
 void sim_data_add_local(sim_data *data, uint32_t owner, uint64_t local) {
@@ -184,7 +184,7 @@ static void pause_data(sim_process *process, rk_role former_role) {
               recovery->held.has_history ? "" : ", newcomer");
     sim_check_pause(process);
     sim_faults_moment(process, SIM_AT_PAUSE);
-    if (recovery->role == RK_ROLE_RETIRING && former_role != RK_ROLE_RETIRING) {
+    if (!rk_recovery_keeps_trainer(recovery) && former_role != RK_ROLE_RETIRING) {
         sim_trainer_dismiss(process);
     }
     if (recovery->role != former_role &&

@@ -10,6 +10,7 @@
 #include "sim/data.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
+#include "sim/live_state.h"
 #include "sim/sidecar.h"
 #include "sim/store.h"
 
@@ -217,6 +218,9 @@ static void finish_load(const sim_event *event) {
     const files *saved = find(&data->view.roster.rollback.to);
     if (saved && saved->sealed && !saved->damaged) {
         fill_journal(data, saved);
+        if (sim_job.live_state) {
+            sim_live_state_keep_image(data);
+        }
         sim_data_go_live(process);
         sim_faults_moment(process, SIM_AT_ROLLBACK);
     } else {

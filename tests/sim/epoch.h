@@ -33,6 +33,7 @@ struct sim_epoch {
     uint32_t held;
     int64_t handover_idle_at;
     int64_t swap_due_at;
+    uint32_t with_state; /* the seats whose trainer had live state, or could load it */
     bool diverged;
     bool after_finalize;
     uint64_t history[SIM_MAX_CALLS]; /* the epoch in which each call ran */

@@ -38,6 +38,10 @@ static bool slow_job_with_a_disk(void) {
            sim_job.compute_ms >= sim_job.timeout;
 }
 
+static bool job_with_live_state(void) {
+    return any_job() && sim_job.live_state;
+}
+
 /* Chance alone would seldom bring these together. */
 static const struct {
     bool (*suits)(void);
@@ -51,6 +55,9 @@ static const struct {
      3,
      {{SIM_AT_SAVED, "all pods deleted by force", 0, 0},
       {SIM_AT_ROLLBACK, "all pods deleted", 3, 0}}},
+    {job_with_live_state,
+     4,
+     {{SIM_AT_RESULT, "trainer crash", 0, 0}, {SIM_AT_LENDING, "trainer crash", 0, 0}}},
     {any_job, 12, {{SIM_AT_CHECKPOINT, "trainer crash", 0, 0}, {SIM_AT_REPLAY, NULL, 0, 0}}},
     {any_job, 12, {{SIM_AT_NEW_ROLE, "pod deleted", 0, 0}, {SIM_AT_HOLD, "pod deleted", 0, 0}}},
     {any_job, 12, {{SIM_AT_COMMIT, "pod deleted", 0, 0}, {SIM_AT_TRANSFER, "pod deleted", 0, 0}}},

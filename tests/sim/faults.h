@@ -19,6 +19,7 @@ typedef enum {
     SIM_AT_SAVE,
     SIM_AT_SAVED,
     SIM_AT_ROLLBACK,
+    SIM_AT_LENDING,
     SIM_MOMENTS
 } sim_moment;
 

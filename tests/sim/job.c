@@ -40,6 +40,7 @@ void sim_program_take(sim_program *program, uint64_t result) {
         program->loaded = true;
     } else if (call.kind == RK_CALL_CHECKPOINT) {
         program->saved_step = program->step;
+        program->previous = program->shared;
         program->due = false;
     } else if (call.kind == RK_CALL_ALLREDUCE) {
         program->step++;
@@ -100,6 +101,8 @@ static void draw_program(sim_job_settings *job) {
     uint32_t owners = sim_one_in(2) ? UINT32_MAX : (uint32_t)sim_random();
     job->local_owners = sim_one_in(3) ? 0 : owners & sim_all_slots();
     job->results_kept = sim_one_in(6) ? sim_below(3) : SIM_MAX_CALLS;
+    job->live_state = job->loads && sim_one_in(3);
+    job->images_fit = !sim_one_in(4);
     int64_t paces[] = {5, job->timeout / 10, job->timeout, job->timeout};
     job->compute_ms = paces[sim_below(RK_COUNT(paces))];
     if (job->scenario == SIM_OUTAGE) {

@@ -49,7 +49,9 @@ typedef struct {
     bool heeds_due;        /* and checkpoints then too */
     uint32_t local_owners; /* a bit for each slot that has local state */
     uint32_t results_kept; /* beyond this, results are evicted */
-    int64_t compute_ms;    /* at most, between two calls */
+    bool live_state;       /* its checkpoints are boundaries */
+    bool images_fit;
+    int64_t compute_ms; /* at most, between two calls */
 
     uint32_t call_count;                    /* before finalize */
     uint64_t serial_results[SIM_MAX_CALLS]; /* by ordinal */
@@ -96,6 +98,7 @@ typedef struct {
     bool due;
     uint32_t active; /* as it was told at its load or its last checkpoint */
     uint64_t shared;
+    uint64_t previous; /* `shared`, as at its checkpoint */
     uint64_t local;
 } sim_program;
 

@@ -48,8 +48,11 @@ void sim_journal_trim(sim_journal *journal, const rk_journal_state *held) {
     if (!held->staged) {
         journal->staged = (sim_checkpoint){0};
     }
-    if (held->checkpoint == 0) {
-        journal->committed = (sim_checkpoint){0};
+    if (held->image == 0) {
+        journal->image = (sim_checkpoint){0};
+    }
+    if (held->checkpoint != journal->committed.end) {
+        journal->committed = journal->image;
     }
     while (journal->done > held->done) {
         journal->entries[--journal->done] = (sim_entry){0};
@@ -89,7 +92,7 @@ uint32_t sim_bits(const rk_slot_set *set) {
 
 void sim_journal_check(const sim_journal *journal, const rk_journal_state *held) {
     SIM_CHECK(held->done == journal->done && held->checkpoint == journal->committed.end &&
-                  held->staged == (journal->staged.end != 0) &&
+                  held->staged == (journal->staged.end != 0) && held->image == journal->image.end &&
                   sim_bits(&held->local_owners) == journal->committed.owners &&
                   sim_bits(&held->local_held) == journal->committed.held &&
                   sim_bits(&held->staged_held) == journal->staged.held,

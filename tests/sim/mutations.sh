@@ -105,5 +105,17 @@ mutate "a job resumes from another job's checkpoint" membership/rollback.c \
     'scan->newest.position > 0 && !is_this_jobs(member, scan)' 'false'
 mutate "a replay that differs is rolled back for ever" membership/rollback.c \
     'rollback.repeats += diverged != NULL;' ''
+mutate "a trainer borrows while its predecessor's call can complete" recovery/recovery.c \
+    'held->boundary && (recovery->mode != RK_LIVE || recovery->in_flight)' 'false'
+mutate "a hand-over ends the trainer that has live state" recovery/recovery.c \
+    '!= RK_ROLE_RETIRING || recovery->held.boundary' '!= RK_ROLE_RETIRING'
+mutate "a retiring member goes before its state is borrowed" membership/handover.c \
+    'state_stays(member, true)' 'true'
+mutate "a trainer lends while it computes" recovery/live_state.c \
+    'cursor->waited_at == position && cursor->position == position' 'cursor->waited_at != 0'
+mutate "a borrower that finds no lender waits for ever" membership/rollback.c \
+    '|| any_found_no_lender(member)' ''
+mutate "a job rolls back to a boundary that has no image" recovery/plan.c \
+    'held && stays ? held->image : 0' 'held && stays ? held->checkpoint : 0'
 
 exit "$status"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "protocol/membership/member.h"
+#include "protocol/recovery/live_state.h"
 #include "sim/journal.h"
 #include "sim/world.h"
 
@@ -93,6 +94,7 @@ typedef enum {
     SIM_STARTING,
     SIM_IN_INIT,
     SIM_COMPUTING,
+    SIM_BORROWING,
     SIM_IN_CALL,
     SIM_EXITED,
 } sim_trainer_state;
@@ -105,6 +107,11 @@ typedef struct {
     uint64_t called; /* the position after its last live call, and when that began */
     int64_t called_at;
     int64_t stall; /* added to its next computation */
+    /* live_state.c */
+    bool has_state;    /* it has not loaded a boundary, or has borrowed all that it needs */
+    bool has_previous; /* its first borrowing is done */
+    rk_lender_search search;
+    uint64_t search_epoch;
 } sim_trainer;
 
 struct sim_process {

@@ -8,6 +8,7 @@
 #include "sim/coverage.h"
 #include "sim/data.h"
 #include "sim/faults.h"
+#include "sim/live_state.h"
 #include "sim/pod.h"
 
 static void exit_trainer(sim_process *process, bool success, const char *why) {
@@ -167,6 +168,10 @@ static void pass(sim_process *process, rk_route way) {
     sim_program_take(program, 0);
     if (way == RK_ROUTE_LOAD) {
         load(program, &process->data.journal.committed);
+        process->trainer.has_state = true;
+        if (process->data.recovery.held.boundary) {
+            sim_live_state_load(process);
+        }
     }
     program->active = sim_bits(&process->data.recovery.held.active);
     compute(process);
@@ -190,7 +195,7 @@ static void route(sim_process *process) {
         process->trainer.called_at = sim_now;
         sim_call_begin(process);
     } else if (way == RK_ROUTE_TOO_LATE) {
-        SIM_CHECK(data->cannot_replay || !data->recovery.held.has_history,
+        SIM_CHECK(data->cannot_replay || !data->recovery.held.has_history || sim_job.live_state,
                   "%s has a sound call refused", process->name);
         exit_trainer(process, true, "the job has finished");
     } else if (way == RK_ROUTE_EVICTED) {
@@ -215,13 +220,15 @@ void sim_trainer_serve(sim_process *process) {
     }
     if (process->data.view.failure != REKNIT_OK) {
         exit_trainer(process, false, process->data.view.reason);
-    } else if (trainer->state <= SIM_IN_INIT && recovery->job_finished) {
+    } else if ((trainer->state <= SIM_IN_INIT || trainer->state == SIM_BORROWING) &&
+               recovery->job_finished) {
         exit_trainer(process, true, "the job has finished");
     } else if (trainer->state == SIM_IN_INIT && rk_recovery_can_serve(recovery)) {
         trainer->program = (sim_program){.slot = (uint32_t)recovery->slot,
                                          .reorders_keys = recovery->held.setup_ended};
         compute(process);
-    } else if (trainer->state == SIM_IN_CALL && recovery->status.failure == REKNIT_OK) {
+    } else if (trainer->state == SIM_IN_CALL && recovery->status.failure == REKNIT_OK &&
+               !sim_live_state_borrow(process)) {
         route(process);
     }
     bool stuck = recovery->status.failure != REKNIT_OK || process->data.cannot_replay;

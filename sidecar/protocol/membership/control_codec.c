@@ -65,6 +65,10 @@ static void put_journal_state(rk_buffer *buffer, const rk_journal_state *held) {
     rk_put_u8(buffer, held->has_setup);
     rk_put_u8(buffer, held->holding);
     rk_put_u8(buffer, held->diverged);
+    rk_put_u8(buffer, held->boundary);
+    rk_put_u8(buffer, held->has_state);
+    rk_put_u64(buffer, held->image);
+    rk_put_u64(buffer, held->image_step);
     put_set(buffer, &held->active);
     rk_put_u64(buffer, held->setup_count);
     rk_put_u64(buffer, held->checkpoint);
@@ -82,6 +86,10 @@ static void get_journal_state(rk_reader *reader, rk_journal_state *held) {
     held->has_setup = rk_get_u8(reader);
     held->holding = rk_get_u8(reader);
     held->diverged = rk_get_u8(reader);
+    held->boundary = rk_get_u8(reader);
+    held->has_state = rk_get_u8(reader);
+    held->image = rk_get_u64(reader);
+    held->image_step = rk_get_u64(reader);
     get_set(reader, &held->active);
     held->setup_count = rk_get_u64(reader);
     held->checkpoint = rk_get_u64(reader);
@@ -105,6 +113,8 @@ static void put_member_status(rk_buffer *buffer, const rk_member_status *status)
     rk_put_u32(buffer, status->saving);
     rk_put_u8(buffer, status->has_local);
     rk_put_u8(buffer, status->diverged);
+    rk_put_u8(buffer, status->has_state);
+    rk_put_u8(buffer, status->found_no_lender);
     rk_put_u8(buffer, status->link_broken);
     rk_put_u32(buffer, status->broken_seat);
     rk_put_u8(buffer, status->finalized);
@@ -125,6 +135,8 @@ static void get_member_status(rk_reader *reader, rk_member_status *status) {
     status->saving = (rk_saving)rk_get_below(reader, RK_SAVED + 1);
     status->has_local = rk_get_u8(reader);
     status->diverged = rk_get_u8(reader);
+    status->has_state = rk_get_u8(reader);
+    status->found_no_lender = rk_get_u8(reader);
     status->link_broken = rk_get_u8(reader);
     status->broken_seat = rk_get_below(reader, RK_MAX_SEATS);
     status->finalized = rk_get_u8(reader);
@@ -243,6 +255,8 @@ static void put_plan(rk_buffer *buffer, const rk_plan *plan) {
     rk_put_u64(buffer, plan->cut);
     put_set(buffer, &plan->active);
     rk_put_u8(buffer, plan->from_disk);
+    rk_put_u8(buffer, plan->boundary);
+    rk_put_u8(buffer, plan->retiring_lends);
     rk_put_u32(buffer, (uint32_t)plan->transfer_count);
     for (size_t i = 0; i < plan->transfer_count; i++) {
         const rk_transfer *transfer = &plan->transfers[i];
@@ -260,6 +274,8 @@ static void get_plan(rk_reader *reader, rk_plan *plan) {
     plan->cut = rk_get_u64(reader);
     get_set(reader, &plan->active);
     plan->from_disk = rk_get_u8(reader);
+    plan->boundary = rk_get_u8(reader);
+    plan->retiring_lends = rk_get_u8(reader);
     plan->transfer_count = 0;
     for (uint32_t left = rk_get_u32(reader); left > 0 && !reader->failed; left--) {
         rk_transfer transfer;

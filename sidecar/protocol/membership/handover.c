@@ -27,11 +27,25 @@ static const rk_peer *understudy_of(const rk_member *member, uint32_t slot) {
     return peer && !rk_roster_handover_seat(roster, slot)->retiring ? peer : NULL;
 }
 
+/* A member that trains has the job's state. */
+static bool state_stays(const rk_member *member, bool despite_notice) {
+    for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (peer && peer->last.status.has_state && (despite_notice || !rk_peer_has_notice(peer))) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Members that are staying hold all that this one does. */
 static bool is_dispensable(const rk_member *member, uint32_t slot) {
     const rk_roster *roster = &member->view.roster;
     rk_peer *const *seats = member->peers.seats;
     uint32_t holders[RK_MAX_WORKERS];
+    if (!state_stays(member, false)) {
+        return false;
+    }
     if (seats[slot]->last.status.has_local && !rk_roster_elastic(roster)) {
         for (uint32_t i = rk_placement_holders(roster, slot, holders); i > 0; i--) {
             if (!rk_peer_has_notice(seats[holders[i - 1]])) {
@@ -40,12 +54,7 @@ static bool is_dispensable(const rk_member *member, uint32_t slot) {
         }
         return false;
     }
-    for (uint32_t other = 0; other < roster->slot_count; other++) {
-        if (seats[other] && !rk_peer_has_notice(seats[other])) {
-            return true;
-        }
-    }
-    return false;
+    return true;
 }
 
 static bool spare_in_sight(const rk_member *member) {
@@ -219,7 +228,8 @@ static void clear_handover_seat(rk_member *member, uint32_t slot) {
     }
     if (roster->slots[seat].retiring) {
         /* Not at once: the epoch that this takes should not add to the hand-over's pause. */
-        if (rk_member_due(member, member->leadership.written_at + rk_member_interval(member) / 2)) {
+        if (rk_member_due(member, member->leadership.written_at + rk_member_interval(member) / 2) &&
+            state_stays(member, true)) {
             rk_evict(member, seat, RK_LOSS_PREEMPTED);
         }
     } else if (rk_peer_has_notice(waiting) ||

@@ -91,8 +91,37 @@ static bool fail(rk_member *member, const char *why, const char *sequel) {
     return rk_end_job(member, REKNIT_FAILED, reason.text);
 }
 
+static const rk_peer *find_diverged(const rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (peer && peer->last.status.diverged && peer->last.status.epoch == roster->epoch) {
+            return peer;
+        }
+    }
+    return NULL;
+}
+
+static bool any_found_no_lender(const rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (peer && peer->last.status.found_no_lender && peer->last.status.epoch == roster->epoch) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A member that has diverged knows more of the cause than the plan does. */
+static const char *why_no_plan(const rk_member *member) {
+    const rk_peer *diverged = find_diverged(member);
+    return diverged ? diverged->last.status.reason : member->leadership.plan_error.text;
+}
+
 static bool roll_back_from_disk(rk_member *member) {
-    const char *why = member->leadership.plan_error.text;
+    const char *why =
+        member->leadership.plan.boundary ? why_no_plan(member) : member->leadership.plan_error.text;
     if (!member->view.roster.policy.has_checkpoint_dir) {
         return fail(member, why,
                     "so nothing is left to recover from. A checkpoint-dir guards against this");
@@ -109,29 +138,21 @@ static bool roll_back_from_disk(rk_member *member) {
     return true;
 }
 
-static const rk_peer *find_diverged(const rk_member *member) {
-    const rk_roster *roster = &member->view.roster;
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const rk_peer *peer = member->peers.seats[slot];
-        if (peer && peer->last.status.diverged && peer->last.status.epoch == roster->epoch) {
-            return peer;
-        }
-    }
-    return NULL;
-}
-
 static bool lacks_results(const rk_peer *peer) {
     const rk_journal_state *held = &peer->last.status.report;
     return held->oldest_result > rk_resume_position(held);
 }
 
 /* The roster's figure may be that of a checkpoint that was lost with its only holder. */
-static uint64_t newest_step(const rk_member *member) {
+static uint64_t step_to_return_to(const rk_member *member) {
+    const rk_plan *plan = &member->leadership.plan;
     uint64_t step = 0;
     for (uint32_t seat = 0; seat < rk_roster_seats(&member->view.roster); seat++) {
         const rk_peer *peer = member->peers.seats[seat];
         if (peer && peer->last.status.has_history) {
-            step = RK_MAX(step, peer->last.progress.step);
+            const rk_journal_state *held = &peer->last.status.report;
+            uint64_t of_image = held->image == plan->checkpoint ? held->image_step : 0;
+            step = RK_MAX(step, plan->boundary ? of_image : peer->last.progress.step);
         }
     }
     return step;
@@ -140,9 +161,9 @@ static uint64_t newest_step(const rk_member *member) {
 static bool roll_back_in_memory(rk_member *member) {
     const rk_rollback *last = &member->view.roster.rollback;
     const rk_peer *diverged = find_diverged(member);
-    const char *why = diverged ? diverged->last.status.reason : member->leadership.plan_error.text;
+    const char *why = why_no_plan(member);
     rk_rollback rollback = {
-        .to = {.position = member->leadership.plan.checkpoint, .step = newest_step(member)}};
+        .to = {.position = member->leadership.plan.checkpoint, .step = step_to_return_to(member)}};
     if (last->to.position == rollback.to.position) {
         rollback.repeats = last->repeats;
     }
@@ -167,7 +188,7 @@ bool rk_roll_back_or_fail(rk_member *member) {
     switch (leadership->plan_outcome) {
     case RK_PLAN_MADE:
         /* A pause puts the divergence in the member's report, and stops everyone else. */
-        return whole && find_diverged(member);
+        return whole && (find_diverged(member) || any_found_no_lender(member));
     case RK_PLAN_ROLL_BACK:
         return whole && roll_back_in_memory(member);
     case RK_PLAN_LOST:

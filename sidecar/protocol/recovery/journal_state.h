@@ -14,6 +14,10 @@ typedef struct {
     bool staged;      /* the call at `done` is a checkpoint, and its parts are kept */
     bool holding;     /* at its checkpoint or load, until a plan says who is active from there */
     bool diverged;    /* its trainer cannot repeat this history */
+    bool boundary;    /* the checkpoint is a boundary; see live_state.h */
+    bool has_state;   /* in a report: rk_recovery_has_state */
+    uint64_t image;   /* the position after the boundary whose image is here; 0 if there is none */
+    uint64_t image_step;
     uint64_t setup_count;
     uint64_t checkpoint; /* the position after the newest checkpoint call; 0 if there is none */
     uint64_t oldest_result;

@@ -30,6 +30,8 @@ void rk_plan_extract(rk_plan *to, const rk_plan *from, uint32_t seat) {
     to->cut = from->cut;
     to->active = from->active;
     to->from_disk = from->from_disk;
+    to->boundary = from->boundary;
+    to->retiring_lends = from->retiring_lends;
     to->transfer_count = 0;
     for (size_t i = 0; i < from->transfer_count; i++) {
         if (from->transfers[i].from == seat || from->transfers[i].to == seat) {
@@ -213,6 +215,38 @@ static rk_plan_outcome plan_without_history(const rk_roster *roster, rk_plan *pl
     return RK_PLAN_MADE;
 }
 
+/* False if the trainers must borrow the state, and none has it. A member that trains can catch up
+ * with the cut, but a retiring one cannot. */
+static bool plan_lenders(const planner *p, rk_error *why) {
+    if (!p->plan->boundary) {
+        return true;
+    }
+    for (uint32_t seat = 0; seat < rk_roster_seats(p->roster); seat++) {
+        const rk_journal_state *held = history_of(p, seat);
+        bool trains = seat < p->roster->slot_count;
+        if (held && held->has_state && (trains || held->done == p->plan->cut)) {
+            p->plan->retiring_lends = !trains;
+            return true;
+        }
+    }
+    rk_error_set(why, "every trainer that had the job's state has ended");
+    return false;
+}
+
+/* A rollback ends every trainer, and with them what a boundary leaves out. */
+static rk_plan_outcome plan_rollback(const planner *p) {
+    if (!p->plan->boundary) {
+        return RK_PLAN_ROLL_BACK;
+    }
+    p->plan->checkpoint = 0;
+    for (uint32_t seat = 0; seat < rk_roster_seats(p->roster); seat++) {
+        const rk_journal_state *held = history_of(p, seat);
+        bool stays = seat < p->roster->slot_count;
+        p->plan->checkpoint = RK_MAX(p->plan->checkpoint, held && stays ? held->image : 0);
+    }
+    return p->plan->checkpoint > 0 ? RK_PLAN_ROLL_BACK : RK_PLAN_LOST;
+}
+
 rk_plan_outcome rk_plan_make(const rk_roster *roster, const rk_journal_state *const *reports,
                              rk_plan *plan, rk_error *why) {
     planner p = {.roster = roster, .reports = reports, .plan = plan};
@@ -229,6 +263,7 @@ rk_plan_outcome rk_plan_make(const rk_roster *roster, const rk_journal_state *co
     plan->checkpoint = p.furthest->checkpoint;
     plan->cut = p.furthest->done;
     plan->active = choose_active(&p);
+    plan->boundary = p.furthest->boundary;
     bool replayable = true;
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         if (!is_within_one_call(&p, slot, why)) {
@@ -241,10 +276,10 @@ rk_plan_outcome rk_plan_make(const rk_roster *roster, const rk_journal_state *co
     }
     if (may_be_stale(&p)) {
         rk_error_set(why, "every worker was lost but one that had handed over its slot");
-        return RK_PLAN_ROLL_BACK;
+        return plan_rollback(&p);
     }
-    if (!replayable) {
-        return RK_PLAN_ROLL_BACK;
+    if (!replayable || !plan_lenders(&p, why)) {
+        return plan_rollback(&p);
     }
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         plan_understudy(&p, slot);

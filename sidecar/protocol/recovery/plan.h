@@ -26,6 +26,8 @@ typedef struct {
     uint64_t cut;        /* the furthest that any member has come; calls from here on run live */
     rk_slot_set active;  /* at that checkpoint */
     bool from_disk;      /* every member reads the checkpoint that the roster's rollback names */
+    bool boundary;       /* the checkpoint is one */
+    bool retiring_lends; /* only retiring members have the state that the trainers must borrow */
     /* Every member sends in this order and, independently, receives in this order. The first
      * unfinished transfer thus has both its ends, and none can deadlock. */
     rk_transfer *transfers;

@@ -1,16 +1,30 @@
 #include "protocol/recovery/recovery.h"
 
 #include "base/text.h"
+#include "protocol/recovery/live_state.h"
 
 void rk_recovery_init(rk_recovery *recovery, uint64_t incarnation) {
     *recovery = (rk_recovery){
         .processes = 1, .slot = RK_NO_SLOT, .seat = RK_NO_SLOT, .status.incarnation = incarnation};
 }
 
+/* The others know a worker only as a whole. */
+static void sum_up_trainers(rk_recovery *recovery) {
+    rk_member_status *status = &recovery->status;
+    status->has_trainer = true;
+    status->ready = recovery->role == RK_ROLE_UNDERSTUDY;
+    for (uint32_t local = 0; local < recovery->processes; local++) {
+        status->has_trainer &= recovery->cursors[local].present;
+        status->ready &= recovery->cursors[local].in_load;
+    }
+    status->has_state = rk_recovery_has_state(recovery);
+}
+
 static void unstage(rk_recovery *recovery) {
     recovery->held.staged = false;
     recovery->held.staged_held = (rk_slot_set){0};
     recovery->staged_owners = (rk_slot_set){0};
+    recovery->staged_boundary = false;
 }
 
 static void commit(rk_recovery *recovery) {
@@ -20,6 +34,10 @@ static void commit(rk_recovery *recovery) {
     held->checkpoint = held->oldest_result = held->done;
     held->local_owners = recovery->staged_owners;
     held->local_held = held->staged_held;
+    held->boundary = recovery->staged_boundary;
+    if (!held->boundary) {
+        rk_recovery_drop_image(recovery);
+    }
     recovery->status.saving = RK_UNSAVED;
     unstage(recovery);
 }
@@ -34,25 +52,6 @@ static bool commit_if_chosen(rk_recovery *recovery, uint64_t checkpoint) {
     return true;
 }
 
-static rk_recovery_step roll_back(rk_recovery *recovery, const rk_rollback *rollback) {
-    rk_journal_state *held = &recovery->held;
-    if (!rollback->from_disk && commit_if_chosen(recovery, rollback->to.position)) {
-        return RK_STEP_COMMIT;
-    }
-    unstage(recovery);
-    if (rollback->from_disk) {
-        *held = (rk_journal_state){0};
-    } else if (held->has_history) {
-        held->done = held->oldest_result = rk_resume_position(held);
-        held->holding = true;
-    }
-    held->diverged = recovery->status.diverged = false;
-    recovery->status.saving = RK_UNSAVED;
-    recovery->generation = rollback->generation;
-    recovery->in_flight = false;
-    return RK_STEP_ROLL_BACK;
-}
-
 /* What a newcomer was sent counts only once it has all of it, but for set-up that is final. */
 static rk_journal_state without_partial_history(const rk_journal_state *held) {
     if (!held->has_setup) {
@@ -63,6 +62,42 @@ static rk_journal_state without_partial_history(const rk_journal_state *held) {
                               .setup_count = held->setup_count,
                               .oldest_result = held->setup_count,
                               .done = held->setup_count};
+}
+
+/* A rollback goes to an older checkpoint than the newest only if that one has an image. A member
+ * without it gets the checkpoint from one that has, as a newcomer would. */
+static void return_to_image(rk_recovery *recovery, uint64_t position) {
+    rk_journal_state *held = &recovery->held;
+    if (held->image == position) {
+        held->checkpoint = position;
+        held->local_owners = recovery->image_owners;
+        held->local_held = recovery->image_held;
+    } else {
+        held->has_setup = true;
+        *held = without_partial_history(held);
+    }
+}
+
+static rk_recovery_step roll_back(rk_recovery *recovery, const rk_rollback *rollback) {
+    rk_journal_state *held = &recovery->held;
+    if (!rollback->from_disk && commit_if_chosen(recovery, rollback->to.position)) {
+        return RK_STEP_COMMIT;
+    }
+    unstage(recovery);
+    if (rollback->from_disk) {
+        *held = (rk_journal_state){0};
+    } else if (held->has_history && held->checkpoint != rollback->to.position) {
+        return_to_image(recovery, rollback->to.position);
+    }
+    if (held->has_history) {
+        held->done = held->oldest_result = rk_resume_position(held);
+        held->holding = true;
+    }
+    held->diverged = recovery->status.diverged = false;
+    recovery->status.saving = RK_UNSAVED;
+    recovery->generation = rollback->generation;
+    recovery->in_flight = false;
+    return RK_STEP_ROLL_BACK;
 }
 
 static void take_seat(rk_recovery *recovery, const rk_roster *roster, int seat) {
@@ -95,6 +130,8 @@ static void pause_for(rk_recovery *recovery, const rk_roster *roster, int seat) 
     recovery->status.setup_ended = held->setup_ended;
     recovery->status.epoch = roster->epoch;
     recovery->status.report = *held;
+    recovery->status.report.has_state = rk_recovery_has_state(recovery);
+    recovery->status.found_no_lender = false;
     recovery->status.link_broken = false;
 }
 
@@ -147,6 +184,8 @@ void rk_recovery_synced(rk_recovery *recovery, const rk_plan *plan) {
     } else if (recovery->role == RK_ROLE_UNDERSTUDY) {
         held->has_setup = held->setup_ended;
     }
+    recovery->retiring_lends = plan->retiring_lends;
+    recovery->status.has_state = rk_recovery_has_state(recovery);
     recovery->status.synced_epoch = plan->epoch;
     recovery->mode = RK_LIVE;
 }
@@ -162,9 +201,10 @@ void rk_recovery_add_entry(rk_recovery *recovery, rk_call_kind kind) {
 }
 
 void rk_recovery_add_checkpoint(rk_recovery *recovery, const rk_plan *plan,
-                                const rk_slot_set *owners) {
+                                const rk_slot_set *owners, bool boundary) {
     rk_journal_state *held = &recovery->held;
     RK_ASSERT(!held->has_history);
+    held->boundary = boundary;
     held->done = held->checkpoint = held->oldest_result = plan->checkpoint;
     held->local_owners = *owners;
 }
@@ -178,6 +218,11 @@ void rk_recovery_begin(rk_recovery *recovery, rk_call_kind kind) {
     RK_ASSERT(recovery->mode == RK_LIVE && !recovery->in_flight);
     recovery->in_flight = true;
     recovery->held.staged = kind == RK_CALL_CHECKPOINT;
+}
+
+void rk_recovery_stage_boundary(rk_recovery *recovery) {
+    RK_ASSERT(recovery->held.staged);
+    recovery->staged_boundary = true;
 }
 
 void rk_recovery_stage_owners(rk_recovery *recovery, const rk_slot_set *owners) {
@@ -228,6 +273,7 @@ void rk_recovery_complete(rk_recovery *recovery, rk_call_kind kind, uint8_t flag
         recovery->held.active = recovery->contributors;
         recovery->held.holding = false;
     }
+    recovery->status.has_state = rk_recovery_has_state(recovery);
 }
 
 void rk_recovery_saved(rk_recovery *recovery, uint64_t checkpoint, bool written) {
@@ -273,15 +319,8 @@ bool rk_recovery_can_serve(const rk_recovery *recovery) {
     return recovery->role != RK_ROLE_RETIRING && (held->has_history || held->has_setup);
 }
 
-/* The others know a worker only as a whole. */
-static void sum_up_trainers(rk_recovery *recovery) {
-    rk_member_status *status = &recovery->status;
-    status->has_trainer = true;
-    status->ready = recovery->role == RK_ROLE_UNDERSTUDY;
-    for (uint32_t local = 0; local < recovery->processes; local++) {
-        status->has_trainer &= recovery->cursors[local].present;
-        status->ready &= recovery->cursors[local].in_load;
-    }
+bool rk_recovery_keeps_trainer(const rk_recovery *recovery) {
+    return recovery->role != RK_ROLE_RETIRING || recovery->held.boundary;
 }
 
 void rk_recovery_trainer_came(rk_recovery *recovery, uint32_t local, const char *environment) {
@@ -301,7 +340,8 @@ static rk_route route_live(const rk_recovery *recovery, rk_call_kind kind) {
         return kind == RK_CALL_FINALIZE ? RK_ROUTE_PASS : RK_ROUTE_TOO_LATE;
     }
     /* A call in flight may be a dead trainer's, which its successor waits for and is served. */
-    bool free = recovery->mode == RK_LIVE && !recovery->in_flight;
+    bool free =
+        recovery->mode == RK_LIVE && recovery->role == RK_ROLE_ACTIVE && !recovery->in_flight;
     bool over = recovery->status.finalized || recovery->status.failure != REKNIT_OK;
     return free && !over ? RK_ROUTE_RUN : RK_ROUTE_WAIT;
 }
@@ -315,6 +355,11 @@ static rk_route route_load(rk_recovery *recovery, rk_cursor *cursor) {
     }
     if (held->staged) {
         return RK_ROUTE_WAIT; /* committing it would drop the results under the replay */
+    }
+    /* The lenders must stay in one call while this trainer borrows, and only then can no call
+     * complete without it. */
+    if (held->boundary && (recovery->mode != RK_LIVE || recovery->in_flight)) {
+        return RK_ROUTE_WAIT;
     }
     if (held->oldest_result > rk_resume_position(held)) {
         return RK_ROUTE_EVICTED;
@@ -353,11 +398,17 @@ static rk_route route(rk_recovery *recovery, rk_cursor *cursor, rk_call_kind kin
         return RK_ROUTE_UNKNOWN;
     }
     if (*position == held->done) {
+        cursor->waited_at = *position;
+        recovery->status.has_state = true;
         return route_live(recovery, kind);
     }
     if (*position + 1 == held->checkpoint && kind == RK_CALL_CHECKPOINT) {
-        cursor->position += !held->holding;
-        return held->holding ? RK_ROUTE_WAIT : RK_ROUTE_PASS;
+        /* A trainer lends only from inside the call that the others wait in, so a retiring one
+         * goes on to that call. */
+        bool goes_on = !held->holding || (recovery->role == RK_ROLE_RETIRING &&
+                                          recovery->mode == RK_LIVE && recovery->retiring_lends);
+        cursor->position += goes_on;
+        return goes_on ? RK_ROUTE_PASS : RK_ROUTE_WAIT;
     }
     if (*position < held->oldest_result) {
         return RK_ROUTE_EVICTED;
@@ -368,7 +419,7 @@ static rk_route route(rk_recovery *recovery, rk_cursor *cursor, rk_call_kind kin
 
 rk_route rk_recovery_route(rk_recovery *recovery, uint32_t local, rk_call_kind kind,
                            uint64_t *position) {
-    RK_ASSERT(rk_recovery_can_serve(recovery));
+    RK_ASSERT(recovery->held.has_history || recovery->held.has_setup);
     rk_route way = route(recovery, &recovery->cursors[local], kind, position);
     return way == RK_ROUTE_WAIT && recovery->job_finished ? RK_ROUTE_TOO_LATE : way;
 }

@@ -34,6 +34,7 @@ enum {
     RK_FLAG_HOLD = 2,      /* in a checkpoint: stop there until the next epoch */
     RK_FLAG_SAVE = 4,      /* in a checkpoint: write it to checkpoint-dir */
     RK_FLAG_NCCL_VOTE = 8, /* on the wire alone: a vote on a call that NCCL runs */
+    RK_FLAG_IMAGE = 16,    /* in a boundary: keep an image of it, if there is room */
 };
 
 /* Where one of the worker's processes stands, in this run of its trainer. */
@@ -42,6 +43,8 @@ typedef struct {
     bool in_load;      /* it has called load_checkpoint */
     bool loaded;       /* and is past its set-up */
     uint64_t position; /* of its next call; in set-up, the number that it has made */
+    /* Where it last made a call that the journal could not answer. 0 until it has caught up. */
+    uint64_t waited_at;
 } rk_cursor;
 
 typedef struct {
@@ -58,7 +61,11 @@ typedef struct {
     rk_member_status status;
     rk_journal_state held;
     rk_slot_set staged_owners;
-    bool in_flight; /* the call at held.done is running */
+    bool staged_boundary;
+    rk_slot_set image_owners; /* `local_owners` and `local_held` at held.image */
+    rk_slot_set image_held;
+    bool retiring_lends; /* as in this epoch's plan */
+    bool in_flight;      /* the call at held.done is running */
     bool job_finished;
     rk_cursor cursors[RK_MAX_PROCESSES]; /* by local rank */
 } rk_recovery;
@@ -72,7 +79,7 @@ typedef enum {
     RK_STEP_FORGET,    /* evicted: end the trainer, and close the links */
     RK_STEP_ROLL_BACK, /* end the trainer; a pause follows */
     RK_STEP_PAUSE,     /* abandon the call and the transfers under way, and renew the links. A
-                          member that is now retiring ends its trainer too */
+                          trainer that rk_recovery_keeps_trainer does not keep is ended */
     RK_STEP_COMMIT,    /* commit the staged checkpoint */
     RK_STEP_SYNC,      /* make the plan's transfers, or read its checkpoint from disk */
 } rk_recovery_step;
@@ -88,13 +95,16 @@ void rk_recovery_add_entry(rk_recovery *recovery, rk_call_kind kind);
 
 /* A newcomer has the shared part of the plan's checkpoint. */
 void rk_recovery_add_checkpoint(rk_recovery *recovery, const rk_plan *plan,
-                                const rk_slot_set *owners);
+                                const rk_slot_set *owners, bool boundary);
 
 /* A local part has arrived: the staged checkpoint's while LIVE, else the committed one's. */
 void rk_recovery_add_local(rk_recovery *recovery, uint32_t owner);
 
 /* The call that was routed RK_ROUTE_RUN begins. A checkpoint is staged by then. */
 void rk_recovery_begin(rk_recovery *recovery, rk_call_kind kind);
+
+/* The checkpoint that has just begun is a boundary. */
+void rk_recovery_stage_boundary(rk_recovery *recovery);
 
 /* These slots give the staged checkpoint a local part. */
 void rk_recovery_stage_owners(rk_recovery *recovery, const rk_slot_set *owners);
@@ -122,6 +132,9 @@ void rk_recovery_diverge(rk_recovery *recovery, const char *reason);
 
 /* A trainer's init may return. */
 bool rk_recovery_can_serve(const rk_recovery *recovery);
+
+/* False for a member that has handed its slot over, unless its trainer may have to lend. */
+bool rk_recovery_keeps_trainer(const rk_recovery *recovery);
 
 /* A trainer has called init. */
 void rk_recovery_trainer_came(rk_recovery *recovery, uint32_t local, const char *environment);

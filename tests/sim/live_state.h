@@ -1,0 +1,17 @@
+/* Borrowing, lending and images, for a job whose checkpoints are boundaries. */
+#pragma once
+
+#include "sim/process.h"
+
+/* The trainer has been given the small part of a boundary. */
+void sim_live_state_load(sim_process *process);
+
+/* True if the trainer must borrow before its next call. It then goes on by itself. */
+bool sim_live_state_borrow(sim_process *process);
+
+/* The member has completed a boundary with RK_FLAG_IMAGE, or has read one from disk. */
+void sim_live_state_make_image(sim_process *process);
+void sim_live_state_keep_image(sim_data *data);
+
+/* What is true, whatever the member reports. */
+bool sim_live_state_is_here(const sim_process *process);
