@@ -62,7 +62,6 @@ static reknit_status accept_join_reply(reknit_world *world, rk_packet *reply) {
     if (reply->status != REKNIT_OK) {
         return RK_FAIL(error, (reknit_status)reply->status, "%s", reply->text);
     }
-    reply->processes = RK_MAX(reply->processes, 1);
     if (!is_valid_join_reply(reply)) {
         return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar's answer to init is malformed");
     }
@@ -78,11 +77,9 @@ static reknit_status accept_join_reply(reknit_world *world, rk_packet *reply) {
     world->calls.wake_trainer = reply->fds[RK_FD_WAKE_TRAINER];
     reply->fd_count = RK_FD_WAKE_SIDECAR;
     world->calls.replaying = (reply->value & RK_JOIN_REPLAYING) != 0;
-    world->calls.sealed = (reply->value & RK_JOIN_SEALED) != 0;
     world->elastic = (reply->value & RK_JOIN_ELASTIC) != 0;
     world->traced = (reply->value & RK_JOIN_TRACED) != 0;
     world->uses_nccl = (reply->value & RK_JOIN_USES_NCCL) != 0;
-    world->steered_groups = (reply->value & RK_JOIN_STEERED_GROUPS) != 0;
     rk_contributor_log_init(&world->contributor_log, reply->size / reply->processes);
     world->everyone = (reknit_group){.rank = reply->rank, .size = reply->size};
     world->processes = (int)reply->processes;
@@ -128,7 +125,6 @@ static reknit_status take_options(reknit_world *world, const reknit_init_options
                            &world->error));
     world->interruptible = options->interruptible;
     world->join_request.kind = RK_PACKET_JOIN;
-    world->join_request.value = RK_JOIN_SEALED;
     world->join_request.rank = local_rank_asked_for();
     return rk_must_match_write(options->must_match, options->must_match_count,
                                world->join_request.text, &world->error);

@@ -37,7 +37,6 @@ struct reknit_world {
     bool elastic;
     bool traced;
     bool uses_nccl;
-    bool steered_groups;
 
     uint64_t *set_up_keys;
     size_t set_up_key_count;

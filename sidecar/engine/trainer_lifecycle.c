@@ -92,7 +92,7 @@ static unsigned transport_flags(const rk_engine *engine) {
     if (transport == RK_TRANSPORT_STAGED || engine->view.roster.policy.verify_replay) {
         return 0;
     }
-    return RK_JOIN_USES_NCCL | RK_JOIN_STEERED_GROUPS |
+    return RK_JOIN_USES_NCCL  |
            (transport == RK_TRANSPORT_NCCL ? RK_JOIN_NEEDS_NCCL : 0U);
 }
 
@@ -110,7 +110,6 @@ static bool attach(rk_engine *engine, rk_local_rank *trainer, rk_packet *packet)
     session->catching_up =
         replaying || trainer->deaths > 0 || roster->slots[recovery->seat].since_epoch > 1;
     session->elastic = rk_roster_elastic(roster);
-    session->sealed = (packet->value & RK_JOIN_SEALED) != 0;
     packet->rank = session->rank;
     packet->size = rk_journal_ranks(&engine->journal);
     packet->processes = recovery->processes;
@@ -121,7 +120,7 @@ static bool attach(rk_engine *engine, rk_local_rank *trainer, rk_packet *packet)
     uint64_t flags = (replaying ? RK_JOIN_REPLAYING : 0U) |
                      (session->elastic ? RK_JOIN_ELASTIC : 0U) |
                      (engine->settings->trace ? RK_JOIN_TRACED : 0U) | transport_flags(engine);
-    return reply(packet, REKNIT_OK, flags | RK_JOIN_SEALED, "");
+    return reply(packet, REKNIT_OK, flags , "");
 }
 
 /* Before the job has an environment, the worker's processes must agree on its own. */

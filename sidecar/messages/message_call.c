@@ -202,7 +202,7 @@ static reknit_status begin(rk_message_call *message_call, const rk_call_view *ca
     const rk_request *request = call_view->request;
     bool unsent =
         rk_request_is_worlds(request) || rk_message_call_defers(message_call, session->completed);
-    if (unsent && rk_nccl_mode_of(session, session->completed, &request->signature)) {
+    if (unsent && rk_nccl_mode_of(request)) {
         bool staged = false;
         RK_TRY(
             rk_nccl_group_call_advance(message_call, call_view, session, result, &staged, error));

@@ -266,7 +266,7 @@ static reknit_status send_deferred(rk_message_call *message_call, rk_session *se
         rk_call_view call_view;
         RK_TRY(rk_session_read(session, call, context->journal, &request, error));
         if (!rk_message_call_defers(message_call, call) ||
-            rk_nccl_mode_of(session, call, &request.signature) == RK_BY_NCCL ||
+            rk_nccl_mode_of(&request) == RK_BY_NCCL ||
             follows_deferred(message_call, session, call, &request)) {
             continue;
         }
@@ -296,7 +296,7 @@ reknit_status rk_message_call_send_ahead(rk_message_call *message_call, rk_sessi
         if (rk_request_is_worlds(&request)) {
             continue;
         }
-        if (rk_nccl_mode_of(session, message_call->sent_calls, &request.signature) ||
+        if (rk_nccl_mode_of(&request) ||
             follows_deferred(message_call, session, message_call->sent_calls, &request)) {
             message_call->deferred[message_call->sent_calls % RK_QUEUE_SLOTS] = request.group;
             message_call->deferred_count++;

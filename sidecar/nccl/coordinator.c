@@ -62,7 +62,7 @@ static void abort_call(rk_nccl_coordinator *coordinator, const char *cause, cons
         if (session) {
             /* Relaxed: nothing is read on the strength of it. */
             atomic_store_explicit(
-                rk_queue_discarded(session->queue, coordinator->command.comm_index),
+                &session->queue->nccl_control.discarded[coordinator->command.comm_index],
                 world_of(coordinator)->communicators, memory_order_relaxed);
         }
     }
@@ -141,7 +141,7 @@ static void enter(rk_nccl_coordinator *coordinator, rk_coordinator_phase phase) 
 
 static bool is_by_nccl(const rk_session *session) {
     return !rk_request_uses_messages(&session->request) &&
-           rk_nccl_mode_of(session, session->completed, &session->request.signature);
+           rk_nccl_mode_of(&session->request);
 }
 
 void rk_coordinator_gather(rk_nccl_coordinator *coordinator) {

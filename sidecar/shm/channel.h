@@ -10,16 +10,17 @@
 #define RK_DEFAULT_DIRECTORY "/reknit"
 #define RK_SOCKET_NAME "sidecar.sock"
 
-/* Covers this file, queue.h, checksum.h and nccl_control.h. */
+/* Covers this file, queue.h, checksum.h and nccl_control.h. Raise it in each release that changes
+ * any of them: the two sides work together only if theirs are equal. */
 enum {
-    RK_SHM_VERSION = 1
+    RK_SHM_VERSION = 2
 };
 
 typedef enum {
     /* A trainer's init. `text` is its environment, and `rank` its $LOCAL_RANK, which a worker of
      * one process ignores. The reply waits until the worker has a slot and the journal. If OK, it
      * has `rank`, `size`, `processes`, `value` = the flags below, and the descriptors below. Map
-     * each file whole: fstat gives its size. The request's `value` may have RK_JOIN_SEALED. */
+     * each file whole: fstat gives its size. */
     RK_PACKET_JOIN,
     /* Asks that the first `value` bytes of the input file be backed by memory. A trainer touches
      * only what was granted, which at first is RK_INPUT_START. */
@@ -45,8 +46,6 @@ enum {
     RK_JOIN_TRACED = 4,
     RK_JOIN_USES_NCCL = 8, /* device calls go through NCCL: see nccl_control.h */
     RK_JOIN_NEEDS_NCCL = 16,
-    RK_JOIN_STEERED_GROUPS = 32, /* and does so in the berths after 0 too */
-    RK_JOIN_SEALED = 1024,       /* this side seals what it writes, as seal.h says */
 };
 
 /* The descriptors in the reply to a join. */

@@ -1,6 +1,5 @@
 /* Checksums that tell a request or a reply from damage that looks like one, and from what an
- * earlier call left in its slot. They find accidents, not forgery. Each side says at the join
- * whether it seals, so that nothing written in the queue can turn the check off. */
+ * earlier call left in its slot. They find accidents, not forgery. */
 #pragma once
 
 #include <stddef.h>
@@ -39,12 +38,12 @@ static inline uint64_t rk_checksum_table(uint64_t checksum, const rk_queue *queu
 
 /* Covers all that says what the call is: not its site, nor its input. Its tables must be mapped. */
 static inline uint64_t rk_checksum_request(const rk_queue *queue, uint64_t call,
-                                           const rk_request *request, uint8_t by_nccl) {
-    uint64_t checksum = rk_checksum_bytes(call << 8 | by_nccl, request, offsetof(rk_request, site));
+                                           const rk_request *request) {
+    uint64_t checksum = rk_checksum_bytes(call, request, offsetof(rk_request, site));
     return rk_checksum_table(rk_checksum_table(checksum, queue, request->members), queue,
                              request->lengths);
 }
 
 static inline uint64_t rk_checksum_reply(uint64_t call, const rk_reply *reply) {
-    return rk_checksum_bytes(call, reply, sizeof *reply);
+    return rk_checksum_bytes(call, reply, offsetof(rk_reply, checksum));
 }

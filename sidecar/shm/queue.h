@@ -44,7 +44,11 @@ typedef struct {
     rk_span lengths;
     uint32_t blocking; /* not 0: the trainer makes no other call before this one is complete */
     uint32_t view;     /* not 0: the trainer reads the result in place, until its next checkpoint */
-    char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
+    uint8_t by_nccl; /* an rk_nccl_mode */
+uint8_t input_stays; /* not 0: the input is a copy, which nothing writes even if the call fails */
+uint8_t wants_partial_result;
+char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
+uint64_t checksum; /* see checksum.h */
 } rk_request;
 
 /* Addressed calls, and all calls in a group, run as messages between ranks. */
@@ -71,22 +75,24 @@ typedef struct {
     uint32_t checkpoint_due; /* the same on every rank, and on replay */
     uint32_t replaying;      /* the next call will be answered from the journal */
     rk_slot_set ranks;       /* the slots that contributed; those active at a checkpoint or load */
+uint64_t checksum;
 } rk_reply;
 
-typedef struct {
-    rk_request request;
-    rk_reply reply;
-} rk_queue_slot;
 
 /* The start of a large result, as far as it is final while its call still runs. A call that is
  * abandoned may end with another result, so a copy counts only if `attempt` is still the same when
- * the call is complete. Either side may ignore all this. */
+ * the call is complete. The trainer clears `attempt` before it publishes the call. */
 typedef struct {
-    _Atomic uint32_t wanted;  /* written by the trainer, which also clears `attempt` beforehand */
     _Atomic uint64_t attempt; /* never repeated in a queue; 0 while there is nothing to see */
     _Atomic uint64_t offset;
     _Atomic uint64_t length;
 } rk_partial_result;
+
+typedef struct {
+ rk_request request;
+ rk_reply reply;
+ rk_partial_result partial_result;
+} rk_queue_slot;
 
 typedef struct {
     /* Written by the trainer. Call n, counted from 0, uses slot n % RK_QUEUE_SLOTS. */
@@ -103,23 +109,6 @@ typedef struct {
     alignas(64) rk_queue_slot slots[RK_QUEUE_SLOTS];
 
     rk_nccl_control nccl_control;
-    uint8_t by_nccl[RK_QUEUE_SLOTS]; /* an rk_nccl_mode, for the request in the same slot */
-
-    alignas(64)
-        rk_partial_result partial_results[RK_QUEUE_SLOTS]; /* for the call in the same slot */
-
-    alignas(64) uint64_t request_seals[RK_QUEUE_SLOTS]; /* likewise; see seal.h */
-    uint64_t reply_seals[RK_QUEUE_SLOTS];
-
-    _Atomic uint64_t
-        discarded[RK_GROUP_COMMUNICATORS]; /* as the steering's, for the berths after 0 */
-
-    /* Not 0: the call's input is a copy, which nothing writes even if the call fails. */
-    uint8_t input_stays[RK_QUEUE_SLOTS];
 } rk_queue;
-
-static inline _Atomic uint64_t *rk_queue_discarded(rk_queue *queue, uint32_t comm_index) {
-    return comm_index ? &queue->discarded[comm_index - 1] : &queue->nccl_control.discarded;
-}
 
 _Static_assert(sizeof(rk_queue) <= RK_INPUT_START, "the queue must end before the arena");

@@ -1,12 +1,10 @@
 #include "trainer/nccl_command.h"
 
-rk_nccl_mode rk_nccl_mode_of(const rk_session *session, uint64_t call,
-                             const rk_signature *signature) {
-    uint8_t said = session->queue->by_nccl[call % RK_QUEUE_SLOTS];
-    if (!said || !rk_call_can_use_nccl(signature->kind)) {
-        return RK_NOT_BY_NCCL;
+rk_nccl_mode rk_nccl_mode_of(const rk_request *request) {
+if (!request->by_nccl || !rk_call_can_use_nccl(request->signature.kind)) {
+return RK_NOT_BY_NCCL;
     }
-    return said == RK_BY_NCCL_OR_STAGED ? RK_BY_NCCL_OR_STAGED : RK_BY_NCCL;
+    return request->by_nccl == RK_BY_NCCL_OR_STAGED ? RK_BY_NCCL_OR_STAGED : RK_BY_NCCL;
 }
 
 static void raise_abort_flag(rk_session *session) {

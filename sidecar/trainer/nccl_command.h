@@ -9,9 +9,8 @@ typedef struct {
     uint64_t call;    /* its number in the queue */
 } rk_nccl_command_state;
 
-/* Whether a published, unanswered call is to go by NCCL. */
-rk_nccl_mode rk_nccl_mode_of(const rk_session *session, uint64_t call,
-                             const rk_signature *signature);
+/* Whether the call is to go by NCCL. Safe on any request. */
+rk_nccl_mode rk_nccl_mode_of(const rk_request *request);
 
 /* Issues the command, for the session's next call. */
 void rk_nccl_command_issue(rk_nccl_command_state *state, rk_session *session, rk_command command);

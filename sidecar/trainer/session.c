@@ -126,12 +126,6 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
     }
 }
 
-static bool is_intact(const rk_session *session, uint64_t call, const rk_request *request) {
-    const rk_queue *queue = session->queue;
-    size_t slot = call % RK_QUEUE_SLOTS;
-    return !session->sealed || queue->request_seals[slot] ==
-                                   rk_checksum_request(queue, call, request, queue->by_nccl[slot]);
-}
 
 reknit_status rk_session_read(const rk_session *session, uint64_t call, const rk_journal *journal,
                               rk_request *request, rk_error *error) {
@@ -148,7 +142,7 @@ reknit_status rk_session_read(const rk_session *session, uint64_t call, const rk
         return RK_FAIL(error, REKNIT_INVALID, "the input of %s is not where it should be",
                        rk_signature_describe(&request->signature).text);
     }
-    if (!is_intact(session, call, request)) {
+    if (request->checksum != rk_checksum_request(session->queue, call, request)) {
         return RK_FAIL(error, REKNIT_INVALID, "a request has a wrong checksum");
     }
     return REKNIT_OK;
@@ -196,14 +190,13 @@ static void wake_trainer(const rk_session *session) {
 }
 
 static rk_partial_result *partial_result_of(const rk_session *session) {
-    return &session->queue->partial_results[session->completed % RK_QUEUE_SLOTS];
+    return &session->queue->slots[session->completed % RK_QUEUE_SLOTS].partial_result;
 }
 
 void rk_session_show_partial_result(rk_session *session, rk_span settled) {
     rk_partial_result *partial = partial_result_of(session);
-    /* Relaxed: it came with the request, and a wrong one harms only the trainer. */
     if (settled.length <= session->partial_bytes ||
-        !atomic_load_explicit(&partial->wanted, memory_order_relaxed)) {
+        !session->request.wants_partial_result) {
         return;
     }
     /* Release, twice: a trainer that acquires either sees what was written before it. */
@@ -226,8 +219,8 @@ void rk_session_withdraw_partial_result(rk_session *session) {
 
 void rk_session_answer(rk_session *session, uint64_t position) {
     size_t slot = session->completed % RK_QUEUE_SLOTS;
-    session->queue->slots[slot].reply = session->reply;
-    session->queue->reply_seals[slot] = rk_checksum_reply(session->completed, &session->reply);
+    session->reply.checksum = rk_checksum_reply(session->completed, &session->reply);
+session->queue->slots[slot].reply = session->reply;
     session->reply = (rk_reply){0};
     session->positions[slot] = position;
     if (session->request.signature.kind == RK_CALL_CHECKPOINT) {

@@ -15,7 +15,6 @@ typedef struct {
     uint32_t local;
     uint32_t rank;
     bool elastic;
-    bool sealed; /* the trainer seals its requests */
     int input_fd;
     /* A pair of sockets. A trainer could make a shared eventfd block, and then fill it. */
     int wake_fd;
@@ -84,7 +83,7 @@ REKNIT_MUST_USE reknit_status rk_session_read(const rk_session *session, uint64_
 /* The input file, if the request's input will not change and so may be sent without a copy, and
  * else -1. */
 static inline int rk_session_stable_input_fd(const rk_session *session) {
-    return session->queue->input_stays[session->completed % RK_QUEUE_SLOTS] ? session->input_fd
+    return session->request.input_stays ? session->input_fd
                                                                             : -1;
 }
 

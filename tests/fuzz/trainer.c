@@ -1,4 +1,4 @@
-/* What a trainer gives its sidecar: notes on the socket, and what it writes in shared memory. */
+/* What a trainer gives its sidecar: packets on the socket, and what it writes in shared memory. */
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -6,6 +6,7 @@
 #include "fuzz.h"
 #include "messages/rounds.h"
 #include "nccl/coordinator.h"
+#include "shm/checksum.h"
 
 enum {
     RANKS = 4,
@@ -37,7 +38,7 @@ void seed_note(void) {
     add_seed(&seed);
 }
 
-/* A note that is accepted is sent as the same bytes, up to any NUL in its text. */
+/* A packet that is accepted is sent as the same bytes, up to any NUL in its text. */
 void fuzz_note(const uint8_t *bytes, size_t length) {
     RK_ASSERT(write(channel()[0], bytes, length) == (ssize_t)length);
     rk_packet note;
@@ -104,6 +105,14 @@ static bool is_in_arena(rk_span span) {
                                 span.offset - RK_INPUT_START <= ARENA - span.length);
 }
 
+/* The fuzzer would never guess it. */
+static void set_checksum(void) {
+rk_request *request = &session->queue->slots[0].request;
+if (is_in_arena(request->members) && is_in_arena(request->lengths)) {
+request->checksum = rk_checksum_request(session->queue, 0, request);
+}
+}
+
 static void send_messages(const rk_request *request) {
     rk_call_view call_view;
     rk_error error;
@@ -131,6 +140,7 @@ void fuzz_request(const uint8_t *bytes, size_t length) {
     rk_get_bytes(&input, &session->queue->slots[0].request, sizeof(rk_request));
     memset(session->input + RK_INPUT_START, 0, ARENA);
     rk_get_bytes(&input, session->input + RK_INPUT_START, RK_MIN(input.left, ARENA));
+set_checksum();
 
     rk_request request;
     rk_error error;
@@ -148,7 +158,7 @@ void fuzz_request(const uint8_t *bytes, size_t length) {
     RK_ASSERT(rk_arena_used(&journal.arena) == used);
 }
 
-/* What a trainer does before each turn of the pilot. */
+/* What a trainer does before each turn of the coordinator. */
 enum {
     ANSWERS = 1,
     FAILS = 2,
@@ -174,7 +184,7 @@ void seed_nccl_control(void) {
     }
 }
 
-/* There is no herald to tell. */
+/* There is no thread for events. */
 void rk_emit(rk_events *events, rk_log_level level, const char *event, const rk_field *fields,
              const char *format, ...) {
     (void)events, (void)level, (void)event, (void)fields, (void)format;
@@ -191,7 +201,7 @@ static reknit_status take_turn(rk_nccl_coordinator *coordinator, uint8_t deed, r
                : rk_coordinator_drive(coordinator, &ignored, error);
 }
 
-static void steer(rk_nccl_coordinator *coordinator, const uint8_t *deeds) {
+static void run_turns(rk_nccl_coordinator *coordinator, const uint8_t *deeds) {
     rk_error error;
     for (size_t turn = 0; turn < TURNS && recovery.held.done == 0; turn++) {
         reknit_status status = take_turn(coordinator, deeds[turn], &error);
@@ -219,13 +229,15 @@ void fuzz_nccl_control(const uint8_t *bytes, size_t length) {
         rk_world_call_init(&call, &journal, NULL, &roster);
         rk_world_call_enter_epoch(&call);
         trainer.session = session;
-        session->queue->by_nccl[0] = true;
+        
     }
     uint64_t taken = journal.arena.taken_bytes;
     uint8_t deeds[TURNS];
     rk_reader input = rk_reader_of(bytes, length);
     rk_get_bytes(&input, &session->queue->slots[0].request, sizeof(rk_request));
-    rk_get_bytes(&input, deeds, sizeof deeds);
+    session->queue->slots[0].request.by_nccl = RK_BY_NCCL;
+set_checksum();
+rk_get_bytes(&input, deeds, sizeof deeds);
     rk_get_bytes(&input, &session->queue->nccl_control, sizeof(rk_nccl_control));
     rk_error error;
     if (rk_session_read(session, 0, &journal, &session->request, &error) != REKNIT_OK ||
@@ -234,7 +246,7 @@ void fuzz_nccl_control(const uint8_t *bytes, size_t length) {
     }
     const rk_settings patient = {.heartbeat_timeout_ms = INT32_MAX};
     rk_nccl_coordinator coordinator = {.call = &call, .trainers = &trainer, .settings = &patient};
-    steer(&coordinator, deeds);
+    run_turns(&coordinator, deeds);
     rk_coordinator_abandon(&coordinator);
     rk_world_call_abandon(&call);
     rk_world_call_unpin(&call);

@@ -147,7 +147,7 @@ static rk_nccl_mode choose_steering(const reknit_world *world, const rk_call *ca
     if (!would_go_as_messages(to)) {
         return RK_BY_NCCL;
     }
-    if (!world->steered_groups || to->among->size == 1 || !has_even_blocks(call)) {
+    if (to->among->size == 1 || !has_even_blocks(call)) {
         return RK_NOT_BY_NCCL;
     }
     return to->among->id && follows_other_calls(&world->calls, to->among) ? RK_BY_NCCL_OR_STAGED

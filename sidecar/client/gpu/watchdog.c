@@ -17,7 +17,7 @@ enum {
 static bool is_discarded(const rk_berth *berth) {
     const rk_gpu *gpu = berth->gpu;
     const _Atomic uint64_t *discarded =
-        rk_queue_discarded(gpu->world->calls.queue, (uint32_t)(berth - gpu->berths));
+        &gpu->world->calls.queue->nccl_control.discarded[berth - gpu->berths];
     return berth->number <= atomic_load_explicit(discarded, memory_order_relaxed);
 }
 

@@ -33,14 +33,13 @@ void rk_contributor_log_free(rk_contributor_log *contributor_log) {
 const rk_slot_set *rk_contributor_log_record(rk_contributor_log *contributor_log,
                                              reknit_ticket ticket, rk_call_kind kind,
                                              const rk_slot_set *ranks) {
-    static const rk_slot_set untold = {0};
     const rk_contributor_change *last = change_at(contributor_log, ticket);
     bool sets_active = !contributor_log->loaded || kind == RK_CALL_CHECKPOINT;
     contributor_log->loaded |= kind == RK_CALL_LOAD;
     const rk_slot_set *active = sets_active ? ranks : &last->active;
     bool changed =
         !rk_slot_set_equal(ranks, &last->contributors) || !rk_slot_set_equal(active, &last->active);
-    if (changed && !rk_slot_set_equal(ranks, &untold)) {
+    if (changed) {
         append(contributor_log, &(rk_contributor_change){ticket, *ranks, *active});
     }
     return &change_at(contributor_log, ticket)->contributors;

@@ -19,7 +19,7 @@ void rk_partial_result_follow(reknit_world *world) {
     }
     /* Acquire, twice: the offset and length are then this attempt's, and the bytes whole. Or they
      * are a later one's, and rk_partial_result_finish will not count what is copied here. */
-    const rk_partial_result *partial = &calls->queue->partial_results[index];
+    const rk_partial_result *partial = &calls->queue->slots[index].partial_result;
     uint64_t attempt = atomic_load_explicit(&partial->attempt, memory_order_acquire);
     uint64_t length = atomic_load_explicit(&partial->length, memory_order_acquire);
     uint64_t offset = atomic_load_explicit(&partial->offset, memory_order_relaxed);
@@ -41,7 +41,7 @@ uint64_t rk_partial_result_finish(reknit_world *world) {
     rk_partial_copy start = calls->partial_copy;
     calls->partial_copy = (rk_partial_copy){0};
     const rk_partial_result *partial =
-        &calls->queue->partial_results[calls->completed % RK_QUEUE_SLOTS];
+        &calls->queue->slots[calls->completed % RK_QUEUE_SLOTS].partial_result;
     /* Relaxed: it was last written before the call was counted as completed. */
     bool held = start.copied > 0 &&
                 atomic_load_explicit(&partial->attempt, memory_order_relaxed) == start.attempt;

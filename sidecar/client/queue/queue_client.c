@@ -63,22 +63,18 @@ void rk_queue_client_release_held(rk_queue_client *calls) {
     publish_from(calls, calls->held + 1);
 }
 
-reknit_ticket rk_queue_client_publish(reknit_world *world, const rk_request *request,
-                                      const rk_destination *destination, bool input_is_copy) {
+reknit_ticket rk_queue_client_publish(reknit_world *world, rk_request *request, const rk_destination *destination) {
     rk_queue_client *calls = &world->calls;
     RK_ASSERT(!rk_queue_client_is_full(calls));
     size_t index = calls->started % RK_QUEUE_SLOTS;
-    memcpy(&calls->queue->slots[index].request, request, sizeof *request); /* padding and all */
-    calls->queue->request_seals[index] =
-        rk_checksum_request(calls->queue, calls->started, request, destination->by_nccl);
-    calls->destinations[index] = *destination;
-    /* Relaxed: `published` releases them. */
-    rk_partial_result *partial = &calls->queue->partial_results[index];
-    atomic_store_explicit(&partial->attempt, 0, memory_order_relaxed);
-    atomic_store_explicit(&partial->wanted, rk_partial_result_suits(world, destination),
-                          memory_order_relaxed);
-    calls->queue->by_nccl[index] = destination->by_nccl;
-    calls->queue->input_stays[index] = input_is_copy;
+    rk_queue_slot *slot = &calls->queue->slots[index];
+request->by_nccl = destination->by_nccl;
+request->wants_partial_result = rk_partial_result_suits(world, destination);
+request->checksum = rk_checksum_request(calls->queue, calls->started, request);
+memcpy(&slot->request, request, sizeof *request); /* padding and all */
+/* Relaxed: `published` releases it. */
+atomic_store_explicit(&slot->partial_result.attempt, 0, memory_order_relaxed);
+calls->destinations[index] = *destination;
     calls->started++;
     if (destination->on_device) {
         calls->last_on_device = calls->started;
@@ -98,8 +94,7 @@ static void complete_next(reknit_world *world) {
     rk_queue_client *calls = &world->calls;
     size_t index = calls->completed % RK_QUEUE_SLOTS;
     rk_reply reply = calls->queue->slots[index].reply;
-    if (calls->sealed &&
-        calls->queue->reply_seals[index] != rk_checksum_reply(calls->completed, &reply)) {
+    if (reply.checksum != rk_checksum_reply(calls->completed, &reply)) {
         rk_world_end(world, REKNIT_RESTART,
                      "the trainer has damaged its shared memory: a reply has a wrong checksum");
         return;

@@ -9,7 +9,6 @@ typedef struct {
     rk_queue *queue;
     int wake_sidecar;
     int wake_trainer;
-    bool sealed; /* the sidecar seals its replies */
 
     reknit_ticket started;
     reknit_ticket completed; /* and delivered */
@@ -37,9 +36,8 @@ void rk_queue_client_free(rk_queue_client *calls);
 bool rk_queue_client_is_empty(const rk_queue_client *calls);
 bool rk_queue_client_is_full(const rk_queue_client *calls);
 
-/* Needs room. */
-reknit_ticket rk_queue_client_publish(reknit_world *world, const rk_request *request,
-                                      const rk_destination *destination, bool input_is_copy);
+/* Needs room. It fills in the request's last fields. */
+reknit_ticket rk_queue_client_publish(reknit_world *world, rk_request *request, const rk_destination *destination);
 
 /* Publishes the held call, and those after it that need not wait. */
 void rk_queue_client_release_held(rk_queue_client *calls);

@@ -107,7 +107,7 @@ def each_step(training, steps):
 
 @pytest.mark.parametrize(("part", "moment"), [("request", unread_request), ("reply", unread_reply)])
 def test_a_flipped_bit_in_any_field_restarts_only_that_trainer(training, part, moment):
-    fields = [field for field in layout() if part in field.replace("steered", "request")]
+    fields = [field for field in layout() if part in field]
     assert len(fields) > 6
     for step, (run, queue, gates) in enumerate(each_step(training, len(fields))):
         with moment(queue, gates):

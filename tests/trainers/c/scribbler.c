@@ -1,8 +1,7 @@
 /* Usage: scribbler ORDER WAY TRAINER...
  *
  * Runs TRAINER, unless the file ORDER.$POD exists. It then joins without the library, with that
- * file's text as its environment, abuses what it is given, and waits to be sent away. It seals
- * nothing, like a library from before the seals.
+ * file's text as its environment, abuses what it is given, and waits to be sent away.
  *
  * With no arguments it prints where the fields of the queue lie. */
 #include <fcntl.h>
@@ -23,10 +22,10 @@ static int channel;
 static rk_packet attach = {.kind = RK_PACKET_JOIN};
 static rk_queue *queue;
 
-static void ask(rk_packet *note) {
+static void ask(rk_packet *packet) {
     rk_error error;
-    RK_ASSERT(rk_channel_send(channel, note, &error) == REKNIT_OK);
-    RK_ASSERT(rk_channel_receive(channel, note, &error) == REKNIT_OK && note->status == REKNIT_OK);
+    RK_ASSERT(rk_channel_send(channel, packet, &error) == REKNIT_OK);
+    RK_ASSERT(rk_channel_receive(channel, packet, &error) == REKNIT_OK && packet->status == REKNIT_OK);
 }
 
 static void join(const char *directory) {
@@ -93,9 +92,6 @@ static void print_layout(void) {
     FIELD(completed, 0);
     FIELD(sidecar_asleep, 0);
     FIELD(ended, 0);
-    FIELD(by_nccl[0], 1);
-    FIELD(request_seals[0], sizeof(uint64_t));
-    FIELD(reply_seals[0], sizeof(uint64_t));
     IN_SLOT(request.signature.kind);
     IN_SLOT(request.signature.type);
     IN_SLOT(request.signature.op);
@@ -111,12 +107,17 @@ static void print_layout(void) {
     IN_SLOT(request.lengths.length);
     IN_SLOT(request.blocking);
     IN_SLOT(request.view);
+IN_SLOT(request.by_nccl);
+IN_SLOT(request.input_stays);
+IN_SLOT(request.wants_partial_result);
+IN_SLOT(request.checksum);
     IN_SLOT(reply.result);
     IN_SLOT(reply.local);
     IN_SLOT(reply.step);
     IN_SLOT(reply.checkpoint_due);
     IN_SLOT(reply.replaying);
     IN_SLOT(reply.ranks);
+IN_SLOT(reply.checksum);
 }
 
 int main(int count, char **words) {
