@@ -22,6 +22,7 @@ void sim_live_state_load(sim_process *process) {
     const sim_journal *journal = &process->data.journal;
     trainer->has_state = trainer->has_previous = rk_recovery_loads_image(&process->data.recovery);
     trainer->program.shared = trainer->program.previous = 0;
+    trainer->lenders_at = journal->done;
     if (trainer->has_state) {
         SIM_CHECK(has_image_of_now(journal), "%s loads an image that it lacks", process->name);
         sim_cover("image loaded");
@@ -49,6 +50,8 @@ static void take_from(sim_process *borrower, const sim_process *lender) {
     const sim_program *lent = &lender->trainer.program;
     SIM_CHECK(lender->trainer.state == SIM_IN_CALL && lender->trainer.has_state,
               "%s lends while it computes, or what it has yet to borrow", lender->name);
+    SIM_CHECK(borrower->data.journal.done == trainer->lenders_at,
+              "a call has completed while %s borrows", borrower->name);
     SIM_CHECK(lent->saved_step == trainer->program.saved_step &&
                   lender->data.journal.done == borrower->data.journal.done,
               "%s lends the state of another step", lender->name);
@@ -115,7 +118,7 @@ static void ask(const sim_event *event) {
 bool sim_live_state_borrow(sim_process *process) {
     sim_trainer *trainer = &process->trainer;
     const rk_recovery *recovery = &process->data.recovery;
-    bool at_the_end = recovery->cursors[0].position == recovery->held.done;
+    bool at_the_end = recovery->cursors[0].position == trainer->lenders_at;
     if (!trainer->program.loaded || trainer->has_state || process->data.cannot_replay ||
         (trainer->has_previous && !at_the_end)) {
         return false;
