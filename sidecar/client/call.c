@@ -111,7 +111,7 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
     if (status == REKNIT_OK) {
         record_order(world, to);
         request.input_stays = parts[0].copy.length > 0;
-*ticket = rk_queue_client_publish(world, &request, to);
+        *ticket = rk_queue_client_publish(world, &request, to);
     }
     for (size_t i = 0; i < RK_COUNT(parts); i++) {
         rk_input_arena_retire(world, parts[i].copy);

@@ -12,6 +12,7 @@
 #include "engine/engine.h"
 #include "membership/membership_thread.h"
 #include "notices/cloud.h"
+#include "shm/channel.h"
 #include "telemetry/status_server.h"
 
 enum {
@@ -22,7 +23,8 @@ enum {
 static rk_credentials credentials;
 static rk_mailbox mailbox;
 static rk_membership membership;
-static rk_engine engine;
+static rk_engine_options data;
+static rk_engine *engine;
 
 /* A leader has a link to every member. */
 static void raise_descriptor_limit(void) {
@@ -39,7 +41,7 @@ static void post_cloud_notice(void *context, const rk_notice *notice) {
 
 static void *watch_cloud(void *argument) {
     (void)argument;
-    rk_cloud_watch(engine.settings->cloud_notices, post_cloud_notice, &mailbox);
+    rk_cloud_watch(data.settings->cloud_notices, post_cloud_notice, &mailbox);
 }
 
 static rk_policy policy_of(const rk_settings *settings) {
@@ -67,23 +69,24 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     RK_TRY(rk_log_start_writer(error));
     RK_TRY(rk_credentials_load(&credentials, options->credentials, error));
     RK_TRY(rk_mailbox_open(&mailbox, error));
-    RK_TRY(rk_events_start(options->store, &engine.events, error));
+    RK_TRY(rk_events_start(options->store, &data.events, error));
 
     rk_mesh_options links = {.host = options->identity.host,
                              .port = identity->data_port,
                              .link_key = credentials.link_key,
                              .timeout_ms = settings->heartbeat_timeout_ms};
-    RK_TRY(rk_mesh_open(&links, &engine.mesh, error));
-    identity->data_port = rk_mesh_port(engine.mesh);
-    engine.pod = options->identity.pod;
-    engine.mailbox = membership.mailbox = &mailbox;
-    membership.events = engine.events;
-    engine.settings = settings;
+    RK_TRY(rk_mesh_open(&links, &data.mesh, error));
+    identity->data_port = rk_mesh_port(data.mesh);
+    data.pod = options->identity.pod;
+    data.mailbox = membership.mailbox = &mailbox;
+    membership.events = data.events;
+    data.settings = settings;
     membership.processes = RK_MAX(settings->processes, 1);
     membership.checkpoint_dir = settings->checkpoint_dir;
-    engine.mark = membership.mark = XXH3_64bits(credentials.link_key, RK_LINK_KEY_SIZE);
-    RK_TRY(rk_engine_open(&engine, identity->incarnation, error));
-    RK_TRY(rk_channel_listen(options->directory, &engine.listener, error));
+    data.mark = membership.mark = XXH3_64bits(credentials.link_key, RK_LINK_KEY_SIZE);
+    data.directory = options->directory;
+    data.incarnation = identity->incarnation;
+    RK_TRY(rk_engine_open(&data, &engine, error));
     RK_TRY(rk_membership_start(&membership, config, &credentials, options->store, error));
     if (settings->cloud_notices != RK_CLOUD_OFF) {
         RK_TRY(rk_thread_start("cloud", watch_cloud, NULL, error));
@@ -91,7 +94,7 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     if (options->http_port >= 0) {
         RK_TRY(rk_status_server_start(&options->identity, (uint16_t)options->http_port, error));
     }
-    return rk_thread_start("data", rk_engine_run, &engine, error);
+    return rk_thread_start("data", rk_engine_run, engine, error);
 }
 
 /* By the socket, as a preStop hook's comes. Returns at the answer, or at another signal. */
@@ -123,6 +126,6 @@ reknit_status rk_daemon_run(const rk_daemon_options *options, rk_error *error) {
     if (received == SIGTERM) {
         give_notice(options->directory, signalfd(-1, &endings, SFD_CLOEXEC));
     }
-    rk_events_flush(engine.events);
+    rk_events_flush(data.events);
     _exit(0); /* exit() would tear OpenSSL down under the other threads */
 }

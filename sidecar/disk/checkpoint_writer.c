@@ -25,6 +25,7 @@ typedef enum {
 struct rk_checkpoint_writer {
     const rk_settings *settings;
     rk_journal *journal;
+    rk_recovery *recovery;
     rk_events *events;
     int bell;
 
@@ -116,7 +117,7 @@ static void *run(void *argument) {
 
 static void end_write(rk_checkpoint_writer *checkpoint_writer) {
     const rk_saved_id *id = &checkpoint_writer->writing->id;
-    rk_recovery *recovery = checkpoint_writer->journal->recovery;
+    rk_recovery *recovery = checkpoint_writer->recovery;
     int64_t every = checkpoint_writer->settings->checkpoint_every_ms;
     bool done = checkpoint_writer->state == WRITE_DONE;
     checkpoint_writer->due_at = rk_now_ms() + (done ? every : RK_MIN(every, RETRY_MS));
@@ -181,12 +182,13 @@ static bool finish_write(void *context) {
 }
 
 reknit_status rk_checkpoint_writer_start(const rk_settings *settings, rk_journal *journal,
-                                         rk_events *events, int bell,
+                                         rk_recovery *recovery, rk_events *events, int bell,
                                          rk_checkpoint_writer **checkpoint_writer,
                                          rk_error *error) {
     *checkpoint_writer = rk_allocate(1, sizeof **checkpoint_writer);
     **checkpoint_writer = (rk_checkpoint_writer){.settings = settings,
                                                  .journal = journal,
+                                                 .recovery = recovery,
                                                  .events = events,
                                                  .bell = bell,
                                                  .lock = PTHREAD_MUTEX_INITIALIZER,

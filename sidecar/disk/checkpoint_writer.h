@@ -10,8 +10,8 @@ typedef struct rk_checkpoint_writer rk_checkpoint_writer;
 
 /* It rings `bell`, an eventfd, after each write. */
 REKNIT_MUST_USE reknit_status rk_checkpoint_writer_start(const rk_settings *settings,
-                                                         rk_journal *journal, rk_events *events,
-                                                         int bell,
+                                                         rk_journal *journal, rk_recovery *recovery,
+                                                         rk_events *events, int bell,
                                                          rk_checkpoint_writer **checkpoint_writer,
                                                          rk_error *error);
 

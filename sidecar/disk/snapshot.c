@@ -15,9 +15,10 @@ static void hold(rk_snapshot *snapshot, rk_journal *journal, rk_span span) {
     snapshot->held[snapshot->held_count++] = span;
 }
 
-static void take_common(rk_snapshot *snapshot, rk_journal *journal, const rk_roster *roster) {
+static void take_common(rk_snapshot *snapshot, rk_journal *journal, const rk_recovery *recovery,
+                        const rk_roster *roster) {
     const rk_checkpoint *checkpoint = &journal->committed;
-    size_t count = journal->recovery->held.setup_count;
+    size_t count = recovery->held.setup_count;
     uint32_t workers = roster->slot_count;
     snapshot->setup = rk_allocate(count, sizeof *snapshot->setup);
     for (size_t i = 0; i < count; i++) {
@@ -25,8 +26,8 @@ static void take_common(rk_snapshot *snapshot, rk_journal *journal, const rk_ros
         hold(snapshot, journal, entry->span);
         snapshot->setup[i] = (rk_saved_entry){
             .signature = entry->signature,
-            .contributors = rk_entry_contributors(entry, journal->arena.base, journal->recovery),
-            .result = bytes_of(journal, rk_entry_result(entry, journal->recovery))};
+            .contributors = rk_entry_contributors(entry, journal->arena.base, recovery),
+            .result = bytes_of(journal, rk_entry_result(entry, recovery))};
     }
     hold(snapshot, journal, checkpoint->common);
     rk_text_copy(snapshot->environment, sizeof snapshot->environment, roster->environment);
@@ -40,8 +41,8 @@ static void take_common(rk_snapshot *snapshot, rk_journal *journal, const rk_ros
                           .setup_count = count};
 }
 
-rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_roster *roster, bool is_chief) {
-    const rk_recovery *recovery = journal->recovery;
+rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
+                              const rk_roster *roster, bool is_chief) {
     rk_span local = journal->committed.locals[recovery->slot];
     if (!is_chief && local.length == 0) {
         return NULL;
@@ -56,7 +57,7 @@ rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_roster *roster, bool
     snapshot->local = bytes_of(journal, local);
     hold(snapshot, journal, local);
     if (is_chief) {
-        take_common(snapshot, journal, roster);
+        take_common(snapshot, journal, recovery, roster);
     }
     return snapshot;
 }
@@ -83,6 +84,7 @@ reknit_status rk_snapshot_write(const rk_snapshot *snapshot, const char *directo
 
 typedef struct {
     rk_journal *journal;
+    rk_recovery *recovery;
     const rk_roster *roster;
     const rk_plan *plan;
 } restorer;
@@ -95,12 +97,11 @@ static reknit_status place_entry(void *context, const rk_saved_entry *saved, uin
     bool partial = rk_slot_set_count(&saved->contributors) != workers;
     rk_entry entry = {.signature = saved->signature, .flags = partial ? RK_ENTRY_PARTIAL : 0};
     RK_TRY(rk_journal_alloc(
-        journal, saved->result.length + rk_entry_trailer_length(entry.flags, journal->recovery),
+        journal, saved->result.length + rk_entry_trailer_length(entry.flags, self->recovery),
         &entry.span, error));
-    rk_entry_write_trailer(&entry, journal->arena.base, journal->recovery, NULL,
-                           &saved->contributors);
+    rk_entry_write_trailer(&entry, journal->arena.base, self->recovery, NULL, &saved->contributors);
     rk_journal_append(journal, &entry);
-    rk_recovery_add_entry(journal->recovery, entry.signature.kind);
+    rk_recovery_add_entry(self->recovery, entry.signature.kind);
     *place = rk_journal_bytes(journal, entry.span);
     return REKNIT_OK;
 }
@@ -113,7 +114,7 @@ static reknit_status place_shared(void *context, const rk_slot_set *owners, uint
     RK_TRY(rk_journal_alloc(journal, sizeof *owners + length, &checkpoint->common, error));
     checkpoint->step = self->roster->rollback.to.step;
     *rk_journal_owners(journal, checkpoint) = *owners;
-    rk_recovery_add_checkpoint(journal->recovery, self->plan, owners, false);
+    rk_recovery_add_checkpoint(self->recovery, self->plan, owners, false);
     *place = rk_journal_bytes(journal, rk_checkpoint_shared(checkpoint));
     return REKNIT_OK;
 }
@@ -123,7 +124,7 @@ static reknit_status place_local(void *context, uint32_t slot, uint64_t length, 
     const restorer *self = context;
     rk_journal *journal = self->journal;
     RK_TRY(rk_journal_alloc(journal, length, &journal->committed.locals[slot], error));
-    rk_recovery_add_local(journal->recovery, slot);
+    rk_recovery_add_local(self->recovery, slot);
     *place = rk_journal_bytes(journal, journal->committed.locals[slot]);
     return REKNIT_OK;
 }
@@ -143,10 +144,10 @@ static rk_slot_set parts_to_hold(const rk_roster *roster, uint32_t slot) {
     return parts;
 }
 
-reknit_status rk_snapshot_restore(rk_journal *journal, const char *directory,
+reknit_status rk_snapshot_restore(rk_journal *journal, rk_recovery *recovery, const char *directory,
                                   const rk_roster *roster, const rk_plan *plan, rk_error *error) {
-    restorer self = {journal, roster, plan};
+    restorer self = {journal, recovery, roster, plan};
     rk_disk_reader reader = {&self, place_entry, place_shared, place_local};
-    rk_slot_set parts = parts_to_hold(roster, (uint32_t)journal->recovery->slot);
+    rk_slot_set parts = parts_to_hold(roster, (uint32_t)recovery->slot);
     return rk_disk_read(directory, &roster->rollback.to, &parts, &reader, error);
 }

@@ -20,13 +20,14 @@ typedef struct {
 
 /* Of the checkpoint that was just committed. The chief's has the common part. NULL if this member
  * has nothing to write. */
-rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_roster *roster, bool is_chief);
+rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
+                              const rk_roster *roster, bool is_chief);
 void rk_snapshot_release(rk_snapshot *snapshot, rk_journal *journal);
 
 REKNIT_MUST_USE reknit_status rk_snapshot_write(const rk_snapshot *snapshot, const char *directory,
                                                 rk_error *error);
 
 /* Fills an empty journal, and its ledger, from the checkpoint that the roster's rollback names. */
-REKNIT_MUST_USE reknit_status rk_snapshot_restore(rk_journal *journal, const char *directory,
-                                                  const rk_roster *roster, const rk_plan *plan,
-                                                  rk_error *error);
+REKNIT_MUST_USE reknit_status rk_snapshot_restore(rk_journal *journal, rk_recovery *recovery,
+                                                  const char *directory, const rk_roster *roster,
+                                                  const rk_plan *plan, rk_error *error);

@@ -5,103 +5,112 @@
 #include <sys/eventfd.h>
 
 #include "base/clock.h"
+#include "base/memory.h"
+#include "engine/deadlock.h"
+#include "engine/dispatch.h"
+#include "engine/requests.h"
 
 /* However busy the data path is, the socket gets a turn this often. */
 enum {
     POLL_EVERY_US = 2000
 };
 
-static void prepare_for_trainers(rk_engine *engine) {
-    rk_message_context *message_context = &engine->message_context;
-    message_context->journal = &engine->journal;
-    message_context->transport = engine->transport =
-        rk_transport_create(&engine->journal, engine->mesh);
-    message_context->coordinator = &engine->coordinator;
-    message_context->kernels = engine->call.kernels;
-    message_context->verify = engine->settings->verify_replay;
-    message_context->patience_ms = engine->settings->heartbeat_timeout_ms;
-    for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-        engine->trainers[local] =
-            (rk_local_rank){.local = local,
-                            .message_call.context = message_context,
-                            .relays = {.context = message_context, .epoll = -1}};
-    }
-    engine->client_count = RK_OTHER_CLIENTS + 2 * engine->recovery.processes;
-    for (size_t i = 0; i < engine->client_count; i++) {
-        engine->clients[i].fd = -1;
-    }
-}
+struct rk_engine {
+    const rk_settings *settings;
+    uint64_t mark;
+    rk_mailbox *mailbox;
+    rk_events *events;
+    rk_mesh *mesh;
 
-reknit_status rk_engine_open(rk_engine *engine, uint64_t incarnation, rk_error *error) {
+    rk_view view;
+    rk_recovery recovery;
+    rk_journal journal;
+    rk_transfers catch_up;
+    rk_world_call call;
+    rk_nccl_coordinator coordinator;
+    rk_message_transport *transport;
+    rk_checkpoint_writer *checkpoint_writer;
+    rk_pause_timer pause;
+    bool logged_divergence;
+
+    rk_socket_server server;
+    rk_local_ranks ranks;
+    rk_drain drain;
+    rk_status_sources status;
+    rk_deadlock_detector deadlock;
+    rk_dispatcher dispatcher;
+    rk_requests requests;
+};
+
+static void init_data_path(rk_engine *engine) {
     rk_journal *journal = &engine->journal;
-    const rk_roster *roster = &engine->view.roster;
-    engine->view.incarnation = incarnation;
-    rk_recovery_init(&engine->recovery, incarnation);
-    engine->recovery.processes = RK_MAX(engine->settings->processes, 1);
-    RK_TRY(rk_journal_open(journal, &engine->recovery, engine->settings->memory_bytes, error));
-    engine->catch_up = (rk_transfers){.journal = journal, .mesh = engine->mesh};
-    rk_world_call_init(&engine->call, journal, engine->mesh, roster);
-    engine->coordinator = (rk_nccl_coordinator){.call = &engine->call,
-                                                .trainers = engine->trainers,
-                                                .settings = engine->settings,
-                                                .events = engine->events};
-    prepare_for_trainers(engine);
-    return rk_checkpoint_writer_start(engine->settings, journal, engine->events,
+    rk_recovery *recovery = &engine->recovery;
+    engine->catch_up =
+        (rk_transfers){.journal = journal, .recovery = recovery, .mesh = engine->mesh};
+    rk_world_call_init(&engine->call, journal, recovery, engine->mesh, &engine->view.roster);
+    engine->coordinator = (rk_nccl_coordinator){
+        .call = &engine->call, .settings = engine->settings, .events = engine->events};
+    engine->transport = rk_transport_create(journal, recovery, engine->mesh);
+}
+
+static void init_ranks(rk_engine *engine, const char *pod) {
+    rk_local_ranks *ranks = &engine->ranks;
+    ranks->pod = pod;
+    ranks->settings = engine->settings;
+    ranks->view = &engine->view;
+    ranks->recovery = &engine->recovery;
+    ranks->journal = &engine->journal;
+    ranks->coordinator = &engine->coordinator;
+    ranks->messages = (rk_message_context){.journal = &engine->journal,
+                                           .recovery = &engine->recovery,
+                                           .transport = engine->transport,
+                                           .kernels = engine->call.kernels,
+                                           .verify = engine->settings->verify_replay,
+                                           .patience_ms = engine->settings->heartbeat_timeout_ms};
+    rk_local_ranks_init(ranks);
+}
+
+static void init_services(rk_engine *engine) {
+    rk_local_ranks *ranks = &engine->ranks;
+    engine->drain = (rk_drain){.view = &engine->view,
+                               .recovery = &engine->recovery,
+                               .mailbox = engine->mailbox,
+                               .checkpoint_writer = engine->checkpoint_writer};
+    engine->status = (rk_status_sources){ranks, &engine->call, &engine->pause};
+    engine->deadlock =
+        (rk_deadlock_detector){.ranks = ranks, .pause = &engine->pause, .events = engine->events};
+    engine->dispatcher = (rk_dispatcher){.ranks = ranks,
+                                         .call = &engine->call,
+                                         .checkpoint_writer = engine->checkpoint_writer,
+                                         .timer.pause = &engine->pause};
+    engine->requests =
+        (rk_requests){&engine->server, ranks, &engine->drain, &engine->call, &engine->status};
+}
+
+reknit_status rk_engine_open(const rk_engine_options *options, rk_engine **opened,
+                             rk_error *error) {
+    rk_engine *engine = *opened = rk_allocate(1, sizeof *engine);
+    engine->settings = options->settings;
+    engine->mark = options->mark;
+    engine->mailbox = options->mailbox;
+    engine->events = options->events;
+    engine->mesh = options->mesh;
+    engine->view.incarnation = options->incarnation;
+    rk_recovery *recovery = &engine->recovery;
+    rk_recovery_init(recovery, options->incarnation);
+    recovery->processes = RK_MAX(engine->settings->processes, 1);
+    RK_TRY(rk_journal_open(&engine->journal, recovery, engine->settings->memory_bytes, error));
+    RK_TRY(rk_checkpoint_writer_start(engine->settings, &engine->journal, recovery, engine->events,
                                       engine->mailbox->data_bell, &engine->checkpoint_writer,
-                                      error);
-}
-
-/* Those that wait in init stay. */
-static void disconnect_trainers(rk_engine *engine, rk_trainer_state state, reknit_status status,
-                                const char *reason) {
-    for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-        rk_local_rank *trainer = &engine->trainers[local];
-        if (trainer->session) {
-            trainer->state = state;
-            rk_disconnect_trainer(engine, trainer, status, reason);
-        }
-    }
-}
-
-/* The receiver may only be restarting, so a rollback, which brings all into step, gets one try. */
-static bool rollback_may_make_room(const rk_engine *engine) {
-    const rk_rollback *last = &engine->view.roster.rollback;
-    bool tried = last->repeats > 0 && last->to.position == engine->recovery.held.checkpoint;
-    return !tried && engine->recovery.mode == RK_LIVE &&
-           rk_message_call_has_outrun(&engine->message_context);
-}
-
-void rk_engine_fail(rk_engine *engine, reknit_status status, const rk_error *error) {
-    if (status == REKNIT_RESTART ||
-        (status == REKNIT_NO_MEMORY && rollback_may_make_room(engine))) {
-        rk_recovery_diverge(&engine->recovery, error->text);
-        return;
-    }
-    rk_error reason = *error;
-    if (status == REKNIT_NO_MEMORY) {
-        rk_error_prefix(&reason, "%s %d is out of memory",
-                        engine->recovery.processes > 1 ? "slot" : "rank", engine->recovery.slot);
-    } else if (status != REKNIT_MISMATCH) {
-        status = REKNIT_FAILED;
-    }
-    rk_recovery_fail(&engine->recovery, status, reason.text);
-    if (engine->recovery.role == RK_ROLE_UNDERSTUDY) {
-        engine->setup_failed = true;
-        rk_lifecycle_log_refusal(&reason);
-        disconnect_trainers(engine, RK_TRAINER_REFUSED, status, reason.text);
-    }
-}
-
-/* Lets go of the input of a call that is no longer in flight. */
-static void release_caller(rk_engine *engine) {
-    if (engine->caller && engine->caller != engine->trainers[0].session) {
-        rk_session_destroy(engine->caller, &engine->journal);
-    }
-    engine->caller = NULL;
+                                      error));
+    init_data_path(engine);
+    init_ranks(engine, options->pod);
+    init_services(engine);
+    return rk_socket_server_open(&engine->server, options->directory, recovery->processes, error);
 }
 
 static void restart_trainers(rk_engine *engine, const char *reason) {
-    disconnect_trainers(engine, RK_TRAINER_RESTARTING, REKNIT_RESTART, reason);
+    rk_local_ranks_disconnect_all(&engine->ranks, RK_TRAINER_RESTARTING, REKNIT_RESTART, reason);
     rk_journal_drop_message_log(&engine->journal);
 }
 
@@ -113,7 +122,7 @@ static void pause_for_epoch(rk_engine *engine) {
         restart_trainers(engine, "this worker has handed its slot over");
     }
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-        rk_message_call_pause(&engine->trainers[local].message_call);
+        rk_nccl_group_call_pause(&engine->ranks.all[local].group_call);
     }
     rk_transport_enter_epoch(engine->transport);
     rk_pause_timer_enter_epoch(&engine->pause, roster, engine->recovery.role == RK_ROLE_ACTIVE);
@@ -123,11 +132,11 @@ static void take_step(rk_engine *engine, rk_recovery_step step) {
     rk_coordinator_abandon(&engine->coordinator);
     rk_world_call_abandon(&engine->call);
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-        if (engine->trainers[local].session) {
-            rk_session_withdraw_partial_result(engine->trainers[local].session);
+        if (engine->ranks.all[local].session) {
+            rk_session_withdraw_partial_result(engine->ranks.all[local].session);
         }
     }
-    release_caller(engine);
+    rk_local_ranks_release_caller(&engine->ranks);
     rk_transfers_abandon(&engine->catch_up);
     switch (step) {
     case RK_STEP_FORGET:
@@ -136,7 +145,7 @@ static void take_step(rk_engine *engine, rk_recovery_step step) {
         engine->pause.active = false;
         rk_transport_enter_epoch(engine->transport);
         for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-            engine->trainers[local].deaths = 0;
+            engine->ranks.all[local].deaths = 0;
         }
         break;
     case RK_STEP_ROLL_BACK:
@@ -165,7 +174,8 @@ static bool follow_view(rk_engine *engine) {
         take_step(engine, step);
     }
     if (engine->view.failure != REKNIT_OK) {
-        disconnect_trainers(engine, RK_TRAINER_JOINED, engine->view.failure, engine->view.reason);
+        rk_local_ranks_disconnect_all(&engine->ranks, RK_TRAINER_JOINED, engine->view.failure,
+                                      engine->view.reason);
     }
     return true;
 }
@@ -180,7 +190,8 @@ static reknit_status read_checkpoint_dir(rk_engine *engine, rk_error *error) {
     if (!view->plan.from_disk) {
         return REKNIT_OK;
     }
-    return rk_snapshot_restore(&engine->journal, directory, &view->roster, &view->plan, error);
+    return rk_snapshot_restore(&engine->journal, &engine->recovery, directory, &view->roster,
+                               &view->plan, error);
 }
 
 static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
@@ -214,7 +225,8 @@ static void after_checkpoint(rk_engine *engine, uint8_t flags) {
     log_divergence(engine);
     if (flags & RK_FLAG_SAVE) {
         rk_snapshot *snapshot =
-            rk_snapshot_take(&engine->journal, &engine->view.roster, rk_engine_is_chief(engine));
+            rk_snapshot_take(&engine->journal, &engine->recovery, &engine->view.roster,
+                             rk_world_call_is_chief(&engine->call));
         if (snapshot) {
             rk_checkpoint_writer_submit(engine->checkpoint_writer, snapshot);
         } else {
@@ -230,7 +242,7 @@ static void after_checkpoint(rk_engine *engine, uint8_t flags) {
 static void show_partial_result(rk_engine *engine) {
     rk_span settled = rk_world_call_final_prefix(&engine->call);
     for (uint32_t local = 0; settled.length > 0 && local < engine->recovery.processes; local++) {
-        rk_session *session = engine->trainers[local].session;
+        rk_session *session = engine->ranks.all[local].session;
         if (session && session->ran_live) {
             rk_session_show_partial_result(session, settled);
         }
@@ -244,8 +256,8 @@ static reknit_status drive_world_call(rk_engine *engine, bool *moved, rk_error *
         show_partial_result(engine);
         return REKNIT_OK;
     }
-    release_caller(engine);
-    rk_status_time_call(engine);
+    rk_local_ranks_release_caller(&engine->ranks);
+    rk_status_time_call(&engine->status, engine->dispatcher.timer.call_began_us);
     rk_pause_timer_end(&engine->pause, engine->events, engine->journal.committed.step);
     if (entry->signature.kind == RK_CALL_CHECKPOINT) {
         after_checkpoint(engine, entry->flags);
@@ -257,7 +269,7 @@ static reknit_status drive_nccl_call(rk_engine *engine, bool *moved, rk_error *e
     uint64_t done = engine->recovery.held.done;
     RK_TRY(rk_coordinator_drive(&engine->coordinator, moved, error));
     if (engine->recovery.held.done > done) {
-        rk_status_time_call(engine);
+        rk_status_time_call(&engine->status, engine->dispatcher.timer.call_began_us);
         rk_pause_timer_end(&engine->pause, engine->events, engine->journal.committed.step);
     }
     return REKNIT_OK;
@@ -273,14 +285,15 @@ static bool move_data(rk_engine *engine) {
     reknit_status status = REKNIT_OK;
     if (recovery->mode == RK_SYNCING) {
         status = catch_up(engine, &moved, &error);
-    } else if (rk_dispatch_carries_messages(engine)) {
+    } else if (rk_local_ranks_carry_messages(&engine->ranks)) {
         status = rk_transport_drive(engine->transport, &moved, &error);
     }
-    if (status == REKNIT_OK && rk_engine_is_in_call(engine) && !recovery->held.diverged) {
+    if (status == REKNIT_OK && rk_local_ranks_are_in_call(&engine->ranks) &&
+        !recovery->held.diverged) {
         status = (recovery->in_flight ? drive_world_call : drive_nccl_call)(engine, &moved, &error);
     }
     if (status != REKNIT_OK) {
-        rk_engine_fail(engine, status, &error);
+        rk_local_ranks_fail(&engine->ranks, status, &error);
     }
     return moved;
 }
@@ -290,9 +303,9 @@ static void publish_status(rk_engine *engine) {
     if (broken != RK_NO_SLOT) {
         rk_recovery_link_broke(&engine->recovery, (uint32_t)broken);
     }
-    rk_mailbox_post_progress(engine->mailbox, rk_status_progress(engine));
+    rk_mailbox_post_progress(engine->mailbox, rk_status_progress(&engine->status));
     rk_mailbox_post_status(engine->mailbox, &engine->recovery.status);
-    rk_status_post(engine);
+    rk_status_post(&engine->status);
 }
 
 enum {
@@ -309,6 +322,16 @@ static void clear_wakeup(const struct pollfd *wake_fd) {
     }
 }
 
+static void check_for_deadlock(rk_engine *engine) {
+    rk_error error;
+    reknit_status status = rk_local_ranks_carry_messages(&engine->ranks)
+                               ? rk_deadlock_check(&engine->deadlock, &error)
+                               : REKNIT_OK;
+    if (status != REKNIT_OK) {
+        rk_local_ranks_fail(&engine->ranks, status, &error);
+    }
+}
+
 /* Looks at everything but the data path, after waiting for at most `timeout_ms`, or -1. */
 static void poll_descriptors(rk_engine *engine, int64_t timeout_ms) {
     uint32_t processes = engine->recovery.processes;
@@ -317,35 +340,37 @@ static void poll_descriptors(rk_engine *engine, int64_t timeout_ms) {
     fds[MAILBOX] = (struct pollfd){engine->mailbox->data_bell, POLLIN, 0};
     fds[MESH] = (struct pollfd){rk_mesh_fd(engine->mesh), POLLIN, 0};
     for (uint32_t local = 0; local < processes; local++) {
-        rk_local_rank *trainer = &engine->trainers[local];
+        rk_local_rank *trainer = &engine->ranks.all[local];
         rk_session *session = trainer->session;
-        int relays = rk_dispatch_carries_messages(engine) ? rk_relays_fd(&trainer->relays) : -1;
+        int relays =
+            rk_local_ranks_carry_messages(&engine->ranks) ? rk_relays_fd(&trainer->relays) : -1;
         fds[TRAINERS + 2 * local] = (struct pollfd){session ? session->wake_fd : -1, POLLIN, 0};
         fds[TRAINERS + 2 * local + 1] = (struct pollfd){relays, POLLIN, 0};
         if (timeout_ms != 0 && session && !rk_session_arm_wakeup(session)) {
             timeout_ms = 0;
         }
     }
-    rk_socket_server_descriptors(engine, server);
+    size_t server_count = rk_socket_server_descriptors(&engine->server, server);
     timeout_ms = rk_coordinator_timeout(&engine->coordinator, timeout_ms);
-    poll(fds, (nfds_t)(server - fds) + 1 + engine->client_count,
-         (int)rk_socket_server_timeout(engine, rk_deadlock_timeout(engine, timeout_ms)));
+    poll(fds, (nfds_t)(server - fds) + server_count,
+         (int)rk_requests_timeout(&engine->requests,
+                                  rk_deadlock_timeout(&engine->ranks, timeout_ms)));
     clear_wakeup(&fds[MAILBOX]);
     for (uint32_t local = 0; local < processes; local++) {
-        if (engine->trainers[local].session) {
-            rk_session_disarm_wakeup(engine->trainers[local].session);
+        if (engine->ranks.all[local].session) {
+            rk_session_disarm_wakeup(engine->ranks.all[local].session);
         }
         clear_wakeup(&fds[TRAINERS + 2 * local]);
     }
     rk_checkpoint_writer_collect(engine->checkpoint_writer);
-    rk_socket_server_service(engine, server);
-    rk_deadlock_check(engine);
+    rk_requests_service(&engine->requests, server);
+    check_for_deadlock(engine);
     publish_status(engine);
 }
 
 /* The trainer has its answer and no further call, and may share this processor. */
 static bool awaits_trainer(const rk_engine *engine) {
-    const rk_session *session = engine->trainers[0].session;
+    const rk_session *session = engine->ranks.all[0].session;
     return session && session->published <= session->completed;
 }
 
@@ -357,10 +382,10 @@ void *rk_engine_run(void *argument) {
     for (;;) {
         int64_t timeout_ms = rk_mesh_service(engine->mesh);
         bool worked = follow_view(engine);
-        worked |= rk_dispatch(engine);
+        worked |= rk_dispatch(&engine->dispatcher);
         bool was_in_call = engine->recovery.in_flight;
         worked |= move_data(engine);
-        worked |= rk_dispatch(engine);
+        worked |= rk_dispatch(&engine->dispatcher);
         int64_t now = rk_now_us();
         if (worked) {
             worked_at = now;

@@ -1,8 +1,8 @@
-/* Makes the replies to a trainer's calls. */
+#include "engine/reply.h"
+
 #include <inttypes.h>
 
 #include "base/clock.h"
-#include "engine/engine.h"
 
 /* A checkpoint is due once a replay would take this long, or, where checkpoints are slow, once the
  * last one has paid for itself this many times over. */
@@ -11,14 +11,10 @@ enum {
     CHECKPOINT_COST_RATIO = 20
 };
 
-static bool has_loaded(const rk_engine *engine, const rk_session *session) {
-    return rk_session_cursor(session, &engine->journal)->loaded;
-}
-
 /* A set-up call's input may differ on purpose, as random initial weights do. */
-static reknit_status verify_input(const rk_engine *engine, const rk_session *session,
+static reknit_status verify_input(const rk_local_ranks *ranks, const rk_session *session,
                                   const rk_entry *entry, uint64_t position, rk_error *error) {
-    const rk_recovery *recovery = &engine->recovery;
+    const rk_recovery *recovery = ranks->recovery;
     const rk_slot_set *contributors = &session->reply.ranks;
     if (!(entry->flags & RK_ENTRY_HASHED) || session->ran_live ||
         !rk_slot_set_has(contributors, (uint32_t)recovery->slot)) {
@@ -27,7 +23,7 @@ static reknit_status verify_input(const rk_engine *engine, const rk_session *ses
     rk_span input =
         rk_local_counted_input(&session->request, contributors, session->rank, recovery->processes);
     if (rk_prepare_hash(session->input + input.offset, input.length) ==
-        rk_entry_input_hash(entry, engine->journal.arena.base, recovery, session->rank)) {
+        rk_entry_input_hash(entry, ranks->journal->arena.base, recovery, session->rank)) {
         return REKNIT_OK;
     }
     rk_error_set(error,
@@ -35,7 +31,7 @@ static reknit_status verify_input(const rk_engine *engine, const rk_session *ses
                  " does not repeat itself after a restart: its input to call %" PRIu64
                  ", %s, differs from the original's",
                  session->rank, position, rk_signature_describe(&entry->signature).text);
-    if (has_loaded(engine, session)) {
+    if (session->cursor->loaded) {
         return REKNIT_RESTART;
     }
     rk_log(RK_WARN, "replay_differs",
@@ -44,14 +40,14 @@ static reknit_status verify_input(const rk_engine *engine, const rk_session *ses
     return REKNIT_OK;
 }
 
-static reknit_status read_entry(const rk_engine *engine, rk_session *session, uint64_t position,
+static reknit_status read_entry(const rk_local_ranks *ranks, rk_session *session, uint64_t position,
                                 rk_error *error) {
     const rk_signature *wanted = &session->request.signature;
-    const rk_entry *entry = rk_journal_entry(&engine->journal, position);
+    const rk_entry *entry = rk_journal_entry(ranks->journal, position);
     RK_ASSERT(entry);
     if (!rk_signature_equal(wanted, &entry->signature)) {
         /* Set-up is final, so no rollback would mend that. */
-        return RK_FAIL(error, has_loaded(engine, session) ? REKNIT_RESTART : REKNIT_MISMATCH,
+        return RK_FAIL(error, session->cursor->loaded ? REKNIT_RESTART : REKNIT_MISMATCH,
                        "rank %" PRIu32
                        " does not repeat itself after a restart: it called %s where "
                        "call %" PRIu64 " was %s",
@@ -61,43 +57,44 @@ static reknit_status read_entry(const rk_engine *engine, rk_session *session, ui
     if (wanted->key == 0) {
         session->next_unkeyed = position + 1;
     }
-    session->reply.result = rk_entry_result(entry, &engine->recovery);
+    session->reply.result = rk_entry_result(entry, ranks->recovery);
     session->reply.ranks =
-        rk_entry_contributors(entry, engine->journal.arena.base, &engine->recovery);
+        rk_entry_contributors(entry, ranks->journal->arena.base, ranks->recovery);
     session->reply.checkpoint_due = entry->flags & RK_FLAG_CHECKPOINT_DUE;
-    return verify_input(engine, session, entry, position, error);
+    return verify_input(ranks, session, entry, position, error);
 }
 
-static reknit_status load(rk_engine *engine, rk_local_rank *trainer, rk_error *error) {
-    const rk_checkpoint *checkpoint = &engine->journal.committed;
+static reknit_status load(rk_local_ranks *ranks, rk_checkpoint_timer *timer, rk_local_rank *trainer,
+                          rk_error *error) {
+    const rk_checkpoint *checkpoint = &ranks->journal->committed;
     rk_reply *reply = &trainer->session->reply;
     reply->step = checkpoint->step;
     reply->result = rk_checkpoint_shared(checkpoint);
-    reply->local = rk_local_checkpoint_part(&engine->journal, trainer->local);
-    engine->checkpoint_due_at = rk_now_ms() + LONGEST_REPLAY_MS;
+    reply->local = rk_local_checkpoint_part(ranks->journal, ranks->recovery, trainer->local);
+    timer->due_at = rk_now_ms() + LONGEST_REPLAY_MS;
     return rk_relays_begin_segment(&trainer->relays, error);
 }
 
-static reknit_status pass(rk_engine *engine, rk_local_rank *trainer, rk_error *error) {
+static reknit_status pass(rk_checkpoint_timer *timer, rk_local_rank *trainer, rk_error *error) {
     if (trainer->session->request.signature.kind == RK_CALL_FINALIZE) {
         trainer->state = RK_TRAINER_FINALIZED;
         return REKNIT_OK;
     }
     int64_t now = rk_now_ms();
-    int64_t began_at = engine->call_began_us / 1000;
-    int64_t cost = engine->pause.paused_at < began_at ? now - began_at : 0;
-    engine->checkpoint_due_at = now + RK_MAX(LONGEST_REPLAY_MS, CHECKPOINT_COST_RATIO * cost);
+    int64_t began_at = timer->call_began_us / 1000;
+    int64_t cost = timer->pause->paused_at < began_at ? now - began_at : 0;
+    timer->due_at = now + RK_MAX(LONGEST_REPLAY_MS, CHECKPOINT_COST_RATIO * cost);
     trainer->message_call.received = (rk_message_count){0};
     return rk_relays_begin_segment(&trainer->relays, error);
 }
 
-void rk_reply_log_replay_done(const rk_engine *engine, rk_session *session) {
-    if (session->catching_up && !rk_recovery_replaying(&engine->recovery, session->local)) {
+void rk_reply_log_replay_done(const rk_local_ranks *ranks, rk_session *session) {
+    if (session->catching_up && !rk_recovery_replaying(ranks->recovery, session->local)) {
         session->catching_up = false;
         rk_log(RK_INFO, "replay_done",
-               RK_FIELDS(RK_NUMBER("slot", engine->recovery.slot), RK_NUMBER("rank", session->rank),
+               RK_FIELDS(RK_NUMBER("slot", ranks->recovery->slot), RK_NUMBER("rank", session->rank),
                          RK_NUMBER("calls", session->completed),
-                         RK_NUMBER("step", engine->journal.committed.step),
+                         RK_NUMBER("step", ranks->journal->committed.step),
                          RK_NUMBER("replay_ms", rk_now_ms() - session->started_at_ms)),
                "Rank %" PRIu32 " has caught up, with %" PRIu64 " calls answered from the journal.",
                session->rank, session->completed);
@@ -115,23 +112,24 @@ static void trace(const rk_session *session, uint64_t position, bool live) {
 }
 
 /* `position` is that of the entry that the trainer is to read, if any. */
-static void finish(const rk_engine *engine, rk_session *session, uint64_t position) {
-    session->reply.replaying = rk_recovery_replaying(&engine->recovery, session->local);
+static void finish(const rk_local_ranks *ranks, rk_session *session, uint64_t position) {
+    session->reply.replaying = rk_recovery_replaying(ranks->recovery, session->local);
     rk_session_answer(session, position);
-    rk_reply_log_replay_done(engine, session);
+    rk_reply_log_replay_done(ranks, session);
 }
 
-static reknit_status read_route(rk_engine *engine, rk_local_rank *trainer, rk_route route,
-                                uint64_t position, rk_error *error) {
+static reknit_status read_route(rk_local_ranks *ranks, rk_checkpoint_timer *timer,
+                                rk_local_rank *trainer, rk_route route, uint64_t position,
+                                rk_error *error) {
     rk_session *session = trainer->session;
-    session->reply.ranks = engine->recovery.held.active;
+    session->reply.ranks = ranks->recovery->held.active;
     switch (route) {
     case RK_ROUTE_SERVE:
-        return read_entry(engine, session, position, error);
+        return read_entry(ranks, session, position, error);
     case RK_ROUTE_LOAD:
-        return load(engine, trainer, error);
+        return load(ranks, timer, trainer, error);
     case RK_ROUTE_PASS:
-        return pass(engine, trainer, error);
+        return pass(timer, trainer, error);
     case RK_ROUTE_UNKNOWN:
         return RK_FAIL(error, REKNIT_MISMATCH,
                        "rank %" PRIu32
@@ -146,32 +144,33 @@ static reknit_status read_route(rk_engine *engine, rk_local_rank *trainer, rk_ro
     }
 }
 
-reknit_status rk_reply_from_journal(rk_engine *engine, rk_local_rank *trainer, rk_route route,
-                                    uint64_t position, rk_error *error) {
-    const rk_journal_state *held = &engine->recovery.held;
+reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_checkpoint_timer *timer,
+                                    rk_local_rank *trainer, rk_route route, uint64_t position,
+                                    rk_error *error) {
+    const rk_journal_state *held = &ranks->recovery->held;
     rk_session *session = trainer->session;
-    RK_TRY(read_route(engine, trainer, route, position, error));
-    if (engine->settings->trace) {
+    RK_TRY(read_route(ranks, timer, trainer, route, position, error));
+    if (ranks->settings->trace) {
         uint64_t own = route == RK_ROUTE_LOAD ? held->setup_count - 1 : position;
         trace(session, own == RK_NO_POSITION ? held->done : own, session->ran_live);
     }
     if (rk_call_is_addressed(session->request.signature.kind)) {
         session->past_barrier = true;
     } else {
-        bool is_result = route == RK_ROUTE_SERVE && has_loaded(engine, session);
+        bool is_result = route == RK_ROUTE_SERVE && session->cursor->loaded;
         uint64_t result = is_result ? position : RK_NO_POSITION;
-        engine->journal.needed_from = RK_MIN(engine->journal.needed_from, result);
-        finish(engine, session, result);
+        ranks->journal->needed_from = RK_MIN(ranks->journal->needed_from, result);
+        finish(ranks, session, result);
     }
     return REKNIT_OK;
 }
 
-void rk_reply_to_message_call(const rk_engine *engine, rk_local_rank *trainer) {
+void rk_reply_to_message_call(const rk_local_ranks *ranks, rk_local_rank *trainer) {
     rk_session *session = trainer->session;
-    if (engine->settings->trace && !session->past_barrier) {
-        trace(session, rk_session_cursor(session, &engine->journal)->position,
-              !rk_recovery_replaying(&engine->recovery, session->local));
+    if (ranks->settings->trace && !session->past_barrier) {
+        trace(session, session->cursor->position,
+              !rk_recovery_replaying(ranks->recovery, session->local));
     }
-    session->reply.ranks = engine->recovery.contributors;
-    finish(engine, session, RK_NO_POSITION);
+    session->reply.ranks = ranks->recovery->contributors;
+    finish(ranks, session, RK_NO_POSITION);
 }

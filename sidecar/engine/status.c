@@ -1,7 +1,8 @@
-/* What the data thread shows to `reknit status`, the metrics and the leader. */
+#include "engine/status.h"
+
 #include "base/clock.h"
 #include "base/json.h"
-#include "engine/engine.h"
+#include "telemetry/stats.h"
 #include "telemetry/status_server.h"
 
 static void put_slots(cJSON *status, const rk_roster *roster) {
@@ -29,78 +30,81 @@ static uint64_t slowest_position(const rk_recovery *recovery) {
     return position;
 }
 
-static bool is_catching_up(const rk_engine *engine) {
+static bool is_catching_up(const rk_local_ranks *ranks) {
     bool behind = false;
-    for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-        const rk_session *session = engine->trainers[local].session;
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        const rk_session *session = ranks->all[local].session;
         behind |= !session || session->catching_up;
     }
-    return behind && !engine->recovery.status.finalized;
+    return behind && !ranks->recovery->status.finalized;
 }
 
 /* A replay adds nothing to the journal, but one that moves is no stall. */
-rk_progress rk_status_progress(const rk_engine *engine) {
-    const rk_recovery *recovery = &engine->recovery;
-    bool in_call = rk_engine_is_in_call(engine);
-    bool replays = !in_call && is_catching_up(engine);
+rk_progress rk_status_progress(const rk_status_sources *sources) {
+    const rk_local_ranks *ranks = sources->ranks;
+    const rk_recovery *recovery = ranks->recovery;
+    bool in_call = rk_local_ranks_are_in_call(ranks);
+    bool replays = !in_call && is_catching_up(ranks);
     return (rk_progress){.done = replays ? slowest_position(recovery) : recovery->held.done,
-                         .step = engine->journal.committed.step,
+                         .step = ranks->journal->committed.step,
                          .in_call = in_call};
 }
 
-void rk_status_post(const rk_engine *engine) {
-    const rk_recovery *recovery = &engine->recovery;
+void rk_status_post(const rk_status_sources *sources) {
+    const rk_local_ranks *ranks = sources->ranks;
+    const rk_recovery *recovery = ranks->recovery;
     rk_counters *counters = rk_stats_counters();
     rk_figure_set(&counters->calls, recovery->held.done);
-    rk_figure_set(&counters->step, engine->journal.committed.step);
-    rk_figure_set(&counters->journal_bytes, rk_arena_used(&engine->journal.arena));
-    rk_figure_set(&counters->journal_limit_bytes, engine->journal.arena.budget);
-    rk_stats_post(&engine->view, &(rk_own_state){.role = recovery->role,
-                                                 .slot = recovery->slot,
-                                                 .begun = recovery->held.done > 0,
-                                                 .paused = engine->pause.active,
-                                                 .catching_up = is_catching_up(engine)});
+    rk_figure_set(&counters->step, ranks->journal->committed.step);
+    rk_figure_set(&counters->journal_bytes, rk_arena_used(&ranks->journal->arena));
+    rk_figure_set(&counters->journal_limit_bytes, ranks->journal->arena.budget);
+    rk_stats_post(ranks->view, &(rk_own_state){.role = recovery->role,
+                                               .slot = recovery->slot,
+                                               .begun = recovery->held.done > 0,
+                                               .paused = sources->pause->active,
+                                               .catching_up = is_catching_up(ranks)});
     if (recovery->status.has_trainer) {
         rk_status_server_open();
     }
 }
 
 /* The call that ends a pause has waited for a replay, and counts as part of that. */
-void rk_status_time_call(const rk_engine *engine) {
-    if (!engine->pause.active) {
-        rk_histogram_add(&rk_stats_counters()->latency[engine->call.entry.signature.kind],
-                         rk_now_us() - engine->call_began_us);
+void rk_status_time_call(const rk_status_sources *sources, int64_t began_us) {
+    if (!sources->pause->active) {
+        rk_histogram_add(&rk_stats_counters()->latency[sources->call->entry.signature.kind],
+                         rk_now_us() - began_us);
     }
 }
 
-void rk_status_describe(const rk_engine *engine, rk_buffer *text) {
+void rk_status_describe(const rk_status_sources *sources, rk_buffer *text) {
+    const rk_local_ranks *ranks = sources->ranks;
     static const char *const modes[] = {[RK_WAITING] = "waiting",
                                         [RK_PAUSED] = "paused",
                                         [RK_SYNCING] = "syncing",
                                         [RK_LIVE] = "live"};
-    const rk_roster *roster = &engine->view.roster;
-    const rk_recovery *recovery = &engine->recovery;
-    const rk_journal *journal = &engine->journal;
+    const rk_roster *roster = &ranks->view->roster;
+    const rk_recovery *recovery = ranks->recovery;
+    const rk_journal *journal = ranks->journal;
     cJSON *status = rk_json_new_object();
-    rk_json_put_text(status, "pod", engine->pod);
+    rk_json_put_text(status, "pod", ranks->pod);
     rk_json_put_text(status, "phase", rk_phase_name(roster->phase));
     rk_json_put_integer(status, "epoch", (int64_t)roster->epoch);
     rk_json_put_text(status, "leader", roster->leader.pod);
     rk_json_put_integer(status, "slot", recovery->slot);
     rk_json_put_text(status, "state", modes[recovery->mode]);
     rk_json_put_text(status, "role", rk_role_name(recovery->role));
-    rk_json_put_text(status, "notice", engine->view.notice.source);
+    rk_json_put_text(status, "notice", ranks->view->notice.source);
     rk_json_put_integer(status, "spares", roster->spares);
     rk_json_put_integer(status, "generation", (int64_t)roster->rollback.generation);
     rk_json_put_integer(status, "processes", recovery->processes);
     rk_json_put_bool(status, "trainer", recovery->status.has_trainer);
     rk_json_put_integer(status, "calls", (int64_t)recovery->held.done);
     rk_json_put_integer(status, "trainer_calls", (int64_t)slowest_position(recovery));
-    const rk_nccl_coordinator *coordinator = rk_coordinator_at_work(&engine->coordinator);
+    const rk_nccl_coordinator *coordinator = rk_coordinator_at_work(ranks->coordinator);
     const rk_signature *running =
-        coordinator ? &coordinator->signature : &engine->call.entry.signature;
+        coordinator ? &coordinator->signature : &sources->call->entry.signature;
     rk_json_put_text(status, "running",
-                     coordinator || engine->recovery.in_flight ? rk_signature_describe(running).text
+                     coordinator || ranks->recovery->in_flight ? rk_signature_describe(running).text
                                                                : "");
     rk_json_put_bool(status, "in_nccl",
                      coordinator && coordinator->phase == RK_COORDINATOR_RUNNING);
@@ -108,7 +112,7 @@ void rk_status_describe(const rk_engine *engine, rk_buffer *text) {
     rk_json_put_integer(status, "recoveries", roster->recoveries);
     rk_json_put_integer(status, "journal_bytes", (int64_t)rk_arena_used(&journal->arena));
     rk_json_put_integer(status, "journal_limit_bytes", (int64_t)journal->arena.budget);
-    rk_json_put_text(status, "reason", engine->view.failure ? engine->view.reason : "");
+    rk_json_put_text(status, "reason", ranks->view->failure ? ranks->view->reason : "");
     put_slots(status, roster);
     rk_json_print(text, status);
     cJSON_Delete(status);

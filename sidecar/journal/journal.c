@@ -13,6 +13,10 @@
 /* An entry's share of its array, which doubles as it grows and keeps evicted items for a while. */
 #define ENTRY_COST (4 * sizeof(rk_entry))
 
+struct rk_journal_owner {
+    rk_recovery *recovery;
+};
+
 /* Code, TLS, socket buffers and page tables. */
 static uint64_t reserve_for(uint64_t memory) {
     return 32 * MIB + memory / 64;
@@ -21,8 +25,11 @@ static uint64_t reserve_for(uint64_t memory) {
 reknit_status rk_journal_open(rk_journal *journal, rk_recovery *recovery, uint64_t memory,
                               rk_error *error) {
     RK_ASSERT(memory > reserve_for(memory));
-    *journal = (rk_journal){.recovery = recovery, .memory_setting = memory};
-    return rk_arena_open(&journal->arena, memory - reserve_for(memory), error);
+    *journal = (rk_journal){.held = &recovery->held, .memory_setting = memory};
+    RK_TRY(rk_arena_open(&journal->arena, memory - reserve_for(memory), error));
+    journal->owner = rk_allocate(1, sizeof *journal->owner);
+    journal->owner->recovery = recovery;
+    return REKNIT_OK;
 }
 
 static uint64_t entry_count(const rk_entries *entries) {
@@ -56,7 +63,7 @@ static void drop_checkpoint(rk_journal *journal, rk_checkpoint *checkpoint) {
 
 /* The recovery state gives up each of these whole, or not at all. */
 void rk_journal_trim(rk_journal *journal) {
-    const rk_journal_state *held = &journal->recovery->held;
+    const rk_journal_state *held = journal->held;
     if (held->setup_count == 0) {
         drop_all(journal, &journal->setup);
     }
@@ -72,7 +79,7 @@ void rk_journal_trim(rk_journal *journal) {
 }
 
 uint64_t rk_journal_segment(const rk_journal *journal) {
-    const rk_journal_state *held = &journal->recovery->held;
+    const rk_journal_state *held = journal->held;
     return held->has_history && held->setup_ended ? rk_resume_position(held) : 0;
 }
 
@@ -90,23 +97,25 @@ void rk_journal_drop_message_log(rk_journal *journal) {
 
 void rk_journal_close(rk_journal *journal) {
     rk_journal_drop_message_log(journal);
+    free(journal->owner);
     free(journal->setup.items);
     free(journal->results.items);
     rk_arena_close(&journal->arena);
 }
 
 static bool evict_one(rk_journal *journal) {
-    const rk_journal_state *held = &journal->recovery->held;
+    const rk_journal_state *held = journal->held;
     bool was_whole =
         held->oldest_result == rk_resume_position(held) && !journal->message_log.has_evicted;
-    if (rk_recovery_evict(journal->recovery, RK_MIN(journal->needed_from, journal->wanted_from))) {
+    if (rk_recovery_evict(journal->owner->recovery,
+                          RK_MIN(journal->needed_from, journal->wanted_from))) {
         drop_first(journal, &journal->results);
     } else if (!rk_message_log_evict(&journal->message_log, &journal->arena)) {
         return false;
     }
     if (was_whole) {
         rk_log(RK_WARN, "unprotected",
-               RK_FIELDS(RK_NUMBER("slot", journal->recovery->slot),
+               RK_FIELDS(RK_NUMBER("slot", journal->owner->recovery->slot),
                          RK_NUMBER("journal_limit_bytes", journal->arena.budget)),
                "The journal is full, so until the next checkpoint a loss rolls every rank back. "
                "Checkpoint when checkpoint_due is set, or raise the memory setting.");
@@ -131,7 +140,7 @@ static reknit_status refuse(const rk_journal *journal, uint64_t length, bool is_
                             uint64_t held, rk_error *error) {
     uint64_t needed = RK_MIN(length, UINT64_MAX / 8) * (is_input ? 3 : 2) + held + 2 * MIB;
     needed += reserve_for(needed + needed / 32 + 32 * MIB);
-    bool setup_grew = !journal->recovery->held.setup_ended && entry_count(&journal->setup) > 0;
+    bool setup_grew = !journal->held->setup_ended && entry_count(&journal->setup) > 0;
     return RK_FAIL(error, REKNIT_NO_MEMORY,
                    "%s does not fit beside the %s that the sidecar must keep: it needs a memory "
                    "setting of at least %s, and has %s%s",
@@ -191,7 +200,7 @@ reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes, rk_error *e
 
 void rk_journal_append(rk_journal *journal, const rk_entry *entry) {
     rk_entries *entries = &journal->setup;
-    if (journal->recovery->held.setup_ended) {
+    if (journal->held->setup_ended) {
         entries = &journal->results;
         journal->result_bytes += entry->span.length + ENTRY_COST;
     }
@@ -206,7 +215,7 @@ void rk_journal_append(rk_journal *journal, const rk_entry *entry) {
 }
 
 const rk_entry *rk_journal_entry(const rk_journal *journal, uint64_t position) {
-    const rk_journal_state *held = &journal->recovery->held;
+    const rk_journal_state *held = journal->held;
     RK_ASSERT(entry_count(&journal->setup) == held->setup_count);
     RK_ASSERT(entry_count(&journal->results) == held->done - held->oldest_result);
     if (position < held->setup_count) {
@@ -244,7 +253,7 @@ rk_span rk_checkpoint_shared(const rk_checkpoint *checkpoint) {
 reknit_status rk_journal_stage(rk_journal *journal, uint64_t step, const uint8_t *input,
                                rk_span shared, rk_span local, rk_error *error) {
     rk_checkpoint *staged = &journal->staged;
-    rk_span *own = &staged->locals[journal->recovery->slot];
+    rk_span *own = &staged->locals[journal->owner->recovery->slot];
     RK_ASSERT(staged->common.length == 0);
     RK_TRY(rk_journal_alloc(journal, sizeof(rk_slot_set) + shared.length, &staged->common, error));
     RK_TRY(rk_journal_alloc(journal, local.length, own, error));
@@ -266,9 +275,10 @@ void rk_journal_commit(rk_journal *journal) {
 
 static uint64_t committed_bytes(const rk_journal *journal) {
     uint64_t bytes = journal->committed.common.length;
-    const rk_slot_set *held = &journal->recovery->held.local_held;
+    const rk_slot_set *held = &journal->held->local_held;
     /* Every call asks, so this skips the slots that are not held eight at a time. */
-    for (size_t slot = 0; slot < journal->recovery->workers; slot += held->bits[slot / 8] ? 1 : 8) {
+    for (size_t slot = 0; slot < journal->owner->recovery->workers;
+         slot += held->bits[slot / 8] ? 1 : 8) {
         bytes += journal->committed.locals[slot].length;
     }
     return bytes;

@@ -29,7 +29,9 @@ typedef struct {
 typedef struct {
     rk_arena arena;
     uint64_t memory_setting;
-    rk_recovery *recovery;
+    const rk_journal_state *held; /* the recovery state's count of what is here */
+    /* Opaque, so that nobody reaches the recovery state through the journal. */
+    struct rk_journal_owner *owner;
     rk_entries setup;
     rk_entries results;
     uint64_t result_bytes;
@@ -48,7 +50,8 @@ typedef struct {
     void *reclaim_context;
 } rk_journal;
 
-/* `memory` is all that the sidecar may use; a part of it is left for the rest of the program. */
+/* `memory` is all that the sidecar may use; a part of it is left for the rest of the program.
+ * `recovery` is asked before a result is evicted. */
 REKNIT_MUST_USE reknit_status rk_journal_open(rk_journal *journal, rk_recovery *recovery,
                                               uint64_t memory, rk_error *error);
 void rk_journal_close(rk_journal *journal);
@@ -58,10 +61,6 @@ void rk_journal_trim(rk_journal *journal);
 
 static inline uint8_t *rk_journal_bytes(const rk_journal *journal, rk_span span) {
     return journal->arena.base + span.offset;
-}
-
-static inline uint32_t rk_journal_ranks(const rk_journal *journal) {
-    return journal->recovery->workers * journal->recovery->processes;
 }
 
 /* Names the job's present segment by the position at which it began: 0 for set-up. */

@@ -16,7 +16,6 @@ static void cancel_fetches(rk_message_call *message_call) {
 
 void rk_message_call_reset(rk_message_call *message_call) {
     cancel_fetches(message_call);
-    rk_nccl_group_call_end(message_call);
     free(message_call->fetches);
     *message_call = (rk_message_call){.context = message_call->context};
 }
@@ -33,9 +32,7 @@ static void fetch_round(rk_message_call *message_call, const rk_call_view *call_
     message_call->round = round;
     for (uint32_t from = 0; from < message_call->fetch_count; from++) {
         rk_fetch *fetch = &message_call->fetches[from];
-        *fetch = (rk_fetch){
-            .call = routing->signature,
-            .position = rk_session_cursor(session, message_call->context->journal)->position};
+        *fetch = (rk_fetch){.call = routing->signature, .position = session->cursor->position};
         if (rk_routes_between(routing, round, from, routing->own) == RK_SENDS_NOTHING) {
             continue;
         }
@@ -68,9 +65,10 @@ static reknit_status check_fetches(rk_message_call *message_call, rk_error *erro
 }
 
 const rk_fetch *rk_message_call_awaited(const rk_message_call *message_call) {
-    const rk_fetch *first = message_call->checked < message_call->fetch_count
-                                ? &message_call->fetches[message_call->checked]
-                                : &message_call->group_call.awaited;
+    if (message_call->checked == message_call->fetch_count) {
+        return NULL;
+    }
+    const rk_fetch *first = &message_call->fetches[message_call->checked];
     return first->state == RK_FETCH_OPEN ? first : NULL;
 }
 
@@ -196,22 +194,15 @@ static reknit_status end_round(rk_message_call *message_call, const rk_call_view
     return REKNIT_OK;
 }
 
-/* Starts the first round, unless NCCL has the call. Sets *result if NCCL has completed it. */
+bool rk_message_call_is_unsent(const rk_message_call *message_call, const rk_session *session) {
+    return !message_call->fetching && (rk_request_is_worlds(&session->request) ||
+                                       rk_message_call_defers(message_call, session->completed));
+}
+
 static reknit_status begin(rk_message_call *message_call, const rk_call_view *call_view,
-                           rk_session *session, rk_span *result, rk_error *error) {
+                           const rk_session *session, rk_error *error) {
     const rk_request *request = call_view->request;
-    bool unsent =
-        rk_request_is_worlds(request) || rk_message_call_defers(message_call, session->completed);
-    if (unsent && rk_nccl_mode_of(request)) {
-        bool staged = false;
-        RK_TRY(
-            rk_nccl_group_call_advance(message_call, call_view, session, result, &staged, error));
-        if (!staged) {
-            return REKNIT_OK;
-        }
-    }
-    if (unsent) {
-        rk_nccl_group_call_end(message_call);
+    if (rk_message_call_is_unsent(message_call, session)) {
         RK_TRY(rk_call_view_send(call_view, message_call->context, session, 0,
                                  session->input + request->input.offset, request->input.length,
                                  error));
@@ -234,10 +225,7 @@ reknit_status rk_message_call_advance(rk_message_call *message_call, rk_session 
     rk_call_view call_view;
     RK_TRY(rk_call_view_read(&call_view, message_call->context, session, request, error));
     if (!message_call->fetching) {
-        RK_TRY(begin(message_call, &call_view, session, result, error));
-        if (!message_call->fetching && result->length == 0) {
-            return REKNIT_OK;
-        }
+        RK_TRY(begin(message_call, &call_view, session, error));
         rk_message_call_undefer(message_call, session->completed);
     } else if (message_call->fetch_count > 0 &&
                call_view.routing.size != message_call->fetch_count) {

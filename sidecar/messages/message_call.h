@@ -10,8 +10,8 @@
 
 typedef struct {
     rk_journal *journal;
+    const rk_recovery *recovery;
     rk_message_transport *transport;
-    struct rk_nccl_coordinator *coordinator; /* the world's */
     rk_kernels kernels;
     bool verify;         /* that a message sent again is the same */
     int64_t patience_ms; /* of a sender that is far ahead of its receivers */
@@ -21,20 +21,6 @@ typedef struct {
     uint32_t members[RK_MAX_RANKS]; /* these two are scratch */
     uint64_t lengths[RK_MAX_RANKS];
 } rk_message_context;
-
-/* Where a call by NCCL stands before it has sent anything; see nccl/group_call.c. */
-typedef struct {
-    enum {
-        RK_NCCL_GROUP_CALL_NONE,
-        RK_NCCL_GROUP_CALL_WATCHING,
-        RK_NCCL_GROUP_CALL_FETCHING,
-        RK_NCCL_GROUP_CALL_STAGING
-    } phase;
-    uint32_t source;  /* the member whose log tells what has become of the call */
-    rk_fetch fetch;   /* to that one */
-    rk_fetch awaited; /* never sent: it only says who keeps the call waiting */
-    rk_nccl_command_state command;
-} rk_nccl_group_call;
 
 /* {0}, with `context` set, is that of a new session. */
 typedef struct {
@@ -51,7 +37,6 @@ typedef struct {
     rk_message_count received; /* since the last checkpoint */
 
     /* The call at the head of the queue. */
-    rk_nccl_group_call group_call;
     bool fetching;
     uint32_t round;
     rk_fetch *fetches; /* by member */
@@ -76,6 +61,9 @@ REKNIT_MUST_USE reknit_status rk_message_call_advance(rk_message_call *message_c
                                                       rk_session *session, rk_span *result,
                                                       bool *done, rk_error *error);
 
+/* The session's next call has sent nothing so far, so NCCL may still carry it. */
+bool rk_message_call_is_unsent(const rk_message_call *message_call, const rk_session *session);
+
 /* Whether a rank that is to send `length` bytes is too far ahead of its receivers. */
 bool rk_message_call_must_throttle(rk_message_context *context, uint64_t segment, uint32_t rank,
                                    uint64_t length);
@@ -96,9 +84,6 @@ static inline bool rk_message_call_defers_later_calls(const rk_message_call *mes
 
 /* The first open fetch, or NULL. */
 const rk_fetch *rk_message_call_awaited(const rk_message_call *message_call);
-
-/* For a new epoch, before the transport repeats its fetches. */
-void rk_message_call_pause(rk_message_call *message_call);
 
 /* Leaves that of a new session. */
 void rk_message_call_reset(rk_message_call *message_call);

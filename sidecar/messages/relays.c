@@ -36,7 +36,7 @@ static reknit_status check_new(const rk_relays *relays, const rk_session *sessio
     if (getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &length) != 0 || type != SOCK_STREAM) {
         return RK_FAIL(error, REKNIT_INVALID, "only a stream socket can be relayed");
     }
-    if (peer >= rk_journal_ranks(relays->context->journal) || peer == session->rank) {
+    if (peer >= session->world_size || peer == session->rank) {
         return RK_FAIL(error, REKNIT_INVALID, "%" PRIu32 " is not another rank", peer);
     }
     for (const rk_relay *relay = relays->first; relay; relay = relay->next) {

@@ -46,11 +46,3 @@ void rk_message_call_undefer(rk_message_call *message_call, uint64_t call);
 /* Sets *table to one of a single row, which lies in what the session pins. */
 REKNIT_MUST_USE reknit_status rk_message_call_pin_row(rk_journal *journal, rk_session *session,
                                                       rk_span row, rk_span *table, rk_error *error);
-
-/* Advances the session's next call, which is by NCCL. Sets *table once it is complete, or *staged
- * once its input is on the host, for it to go as messages. */
-REKNIT_MUST_USE reknit_status rk_nccl_group_call_advance(rk_message_call *message_call,
-                                                         const rk_call_view *call_view,
-                                                         rk_session *session, rk_span *table,
-                                                         bool *staged, rk_error *error);
-void rk_nccl_group_call_end(rk_message_call *message_call);

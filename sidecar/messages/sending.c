@@ -13,7 +13,7 @@ static bool read_members(rk_call_view *call_view, rk_message_context *context,
                          const rk_session *session) {
     const rk_request *request = call_view->request;
     rk_routing *routing = &call_view->routing;
-    uint32_t ranks = rk_journal_ranks(context->journal);
+    uint32_t ranks = session->world_size;
     if (!routing->in_group) {
         routing->size = ranks;
         routing->own = session->rank;
@@ -54,8 +54,7 @@ reknit_status rk_call_view_read(rk_call_view *call_view, rk_message_context *con
                                 const rk_session *session, const rk_request *request,
                                 rk_error *error) {
     rk_journal *journal = context->journal;
-    uint64_t segment =
-        rk_session_cursor(session, journal)->loaded ? rk_journal_segment(journal) : 0;
+    uint64_t segment = session->cursor->loaded ? rk_journal_segment(journal) : 0;
     *call_view = (rk_call_view){.request = request,
                                 .routing = {.signature = request->signature,
                                             .in_group = request->group != 0,
@@ -161,7 +160,7 @@ static reknit_status send_one(const rk_call_view *call_view, rk_message_context 
     rk_message_count_add(&call_view->message_log->sent, &id, number, content->hash);
     /* What others had from a lost pod they will not fetch again, and it must not fill the journal.
      * Any trainer is behind for a moment, between its call's end and its answer. */
-    if (session->catching_up && rk_recovery_replaying(journal->recovery, session->local)) {
+    if (session->catching_up && rk_recovery_replaying(context->recovery, session->local)) {
         rk_message_log_mark_fetched(call_view->message_log, stream, number);
     }
     return REKNIT_OK;
@@ -264,7 +263,7 @@ static reknit_status send_deferred(rk_message_call *message_call, rk_session *se
     for (uint64_t call = session->completed + 1; call < message_call->sent_calls; call++) {
         rk_request request;
         rk_call_view call_view;
-        RK_TRY(rk_session_read(session, call, context->journal, &request, error));
+        RK_TRY(rk_session_read(session, call, &request, error));
         if (!rk_message_call_defers(message_call, call) ||
             rk_nccl_mode_of(&request) == RK_BY_NCCL ||
             follows_deferred(message_call, session, call, &request)) {
@@ -288,8 +287,7 @@ reknit_status rk_message_call_send_ahead(rk_message_call *message_call, rk_sessi
     for (; rk_session_has_published(session, message_call->sent_calls);
          message_call->sent_calls++) {
         rk_request request;
-        RK_TRY(
-            rk_session_read(session, message_call->sent_calls, context->journal, &request, error));
+        RK_TRY(rk_session_read(session, message_call->sent_calls, &request, error));
         if (rk_call_ends_segment(request.signature.kind)) {
             break;
         }

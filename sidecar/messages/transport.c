@@ -31,6 +31,7 @@ typedef struct {
 
 struct rk_message_transport {
     rk_journal *journal;
+    const rk_recovery *recovery;
     rk_mesh *mesh;
 
     rk_fetch **fetches; /* by index; NULL for a free one */
@@ -58,9 +59,11 @@ struct rk_message_transport {
     peer_state seats[RK_MAX_SEATS];
 };
 
-rk_message_transport *rk_transport_create(rk_journal *journal, rk_mesh *mesh) {
+rk_message_transport *rk_transport_create(rk_journal *journal, const rk_recovery *recovery,
+                                          rk_mesh *mesh) {
     rk_message_transport *transport = rk_allocate(1, sizeof *transport);
     transport->journal = journal;
+    transport->recovery = recovery;
     transport->mesh = mesh;
     return transport;
 }
@@ -113,7 +116,7 @@ static void answer(rk_message_transport *transport, const rk_pending_fetch *pend
         item.frame.signature = message->signature;
         item.frame.flags = message->is_nccl_marker ? FLAG_NCCL_MARKER : 0;
     }
-    if ((int)pending->seat == transport->journal->recovery->seat) {
+    if ((int)pending->seat == transport->recovery->seat) {
         fill(transport, &item.frame, item.held, item.bytes);
     } else {
         enqueue(transport, &item);
@@ -205,7 +208,7 @@ const rk_pending_fetch *rk_transport_pending_fetches(const rk_message_transport 
 }
 
 static void send_fetch(rk_message_transport *transport, const rk_fetch *fetch) {
-    const rk_recovery *recovery = transport->journal->recovery;
+    const rk_recovery *recovery = transport->recovery;
     uint32_t slot = fetch->message.stream.from / recovery->processes;
     rk_pending_fetch pending = {fetch->message, fetch->call, fetch->position, fetch->id,
                                 (uint32_t)recovery->seat};
@@ -227,7 +230,7 @@ static void keep_probe(rk_message_transport *transport, const rk_probe *probe) {
 }
 
 void rk_transport_probe(rk_message_transport *transport, const rk_probe *probe) {
-    const rk_recovery *recovery = transport->journal->recovery;
+    const rk_recovery *recovery = transport->recovery;
     uint32_t slot = probe->pending.message.stream.from / recovery->processes;
     if ((int)slot == recovery->slot) {
         keep_probe(transport, probe);

@@ -67,7 +67,8 @@ typedef struct {
 
 typedef struct rk_message_transport rk_message_transport;
 
-rk_message_transport *rk_transport_create(rk_journal *journal, rk_mesh *mesh);
+rk_message_transport *rk_transport_create(rk_journal *journal, const rk_recovery *recovery,
+                                          rk_mesh *mesh);
 
 /* Call when the member has paused for an epoch, or has lost its seat. */
 void rk_transport_enter_epoch(rk_message_transport *transport);

@@ -14,7 +14,7 @@ enum {
 };
 
 static const rk_recovery *recovery_of(const rk_nccl_coordinator *coordinator) {
-    return coordinator->call->journal->recovery;
+    return coordinator->call->recovery;
 }
 
 static rk_nccl_coordinator *world_of(rk_nccl_coordinator *coordinator) {
@@ -30,16 +30,9 @@ static uint32_t ranks_of(const rk_nccl_coordinator *coordinator) {
                               : coordinator->call->size * process_count(coordinator);
 }
 
-/* NULL if the session that joined the call has ended. */
-static rk_session *session_in_call(const rk_nccl_coordinator *coordinator, uint32_t process) {
-    rk_session *session = coordinator->trainers[process].session;
-    return session && session->serial == coordinator->commands[process].session ? session : NULL;
-}
-
 static void leave_call(rk_nccl_coordinator *coordinator) {
     for (uint32_t process = 0; process < process_count(coordinator); process++) {
-        rk_nccl_command_withdraw(&coordinator->commands[process],
-                                 session_in_call(coordinator, process));
+        rk_nccl_command_withdraw(&coordinator->commands[process], coordinator->sessions[process]);
     }
     rk_group_vote_cancel(&coordinator->group_vote);
     rk_arena_unref(&coordinator->call->journal->arena, &coordinator->result);
@@ -58,7 +51,7 @@ static void abort_call(rk_nccl_coordinator *coordinator, const char *cause, cons
                rk_signature_describe(&coordinator->signature).text, why);
     }
     for (uint32_t process = 0; process < process_count(coordinator); process++) {
-        rk_session *session = session_in_call(coordinator, process);
+        rk_session *session = coordinator->sessions[process];
         if (session) {
             /* Relaxed: nothing is read on the strength of it. */
             atomic_store_explicit(
@@ -84,6 +77,15 @@ void rk_coordinator_abandon(rk_nccl_coordinator *coordinator) {
     coordinator->failures = 0;
 }
 
+void rk_coordinator_forget(rk_nccl_coordinator *world, const rk_session *session) {
+    for (rk_nccl_coordinator *coordinator = world; coordinator; coordinator = coordinator->next) {
+        uint32_t process = coordinator->world ? 0 : session->local;
+        if (coordinator->sessions[process] == session) {
+            coordinator->sessions[process] = NULL;
+        }
+    }
+}
+
 void rk_coordinator_give_up(rk_nccl_coordinator *coordinator) {
     if (coordinator && (coordinator->phase == RK_COORDINATOR_MAKING_ID ||
                         coordinator->phase == RK_COORDINATOR_RUNNING)) {
@@ -97,7 +99,7 @@ static rk_nccl_coordinator *add_coordinator(rk_nccl_coordinator *world, uint32_t
                                             uint32_t comm_index, const rk_group_vote *group_vote) {
     rk_nccl_coordinator *coordinator = rk_allocate(1, sizeof *coordinator);
     *coordinator = (rk_nccl_coordinator){.call = world->call,
-                                         .trainers = &world->trainers[local],
+                                         .local = local,
                                          .settings = world->settings,
                                          .events = world->events,
                                          .next = world->next,
@@ -114,7 +116,7 @@ rk_nccl_coordinator *rk_coordinator_of_group(rk_nccl_coordinator *world, uint32_
     for (rk_nccl_coordinator *coordinator = world->next; coordinator;
          coordinator = coordinator->next) {
         rk_group_vote *group_vote = &coordinator->group_vote;
-        if (coordinator->trainers->local != local) {
+        if (coordinator->local != local) {
             continue;
         }
         in_use++;
@@ -140,21 +142,21 @@ static void enter(rk_nccl_coordinator *coordinator, rk_coordinator_phase phase) 
 }
 
 static bool is_by_nccl(const rk_session *session) {
-    return !rk_request_uses_messages(&session->request) &&
-           rk_nccl_mode_of(&session->request);
+    return !rk_request_uses_messages(&session->request) && rk_nccl_mode_of(&session->request);
 }
 
-void rk_coordinator_gather(rk_nccl_coordinator *coordinator) {
+void rk_coordinator_gather(rk_nccl_coordinator *coordinator, rk_session *const *sessions) {
     if (coordinator->phase != RK_COORDINATOR_IDLE) {
         return;
     }
     enter(coordinator, RK_COORDINATOR_GATHERING);
-    coordinator->signature = coordinator->trainers[0].session->request.signature;
+    coordinator->signature = sessions[0]->request.signature;
     coordinator->failure.text[0] = '\0';
     for (uint32_t process = 0; process < process_count(coordinator); process++) {
-        const rk_session *session = coordinator->trainers[process].session;
-        coordinator->has_communicator &= session->serial == coordinator->commands[process].session;
-        coordinator->commands[process] = (rk_nccl_command_state){.session = session->serial};
+        rk_session *session = sessions[process];
+        coordinator->has_communicator &= session == coordinator->sessions[process];
+        coordinator->sessions[process] = session;
+        coordinator->commands[process] = (rk_nccl_command_state){0};
         if (session->queue->nccl_control.lacks_nccl) {
             rk_slot_set_add(&coordinator->vote.without_nccl,
                             (uint32_t)recovery_of(coordinator)->slot);
@@ -163,14 +165,15 @@ void rk_coordinator_gather(rk_nccl_coordinator *coordinator) {
     coordinator->vote.needs_communicator = !coordinator->has_communicator;
 }
 
-reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, uint8_t flags, bool *ordinary,
-                                   rk_error *error) {
-    const rk_session *first = coordinator->trainers[0].session;
+reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, rk_session *const *sessions,
+                                   uint8_t flags, bool *ordinary, rk_error *error) {
+    const rk_session *first = sessions[0];
     bool by_nccl = is_by_nccl(first);
     *ordinary = !by_nccl || coordinator->staging;
     for (uint32_t local = 0; local < recovery_of(coordinator)->processes; local++) {
-        rk_session *session = coordinator->trainers[local].session;
+        rk_session *session = sessions[local];
         if (coordinator->staging) {
+            coordinator->sessions[local] = session;
             *ordinary &= !is_by_nccl(session) ||
                          rk_nccl_command_stage(&coordinator->commands[local], session);
         } else if (is_by_nccl(session) != by_nccl) {
@@ -181,7 +184,7 @@ reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, uint8_t fla
     }
     if (by_nccl && !coordinator->staging) {
         coordinator->flags = flags;
-        rk_coordinator_gather(coordinator);
+        rk_coordinator_gather(coordinator, sessions);
     }
     return REKNIT_OK;
 }
@@ -246,7 +249,7 @@ static reknit_status fill_vote(rk_nccl_coordinator *coordinator, rk_error *error
     rk_nccl_vote *vote = &coordinator->vote;
     vote->not_yet = false;
     for (uint32_t process = 0; process < process_count(coordinator); process++) {
-        const rk_session *session = session_in_call(coordinator, process);
+        const rk_session *session = coordinator->sessions[process];
         if (!session) {
             vote->trainer_lost = true;
         } else if (coordinator->commands[process].serial) {
@@ -255,7 +258,7 @@ static reknit_status fill_vote(rk_nccl_coordinator *coordinator, rk_error *error
     }
     bool done = !vote->not_yet && !vote->trainer_lost && !vote->nccl_failed;
     if (done && coordinator->phase == RK_COORDINATOR_RUNNING && coordinator->result.length == 0) {
-        return keep_result(coordinator, coordinator->trainers[0].session, error);
+        return keep_result(coordinator, coordinator->sessions[0], error);
     }
     return REKNIT_OK;
 }
@@ -264,7 +267,7 @@ static void command_all(rk_nccl_coordinator *coordinator, rk_command_kind kind,
                         uint32_t processes) {
     coordinator->command.kind = kind;
     for (uint32_t process = 0; process < processes; process++) {
-        rk_session *session = session_in_call(coordinator, process);
+        rk_session *session = coordinator->sessions[process];
         if (session) {
             rk_nccl_command_issue(&coordinator->commands[process], session, coordinator->command);
         }
@@ -273,7 +276,7 @@ static void command_all(rk_nccl_coordinator *coordinator, rk_command_kind kind,
 
 static bool has_first_rank(const rk_nccl_coordinator *coordinator) {
     return coordinator->world ? coordinator->group_vote.own == 0
-                              : (int)coordinator->call->slots[0] == recovery_of(coordinator)->slot;
+                              : rk_world_call_is_chief(coordinator->call);
 }
 
 static void fall_back(rk_nccl_coordinator *coordinator, const rk_slot_set *without_nccl) {
@@ -314,7 +317,7 @@ static reknit_status start_over(rk_nccl_coordinator *coordinator, const rk_nccl_
 /* The trainers may take the result from their devices. The reply releases that. */
 static void mark_result_kept(const rk_nccl_coordinator *coordinator) {
     for (uint32_t process = 0; process < process_count(coordinator); process++) {
-        rk_session *session = session_in_call(coordinator, process);
+        rk_session *session = coordinator->sessions[process];
         if (session) {
             session->queue->nccl_control.kept = coordinator->commands[process].serial;
             session->ran_live = true;

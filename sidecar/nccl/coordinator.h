@@ -14,9 +14,9 @@
 #pragma once
 
 #include "config/settings.h"
-#include "messages/local_rank.h"
 #include "nccl/group_vote.h"
 #include "telemetry/events.h"
+#include "trainer/nccl_command.h"
 #include "world/world_call.h"
 
 typedef enum {
@@ -37,10 +37,9 @@ typedef struct {
     rk_slot_set without_nccl;
 } rk_nccl_vote;
 
-/* The world's is {0}, with the first four fields set. */
+/* The world's is {0}, with the first three fields set. */
 typedef struct rk_nccl_coordinator {
     rk_world_call *call;
-    rk_local_rank *trainers;
     const rk_settings *settings;
     rk_events *events;
 
@@ -49,8 +48,9 @@ typedef struct rk_nccl_coordinator {
     uint64_t communicators; /* the world's counts them for all */
     bool logged_staging;
 
-    /* A group's alone, whose `trainers` is only its member's. */
+    /* A group's alone. */
     struct rk_nccl_coordinator *world;
+    uint32_t local; /* the member's process */
     rk_group_vote group_vote;
 
     rk_coordinator_phase phase;
@@ -58,7 +58,10 @@ typedef struct rk_nccl_coordinator {
     bool staging;
     bool has_communicator;
     rk_command command;
-    rk_nccl_command_state commands[RK_MAX_PROCESSES]; /* by process */
+    /* By process; a group's has only its member. The session that is in the communicator, or NULL
+     * if that has ended. */
+    rk_session *sessions[RK_MAX_PROCESSES];
+    rk_nccl_command_state commands[RK_MAX_PROCESSES];
 
     rk_signature signature;
     uint8_t flags;
@@ -75,7 +78,8 @@ typedef struct rk_nccl_coordinator {
 
 /* For when every process has come to the journal's end. Sets *ordinary if the call is on the host,
  * or has been staged there, and else starts on it. */
-REKNIT_MUST_USE reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, uint8_t flags,
+REKNIT_MUST_USE reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator,
+                                                   rk_session *const *sessions, uint8_t flags,
                                                    bool *ordinary, rk_error *error);
 
 /* Does what can be done without waiting, and sets *moved if that was anything. The recovery state
@@ -91,6 +95,9 @@ REKNIT_MUST_USE reknit_status rk_coordinator_drive_groups(rk_nccl_coordinator *w
 /* Raises every abort flag, and forgets the epoch's communicators. */
 void rk_coordinator_abandon(rk_nccl_coordinator *coordinator);
 
+/* The session has ended. Its coordinators vote that a trainer was lost. */
+void rk_coordinator_forget(rk_nccl_coordinator *world, const rk_session *session);
+
 /* Shortens a poll's timeout to the next vote. */
 int64_t rk_coordinator_timeout(const rk_nccl_coordinator *coordinator, int64_t timeout_ms);
 
@@ -104,8 +111,8 @@ rk_nccl_coordinator *rk_coordinator_of_group(rk_nccl_coordinator *world, uint32_
 
 /* ---- And these a group's ---- */
 
-/* Starts on its process's next call, unless it is busy. */
-void rk_coordinator_gather(rk_nccl_coordinator *coordinator);
+/* Starts on the next call of its one session, unless it is busy. */
+void rk_coordinator_gather(rk_nccl_coordinator *coordinator, rk_session *const *sessions);
 
 /* The call has been completed in another way. Accepts NULL. */
 void rk_coordinator_give_up(rk_nccl_coordinator *coordinator);

@@ -11,15 +11,20 @@
  * NCCL starts only with the vote of every member, and one that has logged a call never votes on it
  * again. So a call has one result for as long as any member holds it. A member that replays looks
  * at its own log first, and so does each in turn, which passes a result on round the ring. */
+#include "nccl/group_call.h"
+
 #include <xxhash.h>
 
 #include "base/clock.h"
 #include "messages/rounds.h"
-#include "nccl/coordinator.h"
 
 enum {
     RESULTS = 2 /* as a round: they have a stream of their own, to the next member */
 };
+
+static rk_message_context *context_of(const rk_nccl_group_call *group_call) {
+    return group_call->message_call->context;
+}
 
 static rk_stream_id stream_to_next(const rk_call_view *call_view, uint32_t round, uint32_t from) {
     return rk_call_view_stream(call_view, round, from, (from + 1) % call_view->routing.size);
@@ -39,52 +44,49 @@ static rk_message_id next_message(const rk_call_view *call_view, const rk_sessio
 
 /* The same on every member. In a group each call sends the next member one message. The world's
  * have a position, but named ones may come in any order in set-up. */
-static uint64_t name_call(const rk_call_view *call_view, const rk_session *session,
-                          const rk_journal *journal) {
+static uint64_t name_call(const rk_call_view *call_view, const rk_session *session) {
     rk_message_id name = next_message(call_view, session, 0, call_view->routing.own);
     name.stream.from = name.stream.to = 0;
     if (!call_view->routing.in_group) {
         uint64_t in_set_up = call_view->routing.signature.key ? 0 : session->next_unkeyed;
-        name.number =
-            call_view->segment ? rk_session_cursor(session, journal)->position : in_set_up;
+        name.number = call_view->segment ? session->cursor->position : in_set_up;
     }
     return XXH3_64bits(&name, sizeof name);
 }
 
-static void ask_source(rk_message_call *message_call, const rk_call_view *call_view,
+static void ask_source(rk_nccl_group_call *group_call, const rk_call_view *call_view,
                        const rk_session *session, uint32_t round) {
-    rk_nccl_group_call *group_call = &message_call->group_call;
-    rk_transport_cancel(message_call->context->transport, &group_call->fetch);
-    group_call->fetch = (rk_fetch){
-        .message = next_message(call_view, session, round, group_call->source),
-        .call = call_view->routing.signature,
-        .position = rk_session_cursor(session, message_call->context->journal)->position};
-    rk_transport_fetch(message_call->context->transport, &group_call->fetch);
+    rk_transport_cancel(context_of(group_call)->transport, &group_call->fetch);
+    group_call->fetch =
+        (rk_fetch){.message = next_message(call_view, session, round, group_call->source),
+                   .call = call_view->routing.signature,
+                   .position = session->cursor->position};
+    rk_transport_fetch(context_of(group_call)->transport, &group_call->fetch);
     group_call->awaited = group_call->fetch;
-    message_call->fetching_since = rk_now_ms();
+    group_call->message_call->fetching_since = rk_now_ms();
 }
 
-static void watch(rk_message_call *message_call, const rk_call_view *call_view,
+static void watch(rk_nccl_group_call *group_call, const rk_call_view *call_view,
                   const rk_session *session) {
     const rk_routing *routing = &call_view->routing;
     rk_message_id own = next_message(call_view, session, 0, routing->own);
     bool is_logged = own.number < rk_message_log_stream(call_view->message_log, own.stream)->end;
-    rk_nccl_group_call *group_call = &message_call->group_call;
     group_call->phase = RK_NCCL_GROUP_CALL_WATCHING;
     group_call->source = (routing->own + (is_logged ? 0 : routing->size - 1)) % routing->size;
-    ask_source(message_call, call_view, session, 0);
+    ask_source(group_call, call_view, session, 0);
 }
 
-void rk_nccl_group_call_end(rk_message_call *message_call) {
-    rk_transport_cancel(message_call->context->transport, &message_call->group_call.fetch);
-    message_call->group_call = (rk_nccl_group_call){0};
+void rk_nccl_group_call_reset(rk_nccl_group_call *group_call) {
+    rk_transport_cancel(context_of(group_call)->transport, &group_call->fetch);
+    *group_call =
+        (rk_nccl_group_call){.message_call = group_call->message_call, .world = group_call->world};
 }
 
 /* Whoever held the result may be lost, and then all must vote again. A fetch of the result must
  * not be repeated: if the call is now staged, it would wait for good, and pass for a mismatch. */
-void rk_message_call_pause(rk_message_call *message_call) {
-    if (message_call->group_call.phase != RK_NCCL_GROUP_CALL_STAGING) {
-        rk_nccl_group_call_end(message_call);
+void rk_nccl_group_call_pause(rk_nccl_group_call *group_call) {
+    if (group_call->phase != RK_NCCL_GROUP_CALL_STAGING) {
+        rk_nccl_group_call_reset(group_call);
     }
 }
 
@@ -136,18 +138,18 @@ static rk_span own_part(const rk_routing *routing, rk_span whole) {
 }
 
 /* Takes `whole` over. */
-static reknit_status complete(rk_message_call *message_call, const rk_call_view *call_view,
+static reknit_status complete(rk_nccl_group_call *group_call, const rk_call_view *call_view,
                               rk_session *session, rk_span whole, rk_span *table, rk_error *error) {
     const rk_routing *routing = &call_view->routing;
-    rk_nccl_group_call_end(message_call);
+    rk_nccl_group_call_reset(group_call);
     rk_session_pin(session, whole);
     if (whole.length == 0 ||
         whole.length != rk_nccl_result_length(&routing->signature, routing->size)) {
         return RK_FAIL(error, REKNIT_FAILED, "the result of %s is malformed",
                        rk_signature_describe(&routing->signature).text);
     }
-    log_result(call_view, message_call->context, session, whole);
-    return rk_message_call_pin_row(message_call->context->journal, session,
+    log_result(call_view, context_of(group_call), session, whole);
+    return rk_message_call_pin_row(context_of(group_call)->journal, session,
                                    own_part(routing, whole), table, error);
 }
 
@@ -160,19 +162,18 @@ static bool has_a_vote(const rk_call_view *call_view, const rk_recovery *recover
     return heard;
 }
 
-static rk_nccl_coordinator *find_coordinator(const rk_message_call *message_call,
+static rk_nccl_coordinator *find_coordinator(const rk_nccl_group_call *group_call,
                                              const rk_call_view *call_view,
                                              const rk_session *session) {
-    rk_message_context *context = message_call->context;
-    return rk_coordinator_of_group(
-        context->coordinator, session->local,
-        &(rk_group_vote){.transport = context->transport,
-                         .journal = context->journal,
-                         .group = call_view->request->group,
-                         .members = context->members,
-                         .size = call_view->routing.size,
-                         .own = call_view->routing.own,
-                         .subject = name_call(call_view, session, context->journal)});
+    rk_message_context *context = context_of(group_call);
+    return rk_coordinator_of_group(group_call->world, session->local,
+                                   &(rk_group_vote){.transport = context->transport,
+                                                    .journal = context->journal,
+                                                    .group = call_view->request->group,
+                                                    .members = context->members,
+                                                    .size = call_view->routing.size,
+                                                    .own = call_view->routing.own,
+                                                    .subject = name_call(call_view, session)});
 }
 
 /* Until all have made the call, it waits for one that has not logged it, and then for nobody. The
@@ -187,9 +188,8 @@ static void update_awaited(rk_nccl_group_call *group_call, const rk_call_view *c
     group_call->awaited.id = coordinator->group_vote.fetches[missing].id;
 }
 
-static reknit_status follow_source(rk_message_call *message_call, const rk_call_view *call_view,
+static reknit_status follow_source(rk_nccl_group_call *group_call, const rk_call_view *call_view,
                                    const rk_session *session, rk_error *error) {
-    rk_nccl_group_call *group_call = &message_call->group_call;
     if (group_call->source == call_view->routing.own &&
         group_call->fetch.state == RK_FETCH_FILLED) {
         RK_TRY(rk_call_view_check_repeat(call_view, &group_call->fetch.signature, true, error));
@@ -199,7 +199,7 @@ static reknit_status follow_source(rk_message_call *message_call, const rk_call_
     group_call->phase =
         group_call->fetch.is_nccl_marker ? RK_NCCL_GROUP_CALL_FETCHING : RK_NCCL_GROUP_CALL_STAGING;
     if (group_call->phase == RK_NCCL_GROUP_CALL_FETCHING) {
-        ask_source(message_call, call_view, session, RESULTS);
+        ask_source(group_call, call_view, session, RESULTS);
     }
     return REKNIT_OK;
 }
@@ -207,25 +207,25 @@ static reknit_status follow_source(rk_message_call *message_call, const rk_call_
 /* A replay may lack a communicator for a call that NCCL ran in an earlier epoch, and to stage that
  * would cost a rollback. So it gives the member before it time to answer, and takes silence for a
  * new call. */
-static bool may_yet_hear(rk_message_call *message_call) {
-    message_call->has_run_live |=
-        rk_now_ms() - message_call->fetching_since >= message_call->context->patience_ms;
-    return !message_call->has_run_live;
+static bool may_yet_hear(rk_nccl_group_call *group_call) {
+    group_call->message_call->has_run_live |=
+        rk_now_ms() - group_call->message_call->fetching_since >=
+        context_of(group_call)->patience_ms;
+    return !group_call->message_call->has_run_live;
 }
 
 /* Sets *whole if the coordinator is done. */
-static reknit_status vote(rk_message_call *message_call, const rk_call_view *call_view,
-                          const rk_session *session, rk_span *whole, rk_error *error) {
-    rk_nccl_group_call *group_call = &message_call->group_call;
+static reknit_status vote(rk_nccl_group_call *group_call, const rk_call_view *call_view,
+                          rk_session *session, rk_span *whole, rk_error *error) {
     bool answered = group_call->fetch.state != RK_FETCH_OPEN;
     if (group_call->source == call_view->routing.own ||
-        !has_a_vote(call_view, message_call->context->journal->recovery)) {
-        return answered ? follow_source(message_call, call_view, session, error) : REKNIT_OK;
+        !has_a_vote(call_view, context_of(group_call)->recovery)) {
+        return answered ? follow_source(group_call, call_view, session, error) : REKNIT_OK;
     }
-    rk_nccl_coordinator *coordinator = find_coordinator(message_call, call_view, session);
+    rk_nccl_coordinator *coordinator = find_coordinator(group_call, call_view, session);
     if (coordinator && coordinator->phase == RK_COORDINATOR_DONE) {
         *whole = rk_coordinator_take_result(coordinator);
-        message_call->has_run_live = true;
+        group_call->message_call->has_run_live = true;
         return REKNIT_OK;
     }
     /* That member has only counted the last vote sooner. */
@@ -233,29 +233,28 @@ static reknit_status vote(rk_message_call *message_call, const rk_call_view *cal
                          group_call->fetch.is_nccl_marker;
     if (answered && !is_completing) {
         rk_coordinator_give_up(coordinator);
-        return follow_source(message_call, call_view, session, error);
+        return follow_source(group_call, call_view, session, error);
     }
     if (!coordinator || coordinator->staging) {
-        group_call->phase = !coordinator && may_yet_hear(message_call) ? RK_NCCL_GROUP_CALL_WATCHING
-                                                                       : RK_NCCL_GROUP_CALL_STAGING;
+        group_call->phase = !coordinator && may_yet_hear(group_call) ? RK_NCCL_GROUP_CALL_WATCHING
+                                                                     : RK_NCCL_GROUP_CALL_STAGING;
         group_call->awaited.state = RK_FETCH_NONE;
         return REKNIT_OK;
     }
-    rk_coordinator_gather(coordinator);
+    rk_coordinator_gather(coordinator, &session);
     update_awaited(group_call, call_view, coordinator);
     return REKNIT_OK;
 }
 
-reknit_status rk_nccl_group_call_advance(rk_message_call *message_call,
-                                         const rk_call_view *call_view, rk_session *session,
-                                         rk_span *table, bool *staged, rk_error *error) {
-    rk_nccl_group_call *group_call = &message_call->group_call;
+/* Sets *table once the call is complete, or *staged once its input is on the host. */
+static reknit_status advance(rk_nccl_group_call *group_call, const rk_call_view *call_view,
+                             rk_session *session, rk_span *table, bool *staged, rk_error *error) {
     rk_span whole = {0};
     if (group_call->phase == RK_NCCL_GROUP_CALL_NONE) {
-        watch(message_call, call_view, session);
+        watch(group_call, call_view, session);
     }
     if (group_call->phase == RK_NCCL_GROUP_CALL_WATCHING) {
-        RK_TRY(vote(message_call, call_view, session, &whole, error));
+        RK_TRY(vote(group_call, call_view, session, &whole, error));
     }
     bool fetched = group_call->phase == RK_NCCL_GROUP_CALL_FETCHING &&
                    group_call->fetch.state != RK_FETCH_OPEN;
@@ -267,6 +266,34 @@ reknit_status rk_nccl_group_call_advance(rk_message_call *message_call,
     *staged = group_call->phase == RK_NCCL_GROUP_CALL_STAGING &&
               rk_nccl_command_stage(&group_call->command, session);
     return fetched || whole.length > 0
-               ? complete(message_call, call_view, session, whole, table, error)
+               ? complete(group_call, call_view, session, whole, table, error)
                : REKNIT_OK;
+}
+
+reknit_status rk_nccl_group_call_advance(rk_nccl_group_call *group_call, rk_session *session,
+                                         rk_span *result, bool *done, rk_error *error) {
+    rk_message_call *message_call = group_call->message_call;
+    if (rk_nccl_mode_of(&session->request) && rk_message_call_is_unsent(message_call, session)) {
+        rk_call_view call_view;
+        bool staged = false;
+        *result = (rk_span){0};
+        RK_TRY(rk_call_view_read(&call_view, message_call->context, session, &session->request,
+                                 error));
+        RK_TRY(advance(group_call, &call_view, session, result, &staged, error));
+        *done = result->length > 0;
+        if (*done) {
+            rk_message_call_undefer(message_call, session->completed);
+        }
+        if (!staged) {
+            return REKNIT_OK;
+        }
+        rk_nccl_group_call_reset(group_call);
+    }
+    return rk_message_call_advance(message_call, session, result, done, error);
+}
+
+const rk_fetch *rk_nccl_group_call_awaited(const rk_nccl_group_call *group_call) {
+    return group_call->awaited.state == RK_FETCH_OPEN
+               ? &group_call->awaited
+               : rk_message_call_awaited(group_call->message_call);
 }

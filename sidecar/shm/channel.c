@@ -109,7 +109,7 @@ static reknit_status decode(rk_reader reader, rk_packet *packet, rk_error *error
         return RK_FAIL(error, REKNIT_MISMATCH,
                        "the library and the sidecar come from different releases: Reknit %s here "
                        "speaks version %d, and the other side version %" PRIu32
- ". Use the same release of Reknit for the trainer and for its sidecar",
+                       ". Use the same release of Reknit for the trainer and for its sidecar",
                        REKNIT_VERSION, RK_SHM_VERSION, version);
     }
     packet->kind = rk_get_below(&reader, RK_PACKET_RELAY + 1);

@@ -46,10 +46,10 @@ typedef struct {
     /* Written by the sidecar. `issued` is the command's serial. Any change to it is the abort flag,
      * and it is 0 while there is no command, or one is being written. */
     alignas(64) _Atomic uint64_t issued;
-    uint64_t kept;              /* the last command whose result became the journal's */
+    uint64_t kept; /* the last command whose result became the journal's */
     rk_command command;
-/* By index: the communicators up to this number are to be aborted. */
-_Atomic uint64_t discarded[1 + RK_GROUP_COMMUNICATORS];
+    /* By index: the communicators up to this number are to be aborted. */
+    _Atomic uint64_t discarded[1 + RK_GROUP_COMMUNICATORS];
 
     /* Written by the trainer. */
     alignas(64) _Atomic uint64_t answered; /* the serial of the last command that it carried out */

@@ -44,11 +44,12 @@ typedef struct {
     rk_span lengths;
     uint32_t blocking; /* not 0: the trainer makes no other call before this one is complete */
     uint32_t view;     /* not 0: the trainer reads the result in place, until its next checkpoint */
-    uint8_t by_nccl; /* an rk_nccl_mode */
-uint8_t input_stays; /* not 0: the input is a copy, which nothing writes even if the call fails */
-uint8_t wants_partial_result;
-char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
-uint64_t checksum; /* see checksum.h */
+    uint8_t by_nccl;   /* an rk_nccl_mode */
+    uint8_t
+        input_stays; /* not 0: the input is a copy, which nothing writes even if the call fails */
+    uint8_t wants_partial_result;
+    char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
+    uint64_t checksum;       /* see checksum.h */
 } rk_request;
 
 /* Addressed calls, and all calls in a group, run as messages between ranks. */
@@ -75,9 +76,8 @@ typedef struct {
     uint32_t checkpoint_due; /* the same on every rank, and on replay */
     uint32_t replaying;      /* the next call will be answered from the journal */
     rk_slot_set ranks;       /* the slots that contributed; those active at a checkpoint or load */
-uint64_t checksum;
+    uint64_t checksum;
 } rk_reply;
-
 
 /* The start of a large result, as far as it is final while its call still runs. A call that is
  * abandoned may end with another result, so a copy counts only if `attempt` is still the same when
@@ -89,9 +89,9 @@ typedef struct {
 } rk_partial_result;
 
 typedef struct {
- rk_request request;
- rk_reply reply;
- rk_partial_result partial_result;
+    rk_request request;
+    rk_reply reply;
+    rk_partial_result partial_result;
 } rk_queue_slot;
 
 typedef struct {

@@ -1,8 +1,8 @@
 #include "trainer/nccl_command.h"
 
 rk_nccl_mode rk_nccl_mode_of(const rk_request *request) {
-if (!request->by_nccl || !rk_call_can_use_nccl(request->signature.kind)) {
-return RK_NOT_BY_NCCL;
+    if (!request->by_nccl || !rk_call_can_use_nccl(request->signature.kind)) {
+        return RK_NOT_BY_NCCL;
     }
     return request->by_nccl == RK_BY_NCCL_OR_STAGED ? RK_BY_NCCL_OR_STAGED : RK_BY_NCCL;
 }

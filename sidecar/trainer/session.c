@@ -16,13 +16,14 @@ enum {
     GROWTH_UNIT = 64 * 1024 /* a whole number of pages on every processor */
 };
 
-reknit_status rk_session_create(rk_journal *journal, uint32_t local, rk_session **session,
-                                rk_error *error) {
+reknit_status rk_session_create(rk_journal *journal, const rk_recovery *recovery, uint32_t local,
+                                rk_session **session, rk_error *error) {
     static uint64_t sessions;
-    const rk_recovery *recovery = journal->recovery;
     rk_session made = {.serial = ++sessions,
                        .local = local,
                        .rank = (uint32_t)recovery->slot * recovery->processes + local,
+                       .world_size = recovery->workers * recovery->processes,
+                       .cursor = &recovery->cursors[local],
                        .size = journal->arena.size,
                        .granted = RK_INPUT_START,
                        .oldest_view = RK_NO_POSITION,
@@ -126,16 +127,15 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
     }
 }
 
-
-reknit_status rk_session_read(const rk_session *session, uint64_t call, const rk_journal *journal,
-                              rk_request *request, rk_error *error) {
+reknit_status rk_session_read(const rk_session *session, uint64_t call, rk_request *request,
+                              rk_error *error) {
     if (call == session->completed && session->has_request) {
         *request = session->request;
         return REKNIT_OK;
     }
     memcpy(request, &session->queue->slots[call % RK_QUEUE_SLOTS].request, sizeof *request);
     request->site[sizeof request->site - 1] = '\0';
-    RK_TRY(rk_signature_check(&request->signature, rk_journal_ranks(journal), error));
+    RK_TRY(rk_signature_check(&request->signature, session->world_size, error));
     if (!is_granted(session, &request->input) || !is_granted(session, &request->local) ||
         !is_granted(session, &request->members) || !is_granted(session, &request->lengths) ||
         !input_fits_signature(request, session->rank, session->elastic)) {
@@ -166,7 +166,7 @@ bool rk_session_is_corrupt(const rk_session *session) {
                session->completed;
 }
 
-reknit_status rk_session_fetch(rk_session *session, const rk_journal *journal, rk_error *error) {
+reknit_status rk_session_fetch(rk_session *session, rk_error *error) {
     if (rk_session_is_corrupt(session)) {
         return RK_FAIL(error, REKNIT_INVALID, "it has overwritten the sidecar's part");
     }
@@ -175,7 +175,7 @@ reknit_status rk_session_fetch(rk_session *session, const rk_journal *journal, r
         return RK_FAIL(error, REKNIT_INVALID, "it counts more calls than the queue holds");
     }
     if (!session->has_request && rk_session_has_published(session, session->completed)) {
-        RK_TRY(rk_session_read(session, session->completed, journal, &session->request, error));
+        RK_TRY(rk_session_read(session, session->completed, &session->request, error));
         session->has_request = true;
     }
     return REKNIT_OK;
@@ -195,8 +195,7 @@ static rk_partial_result *partial_result_of(const rk_session *session) {
 
 void rk_session_show_partial_result(rk_session *session, rk_span settled) {
     rk_partial_result *partial = partial_result_of(session);
-    if (settled.length <= session->partial_bytes ||
-        !session->request.wants_partial_result) {
+    if (settled.length <= session->partial_bytes || !session->request.wants_partial_result) {
         return;
     }
     /* Release, twice: a trainer that acquires either sees what was written before it. */
@@ -220,7 +219,7 @@ void rk_session_withdraw_partial_result(rk_session *session) {
 void rk_session_answer(rk_session *session, uint64_t position) {
     size_t slot = session->completed % RK_QUEUE_SLOTS;
     session->reply.checksum = rk_checksum_reply(session->completed, &session->reply);
-session->queue->slots[slot].reply = session->reply;
+    session->queue->slots[slot].reply = session->reply;
     session->reply = (rk_reply){0};
     session->positions[slot] = position;
     if (session->request.signature.kind == RK_CALL_CHECKPOINT) {

@@ -14,6 +14,8 @@ typedef struct {
     uint64_t serial; /* unique in this sidecar */
     uint32_t local;
     uint32_t rank;
+    uint32_t world_size;
+    const rk_cursor *cursor; /* its place in the job's history */
     bool elastic;
     int input_fd;
     /* A pair of sockets. A trainer could make a shared eventfd block, and then fill it. */
@@ -47,18 +49,14 @@ typedef struct {
     int64_t started_at_ms;
 } rk_session;
 
-REKNIT_MUST_USE reknit_status rk_session_create(rk_journal *journal, uint32_t local,
-                                                rk_session **session, rk_error *error);
+REKNIT_MUST_USE reknit_status rk_session_create(rk_journal *journal, const rk_recovery *recovery,
+                                                uint32_t local, rk_session **session,
+                                                rk_error *error);
 void rk_session_destroy(rk_session *session, rk_journal *journal);
 
 /* Backs the first `bytes` of the input file. */
 REKNIT_MUST_USE reknit_status rk_session_grow(rk_session *session, rk_journal *journal,
                                               uint64_t bytes, rk_error *error);
-
-static inline const rk_cursor *rk_session_cursor(const rk_session *session,
-                                                 const rk_journal *journal) {
-    return &journal->recovery->cursors[session->local];
-}
 
 /* Reads how many calls are published, and unpins the results that were consumed. */
 void rk_session_poll(rk_session *session, rk_journal *journal);
@@ -68,8 +66,7 @@ bool rk_session_is_corrupt(const rk_session *session);
 
 /* Fills session->request if a call was published. This and rk_session_read fail with INVALID if the
  * queue holds nonsense. */
-REKNIT_MUST_USE reknit_status rk_session_fetch(rk_session *session, const rk_journal *journal,
-                                               rk_error *error);
+REKNIT_MUST_USE reknit_status rk_session_fetch(rk_session *session, rk_error *error);
 
 static inline bool rk_session_has_published(const rk_session *session, uint64_t call) {
     return call < RK_MIN(session->published, session->completed + RK_QUEUE_SLOTS);
@@ -77,14 +74,12 @@ static inline bool rk_session_has_published(const rk_session *session, uint64_t 
 
 /* Copies out a call that is published and not yet answered. */
 REKNIT_MUST_USE reknit_status rk_session_read(const rk_session *session, uint64_t call,
-                                              const rk_journal *journal, rk_request *request,
-                                              rk_error *error);
+                                              rk_request *request, rk_error *error);
 
 /* The input file, if the request's input will not change and so may be sent without a copy, and
  * else -1. */
 static inline int rk_session_stable_input_fd(const rk_session *session) {
-    return session->request.input_stays ? session->input_fd
-                                                                            : -1;
+    return session->request.input_stays ? session->input_fd : -1;
 }
 
 /* Takes the reference to the span over, until the trainer has consumed the next reply. */

@@ -21,12 +21,13 @@ static const uint8_t *input_of(const rk_local_input *part) {
 }
 
 static reknit_status reduce(rk_journal *journal, const rk_kernels *kernels,
-                            const rk_local_input *parts, rk_span *combined, rk_error *error) {
+                            const rk_local_input *parts, uint32_t processes, rk_span *combined,
+                            rk_error *error) {
     const rk_signature *signature = &parts[0].request->signature;
     RK_TRY(rk_journal_alloc(journal, parts[0].request->input.length, combined, error));
     uint8_t *into = rk_journal_bytes(journal, *combined);
     rk_copy(into, input_of(&parts[0]), combined->length);
-    for (uint32_t local = 1; local < journal->recovery->processes; local++) {
+    for (uint32_t local = 1; local < processes; local++) {
         kernels->combine(signature->type, signature->op, into, input_of(&parts[local]),
                          signature->count);
     }
@@ -54,12 +55,11 @@ static reknit_status concatenate(rk_journal *journal, const rk_local_input *part
 }
 
 static reknit_status combine(rk_journal *journal, const rk_kernels *kernels,
-                             const rk_local_input *parts, rk_signature *signature,
-                             rk_span *combined, rk_error *error) {
-    uint32_t processes = journal->recovery->processes;
+                             const rk_local_input *parts, uint32_t processes,
+                             rk_signature *signature, rk_span *combined, rk_error *error) {
     switch (signature->kind) {
     case RK_CALL_ALLREDUCE:
-        return reduce(journal, kernels, parts, combined, error);
+        return reduce(journal, kernels, parts, processes, combined, error);
     case RK_CALL_ALLGATHER:
         signature->count *= processes;
         return concatenate(journal, parts, processes, false, combined, error);
@@ -72,10 +72,9 @@ static reknit_status combine(rk_journal *journal, const rk_kernels *kernels,
     }
 }
 
-reknit_status rk_local_reduce(rk_journal *journal, const rk_kernels *kernels,
-                              const rk_local_input *parts, rk_collective_call *call,
-                              rk_span *combined, rk_error *error) {
-    const rk_recovery *recovery = journal->recovery;
+reknit_status rk_local_reduce(rk_journal *journal, const rk_recovery *recovery,
+                              const rk_kernels *kernels, const rk_local_input *parts,
+                              rk_collective_call *call, rk_span *combined, rk_error *error) {
     rk_signature *signature = &call->signature;
     *call = (rk_collective_call){.signature = parts[0].request->signature,
                                  .inputs_per_rank = recovery->processes};
@@ -96,7 +95,7 @@ reknit_status rk_local_reduce(rk_journal *journal, const rk_kernels *kernels,
         call->input_length = parts->request->input.length;
         return REKNIT_OK;
     }
-    RK_TRY(combine(journal, kernels, parts, signature, combined, error));
+    RK_TRY(combine(journal, kernels, parts, recovery->processes, signature, combined, error));
     call->input = rk_journal_bytes(journal, *combined);
     call->input_length = combined->length;
     return REKNIT_OK;
@@ -108,10 +107,10 @@ static uint64_t padded(uint64_t length) {
     return (length + RK_SPAN_ALIGNMENT - 1) / RK_SPAN_ALIGNMENT * RK_SPAN_ALIGNMENT;
 }
 
-reknit_status rk_local_stage_checkpoint(rk_journal *journal, const rk_local_input *parts,
-                                        rk_error *error) {
+reknit_status rk_local_stage_checkpoint(rk_journal *journal, const rk_recovery *recovery,
+                                        const rk_local_input *parts, rk_error *error) {
     const rk_request *first = parts[0].request;
-    uint32_t processes = journal->recovery->processes;
+    uint32_t processes = recovery->processes;
     RK_TRY(rk_journal_stage(journal, first->signature.count, parts[0].input, first->input,
                             processes == 1 ? first->local : (rk_span){0}, error));
     uint64_t total = 0;
@@ -122,7 +121,7 @@ reknit_status rk_local_stage_checkpoint(rk_journal *journal, const rk_local_inpu
         return REKNIT_OK;
     }
     uint64_t at = padded(processes * sizeof(uint64_t));
-    rk_span *own = &journal->staged.locals[journal->recovery->slot];
+    rk_span *own = &journal->staged.locals[recovery->slot];
     RK_TRY(rk_journal_alloc(journal, at + total, own, error));
     uint8_t *into = rk_journal_bytes(journal, *own);
     memset(into, 0, at);
@@ -136,9 +135,10 @@ reknit_status rk_local_stage_checkpoint(rk_journal *journal, const rk_local_inpu
     return REKNIT_OK;
 }
 
-rk_span rk_local_checkpoint_part(const rk_journal *journal, uint32_t local) {
-    rk_span own = journal->committed.locals[journal->recovery->slot];
-    uint32_t processes = journal->recovery->processes;
+rk_span rk_local_checkpoint_part(const rk_journal *journal, const rk_recovery *recovery,
+                                 uint32_t local) {
+    rk_span own = journal->committed.locals[recovery->slot];
+    uint32_t processes = recovery->processes;
     if (processes == 1 || own.length == 0) {
         return own;
     }

@@ -20,14 +20,17 @@ rk_span rk_local_counted_input(const rk_request *request, const rk_slot_set *con
 
 /* Sets the call's signature, with a slot for its root, and its input. With several processes that
  * is a copy in *combined, which the caller releases; else it is the part's own. */
-REKNIT_MUST_USE reknit_status rk_local_reduce(rk_journal *journal, const rk_kernels *kernels,
+REKNIT_MUST_USE reknit_status rk_local_reduce(rk_journal *journal, const rk_recovery *recovery,
+                                              const rk_kernels *kernels,
                                               const rk_local_input *parts, rk_collective_call *call,
                                               rk_span *combined, rk_error *error);
 
 /* Stages the first process's shared part, and all their local parts as the slot's one. */
 REKNIT_MUST_USE reknit_status rk_local_stage_checkpoint(rk_journal *journal,
+                                                        const rk_recovery *recovery,
                                                         const rk_local_input *parts,
                                                         rk_error *error);
 
 /* A process's own, out of the slot's committed local part. */
-rk_span rk_local_checkpoint_part(const rk_journal *journal, uint32_t local);
+rk_span rk_local_checkpoint_part(const rk_journal *journal, const rk_recovery *recovery,
+                                 uint32_t local);

@@ -24,7 +24,7 @@ void rk_transfers_start(rk_transfers *transfers, const rk_plan *plan, rk_checkpo
 
 /* Moves the cursor on to this member's next item, and gives its transfer, or NULL at the end. */
 static const rk_transfer *next_transfer(const rk_transfers *transfers, rk_transfer_cursor *cursor) {
-    uint32_t own = (uint32_t)transfers->journal->recovery->seat;
+    uint32_t own = (uint32_t)transfers->recovery->seat;
     for (; cursor->transfer < transfers->plan->transfer_count;
          cursor->transfer++, cursor->item = 0) {
         const rk_transfer *transfer = &transfers->plan->transfers[cursor->transfer];
@@ -85,7 +85,7 @@ static reknit_status send_items(rk_transfers *transfers, bool *moved, rk_error *
 
 static bool is_expected(const rk_transfers *transfers, const rk_transfer *transfer,
                         const rk_frame *frame) {
-    const rk_journal_state *held = &transfers->journal->recovery->held;
+    const rk_journal_state *held = &transfers->recovery->held;
     if (frame->kind != frame_kinds[transfer->kind]) {
         return false;
     }
@@ -95,7 +95,7 @@ static bool is_expected(const rk_transfers *transfers, const rk_transfer *transf
     bool fits = frame->position < RK_MAX_WORKERS;
     if (transfer->kind == RK_TRANSFER_ENTRIES) {
         fits = frame->position == held->done &&
-               frame->length >= rk_entry_trailer_length(frame->flags, transfers->journal->recovery);
+               frame->length >= rk_entry_trailer_length(frame->flags, transfers->recovery);
     }
     return fits && frame->position == transfer->first + transfers->receiving.item;
 }
@@ -105,17 +105,17 @@ static void keep_item(rk_transfers *transfers, const rk_frame *frame) {
     rk_checkpoint *checkpoint = transfers->checkpoint;
     if (frame->kind == RK_FRAME_ENTRY) {
         rk_journal_append(journal, &(rk_entry){frame->signature, transfers->place, frame->flags});
-        rk_recovery_add_entry(journal->recovery, frame->signature.kind);
+        rk_recovery_add_entry(transfers->recovery, frame->signature.kind);
     } else if (frame->kind == RK_FRAME_COMMON) {
         checkpoint->step = frame->position;
         checkpoint->common = transfers->place;
-        rk_recovery_add_checkpoint(journal->recovery, transfers->plan,
+        rk_recovery_add_checkpoint(transfers->recovery, transfers->plan,
                                    rk_journal_owners(journal, checkpoint),
                                    transfers->plan->boundary);
     } else {
         rk_arena_unref(&journal->arena, &checkpoint->locals[frame->position]);
         checkpoint->locals[frame->position] = transfers->place;
-        rk_recovery_add_local(journal->recovery, (uint32_t)frame->position);
+        rk_recovery_add_local(transfers->recovery, (uint32_t)frame->position);
     }
     transfers->place = (rk_span){0};
     transfers->has_place = false;

@@ -12,6 +12,7 @@ typedef struct {
 
 typedef struct {
     rk_journal *journal;
+    rk_recovery *recovery;
     rk_mesh *mesh;
     const rk_plan *plan;
     rk_checkpoint *checkpoint;

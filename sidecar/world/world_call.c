@@ -10,12 +10,13 @@ enum {
     MOST_PIECES = 64
 };
 
-void rk_world_call_init(rk_world_call *call, rk_journal *journal, rk_mesh *mesh,
-                        const rk_roster *roster) {
+void rk_world_call_init(rk_world_call *call, rk_journal *journal, rk_recovery *recovery,
+                        rk_mesh *mesh, const rk_roster *roster) {
     *call = (rk_world_call){.journal = journal,
+                            .recovery = recovery,
                             .mesh = mesh,
                             .collective = rk_collective_create(),
-                            .transfers = {.journal = journal, .mesh = mesh},
+                            .transfers = {.journal = journal, .recovery = recovery, .mesh = mesh},
                             .kernels = rk_kernels_fastest(),
                             .roster = roster};
 }
@@ -43,13 +44,13 @@ void rk_world_call_unpin(rk_world_call *call) {
 }
 
 static uint32_t own_slot(const rk_world_call *call) {
-    return (uint32_t)call->journal->recovery->slot;
+    return (uint32_t)call->recovery->slot;
 }
 
 void rk_world_call_enter_epoch(rk_world_call *call) {
     call->size = 0;
     for (uint32_t slot = 0; slot < call->roster->slot_count; slot++) {
-        if (rk_slot_set_has(&call->journal->recovery->contributors, slot)) {
+        if (rk_slot_set_has(&call->recovery->contributors, slot)) {
             call->slots[call->size++] = slot;
         }
     }
@@ -71,7 +72,7 @@ static uint8_t partial_flag(const rk_world_call *call) {
 
 reknit_status rk_world_call_alloc_entry(rk_world_call *call, uint64_t length, rk_span *span,
                                         rk_error *error) {
-    uint64_t trailer = rk_entry_trailer_length(call->entry.flags, call->journal->recovery);
+    uint64_t trailer = rk_entry_trailer_length(call->entry.flags, call->recovery);
     return rk_journal_alloc(call->journal, length + trailer, span, error);
 }
 
@@ -86,7 +87,7 @@ static reknit_status allocate_result(void *context, size_t length, uint8_t **res
 static reknit_status start_stage(rk_world_call *call, rk_call_stage stage, rk_error *error) {
     rk_collective_call collective = call->last;
     if (stage == RK_STAGE_PREPARE) {
-        collective.signature = rk_prepare_signature(call->journal->recovery->processes);
+        collective.signature = rk_prepare_signature(call->recovery->processes);
         collective.input = (const uint8_t *)&call->report;
         collective.input_length = collective.signature.count;
     }
@@ -101,7 +102,7 @@ static reknit_status start_stage(rk_world_call *call, rk_call_stage stage, rk_er
 }
 
 static uint64_t hash_input(const rk_world_call *call, const rk_local_input *parts, uint32_t local) {
-    const rk_recovery *recovery = call->journal->recovery;
+    const rk_recovery *recovery = call->recovery;
     rk_span input =
         rk_local_counted_input(parts[local].request, &recovery->contributors,
                                own_slot(call) * recovery->processes + local, recovery->processes);
@@ -113,9 +114,9 @@ static reknit_status start_checkpoint_or_finalize(rk_world_call *call, const rk_
     rk_journal *journal = call->journal;
     rk_call_kind kind = call->entry.signature.kind;
     if (kind == RK_CALL_CHECKPOINT) {
-        RK_TRY(rk_local_stage_checkpoint(journal, parts, error));
+        RK_TRY(rk_local_stage_checkpoint(journal, call->recovery, parts, error));
     }
-    rk_recovery_begin(journal->recovery, kind);
+    rk_recovery_begin(call->recovery, kind);
     const rk_message_stream *unfetched = rk_message_log_find_unfetched(&journal->message_log);
     call->last = (rk_collective_call){.signature.kind = RK_CALL_BARRIER};
     call->report =
@@ -128,15 +129,15 @@ static reknit_status start_checkpoint_or_finalize(rk_world_call *call, const rk_
 
 reknit_status rk_world_call_start(rk_world_call *call, const rk_local_input *parts, uint8_t flags,
                                   rk_message_count balance, rk_error *error) {
-    rk_recovery *recovery = call->journal->recovery;
+    rk_recovery *recovery = call->recovery;
     rk_call_kind kind = parts->request->signature.kind;
     call->entry = (rk_entry){.signature = parts->request->signature, .flags = flags};
     call->first_input = *parts;
     if (kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE) {
         return start_checkpoint_or_finalize(call, parts, balance, error);
     }
-    RK_TRY(
-        rk_local_reduce(call->journal, &call->kernels, parts, &call->last, &call->combined, error));
+    RK_TRY(rk_local_reduce(call->journal, recovery, &call->kernels, parts, &call->last,
+                           &call->combined, error));
     call->entry.flags |= partial_flag(call);
     rk_recovery_begin(recovery, kind);
     if (!call->roster->policy.verify_replay) {
@@ -168,7 +169,7 @@ static bool send_piece(rk_world_call *call) {
     }
     rk_frame frame = {.kind = RK_FRAME_PIECE,
                       .flags = piece.flags,
-                      .position = call->journal->recovery->held.done,
+                      .position = call->recovery->held.done,
                       .length = piece.length,
                       .signature = call->entry.signature};
     if (!rk_mesh_send_zero_copy(call->mesh, call->slots[piece.peer], &frame,
@@ -184,20 +185,20 @@ reknit_status rk_world_call_refuse_mixed(const rk_world_call *call, const rk_sig
     return RK_FAIL(error, REKNIT_MISMATCH,
                    "the ranks disagree at call %" PRIu64 ", %s: rank %" PRIu32
                    " passed device memory, and rank %" PRIu32 " host memory",
-                   call->journal->recovery->held.done, rk_signature_describe(signature).text,
-                   on_device, on_host);
+                   call->recovery->held.done, rk_signature_describe(signature).text, on_device,
+                   on_host);
 }
 
 static reknit_status check_piece(const rk_world_call *call, uint32_t peer, const rk_frame *frame,
                                  rk_error *error) {
-    uint64_t position = call->journal->recovery->held.done;
+    uint64_t position = call->recovery->held.done;
     if (frame->kind != RK_FRAME_PIECE || frame->position != position) {
         return RK_FAIL(error, REKNIT_FAILED,
                        "rank %" PRIu32 " sent no part of call %" PRIu64
                        " where one was due, which is a bug in Reknit",
                        peer, position);
     }
-    uint32_t processes = call->journal->recovery->processes;
+    uint32_t processes = call->recovery->processes;
     uint32_t theirs = peer * processes;
     uint32_t ours = own_slot(call) * processes;
     RK_TRY(rk_signatures_compare(&frame->signature, theirs, &call->entry.signature, ours, position,
@@ -271,22 +272,22 @@ static void complete(rk_world_call *call) {
     if (kind == RK_CALL_CHECKPOINT) {
         rk_journal_commit(journal);
     } else if (kind != RK_CALL_FINALIZE) {
-        rk_entry_write_trailer(entry, journal->arena.base, journal->recovery, call->prepare.hashes,
-                               &journal->recovery->contributors);
+        rk_entry_write_trailer(entry, journal->arena.base, call->recovery, call->prepare.hashes,
+                               &call->recovery->contributors);
         rk_journal_append(journal, entry);
         rk_arena_ref(&journal->arena, entry->span);
         keep_pinned(&entry->span, &call->pinned.completed);
     }
     rk_arena_unref(&journal->arena, &entry->span);
     rk_arena_unref(&journal->arena, &call->combined);
-    rk_recovery_complete(journal->recovery, kind, entry->flags);
+    rk_recovery_complete(call->recovery, kind, entry->flags);
 }
 
 static reknit_status end_prepare(rk_world_call *call, rk_error *error) {
     rk_journal *journal = call->journal;
     const rk_slot_set *owners = &call->prepare.local_owners;
     rk_prepare_read(&call->prepare, rk_journal_bytes(journal, call->entry.span), call->slots,
-                    call->size, journal->recovery->processes);
+                    call->size, call->recovery->processes);
     rk_arena_unref(&journal->arena, &call->entry.span);
     rk_call_kind kind = call->entry.signature.kind;
     if (kind != RK_CALL_CHECKPOINT && kind != RK_CALL_FINALIZE) {
@@ -298,7 +299,7 @@ static reknit_status end_prepare(rk_world_call *call, rk_error *error) {
         return REKNIT_OK;
     }
     *rk_journal_owners(journal, &journal->staged) = *owners;
-    rk_recovery_stage_owners(journal->recovery, owners);
+    rk_recovery_stage_owners(call->recovery, owners);
     plan_replication(call, owners);
     call->stage = RK_STAGE_REPLICATION;
     rk_transfers_start(&call->transfers, &call->replication, &journal->staged);
@@ -356,7 +357,7 @@ reknit_status rk_world_call_drive_vote(rk_world_call *call, void *all, bool *cou
 }
 
 void rk_world_call_complete_with(rk_world_call *call, rk_span *span) {
-    rk_recovery_begin(call->journal->recovery, call->entry.signature.kind);
+    rk_recovery_begin(call->recovery, call->entry.signature.kind);
     call->entry.span = *span;
     *span = (rk_span){0};
     complete(call);

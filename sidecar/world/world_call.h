@@ -22,6 +22,7 @@ typedef enum {
 
 typedef struct {
     rk_journal *journal;
+    rk_recovery *recovery;
     rk_mesh *mesh;
     rk_collective *collective;
     rk_kernels kernels;
@@ -48,11 +49,16 @@ typedef struct {
 } rk_world_call;
 
 /* `roster` is kept up to date by the caller. */
-void rk_world_call_init(rk_world_call *call, rk_journal *journal, rk_mesh *mesh,
-                        const rk_roster *roster);
+void rk_world_call_init(rk_world_call *call, rk_journal *journal, rk_recovery *recovery,
+                        rk_mesh *mesh, const rk_roster *roster);
 
 /* Call when the member has paused for an epoch. */
 void rk_world_call_enter_epoch(rk_world_call *call);
+
+/* The lowest contributor writes a checkpoint's common part, and decides when. */
+static inline bool rk_world_call_is_chief(const rk_world_call *call) {
+    return (int)call->slots[0] == call->recovery->slot;
+}
 
 /* `parts` has one for each process. A single process's input must stay until the call is no longer
  * in flight. `balance` is this member's messages sent, less those received. */

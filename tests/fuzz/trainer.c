@@ -84,7 +84,7 @@ void seed_request(void) {
 
 static rk_recovery recovery;
 static rk_journal journal;
-static rk_message_context context = {.journal = &journal};
+static rk_message_context context = {.journal = &journal, .recovery = &recovery};
 static rk_session *session;
 
 static void open_sidecar(uint32_t workers, int slot) {
@@ -93,11 +93,11 @@ static void open_sidecar(uint32_t workers, int slot) {
     recovery.workers = workers;
     recovery.slot = recovery.seat = slot;
     RK_ASSERT(rk_journal_open(&journal, &recovery, 64 << 20, &error) == REKNIT_OK);
-    RK_ASSERT(rk_session_create(&journal, 0, &session, &error) == REKNIT_OK);
+    RK_ASSERT(rk_session_create(&journal, &recovery, 0, &session, &error) == REKNIT_OK);
     RK_ASSERT(rk_session_grow(session, &journal, RK_INPUT_START + ARENA, &error) == REKNIT_OK);
     RK_ASSERT(mprotect(session->input + session->granted, session->size - session->granted,
                        PROT_NONE) == 0);
-    context.transport = rk_transport_create(&journal, NULL);
+    context.transport = rk_transport_create(&journal, &recovery, NULL);
 }
 
 static bool is_in_arena(rk_span span) {
@@ -107,10 +107,10 @@ static bool is_in_arena(rk_span span) {
 
 /* The fuzzer would never guess it. */
 static void set_checksum(void) {
-rk_request *request = &session->queue->slots[0].request;
-if (is_in_arena(request->members) && is_in_arena(request->lengths)) {
-request->checksum = rk_checksum_request(session->queue, 0, request);
-}
+    rk_request *request = &session->queue->slots[0].request;
+    if (is_in_arena(request->members) && is_in_arena(request->lengths)) {
+        request->checksum = rk_checksum_request(session->queue, 0, request);
+    }
 }
 
 static void send_messages(const rk_request *request) {
@@ -140,11 +140,11 @@ void fuzz_request(const uint8_t *bytes, size_t length) {
     rk_get_bytes(&input, &session->queue->slots[0].request, sizeof(rk_request));
     memset(session->input + RK_INPUT_START, 0, ARENA);
     rk_get_bytes(&input, session->input + RK_INPUT_START, RK_MIN(input.left, ARENA));
-set_checksum();
+    set_checksum();
 
     rk_request request;
     rk_error error;
-    reknit_status status = rk_session_read(session, 0, &journal, &request, &error);
+    reknit_status status = rk_session_read(session, 0, &request, &error);
     if (status != REKNIT_OK) {
         RK_ASSERT(status == REKNIT_INVALID && is_utf8(error.text));
         return;
@@ -197,7 +197,7 @@ static reknit_status take_turn(rk_nccl_coordinator *coordinator, uint8_t deed, r
     nccl_control->lacks_nccl = deed & LACKS_NCCL;
     bool ignored = false;
     return coordinator->phase == RK_COORDINATOR_IDLE
-               ? rk_coordinator_offer(coordinator, 0, &ignored, error)
+               ? rk_coordinator_offer(coordinator, &session, 0, &ignored, error)
                : rk_coordinator_drive(coordinator, &ignored, error);
 }
 
@@ -220,32 +220,29 @@ static void run_turns(rk_nccl_coordinator *coordinator, const uint8_t *deeds) {
 void fuzz_nccl_control(const uint8_t *bytes, size_t length) {
     static rk_roster roster;
     static rk_world_call call;
-    static rk_local_rank trainer;
     if (!session) {
         open_sidecar(1, 0);
         rk_roster_resize(&roster, 1);
         recovery.mode = RK_LIVE;
         recovery.contributors = rk_slot_set_first(1);
-        rk_world_call_init(&call, &journal, NULL, &roster);
+        rk_world_call_init(&call, &journal, &recovery, NULL, &roster);
         rk_world_call_enter_epoch(&call);
-        trainer.session = session;
-        
     }
     uint64_t taken = journal.arena.taken_bytes;
     uint8_t deeds[TURNS];
     rk_reader input = rk_reader_of(bytes, length);
     rk_get_bytes(&input, &session->queue->slots[0].request, sizeof(rk_request));
     session->queue->slots[0].request.by_nccl = RK_BY_NCCL;
-set_checksum();
-rk_get_bytes(&input, deeds, sizeof deeds);
+    set_checksum();
+    rk_get_bytes(&input, deeds, sizeof deeds);
     rk_get_bytes(&input, &session->queue->nccl_control, sizeof(rk_nccl_control));
     rk_error error;
-    if (rk_session_read(session, 0, &journal, &session->request, &error) != REKNIT_OK ||
+    if (rk_session_read(session, 0, &session->request, &error) != REKNIT_OK ||
         rk_request_uses_messages(&session->request)) {
         return;
     }
     const rk_settings patient = {.heartbeat_timeout_ms = INT32_MAX};
-    rk_nccl_coordinator coordinator = {.call = &call, .trainers = &trainer, .settings = &patient};
+    rk_nccl_coordinator coordinator = {.call = &call, .settings = &patient};
     run_turns(&coordinator, deeds);
     rk_coordinator_abandon(&coordinator);
     rk_world_call_abandon(&call);

@@ -63,18 +63,19 @@ void rk_queue_client_release_held(rk_queue_client *calls) {
     publish_from(calls, calls->held + 1);
 }
 
-reknit_ticket rk_queue_client_publish(reknit_world *world, rk_request *request, const rk_destination *destination) {
+reknit_ticket rk_queue_client_publish(reknit_world *world, rk_request *request,
+                                      const rk_destination *destination) {
     rk_queue_client *calls = &world->calls;
     RK_ASSERT(!rk_queue_client_is_full(calls));
     size_t index = calls->started % RK_QUEUE_SLOTS;
     rk_queue_slot *slot = &calls->queue->slots[index];
-request->by_nccl = destination->by_nccl;
-request->wants_partial_result = rk_partial_result_suits(world, destination);
-request->checksum = rk_checksum_request(calls->queue, calls->started, request);
-memcpy(&slot->request, request, sizeof *request); /* padding and all */
-/* Relaxed: `published` releases it. */
-atomic_store_explicit(&slot->partial_result.attempt, 0, memory_order_relaxed);
-calls->destinations[index] = *destination;
+    request->by_nccl = destination->by_nccl;
+    request->wants_partial_result = rk_partial_result_suits(world, destination);
+    request->checksum = rk_checksum_request(calls->queue, calls->started, request);
+    memcpy(&slot->request, request, sizeof *request); /* padding and all */
+    /* Relaxed: `published` releases it. */
+    atomic_store_explicit(&slot->partial_result.attempt, 0, memory_order_relaxed);
+    calls->destinations[index] = *destination;
     calls->started++;
     if (destination->on_device) {
         calls->last_on_device = calls->started;

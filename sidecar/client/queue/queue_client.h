@@ -37,7 +37,8 @@ bool rk_queue_client_is_empty(const rk_queue_client *calls);
 bool rk_queue_client_is_full(const rk_queue_client *calls);
 
 /* Needs room. It fills in the request's last fields. */
-reknit_ticket rk_queue_client_publish(reknit_world *world, rk_request *request, const rk_destination *destination);
+reknit_ticket rk_queue_client_publish(reknit_world *world, rk_request *request,
+                                      const rk_destination *destination);
 
 /* Publishes the held call, and those after it that need not wait. */
 void rk_queue_client_release_held(rk_queue_client *calls);

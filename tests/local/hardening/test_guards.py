@@ -56,7 +56,11 @@ def test_the_limits_are_those_on_the_page():
             "sidecar/net/data/pending_accepts.h",
             "RK_MAX_PENDING_ACCEPTS",
         ),
-        ("Connections to the sidecar's socket", "sidecar/engine/engine.h", "RK_OTHER_CLIENTS"),
+        (
+            "Connections to the sidecar's socket",
+            "sidecar/engine/socket_server.h",
+            "RK_OTHER_CLIENTS",
+        ),
         ("Connections to the webhook", "operator-hooks/webhook/server.c", "MAX_CALLERS"),
         ("An admission request", "operator-hooks/webhook/server.h", "RK_MAX_REVIEW_SIZE"),
         ("Its nesting", "operator-hooks/webhook/server.h", "depth"),

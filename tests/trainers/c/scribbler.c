@@ -25,7 +25,8 @@ static rk_queue *queue;
 static void ask(rk_packet *packet) {
     rk_error error;
     RK_ASSERT(rk_channel_send(channel, packet, &error) == REKNIT_OK);
-    RK_ASSERT(rk_channel_receive(channel, packet, &error) == REKNIT_OK && packet->status == REKNIT_OK);
+    RK_ASSERT(rk_channel_receive(channel, packet, &error) == REKNIT_OK &&
+              packet->status == REKNIT_OK);
 }
 
 static void join(const char *directory) {
@@ -107,17 +108,17 @@ static void print_layout(void) {
     IN_SLOT(request.lengths.length);
     IN_SLOT(request.blocking);
     IN_SLOT(request.view);
-IN_SLOT(request.by_nccl);
-IN_SLOT(request.input_stays);
-IN_SLOT(request.wants_partial_result);
-IN_SLOT(request.checksum);
+    IN_SLOT(request.by_nccl);
+    IN_SLOT(request.input_stays);
+    IN_SLOT(request.wants_partial_result);
+    IN_SLOT(request.checksum);
     IN_SLOT(reply.result);
     IN_SLOT(reply.local);
     IN_SLOT(reply.step);
     IN_SLOT(reply.checkpoint_due);
     IN_SLOT(reply.replaying);
     IN_SLOT(reply.ranks);
-IN_SLOT(reply.checksum);
+    IN_SLOT(reply.checksum);
 }
 
 int main(int count, char **words) {

@@ -1,0 +1,114 @@
+#include "engine/local_ranks.h"
+
+void rk_local_ranks_init(rk_local_ranks *ranks) {
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        rk_local_rank *trainer = &ranks->all[local];
+        *trainer = (rk_local_rank){
+            .local = local,
+            .message_call.context = &ranks->messages,
+            .group_call = {.message_call = &trainer->message_call, .world = ranks->coordinator},
+            .relays = {.context = &ranks->messages, .epoll = -1}};
+    }
+}
+
+rk_local_rank *rk_local_ranks_find(rk_local_ranks *ranks, const rk_socket_client *client) {
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        if (ranks->all[local].client == client) {
+            return &ranks->all[local];
+        }
+    }
+    return NULL;
+}
+
+void rk_local_ranks_poll_queues(rk_local_ranks *ranks) {
+    rk_journal *journal = ranks->journal;
+    journal->needed_from = journal->wanted_from = RK_NO_POSITION;
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        rk_session *session = ranks->all[local].session;
+        const rk_cursor *cursor = &ranks->recovery->cursors[local];
+        /* Until it has loaded, a trainer may have all of them still to replay. */
+        journal->wanted_from = RK_MIN(journal->wanted_from, cursor->loaded ? cursor->position : 0);
+        if (session) {
+            rk_session_poll(session, journal);
+            uint64_t in_use = rk_session_oldest_in_use(session);
+            journal->needed_from = RK_MIN(journal->needed_from, in_use);
+        }
+    }
+}
+
+bool rk_local_ranks_carry_messages(const rk_local_ranks *ranks) {
+    const rk_recovery *recovery = ranks->recovery;
+    return recovery->mode == RK_LIVE && !recovery->held.diverged &&
+           recovery->status.failure == REKNIT_OK && !rk_roster_ended(&ranks->view->roster);
+}
+
+void rk_local_ranks_disconnect(rk_local_ranks *ranks, rk_local_rank *trainer, reknit_status status,
+                               const char *reason) {
+    rk_session *session = trainer->session;
+    if (session && status != REKNIT_OK) {
+        rk_session_end(session, status, reason);
+    }
+    if (session) {
+        rk_coordinator_forget(ranks->coordinator, session);
+    }
+    rk_nccl_group_call_reset(&trainer->group_call);
+    rk_message_call_reset(&trainer->message_call);
+    rk_relays_close(&trainer->relays);
+    if (session && session != ranks->caller) {
+        rk_session_destroy(session, ranks->journal);
+    }
+    rk_socket_client_close(trainer->client);
+    trainer->client = NULL;
+    trainer->session = NULL;
+    rk_recovery_trainer_left(ranks->recovery, trainer->local);
+}
+
+void rk_local_ranks_disconnect_all(rk_local_ranks *ranks, rk_trainer_state state,
+                                   reknit_status status, const char *reason) {
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        rk_local_rank *trainer = &ranks->all[local];
+        if (trainer->session) {
+            trainer->state = state;
+            rk_local_ranks_disconnect(ranks, trainer, status, reason);
+        }
+    }
+}
+
+void rk_local_ranks_release_caller(rk_local_ranks *ranks) {
+    if (ranks->caller && ranks->caller != ranks->all[0].session) {
+        rk_session_destroy(ranks->caller, ranks->journal);
+    }
+    ranks->caller = NULL;
+}
+
+void rk_log_worker_refused(const rk_error *why) {
+    rk_log(RK_ERROR, "peer_refused", NULL, "The job waits for another worker: %s.", why->text);
+}
+
+/* The receiver may only be restarting, so a rollback, which brings all into step, gets one try. */
+static bool rollback_may_make_room(const rk_local_ranks *ranks) {
+    const rk_rollback *last = &ranks->view->roster.rollback;
+    bool tried = last->repeats > 0 && last->to.position == ranks->recovery->held.checkpoint;
+    return !tried && ranks->recovery->mode == RK_LIVE &&
+           rk_message_call_has_outrun(&ranks->messages);
+}
+
+void rk_local_ranks_fail(rk_local_ranks *ranks, reknit_status status, const rk_error *error) {
+    if (status == REKNIT_RESTART || (status == REKNIT_NO_MEMORY && rollback_may_make_room(ranks))) {
+        rk_recovery_diverge(ranks->recovery, error->text);
+        return;
+    }
+    rk_error reason = *error;
+    if (status == REKNIT_NO_MEMORY) {
+        rk_error_prefix(&reason, "%s %d is out of memory",
+                        ranks->recovery->processes > 1 ? "slot" : "rank", ranks->recovery->slot);
+    } else if (status != REKNIT_MISMATCH) {
+        status = REKNIT_FAILED;
+    }
+    rk_recovery_fail(ranks->recovery, status, reason.text);
+    if (ranks->recovery->role == RK_ROLE_UNDERSTUDY) {
+        ranks->setup_failed = true;
+        rk_log_worker_refused(&reason);
+        rk_local_ranks_disconnect_all(ranks, RK_TRAINER_REFUSED, status, reason.text);
+    }
+}

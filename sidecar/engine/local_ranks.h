@@ -1,0 +1,80 @@
+/* A worker's trainer processes: their sessions, how each is ended, and how the job is failed. */
+#pragma once
+
+#include "engine/socket_server.h"
+#include "messages/relays.h"
+#include "nccl/group_call.h"
+
+/* How the last trainer to call init has fared. */
+typedef enum {
+    RK_TRAINER_ABSENT, /* none has called it since reknit-exec last asked */
+    RK_TRAINER_JOINED,
+    RK_TRAINER_REFUSED,
+    RK_TRAINER_OUT_OF_MEMORY, /* it was refused memory, for the reason in `refusal` */
+    RK_TRAINER_RESTARTING,    /* it was told to start again */
+    RK_TRAINER_FINALIZED,
+} rk_trainer_state;
+
+/* One of the processes, across its restarts. */
+typedef struct {
+    uint32_t local;
+    rk_socket_client *client; /* that has called init, or NULL */
+    rk_session *session;      /* from when init is answered */
+    rk_message_call message_call;
+    rk_nccl_group_call group_call;
+    rk_relays relays;
+
+    rk_trainer_state state;
+    rk_error refusal;
+    uint32_t deaths; /* with the journal's end at `died_at` */
+    uint64_t died_at;
+} rk_local_rank;
+
+typedef struct {
+    /* Set by the caller, before rk_local_ranks_init. */
+    const char *pod;
+    const rk_settings *settings;
+    const rk_view *view;
+    rk_recovery *recovery;
+    rk_journal *journal;
+    rk_nccl_coordinator *coordinator; /* the world's */
+    rk_message_context messages;
+
+    rk_local_rank all[RK_MAX_PROCESSES];
+    rk_session *caller; /* whose input the call in flight reads; it may outlive its trainer */
+    bool setup_failed;  /* the worker failed as an understudy, which is not the job's failure */
+} rk_local_ranks;
+
+void rk_local_ranks_init(rk_local_ranks *ranks);
+
+/* The one that has called init on this connection, or NULL. */
+rk_local_rank *rk_local_ranks_find(rk_local_ranks *ranks, const rk_socket_client *client);
+
+/* Looks at the trainers' queues, and tells the journal which results they still need. */
+void rk_local_ranks_poll_queues(rk_local_ranks *ranks);
+
+/* Whether messages may be sent and fetched now. */
+bool rk_local_ranks_carry_messages(const rk_local_ranks *ranks);
+
+/* One of the world's calls is running, over TCP or by NCCL. */
+static inline bool rk_local_ranks_are_in_call(const rk_local_ranks *ranks) {
+    return ranks->recovery->in_flight || ranks->coordinator->phase != RK_COORDINATOR_IDLE;
+}
+
+/* Closes the trainer's connection. Unless it is OK, the status is what its calls now return. */
+void rk_local_ranks_disconnect(rk_local_ranks *ranks, rk_local_rank *trainer, reknit_status status,
+                               const char *reason);
+
+/* Those that wait in init stay. */
+void rk_local_ranks_disconnect_all(rk_local_ranks *ranks, rk_trainer_state state,
+                                   reknit_status status, const char *reason);
+
+/* Lets go of the input of a call that is no longer in flight. */
+void rk_local_ranks_release_caller(rk_local_ranks *ranks);
+
+/* Ends the job with this reason or, for an understudy, this member's part in it. RESTART asks for a
+ * rollback instead. */
+void rk_local_ranks_fail(rk_local_ranks *ranks, reknit_status status, const rk_error *error);
+
+/* Logs that this worker cannot take part, and that the job goes on without it. */
+void rk_log_worker_refused(const rk_error *why);
