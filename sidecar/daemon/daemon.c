@@ -21,6 +21,7 @@ enum {
 
 /* The threads use these until the process ends. */
 static rk_credentials credentials;
+static rk_disk disk;
 static rk_mailbox mailbox;
 static rk_membership membership;
 static rk_engine_options data;
@@ -82,8 +83,9 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     membership.events = data.events;
     data.settings = settings;
     membership.processes = RK_MAX(settings->processes, 1);
-    membership.checkpoint_dir = settings->checkpoint_dir;
-    data.mark = membership.mark = XXH3_64bits(credentials.link_key, RK_LINK_KEY_SIZE);
+    disk = (rk_disk){settings->checkpoint_dir,
+                     XXH3_64bits(credentials.link_key, RK_LINK_KEY_SIZE) | 1};
+    data.disk = membership.disk = &disk;
     data.directory = options->directory;
     data.incarnation = identity->incarnation;
     RK_TRY(rk_engine_open(&data, &engine, error));

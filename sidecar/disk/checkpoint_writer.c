@@ -1,199 +1,256 @@
 #include "disk/checkpoint_writer.h"
 
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "base/thread.h"
+#include "base/text.h"
+#include "base/worker.h"
 
 enum {
-    SEAL_PATIENCE_MS = 10000,
-    SEAL_POLL_MS = 20,
-    RETRY_MS = 30000, /* after a failure, and between complaints */
+    COMMIT_WAIT_MS = 10000, /* for the other workers' files, beyond the time that ours took */
+    FIRST_POLL_MS = 20,
+    LONGEST_POLL_MS = 1000,
+    WATCH_MS = 100,
+    RETRY_MS = 30000, /* after a failure, and between warnings */
+    /* A disk that takes no bytes for this many heartbeat timeouts is taken to hang. */
+    HUNG_TIMEOUTS = 2,
 };
 
-typedef enum {
-    WRITE_UNFINISHED,
-    WRITE_FAILED,
-    WRITE_DONE
-} write_state;
+typedef struct {
+    rk_snapshot *snapshot;
+    reknit_status status;
+    bool committed;
+    rk_error error;
+} write_task;
 
 struct rk_checkpoint_writer {
     const rk_settings *settings;
+    const rk_disk *disk;
     rk_journal *journal;
     rk_recovery *recovery;
     rk_events *events;
-    int bell;
-
-    /* Only the data thread sets these two, and it locks only to share `writing`. */
-    rk_snapshot *waiting;
-    rk_snapshot *writing;
-    int64_t due_at;
-
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    write_state state;
+    int wake_fd;
+    rk_worker_thread *thread;
     _Atomic bool hurried; /* relaxed: it only ends a wait */
 
-    int64_t complain_at;
+    /* The rest is the data thread's. */
+    rk_snapshot *waiting;
+    rk_snapshot *writing;
+    bool cancelled; /* `writing` was, and its failure has been reported */
+    int64_t began_at;
+    int64_t due_at;
+    int64_t warn_of_failure_at;
+    int64_t warn_of_delay_at;
 };
 
-/* The last writer seals. The chief sets the pace, so it waits to see that happen. */
-static reknit_status seal(rk_checkpoint_writer *checkpoint_writer, const rk_snapshot *snapshot,
-                          bool *sealed, rk_error *error) {
-    int64_t deadline = rk_now_ms() + SEAL_PATIENCE_MS;
-    for (;;) {
-        RK_TRY(rk_disk_commit(checkpoint_writer->settings->checkpoint_dir, &snapshot->id, sealed,
-                              error));
-        if (*sealed || !snapshot->has_common ||
-            atomic_load_explicit(&checkpoint_writer->hurried, memory_order_relaxed)) {
+/* The last worker to write commits. The chief sets the pace, so it waits to see that happen. */
+static reknit_status save(rk_checkpoint_writer *writer, write_task *task) {
+    const rk_disk_contribution *own = &task->snapshot->contribution;
+    int64_t began_at = rk_now_ms();
+    RK_TRY(rk_disk_write(writer->disk, own, &task->snapshot->guard, &task->error));
+    int64_t deadline = rk_now_ms() + (rk_now_ms() - began_at) + COMMIT_WAIT_MS;
+    for (int64_t pause = FIRST_POLL_MS;; pause = RK_MIN(pause + pause / 4, LONGEST_POLL_MS)) {
+        RK_TRY(rk_disk_commit(writer->disk, &own->id, &task->committed, &task->error));
+        if (task->committed || !own->common ||
+            atomic_load_explicit(&writer->hurried, memory_order_relaxed)) {
             return REKNIT_OK;
         }
         if (rk_now_ms() > deadline) {
-            return RK_FAIL(error, REKNIT_UNAVAILABLE,
+            return RK_FAIL(&task->error, REKNIT_UNAVAILABLE,
                            "other workers have yet to write their parts");
         }
-        usleep(SEAL_POLL_MS * 1000);
+        rk_sleep_ms(pause);
     }
 }
 
-static reknit_status save(rk_checkpoint_writer *checkpoint_writer, const rk_snapshot *snapshot,
-                          bool *sealed, rk_error *error) {
-    RK_TRY(rk_snapshot_write(snapshot, checkpoint_writer->settings->checkpoint_dir, error));
-    return seal(checkpoint_writer, snapshot, sealed, error);
+static void run_task(void *context, void *argument) {
+    write_task *task = argument;
+    task->status = save(context, task);
 }
 
-static void tell_of_success(rk_checkpoint_writer *checkpoint_writer, uint64_t step,
-                            int64_t began_at) {
-    checkpoint_writer->complain_at = 0;
-    rk_log(RK_INFO, "checkpoint_saved",
-           RK_FIELDS(RK_NUMBER("step", step), RK_NUMBER("write_ms", rk_now_ms() - began_at)),
-           "The checkpoint of step %" PRIu64 " is in checkpoint-dir.", step);
+static void wake_data_thread(void *context) {
+    const rk_checkpoint_writer *writer = context;
+    eventfd_write(writer->wake_fd, 1);
 }
 
-static void tell_of_failure(rk_checkpoint_writer *checkpoint_writer, uint64_t step,
-                            const rk_error *error) {
-    if (rk_now_ms() < checkpoint_writer->complain_at) {
+static void report_failure(rk_checkpoint_writer *writer, uint64_t step, const rk_error *error) {
+    if (rk_now_ms() < writer->warn_of_failure_at) {
         return;
     }
-    checkpoint_writer->complain_at = rk_now_ms() + RETRY_MS;
-    rk_emit_own(checkpoint_writer->events, RK_WARN, "checkpoint_not_saved",
+    writer->warn_of_failure_at = rk_now_ms() + RETRY_MS;
+    rk_emit_own(writer->events, RK_WARN, "checkpoint_not_saved",
                 RK_FIELDS(RK_NUMBER("step", step), RK_TEXT("error", error->text)),
                 "The checkpoint of step %" PRIu64
                 " is not in checkpoint-dir. Training goes on, and a later one is tried.",
                 step);
 }
 
-static void *run(void *argument) {
-    rk_checkpoint_writer *checkpoint_writer = argument;
-    pthread_mutex_lock(&checkpoint_writer->lock);
-    for (;;) {
-        while (!checkpoint_writer->writing || checkpoint_writer->state != WRITE_UNFINISHED) {
-            pthread_cond_wait(&checkpoint_writer->changed, &checkpoint_writer->lock);
-        }
-        const rk_snapshot *snapshot = checkpoint_writer->writing;
-        pthread_mutex_unlock(&checkpoint_writer->lock);
-        int64_t began_at = rk_now_ms();
-        bool sealed = false;
-        rk_error error;
-        reknit_status status = save(checkpoint_writer, snapshot, &sealed, &error);
-        /* Told under the lock, so that no checkpoint after the line finds this write unfinished. */
-        pthread_mutex_lock(&checkpoint_writer->lock);
-        if (status != REKNIT_OK) {
-            tell_of_failure(checkpoint_writer, snapshot->id.step, &error);
-        } else if (sealed) {
-            tell_of_success(checkpoint_writer, snapshot->id.step, began_at);
-        }
-        checkpoint_writer->state = status == REKNIT_OK ? WRITE_DONE : WRITE_FAILED;
-        pthread_cond_broadcast(&checkpoint_writer->changed);
-        eventfd_write(checkpoint_writer->bell, 1);
-    }
-    return NULL;
-}
-
-static void end_write(rk_checkpoint_writer *checkpoint_writer) {
-    const rk_saved_id *id = &checkpoint_writer->writing->id;
-    rk_recovery *recovery = checkpoint_writer->recovery;
-    int64_t every = checkpoint_writer->settings->checkpoint_every_ms;
-    bool done = checkpoint_writer->state == WRITE_DONE;
-    checkpoint_writer->due_at = rk_now_ms() + (done ? every : RK_MIN(every, RETRY_MS));
+static void tell_recovery(rk_checkpoint_writer *writer, const rk_saved_id *id, bool written) {
+    rk_recovery *recovery = writer->recovery;
     if (id->generation == recovery->generation) {
-        rk_recovery_saved(recovery, id->position, done);
+        rk_recovery_saved(recovery, id->position, written);
     }
-    rk_snapshot_release(checkpoint_writer->writing, checkpoint_writer->journal);
-    checkpoint_writer->writing = NULL;
-    checkpoint_writer->state = WRITE_UNFINISHED;
 }
 
-bool rk_checkpoint_writer_collect(rk_checkpoint_writer *checkpoint_writer) {
-    if (!checkpoint_writer->writing && !checkpoint_writer->waiting) {
-        return true;
+static void end_write(rk_checkpoint_writer *writer, const write_task *task) {
+    const rk_saved_id *id = &task->snapshot->contribution.id;
+    bool written = task->status == REKNIT_OK;
+    if (task->committed) {
+        writer->warn_of_failure_at = 0;
+        rk_log(RK_INFO, "checkpoint_saved",
+               RK_FIELDS(RK_NUMBER("step", id->step),
+                         RK_NUMBER("write_ms", rk_now_ms() - writer->began_at)),
+               "The checkpoint of step %" PRIu64 " is in checkpoint-dir.", id->step);
+    } else if (!written && !writer->cancelled) {
+        report_failure(writer, id->step, &task->error);
     }
-    pthread_mutex_lock(&checkpoint_writer->lock);
-    if (checkpoint_writer->state != WRITE_UNFINISHED) {
-        end_write(checkpoint_writer);
-    }
-    if (!checkpoint_writer->writing && checkpoint_writer->waiting) {
-        checkpoint_writer->writing = checkpoint_writer->waiting;
-        checkpoint_writer->waiting = NULL;
-        atomic_store_explicit(&checkpoint_writer->hurried, false, memory_order_relaxed);
-        pthread_cond_broadcast(&checkpoint_writer->changed);
-    }
-    pthread_mutex_unlock(&checkpoint_writer->lock);
-    return !checkpoint_writer->writing;
+    int64_t every = writer->settings->checkpoint_every_ms;
+    writer->due_at = rk_now_ms() + (written ? every : RK_MIN(every, RETRY_MS));
+    tell_recovery(writer, id, written);
+    rk_snapshot_release(task->snapshot, writer->journal);
+    writer->writing = NULL;
 }
 
-void rk_checkpoint_writer_hurry(rk_checkpoint_writer *checkpoint_writer) {
-    atomic_store_explicit(&checkpoint_writer->hurried, true, memory_order_relaxed);
+static int64_t hung_after_ms(const rk_checkpoint_writer *writer) {
+    return HUNG_TIMEOUTS * writer->settings->heartbeat_timeout_ms;
 }
 
-void rk_checkpoint_writer_submit(rk_checkpoint_writer *checkpoint_writer, rk_snapshot *snapshot) {
-    if (checkpoint_writer->waiting) {
-        rk_snapshot_release(checkpoint_writer->waiting, checkpoint_writer->journal);
+static bool is_hung(rk_checkpoint_writer *writer) {
+    return rk_write_guard_idle_ms(&writer->writing->guard) >= hung_after_ms(writer);
+}
+
+static void cancel(rk_checkpoint_writer *writer, rk_snapshot *snapshot) {
+    rk_error error;
+    rk_error_set(&error, "checkpoint-dir %s has not answered for %s, and training cannot wait",
+                 writer->disk->directory, rk_text_duration(hung_after_ms(writer)).text);
+    report_failure(writer, snapshot->contribution.id.step, &error);
+    tell_recovery(writer, &snapshot->contribution.id, false);
+    rk_snapshot_cancel(snapshot, writer->journal);
+    if (snapshot == writer->waiting) {
+        rk_snapshot_release(snapshot, writer->journal);
+        writer->waiting = NULL;
+    } else {
+        writer->cancelled = true;
     }
-    checkpoint_writer->waiting = snapshot;
-    rk_checkpoint_writer_hurry(checkpoint_writer);
-    rk_checkpoint_writer_collect(checkpoint_writer);
 }
 
-bool rk_checkpoint_writer_due(rk_checkpoint_writer *checkpoint_writer) {
-    return rk_checkpoint_writer_collect(checkpoint_writer) &&
-           rk_now_ms() >= checkpoint_writer->due_at;
-}
-
-/* A journal that has no other room waits for the disk, which is better than failing. */
-static bool finish_write(void *context) {
-    rk_checkpoint_writer *checkpoint_writer = context;
-    if (!checkpoint_writer->writing) {
-        return false;
+/* A write that makes progress is slow only once it delays the next one. */
+static void report_if_slow(rk_checkpoint_writer *writer) {
+    int64_t now = rk_now_ms();
+    int64_t taken = now - writer->began_at;
+    int64_t limit = RK_STALL_TIMEOUTS * writer->settings->heartbeat_timeout_ms;
+    if (now < writer->warn_of_delay_at || taken < limit ||
+        (taken < writer->settings->checkpoint_every_ms &&
+         rk_write_guard_idle_ms(&writer->writing->guard) < limit)) {
+        return;
     }
-    rk_checkpoint_writer_hurry(checkpoint_writer);
-    pthread_mutex_lock(&checkpoint_writer->lock);
-    while (checkpoint_writer->state == WRITE_UNFINISHED) {
-        pthread_cond_wait(&checkpoint_writer->changed, &checkpoint_writer->lock);
-    }
-    pthread_mutex_unlock(&checkpoint_writer->lock);
-    rk_checkpoint_writer_collect(checkpoint_writer);
-    return true;
+    writer->warn_of_delay_at = now + RK_MAX(taken, RETRY_MS);
+    uint64_t step = writer->writing->contribution.id.step;
+    rk_emit_own(writer->events, RK_WARN, "checkpoint_slow",
+                RK_FIELDS(RK_NUMBER("step", step), RK_TEXT("directory", writer->disk->directory),
+                          RK_NUMBER("write_ms", taken)),
+                "checkpoint-dir is slow or hung: the checkpoint of step %" PRIu64
+                " is still being written after %s, and no later one is saved meanwhile.",
+                step, rk_text_duration(taken / 1000 * 1000).text);
 }
 
-reknit_status rk_checkpoint_writer_start(const rk_settings *settings, rk_journal *journal,
-                                         rk_recovery *recovery, rk_events *events, int bell,
-                                         rk_checkpoint_writer **checkpoint_writer,
-                                         rk_error *error) {
-    *checkpoint_writer = rk_allocate(1, sizeof **checkpoint_writer);
-    **checkpoint_writer = (rk_checkpoint_writer){.settings = settings,
-                                                 .journal = journal,
-                                                 .recovery = recovery,
-                                                 .events = events,
-                                                 .bell = bell,
-                                                 .lock = PTHREAD_MUTEX_INITIALIZER,
-                                                 .changed = PTHREAD_COND_INITIALIZER};
-    journal->reclaim = finish_write;
-    journal->reclaim_context = *checkpoint_writer;
-    return rk_thread_start("disk-writer", run, *checkpoint_writer, error);
+static void watch_write(rk_checkpoint_writer *writer) {
+    report_if_slow(writer);
+    if (!is_hung(writer)) {
+        return;
+    }
+    if (!writer->cancelled && rk_write_guard_holds_source(&writer->writing->guard)) {
+        cancel(writer, writer->writing);
+    }
+    if (writer->waiting && rk_write_guard_holds_source(&writer->waiting->guard)) {
+        cancel(writer, writer->waiting);
+    }
+}
+
+static void begin_write(rk_checkpoint_writer *writer) {
+    writer->writing = writer->waiting;
+    writer->waiting = NULL;
+    writer->cancelled = false;
+    writer->began_at = writer->writing->guard.used_at = rk_now_ms();
+    atomic_store_explicit(&writer->hurried, false, memory_order_relaxed);
+    bool accepted = rk_worker_submit(writer->thread, &(write_task){.snapshot = writer->writing});
+    RK_ASSERT(accepted);
+}
+
+bool rk_checkpoint_writer_collect(rk_checkpoint_writer *writer) {
+    write_task task;
+    if (writer->writing && rk_worker_collect(writer->thread, &task)) {
+        end_write(writer, &task);
+    }
+    if (writer->writing) {
+        watch_write(writer);
+    } else if (writer->waiting) {
+        begin_write(writer);
+    }
+    return !writer->writing;
+}
+
+int64_t rk_checkpoint_writer_timeout(const rk_checkpoint_writer *writer, int64_t timeout_ms) {
+    return writer->writing ? rk_shorten_timeout(timeout_ms, WATCH_MS) : timeout_ms;
+}
+
+void rk_checkpoint_writer_hurry(rk_checkpoint_writer *writer) {
+    atomic_store_explicit(&writer->hurried, true, memory_order_relaxed);
+}
+
+void rk_checkpoint_writer_submit(rk_checkpoint_writer *writer, rk_snapshot *snapshot) {
+    if (writer->waiting) {
+        rk_snapshot_release(writer->waiting, writer->journal);
+    }
+    writer->waiting = snapshot;
+    rk_checkpoint_writer_hurry(writer);
+    rk_checkpoint_writer_collect(writer);
+}
+
+bool rk_checkpoint_writer_due(rk_checkpoint_writer *writer) {
+    return rk_checkpoint_writer_collect(writer) && rk_now_ms() >= writer->due_at;
+}
+
+/* A journal that has no other room waits for a disk that makes progress, so that even a job that is
+ * short of memory gets its checkpoints. A hung disk loses them instead. */
+static bool give_memory_back(void *context) {
+    rk_checkpoint_writer *writer = context;
+    rk_checkpoint_writer_hurry(writer);
+    while (writer->writing && !is_hung(writer)) {
+        if (rk_worker_wait(writer->thread, WATCH_MS)) {
+            rk_checkpoint_writer_collect(writer);
+            return true;
+        }
+        report_if_slow(writer);
+    }
+    rk_snapshot *holder = writer->writing && !writer->cancelled ? writer->writing : writer->waiting;
+    if (holder) {
+        cancel(writer, holder);
+    }
+    return holder != NULL;
+}
+
+reknit_status rk_checkpoint_writer_start(const rk_settings *settings, const rk_disk *disk,
+                                         rk_journal *journal, rk_recovery *recovery,
+                                         rk_events *events, int wake_fd,
+                                         rk_checkpoint_writer **writer, rk_error *error) {
+    rk_checkpoint_writer *self = *writer = rk_allocate(1, sizeof *self);
+    *self = (rk_checkpoint_writer){.settings = settings,
+                                   .disk = disk,
+                                   .journal = journal,
+                                   .recovery = recovery,
+                                   .events = events,
+                                   .wake_fd = wake_fd};
+    journal->reclaim = give_memory_back;
+    journal->reclaim_context = self;
+    rk_worker_options options = {.name = "disk-writer",
+                                 .task_size = sizeof(write_task),
+                                 .capacity = 1,
+                                 .context = self,
+                                 .run = run_task,
+                                 .finished = wake_data_thread};
+    return rk_worker_thread_start(&options, &self->thread, error);
 }

@@ -1,5 +1,5 @@
-/* Writes checkpoints to checkpoint-dir on a thread of its own, so that a slow or full disk does not
- * stop training. Every function here is the data thread's. */
+/* Writes checkpoints to checkpoint-dir on a thread of its own, so that a slow, full or hung disk
+ * does not stop training. Every function here is the data thread's. */
 #pragma once
 
 #include "config/settings.h"
@@ -8,22 +8,26 @@
 
 typedef struct rk_checkpoint_writer rk_checkpoint_writer;
 
-/* It rings `bell`, an eventfd, after each write. */
+/* It signals `wake_fd`, an eventfd, after each write. */
 REKNIT_MUST_USE reknit_status rk_checkpoint_writer_start(const rk_settings *settings,
-                                                         rk_journal *journal, rk_recovery *recovery,
-                                                         rk_events *events, int bell,
-                                                         rk_checkpoint_writer **checkpoint_writer,
+                                                         const rk_disk *disk, rk_journal *journal,
+                                                         rk_recovery *recovery, rk_events *events,
+                                                         int wake_fd, rk_checkpoint_writer **writer,
                                                          rk_error *error);
 
 /* Takes the snapshot over. It replaces one whose write has not begun. */
-void rk_checkpoint_writer_submit(rk_checkpoint_writer *checkpoint_writer, rk_snapshot *snapshot);
+void rk_checkpoint_writer_submit(rk_checkpoint_writer *writer, rk_snapshot *snapshot);
 
-/* Tells the ledger what is written, and gives the journal its memory back. Returns whether nothing
- * is left to do. */
-bool rk_checkpoint_writer_collect(rk_checkpoint_writer *checkpoint_writer);
+/* Tells the recovery state what is written, and gives the journal its memory back. It reports a
+ * write that is slow, and cancels one that holds training up on a hung disk. Returns whether
+ * nothing is left to do. */
+bool rk_checkpoint_writer_collect(rk_checkpoint_writer *writer);
+
+/* Shortens the timeout of a poll, so that the above is called in time. */
+int64_t rk_checkpoint_writer_timeout(const rk_checkpoint_writer *writer, int64_t timeout_ms);
 
 /* Nothing is being written, and checkpoint-every has passed. */
-bool rk_checkpoint_writer_due(rk_checkpoint_writer *checkpoint_writer);
+bool rk_checkpoint_writer_due(rk_checkpoint_writer *writer);
 
-/* Stops waiting for the other members' parts. */
-void rk_checkpoint_writer_hurry(rk_checkpoint_writer *checkpoint_writer);
+/* Stops waiting for the other workers' files. */
+void rk_checkpoint_writer_hurry(rk_checkpoint_writer *writer);

@@ -1,12 +1,20 @@
-/* Checkpoints in checkpoint-dir, which all of a job's pods share. Every function blocks, and may
- * run in any thread, in many pods at once.
+/* Checkpoints on disk. Every pod of a job calls these on one shared directory, from any thread.
+ * They block, and keep no state between calls.
  *
- * A checkpoint is one common file, a file for each slot that has a local part, and a manifest. The
- * manifest comes last, and makes them valid. */
+ * A checkpoint is a common file, a file for each slot that has a local part, a file for each share
+ * of its state image, and a manifest. Writing the manifest commits it.
+ * docs/checkpoint-format.md describes the format. */
 #pragma once
 
 #include "base/slot_set.h"
+#include "disk/write_guard.h"
 #include "protocol/roster.h"
+
+/* checkpoint-dir, as one job uses it. */
+typedef struct {
+    const char *directory;
+    uint64_t job; /* its identity; never 0, which stands for the unknown job of format 1 */
+} rk_disk;
 
 typedef struct {
     const uint8_t *bytes;
@@ -29,26 +37,35 @@ typedef struct {
     size_t setup_count;
 } rk_saved_common;
 
+/* What one worker writes of a checkpoint. */
+typedef struct {
+    rk_saved_id id;
+    const rk_saved_common *common; /* NULL for all but the chief */
+    uint32_t slot;
+    const rk_bytes *local; /* NULL if it has no local part */
+    rk_image_layout image;
+    uint32_t share; /* of the image, which `shares` workers write between them */
+    uint32_t shares;
+} rk_disk_contribution;
+
 /* Makes the directory if need be, and proves that it can be written. */
 REKNIT_MUST_USE reknit_status rk_disk_check(const char *directory, rk_error *error);
 
-/* One pod leaves a mark, and the others look for it: a directory that is not shared fails now, and
- * not when it is needed. Older marks are removed. */
-REKNIT_MUST_USE reknit_status rk_disk_leave_mark(const char *directory, uint64_t mark,
-                                                 rk_error *error);
-REKNIT_MUST_USE reknit_status rk_disk_find_mark(const char *directory, uint64_t mark,
-                                                rk_error *error);
+/* One pod writes the job's owner file, and the others look for it: a directory that is not shared
+ * fails now, and not when it is needed. Other jobs' owner files are removed. */
+REKNIT_MUST_USE reknit_status rk_disk_write_owner(const rk_disk *disk, rk_error *error);
+REKNIT_MUST_USE reknit_status rk_disk_find_owner(const rk_disk *disk, rk_error *error);
 
-/* Each file is durable when these return. A failure, as on a full disk, leaves no partial file. */
-REKNIT_MUST_USE reknit_status rk_disk_write_common(const char *directory, const rk_saved_id *id,
-                                                   const rk_saved_common *common, rk_error *error);
-REKNIT_MUST_USE reknit_status rk_disk_write_local(const char *directory, const rk_saved_id *id,
-                                                  uint32_t slot, rk_bytes local, rk_error *error);
+/* Reads the contribution's bytes and its image through `guard`, and ends the image's source before
+ * the first fsync. The files are durable when this returns. A failure leaves no partial file. */
+REKNIT_MUST_USE reknit_status rk_disk_write(const rk_disk *disk,
+                                            const rk_disk_contribution *contribution,
+                                            rk_write_guard *guard, rk_error *error);
 
-/* Every writer calls this after its write. If all files are there, it writes the manifest, and then
- * removes what is older, complete or not, but for the one valid checkpoint before this. */
-REKNIT_MUST_USE reknit_status rk_disk_commit(const char *directory, const rk_saved_id *id,
-                                             bool *sealed, rk_error *error);
+/* Every worker calls this after its write. If all files are there, it writes the manifest, and then
+ * removes what is older than the last valid checkpoint before this one. */
+REKNIT_MUST_USE reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved_id *id,
+                                             bool *committed, rk_error *error);
 
 /* Finds the newest checkpoint, by generation and then position, whose every checksum holds, and
  * logs `checkpoint_damaged` for each newer one that it passes over. What `rollback` made void does
@@ -57,14 +74,13 @@ REKNIT_MUST_USE reknit_status rk_disk_commit(const char *directory, const rk_sav
  *
  * Finding none is no failure, unless a manifest shows that there was one: that is FAILED, as is a
  * format from a later release. Neither may pass for a fresh start. */
-REKNIT_MUST_USE reknit_status rk_disk_find_newest(const char *directory,
-                                                  const rk_rollback *rollback, rk_disk_scan *scan,
-                                                  rk_error *error);
+REKNIT_MUST_USE reknit_status rk_disk_find_newest(const rk_disk *disk, const rk_rollback *rollback,
+                                                  rk_disk_scan *scan, rk_error *error);
 
 /* Receives a checkpoint. Each function gives memory for `length` bytes, which is then filled. */
 typedef struct {
     void *context;
-    /* For each set-up entry in order. entry->result has only its length. */
+    /* For each set-up entry in order. entry->result has only its length. NULL skips them. */
     reknit_status (*entry)(void *context, const rk_saved_entry *entry, uint8_t **place,
                            rk_error *error);
     /* Once, after the entries. */
@@ -74,8 +90,23 @@ typedef struct {
                            rk_error *error);
 } rk_disk_reader;
 
-/* Reads the common file, and the local parts of those `slots` that have one. It checks checksums.
- */
+/* Reads the common file, and the local parts of those `slots` that have one. */
 REKNIT_MUST_USE reknit_status rk_disk_read(const char *directory, const rk_saved_id *id,
                                            const rk_slot_set *slots, const rk_disk_reader *reader,
                                            rk_error *error);
+
+/* A checkpoint's state image, open for reading by one thread at a time. It keeps one block in
+ * memory, so reading in order is fastest. Close it before two newer checkpoints are committed. */
+typedef struct rk_disk_image rk_disk_image;
+
+/* If the checkpoint has no image, the layout's length is 0 and *image is NULL. */
+REKNIT_MUST_USE reknit_status rk_disk_image_open(const char *directory, const rk_saved_id *id,
+                                                 rk_image_layout *layout, rk_disk_image **image,
+                                                 rk_error *error);
+
+/* Any range. No byte is delivered before its checksum has held. */
+REKNIT_MUST_USE reknit_status rk_disk_image_read(rk_disk_image *image, uint64_t offset,
+                                                 uint64_t length, uint8_t *place, rk_error *error);
+
+/* Ignores NULL. */
+void rk_disk_image_close(rk_disk_image *image);

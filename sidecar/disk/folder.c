@@ -2,82 +2,17 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <stdlib.h>
-#include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "base/text.h"
 
 enum {
     FRESH_SECONDS = 60,
     SHARING_WAITS = 50,
     SHARING_WAIT_US = 20000
 };
-
-rk_disk_name rk_disk_folder_name(const rk_saved_id *id) {
-    rk_disk_name name = {""};
-    rk_text_append(name.text, sizeof name.text,
-                   "checkpoint-g%" PRIu64 "-p%" PRIu64 "-e%" PRIu64 "-s%" PRIu64, id->generation,
-                   id->position, id->epoch, id->step);
-    return name;
-}
-
-rk_disk_name rk_disk_part_name(uint32_t slot) {
-    if (slot == RK_DISK_COMMON) {
-        return (rk_disk_name){"common.rk"};
-    }
-    rk_disk_name name = {""};
-    rk_text_append(name.text, sizeof name.text, "slot-%" PRIu32 ".rk", slot);
-    return name;
-}
-
-static rk_disk_name hidden_name(uint64_t number, const char *ending) {
-    rk_disk_name name = {""};
-    rk_text_append(name.text, sizeof name.text, ".reknit-%016" PRIx64 ".%s", number, ending);
-    return name;
-}
-
-rk_disk_name rk_disk_mark_name(uint64_t mark) {
-    return hidden_name(mark, "mark");
-}
-
-rk_disk_name rk_disk_temporary_name(void) {
-    uint64_t number = 0;
-    while (getrandom(&number, sizeof number, 0) != sizeof number) {
-        RK_ASSERT(errno == EINTR);
-    }
-    return hidden_name(number, "tmp");
-}
-
-/* Lax: callers spell the name again from its numbers, and compare. */
-static uint64_t number_after(const char *name, const char *label, int base) {
-    const char *found = strstr(name, label);
-    return found ? strtoull(found + strlen(label), NULL, base) : 0;
-}
-
-bool rk_disk_parse_part_name(const char *name, uint32_t *slot) {
-    *slot = name[0] == 's' ? (uint32_t)number_after(name, "slot-", 10) : RK_DISK_COMMON;
-    return strcmp(name, rk_disk_part_name(*slot).text) == 0;
-}
-
-bool rk_disk_is_mark(const char *name) {
-    return strcmp(name, hidden_name(number_after(name, "-", 16), "mark").text) == 0;
-}
-
-bool rk_disk_is_temporary(const char *name) {
-    return strcmp(name, hidden_name(number_after(name, "-", 16), "tmp").text) == 0;
-}
-
-static bool parse_folder_name(const char *name, rk_saved_id *id) {
-    *id = (rk_saved_id){.generation = number_after(name, "-g", 10),
-                        .position = number_after(name, "-p", 10),
-                        .epoch = number_after(name, "-e", 10),
-                        .step = number_after(name, "-s", 10)};
-    return strcmp(name, rk_disk_folder_name(id).text) == 0;
-}
 
 int rk_disk_compare(const rk_saved_id *a, const rk_saved_id *b) {
     const uint64_t pairs[][2] = {{a->generation, b->generation},
@@ -107,8 +42,7 @@ static void await_sharing(int parent, const char *name) {
     }
 }
 
-int rk_disk_open_folder(int root, const rk_saved_id *id) {
-    rk_disk_name name = rk_disk_folder_name(id);
+int rk_disk_open_folder(int root, rk_disk_name name) {
     int folder = openat(root, name.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder >= 0 || errno != EACCES) {
         return folder;
@@ -151,68 +85,98 @@ int rk_disk_make_shared(int parent, const char *name, bool even_if_sticky) {
     return 0;
 }
 
-int rk_disk_open_real_folder(int root, const rk_saved_id *id) {
-    return openat(root, rk_disk_folder_name(id).text,
-                  O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+int rk_disk_open_real_folder(int root, rk_disk_name name) {
+    return openat(root, name.text, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
 }
 
-int rk_disk_make_folder(int root, const rk_saved_id *id) {
-    /* Every writer syncs, as the maker may have died first. */
-    if (rk_disk_make_shared(root, rk_disk_folder_name(id).text, true) != 0 ||
-        rk_disk_sync_directory(root) != 0) {
-        return -1;
-    }
-    return rk_disk_open_real_folder(root, id);
+int rk_disk_make_folder(int root, rk_disk_name name) {
+    return rk_disk_make_shared(root, name.text, true) == 0 ? rk_disk_open_real_folder(root, name)
+                                                           : -1;
 }
 
-DIR *rk_disk_entries(int directory) {
+reknit_status rk_disk_list(int directory, rk_disk_listing *listing, rk_error *error) {
+    *listing = (rk_disk_listing){0};
     int own = openat(directory, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (own < 0) {
-        return NULL;
-    }
-    DIR *entries = fdopendir(own);
+    DIR *entries = own < 0 ? NULL : fdopendir(own);
     if (!entries) {
-        close(own);
+        rk_error_set_errno(error, "cannot list it");
+        rk_disk_close(own);
+        return REKNIT_SYSTEM;
     }
-    return entries;
+    size_t capacity = 0;
+    const struct dirent *entry;
+    for (errno = 0; (entry = readdir(entries)); errno = 0) {
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0) {
+            listing->names = (char **)rk_grow((void *)listing->names, &capacity, listing->count + 1,
+                                              sizeof *listing->names);
+            listing->names[listing->count++] = rk_duplicate(entry->d_name);
+        }
+    }
+    reknit_status status = errno == 0 ? REKNIT_OK : RK_FAIL_ERRNO(error, "cannot list it");
+    closedir(entries);
+    if (status != REKNIT_OK) {
+        rk_disk_listing_free(listing);
+    }
+    return status;
+}
+
+rk_disk_listing rk_disk_list_quietly(int directory) {
+    rk_disk_listing listing;
+    rk_error ignored;
+    return rk_disk_list(directory, &listing, &ignored) == REKNIT_OK ? listing
+                                                                    : (rk_disk_listing){0};
+}
+
+void rk_disk_listing_free(rk_disk_listing *listing) {
+    for (size_t i = 0; i < listing->count; i++) {
+        free(listing->names[i]);
+    }
+    free((void *)listing->names);
+    *listing = (rk_disk_listing){0};
 }
 
 static int newest_first(const void *a, const void *b) {
     return rk_disk_compare(b, a);
 }
 
-reknit_status rk_disk_list_folders(int root, rk_disk_list *list, rk_error *error) {
-    *list = (rk_disk_list){0};
-    DIR *entries = rk_disk_entries(root);
-    if (!entries) {
-        return RK_FAIL_ERRNO(error, "cannot list it");
+reknit_status rk_disk_list_checkpoints(int root, rk_checkpoint_list *list, rk_error *error) {
+    *list = (rk_checkpoint_list){0};
+    rk_disk_listing listing;
+    RK_TRY(rk_disk_list(root, &listing, error));
+    list->ids = rk_allocate(listing.count + 1, sizeof *list->ids);
+    for (size_t i = 0; i < listing.count; i++) {
+        list->count += rk_disk_parse_folder_name(listing.names[i], &list->ids[list->count]);
     }
-    size_t capacity = 0;
-    const struct dirent *entry;
-    for (errno = 0; (entry = readdir(entries)); errno = 0) {
-        rk_saved_id id;
-        if (parse_folder_name(entry->d_name, &id)) {
-            list->ids = rk_grow(list->ids, &capacity, list->count + 1, sizeof id);
-            list->ids[list->count++] = id;
-        }
-    }
-    reknit_status status = errno == 0 ? REKNIT_OK : RK_FAIL_ERRNO(error, "cannot list it");
-    closedir(entries);
-    if (status != REKNIT_OK) {
-        free(list->ids);
-        *list = (rk_disk_list){0};
-    } else if (list->ids) {
-        qsort(list->ids, list->count, sizeof *list->ids, newest_first);
-    }
-    return status;
+    rk_disk_listing_free(&listing);
+    qsort(list->ids, list->count, sizeof *list->ids, newest_first);
+    return REKNIT_OK;
 }
 
+/* In format 1, a directory of the manifest's name stood for a checkpoint that was being removed. */
 bool rk_disk_is_committed(int folder) {
     struct stat found;
     if (fstatat(folder, RK_DISK_MANIFEST, &found, AT_SYMLINK_NOFOLLOW) != 0) {
         return errno != ENOENT && errno != ESTALE;
     }
-    return !S_ISDIR(found.st_mode);
+    return !S_ISDIR(found.st_mode) && found.st_size > 0;
+}
+
+uint32_t rk_disk_frozen_shares(int frozen_folder) {
+    uint32_t done[RK_MAX_WORKERS + 1] = {0}; /* by the number of shares */
+    rk_disk_listing listing = rk_disk_list_quietly(frozen_folder);
+    for (size_t i = 0; i < listing.count; i++) {
+        rk_disk_part part;
+        if (rk_disk_parse_done_name(listing.names[i], &part) && part.kind == RK_PART_FROZEN) {
+            done[part.shares]++;
+        }
+    }
+    rk_disk_listing_free(&listing);
+    for (uint32_t shares = 1; shares <= RK_MAX_WORKERS; shares++) {
+        if (done[shares] == shares) {
+            return shares;
+        }
+    }
+    return 0;
 }
 
 bool rk_disk_is_fresh(int directory, const char *name) {

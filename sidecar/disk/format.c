@@ -15,10 +15,13 @@ static const rk_call_kind stored_kinds[] = {
     RK_CALL_SCATTER,
 };
 
+/* In the place of a slot. */
+#define COMMON_INDEX UINT32_MAX
+
 enum {
     FIXED_HEADER_SIZE = 68,
     MAX_SET_SIZE = 4 + RK_MAX_WORKERS / 8,
-    MAX_FACTS_SIZE = 4 + MAX_SET_SIZE + 4 + RK_ENVIRONMENT_SIZE,
+    MAX_FACTS_SIZE = 32 + 4 + MAX_SET_SIZE + 4 + RK_ENVIRONMENT_SIZE,
     MAX_DESCRIPTION_SIZE = 23 + 4 + RK_KEY_LABEL_SIZE + MAX_SET_SIZE + 8
 };
 
@@ -70,27 +73,67 @@ static reknit_status get_u64(rk_disk_input *input, uint64_t *value, rk_error *er
     return REKNIT_OK;
 }
 
-void rk_disk_put_header(rk_buffer *buffer, const rk_saved_id *id, rk_disk_header *header) {
+rk_disk_range rk_disk_share_range(const rk_image_layout *layout, rk_disk_part part) {
+    bool frozen = part.kind == RK_PART_FROZEN;
+    uint64_t length = frozen ? rk_image_frozen_length(layout) : layout->frozen_offset;
+    uint64_t blocks = length / RK_DISK_BLOCK + (length % RK_DISK_BLOCK != 0);
+    uint64_t start = blocks * part.index / part.shares * RK_DISK_BLOCK;
+    uint64_t end = part.index + 1 == part.shares
+                       ? length
+                       : blocks * (part.index + 1) / part.shares * RK_DISK_BLOCK;
+    return (rk_disk_range){(frozen ? layout->frozen_offset : 0) + start, end - start};
+}
+
+void rk_disk_put_header(rk_buffer *buffer, rk_disk_header *header) {
+    const rk_disk_part *part = &header->file.part;
+    bool common = part->kind == RK_PART_COMMON;
     rk_buffer facts = {0};
-    if (header->part.slot == RK_DISK_COMMON) {
+    rk_put_u32(&facts, part->kind);
+    rk_put_u32(&facts, common ? header->image_shares : part->shares);
+    rk_put_u64(&facts, header->image.length);
+    rk_put_u64(&facts, header->image.frozen_offset);
+    rk_put_u64(&facts, header->image.frozen_hash);
+    if (common) {
         rk_put_u32(&facts, header->workers);
         put_set(&facts, &header->local_owners);
         rk_put_string(&facts, header->environment);
     }
     rk_put_bytes(buffer, magic, sizeof magic);
     rk_put_u32(buffer, RK_DISK_FORMAT);
-    rk_put_u32(buffer, header->part.slot);
-    rk_put_u64(buffer, id->generation);
-    rk_put_u64(buffer, id->position);
-    rk_put_u64(buffer, id->epoch);
-    rk_put_u64(buffer, id->step);
+    rk_put_u32(buffer, common ? COMMON_INDEX : part->index);
+    rk_put_u64(buffer, header->id.generation);
+    rk_put_u64(buffer, header->id.position);
+    rk_put_u64(buffer, header->id.epoch);
+    rk_put_u64(buffer, header->id.step);
     rk_put_u64(buffer, header->payload_length);
-    rk_put_u64(buffer, header->payload_checksum);
+    rk_put_u64(buffer, header->job);
     rk_put_u32(buffer, (uint32_t)facts.length);
     rk_put_bytes(buffer, facts.data, facts.length);
-    header->part.checksum = XXH3_64bits(buffer->data, buffer->length);
-    rk_put_u64(buffer, header->part.checksum);
+    header->file.checksum = XXH3_64bits(buffer->data, buffer->length);
+    rk_put_u64(buffer, header->file.checksum);
     rk_buffer_free(&facts);
+}
+
+static bool parse_facts(rk_reader *reader, rk_disk_header *header) {
+    rk_disk_part *part = &header->file.part;
+    part->kind = part->index == COMMON_INDEX ? RK_PART_COMMON : RK_PART_SLOT;
+    if (header->format > 1) {
+        part->kind = rk_get_below(reader, RK_PART_FROZEN + 1);
+        header->image_shares = rk_get_below(reader, RK_MAX_WORKERS + 1);
+        header->image.length = rk_get_u64(reader);
+        header->image.frozen_offset = rk_get_u64(reader);
+        header->image.frozen_hash = rk_get_u64(reader);
+    }
+    if (part->kind == RK_PART_COMMON) {
+        part->index = 0;
+        header->workers = rk_get_below(reader, RK_MAX_WORKERS + 1);
+        get_set(reader, header->workers, &header->local_owners);
+        rk_get_string(reader, header->environment, sizeof header->environment);
+    } else {
+        part->shares = header->image_shares;
+    }
+    return rk_reader_done(reader) && header->image.frozen_offset <= header->image.length &&
+           (header->image.length > 0) == (header->image_shares > 0);
 }
 
 /* Reads the rest of a header, and checks the checksum of all of it. */
@@ -102,59 +145,71 @@ static reknit_status get_facts(rk_disk_input *input, uint32_t length, rk_disk_he
     }
     RK_TRY(rk_disk_input_get(input, facts, length, error));
     uint64_t checksum = rk_disk_input_checksum(input);
-    RK_TRY(get_u64(input, &header->part.checksum, error));
+    RK_TRY(get_u64(input, &header->file.checksum, error));
     /* The payload's checksum starts here. */
     rk_disk_input_checksum(input);
     rk_reader reader = rk_reader_of(facts, length);
-    if (header->part.slot == RK_DISK_COMMON) {
-        header->workers = rk_get_below(&reader, RK_MAX_WORKERS + 1);
-        get_set(&reader, header->workers, &header->local_owners);
-        rk_get_string(&reader, header->environment, sizeof header->environment);
-    }
-    if (checksum != header->part.checksum || !rk_reader_done(&reader)) {
+    if (checksum != header->file.checksum || !parse_facts(&reader, header)) {
         return damaged(input, "has a damaged header", error);
     }
     return REKNIT_OK;
 }
 
-reknit_status rk_disk_get_header(rk_disk_input *input, const rk_saved_id *id, uint32_t slot,
+static reknit_status check_size(const rk_disk_input *input, const rk_disk_header *header,
+                                rk_error *error) {
+    uint64_t length = header->payload_length;
+    uint64_t expected = header->format == 1 ? length : rk_disk_blocks_size(length);
+    if (length > input->left || expected != input->left) {
+        return RK_FAIL(error, RK_DISK_DAMAGED,
+                       "%s has %" PRIu64 " bytes after its header, and should have %" PRIu64,
+                       input->name.text, input->left, expected);
+    }
+    const rk_disk_part *part = &header->file.part;
+    if (part->shares > 0 && length != rk_disk_share_range(&header->image, *part).length) {
+        return damaged(input, "has a damaged header", error);
+    }
+    return REKNIT_OK;
+}
+
+reknit_status rk_disk_get_header(rk_disk_input *input, const rk_saved_id *id, rk_disk_part part,
                                  rk_disk_header *header, rk_error *error) {
     uint8_t fixed[FIXED_HEADER_SIZE];
     RK_TRY(rk_disk_input_get(input, fixed, sizeof fixed, error));
     rk_reader reader = rk_reader_of(fixed, sizeof fixed);
     uint8_t start[sizeof magic];
     rk_get_bytes(&reader, start, sizeof start);
-    if (memcmp(start, magic, sizeof magic) != 0 || rk_get_u32(&reader) != RK_DISK_FORMAT) {
-        return damaged(input, "does not start as a checkpoint file of format 1 does", error);
+    *header = (rk_disk_header){.format = rk_get_u32(&reader), .file.size = input->size};
+    if (memcmp(start, magic, sizeof magic) != 0 || header->format < 1 ||
+        header->format > RK_DISK_FORMAT) {
+        return damaged(input, "does not start as a checkpoint file does", error);
     }
-    *header = (rk_disk_header){.part = {.slot = rk_get_u32(&reader), .size = input->size}};
-    rk_saved_id owner;
-    owner.generation = rk_get_u64(&reader);
-    owner.position = rk_get_u64(&reader);
-    owner.epoch = rk_get_u64(&reader);
-    owner.step = rk_get_u64(&reader);
+    header->file.part.index = rk_get_u32(&reader);
+    header->id.generation = rk_get_u64(&reader);
+    header->id.position = rk_get_u64(&reader);
+    header->id.epoch = rk_get_u64(&reader);
+    header->id.step = rk_get_u64(&reader);
     header->payload_length = rk_get_u64(&reader);
-    header->payload_checksum = rk_get_u64(&reader);
+    *(header->format == 1 ? &header->payload_checksum : &header->job) = rk_get_u64(&reader);
     RK_TRY(get_facts(input, rk_get_u32(&reader), header, error));
-    if (header->part.slot != slot || rk_disk_compare(&owner, id) != 0) {
+    if (!rk_disk_same_part(header->file.part, part) ||
+        (part.kind != RK_PART_FROZEN && rk_disk_compare(&header->id, id) != 0)) {
         return RK_FAIL(error, RK_DISK_DAMAGED, "%s is misplaced: it was written as %s/%s",
-                       input->name.text, rk_disk_folder_name(&owner).text,
-                       rk_disk_part_name(header->part.slot).text);
+                       input->name.text, rk_disk_folder_name(&header->id).text,
+                       rk_disk_part_name(header->file.part).text);
     }
-    if (header->payload_length != input->left) {
-        return RK_FAIL(error, RK_DISK_DAMAGED,
-                       "%s has %" PRIu64 " bytes after its header, and should have %" PRIu64,
-                       input->name.text, input->left, header->payload_length);
+    RK_TRY(check_size(input, header, error));
+    if (header->format > 1) {
+        rk_disk_input_start_blocks(input, header->payload_length, header->file.checksum);
     }
     return REKNIT_OK;
 }
 
-reknit_status rk_disk_peek(int folder, const rk_saved_id *id, uint32_t slot, rk_disk_header *header,
-                           rk_error *error) {
+reknit_status rk_disk_peek(int folder, const rk_saved_id *id, rk_disk_part part,
+                           rk_disk_header *header, rk_error *error) {
     rk_disk_input input;
-    reknit_status status = rk_disk_input_open(&input, folder, rk_disk_part_name(slot).text, error);
+    reknit_status status = rk_disk_input_open(&input, folder, rk_disk_part_name(part).text, error);
     if (status == REKNIT_OK) {
-        status = rk_disk_get_header(&input, id, slot, header, error);
+        status = rk_disk_get_header(&input, id, part, header, error);
     }
     rk_disk_input_close(&input);
     return status;
@@ -223,6 +278,18 @@ static bool get_description(rk_reader *reader, uint32_t workers, rk_saved_entry 
     return rk_reader_done(reader) && is_storable(signature);
 }
 
+uint64_t rk_disk_common_length(const rk_saved_common *common) {
+    uint64_t length = sizeof(uint64_t) + common->shared.length;
+    rk_buffer description = {0};
+    for (size_t i = 0; i < common->setup_count; i++) {
+        rk_buffer_clear(&description);
+        put_description(&description, &common->setup[i]);
+        length += sizeof(uint64_t) + description.length + common->setup[i].result.length;
+    }
+    rk_buffer_free(&description);
+    return length;
+}
+
 static void put_u64(rk_disk_output *output, uint64_t value) {
     rk_disk_output_put(output, &value, sizeof value);
 }
@@ -258,7 +325,7 @@ static reknit_status get_entry(rk_disk_input *input, uint32_t workers, const rk_
     }
     RK_TRY(rk_disk_input_expect(input, entry.result.length, error));
     uint8_t *place = NULL;
-    if (reader) {
+    if (reader && reader->entry) {
         RK_TRY(reader->entry(reader->context, &entry, &place, error));
     }
     return rk_disk_input_get(input, place, entry.result.length, error);
@@ -276,7 +343,7 @@ static reknit_status get_entries(rk_disk_input *input, uint32_t workers,
 
 reknit_status rk_disk_get_payload(rk_disk_input *input, const rk_disk_header *header,
                                   const rk_disk_reader *reader, rk_error *error) {
-    bool common = header->part.slot == RK_DISK_COMMON;
+    bool common = header->file.part.kind == RK_PART_COMMON;
     if (common) {
         RK_TRY(get_entries(input, header->workers, reader, error));
     }
@@ -284,10 +351,10 @@ reknit_status rk_disk_get_payload(rk_disk_input *input, const rk_disk_header *he
     if (reader && common) {
         RK_TRY(reader->shared(reader->context, &header->local_owners, input->left, &place, error));
     } else if (reader) {
-        RK_TRY(reader->local(reader->context, header->part.slot, input->left, &place, error));
+        RK_TRY(reader->local(reader->context, header->file.part.index, input->left, &place, error));
     }
     RK_TRY(rk_disk_input_get(input, place, input->left, error));
-    if (rk_disk_input_checksum(input) != header->payload_checksum) {
+    if (header->format == 1 && rk_disk_input_checksum(input) != header->payload_checksum) {
         return damaged(input, "fails its checksum", error);
     }
     return REKNIT_OK;

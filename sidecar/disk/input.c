@@ -1,3 +1,5 @@
+#include "disk/input.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -5,7 +7,8 @@
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "disk/stream.h"
+
+#define NO_BLOCK UINT64_MAX
 
 enum {
     BUFFER_SIZE = 16 << 10,
@@ -48,6 +51,7 @@ void rk_disk_input_close(rk_disk_input *input) {
         close(input->file);
     }
     free(input->buffer);
+    free(input->block);
     XXH3_freeState(input->hash);
 }
 
@@ -62,7 +66,8 @@ reknit_status rk_disk_input_expect(const rk_disk_input *input, uint64_t length, 
 static reknit_status read_fully(rk_disk_input *input, uint8_t *place, size_t length,
                                 rk_error *error) {
     for (size_t done = 0; done < length;) {
-        ssize_t count = read(input->file, place + done, length - done);
+        ssize_t count =
+            pread(input->file, place + done, length - done, (off_t)(input->offset + done));
         if (count > 0) {
             done += (size_t)count;
         } else if (count == 0) {
@@ -79,9 +84,55 @@ static reknit_status read_fully(rk_disk_input *input, uint8_t *place, size_t len
     return REKNIT_OK;
 }
 
-/* Takes at least one byte, and at most `wanted`. */
-static reknit_status get_some(rk_disk_input *input, uint8_t *place, size_t wanted, size_t *count,
-                              rk_error *error) {
+void rk_disk_input_start_blocks(rk_disk_input *input, uint64_t length, uint64_t seed) {
+    input->blocks_at = input->size - input->left;
+    input->blocks_length = input->left = length;
+    input->seed = seed;
+    input->block = rk_allocate(RK_MIN(length, RK_DISK_BLOCK) + sizeof(uint64_t), 1);
+    input->block_number = NO_BLOCK;
+}
+
+void rk_disk_input_seek(rk_disk_input *input, uint64_t offset) {
+    RK_ASSERT(input->block && offset <= input->blocks_length);
+    input->left = input->blocks_length - offset;
+}
+
+static reknit_status load_block(rk_disk_input *input, uint64_t number, size_t length,
+                                rk_error *error) {
+    uint64_t offset = input->blocks_at + rk_disk_blocks_size(number * RK_DISK_BLOCK);
+    if (offset != input->offset) {
+        posix_fadvise(input->file, 0, 0, POSIX_FADV_DONTNEED);
+        input->offset = input->dropped = offset;
+    }
+    input->block_number = NO_BLOCK;
+    uint64_t checksum;
+    RK_TRY(read_fully(input, input->block, length + sizeof checksum, error));
+    memcpy(&checksum, input->block + length, sizeof checksum);
+    if (checksum != rk_disk_block_checksum(input->block, length, input->seed, number)) {
+        return RK_FAIL(error, RK_DISK_DAMAGED, "%s fails its checksum", input->name.text);
+    }
+    input->block_number = number;
+    return REKNIT_OK;
+}
+
+/* This and the next take at least one byte, and at most `wanted`. */
+static reknit_status get_from_block(rk_disk_input *input, uint8_t *place, size_t wanted,
+                                    size_t *count, rk_error *error) {
+    uint64_t at = input->blocks_length - input->left;
+    uint64_t number = at / RK_DISK_BLOCK;
+    size_t length = RK_MIN(input->blocks_length - number * RK_DISK_BLOCK, RK_DISK_BLOCK);
+    if (number != input->block_number) {
+        RK_TRY(load_block(input, number, length, error));
+    }
+    *count = RK_MIN(wanted, length - at % RK_DISK_BLOCK);
+    if (place) {
+        memcpy(place, input->block + at % RK_DISK_BLOCK, *count);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status get_plain(rk_disk_input *input, uint8_t *place, size_t wanted, size_t *count,
+                               rk_error *error) {
     rk_reader *buffered = &input->buffered;
     if (buffered->left == 0 && place && wanted >= BUFFER_SIZE) {
         *count = wanted;
@@ -109,7 +160,8 @@ reknit_status rk_disk_input_get(rk_disk_input *input, void *place, uint64_t leng
     for (uint64_t done = 0; done < length;) {
         size_t count = 0;
         uint8_t *next = place ? (uint8_t *)place + done : NULL;
-        RK_TRY(get_some(input, next, RK_MIN(length - done, CHUNK), &count, error));
+        RK_TRY((input->block ? get_from_block : get_plain)(
+            input, next, RK_MIN(length - done, CHUNK), &count, error));
         done += count;
         input->left -= count;
     }

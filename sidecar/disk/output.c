@@ -1,51 +1,26 @@
+#include "disk/output.h"
+
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
-#include "disk/stream.h"
+#include "base/memory.h"
+#include "base/text.h"
 
+/* The disk writes one window while we fill the next, so two are in memory. */
 enum {
-    /* Small enough to be in the processor's cache still when it is hashed. */
-    CHUNK = 256 << 10,
-    /* The disk writes one window while we fill the next, so two are in memory. */
     WINDOW = 8 << 20
 };
 
+static bool is_sound(const rk_disk_output *output) {
+    return output->status == REKNIT_OK;
+}
+
 static void check(rk_disk_output *output, bool succeeded) {
-    if (!succeeded && !output->failure) {
+    if (!succeeded && is_sound(output)) {
         output->failure = errno;
-    }
-}
-
-void rk_disk_output_start(rk_disk_output *output, int folder, size_t head_length) {
-    *output = (rk_disk_output){.folder = folder,
-                               .temporary = rk_disk_temporary_name(),
-                               .offset = head_length,
-                               .hash = XXH3_createState()};
-    RK_ASSERT(output->hash);
-    XXH3_64bits_reset(output->hash);
-    output->file =
-        openat(folder, output->temporary.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    check(output, output->file >= 0);
-    /* The folder says who may read, and the umask does not. Some volumes have no modes. */
-    struct stat parent;
-    if (output->file >= 0 && fstat(folder, &parent) == 0) {
-        fchmod(output->file, (parent.st_mode & 0044) | 0600);
-    }
-}
-
-static void write_at(rk_disk_output *output, const uint8_t *bytes, size_t length, uint64_t at) {
-    size_t done = 0;
-    while (done < length && !output->failure) {
-        ssize_t count = pwrite(output->file, bytes + done, length - done, (off_t)(at + done));
-        if (count > 0) {
-            done += (size_t)count;
-        } else if (count == 0) {
-            output->failure = EIO;
-        } else {
-            check(output, errno == EINTR);
-        }
+        output->status = RK_FAIL_ERRNO(&output->error, "cannot write %s", output->name.text);
     }
 }
 
@@ -57,7 +32,7 @@ static void flush_range(rk_disk_output *output, uint64_t from, uint64_t to, unsi
 
 static void turn_window(rk_disk_output *output) {
     uint64_t end = output->offset / WINDOW * WINDOW;
-    if (end == output->flushed || output->failure) {
+    if (end == output->flushed || !is_sound(output)) {
         return;
     }
     flush_range(output, output->flushed, end, SYNC_FILE_RANGE_WRITE);
@@ -72,75 +47,96 @@ static void turn_window(rk_disk_output *output) {
     output->flushed = end;
 }
 
-static void append(rk_disk_output *output, const uint8_t *bytes, uint64_t length) {
-    for (uint64_t done = 0; done < length && !output->failure; done += CHUNK) {
-        size_t count = RK_MIN(length - done, CHUNK);
-        write_at(output, bytes + done, count, output->offset);
-        XXH3_64bits_update(output->hash, bytes + done, count);
-        output->offset += count;
-        turn_window(output);
+static void append(rk_disk_output *output, const uint8_t *bytes, size_t length) {
+    for (size_t done = 0; done < length && is_sound(output);) {
+        errno = EIO;
+        ssize_t count = write(output->file, bytes + done, length - done);
+        check(output, count > 0 || errno == EINTR);
+        done += (size_t)RK_MAX(count, 0);
     }
+    output->offset += length;
+    turn_window(output);
 }
 
-static void append_pending(rk_disk_output *output) {
-    append(output, output->pending.data, output->pending.length);
-    rk_buffer_clear(&output->pending);
+void rk_disk_output_start(rk_disk_output *output, int folder, const char *name,
+                          const rk_buffer *head) {
+    *output = (rk_disk_output){.folder = folder};
+    rk_text_copy(output->name.text, sizeof output->name.text, name);
+    output->file = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    check(output, output->file >= 0);
+    /* The folder says who may read, and the umask does not. Some volumes have no modes. */
+    struct stat parent;
+    if (output->file >= 0 && fstat(folder, &parent) == 0) {
+        fchmod(output->file, (parent.st_mode & 0044) | 0600);
+    }
+    append(output, head->data, head->length);
+}
+
+void rk_disk_output_start_blocks(rk_disk_output *output, uint64_t seed, rk_write_guard *guard) {
+    output->seed = seed;
+    output->guard = guard;
+    output->block = rk_allocate(RK_DISK_BLOCK + sizeof(uint64_t), 1);
+}
+
+static void append_block(rk_disk_output *output) {
+    uint64_t checksum =
+        rk_disk_block_checksum(output->block, output->filled, output->seed, output->block_number++);
+    memcpy(output->block + output->filled, &checksum, sizeof checksum);
+    append(output, output->block, output->filled + sizeof checksum);
+    output->filled = 0;
+}
+
+/* A full block waits until more comes, so that the last read from a source waits for no write. */
+static size_t find_room(rk_disk_output *output, uint64_t wanted) {
+    if (output->filled == RK_DISK_BLOCK) {
+        append_block(output);
+    }
+    return is_sound(output) ? RK_MIN(wanted, RK_DISK_BLOCK - output->filled) : 0;
 }
 
 void rk_disk_output_put(rk_disk_output *output, const void *bytes, uint64_t length) {
-    if (output->pending.length + length > CHUNK) {
-        append_pending(output);
-    }
-    if (length > CHUNK) {
-        append(output, bytes, length);
-    } else {
-        rk_put_bytes(&output->pending, bytes, length);
+    size_t count;
+    for (uint64_t done = 0; done < length && (count = find_room(output, length - done)) > 0;
+         done += count) {
+        output->status = rk_write_guard_copy(output->guard, output->block + output->filled,
+                                             (const uint8_t *)bytes + done, count, &output->error);
+        output->filled += count;
     }
 }
 
-uint64_t rk_disk_output_end_payload(rk_disk_output *output) {
-    append_pending(output);
-    return XXH3_64bits_digest(output->hash);
+void rk_disk_output_put_image(rk_disk_output *output, uint64_t offset, uint64_t length) {
+    size_t count;
+    for (uint64_t done = 0; done < length && (count = find_room(output, length - done)) > 0;
+         done += count) {
+        output->status = rk_write_guard_read(output->guard, offset + done, count,
+                                             output->block + output->filled, &output->error);
+        output->filled += count;
+    }
 }
 
-/* NFS has links but no renameat2, and mounts of object stores have neither. */
-static bool rename_unless_taken(int folder, const char *from, const char *to) {
-    if (renameat2(folder, from, folder, to, RENAME_NOREPLACE) == 0) {
-        return true;
+reknit_status rk_disk_output_finish(rk_disk_output *output, rk_error *error) {
+    if (output->filled > 0) {
+        append_block(output);
     }
-    if (errno != EEXIST && linkat(folder, from, folder, to, 0) == 0) {
-        return true;
-    }
-    struct stat found;
-    if (errno == EEXIST || fstatat(folder, to, &found, AT_SYMLINK_NOFOLLOW) == 0) {
-        errno = EEXIST;
-        return false;
-    }
-    return renameat(folder, from, folder, to) == 0;
-}
-
-int rk_disk_output_finish(rk_disk_output *output, const rk_buffer *head, const char *name) {
+    free(output->block);
     if (output->file >= 0) {
-        write_at(output, head->data, head->length, 0);
-        check(output, output->failure || fsync(output->file) == 0);
+        check(output, !is_sound(output) || fsync(output->file) == 0);
         posix_fadvise(output->file, 0, 0, POSIX_FADV_DONTNEED);
         check(output, close(output->file) == 0);
-        check(output,
-              output->failure || rename_unless_taken(output->folder, output->temporary.text, name));
-        unlinkat(output->folder, output->temporary.text, 0);
+        check(output, !is_sound(output) || rk_disk_sync_directory(output->folder) == 0);
+        if (!is_sound(output)) {
+            unlinkat(output->folder, output->name.text, 0);
+        }
     }
-    /* Whoever took the name first may have died before making it durable. */
-    if ((!output->failure || output->failure == EEXIST) &&
-        rk_disk_sync_directory(output->folder) != 0) {
-        output->failure = errno;
+    if (!is_sound(output)) {
+        *error = output->error;
     }
-    rk_buffer_free(&output->pending);
-    XXH3_freeState(output->hash);
-    return output->failure;
+    return output->status;
 }
 
 int rk_disk_put_file(int folder, const char *name, const rk_buffer *contents) {
     rk_disk_output output;
-    rk_disk_output_start(&output, folder, contents->length);
-    return rk_disk_output_finish(&output, contents, name);
+    rk_error ignored;
+    rk_disk_output_start(&output, folder, name, contents);
+    return rk_disk_output_finish(&output, &ignored) == REKNIT_OK ? 0 : output.failure;
 }

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "disk/stream.h"
+#include "disk/output.h"
 
 static reknit_status make_directories(const char *directory, rk_error *error) {
     char *path = rk_duplicate(directory);
@@ -49,35 +49,35 @@ reknit_status rk_disk_check(const char *directory, rk_error *error) {
 }
 
 /* With the probes of pods that were killed. */
-static void remove_other_marks(int root, const char *own) {
-    DIR *entries = rk_disk_entries(root);
-    if (!entries) {
-        return;
-    }
-    for (const struct dirent *entry; (entry = readdir(entries));) {
-        const char *name = entry->d_name;
-        if ((rk_disk_is_mark(name) && strcmp(name, own) != 0) ||
+static void remove_other_owners(int root, uint64_t own) {
+    rk_disk_listing listing = rk_disk_list_quietly(root);
+    for (size_t i = 0; i < listing.count; i++) {
+        const char *name = listing.names[i];
+        uint64_t job;
+        if ((rk_disk_parse_owner_name(name, &job) && job != own) ||
             (rk_disk_is_temporary(name) && !rk_disk_is_fresh(root, name))) {
             unlinkat(root, name, 0);
         }
     }
-    closedir(entries);
+    rk_disk_listing_free(&listing);
 }
 
-reknit_status rk_disk_leave_mark(const char *directory, uint64_t mark, rk_error *error) {
-    rk_disk_name name = rk_disk_mark_name(mark);
+reknit_status rk_disk_write_owner(const rk_disk *disk, rk_error *error) {
+    const char *directory = disk->directory;
+    rk_disk_name name = rk_disk_owner_name(disk->job);
     int root = rk_disk_open_directory(directory);
-    /* First, so that a pod that stalls in its write does not then remove a newer mark. */
+    /* First, so that a pod that stalls in its write does not then remove a newer one. */
     if (root >= 0) {
-        remove_other_marks(root, name.text);
+        remove_other_owners(root, disk->job);
     }
     reknit_status status = put_empty_file(root, name.text, error);
     rk_disk_close(root);
     return rk_disk_prefix_error(status, directory, NULL, error);
 }
 
-reknit_status rk_disk_find_mark(const char *directory, uint64_t mark, rk_error *error) {
-    rk_disk_name name = rk_disk_mark_name(mark);
+reknit_status rk_disk_find_owner(const rk_disk *disk, rk_error *error) {
+    const char *directory = disk->directory;
+    rk_disk_name name = rk_disk_owner_name(disk->job);
     int root = rk_disk_open_directory(directory);
     reknit_status status = REKNIT_OK;
     if (root < 0 || faccessat(root, name.text, F_OK, 0) != 0) {

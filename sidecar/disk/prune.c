@@ -1,47 +1,31 @@
 #include "disk/prune.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "disk/manifest.h"
+#include "disk/read.h"
 
-static void remove_files(int folder) {
-    DIR *entries = rk_disk_entries(folder);
-    if (!entries) {
-        return;
-    }
-    for (const struct dirent *entry; (entry = readdir(entries));) {
-        uint32_t slot;
-        if (rk_disk_parse_part_name(entry->d_name, &slot) || rk_disk_is_temporary(entry->d_name)) {
-            unlinkat(folder, entry->d_name, 0);
+/* The done files go first, so that none vouches for a missing part. Shares are kept if their number
+ * is in `kept`, less one. */
+static void remove_parts(int folder, const rk_slot_set *kept) {
+    rk_disk_listing listing = rk_disk_list_quietly(folder);
+    for (size_t i = 0; i < 2 * listing.count; i++) {
+        const char *name = listing.names[i % listing.count];
+        rk_disk_part part;
+        bool is_part = i < listing.count ? rk_disk_parse_done_name(name, &part)
+                                         : rk_disk_parse_part_name(name, &part);
+        if (is_part ? part.kind != RK_PART_FROZEN || !rk_slot_set_has(kept, part.shares - 1)
+                    : rk_disk_is_temporary(name)) {
+            unlinkat(folder, name, 0);
         }
     }
-    closedir(entries);
+    rk_disk_listing_free(&listing);
 }
 
-/* The folder stays if it holds anything of somebody else's. */
-static void remove_folder(int root, int folder, const rk_saved_id *id) {
-    remove_files(folder);
-    unlinkat(folder, RK_DISK_MANIFEST, AT_REMOVEDIR);
-    unlinkat(root, rk_disk_folder_name(id).text, AT_REMOVEDIR);
-}
-
-/* A slow pod may be about to seal it, and a third would then count on it. So we first take the
- * manifest's name with a directory: either we get it or the sealer does, on NFS too. A disk too
- * full for that has no room for a manifest either. */
-static bool remove_unsealed(int root, int folder, const rk_saved_id *id) {
-    if (mkdirat(folder, RK_DISK_MANIFEST, 0700) != 0 &&
-        ((errno != EEXIST && !rk_disk_means_no_room(errno)) || rk_disk_is_committed(folder))) {
-        return false;
-    }
-    remove_folder(root, folder, id);
-    return true;
-}
-
-/* The manifest goes first, so that a removal that is cut short does not look like damage. */
-static void remove_superseded(int root, int folder, const rk_saved_id *id) {
+/* The manifest goes first, so that a removal that is cut short does not look like damage. One of a
+ * later format stays, and so does a folder that holds anything of somebody else's. */
+static void remove_checkpoint(int root, int folder, const rk_saved_id *id) {
     if (rk_disk_is_committed(folder)) {
         rk_disk_manifest manifest;
         rk_error ignored;
@@ -51,28 +35,34 @@ static void remove_superseded(int root, int folder, const rk_saved_id *id) {
             return;
         }
     }
-    remove_folder(root, folder, id);
+    remove_parts(folder, &(rk_slot_set){0});
+    if (unlinkat(folder, RK_DISK_MANIFEST, 0) != 0) {
+        unlinkat(folder, RK_DISK_MANIFEST, AT_REMOVEDIR);
+    }
+    unlinkat(root, rk_disk_folder_name(id).text, AT_REMOVEDIR);
 }
 
 /* The job may have left an earlier generation because its last checkpoint was damaged, so one of
- * those is read in full. One at or beyond our position was made void by the rollback. */
-static bool can_fall_back_on(int folder, const rk_saved_id *id, const rk_saved_id *sealed) {
-    bool earlier = id->generation < sealed->generation;
-    if (earlier && id->position >= sealed->position) {
-        return false;
-    }
-    rk_disk_header common;
+ * those is read in full. One of its own at or beyond our position was made void by the rollback. */
+static bool can_fall_back_on(int root, uint64_t job, const rk_saved_id *id,
+                             const rk_saved_id *committed) {
+    bool earlier = id->generation < committed->generation;
+    rk_stored_checkpoint stored;
     rk_error ignored;
-    return rk_disk_verify(folder, id, earlier ? RK_DISK_EVERY_BYTE : RK_DISK_HEADERS, &common,
-                          &ignored) == REKNIT_OK;
+    bool can = rk_stored_open(&stored, root, id, &ignored) == REKNIT_OK &&
+               !(earlier && stored.common.job == job && id->position >= committed->position) &&
+               rk_stored_verify(&stored, earlier ? RK_DISK_EVERY_BYTE : RK_DISK_HEADERS,
+                                &ignored) == REKNIT_OK;
+    rk_stored_close(&stored);
+    return can;
 }
 
 /* A directory that cannot be listed gives none. */
-static rk_disk_list list_older(int root, const rk_saved_id *id) {
-    rk_disk_list list;
+static rk_checkpoint_list list_older(int root, const rk_saved_id *id) {
+    rk_checkpoint_list list;
     rk_error ignored;
-    if (rk_disk_list_folders(root, &list, &ignored) != REKNIT_OK) {
-        return (rk_disk_list){0};
+    if (rk_disk_list_checkpoints(root, &list, &ignored) != REKNIT_OK) {
+        return (rk_checkpoint_list){0};
     }
     size_t count = 0;
     for (size_t i = 0; i < list.count; i++) {
@@ -84,48 +74,86 @@ static rk_disk_list list_older(int root, const rk_saved_id *id) {
     return list;
 }
 
-void rk_disk_prune(int root, const rk_saved_id *id) {
-    rk_disk_list older = list_older(root, id);
-    bool have_fallback = false;
-    for (size_t i = 0; i < older.count; i++) {
-        const rk_saved_id *other = &older.ids[i];
-        int folder = rk_disk_open_real_folder(root, other);
-        if (folder < 0) {
-            continue;
+/* Adds the number of shares, less one, in which a checkpoint uses a frozen folder. False if that
+ * cannot be told, as of one that is being written. */
+static bool add_use(int root, const char *name, const rk_saved_id *newest, const char *frozen,
+                    rk_slot_set *used) {
+    rk_saved_id id;
+    if (!rk_disk_parse_folder_name(name, &id)) {
+        return true;
+    }
+    int folder = rk_disk_open_folder(root, rk_disk_folder_name(&id));
+    bool known = rk_disk_compare(&id, newest) < 0;
+    if (folder >= 0 && rk_disk_is_committed(folder)) {
+        rk_disk_manifest manifest;
+        rk_error ignored;
+        known = rk_disk_get_manifest(folder, &id, &manifest, &ignored) == REKNIT_OK;
+        uint32_t shares = known ? rk_disk_listed_frozen_shares(&manifest) : 0;
+        if (shares > 0 && strcmp(manifest.frozen_folder.text, frozen) == 0) {
+            rk_slot_set_add(used, shares - 1);
         }
-        if (have_fallback) {
-            remove_superseded(root, folder, other);
-        } else if (rk_disk_is_committed(folder) || !remove_unsealed(root, folder, other)) {
-            have_fallback = i + 1 < older.count && can_fall_back_on(folder, other, id);
+    }
+    rk_disk_close(folder);
+    return known;
+}
+
+static void prune_frozen(int root, const rk_saved_id *newest) {
+    rk_disk_listing listing = rk_disk_list_quietly(root);
+    for (size_t i = 0; i < listing.count; i++) {
+        const char *frozen = listing.names[i];
+        rk_slot_set used = {0};
+        bool known = rk_disk_is_frozen_folder(frozen);
+        for (size_t j = 0; known && j < listing.count; j++) {
+            known = add_use(root, listing.names[j], newest, frozen, &used);
         }
-        close(folder);
+        int folder =
+            known ? openat(root, frozen, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC) : -1;
+        if (folder >= 0) {
+            remove_parts(folder, &used);
+            close(folder);
+        }
+        if (folder >= 0 && rk_slot_set_count(&used) == 0) {
+            unlinkat(root, frozen, AT_REMOVEDIR);
+        }
+    }
+    rk_disk_listing_free(&listing);
+}
+
+void rk_disk_prune(int root, uint64_t job, const rk_saved_id *id) {
+    rk_checkpoint_list older = list_older(root, id);
+    size_t fallback = 0;
+    while (fallback + 1 < older.count && !can_fall_back_on(root, job, &older.ids[fallback], id)) {
+        fallback++;
+    }
+    for (size_t i = fallback + 1; i < older.count; i++) {
+        int folder = rk_disk_open_real_folder(root, rk_disk_folder_name(&older.ids[i]));
+        if (folder >= 0) {
+            remove_checkpoint(root, folder, &older.ids[i]);
+            close(folder);
+        }
     }
     free(older.ids);
+    prune_frozen(root, id);
 }
 
 static bool is_idle(int folder) {
-    DIR *entries = rk_disk_entries(folder);
-    if (!entries) {
-        return false;
+    rk_disk_listing listing = rk_disk_list_quietly(folder);
+    bool idle = !rk_disk_is_fresh(folder, ".");
+    for (size_t i = 0; idle && i < listing.count; i++) {
+        idle = !rk_disk_is_fresh(folder, listing.names[i]);
     }
-    bool idle = true;
-    for (const struct dirent *entry; idle && (entry = readdir(entries));) {
-        idle = strcmp(entry->d_name, "..") == 0 || !rk_disk_is_fresh(folder, entry->d_name);
-    }
-    closedir(entries);
+    rk_disk_listing_free(&listing);
     return idle;
 }
 
-bool rk_disk_make_room(int root, const rk_saved_id *id) {
-    rk_disk_list older = list_older(root, id);
-    bool removed = false;
+void rk_disk_make_room(int root, const rk_saved_id *id) {
+    rk_checkpoint_list older = list_older(root, id);
     for (size_t i = 0; i < older.count; i++) {
-        int folder = rk_disk_open_real_folder(root, &older.ids[i]);
-        if (folder >= 0 && is_idle(folder) && remove_unsealed(root, folder, &older.ids[i])) {
-            removed = true;
+        int folder = rk_disk_open_real_folder(root, rk_disk_folder_name(&older.ids[i]));
+        if (folder >= 0 && is_idle(folder) && !rk_disk_is_committed(folder)) {
+            remove_checkpoint(root, folder, &older.ids[i]);
         }
         rk_disk_close(folder);
     }
     free(older.ids);
-    return removed;
 }

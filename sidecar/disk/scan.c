@@ -1,4 +1,5 @@
-/* Recovery. Checkpoints are tried from the newest, and each is one of these cases:
+/* Finds the checkpoint to resume from. Checkpoints are tried from the newest, and each is one of
+ * these cases:
  *
  *   not a checkpoint's name, or not a folder     somebody else's: ignored
  *   void after a rollback                        passed over
@@ -17,14 +18,14 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "disk/manifest.h"
+#include "disk/read.h"
 
 enum {
     MAX_PASSES = 100
 };
 
 typedef enum {
-    UNSEALED,
+    UNCOMMITTED,
     DAMAGED,
     VALID
 } finding;
@@ -42,25 +43,37 @@ static bool is_void(const rk_saved_id *id, const rk_rollback *rollback) {
     return id->generation < rollback->generation && id->position > rollback->to.position;
 }
 
+static reknit_status verify(int root, const rk_saved_id *id, rk_disk_header *common,
+                            rk_error *error) {
+    rk_stored_checkpoint stored;
+    reknit_status status = rk_stored_open(&stored, root, id, error);
+    if (status == REKNIT_OK) {
+        *common = stored.common;
+        status = rk_stored_verify(&stored, RK_DISK_EVERY_BYTE, error);
+    }
+    rk_stored_close(&stored);
+    return status;
+}
+
 /* With DAMAGED, `error` says how. */
 static reknit_status examine(int root, const rk_saved_id *id, finding *found,
                              rk_disk_header *common, rk_error *error) {
-    *found = UNSEALED;
-    int folder = rk_disk_open_folder(root, id);
+    *found = UNCOMMITTED;
+    int folder = rk_disk_open_folder(root, rk_disk_folder_name(id));
     if (folder < 0) {
         bool absent = errno == ENOTDIR || errno == ELOOP || errno == ENOENT || errno == ESTALE;
         return absent ? REKNIT_OK : RK_FAIL_ERRNO(error, "cannot open it");
     }
     reknit_status status = REKNIT_OK;
     if (rk_disk_is_committed(folder)) {
-        status = rk_disk_verify(folder, id, RK_DISK_EVERY_BYTE, common, error);
-        *found = status == REKNIT_OK ? VALID : rk_disk_is_committed(folder) ? DAMAGED : UNSEALED;
+        status = verify(root, id, common, error);
+        *found = status == REKNIT_OK ? VALID : rk_disk_is_committed(folder) ? DAMAGED : UNCOMMITTED;
     }
     close(folder);
     if (status == RK_DISK_TOO_NEW) {
         return REKNIT_FAILED;
     }
-    return status == RK_DISK_DAMAGED ? REKNIT_OK : status;
+    return status == RK_DISK_DAMAGED || *found == UNCOMMITTED ? REKNIT_OK : status;
 }
 
 static void note_damage(search *task, const rk_saved_id *id, const rk_error *how) {
@@ -74,13 +87,13 @@ static void note_damage(search *task, const rk_saved_id *id, const rk_error *how
     task->damaged++;
 }
 
-static reknit_status find_newest(search *task, const rk_disk_list *list, rk_error *error) {
+static reknit_status find_newest(search *task, const rk_checkpoint_list *list, rk_error *error) {
     task->scan->last_generation = list->count > 0 ? list->ids[0].generation : 0;
     task->damaged = 0;
     task->damage.text[0] = '\0';
     for (size_t i = 0; i < list->count; i++) {
         const rk_saved_id *id = &list->ids[i];
-        finding found = UNSEALED;
+        finding found = UNCOMMITTED;
         rk_disk_header common;
         if (!is_void(id, task->rollback)) {
             RK_TRY(rk_disk_prefix_error(examine(task->root, id, &found, &common, error),
@@ -100,10 +113,10 @@ static reknit_status find_newest(search *task, const rk_disk_list *list, rk_erro
 }
 
 /* Oldest first. A manifest goes only once a newer one is there, so this order cannot miss both. */
-static size_t count_sealed(const search *task, const rk_disk_list *list) {
+static size_t count_committed(const search *task, const rk_checkpoint_list *list) {
     size_t count = 0;
     for (size_t i = list->count; i-- > 0;) {
-        int folder = rk_disk_open_folder(task->root, &list->ids[i]);
+        int folder = rk_disk_open_folder(task->root, rk_disk_folder_name(&list->ids[i]));
         if (folder >= 0 && !is_void(&list->ids[i], task->rollback) &&
             rk_disk_is_committed(folder)) {
             count++;
@@ -113,13 +126,13 @@ static size_t count_sealed(const search *task, const rk_disk_list *list) {
     return count;
 }
 
-/* Other pods may seal one that we have passed, or make a new one, and prune the rest. */
-static bool stood_still(const search *task, const rk_disk_list *searched) {
-    rk_disk_list now = {0};
+/* Other pods may commit one that we have passed, or make a new one, and prune the rest. */
+static bool stood_still(const search *task, const rk_checkpoint_list *searched) {
+    rk_checkpoint_list now = {0};
     rk_error ignored;
     bool same =
-        count_sealed(task, searched) == task->damaged &&
-        rk_disk_list_folders(task->root, &now, &ignored) == REKNIT_OK &&
+        count_committed(task, searched) == task->damaged &&
+        rk_disk_list_checkpoints(task->root, &now, &ignored) == REKNIT_OK &&
         now.count == searched->count &&
         (now.count == 0 || memcmp(now.ids, searched->ids, now.count * sizeof *now.ids) == 0);
     free(now.ids);
@@ -129,9 +142,9 @@ static bool stood_still(const search *task, const rk_disk_list *searched) {
 /* Finding none counts only if the directory stood still meanwhile. */
 static reknit_status search_until_settled(search *task, rk_error *error) {
     for (int pass = 0; pass < MAX_PASSES; pass++) {
-        rk_disk_list list;
-        RK_TRY(rk_disk_prefix_error(rk_disk_list_folders(task->root, &list, error), task->directory,
-                                    NULL, error));
+        rk_checkpoint_list list;
+        RK_TRY(rk_disk_prefix_error(rk_disk_list_checkpoints(task->root, &list, error),
+                                    task->directory, NULL, error));
         reknit_status status = find_newest(task, &list, error);
         bool settled =
             status != REKNIT_OK || task->scan->newest.position != 0 || stood_still(task, &list);
@@ -144,8 +157,9 @@ static reknit_status search_until_settled(search *task, rk_error *error) {
                    "checkpoint-dir %s keeps changing; does another job use it?", task->directory);
 }
 
-reknit_status rk_disk_find_newest(const char *directory, const rk_rollback *rollback,
+reknit_status rk_disk_find_newest(const rk_disk *disk, const rk_rollback *rollback,
                                   rk_disk_scan *scan, rk_error *error) {
+    const char *directory = disk->directory;
     *scan = (rk_disk_scan){0};
     int root = rk_disk_open_directory(directory);
     if (root < 0) {

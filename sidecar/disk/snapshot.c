@@ -31,7 +31,7 @@ static void take_common(rk_snapshot *snapshot, rk_journal *journal, const rk_rec
     }
     hold(snapshot, journal, checkpoint->common);
     rk_text_copy(snapshot->environment, sizeof snapshot->environment, roster->environment);
-    snapshot->has_common = true;
+    snapshot->contribution.common = &snapshot->common;
     snapshot->common =
         (rk_saved_common){.workers = workers,
                           .environment = snapshot->environment,
@@ -41,18 +41,37 @@ static void take_common(rk_snapshot *snapshot, rk_journal *journal, const rk_rec
                           .setup_count = count};
 }
 
+/* The workers that contribute to this epoch's calls share the image, in the order of their slots.
+ */
+static void take_share(rk_disk_contribution *own, const rk_slot_set *contributors) {
+    own->shares = rk_slot_set_count(contributors);
+    for (uint32_t slot = 0; slot < own->slot; slot++) {
+        own->share += rk_slot_set_has(contributors, slot);
+    }
+}
+
 rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
-                              const rk_roster *roster, bool is_chief) {
+                              const rk_roster *roster, bool is_chief, const rk_image_layout *layout,
+                              const rk_image_source *source) {
     rk_span local = journal->committed.locals[recovery->slot];
-    if (!is_chief && local.length == 0) {
+    rk_snapshot *snapshot = rk_allocate(1, sizeof *snapshot);
+    rk_disk_contribution *own = &snapshot->contribution;
+    *own = (rk_disk_contribution){.id = {.generation = recovery->generation,
+                                         .position = recovery->held.checkpoint,
+                                         .epoch = recovery->status.epoch,
+                                         .step = journal->committed.step},
+                                  .slot = (uint32_t)recovery->slot,
+                                  .local = local.length > 0 ? &snapshot->local : NULL,
+                                  .image = layout ? *layout : (rk_image_layout){0}};
+    take_share(own, &recovery->contributors);
+    rk_write_guard_init(&snapshot->guard, source);
+    if (own->image.length == 0) {
+        rk_write_guard_end_source(&snapshot->guard);
+    }
+    if (!is_chief && !own->local && own->image.length == 0) {
+        free(snapshot);
         return NULL;
     }
-    rk_snapshot *snapshot = rk_allocate(1, sizeof *snapshot);
-    snapshot->id = (rk_saved_id){.generation = recovery->generation,
-                                 .position = recovery->held.checkpoint,
-                                 .epoch = recovery->status.epoch,
-                                 .step = journal->committed.step};
-    snapshot->slot = (uint32_t)recovery->slot;
     snapshot->held = rk_allocate(recovery->held.setup_count + 2, sizeof(rk_span));
     snapshot->local = bytes_of(journal, local);
     hold(snapshot, journal, local);
@@ -62,24 +81,18 @@ rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
     return snapshot;
 }
 
-void rk_snapshot_release(rk_snapshot *snapshot, rk_journal *journal) {
-    for (size_t i = 0; i < snapshot->held_count; i++) {
-        rk_arena_unref(&journal->arena, &snapshot->held[i]);
+void rk_snapshot_cancel(rk_snapshot *snapshot, rk_journal *journal) {
+    rk_write_guard_cancel(&snapshot->guard);
+    while (snapshot->held_count > 0) {
+        rk_arena_unref(&journal->arena, &snapshot->held[--snapshot->held_count]);
     }
+}
+
+void rk_snapshot_release(rk_snapshot *snapshot, rk_journal *journal) {
+    rk_snapshot_cancel(snapshot, journal);
     free(snapshot->held);
     free(snapshot->setup);
     free(snapshot);
-}
-
-reknit_status rk_snapshot_write(const rk_snapshot *snapshot, const char *directory,
-                                rk_error *error) {
-    if (snapshot->has_common) {
-        RK_TRY(rk_disk_write_common(directory, &snapshot->id, &snapshot->common, error));
-    }
-    if (snapshot->local.length == 0) {
-        return REKNIT_OK;
-    }
-    return rk_disk_write_local(directory, &snapshot->id, snapshot->slot, snapshot->local, error);
 }
 
 typedef struct {
@@ -145,9 +158,12 @@ static rk_slot_set parts_to_hold(const rk_roster *roster, uint32_t slot) {
 }
 
 reknit_status rk_snapshot_restore(rk_journal *journal, rk_recovery *recovery, const char *directory,
-                                  const rk_roster *roster, const rk_plan *plan, rk_error *error) {
+                                  const rk_roster *roster, const rk_plan *plan,
+                                  rk_image_layout *layout, rk_disk_image **image, rk_error *error) {
+    const rk_saved_id *id = &roster->rollback.to;
     restorer self = {journal, recovery, roster, plan};
     rk_disk_reader reader = {&self, place_entry, place_shared, place_local};
     rk_slot_set parts = parts_to_hold(roster, (uint32_t)recovery->slot);
-    return rk_disk_read(directory, &roster->rollback.to, &parts, &reader, error);
+    RK_TRY(rk_disk_read(directory, id, &parts, &reader, error));
+    return image ? rk_disk_image_open(directory, id, layout, image, error) : REKNIT_OK;
 }

@@ -4,13 +4,14 @@
 #include "disk/disk.h"
 #include "journal/journal.h"
 
-/* One member's share of a checkpoint that is to be saved. It copies nothing: it keeps the journal's
+/* One worker's part of a checkpoint that is to be saved. It copies nothing: it keeps the journal's
  * memory from being reused, so any thread may write it out while the journal moves on. */
 typedef struct {
-    rk_saved_id id;
-    uint32_t slot;
+    rk_disk_contribution contribution;
+    rk_write_guard guard;
+
+    /* What the contribution points to. */
     rk_bytes local;
-    bool has_common;
     rk_saved_common common;
     rk_saved_entry *setup;
     char environment[RK_ENVIRONMENT_SIZE];
@@ -18,16 +19,22 @@ typedef struct {
     size_t held_count;
 } rk_snapshot;
 
-/* Of the checkpoint that was just committed. The chief's has the common part. NULL if this member
- * has nothing to write. */
+/* Of the checkpoint that was just committed. The chief's has the common part. NULL if this worker
+ * has nothing to write. `layout` and `source` are NULL if there is no state image; every
+ * contributor must give the same layout. The source's `done` is called whatever becomes of it. */
 rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
-                              const rk_roster *roster, bool is_chief);
+                              const rk_roster *roster, bool is_chief, const rk_image_layout *layout,
+                              const rk_image_source *source);
+
+/* Gives the journal's memory back and ends the source, even during a write, which may then fail. */
+void rk_snapshot_cancel(rk_snapshot *snapshot, rk_journal *journal);
+
+/* When no write of it is under way. */
 void rk_snapshot_release(rk_snapshot *snapshot, rk_journal *journal);
 
-REKNIT_MUST_USE reknit_status rk_snapshot_write(const rk_snapshot *snapshot, const char *directory,
-                                                rk_error *error);
-
-/* Fills an empty journal, and its ledger, from the checkpoint that the roster's rollback names. */
+/* Fills an empty journal, and its recovery state, from the checkpoint that the roster's rollback
+ * names. Unless they are NULL, `layout` and `image` are set as by rk_disk_image_open. */
 REKNIT_MUST_USE reknit_status rk_snapshot_restore(rk_journal *journal, rk_recovery *recovery,
                                                   const char *directory, const rk_roster *roster,
-                                                  const rk_plan *plan, rk_error *error);
+                                                  const rk_plan *plan, rk_image_layout *layout,
+                                                  rk_disk_image **image, rk_error *error);

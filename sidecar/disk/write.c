@@ -1,181 +1,261 @@
-/* Writes a checkpoint's files, and seals it. */
+/* Writes one worker's files of a checkpoint, and commits a checkpoint that has all of its files. */
 #include <errno.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "base/text.h"
-#include "disk/manifest.h"
 #include "disk/prune.h"
+#include "disk/read.h"
 
 typedef struct {
-    const rk_saved_id *id;
-    rk_disk_header header;
-    const rk_saved_common *common; /* NULL for a local part */
-    rk_bytes local;
+    const rk_disk *disk;
+    const rk_disk_contribution *contribution;
+    rk_write_guard *guard;
+    int root;
+    int folder;
+    int frozen_folder;
+    bool no_room;
 } writing;
 
-/* Returns 0 or an errno. */
-static int put_part(int folder, writing *task) {
-    rk_disk_header *header = &task->header;
+static rk_disk_header header_of(const writing *task, rk_disk_part part) {
+    const rk_disk_contribution *own = task->contribution;
+    rk_disk_header header = {.file.part = part, .job = task->disk->job, .id = own->id};
+    if (part.kind != RK_PART_SLOT && own->image.length > 0) {
+        header.image = own->image;
+        header.image_shares = own->shares;
+    }
+    return header;
+}
+
+static void start_part(const writing *task, int folder, rk_disk_header *header,
+                       rk_disk_output *output) {
     rk_buffer head = {0};
-    /* For its length, which the payload does not change. */
-    rk_disk_put_header(&head, task->id, header);
-    rk_disk_output output;
-    rk_disk_output_start(&output, folder, head.length);
-    if (task->common) {
-        rk_disk_put_common(&output, task->common);
-    } else {
-        rk_disk_output_put(&output, task->local.bytes, task->local.length);
-    }
-    header->payload_checksum = rk_disk_output_end_payload(&output);
-    header->payload_length = output.offset - head.length;
-    rk_buffer_clear(&head);
-    rk_disk_put_header(&head, task->id, header);
-    int failure = rk_disk_output_finish(&output, &head, rk_disk_part_name(header->part.slot).text);
+    rk_disk_put_header(&head, header);
+    rk_disk_output_start(output, folder, rk_disk_part_name(header->file.part).text, &head);
+    rk_disk_output_start_blocks(output, header->file.checksum, task->guard);
     rk_buffer_free(&head);
-    return failure;
 }
 
-static bool is_already_there(int folder, const writing *task) {
-    rk_disk_header found;
-    rk_error ignored;
-    return rk_disk_peek(folder, task->id, task->header.part.slot, &found, &ignored) == REKNIT_OK &&
-           found.part.checksum == task->header.part.checksum;
+static reknit_status fail_to_write(writing *task, const char *name, rk_error *error) {
+    task->no_room |= rk_disk_means_no_room(errno);
+    return RK_FAIL_ERRNO(error, "cannot write %s", name);
 }
 
-/* Returns 0 or an errno. A file is never replaced, as a manifest may list it already. */
-static int try_write(int root, writing *task) {
-    int folder = rk_disk_make_folder(root, task->id);
-    if (folder < 0) {
-        return errno;
+static reknit_status finish_part(writing *task, rk_disk_part part, rk_disk_output *output,
+                                 rk_error *error) {
+    reknit_status status = rk_disk_output_finish(output, error);
+    task->no_room |= rk_disk_means_no_room(output->failure);
+    RK_TRY(status);
+    rk_disk_name done = rk_disk_done_name(part);
+    errno = rk_disk_put_file(output->folder, done.text, &(rk_buffer){0});
+    return errno == 0 || errno == EEXIST ? REKNIT_OK : fail_to_write(task, done.text, error);
+}
+
+static void stream_share(const writing *task, int folder, rk_disk_part part,
+                         rk_disk_output *output) {
+    rk_disk_header header = header_of(task, part);
+    rk_disk_range range = rk_disk_share_range(&header.image, part);
+    header.payload_length = range.length;
+    start_part(task, folder, &header, output);
+    rk_disk_output_put_image(output, range.offset, range.length);
+}
+
+/* An earlier checkpoint may have stored all of the frozen bytes, or this share, or a torn one. */
+static bool must_write_frozen(const writing *task, rk_disk_part part) {
+    int folder = task->frozen_folder;
+    if (folder < 0 || faccessat(folder, rk_disk_done_name(part).text, F_OK, 0) == 0 ||
+        rk_disk_frozen_shares(folder) > 0) {
+        return false;
     }
-    int failure = put_part(folder, task);
-    if (failure == EEXIST && is_already_there(folder, task)) {
-        failure = 0;
-    }
-    close(folder);
-    return failure;
+    unlinkat(folder, rk_disk_part_name(part).text, 0);
+    return true;
 }
 
-static reknit_status write_part(const char *directory, writing *task, rk_error *error) {
-    if (task->id->position == 0) {
+/* Training waits for the source to end, so both shares are read before either is synced. */
+static reknit_status write_image(writing *task, rk_error *error) {
+    const rk_disk_contribution *own = task->contribution;
+    rk_disk_part changing = {RK_PART_IMAGE, own->share, own->shares};
+    rk_disk_part frozen = {RK_PART_FROZEN, own->share, own->shares};
+    rk_disk_output first, second;
+    stream_share(task, task->folder, changing, &first);
+    bool with_frozen = first.status == REKNIT_OK && must_write_frozen(task, frozen);
+    if (with_frozen) {
+        stream_share(task, task->frozen_folder, frozen, &second);
+    }
+    rk_write_guard_end_source(task->guard);
+    reknit_status status = finish_part(task, changing, &first, error);
+    reknit_status other = with_frozen ? finish_part(task, frozen, &second, error) : REKNIT_OK;
+    return other != REKNIT_OK ? other : status;
+}
+
+static reknit_status write_common(writing *task, const rk_saved_common *common, rk_error *error) {
+    rk_disk_header header = header_of(task, (rk_disk_part){0});
+    header.payload_length = rk_disk_common_length(common);
+    header.workers = common->workers;
+    header.local_owners = common->local_owners;
+    rk_text_copy(header.environment, sizeof header.environment, common->environment);
+    rk_disk_output output;
+    start_part(task, task->folder, &header, &output);
+    rk_disk_put_common(&output, common);
+    return finish_part(task, header.file.part, &output, error);
+}
+
+static reknit_status write_local(writing *task, const rk_bytes *local, rk_error *error) {
+    rk_disk_header header =
+        header_of(task, (rk_disk_part){RK_PART_SLOT, task->contribution->slot, 0});
+    header.payload_length = local->length;
+    rk_disk_output output;
+    start_part(task, task->folder, &header, &output);
+    rk_disk_output_put(&output, local->bytes, local->length);
+    return finish_part(task, header.file.part, &output, error);
+}
+
+static reknit_status open_folders(writing *task, rk_error *error) {
+    const rk_disk_contribution *own = task->contribution;
+    if ((task->root = rk_disk_open_directory(task->disk->directory)) < 0 ||
+        (task->folder = rk_disk_make_folder(task->root, rk_disk_folder_name(&own->id))) < 0) {
+        return fail_to_write(task, "its folder", error);
+    }
+    rk_disk_name frozen = rk_disk_frozen_folder_name(&own->image);
+    if (rk_image_frozen_length(&own->image) > 0 &&
+        (task->frozen_folder = rk_disk_make_folder(task->root, frozen)) < 0) {
+        return fail_to_write(task, frozen.text, error);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status write_files(writing *task, rk_error *error) {
+    const rk_disk_contribution *own = task->contribution;
+    if (own->id.position == 0) {
         return RK_FAIL(error, REKNIT_INVALID, "no checkpoint has the position 0");
     }
-    int root = rk_disk_open_directory(directory);
-    int failure = root < 0 ? errno : try_write(root, task);
-    if (rk_disk_means_no_room(failure) && rk_disk_make_room(root, task->id)) {
-        failure = try_write(root, task);
+    if (own->common) {
+        RK_TRY(rk_disk_check_common(own->common, error));
     }
-    rk_disk_close(root);
-    rk_disk_name name = rk_disk_part_name(task->header.part.slot);
-    if (failure == EEXIST) {
-        return RK_FAIL(error, REKNIT_MISMATCH, "a different %s is there already", name.text);
+    RK_TRY(open_folders(task, error));
+    if (own->image.length > 0) {
+        RK_TRY(write_image(task, error));
     }
-    errno = failure;
-    return failure ? RK_FAIL_ERRNO(error, "cannot write %s", name.text) : REKNIT_OK;
+    if (own->common) {
+        RK_TRY(write_common(task, own->common, error));
+    }
+    return own->local ? write_local(task, own->local, error) : REKNIT_OK;
 }
 
-reknit_status rk_disk_write_common(const char *directory, const rk_saved_id *id,
-                                   const rk_saved_common *common, rk_error *error) {
-    RK_TRY(rk_disk_prefix_error(rk_disk_check_common(common, error), directory, id, error));
-    writing task = {.id = id,
-                    .header = {.part.slot = RK_DISK_COMMON,
-                               .workers = common->workers,
-                               .local_owners = common->local_owners},
-                    .common = common};
-    rk_text_copy(task.header.environment, sizeof task.header.environment, common->environment);
-    return rk_disk_prefix_error(write_part(directory, &task, error), directory, id, error);
+reknit_status rk_disk_write(const rk_disk *disk, const rk_disk_contribution *contribution,
+                            rk_write_guard *guard, rk_error *error) {
+    RK_ASSERT(contribution->slot < RK_MAX_WORKERS);
+    RK_ASSERT(contribution->image.frozen_offset <= contribution->image.length);
+    writing task = {disk, contribution, guard, -1, -1, -1, false};
+    reknit_status status = write_files(&task, error);
+    rk_write_guard_end_source(guard);
+    if (task.no_room) {
+        rk_disk_make_room(task.root, &contribution->id);
+    }
+    rk_disk_close(task.frozen_folder);
+    rk_disk_close(task.folder);
+    rk_disk_close(task.root);
+    return rk_disk_prefix_error(status, disk->directory, &contribution->id, error);
 }
 
-reknit_status rk_disk_write_local(const char *directory, const rk_saved_id *id, uint32_t slot,
-                                  rk_bytes local, rk_error *error) {
-    RK_ASSERT(slot < RK_MAX_WORKERS);
-    writing task = {.id = id, .header.part.slot = slot, .local = local};
-    return rk_disk_prefix_error(write_part(directory, &task, error), directory, id, error);
-}
-
-static bool is_missing(int folder, uint32_t slot) {
-    struct stat found;
-    return fstatat(folder, rk_disk_part_name(slot).text, &found, 0) != 0 &&
-           (errno == ENOENT || errno == ESTALE);
-}
-
-static bool has_all_files(int folder, const rk_disk_header *common) {
-    for (uint32_t slot = 0; slot < common->workers; slot++) {
-        if (rk_slot_set_has(&common->local_owners, slot) && is_missing(folder, slot)) {
-            return false;
+/* One listing, as a bucket takes a request for each name that is looked up. */
+static bool has_all_files(int root, int folder, const rk_saved_id *id) {
+    rk_slot_set slots = {0};
+    uint32_t shares = 0;
+    bool has_common = false;
+    rk_disk_listing listing = rk_disk_list_quietly(folder);
+    for (size_t i = 0; i < listing.count; i++) {
+        rk_disk_part part;
+        if (rk_disk_parse_done_name(listing.names[i], &part)) {
+            has_common |= part.kind == RK_PART_COMMON;
+            shares += part.kind == RK_PART_IMAGE;
+            if (part.kind == RK_PART_SLOT) {
+                rk_slot_set_add(&slots, part.index);
+            }
         }
     }
-    return !is_missing(folder, RK_DISK_COMMON);
+    rk_disk_listing_free(&listing);
+    rk_disk_header common;
+    rk_error ignored;
+    if (!has_common ||
+        rk_disk_peek(folder, id, (rk_disk_part){0}, &common, &ignored) != REKNIT_OK ||
+        !rk_slot_set_equal(&slots, &common.local_owners) || shares != common.image_shares) {
+        return false;
+    }
+    if (rk_image_frozen_length(&common.image) == 0) {
+        return true;
+    }
+    int frozen = rk_disk_open_folder(root, rk_disk_frozen_folder_name(&common.image));
+    bool has_frozen = rk_disk_frozen_shares(frozen) > 0;
+    rk_disk_close(frozen);
+    return has_frozen;
 }
 
-/* Leaves `sealed` false if a pruner has given the checkpoint up. */
-static reknit_status write_manifest(int folder, const rk_saved_id *id, const rk_disk_header *common,
-                                    bool *sealed, rk_error *error) {
-    rk_disk_manifest manifest = {.count = 1, .parts = {common->part}};
-    for (uint32_t slot = 0; slot < common->workers; slot++) {
-        if (rk_slot_set_has(&common->local_owners, slot)) {
-            rk_disk_header local;
-            RK_TRY(rk_disk_peek(folder, id, slot, &local, error));
-            manifest.parts[manifest.count++] = local.part;
+static reknit_status write_manifest(int root, const rk_saved_id *id, rk_error *error) {
+    rk_stored_checkpoint stored;
+    reknit_status status = rk_stored_open_uncommitted(&stored, root, id, error);
+    if (status == REKNIT_OK) {
+        rk_buffer text = {0};
+        rk_disk_put_manifest(&text, &stored.common, &stored.manifest);
+        errno = rk_disk_put_file(stored.folder, RK_DISK_MANIFEST, &text);
+        if (errno != 0 && errno != EEXIST) {
+            status = RK_FAIL_ERRNO(error, "cannot write " RK_DISK_MANIFEST);
         }
+        rk_buffer_free(&text);
     }
-    rk_buffer text = {0};
-    rk_disk_put_manifest(&text, id, common->workers, &manifest);
-    int failure = rk_disk_put_file(folder, RK_DISK_MANIFEST, &text);
-    rk_buffer_free(&text);
-    /* Another writer's manifest serves as well, once it is durable. */
-    if (rk_disk_means_no_room(failure) && rk_disk_is_committed(folder)) {
-        failure = rk_disk_sync_directory(folder) == 0 ? 0 : errno;
+    rk_stored_close(&stored);
+    return status;
+}
+
+/* Another worker may have written the manifest, and not yet synced it or the folder's name. */
+static reknit_status make_durable(int root, int folder, rk_error *error) {
+    int manifest = openat(folder, RK_DISK_MANIFEST, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (manifest >= 0) {
+        fsync(manifest);
+        close(manifest);
     }
-    if (failure && failure != EEXIST && failure != ENOENT) {
-        errno = failure;
-        return RK_FAIL_ERRNO(error, "cannot write " RK_DISK_MANIFEST);
-    }
-    *sealed = rk_disk_is_committed(folder);
-    return REKNIT_OK;
+    return rk_disk_sync_directory(folder) == 0 && rk_disk_sync_directory(root) == 0
+               ? REKNIT_OK
+               : RK_FAIL_ERRNO(error, "cannot sync it");
 }
 
 /* A file that is missing is no failure: it is yet to come, or a newer checkpoint has pruned it. */
-static reknit_status seal_folder(int folder, const rk_saved_id *id, bool *sealed, rk_error *error) {
-    if (is_missing(folder, RK_DISK_COMMON)) {
-        return REKNIT_OK;
+static reknit_status commit_folder(int root, int folder, const rk_saved_id *id, bool *committed,
+                                   rk_error *error) {
+    if (!rk_disk_is_committed(folder) && has_all_files(root, folder, id)) {
+        reknit_status status = write_manifest(root, id, error);
+        if (!has_all_files(root, folder, id)) {
+            /* It was pruned as we worked, and a manifest alone would look like damage. */
+            unlinkat(folder, RK_DISK_MANIFEST, 0);
+        } else if (!rk_disk_is_committed(folder)) {
+            return status;
+        }
     }
-    rk_disk_header common;
-    reknit_status status = rk_disk_peek(folder, id, RK_DISK_COMMON, &common, error);
-    if (status != REKNIT_OK) {
-        return is_missing(folder, RK_DISK_COMMON) ? REKNIT_OK : status;
+    if (rk_disk_is_committed(folder)) {
+        RK_TRY(make_durable(root, folder, error));
+        *committed = true;
     }
-    if (!has_all_files(folder, &common)) {
-        return REKNIT_OK;
-    }
-    status = write_manifest(folder, id, &common, sealed, error);
-    if (has_all_files(folder, &common)) {
-        return status;
-    }
-    /* It was pruned as we worked, and a manifest alone would look like damage. */
-    unlinkat(folder, RK_DISK_MANIFEST, 0);
-    *sealed = false;
     return REKNIT_OK;
 }
 
-reknit_status rk_disk_commit(const char *directory, const rk_saved_id *id, bool *sealed,
+reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved_id *id, bool *committed,
                              rk_error *error) {
-    *sealed = false;
-    int root = rk_disk_open_directory(directory);
+    *committed = false;
+    int root = rk_disk_open_directory(disk->directory);
     if (root < 0) {
-        return RK_FAIL_ERRNO(error, "cannot open checkpoint-dir %s", directory);
+        return RK_FAIL_ERRNO(error, "cannot open checkpoint-dir %s", disk->directory);
     }
     reknit_status status = REKNIT_OK;
-    int folder = rk_disk_open_folder(root, id);
+    int folder = rk_disk_open_folder(root, rk_disk_folder_name(id));
     if (folder >= 0) {
-        status = seal_folder(folder, id, sealed, error);
+        status = commit_folder(root, folder, id, committed, error);
         close(folder);
     } else if (errno != ENOENT && errno != ESTALE) {
         status = RK_FAIL_ERRNO(error, "cannot open it");
     }
-    if (*sealed) {
-        rk_disk_prune(root, id);
+    if (*committed) {
+        rk_disk_prune(root, disk->job, id);
     }
     close(root);
-    return rk_disk_prefix_error(status, directory, id, error);
+    return rk_disk_prefix_error(status, disk->directory, id, error);
 }

@@ -17,7 +17,7 @@ enum {
 
 struct rk_engine {
     const rk_settings *settings;
-    uint64_t mark;
+    const rk_disk *disk;
     rk_mailbox *mailbox;
     rk_events *events;
     rk_mesh *mesh;
@@ -91,7 +91,7 @@ reknit_status rk_engine_open(const rk_engine_options *options, rk_engine **opene
                              rk_error *error) {
     rk_engine *engine = *opened = rk_allocate(1, sizeof *engine);
     engine->settings = options->settings;
-    engine->mark = options->mark;
+    engine->disk = options->disk;
     engine->mailbox = options->mailbox;
     engine->events = options->events;
     engine->mesh = options->mesh;
@@ -100,9 +100,9 @@ reknit_status rk_engine_open(const rk_engine_options *options, rk_engine **opene
     rk_recovery_init(recovery, options->incarnation);
     recovery->processes = RK_MAX(engine->settings->processes, 1);
     RK_TRY(rk_journal_open(&engine->journal, recovery, engine->settings->memory_bytes, error));
-    RK_TRY(rk_checkpoint_writer_start(engine->settings, &engine->journal, recovery, engine->events,
-                                      engine->mailbox->data_bell, &engine->checkpoint_writer,
-                                      error));
+    RK_TRY(rk_checkpoint_writer_start(engine->settings, engine->disk, &engine->journal, recovery,
+                                      engine->events, engine->mailbox->data_bell,
+                                      &engine->checkpoint_writer, error));
     init_data_path(engine);
     init_ranks(engine, options->pod);
     init_services(engine);
@@ -185,13 +185,13 @@ static reknit_status read_checkpoint_dir(rk_engine *engine, rk_error *error) {
     const rk_view *view = &engine->view;
     const char *directory = engine->settings->checkpoint_dir;
     if (view->roster.policy.has_checkpoint_dir && view->roster.epoch == 1) {
-        RK_TRY(rk_disk_find_mark(directory, engine->mark, error));
+        RK_TRY(rk_disk_find_owner(engine->disk, error));
     }
     if (!view->plan.from_disk) {
         return REKNIT_OK;
     }
     return rk_snapshot_restore(&engine->journal, &engine->recovery, directory, &view->roster,
-                               &view->plan, error);
+                               &view->plan, NULL, NULL, error);
 }
 
 static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
@@ -226,7 +226,7 @@ static void after_checkpoint(rk_engine *engine, uint8_t flags) {
     if (flags & RK_FLAG_SAVE) {
         rk_snapshot *snapshot =
             rk_snapshot_take(&engine->journal, &engine->recovery, &engine->view.roster,
-                             rk_world_call_is_chief(&engine->call));
+                             rk_world_call_is_chief(&engine->call), NULL, NULL);
         if (snapshot) {
             rk_checkpoint_writer_submit(engine->checkpoint_writer, snapshot);
         } else {
@@ -352,6 +352,7 @@ static void poll_descriptors(rk_engine *engine, int64_t timeout_ms) {
     }
     size_t server_count = rk_socket_server_descriptors(&engine->server, server);
     timeout_ms = rk_coordinator_timeout(&engine->coordinator, timeout_ms);
+    timeout_ms = rk_checkpoint_writer_timeout(engine->checkpoint_writer, timeout_ms);
     poll(fds, (nfds_t)(server - fds) + server_count,
          (int)rk_requests_timeout(&engine->requests,
                                   rk_deadlock_timeout(&engine->ranks, timeout_ms)));

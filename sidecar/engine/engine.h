@@ -15,6 +15,7 @@
 #pragma once
 
 #include "config/settings.h"
+#include "disk/disk.h"
 #include "membership/mailbox.h"
 #include "net/data/mesh.h"
 #include "telemetry/events.h"
@@ -24,7 +25,7 @@ typedef struct {
     const char *directory; /* for the socket */
     const rk_settings *settings;
     uint64_t incarnation;
-    uint64_t mark; /* that the leader leaves in checkpoint-dir */
+    const rk_disk *disk;
     rk_mailbox *mailbox;
     rk_events *events;
     rk_mesh *mesh;

@@ -95,8 +95,7 @@ reknit_status rk_membership_start(rk_membership *membership, rk_member_config co
     membership->mailbox->control = membership->control;
     membership->told.incarnation = config.identity.incarnation;
     RK_TRY(rk_roster_io_start(store, membership->control, &membership->roster_io, error));
-    RK_TRY(rk_scanner_start(membership->checkpoint_dir, membership->mark, membership->control,
-                            &membership->scanner, error));
+    RK_TRY(rk_scanner_start(membership->disk, membership->control, &membership->scanner, error));
     rk_member_actions actions = {.context = membership,
                                  .dial = dial,
                                  .send = send_message,

@@ -17,8 +17,7 @@ typedef struct {
     /* Set by the caller. */
     rk_events *events;
     rk_mailbox *mailbox;
-    const char *checkpoint_dir;
-    uint64_t mark;
+    const rk_disk *disk;
     uint32_t processes;
 } rk_membership;
 

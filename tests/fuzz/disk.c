@@ -12,6 +12,7 @@
 
 /* From docs/checkpoint-format.md. */
 enum {
+    FORMAT_AT = 8,
     SLOT_AT = 12,
     PAYLOAD_LENGTH_AT = 48,
     PAYLOAD_CHECKSUM_AT = 56,
@@ -49,12 +50,30 @@ static void set_u64(rk_buffer *file, size_t at, uint64_t value) {
 static void mend_checksums(rk_buffer *file) {
     size_t checksum_at = FACTS_AT + (size_t)u32_at(file, FACTS_LENGTH_AT);
     size_t payload_at = checksum_at + sizeof(uint64_t);
-    if (payload_at <= file->length) {
-        size_t length = file->length - payload_at;
-        set_u64(file, PAYLOAD_LENGTH_AT, length);
-        set_u64(file, PAYLOAD_CHECKSUM_AT, XXH3_64bits(file->data + payload_at, length));
-        set_u64(file, checksum_at, XXH3_64bits(file->data, checksum_at));
+    if (payload_at > file->length) {
+        return;
     }
+    size_t length = file->length - payload_at;
+    bool has_block = u32_at(file, FORMAT_AT) > 1 && length > sizeof(uint64_t);
+    length -= has_block ? sizeof(uint64_t) : 0;
+    set_u64(file, PAYLOAD_LENGTH_AT, length);
+    set_u64(file, PAYLOAD_CHECKSUM_AT, XXH3_64bits(file->data + payload_at, length));
+    uint64_t checksum = XXH3_64bits(file->data, checksum_at);
+    set_u64(file, checksum_at, checksum);
+    if (has_block) {
+        set_u64(file, payload_at + length,
+                rk_disk_block_checksum(file->data + payload_at, length, checksum, 0));
+    }
+}
+
+/* The part that the file says it is, if a part has that name. */
+static rk_disk_part claimed_part(const rk_buffer *file) {
+    uint32_t index = u32_at(file, SLOT_AT);
+    rk_disk_part part = {index == UINT32_MAX ? RK_PART_COMMON : RK_PART_SLOT, index, 0};
+    if (u32_at(file, FORMAT_AT) > 1 && file->length >= FACTS_AT + 8) {
+        part = (rk_disk_part){u32_at(file, FACTS_AT) % 4, index, u32_at(file, FACTS_AT + 4)};
+    }
+    return rk_disk_parse_part_name(rk_disk_part_name(part).text, &part) ? part : (rk_disk_part){0};
 }
 
 typedef struct {
@@ -96,14 +115,14 @@ static reknit_status on_local(void *context, uint32_t slot, uint64_t length, uin
     return give(context, length, place);
 }
 
-static bool reads(const rk_buffer *file, uint32_t slot) {
+static bool reads(const rk_buffer *file, rk_disk_part part) {
     store(file);
     reading self = {0};
     rk_disk_reader reader = {&self, on_entry, on_shared, on_local};
     rk_disk_input input;
     rk_error error;
     RK_ASSERT(rk_disk_input_open(&input, AT_FDCWD, RK_DISK_MANIFEST, &error) == REKNIT_OK);
-    reknit_status status = rk_disk_get_header(&input, &ID, slot, &self.header, &error);
+    reknit_status status = rk_disk_get_header(&input, &ID, part, &self.header, &error);
     if (status == REKNIT_OK) {
         status = rk_disk_get_payload(&input, &self.header, &reader, &error);
     }
@@ -117,16 +136,16 @@ static bool reads(const rk_buffer *file, uint32_t slot) {
 void fuzz_checkpoint(const uint8_t *bytes, size_t length) {
     rk_buffer file = {0};
     rk_put_bytes(&file, bytes, length);
-    uint32_t slot = RK_DISK_COMMON;
+    rk_disk_part part = {0};
     if (length >= FACTS_AT) {
         mend_checksums(&file);
-        slot = u32_at(&file, SLOT_AT);
+        part = claimed_part(&file);
     }
-    if (reads(&file, slot)) {
+    if (reads(&file, part)) {
         RK_ASSERT(length >= FACTS_AT);
         uint64_t bit = XXH3_64bits(bytes, length) % (8 * length);
         file.data[bit / 8] ^= (uint8_t)(1 << bit % 8);
-        RK_ASSERT(!reads(&file, slot));
+        RK_ASSERT(!reads(&file, part));
     }
     rk_buffer_free(&file);
 }
@@ -142,11 +161,11 @@ static rk_buffer rewritten(const rk_buffer *text) {
         RK_ASSERT(status == RK_DISK_DAMAGED || status == RK_DISK_TOO_NEW);
         return again;
     }
-    RK_ASSERT(manifest.parts[0].slot == RK_DISK_COMMON);
+    RK_ASSERT(manifest.files[0].part.kind == RK_PART_COMMON);
     for (uint32_t i = 1; i < manifest.count; i++) {
-        RK_ASSERT(manifest.parts[i].slot < RK_MAX_WORKERS);
+        RK_ASSERT(manifest.files[i].part.index < RK_MAX_WORKERS);
     }
-    rk_disk_put_manifest(&again, &ID, RK_MAX_WORKERS, &manifest);
+    rk_disk_put_manifest(&again, &(rk_disk_header){.id = ID, .workers = RK_MAX_WORKERS}, &manifest);
     return again;
 }
 

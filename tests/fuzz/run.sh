@@ -11,8 +11,8 @@ export PYTHONPATH=$tests/../sidecar/python OPENBLAS_NUM_THREADS=1
 # Stored formats start from the files that the unit tests hold them to.
 copy_seeds() {
     case $1 in
-    checkpoint) cp "$tests"/unit/disk/format-1/*/*.rk corpus ;;
-    manifest) cp "$tests"/unit/disk/format-1/*/manifest.json "$tests"/fuzz/seeds/manifest/* corpus ;;
+    checkpoint) cp --backup=numbered "$tests"/unit/disk/format-*/*/*.rk corpus ;;
+    manifest) cp --backup=numbered "$tests"/unit/disk/format-*/*/manifest.json "$tests"/fuzz/seeds/manifest/* corpus ;;
     roster) cp "$tests"/unit/roster/format-*.json corpus ;;
     admission | cloud | settings | watch) cp "$tests/fuzz/seeds/$1"/* corpus ;;
     esac

@@ -108,8 +108,8 @@ typedef struct {
     int64_t called_at;
     int64_t stall; /* added to its next computation */
     /* live_state.c */
-    bool has_state;    /* it has not loaded a boundary, or has borrowed all that it needs */
-    bool has_previous; /* its first borrowing is done */
+    bool has_state;      /* it has not loaded a boundary, or has borrowed all that it needs */
+    bool has_previous;   /* its first borrowing is done */
     uint64_t lenders_at; /* the journal's end, as it was told at its load */
     rk_lender_search search;
     uint64_t search_epoch;

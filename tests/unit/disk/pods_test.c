@@ -15,23 +15,22 @@ enum {
     SHARED_GROUP = 61999
 };
 
-/* Every pod writes the common file too, so that they race for one name. */
-static void write_share(uint32_t slot, uint64_t step) {
+static void write_and_commit(uint32_t slot, uint64_t step) {
     rk_saved_id id = id_of(0, step);
     rk_saved_common common = sample_common(step);
     common.workers = PODS;
     common.local_owners = (rk_slot_set){{(1 << PODS) - 1}};
-    bool sealed;
-    MUST(rk_disk_write_common(directory, &id, &common, &error));
-    MUST(rk_disk_write_local(directory, &id, slot, sample_local(step, slot), &error));
-    MUST(rk_disk_commit(directory, &id, &sealed, &error));
+    bool committed;
+    MUST(slot == 0 ? write_common(id, &common) : REKNIT_OK);
+    MUST(write_local(id, slot, sample_local(step, slot)));
+    MUST(rk_disk_commit(own_disk(), &id, &committed, &error));
 }
 
 static void run_pod(uint32_t slot) {
     MUST(rk_disk_check(directory, &error));
     uint64_t seen = 0;
     for (uint64_t step = 1; step <= STEPS; step++) {
-        write_share(slot, step);
+        write_and_commit(slot, step);
         MUST(scan_afresh());
         RK_ASSERT(scan_log[0] == '\0');
         RK_ASSERT(scan.newest.step >= seen);
@@ -50,11 +49,11 @@ static void run_job(void (*pod)(uint32_t)) {
     }
     assert_newest(id_of(0, STEPS));
     cr_assert_str_eq(listing(directory), "checkpoint-g0-p240-e4-s24 checkpoint-g0-p250-e4-s25");
-    cr_assert_str_eq(listing(path_of(id_of(0, STEPS), "").text),
+    cr_assert_str_eq(files_of(id_of(0, STEPS)),
                      "common.rk manifest.json slot-0.rk slot-1.rk slot-2.rk slot-3.rk");
 }
 
-Test(pods, write_seal_prune_and_scan_at_once) {
+Test(pods, write_commit_prune_and_scan_at_once) {
     run_job(run_pod);
 }
 
@@ -95,33 +94,33 @@ static void save_for_ever(uint32_t generation) {
     for (uint64_t step = scan.newest.step + 1;; step++) {
         rk_saved_id id = id_of(generation, step);
         rk_saved_common common = sample_common(step);
-        bool sealed = false;
-        MUST(rk_disk_write_common(DISK, &id, &common, &error));
-        MUST(rk_disk_write_local(DISK, &id, 0, sample_local(step, 0), &error));
-        MUST(rk_disk_write_local(DISK, &id, 2, sample_local(step, 2), &error));
-        MUST(rk_disk_commit(DISK, &id, &sealed, &error));
-        RK_ASSERT(sealed && write(progress[1], &step, sizeof step) == sizeof step);
+        bool committed = false;
+        MUST(write_common(id, &common));
+        MUST(write_local(id, 0, sample_local(step, 0)));
+        MUST(write_local(id, 2, sample_local(step, 2)));
+        MUST(rk_disk_commit(own_disk(), &id, &committed, &error));
+        RK_ASSERT(committed && write(progress[1], &step, sizeof step) == sizeof step);
     }
 }
 
-Test(pods, a_kill_at_any_moment_loses_nothing_that_was_sealed) {
+Test(pods, a_kill_at_any_moment_loses_nothing_that_was_committed) {
     for (uint32_t generation = 0; generation < KILLS; generation++) {
         cr_assert_eq(pipe(progress), 0);
         pid_t pod = spawn(save_for_ever, generation);
         close(progress[1]);
-        uint64_t sealed = 0;
-        cr_assert_eq(read(progress[0], &sealed, sizeof sealed), sizeof sealed);
+        uint64_t committed = 0;
+        cr_assert_eq(read(progress[0], &committed, sizeof committed), sizeof committed);
         usleep(generation * 300);
         int status = 0;
         cr_assert(kill(pod, SIGKILL) == 0 && waitpid(pod, &status, 0) == pod);
         cr_assert(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
-        while (read(progress[0], &sealed, sizeof sealed) > 0) {
+        while (read(progress[0], &committed, sizeof committed) > 0) {
         }
         close(progress[0]);
 
         ASSERT_OK(scan_afresh());
         cr_assert_str_empty(scan_log);
-        cr_assert_geq(scan.newest.step, sealed);
+        cr_assert_geq(scan.newest.step, committed);
         assert_reads_as_sample(scan.newest);
     }
     save(id_of(KILLS, 100000));

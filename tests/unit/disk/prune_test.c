@@ -19,25 +19,25 @@ Test(prune, the_newest_two_stay) {
 Test(prune, nothing_goes_until_the_new_one_is_whole) {
     save(id_of(0, 1));
     save(id_of(0, 2));
-    write_unsealed(id_of(0, 3));
-    cr_assert_eq(unlink(path_of(id_of(0, 3), "slot-2.rk").text), 0);
-    cr_assert_not(seal(id_of(0, 3)));
+    write_uncommitted(id_of(0, 3));
+    cr_assert_eq(unlink(path_of(id_of(0, 3), "slot-2.done").text), 0);
+    cr_assert_not(commit(id_of(0, 3)));
     assert_reads_as_sample(id_of(0, 1));
 }
 
-Test(prune, unfinished_ones_go_if_older_and_stay_if_newer) {
+Test(prune, an_unfinished_one_goes_once_two_newer_ones_are_committed) {
     save(id_of(0, 1));
-    write_unsealed(id_of(0, 2));
+    write_uncommitted(id_of(0, 2));
     write_file(path_of(id_of(0, 2), rk_disk_temporary_name().text).text, "torn", 4);
-    write_unsealed(id_of(0, 4));
+    write_uncommitted(id_of(0, 4));
     save(id_of(0, 3));
-    cr_assert_str_eq(listing(DISK),
-                     "checkpoint-g0-p10-e4-s1 checkpoint-g0-p30-e4-s3 checkpoint-g0-p40-e4-s4");
-    cr_assert_not(seal(id_of(0, 2)));
-    cr_assert(seal(id_of(0, 4)));
+    cr_assert(exists(id_of(0, 1)) && exists(id_of(0, 2)));
+    cr_assert(commit(id_of(0, 4)));
+    cr_assert_str_eq(listing(DISK), "checkpoint-g0-p30-e4-s3 checkpoint-g0-p40-e4-s4");
+    cr_assert_not(commit(id_of(0, 2)));
 }
 
-Test(prune, a_pod_that_seals_late_harms_no_newer_one) {
+Test(prune, a_pod_that_commits_late_harms_no_newer_one) {
     save(id_of(0, 2));
     save(id_of(0, 3));
     save(id_of(0, 1));
@@ -48,7 +48,7 @@ Test(prune, a_pod_that_seals_late_harms_no_newer_one) {
 Test(prune, a_torn_one_does_not_count_as_the_one_before) {
     save(id_of(0, 1));
     save(id_of(0, 2));
-    cr_assert_eq(truncate(path_of(id_of(0, 2), "slot-2.rk").text, 80), 0);
+    cr_assert_eq(truncate(path_of(id_of(0, 2), "slot-2.rk").text, 120), 0);
     save(id_of(0, 3));
     assert_reads_as_sample(id_of(0, 1));
     save(id_of(0, 4));
@@ -58,7 +58,7 @@ Test(prune, a_torn_one_does_not_count_as_the_one_before) {
 Test(prune, the_one_that_a_job_fell_back_on_stays) {
     save(id_of(0, 1));
     save(id_of(0, 2));
-    flip_bit(path_of(id_of(0, 2), "slot-2.rk").text, 80);
+    flip_bit(path_of(id_of(0, 2), "slot-2.rk").text, -10);
     save(id_of(1, 3));
     assert_reads_as_sample(id_of(0, 1));
 }
@@ -74,13 +74,12 @@ Test(prune, a_void_one_does_not_count_as_the_one_before) {
 
 Test(prune, a_later_format_stays) {
     save(id_of(0, 1));
-    edit_manifest(id_of(0, 1), "\"format\": 1", "\"format\": 2");
+    edit_manifest(id_of(0, 1), "\"format\": 2", "\"format\": 3");
     for (uint64_t step = 2; step <= 5; step++) {
         save(id_of(0, step));
     }
     cr_assert_not(exists(id_of(0, 2)));
-    cr_assert_str_eq(listing(path_of(id_of(0, 1), "").text),
-                     "common.rk manifest.json slot-0.rk slot-2.rk");
+    cr_assert_str_eq(files_of(id_of(0, 1)), "common.rk manifest.json slot-0.rk slot-2.rk");
 }
 
 Test(prune, files_that_are_not_ours_stay) {
@@ -105,11 +104,11 @@ Test(prune, files_that_are_not_ours_stay) {
     for (uint64_t step = 2; step <= 4; step++) {
         save(id_of(0, step));
     }
-    ASSERT_OK(rk_disk_leave_mark(DISK, 1, &error));
+    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error));
     for (size_t i = 0; i < RK_COUNT(theirs); i++) {
         cr_assert_eq(access(theirs[i], F_OK), 0, "%s is gone", theirs[i]);
     }
-    cr_assert_str_eq(listing(path_of(id_of(0, 1), "").text), "notes.txt slot-0.rk.bak");
+    cr_assert_str_eq(files_of(id_of(0, 1)), "notes.txt slot-0.rk.bak");
     assert_newest(id_of(0, 4));
 }
 

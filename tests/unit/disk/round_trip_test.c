@@ -1,57 +1,101 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "base/text.h"
 #include "unit/disk/support.h"
 
-static char golden[PATH_MAX];
+static char tests[PATH_MAX];
 
 static void set_up(void) {
-    cr_assert(realpath("tests/unit/disk/format-1", golden));
+    cr_assert(realpath("tests/unit/disk", tests));
     enter_scratch();
 }
 
 TestSuite(round_trip, .init = set_up, .fini = leave_scratch, .timeout = 120);
 
 static void round_trip(rk_saved_id id, const rk_saved_common *common, const rk_bytes *locals) {
-    ASSERT_OK(rk_disk_write_common(directory, &id, common, &error));
+    ASSERT_OK(write_common(id, common));
     for (uint32_t slot = 0; slot < common->workers; slot++) {
         if (rk_slot_set_has(&common->local_owners, slot)) {
-            cr_assert_not(seal(id), "sealed without slot %u", slot);
-            ASSERT_OK(rk_disk_write_local(directory, &id, slot, locals[slot], &error));
+            cr_assert_not(commit(id), "committed without slot %u", slot);
+            ASSERT_OK(write_local(id, slot, locals[slot]));
         }
     }
-    cr_assert(seal(id));
+    cr_assert(commit(id));
     assert_newest(id);
     cr_assert_eq(scan.workers, common->workers);
     cr_assert_str_eq(scan.environment, common->environment);
     assert_reads_as(id, &common->local_owners, common, locals);
 }
 
-/* Users' checkpoints must open in every later release, so these files never change. */
-Test(round_trip, a_stored_checkpoint_of_format_1_opens) {
-    directory = golden;
-    assert_newest(id_of(1, 7));
-    cr_assert_eq(scan.workers, 3);
-    cr_assert_eq(scan.last_generation, 1);
-    cr_assert_str_eq(scan.environment, sample_common(7).environment);
-    assert_reads_as_sample(id_of(1, 7));
+static void use_golden(int format) {
+    static path golden;
+    golden = (path){""};
+    rk_text_append(golden.text, sizeof golden.text, "%s/format-%d", tests, format);
+    directory = golden.text;
 }
 
-Test(round_trip, format_1_is_still_what_is_written) {
-    save(id_of(1, 7));
-    cr_assert_str_eq(listing(path_of(id_of(1, 7), "").text),
-                     "common.rk manifest.json slot-0.rk slot-2.rk");
-    const char *files[] = {"common.rk", "manifest.json", "slot-0.rk", "slot-2.rk"};
+/* Users' checkpoints must open in every later release, so these files never change. */
+Test(round_trip, a_stored_checkpoint_of_each_format_opens) {
+    for (int format = 1; format <= RK_DISK_FORMAT; format++) {
+        use_golden(format);
+        rk_saved_id id = id_of(1, 7);
+        assert_newest(id);
+        cr_assert_eq(scan.workers, 3);
+        cr_assert_eq(scan.last_generation, 1);
+        cr_assert_str_eq(scan.environment, sample_common(7).environment);
+        assert_reads_as_sample(id);
+        assert_has_image(id, format == 1 ? (image){0} : sample_image(7));
+    }
+}
+
+Test(round_trip, format_2_is_still_what_is_written) {
+    rk_saved_id id = id_of(1, 7);
+    save_with_image(id, sample_image(7), 2);
+    const char *files[] = {"common.rk",
+                           "manifest.json",
+                           "slot-0.rk",
+                           "slot-2.rk",
+                           "image-0-of-2.rk",
+                           "image-1-of-2.rk",
+                           "../frozen-00000000000000f0-n30/frozen-0-of-2.rk",
+                           "../frozen-00000000000000f0-n30/frozen-1-of-2.rk"};
     for (size_t i = 0; i < RK_COUNT(files); i++) {
         directory = DISK;
-        rk_buffer written = read_file(path_of(id_of(1, 7), files[i]).text);
-        directory = golden;
-        rk_buffer stored = read_file(path_of(id_of(1, 7), files[i]).text);
+        rk_buffer written = read_file(path_of(id, files[i]).text);
+        use_golden(2);
+        rk_buffer stored = read_file(path_of(id, files[i]).text);
         cr_assert_eq(written.length, stored.length, "%s", files[i]);
         cr_assert_arr_eq(written.data, stored.data, stored.length, "%s", files[i]);
         rk_buffer_free(&written);
         rk_buffer_free(&stored);
     }
+}
+
+static void copy_format_1(rk_saved_id id) {
+    const char *files[] = {"common.rk", "manifest.json", "slot-0.rk", "slot-2.rk"};
+    cr_assert_eq(mkdir(path_of(id, "").text, 0755), 0);
+    for (size_t i = 0; i < RK_COUNT(files); i++) {
+        use_golden(1);
+        rk_buffer stored = read_file(path_of(id, files[i]).text);
+        directory = DISK;
+        write_file(path_of(id, files[i]).text, stored.data, stored.length);
+        rk_buffer_free(&stored);
+    }
+}
+
+Test(round_trip, damage_to_format_1_is_found) {
+    copy_format_1(id_of(1, 7));
+    flip_bit(path_of(id_of(1, 7), "slot-2.rk").text, -1);
+    ASSERT_FAILS(scan_afresh(), REKNIT_FAILED, "slot-2.rk fails its checksum");
+}
+
+Test(round_trip, format_1_is_kept_and_then_pruned_like_any_other) {
+    copy_format_1(id_of(1, 7));
+    save(id_of(2, 1));
+    assert_reads_as_sample(id_of(1, 7));
+    save(id_of(2, 2));
+    cr_assert_str_eq(listing(DISK), "checkpoint-g2-p10-e6-s1 checkpoint-g2-p20-e6-s2");
 }
 
 Test(round_trip, nothing_but_empty_parts) {
@@ -83,8 +127,7 @@ Test(round_trip, the_largest_job_and_numbers) {
 }
 
 Test(round_trip, parts_on_either_side_of_each_buffer_size) {
-    const size_t lengths[] = {1,         (16 << 10) - 1,  16 << 10, (16 << 10) + 1, 0,
-                              256 << 10, (256 << 10) + 1, 3,        (256 << 10) - 1};
+    const size_t lengths[] = {1, (1 << 20) - 1, 1 << 20, (1 << 20) + 1, 0, 2 << 20, 3};
     rk_saved_entry setup[RK_COUNT(lengths)] = {0};
     rk_bytes locals[RK_COUNT(lengths)];
     rk_saved_common common = {.workers = RK_COUNT(lengths),
@@ -134,24 +177,21 @@ Test(round_trip, a_path_with_spaces_and_other_scripts) {
     assert_reads_as_sample(id_of(0, 1));
 }
 
-Test(round_trip, a_file_may_be_written_again_but_not_changed) {
+Test(round_trip, a_file_is_never_replaced) {
     rk_saved_id id = id_of(0, 1);
     save(id);
-    save(id);
-    ASSERT_FAILS(rk_disk_write_local(DISK, &id, 2, sample_local(2, 2), &error), REKNIT_MISMATCH,
-                 "a different slot-2.rk");
-    cr_assert_str_eq(listing(path_of(id, "").text), "common.rk manifest.json slot-0.rk slot-2.rk");
+    ASSERT_FAILS(write_local(id, 2, sample_local(2, 2)), REKNIT_SYSTEM, "slot-2.rk: File exists");
+    cr_assert_str_eq(files_of(id), "common.rk manifest.json slot-0.rk slot-2.rk");
     assert_reads_as_sample(id);
 }
 
 Test(round_trip, what_would_not_read_back_is_not_written) {
     rk_saved_id id = id_of(0, 1);
     rk_saved_common common = sample_common(1);
-    ASSERT_FAILS(rk_disk_write_common(DISK, &(rk_saved_id){0}, &common, &error), REKNIT_INVALID,
-                 "position 0");
+    ASSERT_FAILS(write_common((rk_saved_id){0}, &common), REKNIT_INVALID, "position 0");
     common.workers = 2;
-    ASSERT_FAILS(rk_disk_write_common(DISK, &id, &common, &error), REKNIT_INVALID, "2 workers");
+    ASSERT_FAILS(write_common(id, &common), REKNIT_INVALID, "2 workers");
     common.local_owners = (rk_slot_set){0};
-    ASSERT_FAILS(rk_disk_write_common(DISK, &id, &common, &error), REKNIT_INVALID, "entry 1");
+    ASSERT_FAILS(write_common(id, &common), REKNIT_INVALID, "entry 1");
     cr_assert_str_empty(listing(DISK));
 }

@@ -16,12 +16,12 @@ static void save_both(void) {
     save(NEWER);
 }
 
-static void assert_falls_back(const char *blamed) {
+static void assert_falls_back(const char *named) {
     assert_newest(OLDER);
-    cr_assert(strstr(scan_log, "checkpoint_damaged") && strstr(scan_log, blamed) &&
+    cr_assert(strstr(scan_log, "checkpoint_damaged") && strstr(scan_log, named) &&
                   strstr(scan_log, " step=2"),
-              "expected %s, but the log has: %s", blamed, scan_log);
-    ASSERT_FAILS(try_read(NEWER, &everyone), REKNIT_FAILED, blamed);
+              "expected %s, but the log has: %s", named, scan_log);
+    ASSERT_FAILS(try_read(NEWER, &everyone), REKNIT_FAILED, named);
 }
 
 Test(scan, an_empty_or_missing_directory_is_a_fresh_start) {
@@ -40,12 +40,19 @@ Test(scan, the_newest_is_by_generation_and_then_position_as_numbers) {
 }
 
 Test(scan, one_with_no_manifest_is_passed_over_but_its_generation_counts) {
-    write_unsealed(id_of(3, 2));
+    write_uncommitted(id_of(3, 2));
     assert_newest((rk_saved_id){0});
     cr_assert_eq(scan.last_generation, 3);
     save(OLDER);
     assert_newest(OLDER);
     cr_assert_eq(scan.last_generation, 3);
+    cr_assert_str_empty(scan_log);
+}
+
+Test(scan, an_empty_manifest_is_one_that_is_being_written) {
+    save_both();
+    cr_assert_eq(truncate(path_of(NEWER, "manifest.json").text, 0), 0);
+    assert_newest(OLDER);
     cr_assert_str_empty(scan_log);
 }
 
@@ -66,8 +73,8 @@ Test(scan, a_file_cut_short_or_grown_falls_back) {
         rk_buffer whole = read_file(name.text);
         write_file(name.text, whole.data, whole.length + 1);
         assert_falls_back(files[i]);
-        for (size_t length = whole.length; length > 0;) {
-            length -= RK_MIN(length, 1 + (whole.length - length) / 4);
+        for (size_t length = whole.length; length > 1;) {
+            length -= RK_MIN(length - 1, 1 + (whole.length - length) / 4);
             cr_assert_eq(truncate(name.text, (off_t)length), 0);
             assert_falls_back(files[i]);
         }
@@ -83,7 +90,7 @@ Test(scan, a_flipped_bit_in_any_byte_falls_back) {
         path name = path_of(NEWER, files[i]);
         struct stat found;
         cr_assert(stat(name.text, &found) == 0 && found.st_size > 0);
-        for (size_t offset = 0; offset < (size_t)found.st_size; offset++) {
+        for (off_t offset = 0; offset < found.st_size; offset++) {
             flip_bit(name.text, offset);
             assert_falls_back(files[i]);
             flip_bit(name.text, offset);
@@ -102,8 +109,13 @@ Test(scan, a_sound_file_in_the_wrong_place_falls_back) {
     assert_falls_back("slot-2.rk is misplaced");
     cr_assert_eq(unlink(name.text), 0);
     rk_saved_id id = NEWER;
-    ASSERT_OK(rk_disk_write_local(DISK, &id, 2, sample_local(9, 2), &error));
+    ASSERT_OK(write_local(id, 2, pattern(9, 9)));
     assert_falls_back("slot-2.rk is not the file that the manifest lists");
+    cr_assert_eq(unlink(name.text), 0);
+    job++;
+    ASSERT_OK(write_local(id, 2, sample_local(2, 2)));
+    job--;
+    assert_falls_back("slot-2.rk belongs to another job");
     cr_assert(unlink(name.text) == 0 && mkfifo(name.text, 0600) == 0);
     assert_falls_back("slot-2.rk is not a file");
 }
@@ -118,7 +130,7 @@ Test(scan, a_renamed_folder_falls_back) {
 Test(scan, a_manifest_that_lists_the_wrong_files_falls_back) {
     save_both();
     edit_manifest(NEWER, "slot-2.rk", "slot-1.rk");
-    assert_falls_back("lists the wrong slots");
+    assert_falls_back("lists the wrong files");
     edit_manifest(NEWER, "slot-1.rk", "slot-1024.rk");
     assert_falls_back("malformed");
     edit_manifest(NEWER, "slot-1024.rk", "../slot-2.rk");
@@ -129,9 +141,9 @@ Test(scan, a_manifest_that_lists_the_wrong_files_falls_back) {
 
 Test(scan, damage_to_all_is_never_a_fresh_start) {
     save_both();
-    write_unsealed(id_of(0, 3));
-    flip_bit(path_of(NEWER, "slot-0.rk").text, 80);
-    cr_assert_eq(truncate(path_of(OLDER, "manifest.json").text, 0), 0);
+    write_uncommitted(id_of(0, 3));
+    flip_bit(path_of(NEWER, "slot-0.rk").text, -10);
+    cr_assert_eq(truncate(path_of(OLDER, "manifest.json").text, 1), 0);
     ASSERT_FAILS(scan_afresh(), REKNIT_FAILED, "none is valid");
     cr_assert(strstr(error.text, "-s2, slot-0.rk") && strstr(error.text, "-s1, manifest.json"),
               "%s", error.text);
@@ -139,9 +151,9 @@ Test(scan, damage_to_all_is_never_a_fresh_start) {
 
 Test(scan, a_later_format_is_refused_though_an_older_checkpoint_is_valid) {
     save_both();
-    edit_manifest(NEWER, "\"format\": 1", "\"format\": 2");
-    ASSERT_FAILS(scan_afresh(), REKNIT_FAILED, "format 2, from a later release");
-    ASSERT_FAILS(try_read(NEWER, &everyone), REKNIT_FAILED, "format 2, from a later release");
+    edit_manifest(NEWER, "\"format\": 2", "\"format\": 3");
+    ASSERT_FAILS(scan_afresh(), REKNIT_FAILED, "format 3, from a later release");
+    ASSERT_FAILS(try_read(NEWER, &everyone), REKNIT_FAILED, "format 3, from a later release");
 }
 
 Test(scan, a_rollback_voids_what_earlier_generations_made_after_it) {
@@ -159,7 +171,7 @@ Test(scan, a_rollback_voids_what_earlier_generations_made_after_it) {
 
 Test(scan, a_void_checkpoint_is_no_fallback) {
     save_both();
-    flip_bit(path_of(OLDER, "slot-0.rk").text, 80);
+    flip_bit(path_of(OLDER, "slot-0.rk").text, -10);
     ASSERT_FAILS(scan_after((rk_rollback){.generation = 1, .to = OLDER}), REKNIT_FAILED,
                  "none is valid");
 }
@@ -169,11 +181,12 @@ Test(scan, attempts_at_one_position_in_two_epochs_do_not_mix) {
     rk_saved_id second = NEWER;
     second.epoch++;
     rk_saved_common common = sample_common(2);
-    ASSERT_OK(rk_disk_write_local(DISK, &first, 0, sample_local(9, 0), &error));
-    ASSERT_OK(rk_disk_write_common(DISK, &second, &common, &error));
-    ASSERT_OK(rk_disk_write_local(DISK, &second, 2, sample_local(2, 2), &error));
-    cr_assert(!seal(first) && !seal(second));
-    save(second);
+    ASSERT_OK(write_local(first, 0, sample_local(9, 0)));
+    ASSERT_OK(write_common(second, &common));
+    ASSERT_OK(write_local(second, 2, sample_local(2, 2)));
+    cr_assert(!commit(first) && !commit(second));
+    ASSERT_OK(write_local(second, 0, sample_local(2, 0)));
+    cr_assert(commit(second));
     assert_newest(second);
     assert_reads_as_sample(second);
 }
@@ -192,17 +205,17 @@ static void scan_as_others_move_on(uint32_t unused) {
     int ends[2];
     RK_ASSERT(pipe(ends) == 0 && close(ends[0]) == 0 && dup2(ends[1], STDERR_FILENO) >= 0);
     RK_ASSERT(signal(SIGPIPE, move_on) != SIG_ERR);
-    MUST(rk_disk_find_newest(DISK, &(rk_rollback){0}, &scan, &error));
+    MUST(rk_disk_find_newest(own_disk(), &(rk_rollback){0}, &scan, &error));
     RK_ASSERT(scan.newest.step == 3);
 }
 
-Test(scan, one_that_is_sealed_behind_its_back_is_found) {
+Test(scan, one_that_is_committed_behind_its_back_is_found) {
     save(id_of(0, 3));
     save(NEWER);
     save(OLDER);
     manifest_to_come = path_of(id_of(0, 3), "manifest.json");
     manifest_to_go = path_of(OLDER, "manifest.json");
     cr_assert_eq(rename(manifest_to_come.text, "aside"), 0);
-    flip_bit(path_of(NEWER, "slot-0.rk").text, 80);
+    flip_bit(path_of(NEWER, "slot-0.rk").text, -10);
     assert_succeeds(spawn(scan_as_others_move_on, 0));
 }

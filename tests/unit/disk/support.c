@@ -19,10 +19,11 @@
 
 rk_error error;
 const char *directory = DISK;
+uint64_t job = 0x0123456789abcdef;
 rk_disk_scan scan;
 char scan_log[8192];
 
-static char scratch[] = "/tmp/reknit-vault-XXXXXX";
+static char scratch[] = "/tmp/reknit-disk-XXXXXX";
 static void **kept;
 static size_t kept_count, kept_capacity;
 
@@ -82,22 +83,117 @@ rk_bytes sample_local(uint64_t step, uint32_t slot) {
     return pattern(1000 * step + slot, 20 + slot);
 }
 
-void write_unsealed(rk_saved_id id) {
-    rk_saved_common common = sample_common(id.step);
-    ASSERT_OK(rk_disk_write_common(directory, &id, &common, &error));
-    ASSERT_OK(rk_disk_write_local(directory, &id, 0, sample_local(id.step, 0), &error));
-    ASSERT_OK(rk_disk_write_local(directory, &id, 2, sample_local(id.step, 2), &error));
+const rk_disk *own_disk(void) {
+    static rk_disk disk;
+    disk = (rk_disk){directory, job};
+    return &disk;
 }
 
-bool seal(rk_saved_id id) {
-    bool sealed = false;
-    ASSERT_OK(rk_disk_commit(directory, &id, &sealed, &error));
-    return sealed;
+reknit_status write_contribution(const rk_disk_contribution *contribution,
+                                 const rk_image_source *source) {
+    rk_write_guard guard;
+    rk_write_guard_init(&guard, source);
+    return rk_disk_write(own_disk(), contribution, &guard, &error);
+}
+
+reknit_status write_common(rk_saved_id id, const rk_saved_common *common) {
+    return write_contribution(&(rk_disk_contribution){.id = id, .common = common}, NULL);
+}
+
+reknit_status write_local(rk_saved_id id, uint32_t slot, rk_bytes local) {
+    return write_contribution(&(rk_disk_contribution){.id = id, .slot = slot, .local = &local},
+                              NULL);
+}
+
+void write_uncommitted(rk_saved_id id) {
+    rk_saved_common common = sample_common(id.step);
+    ASSERT_OK(write_common(id, &common));
+    ASSERT_OK(write_local(id, 0, sample_local(id.step, 0)));
+    ASSERT_OK(write_local(id, 2, sample_local(id.step, 2)));
+}
+
+bool commit(rk_saved_id id) {
+    bool committed = false;
+    ASSERT_OK(rk_disk_commit(own_disk(), &id, &committed, &error));
+    return committed;
 }
 
 void save(rk_saved_id id) {
-    write_unsealed(id);
-    cr_assert(seal(id));
+    write_uncommitted(id);
+    cr_assert(commit(id));
+}
+
+image make_image(uint64_t seed, size_t changing, size_t frozen, uint64_t frozen_hash) {
+    uint8_t *bytes = allocate_for_test(changing + frozen);
+    memcpy(bytes, pattern(seed, changing).bytes, changing);
+    memcpy(bytes + changing, pattern(frozen_hash, frozen).bytes, frozen);
+    return (image){{changing + frozen, changing, frozen_hash}, {bytes, changing + frozen}};
+}
+
+image sample_image(uint64_t step) {
+    return make_image(step, 50, 30, 0xf0);
+}
+
+static reknit_status read_source(void *context, uint64_t offset, uint64_t length, uint8_t *place,
+                                 rk_error *failure) {
+    image_source *self = context;
+    cr_assert(self->done == 0 && offset >= self->next && length > 0 && length <= 4 << 20);
+    self->next = offset + length;
+    if (self->fails_from > 0 && self->next > self->fails_from) {
+        return RK_FAIL(failure, REKNIT_FAILED, "the trainer is gone");
+    }
+    memcpy(place, self->image.bytes.bytes + offset, length);
+    self->given += length;
+    return REKNIT_OK;
+}
+
+static void end_source(void *context) {
+    ((image_source *)context)->done++;
+}
+
+rk_image_source source_of(image_source *state) {
+    return (rk_image_source){read_source, end_source, state};
+}
+
+uint64_t write_share(rk_saved_id id, image whole, uint32_t share, uint32_t shares) {
+    rk_saved_common common = sample_common(id.step);
+    image_source state = {.image = whole};
+    rk_image_source source = source_of(&state);
+    rk_disk_contribution own = {.id = id,
+                                .common = share == 0 ? &common : NULL,
+                                .image = whole.layout,
+                                .share = share,
+                                .shares = shares};
+    ASSERT_OK(write_contribution(&own, &source));
+    cr_assert_eq(state.done, 1);
+    for (uint32_t slot = 0; share == 0 && slot <= 2; slot += 2) {
+        ASSERT_OK(write_local(id, slot, sample_local(id.step, slot)));
+    }
+    return state.given;
+}
+
+uint64_t save_with_image(rk_saved_id id, image whole, uint32_t shares) {
+    uint64_t given = 0;
+    for (uint32_t share = 0; share < shares; share++) {
+        cr_assert_not(commit(id), "committed without share %" PRIu32, share);
+        given += write_share(id, whole, share, shares);
+    }
+    cr_assert(commit(id));
+    return given;
+}
+
+void assert_has_image(rk_saved_id id, image expected) {
+    rk_image_layout layout;
+    rk_disk_image *stored;
+    ASSERT_OK(rk_disk_image_open(directory, &id, &layout, &stored, &error));
+    cr_assert_arr_eq(&layout, &expected.layout, sizeof layout);
+    cr_assert_eq(stored != NULL, layout.length > 0);
+    if (stored) {
+        uint8_t *bytes = allocate_for_test(layout.length);
+        ASSERT_OK(rk_disk_image_read(stored, 0, layout.length, bytes, &error));
+        cr_assert_eq(memcmp(bytes, expected.bytes.bytes, layout.length), 0);
+    }
+    rk_disk_image_close(stored);
 }
 
 typedef struct {
@@ -190,7 +286,7 @@ reknit_status scan_after(rk_rollback rollback) {
     int log = memfd_create("log", 0);
     int saved = dup(STDERR_FILENO);
     RK_ASSERT(log >= 0 && saved >= 0 && dup2(log, STDERR_FILENO) >= 0);
-    reknit_status status = rk_disk_find_newest(directory, &rollback, &scan, &error);
+    reknit_status status = rk_disk_find_newest(own_disk(), &rollback, &scan, &error);
     dup2(saved, STDERR_FILENO);
     memset(scan_log, 0, sizeof scan_log);
     RK_ASSERT(pread(log, scan_log, sizeof scan_log - 1, 0) >= 0);
@@ -215,7 +311,7 @@ path path_of(rk_saved_id id, const char *file) {
     return made;
 }
 
-const char *listing(const char *of) {
+static const char *list_except(const char *of, const char *ending) {
     static char names[2048];
     names[0] = '\0';
     struct dirent **entries;
@@ -223,13 +319,21 @@ const char *listing(const char *of) {
     cr_assert_geq(count, 0, "cannot list %s", of);
     for (int i = 0; i < count; i++) {
         const char *name = entries[i]->d_name;
-        if (strcmp(name, ".") != 0 && strcmp(name, "..") != 0) {
+        if (strcmp(name, ".") != 0 && strcmp(name, "..") != 0 && !strstr(name, ending)) {
             rk_text_append(names, sizeof names, "%s%s", names[0] ? " " : "", name);
         }
         free(entries[i]);
     }
     free((void *)entries);
     return names;
+}
+
+const char *listing(const char *of) {
+    return list_except(of, "/");
+}
+
+const char *files_of(rk_saved_id id) {
+    return list_except(path_of(id, "").text, ".done");
 }
 
 rk_buffer read_file(const char *name) {
@@ -247,12 +351,13 @@ void write_file(const char *name, const void *bytes, size_t length) {
     close(file);
 }
 
-void flip_bit(const char *name, size_t offset) {
+void flip_bit(const char *name, off_t offset) {
     int file = open(name, O_RDWR);
+    offset += offset < 0 ? lseek(file, 0, SEEK_END) : 0;
     uint8_t byte = 0;
-    cr_assert(file >= 0 && pread(file, &byte, 1, (off_t)offset) == 1);
+    cr_assert(file >= 0 && pread(file, &byte, 1, offset) == 1);
     byte ^= (uint8_t)(1U << (offset % 8));
-    cr_assert_eq(pwrite(file, &byte, 1, (off_t)offset), 1);
+    cr_assert_eq(pwrite(file, &byte, 1, offset), 1);
     close(file);
 }
 

@@ -7,7 +7,7 @@
 
 #include "disk/folder.h"
 
-#define DISK "vault"
+#define DISK "checkpoints"
 #define ASSERT_OK(call) cr_assert_eq(call, REKNIT_OK, "%s", error.text)
 #define ASSERT_FAILS(call, status, part)                                                           \
     do {                                                                                           \
@@ -18,7 +18,7 @@
 
 extern rk_error error;
 
-/* Where the helpers below keep checkpoints. It starts as VAULT, which exists. */
+/* Where the helpers below keep checkpoints. It starts as DISK, which exists. */
 extern const char *directory;
 
 void enter_scratch(void);
@@ -29,15 +29,49 @@ void leave_scratch(void);
 /* Bytes that differ with `seed`. They last until the test ends. */
 rk_bytes pattern(uint64_t seed, size_t length);
 
-/* The sample job. Slots 0 and 2 have local parts. The golden checkpoint holds it, so it never
+/* The sample job. Slots 0 and 2 have local parts. The golden checkpoints hold it, so it never
  * changes. */
 rk_saved_id id_of(uint64_t generation, uint64_t step);
 rk_saved_common sample_common(uint64_t step);
 rk_bytes sample_local(uint64_t step, uint32_t slot);
 
-void write_unsealed(rk_saved_id id);
-bool seal(rk_saved_id id);
+/* `directory`, for the job whose identity is `job`. */
+extern uint64_t job;
+const rk_disk *own_disk(void);
+
+/* `source` may be NULL. */
+REKNIT_MUST_USE reknit_status write_contribution(const rk_disk_contribution *contribution,
+                                                 const rk_image_source *source);
+REKNIT_MUST_USE reknit_status write_common(rk_saved_id id, const rk_saved_common *common);
+REKNIT_MUST_USE reknit_status write_local(rk_saved_id id, uint32_t slot, rk_bytes local);
+
+void write_uncommitted(rk_saved_id id);
+bool commit(rk_saved_id id);
 void save(rk_saved_id id);
+
+typedef struct {
+    rk_image_layout layout;
+    rk_bytes bytes;
+} image;
+
+/* The frozen bytes follow from their hash. */
+image make_image(uint64_t seed, size_t changing, size_t frozen, uint64_t frozen_hash);
+image sample_image(uint64_t step);
+
+/* A source that checks how it is used. */
+typedef struct {
+    image image;
+    uint64_t fails_from; /* 0 for never */
+    uint64_t next;
+    uint64_t given;
+    int done;
+} image_source;
+rk_image_source source_of(image_source *state);
+
+/* Share 0 comes with the rest of the sample. Returns how many bytes were read from the image. */
+uint64_t write_share(rk_saved_id id, image whole, uint32_t share, uint32_t shares);
+uint64_t save_with_image(rk_saved_id id, image whole, uint32_t shares);
+void assert_has_image(rk_saved_id id, image expected);
 
 /* Reads a checkpoint, and compares all that it delivers. `locals` is by slot. */
 void assert_reads_as(rk_saved_id id, const rk_slot_set *slots, const rk_saved_common *common,
@@ -45,7 +79,7 @@ void assert_reads_as(rk_saved_id id, const rk_slot_set *slots, const rk_saved_co
 void assert_reads_as_sample(rk_saved_id id);
 REKNIT_MUST_USE reknit_status try_read(rk_saved_id id, const rk_slot_set *slots);
 
-/* What the last survey found, and what it logged. */
+/* What the last scan found, and what it logged. */
 extern rk_disk_scan scan;
 extern char scan_log[8192];
 REKNIT_MUST_USE reknit_status scan_after(rk_rollback rollback);
@@ -62,9 +96,13 @@ path path_of(rk_saved_id id, const char *file);
 /* The sorted names in a directory, with spaces between them, until the next call. */
 const char *listing(const char *of);
 
+/* The same without the done files. */
+const char *files_of(rk_saved_id id);
+
 rk_buffer read_file(const char *name);
 void write_file(const char *name, const void *bytes, size_t length);
-void flip_bit(const char *name, size_t offset);
+/* An offset from the end is negative. */
+void flip_bit(const char *name, off_t offset);
 
 /* Rewrites a manifest, with a checksum that holds. */
 void edit_manifest(rk_saved_id id, const char *from, const char *to);

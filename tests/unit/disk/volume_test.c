@@ -30,17 +30,18 @@ static void fill_small_disk(void) {
 }
 
 static reknit_status write_large(rk_saved_id id, size_t length) {
-    return rk_disk_write_local(DISK, &id, 0, pattern(1, length), &error);
+    return write_local(id, 0, pattern(1, length));
 }
 
 static void assert_only_the_third_is_lost(void) {
-    cr_assert_str_empty(listing(path_of(id_of(0, 3), "").text));
-    cr_assert_not(seal(id_of(0, 3)));
+    cr_assert_str_empty(files_of(id_of(0, 3)));
+    cr_assert_not(commit(id_of(0, 3)));
     assert_newest(id_of(0, 2));
     assert_reads_as_sample(id_of(0, 1));
     assert_reads_as_sample(id_of(0, 2));
     save(id_of(0, 4));
-    cr_assert_str_eq(listing(DISK), "checkpoint-g0-p20-e4-s2 checkpoint-g0-p40-e4-s4");
+    save(id_of(0, 5));
+    cr_assert_str_eq(listing(DISK), "checkpoint-g0-p40-e4-s4 checkpoint-g0-p50-e4-s5");
 }
 
 Test(volume, a_check_makes_the_directory_and_leaves_it_empty) {
@@ -58,13 +59,14 @@ Test(volume, a_file_in_the_way_is_named) {
                  "checkpoint-dir model/runs: cannot make model: Not a directory");
 }
 
-Test(volume, a_mark_shows_whether_the_directory_is_shared) {
+Test(volume, an_owner_file_shows_whether_the_directory_is_shared) {
     ASSERT_OK(rk_disk_check("private", &error));
-    ASSERT_OK(rk_disk_leave_mark(DISK, 1, &error));
-    ASSERT_OK(rk_disk_leave_mark(DISK, 1, &error));
-    ASSERT_OK(rk_disk_find_mark(DISK, 1, &error));
-    ASSERT_FAILS(rk_disk_find_mark("private", 1, &error), REKNIT_FAILED, "that all pods share");
-    ASSERT_OK(rk_disk_leave_mark(DISK, UINT64_MAX, &error));
+    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error));
+    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error));
+    ASSERT_OK(rk_disk_find_owner(&(rk_disk){DISK, 1}, &error));
+    ASSERT_FAILS(rk_disk_find_owner(&(rk_disk){"private", 1}, &error), REKNIT_FAILED,
+                 "that all pods share");
+    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, UINT64_MAX}, &error));
     cr_assert_str_eq(listing(DISK), ".reknit-ffffffffffffffff.mark");
 }
 
@@ -92,32 +94,35 @@ Test(volume, an_abandoned_checkpoint_does_not_keep_the_disk_full) {
     ASSERT_OK(write_large(id_of(0, 2), 1 << 20));
     ASSERT_FAILS(write_large(id_of(0, 3), 1 << 20), REKNIT_SYSTEM, "No space left on device");
     age(DISK);
-    ASSERT_OK(write_large(id_of(0, 4), 1 << 20));
-    cr_assert_str_eq(listing(DISK), "checkpoint-g0-p10-e4-s1 checkpoint-g0-p40-e4-s4");
+    ASSERT_FAILS(write_large(id_of(0, 4), 1 << 20), REKNIT_SYSTEM, "No space left on device");
+    ASSERT_OK(write_large(id_of(0, 5), 1 << 20));
+    cr_assert_str_eq(listing(DISK),
+                     "checkpoint-g0-p10-e4-s1 checkpoint-g0-p40-e4-s4 checkpoint-g0-p50-e4-s5");
     assert_reads_as_sample(id_of(0, 1));
 }
 
 Test(volume, a_job_resumes_from_a_disk_with_no_room_for_a_manifest) {
     mount_small_disk();
     save(id_of(0, 1));
-    write_unsealed(id_of(0, 2));
+    write_uncommitted(id_of(0, 2));
     fill_small_disk();
     rk_saved_id id = id_of(0, 2);
-    bool sealed = true;
-    ASSERT_FAILS(rk_disk_commit(DISK, &id, &sealed, &error), REKNIT_SYSTEM, "No space left");
-    cr_assert_not(sealed);
-    cr_assert_str_eq(listing(path_of(id, "").text), "common.rk slot-0.rk slot-2.rk");
+    bool committed = true;
+    ASSERT_FAILS(rk_disk_commit(own_disk(), &id, &committed, &error), REKNIT_SYSTEM,
+                 "No space left");
+    cr_assert_not(committed);
+    cr_assert_str_eq(files_of(id), "common.rk slot-0.rk slot-2.rk");
 
     ASSERT_OK(rk_disk_check(DISK, &error));
-    ASSERT_OK(rk_disk_leave_mark(DISK, 1, &error));
+    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error));
     assert_newest(id_of(0, 1));
 }
 
-Test(volume, a_full_disk_does_not_hide_that_another_writer_has_sealed) {
+Test(volume, a_full_disk_does_not_hide_that_another_writer_has_committed) {
     mount_small_disk();
     save(id_of(0, 1));
     fill_small_disk();
-    cr_assert(seal(id_of(0, 1)));
+    cr_assert(commit(id_of(0, 1)));
     assert_reads_as_sample(id_of(0, 1));
 }
 
@@ -135,7 +140,7 @@ static void try_each_write(uint32_t unused) {
     stop_being_root();
     RK_ASSERT(is_denied(rk_disk_check(DISK, &error)));
     RK_ASSERT(is_denied(rk_disk_check(DISK "/below", &error)));
-    RK_ASSERT(is_denied(rk_disk_leave_mark(DISK, 1, &error)));
+    RK_ASSERT(is_denied(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error)));
     RK_ASSERT(is_denied(write_large(id_of(0, 1), 1)));
 }
 
