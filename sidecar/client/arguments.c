@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "client/group.h"
 #include "client/world.h"
 
 static reknit_status refuse(reknit_world *world, const rk_call *call, const char *why) {

@@ -1,7 +1,7 @@
 /* Checks a call's arguments and options, and works out its signature and sizes. */
 #pragma once
 
-#include "client/queue/result.h"
+#include "client/queue/destination.h"
 
 typedef struct {
     const void *bytes;

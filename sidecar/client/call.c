@@ -6,7 +6,9 @@
 #include "base/copy.h"
 #include "base/memory.h"
 #include "client/call_site.h"
-#include "client/world.h"
+#include "client/completion.h"
+#include "client/gpu/gpu.h"
+#include "client/input_memory.h"
 
 static reknit_status refuse(reknit_world *world, const rk_signature *signature, const char *why) {
     return rk_call_refuse(signature, why, &world->error);
@@ -75,7 +77,7 @@ static reknit_status place(reknit_world *world, rk_input input, size_t alignment
         *span = (rk_span){offset, input.length};
         return REKNIT_OK;
     }
-    RK_TRY(rk_input_arena_take(world, input.length, copy));
+    RK_TRY(rk_world_take_input(world, input.length, copy));
     rk_copy(world->input.bytes + copy->offset, input.bytes, input.length);
     *span = *copy;
     return REKNIT_OK;
@@ -111,10 +113,12 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
     if (status == REKNIT_OK) {
         record_order(world, to);
         request.input_stays = parts[0].copy.length > 0;
-        *ticket = rk_queue_client_publish(world, &request, to);
+        rk_destination destination = *to;
+        destination.copies_early = rk_partial_result_suits(to, world->input);
+        *ticket = rk_queue_client_publish(&world->calls, &request, &destination);
     }
     for (size_t i = 0; i < RK_COUNT(parts); i++) {
-        rk_input_arena_retire(world, parts[i].copy);
+        rk_world_retire_input(world, parts[i].copy);
     }
     return status;
 }
@@ -124,7 +128,7 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
     rk_queue_client *calls = &world->calls;
     const rk_signature *signature = &call->destination.signature;
     for (;;) {
-        rk_queue_client_collect(world);
+        rk_world_collect(world);
         RK_TRY(check_order(world, &call->destination));
         reknit_ticket awaited = calls->started;
         if (rk_queue_client_is_full(calls)) {
@@ -138,7 +142,7 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
                 return status;
             }
         }
-        RK_TRY(rk_queue_client_await(world, awaited, world->interruptible));
+        RK_TRY(rk_world_await(world, awaited, world->interruptible));
     }
 }
 
@@ -147,7 +151,7 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
  */
 static reknit_status finish(reknit_world *world, reknit_ticket ticket, bool interruptible) {
     rk_queue_client *calls = &world->calls;
-    reknit_status status = rk_queue_client_await(world, ticket, interruptible);
+    reknit_status status = rk_world_await(world, ticket, interruptible);
     if (status == REKNIT_OK && calls->first_due && calls->first_due <= ticket) {
         calls->checkpoint_due = true;
     }
@@ -199,9 +203,9 @@ static reknit_status test(reknit_world *world, reknit_ticket ticket, bool *compl
         return RK_FAIL(&world->error, REKNIT_INVALID, "`complete` is NULL");
     }
     RK_TRY(check_ticket(world, ticket));
-    rk_queue_client_collect(world);
+    rk_world_collect(world);
     if (world->calls.completed < ticket && rk_connection_has_closed(&world->connection)) {
-        rk_queue_client_hang_up(world);
+        rk_world_hang_up(world);
     }
     *complete = world->calls.completed >= ticket;
     if (*complete) {

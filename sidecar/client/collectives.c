@@ -1,5 +1,6 @@
 /* Each public call, put as an rk_call. */
 #include "client/call.h"
+#include "client/group.h"
 #include "client/world.h"
 
 /* Only for use in a public function itself. */

@@ -1,16 +1,7 @@
 /* Groups. Each is only a list of ranks and a number, which all its members work out alike. */
 #pragma once
 
-#include "base/status.h"
-
-struct reknit_group {
-    uint64_t id;       /* 0 for the world itself, whose `members` is NULL */
-    uint32_t *members; /* their ranks in the world */
-    uint32_t size;
-    uint32_t rank;
-    uint64_t unnamed_splits;
-    reknit_group *next;
-};
+#include "client/queue/destination.h"
 
 /* What each rank brings to a split. */
 typedef struct {

@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "client/gpu/gpu.h"
+#include "client/group.h"
 #include "client/must_match.h"
 #include "client/world.h"
 #include "shm/mapping.h"
@@ -71,7 +73,7 @@ static reknit_status accept_join_reply(reknit_world *world, rk_packet *reply) {
         return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar's shared memory has no room for a queue");
     }
     RK_TRY(export_rank(reply->rank, error));
-    rk_input_arena_init(&world->arena, world->input.size);
+    rk_input_arena_init(&world->arena, world->input.size, &world->connection, world->interruptible);
     world->calls.queue = (rk_queue *)world->input.bytes;
     world->calls.wake_sidecar = reply->fds[RK_FD_WAKE_SIDECAR];
     world->calls.wake_trainer = reply->fds[RK_FD_WAKE_TRAINER];

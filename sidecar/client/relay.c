@@ -1,7 +1,7 @@
 /* Handing the sidecar a socket to relay. */
 #include <sys/socket.h>
 
-#include "client/world.h"
+#include "client/completion.h"
 
 static bool is_connected_stream(int fd) {
     int type = 0;
@@ -14,7 +14,7 @@ static bool is_connected_stream(int fd) {
 
 /* The sidecar answers at once, so the wait is not interruptible. */
 static reknit_status hand_over(reknit_world *world, int fd, int peer) {
-    RK_TRY(rk_input_arena_finish_growth(world));
+    RK_TRY(rk_input_arena_finish_growth(&world->arena, &world->error));
     rk_packet packet = {
         .kind = RK_PACKET_RELAY, .rank = (uint32_t)peer, .fds = {fd}, .fd_count = 1};
     RK_TRY(rk_channel_send(world->connection.fd, &packet, &world->error));
@@ -26,7 +26,7 @@ static reknit_status hand_over(reknit_world *world, int fd, int peer) {
 }
 
 static reknit_status relay(reknit_world *world, int fd, int peer) {
-    rk_queue_client_collect(world);
+    rk_world_collect(world);
     RK_TRY(rk_world_check_open(world));
     RK_TRY(rk_world_check_fixed(world, "a relay"));
     if (peer < 0 || peer >= world->size || peer == world->rank) {
@@ -39,7 +39,7 @@ static reknit_status relay(reknit_world *world, int fd, int peer) {
     }
     reknit_status status = hand_over(world, fd, peer);
     if (status == REKNIT_UNAVAILABLE) {
-        rk_queue_client_hang_up(world);
+        rk_world_hang_up(world);
         return rk_world_check_alive(world);
     }
     return status;

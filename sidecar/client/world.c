@@ -103,6 +103,49 @@ bool reknit_replaying(reknit_world *world) {
     return world && read_flag(world, &world->calls.replaying);
 }
 
+static int list_ranks(const reknit_world *world, const rk_slot_set *set, int *ranks) {
+    int count = 0;
+    for (int rank = 0; rank < world->size; rank++) {
+        if (rk_slot_set_has(set, (uint32_t)(rank / world->processes))) {
+            if (ranks) {
+                ranks[count] = rank;
+            }
+            count++;
+        }
+    }
+    return count;
+}
+
+/* False if that is not known. */
+static bool look_up(reknit_world *world, reknit_ticket ticket, rk_contributor_change *change) {
+    if (rk_world_enter(world) != REKNIT_OK) {
+        return false;
+    }
+    bool known = world->contributor_log.count > 0 && ticket <= world->calls.completed;
+    if (known) {
+        *change =
+            *rk_contributor_log_at(&world->contributor_log, ticket ? ticket : world->calls.waited);
+    }
+    pthread_mutex_unlock(&world->lock);
+    return known;
+}
+
+int reknit_active(int *ranks, reknit_world *world) {
+    rk_contributor_change change;
+    return look_up(world, 0, &change) ? list_ranks(world, &change.active, ranks) : -1;
+}
+
+int reknit_contributors(int *ranks, reknit_ticket ticket, reknit_world *world) {
+    rk_contributor_change change;
+    return look_up(world, ticket, &change) ? list_ranks(world, &change.contributors, ranks) : -1;
+}
+
+bool reknit_is_chief(reknit_world *world) {
+    rk_contributor_change change;
+    return look_up(world, 0, &change) &&
+           (int)rk_slot_set_lowest(&change.active) * world->processes == world->rank;
+}
+
 bool reknit_is_elastic(reknit_world *world) {
     return world && world->elastic;
 }

@@ -3,11 +3,10 @@
 
 #include <pthread.h>
 
-#include "client/connection.h"
-#include "client/gpu/gpu.h"
 #include "client/queue/contributors.h"
 #include "client/queue/input_arena.h"
 #include "client/queue/queue_client.h"
+#include "client/queue/result.h"
 
 typedef enum {
     RK_STAGE_JOINING,
@@ -15,11 +14,6 @@ typedef enum {
     RK_STAGE_TRAINING, /* load_checkpoint has started */
     RK_STAGE_FINALIZED,
 } rk_stage;
-
-typedef struct {
-    uint8_t *bytes;
-    size_t size;
-} rk_mapping;
 
 struct reknit_world {
     pthread_mutex_t lock;
@@ -48,7 +42,7 @@ struct reknit_world {
     rk_input_arena arena;
     rk_queue_client calls;
     rk_contributor_log contributor_log;
-    rk_gpu *gpu;           /* from the first call on the device */
+    struct rk_gpu *gpu;    /* from the first call on the device */
     reknit_group everyone; /* heads the list of groups */
 };
 

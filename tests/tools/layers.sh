@@ -2,7 +2,7 @@
 # Checks that includes point one way: a folder includes only folders that come before it in ORDER.
 set -euo pipefail
 
-ORDER='base config shm protocol protocol/recovery protocol/membership collectives kube client
+ORDER='base config shm protocol protocol/recovery protocol/membership collectives kube client/queue client
     net net/control net/data http journal roster notices telemetry disk trainer world messages nccl
     membership engine daemon cli common webhook controller operator-hooks'
 

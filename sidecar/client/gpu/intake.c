@@ -212,13 +212,13 @@ static reknit_status take_in(reknit_world *world, const rk_call *call, rk_publis
     rk_gpu *gpu = world->gpu;
     RK_ASSERT(gpu); /* a call with no bytes is not on the device */
     rk_span span;
-    RK_TRY(rk_input_arena_take(world, RK_MAX(call->input.length, to->length), &span));
+    RK_TRY(rk_world_take_input(world, RK_MAX(call->input.length, to->length), &span));
     reknit_status status = rk_device_enter(&gpu->device, &world->error);
     if (status == REKNIT_OK) {
         status = pass_on(gpu, call, span, publish, ticket);
         status = rk_device_leave(&gpu->device, status, &world->error);
     }
-    rk_input_arena_retire(world, span);
+    rk_world_retire_input(world, span);
     return status;
 }
 

@@ -89,7 +89,7 @@ static reknit_status start_delivery(rk_gpu *gpu, rk_error *error) {
                        device->scratch + passage->recv_offset, passage->recv_length, device->work);
     }
     rk_reply reply = queue->slots[index].reply;
-    RK_TRY(rk_result_deliver(world, &reply, &world->calls.destinations[index], error));
+    RK_TRY(rk_world_deliver(world, &reply, &world->calls.destinations[index], error));
     return rk_device_copy(device, RK_TO_DEVICE, passage->span, passage->recv, passage->recv_length,
                           device->work, error);
 }
@@ -128,7 +128,7 @@ static reknit_status turn(rk_gpu *gpu, rk_error *error) {
     bool moved = false;
     RK_TRY(admit(gpu, &moved, error));
     RK_TRY(advance(gpu, &moved, error));
-    rk_queue_client_collect(world);
+    rk_world_collect(world);
     /* Another thread may have collected them, which wakes nobody. */
     if (calls->completed > gpu->told) {
         gpu->told = calls->completed;
@@ -138,7 +138,7 @@ static reknit_status turn(rk_gpu *gpu, rk_error *error) {
         reknit_status rested = rk_pump_rest(gpu);
         pthread_mutex_lock(&world->lock);
         if (rested != REKNIT_OK) {
-            rk_queue_client_hang_up(world);
+            rk_world_hang_up(world);
         }
         return REKNIT_OK;
     }

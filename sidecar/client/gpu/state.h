@@ -1,10 +1,11 @@
 /* What the parts of gpu.h share. */
 #pragma once
 
+#include "client/completion.h"
 #include "client/gpu/communicator.h"
 #include "client/gpu/device.h"
 #include "client/gpu/gpu.h"
-#include "client/world.h"
+#include "client/input_memory.h"
 
 /* One call's buffers. It does not change while the call is in flight. */
 typedef struct {

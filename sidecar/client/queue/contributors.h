@@ -25,3 +25,6 @@ void rk_contributor_log_free(rk_contributor_log *contributor_log);
 const rk_slot_set *rk_contributor_log_record(rk_contributor_log *contributor_log,
                                              reknit_ticket ticket, rk_call_kind kind,
                                              const rk_slot_set *ranks);
+
+const rk_contributor_change *rk_contributor_log_at(const rk_contributor_log *contributor_log,
+                                                   reknit_ticket ticket);

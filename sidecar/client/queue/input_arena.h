@@ -1,6 +1,7 @@
 /* The trainer's part of the input file: copies of inputs, and the memory of reknit_alloc. */
 #pragma once
 
+#include "client/queue/connection.h"
 #include "shm/extents.h"
 
 typedef struct {
@@ -9,6 +10,9 @@ typedef struct {
 } rk_retired_span;
 
 typedef struct {
+    rk_connection *connection; /* on which it asks the sidecar for more */
+    bool interruptible;
+    uint64_t file_size;
     rk_extents extents;
     uint64_t granted; /* how much of the file the sidecar has backed */
     uint64_t asked;   /* the size in a request that it has yet to answer, or 0 */
@@ -22,19 +26,20 @@ typedef struct {
     size_t retired_capacity;
 } rk_input_arena;
 
-void rk_input_arena_init(rk_input_arena *arena, uint64_t file_size);
+void rk_input_arena_init(rk_input_arena *arena, uint64_t file_size, rk_connection *connection,
+                         bool interruptible);
 void rk_input_arena_free(rk_input_arena *arena);
 
-/* Keeps the lock throughout. NO_MEMORY leaves the world usable. */
-REKNIT_MUST_USE reknit_status rk_input_arena_take(reknit_world *world, uint64_t length,
-                                                  rk_span *span);
+/* UNAVAILABLE if the sidecar has gone. */
+REKNIT_MUST_USE reknit_status rk_input_arena_take(rk_input_arena *arena, uint64_t length,
+                                                  rk_span *span, rk_error *error);
 
 /* Takes the answer to a request that was interrupted, so that the next request's reply is its own.
  */
-REKNIT_MUST_USE reknit_status rk_input_arena_finish_growth(reknit_world *world);
+REKNIT_MUST_USE reknit_status rk_input_arena_finish_growth(rk_input_arena *arena, rk_error *error);
 
-/* Frees `span` once the calls now in flight, which may read it, are complete. */
-void rk_input_arena_retire(reknit_world *world, rk_span span);
+/* Has a sweep free `span` once the call `last_reader` is complete. */
+void rk_input_arena_retire(rk_input_arena *arena, rk_span span, reknit_ticket last_reader);
 
 /* Frees what waited for the calls up to `completed`. */
 void rk_input_arena_sweep(rk_input_arena *arena, reknit_ticket completed);

@@ -37,7 +37,7 @@ bool rk_queue_client_is_empty(const rk_queue_client *calls);
 bool rk_queue_client_is_full(const rk_queue_client *calls);
 
 /* Needs room. It fills in the request's last fields. */
-reknit_ticket rk_queue_client_publish(reknit_world *world, rk_request *request,
+reknit_ticket rk_queue_client_publish(rk_queue_client *calls, rk_request *request,
                                       const rk_destination *destination);
 
 /* Publishes the held call, and those after it that need not wait. */
@@ -48,12 +48,16 @@ static inline bool rk_queue_client_awaits_device(const rk_queue_client *calls) {
     return calls->last_on_device > calls->completed;
 }
 
-/* Delivers what the sidecar has completed, and then ends the world if the sidecar has. */
-void rk_queue_client_collect(reknit_world *world);
+/* Tells the sidecar that it may reuse the memory of the completed calls' results. */
+void rk_queue_client_mark_consumed(rk_queue_client *calls);
 
-/* For when the sidecar's socket has closed: collects, and ends the world. */
-void rk_queue_client_hang_up(reknit_world *world);
+/* These two need no lock. They wait until the sidecar has completed more than `seen` calls, or has
+ * ended the session. The first waits only briefly, and returns whether that has happened. The
+ * second returns UNAVAILABLE if the socket has closed. */
+bool rk_queue_client_spin(const rk_queue_client *calls, uint64_t seen);
+REKNIT_MUST_USE reknit_status rk_queue_client_sleep(const rk_queue_client *calls, int socket,
+                                                    uint64_t seen, int64_t deadline,
+                                                    rk_error *error);
 
-/* Waits until `ticket` is complete. The lock is released meanwhile. */
-REKNIT_MUST_USE reknit_status rk_queue_client_await(reknit_world *world, reknit_ticket ticket,
-                                                    bool interruptible);
+/* Stores the count of published calls again, and wakes the sidecar. */
+void rk_queue_client_republish(rk_queue_client *calls);

@@ -7,7 +7,6 @@
 #include "base/gathered.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "client/world.h"
 
 static reknit_status malformed(const rk_destination *to, rk_error *error) {
     return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar's result of %s is malformed",
@@ -36,16 +35,16 @@ static bool cut(rk_span *rest, uint64_t length, rk_span *front) {
     return true;
 }
 
-static uint64_t length_at(const reknit_world *world, rk_span lengths, size_t index) {
+static uint64_t length_at(const rk_result_source *source, rk_span lengths, size_t index) {
     uint64_t length = 0;
-    memcpy(&length, world->journal.bytes + lengths.offset + index * sizeof length, sizeof length);
+    memcpy(&length, source->journal.bytes + lengths.offset + index * sizeof length, sizeof length);
     return length;
 }
 
 /* Divides one slot's block among its processes. */
-static bool list_processes(const reknit_world *world, rk_span block, const rk_destination *to,
+static bool list_processes(const rk_result_source *source, rk_span block, const rk_destination *to,
                            rk_span *spans) {
-    size_t processes = (size_t)world->processes;
+    size_t processes = source->processes;
     bool has_rows = rk_call_has_rows(to->signature.kind);
     if (has_rows && processes == 1) {
         *spans = block;
@@ -55,18 +54,18 @@ static bool list_processes(const reknit_world *world, rk_span block, const rk_de
     bool whole = cut(&block, has_rows ? processes * sizeof(uint64_t) : 0, &lengths);
     for (size_t i = 0; whole && i < processes; i++) {
         whole = cut(&block,
-                    has_rows ? length_at(world, lengths, i) : rk_signature_bytes(&to->signature),
+                    has_rows ? length_at(source, lengths, i) : rk_signature_bytes(&to->signature),
                     &spans[i]);
     }
     return whole;
 }
 
 /* The world's allgather, whose result holds the contributors' blocks alone. */
-static bool list_gathered(const reknit_world *world, const rk_reply *reply,
+static bool list_gathered(const rk_result_source *source, const rk_reply *reply,
                           const rk_destination *to, block_list *blocks) {
     bool has_rows = rk_call_has_rows(to->signature.kind);
-    size_t processes = (size_t)world->processes;
-    blocks->count = (size_t)world->size;
+    size_t processes = source->processes;
+    blocks->count = source->ranks;
     blocks->spans = rk_allocate(blocks->count, sizeof *blocks->spans);
     rk_span rest = reply->result;
     rk_span lengths;
@@ -77,24 +76,24 @@ static bool list_gathered(const reknit_world *world, const rk_reply *reply,
             blocks->spans[rank] =
                 (rk_span){ABSENT, has_rows ? 0 : rk_signature_bytes(&to->signature)};
         } else if (rank % processes == 0) {
-            uint64_t length = has_rows ? length_at(world, lengths, seen++)
+            uint64_t length = has_rows ? length_at(source, lengths, seen++)
                                        : processes * rk_signature_bytes(&to->signature);
             rk_span block;
             whole = cut(&rest, length, &block) &&
-                    list_processes(world, block, to, &blocks->spans[rank]);
+                    list_processes(source, block, to, &blocks->spans[rank]);
         }
     }
     return whole;
 }
 
 /* The result of a call that ran as messages is a table. */
-static bool list_messages(const reknit_world *world, rk_span table, block_list *blocks) {
+static bool list_messages(const rk_result_source *source, rk_span table, block_list *blocks) {
     blocks->count = table.length / sizeof *blocks->spans;
     blocks->spans = rk_allocate(blocks->count, sizeof *blocks->spans);
-    memcpy(blocks->spans, world->journal.bytes + table.offset,
+    memcpy(blocks->spans, source->journal.bytes + table.offset,
            blocks->count * sizeof *blocks->spans);
     for (size_t i = 0; i < blocks->count; i++) {
-        if (!lies_in(world->journal, blocks->spans[i])) {
+        if (!lies_in(source->journal, blocks->spans[i])) {
             return false;
         }
     }
@@ -109,19 +108,19 @@ static uint64_t total_length(block_list blocks) {
     return total;
 }
 
-static void concatenate(const reknit_world *world, block_list blocks, uint8_t *place) {
+static void concatenate(const rk_result_source *source, block_list blocks, uint8_t *place) {
     for (size_t i = 0; i < blocks.count; i++) {
         rk_span span = blocks.spans[i];
         if (span.offset == ABSENT) {
             memset(place, 0, span.length);
         } else {
-            rk_copy(place, world->journal.bytes + span.offset, span.length);
+            rk_copy(place, source->journal.bytes + span.offset, span.length);
         }
         place += span.length;
     }
 }
 
-static reknit_status deliver_rows(const reknit_world *world, block_list blocks,
+static reknit_status deliver_rows(const rk_result_source *source, block_list blocks,
                                   const rk_destination *to, rk_error *error) {
     if (blocks.count != to->among->size) {
         return malformed(to, error);
@@ -135,71 +134,66 @@ static reknit_status deliver_rows(const reknit_world *world, block_list blocks,
         return RK_FAIL(error, REKNIT_NO_MEMORY, "cannot allocate %s for the result of %s",
                        rk_text_bytes(total).text, rk_signature_describe(&to->signature).text);
     }
-    concatenate(world, blocks, *to->gathered);
+    concatenate(source, blocks, *to->gathered);
     return REKNIT_OK;
 }
 
-static reknit_status deliver_blocks(reknit_world *world, block_list blocks,
+static reknit_status deliver_blocks(const rk_result_source *source, block_list blocks,
                                     const rk_destination *to, rk_error *error) {
     if (to->gathered) {
-        return deliver_rows(world, blocks, to, error);
+        return deliver_rows(source, blocks, to, error);
     }
     if (total_length(blocks) != to->length) {
         return malformed(to, error);
     }
-    if (to->split) {
-        rk_split_choice *choices = rk_allocate(to->among->size, sizeof *choices);
-        concatenate(world, blocks, (uint8_t *)choices);
-        *to->split = rk_group_split(world, to->among, to->signature.key, choices);
-        free(choices);
-    } else if (to->length > 0) {
-        concatenate(world, blocks, to->recv);
+    if (to->length > 0) {
+        concatenate(source, blocks, to->recv);
     }
     return REKNIT_OK;
 }
 
 /* For results that lie in one piece: an allreduce's, a broadcast's, and an allgather's view. */
-static reknit_status deliver_array(reknit_world *world, const rk_reply *reply,
-                                   const rk_destination *to, rk_error *error) {
+static reknit_status deliver_array(const rk_result_source *source, const rk_reply *reply,
+                                   const rk_destination *to, size_t copied, rk_error *error) {
     size_t heading = 0;
     size_t length = to->length;
     if (to->signature.kind == RK_CALL_ALLGATHER) {
         uint32_t slots = rk_slot_set_count(&reply->ranks);
         heading = rk_gathered_blocks_offset(slots);
-        length = rk_signature_bytes(&to->signature) * slots * (size_t)world->processes;
+        length = rk_signature_bytes(&to->signature) * slots * source->processes;
     }
     if (reply->result.length < heading + length) {
         return malformed(to, error);
     }
-    const uint8_t *bytes = world->journal.bytes + reply->result.offset + heading;
+    const uint8_t *bytes = source->journal.bytes + reply->result.offset + heading;
     if (to->view) {
         *to->view = bytes;
     } else if (length > 0) {
-        size_t early = rk_partial_result_finish(world);
-        rk_copy((uint8_t *)to->recv + early, bytes + early, length - early);
+        rk_copy((uint8_t *)to->recv + copied, bytes + copied, length - copied);
     }
     return REKNIT_OK;
 }
 
-static const void *part_at(const reknit_world *world, rk_span span) {
-    return span.length > 0 ? world->journal.bytes + span.offset : NULL;
+static const void *part_at(const rk_result_source *source, rk_span span) {
+    return span.length > 0 ? source->journal.bytes + span.offset : NULL;
 }
 
-static void deliver_state(const reknit_world *world, const rk_reply *reply, reknit_state *state) {
+static void deliver_state(const rk_result_source *source, const rk_reply *reply,
+                          reknit_state *state) {
     state->step = reply->step;
-    state->shared = part_at(world, reply->result);
+    state->shared = part_at(source, reply->result);
     state->shared_size = reply->result.length;
-    state->local = part_at(world, reply->local);
+    state->local = part_at(source, reply->local);
     state->local_size = reply->local.length;
 }
 
-reknit_status rk_result_deliver(reknit_world *world, const rk_reply *reply,
-                                const rk_destination *to, rk_error *error) {
-    if (!lies_in(world->journal, reply->result) || !lies_in(world->journal, reply->local)) {
+reknit_status rk_result_deliver(const rk_result_source *source, const rk_reply *reply,
+                                const rk_destination *to, size_t copied, rk_error *error) {
+    if (!lies_in(source->journal, reply->result) || !lies_in(source->journal, reply->local)) {
         return malformed(to, error);
     }
     if (to->state) {
-        deliver_state(world, reply, to->state);
+        deliver_state(source, reply, to->state);
     }
     if (to->length == 0 && !to->gathered && !to->view) {
         return REKNIT_OK;
@@ -207,12 +201,12 @@ reknit_status rk_result_deliver(reknit_world *world, const rk_reply *reply,
     unsigned kind = to->signature.kind;
     bool messages = to->among->id || rk_call_is_addressed(kind);
     if (!messages && (to->view || kind == RK_CALL_ALLREDUCE || kind == RK_CALL_BROADCAST)) {
-        return deliver_array(world, reply, to, error);
+        return deliver_array(source, reply, to, copied, error);
     }
     block_list blocks = {0};
-    bool whole = messages ? list_messages(world, reply->result, &blocks)
-                          : list_gathered(world, reply, to, &blocks);
-    reknit_status status = whole ? deliver_blocks(world, blocks, to, error) : malformed(to, error);
+    bool whole = messages ? list_messages(source, reply->result, &blocks)
+                          : list_gathered(source, reply, to, &blocks);
+    reknit_status status = whole ? deliver_blocks(source, blocks, to, error) : malformed(to, error);
     free(blocks.spans);
     return status;
 }

@@ -1,4 +1,4 @@
-#include "client/connection.h"
+#include "client/queue/connection.h"
 
 #include <errno.h>
 #include <poll.h>
