@@ -8,8 +8,6 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  # Each evicted pod counts as a failure. A job that has really failed is ended all the same.
-  backoffLimit: 1000
   template:
     metadata:
       labels:

@@ -8,7 +8,6 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 1000
   template:
     metadata:
       labels:
@@ -17,13 +16,6 @@ spec:
         reknit.dev/enabled: "true"
     spec:
       restartPolicy: Never
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              app: digits
       containers:
         - name: trainer
           image: localhost/reknit-digits:dev

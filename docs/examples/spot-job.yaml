@@ -8,13 +8,11 @@ spec:
   completionMode: Indexed
   completions: 5
   parallelism: 5
-  # Each preempted pod counts as a failure. A job that has really failed is ended all the same.
-  backoffLimitPerIndex: 1000
   template:
     metadata:
       annotations:
         reknit.dev/enabled: "true"
-        reknit.dev/workers: "4"
+        reknit.dev/spares: "1"
         reknit.dev/checkpoint-dir: /checkpoints/digits
     spec:
       restartPolicy: Never

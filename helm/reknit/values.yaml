@@ -18,9 +18,11 @@ certificate:
   secretName: ""
   caBundle: ""
 
-# Take reviews only with a client certificate. The API server must have been given one first.
 webhook:
-  # Its CA, in PEM.
+  # By default, the control plane of a private GKE cluster reaches only 443 and 10250.
+  port: 10250
+  # Take reviews only with a client certificate from this CA, in PEM. The API server must have been
+  # given one first.
   clientCA: ""
   # Its common name. Empty: any.
   clientName: ""
@@ -56,6 +58,9 @@ resources:
 imagePullSecrets: []
 nodeSelector: {}
 tolerations: []
-# Empty: prefer different nodes.
+# Empty: prefer different nodes, and no spot nodes.
 affinity: {}
+# Empty: a class that the chart makes.
 priorityClassName: ""
+# For a control plane that cannot reach pods, as on EKS with an overlay network.
+hostNetwork: false

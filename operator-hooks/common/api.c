@@ -10,6 +10,9 @@ const rk_kind RK_RING = {"reknit.dev/v1alpha1", "Ring", "rings"};
 const rk_kind RK_POD = {"v1", "Pod", "pods"};
 const rk_kind RK_NODE = {"v1", "Node", "nodes"};
 const rk_kind RK_SECRET = {"v1", "Secret", "secrets"};
+const rk_kind RK_SERVICE_ACCOUNT = {"v1", "ServiceAccount", "serviceaccounts"};
+const rk_kind RK_EVENT = {"v1", "Event", "events"};
+const rk_kind RK_DISRUPTION_BUDGET = {"policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"};
 const rk_kind RK_ROLE = {"rbac.authorization.k8s.io/v1", "Role", "roles"};
 const rk_kind RK_ROLE_BINDING = {"rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings"};
 const rk_kind RK_JOB = {"batch/v1", "Job", "jobs"};
@@ -69,8 +72,11 @@ reknit_status rk_api_list(const rk_api *api, const rk_kind *kind, const char *la
                           const char *value, cJSON **objects, rk_error *error) {
     rk_buffer path = rk_api_path(api, kind, NULL);
     rk_buffer selector = {0};
-    rk_put_format(&selector, "%s=%s", label, value);
-    rk_kube_query query = {.path = rk_buffer_text(&path), .labels = rk_buffer_text(&selector)};
+    rk_kube_query query = {.path = rk_buffer_text(&path)};
+    if (label) {
+        rk_put_format(&selector, "%s=%s", label, value);
+        query.labels = rk_buffer_text(&selector);
+    }
     reknit_status status = rk_kube_list(api->kube, &query, objects, error);
     rk_buffer_free(&selector);
     rk_buffer_free(&path);
@@ -83,15 +89,15 @@ reknit_status rk_api_create(const rk_api *api, const rk_kind *kind, const cJSON 
     return send_request(api, kind, NULL, request, NULL, error);
 }
 
-/* Takes `body` over, and writes the object's version under its member `conditions`. */
-static reknit_status send_if_unchanged(const rk_api *api, const rk_kind *kind, const cJSON *object,
-                                       rk_kube_request request, cJSON *body, const char *conditions,
-                                       rk_error *error) {
-    rk_json_put_text(rk_edit_object(body, conditions), "resourceVersion",
-                     rk_json_text(object, "metadata.resourceVersion"));
+/* Takes `body` over. The object's metadata.`field` goes under `conditions`, as a precondition. */
+static reknit_status send_if_same(const rk_api *api, const rk_kind *kind, const cJSON *object,
+                                  const char *field, rk_kube_request request, cJSON *body,
+                                  const char *conditions, rk_error *error) {
+    const cJSON *metadata = rk_json_member(object, "metadata");
+    rk_json_put_text(rk_edit_object(body, conditions), field, rk_json_text(metadata, field));
     request.body = body;
     reknit_status status =
-        send_request(api, kind, rk_json_text(object, "metadata.name"), request, NULL, error);
+        send_request(api, kind, rk_json_text(metadata, "name"), request, NULL, error);
     cJSON_Delete(body);
     return status;
 }
@@ -99,12 +105,29 @@ static reknit_status send_if_unchanged(const rk_api *api, const rk_kind *kind, c
 reknit_status rk_api_patch(const rk_api *api, const rk_kind *kind, const cJSON *object,
                            cJSON *changes, rk_error *error) {
     rk_kube_request request = {.method = "PATCH", .content_type = RK_KUBE_MERGE_PATCH};
-    return send_if_unchanged(api, kind, object, request, changes, "metadata", error);
+    return send_if_same(api, kind, object, "resourceVersion", request, changes, "metadata", error);
 }
 
 reknit_status rk_api_delete(const rk_api *api, const rk_kind *kind, const cJSON *object,
                             rk_error *error) {
     rk_kube_request request = {.method = "DELETE"};
-    return send_if_unchanged(api, kind, object, request, rk_json_new_object(), "preconditions",
-                             error);
+    return send_if_same(api, kind, object, "resourceVersion", request, rk_json_new_object(),
+                        "preconditions", error);
+}
+
+reknit_status rk_api_remove_finalizer(const rk_api *api, const cJSON *pod, const char *finalizer,
+                                      rk_error *error) {
+    rk_kube_request request = {.method = "PATCH",
+                               .content_type = "application/strategic-merge-patch+json"};
+    cJSON *changes = rk_json_new_object();
+    rk_put_texts(rk_json_put_object(changes, "metadata"), "$deleteFromPrimitiveList/finalizers",
+                 RK_TEXTS(finalizer));
+    return send_if_same(api, &RK_POD, pod, "uid", request, changes, "metadata", error);
+}
+
+reknit_status rk_api_force_delete(const rk_api *api, const cJSON *pod, rk_error *error) {
+    cJSON *options = rk_json_new_object();
+    rk_json_put_integer(options, "gracePeriodSeconds", 0);
+    return send_if_same(api, &RK_POD, pod, "uid", (rk_kube_request){.method = "DELETE"}, options,
+                        "preconditions", error);
 }

@@ -10,9 +10,9 @@ typedef struct {
     const char *resource;
 } rk_kind;
 
-extern const rk_kind RK_RING, RK_POD, RK_NODE, RK_SECRET, RK_ROLE, RK_ROLE_BINDING, RK_JOB,
-    RK_STATEFUL_SET, RK_REPLICA_SET, RK_DEPLOYMENT, RK_JOB_SET, RK_PYTORCH_JOB,
-    RK_LEADER_WORKER_SET;
+extern const rk_kind RK_RING, RK_POD, RK_NODE, RK_SECRET, RK_SERVICE_ACCOUNT, RK_EVENT,
+    RK_DISRUPTION_BUDGET, RK_ROLE, RK_ROLE_BINDING, RK_JOB, RK_STATEFUL_SET, RK_REPLICA_SET,
+    RK_DEPLOYMENT, RK_JOB_SET, RK_PYTORCH_JOB, RK_LEADER_WORKER_SET;
 
 typedef struct {
     rk_kube *kube;
@@ -31,7 +31,7 @@ rk_buffer rk_api_path(const rk_api *api, const rk_kind *kind, const char *name);
 REKNIT_MUST_USE reknit_status rk_api_get(const rk_api *api, const rk_kind *kind, const char *name,
                                          cJSON **object, rk_error *error);
 
-/* Gives an array of the objects that have `label`=`value`. */
+/* Gives an array of the objects that have `label`=`value`, or of all if `label` is NULL. */
 REKNIT_MUST_USE reknit_status rk_api_list(const rk_api *api, const rk_kind *kind, const char *label,
                                           const char *value, cJSON **objects, rk_error *error);
 
@@ -44,3 +44,9 @@ REKNIT_MUST_USE reknit_status rk_api_patch(const rk_api *api, const rk_kind *kin
                                            const cJSON *object, cJSON *changes, rk_error *error);
 REKNIT_MUST_USE reknit_status rk_api_delete(const rk_api *api, const rk_kind *kind,
                                             const cJSON *object, rk_error *error);
+
+/* These two act on the pod whatever has changed in it, but never on another of the same name. */
+REKNIT_MUST_USE reknit_status rk_api_remove_finalizer(const rk_api *api, const cJSON *pod,
+                                                      const char *finalizer, rk_error *error);
+REKNIT_MUST_USE reknit_status rk_api_force_delete(const rk_api *api, const cJSON *pod,
+                                                  rk_error *error);

@@ -44,6 +44,16 @@ cJSON *rk_find_named(const cJSON *array, const char *name) {
     return NULL;
 }
 
+bool rk_has_text(const cJSON *array, const char *text) {
+    const cJSON *element = NULL;
+    cJSON_ArrayForEach(element, array) {
+        if (cJSON_IsString(element) && strcmp(element->valuestring, text) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 cJSON *rk_edit_named(cJSON *parent, const char *key, const char *name) {
     cJSON *array = rk_edit_array(parent, key);
     cJSON *element = rk_find_named(array, name);

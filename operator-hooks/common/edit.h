@@ -14,7 +14,9 @@ cJSON *rk_edit_array(cJSON *parent, const char *key);
 /* The element of `array` whose `name` is `name`, or NULL. */
 cJSON *rk_find_named(const cJSON *array, const char *name);
 
-/* The same for the array under `key`, to which the element is appended if it is missing. */
+bool rk_has_text(const cJSON *array, const char *text);
+
+/* The element called `name` of the array under `key`, which is appended if it is missing. */
 cJSON *rk_edit_named(cJSON *parent, const char *key, const char *name);
 
 /* Puts an array of the strings under `key`, and returns it. */

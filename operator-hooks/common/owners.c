@@ -86,18 +86,21 @@ bool rk_is_being_deleted(const cJSON *object) {
     return rk_json_get(object, "metadata.deletionTimestamp") != NULL;
 }
 
-bool rk_has_ended(const cJSON *object) {
+const cJSON *rk_condition(const cJSON *object, const char *type, const char *status) {
     const cJSON *conditions = rk_json_get(object, "status.conditions");
     const cJSON *condition = NULL;
     cJSON_ArrayForEach(condition, conditions) {
-        if (rk_json_is(condition, "status", "True") &&
-            (rk_json_is(condition, "type", "Complete") ||
-             rk_json_is(condition, "type", "Succeeded") ||
-             rk_json_is(condition, "type", "Failed"))) {
-            return true;
+        if (rk_json_is(condition, "type", type) && rk_json_is(condition, "status", status)) {
+            return condition;
         }
     }
-    return rk_is_being_deleted(object) || rk_json_is(object, "status.phase", "Succeeded") ||
+    return NULL;
+}
+
+bool rk_has_ended(const cJSON *object) {
+    return rk_condition(object, "Complete", "True") || rk_condition(object, "Succeeded", "True") ||
+           rk_condition(object, "Failed", "True") || rk_is_being_deleted(object) ||
+           rk_json_is(object, "status.phase", "Succeeded") ||
            rk_json_is(object, "status.phase", "Failed");
 }
 

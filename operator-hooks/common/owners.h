@@ -5,6 +5,7 @@
 
 #define RK_JOB_INDEX "batch.kubernetes.io/job-completion-index"                /* an annotation */
 #define RK_STATEFUL_SET_INDEX "apps.kubernetes.io/pod-index"                   /* a label */
+#define RK_STATEFUL_SET_REVISION "controller-revision-hash"                    /* a label */
 #define RK_GROUP_REVISION "leaderworkerset.sigs.k8s.io/template-revision-hash" /* a label */
 
 /* The reference to the object's controller, or NULL. */
@@ -26,6 +27,9 @@ REKNIT_MUST_USE reknit_status rk_owner_get(const rk_api *api, const cJSON *refer
 /* The same, but INVALID if the owner is gone. */
 REKNIT_MUST_USE reknit_status rk_owner_require(const rk_api *api, const cJSON *reference,
                                                cJSON **owner, rk_error *error);
+
+/* The element of status.conditions that has this type and status, or NULL. */
+const cJSON *rk_condition(const cJSON *object, const char *type, const char *status);
 
 bool rk_is_being_deleted(const cJSON *object);
 

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <openssl/sha.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -42,6 +43,17 @@ rk_name rk_name_of(const char *readable, const char *seed) {
 uint32_t rk_ring_min_workers(const cJSON *ring) {
     return (uint32_t)rk_json_integer(ring, "spec.minWorkers",
                                      rk_json_integer(ring, "spec.workers", 0));
+}
+
+bool rk_ring_owns_dependents(const cJSON *ring) {
+    return rk_json_get(ring, "spec.job") || rk_json_get(ring, "spec.revision") ||
+           cJSON_GetArraySize(rk_json_get(ring, "metadata.ownerReferences")) == 0;
+}
+
+rk_token_name rk_ring_token_name(const cJSON *ring) {
+    rk_token_name name;
+    snprintf(name.text, sizeof name.text, "%s-token", rk_json_text(ring, "spec.secretName"));
+    return name;
 }
 
 bool rk_ring_failed(const cJSON *ring) {

@@ -4,7 +4,7 @@
 #include "base/json.h"
 
 #define RK_RING_LABEL "reknit.dev/ring"
-#define RK_JOB_LABEL "reknit.dev/job" /* on the Rings of one reknit.dev/job */
+#define RK_JOB_LABEL "reknit.dev/job" /* on the Rings and pods of one reknit.dev/job */
 
 /* Valid as the name of an object and as the value of a label. */
 typedef struct {
@@ -16,6 +16,16 @@ rk_name rk_name_of(const char *readable, const char *seed);
 
 /* The fewest workers that may train. */
 uint32_t rk_ring_min_workers(const cJSON *ring);
+
+/* Whether its Secret and the like belong to the Ring itself, as where owners or revisions come and
+ * go, and not to its workload. */
+bool rk_ring_owns_dependents(const cJSON *ring);
+
+/* The Secret in which Kubernetes keeps the token of the Ring's service account. */
+typedef struct {
+    char text[sizeof(rk_name) + 8];
+} rk_token_name;
+rk_token_name rk_ring_token_name(const cJSON *ring);
 
 bool rk_ring_failed(const cJSON *ring);
 

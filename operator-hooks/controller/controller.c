@@ -8,6 +8,9 @@
 #include "base/memory.h"
 #include "common/edit.h"
 #include "common/metrics.h"
+#include "common/owners.h"
+#include "controller/lost_pods.h"
+#include "controller/pod_problems.h"
 #include "controller/reconcile.h"
 #include "controller/workqueue.h"
 #include "kube/watch.h"
@@ -20,7 +23,7 @@ enum {
 
 typedef struct {
     rk_workqueue *queue;
-    rk_taints *taints;
+    rk_node_taints taints;
     rk_kube *kube;
     rk_kube *callback_kube; /* for the callbacks of a watch */
     pthread_t thread;
@@ -43,7 +46,7 @@ static void rings_listed(void *context, const cJSON *rings) {
 /* Most changes are a job's progress, which asks nothing of the operator. */
 static void ring_changed(void *context, rk_kube_change change, const cJSON *ring) {
     rk_metrics_note_ring(change, ring);
-    if (change == RK_KUBE_ADDED || rk_ring_failed(ring) ||
+    if (change != RK_KUBE_MODIFIED || rk_ring_ended(ring) ||
         !rk_json_get(ring, "metadata.ownerReferences")) {
         enqueue_ring(context, ring);
     }
@@ -52,9 +55,8 @@ static void ring_changed(void *context, rk_kube_change change, const cJSON *ring
 static void pod_changed(void *context, rk_kube_change change, const cJSON *pod) {
     const worker *self = context;
     if (change != RK_KUBE_MODIFIED) {
-        const cJSON *ring = rk_json_member(rk_json_get(pod, "metadata.labels"), RK_RING_LABEL);
         rk_workqueue_add(self->queue, rk_json_text(pod, "metadata.namespace"),
-                         cJSON_GetStringValue(ring));
+                         rk_label_of(pod, RK_RING_LABEL));
     }
 }
 
@@ -69,6 +71,12 @@ static void watch_failed(void *context, const rk_error *error) {
     (void)context;
     rk_metrics_note_watch_failure();
     rk_log(RK_WARN, "watch_failed", NULL, "%s", error->text);
+}
+
+static void log_failure(const rk_api *api, const char *ring, const rk_error *error) {
+    rk_log(RK_WARN, "reconcile_failed",
+           RK_FIELDS(RK_TEXT("namespace", api->namespace_name), RK_TEXT("ring", ring)), "%s",
+           error->text);
 }
 
 static bool keep_going(void *context) {
@@ -113,10 +121,45 @@ static void *watch_running(void *context) {
     return watch_pods_where(context, "status.phase=Running");
 }
 
-static void enqueue_rings_on(worker *self, const char *node) {
+/* The Job controller gathers changes to pods for a second before it acts, and the release should
+ * come first. So it does not wait in the queue. */
+static void pod_status_changed(void *context, rk_kube_change change, const cJSON *pod) {
+    const worker *self = context;
+    if (change == RK_KUBE_DELETED) {
+        return;
+    }
+    const rk_api api = {self->callback_kube, rk_json_text(pod, "metadata.namespace")};
+    rk_error error;
+    if (rk_release_if_lost(&api, pod, &error) != REKNIT_OK) {
+        log_failure(&api, rk_label_of(pod, RK_RING_LABEL), &error);
+    }
+    if (rk_pod_is_unschedulable(pod) || rk_pod_is_restarting(pod) || rk_is_being_deleted(pod)) {
+        rk_workqueue_wake(self->queue, api.namespace_name, rk_label_of(pod, RK_RING_LABEL));
+    }
+}
+
+static void pod_statuses_listed(void *context, const cJSON *pods) {
+    const cJSON *pod = NULL;
+    cJSON_ArrayForEach(pod, pods) {
+        pod_status_changed(context, RK_KUBE_ADDED, pod);
+    }
+}
+
+static void *watch_pod_statuses(void *context) {
+    const char *const *keep = RK_TEXTS(
+        "metadata.name", "metadata.namespace", "metadata.uid", "metadata.labels",
+        "metadata.finalizers", "metadata.deletionTimestamp", "status.phase", "status.reason",
+        "status.conditions", "status.initContainerStatuses", "status.containerStatuses");
+    watch(context, &RK_POD, (rk_kube_query){.labels = RK_RING_LABEL, .keep = keep},
+          (rk_kube_watcher){.listed = pod_statuses_listed, .changed = pod_status_changed});
+    return NULL;
+}
+
+/* The Rings of the pods whose `field` has this value. */
+static void enqueue_rings_where(worker *self, const char *field, const char *value) {
     rk_buffer path = rk_api_path(&(rk_api){0}, &RK_POD, NULL);
     rk_buffer fields = {0};
-    rk_put_format(&fields, "spec.nodeName=%s", node);
+    rk_put_format(&fields, "%s=%s", field, value);
     const rk_kube_query query = {.path = rk_buffer_text(&path),
                                  .labels = RK_RING_LABEL,
                                  .fields = rk_buffer_text(&fields),
@@ -134,33 +177,67 @@ static void enqueue_rings_on(worker *self, const char *node) {
     rk_buffer_free(&path);
 }
 
-static void record_node(worker *self, const char *node, const char *key) {
-    if (rk_taints_record(self->taints, node, key)) {
+/* A user's own budget takes the place of a Ring's. */
+static void budget_changed(void *context, rk_kube_change change, const cJSON *budget) {
+    if (change != RK_KUBE_MODIFIED) {
+        enqueue_rings_where(context, "metadata.namespace",
+                            rk_json_text(budget, "metadata.namespace"));
+    }
+}
+
+/* The listing of pods at the start covers every Ring. */
+static void budgets_listed(void *context, const cJSON *budgets) {
+    (void)context;
+    (void)budgets;
+}
+
+static void *watch_budgets(void *context) {
+    watch(context, &RK_DISRUPTION_BUDGET,
+          (rk_kube_query){.labels = "!" RK_RING_LABEL, .metadata_only = true},
+          (rk_kube_watcher){.listed = budgets_listed, .changed = budget_changed});
+    return NULL;
+}
+
+/* `node` is NULL if it is gone. */
+static void record_node(worker *self, const char *name, const cJSON *node) {
+    const char *key = rk_taints_match(self->taints.terminating, node);
+    bool news = rk_taints_record(self->taints.terminating, name, key);
+    if (news) {
         rk_log(RK_INFO, key[0] ? "node_doomed" : "node_cleared",
-               RK_FIELDS(RK_TEXT("node", node), RK_TEXT("taint", key)), "%s",
+               RK_FIELDS(RK_TEXT("node", name), RK_TEXT("taint", key)), "%s",
                key[0] ? "a taint announces the node's end" : "the taint or the node is gone");
-        enqueue_rings_on(self, node);
+    }
+    rk_taints *unreachable = self->taints.unreachable;
+    if (rk_taints_record(unreachable, name, rk_taints_match(unreachable, node)) || news) {
+        enqueue_rings_where(self, "spec.nodeName", name);
     }
 }
 
 static void node_changed(void *context, rk_kube_change change, const cJSON *node) {
-    worker *self = context;
-    record_node(self, rk_json_text(node, "metadata.name"),
-                change == RK_KUBE_DELETED ? "" : rk_taints_match(self->taints, node));
+    record_node(context, rk_json_text(node, "metadata.name"),
+                change == RK_KUBE_DELETED ? NULL : node);
+}
+
+static void forget_missing_nodes(worker *self, rk_taints *taints, const cJSON *nodes) {
+    cJSON *missing = rk_taints_nodes(taints);
+    const cJSON *node = NULL;
+    cJSON_ArrayForEach(node, nodes) {
+        cJSON_DeleteItemFromObjectCaseSensitive(missing, rk_json_text(node, "metadata.name"));
+    }
+    cJSON_ArrayForEach(node, missing) {
+        record_node(self, node->string, NULL);
+    }
+    cJSON_Delete(missing);
 }
 
 static void nodes_listed(void *context, const cJSON *nodes) {
     worker *self = context;
-    cJSON *vanished = rk_taints_nodes(self->taints);
     const cJSON *node = NULL;
     cJSON_ArrayForEach(node, nodes) {
-        cJSON_DeleteItemFromObjectCaseSensitive(vanished, rk_json_text(node, "metadata.name"));
         node_changed(self, RK_KUBE_ADDED, node);
     }
-    cJSON_ArrayForEach(node, vanished) {
-        record_node(self, node->string, "");
-    }
-    cJSON_Delete(vanished);
+    forget_missing_nodes(self, self->taints.terminating, nodes);
+    forget_missing_nodes(self, self->taints.unreachable, nodes);
 }
 
 static void *watch_nodes(void *context) {
@@ -174,7 +251,7 @@ static void perform(const worker *self, rk_task task) {
     bool again = false;
     rk_error error;
     int64_t began_us = rk_now_us();
-    reknit_status status = rk_reconcile(&api, self->taints, task.ring.text,
+    reknit_status status = rk_reconcile(&api, &self->taints, task.ring.text,
                                         rk_now_ms() - task.added_ms, &again, &error);
     rk_metrics_note_reconcile(status, rk_now_us() - began_us);
     if (status == REKNIT_OK) {
@@ -185,9 +262,7 @@ static void perform(const worker *self, rk_task task) {
         return;
     }
     if (status != REKNIT_MISMATCH) {
-        rk_log(RK_WARN, "reconcile_failed",
-               RK_FIELDS(RK_TEXT("namespace", api.namespace_name), RK_TEXT("ring", task.ring.text)),
-               "%s", error.text);
+        log_failure(&api, task.ring.text, &error);
     }
     int64_t delay_ms = (int64_t)FIRST_RETRY_MS << RK_MIN(task.failures, MAX_DOUBLINGS);
     task.failures++;
@@ -203,12 +278,13 @@ static void *work(void *context) {
     return NULL;
 }
 
-static void *(*const THREADS[])(void *) = {watch_rings,   watch_pods,  watch_placements,
-                                           watch_running, watch_nodes, work};
+static void *(*const THREADS[])(void *) = {
+    watch_rings,        watch_pods,    watch_placements, watch_running,
+    watch_pod_statuses, watch_budgets, watch_nodes,      work};
 
 struct rk_controller {
     rk_workqueue *queue;
-    rk_taints *taints;
+    rk_node_taints taints;
     worker workers[RK_COUNT(THREADS)];
     size_t started;
 };
@@ -230,7 +306,8 @@ reknit_status rk_controller_start(const char *account, const char *const *extra_
                                   rk_controller **controller, rk_error *error) {
     rk_controller *self = rk_allocate(1, sizeof *self);
     self->queue = rk_workqueue_new();
-    self->taints = rk_taints_new(extra_taints);
+    self->taints =
+        (rk_node_taints){rk_taints_new_terminating(extra_taints), rk_taints_new_unreachable()};
     while (self->started < RK_COUNT(THREADS)) {
         reknit_status status = start_worker(self, account, error);
         if (status != REKNIT_OK) {
@@ -254,7 +331,8 @@ void rk_controller_stop(rk_controller *controller) {
         rk_kube_close(controller->workers[i].kube);
         rk_kube_close(controller->workers[i].callback_kube);
     }
-    rk_taints_free(controller->taints);
+    rk_taints_free(controller->taints.terminating);
+    rk_taints_free(controller->taints.unreachable);
     rk_workqueue_free(controller->queue);
     free(controller);
 }

@@ -4,18 +4,17 @@
 #include "common/owners.h"
 #include "net/credentials.h"
 
-/* It belongs to the Ring's workload. Where owners come and go, it belongs to the Ring itself. */
 static cJSON *new_dependent(const cJSON *ring, const rk_kind *kind, const char *name) {
     cJSON *object = rk_new_object(kind, name);
     cJSON *metadata = rk_edit_object(object, "metadata");
     rk_json_put_text(rk_json_put_object(metadata, "labels"), RK_RING_LABEL,
                      rk_json_text(ring, "metadata.name"));
     cJSON *owners = rk_json_put_array(metadata, "ownerReferences");
-    const cJSON *workload = cJSON_GetArrayItem(rk_json_get(ring, "metadata.ownerReferences"), 0);
-    if (workload && !rk_json_get(ring, "spec.job") && !rk_json_get(ring, "spec.revision")) {
-        rk_owners_add(owners, workload);
-    } else {
+    if (rk_ring_owns_dependents(ring)) {
         rk_owners_add_object(owners, &RK_RING, ring);
+        rk_json_put_bool(owners->child, "blockOwnerDeletion", true);
+    } else {
+        rk_owners_add(owners, rk_json_get(ring, "metadata.ownerReferences")->child);
     }
     return object;
 }
@@ -57,21 +56,43 @@ cJSON *rk_ring_role(const cJSON *ring) {
     return role;
 }
 
-/* One for each account, so that none is ever changed, and two operators cannot undo each other. */
-cJSON *rk_ring_role_binding(const cJSON *ring, const char *service_account) {
-    const char *role_name = rk_json_text(ring, "spec.secretName");
-    rk_buffer name = {0};
-    rk_put_format(&name, "%s-%s", role_name, rk_name_of("", service_account).text);
-    cJSON *binding = new_dependent(ring, &RK_ROLE_BINDING, rk_buffer_text(&name));
-    rk_buffer_free(&name);
+cJSON *rk_ring_account(const cJSON *ring) {
+    cJSON *account =
+        new_dependent(ring, &RK_SERVICE_ACCOUNT, rk_json_text(ring, "spec.secretName"));
+    rk_json_put_bool(account, "automountServiceAccountToken", false);
+    return account;
+}
 
+/* A projected token is always for the pod's own account, which the trainer and other pods share. */
+cJSON *rk_ring_token(const cJSON *ring) {
+    cJSON *secret = new_dependent(ring, &RK_SECRET, rk_ring_token_name(ring).text);
+    rk_json_put_text(secret, "type", "kubernetes.io/service-account-token");
+    rk_json_put_text(rk_edit_object(rk_edit_object(secret, "metadata"), "annotations"),
+                     "kubernetes.io/service-account.name", rk_json_text(ring, "spec.secretName"));
+    return secret;
+}
+
+cJSON *rk_ring_role_binding(const cJSON *ring) {
+    const char *name = rk_json_text(ring, "spec.secretName");
+    cJSON *binding = new_dependent(ring, &RK_ROLE_BINDING, name);
     cJSON *role = rk_json_put_object(binding, "roleRef");
     rk_json_put_text(role, "apiGroup", "rbac.authorization.k8s.io");
     rk_json_put_text(role, "kind", RK_ROLE.kind);
-    rk_json_put_text(role, "name", role_name);
+    rk_json_put_text(role, "name", name);
 
-    cJSON *subject = rk_edit_named(binding, "subjects", service_account);
+    cJSON *subject = rk_edit_named(binding, "subjects", name);
     rk_json_put_text(subject, "kind", "ServiceAccount");
     rk_json_put_text(subject, "namespace", rk_json_text(ring, "metadata.namespace"));
     return binding;
+}
+
+/* Kubernetes allows only a whole `minAvailable` for pods whose owner cannot be scaled. */
+cJSON *rk_ring_disruption_budget(const cJSON *ring) {
+    cJSON *budget =
+        new_dependent(ring, &RK_DISRUPTION_BUDGET, rk_json_text(ring, "spec.secretName"));
+    cJSON *spec = rk_json_put_object(budget, "spec");
+    rk_json_put_integer(spec, "minAvailable", RK_MAX((int64_t)rk_ring_min_workers(ring) - 1, 1));
+    rk_json_put_text(rk_json_put_object(rk_json_put_object(spec, "selector"), "matchLabels"),
+                     RK_RING_LABEL, rk_json_text(ring, "metadata.name"));
+    return budget;
 }

@@ -7,7 +7,7 @@
 #include "base/memory.h"
 
 /* Only those that announce a node's end: no advisory, no hint, and no cordon. */
-static const char *const KNOWN_KEYS[] = {
+static const char *const TERMINATING_KEYS[] = {
     "aws-node-termination-handler/spot-itn",
     "aws-node-termination-handler/asg-lifecycle-termination",
     "aws-node-termination-handler/scheduled-maintenance",
@@ -19,15 +19,26 @@ static const char *const KNOWN_KEYS[] = {
 };
 
 struct rk_taints {
+    const char *const *keys;
     const char *const *extra_keys;
     pthread_mutex_t lock;
     cJSON *nodes; /* for each node's name, a reference to one of the keys */
 };
 
-rk_taints *rk_taints_new(const char *const *extra_keys) {
+static rk_taints *new_taints(const char *const *keys, const char *const *extra_keys) {
     rk_taints *taints = rk_allocate(1, sizeof *taints);
-    *taints = (rk_taints){extra_keys, PTHREAD_MUTEX_INITIALIZER, rk_json_new_object()};
+    *taints = (rk_taints){keys, extra_keys, PTHREAD_MUTEX_INITIALIZER, rk_json_new_object()};
     return taints;
+}
+
+rk_taints *rk_taints_new_terminating(const char *const *extra_keys) {
+    return new_taints(TERMINATING_KEYS, extra_keys);
+}
+
+rk_taints *rk_taints_new_unreachable(void) {
+    static const char *const keys[] = {"node.kubernetes.io/unreachable", NULL};
+    static const char *const none[] = {NULL};
+    return new_taints(keys, none);
 }
 
 void rk_taints_free(rk_taints *taints) {
@@ -49,7 +60,7 @@ static const char *first_present(const char *const *keys, const cJSON *node) {
 }
 
 const char *rk_taints_match(const rk_taints *taints, const cJSON *node) {
-    const char *key = first_present(KNOWN_KEYS, node);
+    const char *key = first_present(taints->keys, node);
     return key[0] ? key : first_present(taints->extra_keys, node);
 }
 

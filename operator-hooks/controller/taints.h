@@ -1,4 +1,4 @@
-/* Which nodes have a taint that announces their termination, as this operator has last seen them.
+/* Which nodes have one of some taints, as this operator has last seen them.
  * Thread-safe. */
 #pragma once
 
@@ -6,8 +6,13 @@
 
 typedef struct rk_taints rk_taints;
 
-/* `extra_keys` ends with NULL, and must outlive the result. They count besides the known ones. */
-rk_taints *rk_taints_new(const char *const *extra_keys);
+/* The taints that announce a node's end. `extra_keys` count besides the known ones; the array ends
+ * with NULL, and must outlive the result. */
+rk_taints *rk_taints_new_terminating(const char *const *extra_keys);
+
+/* The taint of a node whose kubelet has fallen silent. */
+rk_taints *rk_taints_new_unreachable(void);
+
 void rk_taints_free(rk_taints *taints);
 
 /* The key of the taint that marks this node, or "". The same taints always give the same key. */

@@ -36,7 +36,13 @@ static bool same_ring(const rk_task *a, const rk_task *b) {
            strcmp(a->namespace_name.text, b->namespace_name.text) == 0;
 }
 
-static void put(rk_workqueue *queue, rk_task task, bool replace) {
+typedef enum {
+    KEEP_QUEUED, /* a task that is queued already stays as it is */
+    HASTEN,      /* it becomes due no later than the new one */
+    REPLACE
+} put_mode;
+
+static void put(rk_workqueue *queue, rk_task task, put_mode mode) {
     pthread_mutex_lock(&queue->lock);
     size_t i = 0;
     while (i < queue->count && !same_ring(&queue->tasks[i], &task)) {
@@ -45,27 +51,37 @@ static void put(rk_workqueue *queue, rk_task task, bool replace) {
     if (i == queue->count) {
         queue->tasks = rk_grow(queue->tasks, &queue->capacity, ++queue->count, sizeof task);
         queue->tasks[i] = task;
-    } else if (replace) {
+    } else if (mode != KEEP_QUEUED) {
         /* A busy Ring keeps its place in the line. */
         task.due_ms = RK_MIN(task.due_ms, queue->tasks[i].due_ms);
+        task.added_ms = mode == HASTEN ? queue->tasks[i].added_ms : task.added_ms;
         queue->tasks[i] = task;
     }
     pthread_cond_signal(&queue->changed);
     pthread_mutex_unlock(&queue->lock);
 }
 
-void rk_workqueue_add(rk_workqueue *queue, const char *namespace_name, const char *ring) {
+static void put_now(rk_workqueue *queue, const char *namespace_name, const char *ring,
+                    put_mode mode) {
     int64_t now = rk_now_ms();
     rk_task task = {.added_ms = now, .due_ms = now};
-    if (ring && ring[0] && rk_text_copy(task.ring.text, sizeof task.ring.text, ring) &&
+    if (ring[0] && rk_text_copy(task.ring.text, sizeof task.ring.text, ring) &&
         rk_text_copy(task.namespace_name.text, sizeof task.namespace_name.text, namespace_name)) {
-        put(queue, task, true);
+        put(queue, task, mode);
     }
+}
+
+void rk_workqueue_add(rk_workqueue *queue, const char *namespace_name, const char *ring) {
+    put_now(queue, namespace_name, ring, REPLACE);
+}
+
+void rk_workqueue_wake(rk_workqueue *queue, const char *namespace_name, const char *ring) {
+    put_now(queue, namespace_name, ring, HASTEN);
 }
 
 void rk_workqueue_retry(rk_workqueue *queue, rk_task task, int64_t delay_ms) {
     task.due_ms = rk_now_ms() + delay_ms;
-    put(queue, task, false);
+    put(queue, task, KEEP_QUEUED);
 }
 
 static rk_task *earliest(const rk_workqueue *queue) {

@@ -16,8 +16,11 @@ typedef struct rk_workqueue rk_workqueue;
 rk_workqueue *rk_workqueue_new(void);
 void rk_workqueue_free(rk_workqueue *queue);
 
-/* Makes the Ring due at once. Ignores a `ring` that is NULL, or too long to be one of ours. */
+/* Makes the Ring due at once. Ignores a `ring` that is empty, or too long to be one of ours. */
 void rk_workqueue_add(rk_workqueue *queue, const char *namespace_name, const char *ring);
+
+/* The same, but a task that is queued keeps its `added_ms`. */
+void rk_workqueue_wake(rk_workqueue *queue, const char *namespace_name, const char *ring);
 
 /* Puts a task back, unless its Ring has been added again since it was taken. */
 void rk_workqueue_retry(rk_workqueue *queue, rk_task task, int64_t delay_ms);

@@ -1,8 +1,8 @@
 #include "webhook/admission.h"
 
 #include <inttypes.h>
-#include <string.h>
 
+#include "common/backoff_limit.h"
 #include "common/edit.h"
 #include "common/owners.h"
 #include "common/ring.h"
@@ -23,10 +23,9 @@ static reknit_status check_bare_pod(const rk_settings *settings, rk_error *error
                    settings->job[0] ? "workers" : "job");
 }
 
-static void put_patch(cJSON *response, const cJSON *pod, const rk_injection *injection) {
-    cJSON *injected = rk_json_copy(pod);
-    rk_inject(injected, injection);
-    cJSON *patch = rk_patch_between(pod, injected);
+/* Takes `changed` over. */
+static void put_patch(cJSON *response, const cJSON *object, cJSON *changed) {
+    cJSON *patch = rk_patch_between(object, changed);
     if (patch->child) {
         rk_buffer text = {0};
         rk_json_print(&text, patch);
@@ -35,7 +34,7 @@ static void put_patch(cJSON *response, const cJSON *pod, const rk_injection *inj
         rk_buffer_free(&text);
     }
     cJSON_Delete(patch);
-    cJSON_Delete(injected);
+    cJSON_Delete(changed);
 }
 
 /* Every owner numbers its pods from 0, so only one owner's numbers can name slots. */
@@ -62,9 +61,25 @@ static void warn_if_unwrapped(cJSON *response, const rk_settings *settings) {
     }
 }
 
+/* `kubectl debug --copy-to` keeps a pod's spec, but not its owner, nor by default its annotations.
+ */
+static bool is_stray_copy(const cJSON *pod) {
+    return rk_is_injected(pod) && !rk_controller_of(pod) &&
+           !(rk_annotation(pod, "enabled") && rk_annotation(pod, "job"));
+}
+
 static reknit_status admit_pod(const rk_admission *admission, const cJSON *request, cJSON *response,
                                rk_error *error) {
     const cJSON *pod = rk_json_member(request, "object");
+    if (is_stray_copy(pod)) {
+        cJSON *plain = rk_json_copy(pod);
+        rk_uninject(plain);
+        put_patch(response, pod, plain);
+        rk_json_put_text(rk_edit_array(response, "warnings"), NULL,
+                         "this copy of a worker's pod gets no Reknit sidecar, so that it cannot "
+                         "take a slot in the job");
+        return REKNIT_OK;
+    }
     rk_settings settings;
     RK_TRY(rk_template_read(pod, &settings, error));
     if (!settings.enabled) {
@@ -78,8 +93,6 @@ static reknit_status admit_pod(const rk_admission *admission, const cJSON *reque
         .pod = pod,
         .settings = &settings,
         .image = admission->image,
-        .nonce = rk_json_text(request, "uid"),
-        .dry_run = rk_json_true(request, "dryRun"),
     };
     cJSON *ring = NULL;
     int64_t index = RK_NO_INDEX;
@@ -102,15 +115,15 @@ static reknit_status admit_pod(const rk_admission *admission, const cJSON *reque
     }
     const rk_injection injection = {
         .settings = &settings,
-        .ring = rk_json_text(ring, "metadata.name"),
-        .secret = rk_json_text(ring, "spec.secretName"),
-        .image = rk_json_text(ring, "spec.image"),
+        .ring = ring,
         .image_pull_policy = admission->image_pull_policy,
         .index = index,
     };
     reknit_status status = rk_settings_check(&settings, RK_IN_ANNOTATION, error);
     if (status == REKNIT_OK) {
-        put_patch(response, pod, &injection);
+        cJSON *injected = rk_json_copy(pod);
+        rk_inject(injected, &injection);
+        put_patch(response, pod, injected);
     }
     cJSON_Delete(ring);
     return status;
@@ -127,7 +140,7 @@ static const cJSON *template_of(const cJSON *workload) {
 }
 
 /* Only a new workload of its own tells the job's size. Any other may have a Ring, and gives 0. */
-static int64_t implied_workers(const cJSON *request, const rk_settings *settings) {
+static int64_t implied_pod_count(const cJSON *request, const rk_settings *settings) {
     const cJSON *workload = rk_json_member(request, "object");
     if (settings->workers || settings->job[0] || rk_multi_template_includes(workload) ||
         cJSON_IsObject(rk_json_member(request, "oldObject"))) {
@@ -155,13 +168,43 @@ static reknit_status check_workload(const cJSON *request, cJSON *response, rk_er
     }
     warn_if_unwrapped(response, &settings);
     RK_TRY(rk_storage_check_claims(workload, &settings, error));
-    const char *kind = rk_json_text(request, "kind.kind");
-    int64_t pod_count = implied_workers(request, &settings);
-    if (strcmp(kind, "Job") == 0 || strcmp(kind, "CronJob") == 0) {
-        rk_warn_of_backoff(response, pod_maker(workload));
+    RK_TRY(rk_template_check_devices(template, &settings, error));
+    int64_t pod_count = implied_pod_count(request, &settings);
+    int64_t workers = settings.workers;
+    if (pod_count) {
+        RK_TRY(rk_workers_among(&settings, rk_json_text(request, "kind.kind"), pod_count, &workers,
+                                error));
     }
-    rk_warn_of_pod(response, template, &settings, pod_count ? pod_count : settings.workers);
-    return pod_count ? rk_check_pod_count(&settings, kind, pod_count, error) : REKNIT_OK;
+    rk_warn_of_job(response, pod_maker(workload), &settings);
+    rk_warn_of_pod(response, template, &settings, workers);
+    return REKNIT_OK;
+}
+
+/* The chart sends Jobs to a mutating webhook, and the other workloads to a validating one. */
+static reknit_status admit_job(const cJSON *request, cJSON *response, rk_error *error) {
+    RK_TRY(check_workload(request, response, error));
+    const cJSON *job = rk_json_member(request, "object");
+    const cJSON *stored = rk_json_member(request, "oldObject");
+    rk_settings settings;
+    if (rk_template_read(template_of(job), &settings, error) == REKNIT_OK && settings.enabled) {
+        cJSON *lifted = rk_json_copy(job);
+        rk_backoff_limit_lift(lifted, cJSON_IsObject(stored) ? stored : NULL);
+        put_patch(response, job, lifted);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status admit(const rk_admission *admission, const cJSON *request, cJSON *response,
+                           rk_error *error) {
+    if (rk_json_is(request, "kind.kind", RK_POD.kind)) {
+        return admit_pod(admission, request, response, error);
+    }
+    if (rk_json_is(request, "kind.kind", RK_LEADER_WORKER_SET.kind)) {
+        rk_warn_of_group_restarts(response, rk_json_member(request, "object"));
+        return REKNIT_OK;
+    }
+    return rk_json_is(request, "kind.kind", RK_JOB.kind) ? admit_job(request, response, error)
+                                                         : check_workload(request, response, error);
 }
 
 static void refuse(const cJSON *request, cJSON *response, reknit_status status,
@@ -193,9 +236,7 @@ cJSON *rk_admit(const rk_admission *admission, const cJSON *review) {
     rk_json_put_text(response, "uid", rk_json_text(request, "uid"));
 
     rk_error error;
-    reknit_status status = rk_json_is(request, "kind.kind", RK_POD.kind)
-                               ? admit_pod(admission, request, response, &error)
-                               : check_workload(request, response, &error);
+    reknit_status status = admit(admission, request, response, &error);
     rk_json_put_bool(response, "allowed", status == REKNIT_OK);
     if (status != REKNIT_OK) {
         refuse(request, response, status, &error);

@@ -1,4 +1,5 @@
-/* Answers AdmissionReviews: injects pods, and checks the pod templates of workloads. */
+/* Answers AdmissionReviews: injects pods, lifts the limits of Jobs, and checks the pod templates of
+ * workloads. */
 #pragma once
 
 #include "webhook/ring_assignment.h"

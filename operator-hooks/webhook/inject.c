@@ -6,40 +6,39 @@
 #include "base/notice.h"
 #include "common/edit.h"
 #include "common/owners.h"
-#include "common/ring.h"
-#include "config/values.h"
+#include "common/proposal.h"
+#include "webhook/resources.h"
 #include "webhook/storage.h"
 
 #define PROGRAM "/usr/local/bin/reknit"
 #define WRAPPER RK_SHARED_DIR "/reknit-exec"
-#define ACCOUNT_VOLUME "reknit-account"
+#define SHM_VOLUME "reknit-shm"
 #define ACCOUNT_DIR "/etc/reknit/account"
 #define CREDENTIALS_DIR "/etc/reknit/credentials"
 #define EVICTABLE_VOLUMES "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 
 enum {
     IMAGE_USER = 65532,
-    USUAL_HTTP_PORT = 7472,
     READABLE_BY_ALL = 0444, /* the sidecar may run under any UID, and only it has the mount */
-    TOKEN_SECONDS = 3600,
     STARTUP_SECONDS = 300,
+    READINESS_SECONDS = 5,
     DEFAULT_GRACE_SECONDS = 30,
 };
 
-/* A container may list a name twice, and then the last one counts. */
-static void drop_variables(cJSON *container, const char *name, const cJSON *but) {
-    cJSON *variables = rk_edit_array(container, "env");
-    for (cJSON *variable = variables->child, *next = NULL; variable; variable = next) {
-        next = variable->next;
-        if (variable != but && rk_json_is(variable, "name", name)) {
-            cJSON_Delete(cJSON_DetachItemViaPointer(variables, variable));
+/* Of the array under `key`. A container may list a variable twice, and then the last one counts. */
+static void remove_named(cJSON *parent, const char *key, const char *name, const cJSON *but) {
+    cJSON *array = rk_edit_array(parent, key);
+    for (cJSON *element = array->child, *next = NULL; element; element = next) {
+        next = element->next;
+        if (element != but && rk_json_is(element, "name", name)) {
+            cJSON_Delete(cJSON_DetachItemViaPointer(array, element));
         }
     }
 }
 
 static void set_variable(cJSON *container, const char *name, const char *value) {
     cJSON *variable = rk_edit_named(container, "env", name);
-    drop_variables(container, name, variable);
+    remove_named(container, "env", name, variable);
     cJSON_DeleteItemFromObjectCaseSensitive(variable, "valueFrom");
     rk_json_put_text(variable, "value", value);
 }
@@ -50,14 +49,11 @@ static void set_number(cJSON *container, const char *name, int64_t number) {
     set_variable(container, name, text);
 }
 
-static void set_field_ref(cJSON *parent, const char *field) {
-    rk_json_put_text(rk_edit_object(parent, "fieldRef"), "fieldPath", field);
-}
-
 static void set_variable_from(cJSON *container, const char *name, const char *field) {
     cJSON *variable = rk_edit_named(container, "env", name);
     cJSON_DeleteItemFromObjectCaseSensitive(variable, "value");
-    set_field_ref(rk_edit_object(variable, "valueFrom"), field);
+    rk_json_put_text(rk_edit_object(rk_edit_object(variable, "valueFrom"), "fieldRef"), "fieldPath",
+                     field);
 }
 
 static cJSON *mount(cJSON *container, const char *volume, const char *path) {
@@ -71,37 +67,62 @@ static void share_directory(cJSON *container) {
     set_variable(container, "REKNIT_DIR", RK_SHARED_DIR);
 }
 
-/* The pod's own token may be switched off, so the sidecar brings one that the trainer cannot see.
- */
-static void project_account(cJSON *projected) {
-    rk_json_put_integer(projected, "defaultMode", READABLE_BY_ALL);
-    cJSON *sources = rk_json_put_array(projected, "sources");
-
-    cJSON *token = rk_json_put_object(rk_json_put_object(sources, NULL), "serviceAccountToken");
-    rk_json_put_text(token, "path", "token");
-    rk_json_put_integer(token, "expirationSeconds", TOKEN_SECONDS);
-
-    cJSON *authority = rk_json_put_object(rk_json_put_object(sources, NULL), "configMap");
-    rk_json_put_text(authority, "name", "kube-root-ca.crt");
-
-    cJSON *downward = rk_json_put_object(rk_json_put_object(sources, NULL), "downwardAPI");
-    cJSON *item = rk_json_put_object(rk_json_put_array(downward, "items"), NULL);
-    rk_json_put_text(item, "path", "namespace");
-    set_field_ref(item, "metadata.namespace");
-}
-
-static void add_volumes(cJSON *spec, const char *secret_name) {
-    cJSON *shared = rk_edit_named(spec, "volumes", RK_SHARED_VOLUME);
-    rk_edit_object(shared, "emptyDir");
-
-    cJSON *secret = rk_edit_object(rk_edit_named(spec, "volumes", RK_CREDENTIALS_VOLUME), "secret");
+static cJSON *add_secret_volume(cJSON *spec, const char *name, const char *secret_name) {
+    cJSON *volume = rk_edit_named(spec, "volumes", name);
+    cJSON *secret = rk_edit_object(volume, "secret");
     rk_json_put_text(secret, "secretName", secret_name);
     rk_json_put_integer(secret, "defaultMode", READABLE_BY_ALL);
+    return secret;
+}
 
-    cJSON *account = rk_edit_named(spec, "volumes", ACCOUNT_VOLUME);
-    if (!rk_json_member(account, "projected")) {
-        project_account(rk_json_put_object(account, "projected"));
+static void add_volumes(cJSON *spec, const cJSON *ring) {
+    rk_edit_object(rk_edit_named(spec, "volumes", RK_SHARED_VOLUME), "emptyDir");
+    add_secret_volume(spec, RK_CREDENTIALS_VOLUME, rk_json_text(ring, "spec.secretName"));
+
+    /* With its files named, the pod waits until Kubernetes has filled the Secret in. */
+    cJSON *items = rk_json_put_array(
+        add_secret_volume(spec, RK_ACCOUNT_VOLUME, rk_ring_token_name(ring).text), "items");
+    for (const char *const *file = RK_TEXTS("token", "ca.crt", "namespace"); *file; file++) {
+        cJSON *item = rk_json_put_object(items, NULL);
+        rk_json_put_text(item, "key", *file);
+        rk_json_put_text(item, "path", *file);
     }
+}
+
+/* A container's own /dev/shm has 64 MiB, and NCCL takes 33 MiB for each communicator of each
+ * process. */
+static void add_shared_memory(cJSON *spec, cJSON *trainer) {
+    bool present = rk_json_true(spec, "hostIPC");
+    const cJSON *mounts = rk_json_member(trainer, "volumeMounts");
+    const cJSON *entry = NULL;
+    cJSON_ArrayForEach(entry, mounts) {
+        for (const char *const *path = RK_TEXTS("/dev", "/dev/", "/dev/shm", "/dev/shm/"); *path;
+             path++) {
+            present = present || rk_json_is(entry, "mountPath", *path);
+        }
+    }
+    if (!present && rk_trainer_may_have_gpus(trainer)) {
+        rk_json_put_text(rk_edit_object(rk_edit_named(spec, "volumes", SHM_VOLUME), "emptyDir"),
+                         "medium", "Memory");
+        mount(trainer, SHM_VOLUME, "/dev/shm");
+    }
+}
+
+/* The loss of one node should not take every copy of the state. Whoever has placed the pods keeps
+ * their way. */
+static void spread_over_nodes(cJSON *spec, const char *ring) {
+    if (cJSON_GetArraySize(rk_json_member(spec, "topologySpreadConstraints")) > 0 ||
+        rk_json_get(spec, "affinity.podAffinity") ||
+        rk_json_get(spec, "affinity.podAntiAffinity")) {
+        return;
+    }
+    cJSON *constraint = rk_json_put_object(rk_edit_array(spec, "topologySpreadConstraints"), NULL);
+    rk_json_put_integer(constraint, "maxSkew", 1);
+    rk_json_put_text(constraint, "topologyKey", "kubernetes.io/hostname");
+    rk_json_put_text(constraint, "whenUnsatisfiable", "ScheduleAnyway");
+    rk_json_put_text(
+        rk_json_put_object(rk_json_put_object(constraint, "labelSelector"), "matchLabels"),
+        RK_RING_LABEL, ring);
 }
 
 /* Or else the emptyDir would keep cluster-autoscaler from ever removing the pod's node. */
@@ -146,6 +167,9 @@ static void connect_trainer(cJSON *trainer, const rk_settings *settings) {
     if (settings->exec) {
         wrap_command(trainer);
     }
+    /* The kubelet then puts the end of a failed trainer's log in the pod's status, for the
+     * controller. */
+    rk_json_put_text(trainer, "terminationMessagePolicy", "FallbackToLogsOnError");
 }
 
 /* An exec hook, which no other pod can trigger. Returns false if the container has another. */
@@ -186,7 +210,7 @@ static cJSON *place_sidecar(cJSON *spec) {
 /* Kubernetes wants an image even in a template, so "auto" stands for none. */
 static void set_image(cJSON *sidecar, const rk_injection *injection) {
     if (rk_json_is(sidecar, "image", "") || rk_json_is(sidecar, "image", "auto")) {
-        rk_json_put_text(sidecar, "image", injection->image);
+        rk_json_put_text(sidecar, "image", rk_json_text(injection->ring, "spec.image"));
         rk_json_put_text(sidecar, "imagePullPolicy", injection->image_pull_policy);
     }
 }
@@ -199,20 +223,6 @@ static void append_word(void *command, const char *word) {
     }
     rk_json_put_text(command, NULL, rk_buffer_text(&escaped));
     rk_buffer_free(&escaped);
-}
-
-static void set_command(cJSON *sidecar, const cJSON *spec, const rk_injection *injection) {
-    cJSON *command = rk_put_texts(sidecar, "command", RK_TEXTS(PROGRAM, "sidecar", "--install"));
-    append_word(command, "--dir=" RK_SHARED_DIR);
-    append_word(command, "--credentials=" CREDENTIALS_DIR);
-    append_word(command, "--account=" ACCOUNT_DIR);
-    rk_json_put_format(command, NULL, "--ring=%s", injection->ring);
-    /* Fixed ports suit a NetworkPolicy, but pods on the host's network would compete for them. */
-    if (!rk_json_true(spec, "hostNetwork")) {
-        append_word(command, "--control-port=7470");
-        append_word(command, "--data-port=7471");
-    }
-    rk_settings_to_flags(injection->settings, append_word, command);
 }
 
 static bool declares_port(const cJSON *containers, const cJSON *but, int port) {
@@ -230,19 +240,36 @@ static bool declares_port(const cJSON *containers, const cJSON *but, int port) {
 
 /* On the host's network a declared port would keep other pods off the node, and loopback, where
  * the status page is, belongs to all of them. So there it must be asked for. */
-static void set_http_port(cJSON *sidecar, const cJSON *spec, int port) {
-    if (port == 0 && !rk_json_true(spec, "hostNetwork") &&
-        !declares_port(rk_json_member(spec, "containers"), sidecar, USUAL_HTTP_PORT) &&
-        !declares_port(rk_json_member(spec, "initContainers"), sidecar, USUAL_HTTP_PORT)) {
-        port = USUAL_HTTP_PORT;
+static int choose_http_port(const cJSON *sidecar, const cJSON *spec, int wanted) {
+    if (wanted != 0) {
+        return wanted;
     }
+    bool usable =
+        !rk_json_true(spec, "hostNetwork") &&
+        !declares_port(rk_json_member(spec, "containers"), sidecar, RK_USUAL_HTTP_PORT) &&
+        !declares_port(rk_json_member(spec, "initContainers"), sidecar, RK_USUAL_HTTP_PORT);
+    return usable ? RK_USUAL_HTTP_PORT : RK_PORT_OFF;
+}
+
+static void set_command(cJSON *sidecar, const cJSON *spec, const rk_injection *injection) {
+    cJSON *command = rk_put_texts(sidecar, "command", RK_TEXTS(PROGRAM, "sidecar", "--install"));
+    append_word(command, "--dir=" RK_SHARED_DIR);
+    append_word(command, "--credentials=" CREDENTIALS_DIR);
+    append_word(command, "--account=" ACCOUNT_DIR);
+    rk_json_put_format(command, NULL, "--ring=%s", rk_json_text(injection->ring, "metadata.name"));
+    /* Fixed ports suit a NetworkPolicy, but pods on the host's network would compete for them. */
+    if (!rk_json_true(spec, "hostNetwork")) {
+        append_word(command, "--control-port=7470");
+        append_word(command, "--data-port=7471");
+    }
+    rk_settings settings = *injection->settings;
+    int port = choose_http_port(sidecar, spec, settings.http_port);
     if (port > 0) {
         rk_json_put_integer(rk_edit_named(sidecar, "ports", "reknit-metrics"), "containerPort",
                             port);
     }
-    if (port > 0 || port == RK_PORT_ANY) {
-        set_number(sidecar, RK_HTTP_PORT_VARIABLE, RK_MAX(port, 0));
-    }
+    settings.http_port = port == RK_USUAL_HTTP_PORT ? 0 : port;
+    rk_settings_to_flags(&settings, append_word, command);
 }
 
 static void set_identity(cJSON *sidecar, const cJSON *metadata, int64_t index) {
@@ -264,35 +291,6 @@ static void set_identity(cJSON *sidecar, const cJSON *metadata, int64_t index) {
     }
 }
 
-typedef reknit_status quantity_parser(const char *text, uint64_t *amount, rk_error *error);
-
-/* UINT64_MAX if there is none. Kubernetes respells quantities, so their texts cannot be compared.
- */
-static uint64_t amount_of(const cJSON *list, const char *name, quantity_parser *parse) {
-    uint64_t amount = 0;
-    rk_error ignored;
-    return parse(rk_json_text(list, name), &amount, &ignored) == REKNIT_OK ? amount : UINT64_MAX;
-}
-
-static void set_resources(cJSON *sidecar, const rk_settings *settings) {
-    cJSON *resources = rk_edit_object(sidecar, "resources");
-    cJSON *requests = rk_edit_object(resources, "requests");
-    cJSON *limits = rk_edit_object(resources, "limits");
-    rk_short_text memory = rk_size_quantity(settings->memory_bytes);
-    if (amount_of(limits, "memory", rk_parse_size) != settings->memory_bytes) {
-        rk_json_put_text(limits, "memory", memory.text);
-    }
-    if (amount_of(requests, "memory", rk_parse_size) > settings->memory_bytes) {
-        rk_json_put_text(requests, "memory", memory.text);
-    }
-    if (amount_of(requests, "cpu", rk_parse_cpu) != settings->cpu_millicores) {
-        rk_json_put_format(requests, "cpu", "%" PRIu64 "m", settings->cpu_millicores);
-    }
-    if (amount_of(limits, "cpu", rk_parse_cpu) < settings->cpu_millicores) {
-        rk_json_put_format(limits, "cpu", "%" PRIu64 "m", settings->cpu_millicores);
-    }
-}
-
 static void default_bool(cJSON *object, const char *key, bool value) {
     if (!rk_json_member(object, key)) {
         rk_json_put_bool(object, key, value);
@@ -301,7 +299,7 @@ static void default_bool(cJSON *object, const char *key, bool value) {
 
 /* What PodSecurity `restricted` asks for. The UID is left to the pod or the image, unless it is 0.
  */
-static void confine(cJSON *sidecar, const cJSON *spec) {
+static void confine(cJSON *sidecar, const cJSON *spec, const cJSON *trainer) {
     cJSON *context = rk_edit_object(sidecar, "securityContext");
     if (!rk_json_member(context, "runAsUser") &&
         rk_json_integer(spec, "securityContext.runAsUser", -1) == 0) {
@@ -313,35 +311,56 @@ static void confine(cJSON *sidecar, const cJSON *spec) {
     if (!rk_json_get(context, "capabilities.drop")) {
         rk_put_texts(rk_edit_object(context, "capabilities"), "drop", RK_TEXTS("ALL"));
     }
+    /* `restricted` asks the trainer for a profile too, while OpenShift's `anyuid` refuses any. */
     if (!rk_json_member(context, "seccompProfile") &&
+        rk_json_get(trainer, "securityContext.seccompProfile") &&
         !rk_json_get(spec, "securityContext.seccompProfile")) {
         rk_json_put_text(rk_json_put_object(context, "seccompProfile"), "type", "RuntimeDefault");
     }
 }
 
-/* Holds the trainer back until its wrapper and library are in place. */
-static void add_startup_probe(cJSON *sidecar) {
-    if (rk_json_member(sidecar, "startupProbe")) {
-        return;
+/* Returns NULL if the user has declared one. */
+static cJSON *add_probe(cJSON *sidecar, const char *kind, const char *const *command,
+                        int period_seconds) {
+    if (rk_json_member(sidecar, kind)) {
+        return NULL;
     }
-    cJSON *probe = rk_json_put_object(sidecar, "startupProbe");
-    rk_put_texts(rk_json_put_object(probe, "exec"), "command", RK_TEXTS(PROGRAM, "ready"));
-    rk_json_put_integer(probe, "periodSeconds", 1);
+    cJSON *probe = rk_json_put_object(sidecar, kind);
+    rk_put_texts(rk_json_put_object(probe, "exec"), "command", command);
+    rk_json_put_integer(probe, "periodSeconds", period_seconds);
     rk_json_put_integer(probe, "timeoutSeconds", 5);
-    rk_json_put_integer(probe, "failureThreshold", STARTUP_SECONDS);
+    return probe;
+}
+
+static void add_probes(cJSON *sidecar) {
+    /* Holds the trainer back until its wrapper and library are in place. */
+    cJSON *startup = add_probe(sidecar, "startupProbe", RK_TEXTS(PROGRAM, "ready"), 1);
+    if (startup) {
+        rk_json_put_integer(startup, "failureThreshold", STARTUP_SECONDS);
+    }
+    /* Holds the next eviction back until this pod has taken over from the last one. */
+    add_probe(sidecar, "readinessProbe", RK_TEXTS(PROGRAM, "ready", "--caught-up"),
+              READINESS_SECONDS);
+}
+
+bool rk_is_injected(const cJSON *pod) {
+    return rk_find_named(rk_json_get(pod, "spec.volumes"), RK_CREDENTIALS_VOLUME) != NULL;
 }
 
 void rk_inject(cJSON *pod, const rk_injection *injection) {
+    bool first_call = !rk_is_injected(pod);
+    rk_proposal_attach(pod, injection->ring);
     cJSON *metadata = rk_edit_object(pod, "metadata");
     cJSON *spec = rk_edit_object(pod, "spec");
-    rk_json_put_text(rk_edit_object(metadata, "labels"), RK_RING_LABEL, injection->ring);
-    add_volumes(spec, injection->secret);
+    add_volumes(spec, injection->ring);
     mark_evictable(metadata);
+    spread_over_nodes(spec, rk_json_text(injection->ring, "metadata.name"));
     cJSON *trainer = rk_pod_trainer(pod, injection->settings);
     connect_trainer(trainer, injection->settings);
+    add_shared_memory(spec, trainer);
     /* The controller's RANK counts pods, and a pod may come to hold another slot than its own. */
     if (rk_is_kind(rk_controller_of(pod), &RK_PYTORCH_JOB)) {
-        drop_variables(trainer, "RANK", NULL);
+        remove_named(trainer, "env", "RANK", NULL);
     }
 
     cJSON *sidecar = place_sidecar(spec);
@@ -351,11 +370,52 @@ void rk_inject(cJSON *pod, const rk_injection *injection) {
     set_identity(sidecar, metadata, injection->index);
     share_directory(sidecar);
     rk_json_put_bool(mount(sidecar, RK_CREDENTIALS_VOLUME, CREDENTIALS_DIR), "readOnly", true);
-    rk_json_put_bool(mount(sidecar, ACCOUNT_VOLUME, ACCOUNT_DIR), "readOnly", true);
-    set_resources(sidecar, injection->settings);
+    rk_json_put_bool(mount(sidecar, RK_ACCOUNT_VOLUME, ACCOUNT_DIR), "readOnly", true);
+    rk_resources_set(sidecar, pod, injection->settings);
+    if (first_call) {
+        rk_resources_add_to_pod(spec, sidecar);
+    }
     rk_storage_share(sidecar, pod, injection->settings);
-    confine(sidecar, spec);
-    add_startup_probe(sidecar);
+    confine(sidecar, spec, trainer);
+    add_probes(sidecar);
     pass_on_notices(sidecar, trainer, spec);
-    set_http_port(sidecar, spec, injection->settings->http_port);
+}
+
+static bool runs_wrapper(const cJSON *command) {
+    const char *program = cJSON_GetStringValue(cJSON_GetArrayItem(command, 0));
+    return program && strcmp(program, WRAPPER) == 0;
+}
+
+static void disconnect_trainer(cJSON *container) {
+    if (runs_wrapper(rk_json_member(container, "command"))) {
+        cJSON *command = rk_edit_array(container, "command");
+        cJSON_DeleteItemFromArray(command, 0);
+        cJSON_DeleteItemFromArray(command, 0); /* the "--" */
+    }
+    if (runs_wrapper(rk_json_get(container, "lifecycle.preStop.exec.command"))) {
+        cJSON_DeleteItemFromObjectCaseSensitive(rk_edit_object(container, "lifecycle"), "preStop");
+    }
+    for (const char *const *name = RK_TEXTS("REKNIT_DIR", "REKNIT_LIBRARY", "REKNIT_NOTICE_MS",
+                                            RK_PROCESSES_VARIABLE, "WORLD_SIZE");
+         *name; name++) {
+        remove_named(container, "env", *name, NULL);
+    }
+    remove_named(container, "volumeMounts", RK_SHARED_VOLUME, NULL);
+}
+
+void rk_uninject(cJSON *pod) {
+    rk_proposal_detach(pod);
+    cJSON *spec = rk_edit_object(pod, "spec");
+    cJSON *annotations = rk_edit_object(rk_edit_object(pod, "metadata"), "annotations");
+    cJSON_DeleteItemFromObjectCaseSensitive(annotations, RK_ANNOTATION_PREFIX "enabled");
+    cJSON *containers = rk_edit_array(spec, "containers");
+    cJSON *container = NULL;
+    cJSON_ArrayForEach(container, containers) {
+        if (rk_find_named(rk_json_member(container, "volumeMounts"), RK_SHARED_VOLUME)) {
+            disconnect_trainer(container);
+        }
+    }
+    remove_named(spec, "initContainers", RK_SIDECAR_NAME, NULL);
+    remove_named(spec, "volumes", RK_CREDENTIALS_VOLUME, NULL);
+    remove_named(spec, "volumes", RK_ACCOUNT_VOLUME, NULL);
 }

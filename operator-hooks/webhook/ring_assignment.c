@@ -1,16 +1,13 @@
 #include "webhook/ring_assignment.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/signature.h"
 #include "common/edit.h"
 #include "common/owners.h"
-#include "common/ring.h"
+#include "common/proposal.h"
 #include "webhook/multi_template.h"
-
-enum {
-    MAX_ATTEMPTS = 4
-};
 
 /* What is known of a pod's owner. All are NULL for a bare pod. */
 typedef struct {
@@ -32,8 +29,17 @@ static reknit_status read_owners(const rk_api *api, const rk_new_pod *new_pod, o
                : REKNIT_OK;
 }
 
-reknit_status rk_check_pod_count(const rk_settings *settings, const char *kind, int64_t pod_count,
-                                 rk_error *error) {
+reknit_status rk_workers_among(const rk_settings *settings, const char *kind, int64_t pod_count,
+                               int64_t *workers, rk_error *error) {
+    *workers = pod_count - settings->spares;
+    if (settings->spares > 0 && *workers < RK_MAX(settings->min_workers, 1)) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       RK_ANNOTATION_PREFIX
+                       "spares=\"%" PRIu32 "\": spares are among the %s's %" PRId64
+                       " pods, which leaves too few workers; give it at least %" PRIu32 " pods",
+                       settings->spares, kind, pod_count,
+                       settings->spares + RK_MAX(settings->min_workers, 1));
+    }
     if (settings->min_workers > pod_count) {
         return RK_FAIL(error, REKNIT_INVALID,
                        RK_ANNOTATION_PREFIX "min-workers=\"%" PRIu32 "\": the %s runs only %" PRId64
@@ -42,7 +48,7 @@ reknit_status rk_check_pod_count(const rk_settings *settings, const char *kind, 
                        settings->min_workers, kind, pod_count);
     }
     rk_settings sized = *settings;
-    sized.workers = (uint32_t)RK_MIN(pod_count, RK_MAX_WORKERS);
+    sized.workers = (uint32_t)RK_MIN(*workers, RK_MAX_WORKERS);
     return rk_settings_check(&sized, RK_IN_ANNOTATION, error);
 }
 
@@ -62,122 +68,145 @@ static reknit_status count_workers(const rk_new_pod *new_pod, const owner_chain 
     const cJSON *workload = owner->deployment ? owner->deployment : owner->object;
     const cJSON *parent = owner->multi.workload;
     const char *kind = rk_json_text(parent ? parent : workload, "kind");
-    *workers = parent ? owner->multi.pod_count : rk_workload_pod_count(workload);
-    if (*workers < 1 || *workers > RK_MAX_WORKERS) {
+    int64_t pods = parent ? owner->multi.pod_count : rk_workload_pod_count(workload);
+    if (pods < 1 || pods - new_pod->settings->spares > RK_MAX_WORKERS) {
         return RK_FAIL(error, REKNIT_INVALID,
                        "the %s runs %" PRId64 " pods; set " RK_ANNOTATION_PREFIX
                        "workers to a number from 1 to %d",
-                       kind, *workers, RK_MAX_WORKERS);
+                       kind, pods, RK_MAX_WORKERS);
     }
-    return rk_check_pod_count(new_pod->settings, kind, *workers, error);
+    return rk_workers_among(new_pod->settings, kind, pods, workers, error);
 }
 
-static reknit_status create(const rk_api *api, const rk_new_pod *new_pod, const owner_chain *owner,
-                            const char *name, cJSON **ring, rk_error *error) {
+/* Each revision of a workload is a job of its own: new code must not continue the old one's run. */
+static const char *revision_of(const cJSON *pod, const owner_chain *owner) {
+    if (owner->multi.workload) {
+        return owner->multi.revision;
+    }
+    if (owner->deployment) {
+        return rk_workload_revision(owner->object);
+    }
+    return rk_is_kind(owner->reference, &RK_STATEFUL_SET)
+               ? rk_label_of(pod, RK_STATEFUL_SET_REVISION)
+               : "";
+}
+
+static reknit_status propose(const rk_new_pod *new_pod, const owner_chain *owner, const char *name,
+                             cJSON **ring, rk_error *error) {
     int64_t workers = 0;
     RK_TRY(count_workers(new_pod, owner, &workers, error));
-    *ring = rk_new_object(&RK_RING, name);
-    rk_ring_mark(*ring, false);
-    cJSON *metadata = rk_edit_object(*ring, "metadata");
-    cJSON *owners = rk_json_put_array(metadata, "ownerReferences");
-    cJSON *spec = rk_json_put_object(*ring, "spec");
+    cJSON *spec = rk_json_new_object();
     rk_json_put_integer(spec, "workers", workers);
     if (new_pod->settings->min_workers) {
         rk_json_put_integer(spec, "minWorkers", new_pod->settings->min_workers);
     }
     rk_json_put_text(spec, "image", new_pod->image);
 
-    const char *job = new_pod->settings->job;
-    if (job[0]) {
-        rk_json_put_text(spec, "job", job);
-        rk_json_put_text(rk_json_put_object(metadata, "labels"), RK_JOB_LABEL,
-                         rk_name_of(job, "").text);
-    }
-    /* The name of a joined job's Ring can come back, but its credentials must not. */
-    rk_json_put_text(spec, "secretName", job[0] ? rk_name_of(job, new_pod->nonce).text : name);
-
-    if (owner->multi.workload && !job[0]) {
-        if (owner->multi.revision[0]) {
-            rk_json_put_text(spec, "revision", owner->multi.revision);
+    const cJSON *reference = owner->reference;
+    const char *revision = revision_of(new_pod->pod, owner);
+    if (new_pod->settings->job[0]) {
+        rk_json_put_text(spec, "job", new_pod->settings->job);
+    } else {
+        if (revision[0]) {
+            rk_json_put_text(spec, "revision", revision);
         }
-        rk_owners_add(owners, owner->multi.workload);
-    } else if (owner->deployment && !job[0]) {
-        rk_json_put_text(spec, "revision", rk_workload_revision(owner->object));
-        rk_owners_add_object(owners, &RK_DEPLOYMENT, owner->deployment);
-    } else if (owner->reference) {
-        rk_owners_add(owners, owner->reference);
+        if (owner->multi.workload) {
+            reference = owner->multi.workload;
+        } else if (owner->deployment) {
+            reference = rk_controller_of(owner->object);
+        }
     }
-    return new_pod->dry_run ? REKNIT_OK : rk_api_create(api, &RK_RING, *ring, error);
+    *ring = rk_proposal_new(name, spec, reference);
+    cJSON_Delete(spec);
+    return REKNIT_OK;
 }
 
-/* Each revision of a Deployment is a job of its own: new code must not continue the old's run. */
-static rk_name name_ring(const owner_chain *owner) {
+static rk_name name_ring(const owner_chain *owner, const char *revision) {
     const cJSON *workload = owner->reference;
     const char *name = rk_json_text(workload, "name");
-    const char *revision = "";
     if (owner->multi.workload) {
         workload = owner->multi.workload;
         name = owner->multi.name;
-        revision = owner->multi.revision;
     } else if (owner->deployment) {
         name = rk_json_text(owner->deployment, "metadata.name");
-        revision = rk_workload_revision(owner->object);
     }
     char seed[128];
     snprintf(seed, sizeof seed, "%s%s", rk_json_text(workload, "uid"), revision);
     return rk_name_of(name, seed);
 }
 
-static reknit_status assign_by_owner(const rk_api *api, const rk_new_pod *new_pod,
-                                     const owner_chain *owner, cJSON **ring, rk_error *error) {
-    rk_name name = name_ring(owner);
-    RK_TRY(rk_api_get(api, &RK_RING, name.text, ring, error));
-    return *ring ? REKNIT_OK : create(api, new_pod, owner, name.text, ring, error);
+/* Release 0.1.0 stored a StatefulSet's Ring with no revision. It serves the current one while it
+ * runs. */
+static reknit_status find_ring_without_revision(const rk_api *api, const owner_chain *owner,
+                                                const char *revision, cJSON **ring,
+                                                rk_error *error) {
+    if (owner->multi.workload || !revision[0] ||
+        !rk_json_is(owner->object, "status.currentRevision", revision)) {
+        return REKNIT_OK;
+    }
+    RK_TRY(rk_api_get(api, &RK_RING, name_ring(owner, "").text, ring, error));
+    if (!rk_ring_marked(*ring, true)) {
+        cJSON_Delete(*ring);
+        *ring = NULL;
+    }
+    return REKNIT_OK;
 }
 
-typedef enum {
-    ABANDONED, /* all its owners are gone, and the garbage collector is on its way */
-    OVER,
-    OPEN
-} ring_state;
+static reknit_status assign_by_owner(const rk_api *api, const rk_new_pod *new_pod,
+                                     const owner_chain *owner, cJSON **ring, rk_error *error) {
+    const char *revision = revision_of(new_pod->pod, owner);
+    rk_name name = name_ring(owner, revision);
+    RK_TRY(rk_api_get(api, &RK_RING, name.text, ring, error));
+    if (!*ring) {
+        RK_TRY(find_ring_without_revision(api, owner, revision, ring, error));
+    }
+    if (rk_is_being_deleted(*ring)) {
+        return RK_FAIL(error, REKNIT_INVALID, "the Ring %s is being deleted; try again", name.text);
+    }
+    return *ring ? REKNIT_OK : propose(new_pod, owner, name.text, ring, error);
+}
 
-static reknit_status read_state(const rk_api *api, const cJSON *ring, ring_state *state,
-                                rk_error *error) {
+/* Whether a new pod may join: the Ring has not ended, and neither have all of its owners. */
+static reknit_status is_open(const rk_api *api, const cJSON *ring, bool *open, rk_error *error) {
+    *open = false;
+    if (rk_ring_ended(ring) || rk_is_being_deleted(ring)) {
+        return REKNIT_OK;
+    }
     const cJSON *references = rk_json_get(ring, "metadata.ownerReferences");
-    ring_state at_best = rk_ring_ended(ring) || rk_is_being_deleted(ring) ? OVER : OPEN;
-    /* The Ring of bare pods has no owner until the first of them is stored. */
-    *state = cJSON_GetArraySize(references) == 0 || rk_is_being_deleted(ring) ? at_best : ABANDONED;
-    const cJSON *reference = NULL;
-    cJSON_ArrayForEach(reference, references) {
-        if (*state == at_best) {
-            break;
-        }
+    /* The Ring of bare pods has no owner until the controller has added them. */
+    *open = cJSON_GetArraySize(references) == 0;
+    for (const cJSON *reference = cJSON_GetArrayItem(references, 0); reference && !*open;
+         reference = reference->next) {
         cJSON *owner = NULL;
         RK_TRY(rk_owner_get(api, reference, &owner, error));
-        if (owner || !rk_owner_is_known(reference)) {
-            *state = rk_has_ended(owner) ? OVER : at_best;
-        }
+        *open = owner ? !rk_has_ended(owner) : !rk_owner_is_known(reference);
         cJSON_Delete(owner);
     }
     return REKNIT_OK;
 }
 
-static cJSON *find_ring(const cJSON *rings, const char *name) {
-    cJSON *ring = NULL;
+static bool has_ring(const cJSON *rings, const char *name) {
+    const cJSON *ring = NULL;
     cJSON_ArrayForEach(ring, rings) {
         if (rk_json_is(ring, "metadata.name", name)) {
-            break;
+            return true;
         }
     }
-    return ring;
+    return false;
 }
 
-static rk_name first_free_name(const char *job, const cJSON *rings) {
+/* A name stays taken while a pod has it, since the next Ring of that name has the same Secret's
+ * name. */
+static rk_name first_free_name(const char *job, const cJSON *rings, const cJSON *pods) {
     for (unsigned generation = 0;; generation++) {
         char seed[16];
         snprintf(seed, sizeof seed, "%u", generation);
         rk_name name = rk_name_of(job, seed);
-        if (!find_ring(rings, name.text)) {
+        bool taken = has_ring(rings, name.text);
+        for (const cJSON *pod = pods->child; pod && !taken; pod = pod->next) {
+            taken = strcmp(rk_label_of(pod, RK_RING_LABEL), name.text) == 0;
+        }
+        if (!taken) {
             return name;
         }
     }
@@ -195,22 +224,27 @@ static const cJSON *find_owned(const cJSON *rings, const cJSON *reference) {
     return ring;
 }
 
-/* Abandoned Rings are deleted, from `rings` too: the first free name must not depend on whether
- * the garbage collector comes before or after this pod. */
-static reknit_status find_open(const rk_api *api, bool dry_run, cJSON *rings, const cJSON **found,
+/* Leaves `*found` as it is, unless it is NULL. */
+static reknit_status find_open(const rk_api *api, const cJSON *rings, const cJSON **found,
                                rk_error *error) {
-    for (cJSON *ring = rings->child, *next = NULL; ring && !*found; ring = next) {
-        next = ring->next;
-        ring_state state = OVER;
-        RK_TRY(read_state(api, ring, &state, error));
-        if (state == OPEN) {
-            *found = ring;
-        } else if (state == ABANDONED) {
-            RK_TRY(dry_run ? REKNIT_OK : rk_api_delete(api, &RK_RING, ring, error));
-            cJSON_Delete(cJSON_DetachItemViaPointer(rings, ring));
-        }
+    for (const cJSON *ring = rings->child; ring && !*found; ring = ring->next) {
+        bool open = false;
+        RK_TRY(is_open(api, ring, &open, error));
+        *found = open ? ring : NULL;
     }
     return REKNIT_OK;
+}
+
+/* Adds the Rings that stored pods wait for, and that the controller has not made yet. */
+static void add_proposals(cJSON *rings, const cJSON *pods) {
+    const cJSON *pod = NULL;
+    cJSON_ArrayForEach(pod, pods) {
+        cJSON *proposal =
+            has_ring(rings, rk_label_of(pod, RK_RING_LABEL)) ? NULL : rk_proposal_read(pod);
+        if (proposal) {
+            rk_json_put(rings, NULL, proposal);
+        }
+    }
 }
 
 static reknit_status join(const rk_settings *settings, const cJSON *found, cJSON **ring,
@@ -238,14 +272,25 @@ static reknit_status join(const rk_settings *settings, const cJSON *found, cJSON
 static reknit_status assign_by_job(const rk_api *api, const rk_new_pod *new_pod,
                                    const owner_chain *owner, cJSON **ring, rk_error *error) {
     const char *job = new_pod->settings->job;
+    const rk_name label = rk_name_of(job, "");
     cJSON *rings = NULL;
-    RK_TRY(rk_api_list(api, &RK_RING, RK_JOB_LABEL, rk_name_of(job, "").text, &rings, error));
+    cJSON *pods = NULL;
+    RK_TRY(rk_api_list(api, &RK_RING, RK_JOB_LABEL, label.text, &rings, error));
     const cJSON *found = find_owned(rings, owner->reference);
-    reknit_status status = find_open(api, new_pod->dry_run, rings, &found, error);
-    if (status == REKNIT_OK) {
-        status = found ? join(new_pod->settings, found, ring, error)
-                       : create(api, new_pod, owner, first_free_name(job, rings).text, ring, error);
+    reknit_status status = find_open(api, rings, &found, error);
+    if (status == REKNIT_OK && !found) {
+        status = rk_api_list(api, &RK_POD, RK_JOB_LABEL, label.text, &pods, error);
     }
+    if (status == REKNIT_OK && !found) {
+        add_proposals(rings, pods);
+        status = find_open(api, rings, &found, error);
+    }
+    if (status == REKNIT_OK) {
+        status = found
+                     ? join(new_pod->settings, found, ring, error)
+                     : propose(new_pod, owner, first_free_name(job, rings, pods).text, ring, error);
+    }
+    cJSON_Delete(pods);
     cJSON_Delete(rings);
     return status;
 }
@@ -256,15 +301,13 @@ reknit_status rk_assign_ring(rk_kube *kube, const rk_new_pod *new_pod, cJSON **r
     owner_chain owner = {0};
     *ring = NULL;
     reknit_status status = read_owners(&api, new_pod, &owner, error);
-    bool again = status == REKNIT_OK;
-    for (int attempt = 0; again && attempt < MAX_ATTEMPTS; attempt++) {
+    if (status == REKNIT_OK) {
         status = new_pod->settings->job[0] ? assign_by_job(&api, new_pod, &owner, ring, error)
                                            : assign_by_owner(&api, new_pod, &owner, ring, error);
-        if (status != REKNIT_OK) {
-            cJSON_Delete(*ring);
-            *ring = NULL;
-        }
-        again = status == REKNIT_MISMATCH;
+    }
+    if (status != REKNIT_OK) {
+        cJSON_Delete(*ring);
+        *ring = NULL;
     }
     *index = owner.multi.workload ? owner.multi.index : RK_OWN_INDEX;
     cJSON_Delete(owner.multi.workload);

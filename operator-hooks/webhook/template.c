@@ -8,6 +8,9 @@
 #include "config/values.h"
 #include "webhook/storage.h"
 
+#define GPU_RESOURCES RK_TEXTS("nvidia.com/gpu", "amd.com/gpu")
+#define MIG_PREFIX "nvidia.com/mig-"
+
 static reknit_status read_annotations(const cJSON *pod, rk_settings *settings, rk_error *error) {
     const size_t prefix = strlen(RK_ANNOTATION_PREFIX);
     const cJSON *annotations = rk_json_get(pod, "metadata.annotations");
@@ -90,7 +93,7 @@ static reknit_status check_mounts(const cJSON *trainer, rk_error *error) {
 /* Leaves 0 for one process, so that the sidecar gets no flag. */
 static reknit_status count_processes(const cJSON *trainer, rk_settings *settings, rk_error *error) {
     const cJSON *limits = rk_json_get(trainer, "resources.limits");
-    const char *const *resource = RK_TEXTS("nvidia.com/gpu", "amd.com/gpu");
+    const char *const *resource = GPU_RESOURCES;
     for (; *resource && settings->processes == 0; resource++) {
         const char *gpus = cJSON_GetStringValue(rk_json_member(limits, *resource));
         if (gpus && strcmp(gpus, "0") != 0 &&
@@ -128,10 +131,64 @@ reknit_status rk_template_read(const cJSON *pod, rk_settings *settings, rk_error
     if (!trainer) {
         return refuse_trainer(pod, settings->container, error);
     }
+    if (settings->spares && settings->workers) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       RK_ANNOTATION_PREFIX
+                       "spares and " RK_ANNOTATION_PREFIX
+                       "workers exclude each other: with workers, every further pod is a spare");
+    }
     RK_TRY(count_processes(trainer, settings, error));
     RK_TRY(check_command(pod, trainer, settings, error));
     RK_TRY(rk_settings_check(settings, RK_IN_ANNOTATION, error));
     RK_TRY(check_mounts(trainer, error));
     RK_TRY(rk_storage_check(pod, settings, error));
     return read_declared_sidecar(pod, settings, error);
+}
+
+static int64_t count_mig_devices(const cJSON *trainer) {
+    const cJSON *limits = rk_json_get(trainer, "resources.limits");
+    int64_t count = 0;
+    const cJSON *limit = NULL;
+    cJSON_ArrayForEach(limit, limits) {
+        uint32_t devices = 0;
+        rk_error ignored;
+        if (limit->string && strncmp(limit->string, MIG_PREFIX, strlen(MIG_PREFIX)) == 0 &&
+            cJSON_IsString(limit) &&
+            rk_parse_count(limit->valuestring, 0, UINT16_MAX, &devices, &ignored) == REKNIT_OK) {
+            count += devices;
+        }
+    }
+    return count;
+}
+
+static bool has_claims(const cJSON *trainer) {
+    return cJSON_GetArraySize(rk_json_get(trainer, "resources.claims")) > 0;
+}
+
+static bool has_whole_gpus(const cJSON *trainer) {
+    const cJSON *limits = rk_json_get(trainer, "resources.limits");
+    bool found = false;
+    for (const char *const *resource = GPU_RESOURCES; *resource; resource++) {
+        const char *gpus = cJSON_GetStringValue(rk_json_member(limits, *resource));
+        found = found || (gpus && strcmp(gpus, "0") != 0);
+    }
+    return found;
+}
+
+bool rk_trainer_may_have_gpus(const cJSON *trainer) {
+    return has_whole_gpus(trainer) || has_claims(trainer) || count_mig_devices(trainer) > 0;
+}
+
+reknit_status rk_template_check_devices(const cJSON *pod, const rk_settings *settings,
+                                        rk_error *error) {
+    const cJSON *trainer = rk_pod_trainer(pod, settings);
+    if (rk_annotation(pod, "processes") || has_whole_gpus(trainer) ||
+        (!has_claims(trainer) && count_mig_devices(trainer) <= 1)) {
+        return REKNIT_OK;
+    }
+    return RK_FAIL(
+        error, REKNIT_INVALID,
+        RK_ANNOTATION_PREFIX "processes is missing, and cannot be read from the %s of the "
+                             "container %s; set it to the number of trainer processes in a pod",
+        has_claims(trainer) ? "resource claims" : "MIG devices", rk_json_text(trainer, "name"));
 }

@@ -3,43 +3,76 @@
 #include <inttypes.h>
 
 #include "common/edit.h"
+#include "webhook/template.h"
 
 enum {
-    DEFAULT_BACKOFF_LIMIT = 6,
-    AMPLE_BACKOFF_LIMIT = 10,
-    AMPLE_GRACE_SECONDS = 16, /* the least that leaves the usual notice period */
+    AMPLE_GRACE_SECONDS = 16 /* the least that leaves the usual notice period */
 };
 
-/* Whoever wrote such a rule has chosen which failures count. */
-static bool ignores_failures(const cJSON *job) {
-    const cJSON *rules = rk_json_get(job, "spec.podFailurePolicy.rules");
-    const cJSON *rule = NULL;
-    cJSON_ArrayForEach(rule, rules) {
-        if (rk_json_is(rule, "action", "Ignore")) {
+#define QUEUE_LABEL "kueue.x-k8s.io/queue-name"
+
+static bool matches_exit_code(const cJSON *rule) {
+    const cJSON *values = rk_json_get(rule, "onExitCodes.values");
+    bool listed = false;
+    const cJSON *value = NULL;
+    cJSON_ArrayForEach(value, values) {
+        listed = listed || value->valueint == REKNIT_EXIT_RESTART;
+    }
+    return rk_json_is(rule, "onExitCodes.operator", listed ? "In" : "NotIn");
+}
+
+static bool matches_disruption(const cJSON *rule) {
+    const cJSON *conditions = rk_json_member(rule, "onPodConditions");
+    const cJSON *condition = NULL;
+    cJSON_ArrayForEach(condition, conditions) {
+        if (rk_json_is(condition, "type", "DisruptionTarget") &&
+            !rk_json_is(condition, "status", "False")) {
             return true;
         }
     }
     return false;
 }
 
-static void warn_if_low(cJSON *response, const cJSON *job, const char *field, int64_t fallback) {
-    int64_t limit = rk_json_integer(rk_json_member(job, "spec"), field, fallback);
-    if (limit < AMPLE_BACKOFF_LIMIT) {
+/* The first rule that matches decides. */
+static bool fails_on(const cJSON *job, bool (*matches)(const cJSON *rule)) {
+    const cJSON *rules = rk_json_get(job, "spec.podFailurePolicy.rules");
+    const cJSON *rule = NULL;
+    cJSON_ArrayForEach(rule, rules) {
+        if (matches(rule)) {
+            return rk_json_is(rule, "action", "FailJob") || rk_json_is(rule, "action", "FailIndex");
+        }
+    }
+    return false;
+}
+
+void rk_warn_of_job(cJSON *response, const cJSON *job, const rk_settings *settings) {
+    if (fails_on(job, matches_exit_code) || fails_on(job, matches_disruption)) {
         rk_json_put_format(rk_edit_array(response, "warnings"), NULL,
-                           "%s is %" PRId64 ", and each preempted pod counts against it; "
-                           "raise it, or the Job may fail",
-                           field, limit);
+                           "podFailurePolicy fails the Job at a preemption; first ignore exit code "
+                           "%d and DisruptionTarget",
+                           REKNIT_EXIT_RESTART);
+    }
+    if (!settings->checkpoint_dir[0] &&
+        (rk_label_of(job, QUEUE_LABEL)[0] || rk_json_true(job, "spec.suspend"))) {
+        rk_json_put_text(
+            rk_edit_array(response, "warnings"), NULL,
+            "a queue that suspends this job deletes all its pods, and with no " RK_ANNOTATION_PREFIX
+            "checkpoint-dir it cannot resume");
     }
 }
 
-void rk_warn_of_backoff(cJSON *response, const cJSON *job) {
-    if (ignores_failures(job)) {
-        return;
+void rk_warn_of_group_restarts(cJSON *response, const cJSON *set) {
+    const cJSON *group = rk_json_get(set, "spec.leaderWorkerTemplate");
+    const cJSON *workers = rk_json_member(group, "workerTemplate");
+    rk_settings settings;
+    rk_error ignored;
+    if (rk_template_read(workers, &settings, &ignored) == REKNIT_OK && settings.enabled &&
+        !rk_json_is(group, "restartPolicy", "None") &&
+        !rk_json_is(group, "restartPolicy", "Default")) {
+        rk_json_put_text(rk_edit_array(response, "warnings"), NULL,
+                         "the loss of one pod recreates its whole group, with all that it holds; "
+                         "set restartPolicy to None");
     }
-    /* The API server fills in a Job's default, but not that of a CronJob's template. */
-    bool per_index = cJSON_IsNumber(rk_json_get(job, "spec.backoffLimitPerIndex"));
-    warn_if_low(response, job, "backoffLimit", per_index ? INT32_MAX : DEFAULT_BACKOFF_LIMIT);
-    warn_if_low(response, job, "backoffLimitPerIndex", INT32_MAX);
 }
 
 void rk_warn_of_pod(cJSON *response, const cJSON *pod, const rk_settings *settings,

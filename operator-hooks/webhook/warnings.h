@@ -4,8 +4,11 @@
 #include "base/json.h"
 #include "config/settings.h"
 
-/* `job` is a Job, or the template of one. */
-void rk_warn_of_backoff(cJSON *response, const cJSON *job);
+/* `job` is a workload, or the template of a Job. */
+void rk_warn_of_job(cJSON *response, const cJSON *job, const rk_settings *settings);
+
+/* `set` is a LeaderWorkerSet. */
+void rk_warn_of_group_restarts(cJSON *response, const cJSON *set);
 
 /* `pod` is a pod, or the template of one. `workers` is 0 if it is not known. */
 void rk_warn_of_pod(cJSON *response, const cJSON *pod, const rk_settings *settings,

@@ -51,13 +51,13 @@ static void settle_index(const rk_syntax *syntax, rk_daemon_options *daemon) {
     }
 }
 
-static void read_http_port(const rk_syntax *syntax, int *port) {
-    const char *text = getenv(RK_HTTP_PORT_VARIABLE);
-    *port = RK_PORT_OFF;
-    if (text && text[0] && !rk_read_number(text, UINT16_MAX, port)) {
-        rk_usage_error(syntax, RK_HTTP_PORT_VARIABLE " is \"%s\", but must be from 0 to 65535",
-                       text);
+/* As the daemon takes it: 0 for any, and -1 for none. */
+static int choose_http_port(const sidecar_options *options) {
+    int port = options->daemon.settings.http_port;
+    if (port == 0) {
+        return options->ring ? RK_USUAL_HTTP_PORT : RK_PORT_OFF;
     }
+    return port == RK_PORT_ANY ? 0 : port;
 }
 
 static void check_options(const rk_syntax *syntax, const sidecar_options *options) {
@@ -106,7 +106,7 @@ static void parse(char **arguments, sidecar_options *options) {
     check_options(&syntax, options);
     read_identity(&syntax, &daemon->identity);
     settle_index(&syntax, daemon);
-    read_http_port(&syntax, &daemon->http_port);
+    daemon->http_port = choose_http_port(options);
     daemon->identity.control_port = (uint16_t)control_port;
     daemon->identity.data_port = (uint16_t)data_port;
 }

@@ -137,19 +137,54 @@ int rk_command_status(char **arguments) {
     return 0;
 }
 
+/* Before the job has begun there is nothing to hold, and pods that start in order must not wait. */
+static bool has_caught_up(const cJSON *state) {
+    if (rk_json_is(state, "leader", "")) {
+        return false;
+    }
+    if (!rk_json_is(state, "phase", "Running") && !rk_json_is(state, "phase", "Paused")) {
+        return true;
+    }
+    if (rk_json_is(state, "role", "active")) {
+        return rk_json_is(state, "state", "live") ||
+               (rk_json_is(state, "state", "paused") && rk_json_integer(state, "calls", 0) > 0);
+    }
+    /* A pod with no slot is a true spare only if no slot waits for it. */
+    bool wanted = !rk_json_is(state, "role", "spare") || rk_json_integer(state, "spares", 0) == 0;
+    const cJSON *slots = rk_json_member(state, "slots");
+    const cJSON *slot = NULL;
+    cJSON_ArrayForEach(slot, slots) {
+        wanted = wanted || rk_json_is(slot, "state", "empty");
+    }
+    return !wanted;
+}
+
+static reknit_status check_caught_up(const char *directory, rk_error *error) {
+    cJSON *state = NULL;
+    RK_TRY(rk_query_state(directory, &state, error));
+    bool caught_up = has_caught_up(state);
+    cJSON_Delete(state);
+    return caught_up ? REKNIT_OK
+                     : RK_FAIL(error, REKNIT_UNAVAILABLE,
+                               "this worker does not hold the job's state yet");
+}
+
 int rk_command_ready(char **arguments) {
     const char *directory = rk_sidecar_directory();
-    const rk_flag flags[] = {{"dir", "DIR",
-                              "the sidecar's directory (default $REKNIT_DIR, then /reknit)",
-                              .text = &directory},
-                             {0}};
+    bool caught_up = false;
+    const rk_flag flags[] = {
+        {"dir", "DIR", "the sidecar's directory (default $REKNIT_DIR, then /reknit)",
+         .text = &directory},
+        {"caught-up", NULL, "also fail while it is still joining a job that has begun",
+         .present = &caught_up},
+        {0}};
     rk_flags_parse(&(rk_syntax){.command = "ready",
-                                .usage = "[--dir DIR]",
+                                .usage = "[--caught-up] [--dir DIR]",
                                 .summary = "Exits 0 if the sidecar accepts connections, else 1.",
                                 .flags = flags},
                    arguments);
     rk_error error;
-    if (rk_query_ready(directory, &error) != REKNIT_OK) {
+    if ((caught_up ? check_caught_up : rk_query_ready)(directory, &error) != REKNIT_OK) {
         fprintf(stderr, "reknit ready: %s\n", error.text);
         return EXIT_FAILURE;
     }

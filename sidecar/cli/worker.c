@@ -57,10 +57,9 @@ static _Noreturn void become_sidecar(const rk_worker *worker, const rk_local_job
     if (worker->id < job->settings.workers) {
         rk_set_variable("REKNIT_POD_INDEX", worker->id);
     }
-    int port = job->settings.http_port;
-    unsetenv(RK_HTTP_PORT_VARIABLE);
-    if (port > 0 || port == RK_PORT_ANY) {
-        rk_set_variable(RK_HTTP_PORT_VARIABLE, port > 0 ? (uint32_t)port + worker->id : 0);
+    rk_settings settings = job->settings;
+    if (settings.http_port > 0) {
+        settings.http_port += (int)worker->id;
     }
     const char *words[] = {job->installation.reknit,
                            "sidecar",
@@ -74,7 +73,7 @@ static _Noreturn void become_sidecar(const rk_worker *worker, const rk_local_job
     for (size_t i = 0; i < RK_COUNT(words); i++) {
         add_word(&line, words[i]);
     }
-    rk_settings_to_flags(&job->settings, add_word, &line);
+    rk_settings_to_flags(&settings, add_word, &line);
     become(&line);
 }
 

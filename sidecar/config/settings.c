@@ -16,9 +16,6 @@ enum {
     FLAG_SIZE = 64 + PATH_SIZE,
     IN_FLAGS = RK_IN_RUN | RK_IN_SIDECAR,
     ANYWHERE = RK_IN_ANNOTATION | IN_FLAGS,
-    /* Passed to a sidecar only when it is not the default. A job keeps its sidecar's image when
-     * the operator is upgraded, and that release may not know the flag. */
-    IF_CHANGED = 8,
 };
 
 typedef enum {
@@ -49,11 +46,11 @@ typedef struct {
 
 static const setting TABLE[] = {
     {"enabled", BOOLEAN, RK_IN_ANNOTATION, FIELD(enabled), NULL, NULL, NULL},
-    {"workers", COUNT, ANYWHERE | IF_CHANGED, FIELD(workers), NULL, "1",
-     "the number of workers in the job"},
-    {"min-workers", COUNT, ANYWHERE | IF_CHANGED, FIELD(min_workers), NULL, "1",
+    {"workers", COUNT, ANYWHERE, FIELD(workers), NULL, "1", "the number of workers in the job"},
+    {"min-workers", COUNT, ANYWHERE, FIELD(min_workers), NULL, "1",
      "the fewest workers that may train (default: all of them)"},
-    {"processes", COUNT, ANYWHERE | IF_CHANGED, FIELD(processes), NULL, "1",
+    {"spares", COUNT, RK_IN_ANNOTATION, FIELD(spares), "0", NULL, NULL},
+    {"processes", COUNT, ANYWHERE, FIELD(processes), NULL, "1",
      "trainer processes in each worker (default 1)"},
     {"job", NAME, RK_IN_ANNOTATION, FIELD(job), NULL, NULL, NULL},
     {"container", NAME, RK_IN_ANNOTATION, FIELD(container), NULL, NULL, NULL},
@@ -67,21 +64,21 @@ static const setting TABLE[] = {
      "silence that counts as a loss"},
     {"replicas", COUNT, ANYWHERE, FIELD(replicas), "2", NULL,
      "copies of each local checkpoint on other workers"},
-    {"shrink-after", DURATION, ANYWHERE | IF_CHANGED, FIELD(shrink_after_ms), "0s", NULL,
+    {"shrink-after", DURATION, ANYWHERE, FIELD(shrink_after_ms), "0s", NULL,
      "the wait before an elastic job drops an empty slot"},
-    {"checkpoint-dir", PATH, ANYWHERE | IF_CHANGED, FIELD(checkpoint_dir), NULL, NULL,
+    {"checkpoint-dir", PATH, ANYWHERE, FIELD(checkpoint_dir), NULL, NULL,
      "keeps checkpoints, for the loss of all workers"},
-    {"checkpoint-every", DURATION, ANYWHERE | IF_CHANGED, FIELD(checkpoint_every_ms), "5m", NULL,
+    {"checkpoint-every", DURATION, ANYWHERE, FIELD(checkpoint_every_ms), "5m", NULL,
      "the time between writes to --checkpoint-dir"},
-    {"cloud-notices", CLOUD, ANYWHERE | IF_CHANGED, FIELD(cloud_notices), "off", NULL,
+    {"cloud-notices", CLOUD, ANYWHERE, FIELD(cloud_notices), "off", NULL,
      "aws, gcp or azure: poll its metadata for notices"},
-    {"transport", TRANSPORT, ANYWHERE | IF_CHANGED, FIELD(transport), "auto", NULL,
+    {"transport", TRANSPORT, ANYWHERE, FIELD(transport), "auto", NULL,
      "of GPU buffers: auto, nccl or staged"},
-    {"verify-replay", BOOLEAN, ANYWHERE | IF_CHANGED, FIELD(verify_replay), NULL, NULL,
+    {"verify-replay", BOOLEAN, ANYWHERE, FIELD(verify_replay), NULL, NULL,
      "compare a replayed call's input with the original's"},
-    {"trace", BOOLEAN, ANYWHERE | IF_CHANGED, FIELD(trace), NULL, NULL, "log every call"},
-    {"http-port", PORT, RK_IN_ANNOTATION | RK_IN_RUN, FIELD(http_port), NULL, NULL,
-     "worker i serves a status page and metrics on PORT + i"},
+    {"trace", BOOLEAN, ANYWHERE, FIELD(trace), NULL, NULL, "log every call"},
+    {"http-port", PORT, ANYWHERE, FIELD(http_port), NULL, NULL,
+     "of the status page and metrics; in a run, worker i adds i"},
     {"log-format", LOG_FORMAT, IN_FLAGS, FIELD(log_format), "text", NULL, "how events are printed"},
     {"restart-delay", DURATION, RK_IN_RUN, FIELD(restart_delay_ms), "0s", NULL,
      "the wait before a lost worker is started again"},
@@ -341,6 +338,10 @@ static void format_flag(const setting *entry, const rk_settings *settings, char 
         rk_text_append(flag, FLAG_SIZE, "%s", *(const bool *)field ? "true" : "false");
     } else if (entry->kind == PATH) {
         rk_text_append(flag, FLAG_SIZE, "%s", (const char *)field);
+    } else if (entry->kind == PORT && *(const int *)field < 0) {
+        rk_text_append(flag, FLAG_SIZE, "%s", *(const int *)field == RK_PORT_ANY ? "any" : "off");
+    } else if (entry->kind == PORT) {
+        rk_text_append(flag, FLAG_SIZE, "%d", *(const int *)field);
     } else if (entry->kind == TRANSPORT) {
         rk_text_append(flag, FLAG_SIZE, "%s", TRANSPORTS[*(const rk_transport *)field]);
     } else if (entry->kind == CLOUD) {
@@ -362,7 +363,7 @@ void rk_settings_to_flags(const rk_settings *settings,
         char usual[FLAG_SIZE];
         format_flag(&TABLE[i], settings, flag);
         format_flag(&TABLE[i], &defaults, usual);
-        if (!(TABLE[i].places & IF_CHANGED) || strcmp(flag, usual) != 0) {
+        if (strcmp(flag, usual) != 0) {
             take(context, flag);
         }
     }

@@ -7,12 +7,11 @@
 
 #define RK_ANNOTATION_PREFIX "reknit.dev/"
 #define RK_PROCESSES_VARIABLE "REKNIT_PROCESSES" /* how `processes` reaches reknit-exec */
-/* How `http-port` reaches a sidecar, with 0 for any. An older release would refuse a flag. */
-#define RK_HTTP_PORT_VARIABLE "REKNIT_HTTP_PORT"
 
 enum {
     RK_PORT_OFF = -1,
-    RK_PORT_ANY = -2
+    RK_PORT_ANY = -2,
+    RK_USUAL_HTTP_PORT = 7472 /* of a sidecar on a cluster */
 };
 
 typedef enum {
@@ -32,6 +31,7 @@ typedef struct {
     bool enabled;
     uint32_t workers;     /* 0 until it is given */
     uint32_t min_workers; /* 0 until it is given, which means `workers` */
+    uint32_t spares;      /* of the pods that a workload runs */
     uint32_t processes;   /* 0 until it is given, which a sidecar takes for 1 */
     char job[64];
     char container[64];
@@ -74,7 +74,7 @@ bool rk_settings_is_switch(rk_setting_place place, const char *name);
 REKNIT_MUST_USE reknit_status rk_settings_check(const rk_settings *settings, rk_setting_place place,
                                                 rk_error *error);
 
-/* Gives each flag of `reknit sidecar` that is a setting, as "--name=value". */
+/* Gives each flag of `reknit sidecar` that is a setting and not the default, as "--name=value". */
 void rk_settings_to_flags(const rk_settings *settings,
                           void (*take)(void *context, const char *flag), void *context);
 

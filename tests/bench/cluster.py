@@ -17,7 +17,7 @@ class Ring:
     def __init__(self, api, story, credentials, size):
         self.api, self.story, self.size, self.name = api, story, size, f"ring{size}"
         self.flags = ["--workers", size, "--credentials", credentials]
-        self.flags += ["--ring", self.name, "--account", api.account]
+        self.flags += ["--ring", self.name, "--account", api.account, "--http-port=off"]
         self.numbers, self.workers = itertools.count(), {}
         api.create_ring(self.name, size)
         for _ in range(size):

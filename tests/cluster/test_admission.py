@@ -11,7 +11,8 @@ from harness.cluster import OPERATOR_NAMESPACE, RELEASE, Namespace
 from harness.commands import ROOT, CommandError, wait_for
 
 RING_LABEL = "reknit.dev/ring"
-COMPANIONS = "secrets,roles,rolebindings"
+DEPENDENTS = "secrets,serviceaccounts,roles,rolebindings,poddisruptionbudgets"
+DEPENDENT_COUNT = 6  # there are two Secrets
 DRY_RUN = "--dry-run=server"
 ENABLED = {"enabled": "true"}
 
@@ -35,8 +36,8 @@ def joined(**settings):
     return {**ENABLED, "job": "Run_1", "workers": "2", **settings}
 
 
-def job(name, settings=ENABLED, account="default", **spec):
-    pods = template(settings, restartPolicy="Never", serviceAccountName=account)
+def job(name, settings=ENABLED, **spec):
+    pods = template(settings, restartPolicy="Never")
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -76,8 +77,18 @@ def wait_for_list(namespace, kinds, count, *flags):
     return soon(f"{count} {kinds}", listed)[0]
 
 
-def companions(namespace, count):
-    return wait_for_list(namespace, COMPANIONS, count, "-l", RING_LABEL)
+def dependents(namespace):
+    return wait_for_list(namespace, DEPENDENTS, DEPENDENT_COUNT, "-l", RING_LABEL)
+
+
+def uids(objects):
+    return {uid(each) for each in objects}
+
+
+def await_warning(namespace, reason):
+    """Returns the message of such an Event of a Ring."""
+    selector = f"--field-selector=involvedObject.kind=Ring,reason={reason}"
+    return soon(f"the Event {reason}", lambda: namespace.list("events", selector))[0]["message"]
 
 
 def ring_of(admitted):
@@ -139,12 +150,12 @@ def test_mistakes_are_refused_when_they_are_applied(namespace):
 
 
 def test_warnings_reach_whoever_applies_the_workload(namespace):
-    manifest = job("a")
+    manifest = job("a", suspend=True)
     manifest["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 5
     printed = refusal(namespace, manifest, DRY_RUN, "--warnings-as-errors")
-    for words in ("backoffLimit is 6", "terminationGracePeriodSeconds is 5", "one worker"):
+    for words in ("cannot resume", "terminationGracePeriodSeconds is 5", "one worker"):
         assert words in printed
-    namespace.create(job("a", parallelism=2, backoffLimit=100), DRY_RUN, "--warnings-as-errors")
+    namespace.create(job("a", parallelism=2), DRY_RUN, "--warnings-as-errors")
 
 
 def test_the_example_for_spot_nodes_is_admitted(namespace):
@@ -189,14 +200,14 @@ def test_a_job_gets_confined_objects_that_go_with_it(namespace):
     manifest = job(name, completionMode="Indexed", parallelism=5, completions=3)
     first = namespace.create(manifest)
     pods = wait_for_list(namespace, "pods", 3)
-    (ring,) = namespace.list("rings")
-    made = [ring, *companions(namespace, 3)]
+    (ring,) = wait_for_list(namespace, "rings", 1)
+    made = [ring, *dependents(namespace)]
     assert ring["spec"]["workers"] == 3
     assert {ring_of(each) for each in pods} == {ring["metadata"]["name"]}
     assert all(owners(each) == {uid(first)} for each in made)
     assert "job-completion-index" in str(variable(sidecar(pods[0]), "REKNIT_POD_INDEX"))
 
-    worker = f"{namespace.name}:default"
+    worker = f"{namespace.name}:{ring['spec']['secretName']}"
     own = f"rings/{ring_of(pods[0])}"
     soon("the Role", lambda: may(namespace, worker, "update", own, "--subresource=status"))
     assert not may(namespace, worker, "update", own)
@@ -205,6 +216,9 @@ def test_a_job_gets_confined_objects_that_go_with_it(namespace):
     assert not may(namespace, worker, "get", "secrets")
     assert not may(namespace, worker, "list", "rings")
     assert not may(namespace, worker, "list", "nodes")
+    trainer = f"{namespace.name}:default"
+    assert not may(namespace, trainer, "update", own, "--subresource=status")
+    assert not may(namespace, trainer, "list", "pods")
     operator = f"{OPERATOR_NAMESPACE}:{RELEASE}-operator"
     assert may(namespace, operator, "create", "secrets")
     assert not may(namespace, operator, "get", "secrets")
@@ -213,8 +227,8 @@ def test_a_job_gets_confined_objects_that_go_with_it(namespace):
     second = namespace.create(manifest)
 
     def only_new_objects():
-        objects = namespace.list(f"rings,{COMPANIONS}")
-        return [owners(each) for each in objects] == [{uid(second)}] * 4 and objects
+        objects = namespace.list("rings") + namespace.list(DEPENDENTS, "-l", RING_LABEL)
+        return [owners(each) for each in objects] == [{uid(second)}] * len(made) and objects
 
     names = {each["metadata"]["name"] for each in soon("a fresh set", only_new_objects)}
     assert names.isdisjoint(each["metadata"]["name"] for each in made)
@@ -223,64 +237,124 @@ def test_a_job_gets_confined_objects_that_go_with_it(namespace):
 def test_a_stateful_set_keeps_its_ring_and_secret_when_it_changes(namespace):
     namespace.create(replicated("StatefulSet", "s", replicas=2, podManagementPolicy="Parallel"))
     before = wait_for_list(namespace, "pods", 2)[0]
-    made = companions(namespace, 3)
+    made = dependents(namespace)
     namespace.kubectl("scale", "statefulset/s", "--replicas=3")
     late = wait_for_list(namespace, "pods", 3)[2]
     assert ring_of(late) == ring_of(before)
     assert variable(late["spec"]["containers"][0], "WORLD_SIZE")["value"] == "2"
     assert "pod-index" in str(variable(sidecar(late), "REKNIT_POD_INDEX"))
-    assert companions(namespace, 3) == made
+    assert uids(dependents(namespace)) == uids(made)
 
 
-def test_each_revision_of_a_deployment_is_a_job_of_its_own(namespace):
-    rolling = {"rollingUpdate": {"maxUnavailable": "100%", "maxSurge": 1}}
-    deployment = namespace.create(replicated("Deployment", "d", replicas=3, strategy=rolling))
-    seen = {ring_of(each) for each in wait_for_list(namespace, "pods", 3)}
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
+def test_each_revision_is_a_job_of_its_own(namespace, kind):
+    spec = {
+        "Deployment": {"strategy": {"rollingUpdate": {"maxUnavailable": "100%", "maxSurge": 1}}},
+        # Its rollout would wait for each pod to run, so the test deletes them.
+        "StatefulSet": {"podManagementPolicy": "Parallel", "updateStrategy": {"type": "OnDelete"}},
+    }
+    workload = namespace.create(replicated(kind, "d", replicas=3, **spec[kind]))
+    seen = uids(wait_for_list(namespace, "rings", 1))
 
     def only_a_new_ring():
         rings = namespace.list("rings")
-        return len(rings) == 1 and rings[0]["metadata"]["name"] not in seen and rings[0]
+        return len(rings) == 1 and uid(rings[0]) not in seen and rings[0]
 
-    for change in ("restart", "undo"):
-        namespace.kubectl("rollout", change, "deployment/d")
+    for value in ("new", None):
+        change = {"spec": {"template": {"metadata": {"labels": {"version": value}}}}}
+        namespace.kubectl("patch", kind, "d", "-p", json.dumps(change))
+        if kind == "StatefulSet":
+            generation = namespace.get("statefulset/d")["metadata"]["generation"]
+            observed = f"--for=jsonpath={{.status.observedGeneration}}={generation}"
+            namespace.kubectl("wait", "statefulset/d", observed)
+            namespace.kubectl("delete", "pods", "--all", "--wait=false")
         ring = soon("the old Ring to go", only_a_new_ring)
-        assert (ring["spec"]["workers"], owners(ring)) == (3, {uid(deployment)})
-        seen.add(ring["metadata"]["name"])
+        assert (ring["spec"]["workers"], owners(ring)) == (3, {uid(workload)})
+        seen.add(uid(ring))
 
 
 def test_bare_pods_share_a_ring_until_the_last_one_goes(namespace):
     pods = [namespace.create(pod(name, joined())) for name in "ab"]
+    wait_for_list(namespace, "rings", 1)
     ring = f"ring/{ring_of(pods[0])}"
     soon("adoption", lambda: owners(namespace.get(ring)) == {uid(each) for each in pods})
     assert "the job Run_1 has 2 workers" in refusal(namespace, pod("c", joined(workers="3")))
-    made = companions(namespace, 3)
+    made = dependents(namespace)
 
     namespace.kubectl("delete", "pod", "a")
     soon("the collector", lambda: owners(namespace.get(ring)) == {uid(pods[1])})
     assert ring_of(namespace.create(pod("a", joined()))) == ring_of(pods[1])
-    assert companions(namespace, 3) == made
+    assert uids(dependents(namespace)) == uids(made)
 
     namespace.kubectl("delete", "pods", "--all")
-    wait_for_list(namespace, f"rings,{COMPANIONS}", 0)
+    wait_for_list(namespace, "rings", 0)
+    # The next Ring of this name must not find the old keys.
+    assert namespace.list(DEPENDENTS, "-l", RING_LABEL) == []
 
 
 def test_joined_jobs_share_a_ring_which_does_not_capture_the_next(namespace):
-    namespace.kubectl("create", "serviceaccount", "other")
     indexed = {"completionMode": "Indexed", "completions": 1}
     jobs = [
         namespace.create(job("a", joined(), **indexed)),
-        namespace.create(job("b", joined(), account="other", **indexed)),
+        namespace.create(job("b", joined(), **indexed)),
     ]
     pods = wait_for_list(namespace, "pods", 2)
     (ring,) = {ring_of(each) for each in pods}
     assert sum(bool(variable(sidecar(each), "REKNIT_POD_INDEX")) for each in pods) == 1
-    bindings = wait_for_list(namespace, "rolebindings", 2)
-    assert {each["subjects"][0]["name"] for each in bindings} == {"default", "other"}
+    dependents(namespace)
     soon("adoption", lambda: owners(namespace.get(f"ring/{ring}")) == {uid(each) for each in jobs})
 
     set_phase(namespace, ring, "Finished")
     namespace.create(job("c", joined(workers="1")))
     assert ring_of(wait_for_list(namespace, "pods", 3)[2]) != ring
+
+
+def set_quota(namespace, limits):
+    namespace.kubectl("create", "quota", "q", f"--hard={limits}")
+    soon("the quota", lambda: namespace.get("quota/q")["status"].get("used"))
+
+
+def test_a_refused_pod_leaves_no_ring_and_a_guaranteed_one_stays_so(namespace):
+    set_quota(namespace, "limits.cpu=8")
+    assert "must specify limits.cpu" in refusal(namespace, pod("a", joined(workers="9")))
+    manifest = pod("a", joined())
+    manifest["spec"]["containers"][0]["resources"] = {"limits": {"cpu": "2", "memory": "1Gi"}}
+    assert namespace.create(manifest)["status"]["qosClass"] == "Guaranteed"
+    (ring,) = wait_for_list(namespace, "rings", 1)
+    assert ring["spec"]["workers"] == 2
+
+
+def test_pod_level_resources_and_a_gpu_are_admitted(namespace):
+    manifest = pod("a", joined(), resources={"limits": {"cpu": "2", "memory": "1Gi"}})
+    manifest["spec"]["containers"][0]["resources"] = {"limits": {"nvidia.com/gpu": "1"}}
+    spec = namespace.create(manifest, DRY_RUN)["spec"]
+    assert "/dev/shm" in [mount["mountPath"] for mount in spec["containers"][0]["volumeMounts"]]
+    if "resources" in spec:  # Kubernetes drops them before 1.34
+        assert spec["resources"]["limits"] == {"cpu": "2500m", "memory": "3Gi"}
+
+
+def test_the_ring_says_why_its_job_cannot_start(namespace):
+    set_quota(namespace, "secrets=0")
+    namespace.create(job("a", parallelism=2))
+    assert "exceeded quota" in await_warning(namespace, "FailedCreate")
+    assert "node affinity/selector" in await_warning(namespace, "PodUnschedulable")
+
+
+def test_a_users_disruption_budget_takes_the_place_of_the_rings(namespace):
+    namespace.create(replicated("Deployment", "d", replicas=3))
+    (budget,) = wait_for_list(namespace, "poddisruptionbudgets", 1)
+    assert budget["spec"]["minAvailable"] == 2
+    namespace.kubectl("create", "pdb", "mine", "--selector=app=d", "--min-available=1")
+    wait_for_list(namespace, "poddisruptionbudgets", 0, "-l", RING_LABEL)
+    namespace.kubectl("delete", "pdb", "mine")
+    wait_for_list(namespace, "poddisruptionbudgets", 1, "-l", RING_LABEL)
+
+
+def test_a_job_with_lifted_limits_can_be_applied_again(namespace):
+    manifest = job("a", completionMode="Indexed", completions=2, backoffLimitPerIndex=0)
+    for _ in range(2):
+        namespace.kubectl("apply", "-f", "-", stdin=json.dumps(manifest))
+        assert namespace.get("job/a")["spec"]["backoffLimitPerIndex"] == 2**31 - 1
 
 
 @pytest.mark.thorough
@@ -297,6 +371,7 @@ def test_upgrades_and_an_outage_of_the_operator(lone_namespace):
     namespace.create(job("doomed", backoffLimit=1000))
     (doomed,) = wait_for_list(namespace, "pods", 1)
     running = namespace.create(pod("a", joined()))
+    wait_for_list(namespace, "rings", 2)
 
     system.kubectl("scale", f"deployment/{operator}", "--replicas=0")
     wait_for_list(system, "pods", 0)

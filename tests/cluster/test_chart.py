@@ -13,21 +13,21 @@ SUPPLIED = ("certificate.secretName=mine", f"certificate.caBundle={CA}")
 CERT_MANAGER = ("certificate.certManager=true",)
 
 
-def helm_template(*values, chart=CHART):
+def helm_template(*values):
     flags = [f"--set={value}" for value in values]
     command = [
         shutil.which("helm", path=PATH),
         "template",
         "reknit",
-        chart,
+        CHART,
         "--namespace=system",
         *flags,
     ]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-def render(*values, chart=CHART):
-    result = helm_template(*values, chart=chart)
+def render(*values):
+    result = helm_template(*values)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -76,12 +76,13 @@ def test_the_network_policy_is_optional():
     assert "kind: NetworkPolicy" in render("networkPolicy.enabled=true")
 
 
-def test_values_reused_from_an_older_release_may_lack_sections(tmp_path):
-    chart = shutil.copytree(CHART, tmp_path / "chart")
-    (chart / "values.yaml").write_text(
-        "image: {repository: r, tag: t, pullPolicy: Never}\nlogFormat: text\nreplicas: 2\n"
-    )
-    assert "kind: Secret" in render(chart=chart)
-    text = render("networkPolicy.enabled=true", chart=chart)
-    assert "{port: https," in text and " from:" not in text and "--client-" not in text
-    assert "--client-ca=" in render(f"webhook.clientCA={CA}", chart=chart)
+def test_the_hosts_network_needs_a_port_that_the_kubelet_leaves_free():
+    assert "needs another webhook.port" in helm_template("hostNetwork=true").stderr
+    text = render("hostNetwork=true", "webhook.port=9443")
+    assert "hostNetwork: true" in text and "--port=9443" in text and "10250" not in text
+
+
+def test_the_operator_gets_a_priority_class_unless_it_is_given_one():
+    assert "kind: PriorityClass" in render()
+    text = render("priorityClassName=mine")
+    assert "kind: PriorityClass" not in text and 'priorityClassName: "mine"' in text

@@ -3,10 +3,13 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import pytest
+from harness.cluster import OPERATOR_NAMESPACE, Namespace
 from harness.commands import CommandError, wait_for
-from workloads import Counter, bare_pod, replicated, start_with_a_spare
+from workloads import Counter, bare_pod, job, replicated, start_with_a_spare, template
 
 OUTAGE_SECONDS = 60
 
@@ -53,6 +56,17 @@ def test_the_api_server_is_down_for_a_minute(lone_namespace):
     healthy.finish(healthy_members[0])
 
 
+def count_admissions(cluster, tries):
+    def is_admitted(_):
+        try:
+            return bool(cluster.injects_a_sidecar())
+        except CommandError:
+            return False
+
+    with ThreadPoolExecutor(tries) as pool:
+        return sum(pool.map(is_admitted, range(tries)))
+
+
 def test_heartbeats_notice_a_node_that_lost_power(lone_namespace):
     namespace, cluster = lone_namespace, lone_namespace.cluster
     homes = {f"pod-{index}": node for index, node in enumerate([*cluster.nodes] * 2)}
@@ -66,7 +80,21 @@ def test_heartbeats_notice_a_node_that_lost_power(lone_namespace):
     spared = start_with_a_spare(cluster.new_namespace(), exposed=dark, safe=lit)
     victims = [name for name in homes if homes[name] == dark]
     survivors = [name for name in homes if homes[name] != dark]
+    # With a failure policy, Kubernetes replaces only a pod whose kubelet has reported its end.
+    rules = [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]
+    owned = Counter(
+        cluster.new_namespace(), job(template(), size=2, podFailurePolicy={"rules": rules})
+    )
+    owned.await_training()
+    on_node = {pod["spec"]["nodeName"]: name for name, pod in owned.pods().items()}
+    assert set(on_node) == {dark, lit}
+    operators = Namespace(cluster, OPERATOR_NAMESPACE).list("pods")
+    assert {pod["spec"]["nodeName"] for pod in operators} == {dark, lit}
     cluster.nodes[dark].power_off()
+    cut_at = time.time()
+
+    # Half of all calls go to the dead operator. With six tries for each, one pod in 64 is refused.
+    assert count_admissions(cluster, 20) >= 16
 
     assert "cause=silent" in spared.await_event("safe-0", "peer_lost")[0]
     spared.await_recovery(["safe-0", "safe-1"])
@@ -89,3 +117,14 @@ def test_heartbeats_notice_a_node_that_lost_power(lone_namespace):
     training.finish(survivors[0], len(homes))
     spared.assert_never_restarted(["safe-0", "safe-1", "spare"])
     spared.finish("safe-0")
+
+    (new,) = wait_for("a replacement", lambda: set(owned.pods()) - set(on_node.values()))
+    made_at = datetime.strptime(
+        owned.pods()[new]["metadata"]["creationTimestamp"], "%Y-%m-%dT%H:%M:%S%z"
+    )
+    print(f"{new} was made {made_at.timestamp() - cut_at:.0f} s after the power was cut")
+    owned.await_recovery([on_node[lit]])
+    assert owned.namespace.get(f"pod/{on_node[dark]}") is None
+    owned.assert_never_restarted([on_node[lit]])
+    owned.finish(on_node[lit], workers=2)
+    assert owned.await_job() == "Complete"

@@ -55,7 +55,7 @@ def places(pods):
 
 def only_ring(namespace, pods):
     (name,) = {ring_of(each) for each in pods}
-    return namespace.get(f"ring/{name}")
+    return soon("the Ring", lambda: namespace.get(f"ring/{name}"))
 
 
 def part(name, replicas, pods, settings):
@@ -92,6 +92,7 @@ def test_the_job_set_of_a_train_job_is_one_job_for_each_attempt(namespace):
     ring = only_ring(namespace, pods)
     assert (ring["spec"]["workers"], owners(ring)) == (5, {uid(job_set)})
     assert not may(namespace, OPERATOR, "patch", "jobsets")
+    assert namespace.get("job/t-node-0")["spec"]["backoffLimit"] == 2**31 - 1
 
     # The operator spares a failed job's Jobs for a while if any of their pods lives.
     set_phase(namespace, ring_of(pods[0]), "Failed")

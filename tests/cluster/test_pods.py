@@ -48,18 +48,17 @@ def test_a_sidecar_waits_for_its_role_binding(namespace):
 
 
 def test_a_trainer_that_always_crashes_fails_the_job(namespace):
-    pods = template()
-    crash = "import reknit; world = reknit.init(); world.barrier(); raise SystemExit(3)"
+    # Under OnFailure the pods, and their logs, go with the Job's failure.
+    pods = template("OnFailure")
+    crash = "import reknit; world = reknit.init(); world.barrier(); import missing"
     pods["spec"]["containers"][0]["command"] = ["python3", "-c", crash]
-    manifest = job(pods)
-    # Left to itself, Kubernetes would retry this Job for days.
-    manifest["spec"]["backoffLimit"] = 1000
-    training = Counter(namespace, manifest)
+    training = Counter(namespace, job(pods))
 
     assert training.await_job() == "Failed"
     (ring,) = namespace.list("rings")
     assert ring["status"]["phase"] == "Failed"
     assert "trainer" in ring["status"]["reason"]
+    assert "No module named 'missing'" in ring["metadata"]["annotations"]["reknit.dev/trainer-log"]
 
 
 def test_a_restricted_pod_with_two_users_and_no_token_recovers(namespace):

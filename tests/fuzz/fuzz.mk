@@ -15,8 +15,8 @@ FUZZED_SOURCES := $(wildcard tests/fuzz/*.c sidecar/config/*.c) \
 		notices/azure notices/gcp notices/metadata protocol/membership/control_codec \
 		roster/codec roster/pod_set roster/pod_view shm/channel trainer/nccl_command \
 		trainer/session)) \
-	$(addprefix operator-hooks/,$(addsuffix .c,common/edit common/pod \
-		webhook/admission webhook/inject webhook/storage webhook/template))
+	$(addprefix operator-hooks/,$(addsuffix .c,common/backoff_limit common/edit common/pod common/proposal \
+		webhook/admission webhook/inject webhook/resources webhook/storage webhook/template))
 FUZZED_OBJECTS := $(FUZZED_SOURCES:%.c=$(BUILD)/fuzzed/%.o)
 FUZZ_PLAIN := $(filter-out %/main.c $(FUZZED_SOURCES),$(OPERATOR_SOURCES)) \
 	tests/unit/operator/fixed_ring.c

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "common/edit.h"
+#include "common/pod.h"
 #include "fuzz.h"
 #include "unit/operator/fixed_ring.h"
 #include "webhook/server.h"
@@ -83,13 +84,15 @@ static void check_patch(cJSON *review, const char *patch) {
     cJSON *pod = rk_edit_object(rk_edit_object(review, "request"), "object");
     apply_patch(pod, patch);
     const cJSON *sidecar = rk_find_named(rk_json_get(pod, "spec.initContainers"), "reknit");
-    RK_ASSERT(rk_json_is(sidecar, "restartPolicy", "Always"));
+    bool joins = rk_json_is(review, "request.kind.kind", "Pod") && rk_annotation(pod, "enabled");
+    RK_ASSERT(!joins || rk_json_is(sidecar, "restartPolicy", "Always"));
     cJSON *again = rk_admit(&ADMISSION, review);
     RK_ASSERT(!rk_json_get(again, "response.patch"));
     cJSON_Delete(again);
 }
 
-/* A refusal says why. A patch applies, brings the sidecar, and leaves nothing more to patch. */
+/* A refusal says why. A patch applies, brings an enabled pod the sidecar, and leaves nothing more
+ * to patch. */
 void fuzz_admission(const uint8_t *bytes, size_t length) {
     rk_error error;
     if (rk_json_check_limits(bytes, length, RK_REVIEW_LIMITS, &error) != REKNIT_OK) {

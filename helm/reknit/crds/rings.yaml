@@ -66,13 +66,13 @@ spec:
                   description: The sidecar's image.
                   type: string
                 secretName:
-                  description: The name of the job's Secret and Role.
+                  description: The name of the job's Secret, ServiceAccount and Role.
                   type: string
                 job:
                   description: The value of reknit.dev/job, if the pods have one.
                   type: string
                 revision:
-                  description: A Deployment's or LeaderWorkerSet's revision, or a JobSet's restart attempt.
+                  description: The workload's revision, or a JobSet's restart attempt.
                   type: string
             status:
               description: The roster, which changes only by compare-and-swap.

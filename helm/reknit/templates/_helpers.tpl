@@ -30,18 +30,17 @@ namespace: {{ .Release.Namespace | quote }}
 {{ include "reknit.clusterMetadata" . }}
 {{- end }}
 
-{{/* Parentheses allow for `--reuse-values` from a release that had no such value. */}}
 {{- define "reknit.tlsSecret" -}}
-{{- if (.Values.certificate).certManager -}}
+{{- if .Values.certificate.certManager -}}
 {{ include "reknit.name" . }}-tls
 {{- else -}}
-{{ (.Values.certificate).secretName | default (include "reknit.name" .) }}
+{{ .Values.certificate.secretName | default (include "reknit.name" .) }}
 {{- end -}}
 {{- end }}
 
 {{- define "reknit.webhookMetadata" -}}
 {{ include "reknit.clusterMetadata" . }}
-{{- if (.Values.certificate).certManager }}
+{{- if .Values.certificate.certManager }}
 annotations:
   cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "reknit.name" . }}
 {{- end }}
@@ -64,4 +63,13 @@ clientConfig:
 {{/* CEL: whether the object at this path has an annotation of Reknit's. */}}
 {{- define "reknit.annotated" -}}
 (has({{ . }}.metadata) && has({{ . }}.metadata.annotations) && {{ . }}.metadata.annotations.exists(key, key.startsWith('reknit.dev/')))
+{{- end }}
+
+{{/* CEL, of a pod. */}}
+{{- define "reknit.enabled" -}}
+(has(object.metadata.annotations) && 'reknit.dev/enabled' in object.metadata.annotations && !object.metadata.annotations['reknit.dev/enabled'].matches('(?i)^ *(false|f|no|n|off|0) *$'))
+{{- end }}
+
+{{- define "reknit.injected" -}}
+(has(object.spec.volumes) && object.spec.volumes.exists(volume, volume.name == 'reknit-credentials'))
 {{- end }}

@@ -1,4 +1,4 @@
-{{- if (.Values.certificate).certManager }}
+{{- if .Values.certificate.certManager }}
 {{- $name := include "reknit.name" . }}
 apiVersion: cert-manager.io/v1
 kind: Issuer

@@ -1,6 +1,6 @@
-{{- $webhook := .Values.webhook | default dict }}
+{{- $webhook := .Values.webhook }}
 {{- if or $webhook.clientCA $webhook.clientName }}
-{{- if not (contains "-----BEGIN CERTIFICATE-----" ($webhook.clientCA | default "")) }}
+{{- if not (contains "-----BEGIN CERTIFICATE-----" $webhook.clientCA) }}
 {{- fail "webhook.clientCA must be the CA in PEM: use --set-file webhook.clientCA=ca.crt" }}
 {{- end }}
 {{- if contains "PRIVATE KEY-----" $webhook.clientCA }}

@@ -1,19 +1,18 @@
-{{- /* After `helm upgrade --reuse-values`, any of these values may be missing. */}}
-{{- if (.Values.podMonitor).enabled }}
+{{- if .Values.podMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   namespace: {{ .Release.Namespace | quote }}
   name: {{ include "reknit.name" . }}
   labels:
-    {{- merge (dict) (.Values.podMonitor.labels | default dict) (include "reknit.labels" . | fromYaml) | toYaml | nindent 4 }}
+    {{- merge (dict) .Values.podMonitor.labels (include "reknit.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   selector:
     matchLabels:
       {{- include "reknit.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
-      interval: {{ .Values.podMonitor.interval | default "30s" | quote }}
+      interval: {{ .Values.podMonitor.interval | quote }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -21,7 +20,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   name: {{ include "reknit.name" . }}-sidecars
   labels:
-    {{- merge (dict) (.Values.podMonitor.labels | default dict) (include "reknit.labels" . | fromYaml) | toYaml | nindent 4 }}
+    {{- merge (dict) .Values.podMonitor.labels (include "reknit.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   namespaceSelector: {any: true}
   selector:
@@ -29,13 +28,13 @@ spec:
       - {key: reknit.dev/ring, operator: Exists}
   podMetricsEndpoints:
     - port: reknit-metrics
-      interval: {{ .Values.podMonitor.interval | default "30s" | quote }}
+      interval: {{ .Values.podMonitor.interval | quote }}
       relabelings:
         - action: replace
           sourceLabels: [__meta_kubernetes_pod_label_reknit_dev_ring]
           targetLabel: ring
 {{- end }}
-{{- if (.Values.dashboard).enabled }}
+{{- if .Values.dashboard.enabled }}
 ---
 apiVersion: v1
 kind: ConfigMap

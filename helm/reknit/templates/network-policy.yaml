@@ -1,4 +1,4 @@
-{{- $policy := .Values.networkPolicy | default dict }}
+{{- $policy := .Values.networkPolicy }}
 {{- if $policy.enabled }}
 # The API server's address differs between clusters, so egress is not confined.
 apiVersion: networking.k8s.io/v1

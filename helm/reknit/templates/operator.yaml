@@ -1,4 +1,16 @@
-{{- $webhook := .Values.webhook | default dict }}
+{{- $webhook := .Values.webhook }}
+{{- if and .Values.hostNetwork (eq (int $webhook.port) 10250) }}
+{{- fail "hostNetwork needs another webhook.port, such as 9443: the kubelet has 10250" }}
+{{- end }}
+{{- if not .Values.priorityClassName }}
+# Above ordinary workloads: while no operator runs, no lost worker is replaced.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  {{- include "reknit.clusterMetadata" . | nindent 2 }}
+value: 1000000
+---
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -6,7 +18,8 @@ metadata:
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    # On the host's network, a new pod may need the ports of an old one.
+    rollingUpdate: {maxUnavailable: {{ ternary 1 0 .Values.hostNetwork }}, maxSurge: 1}
   selector:
     matchLabels:
       {{- include "reknit.selector" . | nindent 6 }}
@@ -21,13 +34,24 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "reknit.name" . }}
-      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      priorityClassName: {{ .Values.priorityClassName | default (include "reknit.name" .) | quote }}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "hostNetwork" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
       {{- if not .Values.affinity }}
       affinity:
+        # Not on the spot nodes whose loss needs the operator.
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions:
+                  - {key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT]}
+                  - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
+                  - {key: cloud.google.com/gke-spot, operator: NotIn, values: ["true"]}
+                  - {key: kubernetes.azure.com/scalesetpriority, operator: NotIn, values: [spot]}
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100
@@ -59,14 +83,13 @@ spec:
             {{- with $webhook.clientName }}
             - {{ printf "--client-name=%s" . | quote }}
             {{- end }}
-            # By default, the control plane of a private GKE cluster reaches only 443 and 10250.
-            - --port=10250
+            - --port={{ $webhook.port }}
           env:
             - name: REKNIT_POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
           ports:
-            - {name: https, containerPort: 10250}
+            - {name: https, containerPort: {{ $webhook.port }}}
             - {name: metrics, containerPort: 7473}
           readinessProbe:
             httpGet: {scheme: HTTPS, port: https, path: /healthz}

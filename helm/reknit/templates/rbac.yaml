@@ -14,7 +14,21 @@ rules:
   - apiGroups: [""]
     resources: [pods, nodes]
     verbs: [get, list, watch]
-  # To count a job's workers, and to end a Job whose Ring has failed.
+  # To release a lost pod from its Job, and to delete one whose node is dead.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch, create, delete]
+  # Some clusters ask for this of whoever makes an object that holds up a Ring's deletion.
+  - apiGroups: [reknit.dev]
+    resources: [rings/finalizers]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # To count a job's workers, and to lift a Job's backoffLimit or end it.
   - apiGroups: [apps]
     resources: [deployments, replicasets, statefulsets]
     verbs: [get]
@@ -29,7 +43,7 @@ rules:
     verbs: [get]
   # The operator can neither read nor change these, not even those that it made.
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [secrets, serviceaccounts]
     verbs: [create]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
@@ -38,9 +52,6 @@ rules:
   - apiGroups: [reknit.dev]
     resources: [rings/status]
     verbs: [update]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,5 +1,5 @@
 {{- $name := include "reknit.name" . }}
-{{- $given := .Values.certificate | default dict }}
+{{- $given := .Values.certificate }}
 {{- $bundle := "" }}
 {{- if $given.certManager }}
 {{- if or $given.secretName $given.caBundle }}
@@ -12,7 +12,7 @@
 {{- if eq $given.secretName $name }}
 {{- fail (printf "certificate.secretName: %s is the chart's own Secret; use another name" $name) }}
 {{- end }}
-{{- if not (contains "-----BEGIN CERTIFICATE-----" ($given.caBundle | default "")) }}
+{{- if not (contains "-----BEGIN CERTIFICATE-----" $given.caBundle) }}
 {{- fail "certificate.caBundle must be the CA in PEM: use --set-file certificate.caBundle=ca.crt" }}
 {{- end }}
 {{- $bundle = b64enc $given.caBundle }}
@@ -41,19 +41,41 @@ kind: MutatingWebhookConfiguration
 metadata:
   {{- include "reknit.webhookMetadata" . | nindent 2 }}
 webhooks:
-  - name: inject.reknit.dev
+  # Until Kubernetes notices that an operator's node is dead, some calls go there and get no answer.
+  # The API server never repeats a call, so each further entry is another try, and the last decides.
+  {{- range $try := until 6 }}
+  - name: inject{{ if $try }}-retry-{{ $try }}{{ end }}.reknit.dev
     {{- $common | nindent 4 }}
-    failurePolicy: Fail
+    failurePolicy: {{ eq $try 5 | ternary "Fail" "Ignore" }}
     reinvocationPolicy: IfNeeded
-    sideEffects: NoneOnDryRun
-    timeoutSeconds: 15
+    sideEffects: None
+    timeoutSeconds: {{ eq $try 5 | ternary 10 3 }}
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
     matchConditions:
-      - name: enabled
+      - name: enabled-or-copied
         expression: >-
-          has(object.metadata.annotations) && 'reknit.dev/enabled' in object.metadata.annotations &&
-          !object.metadata.annotations['reknit.dev/enabled'].matches('(?i)^ *(false|f|no|n|off|0) *$')
+          {{ include "reknit.enabled" $ }} || {{ include "reknit.injected" $ }}
+      {{- if $try }}
+      - name: not-admitted-yet
+        expression: >-
+          !({{ include "reknit.injected" $ }} &&
+          has(object.metadata.labels) && 'reknit.dev/ring' in object.metadata.labels)
+      {{- end }}
+  {{- end }}
+  # Lifts a Job's backoffLimit. If no operator answers, the controller does so later.
+  - name: jobs.reknit.dev
+    {{- $common | nindent 4 }}
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    rules:
+      - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs]}
+    matchConditions:
+      - name: annotated
+        expression: >-
+          {{ include "reknit.annotated" "object" }} ||
+          {{ include "reknit.annotated" "object.spec.template" }}
 ---
 # These only report mistakes early, so nothing waits for them while the operator is down.
 apiVersion: admissionregistration.k8s.io/v1
@@ -82,7 +104,7 @@ webhooks:
       - operations: [CREATE, UPDATE]
         apiGroups: [batch]
         apiVersions: [v1]
-        resources: [jobs, cronjobs]
+        resources: [cronjobs]
       - operations: [CREATE, UPDATE]
         apiGroups: [apps]
         apiVersions: [v1]
@@ -94,3 +116,17 @@ webhooks:
           (request.kind.kind == 'CronJob'
           ? {{ include "reknit.annotated" "object.spec.jobTemplate.spec.template" }}
           : {{ include "reknit.annotated" "object.spec.template" }})
+  - name: leaderworkersets.reknit.dev
+    {{- $common | nindent 4 }}
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    rules:
+      - operations: [CREATE]
+        apiGroups: [leaderworkerset.x-k8s.io]
+        apiVersions: [v1]
+        resources: [leaderworkersets]
+    matchConditions:
+      - name: annotated
+        expression: >-
+          {{ include "reknit.annotated" "object.spec.leaderWorkerTemplate.workerTemplate" }}

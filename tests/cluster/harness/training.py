@@ -79,6 +79,14 @@ class Training:
 
         return wait_for(f"{event} number {count} in the log of {pod}", logged)
 
+    def evict(self, pod):
+        """As a drain does. Raises CommandError while the disruption budget forbids it."""
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.namespace.name}/pods/{pod}/eviction"
+        return self.namespace.kubectl(
+            "create", "--raw", path, "-f", "-", stdin=json.dumps(eviction)
+        )
+
     def force_delete(self, pod):
         self.namespace.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
 

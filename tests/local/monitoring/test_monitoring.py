@@ -90,7 +90,7 @@ def test_a_rollback_is_counted_once(training):
 def start_pod(make_pods, port):
     pods = make_pods(1, large=1001)
     gate = pods.controls.gate(0, "step-4")
-    pods.start(0, address="127.0.0.77", env={"REKNIT_HTTP_PORT": str(port)})
+    pods.start(0, address="127.0.0.77", flags=[f"--http-port={port}"])
     wait_at([gate])
     return pods
 

@@ -72,10 +72,10 @@ def tab(tmp_path_factory):
 
 def test_the_page_follows_a_kill_and_shows_names_as_text(story, make_pods, tab):
     node = '<img src=x onerror="document.body.remove()">&amp;'
-    env = {"REKNIT_HTTP_PORT": "0", "REKNIT_NODE_NAME": node}
+    env = {"REKNIT_NODE_NAME": node}
     pods = make_pods(3, large=1001)
     gates = [pods.controls.gate(index, "step-4") for index in range(3)]
-    members = [pods.start(index, env=env) for index in range(3)]
+    members = [pods.start(index, flags=["--http-port=any"], env=env) for index in range(3)]
     wait_at(gates)
     address = f"http://127.0.0.1:{port_of(story, 0)}/"
     tab.call("Page.navigate", url=address)

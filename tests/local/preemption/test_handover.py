@@ -191,6 +191,22 @@ def test_status_shows_a_hand_over_under_way(training):
     run.finish()
 
 
+def test_a_newcomer_is_not_ready_until_it_holds_the_state(training):
+    run, set_up = cast_understudy(training)
+
+    def is_ready(worker):
+        directory = run.job.directory / f"worker-{worker}"
+        return reknit("ready", "--caught-up", "--dir", directory).returncode == 0
+
+    poll_until(lambda: run.job.status(3)["role"] == "understudy", "worker-3 to get a slot")
+    poll_until(lambda: is_ready(0), "a worker that trains to be ready")
+    assert not is_ready(3)
+    set_up.open()
+    run.job.wait_for("worker_ended", worker=1)
+    poll_until(lambda: is_ready(3), "the newcomer to be ready")
+    run.finish()
+
+
 @pytest.mark.parametrize("moment", ["set-up", "checkpoint", "swap"])
 def test_the_doomed_worker_is_killed_halfway(training, moment):
     run = catch_halfway(training, moment)

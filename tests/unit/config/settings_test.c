@@ -35,8 +35,7 @@ Test(settings, defaults) {
     cr_assert(!settings.enabled && settings.exec);
     cr_assert_eq(settings.cpu_millicores, 500);
     cr_assert_eq(settings.restart_delay_ms, 0);
-    expect_flags(&settings, "--memory=2Gi --rejoin-timeout=30m --heartbeat-timeout=5s --replicas=2 "
-                            "--log-format=text ");
+    expect_flags(&settings, "");
 }
 
 Test(settings, annotations_become_flags_and_zero_is_a_value) {
@@ -49,7 +48,7 @@ Test(settings, annotations_become_flags_and_zero_is_a_value) {
     annotate(&settings, "job", " Run_7.b ");
     cr_assert_str_eq(settings.job, "Run_7.b");
     expect_flags(&settings, "--workers=1024 --memory=1536Mi --rejoin-timeout=0s "
-                            "--heartbeat-timeout=1m1s500ms --replicas=0 --log-format=text ");
+                            "--heartbeat-timeout=1m1s500ms --replicas=0 ");
 }
 
 Test(settings, a_refusal_names_key_value_and_remedy) {
@@ -113,9 +112,8 @@ Test(settings, those_for_preemption_reach_the_sidecar_once_they_are_given) {
     annotate(&settings, "trace", "True");
     expect_flags(
         &settings,
-        "--min-workers=2 --memory=2Gi --rejoin-timeout=30m --heartbeat-timeout=5s --replicas=2 "
-        "--shrink-after=1m30s --checkpoint-dir=/data/run 7 --checkpoint-every=0s "
-        "--cloud-notices=aws --verify-replay=true --trace=true --log-format=text ");
+        "--min-workers=2 --shrink-after=1m30s --checkpoint-dir=/data/run 7 --checkpoint-every=0s "
+        "--cloud-notices=aws --verify-replay=true --trace=true ");
     cr_assert(strstr(refusal(RK_IN_RUN, "transport", "gloo"), "use auto, nccl or staged"));
     cr_assert(strstr(refusal(RK_IN_RUN, "cloud-notices", "true"), "use off, aws, gcp or azure"));
 }

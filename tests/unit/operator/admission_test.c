@@ -225,3 +225,29 @@ Test(admission, several_processes_need_a_command_or_a_launcher_of_their_own) {
         respond(review_of("StatefulSet", elastic_set(129, ",'reknit.dev/processes':'64'"))),
         "at most 8192 ranks");
 }
+
+Test(admission, spares_exclude_workers_and_must_leave_enough_of_them) {
+    expect_refusal(respond_to_pod(ENABLED ",'reknit.dev/spares':'1','reknit.dev/workers':'2'"),
+                   "exclude each other");
+    expect_refusal(respond(review_of("StatefulSet", elastic_set(4, ",'reknit.dev/spares':'2'"))),
+                   "give it at least 5 pods");
+    cr_assert(rk_json_true(
+        respond(review_of("StatefulSet", elastic_set(5, ",'reknit.dev/spares':'2'"))), "allowed"));
+}
+
+static const cJSON *respond_to_devices(const char *resources, const char *annotations) {
+    return respond(review_of(
+        "Job", json("{'spec':{'parallelism':2,'template':{'metadata':{'annotations':{" ENABLED
+                    "%s}},'spec':{'containers':[{'name':'t','command':['x'],'resources':{%s}}]}}}}",
+                    annotations, resources)));
+}
+
+Test(admission, devices_that_cannot_be_counted_need_processes) {
+    expect_refusal(respond_to_devices("'claims':[{'name':'gpus'}]", ""),
+                   "cannot be read from the resource claims");
+    expect_refusal(respond_to_devices("'limits':{'nvidia.com/mig-1g.5gb':'2'}", ""), "MIG devices");
+    cr_assert(
+        rk_json_true(respond_to_devices("'limits':{'nvidia.com/mig-1g.5gb':'1'}", ""), "allowed"));
+    cr_assert(rk_json_true(respond_to_devices("'claims':[{}]", ",'reknit.dev/processes':'8'"),
+                           "allowed"));
+}

@@ -1,7 +1,6 @@
 #include "webhook/inject.h"
 
 #include <criterion/criterion.h>
-#include <string.h>
 
 #include "common/edit.h"
 #include "support.h"
@@ -14,7 +13,9 @@ static cJSON *inject(cJSON *pod) {
     rk_error error;
     cr_assert_eq(rk_template_read(pod, &settings, &error), REKNIT_OK, "%s", error.text);
     settings.workers = 4;
-    rk_inject(pod, &(rk_injection){&settings, "ring", "secret", "image:1", "Never", RK_OWN_INDEX});
+    const cJSON *ring = json("{'metadata':{'name':'ring'},'spec':{'workers':4,'secretName':'secret'"
+                             ",'image':'image:1'}}");
+    rk_inject(pod, &(rk_injection){&settings, ring, "Never", RK_OWN_INDEX});
     return pod;
 }
 
@@ -36,14 +37,7 @@ static const cJSON *container_of(const cJSON *pod, const char *name) {
 }
 
 static bool has_flag(const cJSON *pod, const char *flag) {
-    const cJSON *command = rk_json_get(sidecar_of(pod), "command");
-    const cJSON *word = NULL;
-    cJSON_ArrayForEach(word, command) {
-        if (strcmp(word->valuestring, flag) == 0) {
-            return true;
-        }
-    }
-    return false;
+    return rk_has_text(rk_json_get(sidecar_of(pod), "command"), flag);
 }
 
 Test(inject, wraps_the_command_only_if_there_is_one_and_exec_is_on) {
@@ -120,24 +114,23 @@ Test(inject, fixes_no_ports_on_the_host_network) {
     cr_assert_not(has_flag(injected("", "'hostNetwork':true," CONTAINERS), "--data-port=7471"));
 }
 
-/* `variable` is "" and `declared` 0 if the sidecar has none. */
-static void expect_http_port(const cJSON *pod, const char *variable, int declared) {
-    const cJSON *sidecar = sidecar_of(pod);
-    const cJSON *given = rk_find_named(rk_json_member(sidecar, "env"), RK_HTTP_PORT_VARIABLE);
-    const cJSON *port = rk_find_named(rk_json_member(sidecar, "ports"), "reknit-metrics");
-    cr_expect_str_eq(rk_json_text(given, "value"), variable);
+/* `flag` is NULL if the sidecar's default is right, and `declared` 0 if it has no port. */
+static void expect_http_port(const cJSON *pod, const char *flag, int declared) {
+    const cJSON *port = rk_find_named(rk_json_member(sidecar_of(pod), "ports"), "reknit-metrics");
+    cr_expect(flag ? has_flag(pod, flag) : !has_flag(pod, "--http-port=off"));
     cr_expect_eq(rk_json_integer(port, "containerPort", 0), declared);
 }
 
 Test(inject, takes_an_http_port_only_where_it_is_free_or_asked_for) {
     const char *on_host = "'hostNetwork':true," CONTAINERS;
-    expect_http_port(injected("", CONTAINERS), "7472", 7472);
+    expect_http_port(injected("", CONTAINERS), NULL, 7472);
     expect_http_port(injected("", "'containers':[{'name':'t','ports':[{'containerPort':7472}]}]"),
-                     "", 0);
-    expect_http_port(injected("", on_host), "", 0);
-    expect_http_port(injected("'reknit.dev/http-port':' 9100',", on_host), "9100", 9100);
-    expect_http_port(injected("'reknit.dev/http-port':'Any',", on_host), "0", 0);
-    expect_http_port(injected("'reknit.dev/http-port':'off',", CONTAINERS), "", 0);
+                     "--http-port=off", 0);
+    expect_http_port(injected("", on_host), "--http-port=off", 0);
+    expect_http_port(injected("'reknit.dev/http-port':' 9100',", on_host), "--http-port=9100",
+                     9100);
+    expect_http_port(injected("'reknit.dev/http-port':'Any',", on_host), "--http-port=any", 0);
+    expect_http_port(injected("'reknit.dev/http-port':'off',", CONTAINERS), "--http-port=off", 0);
 }
 
 Test(inject, corrects_a_world_size_of_the_template) {
@@ -237,4 +230,100 @@ Test(inject, tells_the_autoscaler_that_its_volume_is_no_reason_to_keep_a_node) {
     snprintf(own, sizeof own, "'%s':'cache',", key);
     const cJSON *annotations = rk_json_get(injected(own, CONTAINERS), "metadata.annotations");
     expect_json(rk_json_member(annotations, key), json("'cache,reknit-shared'"));
+}
+
+Test(inject, passes_over_a_proxy_and_heeds_the_default_container) {
+    const char *const cases[][2] = {
+        {"", "'containers':[{'name':'linkerd-proxy'}," TRAINER ",{'name':'logs'}]"},
+        {"'kubectl.kubernetes.io/default-container':'trainer',",
+         "'containers':[{'name':'mesh'}," TRAINER "]"},
+    };
+    for (size_t i = 0; i < RK_COUNT(cases); i++) {
+        const cJSON *pod = injected(cases[i][0], cases[i][1]);
+        cr_assert_not_null(rk_json_get(container_of(pod, "trainer"), "volumeMounts"));
+        cr_assert_null(rk_json_get(rk_json_get(pod, "spec.containers")->child, "volumeMounts"));
+    }
+}
+
+static cJSON *with_resources(const char *annotations, const char *requests, const char *limits) {
+    char spec[256];
+    snprintf(spec, sizeof spec,
+             "'containers':[{'name':'t','resources':{'requests':{%s},'limits':{%s}}}]", requests,
+             limits);
+    return injected(annotations, spec);
+}
+
+Test(inject, limits_the_sidecars_cpu_only_where_the_other_containers_have_a_limit) {
+    const char *const whole = "'cpu':'8','memory':'1Gi'";
+    const char *const small = "'cpu':'100m','memory':'1Gi'";
+    const char *const cases[][5] = {
+        {"", whole, "", "500m", ""},
+        {"", whole, whole, "1000m", "1000m"},
+        {"", small, small, "500m", "500m"},
+        {"'reknit.dev/cpu':'10m',", whole, whole, "10m", "10m"},
+        {"", small, whole, "500m", "2000m"},
+        {"'reknit.dev/cpu':'3',", small, whole, "3000m", "3000m"},
+    };
+    for (size_t i = 0; i < RK_COUNT(cases); i++) {
+        const cJSON *sidecar = sidecar_of(with_resources(cases[i][0], cases[i][1], cases[i][2]));
+        cr_assert_str_eq(rk_json_text(sidecar, "resources.requests.cpu"), cases[i][3], "%zu", i);
+        cr_assert_str_eq(rk_json_text(sidecar, "resources.limits.cpu"), cases[i][4], "%zu", i);
+    }
+}
+
+Test(inject, adds_the_sidecar_to_pod_level_resources_once) {
+    const cJSON *pod = injected(
+        "", "'resources':{'requests':{'cpu':'4'},'limits':{'cpu':'4','memory':'1Gi'}}," CONTAINERS);
+    expect_json(rk_json_get(pod, "spec.resources"),
+                json("{'requests':{'cpu':'4500m'},'limits':{'cpu':'4500m','memory':'3Gi'}}"));
+}
+
+Test(inject, gives_a_seccomp_profile_only_beside_a_trainer_that_has_one) {
+    cr_assert_null(
+        rk_json_get(sidecar_of(injected("", CONTAINERS)), "securityContext.seccompProfile"));
+    const cJSON *pod =
+        injected("", "'containers':[{'name':'t','securityContext':{'seccompProfile':{}}}]");
+    cr_assert_str_eq(rk_json_text(sidecar_of(pod), "securityContext.seccompProfile.type"),
+                     "RuntimeDefault");
+}
+
+static const cJSON *shm_volume(const cJSON *pod) {
+    return rk_find_named(rk_json_get(pod, "spec.volumes"), "reknit-shm");
+}
+
+#define GPU "'resources':{'limits':{'nvidia.com/gpu':'1'}}"
+
+Test(inject, gives_a_gpu_trainer_shared_memory_unless_it_has_some) {
+    const cJSON *pod = injected("", "'containers':[{'name':'t'," GPU "}]");
+    expect_json(shm_volume(pod), json("{'name':'reknit-shm','emptyDir':{'medium':'Memory'}}"));
+    expect_json(rk_find_named(rk_json_get(container_of(pod, "t"), "volumeMounts"), "reknit-shm"),
+                json("{'name':'reknit-shm','mountPath':'/dev/shm'}"));
+    cr_assert(shm_volume(with_resources("", "", "'nvidia.com/mig-1g.5gb':'1'")));
+    cr_assert(shm_volume(injected("", "'containers':[{'name':'t','resources':{'claims':[{}]}}]")));
+    cr_assert_null(shm_volume(with_resources("", "", "'nvidia.com/gpu':'0'")));
+    cr_assert_null(shm_volume(injected("", "'hostIPC':true,'containers':[{'name':'t'," GPU "}]")));
+    cr_assert_null(
+        shm_volume(injected("", "'containers':[{'name':'t'," GPU
+                                ",'volumeMounts':[{'name':'m','mountPath':'/dev/shm/'}]}]")));
+}
+
+Test(inject, spreads_only_pods_that_the_user_has_not_placed) {
+    const char *path = "spec.topologySpreadConstraints";
+    cr_assert_str_eq(
+        rk_json_text(rk_json_get(injected("", CONTAINERS), path)->child, "whenUnsatisfiable"),
+        "ScheduleAnyway");
+    expect_json(rk_json_get(injected("", "'topologySpreadConstraints':[{}]," CONTAINERS), path),
+                json("[{}]"));
+    cr_assert_null(rk_json_get(injected("", "'affinity':{'podAffinity':{}}," CONTAINERS), path));
+}
+
+Test(inject, is_undone_in_a_copy) {
+    cJSON *pod = injected("", CONTAINERS);
+    rk_uninject(pod);
+    cr_assert_not(rk_is_injected(pod));
+    cr_assert_null(sidecar_of(pod));
+    expect_json(rk_json_get(pod, "metadata.labels"), json("{}"));
+    expect_json(container_of(pod, "trainer"),
+                json("{'name':'trainer','command':['python','train.py'],'env':[],'volumeMounts':[],"
+                     "'lifecycle':{},'terminationMessagePolicy':'FallbackToLogsOnError'}"));
 }

@@ -11,10 +11,6 @@
     "','uid':'" uid "','controller':true}]"
 #define TEMPLATE(annotations) "'template':{'metadata':{'annotations':{" annotations "}}}"
 #define ON "'reknit.dev/enabled':'Yes'"
-#define FOUND(text)                                                                                \
-    { .code = 200, .body = (text) }
-#define MISSING                                                                                    \
-    { .code = 404, .body = "{}" }
 
 static rk_error error;
 static cJSON *ring;
@@ -22,12 +18,11 @@ static int64_t place;
 
 TestSuite(multi_template, .fini = api_stop, .timeout = 120);
 
-/* A dry run, which gives the Ring that would be made. */
 static reknit_status assign(const char *account, const cJSON *pod) {
     rk_settings settings = rk_settings_default();
     const char *job = rk_annotation(pod, "job");
     rk_text_copy(settings.job, sizeof settings.job, job ? job : "");
-    const rk_new_pod wanted = {"lab", pod, &settings, "image:1", "nonce", true};
+    const rk_new_pod wanted = {"lab", pod, &settings, "image:1"};
     rk_kube *kube = NULL;
     cr_assert_eq(rk_kube_open(account, &kube, &error), REKNIT_OK);
     reknit_status status = rk_assign_ring(kube, &wanted, &ring, &place, &error);
@@ -82,8 +77,7 @@ Test(multi_template, a_job_set_numbers_the_pods_of_all_enabled_jobs_anew_at_each
 }
 
 Test(multi_template, a_job_of_its_own_within_a_job_set_counts_only_its_own_pods) {
-    static const api_step script[] = {FOUND(CHILD), FOUND(SET),
-                                      FOUND("{'metadata':{'resourceVersion':'1'},'items':[]}")};
+    static const api_step script[] = {FOUND(CHILD), FOUND(SET), EMPTY_LIST, EMPTY_LIST};
     expect_place(API_START(script), set_pod("other", 2, AT(0) ",'reknit.dev/job':'other'", 0), 2, 3,
                  "u1");
 }

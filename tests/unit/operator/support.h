@@ -7,6 +7,13 @@
     "'ownerReferences':[{'apiVersion':'batch/v1','kind':'Job','name':'train','uid':'u1',"          \
     "'controller':true}]"
 
+/* Steps of a scripted API server. */
+#define FOUND(text)                                                                                \
+    { .code = 200, .body = (text) }
+#define MISSING                                                                                    \
+    { .code = 404, .body = "{}" }
+#define EMPTY_LIST FOUND("{'metadata':{'resourceVersion':'1'},'items':[]}")
+
 /* Parses JSON that is written with ' for ". The result lasts until the test ends. */
 cJSON *json(const char *format, ...) RK_PRINTF(1, 2);
 

@@ -13,7 +13,7 @@ static rk_api api = {.namespace_name = "lab"};
 
 static void set_up(void) {
     static const char *const extra[] = {"example.com/ending", NULL};
-    taints = rk_taints_new(extra);
+    taints = rk_taints_new_terminating(extra);
 }
 
 static void clean_up(void) {

@@ -25,14 +25,19 @@ static void expect_warning(const char *kind, const cJSON *object, const char *wo
     }
 }
 
-Test(warnings, a_low_backoff_limit) {
+#define RULES(rules) "'parallelism':2,'podFailurePolicy':{'rules':[" rules "]}"
+#define ON_CODES(action, operator, codes)                                                          \
+    "{'action':'" action "','onExitCodes':{'operator':'" operator"','values':[" codes "]}}"
+
+Test(warnings, a_job_that_a_preemption_or_a_suspension_would_end) {
     const char *const cases[][2] = {
-        {"'parallelism':2", "backoffLimit is 6"},
-        {"'parallelism':2,'backoffLimit':9", "backoffLimit is 9"},
-        {"'parallelism':2,'backoffLimit':10", NULL},
-        {"'parallelism':2,'backoffLimitPerIndex':0", "backoffLimitPerIndex is 0"},
-        {"'parallelism':2,'backoffLimitPerIndex':10", NULL},
-        {"'parallelism':2,'podFailurePolicy':{'rules':[{'action':'Ignore'}]}", NULL},
+        {"'parallelism':2,'backoffLimit':0", NULL},
+        {RULES(ON_CODES("FailJob", "In", "42")), NULL},
+        {RULES(ON_CODES("FailJob", "NotIn", "0")), "first ignore exit code 75"},
+        {RULES(ON_CODES("Ignore", "In", "75") "," ON_CODES("FailJob", "NotIn", "0")), NULL},
+        {RULES("{'action':'FailIndex','onPodConditions':[{'type':'DisruptionTarget'}]}"),
+         "fails the Job at a preemption"},
+        {"'parallelism':2,'suspend':true", "it cannot resume"},
     };
     for (size_t i = 0; i < RK_COUNT(cases); i++) {
         cJSON *job = workload(cases[i][0], "", "");
@@ -40,6 +45,22 @@ Test(warnings, a_low_backoff_limit) {
         cJSON *cron = json("{}");
         rk_json_put(rk_json_put_object(cron, "spec"), "jobTemplate", rk_json_copy(job));
         expect_warning("CronJob", cron, cases[i][1]);
+    }
+    expect_warning(
+        "Job", workload("'parallelism':2,'suspend':true", ",'reknit.dev/checkpoint-dir':'/c'", ""),
+        NULL);
+}
+
+Test(warnings, a_leader_worker_set_that_recreates_its_groups) {
+    const char *const cases[][2] = {{"RecreateGroupOnPodRestart", "set restartPolicy to None"},
+                                    {"None", NULL}};
+    for (size_t i = 0; i < RK_COUNT(cases); i++) {
+        expect_warning(
+            "LeaderWorkerSet",
+            json("{'spec':{'leaderWorkerTemplate':{'restartPolicy':'%s','workerTemplate':{" POD
+                 "}}}}",
+                 cases[i][0], "", ""),
+            cases[i][1]);
     }
 }
 
