@@ -16,7 +16,7 @@ SYSTEM_GROUPS := $(sort \
 	$(call for_goals,test test-unit% test-optimized%,build unit) \
 	$(call for_goals,test lint lint-% format,build unit python lint) \
 	$(call for_goals,bench,bench) \
-	$(call for_goals,test test-local,local) \
+	$(call for_goals,test test-local soak test-soak,local) \
 	$(call for_goals,test test-local,$(if $(THOROUGH),browser)) \
 	$(call for_goals,test-arm,arm) \
 	$(call for_goals,venv,python) \

@@ -18,6 +18,12 @@ static inline void rk_slot_set_add(rk_slot_set *set, uint32_t slot) {
     set->bits[slot / 8] |= (uint8_t)(1U << (slot % 8));
 }
 
+static inline void rk_slot_set_unite(rk_slot_set *set, const rk_slot_set *more) {
+    for (size_t i = 0; i < sizeof set->bits; i++) {
+        set->bits[i] |= more->bits[i];
+    }
+}
+
 static inline uint32_t rk_slot_set_count(const rk_slot_set *set) {
     uint32_t count = 0;
     for (size_t i = 0; i < sizeof set->bits; i++) {

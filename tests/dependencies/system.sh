@@ -53,7 +53,11 @@ probe() {
         need libc6-dev-arm64-cross aarch64-linux-gnu-gcc -E -include stdio.h -x c /dev/null
         need qemu-user has_command qemu-aarch64
         ;;
-    local) need openssl has_command openssl ;;
+    local)
+        need openssl has_command openssl
+        need iproute2 has_command ip
+        need nftables has_command nft
+        ;;
     browser) need chromium-headless-shell has_browser ;;
     lint) need shellcheck has_command shellcheck ;;
     image)

@@ -50,7 +50,7 @@ static void check_hold(const rk_roster *old, const char *change) {
 }
 
 /* Whether a member that stays has the checkpoint, with this slot's part if the job needs that. */
-static bool has_an_next_leader(const rk_roster *next, uint32_t slot, const sim_checkpoint *own) {
+static bool is_kept_by_another(const rk_roster *next, uint32_t slot, const sim_checkpoint *own) {
     uint32_t needed = sim_elastic() ? 0 : own->owners & sim_bit(slot);
     for (uint32_t seat = 0; seat < rk_roster_seats(next); seat++) {
         const sim_process *member = holder_of(next, seat);
@@ -76,7 +76,7 @@ static void check_leaving(const rk_roster *old, const rk_roster *next, uint32_t 
     }
     SIM_CHECK(member->pod->warning.terminating, "%s leaves without a deadline", member->name);
     SIM_CHECK(!member->data.recovery.held.has_history ||
-                  has_an_next_leader(next, slot, &journal->committed) ||
+                  is_kept_by_another(next, slot, &journal->committed) ||
                   sim_disk_newest().position >= journal->committed.end || sim_truth.disk_damaged,
               "%s leaves with the only copy of some state", member->name);
 }
@@ -96,7 +96,7 @@ static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t
         check_leaving(old, next, seat);
     } else if (trains) {
         sim_truth.unplanned_loss = true;
-        SIM_CHECK(sim_job.scenario == SIM_ROUGH || member->impaired,
+        SIM_CHECK(sim_job.scenario == SIM_ROUGH || member->impaired || sim_truth.network_outage,
                   "%s is evicted, though alive and well connected", member->name);
     } else if (old->slots[seat].retiring && loss != RK_LOSS_PREEMPTED) {
         sim_truth.unplanned_loss = true;
@@ -211,7 +211,7 @@ static void check_leader(const rk_roster *old, const rk_roster *next, const sim_
     uint32_t most =
         WRITES_TO_FORM_AND_FINISH + WRITES_PER_FAULT * sim_truth.faults +
         WRITES_PER_NEWCOMER * (sim_job.workers - sim_job.min_workers + sim_truth.notices);
-    SIM_CHECK(sim_job.scenario == SIM_ROUGH || sim_truth.writes <= most,
+    SIM_CHECK(sim_job.scenario == SIM_ROUGH || sim_truth.network_outage || sim_truth.writes <= most,
               "%" PRIu32 " writes for %" PRIu32 " faults", sim_truth.writes, sim_truth.faults);
 }
 

@@ -23,6 +23,7 @@ typedef struct {
     bool disk_was_empty;
     bool ample_notice;   /* the only fault so far is a notice to a ring that was at work */
     bool unplanned_loss; /* a member that trained has gone without leaving at a checkpoint */
+    bool network_outage; /* of a mild scenario, in which a member may be evicted for it */
     bool local_part_lost;
     bool inexact; /* the job has trained without a slot, or a slot without its local part */
 } sim_ground_truth;

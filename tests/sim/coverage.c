@@ -9,11 +9,12 @@ static const char *const names[] = {
     /* Faults */
     "trainer crash", "pod deleted", "pod deleted by force", "sidecar restart", "node powered off",
     "several pods deleted", "freeze", "member isolated", "partition", "one-way partition",
-    "pair cut off", "control links reset", "data link reset", "store outage",
-    "store outage for some", "store unreliable", "store touched by another",
-    "write applied, reported failed", "write applied late", "replacement withheld",
-    "trainer withheld", "wrong environment", "address reused", "result evicted", "all pods deleted",
-    "ring deleted", "all pods deleted by force", "trainer stalls", "replay differs", "disk full",
+    "blackout", "links reset, dials dropped", "links reset, dials refused", "pair cut off",
+    "control links reset", "data link reset", "store outage", "store outage for some",
+    "store unreliable", "store touched by another", "write applied, reported failed",
+    "write applied late", "replacement withheld", "trainer withheld", "wrong environment",
+    "address reused", "result evicted", "all pods deleted", "ring deleted",
+    "all pods deleted by force", "trainer stalls", "replay differs", "disk full",
     "write to disk failed", "checkpoint damaged", "pod tainted", "node tainted", "notice",
     "node drained", "notice to all pods", "notice withdrawn", "killed at its deadline",
     /* Paths */

@@ -156,6 +156,33 @@ static void reset_data_link(sim_process *victim, int64_t duration) {
     }
 }
 
+static void reset_all_links(void) {
+    for (uint32_t i = 0; i < sim_cluster.process_count; i++) {
+        sim_process *process = sim_cluster.processes[i];
+        if (!process->dead) {
+            sim_network_reset(process);
+            reset_data_link(process, 0);
+        }
+    }
+}
+
+static void black_out(sim_process *victim, int64_t duration) {
+    (void)victim;
+    cut(UINT64_MAX, UINT64_MAX, duration);
+}
+
+static void reset_and_drop_dials(sim_process *victim, int64_t duration) {
+    (void)victim;
+    reset_all_links();
+    sim_network_drop_dials(duration);
+}
+
+static void reset_and_refuse(sim_process *victim, int64_t duration) {
+    (void)victim;
+    reset_all_links();
+    sim_network_refuse(duration);
+}
+
 static void stop_store(sim_process *victim, int64_t duration) {
     (void)victim;
     sim_store_down_until(sim_now + duration);
@@ -257,6 +284,10 @@ static const sim_fault faults[] = {
     {"pair cut off", cut_pair, SIM_STALL},
     {"control links reset", reset_control_links, SIM_STALL},
     {"data link reset", reset_data_link, SIM_LINK_FAILURE},
+    {"blackout", black_out, SIM_NETWORK_OUTAGE},
+    {"links reset, dials dropped", reset_and_drop_dials, SIM_LINK_FAILURE},
+    {"links reset, dials dropped", reset_and_drop_dials, SIM_NETWORK_OUTAGE},
+    {"links reset, dials refused", reset_and_refuse, SIM_NETWORK_OUTAGE},
     {"store outage", stop_store, SIM_STORE_TROUBLE},
     {"store outage for some", stop_store_for_some, SIM_STORE_TROUBLE},
     {"store unreliable", upset_store, SIM_STORE_TROUBLE},

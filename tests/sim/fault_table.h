@@ -10,13 +10,14 @@ typedef enum {
     SIM_TAINT,  /* these four are injected in a planned scenario too */
     SIM_NOTICE, /* as a loss */
     SIM_NODE_NOTICE,
-    SIM_TOTAL_NOTICE, /* if there is a disk, and the ring is at work */
-    SIM_LOSS,         /* if enough copies of all state remain */
-    SIM_NODE_LOSS,    /* the same, for each pod on the node */
-    SIM_TOTAL_LOSS,   /* if the disk has a checkpoint */
-    SIM_STALL,        /* if it is short, and far from any other */
-    SIM_LINK_FAILURE, /* if it is long after any other fault */
-    SIM_LONG_STALL,   /* as a loss, if the others are a majority and nothing else goes wrong */
+    SIM_TOTAL_NOTICE,   /* if there is a disk, and the ring is at work */
+    SIM_LOSS,           /* if enough copies of all state remain */
+    SIM_NODE_LOSS,      /* the same, for each pod on the node */
+    SIM_TOTAL_LOSS,     /* if the disk has a checkpoint */
+    SIM_STALL,          /* if it is short, and far from any other */
+    SIM_LINK_FAILURE,   /* if it is long after any other fault */
+    SIM_LONG_STALL,     /* as a loss, if the others are a majority and nothing else goes wrong */
+    SIM_NETWORK_OUTAGE, /* if nothing else goes wrong; it may cost members, but never the job */
     SIM_ROUGH_ONLY,
 } sim_severity;
 

@@ -139,6 +139,15 @@ static bool stall_keeps_mild(sim_severity kind, sim_process *victim, int64_t *du
     return victim->impaired = true;
 }
 
+static bool outage_keeps_mild(void) {
+    if (sim_now < sim_truth.calm_at || !ring_is_whole(false)) {
+        return false;
+    }
+    faults.reserved_until = INT64_MAX;
+    sim_truth.network_outage = true;
+    return true;
+}
+
 static bool can_afford_all(sim_severity kind, int64_t duration) {
     bool safe = sim_disk_newest().position > 0 ||
                 (kind == SIM_TOTAL_NOTICE && sim_job.scenario == SIM_PLANNED && sim_job.has_disk &&
@@ -172,6 +181,8 @@ static bool keeps_mild(sim_severity kind, sim_process *victim, int64_t *duration
     case SIM_LINK_FAILURE:
     case SIM_LONG_STALL:
         return stall_keeps_mild(kind, victim, duration);
+    case SIM_NETWORK_OUTAGE:
+        return outage_keeps_mild();
     default:
         return kind != SIM_ROUGH_ONLY;
     }

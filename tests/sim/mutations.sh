@@ -59,7 +59,7 @@ mutate "a new leader does not call those who cannot find it" membership/leader.c
 mutate "a minority leader does not wait" membership/failure_detector.c \
     'MINORITY_WAIT_TIMEOUTS = 2' 'MINORITY_WAIT_TIMEOUTS = 0'
 mutate "a closed link is taken for a refused dial" membership/failure_detector.c \
-    'peer->refused ||' 'peer->closed ||'
+    'if (peer->refused) {' 'if (peer->closed) {'
 mutate "a stale heartbeat can win a slot" membership/slot_assignment.c \
     'peer->last.epoch == roster->epoch' 'true'
 mutate "a replacement's environment is not compared" membership/slot_assignment.c \
@@ -117,5 +117,11 @@ mutate "a borrower that finds no lender waits for ever" membership/rollback.c \
     '|| any_found_no_lender(member)' ''
 mutate "a job rolls back to a boundary that has no image" recovery/plan.c \
     'held && stays ? held->image : 0' 'held && stays ? held->checkpoint : 0'
+mutate "a member is evicted with the only copy of some state" membership/failure_detector.c \
+    'rest_can_recover || is_known_dead(member, peer)' 'true || is_known_dead(member, peer)'
+mutate "a refused dial is taken for proof of death" membership/failure_detector.c \
+    'peer->refused && member->leadership.listed && !peer->listed' 'peer->refused'
+mutate "local parts do not count as state that must be kept" membership/copies.c \
+    'rk_slot_set_equal(&needed, &held)' 'true'
 
 exit "$status"

@@ -31,6 +31,8 @@ typedef struct link_end {
 static struct {
     link_end *newest[SIM_MAX_PODS];
     int64_t cut_until[SIM_MAX_PODS][SIM_MAX_PODS];
+    int64_t refusing_until;
+    int64_t dropping_until;
 } network;
 
 void sim_network_begin(void) {
@@ -44,6 +46,14 @@ int64_t sim_network_delay(void) {
 void sim_network_cut(uint32_t from_pod, uint32_t to_pod, int64_t duration) {
     int64_t *until = &network.cut_until[from_pod][to_pod];
     *until = RK_MAX(*until, sim_now + duration);
+}
+
+void sim_network_refuse(int64_t duration) {
+    network.refusing_until = RK_MAX(network.refusing_until, sim_now + duration);
+}
+
+void sim_network_drop_dials(int64_t duration) {
+    network.dropping_until = RK_MAX(network.dropping_until, sim_now + duration);
 }
 
 static int64_t stall(const sim_pod *from, const sim_pod *to) {
@@ -119,12 +129,13 @@ static void knock(const sim_event *event) {
     sim_process *called = pod->process && !pod->process->dead ? pod->process : NULL;
     int64_t wait = RK_MAX(stall(caller->pod, pod), stall(pod, caller->pod));
     wait = RK_MAX(wait, called ? called->frozen_until - sim_now : 0);
+    wait = RK_MAX(wait, network.dropping_until - sim_now);
     if (caller->closed || pod->silent) {
         return;
     }
     if (wait > 0) {
         sim_after(wait + sim_network_delay(), *event);
-    } else if (called) {
+    } else if (called && sim_now >= network.refusing_until) {
         attach(caller->peer, called);
         expect(caller->peer);
     } else {

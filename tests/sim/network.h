@@ -20,3 +20,9 @@ void sim_network_cut(uint32_t from_pod, uint32_t to_pod, int64_t duration);
 bool sim_network_passes(const sim_pod *from, const sim_pod *to);
 
 int64_t sim_network_delay(void);
+
+/* No new link opens for this long: every dial fails at once, as behind a firewall. */
+void sim_network_refuse(int64_t duration);
+
+/* The same, but a dial gets no answer. */
+void sim_network_drop_dials(int64_t duration);

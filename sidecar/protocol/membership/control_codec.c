@@ -112,6 +112,8 @@ static void put_member_status(rk_buffer *buffer, const rk_member_status *status)
     rk_put_u64(buffer, status->held_epoch);
     rk_put_u32(buffer, status->saving);
     rk_put_u8(buffer, status->has_local);
+    put_set(buffer, &status->local_owners);
+    put_set(buffer, &status->local_held);
     rk_put_u8(buffer, status->diverged);
     rk_put_u8(buffer, status->has_state);
     rk_put_u8(buffer, status->found_no_lender);
@@ -134,6 +136,8 @@ static void get_member_status(rk_reader *reader, rk_member_status *status) {
     status->held_epoch = rk_get_u64(reader);
     status->saving = (rk_saving)rk_get_below(reader, RK_SAVED + 1);
     status->has_local = rk_get_u8(reader);
+    get_set(reader, &status->local_owners);
+    get_set(reader, &status->local_held);
     status->diverged = rk_get_u8(reader);
     status->has_state = rk_get_u8(reader);
     status->found_no_lender = rk_get_u8(reader);

@@ -1,6 +1,15 @@
 /* The order in which a leader decides. */
 #include "protocol/membership/decision.h"
 
+int64_t rk_backoff_ms(const rk_member *member, uint32_t tries) {
+    enum {
+        MOST_DOUBLINGS = 5 /* which make it a heartbeat timeout */
+    };
+    return tries < 2
+               ? 0
+               : rk_member_timeout(member) >> (MOST_DOUBLINGS - RK_MIN(tries - 2, MOST_DOUBLINGS));
+}
+
 void rk_evict(rk_member *member, uint32_t seat, rk_loss loss) {
     member->proposal.slots[seat] = (rk_slot){.last_loss = loss};
 }

@@ -12,6 +12,9 @@
 /* Returns true if the proposal differs from the roster. */
 bool rk_decide(rk_member *member);
 
+/* How long to wait before the next try, after this many that got nowhere. */
+int64_t rk_backoff_ms(const rk_member *member, uint32_t tries);
+
 void rk_evict(rk_member *member, uint32_t seat, rk_loss loss);
 
 /* Every member that trains has made this epoch's transfers. */
@@ -22,11 +25,20 @@ bool rk_has_heard_spares(rk_member *member);
 
 void rk_hint_at_stall(rk_member *member, rk_leader_hints *hints);
 
+/* copies.c */
+
+/* The members in touch hold the job's state, leaving out the seats that are `going`. */
+bool rk_can_recover_without(const rk_member *member, const bool *going);
+bool rk_can_recover_without_seat(const rk_member *member, uint32_t seat);
+
+/* False only where that is sure, as what was last heard of a member may be out of date. */
+bool rk_may_hold_state(const rk_member *member, const rk_peer *peer);
+
 /* failure_detector.c */
 
 /* Of the members that train. */
 typedef struct {
-    uint32_t alive; /* not known to be dead */
+    uint32_t alive; /* not known to be dead, nor refusing dials */
     uint32_t in_touch;
     uint32_t silent;
     bool history_in_touch; /* a retiring member's too */

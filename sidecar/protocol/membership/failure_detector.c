@@ -6,21 +6,32 @@ enum {
     LINK_FAILURE_TIMEOUTS = 5
 };
 
-/* Time for a member whose link was reset to dial again. All of them may have to at once. */
-static int64_t redial_grace(const rk_member *member) {
+/* Time for the death of a data link's other end to show on its control link. */
+static int64_t death_shows_within(const rk_member *member) {
     return RK_MIN(100 + 2 * (int64_t)member->view.roster.slot_count, rk_member_timeout(member));
 }
 
+/* A link that closes proves nothing, and a dial that gets no answer is only silence. */
 static rk_loss suspected_loss(rk_member *member, const rk_peer *peer) {
     if (peer->loss != RK_LOSS_NONE) {
         return peer->loss;
     }
-    if (peer->refused ||
-        (peer->closed && rk_member_due(member, peer->closed_at + redial_grace(member)))) {
+    if (peer->refused) {
         return RK_LOSS_CLOSED;
     }
     bool silent = rk_member_due(member, peer->heard_at + rk_member_timeout(member));
     return silent ? RK_LOSS_SILENT : RK_LOSS_NONE;
+}
+
+/* A firewall refuses dials too, so that alone is no proof. A pod that ended before any list showed
+ * it is missing from all later ones. */
+static bool is_known_dead(rk_member *member, const rk_peer *peer) {
+    int64_t timeout = rk_member_timeout(member);
+    int64_t deadline = rk_peer_notice(peer)->deadline_ms;
+    bool never_listed = peer->refused && member->leadership.listed && !peer->listed;
+    return peer->loss != RK_LOSS_NONE ||
+           (never_listed && rk_member_due(member, peer->heard_at + timeout)) ||
+           (deadline != 0 && rk_member_due(member, deadline));
 }
 
 bool rk_in_touch(const rk_member *member, const rk_peer *peer) {
@@ -77,14 +88,33 @@ bool rk_may_evict_the_silent(rk_member *member, rk_seat_counts count) {
                          leadership->minority_since + 2 * RK_LONG_PATIENCE_TIMEOUTS * timeout);
 }
 
+/* An evicted member drops its journal, so those that may only be cut off are waited for while the
+ * rest cannot recover. The disk is the last resort, and leaves half of the time to replace them. */
+static bool must_wait_for(rk_member *member, const rk_peer *peer, bool rest_can_recover) {
+    if (rest_can_recover || is_known_dead(member, peer) || !rk_may_hold_state(member, peer)) {
+        return false;
+    }
+    return !member->view.roster.policy.has_checkpoint_dir ||
+           !rk_member_due(member, peer->heard_at + member->config.rejoin_timeout_ms / 2);
+}
+
 bool rk_evict_the_lost(rk_member *member, bool silent_too) {
-    bool any = false;
-    for (uint32_t seat = 0; seat < rk_roster_seats(&member->proposal); seat++) {
+    uint32_t seats = rk_roster_seats(&member->proposal);
+    bool suspected[RK_MAX_SEATS] = {0};
+    bool any_suspected = false;
+    for (uint32_t seat = 0; seat < seats; seat++) {
         const rk_peer *peer = member->peers.seats[seat];
         rk_loss loss = peer ? suspected_loss(member, peer) : RK_LOSS_NONE;
+        suspected[seat] = loss != RK_LOSS_NONE && (loss != RK_LOSS_SILENT || silent_too);
+        any_suspected |= suspected[seat];
+    }
+    bool rest_can_recover = any_suspected && rk_can_recover_without(member, suspected);
+    bool any = false;
+    for (uint32_t seat = 0; seat < seats; seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
         bool in_handover_seat = seat >= member->proposal.slot_count;
-        if (loss != RK_LOSS_NONE && (loss != RK_LOSS_SILENT || silent_too)) {
-            rk_evict(member, seat, loss);
+        if (peer && suspected[seat] && !must_wait_for(member, peer, rest_can_recover)) {
+            rk_evict(member, seat, suspected_loss(member, peer));
             any |= !in_handover_seat;
         } else if (peer && in_handover_seat && peer->last.status.failure != REKNIT_OK) {
             rk_evict(member, seat, RK_LOSS_DISMISSED); /* its failure is not the job's */
@@ -93,17 +123,32 @@ bool rk_evict_the_lost(rk_member *member, bool silent_too) {
     return any;
 }
 
+static bool link_failed_lately(const rk_member *member, const rk_peer *peer) {
+    return peer->link_failed_epoch != 0 &&
+           peer->link_failed_epoch + 1 >= member->view.roster.epoch &&
+           member->now - peer->link_failed_at < LINK_FAILURE_TIMEOUTS * rk_member_timeout(member);
+}
+
 static void count_link_failure(const rk_member *member, rk_peer *peer) {
     uint64_t epoch = member->view.roster.epoch;
     if (peer->link_failed_epoch != epoch) {
-        bool lately =
-            member->now - peer->link_failed_at < LINK_FAILURE_TIMEOUTS * rk_member_timeout(member);
-        peer->link_failed_twice =
-            peer->link_failed_epoch != 0 && peer->link_failed_epoch + 1 == epoch && lately;
+        if (!link_failed_lately(member, peer)) {
+            peer->link_failures_in_a_row = 0;
+            peer->links_failing_since = member->now;
+        }
         peer->link_failed_epoch = epoch;
         peer->link_failures++;
+        peer->link_failures_in_a_row++;
     }
     peer->link_failed_at = member->now;
+}
+
+/* New links have not helped for as long as silence is borne, and the job can do without it. */
+static bool may_go_for_its_links(const rk_member *member, const rk_peer *peer) {
+    return peer->link_failed_epoch == member->view.roster.epoch &&
+           peer->link_failures_in_a_row > 1 &&
+           member->now - peer->links_failing_since >= rk_member_timeout(member) &&
+           rk_can_recover_without_seat(member, (uint32_t)peer->seat);
 }
 
 /* Of two ends, the one with more failed links; failing that, the later comer. */
@@ -120,15 +165,15 @@ static bool mend_handover_link(rk_member *member, rk_peer *peer) {
     uint32_t seat = (uint32_t)peer->seat;
     count_link_failure(member, peer);
     if (member->view.roster.slots[seat].retiring && !rk_ring_is_live(member) &&
-        !peer->link_failed_twice) {
+        !may_go_for_its_links(member, peer)) {
         return true;
     }
     rk_evict(member, seat, RK_LOSS_LINK);
     return false;
 }
 
-/* A data link between two living members has failed. A new epoch makes it again, and if it soon
- * fails in that one too, one of its ends must go. */
+/* A data link between two living members has failed. A new epoch makes it again, and if it keeps
+ * failing, one of its ends must go. */
 bool rk_mend_links(rk_member *member) {
     const rk_roster *roster = &member->view.roster;
     rk_peer *const *seats = member->peers.seats;
@@ -139,7 +184,11 @@ bool rk_mend_links(rk_member *member) {
         rk_peer *other_end = seats[other];
         /* It takes a later heartbeat to show that the other end did not just die. */
         if (!peer || peer->broken_epoch != roster->epoch || !other_end ||
-            other_end->heard_at <= peer->broken_at + redial_grace(member)) {
+            other_end->heard_at <= peer->broken_at + death_shows_within(member) ||
+            !rk_member_due(member, peer->broken_at +
+                                       rk_backoff_ms(member, link_failed_lately(member, peer)
+                                                                 ? peer->link_failures_in_a_row
+                                                                 : 0))) {
             continue;
         }
         if (RK_MAX(seat, other) >= roster->slot_count) {
@@ -153,7 +202,7 @@ bool rk_mend_links(rk_member *member) {
     const rk_peer *culprit = NULL;
     for (uint32_t slot = 0; any && slot < roster->slot_count; slot++) {
         const rk_peer *peer = seats[slot];
-        if (peer && peer->link_failed_epoch == roster->epoch && peer->link_failed_twice &&
+        if (peer && may_go_for_its_links(member, peer) &&
             (!culprit || more_to_blame(roster, peer, culprit))) {
             culprit = peer;
         }

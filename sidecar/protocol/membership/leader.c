@@ -34,7 +34,6 @@ void rk_leader_start(rk_member *member, uint64_t predecessor) {
         last->heard_at = member->follower.heard_at;
         last->called_at = now - rk_member_interval(member); /* the fault may be this member's */
         last->closed = member->follower.leader_dead;
-        last->closed_at = member->follower.dead_at;
     }
     member->actions.watch_pods(member->actions.context, true);
 }

@@ -383,7 +383,6 @@ void rk_member_link_closed(rk_member *member, int64_t now, uint64_t link) {
          * called, as if it had never been heard. */
         peer->closed = member->leading && peer->last.revision >= member->leadership.first_revision;
         peer->heard &= peer->closed;
-        peer->closed_at = now;
     }
 }
 

@@ -9,7 +9,6 @@ typedef struct {
     int64_t heard_at; /* or when the leader began to listen for it */
     uint64_t link;    /* 0 if there is none */
     bool closed;
-    int64_t closed_at;
     bool listed;  /* its pod has existed, so a list without it is news */
     rk_loss loss; /* known for certain */
     int seat;
@@ -19,7 +18,7 @@ typedef struct {
     uint64_t call; /* a link that the leader has dialled to make itself known; 0 if there is none */
     int64_t called_at;
     uint64_t probe; /* one that it has dialled to see whether a `closed` peer lives; or 0 */
-    bool refused;   /* it hung up, and then did not pick up */
+    bool refused;   /* its link closed, and then a dial to it failed */
 
     bool owed_answer;
     uint64_t sent_revision;
@@ -29,7 +28,8 @@ typedef struct {
     uint32_t link_failures;
     uint64_t link_failed_epoch;
     int64_t link_failed_at;
-    bool link_failed_twice; /* in two epochs running, and close together */
+    uint32_t link_failures_in_a_row; /* in successive epochs, and close together */
+    int64_t links_failing_since;
     uint64_t broken_epoch;
     int64_t broken_at; /* when it first reported a link of broken_epoch */
 } rk_peer;

@@ -20,11 +20,19 @@ static void sum_up_trainers(rk_recovery *recovery) {
     status->has_state = rk_recovery_has_state(recovery);
 }
 
+/* The leader needs these between pauses too, to know whom it cannot do without. */
+static void report_local_parts(rk_recovery *recovery) {
+    recovery->status.local_owners = recovery->held.local_owners;
+    recovery->status.local_held = recovery->held.local_held;
+    rk_slot_set_unite(&recovery->status.local_held, &recovery->held.staged_held);
+}
+
 static void unstage(rk_recovery *recovery) {
     recovery->held.staged = false;
     recovery->held.staged_held = (rk_slot_set){0};
     recovery->staged_owners = (rk_slot_set){0};
     recovery->staged_boundary = false;
+    report_local_parts(recovery);
 }
 
 static void commit(rk_recovery *recovery) {
@@ -130,7 +138,8 @@ static void pause_for(rk_recovery *recovery, const rk_roster *roster, int seat) 
     recovery->status.setup_ended = held->setup_ended;
     recovery->status.epoch = roster->epoch;
     recovery->status.report = *held;
-    recovery->status.report.has_state = rk_recovery_has_state(recovery);
+    recovery->status.has_state = recovery->status.report.has_state =
+        rk_recovery_has_state(recovery);
     recovery->status.found_no_lender = false;
     recovery->status.link_broken = false;
 }
@@ -186,6 +195,7 @@ void rk_recovery_synced(rk_recovery *recovery, const rk_plan *plan) {
     }
     recovery->retiring_lends = plan->retiring_lends;
     recovery->status.has_state = rk_recovery_has_state(recovery);
+    report_local_parts(recovery);
     recovery->status.synced_epoch = plan->epoch;
     recovery->mode = RK_LIVE;
 }
@@ -212,6 +222,7 @@ void rk_recovery_add_checkpoint(rk_recovery *recovery, const rk_plan *plan,
 void rk_recovery_add_local(rk_recovery *recovery, uint32_t owner) {
     rk_journal_state *held = &recovery->held;
     rk_slot_set_add(recovery->mode == RK_LIVE ? &held->staged_held : &held->local_held, owner);
+    report_local_parts(recovery);
 }
 
 void rk_recovery_begin(rk_recovery *recovery, rk_call_kind kind) {
@@ -230,6 +241,7 @@ void rk_recovery_stage_owners(rk_recovery *recovery, const rk_slot_set *owners) 
     if (rk_slot_set_has(owners, (uint32_t)recovery->slot)) {
         rk_slot_set_add(&recovery->held.staged_held, (uint32_t)recovery->slot);
     }
+    report_local_parts(recovery);
 }
 
 uint8_t rk_recovery_vote(const rk_recovery *recovery, rk_call_kind kind) {

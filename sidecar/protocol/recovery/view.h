@@ -51,14 +51,16 @@ typedef struct {
     rk_journal_state report; /* as of that pause */
     uint64_t synced_epoch;
     bool setup_ended;
-    bool ready;           /* an understudy's trainer waits in its load */
-    uint64_t held_epoch;  /* in which it stopped at a checkpoint, as asked */
-    rk_saving saving;     /* of that checkpoint */
-    bool has_local;       /* its newest checkpoint has a local part */
-    bool diverged;        /* it needs a rollback, for `reason` */
-    bool has_state;       /* rk_recovery_has_state */
-    bool found_no_lender; /* in this epoch, for a trainer that must borrow */
-    bool link_broken;     /* in that epoch, to or from `broken_seat` */
+    bool ready;               /* an understudy's trainer waits in its load */
+    uint64_t held_epoch;      /* in which it stopped at a checkpoint, as asked */
+    rk_saving saving;         /* of that checkpoint */
+    bool has_local;           /* its newest checkpoint has a local part */
+    rk_slot_set local_owners; /* the slots that gave that checkpoint one */
+    rk_slot_set local_held;   /* the parts that are here, of that or of the staged checkpoint */
+    bool diverged;            /* it needs a rollback, for `reason` */
+    bool has_state;           /* rk_recovery_has_state */
+    bool found_no_lender;     /* in this epoch, for a trainer that must borrow */
+    bool link_broken;         /* in that epoch, to or from `broken_seat` */
     uint32_t broken_seat;
     bool finalized; /* so every rank has called finalize */
     /* Not OK: the job cannot go on. */
