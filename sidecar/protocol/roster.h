@@ -72,7 +72,8 @@ typedef struct {
     uint64_t epoch;
     bool from_disk;
     rk_saved_id to;   /* in memory, only the position and step count */
-    uint32_t repeats; /* rollbacks to this position that a diverged replay forced, so far */
+    uint32_t count;   /* of rollbacks to this position, so far */
+    uint32_t repeats; /* those of them that a diverged replay forced */
 } rk_rollback;
 
 /* What checkpoint-dir holds. */

@@ -113,7 +113,16 @@ void sim_check_rollback(const rk_roster *old, const rk_roster *next) {
     if (old->epoch == 0) {
         return;
     }
+    bool again = rollback->to.position == old->rollback.to.position;
+    sim_truth.rollbacks = again ? sim_truth.rollbacks + 1 : 1;
+    SIM_CHECK(sim_truth.rollbacks <= 8, "the job returns to one checkpoint without end");
     sim_losses losses = sim_judge_losses(sim_epoch_of(old));
+    sim_truth.rollbacks_for_divergence =
+        (again ? sim_truth.rollbacks_for_divergence : 0) +
+        (!rollback->from_disk && strstr(next->reason, "replay differs") &&
+         sim_job.results_kept == SIM_MAX_CALLS);
+    SIM_CHECK(sim_truth.rollbacks_for_divergence <= 2,
+              "a replay that differs is tried again and again");
     if (rollback->from_disk) {
         SIM_CHECK(is_beyond_memory(losses), "the job goes back to disk, though memory would do");
         sim_cover(losses.state_lost ? "rollback from disk" : "rollback for a local part");
@@ -198,6 +207,7 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         {"is damaged", "failed: disk damaged", sim_truth.disk_damaged},
         {"or gone", "failed: disk damaged", sim_truth.disk_pruned},
         {"has not helped", "failed: replays diverge", sim_truth.divergences > 2},
+        {"8 times has not helped", "failed: rollbacks make no progress", sim_truth.rollbacks >= 8},
         {"start afresh", "failed: another job's disk", sim_job.earlier_job > SIM_SAME_JOB},
         {"set-up differs", "failed: set-up differs", trains_with_wrong_setup(roster)},
         {"environments differ", "failed: environments differ",

@@ -16,7 +16,9 @@ typedef struct {
     uint32_t writes; /* but for those that only show figures */
     bool finalized;  /* by every rank of some epoch */
     uint32_t divergences;
-    bool withheld; /* a pod or a trainer never comes back */
+    uint32_t rollbacks;                /* to the checkpoint of the last one */
+    uint32_t rollbacks_for_divergence; /* among those */
+    bool withheld;                     /* a pod or a trainer never comes back */
     bool wrong_environment;
     bool disk_damaged;
     bool disk_pruned; /* by a ring that had been replaced */

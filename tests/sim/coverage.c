@@ -42,8 +42,9 @@ static const char *const names[] = {
     /* Ends */
     "finished in the first epoch", "finished after a recovery", "failed: state lost",
     "failed: local part lost", "failed: nothing on disk", "failed: disk damaged",
-    "failed: replays diverge", "failed: another job's disk", "failed: set-up differs",
-    "failed: environments differ", "failed: timeout", "member gave up alone"};
+    "failed: replays diverge", "failed: rollbacks make no progress", "failed: another job's disk",
+    "failed: set-up differs", "failed: environments differ", "failed: timeout",
+    "member gave up alone"};
 
 static unsigned long counts[RK_COUNT(names)];
 

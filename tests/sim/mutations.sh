@@ -103,7 +103,9 @@ mutate "a tainted pod never fills a slot" membership/slot_assignment.c \
     'added + choose(member, wanted, could_train, chosen)' 'added'
 mutate "a job resumes from another job's checkpoint" membership/rollback.c \
     'scan->newest.position > 0 && !is_this_jobs(member, scan)' 'false'
-mutate "a replay that differs is rolled back for ever" membership/rollback.c \
+mutate "rollbacks that make no progress never end" membership/rollback.c \
+    'rollback.count = earlier + 1;' ''
+mutate "a replay that differs is rolled back again and again" membership/rollback.c \
     'rollback.repeats += diverged != NULL;' ''
 mutate "a trainer borrows while its predecessor's call can complete" recovery/recovery.c \
     'held->boundary && (recovery->mode != RK_LIVE || recovery->in_flight)' 'false'

@@ -200,6 +200,7 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u64(buffer, roster->rollback.to.position);
     rk_put_u64(buffer, roster->rollback.to.epoch);
     rk_put_u64(buffer, roster->rollback.to.step);
+    rk_put_u32(buffer, roster->rollback.count);
     rk_put_u32(buffer, roster->rollback.repeats);
     rk_put_u32(buffer, roster->spares);
     rk_put_u32(buffer, roster->recoveries);
@@ -236,6 +237,7 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     roster->rollback.to.position = rk_get_u64(reader);
     roster->rollback.to.epoch = rk_get_u64(reader);
     roster->rollback.to.step = rk_get_u64(reader);
+    roster->rollback.count = rk_get_u32(reader);
     roster->rollback.repeats = rk_get_u32(reader);
     roster->spares = rk_get_u32(reader);
     roster->recoveries = rk_get_u32(reader);

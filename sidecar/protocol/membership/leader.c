@@ -90,6 +90,7 @@ static void plan_epoch(rk_member *member) {
         reports[seat] = peer ? &peer->last.status.report : NULL;
     }
     leadership->planned_epoch = roster->epoch;
+    leadership->planned_at = member->now;
     leadership->plan_outcome =
         rk_plan_make(roster, reports, &leadership->plan, &leadership->plan_error);
     if (roster->phase != RK_PHASE_RUNNING) {

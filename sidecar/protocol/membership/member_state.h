@@ -38,6 +38,7 @@ typedef struct {
     int64_t stragglers_due; /* a majority that has only just gathered waits for the rest */
     rk_plan plan;
     uint64_t planned_epoch;
+    int64_t planned_at;
     rk_plan_outcome plan_outcome;
     rk_error plan_error;
     bool listed; /* the pods, so their notices are known */

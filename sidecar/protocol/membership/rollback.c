@@ -6,10 +6,10 @@
 #include "protocol/membership/decision.h"
 
 /* Rollbacks to one checkpoint. A replay that differs is the program's fault, and will not mend.
- * Evicted results only make each crash dear. */
+ * Any other cause may be bad luck, for a while. */
 enum {
     MOST_FOR_DIVERGENCE = 2,
-    MOST_FOR_EVICTION = 10
+    MOST_ROLLBACKS = 8
 };
 
 /* NULL while the answer is awaited, or if the job has been ended for it. */
@@ -91,6 +91,28 @@ static bool fail(rk_member *member, const char *why, const char *sequel) {
     return rk_end_job(member, REKNIT_FAILED, reason.text);
 }
 
+static bool give_up_rolling_back(rk_member *member, reknit_status failure, const char *why,
+                                 uint32_t times) {
+    rk_error reason;
+    rk_error_set(&reason, "%s. Rolling back %" PRIu32 " times has not helped", why, times);
+    return rk_end_job(member, failure, reason.text);
+}
+
+/* A job that keeps returning to one checkpoint does so ever later, and then fails. */
+static bool roll_back(rk_member *member, rk_rollback rollback, const char *why) {
+    const rk_rollback *last = &member->view.roster.rollback;
+    uint32_t earlier = last->to.position == rollback.to.position ? last->count : 0;
+    if (earlier >= MOST_ROLLBACKS) {
+        return give_up_rolling_back(member, REKNIT_FAILED, why, earlier);
+    }
+    if (!rk_member_due(member, member->leadership.planned_at + rk_backoff_ms(member, earlier))) {
+        return false;
+    }
+    rollback.count = earlier + 1;
+    begin_generation(member, rollback, why);
+    return true;
+}
+
 static const rk_peer *find_diverged(const rk_member *member) {
     const rk_roster *roster = &member->view.roster;
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
@@ -134,8 +156,7 @@ static bool roll_back_from_disk(rk_member *member) {
     if (!scan || !is_this_jobs(member, scan)) {
         return false;
     }
-    begin_generation(member, to_disk(scan), why);
-    return true;
+    return roll_back(member, to_disk(scan), why);
 }
 
 static bool lacks_results(const rk_peer *peer) {
@@ -167,16 +188,11 @@ static bool roll_back_in_memory(rk_member *member) {
     if (last->to.position == rollback.to.position) {
         rollback.repeats = last->repeats;
     }
-    bool evicted = diverged && lacks_results(diverged);
-    if (diverged && rollback.repeats >= (evicted ? MOST_FOR_EVICTION : MOST_FOR_DIVERGENCE)) {
-        rk_error reason;
-        rk_error_set(&reason, "%s. Rolling back %" PRIu32 " times has not helped", why,
-                     rollback.repeats);
-        return rk_end_job(member, evicted ? REKNIT_FAILED : REKNIT_MISMATCH, reason.text);
+    if (diverged && !lacks_results(diverged) && rollback.repeats >= MOST_FOR_DIVERGENCE) {
+        return give_up_rolling_back(member, REKNIT_MISMATCH, why, rollback.repeats);
     }
     rollback.repeats += diverged != NULL;
-    begin_generation(member, rollback, why);
-    return true;
+    return roll_back(member, rollback, why);
 }
 
 bool rk_roll_back_or_fail(rk_member *member) {
