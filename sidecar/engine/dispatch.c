@@ -91,6 +91,10 @@ static reknit_status route(rk_dispatcher *dispatcher, rk_local_rank *trainer, bo
     rk_local_ranks *ranks = dispatcher->ranks;
     rk_session *session = trainer->session;
     const rk_signature *signature = &session->request.signature;
+    if (signature->kind == RK_CALL_LOAD && !ranks->recovery->job_finished &&
+        rk_progress_query_is_open(&ranks->progress)) {
+        return REKNIT_OK; /* its reply must say whether a replay follows */
+    }
     uint64_t position = session->cursor->loaded ? RK_NO_POSITION
                                                 : rk_journal_find_setup(ranks->journal, signature,
                                                                         session->next_unkeyed);

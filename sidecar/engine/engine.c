@@ -118,6 +118,7 @@ static void pause_for_epoch(rk_engine *engine) {
     const rk_roster *roster = &engine->view.roster;
     rk_mesh_enter(engine->mesh, roster, engine->recovery.seat);
     rk_world_call_enter_epoch(&engine->call);
+    engine->recovery.status.report.knows_progress = engine->journal.message_log.progress != NULL;
     if (engine->recovery.role == RK_ROLE_RETIRING) {
         restart_trainers(engine, "this worker has handed its slot over");
     }
@@ -138,6 +139,7 @@ static void take_step(rk_engine *engine, rk_recovery_step step) {
     }
     rk_local_ranks_release_caller(&engine->ranks);
     rk_transfers_abandon(&engine->catch_up);
+    rk_progress_query_cancel(&engine->ranks.progress);
     switch (step) {
     case RK_STEP_FORGET:
         restart_trainers(engine, "this worker is no longer in the ring");
@@ -199,6 +201,7 @@ static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
     if (rk_transfers_done(&engine->catch_up)) {
         RK_TRY(read_checkpoint_dir(engine, error));
         rk_recovery_synced(&engine->recovery, &engine->view.plan);
+        rk_progress_query_start(&engine->ranks.progress, &engine->view.plan.know_progress);
         engine->pause.synced_at = rk_now_ms();
         *moved = true;
     }

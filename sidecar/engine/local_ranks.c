@@ -1,6 +1,7 @@
 #include "engine/local_ranks.h"
 
 void rk_local_ranks_init(rk_local_ranks *ranks) {
+    ranks->progress.context = &ranks->messages;
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         rk_local_rank *trainer = &ranks->all[local];
         *trainer = (rk_local_rank){

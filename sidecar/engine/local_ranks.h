@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/socket_server.h"
+#include "messages/progress.h"
 #include "messages/relays.h"
 #include "nccl/group_call.h"
 
@@ -40,6 +41,7 @@ typedef struct {
     rk_nccl_coordinator *coordinator; /* the world's */
     rk_message_context messages;
 
+    rk_progress_query progress;
     rk_local_rank all[RK_MAX_PROCESSES];
     rk_session *caller; /* whose input the call in flight reads; it may outlive its trainer */
     bool setup_failed;  /* the worker failed as an understudy, which is not the job's failure */

@@ -68,6 +68,9 @@ static reknit_status load(rk_local_ranks *ranks, rk_checkpoint_timer *timer, rk_
                           rk_error *error) {
     const rk_checkpoint *checkpoint = &ranks->journal->committed;
     rk_reply *reply = &trainer->session->reply;
+    trainer->session->replay_end =
+        trainer->session->completed + 1 +
+        rk_message_log_progress(&ranks->journal->message_log, trainer->session->rank);
     reply->step = checkpoint->step;
     reply->result = rk_checkpoint_shared(checkpoint);
     reply->local = rk_local_checkpoint_part(ranks->journal, ranks->recovery, trainer->local);
@@ -84,12 +87,13 @@ static reknit_status pass(rk_checkpoint_timer *timer, rk_local_rank *trainer, rk
     int64_t began_at = timer->call_began_us / 1000;
     int64_t cost = timer->pause->paused_at < began_at ? now - began_at : 0;
     timer->due_at = now + RK_MAX(LONGEST_REPLAY_MS, CHECKPOINT_COST_RATIO * cost);
+    trainer->session->replay_end = 0;
     trainer->message_call.received = (rk_message_count){0};
     return rk_relays_begin_segment(&trainer->relays, error);
 }
 
 void rk_reply_log_replay_done(const rk_local_ranks *ranks, rk_session *session) {
-    if (session->catching_up && !rk_recovery_replaying(ranks->recovery, session->local)) {
+    if (session->catching_up && !rk_session_replays(session, ranks->recovery, session->completed)) {
         session->catching_up = false;
         rk_log(RK_INFO, "replay_done",
                RK_FIELDS(RK_NUMBER("slot", ranks->recovery->slot), RK_NUMBER("rank", session->rank),
@@ -113,7 +117,7 @@ static void trace(const rk_session *session, uint64_t position, bool live) {
 
 /* `position` is that of the entry that the trainer is to read, if any. */
 static void finish(const rk_local_ranks *ranks, rk_session *session, uint64_t position) {
-    session->reply.replaying = rk_recovery_replaying(ranks->recovery, session->local);
+    session->reply.replaying = rk_session_replays(session, ranks->recovery, session->completed + 1);
     rk_session_answer(session, position);
     rk_reply_log_replay_done(ranks, session);
 }
@@ -169,7 +173,11 @@ void rk_reply_to_message_call(const rk_local_ranks *ranks, rk_local_rank *traine
     rk_session *session = trainer->session;
     if (ranks->settings->trace && !session->past_barrier) {
         trace(session, session->cursor->position,
-              !rk_recovery_replaying(ranks->recovery, session->local));
+              !rk_session_replays(session, ranks->recovery, session->completed));
+    }
+    if (session->cursor->loaded) {
+        rk_message_log_note_progress(&ranks->journal->message_log, session->rank,
+                                     rk_session_calls_with(session, session->completed));
     }
     session->reply.ranks = ranks->recovery->contributors;
     finish(ranks, session, RK_NO_POSITION);

@@ -139,6 +139,20 @@ uint64_t rk_message_log_overhead(const rk_message_log *message_log) {
            2 * message_log->stream_count * sizeof(rk_message_stream);
 }
 
+void rk_message_log_note_progress(rk_message_log *message_log, uint32_t rank, uint64_t calls) {
+    if (rank >= RK_MAX_RANKS || calls <= rk_message_log_progress(message_log, rank)) {
+        return;
+    }
+    if (!message_log->progress) {
+        message_log->progress = rk_allocate(RK_MAX_RANKS, sizeof *message_log->progress);
+    }
+    message_log->progress[rank] = calls;
+}
+
+uint64_t rk_message_log_progress(const rk_message_log *message_log, uint32_t rank) {
+    return message_log->progress && rank < RK_MAX_RANKS ? message_log->progress[rank] : 0;
+}
+
 void rk_message_log_clear(rk_message_log *message_log, rk_arena *arena) {
     rk_span *spans = rk_allocate(message_log->message_count, sizeof *spans);
     size_t count = 0;
@@ -155,6 +169,7 @@ void rk_message_log_clear(rk_message_log *message_log, rk_arena *arena) {
     }
     rk_arena_unref_all(arena, spans, count);
     free(spans);
+    free(message_log->progress);
     free((void *)message_log->evictable);
     free((void *)message_log->streams);
     *message_log = (rk_message_log){0};

@@ -7,7 +7,9 @@
 
 #include "journal/arena.h"
 
+/* The channels of calls are odd. */
 #define RK_RELAY_CHANNEL 0
+#define RK_PROGRESS_CHANNEL 2 /* see messages/progress.h */
 
 typedef struct {
     uint64_t channel;
@@ -17,6 +19,7 @@ typedef struct {
 
 typedef struct {
     uint64_t number;
+    uint64_t calls; /* its sender's in this segment, with the one that sent it; 0 for a relay's */
     rk_signature signature;
     rk_span span;
     uint64_t cost;       /* its share of the span, which messages to several ranks have in common */
@@ -64,6 +67,7 @@ typedef struct {
     uint64_t unfetched_by_sender[RK_MAX_PROCESSES]; /* a pod's ranks differ in their remainders */
     bool has_evicted;
     rk_message_count sent;
+    uint64_t *progress; /* by rank, or NULL: the calls that it is known to have made */
 } rk_message_log;
 
 /* Makes the stream if it is new. It lasts until the log is cleared. */
@@ -95,6 +99,10 @@ const rk_message_stream *rk_message_log_find_unfetched(const rk_message_log *mes
 
 /* The memory that the log takes beside the messages' bytes. */
 uint64_t rk_message_log_overhead(const rk_message_log *message_log);
+
+/* The rank has made at least so many calls in this segment. */
+void rk_message_log_note_progress(rk_message_log *message_log, uint32_t rank, uint64_t calls);
+uint64_t rk_message_log_progress(const rk_message_log *message_log, uint32_t rank);
 
 /* Leaves {0}. */
 void rk_message_log_clear(rk_message_log *message_log, rk_arena *arena);

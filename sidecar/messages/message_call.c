@@ -39,6 +39,7 @@ static void fetch_round(rk_message_call *message_call, const rk_call_view *call_
         rk_stream_id id = rk_call_view_stream(call_view, round, from, routing->own);
         rk_message_stream *stream = rk_message_log_stream(call_view->message_log, id);
         uint64_t number = (*rk_stream_cursor_of(&stream->receiving, session->serial))++;
+        fetch->calls = rk_session_calls_with(session, call_view->call);
         fetch->message = (rk_message_id){call_view->segment, id, number};
         rk_transport_fetch(message_call->context->transport, fetch);
     }
@@ -223,7 +224,8 @@ reknit_status rk_message_call_advance(rk_message_call *message_call, rk_session 
         return REKNIT_OK;
     }
     rk_call_view call_view;
-    RK_TRY(rk_call_view_read(&call_view, message_call->context, session, request, error));
+    RK_TRY(rk_call_view_read(&call_view, message_call->context, session, session->completed,
+                             request, error));
     if (!message_call->fetching) {
         RK_TRY(begin(message_call, &call_view, session, error));
         rk_message_call_undefer(message_call, session->completed);

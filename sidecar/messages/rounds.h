@@ -7,6 +7,7 @@
 /* One call, checked, as one member sees it. Its arrays are the context's scratch. */
 typedef struct {
     const rk_request *request;
+    uint64_t call; /* its number in the queue */
     rk_routing routing;
     const uint32_t *members;
     uint64_t segment;
@@ -15,7 +16,7 @@ typedef struct {
 
 REKNIT_MUST_USE reknit_status rk_call_view_read(rk_call_view *call_view,
                                                 rk_message_context *context,
-                                                const rk_session *session,
+                                                const rk_session *session, uint64_t call,
                                                 const rk_request *request, rk_error *error);
 
 rk_stream_id rk_call_view_stream(const rk_call_view *call_view, uint32_t round, uint32_t from,

@@ -51,11 +51,12 @@ static bool read_lengths(rk_call_view *call_view, rk_message_context *context,
 }
 
 reknit_status rk_call_view_read(rk_call_view *call_view, rk_message_context *context,
-                                const rk_session *session, const rk_request *request,
+                                const rk_session *session, uint64_t call, const rk_request *request,
                                 rk_error *error) {
     rk_journal *journal = context->journal;
     uint64_t segment = session->cursor->loaded ? rk_journal_segment(journal) : 0;
     *call_view = (rk_call_view){.request = request,
+                                .call = call,
                                 .routing = {.signature = request->signature,
                                             .in_group = request->group != 0,
                                             .input_length = request->input.length,
@@ -154,13 +155,14 @@ static reknit_status send_one(const rk_call_view *call_view, rk_message_context 
     }
     rk_arena_ref(&journal->arena, content->copy);
     rk_message_log_add(call_view->message_log, stream,
-                       (rk_message){.signature = call_view->request->signature,
+                       (rk_message){.calls = rk_session_calls_with(session, call_view->call),
+                                    .signature = call_view->request->signature,
                                     .span = content->copy,
                                     .cost = content->length / content->receivers});
     rk_message_count_add(&call_view->message_log->sent, &id, number, content->hash);
     /* What others had from a lost pod they will not fetch again, and it must not fill the journal.
      * Any trainer is behind for a moment, between its call's end and its answer. */
-    if (session->catching_up && rk_recovery_replaying(context->recovery, session->local)) {
+    if (session->catching_up && rk_session_replays(session, context->recovery, call_view->call)) {
         rk_message_log_mark_fetched(call_view->message_log, stream, number);
     }
     return REKNIT_OK;
@@ -269,7 +271,7 @@ static reknit_status send_deferred(rk_message_call *message_call, rk_session *se
             follows_deferred(message_call, session, call, &request)) {
             continue;
         }
-        RK_TRY(rk_call_view_read(&call_view, context, session, &request, error));
+        RK_TRY(rk_call_view_read(&call_view, context, session, call, &request, error));
         RK_TRY(rk_call_view_send(&call_view, context, session, 0,
                                  session->input + request.input.offset, request.input.length,
                                  error));
@@ -302,7 +304,8 @@ reknit_status rk_message_call_send_ahead(rk_message_call *message_call, rk_sessi
             continue;
         }
         rk_call_view call_view;
-        RK_TRY(rk_call_view_read(&call_view, context, session, &request, error));
+        RK_TRY(rk_call_view_read(&call_view, context, session, message_call->sent_calls, &request,
+                                 error));
         if (request.input.length > 0 &&
             rk_message_call_must_throttle(context, call_view.segment, session->rank,
                                           request.input.length)) {

@@ -79,6 +79,15 @@ static void close_fetch(rk_message_transport *transport, rk_fetch *fetch, rk_fet
     fetch->state = state;
 }
 
+/* A message that reaches another rank shows that both have made their calls. */
+static void note_progress(rk_message_transport *transport, const rk_message_id *message,
+                          uint32_t rank, uint64_t calls) {
+    rk_message_log *message_log = rk_journal_message_log(transport->journal, message->segment);
+    if (message_log && message->stream.from != message->stream.to) {
+        rk_message_log_note_progress(message_log, rank, calls);
+    }
+}
+
 /* Takes the answer's span over. Its fetch may have been cancelled. */
 static void fill(rk_message_transport *transport, const rk_frame *frame, rk_span held,
                  rk_span bytes) {
@@ -89,6 +98,9 @@ static void fill(rk_message_transport *transport, const rk_frame *frame, rk_span
         return;
     }
     close_fetch(transport, fetch, frame->flags & FLAG_EVICTED ? RK_FETCH_EVICTED : RK_FETCH_FILLED);
+    const rk_stream_id *stream = &fetch->message.stream;
+    note_progress(transport, &fetch->message,
+                  stream->channel == RK_PROGRESS_CHANNEL ? stream->to : stream->from, frame->calls);
     fetch->signature = frame->signature;
     fetch->is_nccl_marker = frame->flags & FLAG_NCCL_MARKER;
     fetch->held = held;
@@ -113,6 +125,7 @@ static void answer(rk_message_transport *transport, const rk_pending_fetch *pend
         item.held = message->span;
         item.bytes = (rk_span){message->span.offset + skipped, message->span.length - skipped};
         item.frame.length = item.bytes.length;
+        item.frame.calls = message->calls;
         item.frame.signature = message->signature;
         item.frame.flags = message->is_nccl_marker ? FLAG_NCCL_MARKER : 0;
     }
@@ -145,6 +158,11 @@ static bool try_answer(rk_message_transport *transport, const rk_pending_fetch *
         return try_answer_from_ephemerals(transport, pending);
     }
     rk_message_log *message_log = rk_journal_message_log(transport->journal, message->segment);
+    if (message->stream.channel == RK_PROGRESS_CHANNEL) {
+        uint64_t calls = message_log ? rk_message_log_progress(message_log, message->stream.to) : 0;
+        answer(transport, pending, &(rk_message){.number = message->number, .calls = calls});
+        return true;
+    }
     if (!message_log) {
         /* A relay's last fetch, or a dead trainer's, is from a segment that is over. */
         return message->segment < rk_journal_segment(transport->journal);
@@ -152,8 +170,10 @@ static bool try_answer(rk_message_transport *transport, const rk_pending_fetch *
     rk_message_stream *stream = rk_message_log_stream(message_log, message->stream);
     rk_message_log_mark_fetched(message_log, stream, message->number);
     if (message->number >= stream->end) {
+        note_progress(transport, message, message->stream.to, RK_MAX(pending->calls, 1) - 1);
         return false;
     }
+    note_progress(transport, message, message->stream.to, pending->calls);
     answer(transport, pending, rk_message_stream_find(stream, message->number));
     return true;
 }
@@ -210,14 +230,15 @@ const rk_pending_fetch *rk_transport_pending_fetches(const rk_message_transport 
 static void send_fetch(rk_message_transport *transport, const rk_fetch *fetch) {
     const rk_recovery *recovery = transport->recovery;
     uint32_t slot = fetch->message.stream.from / recovery->processes;
-    rk_pending_fetch pending = {fetch->message, fetch->call, fetch->position, fetch->id,
-                                (uint32_t)recovery->seat};
+    rk_pending_fetch pending = {fetch->message,           fetch->call, fetch->position, fetch->id,
+                                (uint32_t)recovery->seat, fetch->calls};
     if ((int)slot == recovery->slot) {
         receive_fetch(transport, &pending);
         return;
     }
     rk_frame frame = {.kind = RK_FRAME_FETCH,
                       .position = pending.id,
+                      .calls = pending.calls,
                       .length = REQUEST_SIZE,
                       .signature = pending.call};
     enqueue(transport, &(outgoing){.seat = slot, .frame = frame, .asked.pending = pending});
@@ -347,7 +368,8 @@ static const void *payload_of(rk_message_transport *transport, const outgoing *i
 static void receive_request(rk_message_transport *transport, const rk_frame *frame,
                             const uint8_t *payload, uint32_t seat) {
     rk_reader reader = rk_reader_of(payload, REQUEST_SIZE);
-    rk_pending_fetch pending = {.call = frame->signature, .id = frame->position, .seat = seat};
+    rk_pending_fetch pending = {
+        .call = frame->signature, .id = frame->position, .seat = seat, .calls = frame->calls};
     pending.message.segment = rk_get_u64(&reader);
     pending.message.stream.channel = rk_get_u64(&reader);
     pending.message.stream.from = rk_get_u32(&reader);

@@ -25,10 +25,11 @@ typedef enum {
 } rk_fetch_state;
 
 typedef struct {
-    /* Set by the caller. The last two are for telling that it can never be filled. */
+    /* Set by the caller. `call` and `position` are for telling that it can never be filled. */
     rk_message_id message;
     rk_signature call;
     uint64_t position;
+    uint64_t calls; /* the fetcher's in this segment, with this one; 0 outside a call */
 
     rk_fetch_state state;
     uint64_t id;
@@ -56,6 +57,7 @@ typedef struct {
     uint64_t position;
     uint64_t id;
     uint32_t seat;
+    uint64_t calls;
 } rk_pending_fetch;
 
 /* Goes from a rank that waits to the one that it waits for, and so on. See engine/deadlock.c. */

@@ -60,7 +60,8 @@ static void ask_source(rk_nccl_group_call *group_call, const rk_call_view *call_
     group_call->fetch =
         (rk_fetch){.message = next_message(call_view, session, round, group_call->source),
                    .call = call_view->routing.signature,
-                   .position = session->cursor->position};
+                   .position = session->cursor->position,
+                   .calls = rk_session_calls_with(session, call_view->call)};
     rk_transport_fetch(context_of(group_call)->transport, &group_call->fetch);
     group_call->awaited = group_call->fetch;
     group_call->message_call->fetching_since = rk_now_ms();
@@ -98,7 +99,8 @@ static void log_message(const rk_call_view *call_view, rk_journal *journal,
     if (number >= stream->end) {
         rk_arena_ref(&journal->arena, span);
         rk_message_log_add(call_view->message_log, stream,
-                           (rk_message){.signature = call_view->routing.signature,
+                           (rk_message){.calls = rk_session_calls_with(session, call_view->call),
+                                        .signature = call_view->routing.signature,
                                         .span = span,
                                         .cost = span.length,
                                         .is_nccl_marker = span.length == 0});
@@ -277,8 +279,8 @@ reknit_status rk_nccl_group_call_advance(rk_nccl_group_call *group_call, rk_sess
         rk_call_view call_view;
         bool staged = false;
         *result = (rk_span){0};
-        RK_TRY(rk_call_view_read(&call_view, message_call->context, session, &session->request,
-                                 error));
+        RK_TRY(rk_call_view_read(&call_view, message_call->context, session, session->completed,
+                                 &session->request, error));
         RK_TRY(advance(group_call, &call_view, session, result, &staged, error));
         *done = result->length > 0;
         if (*done) {

@@ -227,6 +227,9 @@ void rk_session_answer(rk_session *session, uint64_t position) {
     } else if (session->request.view) {
         session->oldest_view = RK_MIN(session->oldest_view, position);
     }
+    if (rk_call_ends_segment(session->request.signature.kind)) {
+        session->segment_start = session->completed + 1;
+    }
     session->partial_bytes = 0;
     session->has_request = session->ran_live = session->past_barrier = false;
     /* Release: pairs with the trainer's acquire, after which the reply and result are whole. */

@@ -44,8 +44,10 @@ typedef struct {
 
     uint64_t positions[RK_QUEUE_SLOTS]; /* of the results served, or RK_NO_POSITION */
     uint64_t oldest_view;
-    uint64_t next_unkeyed; /* where the search for an unnamed set-up call begins */
-    bool catching_up;      /* it has restarted, and its replay is not over */
+    uint64_t segment_start; /* the first call after the last load or checkpoint */
+    uint64_t replay_end;    /* the rank made the calls before this one in an earlier session */
+    uint64_t next_unkeyed;  /* where the search for an unnamed set-up call begins */
+    bool catching_up;       /* it has restarted, and its replay is not over */
     int64_t started_at_ms;
 } rk_session;
 
@@ -70,6 +72,17 @@ REKNIT_MUST_USE reknit_status rk_session_fetch(rk_session *session, rk_error *er
 
 static inline bool rk_session_has_published(const rk_session *session, uint64_t call) {
     return call < RK_MIN(session->published, session->completed + RK_QUEUE_SLOTS);
+}
+
+/* How many calls of the present segment the rank has made, once it has made this one. */
+static inline uint64_t rk_session_calls_with(const rk_session *session, uint64_t call) {
+    return call + 1 - session->segment_start;
+}
+
+/* Whether this call, which is the next or a later one, repeats one that the job has had. */
+static inline bool rk_session_replays(const rk_session *session, const rk_recovery *recovery,
+                                      uint64_t call) {
+    return call < session->replay_end || rk_recovery_replaying(recovery, session->local);
 }
 
 /* Copies out a call that is published and not yet answered. */

@@ -116,7 +116,7 @@ static void set_checksum(void) {
 static void send_messages(const rk_request *request) {
     rk_call_view call_view;
     rk_error error;
-    if (rk_call_view_read(&call_view, &context, session, request, &error) != REKNIT_OK) {
+    if (rk_call_view_read(&call_view, &context, session, 0, request, &error) != REKNIT_OK) {
         return;
     }
     RK_ASSERT(call_view.routing.size <= RANKS &&

@@ -8,12 +8,13 @@ typedef struct {
     uint8_t kind;  /* the caller's */
     uint8_t flags; /* the caller's */
     uint64_t position;
+    uint64_t calls;  /* the caller's */
     uint64_t length; /* of the payload */
     rk_signature signature;
 } rk_frame;
 
 enum {
-    RK_FRAME_HEADER_SIZE = 26 + RK_SIGNATURE_WIRE_SIZE
+    RK_FRAME_HEADER_SIZE = 34 + RK_SIGNATURE_WIRE_SIZE
 };
 
 void rk_put_frame(rk_buffer *buffer, uint64_t epoch, const rk_frame *frame);

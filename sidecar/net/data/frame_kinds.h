@@ -6,8 +6,8 @@ typedef enum {
     RK_FRAME_ENTRY,  /* the journal's entry at `position` */
     RK_FRAME_COMMON, /* a checkpoint's common part; `position` is its step */
     RK_FRAME_LOCAL,  /* the local part of slot `position` */
-    /* On side links. `position` is the order's ticket. */
+    /* On side links. `position` is the fetch's id. */
     RK_FRAME_FETCH,
     RK_FRAME_MESSAGE,
-    RK_FRAME_PROBE, /* `position` is the ticket of the order at which it began */
+    RK_FRAME_PROBE, /* `position` is the id of the fetch at which it began */
 } rk_frame_kind;

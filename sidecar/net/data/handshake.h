@@ -6,7 +6,7 @@
 #include "net/credentials.h"
 
 enum {
-    RK_DATA_WIRE_VERSION = 1,
+    RK_DATA_WIRE_VERSION = 2,
     RK_HELLO_SIZE = 72,
     RK_PROOF_SIZE = 32
 };

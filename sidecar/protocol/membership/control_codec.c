@@ -65,6 +65,7 @@ static void put_journal_state(rk_buffer *buffer, const rk_journal_state *held) {
     rk_put_u8(buffer, held->has_setup);
     rk_put_u8(buffer, held->holding);
     rk_put_u8(buffer, held->diverged);
+    rk_put_u8(buffer, held->knows_progress);
     rk_put_u8(buffer, held->boundary);
     rk_put_u8(buffer, held->has_state);
     rk_put_u64(buffer, held->image);
@@ -86,6 +87,7 @@ static void get_journal_state(rk_reader *reader, rk_journal_state *held) {
     held->has_setup = rk_get_u8(reader);
     held->holding = rk_get_u8(reader);
     held->diverged = rk_get_u8(reader);
+    held->knows_progress = rk_get_u8(reader);
     held->boundary = rk_get_u8(reader);
     held->has_state = rk_get_u8(reader);
     held->image = rk_get_u64(reader);
@@ -260,6 +262,7 @@ static void put_plan(rk_buffer *buffer, const rk_plan *plan) {
     rk_put_u64(buffer, plan->checkpoint);
     rk_put_u64(buffer, plan->cut);
     put_set(buffer, &plan->active);
+    put_set(buffer, &plan->know_progress);
     rk_put_u8(buffer, plan->from_disk);
     rk_put_u8(buffer, plan->boundary);
     rk_put_u8(buffer, plan->retiring_lends);
@@ -279,6 +282,7 @@ static void get_plan(rk_reader *reader, rk_plan *plan) {
     plan->checkpoint = rk_get_u64(reader);
     plan->cut = rk_get_u64(reader);
     get_set(reader, &plan->active);
+    get_set(reader, &plan->know_progress);
     plan->from_disk = rk_get_u8(reader);
     plan->boundary = rk_get_u8(reader);
     plan->retiring_lends = rk_get_u8(reader);

@@ -18,6 +18,7 @@ typedef struct {
     bool has_state;   /* in a report: rk_recovery_has_state */
     uint64_t image;   /* the position after the boundary whose image is here; 0 if there is none */
     uint64_t image_step;
+    bool knows_progress; /* in a report: it knows how far ranks have come in their messages */
     uint64_t setup_count;
     uint64_t checkpoint; /* the position after the newest checkpoint call; 0 if there is none */
     uint64_t oldest_result;

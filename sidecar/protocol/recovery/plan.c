@@ -29,6 +29,7 @@ void rk_plan_extract(rk_plan *to, const rk_plan *from, uint32_t seat) {
     to->checkpoint = from->checkpoint;
     to->cut = from->cut;
     to->active = from->active;
+    to->know_progress = from->know_progress;
     to->from_disk = from->from_disk;
     to->boundary = from->boundary;
     to->retiring_lends = from->retiring_lends;
@@ -268,6 +269,9 @@ rk_plan_outcome rk_plan_make(const rk_roster *roster, const rk_journal_state *co
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         if (!is_within_one_call(&p, slot, why)) {
             return RK_PLAN_ABSURD;
+        }
+        if (reports[slot] && reports[slot]->knows_progress) {
+            rk_slot_set_add(&plan->know_progress, slot);
         }
         replayable = replayable && (roster->slots[slot].dropped || plan_history(&p, slot, why));
     }

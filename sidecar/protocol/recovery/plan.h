@@ -28,6 +28,7 @@ typedef struct {
     bool from_disk;      /* every member reads the checkpoint that the roster's rollback names */
     bool boundary;       /* the checkpoint is one */
     bool retiring_lends; /* only retiring members have the state that the trainers must borrow */
+    rk_slot_set know_progress; /* the slots whose reports say so */
     /* Every member sends in this order and, independently, receives in this order. The first
      * unfinished transfer thus has both its ends, and none can deadlock. */
     rk_transfer *transfers;
