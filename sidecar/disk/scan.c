@@ -5,6 +5,7 @@
  *   void after a rollback                        passed over
  *   no manifest                                  never finished, or being removed: passed over
  *   manifest torn, changed or misplaced          damaged
+ *   written by another job since this one began  damaged
  *   manifest whole, of a later format            FAILED, as an older one would lose work unnoticed
  *   file missing, torn, changed or misplaced     damaged
  *   the system refuses to show it                SYSTEM, as it may be sound
@@ -32,6 +33,7 @@ typedef enum {
 
 typedef struct {
     const char *directory;
+    uint64_t job;
     int root;
     const rk_rollback *rollback;
     rk_disk_scan *scan;
@@ -39,8 +41,15 @@ typedef struct {
     rk_error damage; /* and what is wrong with them */
 } search;
 
+/* Its position is in an earlier job's count. */
+static bool is_inherited(const rk_saved_id *id, const rk_rollback *rollback) {
+    return rollback->generation == 0 ||
+           (rollback->inherited.position > 0 && id->generation <= rollback->inherited.generation);
+}
+
 static bool is_void(const rk_saved_id *id, const rk_rollback *rollback) {
-    return id->generation < rollback->generation && id->position > rollback->to.position;
+    return !is_inherited(id, rollback) && id->generation < rollback->generation &&
+           id->position > rollback->to.position;
 }
 
 static reknit_status verify(int root, const rk_saved_id *id, rk_disk_header *common,
@@ -99,7 +108,13 @@ static reknit_status find_newest(search *task, const rk_checkpoint_list *list, r
             RK_TRY(rk_disk_prefix_error(examine(task->root, id, &found, &common, error),
                                         task->directory, id, error));
         }
+        if (found == VALID && !is_inherited(id, task->rollback) && common.job != task->job &&
+            common.job != 0) {
+            found = DAMAGED;
+            rk_error_set(error, "its files are another job's");
+        }
         if (found == VALID) {
+            task->scan->of_this_job = common.job == task->job;
             task->scan->newest = *id;
             task->scan->workers = common.workers;
             memcpy(task->scan->environment, common.environment, sizeof common.environment);
@@ -166,7 +181,8 @@ reknit_status rk_disk_find_newest(const rk_disk *disk, const rk_rollback *rollba
         return errno == ENOENT ? REKNIT_OK
                                : RK_FAIL_ERRNO(error, "cannot open checkpoint-dir %s", directory);
     }
-    search task = {.directory = directory, .root = root, .rollback = rollback, .scan = scan};
+    search task = {
+        .directory = directory, .job = disk->job, .root = root, .rollback = rollback, .scan = scan};
     reknit_status status = search_until_settled(&task, error);
     close(root);
     if (status == REKNIT_OK && scan->newest.position == 0 && task.damaged > 0) {

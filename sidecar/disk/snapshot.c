@@ -100,6 +100,8 @@ typedef struct {
     rk_recovery *recovery;
     const rk_roster *roster;
     const rk_plan *plan;
+    const rk_saved_id *id;
+    bool inherited; /* so it is no part of the history that the recovery state counts */
 } restorer;
 
 static reknit_status place_entry(void *context, const rk_saved_entry *saved, uint8_t **place,
@@ -125,9 +127,11 @@ static reknit_status place_shared(void *context, const rk_slot_set *owners, uint
     rk_journal *journal = self->journal;
     rk_checkpoint *checkpoint = &journal->committed;
     RK_TRY(rk_journal_alloc(journal, sizeof *owners + length, &checkpoint->common, error));
-    checkpoint->step = self->roster->rollback.to.step;
+    checkpoint->step = self->id->step;
     *rk_journal_owners(journal, checkpoint) = *owners;
-    rk_recovery_add_checkpoint(self->recovery, self->plan, owners, false);
+    if (!self->inherited) {
+        rk_recovery_add_checkpoint(self->recovery, self->plan, owners, false);
+    }
     *place = rk_journal_bytes(journal, rk_checkpoint_shared(checkpoint));
     return REKNIT_OK;
 }
@@ -137,33 +141,37 @@ static reknit_status place_local(void *context, uint32_t slot, uint64_t length, 
     const restorer *self = context;
     rk_journal *journal = self->journal;
     RK_TRY(rk_journal_alloc(journal, length, &journal->committed.locals[slot], error));
-    rk_recovery_add_local(self->recovery, slot);
+    if (!self->inherited) {
+        rk_recovery_add_local(self->recovery, slot);
+    }
     *place = rk_journal_bytes(journal, journal->committed.locals[slot]);
     return REKNIT_OK;
 }
 
-/* This slot's own local part, and those of which it keeps a replica. */
-static rk_slot_set parts_to_hold(const rk_roster *roster, uint32_t slot) {
-    rk_slot_set parts = {0};
-    rk_slot_set_add(&parts, slot);
+/* The local parts of which this slot keeps a replica. */
+static void add_replicas(const rk_roster *roster, uint32_t slot, rk_slot_set *parts) {
     for (uint32_t owner = 0; owner < roster->slot_count; owner++) {
         uint32_t holders[RK_MAX_WORKERS];
         for (uint32_t i = rk_placement_holders(roster, owner, holders); i > 0; i--) {
             if (holders[i - 1] == slot && !roster->slots[owner].dropped) {
-                rk_slot_set_add(&parts, owner);
+                rk_slot_set_add(parts, owner);
             }
         }
     }
-    return parts;
 }
 
 reknit_status rk_snapshot_restore(rk_journal *journal, rk_recovery *recovery, const char *directory,
                                   const rk_roster *roster, const rk_plan *plan,
                                   rk_image_layout *layout, rk_disk_image **image, rk_error *error) {
-    const rk_saved_id *id = &roster->rollback.to;
-    restorer self = {journal, recovery, roster, plan};
-    rk_disk_reader reader = {&self, place_entry, place_shared, place_local};
-    rk_slot_set parts = parts_to_hold(roster, (uint32_t)recovery->slot);
+    bool inherited = plan->checkpoint == 0;
+    const rk_saved_id *id = inherited ? &roster->rollback.inherited : &roster->rollback.to;
+    restorer self = {journal, recovery, roster, plan, id, inherited};
+    rk_disk_reader reader = {&self, inherited ? NULL : place_entry, place_shared, place_local};
+    rk_slot_set parts = {0};
+    rk_slot_set_add(&parts, (uint32_t)recovery->slot);
+    if (!inherited) {
+        add_replicas(roster, (uint32_t)recovery->slot, &parts);
+    }
     RK_TRY(rk_disk_read(directory, id, &parts, &reader, error));
     return image ? rk_disk_image_open(directory, id, layout, image, error) : REKNIT_OK;
 }

@@ -33,7 +33,8 @@ void rk_snapshot_cancel(rk_snapshot *snapshot, rk_journal *journal);
 void rk_snapshot_release(rk_snapshot *snapshot, rk_journal *journal);
 
 /* Fills an empty journal, and its recovery state, from the checkpoint that the roster's rollback
- * names. Unless they are NULL, `layout` and `image` are set as by rk_disk_image_open. */
+ * names. If the plan has no checkpoint, it reads the inherited one instead, without its set-up
+ * results. Unless they are NULL, `layout` and `image` are set as by rk_disk_image_open. */
 REKNIT_MUST_USE reknit_status rk_snapshot_restore(rk_journal *journal, rk_recovery *recovery,
                                                   const char *directory, const rk_roster *roster,
                                                   const rk_plan *plan, rk_image_layout *layout,

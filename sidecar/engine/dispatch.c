@@ -25,7 +25,7 @@ static void add_difference(rk_message_count *balance, rk_message_count plus,
 
 /* What a set-up has led to is in the first checkpoint, and from then on does not count. */
 static rk_message_count balance_of_messages(const rk_local_ranks *ranks) {
-    bool with_setup = ranks->recovery->held.checkpoint == 0;
+    bool with_setup = ranks->journal->committed.common.length == 0;
     const rk_message_count none = {0};
     rk_message_count balance = ranks->journal->message_log.sent;
     add_difference(&balance, with_setup ? ranks->journal->setup_message_log.sent : none, none);

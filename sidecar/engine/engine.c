@@ -189,7 +189,7 @@ static reknit_status read_checkpoint_dir(rk_engine *engine, rk_error *error) {
     if (view->roster.policy.has_checkpoint_dir && view->roster.epoch == 1) {
         RK_TRY(rk_disk_find_owner(engine->disk, error));
     }
-    if (!view->plan.from_disk) {
+    if (!view->plan.from_disk && !rk_recovery_needs_inherited(&engine->recovery, view)) {
         return REKNIT_OK;
     }
     return rk_snapshot_restore(&engine->journal, &engine->recovery, directory, &view->roster,

@@ -70,7 +70,8 @@ void rk_journal_trim(rk_journal *journal) {
     if (held->oldest_result == held->done) {
         drop_all(journal, &journal->results);
     }
-    if (held->checkpoint == 0) {
+    /* A history with no checkpoint may begin with an inherited one. */
+    if (held->checkpoint == 0 && !held->has_history) {
         drop_checkpoint(journal, &journal->committed);
     }
     if (!held->staged) {

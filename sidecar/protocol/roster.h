@@ -74,11 +74,16 @@ typedef struct {
     rk_saved_id to;   /* in memory, only the position and step count */
     uint32_t count;   /* of rollbacks to this position, so far */
     uint32_t repeats; /* those of them that a diverged replay forced */
+    /* An earlier job's checkpoint. This job runs its own set-up and counts its own positions, and a
+     * load returns this one until it has made another. Going back to it from disk, `to` has the
+     * position 0. */
+    rk_saved_id inherited;
 } rk_rollback;
 
 /* What checkpoint-dir holds. */
 typedef struct {
     rk_saved_id newest;       /* that is valid */
+    bool of_this_job;         /* its files name this job */
     uint64_t last_generation; /* the highest of any checkpoint, valid or not */
     uint32_t workers;         /* of the job that made the newest, and its environment */
     char environment[RK_ENVIRONMENT_SIZE];

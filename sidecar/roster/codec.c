@@ -92,6 +92,10 @@ static void put_rollback(cJSON *object, const rk_rollback *rollback) {
     put_count_if_any(object, "savedEpoch", rollback->to.epoch);
     put_count_if_any(object, "count", rollback->count);
     put_count_if_any(object, "repeats", rollback->repeats);
+    put_count_if_any(object, "inheritedGeneration", rollback->inherited.generation);
+    put_count_if_any(object, "inheritedPosition", rollback->inherited.position);
+    put_count_if_any(object, "inheritedEpoch", rollback->inherited.epoch);
+    put_count_if_any(object, "inheritedStep", rollback->inherited.step);
 }
 
 cJSON *rk_roster_to_json(const rk_roster *roster) {
@@ -240,6 +244,10 @@ static void get_rollback(fields *from, rk_rollback *rollback) {
     rollback->to.epoch = get_count_if_any(from, "savedEpoch", max_count);
     rollback->count = (uint32_t)get_count_if_any(from, "count", UINT32_MAX);
     rollback->repeats = (uint32_t)get_count_if_any(from, "repeats", UINT32_MAX);
+    rollback->inherited.generation = get_count_if_any(from, "inheritedGeneration", max_count);
+    rollback->inherited.position = get_count_if_any(from, "inheritedPosition", max_count);
+    rollback->inherited.epoch = get_count_if_any(from, "inheritedEpoch", max_count);
+    rollback->inherited.step = get_count_if_any(from, "inheritedStep", max_count);
 }
 
 static reknit_status get_members(const cJSON *leader, const cJSON *slots, rk_roster *roster,

@@ -81,16 +81,14 @@ static void check_first_generation(const rk_roster *first) {
     SIM_CHECK(!start->from_disk ||
                   (sim_job.earlier_job != SIM_LARGER_JOB && strcmp(first->environment, saved) == 0),
               "a job trains from another's checkpoint");
-    if (start->from_disk) {
-        sim_cover("resumed from an earlier job");
-    }
 }
 
 static void check_rollback_in_memory(const rk_rollback *rollback, sim_losses losses) {
     SIM_CHECK(needs_rollback(losses), "the job rolls back, though a replay would do");
     bool to_image = is_boundary(losses.furthest);
     const sim_checkpoint *newest = to_image ? losses.image : &losses.furthest->committed;
-    SIM_CHECK(newest && rollback->to.position == newest->end && rollback->to.step == newest->step,
+    uint64_t step = newest && newest->end > 0 ? newest->step : rollback->inherited.step;
+    SIM_CHECK(newest && rollback->to.position == newest->end && rollback->to.step == step,
               "a rollback does not name the newest checkpoint");
     sim_cover(to_image              ? "rollback to an image"
               : losses.diverged     ? "rollback for a trainer"

@@ -35,7 +35,8 @@ static const char *const names[] = {
     /* Rollbacks and failures */
     "rollback for a trainer", "rollback for a newcomer", "rollback to a retiring member",
     "rollback for a local part", "rollback from disk", "resumed from an earlier job",
-    "torn checkpoint passed over", "void checkpoint passed over", "damaged checkpoint passed over",
+    "inherited checkpoint read again", "torn checkpoint passed over", "void checkpoint passed over",
+    "damaged checkpoint passed over",
     /* Live state */
     "state borrowed", "retiring member lends", "no lender found", "image loaded",
     "rollback to an image", "failed: no image",

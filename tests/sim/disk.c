@@ -21,8 +21,9 @@ typedef struct files {
     bool has_common;
     sim_entry setup[SIM_MAX_SETUP];
     sim_checkpoint checkpoint; /* `held` says which local files there are */
-    bool sealed;
+    bool committed;
     bool damaged;
+    bool of_earlier_job;
 } files;
 
 static struct {
@@ -55,14 +56,14 @@ static files *find(const rk_saved_id *id) {
     return found && !is_older(&found->id, id) ? found : NULL;
 }
 
-static void seal_if_complete(files *saved) {
+static void commit_if_complete(files *saved) {
     if (!saved->has_common || saved->checkpoint.held != saved->checkpoint.owners) {
         return;
     }
-    SIM_TRACE("disk", "seals call %" PRIu64 " of generation %" PRIu64, saved->id.position,
+    SIM_TRACE("disk", "commits call %" PRIu64 " of generation %" PRIu64, saved->id.position,
               saved->id.generation);
-    saved->sealed = true;
-    while (saved->next && (!saved->next->sealed || saved->next->damaged)) {
+    saved->committed = true;
+    while (saved->next && (!saved->next->committed || saved->next->damaged)) {
         saved->next = saved->next->next;
     }
     if (saved->next) {
@@ -88,7 +89,7 @@ static void store_files(files *written) {
             sim_checkpoint_keep(&saved->checkpoint, slot, written->checkpoint.local[slot]);
         }
     }
-    seal_if_complete(saved);
+    commit_if_complete(saved);
 }
 
 static files *files_of(const sim_journal *journal, uint64_t generation) {
@@ -137,10 +138,11 @@ void sim_disk_save(sim_process *process) {
 
 /* Why a scan passes over this checkpoint, or NULL. */
 static const char *flaw_of(const files *saved, const rk_rollback *rollback) {
-    if (!saved->sealed) {
+    if (!saved->committed) {
         return "torn checkpoint passed over";
     }
-    if (saved->id.generation < rollback->generation && saved->id.position > rollback->to.position) {
+    if (saved->id.generation > rollback->inherited.generation &&
+        saved->id.generation < rollback->generation && saved->id.position > rollback->to.position) {
         return "void checkpoint passed over";
     }
     return saved->damaged ? "damaged checkpoint passed over" : NULL;
@@ -171,6 +173,8 @@ static void finish_scan(const sim_event *event) {
     }
     if (valid) {
         scan.newest = valid->id;
+        /* Jobs that are given the same credentials have one identity. */
+        scan.of_this_job = !valid->of_earlier_job || sim_job.workers % 2 == 0;
         rk_text_copy(scan.environment, sizeof scan.environment,
                      sim_environment(sim_job.earlier_job == SIM_OTHER_MODEL));
     }
@@ -196,6 +200,7 @@ void sim_disk_scan(sim_process *process, const rk_rollback *rollback) {
 }
 
 static void fill_journal(sim_data *data, const files *saved) {
+    SIM_CHECK(!saved->of_earlier_job, "a job is given the set-up results of an earlier one");
     for (uint64_t position = 0; position < sim_setup_length(); position++) {
         sim_data_add_entry(data, position, saved->setup[position]);
     }
@@ -207,6 +212,9 @@ static void fill_journal(sim_data *data, const files *saved) {
             sim_data_add_local(data, owner, saved->checkpoint.local[owner]);
         }
     }
+    if (sim_job.live_state) {
+        sim_live_state_keep_image(data);
+    }
 }
 
 static void finish_load(const sim_event *event) {
@@ -215,11 +223,16 @@ static void finish_load(const sim_event *event) {
     if (data->epoch != event->item) {
         return;
     }
-    const files *saved = find(&data->view.roster.rollback.to);
-    if (saved && saved->sealed && !saved->damaged) {
-        fill_journal(data, saved);
-        if (sim_job.live_state) {
-            sim_live_state_keep_image(data);
+    const rk_rollback *rollback = &data->view.roster.rollback;
+    bool inherited = rk_recovery_needs_inherited(&data->recovery, &data->view);
+    const files *saved = find(inherited ? &rollback->inherited : &rollback->to);
+    if (saved && saved->committed && !saved->damaged) {
+        if (inherited) {
+            data->journal.inherited = saved->checkpoint;
+            sim_cover(data->epoch->number == 1 ? "resumed from an earlier job"
+                                               : "inherited checkpoint read again");
+        } else {
+            fill_journal(data, saved);
         }
         sim_data_go_live(process);
         sim_faults_moment(process, SIM_AT_ROLLBACK);
@@ -250,6 +263,6 @@ void sim_disk_begin(void) {
     if (sim_job.earlier_job != SIM_NO_JOB) {
         sim_journal journal = sim_journal_of_earlier_job();
         disk.first = files_of(&journal, 1 + sim_below(3));
-        disk.first->has_common = disk.first->sealed = true;
+        disk.first->has_common = disk.first->committed = disk.first->of_earlier_job = true;
     }
 }

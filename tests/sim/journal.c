@@ -48,6 +48,9 @@ void sim_journal_trim(sim_journal *journal, const rk_journal_state *held) {
     if (!held->staged) {
         journal->staged = (sim_checkpoint){0};
     }
+    if (!held->has_history) {
+        journal->inherited = (sim_checkpoint){0};
+    }
     if (held->image == 0) {
         journal->image = (sim_checkpoint){0};
     }

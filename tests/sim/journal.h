@@ -31,7 +31,8 @@ typedef struct {
     uint64_t done;
     sim_checkpoint committed;
     sim_checkpoint staged;
-    sim_checkpoint image; /* with live state, a trainer may read only this one's `shared` */
+    sim_checkpoint image;     /* with live state, a trainer may read only this one's `shared` */
+    sim_checkpoint inherited; /* an earlier job's, which a load returns if none is committed */
 } sim_journal;
 
 void sim_journal_append(sim_journal *journal, uint64_t position, sim_entry entry);

@@ -102,7 +102,9 @@ mutate "a job shrinks below its minimum" membership/slot_assignment.c \
 mutate "a tainted pod never fills a slot" membership/slot_assignment.c \
     'added + choose(member, wanted, could_train, chosen)' 'added'
 mutate "a job resumes from another job's checkpoint" membership/rollback.c \
-    'scan->newest.position > 0 && !is_this_jobs(member, scan)' 'false'
+    'scan->newest.position > 0 && !fits_this_job(member, scan)' 'false'
+mutate "a new job is given an earlier one's set-up" membership/rollback.c \
+    'if (!scan->of_this_job || last->generation == 0 ||' 'if (!scan->of_this_job ||'
 mutate "rollbacks that make no progress never end" membership/rollback.c \
     'rollback.count = earlier + 1;' ''
 mutate "a replay that differs is rolled back again and again" membership/rollback.c \

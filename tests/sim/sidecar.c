@@ -95,8 +95,9 @@ static void advance(const sim_event *event) {
         return;
     }
     const sim_journal *journal = &process->data.journal;
-    rk_member_progress(control->member, &(rk_progress){journal->done, journal->committed.step,
-                                                       process->data.recovery.in_flight});
+    uint32_t step = journal->committed.end ? journal->committed.step : journal->inherited.step;
+    rk_member_progress(control->member,
+                       &(rk_progress){journal->done, step, process->data.recovery.in_flight});
     bool thawed =
         sim_now - control->advanced_at > sim_job.timeout && !suspects_most(control->member);
     int64_t time = rk_member_advance(control->member, sim_now);

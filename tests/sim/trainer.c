@@ -167,7 +167,12 @@ static void pass(sim_process *process, rk_route way) {
     sim_program *program = &process->trainer.program;
     sim_program_take(program, 0);
     if (way == RK_ROUTE_LOAD) {
-        load(program, &process->data.journal.committed);
+        const sim_journal *journal = &process->data.journal;
+        const sim_checkpoint *newest =
+            journal->committed.end ? &journal->committed : &journal->inherited;
+        SIM_CHECK(newest->end > 0 || sim_job.earlier_job == SIM_NO_JOB,
+                  "%s starts from zero, though an earlier job left a checkpoint", process->name);
+        load(program, newest);
         process->trainer.has_state = true;
         if (process->data.recovery.held.boundary) {
             sim_live_state_load(process);

@@ -4,6 +4,7 @@
 
 #include "sim/coverage.h"
 #include "sim/data.h"
+#include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
 
@@ -27,7 +28,9 @@ static void settle(sim_process *process) {
            (receive->to != seat || receive->first + data->receives.items_done == receive->end)) {
         data->receives = (sim_lane){.transfer = data->receives.transfer + 1};
     }
-    if (!send && !receive) {
+    if (!send && !receive && rk_recovery_needs_inherited(&data->recovery, &data->view)) {
+        sim_disk_load(process);
+    } else if (!send && !receive) {
         sim_data_go_live(process);
     }
 }

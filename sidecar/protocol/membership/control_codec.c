@@ -183,6 +183,20 @@ bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, const void *bytes
     return expected && heartbeat->identity.incarnation != 0 && rk_reader_done(&reader);
 }
 
+static void put_saved_id(rk_buffer *buffer, const rk_saved_id *id) {
+    rk_put_u64(buffer, id->generation);
+    rk_put_u64(buffer, id->position);
+    rk_put_u64(buffer, id->epoch);
+    rk_put_u64(buffer, id->step);
+}
+
+static void get_saved_id(rk_reader *reader, rk_saved_id *id) {
+    id->generation = rk_get_u64(reader);
+    id->position = rk_get_u64(reader);
+    id->epoch = rk_get_u64(reader);
+    id->step = rk_get_u64(reader);
+}
+
 /* Without the store's version: whoever would write reads the store first. */
 static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u64(buffer, roster->revision);
@@ -198,10 +212,8 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u64(buffer, roster->rollback.generation);
     rk_put_u64(buffer, roster->rollback.epoch);
     rk_put_u8(buffer, roster->rollback.from_disk);
-    rk_put_u64(buffer, roster->rollback.to.generation);
-    rk_put_u64(buffer, roster->rollback.to.position);
-    rk_put_u64(buffer, roster->rollback.to.epoch);
-    rk_put_u64(buffer, roster->rollback.to.step);
+    put_saved_id(buffer, &roster->rollback.to);
+    put_saved_id(buffer, &roster->rollback.inherited);
     rk_put_u32(buffer, roster->rollback.count);
     rk_put_u32(buffer, roster->rollback.repeats);
     rk_put_u32(buffer, roster->spares);
@@ -235,10 +247,8 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     roster->rollback.generation = rk_get_u64(reader);
     roster->rollback.epoch = rk_get_u64(reader);
     roster->rollback.from_disk = rk_get_u8(reader);
-    roster->rollback.to.generation = rk_get_u64(reader);
-    roster->rollback.to.position = rk_get_u64(reader);
-    roster->rollback.to.epoch = rk_get_u64(reader);
-    roster->rollback.to.step = rk_get_u64(reader);
+    get_saved_id(reader, &roster->rollback.to);
+    get_saved_id(reader, &roster->rollback.inherited);
     roster->rollback.count = rk_get_u32(reader);
     roster->rollback.repeats = rk_get_u32(reader);
     roster->spares = rk_get_u32(reader);

@@ -35,7 +35,7 @@ static const rk_disk_scan *scan_disk(rk_member *member) {
 }
 
 /* Another job's checkpoint is neither trained from nor written over. */
-static bool is_this_jobs(rk_member *member, const rk_disk_scan *scan) {
+static bool fits_this_job(rk_member *member, const rk_disk_scan *scan) {
     const rk_roster *next = &member->proposal;
     rk_error error;
     if (scan->workers != next->slot_count) {
@@ -66,10 +66,19 @@ static void begin_generation(rk_member *member, rk_rollback rollback, const char
     }
 }
 
-static rk_rollback to_disk(const rk_disk_scan *scan) {
-    return (rk_rollback){.generation = scan->last_generation,
-                         .from_disk = scan->newest.position > 0,
-                         .to = scan->newest};
+/* Only the job's own checkpoint brings its set-up results back, so that a new job's settings count.
+ * A job that is yet to begin has made none, even if it has an earlier one's identity. */
+static rk_rollback to_disk(const rk_rollback *last, const rk_disk_scan *scan) {
+    rk_rollback rollback = {.generation = scan->last_generation,
+                            .from_disk = scan->newest.position > 0,
+                            .to = scan->newest,
+                            .inherited = last->inherited};
+    if (!scan->of_this_job || last->generation == 0 ||
+        scan->newest.generation <= last->inherited.generation) {
+        rollback.inherited = scan->newest;
+        rollback.to = (rk_saved_id){.step = scan->newest.step};
+    }
+    return rollback;
 }
 
 bool rk_begin_history(rk_member *member) {
@@ -77,10 +86,10 @@ bool rk_begin_history(rk_member *member) {
         return true;
     }
     const rk_disk_scan *scan = scan_disk(member);
-    if (!scan || (scan->newest.position > 0 && !is_this_jobs(member, scan))) {
+    if (!scan || (scan->newest.position > 0 && !fits_this_job(member, scan))) {
         return false;
     }
-    rk_rollback start = to_disk(scan);
+    rk_rollback start = to_disk(&member->proposal.rollback, scan);
     begin_generation(member, start, start.from_disk ? "an earlier job left a checkpoint" : "");
     return true;
 }
@@ -153,10 +162,10 @@ static bool roll_back_from_disk(rk_member *member) {
     if (scan && scan->newest.position == 0) {
         return fail(member, why, "and checkpoint-dir has no checkpoint to recover from");
     }
-    if (!scan || !is_this_jobs(member, scan)) {
+    if (!scan || !fits_this_job(member, scan)) {
         return false;
     }
-    return roll_back(member, to_disk(scan), why);
+    return roll_back(member, to_disk(&member->proposal.rollback, scan), why);
 }
 
 static bool lacks_results(const rk_peer *peer) {
@@ -184,7 +193,8 @@ static bool roll_back_in_memory(rk_member *member) {
     const rk_peer *diverged = find_diverged(member);
     const char *why = why_no_plan(member);
     rk_rollback rollback = {
-        .to = {.position = member->leadership.plan.checkpoint, .step = step_to_return_to(member)}};
+        .to = {.position = member->leadership.plan.checkpoint, .step = step_to_return_to(member)},
+        .inherited = last->inherited};
     if (last->to.position == rollback.to.position) {
         rollback.repeats = last->repeats;
     }

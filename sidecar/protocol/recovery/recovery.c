@@ -200,6 +200,11 @@ void rk_recovery_synced(rk_recovery *recovery, const rk_plan *plan) {
     recovery->mode = RK_LIVE;
 }
 
+bool rk_recovery_needs_inherited(const rk_recovery *recovery, const rk_view *view) {
+    return view->roster.rollback.inherited.position > 0 && view->plan.checkpoint == 0 &&
+           recovery->role == RK_ROLE_ACTIVE && !recovery->held.has_history;
+}
+
 void rk_recovery_add_entry(rk_recovery *recovery, rk_call_kind kind) {
     rk_journal_state *held = &recovery->held;
     held->done++;

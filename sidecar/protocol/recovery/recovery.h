@@ -90,6 +90,10 @@ rk_recovery_step rk_recovery_follow(rk_recovery *recovery, const rk_view *view);
 /* The plan's transfers are all sent and received. */
 void rk_recovery_synced(rk_recovery *recovery, const rk_plan *plan);
 
+/* Whether the caller must read the roster's inherited checkpoint from disk just before that. It is
+ * never transferred, and the journal keeps it until the job's first checkpoint. */
+bool rk_recovery_needs_inherited(const rk_recovery *recovery, const rk_view *view);
+
 /* The entry at held.done has arrived by transfer, or from disk. */
 void rk_recovery_add_entry(rk_recovery *recovery, rk_call_kind kind);
 

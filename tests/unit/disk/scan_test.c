@@ -219,3 +219,24 @@ Test(scan, one_that_is_committed_behind_its_back_is_found) {
     flip_bit(path_of(NEWER, "slot-0.rk").text, -10);
     assert_succeeds(spawn(scan_as_others_move_on, 0));
 }
+
+Test(scan, a_rollback_does_not_void_the_inherited_checkpoint) {
+    save(id_of(1, 9));
+    job++;
+    rk_rollback rollback = {.generation = 3, .to = id_of(2, 1), .inherited = id_of(1, 9)};
+    ASSERT_OK(scan_after(rollback));
+    cr_assert(scan.newest.step == 9 && !scan.of_this_job);
+    save(id_of(2, 1));
+    ASSERT_OK(scan_after(rollback));
+    cr_assert(scan.newest.step == 1 && scan.of_this_job);
+    assert_reads_as_sample(id_of(1, 9));
+}
+
+Test(scan, a_running_job_never_takes_up_what_another_has_written_since) {
+    save(id_of(1, 1));
+    job++;
+    save(id_of(2, 9));
+    job--;
+    ASSERT_OK(scan_after((rk_rollback){.generation = 1}));
+    cr_assert(scan.newest.step == 1 && strstr(scan_log, "another job's"), "%s", scan_log);
+}
