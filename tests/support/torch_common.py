@@ -10,6 +10,11 @@ from pathlib import Path
 import pytest
 import reknit
 import torch
+import torch.distributed as dist
+
+if not hasattr(dist, "all_gather_single"):  # before torch 2.13
+    dist.all_gather_single = dist.all_gather_into_tensor
+    dist.reduce_scatter_single = dist.reduce_scatter_tensor
 
 
 def report(event, **fields):

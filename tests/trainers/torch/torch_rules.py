@@ -17,6 +17,7 @@ import numpy as np
 import reknit
 import torch
 import torch.distributed as dist
+from reknit.torch.backend import releases
 from support.torch_common import digest, refused, report
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -29,8 +30,23 @@ def check_init():
         reknit.torch.State()
     with mock.patch.dict(os.environ, TORCHELASTIC_RUN_ID="1"), refused("under torchrun"):
         reknit.torch.init()
-    with mock.patch("torch.__version__", "2.1.0"), refused("does not know torch 2.1.0"):
+    with mock.patch("torch.__version__", "2.1.0"), refused("torch 2.1.0 is too old"):
         reknit.torch.init()
+    if releases.installed() >= (2, 13):
+        with mock.patch("torch.__version__", "3.0.0a0+git"):
+            check_a_newer_release()
+
+
+def check_a_newer_release():
+    generator = torch.get_rng_state()
+    releases.check()
+    assert not torch.distributed.is_initialized() and torch.equal(generator, torch.get_rng_state())
+    for name, changed, text in [
+        ("torch.distributed.all_gather_single", lambda *_: None, "does not reach"),
+        ("torch.distributed.Reducer._push_all_rebuilt_params", lambda _: None, "first iteration"),
+    ]:
+        with mock.patch(name, changed), refused(f"torch 3.0.0a0.* has changed .*{text}"):
+            reknit.torch.init()
 
 
 def check_set_up():

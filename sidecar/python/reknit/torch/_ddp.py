@@ -83,7 +83,8 @@ class _Averager:
             gradients = bucket.buffer()
             work = self.group.allreduce([gradients], dist.ReduceOp.AVG)
             # The reducer reads no result before it has sent the last bucket. Waiting here needs no
-            # second thread, and lets signals and errors through as they are.
+            # second thread, and lets errors through as they are. On a GPU this is autograd's
+            # thread, so Python's signal handlers run only after the wait.
             if bucket.is_last() or self._may_skip_last or self.learning_graph:
                 work.wait()
             future = finished(gradients)
@@ -160,7 +161,7 @@ class DDP(DistributedDataParallel):
     def __setstate__(self, state: Any) -> None:
         """A copy, such as an average of the weights, makes no calls."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.forward_sync_buffers = False
+        self.broadcast_buffers = False
 
     def register_comm_hook(self, state: object, hook: Hook) -> None:
         """The hook's futures are complete when it gets them, so it overlaps no computation."""

@@ -6,21 +6,20 @@ import os
 import sys
 from collections.abc import Mapping
 from types import TracebackType
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
+from torch.distributed import distributed_c10d
 
 from ..._core import session
 from ..._core import world as core
 from ..._core.errors import UsageError
 from .. import _ddp
-from . import gpu
+from . import gpu, releases
 from .context import Context
 from .process_group import BACKEND, ProcessGroup
-
-# DDP's layout and FSDP's prefetching are reached through names that torch keeps private.
-KNOWN_VERSIONS = ("2.13",)
 
 
 def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
@@ -29,6 +28,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
     torch.distributed.destroy_process_group() finalizes.
     """
     _check_surroundings()
+    releases.check()
     # DDP and the optimizers import it, which takes seconds that a spare can spend before it waits.
     importlib.import_module("torch._dynamo")
     if isinstance(must_match, Mapping | None):  # or else reknit.init says what is wrong
@@ -49,8 +49,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
             kind, error, trace = type(failure), failure, failure.__traceback__
         hook(kind, error, trace)
 
-    devices = ["cpu", gpu.TYPE]
-    dist.Backend.register_backend(BACKEND, lambda *_: ProcessGroup(context, world), devices=devices)
+    _register_backend(context)
     dist.init_process_group(BACKEND, store=HashStore(), rank=world.rank, world_size=world.size)
     # In place of torch's hook, which loses the message when the one that it wraps exits.
     sys.excepthook = on_uncaught
@@ -58,12 +57,30 @@ def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
     return world
 
 
+def _register_backend(context: Context) -> None:
+    """From torch 2.13 on, ProcessGroup.new_group makes every group but the first."""
+
+    def create(options: Any, _: object) -> ProcessGroup | None:
+        default = ProcessGroup(context, context.world)
+        ranks = options.global_ranks_in_group
+        return default.new_group(ranks, options.group_id) if ranks else default
+
+    dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=["cpu", gpu.TYPE])
+    if releases.installed() >= (2, 13):
+        return
+    make_group = distributed_c10d._new_process_group_helper
+
+    def make_ours(
+        size: int, rank: int, ranks: list[int], _: str, *rest: Any, **options: Any
+    ) -> Any:
+        """Another backend would wait for ever for its peers, on this process's private store."""
+        options["device_id"] = None
+        return make_group(size, rank, ranks, BACKEND, *rest, **options)
+
+    distributed_c10d._new_process_group_helper = make_ours  # type: ignore[assignment]
+
+
 def _check_surroundings() -> None:
-    if ".".join(torch.__version__.split(".")[:2]) not in KNOWN_VERSIONS:
-        raise UsageError(
-            f"reknit.torch does not know torch {torch.__version__}: "
-            f"install {' or '.join(KNOWN_VERSIONS)}"
-        )
     if dist.is_torchelastic_launched():
         raise UsageError(
             "this script runs under torchrun, which restarts every rank when one fails: start it "

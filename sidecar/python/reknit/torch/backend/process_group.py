@@ -322,6 +322,13 @@ class ProcessGroup(dist.ProcessGroup):
         expected, sizes = self._block_sizes(output, got), self._block_sizes(input, given)
         return self._exchange([output], expected, dense(input), sizes, opts)
 
+    # Their names before torch 2.13.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
+
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
         sent = dense(tensors[0])
         arguments = (sent.data_ptr(), *moved_as(sent), dstRank)
@@ -336,6 +343,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         raise UsageError("a restarted rank could not repeat a recv from any rank: give it `src`")
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """torch asks a group's backend what it supports, and this group is its own."""
+        return self
 
     def _start_coalescing(self, device: torch.device) -> None:
         pass

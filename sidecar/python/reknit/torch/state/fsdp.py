@@ -14,7 +14,7 @@ class Sharding:
             for model in models
             for module in model.modules()
             if hasattr(type(module), "_get_fsdp_state")
-            for group in type(module)._get_fsdp_state(module)._fsdp_param_groups  # type: ignore[attr-defined]
+            for group in _groups_of(type(module)._get_fsdp_state(module))  # type: ignore[attr-defined]
         ]
 
     @property
@@ -34,6 +34,12 @@ class Sharding:
             group.reshard()
             group._post_forward_indices.clear()
             getattr(group.comm_ctx, "post_forward_order", []).clear()
+
+
+def _groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # before torch 2.12
 
 
 def _holds_gradient(parameter: Any) -> bool:
