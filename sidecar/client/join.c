@@ -7,6 +7,7 @@
 
 #include "base/memory.h"
 #include "client/gpu/gpu.h"
+#include "client/gpu/nccl_environment.h"
 #include "client/group.h"
 #include "client/must_match.h"
 #include "client/world.h"
@@ -88,6 +89,7 @@ static reknit_status accept_join_reply(reknit_world *world, rk_packet *reply) {
     world->rank = (int)reply->rank;
     world->size = (int)reply->size;
     world->stage = RK_STAGE_SET_UP;
+    RK_TRY(world->uses_nccl ? rk_nccl_set_defaults(error) : REKNIT_OK);
     return reply->value & RK_JOIN_NEEDS_NCCL ? rk_gpu_require_nccl(world) : REKNIT_OK;
 }
 
@@ -160,7 +162,9 @@ void reknit_abort(reknit_world *world) {
     if (rk_world_enter(world) == REKNIT_OK) {
         rk_world_end(world, REKNIT_INVALID, "this process has left the world");
         rk_connection_shut(&world->connection);
+        rk_gpu *gpu = world->gpu;
         pthread_mutex_unlock(&world->lock);
+        rk_gpu_stop(gpu);
     }
 }
 
@@ -172,7 +176,10 @@ void reknit_close(reknit_world *world) {
     if (rk_connection_is_inherited(&world->connection)) {
         return;
     }
-    rk_gpu_close(world->gpu);
+    if (!rk_gpu_close(world->gpu)) {
+        rk_connection_shut(&world->connection);
+        return;
+    }
     rk_connection_close(&world->connection);
     rk_queue_client_free(&world->calls);
     rk_input_arena_free(&world->arena);

@@ -6,6 +6,7 @@
 #include "base/buffer.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "client/gpu/nccl_environment.h"
 
 static const reknit_pair own_version = {"reknit", REKNIT_VERSION};
 
@@ -71,14 +72,21 @@ static reknit_status put_lines(rk_buffer *lines, const reknit_pair *sorted, size
 reknit_status rk_must_match_write(const reknit_pair *pairs, size_t count,
                                   char text[RK_ENVIRONMENT_SIZE], rk_error *error) {
     RK_TRY(check_pairs(pairs, count, error));
-    reknit_pair *sorted = rk_allocate(count + 1, sizeof *sorted);
+    reknit_pair *sorted = rk_allocate(count + 3, sizeof *sorted);
     for (size_t i = 0; i < count; i++) {
         sorted[i] = pairs[i];
     }
-    sorted[count] = own_version;
-    qsort(sorted, count + 1, sizeof *sorted, compare_keys);
+    sorted[count++] = own_version;
+    rk_nccl_fingerprint nccl = rk_nccl_take_fingerprint();
+    if (nccl.version.text[0]) {
+        sorted[count++] = (reknit_pair){"reknit.dev/nccl-version", nccl.version.text};
+    }
+    if (nccl.settings[0]) {
+        sorted[count++] = (reknit_pair){"reknit.dev/nccl-settings", nccl.settings};
+    }
+    qsort(sorted, count, sizeof *sorted, compare_keys);
     rk_buffer lines = {0};
-    reknit_status status = put_lines(&lines, sorted, count + 1, error);
+    reknit_status status = put_lines(&lines, sorted, count, error);
     if (status == REKNIT_OK && !rk_text_copy(text, RK_ENVIRONMENT_SIZE, rk_buffer_text(&lines))) {
         status = too_long(error);
     }

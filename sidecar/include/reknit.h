@@ -186,7 +186,8 @@ REKNIT_API REKNIT_MUST_USE reknit_status reknit_finalize(reknit_world *world,
                                                          const reknit_options *options);
 
 /* Disconnects. Before reknit_finalize, the job takes that for a crash. Waits in other threads
- * return, no output is written any more, and shared memory stays mapped. */
+ * return, no output is written any more, and shared memory stays mapped. It waits, for 30 seconds
+ * at most, until NCCL has ended: a process that has used a GPU must do so before it exits. */
 REKNIT_API void reknit_abort(reknit_world *world);
 
 /* Disconnects as reknit_abort does, and frees the handle. Views, loaded checkpoints and memory from

@@ -333,6 +333,23 @@ rk_span rk_coordinator_take_result(rk_nccl_coordinator *coordinator) {
     return result;
 }
 
+/* Only a process that was in the last communicator too can tell. */
+static void warn_of_new_sum_order(const rk_nccl_coordinator *coordinator, const char *members) {
+    for (uint32_t local = 0; local < process_count(coordinator); local++) {
+        const rk_session *session = coordinator->sessions[local];
+        const rk_nccl_control *control = session ? &session->queue->nccl_control : NULL;
+        if (control && control->earlier_sum_order &&
+            control->earlier_sum_order != control->sum_order) {
+            rk_log(RK_WARN, "nccl_order_changed",
+                   RK_FIELDS(RK_NUMBER("slot", recovery_of(coordinator)->slot),
+                             RK_TEXT("members", members)),
+                   "The new NCCL communicator adds in another order than the last, so the last "
+                   "bits will differ from an undisturbed run's. A node may be of another kind.");
+            return;
+        }
+    }
+}
+
 static void complete(rk_nccl_coordinator *coordinator) {
     const rk_recovery *recovery = recovery_of(coordinator);
     if (!coordinator->has_communicator) {
@@ -343,6 +360,7 @@ static void complete(rk_nccl_coordinator *coordinator) {
                          RK_NUMBER("call", recovery->held.done), RK_TEXT("members", members.text)),
                "A new NCCL communicator of %" PRIu32 " ranks has carried its first call.",
                ranks_of(coordinator));
+        warn_of_new_sum_order(coordinator, members.text);
     }
     coordinator->has_communicator = true;
     coordinator->failures = 0;

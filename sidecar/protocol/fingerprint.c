@@ -42,8 +42,14 @@ static slice value_of(const char *environment, slice key) {
 
 /* The keys that Reknit adds by itself, and that have no bearing on a checkpoint. */
 static bool is_version(slice key) {
-    static const char *const names[] = {"reknit",   "numpy",   "torch",
-                                        "lightgbm", "xgboost", "reknit.dev/transport"};
+    static const char *const names[] = {"reknit",
+                                        "numpy",
+                                        "torch",
+                                        "lightgbm",
+                                        "xgboost",
+                                        "reknit.dev/transport",
+                                        "reknit.dev/nccl-version",
+                                        "reknit.dev/nccl-settings"};
     for (size_t i = 0; i < RK_COUNT(names); i++) {
         if (same(key, key_of(names[i]))) {
             return true;

@@ -55,6 +55,10 @@ typedef struct {
     alignas(64) _Atomic uint64_t answered; /* the serial of the last command that it carried out */
     uint32_t failed;                       /* not 0: NCCL failed, for `reason` */
     uint32_t lacks_nccl;                   /* likewise; written before the first call by NCCL */
+    /* Hashes of the order in which its newest communicator adds, and of that in which the same
+     * ranks' last one did. Each is 0 if it is unknown. */
+    uint64_t sum_order;
+    uint64_t earlier_sum_order;
     uint8_t id[RK_NCCL_ID_SIZE];
     char reason[RK_NCCL_REASON_SIZE];
 } rk_nccl_control;

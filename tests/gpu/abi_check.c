@@ -16,9 +16,13 @@ SAME_PLACE(cgaClusterSize);
 SAME_PLACE(minCTAs);
 SAME_PLACE(maxCTAs);
 SAME_PLACE(netName);
+SAME_PLACE(splitShare);
+SAME_PLACE(trafficClass);
 
 _Static_assert(sizeof(CUresult) == sizeof(int) && sizeof(CUdevice) == sizeof(int) &&
                    sizeof(CUpointer_attribute) == sizeof(int) &&
+                   sizeof(CUstreamCaptureStatus) == sizeof(int) &&
+                   sizeof(CUstreamCaptureMode) == sizeof(int) &&
                    sizeof(ncclResult_t) == sizeof(int) && sizeof(ncclDataType_t) == sizeof(int) &&
                    sizeof(ncclRedOp_t) == sizeof(int) && sizeof(CUdeviceptr) == sizeof(long long),
                "the types that stand in for these have their sizes");

@@ -8,19 +8,35 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support.harness import BUILD, Job  # noqa: E402
+from libraries import ON_DOUBLES, REAL  # noqa: E402
+from support.fixtures import with_tmpfs  # noqa: E402
+from support.harness import Job  # noqa: E402
 
-REAL = os.environ.get("REKNIT_TEST_GPU") == "real"
-DOUBLES = BUILD / "tests" / "doubles"
+__all__ = ["with_tmpfs"]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "doubles: steers the doubles, so a real GPU cannot run it")
+    config.addinivalue_line("markers", "hardware: needs a real GPU")
 
 
 def pytest_runtest_setup(item):
     if REAL and item.get_closest_marker("doubles"):
         pytest.skip("it steers the doubles")
+    if not REAL and item.get_closest_marker("hardware"):
+        pytest.skip("it needs a real GPU")
+
+
+def pytest_runtest_logreport(report):
+    """Writes each result at once, as pytest tells of failures only at its end."""
+    directory = os.environ.get("REKNIT_TEST_LOGS")
+    in_worker = "PYTEST_XDIST_WORKER" in os.environ
+    if directory and not in_worker and (report.when == "call" or report.failed):
+        lines = [f"{report.outcome} in {report.duration:.0f} s: {report.nodeid}"]
+        lines += [f"    {name}: {value}" for name, value in report.user_properties]
+        lines += report.longreprtext.splitlines() if report.failed else []
+        with Path(directory, "results.txt").open("a") as results:
+            results.write("\n".join(lines) + "\n")
 
 
 class Bench:
@@ -41,7 +57,7 @@ class Bench:
     def start(self, trainer, workers, env=None, **flags):
         libraries = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         if not REAL:
-            libraries = {"LD_LIBRARY_PATH": str(DOUBLES)}
+            libraries = ON_DOUBLES
         env = {"DOUBLE_DIR": str(self.directory), **libraries, **(env or {})}
         command = [sys.executable, Path(__file__).with_name("device_trainers.py"), trainer]
         self.job = Job(self.directory / "run", workers, command, env, **flags)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,9 +18,11 @@ STEPS = int(os.environ.get("STEPS", "6"))
 # NCCL refuses two ranks on one card, unless it takes them for two hosts.
 os.environ["NCCL_HOSTID"] = f"{WORKER}-{os.environ.get('LOCAL_RANK')}"
 if (CONTROLS / f"{WORKER}.old-nccl").exists():
-    os.environ["DOUBLE_NCCL_VERSION"] = "21000"
+    os.environ["DOUBLE_NCCL_VERSION"] = "22501"
+if (CONTROLS / f"{WORKER}.other-algorithm").exists():
+    os.environ["NCCL_ALGO"] = "Tree"
 
-from driver import Buffer, Stream, use_device  # noqa: E402
+from driver import Buffer, Stream, take_all_memory, use_device  # noqa: E402
 
 
 def mark(event, **fields):
@@ -218,7 +221,7 @@ def every_call(world, stream):
     # Each is larger than the last, so that the pinned memory comes in several pieces.
     for count, dtype, op, expected in [
         (1, np.float32, "sum", (ranks + 1).sum()),
-        (9_001, np.float64, "avg", (ranks + 1).mean()),
+        (1_001, np.float16, "sum", (ranks + 1).sum()),
         (50_001, np.int32, "max", size),
         (60_001, np.int64, "min", 1),
         (200_001, np.float32, "prod", (ranks + 1).prod()),
@@ -226,6 +229,9 @@ def every_call(world, stream):
         (700_001, np.int32, "xor", np.bitwise_xor.reduce(ranks + 1)),
     ]:
         check(world.allreduce(Buffer(stream, count, dtype).put(rank + 1), op), expected)
+    # NCCL scales each input before it adds them, so a third of 1 + 2 + 3 need not be 2.
+    mean = world.allreduce(Buffer(stream, 9_001, np.float64).put(rank + 1), "avg").get()
+    np.testing.assert_allclose(mean, (ranks + 1).mean(), rtol=1e-15)
     one, each, other = Buffer(stream, 1), Buffer(stream, size), Buffer(stream, size)
     check(world.broadcast(one.put(rank), root=2), 2)
     check(calls.allgather(one.put(rank), each), ranks)
@@ -302,6 +308,66 @@ def closes_early(world, stream):
     mark("trainer_result", rank=world.rank)
 
 
+def from_new_threads(world, stream):
+    """None has a current context."""
+    buffer = Buffer(stream, 4).put(1)
+    results = []
+    for _ in range(2):
+        thread = threading.Thread(target=lambda: results.append(world.allreduce(buffer)))
+        thread.start()
+        thread.join()
+    assert results == [buffer] * 2
+    mark("trainer_result", rank=world.rank)
+
+
+def with_a_capture(world, stream):
+    captured = Stream()
+    buffer, other = Buffer(stream, 4).put(1), Buffer(captured, 4)
+    with captured.capture():
+        refused("captured into a CUDA graph", world.allreduce, other)
+    world.allreduce(buffer)
+    go_on = stream.block()
+    work = world.allreduce(buffer, async_op=True)
+    with captured.capture():
+        go_on.set()
+        work.wait()
+    check(buffer, world.size**2)
+    mark("trainer_result", rank=world.rank)
+
+
+def one_call(world, stream):
+    check(world.allreduce(Buffer(stream, 4).put(1)), world.size)
+    mark("trainer_result", rank=world.rank)
+
+
+def tell_variables(*_):
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    nvls, collnet = (getenv(b"NCCL_%s_ENABLE" % name).decode() for name in (b"NVLS", b"COLLNET"))
+    mark("trainer_result", nvls=nvls, collnet=collnet)
+
+
+def same_sums(world, stream):
+    """Adds up the same fractions in each step, at sizes for which NCCL has different algorithms."""
+    counts = json.loads(os.environ["COUNTS"])
+    buffers = [(Buffer(stream, count), noise(world.rank, 0, count)) for count in counts]
+    for step in range(world.load_checkpoint().step, STEPS):
+        pass_point(f"step-{step}")
+        sums = [world.allreduce(buffer.put(own)).get().tobytes() for buffer, own in buffers]
+        mark("trainer_saw", step=step, hash=hashlib.sha256(b"".join(sums)).hexdigest())
+        world.checkpoint(step + 1, shared=b"nothing")
+
+
+def fills_the_device(world, stream):
+    buffer = Buffer(stream, 500_000)
+    check(world.allreduce(buffer.put(1)), world.size)
+    take_all_memory()
+    world.load_checkpoint()
+    pass_point("call")
+    check(world.allreduce(buffer.put(1)), world.size)
+    mark("trainer_result", rank=world.rank)
+
+
 def mixed(world, stream):
     world.allreduce(Buffer(stream, 4).put(1) if world.rank else np.ones(4, np.float32))
 
@@ -316,8 +382,13 @@ def main():
         ctypes.CDLL(library)
     pass_point("start")
     use_device(0)
-    with reknit.init() as world:
-        globals()[sys.argv[1]](world, Stream())
+    trainer = globals()[sys.argv[1]]
+    if os.environ.get("END") == "finalize":
+        trainer(world := reknit.init(), Stream())
+        world.finalize()
+    else:
+        with reknit.init() as world:
+            trainer(world, Stream())
 
 
 main()

@@ -1,5 +1,6 @@
 """Just enough of CUDA's driver for tests. It serves the real one and its double alike."""
 
+import contextlib
 import ctypes
 import mmap
 import threading
@@ -36,8 +37,22 @@ class Stream:
         call("cuLaunchHostFunc", self.handle, self._function, None)
         return go_on
 
+    @contextlib.contextmanager
+    def capture(self):
+        """In the global mode, as torch.cuda.graph does. It fails if the capture was spoilt."""
+        call("cuStreamBeginCapture_v2", self.handle, 0)
+        yield
+        call("cuStreamEndCapture", self.handle, byref(c_void_p()))
+
     def synchronize(self):
         call("cuStreamSynchronize", self.handle)
+
+
+def take_all_memory():
+    """As a framework's cache may."""
+    for power in range(30, 19, -1):
+        while cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(2**power)) == 0:
+            pass
 
 
 class Buffer:

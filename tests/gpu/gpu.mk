@@ -32,8 +32,8 @@ no-toolkit:
 
 ifdef HAS_TOOLKIT
 test-gpu-doubles: all $(DOUBLES) $(BUILD)/tests/abi_check venv
-	$(TEST_ENV) $(PYTHON) -m pytest -q -p no:cacheprovider -n 3 tests/gpu/test_calls.py \
-		tests/gpu/test_recovery.py tests/gpu/test_groups.py $(PYTEST_SELECTION) $(PYTEST_FLAGS)
+	$(TEST_ENV) $(PYTHON) -m pytest -q -p no:cacheprovider -n 3 tests/gpu \
+		--ignore tests/gpu/test_torch_cuda.py $(PYTEST_SELECTION) $(PYTEST_FLAGS)
 else
 all: no-toolkit
 $(TOOLKIT_SOURCES:%.c=$(BUILD)/tidy/%.ok): ;

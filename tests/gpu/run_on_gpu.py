@@ -1,12 +1,18 @@
-"""Runs the GPU tests on a real GPU, from a checkout or a bundle. Its arguments go to pytest.
+"""Runs the GPU tests on a real GPU, from a checkout or a bundle, with the most telling first.
 
-Start it with a Python that has torch. With --doubles, the doubles stand in for CUDA and NCCL.
+Start it with a Python that has torch. Other flags go to pytest.
 """
 
+import argparse
+import contextlib
 import importlib.util
 import os
 import platform
+import shutil
+import signal
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,6 +29,18 @@ LOOPBACK_ONLY = {
     "NCCL_TUNER_PLUGIN": "none",
     "NCCL_PROFILER_PLUGIN": "none",
     "NCCL_RAS_ENABLE": "0",
+}
+
+
+TESTS = ROOT / "tests/gpu"
+# Each stage's files, and which of their tests it takes. "speed" must have the card to itself.
+STAGES = {
+    "first": ("calls recovery torch_cuda nccl_environment", "not thorough and not hardware"),
+    "torch": ("torch_cuda", "thorough or hardware"),
+    "speed": None,
+    "repeats": ("same_bits calls", "thorough"),
+    "groups": ("groups same_bits", "not thorough"),
+    "rest": ("groups recovery", "thorough"),
 }
 
 
@@ -49,11 +67,14 @@ def check_host():
 
 def settings_for_hardware():
     import torch
+    from reknit.torch.backend import releases
 
+    releases.check()
     require(torch.version.cuda, f"{sys.executable} has torch {torch.__version__}, without CUDA")
     require(torch.cuda.is_available(), "torch finds no GPU")
     nccl = ".".join(map(str, torch.cuda.nccl.version()))
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, NCCL {nccl}", flush=True)
+    print(f"/dev/shm has {shutil.disk_usage('/dev/shm').free >> 20} MiB free", flush=True)
     # Programs without torch must find its NCCL too.
     mapped = Path("/proc/self/maps").read_text().splitlines()
     paths = {os.path.dirname(line.split(maxsplit=5)[5]) for line in mapped if "/libnccl.so" in line}
@@ -64,16 +85,60 @@ def before(variable, paths):
     return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(variable)]))
 
 
-def main(arguments):
+def command_of(stage, options, for_pytest):
+    if stage == "speed":
+        device = "cpu" if options.doubles else "cuda"
+        return [TESTS / "bench_step.py", f"--device={device}", "--memory=16Gi"]
+    names, marks = STAGES[stage]
+    marks = f"({marks}) and not {'hardware' if options.doubles else 'doubles'}"
+    files = [TESTS / f"test_{name}.py" for name in names.split()]
+    flags = ["-v", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider", "-p", "xdist"]
+    flags += [f"-n{options.jobs}", "--maxschedchunk=1", "-m", marks]
+    return ["-m", "pytest", *files, *flags, *for_pytest]
+
+
+def run_stage(command, seconds):
+    """At the deadline it interrupts the tests, which then end their jobs."""
+    process = subprocess.Popen([sys.executable, *command], start_new_session=True)
+    try:
+        return process.wait(seconds) in (0, 5)  # pytest's code for no tests, as -k may leave
+    except subprocess.TimeoutExpired:
+        print(f"\nThe stage is stopped after {seconds} s.", flush=True)
+        return False
+    finally:
+        for number in (signal.SIGINT, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, number)
+                process.wait(15)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--doubles", action="store_true", help="rehearse with no GPU")
+    parser.add_argument("--jobs", type=int, default=4, help="tests that run side by side")
+    parser.add_argument("--seconds", type=int, default=540, help="the limit of each stage")
+    parser.add_argument(
+        "--logs", type=Path, default=BUILD / "gpu-logs", help="results.txt, and each job's output"
+    )
+    options, for_pytest = parser.parse_known_args()
     check_host()
-    settings = {"REKNIT_TEST_GPU": ""} if "--doubles" in arguments else settings_for_hardware()
-    settings |= {"REKNIT_BUILD": str(BUILD), "PYTHONPATH": before("PYTHONPATH", MODULES)}
-    settings |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **LOOPBACK_ONLY}
-    os.environ.setdefault("REKNIT_TEST_PATIENCE", "180")  # torch with CUDA is slow to start
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/gpu"]
-    command += [word for word in arguments if word != "--doubles"]
-    os.execve(sys.executable, command, os.environ | settings)
+    sys.path[:0] = map(str, MODULES)
+    os.environ |= {"REKNIT_TEST_GPU": ""} if options.doubles else settings_for_hardware()
+    os.environ |= {"REKNIT_BUILD": str(BUILD), "PYTHONPATH": before("PYTHONPATH", MODULES)}
+    os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONUNBUFFERED": "1", **LOOPBACK_ONLY}
+    os.environ["REKNIT_TEST_LOGS"] = str(options.logs.resolve())
+    os.environ.setdefault("REKNIT_TEST_PATIENCE", "90")  # torch with CUDA is slow to start
+    options.logs.mkdir(parents=True, exist_ok=True)
+    all_passed = True
+    for stage in options.stages:
+        began = time.monotonic()
+        passed = run_stage(command_of(stage, options, for_pytest), options.seconds)
+        outcome = "passed" if passed else "FAILED"
+        print(f"Stage {stage} {outcome} in {time.monotonic() - began:.0f} s.", flush=True)
+        all_passed &= passed
+    sys.exit(not all_passed)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -4,9 +4,7 @@ import shutil
 import signal
 
 import pytest
-from support.harness import BUILD
-
-DOUBLES = BUILD / "tests" / "doubles"
+from libraries import DOUBLES
 
 
 def finish(job, ranks):
@@ -36,6 +34,27 @@ def test_every_call_gives_the_right_result(bench, flags, by_nccl):
 @pytest.mark.parametrize("transport", ["nccl", "staged"])
 def test_calls_follow_their_stream_and_keep_their_order(bench, transport):
     finish(bench.start("in_order", 2, transport=transport), 2)
+
+
+def test_any_thread_may_make_a_call(bench):
+    finish(bench.start("from_new_threads", 1), 1)
+
+
+def test_a_capture_refuses_calls_and_is_not_spoilt_by_one_in_flight(bench):
+    finish(bench.start("with_a_capture", 2), 2)
+
+
+@pytest.mark.parametrize("end", ["block", "finalize"])
+def test_nccl_has_ended_when_a_trainer_exits(bench, end):
+    finish(bench.start("one_call", 2, {"END": end}), 2)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("attempt", range(5))
+def test_ten_more_clean_exits(bench, attempt):
+    for number, workers in enumerate([2, 2, 3, 3]):
+        end = ["block", "finalize"][(attempt + number) % 2]
+        finish(bench.start("one_call", workers, {"END": end}), workers)
 
 
 def test_a_group_takes_what_messages_allow_and_nccl_does_not(bench):
@@ -85,14 +104,14 @@ def test_a_worker_without_the_nccl_that_is_required_fails_the_job_at_init(bench)
     bench.set("worker-1.old-nccl")
     reason = bench.start("train", 2, transport="nccl").failure()
     assert "rank 1 (worker-1): the transport setting is nccl" in reason
-    assert "NCCL 2.10 is too old" in reason
+    assert "NCCL 2.25.1 is too old" in reason
 
 
 @pytest.mark.doubles
 def test_the_nccl_that_the_process_has_loaded_is_used(bench, tmp_path):
     shutil.copy(DOUBLES / "libcuda.so.1", tmp_path)
     env = {"LD_LIBRARY_PATH": str(tmp_path), "PRELOADED_NCCL": str(DOUBLES / "libnccl.so.2")}
-    job = bench.start("train", 2, env)
+    job = bench.start("train", 2, env | {"REKNIT_NCCL_LIBRARY": ""})
     finish(job, 2)
     assert job.events("double_finished")
 

@@ -8,8 +8,8 @@ import time
 
 import pytest
 from faults import freeze, freeze_in_nccl, kill, let_frames_pass, trainer_of
+from libraries import REAL
 
-REAL = os.environ.get("REKNIT_TEST_GPU") == "real"
 FRONT, BACK = "0,1,2", "3,2,1"
 STEP = "step-3"  # one step after a checkpoint, so that a successor has calls to replay
 STEPS = {"STEPS": "5"}

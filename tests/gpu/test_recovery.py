@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from faults import freeze_in_nccl, kill
+from faults import freeze, freeze_in_nccl, kill, trainer_of
 from support.harness import poll_until
 
 STEP = "step-3"  # one step after a checkpoint, so that a successor has calls to replay
@@ -73,6 +73,73 @@ def test_a_loss_when_one_rank_has_finished_and_another_hangs(bench, lost):
     job.wait_for("double_aborted", rank=0)  # before any rerun, as rank 2's abort may wait for it
     bench.clear("1.after", "2.after", gates[1])
     finish(job, 3)
+
+
+@pytest.mark.doubles
+def test_a_rank_whose_peer_aborted_reports_success_and_its_rubbish_is_not_used(bench):
+    job, gates = start_held(bench, 2)
+    began = len(job.events("double_began", rank=1))
+    bench.set("0.before")
+    bench.clear(*gates)
+    job.wait_for("double_held")
+    job.wait_for("double_began", began + 1, rank=1)
+    freeze(job.group(1))  # so that rank 1 is not told
+    bench.set("0.error")
+    bench.clear("0.before")
+    job.wait_for("double_fooled", rank=1)
+    bench.clear("0.error")
+    os.kill(job.group(1), signal.SIGCONT)
+    finish(job, 2, restarts=0)
+
+
+@pytest.mark.doubles
+def test_nccl_notices_a_death_before_the_sidecars_do(bench):
+    job, gates = start_held(bench, 2)
+    bench.set("0.notices", "1.before")
+    bench.clear(*gates)
+    job.wait_for("double_held")
+    freeze(job.group(1))
+    kill(job, 1, "trainer")
+    job.wait_for("double_failed", rank=0)
+    bench.clear("1.before")
+    os.kill(job.group(1), signal.SIGCONT)
+    finish(job, 2)
+
+
+@pytest.mark.doubles
+def test_a_trainer_whose_abort_never_returns_is_replaced(bench):
+    job, gates = start_held(bench, 2)
+    stuck = trainer_of(job, 0)
+    bench.set("0.abort")
+    freeze_in_allreduce(bench, job, gates, 1)
+    kill(job, 1, "trainer")
+    job.wait_for_text("NCCL's abort has not returned in 30 s")
+    job.wait_for("trainer_lost", slot=0)
+    bench.clear("0.abort")
+    finish(job, 2, restarts=2)
+    assert not job.events("double_aborted", pid=stuck)
+
+
+@pytest.mark.doubles
+@pytest.mark.thorough
+def test_an_abort_that_never_returns_after_finalize_is_given_up(bench):
+    bench.set("0.abort")
+    job = bench.start("one_call", 1, {"DOUBLE_EXITS_SAFELY": "1"})
+    job.finish()
+    assert job.events("double_held", point="abort") and not job.events("double_aborted")
+
+
+@pytest.mark.doubles
+def test_a_replacement_keeps_device_memory_for_its_communicator(bench):
+    bench.set("worker-1.call")
+    sizes = {"DOUBLE_DEVICE_BYTES": str(1100 << 20), "DOUBLE_COMMUNICATOR_BYTES": str(400 << 20)}
+    job = bench.start("fills_the_device", 2, sizes)
+    job.wait_for("trainer_held")
+    kill(job, 1, "trainer")
+    job.wait_for("trainer_held", 2)
+    bench.clear("worker-1.call")
+    job.finish()
+    assert len(job.events("nccl_ready", slot=1)) == 2
 
 
 @pytest.mark.doubles
@@ -184,6 +251,7 @@ def test_a_loss_while_another_thread_holds_the_drivers_lock(bench):
 def test_kills_at_random_times(bench, seed):
     chance, steps = random.Random(seed), 320
     bench.set(f"worker-0.step-{steps - 1}")
+    bench.set("1.notices")
     job = bench.start("train", 3, {"STEPS": str(steps)})
     for _ in range(12):
         seen = len(job.events("trainer_step"))

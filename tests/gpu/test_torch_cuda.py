@@ -5,15 +5,16 @@ comparisons with stock DDP only rehearse, on the CPU and against Gloo.
 """
 
 import contextlib
+import importlib.util
 import os
 import sys
 from pathlib import Path
 
 import pytest
-from support.harness import BUILD, Job, Story
+from libraries import ON_DOUBLES, REAL
+from support.harness import Job, Story
 
 HERE = Path(__file__).parent
-REAL = os.environ.get("REKNIT_TEST_GPU") == "real"
 DEVICE, PEER, WIDTH = ("cuda", "nccl", 1024) if REAL else ("cpu", "gloo", 64)
 
 
@@ -43,7 +44,7 @@ def steps_by_life(job, rank):
 @pytest.mark.parametrize("transport", ["nccl", pytest.param("staged", marks=pytest.mark.thorough)])
 def test_calls_and_training_equal_the_cpus_across_a_kill(tmp_path, transport):
     command = [sys.executable, HERE / "torch_twins.py", "cuda" if REAL else "double", tmp_path]
-    env = {} if REAL else {"LD_LIBRARY_PATH": str(BUILD / "tests" / "doubles")}
+    env = {} if REAL else ON_DOUBLES
     job = run_job(tmp_path, command, env, transport=transport)
     # Each is made again after the kill. The world has a second, which only FSDP uses by then.
     for members, communicators in [("1,0", 2), ("world", 4)]:
@@ -86,15 +87,39 @@ def test_ddp_ends_with_the_same_bits_after_a_kill(tmp_path, undisturbed_ddp):
 
 
 @pytest.mark.thorough
-def test_ddp_gives_the_bits_of_torchs_own_backend(tmp_path, undisturbed_ddp, capsys):
+def test_ddp_gives_the_bits_of_torchs_own_backend(tmp_path, undisturbed_ddp):
     with told(Story()) as stock:
         for rank in range(2):
             stock.spawn(ddp(PEER, tmp_path), {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"})
         stock.wait_for("trainer_result", 2)  # how torch's own backend shuts down is not on trial
-    ours, theirs = undisturbed_ddp["step_seconds"], result_of(stock)["step_seconds"]
-    with capsys.disabled():
-        print(
-            f"\nA step of DDP on {DEVICE}: {ours * 1000:.2f} ms with Reknit, "
-            f"{theirs * 1000:.2f} ms with {PEER}, a ratio of {ours / theirs:.2f}"
-        )
     assert undisturbed_ddp["model"] == result_of(stock)["model"]
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize(
+    ("option", "env"),
+    [
+        ("--bfloat16", {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
+        ("--compiled", {}),
+    ],
+)
+def test_other_kinds_of_ddp_end_with_the_same_bits_after_a_kill(tmp_path_factory, option, env):
+    models = []
+    for fault in ([], ["--fatal-step=15"]):
+        directory = tmp_path_factory.mktemp("ddp")
+        job = run_job(directory, ddp("reknit", directory, option, *fault), env)
+        assert len(job.events("trainer_started")) == 2 + len(fault) and job.events("nccl_ready")
+        models.append(result_of(job)["model"])
+    assert models[0] == models[1]
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_librarys_arrays_follow_its_streams(tmp_path, library):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    without_pips = os.pathsep.join(each for each in folders if "nvidia/nccl" not in each)
+    command = [sys.executable, HERE / "array_libraries.py", library]
+    job = run_job(tmp_path, command, {"LD_LIBRARY_PATH": without_pips})
+    assert job.events("nccl_ready") and not job.events("trainer_lost")

@@ -30,7 +30,8 @@ else:
 runtime = getattr(torch, DEVICE.type)
 world = reknit.torch.init()
 rank, other = world.rank, 1 - world.rank
-group = dist.new_group([1, 0], sort_ranks=False)  # in the usual order it would be the world
+# In the usual order it would be the world, and before torch 2.12 dist.new_group knows no other.
+group = dist.group.WORLD.new_group([1, 0], "reversed")
 
 
 def results_of_calls(device, gaps):
@@ -46,6 +47,9 @@ def results_of_calls(device, gaps):
         results[function.__name__] = output
 
     start(dist.all_reduce, own(), dist.ReduceOp.AVG)
+    for dtype in (torch.bfloat16, torch.float16):
+        results[dtype] = own().to(dtype)
+        works.append(dist.all_reduce(results[dtype], dist.ReduceOp.AVG, async_op=True))
     start(dist.broadcast, own(), 1)
     start(dist.reduce, own(), 0)
     start(dist.all_gather, [own(), own()], own())

@@ -1,16 +1,15 @@
 import functools
-import subprocess
 
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support.fixtures import end, start_job, story  # noqa: E402
+from support.fixtures import end, start_job, story, with_tmpfs  # noqa: E402
 from support.harness import Job  # noqa: E402
 from support.pods import Pods  # noqa: E402
 from support.steering import Controls, Training, result_of  # noqa: E402
 
-__all__ = ["start_job", "story"]
+__all__ = ["start_job", "story", "with_tmpfs"]
 
 
 @pytest.fixture(scope="session")
@@ -102,17 +101,3 @@ def make_pods(story, credentials, tmp_path, undisturbed):
         return Pods(story, tmp_path, credentials, workers, arguments, expected)
 
     return make
-
-
-@pytest.fixture
-def with_tmpfs():
-    """with_tmpfs(directory, size) gives a Job's wrapper, which mounts one for that job alone."""
-
-    def wrapper(directory, size):
-        script = 'mount -t tmpfs -o "size=$1" tmpfs "$0" && shift && exec "$@"'
-        command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, directory, size]
-        if subprocess.run([*command, "true"], capture_output=True).returncode != 0:
-            pytest.skip("this user may not make a mount namespace")
-        return command
-
-    return wrapper

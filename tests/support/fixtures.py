@@ -1,5 +1,7 @@
 """The fixtures that a suite's conftest.py imports."""
 
+import subprocess
+
 import pytest
 
 from support.harness import Job, Story
@@ -31,3 +33,17 @@ def start_job(tmp_path_factory, request):
         return job
 
     return start
+
+
+@pytest.fixture
+def with_tmpfs():
+    """with_tmpfs(directory, size) gives a Job's wrapper, which mounts one for that job alone."""
+
+    def wrapper(directory, size):
+        script = 'mount -t tmpfs -o "size=$1" tmpfs "$0" && shift && exec "$@"'
+        command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, directory, size]
+        if subprocess.run([*command, "true"], capture_output=True).returncode != 0:
+            pytest.skip("this user may not make a mount namespace")
+        return command
+
+    return wrapper

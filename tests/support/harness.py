@@ -81,6 +81,10 @@ class Story:
         self._changed = threading.Condition()
         self._open_pipes = 0
         self._processes = []
+        self._log = None
+        if directory := os.environ.get("REKNIT_TEST_LOGS"):  # which outlast a test that is killed
+            test = os.environ.get("PYTEST_CURRENT_TEST", "job").rsplit("/")[-1].rsplit(" ", 1)[0]
+            self._log = Path(directory, f"{test}.log")
 
     def spawn(self, command, env=None):
         process = subprocess.Popen(
@@ -104,6 +108,9 @@ class Story:
             for line in pipe:
                 with self._changed:
                     self.lines.append(line.rstrip("\n"))
+                    if self._log:
+                        with self._log.open("a") as log:
+                            log.write(line)
                     if event := parse_event(line):
                         self._events.append(event)
                     self._changed.notify_all()

@@ -63,11 +63,11 @@ reknit_status rk_communicator_start(rk_communicator *communicator,
                              .blocking = 0,
                              .cgaClusterSize = INT_MIN, /* NCCL's word for its default */
                              .minCTAs = INT_MIN,
-                             .maxCTAs = INT_MIN};
+                             .maxCTAs = INT_MIN,
+                             .splitShare = INT_MIN,
+                             .trafficClass = INT_MIN};
     ncclUniqueId unique;
     memcpy(&unique, id, sizeof unique);
-    communicator->in_progress = true;
-    communicator->closed = false;
     return NCCL(communicator->nccl, error, ncclCommInitRankConfig, &communicator->handle, (int)size,
                 unique, (int)rank, (ncclConfig_t *)&config);
 }
@@ -96,11 +96,9 @@ reknit_status rk_communicator_launch(rk_communicator *communicator, const rk_sig
                                      uint32_t root, const void *send, void *recv, CUstream stream,
                                      rk_error *error) {
     pthread_mutex_lock(&communicator->lock);
-    reknit_status status = REKNIT_INTERRUPTED;
-    if (!communicator->closed) {
-        communicator->in_progress = true;
-        status = launch(communicator, signature, root, send, recv, stream, error);
-    }
+    reknit_status status = communicator->handle
+                               ? launch(communicator, signature, root, send, recv, stream, error)
+                               : REKNIT_INTERRUPTED;
     pthread_mutex_unlock(&communicator->lock);
     return status;
 }
@@ -113,24 +111,14 @@ reknit_status rk_communicator_poll(rk_communicator *communicator, bool *ready, r
     reknit_status status =
         handle ? NCCL(nccl, error, ncclCommGetAsyncError, handle, &state) : REKNIT_INTERRUPTED;
     *ready = status == REKNIT_OK && state == ncclSuccess;
-    communicator->in_progress &= !*ready;
     pthread_mutex_unlock(&communicator->lock);
     return status == REKNIT_OK ? check(nccl, state, "the communicator", error) : status;
-}
-
-bool rk_communicator_close(rk_communicator *communicator) {
-    pthread_mutex_lock(&communicator->lock);
-    communicator->closed = true;
-    bool settled = !communicator->in_progress;
-    pthread_mutex_unlock(&communicator->lock);
-    return settled;
 }
 
 reknit_status rk_communicator_abort(rk_communicator *communicator, rk_error *error) {
     pthread_mutex_lock(&communicator->lock);
     ncclComm_t handle = communicator->handle;
     communicator->handle = NULL;
-    communicator->in_progress = false;
     pthread_mutex_unlock(&communicator->lock);
     return handle ? NCCL(communicator->nccl, error, ncclCommAbort, handle) : REKNIT_OK;
 }

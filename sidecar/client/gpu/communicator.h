@@ -1,6 +1,6 @@
 /* A non-blocking NCCL communicator. Nothing here waits for a peer. Errors are UNAVAILABLE, and
- * after one it may only be aborted. Another thread may do that once it has closed it, and calls on
- * it then give INTERRUPTED. */
+ * after one it may only be aborted. Another thread may do that at any time, and calls on it then
+ * give INTERRUPTED. */
 #pragma once
 
 #include <pthread.h>
@@ -12,11 +12,10 @@ typedef struct {
     const rk_nccl *nccl;
     pthread_mutex_t lock; /* NCCL lets only one thread at a time use a handle */
     ncclComm_t handle;    /* NULL if there is none */
-    bool in_progress;     /* a start or a launch is */
-    bool closed;
 } rk_communicator;
 
-/* Whether NCCL has the call, with the meaning that Reknit gives it. */
+/* Whether NCCL has the call. Its average of floats scales each input and then adds, where the host
+ * adds and then divides, so the two may differ in their last bits. */
 bool rk_communicator_carries(const rk_signature *signature);
 
 REKNIT_MUST_USE reknit_status rk_communicator_make_id(const rk_nccl *nccl,
@@ -35,10 +34,7 @@ REKNIT_MUST_USE reknit_status rk_communicator_launch(rk_communicator *communicat
 REKNIT_MUST_USE reknit_status rk_communicator_poll(rk_communicator *communicator, bool *ready,
                                                    rk_error *error);
 
-/* Refuses further launches. False while a start or a launch is in progress, and only the thread
- * that began it may then abort: NCCL keeps that work in the thread's own storage, and before 2.19
- * another's abort would free the communicator under it. */
-bool rk_communicator_close(rk_communicator *communicator);
-
-/* Ends its kernels, which leave rubbish in their outputs. Does nothing if there is none. */
+/* Ends its kernels, which leave rubbish in their outputs. A peer's kernel may then end too, with
+ * rubbish and no error. Early in a start, NCCL leaks a few sockets and streams here. Does nothing
+ * if there is none. */
 REKNIT_MUST_USE reknit_status rk_communicator_abort(rk_communicator *communicator, rk_error *error);

@@ -31,9 +31,32 @@ reknit_status rk_device_leave(const rk_device *device, reknit_status status, rk_
                                : rk_cuda_check(&device->cuda, result, "cuCtxPopCurrent", error);
 }
 
+reknit_status rk_device_allow_captures(const rk_device *device, rk_error *error) {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    return RK_CUDA(&device->cuda, error, cuThreadExchangeStreamCaptureMode, &mode);
+}
+
+reknit_status rk_device_refuse_capture(const rk_device *device, CUstream stream, rk_error *error) {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUresult result = device->cuda.cuStreamIsCapturing(stream, &capture);
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "this stream is being captured into a CUDA graph, whose replays could not "
+                       "be recovered: make the call outside the capture");
+    }
+    return rk_cuda_check(&device->cuda, result, "cuStreamIsCapturing", error);
+}
+
+/* So that a collective overlaps the kernels that were queued before it. */
+static reknit_status make_stream(const rk_device *device, CUstream *stream, rk_error *error) {
+    const int highest = -100; /* the driver clamps it */
+    return RK_CUDA(&device->cuda, error, cuStreamCreateWithPriority, stream, CU_STREAM_NON_BLOCKING,
+                   highest);
+}
+
 static reknit_status make_streams(rk_device *device, rk_error *error) {
-    RK_TRY(RK_CUDA(&device->cuda, error, cuStreamCreate, &device->inbound, CU_STREAM_NON_BLOCKING));
-    return RK_CUDA(&device->cuda, error, cuStreamCreate, &device->work, CU_STREAM_NON_BLOCKING);
+    RK_TRY(make_stream(device, &device->inbound, error));
+    return make_stream(device, &device->work, error);
 }
 
 reknit_status rk_device_open(rk_device *device, rk_error *error) {
@@ -56,6 +79,9 @@ static reknit_status release(rk_device *device, rk_error *error) {
         free(device->pins);
         device->pins = pin.below;
         RK_TRY(RK_CUDA(&device->cuda, error, cuMemHostUnregister, pin.start));
+    }
+    if (device->host_scratch) {
+        RK_TRY(RK_CUDA(&device->cuda, error, cuMemFreeHost, device->host_scratch));
     }
     CUstream streams[] = {device->inbound, device->work};
     for (size_t i = 0; i < RK_COUNT(streams) && streams[i]; i++) {
@@ -93,6 +119,10 @@ reknit_status rk_device_pin(rk_device *device, uint8_t *start, uint8_t *end, rk_
 reknit_status rk_device_reserve_scratch(rk_device *device, size_t size, rk_error *error) {
     if (size <= device->scratch_size) {
         return REKNIT_OK;
+    }
+    if (!device->host_scratch) {
+        RK_TRY(RK_CUDA(&device->cuda, error, cuMemAllocHost_v2, &device->host_scratch,
+                       RK_HOST_SCRATCH_BYTES));
     }
     RK_TRY(free_scratch(device, error));
     CUdeviceptr scratch = 0;

@@ -3,7 +3,7 @@
 
 #include "client/gpu/nvidia.h"
 
-/* A stretch of host memory that is pinned. Once made it never changes, so any thread may follow a
+/* A range of host memory that is pinned. Once made it never changes, so any thread may follow a
  * list of them. */
 typedef struct rk_pin {
     uint8_t *start;
@@ -16,6 +16,10 @@ typedef struct {
     const rk_pin *pins; /* that cover them */
 } rk_pinned;
 
+enum {
+    RK_HOST_SCRATCH_BYTES = 128 << 10
+};
+
 typedef struct {
     rk_cuda cuda;
     int ordinal;
@@ -26,6 +30,7 @@ typedef struct {
     rk_pin *pins;
     CUdeviceptr scratch; /* NCCL's output */
     size_t scratch_size;
+    void *host_scratch; /* pinned, and allocated together with the first scratch */
 } rk_device;
 
 /* Refuses what is not device memory. */
@@ -42,6 +47,14 @@ REKNIT_MUST_USE reknit_status rk_device_close(rk_device *device, rk_error *error
 REKNIT_MUST_USE reknit_status rk_device_enter(const rk_device *device, rk_error *error);
 REKNIT_MUST_USE reknit_status rk_device_leave(const rk_device *device, reknit_status status,
                                               rk_error *error);
+
+/* For a thread of Reknit's own, whose calls then cannot spoil another thread's capture of a graph.
+ */
+REKNIT_MUST_USE reknit_status rk_device_allow_captures(const rk_device *device, rk_error *error);
+
+/* INVALID if the stream is being captured into a graph. */
+REKNIT_MUST_USE reknit_status rk_device_refuse_capture(const rk_device *device, CUstream stream,
+                                                       rk_error *error);
 
 /* Pins a region as far as `end`. It always has the same `start`. */
 REKNIT_MUST_USE reknit_status rk_device_pin(rk_device *device, uint8_t *start, uint8_t *end,

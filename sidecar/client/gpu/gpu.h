@@ -1,12 +1,16 @@
 /* Calls on device buffers. Each is an ordinary call in the queue, whose input and result pass
- * through one pinned span of the arena:
+ * through one pinned span of the arena. A file uses only those below it:
  *
- *   intake.c   gives it the span, and holds it back until its input is ready
- *   pump.c     a thread that publishes it then, and later takes the result to the device
- *   orders.c   in between, does what the sidecar orders: NCCL's part
- *   watchdog.c a thread for each communicator, which aborts it
+ *   submit.c           gives the call its span, and holds it back until its input is ready
+ *   gpu.c              starts and stops all this
+ *   progress_thread.c  publishes the call then, and later takes the result to the device
+ *   nccl_commands.c    in between, does what the sidecar commands: NCCL's part
+ *   sum_order.c        tests each new communicator with a fixed pattern
+ *   group_records.c    what is kept for a group from one communicator to the next
+ *   watchdog.c         a thread for each communicator, which aborts it
+ *   wait.c             how the progress thread waits
  *
- * A staged call's input is copied to the span before it is published. A steered one's stays on the
+ * A staged call's input is copied to the span before it is published. With NCCL it stays on the
  * device; see shm/nccl_control.h. */
 #pragma once
 
@@ -17,11 +21,20 @@ typedef struct rk_gpu rk_gpu;
 /* For a job whose transport must be NCCL. Fails the job, in this worker's name, if it has none. */
 REKNIT_MUST_USE reknit_status rk_gpu_require_nccl(reknit_world *world);
 
+/* Sets world->gpu, for the GPU that holds this buffer. */
+REKNIT_MUST_USE reknit_status rk_gpu_open(reknit_world *world, const void *buffer);
+
 typedef reknit_status rk_publisher(reknit_world *world, const rk_call *call, reknit_ticket *ticket);
 
 /* Passes the call's stand-in on the host to `publish`. */
 REKNIT_MUST_USE reknit_status rk_gpu_publish(reknit_world *world, const rk_call *call,
                                              rk_publisher *publish, reknit_ticket *ticket);
 
-/* Without the lock. Accepts NULL. */
-void rk_gpu_close(rk_gpu *gpu);
+/* These two are called without the lock, and accept NULL. They return false if NCCL did not end in
+ * time. Its threads then still use the world, which must not be freed. */
+
+/* Aborts the communicators and waits for that, as NCCL may crash a process that exits meanwhile. */
+bool rk_gpu_stop(rk_gpu *gpu);
+
+/* Stops it, and frees it. */
+bool rk_gpu_close(rk_gpu *gpu);

@@ -1,6 +1,8 @@
 #include "client/gpu/nvidia.h"
 
 #include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define SYMBOL_NAME(result, symbol, ...) #symbol,
@@ -27,16 +29,43 @@ reknit_status rk_cuda_load(rk_cuda *cuda, rk_error *error) {
     return load("libcuda.so.1", names, RK_COUNT(names), cuda, error);
 }
 
-reknit_status rk_nccl_load(rk_nccl *nccl, rk_error *error) {
+static const char *nccl_library(void) {
+    const char *named = getenv("REKNIT_NCCL_LIBRARY");
+    return named && named[0] ? named : "libnccl.so.2";
+}
+
+static reknit_status load_nccl(rk_nccl *nccl, int *version, rk_error *error) {
     static const char *const names[] = {RK_NCCL_FUNCTIONS(SYMBOL_NAME)};
-    RK_TRY(load("libnccl.so.2", names, RK_COUNT(names), nccl, error));
+    RK_TRY(load(nccl_library(), names, RK_COUNT(names), nccl, error));
+    return nccl->ncclGetVersion(version) == ncclSuccess
+               ? REKNIT_OK
+               : RK_FAIL(error, REKNIT_INVALID, "%s does not tell its version", nccl_library());
+}
+
+static rk_short_text describe_version(int version) {
+    rk_short_text text;
+    snprintf(text.text, sizeof text.text, "%d.%d.%d", version / 10000, version / 100 % 100,
+             version % 100);
+    return text;
+}
+
+reknit_status rk_nccl_load(rk_nccl *nccl, rk_error *error) {
     int version = 0;
-    if (nccl->ncclGetVersion(&version) != ncclSuccess || version < RK_OLDEST_NCCL) {
-        return RK_FAIL(error, REKNIT_INVALID, "NCCL %d.%d is too old: use %d.%d or later",
-                       version / 10000, version / 100 % 100, RK_OLDEST_NCCL / 10000,
-                       RK_OLDEST_NCCL / 100 % 100);
+    RK_TRY(load_nccl(nccl, &version, error));
+    if (version < RK_OLDEST_NCCL) {
+        return RK_FAIL(error, REKNIT_INVALID, "NCCL %s is too old: use %s or later",
+                       describe_version(version).text, describe_version(RK_OLDEST_NCCL).text);
     }
     return REKNIT_OK;
+}
+
+rk_short_text rk_nccl_loaded_version(void) {
+    rk_nccl nccl;
+    rk_error unneeded;
+    int version = 0;
+    bool loaded = dlopen(nccl_library(), RTLD_NOW | RTLD_NOLOAD) &&
+                  load_nccl(&nccl, &version, &unneeded) == REKNIT_OK;
+    return loaded ? describe_version(version) : (rk_short_text){""};
 }
 
 reknit_status rk_cuda_check(const rk_cuda *cuda, CUresult result, const char *call,

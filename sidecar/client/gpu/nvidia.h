@@ -5,13 +5,16 @@
  * tests/gpu/abi_check.c holds each line below against them. */
 #pragma once
 
-#include "base/status.h"
+#include "base/text.h"
 
 #define RK_NVIDIA_CONSTANTS(X)                                                                     \
     X(CUDA_SUCCESS, 0)                                                                             \
     X(CUDA_ERROR_INVALID_VALUE, 1)                                                                 \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                 \
     X(CUDA_ERROR_NOT_READY, 600)                                                                   \
+    X(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)                                                     \
+    X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                                            \
+    X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                           \
     X(CU_STREAM_NON_BLOCKING, 1)                                                                   \
     X(CU_EVENT_DISABLE_TIMING, 2)                                                                  \
     X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                                         \
@@ -45,10 +48,13 @@ typedef struct {
     int minCTAs;
     int maxCTAs;
     const char *netName;
+    int splitShare;
+    int trafficClass;
 } rk_nccl_config;
 
 #define RK_NCCL_CONFIG_MAGIC 0xcafebeef
-#define RK_OLDEST_NCCL 21701
+/* In earlier releases an abort is known to hang. */
+#define RK_OLDEST_NCCL 22602
 
 #ifdef RK_NVIDIA_HEADERS
 #include <cuda.h>
@@ -58,7 +64,8 @@ typedef struct {
 enum {
     RK_NVIDIA_CONSTANTS(RK_ENUMERATOR)
 };
-typedef int CUresult, CUdevice, CUpointer_attribute, ncclResult_t, ncclDataType_t, ncclRedOp_t;
+typedef int CUresult, CUdevice, CUpointer_attribute, CUstreamCaptureStatus, CUstreamCaptureMode;
+typedef int ncclResult_t, ncclDataType_t, ncclRedOp_t;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
@@ -80,7 +87,9 @@ typedef struct {
     X(CUresult, cuDevicePrimaryCtxRelease_v2, CUdevice)                                            \
     X(CUresult, cuCtxPushCurrent_v2, CUcontext)                                                    \
     X(CUresult, cuCtxPopCurrent_v2, CUcontext *)                                                   \
-    X(CUresult, cuStreamCreate, CUstream *, unsigned)                                              \
+    X(CUresult, cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)                          \
+    X(CUresult, cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *)                            \
+    X(CUresult, cuStreamCreateWithPriority, CUstream *, unsigned, int)                             \
     X(CUresult, cuStreamDestroy_v2, CUstream)                                                      \
     X(CUresult, cuStreamQuery, CUstream)                                                           \
     X(CUresult, cuStreamWaitEvent, CUstream, CUevent, unsigned)                                    \
@@ -90,6 +99,8 @@ typedef struct {
     X(CUresult, cuEventQuery, CUevent)                                                             \
     X(CUresult, cuMemAlloc_v2, CUdeviceptr *, size_t)                                              \
     X(CUresult, cuMemFree_v2, CUdeviceptr)                                                         \
+    X(CUresult, cuMemAllocHost_v2, void **, size_t)                                                \
+    X(CUresult, cuMemFreeHost, void *)                                                             \
     X(CUresult, cuMemHostRegister_v2, void *, size_t, unsigned)                                    \
     X(CUresult, cuMemHostUnregister, void *)                                                       \
     X(CUresult, cuMemcpyDtoHAsync_v2, void *, CUdeviceptr, size_t, CUstream)                       \
@@ -123,9 +134,12 @@ typedef struct {
 } rk_nccl;
 
 /* Both take the copy that the process has loaded already, if there is one, and never unload it.
- * INVALID says what is missing. */
+ * $REKNIT_NCCL_LIBRARY names another NCCL. INVALID says what is missing. */
 REKNIT_MUST_USE reknit_status rk_cuda_load(rk_cuda *cuda, rk_error *error);
 REKNIT_MUST_USE reknit_status rk_nccl_load(rk_nccl *nccl, rk_error *error);
+
+/* As "2.28.9". Empty unless the process has loaded NCCL already. */
+rk_short_text rk_nccl_loaded_version(void);
 
 REKNIT_MUST_USE reknit_status rk_cuda_check(const rk_cuda *cuda, CUresult result, const char *call,
                                             rk_error *error);

@@ -1,4 +1,5 @@
-/* What the parts of gpu.h share. */
+/* What the parts of gpu.h share. Unless it says otherwise, a function that takes an rk_gpu is for
+ * the progress thread, without the world's lock. */
 #pragma once
 
 #include "client/completion.h"
@@ -10,16 +11,17 @@
 /* One call's buffers. It does not change while the call is in flight. */
 typedef struct {
     rk_signature signature;
+    rk_nccl_mode nccl_mode;
     CUdeviceptr send;
     size_t send_length;
     CUdeviceptr recv;
     size_t recv_length;
-    /* If it is steered in a berth after 0: its group, and where `recv` lies in NCCL's result. */
-    const reknit_group *among;
+    /* Unless it uses communicator 0: its group, and where `recv` lies in NCCL's result. */
+    const reknit_group *group;
     size_t recv_offset;
     rk_pinned span;
     CUevent ready; /* its input is; made once for each slot of the queue */
-} rk_passage;
+} rk_device_call;
 
 /* A communicator, and the thread that aborts it. */
 typedef struct {
@@ -27,60 +29,36 @@ typedef struct {
     rk_communicator communicator;
     uint64_t number; /* the sidecar's for it; 0 while there is neither */
     pthread_t watchdog;
-    pthread_barrier_t on_watch; /* for the pump and a new watchdog */
-    _Atomic bool doomed;
+    pthread_barrier_t watching; /* for the progress thread and a new watchdog */
+    _Atomic bool abort_requested;
     reknit_status aborted; /* these two are the watchdog's, until it is joined */
     rk_error error;
-} rk_berth;
+} rk_watched_comm;
 
 struct rk_gpu {
     reknit_world *world;
     rk_device device;
     rk_nccl nccl;
     bool has_nccl;
-    rk_passage passages[RK_QUEUE_SLOTS];
+    rk_device_call device_calls[RK_QUEUE_SLOTS];
 
-    pthread_t pump;
-    bool has_pump;
+    pthread_t progress_thread;
+    pthread_mutex_t join_lock;
+    bool has_thread;       /* with join_lock */
+    bool overdue;          /* likewise: a join has timed out */
     pthread_cond_t wanted; /* with the world's lock */
-    _Atomic bool closing;
+    _Atomic bool stopping;
 
-    /* The pump's own. */
-    rk_berth berths[1 + RK_GROUP_COMMUNICATORS];
-    uint64_t obeyed;       /* the serial of the last order that it took up */
-    uint64_t in_scratch;   /* that of the order whose whole result is there, or 0 */
-    reknit_ticket told;    /* waiters have been woken for the calls up to it */
-    int64_t idle_since_us; /* since anything happened */
+    /* The progress thread's own. */
+    rk_watched_comm comms[1 + RK_GROUP_COMMUNICATORS];
+    struct rk_group_record *records;
+    uint64_t command_serial; /* of the last command that it took up */
+    reknit_ticket commanded; /* the call that this command was for */
+    uint64_t in_scratch;     /* the serial of the command whose whole result is there, or 0 */
+    reknit_ticket announced; /* waiters have been woken for the calls up to it */
+    int64_t idle_since_us;   /* since anything happened */
 };
 
-/* The thread's function. */
-void *rk_pump_run(void *argument);
-
-/* This process has lost its place, or is closing the world. Any thread may ask, without the lock.
- */
-bool rk_gpu_is_over(const rk_gpu *gpu);
-
-/* The rest are for the pump, without the lock. */
-
-/* Sleeps a little, and the longer the less has happened. INTERRUPTED if it is over. */
-REKNIT_MUST_USE reknit_status rk_pump_rest(rk_gpu *gpu);
-
-/* Waits for the copies on the `work` stream, which need no peer. */
-REKNIT_MUST_USE reknit_status rk_pump_drain(rk_gpu *gpu, rk_error *error);
-
-/* False unless there is a new order for that call. */
-bool rk_orders_take(rk_gpu *gpu, uint64_t call, rk_command *command);
-
-/* Carries it out, and answers. It leaves the `work` stream idle. An error is CUDA's, and final. */
-REKNIT_MUST_USE reknit_status rk_orders_obey(rk_gpu *gpu, const rk_command *command,
-                                             rk_error *error);
-
-/* For a communicator that has just been started, if only to fail. Here and below, an error is
- * SYSTEM, and final. */
-REKNIT_MUST_USE reknit_status rk_watchdog_start(rk_berth *berth, uint64_t number, rk_error *error);
-
-/* Has the berth's communicator aborted, if there is one, and waits for that. */
-REKNIT_MUST_USE reknit_status rk_watchdog_abort(rk_berth *berth, rk_error *error);
-
-/* Likewise for those that the sidecar has discarded, or for `all`. */
-REKNIT_MUST_USE reknit_status rk_watchdogs_reap(rk_gpu *gpu, bool all, rk_error *error);
+static inline rk_nccl_control *rk_gpu_nccl_control(const rk_gpu *gpu) {
+    return &gpu->world->calls.queue->nccl_control;
+}

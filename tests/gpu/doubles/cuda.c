@@ -4,6 +4,8 @@
  * - An asynchronous copy needs host memory that lies in one registration.
  * - Nearly every call needs a current context, and a lock that is the whole driver's.
  * - Freeing waits for every stream, and holds that lock meanwhile.
+ * - While a stream is being captured, only a thread in the relaxed mode may query a stream or an
+ *   event. Another's query spoils the capture.
  *
  * DOUBLE_DEVICE_BYTES is the memory of each of its two devices. DOUBLE_CUDA_FAILS=NAME:N makes the
  * Nth call of that function fail, and each one after it. */
@@ -23,7 +25,8 @@
 enum {
     DEVICES = 2,
     DEEPEST = 8,
-    RUBBISH = 0xdb
+    RUBBISH = 0xdb,
+    MOST_RUBBISH = 64 << 20 /* so that a large allocation that is never used costs nothing */
 };
 
 typedef struct task {
@@ -67,6 +70,9 @@ static _Thread_local int depth;
 static CUstream streams;
 static CUstream default_stream;
 static region *regions;
+static _Atomic CUstream captured;
+static atomic_bool capture_spoilt;
+static _Thread_local CUstreamCaptureMode capture_mode;
 
 static bool is_made_to_fail(const char *name) {
     static atomic_long calls;
@@ -185,6 +191,39 @@ CUresult cuStreamCreate(CUstream *phStream, unsigned Flags) {
     return Flags == CU_STREAM_NON_BLOCKING ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
 }
 
+CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority) {
+    (void)priority;
+    return cuStreamCreate(phStream, flags);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode) {
+    ENTER();
+    captured = hStream;
+    capture_spoilt = false;
+    return mode == CU_STREAM_CAPTURE_MODE_GLOBAL ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph) {
+    ENTER();
+    *phGraph = NULL;
+    bool whole = atomic_exchange(&captured, NULL) == hStream && !capture_spoilt;
+    return whole ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus) {
+    ENTER();
+    bool active = hStream && hStream == captured;
+    *captureStatus = active ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
 /* Its thread stays, as events may still name it. */
 CUresult cuStreamDestroy(CUstream hStream) {
     return hStream ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
@@ -225,9 +264,17 @@ static CUresult reach(struct CUevent_st place, bool wait) {
     return reached ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
+static CUresult query(struct CUevent_st place) {
+    if (captured && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
+        capture_spoilt = true;
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    }
+    return reach(place, false);
+}
+
 CUresult cuStreamQuery(CUstream hStream) {
     ENTER();
-    return reach(end_of(hStream), false);
+    return query(end_of(hStream));
 }
 
 CUresult cuStreamSynchronize(CUstream hStream) {
@@ -255,7 +302,7 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
 
 CUresult cuEventQuery(CUevent hEvent) {
     ENTER();
-    return reach(*hEvent, false);
+    return query(*hEvent);
 }
 
 static void await_event(void *event) {
@@ -316,7 +363,8 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
     }
     context->used += bytesize;
     *dptr = (uintptr_t)addresses;
-    add_region((region){*dptr, bytesize, memset(bytes, RUBBISH, bytesize), context, NULL});
+    memset(bytes, RUBBISH, bytesize <= MOST_RUBBISH ? bytesize : 0);
+    add_region((region){*dptr, bytesize, bytes, context, NULL});
     return CUDA_SUCCESS;
 }
 
@@ -356,6 +404,17 @@ CUresult cuMemHostUnregister(void *p) {
     return find_region((uintptr_t)p, 1, true).start == (uintptr_t)p
                ? CUDA_SUCCESS
                : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+}
+
+CUresult cuMemAllocHost(void **pp, size_t bytesize) {
+    *pp = malloc(bytesize);
+    return *pp ? cuMemHostRegister(*pp, bytesize, 0) : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemFreeHost(void *p) {
+    CUresult result = cuMemHostUnregister(p);
+    free(p);
+    return result;
 }
 
 CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr ptr) {

@@ -1,19 +1,26 @@
 /* A double of libnccl.so.2, which keeps the real one's rules:
  * - A communicator is made in the background, and takes no call until it is ready. A call is
  *   launched in the background too, so work that is queued before then runs ahead of it.
- * - Only the thread that began either of those may abort it meanwhile. An abort needs a current
- *   context, or the real one would make one on GPU 0.
- * - A collective is a kernel on a stream. With a dead peer it hangs until it is aborted.
+ * - Making one needs $DOUBLE_COMMUNICATOR_BYTES of free device memory.
+ * - An abort takes time. It needs a current context, or the real one would make one on GPU 0. A
+ *   process that exits during one, or with a communicator left, may crash. Here it does,
+ *   unless $DOUBLE_EXITS_SAFELY is set.
+ * - A collective is a kernel on a stream. With a dead peer it hangs until it is aborted. If a peer
+ *   has aborted, it may instead end with no error.
  * - Its output holds rubbish from its start until it has ended well.
- * - Its order of summation is not the host's, and differs from one communicator to the next.
+ * - Its order of summation is not the host's, and differs from one communicator to the next, unless
+ *   $DOUBLE_DIR/order.RANK says which rank it begins with. An average scales its inputs first.
  *
  * Ranks meet in a folder under $DOUBLE_DIR, where each leaves its input to each call as a file.
  * While the file $DOUBLE_DIR/RANK.POINT exists, that rank of the communicator hangs at "init",
- * "before" it has given its input, or "after"; or, for "error", its calls fail. The file
- * RANKofSIZE.POINT does so only in communicators of that size. */
+ * "before" it has given its input, "after", or in its "abort". For "error" its calls fail, for
+ * "notices" they fail once a peer's process is dead, and for "miscounts" its sums are wrong. The
+ * file RANKofSIZE.POINT does so only in communicators of that size. Calls in place, with which
+ * Reknit tests a new communicator, are not reported, and only "miscounts" affects them. */
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -26,12 +33,17 @@
 #include <nccl.h>
 #pragma GCC visibility pop
 
+#include "collectives/half.h"
 #include "double.h"
 
 enum {
     RUBBISH = 0x7b,
     NAP_US = 500,
-    EVERY_RANK = -1
+    ABORT_US = 20000,
+    EVERY_RANK = -1,
+    JOINED = 0, /* in place of a call's number, in the name of a file */
+    DRAFT = -1,
+    ABORTED = -2
 };
 
 typedef struct {
@@ -54,12 +66,21 @@ struct ncclComm {
     bool joined;
     bool held;
     int calls;
+    CUdeviceptr memory;
     collective *unlaunched;
-    pthread_t caller;
     atomic_int running;
     atomic_bool aborted;
     atomic_bool failed;
 };
+
+static atomic_int communicators;
+static pid_t owner;
+
+__attribute__((destructor)) static void crash_if_in_use(void) {
+    if (communicators > 0 && getpid() == owner && !getenv("DOUBLE_EXITS_SAFELY")) {
+        raise(SIGSEGV);
+    }
+}
 
 static const char *root_folder(void) {
     const char *folder = getenv("DOUBLE_DIR");
@@ -97,7 +118,7 @@ static char *path_of(char *path, ncclComm_t comm, int call, int rank) {
 static bool leave_file(ncclComm_t comm, int call, const void *bytes, size_t size) {
     char draft[PATH_MAX];
     char path[PATH_MAX];
-    int fd = open(path_of(draft, comm, -1, comm->rank), O_CREAT | O_WRONLY | O_CLOEXEC, 0600);
+    int fd = open(path_of(draft, comm, DRAFT, comm->rank), O_CREAT | O_WRONLY | O_CLOEXEC, 0600);
     bool written = fd >= 0 && write(fd, bytes, size) == (ssize_t)size;
     return close(fd) == 0 && written && rename(draft, path_of(path, comm, call, comm->rank)) == 0;
 }
@@ -120,45 +141,79 @@ static void read_input(const collective *call, int rank, uint8_t *into) {
     }
 }
 
-// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
-#define COMBINE(T)                                                                                 \
-    for (size_t i = 0; i < call->size / sizeof(T); i++) {                                          \
-        T a = ((T *)call->recv)[i];                                                                \
-        T b = ((const T *)other)[i];                                                               \
-        T extreme = (a < b) == (call->op == ncclMin) ? a : b;                                      \
-        T sum = (a + b) / (T)(call->op == ncclAvg && last ? call->comm->size : 1);                 \
-        bool adds = call->op == ncclSum || call->op == ncclAvg;                                    \
-        ((T *)call->recv)[i] = adds ? sum : call->op == ncclProd ? a * b : extreme;                \
-    }
-// NOLINTEND(bugprone-macro-parentheses)
-
-static void combine(const collective *call, const uint8_t *other, bool last) {
-    if (call->type == ncclFloat32) {
-        COMBINE(float)
-    } else if (call->type == ncclFloat64) {
-        COMBINE(double)
-    } else if (call->type == ncclInt32) {
-        COMBINE(int32_t)
-    } else {
-        COMBINE(int64_t)
+static size_t width_of(ncclDataType_t type) {
+    switch (type) {
+    case ncclUint8:
+        return 1;
+    case ncclFloat16:
+    case ncclBfloat16:
+        return 2;
+    case ncclFloat32:
+    case ncclInt32:
+        return 4;
+    default:
+        return type == ncclFloat64 || type == ncclInt64 ? 8 : 0;
     }
 }
 
-/* Never rank 0, with which the host begins, unless it is alone. */
+#define SAME(value) (value)
+
+/* Each step is rounded to the buffer's type, T. N is the type of the arithmetic. */
+// NOLINTBEGIN(bugprone-macro-parentheses): T and N are types
+#define COMBINE(T, N, widen, narrow)                                                               \
+    for (size_t i = 0; i < call->size / sizeof(T); i++) {                                          \
+        N a = widen(((T *)call->recv)[i]);                                                         \
+        N b = widen(((const T *)input)[i]);                                                        \
+        if (call->op == ncclAvg) {                                                                 \
+            b = widen(narrow(b * widen(narrow((N)(1.0 / call->comm->size)))));                     \
+        }                                                                                          \
+        N extreme = (a < b) == (call->op == ncclMin) ? a : b;                                      \
+        bool adds = call->op == ncclSum || call->op == ncclAvg;                                    \
+        ((T *)call->recv)[i] = narrow(first                  ? b                                   \
+                                      : adds                 ? a + b                               \
+                                      : call->op == ncclProd ? a * b                               \
+                                                             : extreme);                           \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): one loop, for each type
+static void combine(const collective *call, const uint8_t *input, bool first) {
+    if (call->type == ncclFloat16) {
+        COMBINE(uint16_t, float, rk_float16_widen, rk_float16_narrow)
+    } else if (call->type == ncclBfloat16) {
+        COMBINE(uint16_t, float, rk_bfloat16_widen, rk_bfloat16_narrow)
+    } else if (call->type == ncclFloat32) {
+        COMBINE(float, float, SAME, SAME)
+    } else if (call->type == ncclFloat64) {
+        COMBINE(double, double, SAME, SAME)
+    } else if (call->type == ncclInt32) {
+        COMBINE(int32_t, int32_t, SAME, SAME)
+    } else {
+        COMBINE(int64_t, int64_t, SAME, SAME)
+    }
+}
+
+/* By chance never rank 0, with which the host begins, unless it is alone. */
 static int first_to_add(ncclComm_t comm) {
+    for (int rank = 0; rank < comm->size; rank++) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/order.%d", root_folder(), rank);
+        if (access(path, F_OK) == 0) {
+            return rank;
+        }
+    }
     return comm->size > 1 ? 1 + comm->folder[strlen(comm->folder) - 1] % (comm->size - 1) : 0;
 }
 
 static void make_sum(const collective *call) {
     int size = call->comm->size;
     int first = first_to_add(call->comm);
-    uint8_t *other = malloc(call->size);
-    read_input(call, first, call->recv);
-    for (int i = 1; i < size; i++) {
-        read_input(call, (first + i) % size, other);
-        combine(call, other, i + 1 == size);
+    uint8_t *input = malloc(call->size);
+    for (int i = 0; i < size + is_told(call->comm, "miscounts"); i++) {
+        read_input(call, (first + i) % size, input);
+        combine(call, input, i == 0);
     }
-    free(other);
+    free(input);
 }
 
 static void make_result(const collective *call) {
@@ -173,28 +228,66 @@ static void make_result(const collective *call) {
     }
 }
 
-static void kernel(void *argument) {
-    collective *call = argument;
-    ncclComm_t comm = call->comm;
+static bool a_peer_has_aborted(ncclComm_t comm) {
     char path[PATH_MAX];
-    tell("double_began", comm, "");
-    hang_at(comm, "before");
-    comm->failed = is_told(comm, "error");
+    bool found = false;
+    for (int rank = 0; rank < comm->size; rank++) {
+        found |= access(path_of(path, comm, ABORTED, rank), F_OK) == 0;
+    }
+    return found;
+}
+
+static bool a_peer_is_dead(ncclComm_t comm) {
+    bool found = false;
+    for (int rank = 0; rank < comm->size; rank++) {
+        pid_t peer = 0;
+        read_input(&(collective){comm, .size = sizeof peer, .number = JOINED}, rank,
+                   (uint8_t *)&peer);
+        found |= kill(peer, 0) != 0;
+    }
+    return found;
+}
+
+/* Returns the event that says how it ended. */
+static const char *run(const collective *call, bool steered) {
+    ncclComm_t comm = call->comm;
+    if (steered) {
+        tell("double_began", comm, "");
+        hang_at(comm, "before");
+        comm->failed = is_told(comm, "error");
+    }
     if (!comm->aborted && !comm->failed &&
         !leave_file(comm, call->number, call->send, call->size)) {
         abort();
     }
     memset(call->recv, RUBBISH, call->size * (size_t)(call->gathers ? comm->size : 1));
-    hang_at(comm, "after");
+    if (steered) {
+        hang_at(comm, "after");
+    }
     while (!comm->aborted && !comm->failed && !all_have_come(comm, call->number)) {
+        if (a_peer_has_aborted(comm)) {
+            tell("double_fooled", comm, "");
+            return "double_cut_short";
+        }
+        comm->failed = is_told(comm, "notices") && a_peer_is_dead(comm);
         usleep(NAP_US);
     }
-    if (comm->aborted) {
-        tell("double_cut_short", comm, "");
-    } else if (!comm->failed) {
-        make_result(call);
-        unlink(path_of(path, comm, call->number - 1, comm->rank));
-        tell("double_finished", comm, "");
+    if (comm->aborted || comm->failed) {
+        return comm->aborted ? "double_cut_short" : "double_failed";
+    }
+    make_result(call);
+    char path[PATH_MAX];
+    unlink(path_of(path, comm, call->number - 1, comm->rank));
+    return "double_finished";
+}
+
+static void kernel(void *argument) {
+    collective *call = argument;
+    ncclComm_t comm = call->comm;
+    bool steered = call->send != call->recv || call->root != EVERY_RANK;
+    const char *end = run(call, steered);
+    if (steered) {
+        tell(end, comm, "");
     }
     free(call);
     comm->running--;
@@ -233,14 +326,21 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     if (config->magic != usual.magic || config->blocking != 0 || rank < 0 || rank >= nranks) {
         return ncclInvalidArgument;
     }
+    const char *needed = getenv("DOUBLE_COMMUNICATOR_BYTES");
+    CUdeviceptr memory = 0;
+    if (needed && cuMemAlloc(&memory, strtoull(needed, NULL, 10)) != CUDA_SUCCESS) {
+        return ncclUnhandledCudaError;
+    }
     ncclComm_t made = *comm = calloc(1, sizeof *made);
     if (!made) {
         return ncclSystemError;
     }
-    *made = (struct ncclComm){.rank = rank, .size = nranks, .caller = pthread_self()};
+    owner = getpid();
+    communicators++;
+    *made = (struct ncclComm){.rank = rank, .size = nranks, .memory = memory};
     snprintf(made->folder, sizeof made->folder, "%s/%.64s", root_folder(), commId.internal);
     char path[PATH_MAX];
-    bool used_before = access(path_of(path, made, 0, rank), F_OK) == 0;
+    bool used_before = access(path_of(path, made, JOINED, rank), F_OK) == 0;
     return used_before ? ncclInvalidUsage : ncclInProgress;
 }
 
@@ -252,10 +352,10 @@ static ncclResult_t join(ncclComm_t comm) {
         comm->held = true;
         return ncclInProgress;
     }
-    if (!leave_file(comm, 0, "", 0)) {
+    if (!leave_file(comm, JOINED, &owner, sizeof owner)) {
         return ncclSystemError;
     }
-    comm->joined = all_have_come(comm, 0);
+    comm->joined = all_have_come(comm, JOINED);
     comm->calls = 1; /* so that no kernel removes these files */
     return comm->joined ? ncclSuccess : ncclInProgress;
 }
@@ -272,8 +372,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-    bool in_progress = !comm->joined || comm->unlaunched;
-    if (!double_has_context() || (in_progress && !pthread_equal(comm->caller, pthread_self()))) {
+    if (!double_has_context()) {
         tell("double_misused", comm, "abort");
         abort();
     }
@@ -281,19 +380,30 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     while (comm->running > 0) {
         usleep(NAP_US);
     }
+    if (!leave_file(comm, ABORTED, "", 0)) {
+        abort();
+    }
+    if (is_told(comm, "abort")) {
+        tell("double_held", comm, "abort");
+    }
+    do {
+        usleep(ABORT_US);
+    } while (is_told(comm, "abort"));
     tell("double_aborted", comm, "");
+    if (comm->memory) {
+        cuMemFree(comm->memory);
+    }
     free(comm->unlaunched);
     free(comm);
+    communicators--;
     return ncclSuccess;
 }
 
 static ncclResult_t start(collective call, const void *send, void *recv, size_t count) {
     ncclComm_t comm = call.comm;
-    bool wide = call.type == ncclFloat64 || call.type == ncclInt64;
     bool moves = call.gathers || call.root != EVERY_RANK;
-    bool known =
-        moves ? call.type == ncclUint8 : wide || call.type == ncclFloat32 || call.type == ncclInt32;
-    call.size = count * (moves ? 1 : wide ? 8 : 4);
+    bool known = width_of(call.type) && moves == (call.type == ncclUint8);
+    call.size = count * width_of(call.type);
     call.send = double_resolve((uintptr_t)send, call.size);
     call.recv =
         double_resolve((uintptr_t)recv, call.size * (size_t)(call.gathers ? comm->size : 1));
@@ -307,7 +417,6 @@ static ncclResult_t start(collective call, const void *send, void *recv, size_t 
         return ncclSystemError;
     }
     *comm->unlaunched = call;
-    comm->caller = pthread_self();
     return ncclInProgress;
 }
 

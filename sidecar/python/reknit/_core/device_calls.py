@@ -1,7 +1,8 @@
 """Calls on arrays in a GPU's memory, which describe themselves by __cuda_array_interface__."""
 
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
@@ -33,6 +34,14 @@ def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...] | None, item
     )
 
 
+def _stream_of(array: Any, interface: Mapping[str, Any]) -> int:
+    """A tensor of torch's names no stream: its work is on the current one."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        return int(torch.cuda.current_stream(array.device).cuda_stream)
+    return int(interface.get("stream") or 0)
+
+
 def _describe(array: Any, call: str, *, written: bool) -> _Buffer:
     if not is_on_device(array):
         raise UsageError(
@@ -46,7 +55,7 @@ def _describe(array: Any, call: str, *, written: bool) -> _Buffer:
         raise UsageError(f"{call} needs an array on the device to be contiguous, in C order")
     if written and read_only:
         raise UsageError(f"{call} writes to this array, which is read-only")
-    return _Buffer(array, address, math.prod(shape), dtype, interface.get("stream") or 0)
+    return _Buffer(array, address, math.prod(shape), dtype, _stream_of(array, interface))
 
 
 def stream_handle(stream: object) -> int:

@@ -1,8 +1,10 @@
 """reknit.h, for ctypes."""
 
+import contextlib
 import ctypes
 import functools
 import os
+import sys
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -130,6 +132,19 @@ def load() -> ctypes.CDLL:
         f"cannot load libreknit ({'; '.join(failures)}): start this program with `reknit run`, "
         "install the package with pip, or set REKNIT_LIBRARY"
     )
+
+
+def point_to_pips_nccl() -> None:
+    """pip's NCCL is on no search path, and torch would have to share an older one that is."""
+    if os.environ.get("REKNIT_NCCL_LIBRARY"):
+        return
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
+        return
+    for directory in sys.path:
+        if (path := Path(directory, "nvidia/nccl/lib/libnccl.so.2")).exists():
+            os.environ["REKNIT_NCCL_LIBRARY"] = str(path.absolute())
+            return
 
 
 def c_string(text: object, what: str) -> bytes:

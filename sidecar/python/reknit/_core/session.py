@@ -5,6 +5,7 @@ signal comes. A handler's exception can therefore strike anywhere: the call goes
 keeps alive whatever the library may still write to.
 """
 
+import atexit
 import ctypes
 import functools
 import os
@@ -23,6 +24,16 @@ T = TypeVar("T")
 
 # A traced call's site is the innermost line whose file starts with none of these.
 LIBRARY_PATHS = [os.path.dirname(os.path.dirname(__file__)) + os.sep]
+
+
+_on_gpu: set["Session"] = set()
+
+
+@atexit.register
+def _stop_nccl() -> None:
+    """NCCL's threads may crash a process in which CUDA's exit handlers run meanwhile."""
+    for session in _on_gpu:
+        session.library.reknit_abort(session.handle)
 
 
 class Work(Generic[T]):
@@ -59,6 +70,7 @@ class Session:
 
     def __init__(self, must_match: dict[bytes, bytes]) -> None:
         self.library = library.load()
+        library.point_to_pips_nccl()
         self.handle = ctypes.c_void_p()
         # By the call's address, oldest first: the call, its outputs, and its last step.
         self._pending: dict[int, tuple[Call, object, Callable[[], None] | None]] = {}
@@ -106,6 +118,7 @@ class Session:
         call.group, call.waits = group, waits
         if stream is not None:
             call.stream, call.on_device = stream, True
+            _on_gpu.add(self)
         if self._traced:
             call.site = _users_line()
         if view is not None:
