@@ -65,13 +65,13 @@ def resumed_steps(job):
 def test_kills_at_random_times_leave_the_undisturbed_model(train, undisturbed, framework, seed):
     faults = random_faults(seed, WORKERS, ROUNDS, count=3)
     spoiled = seed == 2  # LightGBM must then build the trees again
-    job = train(framework, faults=faults, every=7, spoil_shortcut=spoiled)
+    job = train(framework, faults=faults, every=7, spoil_fast_restore=spoiled)
     assert result_of(job) == undisturbed(framework)
     check_only_victims_restarted(job, faults)
     assert len(resumed_steps(job)) >= 2
     if framework == "lightgbm":
-        shortcuts = job.events("shortcut", offered=True, taken=not spoiled)
-        assert len(shortcuts) == len(resumed_steps(job))
+        fast_restores = job.events("fast_restore", offered=True, taken=not spoiled)
+        assert len(fast_restores) == len(resumed_steps(job))
 
 
 @pytest.mark.thorough

@@ -7,6 +7,7 @@ calls after making it.
 import importlib
 from types import ModuleType
 
+from ._boosting import upstream as _upstream
 from ._core.device_calls import DeviceCalls
 from ._core.errors import Error, JobFailedError, MismatchError, NoMemoryError, Restart, UsageError
 from ._core.group import Group
@@ -31,6 +32,8 @@ __all__ = [
     "World",
     "init",
 ]
+
+_upstream.watch()
 
 
 def __getattr__(name: str) -> ModuleType:

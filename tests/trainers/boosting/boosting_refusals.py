@@ -1,5 +1,6 @@
 """Makes calls that must be refused, and reports what each one raised."""
 
+import functools
 import sys
 from unittest import mock
 
@@ -49,7 +50,16 @@ def before_any_call(world):
         xgboost("new xgboost", {})
 
     xgboost("plain DMatrix", {}, lambda: xgb.DMatrix(X, y))
-    lightgbm("second", {})
+    lightgbm("auc_mu_weights", {"auc_mu_weights": [0, 1, 2, 0]})
+    attempt("quantized cv", reknit.xgboost.cv, {}, xgb.QuantileDMatrix(X, y))
+    cached = functools.cache(lambda: xgb.QuantileDMatrix(X, y))
+    reknit.xgboost.train({}, cached, 1)
+    xgboost("used matrix", {}, cached)
+    lightgbm("nested", {}, callbacks=[lambda env: reknit.lightgbm.train({}, lgb.Dataset(X, y))])
+    rows = lgb.Dataset(X, y)
+    lightgbm("local metric", {}, rows, valid_sets=[rows], feval=lambda p, _: ("", sum(p - y), True))
+    world.allreduce(np.ones(1), async_op=True).wait()
+    lightgbm("asynchronous", {})
     attempt("own checkpoint", world.checkpoint, 1)
 
 

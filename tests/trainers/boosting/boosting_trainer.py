@@ -230,16 +230,16 @@ def announce_loads(world):
     world.load_checkpoint = announced
 
 
-def announce_shortcuts(plan):
+def announce_fast_restores(plan):
     from reknit.lightgbm.restore import FastRestore
 
     take = FastRestore.load
 
-    def announced(self, landmark, begin):
-        if landmark and plan.get("spoil_shortcut"):
-            landmark = dataclasses.replace(landmark, scores="other")
-        booster = take(self, landmark, begin)
-        report("shortcut", offered=landmark is not None, taken=booster is not None)
+    def announced(self, point, begin):
+        if point and plan.get("spoil_fast_restore"):
+            point = dataclasses.replace(point, scores="other")
+        booster = take(self, point, begin)
+        report("fast_restore", offered=point is not None, taken=booster is not None)
         return booster
 
     FastRestore.load = announced
@@ -248,7 +248,7 @@ def announce_shortcuts(plan):
 def main(plan):
     module = getattr(reknit, plan["framework"])
     if plan["framework"] == "lightgbm":
-        announce_shortcuts(plan)
+        announce_fast_restores(plan)
     signal.signal(signal.SIGUSR1, lambda number, frame: sys.exit(0))
     signal.signal(signal.SIGUSR2, lambda number, frame: os._exit(0))  # which fails the job
     with reknit.init() as world:

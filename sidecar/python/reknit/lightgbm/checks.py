@@ -1,6 +1,7 @@
 """The settings and data sets with which LightGBM would silently train wrongly."""
 
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ Params = dict[str, Any]
 _DATA = ("data", "data_parallel")
 _VOTING = ("voting", "voting_parallel")
 _PER_WORKER = ("num_threads", "verbosity", "bagging_seed", "gpu_platform_id", "gpu_device_id")
+
+_binned_together: weakref.WeakSet[lgb.Dataset] = weakref.WeakSet()
 
 
 def setting(params: Params, name: str, default: Any = None) -> Any:
@@ -79,13 +82,24 @@ def _refuse_undistributed(params: Params, size: int) -> None:
         raise UsageError(
             "with cegb_penalty_feature_coupled, the ranks would choose different splits: remove it"
         )
+    if size > 1 and setting(params, "auc_mu_weights") is not None:
+        raise UsageError(
+            "with auc_mu_weights, auc_mu needs raw scores, which LightGBM does not give out, so it "
+            "cannot be computed over all ranks' rows: remove it"
+        )
     if learner in _VOTING and is_on(params, "use_quantized_grad"):
         raise UsageError('voting cannot sum quantized gradients: use tree_learner="data"')
 
 
+def note_constructed(datasets: list[lgb.Dataset]) -> None:
+    """Those that a training has constructed may be used again."""
+    for given in datasets:
+        _binned_together.update(each for each in given.get_ref_chain() if each._handle is not None)
+
+
 def check_datasets(params: Params, train_set: lgb.Dataset, valid_sets: list[lgb.Dataset]) -> None:
     for dataset in {link for given in (train_set, *valid_sets) for link in given.get_ref_chain()}:
-        if dataset._handle is not None:
+        if dataset._handle is not None and dataset not in _binned_together:
             raise UsageError(
                 "a Dataset has been constructed, so its bins come from this rank's rows alone: "
                 "pass a fresh lgb.Dataset(...), and do not call construct()"

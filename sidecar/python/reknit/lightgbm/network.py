@@ -90,8 +90,8 @@ class Network:
             _safe_call(_LIB.LGBM_NetworkFree())
             session.run(library.reknit_lightgbm_attach, None, session.handle)
 
-    def take_split_log(self, skip: int = 0) -> bytes:
-        """The allgathers since the last call, but for the first `skip`."""
+    def take_split_log(self) -> bytes:
+        """The allgathers since the last call."""
         log = ctypes.string_at(self._hooks.log, self._hooks.log_size)
         self._hooks.log_size = 0
         recorded: list[bytes] = []
@@ -106,11 +106,12 @@ class Network:
             are_splits = after_histograms and not in_place
             recorded.append(_best_splits(result, self.size) if are_splits else result)
             after_plain_gather = not after_histograms
-        return zlib.compress(pickle.dumps(recorded[skip:]), 1)
+        return zlib.compress(pickle.dumps(recorded), 1)
 
     @contextlib.contextmanager
-    def playing(self, split_log: bytes) -> Iterator[None]:
-        entries = pickle.loads(zlib.decompress(split_log))[::-1]
+    def playing(self, split_log: bytes, skip: int = 0) -> Iterator[None]:
+        """Answers allgathers from the log, whose first `skip` are left out."""
+        entries = pickle.loads(zlib.decompress(split_log))[skip:][::-1]
 
         def answer(mine: bytes, size: int, _: bool) -> bytes:
             entry: bytes = (entries.pop() or mine) if entries else b""

@@ -5,18 +5,17 @@ everything, but builds every histogram again. The fast restore loads the model i
 only draws the samples of the rounds that it skipped.
 """
 
-import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import lightgbm as lgb
-import numpy as np
 from lightgbm.basic import _LIB, _ConfigAliases, _safe_call
 
-from .._boosting import fingerprint
+from .._boosting.training import fingerprint
 from .._core.arguments import describe
 from .checks import Params, is_on, is_voting, setting, word
+from .metrics import predictions
 from .network import Network
 
 _ALLGATHERS_OF_A_DATASET = 3  # its width, the sizes of its bins, and its bins
@@ -36,25 +35,29 @@ class RestorePoint:
 class FastRestore:
     def __init__(self, network: Network, params: Params, datasets: list[lgb.Dataset]) -> None:
         self._network = network
-        self._open = network.size > 1 and _is_exact(params, datasets)
+        self._datasets = datasets
+        self.is_open = network.size > 1 and _is_exact(params, datasets)
         self._period = max(int(setting(params, "bagging_freq", 0)), 0)
         self._mark: tuple[int, str] | None = None  # a RestorePoint's round and scores
         self._trees = 0  # in a round
 
-    def start(self, booster: lgb.Booster) -> None:
-        """Once the data sets and the booster have been made."""
+    def close(self) -> None:
+        self.is_open, self._mark = False, None
+
+    def start(self, booster: lgb.Booster, setup_log: bytes, constructed: bool) -> None:
+        """After set-up, which made the booster, and perhaps `constructed` its data sets."""
         self._original = booster
-        self._creation = self._network.take_split_log(skip=_ALLGATHERS_OF_A_DATASET)
+        self._creation = setup_log, _ALLGATHERS_OF_A_DATASET if constructed else 0
         self._params = _steady(booster.params)
         self._first_round = booster.current_iteration()
 
     def follow(self, booster: lgb.Booster, done: int, checkpointing: bool) -> None:
         """After each round."""
-        if self._open and _steady(booster.params) != self._params:
-            self._open, self._mark = False, None
+        if self.is_open and _steady(booster.params) != self._params:
+            self.close()
         # A loaded booster counts from 0, so it can take over only where a new bag is drawn.
         suitable = done % self._period == 0 if self._period > 1 else checkpointing
-        if self._open and suitable and booster.current_iteration() == self._first_round + done:
+        if self.is_open and suitable and booster.current_iteration() == self._first_round + done:
             self._mark = done, _scores(booster)
 
     def restore_point(self, booster: lgb.Booster) -> RestorePoint | None:
@@ -69,13 +72,16 @@ class FastRestore:
         """`begin` makes a booster that continues a model. None if every round must be replayed."""
         if point is None:
             return None
-        train_set = self._original.train_set
-        predictor = train_set._predictor
-        with self._network.playing(self._creation):
+        starts = [(each._predictor, each.init_score) for each in self._datasets]
+        with self._network.playing(*self._creation):
             booster: lgb.Booster = begin(lgb.Booster(model_str=point.model))
+        # The booster has its own copy of the scores. A later training must not start from them.
+        for dataset, (predictor, init_score) in zip(self._datasets, starts, strict=True):
+            dataset._predictor, dataset.init_score = predictor, init_score
+            dataset.set_field("init_score", init_score)
+        for each in (booster, self._original):
+            each.train_set_version = self._datasets[0].version
         if _scores(booster) != point.scores:
-            # The original has its own copy of the scores, and must not notice the attempt.
-            train_set._predictor, self._original.train_set_version = predictor, train_set.version
             return None
         del self._original
         self._mark = point.done, point.scores
@@ -121,13 +127,4 @@ def _can_be_scored_again(dataset: lgb.Dataset) -> bool:
 
 def _scores(booster: lgb.Booster) -> str:
     """Of the training set and each validation set."""
-    arrays = []
-    for index in range(1 + len(booster.valid_sets)):
-        length = ctypes.c_int64()
-        _safe_call(_LIB.LGBM_BoosterGetNumPredict(booster._handle, index, ctypes.byref(length)))
-        arrays.append(np.empty(length.value))
-        address = ctypes.c_void_p(arrays[-1].ctypes.data)
-        _safe_call(
-            _LIB.LGBM_BoosterGetPredict(booster._handle, index, ctypes.byref(length), address)
-        )
-    return fingerprint(*arrays)
+    return fingerprint(*(predictions(booster, i) for i in range(1 + len(booster.valid_sets))))

@@ -4,13 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .training import train
+    from .estimators import XGBClassifier, XGBRanker, XGBRegressor
+    from .training import cv, train
 
-__all__ = ["train"]
+__all__ = ["XGBClassifier", "XGBRanker", "XGBRegressor", "cv", "train"]
 
 
 def __getattr__(name: str) -> Any:
     """XGBoost is imported at the first use, as `wire` must work without it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".training", __name__), name)
+    module = ".estimators" if name.startswith("XGB") else ".training"
+    return getattr(importlib.import_module(module, __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -14,11 +14,12 @@ from concurrent.futures import Future
 
 import xgboost as xgb
 
+from .._boosting.training import Training
 from .._core.errors import Error, Restart
 from .._core.world import World
 from . import wire
 from .own_sockets import own_sockets, wrap
-from .relays import Relays
+from .relays import Relays, relays_of
 
 _PATIENCE_S = 60  # for a step of the handshake, which involves no other process
 # Reknit has its own deadlines. XGBoost has no "never", and more would overflow poll's milliseconds.
@@ -45,10 +46,10 @@ class Adapter:
             server.start()
             self._sockets.callback(server.join)
             self._sockets.callback(tracker.shutdown, socket.SHUT_RDWR)
-            relays = Relays(self._world, self._sockets)
+            relays = relays_of(self._world)
             self._connect(tracker.getsockname()[1], relays)
             try:
-                with relays.watched():
+                with relays.in_use():
                     yield
             except BaseException as error:
                 ended = isinstance(error, xgb.core.XGBoostError) and relays.sidecar_hung_up()
@@ -58,6 +59,24 @@ class Adapter:
                     self._raise_reason()
                 raise
             xgb.collective.finalize()
+
+    @contextlib.contextmanager
+    def setting_up(self, training: Training) -> Iterator[None]:
+        """The sidecar keeps the traffic of the job's set-up. This keeps a later training's."""
+        if self._world.size == 1 or not training.is_later:
+            yield
+            return
+        relays = relays_of(self._world)
+        if training.is_restored:
+            with relays.replaying(training.record.setup_traffic):
+                yield
+        else:
+            with relays.recording() as received:
+                yield
+            training.keep_setup_traffic({peer: b"".join(each) for peer, each in received.items()})
+            self._world.barrier()  # a checkpoint follows, so no byte may be under way
+        if relays.sidecar_hung_up():
+            self._raise_reason()
 
     def _raise_reason(self) -> None:
         """XGBoost saw only a broken socket. Any call now tells why the sidecar reset it."""

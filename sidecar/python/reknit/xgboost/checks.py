@@ -1,5 +1,6 @@
 """The settings and matrices with which XGBoost would silently train wrongly, or not recover."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from .._core.errors import UsageError
 Params = list[tuple[str, Any]]  # a name may come twice, as eval_metric does
 
 _PER_WORKER = ("nthread", "n_jobs", "verbosity")
+_SAVES_GENERATOR = (3, 3)
 _FRACTIONS = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
 _QUANTILE_MATRICES = tuple(
     getattr(xgb, name)
@@ -17,8 +19,14 @@ _QUANTILE_MATRICES = tuple(
     if hasattr(xgb, name)
 )
 
+_sketched: weakref.WeakSet[xgb.DMatrix] = weakref.WeakSet()
 
-def checked(given: Mapping[str, Any] | Iterable[tuple[str, Any]] | None) -> Params:
+
+def checked(
+    given: Mapping[str, Any] | Iterable[tuple[str, Any]] | None, version: tuple[int, int]
+) -> Params:
+    if xgb.collective.is_distributed():
+        raise UsageError("Reknit makes its own communicator: remove the CommunicatorContext")
     pairs = given.items() if isinstance(given, Mapping) else given or ()
     params: Params = []
     for name, value in pairs:
@@ -45,6 +53,8 @@ def checked(given: Mapping[str, Any] | Iterable[tuple[str, Any]] | None) -> Para
         raise UsageError(
             "with lambdarank_unbiased each rank has a state that XGBoost saves inexactly: remove it"
         )
+    if reseeds(params, version):
+        params.append(("seed_per_iteration", True))
     return params
 
 
@@ -59,9 +69,10 @@ def is_approx(params: Params) -> bool:
     return dict(params).get("tree_method") == "approx"
 
 
-def draws_numbers(params: Params) -> bool:
+def reseeds(params: Params, version: tuple[int, int]) -> bool:
+    """Older versions cannot save their generators, so each round starts them from its number."""
     last = dict(params)
-    return (
+    return version < _SAVES_GENERATOR and (
         any(float(last.get(name, 1)) < 1 for name in _FRACTIONS)
         or last.get("booster") == "dart"
         or last.get("lambdarank_pair_method") == "mean"
@@ -90,6 +101,17 @@ def refuse_ready_made(matrix: object, advice: str) -> None:
             "a QuantileDMatrix that was made before train has bins from this rank's rows alone: "
             f"pass `{advice}`"
         )
+
+
+def refuse_second_use(matrix: xgb.DMatrix, evals: list[xgb.DMatrix]) -> None:
+    """A restarted rank skips finished trainings, so it would sketch where the others do not."""
+    sketched = {matrix, *filter(is_quantized, evals)}
+    if any(each in _sketched for each in sketched):
+        raise UsageError(
+            "an earlier training has used this matrix, and a restarted rank could not make it "
+            "again: pass a function that makes a new one each time"
+        )
+    _sketched.update(sketched)
 
 
 def _is_on(value: object) -> bool:

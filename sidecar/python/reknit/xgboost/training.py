@@ -1,29 +1,25 @@
-"""The training loop of XGBoost, with a checkpoint between rounds."""
+"""`train` and `cv`, which make the matrices together with the other ranks."""
 
-import functools
+import importlib.util
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import xgboost as xgb
-from xgboost.callback import CallbackContainer, EarlyStopping, EvaluationMonitor, TrainingCallback
+from xgboost.callback import EarlyStopping, EvaluationMonitor, TrainingCallback
+from xgboost.training import mknfold
 
-from .. import _boosting
+from .._boosting.training import Training, fingerprint, known_version
 from .._core.errors import UsageError
 from . import checks
-from .adapter import Adapter
 from .checks import Params
+from .rounds import Fold, History, Rounds
 
 _OLDEST, _NEWEST = (2, 1), (3, 4)
-_SPARSE_LINKS = (3, 3)
-_SAVES_GENERATOR = (3, 3)
 
 _Matrix = xgb.DMatrix | Callable[..., xgb.DMatrix]
 _Evals = Sequence[tuple[_Matrix, str]]
-_History = dict[str, dict[str, Any]]
 
 
 def train(
@@ -35,65 +31,131 @@ def train(
     obj: Callable[..., Any] | None = None,
     maximize: bool | None = None,
     early_stopping_rounds: int | None = None,
-    evals_result: _History | None = None,
+    evals_result: History | None = None,
     verbose_eval: bool | int | None = True,
     xgb_model: str | os.PathLike[str] | xgb.Booster | bytearray | None = None,
     callbacks: Sequence[TrainingCallback] | None = None,
     custom_metric: Callable[..., Any] | None = None,
     checkpoint_rounds: int | None = None,
 ) -> xgb.Booster:
-    """As `xgboost.train`. Call it once on every rank.
+    """As `xgboost.train`. Call it on every rank.
 
     `dtrain` is a function that makes the matrix, because that takes all ranks. `evals`, or any
     matrix in it, may be a function too, which may take the training matrix.
 
-    A callback that stops one rank stops all. It makes a checkpoint when one is due, and every
-    `checkpoint_rounds` rounds. Neither changes the model.
+    Metrics are those of all ranks' rows, and a callback that stops one rank stops all. It makes a
+    checkpoint when one is due, and every `checkpoint_rounds` rounds. Neither changes the model.
     """
-    version = _boosting.known_version("xgboost", xgb.__version__, _OLDEST, _NEWEST)
-    training = _boosting.Training("xgboost", checkpoint_rounds)
-    settings = checks.checked(params)
+    version = known_version("xgboost", xgb.__version__, _OLDEST, _NEWEST)
+    training = Training("reknit.xgboost.train", checkpoint_rounds)
+    settings = checks.checked(params, version)
     _check_inputs(settings, dtrain, evals)
-    # Older versions cannot save their generators, so each round starts them from its number.
-    reseeds = version < _SAVES_GENERATOR and checks.draws_numbers(settings)
-    if reseeds:
-        settings.append(("seed_per_iteration", True))
-    every = list(callbacks or ())
-    if verbose_eval:
-        every.append(EvaluationMonitor(period=int(verbose_eval)))
-    if early_stopping_rounds:
-        every.append(EarlyStopping(rounds=early_stopping_rounds, maximize=maximize))
-    container = CallbackContainer(every)
+    every = _callbacks(callbacks, verbose_eval, early_stopping_rounds, maximize)
 
-    training.claim()
-    facts = {"the version of xgboost": xgb.__version__, "num_boost_round": num_boost_round}
-    facts |= {"obj": obj, "custom_metric": custom_metric}
-    training.agree("settings", checks.common(settings) | facts)
-    with Adapter(training.world, sparse=version >= _SPARSE_LINKS).installed():
+    def set_up() -> list[Fold]:
         matrix, watched = _load(training, settings, dtrain, evals)
-        caches = [matrix, *(each for each, _ in watched)]
-        if checks.is_approx(settings):
-            # With a constant Hessian it sketches once, in its first round, so make that set-up.
-            xgb.Booster(list(settings), caches, xgb_model).update(matrix, 0, obj)
-        run = _Run(training, xgb.Booster(list(settings), caches, xgb_model), container)
-        evaluator = CallbackContainer([], metric=custom_metric, output_margin=callable(obj))
-        evaluator.history = container.history
+        return [Fold(settings, matrix, watched, xgb_model)]
 
-        def boost(booster: xgb.Booster, epoch: int) -> None:
-            if reseeds:
-                _renew(booster)  # only a new updater draws a seed for its columns
-            booster.update(matrix, epoch, obj)
-            evaluator.after_iteration(booster, epoch, matrix, watched)
-
-        booster = run.finish(run.resume(), num_boost_round, boost)
+    with training.running(_settings(settings, num_boost_round, obj, custom_metric)):
+        rounds = Rounds(training, version, every, obj, custom_metric)
+        booster: xgb.Booster = rounds.run(set_up, num_boost_round)
     if evals_result is not None:
-        evals_result.update(container.history)
+        evals_result.update(rounds.history)
     return booster.reset() if hasattr(booster, "reset") else booster.copy()
 
 
+def cv(
+    params: Mapping[str, Any] | Iterable[tuple[str, Any]],
+    dtrain: _Matrix,
+    num_boost_round: int = 10,
+    nfold: int = 3,
+    stratified: bool = False,
+    folds: Any = None,
+    metrics: str | Sequence[str] = (),
+    *,
+    obj: Callable[..., Any] | None = None,
+    maximize: bool | None = None,
+    early_stopping_rounds: int | None = None,
+    fpreproc: Callable[..., Any] | None = None,
+    as_pandas: bool = True,
+    verbose_eval: bool | int | None = None,
+    show_stdv: bool = True,
+    seed: int = 0,
+    callbacks: Sequence[TrainingCallback] | None = None,
+    shuffle: bool = True,
+    custom_metric: Callable[..., Any] | None = None,
+    checkpoint_rounds: int | None = None,
+) -> Any:
+    """As `xgboost.cv`. Each rank splits its own rows, and a fold is made of all ranks' parts."""
+    version = known_version("xgboost", xgb.__version__, _OLDEST, _NEWEST)
+    training = Training("reknit.xgboost.cv", checkpoint_rounds)
+    settings = checks.checked(params, version)
+    matrix = dtrain() if callable(dtrain) else dtrain
+    if not isinstance(matrix, xgb.DMatrix) or checks.is_quantized(matrix):
+        raise UsageError(f"cv splits a plain xgboost.DMatrix, not a {type(matrix).__name__}")
+    names = [metrics] if isinstance(metrics, str) else list(metrics)
+    names = names or [value for name, value in settings if name == "eval_metric"]
+    plain = {name: value for name, value in settings if name != "eval_metric"}
+    evaluated = [("eval_metric", name) for name in names]
+    every = _callbacks(callbacks, verbose_eval, early_stopping_rounds, maximize, show_stdv)
+    made: list[Fold] = []
+
+    def note_fold(rows: xgb.DMatrix, held_out: xgb.DMatrix, own: dict[str, Any]) -> Any:
+        rows, held_out, own = fpreproc(rows, held_out, own) if fpreproc else (rows, held_out, own)
+        watched = [(rows, "train"), (held_out, "test")]
+        made.append(Fold(checks.checked([*own.items(), *evaluated], version), rows, watched))
+        return rows, held_out, own
+
+    how = {"nfold": nfold, "stratified": stratified, "folds": folds, "shuffle": shuffle}
+    mknfold(dall=matrix, param=plain, seed=seed, fpreproc=note_fold, **how)
+
+    def set_up() -> list[Fold]:
+        training.agree("data", {"the number of columns": matrix.num_col()})
+        training.keep_to_shard(matrix.num_row(), *(fold.dtrain.get_label() for fold in made))
+        return made
+
+    facts = _settings([*plain.items(), *evaluated], num_boost_round, obj, custom_metric)
+    with training.running(facts | {"the number of folds": len(made)}):
+        rounds = Rounds(training, version, every, obj, custom_metric, cv_folds=made)
+        model = rounds.run(set_up, num_boost_round)
+    best = model.attr("best_iteration") if rounds.stopped else None
+    return _cv_table(rounds.history, None if best is None else int(best) + 1, as_pandas)
+
+
+def _cv_table(history: History, rounds: int | None, as_pandas: bool) -> Any:
+    metrics = dict.fromkeys(metric for scores in history.values() for metric in scores)
+    table = {
+        f"{name}-{metric}-{statistic}": [pair[place] for pair in history[name][metric][:rounds]]
+        for name in history
+        for metric in metrics
+        for place, statistic in enumerate(("mean", "std"))
+    }
+    if as_pandas and importlib.util.find_spec("pandas"):
+        return importlib.import_module("pandas").DataFrame.from_dict(table)
+    return table
+
+
+def _callbacks(
+    given: Sequence[TrainingCallback] | None,
+    period: bool | int | None,
+    patience: int | None,
+    maximize: bool | None,
+    show_stdv: bool = False,
+) -> list[TrainingCallback]:
+    callbacks = list(given or ())
+    if period:
+        callbacks.append(EvaluationMonitor(period=int(period), show_stdv=show_stdv))
+    if patience:
+        callbacks.append(EarlyStopping(rounds=patience, maximize=maximize))
+    return callbacks
+
+
+def _settings(params: Params, rounds: int, obj: object, custom_metric: object) -> dict[str, Any]:
+    facts = {"the version of xgboost": xgb.__version__, "num_boost_round": rounds}
+    return checks.common(params) | facts | {"obj": obj, "custom_metric": custom_metric}
+
+
 def _check_inputs(settings: Params, dtrain: _Matrix, evals: object) -> None:
-    if xgb.collective.is_distributed():
-        raise UsageError("train makes its own communicator: remove the CommunicatorContext")
     if not callable(dtrain):
         checks.refuse_ready_made(dtrain, "lambda: xgboost.QuantileDMatrix(X, y)")
         checks.check_matrix(settings, dtrain)
@@ -103,7 +165,7 @@ def _check_inputs(settings: Params, dtrain: _Matrix, evals: object) -> None:
 
 
 def _load(
-    training: _boosting.Training,
+    training: Training,
     settings: Params,
     dtrain: _Matrix,
     evals: _Evals | Callable[[xgb.DMatrix], _Evals] | None,
@@ -128,10 +190,11 @@ def _load(
                 f"{name!r} in evals has other bins than the training matrix: "
                 "pass `lambda dtrain: xgboost.QuantileDMatrix(X, y, ref=dtrain)`"
             )
+    checks.refuse_second_use(matrix, [each for each, _ in watched])
     facts = {
         "the number of columns": matrix.num_col(),
         "the checksum of the bins": cuts,
-        "the checksum of the feature names": _boosting.fingerprint(matrix.feature_names or []),
+        "the checksum of the feature names": fingerprint(matrix.feature_names or []),
         "the names in evals": [name for _, name in watched],
     }
     advice = "Make the matrix inside the function, with the same columns and evals on all ranks"
@@ -143,121 +206,4 @@ def _load(
 def _cuts(matrix: xgb.DMatrix) -> str:
     if not checks.is_quantized(matrix):
         return ""
-    return _boosting.fingerprint(*matrix.get_quantile_cut())
-
-
-def _renew(booster: xgb.Booster, config: str | None = None) -> None:
-    """Makes its updaters anew, as loading does, and keeps its cached predictions.
-
-    A new updater's first calls differ from an old one's, so when one rank might load, all renew.
-    """
-    booster.load_config(config or booster.save_config())
-    booster.save_config()  # which configures it now, while the ranks are in step
-
-
-class _Run:
-    def __init__(
-        self,
-        training: _boosting.Training,
-        booster: xgb.Booster,
-        container: CallbackContainer,
-    ) -> None:
-        self._training = training
-        self._world = training.world
-        self._container = container
-        booster.save_config()  # as in _renew
-        self._booster: xgb.Booster = container.before_training(booster)
-        self._first_round = self._booster.num_boosted_rounds()
-
-    def resume(self) -> int:
-        """Ends set-up. Returns the number of rounds that are done."""
-        self._training.agree("model", {"the rounds in xgb_model": self._first_round})
-        saved = self._training.load()
-        if saved.step:
-            config, history = saved.local
-            self._booster.load_model(bytearray(saved.shared))
-            _renew(self._booster, config)
-            # Another thread has no communicator, so nothing that callbacks do can reach a peer.
-            with ThreadPoolExecutor(1) as alone, _boosting.quietly():
-                alone.submit(self._replay_callbacks, saved.step, history).result()
-        return saved.step
-
-    def _replay_callbacks(self, done: int, history: _History) -> None:
-        """Brings the callbacks to their state at the checkpoint."""
-        for epoch in range(done):
-            rounds = self._first_round + epoch
-            self._call_back("before_iteration", _Earlier(self._booster, rounds), epoch)
-            for name, metrics in history.items():
-                told = self._container.history.setdefault(name, type(metrics)())
-                for metric, values in metrics.items():
-                    told.setdefault(metric, []).extend(values[epoch : epoch + 1])
-            self._call_back("after_iteration", _Earlier(self._booster, rounds + 1), epoch)
-
-    def finish(
-        self, done: int, rounds: int, boost: Callable[[xgb.Booster, int], None]
-    ) -> xgb.Booster:
-        for epoch in range(done, rounds):
-            if self._any(self._call_back("before_iteration", self._booster, epoch)):
-                break
-            boost(self._booster, epoch)
-            if self._any(self._call_back("after_iteration", self._booster, epoch)):
-                break
-            if epoch + 1 < rounds and self._training.wants_checkpoint(epoch + 1):
-                self._save(epoch + 1)
-        booster: xgb.Booster = self._container.after_training(self._booster)
-        return booster
-
-    def _call_back(self, method: str, booster: xgb.Booster, epoch: int) -> bool:
-        """Returns whether to stop. All are called, as they are on a rank that does not stop."""
-        history = self._container.history
-        stops = [
-            self._training.without_collectives(getattr(callback, method), booster, epoch, history)
-            for callback in self._container.callbacks
-        ]
-        return any(stops)
-
-    def _any(self, stop: bool) -> bool:
-        return bool(self._world.allreduce(np.array([stop]), "or")[0])
-
-    def _save(self, done: int) -> None:
-        config = self._booster.save_config()
-        model = np.frombuffer(self._booster.save_raw(), np.uint8)
-        self._world.barrier()  # so that no byte of XGBoost's is under way
-        self._training.checkpoint(done, model, (config, self._container.history))
-        _renew(self._booster, config)
-
-
-class _Earlier(xgb.Booster):
-    """What a booster was after some rounds, cut out only if it is read.
-
-    The checkpoint has the effect of all changes to it, and an earlier process has saved it.
-    """
-
-    def __init__(self, whole: xgb.Booster, rounds: int) -> None:
-        self._whole = whole
-        self._rounds = rounds
-
-    @functools.cached_property
-    def _cut(self) -> xgb.Booster:
-        return self._whole[: max(self._rounds, 1)]
-
-    @property
-    def handle(self) -> Any:  # type: ignore[override]
-        return self._cut.handle
-
-    def __getstate__(self) -> dict[Any, Any]:
-        return self._cut.__getstate__()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return xgb.Booster, (), self.__getstate__()
-
-    def num_boosted_rounds(self) -> int:
-        return self._rounds
-
-    def attr(self, key: str) -> str | None:
-        return self._whole.attr(key)
-
-    def _ignore(self, *arguments: Any, **keywords: Any) -> None:
-        pass
-
-    set_param = set_attr = save_model = __del__ = _ignore
+    return fingerprint(*matrix.get_quantile_cut())

@@ -1,0 +1,1 @@
+"""What training with LightGBM and with XGBoost have in common."""
