@@ -132,12 +132,12 @@ static struct lws *find_largest_caller(const rk_connection_limiter *callers) {
     size_t most = 0;
     size_t total = 0;
     for (size_t i = 0; i < callers->count; i++) {
-        const exchange *one = lws_wsi_user(callers->guests[i].connection);
+        const exchange *one = lws_wsi_user(callers->entries[i].connection);
         size_t held = one ? one->request.length + one->reply.length : 0;
         total += held;
         if (held > most) {
             most = held;
-            largest = callers->guests[i].connection;
+            largest = callers->entries[i].connection;
         }
     }
     return total > MAX_HELD_BYTES ? largest : NULL;

@@ -29,6 +29,7 @@ typedef enum {
     CLOUD,
     PORT,
     TRANSPORT,
+    ENCRYPTION,
     LOG_FORMAT
 } setting_kind;
 
@@ -74,6 +75,8 @@ static const setting TABLE[] = {
      "aws, gcp or azure: poll its metadata for notices"},
     {"transport", TRANSPORT, ANYWHERE, FIELD(transport), "auto", NULL,
      "of GPU buffers: auto, nccl or staged"},
+    {"encrypt", ENCRYPTION, ANYWHERE, FIELD(encryption), "auto", NULL,
+     "data links: auto (all but loopback), always or never"},
     {"verify-replay", BOOLEAN, ANYWHERE, FIELD(verify_replay), NULL, NULL,
      "compare a replayed call's input with the original's"},
     {"trace", BOOLEAN, ANYWHERE, FIELD(trace), NULL, NULL, "log every call"},
@@ -92,6 +95,9 @@ static const char *const CLOUDS[] = {[RK_CLOUD_OFF] = "off",
 
 static const char *const TRANSPORTS[] = {
     [RK_TRANSPORT_AUTO] = "auto", [RK_TRANSPORT_NCCL] = "nccl", [RK_TRANSPORT_STAGED] = "staged"};
+
+static const char *const ENCRYPTIONS[] = {
+    [RK_ENCRYPT_AUTO] = "auto", [RK_ENCRYPT_ALWAYS] = "always", [RK_ENCRYPT_NEVER] = "never"};
 
 const char *rk_transport_name(rk_transport transport) {
     return TRANSPORTS[transport];
@@ -160,6 +166,14 @@ static reknit_status parse_port(const char *text, int *port, rk_error *error) {
     return REKNIT_OK;
 }
 
+static reknit_status parse_encryption(const char *text, rk_encryption *choice, rk_error *error) {
+    bool on = false;
+    if (rk_parse_bool(text, &on, error) == REKNIT_OK) {
+        text = ENCRYPTIONS[on ? RK_ENCRYPT_ALWAYS : RK_ENCRYPT_NEVER];
+    }
+    return parse_word(text, ENCRYPTIONS, RK_COUNT(ENCRYPTIONS), choice, error);
+}
+
 static reknit_status parse_count(const setting *entry, const char *text, uint32_t *count,
                                  rk_error *error) {
     uint32_t least = 0;
@@ -210,6 +224,8 @@ static reknit_status parse(const setting *entry, rk_setting_place place, const c
         return parse_port(text, field, error);
     case TRANSPORT:
         return parse_word(text, TRANSPORTS, RK_COUNT(TRANSPORTS), field, error);
+    case ENCRYPTION:
+        return parse_encryption(text, field, error);
     case LOG_FORMAT:
         return parse_word(text, LOG_FORMATS, RK_COUNT(LOG_FORMATS), field, error);
     }
@@ -344,6 +360,8 @@ static void format_flag(const setting *entry, const rk_settings *settings, char 
         rk_text_append(flag, FLAG_SIZE, "%d", *(const int *)field);
     } else if (entry->kind == TRANSPORT) {
         rk_text_append(flag, FLAG_SIZE, "%s", TRANSPORTS[*(const rk_transport *)field]);
+    } else if (entry->kind == ENCRYPTION) {
+        rk_text_append(flag, FLAG_SIZE, "%s", ENCRYPTIONS[*(const rk_encryption *)field]);
     } else if (entry->kind == CLOUD) {
         rk_text_append(flag, FLAG_SIZE, "%s", CLOUDS[*(const rk_cloud *)field]);
     } else {
@@ -371,9 +389,9 @@ void rk_settings_to_flags(const rk_settings *settings,
 
 void rk_settings_print_flags(rk_setting_place place, FILE *out) {
     static const char *const placeholders[] = {
-        [BOOLEAN] = "",     [PATH] = "DIR",      [CLOUD] = "CLOUD",          [COUNT] = "N",
-        [SIZE] = "SIZE",    [DURATION] = "TIME", [LOG_FORMAT] = "text|json", [PORT] = "PORT|any",
-        [TRANSPORT] = "WAY"};
+        [BOOLEAN] = "",      [PATH] = "DIR",       [CLOUD] = "CLOUD",          [COUNT] = "N",
+        [SIZE] = "SIZE",     [DURATION] = "TIME",  [LOG_FORMAT] = "text|json", [PORT] = "PORT|any",
+        [TRANSPORT] = "WAY", [ENCRYPTION] = "WHEN"};
     for (size_t i = 0; i < RK_COUNT(TABLE); i++) {
         if (!(TABLE[i].places & place & IN_FLAGS)) {
             continue;

@@ -27,6 +27,12 @@ typedef enum {
     RK_TRANSPORT_STAGED
 } rk_transport;
 
+typedef enum {
+    RK_ENCRYPT_AUTO, /* all but loopback */
+    RK_ENCRYPT_ALWAYS,
+    RK_ENCRYPT_NEVER
+} rk_encryption;
+
 typedef struct {
     bool enabled;
     uint32_t workers;     /* 0 until it is given */
@@ -45,7 +51,8 @@ typedef struct {
     char checkpoint_dir[1024]; /* empty for none */
     int64_t checkpoint_every_ms;
     rk_cloud cloud_notices;
-    rk_transport transport; /* of device buffers */
+    rk_transport transport;   /* of device buffers */
+    rk_encryption encryption; /* of data links */
     bool verify_replay;
     bool trace;
     int http_port; /* 0 until it is given; a port, RK_PORT_OFF or RK_PORT_ANY */

@@ -75,7 +75,8 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     rk_mesh_options links = {.host = options->identity.host,
                              .port = identity->data_port,
                              .link_key = credentials.link_key,
-                             .timeout_ms = settings->heartbeat_timeout_ms};
+                             .timeout_ms = settings->heartbeat_timeout_ms,
+                             .encryption = settings->encryption};
     RK_TRY(rk_mesh_open(&links, &data.mesh, error));
     identity->data_port = rk_mesh_port(data.mesh);
     data.pod = options->identity.pod;

@@ -6,11 +6,11 @@
 #include "base/memory.h"
 
 void rk_limiter_free(rk_connection_limiter *limiter) {
-    free(limiter->guests);
+    free(limiter->entries);
     *limiter = (rk_connection_limiter){0};
 }
 
-/* Zero for a caller that has gone already. */
+/* Zero for a client that has gone already. */
 static struct in6_addr host_of(int fd) {
     rk_address peer = {.length = sizeof peer.v6};
     struct in6_addr host = {0};
@@ -24,40 +24,40 @@ static struct in6_addr host_of(int fd) {
     return host;
 }
 
-static bool are_kin(const rk_limited_connection *a, const rk_limited_connection *b) {
+static bool have_same_host(const rk_limited_connection *a, const rk_limited_connection *b) {
     return memcmp(a->host.s6_addr, b->host.s6_addr, sizeof a->host.s6_addr) == 0;
 }
 
 static void *remove_at(rk_connection_limiter *limiter, size_t index) {
-    rk_limited_connection leaving = limiter->guests[index];
+    rk_limited_connection removed = limiter->entries[index];
     limiter->count--;
-    memmove(limiter->guests + index, limiter->guests + index + 1,
-            (limiter->count - index) * sizeof leaving);
+    memmove(limiter->entries + index, limiter->entries + index + 1,
+            (limiter->count - index) * sizeof removed);
     for (size_t i = 0; i < limiter->count; i++) {
-        limiter->guests[i].kin -= are_kin(&limiter->guests[i], &leaving);
+        limiter->entries[i].from_host -= have_same_host(&limiter->entries[i], &removed);
     }
-    return leaving.connection;
+    return removed.connection;
 }
 
 void *rk_limiter_add(rk_connection_limiter *limiter, void *connection, int fd, size_t limit) {
-    rk_limited_connection guest = {.connection = connection, .host = host_of(fd), .kin = 1};
-    limiter->guests =
-        rk_grow(limiter->guests, &limiter->capacity, limiter->count + 1, sizeof guest);
+    rk_limited_connection added = {.connection = connection, .host = host_of(fd), .from_host = 1};
+    limiter->entries =
+        rk_grow(limiter->entries, &limiter->capacity, limiter->count + 1, sizeof added);
     size_t first_to_go = 0;
     for (size_t i = 0; i < limiter->count; i++) {
-        rk_limited_connection *other = &limiter->guests[i];
-        if (are_kin(other, &guest)) {
-            guest.kin = ++other->kin;
+        rk_limited_connection *other = &limiter->entries[i];
+        if (have_same_host(other, &added)) {
+            added.from_host = ++other->from_host;
         }
-        first_to_go = other->kin > limiter->guests[first_to_go].kin ? i : first_to_go;
+        first_to_go = other->from_host > limiter->entries[first_to_go].from_host ? i : first_to_go;
     }
-    limiter->guests[limiter->count++] = guest;
+    limiter->entries[limiter->count++] = added;
     return limiter->count > limit ? remove_at(limiter, first_to_go) : NULL;
 }
 
 void rk_limiter_remove(rk_connection_limiter *limiter, const void *connection) {
     for (size_t i = 0; i < limiter->count; i++) {
-        if (limiter->guests[i].connection == connection) {
+        if (limiter->entries[i].connection == connection) {
             remove_at(limiter, i);
             return;
         }

@@ -1,5 +1,6 @@
-/* Connections that have proved nothing, of which a server holds only so many. The address that has
- * the most gives way first, so strangers push out each other and not a caller from elsewhere. */
+/* Bounds the connections that a server holds for clients that it has not authenticated. Over the
+ * limit, the oldest connection of the address that has the most is closed. So a flood from one
+ * address displaces only itself, and idle connections keep nobody out. */
 #pragma once
 
 #include "net/socket.h"
@@ -7,20 +8,20 @@
 typedef struct {
     void *connection;
     struct in6_addr host;
-    size_t kin; /* guests from this host, itself included */
+    size_t from_host; /* how many entries have this host, this one included */
 } rk_limited_connection;
 
 /* {0} is an empty one. */
 typedef struct {
-    rk_limited_connection *guests; /* oldest first */
+    rk_limited_connection *entries; /* oldest first */
     size_t count;
     size_t capacity;
 } rk_connection_limiter;
 
 void rk_limiter_free(rk_connection_limiter *limiter);
 
-/* `fd` is the connection's socket. Returns the connection that the caller must close to stay within
- * `limit`, which has then left, or NULL. */
+/* `fd` is the connection's socket. Returns NULL, or the connection that has been removed to stay
+ * within `limit`, which the caller must close. That is never the new one. */
 void *rk_limiter_add(rk_connection_limiter *limiter, void *connection, int fd, size_t limit);
 
 /* Ignores a connection that is not there. */

@@ -30,6 +30,17 @@ reknit_status rk_address_parse(const char *host, uint16_t port, rk_address *addr
     return REKNIT_OK;
 }
 
+bool rk_host_is_loopback(const char *host) {
+    rk_address address;
+    rk_error ignored;
+    if (rk_address_parse(host, 0, &address, &ignored) != REKNIT_OK) {
+        return false;
+    }
+    return address.any.sa_family == AF_INET
+               ? ntohl(address.v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET
+               : IN6_IS_ADDR_LOOPBACK(&address.v6.sin6_addr);
+}
+
 static in_port_t *port_of(rk_address *address) {
     return address->any.sa_family == AF_INET ? &address->v4.sin_port : &address->v6.sin6_port;
 }
@@ -91,8 +102,13 @@ void rk_listener_close(rk_listener *listener) {
     rk_close_if_open(&listener->fd);
 }
 
-/* A caller left waiting would keep the listener readable, and its loop spinning. */
-static void turn_away(rk_listener *listener) {
+void rk_listener_defer(const rk_listener *listener, int64_t timeout_ms) {
+    set_option(listener->fd, IPPROTO_TCP, TCP_DEFER_ACCEPT,
+               (int)RK_MIN(timeout_ms / 1000 + 1, INT16_MAX));
+}
+
+/* A client left waiting would keep the listener readable, and its loop spinning. */
+static void refuse_next(rk_listener *listener) {
     rk_close_if_open(&listener->reserve);
     int fd = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC);
     rk_close_if_open(&fd);
@@ -102,7 +118,7 @@ static void turn_away(rk_listener *listener) {
 int rk_listener_accept(rk_listener *listener) {
     int fd = accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd < 0 && (errno == EMFILE || errno == ENFILE)) {
-        turn_away(listener);
+        refuse_next(listener);
     }
     return fd;
 }
@@ -139,6 +155,10 @@ void rk_socket_keep_alive(int fd, int64_t timeout_ms) {
     set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, (int)interval);
     set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, (int)probes);
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+void rk_socket_cork(int fd, bool corked) {
+    set_option(fd, IPPROTO_TCP, TCP_CORK, corked);
 }
 
 int rk_socket_error(int fd) {

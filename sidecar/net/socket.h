@@ -18,9 +18,12 @@ typedef struct {
 REKNIT_MUST_USE reknit_status rk_address_parse(const char *host, uint16_t port, rk_address *address,
                                                rk_error *error);
 
+/* True for a literal in 127.0.0.0/8, or ::1. */
+bool rk_host_is_loopback(const char *host);
+
 typedef struct {
     int fd;
-    int reserve; /* given up to turn a caller away when descriptors have run out */
+    int reserve; /* closed to accept and refuse a client when descriptors have run out */
     rk_address address;
     uint16_t port;
 } rk_listener;
@@ -29,6 +32,9 @@ typedef struct {
 REKNIT_MUST_USE reknit_status rk_listener_open(rk_listener *listener, const char *host,
                                                uint16_t port, rk_error *error);
 void rk_listener_close(rk_listener *listener);
+
+/* The kernel holds a connection back until its first bytes come, or for at least this long. */
+void rk_listener_defer(const rk_listener *listener, int64_t timeout_ms);
 
 /* The next connection, or -1. A listener that stays readable deserves another call. */
 int rk_listener_accept(rk_listener *listener);
@@ -40,6 +46,9 @@ REKNIT_MUST_USE reknit_status rk_socket_dial(const rk_address *from, const rk_ad
 /* While all that it sent is acknowledged, the socket fails once the other kernel has been silent
  * for about this long. The kernel counts in seconds, and it takes at least three. */
 void rk_socket_keep_alive(int fd, int64_t timeout_ms);
+
+/* While it is corked, a socket sends only full packets. */
+void rk_socket_cork(int fd, bool corked);
 
 /* Takes the socket's pending errno, or 0. */
 int rk_socket_error(int fd);

@@ -1,11 +1,15 @@
 #include "net/tls.h"
 
+#include <openssl/hmac.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "base/text.h"
 #include "net/certificate.h"
 
 /* Left alone, libwebsockets serves only P-384, which costs a second round trip and several times
- * the work: too much for a new leader that every member dials at once. Older members still need it.
- */
-#define KEY_EXCHANGES "X25519:P-256:P-384"
+ * the work: too much for a new leader that every member dials at once. */
+#define KEY_EXCHANGES "X25519:P-256"
 
 /* Takes the place of chain verification. The handshake itself proves that the peer has the key. */
 static int is_own_certificate(X509_STORE_CTX *chain, void *tls) {
@@ -31,4 +35,23 @@ reknit_status rk_tls_configure(SSL_CTX *tls, const rk_credentials *credentials, 
     SSL_CTX_set_cert_verify_callback(tls, is_own_certificate, tls);
     SSL_CTX_set_mode(tls, SSL_MODE_NO_AUTO_CHAIN | SSL_MODE_RELEASE_BUFFERS);
     return REKNIT_OK;
+}
+
+rk_server_name rk_tls_server_name(const rk_credentials *credentials) {
+    static const uint8_t label[] = "server name";
+    uint8_t digest[EVP_MAX_MD_SIZE];
+    bool done = HMAC(EVP_sha256(), credentials->link_key, RK_LINK_KEY_SIZE, label, sizeof label - 1,
+                     digest, NULL);
+    RK_ASSERT(done);
+    rk_server_name name = {""};
+    for (size_t i = 0; i < sizeof name.text / 2; i++) {
+        rk_text_append(name.text, sizeof name.text, "%02x", digest[i]);
+    }
+    return name;
+}
+
+bool rk_tls_asks_for(int fd, const rk_server_name *name) {
+    char first[1024]; /* more than a member's ClientHello */
+    ssize_t length = recv(fd, first, sizeof first, MSG_PEEK);
+    return length > 0 && memmem(first, (size_t)length, name->text, strlen(name->text));
 }

@@ -61,8 +61,8 @@ def finish(story, processes):
     assert all(process.wait(PATIENCE) == 0 for process in processes), "a process failed"
 
 
-def run_reknit(ranks, command):
-    with reknit_job(ranks, command) as job:
+def run_reknit(ranks, command, **flags):
+    with reknit_job(ranks, command, **flags) as job:
         job.finish()
         check_undisturbed(job)
     return job

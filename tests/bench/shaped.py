@@ -12,10 +12,10 @@ from support.harness import PATIENCE, Story
 BITS_A_SECOND, SIZE = 10**9, 16 << 20
 
 
-def run_reknit(ranks, command, hosts):
+def run_reknit(ranks, command, hosts, *more_flags):
     with scratch() as directory, watched(Story()) as story:
         (directory / "roster").mkdir()
-        flags = ["--workers", ranks, "--roster-dir", directory / "roster"]
+        flags = ["--workers", ranks, "--roster-dir", directory / "roster", *more_flags]
         flags += ["--credentials", make_credentials(directory)]
         workers = []
         for number, host in enumerate(hosts):
@@ -26,16 +26,21 @@ def run_reknit(ranks, command, hosts):
     return story
 
 
-def measure(ranks, batches):
-    """Percentages of the limit, at which each rank sends 2 (n - 1) / n of the array."""
+def share_of_limit(ranks, stories):
+    """A percentage of the limit, at which each rank sends 2 (n - 1) / n of the array."""
     least_microseconds = 1e6 * 2 * (ranks - 1) / ranks * 8 * SIZE / BITS_A_SECOND
+    share = 100 * least_microseconds / microseconds(stories, SIZE)
+    assert share < 102, "the links were not shaped"
+    return share
+
+
+def measure(ranks, batches):
     shares = {}
     with shaped_hosts(ranks, BITS_A_SECOND) as hosts:
         for key, runner in (("reknit", run_reknit), ("gloo", run_peer), ("tcp", run_peer)):
             name, _, command = TRANSPORTS[key]
             story = runner(ranks, [*command, 0, batches, SIZE], hosts)
-            shares[name] = 100 * least_microseconds / microseconds([story], SIZE)
-            assert shares[name] < 102, f"{name} outran the links, so they were not shaped"
+            shares[name] = share_of_limit(ranks, [story])
     return shares
 
 

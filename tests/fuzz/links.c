@@ -32,7 +32,7 @@ void seed_frames(void) {
 static bool take_frames(rk_receiver *receiver, uint8_t **payload, rk_buffer *heard) {
     rk_error error;
     rk_flow flow;
-    RK_ASSERT(rk_receiver_notice(receiver, EPOLLIN, &error) == REKNIT_OK);
+    RK_ASSERT(rk_receiver_on_events(receiver, EPOLLIN, &error) == REKNIT_OK);
     while ((flow = rk_receiver_peek(receiver, &error)) == RK_FLOW_DONE) {
         rk_frame frame = receiver->frame;
         if (frame.length > LONGEST_PAYLOAD) {
@@ -62,7 +62,7 @@ void fuzz_frames(const uint8_t *bytes, size_t length) {
     size_t piece = 16 + 8 * (size_t)*bytes++;
     int ends[2];
     RK_ASSERT(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
-    rk_receiver *receiver = rk_receiver_create(ends[0], EPOCH);
+    rk_receiver *receiver = rk_receiver_create(ends[0], EPOCH, NULL);
     rk_buffer heard = {0};
     uint8_t *payload = NULL;
     bool open = true;
@@ -88,7 +88,7 @@ void fuzz_hello(const uint8_t *bytes, size_t length) {
         rk_link_ends ends;
         uint8_t key[RK_LINK_KEY_SIZE];
     } link = {.ends = {EPOCH, 1, 2, 11, 22}, .key = {7}};
-    link.hello = rk_hello_make(link.key, &link.ends);
+    link.hello = rk_hello_make(link.key, &link.ends, true);
     uint8_t flips[sizeof link] = {0};
     for (size_t i = 0; i + 1 < length; i += 2) {
         flips[bytes[i] % sizeof flips] = bytes[i + 1];

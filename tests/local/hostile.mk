@@ -1,4 +1,4 @@
-# The programs of test_scribbling.py and test_webhook.py.
+# The programs that the tests in hardening/ run.
 HOSTILE_PROGRAMS := $(BUILD)/tests/scribbler $(BUILD)/tests/webhook
 
 $(BUILD)/tests/scribbler: $(call objects,tests/trainers/c/scribbler.c)
@@ -10,3 +10,10 @@ $(HOSTILE_PROGRAMS): $(CORE)
 	@$(LINK) $(filter %.o,$^) $(CORE) $(LIBS) -o $@
 
 test-local: $(HOSTILE_PROGRAMS)
+
+$(BUILD)/tests/via_relay.so: $(call objects,tests/support/via_relay.c)
+	@mkdir -p $(@D)
+	@echo "  LD  $@"
+	@$(LINK) -shared $^ -o $@
+
+test-local: $(BUILD)/tests/via_relay.so

@@ -14,11 +14,11 @@
 #include "net/tls.h"
 
 enum {
-    SPARE_HANDSHAKES = 64,
     MAX_CONNECTIONS = 5 * RK_MAX_WORKERS,
     ACCEPT_BATCH = 16,
     RECEIVE_SIZE = 4096,
     SEND_SIZE = 64 * 1024,
+    FIRST_BYTES_TIMEOUT_MS = 1000,
     CLOSE_TIMEOUT_MS = 200,
     MAX_SLEEP_MS = 60 * 60 * 1000,
     MISMATCH_LOG_INTERVAL_MS = 30 * 1000,
@@ -40,7 +40,11 @@ struct rk_control {
     size_t link_count;
     size_t link_capacity;
     uint64_t last_number;
-    rk_connection_limiter unproven; /* the accepted links that are not open yet */
+
+    /* The accepted links that are not open yet, by whether they began with `server_name`. */
+    rk_connection_limiter member_handshakes;
+    rk_connection_limiter other_handshakes;
+    rk_server_name server_name;
 };
 
 /* With a hang-up time of 0, the library neither pings nor closes an idle link. */
@@ -76,14 +80,22 @@ static void detach(rk_websocket *link, struct lws *wsi) {
     rk_websocket_end(link);
 }
 
-/* All workers may dial a new leader at once. There is little room beyond that, because a stranger
- * can make OpenSSL hold about 200 KiB for each handshake. */
-static void count_as_unproven(rk_control *control, rk_websocket *link, int fd) {
-    size_t limit = SPARE_HANDSHAKES + 2 * (size_t)control->options.workers;
-    rk_websocket *excess = rk_limiter_add(&control->unproven, link, fd, limit);
+/* A client can make OpenSSL hold about 200 KiB for a handshake, so few are allowed. But all workers
+ * may dial a new leader at once, and so those that know the job's server name are counted apart. */
+static void limit_handshakes(rk_control *control, rk_websocket *link, int fd) {
+    size_t members = RK_MAX_OTHER_HANDSHAKES + 2 * (size_t)control->options.workers;
+    rk_websocket *excess =
+        rk_tls_asks_for(fd, &control->server_name)
+            ? rk_limiter_add(&control->member_handshakes, link, fd, members)
+            : rk_limiter_add(&control->other_handshakes, link, fd, RK_MAX_OTHER_HANDSHAKES);
     if (excess) {
         rk_websocket_end(excess);
     }
+}
+
+static void end_handshake(rk_control *control, const rk_websocket *link) {
+    rk_limiter_remove(&control->member_handshakes, link);
+    rk_limiter_remove(&control->other_handshakes, link);
 }
 
 static void accept_links(rk_control *control) {
@@ -94,7 +106,7 @@ static void accept_links(rk_control *control) {
         }
         rk_websocket *link = add_link(control);
         link->accepted = true;
-        count_as_unproven(control, link, fd);
+        limit_handshakes(control, link, fd);
         /* On failure the library closes the socket. */
         link->wsi = lws_adopt_socket_vhost(control->vhost, fd);
         if (link->wsi) {
@@ -150,7 +162,7 @@ static int on_link_event(rk_control *control, rk_websocket *link, struct lws *ws
         return 0;
     case LWS_CALLBACK_ESTABLISHED:
     case LWS_CALLBACK_CLIENT_ESTABLISHED:
-        rk_limiter_remove(&control->unproven, link);
+        end_handshake(control, link);
         rk_websocket_opened(link);
         return 0;
     case LWS_CALLBACK_SERVER_WRITEABLE:
@@ -212,7 +224,7 @@ static void start_dial(rk_control *control, rk_websocket *link) {
         .ssl_connection = LCCSCF_USE_SSL | LCCSCF_SKIP_SERVER_CERT_HOSTNAME_CHECK |
                           LCCSCF_HTTP_NO_FOLLOW_REDIRECT,
         .alpn = "http/1.1",
-        .host = "reknit",
+        .host = control->server_name.text,
         .path = "/",
         .protocol = RK_CONTROL_PROTOCOL,
         .retry_and_idle_policy = &never_idle,
@@ -227,7 +239,7 @@ static void start_dial(rk_control *control, rk_websocket *link) {
 
 static void retire(rk_control *control, size_t index) {
     rk_websocket *link = control->links[index];
-    rk_limiter_remove(&control->unproven, link);
+    end_handshake(control, link);
     control->link_count--;
     memmove(control->links + index, control->links + index + 1,
             (control->link_count - index) * sizeof(rk_websocket *));
@@ -266,7 +278,7 @@ static bool settle(rk_control *control) {
 }
 
 /* The library runs due timers before it sleeps, so this one must prevent that sleep. */
-static void ring_alarm(lws_sorted_usec_list_t *alarm) {
+static void on_alarm(lws_sorted_usec_list_t *alarm) {
     rk_control_wake(lws_container_of(alarm, rk_control, alarm));
 }
 
@@ -283,11 +295,11 @@ void rk_control_service(rk_control *control, int64_t timeout_ms) {
     int64_t sleep_ms = settle(control) ? 0 : time_to_sleep(control, timeout_ms);
     if (sleep_ms > 0) {
         /* The library ignores its timeout argument, and rounds a timer down to milliseconds. */
-        lws_sul_schedule(control->context, 0, &control->alarm, ring_alarm,
+        lws_sul_schedule(control->context, 0, &control->alarm, on_alarm,
                          (sleep_ms + 1) * LWS_US_PER_MS - 1);
     }
     lws_service(control->context, sleep_ms > 0 ? 0 : -1);
-    lws_sul_schedule(control->context, 0, &control->alarm, ring_alarm, LWS_SET_TIMER_USEC_CANCEL);
+    lws_sul_schedule(control->context, 0, &control->alarm, on_alarm, LWS_SET_TIMER_USEC_CANCEL);
     settle(control);
 }
 
@@ -358,10 +370,12 @@ static reknit_status start_library(rk_control *control, rk_error *error) {
 }
 
 /* The listener is not the library's, which can neither say why a bind failed nor bound the
- * connections that have proved nothing. */
+ * handshakes under way. */
 static reknit_status start(rk_control *control, rk_error *error) {
     const rk_control_options *options = &control->options;
     RK_TRY(rk_listener_open(&control->listener, options->host, options->port, error));
+    rk_listener_defer(&control->listener, FIRST_BYTES_TIMEOUT_MS);
+    control->server_name = rk_tls_server_name(options->credentials);
 #ifndef LWS_WITH_IPV6
     if (control->listener.address.any.sa_family == AF_INET6) {
         return RK_FAIL(error, REKNIT_INVALID, "this libwebsockets was built without IPv6");
@@ -413,7 +427,8 @@ void rk_control_close(rk_control *control) {
         rk_websocket_destroy(control->links[i]);
     }
     free(control->links);
-    rk_limiter_free(&control->unproven);
+    rk_limiter_free(&control->member_handshakes);
+    rk_limiter_free(&control->other_handshakes);
     SSL_CTX_free(control->client_tls);
     rk_listener_close(&control->listener);
     free(control);

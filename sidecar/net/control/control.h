@@ -8,7 +8,8 @@
 #define RK_CONTROL_PROTOCOL "reknit.v1"
 
 enum {
-    RK_MAX_CONTROL_MESSAGE = 2 * 1024 * 1024
+    RK_MAX_CONTROL_MESSAGE = 2 * 1024 * 1024,
+    RK_MAX_OTHER_HANDSHAKES = 32 /* under way at once, by clients that are not of the job */
 };
 
 typedef struct rk_control rk_control;

@@ -18,8 +18,9 @@ typedef enum {
     RK_FLOW_FAILED
 } rk_flow;
 
-/* A frame's payload. If `file` is not -1 it has the same bytes at `offset`, and the kernel is lent
- * those pages in place of a copy. They must then stay unchanged until the peer has read them. */
+/* A frame's payload. If `file` is not -1 it has the same bytes at `offset`, and a plain link sends
+ * those pages with sendfile, without a copy. They must stay unchanged until the peer has read them.
+ */
 typedef struct {
     const uint8_t *bytes;
     int file;

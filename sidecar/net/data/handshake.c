@@ -5,10 +5,12 @@
 #include <openssl/rand.h>
 #include <string.h>
 
-/* A hello is: magic, version, from, to, epoch, nonce, proof. */
+/* A hello is: magic, version (2 bytes), whether it wants encryption (2 bytes), from, to, epoch,
+ * nonce, proof. */
 static const char magic[4] = {'R', 'K', 'N', 'T'};
 
 enum {
+    ENCRYPTION_AT = 6,
     SENDER_AT = 8,
     NONCE_AT = 24,
     NONCE_SIZE = 16,
@@ -24,18 +26,19 @@ static rk_proof prove(const uint8_t *link_key, const uint8_t *bytes, size_t leng
     return proof;
 }
 
-static rk_hello hello_with(const uint8_t *nonce, const uint8_t *link_key,
-                           const rk_link_ends *ends) {
+static rk_hello hello_with(const uint8_t *nonce, const uint8_t *link_key, const rk_link_ends *ends,
+                           bool wants_encryption) {
     rk_buffer claim = {0};
     rk_put_bytes(&claim, magic, sizeof magic);
-    rk_put_u32(&claim, RK_DATA_WIRE_VERSION);
+    rk_put_u16(&claim, RK_DATA_WIRE_VERSION);
+    rk_put_u16(&claim, wants_encryption);
     rk_put_u32(&claim, ends->from);
     rk_put_u32(&claim, ends->to);
     rk_put_u64(&claim, ends->epoch);
     rk_put_bytes(&claim, nonce, NONCE_SIZE);
     RK_ASSERT(claim.length == PROOF_AT);
     /* Both ends know these, so they are proved but not sent. They also make the claim shorter
-     * than a hello, so that neither message's proof can pass for the other's. */
+     * than a hello, so that its proof cannot pass for anything derived from one. */
     rk_put_u64(&claim, ends->from_incarnation);
     rk_put_u64(&claim, ends->to_incarnation);
 
@@ -47,11 +50,11 @@ static rk_hello hello_with(const uint8_t *nonce, const uint8_t *link_key,
     return hello;
 }
 
-rk_hello rk_hello_make(const uint8_t *link_key, const rk_link_ends *ends) {
+rk_hello rk_hello_make(const uint8_t *link_key, const rk_link_ends *ends, bool wants_encryption) {
     uint8_t nonce[NONCE_SIZE];
     int drawn = RAND_bytes(nonce, sizeof nonce);
     RK_ASSERT(drawn == 1);
-    return hello_with(nonce, link_key, ends);
+    return hello_with(nonce, link_key, ends, wants_encryption);
 }
 
 uint32_t rk_hello_sender(const rk_hello *hello) {
@@ -59,13 +62,21 @@ uint32_t rk_hello_sender(const rk_hello *hello) {
     return rk_get_u32(&reader);
 }
 
+bool rk_hello_wants_encryption(const rk_hello *hello) {
+    return hello->bytes[ENCRYPTION_AT] != 0;
+}
+
 bool rk_hello_check(const rk_hello *hello, const uint8_t *link_key, const rk_link_ends *ends) {
-    rk_hello expected = hello_with(hello->bytes + NONCE_AT, link_key, ends);
+    rk_hello expected =
+        hello_with(hello->bytes + NONCE_AT, link_key, ends, rk_hello_wants_encryption(hello));
     return CRYPTO_memcmp(hello->bytes, expected.bytes, RK_HELLO_SIZE) == 0;
 }
 
-rk_proof rk_hello_answer(const rk_hello *hello, const uint8_t *link_key) {
-    return prove(link_key, hello->bytes, RK_HELLO_SIZE);
+rk_proof rk_hello_derive(const rk_hello *hello, const uint8_t *link_key, rk_hello_use use) {
+    uint8_t input[RK_HELLO_SIZE + 1];
+    memcpy(input, hello->bytes, RK_HELLO_SIZE);
+    input[RK_HELLO_SIZE] = (uint8_t)use;
+    return prove(link_key, input, sizeof input);
 }
 
 bool rk_proof_equal(const rk_proof *a, const rk_proof *b) {

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "net/data/pending_accepts.h"
@@ -20,7 +21,7 @@ enum {
 
 /* An epoll event's data is a source in its upper half and a slot in its lower. */
 typedef enum {
-    SOURCE_NUDGE,
+    SOURCE_WAKE,
     SOURCE_PENDING_ACCEPTS,
     SOURCE_SENDER,
     SOURCE_RECEIVER
@@ -40,10 +41,12 @@ typedef struct {
 struct rk_mesh {
     uint8_t link_key[RK_LINK_KEY_SIZE];
     int64_t timeout_ms;
+    rk_encryption encryption;
+    SSL_CTX *tls_context;
     rk_pending_accepts *pending_accepts;
     int epoll;
-    int nudge;
-    bool nudged;
+    int wake_fd;
+    bool woken;
 
     uint64_t epoch;
     int own_slot;
@@ -52,7 +55,7 @@ struct rk_mesh {
     mesh_peer *peers;
     uint32_t side_callers[RK_MAX_SEATS];
     size_t side_caller_count;
-    int64_t dial_deadline; /* no unproven dial has an earlier one */
+    int64_t dial_deadline; /* no link that is still opening has an earlier one */
     int broken;
     rk_error why;
 };
@@ -63,9 +66,9 @@ static bool watch(rk_mesh *mesh, int fd, uint32_t events, event_source source, u
 }
 
 /* Makes the descriptor readable, for a reason that no socket will report. */
-static void nudge(rk_mesh *mesh) {
-    if (!mesh->nudged) {
-        mesh->nudged = eventfd_write(mesh->nudge, 1) == 0;
+static void wake(rk_mesh *mesh) {
+    if (!mesh->woken) {
+        mesh->woken = eventfd_write(mesh->wake_fd, 1) == 0;
     }
 }
 
@@ -75,7 +78,7 @@ static void mark_broken(rk_mesh *mesh, const char *direction, uint32_t slot,
         mesh->broken = (int)(slot % mesh->seat_count);
         rk_error_set(&mesh->why, "the data link %s slot %d at %s: %s", direction, mesh->broken,
                      mesh->peers[slot].host, cause->text);
-        nudge(mesh);
+        wake(mesh);
     }
 }
 
@@ -95,6 +98,17 @@ static void close_sender(mesh_peer *peer, bool let_frames_arrive) {
 static void fail_sender(rk_mesh *mesh, uint32_t slot, const rk_error *cause) {
     close_sender(&mesh->peers[slot], false);
     mark_broken(mesh, "to", slot, cause);
+}
+
+static void fail_receiver(rk_mesh *mesh, uint32_t slot, const rk_error *cause) {
+    const mesh_peer *peer = &mesh->peers[slot];
+    const rk_tls_stream *tls = peer->receiver->tls;
+    if (mesh->broken == RK_NO_SLOT && tls && rk_tls_stream_was_altered(tls)) {
+        rk_log(RK_WARN, "data_link_altered",
+               RK_FIELDS(RK_TEXT("host", peer->host), RK_TEXT("error", cause->text)),
+               "Data from a peer was changed on its way, and is refused. It will be sent again.");
+    }
+    mark_broken(mesh, "from", slot, cause);
 }
 
 static void leave(rk_mesh *mesh, bool let_frames_arrive) {
@@ -165,8 +179,13 @@ static bool is_expected(const rk_mesh *mesh, uint32_t from, const rk_hello *hell
     return rk_hello_check(hello, mesh->link_key, &ends);
 }
 
-/* Refusing marks nothing broken, or any stranger could disturb the job. A real peer that is
- * refused sees its own dial fail. */
+static bool wants_encryption(const rk_mesh *mesh, uint32_t peer) {
+    return mesh->encryption == RK_ENCRYPT_ALWAYS ||
+           (mesh->encryption == RK_ENCRYPT_AUTO && !rk_host_is_loopback(mesh->peers[peer].host));
+}
+
+/* Refusing marks nothing broken, or any client on the network could disturb the job. A real peer
+ * that is refused sees its own dial fail. */
 static void admit(void *context, int fd, const rk_hello *hello) {
     rk_mesh *mesh = context;
     uint32_t from = rk_hello_sender(hello);
@@ -174,14 +193,21 @@ static void admit(void *context, int fd, const rk_hello *hello) {
         rk_socket_abort(fd);
         return;
     }
-    rk_proof answer = rk_hello_answer(hello, mesh->link_key);
+    bool encrypted = rk_hello_wants_encryption(hello) || wants_encryption(mesh, from);
+    rk_proof answer =
+        rk_hello_derive(hello, mesh->link_key, encrypted ? RK_ANSWER_ENCRYPTED : RK_ANSWER_PLAIN);
     if (!watch(mesh, fd, EPOLLIN | EPOLLRDHUP | EPOLLET, SOURCE_RECEIVER, from) ||
         send(fd, answer.bytes, RK_PROOF_SIZE, MSG_NOSIGNAL) != RK_PROOF_SIZE) {
         rk_socket_abort(fd);
         return;
     }
     rk_socket_keep_alive(fd, mesh->timeout_ms);
-    mesh->peers[from].receiver = rk_receiver_create(fd, mesh->epoch);
+    rk_tls_stream *tls = NULL;
+    if (encrypted) {
+        rk_proof key = rk_hello_derive(hello, mesh->link_key, RK_TLS_KEY);
+        tls = rk_tls_stream_create(mesh->tls_context, fd, false, &key);
+    }
+    mesh->peers[from].receiver = rk_receiver_create(fd, mesh->epoch, tls);
     if (from >= mesh->seat_count) {
         mesh->side_callers[mesh->side_caller_count++] = from - mesh->seat_count;
     }
@@ -200,13 +226,14 @@ static reknit_status dial(rk_mesh *mesh, uint32_t to, rk_error *error) {
                           &fd, error));
     rk_socket_keep_alive(fd, mesh->timeout_ms);
     rk_link_ends ends = ends_of(mesh, own_end(mesh, to), to);
-    peer->sender = rk_sender_create(fd, mesh->link_key, &ends);
+    rk_hello hello = rk_hello_make(mesh->link_key, &ends, wants_encryption(mesh, to));
+    peer->sender = rk_sender_create(fd, &hello, mesh->epoch, mesh->link_key, mesh->tls_context);
     if (!watch(mesh, fd, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, SOURCE_SENDER, to)) {
         return RK_FAIL_ERRNO(error, "cannot watch the connection");
     }
     peer->dialled_at = rk_now_ms();
     mesh->dial_deadline = RK_MIN(mesh->dial_deadline, peer->dialled_at + mesh->timeout_ms);
-    nudge(mesh); /* the caller must learn of the deadline before it sleeps */
+    wake(mesh); /* the caller must learn of the deadline before it sleeps */
     return REKNIT_OK;
 }
 
@@ -214,17 +241,17 @@ static void expire_dials(rk_mesh *mesh, int64_t now) {
     mesh->dial_deadline = INT64_MAX;
     for (uint32_t slot = 0; slot < mesh->peer_count; slot++) {
         const mesh_peer *peer = &mesh->peers[slot];
-        if (!peer->sender || peer->sender->proven) {
+        if (!peer->sender || peer->sender->open) {
             continue;
         }
         /* A peer whose kernel has answered may itself be busy, as with gigabytes of fresh pages. */
-        int64_t patience = mesh->timeout_ms * (peer->sender->hello_sent > 0 ? BUSY_TIMEOUTS : 1);
-        if (peer->dialled_at + patience > now) {
-            mesh->dial_deadline = RK_MIN(mesh->dial_deadline, peer->dialled_at + patience);
+        int64_t limit_ms = mesh->timeout_ms * (peer->sender->hello_sent > 0 ? BUSY_TIMEOUTS : 1);
+        if (peer->dialled_at + limit_ms > now) {
+            mesh->dial_deadline = RK_MIN(mesh->dial_deadline, peer->dialled_at + limit_ms);
             continue;
         }
         rk_error cause;
-        rk_error_set(&cause, "no answer came in %s", rk_text_duration(patience).text);
+        rk_error_set(&cause, "no answer came in %s", rk_text_duration(limit_ms).text);
         fail_sender(mesh, slot, &cause);
     }
 }
@@ -233,28 +260,28 @@ static void dispatch(rk_mesh *mesh, const struct epoll_event *event) {
     uint32_t slot = (uint32_t)event->data.u64;
     rk_error cause;
     switch ((event_source)(event->data.u64 >> 32)) {
-    case SOURCE_NUDGE:
-        mesh->nudged = false; /* each write is an edge, so the count need not be read */
+    case SOURCE_WAKE:
+        mesh->woken = false; /* each write is an edge, so the count need not be read */
         break;
     case SOURCE_PENDING_ACCEPTS:
         rk_pending_accepts_service(mesh->pending_accepts);
         break;
     case SOURCE_SENDER:
-        if (rk_sender_notice(mesh->peers[slot].sender, event->events, &cause) != REKNIT_OK) {
+        if (rk_sender_on_events(mesh->peers[slot].sender, event->events, &cause) != REKNIT_OK) {
             fail_sender(mesh, slot, &cause);
         }
         break;
     case SOURCE_RECEIVER:
-        if (rk_receiver_notice(mesh->peers[slot].receiver, event->events, &cause) != REKNIT_OK) {
-            mark_broken(mesh, "from", slot, &cause);
+        if (rk_receiver_on_events(mesh->peers[slot].receiver, event->events, &cause) != REKNIT_OK) {
+            fail_receiver(mesh, slot, &cause);
         }
         break;
     }
 }
 
 static int64_t next_deadline(const rk_mesh *mesh) {
-    int64_t pending_accepts_deadline = rk_pending_accepts_deadline(mesh->pending_accepts);
-    return RK_MIN(mesh->dial_deadline, pending_accepts_deadline);
+    int64_t accept_deadline = rk_pending_accepts_deadline(mesh->pending_accepts);
+    return RK_MIN(mesh->dial_deadline, accept_deadline);
 }
 
 int64_t rk_mesh_service(rk_mesh *mesh) {
@@ -298,16 +325,16 @@ bool rk_mesh_send_zero_copy(rk_mesh *mesh, uint32_t to, const rk_frame *frame, r
     if (outcome == RK_FLOW_FAILED) {
         fail_sender(mesh, to, &cause);
     } else if (outcome == RK_FLOW_YIELDED) {
-        nudge(mesh);
+        wake(mesh);
     }
     return outcome == RK_FLOW_DONE;
 }
 
 static bool is_read(rk_mesh *mesh, uint32_t from, rk_flow outcome, const rk_error *cause) {
     if (outcome == RK_FLOW_FAILED) {
-        mark_broken(mesh, "from", from, cause);
+        fail_receiver(mesh, from, cause);
     } else if (outcome == RK_FLOW_YIELDED) {
-        nudge(mesh);
+        wake(mesh);
     }
     return outcome == RK_FLOW_DONE;
 }
@@ -348,12 +375,13 @@ static reknit_status start(rk_mesh *mesh, const rk_mesh_options *options, rk_err
                                                   .port = options->port,
                                                   .timeout_ms = options->timeout_ms,
                                                   .context = mesh,
-                                                  .greeted = admit};
+                                                  .on_hello = admit};
     RK_TRY(rk_pending_accepts_open(&pending_accepts, &mesh->pending_accepts, error));
+    RK_TRY(rk_tls_stream_context(&mesh->tls_context, error));
     mesh->epoll = epoll_create1(EPOLL_CLOEXEC);
-    mesh->nudge = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (mesh->epoll < 0 || mesh->nudge < 0 ||
-        !watch(mesh, mesh->nudge, EPOLLIN | EPOLLET, SOURCE_NUDGE, 0) ||
+    mesh->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (mesh->epoll < 0 || mesh->wake_fd < 0 ||
+        !watch(mesh, mesh->wake_fd, EPOLLIN | EPOLLET, SOURCE_WAKE, 0) ||
         !watch(mesh, rk_pending_accepts_fd(mesh->pending_accepts), EPOLLIN, SOURCE_PENDING_ACCEPTS,
                0)) {
         return RK_FAIL_ERRNO(error, "cannot watch the data links");
@@ -363,7 +391,10 @@ static reknit_status start(rk_mesh *mesh, const rk_mesh_options *options, rk_err
 
 reknit_status rk_mesh_open(const rk_mesh_options *options, rk_mesh **mesh, rk_error *error) {
     rk_mesh *made = rk_allocate(1, sizeof *made);
-    *made = (rk_mesh){.timeout_ms = options->timeout_ms, .epoll = -1, .nudge = -1};
+    *made = (rk_mesh){.timeout_ms = options->timeout_ms,
+                      .encryption = options->encryption,
+                      .epoll = -1,
+                      .wake_fd = -1};
     memcpy(made->link_key, options->link_key, RK_LINK_KEY_SIZE);
     leave(made, false);
     reknit_status status = start(made, options, error);
@@ -381,7 +412,8 @@ void rk_mesh_close(rk_mesh *mesh) {
     }
     leave(mesh, true);
     rk_pending_accepts_close(mesh->pending_accepts);
-    rk_close_if_open(&mesh->nudge);
+    rk_close_if_open(&mesh->wake_fd);
     rk_close_if_open(&mesh->epoll);
+    SSL_CTX_free(mesh->tls_context);
     free(mesh);
 }

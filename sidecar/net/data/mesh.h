@@ -1,14 +1,16 @@
 /* Data links: one-way TCP connections between the members of one epoch. One thread uses it, and
- * nothing here blocks.
+ * nothing here blocks. SIGPIPE must be ignored.
  *
- * Peers are named by their seat, which for a member that trains is its slot.
+ * Peers are named by their seat: their index in the roster, which for a worker is its slot.
  *
  * A sender dials when it first has a frame for a peer. Both ends prove that they hold the link key
- * and are that epoch's members before any frame passes. The receiving end never has data to send,
- * so its kernel's keep-alive probes are the link's acknowledged heartbeat, which no busy thread
- * can delay. A receiver that is slow to read is not a failure. */
+ * and are that epoch's members before any frame passes, and an encrypted link then runs TLS. The
+ * receiving end never has data to send, so its kernel's keep-alive probes are the link's
+ * acknowledged heartbeat, which no busy thread can delay. A receiver that is slow to read is not a
+ * failure. */
 #pragma once
 
+#include "config/settings.h"
 #include "net/credentials.h"
 #include "net/data/flow.h"
 #include "net/data/frame.h"
@@ -21,6 +23,7 @@ typedef struct {
     uint16_t port;    /* 0 for any */
     const uint8_t *link_key;
     int64_t timeout_ms; /* for a link to open, and for its silence */
+    rk_encryption encryption;
 } rk_mesh_options;
 
 REKNIT_MUST_USE reknit_status rk_mesh_open(const rk_mesh_options *options, rk_mesh **mesh,
@@ -56,7 +59,7 @@ int rk_mesh_broken(const rk_mesh *mesh, rk_error *why);
 /* True once the kernel has all of the frame. Until then, repeat it with the same arguments. */
 bool rk_mesh_send(rk_mesh *mesh, uint32_t to, const rk_frame *frame, const void *payload);
 
-/* The same, for a payload that may be lent. SIGPIPE must be ignored. */
+/* The same, for a payload that a plain link may send with sendfile: see rk_payload. */
 bool rk_mesh_send_zero_copy(rk_mesh *mesh, uint32_t to, const rk_frame *frame, rk_payload payload);
 
 /* The next frame from a peer, or NULL until its header is whole. It stays next until received. */

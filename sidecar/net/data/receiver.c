@@ -10,19 +10,27 @@
 #include "base/memory.h"
 #include "net/socket.h"
 
-rk_receiver *rk_receiver_create(int fd, uint64_t epoch) {
+rk_receiver *rk_receiver_create(int fd, uint64_t epoch, rk_tls_stream *tls) {
     rk_receiver *receiver = rk_allocate(1, sizeof *receiver);
     receiver->fd = fd;
     receiver->epoch = epoch;
+    receiver->tls = tls;
     return receiver;
 }
 
 void rk_receiver_destroy(rk_receiver *receiver) {
+    rk_tls_stream_destroy(receiver->tls);
     free(receiver);
 }
 
-reknit_status rk_receiver_notice(rk_receiver *receiver, uint32_t events, rk_error *error) {
+reknit_status rk_receiver_on_events(rk_receiver *receiver, uint32_t events, rk_error *error) {
     receiver->readable = true;
+    /* Here, as the sender's time runs out whether or not anybody asks for its frames. */
+    if (receiver->tls && !receiver->ended &&
+        rk_tls_stream_handshake(receiver->tls, error) == RK_FLOW_FAILED) {
+        receiver->ended = true;
+        return REKNIT_UNAVAILABLE;
+    }
     if (events & (EPOLLERR | EPOLLHUP | EPOLLRDHUP)) {
         rk_error_set_link_ended(error, rk_socket_error(receiver->fd));
         return REKNIT_UNAVAILABLE;
@@ -37,32 +45,51 @@ static const uint8_t *take_ahead(rk_receiver *receiver, size_t length) {
     return taken;
 }
 
-/* One read: payload into `place`, and what follows it into the read-ahead buffer. Returns false if
- * the link has failed. */
-static bool read_more(rk_receiver *receiver, struct iovec place, rk_error *error) {
-    if (!receiver->readable || receiver->ended) {
-        return true;
-    }
-    memmove(receiver->ahead, receiver->ahead + receiver->ahead_start, receiver->ahead_length);
-    receiver->ahead_start = 0;
+/* One read: payload into `target`, and what follows it into the read-ahead buffer. */
+static bool read_plain(rk_receiver *receiver, struct iovec target, rk_error *error) {
     struct iovec parts[] = {
-        place,
+        target,
         {receiver->ahead + receiver->ahead_length, RK_READ_AHEAD_SIZE - receiver->ahead_length},
     };
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = RK_COUNT(parts)};
     ssize_t result = recvmsg(receiver->fd, &message, 0);
     if (result == 0 || (result < 0 && !rk_socket_would_block())) {
         rk_error_set_link_ended(error, result == 0 ? 0 : errno);
-        receiver->ended = true;
         return false;
     }
     size_t length = result < 0 ? 0 : (size_t)result;
-    size_t placed = RK_MIN(length, place.iov_len);
-    receiver->received += placed;
-    receiver->ahead_length += length - placed;
+    size_t of_payload = RK_MIN(length, target.iov_len);
+    receiver->received += of_payload;
+    receiver->ahead_length += length - of_payload;
     /* A short read has emptied the socket, so the next byte brings an event. */
     receiver->readable = length == parts[0].iov_len + parts[1].iov_len;
     return true;
+}
+
+/* OpenSSL reads ahead by itself, so the read-ahead buffer only collects a header. */
+static bool read_encrypted(rk_receiver *receiver, struct iovec target, rk_error *error) {
+    uint64_t *count = &receiver->received;
+    if (target.iov_len == 0) {
+        count = &receiver->ahead_length;
+        target = (struct iovec){receiver->ahead + *count, RK_FRAME_HEADER_SIZE - *count};
+    }
+    rk_flow flow = rk_tls_stream_handshake(receiver->tls, error);
+    if (flow == RK_FLOW_DONE) {
+        flow = rk_tls_stream_read(receiver->tls, target.iov_base, target.iov_len, count, error);
+    }
+    receiver->readable = flow == RK_FLOW_DONE;
+    return flow != RK_FLOW_FAILED;
+}
+
+/* Reads payload into `target` or, if that is empty, a header. False if the link has just failed. */
+static bool read_more(rk_receiver *receiver, struct iovec target, rk_error *error) {
+    if (!receiver->readable || receiver->ended) {
+        return true;
+    }
+    memmove(receiver->ahead, receiver->ahead + receiver->ahead_start, receiver->ahead_length);
+    receiver->ahead_start = 0;
+    receiver->ended = !(receiver->tls ? read_encrypted : read_plain)(receiver, target, error);
+    return !receiver->ended;
 }
 
 rk_flow rk_receiver_peek(rk_receiver *receiver, rk_error *error) {
@@ -97,11 +124,11 @@ static uint64_t missing(const rk_receiver *receiver) {
     return receiver->frame.length - receiver->received;
 }
 
-/* A sender resets its links before it takes back the pages that it lent. On one host those can
- * still be read afterwards, by a member that has yet to learn that it was evicted. */
+/* A sender resets its links before it reuses pages that it sent without a copy. On one host the
+ * socket still refers to those pages, so what is read after a reset cannot be trusted. */
 static bool may_be_overwritten(const rk_receiver *receiver) {
     struct pollfd link = {.fd = receiver->fd};
-    return receiver->frame.length >= RK_MIN_ZERO_COPY && poll(&link, 1, 0) > 0;
+    return !receiver->tls && receiver->frame.length >= RK_MIN_ZERO_COPY && poll(&link, 1, 0) > 0;
 }
 
 rk_flow rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_error *error) {
@@ -112,9 +139,9 @@ rk_flow rk_receiver_receive(rk_receiver *receiver, uint8_t *payload, rk_error *e
         receiver->received += early;
     }
     if (missing(receiver) > 0) {
-        struct iovec place = {payload + receiver->received,
-                              RK_MIN(missing(receiver), RK_FLOW_LIMIT)};
-        if (!read_more(receiver, place, error)) {
+        struct iovec target = {payload + receiver->received,
+                               RK_MIN(missing(receiver), RK_FLOW_LIMIT)};
+        if (!read_more(receiver, target, error)) {
             return RK_FLOW_FAILED;
         }
     }

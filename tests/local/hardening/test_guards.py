@@ -50,7 +50,11 @@ def test_the_limits_are_those_on_the_page():
         ("Ranks", "sidecar/base/signature.h", "RK_MAX_RANKS"),
         ("A trainer's calls in flight", "sidecar/shm/queue.h", "RK_QUEUE_SLOTS"),
         ("A control message", "sidecar/net/control/control.h", "RK_MAX_CONTROL_MESSAGE"),
-        ("Handshakes on the control port", "sidecar/net/control/control.c", "SPARE_HANDSHAKES"),
+        (
+            "Handshakes on the control port",
+            "sidecar/net/control/control.h",
+            "RK_MAX_OTHER_HANDSHAKES",
+        ),
         (
             "Unfinished hellos on the data port",
             "sidecar/net/data/pending_accepts.h",

@@ -1,10 +1,11 @@
 """Clients that are not of the job, on the ports of its sidecars."""
 
 import hmac
+import json
 import struct
 
 from support import procfs
-from support.harness import poll_until
+from support.harness import REKNIT, poll_until
 from support.strangers import UPGRADE, VAST_HELLO, Crowd, answer_to, cap_memory, dial, secure
 
 
@@ -14,7 +15,7 @@ def address(slot, port):
 
 def hello(credentials, epoch, sender, receiver):
     """A data link's, right in all but perhaps the key: the roster is no secret."""
-    said = b"RKNT" + struct.pack("<IIIQ16x", 1, sender["slot"], receiver["slot"], epoch)
+    said = b"RKNT" + struct.pack("<HHIIQ16x", 2, 0, sender["slot"], receiver["slot"], epoch)
     known = struct.pack("<QQ", *(int(end["incarnation"], 16) for end in (sender, receiver)))
     return said + hmac.digest((credentials / "link.key").read_bytes(), said + known, "sha256")
 
@@ -35,6 +36,23 @@ def test_no_port_answers_without_the_jobs_credentials(training, credentials):
     assert job.roster()["epoch"] == roster["epoch"]
     run.finish()
     assert not job.events("ring_paused")
+
+
+def test_handshakes_take_little_memory_even_in_the_largest_job(story, credentials, tmp_path):
+    (tmp_path / "roster").mkdir()
+    flags = ["--workers", 1024, "--memory", "64Mi", "--credentials", credentials]
+    flags += ["--roster-dir", tmp_path / "roster"]
+    env = {"REKNIT_DIR": str(tmp_path), "REKNIT_POD_IP": "127.0.0.1"}
+    env |= {"REKNIT_POD_NAME": "worker-0", "REKNIT_POD_UID": "0", "REKNIT_NODE_NAME": "node"}
+    sidecar = story.spawn([REKNIT, "sidecar", *flags], env)
+    roster = tmp_path / "roster" / "roster.json"
+    poll_until(roster.exists, "the roster")
+    control = address(json.loads(roster.read_text())["leader"], "controlPort")
+    cap_memory(sidecar.pid, 16 << 20)
+    with Crowd([control], [VAST_HELLO] * 1000) as crowd:
+        assert answer_to(secure(dial(control), credentials), UPGRADE).startswith(b"HTTP/1.1 101")
+        assert crowd.come_back() > 900
+    assert sidecar.poll() is None
 
 
 def test_other_users_cannot_reach_the_sockets_of_a_local_job(start_job):
@@ -61,7 +79,7 @@ def test_a_replacement_gets_in_through_a_crowd_and_no_sidecar_runs_out_of_memory
     with Crowd([control, data], [b"", VAST_HELLO] * 300) as crowd:
         # Callers are accepted in order, so this answer comes after the whole crowd.
         with secure(dial(control), job.directory / "credentials"):
-            assert 0 < held(control[1]) <= 64 + 2 * 2
+            assert 0 < held(control[1]) <= 32
             assert held(data[1]) <= 64 + 1  # one may be just coming in
         assert crowd.come_back() > 400
         job.kill_workers(1 - survivor)

@@ -118,6 +118,16 @@ Test(settings, those_for_preemption_reach_the_sidecar_once_they_are_given) {
     cr_assert(strstr(refusal(RK_IN_RUN, "cloud-notices", "true"), "use off, aws, gcp or azure"));
 }
 
+Test(settings, encrypt_also_takes_yes_and_no) {
+    rk_settings settings = rk_settings_default();
+    cr_assert_eq(settings.encryption, RK_ENCRYPT_AUTO);
+    annotate(&settings, "encrypt", "False");
+    expect_flags(&settings, "--encrypt=never ");
+    annotate(&settings, "encrypt", "true");
+    expect_flags(&settings, "--encrypt=always ");
+    cr_assert(strstr(refusal(RK_IN_RUN, "encrypt", "tls"), "use auto, always or never"));
+}
+
 Test(settings, only_a_flag_takes_a_relative_path) {
     rk_settings settings = rk_settings_default();
     cr_assert_eq(rk_settings_set(&settings, RK_IN_RUN, "checkpoint-dir", "out", &error), REKNIT_OK);

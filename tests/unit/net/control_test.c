@@ -3,6 +3,7 @@
 #include <criterion/criterion.h>
 #include <criterion/redirect.h>
 #include <libwebsockets.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -59,7 +60,7 @@ static void on_closed(void *context, uint64_t link) {
 
 static reknit_status try_start(node *self, const char *host, uint16_t port,
                                const rk_credentials *credentials, rk_error *error) {
-    rk_control_options options = {host, port, 2, credentials, self, on_message, on_closed};
+    rk_control_options options = {host, port, 16, credentials, self, on_message, on_closed};
     return rk_control_open(&options, &self->control, error);
 }
 
@@ -175,7 +176,7 @@ Test(control, listens_only_on_its_host) {
 }
 
 Test(control, serves_many_links_at_once) {
-    const size_t count = 40;
+    const size_t count = RK_MAX_OTHER_HANDSHAKES + 20; /* as members are counted apart */
     server.echoes = true;
     for (size_t i = 1; i <= count; i++) {
         cr_assert_eq(greet(LOOPBACK, rk_control_port(server.control)), i);
@@ -340,6 +341,46 @@ Test(control, is_woken_from_another_thread) {
     rk_control_service(client.control, PATIENCE_MS);
     cr_assert_lt(rk_now_ms() - started, PATIENCE_MS);
     pthread_join(thread, NULL);
+}
+
+static bool has_ended(int fd) {
+    return poll(&(struct pollfd){.fd = fd, .events = POLLRDHUP}, 1, 0) == 1;
+}
+
+/* A member's first bytes are sent many times over, so that all these handshakes stall. */
+Test(control, holds_more_handshakes_of_members_than_of_other_clients) {
+    enum {
+        COUNT = RK_MAX_OTHER_HANDSHAKES + 20
+    };
+    rk_listener listener;
+    ASSERT_OK(rk_listener_open(&listener, LOOPBACK, 0, &error));
+    greet(LOOPBACK, listener.port);
+    AWAIT(is_readable(listener.fd, 0), turn());
+    int dialled = rk_listener_accept(&listener);
+    AWAIT(is_readable(dialled, 0), turn());
+    uint8_t hello[2048];
+    ssize_t length = read(dialled, hello, sizeof hello);
+    for (int member = 0; member <= 1; member++) {
+        start(&server, LOOPBACK, member ? &job : &other_job);
+        int fds[COUNT];
+        for (int i = 0; i < COUNT; i++) {
+            fds[i] = connect_to(rk_control_port(server.control));
+            cr_assert_eq(write(fds[i], hello, (size_t)length), length);
+        }
+        AWAIT(is_readable(fds[COUNT - 1], 0), turn());
+        if (member) {
+            KEEP_ON(50, turn());
+            cr_assert_not(has_ended(fds[0]));
+        } else {
+            AWAIT(has_ended(fds[0]), turn());
+            cr_assert_not(has_ended(fds[COUNT - 1]), "all timed out");
+        }
+        for (int i = 0; i < COUNT; i++) {
+            close(fds[i]);
+        }
+    }
+    close(dialled);
+    rk_listener_close(&listener);
 }
 
 Test(control, refuses_another_job) {

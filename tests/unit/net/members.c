@@ -7,6 +7,7 @@
 #include "base/text.h"
 
 const uint8_t link_key[RK_LINK_KEY_SIZE] = {1, 2, 3};
+rk_encryption encryption[MEMBERS];
 rk_roster roster;
 rk_mesh *meshes[MEMBERS];
 
@@ -17,7 +18,7 @@ void members_start(const char *host_0, const char *host_1, int64_t timeout_ms) {
     rk_roster_resize(&roster, MEMBERS);
     roster.epoch = EPOCH;
     for (unsigned slot = 0; slot < MEMBERS; slot++) {
-        rk_mesh_options options = {hosts[slot], 0, link_key, timeout_ms};
+        rk_mesh_options options = {hosts[slot], 0, link_key, timeout_ms, encryption[slot]};
         ASSERT_OK(rk_mesh_open(&options, &meshes[slot], &error));
         rk_identity *member = &roster.slots[slot].member;
         member->incarnation = 100 + slot;

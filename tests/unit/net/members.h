@@ -10,6 +10,7 @@ enum {
 };
 
 extern const uint8_t link_key[RK_LINK_KEY_SIZE];
+extern rk_encryption encryption[MEMBERS]; /* read by members_start */
 extern rk_roster roster;
 extern rk_mesh *meshes[MEMBERS];
 

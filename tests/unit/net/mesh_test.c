@@ -1,3 +1,4 @@
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -26,6 +27,24 @@ static void restart(const char *host, int64_t timeout_ms) {
 
 TestSuite(mesh, .init = set_up, .fini = members_stop, .timeout = 60);
 
+static void set_up_encrypted(void) {
+    signal(SIGPIPE, SIG_IGN);
+    encryption[0] = encryption[1] = RK_ENCRYPT_ALWAYS;
+    set_up();
+}
+
+TestSuite(encrypted_mesh, .init = set_up_encrypted, .fini = members_stop, .timeout = 60);
+
+#define PLAIN_AND_ENCRYPTED(name)                                                                  \
+    static void name(void);                                                                        \
+    Test(mesh, name) {                                                                             \
+        name();                                                                                    \
+    }                                                                                              \
+    Test(encrypted_mesh, name) {                                                                   \
+        name();                                                                                    \
+    }                                                                                              \
+    static void name(void)
+
 static void await_broken(int slot, const char *cause) {
     rk_error why;
     AWAIT(rk_mesh_broken(meshes[slot], &why) == 1 - slot, members_turn(PATIENCE_MS));
@@ -49,14 +68,14 @@ static void write_empty_frame(int fd, uint64_t epoch) {
     rk_buffer_free(&header);
 }
 
-static int call_slot_1(const rk_hello *hello) {
+static int dial_slot_1(const rk_hello *hello) {
     int fd = connect_to(rk_mesh_port(meshes[1]));
     write_all(fd, hello->bytes, RK_HELLO_SIZE);
     return fd;
 }
 
-static void assert_turned_away(const rk_hello *hello) {
-    int fd = call_slot_1(hello);
+static void assert_refused(const rk_hello *hello) {
+    int fd = dial_slot_1(hello);
     write_empty_frame(fd, EPOCH);
     AWAIT(is_readable(fd, 0), members_turn(10));
     cr_assert(is_closed(fd), "it got an answer");
@@ -70,7 +89,7 @@ static void point_slot_1_at(uint16_t port) {
     members_enter();
 }
 
-Test(mesh, carries_frames_of_all_sizes_both_ways) {
+PLAIN_AND_ENCRYPTED(carries_frames_of_all_sizes_both_ways) {
     const size_t edges[] = {1, RK_READ_AHEAD_SIZE - RK_FRAME_HEADER_SIZE, RK_READ_AHEAD_SIZE,
                             RK_FLOW_LIMIT, RK_FLOW_LIMIT + RK_READ_AHEAD_SIZE};
     for (size_t i = 0; i < RK_COUNT(edges); i++) {
@@ -112,14 +131,14 @@ static bool has_passed(burst *self, uint64_t count) {
     return self->received == count;
 }
 
-Test(mesh, keeps_a_burst_of_small_frames_in_order) {
+PLAIN_AND_ENCRYPTED(keeps_a_burst_of_small_frames_in_order) {
     const uint64_t count = 30000;
     burst self = {.bytes = pattern_of(count + sizeof self.arrived, 0)};
     AWAIT(has_passed(&self, count), members_turn(PATIENCE_MS));
     free(self.bytes);
 }
 
-Test(mesh, is_quiet_while_frames_lie_unread) {
+PLAIN_AND_ENCRYPTED(is_quiet_while_frames_lie_unread) {
     members_transfer(0, 1, 0);
     cr_assert(rk_mesh_send(meshes[0], 1, &empty, NULL));
     cr_assert(is_readable(rk_mesh_fd(meshes[1]), PATIENCE_MS));
@@ -129,7 +148,7 @@ Test(mesh, is_quiet_while_frames_lie_unread) {
     cr_assert_not_null(rk_mesh_peek(meshes[1], 0));
 }
 
-Test(mesh, waits_for_a_reader_that_is_slower_than_the_timeout) {
+PLAIN_AND_ENCRYPTED(waits_for_a_reader_that_is_slower_than_the_timeout) {
     restart(LOOPBACK, 2000);
     members_transfer(0, 1, 0);
     uint8_t *payload = rk_allocate(LARGE, 1);
@@ -146,7 +165,7 @@ Test(mesh, waits_for_a_reader_that_is_slower_than_the_timeout) {
     free(arrived);
 }
 
-Test(mesh, notices_a_closed_sender_and_keeps_what_it_sent) {
+PLAIN_AND_ENCRYPTED(notices_a_closed_sender_and_keeps_what_it_sent) {
     members_transfer(0, 1, 0);
     cr_assert(rk_mesh_send(meshes[0], 1, &(rk_frame){.length = 4}, "bye"));
     rk_mesh_close(meshes[0]);
@@ -160,14 +179,14 @@ Test(mesh, notices_a_closed_sender_and_keeps_what_it_sent) {
     cr_assert_not(is_readable(rk_mesh_fd(meshes[1]), 20));
 }
 
-Test(mesh, notices_a_closed_receiver_without_sending) {
+PLAIN_AND_ENCRYPTED(notices_a_closed_receiver_without_sending) {
     members_transfer(0, 1, 0);
     rk_mesh_close(meshes[1]);
     meshes[1] = NULL;
     await_broken(0, "to slot 1");
 }
 
-Test(mesh, forgets_frames_and_failures_in_a_new_epoch) {
+PLAIN_AND_ENCRYPTED(forgets_frames_and_failures_in_a_new_epoch) {
     members_transfer(0, 1, 10);
     int inheritable = 0;
     int descriptors = count_descriptors(&inheritable);
@@ -247,39 +266,39 @@ Test(mesh, sends_no_frame_to_a_stranger_at_the_address_of_a_peer) {
     rk_listener_close(&stranger);
 }
 
-Test(mesh, turns_away_a_hello_for_other_ends_or_with_another_key) {
+Test(mesh, refuses_a_hello_for_other_ends_or_with_another_key) {
     const rk_link_ends wrong[] = {
         {EPOCH - 1, 0, 1, 100, 101}, {EPOCH + 1, 0, 1, 100, 101},      {EPOCH, 0, 0, 100, 101},
         {EPOCH, 0, 1, 99, 101},      {EPOCH, UINT32_MAX, 1, 100, 101}, {EPOCH, 0, 1, 100, 99},
     };
     for (size_t i = 0; i < RK_COUNT(wrong); i++) {
-        rk_hello hello = rk_hello_make(link_key, &wrong[i]);
-        assert_turned_away(&hello);
+        rk_hello hello = rk_hello_make(link_key, &wrong[i], false);
+        assert_refused(&hello);
     }
     const uint8_t other_key[RK_LINK_KEY_SIZE] = {9};
-    rk_hello hello = rk_hello_make(other_key, &from_0_to_1);
-    assert_turned_away(&hello);
+    rk_hello hello = rk_hello_make(other_key, &from_0_to_1, false);
+    assert_refused(&hello);
     members_transfer(0, 1, 10);
 }
 
-Test(mesh, turns_away_a_hello_with_any_byte_changed_the_version_included) {
+Test(mesh, refuses_a_hello_with_any_byte_changed_the_version_included) {
     for (size_t i = 0; i < RK_HELLO_SIZE; i++) {
-        rk_hello hello = rk_hello_make(link_key, &from_0_to_1);
+        rk_hello hello = rk_hello_make(link_key, &from_0_to_1, false);
         hello.bytes[i] ^= 2;
-        assert_turned_away(&hello);
+        assert_refused(&hello);
     }
     members_transfer(0, 1, 10);
 }
 
-Test(mesh, turns_away_a_second_link_from_a_slot) {
+Test(mesh, refuses_a_second_link_from_a_slot) {
     members_transfer(0, 1, 10);
-    rk_hello hello = rk_hello_make(link_key, &from_0_to_1);
-    assert_turned_away(&hello);
+    rk_hello hello = rk_hello_make(link_key, &from_0_to_1, false);
+    assert_refused(&hello);
     members_transfer(0, 1, 10);
 }
 
 Test(mesh, takes_a_hello_in_pieces_and_breaks_on_a_frame_of_another_epoch) {
-    rk_hello hello = rk_hello_make(link_key, &from_0_to_1);
+    rk_hello hello = rk_hello_make(link_key, &from_0_to_1, false);
     int fd = connect_to(rk_mesh_port(meshes[1]));
     write_all(fd, hello.bytes, 10);
     KEEP_ON(20, members_turn(10));
@@ -295,11 +314,11 @@ Test(mesh, takes_a_hello_in_pieces_and_breaks_on_a_frame_of_another_epoch) {
     close(fd);
 }
 
-Test(mesh, admits_a_peer_among_a_limiter_of_strangers) {
+Test(mesh, admits_a_peer_among_many_strangers) {
     int strangers[3 * RK_MAX_PENDING_ACCEPTS];
     int inheritable = 0;
     int before = count_descriptors(&inheritable);
-    /* The peer has connected, but is too busy to say hello until the crowd has come. */
+    /* The peer has connected, but is too busy to say hello until the others have come. */
     cr_assert_not(rk_mesh_send(meshes[0], 1, &empty, NULL));
     for (size_t i = 0; i < RK_COUNT(strangers); i++) {
         strangers[i] = connect_to(rk_mesh_port(meshes[1]));
@@ -318,16 +337,16 @@ Test(mesh, admits_a_peer_among_a_limiter_of_strangers) {
 Test(mesh, drops_a_stranger_that_lingers) {
     restart(LOOPBACK, SHORT_TIMEOUT_MS);
     int silent = connect_to(rk_mesh_port(meshes[1]));
-    int stammering = connect_to(rk_mesh_port(meshes[1]));
-    write_all(stammering, "?", 1);
-    AWAIT(is_closed(stammering), members_turn(50));
+    int partial = connect_to(rk_mesh_port(meshes[1]));
+    write_all(partial, "?", 1);
+    AWAIT(is_closed(partial), members_turn(50));
     AWAIT(is_closed(silent), members_turn(50));
     cr_assert(members_whole());
     close(silent);
-    close(stammering);
+    close(partial);
 }
 
-Test(mesh, a_side_link_is_not_held_up_by_an_unread_frame) {
+PLAIN_AND_ENCRYPTED(a_side_link_is_not_held_up_by_an_unread_frame) {
     const rk_frame aside = {.position = 7};
     uint32_t to_1 = rk_mesh_side_link(meshes[0], 1);
     uint32_t from_0 = rk_mesh_side_link(meshes[1], 0);

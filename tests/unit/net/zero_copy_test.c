@@ -1,4 +1,4 @@
-/* Pages that the kernel was lent, and the calls that must leave them alone. */
+/* Pages that were sent without a copy, and the calls that must leave them unchanged. */
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -35,7 +35,7 @@ static void clean_up(void) {
     free(pattern);
 }
 
-TestSuite(lending, .init = set_up, .fini = clean_up, .timeout = 60);
+TestSuite(zero_copy, .init = set_up, .fini = clean_up, .timeout = 60);
 
 static bool has_arrived(rk_payload payload, size_t length, bool *sent, uint8_t *place) {
     *sent = *sent || rk_mesh_send_zero_copy(meshes[0], 1, &(rk_frame){.length = length}, payload);
@@ -50,19 +50,19 @@ static void assert_arrives(rk_payload payload, const uint8_t *expected, size_t l
     free(place);
 }
 
-Test(lending, a_large_payload_comes_from_its_file) {
+Test(zero_copy, a_large_payload_comes_from_its_file) {
     uint8_t *zeros = rk_allocate(LARGE, 1);
     assert_arrives((rk_payload){zeros, file, 5}, pattern + 5, LARGE - 5);
     members_transfer(0, 1, 10);
     free(zeros);
 }
 
-Test(lending, it_is_copied_where_the_kernel_refuses) {
+Test(zero_copy, it_is_copied_where_the_kernel_refuses) {
     assert_arrives((rk_payload){pattern, eventfd(0, 0), 0}, pattern, LARGE);
     cr_assert(members_whole());
 }
 
-Test(lending, what_was_lent_on_a_link_that_is_reset_is_not_received) {
+Test(zero_copy, what_was_sent_on_a_link_that_is_reset_is_not_received) {
     members_transfer(0, 1, 0);
     rk_frame frame = {.length = RK_MIN_ZERO_COPY};
     AWAIT(rk_mesh_send_zero_copy(meshes[0], 1, &frame, (rk_payload){mapped, file, 0}),
@@ -90,7 +90,7 @@ static void start_broadcast(int slot) {
     recovery->mode = RK_LIVE;
     recovery->contributors = rk_slot_set_first(MEMBERS);
     ASSERT_OK(rk_journal_open(&sides[slot].journal, recovery, MEMORY, &error));
-    rk_world_call_init(&sides[slot].call, &sides[slot].journal, meshes[slot], &roster);
+    rk_world_call_init(&sides[slot].call, &sides[slot].journal, recovery, meshes[slot], &roster);
     rk_world_call_enter_epoch(&sides[slot].call);
     rk_request request = {
         .signature = {.kind = RK_CALL_BROADCAST, .type = REKNIT_UINT8, .count = BUFFERED},
@@ -132,14 +132,14 @@ static void assert_reader_is_unharmed(void) {
     cr_assert_eq(rk_arena_used(&journal->arena), BUFFERED);
 }
 
-Test(lending, a_completed_result_outlasts_its_journal) {
+Test(zero_copy, a_completed_result_outlasts_its_journal) {
     start_both();
     cr_assert_not(completes(READER));
     AWAIT(completes(ROOT), members_turn(PATIENCE_MS));
     assert_reader_is_unharmed();
 }
 
-Test(lending, an_abandoned_result_is_not_reused) {
+Test(zero_copy, an_abandoned_result_is_not_reused) {
     start_both();
     cr_assert_not(completes(ROOT));
     assert_reader_is_unharmed();
