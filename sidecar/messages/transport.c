@@ -178,16 +178,21 @@ static bool try_answer(rk_message_transport *transport, const rk_pending_fetch *
     return true;
 }
 
+/* The world's votes have a relay's channel, so only the segment tells those two apart. */
+static bool are_on_one_stream(const rk_pending_fetch *a, const rk_pending_fetch *b) {
+    return a->seat == b->seat &&
+           (a->message.segment == RK_EPHEMERAL_SEGMENT) ==
+               (b->message.segment == RK_EPHEMERAL_SEGMENT) &&
+           memcmp(&a->message.stream, &b->message.stream, sizeof(rk_stream_id)) == 0;
+}
+
 /* A rank has one fetch open on a stream, so an earlier one is from a session that is over. */
 static void receive_fetch(rk_message_transport *transport, const rk_pending_fetch *pending) {
     if (try_answer(transport, pending)) {
         return;
     }
     size_t i = 0;
-    while (i < transport->pending_count &&
-           (transport->pending[i].seat != pending->seat ||
-            memcmp(&transport->pending[i].message.stream, &pending->message.stream,
-                   sizeof(rk_stream_id)) != 0)) {
+    while (i < transport->pending_count && !are_on_one_stream(&transport->pending[i], pending)) {
         i++;
     }
     transport->pending_count += i == transport->pending_count;

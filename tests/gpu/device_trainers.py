@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import json
 import os
+import socket
 import sys
 import threading
 import time
@@ -374,6 +375,19 @@ def mixed(world, stream):
 
 def host_reads_device(_, stream):
     ctypes.string_at(Buffer(stream, 1).address.value, 1)
+
+
+def with_a_relay(world, stream):
+    """The votes on a reduce-scatter go between the same two ranks as the relay's bytes."""
+    own, relayed = socket.socketpair()
+    world.relay(relayed, 1 - world.rank)
+    world.load_checkpoint()
+    whole, half = Buffer(stream, 8), Buffer(stream, 4)
+    for step in range(20):
+        check(world.on_stream(stream).reduce_scatter(whole.put(step), half), [2 * step] * 4)
+        own.sendall(bytes([step]))
+        assert own.recv(1) == bytes([step])
+    mark("trainer_result", rank=world.rank)
 
 
 def main():

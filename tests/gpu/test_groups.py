@@ -339,3 +339,10 @@ def test_kills_at_random_times(bench, seed):
     assert len({(call, hash) for (call, _), hash in last_seen.items()}) == len(
         {call for call, _ in last_seen}
     )
+
+
+def test_a_relay_and_the_votes_on_a_reduce_scatter_do_not_hang_each_other(bench):
+    job = bench.start("with_a_relay", 2)
+    job.finish()
+    assert len(job.events("trainer_result")) == len(job.events("trainer_started")) == 2
+    assert len(job.events("nccl_ready")) == 2
