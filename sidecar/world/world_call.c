@@ -335,6 +335,7 @@ reknit_status rk_world_call_start_vote(rk_world_call *call, const rk_signature *
                                        rk_error *error) {
     call->entry = (rk_entry){.signature = *signature,
                              .flags = flags | RK_FLAG_NCCL_VOTE | partial_flag(call)};
+    call->first_input = (rk_local_input){.input_file = -1}; /* a vote lies in no file */
     call->last = (rk_collective_call){.signature = {.kind = RK_CALL_ALLREDUCE,
                                                     .type = REKNIT_UINT8,
                                                     .op = REKNIT_OR,
