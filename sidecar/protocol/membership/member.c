@@ -138,8 +138,9 @@ static void begin_incarnation(rk_member *member, const rk_roster *roster) {
     /* In a later epoch than the next, the slot's last loss may be another member's. */
     const rk_roster *old = &member->view.roster;
     int slot = rk_roster_find(old, member->view.incarnation);
-    member->self.pod_gone |=
-        roster->epoch == old->epoch + 1 && roster->slots[slot].last_loss == RK_LOSS_POD_GONE;
+    member->self.pod_gone |= roster->epoch == old->epoch + 1 &&
+                             roster->slot_count == old->slot_count &&
+                             roster->slots[slot].last_loss == RK_LOSS_POD_GONE;
     rk_member_status *own = &member->self.status;
     uint64_t incarnation = next_incarnation(member->view.incarnation);
     member->view.incarnation = member->self.identity.incarnation = incarnation;

@@ -126,6 +126,8 @@ static void pause_for(rk_recovery *recovery, const rk_roster *roster, int seat) 
     rk_journal_state *held = &recovery->held;
     if (!held->has_history) {
         *held = without_partial_history(held);
+        recovery->status.diverged =
+            false; /* its trainer will find it again, once it has a history */
     }
     /* The first ring's members hold all of a history that is still empty. */
     if (recovery->status.epoch == 0 && roster->slots[seat].since_epoch == 1) {

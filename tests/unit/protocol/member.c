@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "protocol/membership/control_codec.h"
+#include "protocol/membership/member_state.h"
 
 enum {
     TIMEOUT_MS = 5000,
@@ -19,6 +20,7 @@ static const rk_identity newcomer = {.incarnation = 7, .pod_uid = "d"};
 static rk_member *member;
 static int64_t now;
 static uint64_t last_link = ACCEPTED_LINK;
+static uint64_t incarnation;
 static size_t writes;
 static rk_roster written;
 
@@ -51,7 +53,8 @@ static void watch_pods(void *context, bool wanted) {
 }
 
 static void view_changed(void *context, const rk_view *view) {
-    (void)context, (void)view;
+    (void)context;
+    incarnation = view->incarnation;
 }
 
 static void pass(int64_t milliseconds) {
@@ -197,4 +200,30 @@ Test(retiring, is_named_when_the_job_times_out_on_its_silence) {
     cr_assert(writes == 1 && written.phase == RK_PHASE_FAILED);
     cr_assert(strstr(written.reason, "slot 1 has a retiring worker that does not answer"), "%s",
               written.reason);
+}
+
+Test(member, takes_an_edited_roster_with_fewer_seats_than_its_own_number) {
+    rk_slot seats[4] = {
+        {.member = newcomer}, {.member = other}, [3] = {.member = own, .retiring = true}};
+    rk_roster roster = {.version = "3",
+                        .revision = 3,
+                        .epoch = 2,
+                        .phase = RK_PHASE_RUNNING,
+                        .leader = other,
+                        .policy.min_workers = 1,
+                        .slot_count = 2,
+                        .slots = seats};
+    rk_member_roster_read(member, now, REKNIT_OK, &roster, NULL);
+    pass(1);
+    cr_assert_eq(incarnation, own.incarnation);
+
+    rk_slot fewer[4] = {{.member = other}, [3].last_loss = RK_LOSS_POD_GONE}; /* beyond its end */
+    roster.revision++;
+    roster.epoch++;
+    roster.slot_count = 1;
+    roster.slots = fewer;
+    rk_member_roster_read(member, now, REKNIT_OK, &roster, NULL);
+    pass(1);
+    cr_assert_neq(incarnation, own.incarnation, "it was not evicted");
+    cr_assert_not(member->self.pod_gone);
 }
