@@ -4,7 +4,9 @@
 #include "client/completion.h"
 
 reknit_status rk_world_take_input(reknit_world *world, uint64_t length, rk_span *span) {
-    reknit_status status = rk_input_arena_take(&world->arena, length, span, &world->error);
+    uint32_t in_flight = (uint32_t)(world->calls.started - world->calls.completed);
+    reknit_status status =
+        rk_input_arena_take(&world->arena, length, in_flight, span, &world->error);
     if (status == REKNIT_UNAVAILABLE) {
         rk_world_hang_up(world);
         return rk_world_check_alive(world);
@@ -25,7 +27,7 @@ static reknit_status allocate(reknit_world *world, size_t size, void **memory) {
     RK_TRY(rk_world_check_open(world));
     rk_span span;
     reknit_status status = rk_world_take_input(world, size, &span);
-    if (status == REKNIT_NO_MEMORY && !rk_queue_client_is_empty(&world->calls)) {
+    while (status == REKNIT_NO_MEMORY && !rk_queue_client_is_empty(&world->calls)) {
         RK_TRY(rk_world_await(world, world->calls.started, world->interruptible));
         status = rk_world_take_input(world, size, &span);
     }

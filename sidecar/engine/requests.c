@@ -79,6 +79,20 @@ static bool answer_join(const rk_requests *requests, rk_socket_client *client) {
     return rk_lifecycle_on_join(ranks, trainer, packet);
 }
 
+/* For a trainer that can wait for its calls in flight, and then reuse their memory. The input file
+ * never shrinks, so it must leave room for a result for each of its inputs.
+ */
+static bool grow_if_there_is_room(rk_local_ranks *ranks, rk_session *session, rk_packet *packet) {
+    uint64_t size = RK_MIN(packet->value, session->size);
+    uint64_t more = size - RK_MIN(size, session->granted);
+    rk_error error;
+    if (rk_journal_could_fit(ranks->journal, size + more) &&
+        rk_session_grow(session, ranks->journal, packet->value, &error) == REKNIT_OK) {
+        return true;
+    }
+    return refuse(packet, REKNIT_NO_MEMORY, "the calls in flight take the sidecar's memory");
+}
+
 static bool answer_grow(const rk_requests *requests, rk_local_rank *trainer, rk_packet *packet) {
     rk_local_ranks *ranks = requests->ranks;
     rk_error error;
@@ -86,6 +100,9 @@ static bool answer_grow(const rk_requests *requests, rk_local_rank *trainer, rk_
         return false; /* the plan frees that memory, where growing now might evict messages */
     }
     rk_local_ranks_poll_queues(ranks);
+    if (packet->size > 0) {
+        return grow_if_there_is_room(ranks, trainer->session, packet);
+    }
     if (rk_session_grow(trainer->session, ranks->journal, packet->value, &error) == REKNIT_OK) {
         return true;
     }

@@ -136,6 +136,15 @@ static uint64_t evictable_bytes(const rk_journal *journal) {
            rk_message_log_overhead(&journal->message_log);
 }
 
+static uint64_t kept_bytes(const rk_journal *journal) {
+    return rk_arena_used(&journal->arena) + bookkeeping(journal) - evictable_bytes(journal);
+}
+
+bool rk_journal_could_fit(const rk_journal *journal, uint64_t bytes) {
+    uint64_t kept = kept_bytes(journal);
+    return kept <= journal->arena.budget && bytes <= journal->arena.budget - kept;
+}
+
 /* A result or checkpoint is made while the one before it is kept, and an input leads to both. */
 static reknit_status refuse(const rk_journal *journal, uint64_t length, bool is_input,
                             uint64_t held, rk_error *error) {
@@ -164,10 +173,9 @@ static bool try_to_obtain(rk_journal *journal, uint64_t length, rk_span *span) {
 
 static reknit_status obtain_by_evicting(rk_journal *journal, uint64_t length, rk_span *span,
                                         rk_error *error) {
-    uint64_t kept =
-        rk_arena_used(&journal->arena) + bookkeeping(journal) - evictable_bytes(journal);
+    uint64_t kept = kept_bytes(journal);
     /* Results are not given up for something that could never fit. */
-    if (kept > journal->arena.budget || length > journal->arena.budget - kept) {
+    if (!rk_journal_could_fit(journal, length)) {
         return refuse(journal, length, !span, kept, error);
     }
     while (!try_to_obtain(journal, length, span)) {
@@ -287,7 +295,6 @@ static uint64_t committed_bytes(const rk_journal *journal) {
 
 bool rk_journal_half_full(const rk_journal *journal) {
     /* The next checkpoint is staged beside this one, and will be about as large. */
-    uint64_t others = rk_arena_used(&journal->arena) + bookkeeping(journal) -
-                      evictable_bytes(journal) + committed_bytes(journal);
+    uint64_t others = kept_bytes(journal) + committed_bytes(journal);
     return others + 2 * evictable_bytes(journal) >= journal->arena.budget;
 }

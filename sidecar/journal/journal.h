@@ -79,6 +79,9 @@ REKNIT_MUST_USE reknit_status rk_journal_alloc(rk_journal *journal, uint64_t len
 REKNIT_MUST_USE reknit_status rk_journal_charge(rk_journal *journal, uint64_t bytes,
                                                 rk_error *error);
 
+/* Whether so many more bytes would fit, if all were evicted that may be. */
+bool rk_journal_could_fit(const rk_journal *journal, uint64_t bytes);
+
 /* Takes over the entry's span, as that of the call at the journal's end. The caller then counts it
  * in the recovery state. */
 void rk_journal_append(rk_journal *journal, const rk_entry *entry);

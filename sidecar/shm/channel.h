@@ -23,7 +23,8 @@ typedef enum {
      * each file whole: fstat gives its size. */
     RK_PACKET_JOIN,
     /* Asks that the first `value` bytes of the input file be backed by memory. A trainer touches
-     * only what was granted, which at first is RK_INPUT_START. */
+     * only what was granted, which at first is RK_INPUT_START. `size` is how many calls it has in
+     * flight: with any, it takes NO_MEMORY as a reason to wait for them, and asks again. */
     RK_PACKET_GROW,
     /* From reknit-exec: the trainer of local rank `rank` ended with `value`, its exit code or 128 +
      * the signal. The reply's status is RESTART to start it again now. With any other, reknit-exec

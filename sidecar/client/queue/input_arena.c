@@ -26,10 +26,10 @@ void rk_input_arena_free(rk_input_arena *arena) {
 }
 
 /* An interrupted wait leaves `asked` set, and the next one takes the answer. */
-static reknit_status ask_sidecar(rk_input_arena *arena, uint64_t size, rk_packet *reply,
-                                 rk_error *error) {
+static reknit_status ask_sidecar(rk_input_arena *arena, uint64_t size, uint32_t in_flight,
+                                 rk_packet *reply, rk_error *error) {
     if (!arena->asked) {
-        rk_packet request = {.kind = RK_PACKET_GROW, .value = size};
+        rk_packet request = {.kind = RK_PACKET_GROW, .value = size, .size = in_flight};
         RK_TRY(rk_channel_send(arena->connection->fd, &request, error));
         arena->asked = size;
     }
@@ -37,16 +37,17 @@ static reknit_status ask_sidecar(rk_input_arena *arena, uint64_t size, rk_packet
                                  error);
 }
 
-static reknit_status grow_to(rk_input_arena *arena, uint64_t end, rk_error *error) {
+static reknit_status grow_to(rk_input_arena *arena, uint64_t end, uint32_t in_flight,
+                             rk_error *error) {
     uint64_t size = RK_MIN((end + GROWTH_UNIT - 1) / GROWTH_UNIT * GROWTH_UNIT, arena->file_size);
     while (arena->granted < end) {
         rk_packet reply;
-        RK_TRY(ask_sidecar(arena, size, &reply, error));
+        RK_TRY(ask_sidecar(arena, size, in_flight, &reply, error));
         uint64_t answered = arena->asked;
         arena->asked = 0;
         if (reply.status == REKNIT_OK) {
             arena->granted = answered;
-        } else if (answered == size) {
+        } else if (answered == size && reply.size == in_flight) {
             return RK_FAIL(error, (reknit_status)reply.status, "%s", reply.text);
         }
     }
@@ -56,7 +57,7 @@ static reknit_status grow_to(rk_input_arena *arena, uint64_t end, rk_error *erro
 reknit_status rk_input_arena_finish_growth(rk_input_arena *arena, rk_error *error) {
     if (arena->asked) {
         rk_packet reply;
-        RK_TRY(ask_sidecar(arena, arena->asked, &reply, error));
+        RK_TRY(ask_sidecar(arena, arena->asked, 0, &reply, error));
         if (reply.status == REKNIT_OK) {
             arena->granted = arena->asked;
         }
@@ -65,15 +66,15 @@ reknit_status rk_input_arena_finish_growth(rk_input_arena *arena, rk_error *erro
     return REKNIT_OK;
 }
 
-reknit_status rk_input_arena_take(rk_input_arena *arena, uint64_t length, rk_span *span,
-                                  rk_error *error) {
+reknit_status rk_input_arena_take(rk_input_arena *arena, uint64_t length, uint32_t in_flight,
+                                  rk_span *span, rk_error *error) {
     if (!rk_extents_take(&arena->extents, length, span)) {
         return RK_FAIL(error, REKNIT_NO_MEMORY,
                        "no room for %s in the %s of shared memory for inputs: raise "
                        "reknit.dev/memory, or --memory",
                        rk_text_bytes(length).text, rk_text_bytes(arena->file_size).text);
     }
-    reknit_status status = grow_to(arena, span->offset + span->length, error);
+    reknit_status status = grow_to(arena, span->offset + span->length, in_flight, error);
     if (status != REKNIT_OK) {
         rk_extents_give(&arena->extents, *span);
         *span = (rk_span){0};

@@ -30,9 +30,10 @@ void rk_input_arena_init(rk_input_arena *arena, uint64_t file_size, rk_connectio
                          bool interruptible);
 void rk_input_arena_free(rk_input_arena *arena);
 
-/* UNAVAILABLE if the sidecar has gone. */
+/* UNAVAILABLE if the sidecar has gone. With calls `in_flight`, NO_MEMORY may end when they do. */
 REKNIT_MUST_USE reknit_status rk_input_arena_take(rk_input_arena *arena, uint64_t length,
-                                                  rk_span *span, rk_error *error);
+                                                  uint32_t in_flight, rk_span *span,
+                                                  rk_error *error);
 
 /* Takes the answer to a request that was interrupted, so that the next request's reply is its own.
  */

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from support import procfs
 from support.harness import ENVIRONMENT, TRAINERS_DIR, assert_passed, poll_until
 
 TRAINERS = TRAINERS_DIR / "python/pressure_trainers.py"
@@ -47,3 +48,14 @@ def test_a_result_is_not_delivered_from_memory_that_a_rollback_has_freed(start, 
     (tmp_path / "rolled_back").touch()
     assert_survived(job, 2, rolled_back=True)
     assert len(job.events("result", rank=0)) == 1
+
+
+def test_a_burst_of_calls_behind_a_slow_rank_leaves_room_for_their_results(start, tmp_path):
+    job = start(2, "bursts")
+    job.wait_for("started", number=2)
+    trainer = job.events("started")[0]["pid"]
+    poll_until(lambda: procfs.stat(trainer)[0] == "S", "rank 0 to wait for room")
+    assert not job.events("started", number=9)
+    (tmp_path / "go").touch()
+    assert_survived(job, 2)
+    assert not job.events("out_of_memory"), "a call that only had to wait was logged as an error"

@@ -73,5 +73,23 @@ def waits_through_a_rollback(folder):
     say("passed")
 
 
+def bursts(folder):
+    """Rank 0 starts more calls than fit at once, before rank 1 has made the first."""
+    with reknit.init() as world:
+        world.load_checkpoint()
+        if world.rank == 1:
+            wait_for_file(folder / "go")
+            sums = [world.allreduce(mebibytes(4, number)) for number in range(10)]
+        else:
+            works = []
+            for number in range(10):
+                works.append(world.allreduce(mebibytes(4, number), async_op=True))
+                say("started", number=number, pid=os.getpid())
+            sums = [work.wait() for work in works]
+        for number, total in enumerate(sums):
+            equal(total, mebibytes(4, 2 * number))
+    say("passed")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
