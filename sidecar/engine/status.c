@@ -1,26 +1,9 @@
 #include "engine/status.h"
 
 #include "base/clock.h"
-#include "base/json.h"
 #include "telemetry/stats.h"
+#include "telemetry/status_json.h"
 #include "telemetry/status_server.h"
-
-static void put_slots(cJSON *status, const rk_roster *roster) {
-    cJSON *slots = rk_json_put_array(status, "slots");
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const rk_identity *member = &roster->slots[slot].member;
-        cJSON *item = rk_json_put_object(slots, NULL);
-        rk_json_put_integer(item, "slot", slot);
-        rk_json_put_text(item, "pod", member->pod);
-        rk_json_put_text(item, "node", member->node);
-        rk_json_put_text(item, "host", member->host);
-        const char *absence = roster->slots[slot].dropped ? "dropped" : "empty";
-        rk_json_put_text(item, "state", member->incarnation ? "active" : absence);
-        const rk_slot *handover_seat = rk_roster_handover_seat(roster, slot);
-        rk_json_put_text(item, "understudy",
-                         handover_seat->retiring ? "" : handover_seat->member.pod);
-    }
-}
 
 static uint64_t slowest_position(const rk_recovery *recovery) {
     uint64_t position = RK_NO_POSITION;
@@ -82,20 +65,10 @@ void rk_status_describe(const rk_status_sources *sources, rk_buffer *text) {
                                         [RK_PAUSED] = "paused",
                                         [RK_SYNCING] = "syncing",
                                         [RK_LIVE] = "live"};
-    const rk_roster *roster = &ranks->view->roster;
     const rk_recovery *recovery = ranks->recovery;
     const rk_journal *journal = ranks->journal;
     cJSON *status = rk_json_new_object();
-    rk_json_put_text(status, "pod", ranks->pod);
-    rk_json_put_text(status, "phase", rk_phase_name(roster->phase));
-    rk_json_put_integer(status, "epoch", (int64_t)roster->epoch);
-    rk_json_put_text(status, "leader", roster->leader.pod);
-    rk_json_put_integer(status, "slot", recovery->slot);
     rk_json_put_text(status, "state", modes[recovery->mode]);
-    rk_json_put_text(status, "role", rk_role_name(recovery->role));
-    rk_json_put_text(status, "notice", ranks->view->notice.source);
-    rk_json_put_integer(status, "spares", roster->spares);
-    rk_json_put_integer(status, "generation", (int64_t)roster->rollback.generation);
     rk_json_put_integer(status, "processes", recovery->processes);
     rk_json_put_bool(status, "trainer", recovery->status.has_trainer);
     rk_json_put_integer(status, "calls", (int64_t)recovery->held.done);
@@ -109,11 +82,9 @@ void rk_status_describe(const rk_status_sources *sources, rk_buffer *text) {
     rk_json_put_bool(status, "in_nccl",
                      coordinator && coordinator->phase == RK_COORDINATOR_RUNNING);
     rk_json_put_integer(status, "step", (int64_t)journal->committed.step);
-    rk_json_put_integer(status, "recoveries", roster->recoveries);
     rk_json_put_integer(status, "journal_bytes", (int64_t)rk_arena_used(&journal->arena));
     rk_json_put_integer(status, "journal_limit_bytes", (int64_t)journal->arena.budget);
-    rk_json_put_text(status, "reason", ranks->view->failure ? ranks->view->reason : "");
-    put_slots(status, roster);
+    rk_status_json_put(status, ranks->view, ranks->pod, recovery->role, recovery->slot);
     rk_json_print(text, status);
     cJSON_Delete(status);
 }
