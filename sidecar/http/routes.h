@@ -1,15 +1,11 @@
-/* What a read-only HTTP server says, with no I/O:
+/* What a read-only HTTP server answers to whom. There is no I/O or parsing here.
  *
  *   GET /metrics   to anybody
  *   GET /          a page, and
- *   GET /feed      a WebSocket that only sends, to a local client that asks for localhost */
+ *   GET /feed      a WebSocket that only sends, both to a local client that asks for localhost */
 #pragma once
 
 #include "base/buffer.h"
-
-enum {
-    RK_MAX_HTTP_REQUEST = 16 << 10 /* a browser sends all the cookies that localhost ever set */
-};
 
 typedef struct {
     void (*metrics)(rk_buffer *text);
@@ -18,22 +14,22 @@ typedef struct {
     void (*feed)(uint64_t *cursor, rk_buffer *text);
 } rk_http_routes;
 
-typedef struct {
-    bool local;    /* it came to the loopback address */
-    bool may_feed; /* there is room for another feed */
-} rk_http_routes_client;
-
 typedef enum {
-    RK_HTTP_ROUTES_REQUEST, /* the request is not whole yet */
-    RK_HTTP_ROUTES_FEED,
-    RK_HTTP_ROUTES_DONE /* close, once the output is sent */
-} rk_http_routes_stage;
+    RK_HTTP_GET,
+    RK_HTTP_HEAD,
+    RK_HTTP_OTHER_METHOD
+} rk_http_method;
 
-/* These two take from `input` what they can, append to `output`, and give the next stage. They are
- * safe on any bytes, and never wait for more than RK_MAX_HTTP_REQUEST. */
-rk_http_routes_stage rk_http_routes_answer(const rk_http_routes *site, rk_http_routes_client client,
-                                           rk_buffer *input, rk_buffer *output);
-rk_http_routes_stage rk_http_routes_answer_frames(rk_buffer *input, rk_buffer *output);
+typedef struct {
+    rk_http_method method;
+    const char *path;
+    const char *host;   /* the header, or "" */
+    const char *origin; /* the header, or "" */
+    bool wants_websocket;
+    bool is_local; /* it came to the loopback address */
+    bool has_room_for_feed;
+} rk_http_route_request;
 
-/* Appends the feed's next message, as a frame. */
-void rk_http_routes_feed(const rk_http_routes *site, uint64_t *cursor, rk_buffer *output);
+/* True if the connection is to become a feed. Otherwise it appends the whole response. */
+bool rk_http_route(const rk_http_routes *routes, const rk_http_route_request *request,
+                   rk_buffer *response);

@@ -1,196 +1,207 @@
 #include "http/server.h"
 
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
-#include "net/socket.h"
+#include "net/connection_limiter.h"
+#include "net/event_loop.h"
 
 #define LOOPBACK "127.0.0.1"
+#define PROTOCOL "http"
 
 enum {
-    LOCAL,
-    PUBLIC,
-    DOORS
-};
-
-enum {
-    PLACES = 32, /* at each door */
-    MOST_FEEDS = 8,
-    PATIENCE_MS = 10000, /* for a whole exchange, or for one message of a feed to be taken */
+    MAX_CONNECTIONS = 32, /* at each listener, besides feeds */
+    MAX_FEEDS = 8,
+    MAX_DESCRIPTORS = 4 * MAX_CONNECTIONS, /* with room for connections that are being closed */
+    MAX_REQUEST = 16 << 10, /* a browser sends all the cookies that localhost ever set */
+    TIMEOUT_SECONDS = 10,   /* for a request, or for one message of a feed to be taken */
     FEED_PERIOD_MS = 250,
+    HEADER_SIZE = 256
 };
 
+/* It is the opaque user data of its listener, and of the connections that that accepts. */
 typedef struct {
-    int fd; /* -1 for a free place */
-    rk_http_routes_stage stage;
-    uint64_t arrival; /* counts from 1 */
-    int64_t deadline;
-    int64_t feed_at;
-    uint64_t cursor;
-    rk_buffer input;
-    rk_buffer output;
-} caller;
+    rk_listener listener;
+    rk_connection_limiter connections;
+} endpoint;
 
 struct rk_http_server {
-    const rk_http_routes *site;
-    uint64_t arrivals;
-    rk_listener doors[DOORS];
-    caller callers[DOORS * PLACES];
+    const rk_http_routes *routes;
+    struct lws_context *context;
+    struct lws_vhost *vhost;
+    endpoint local;
+    endpoint public;
+    size_t feeds;
 };
 
-static reknit_status open_doors(rk_http_server *web, const char *host, uint16_t port,
-                                rk_error *error) {
-    if (!web->site->page) {
-        return rk_listener_open(&web->doors[PUBLIC], host, port, error);
-    }
-    RK_TRY(rk_listener_open(&web->doors[LOCAL], LOOPBACK, port, error));
-    return strcmp(host, LOOPBACK) == 0
-               ? REKNIT_OK
-               : rk_listener_open(&web->doors[PUBLIC], host, web->doors[LOCAL].port, error);
-}
-
-reknit_status rk_http_server_open(const rk_http_routes *site, const char *host, uint16_t port,
-                                  rk_http_server **web, rk_error *error) {
-    rk_http_server *self = rk_allocate(1, sizeof *self);
-    self->site = site;
-    self->doors[LOCAL] = self->doors[PUBLIC] = (rk_listener){.fd = -1, .reserve = -1};
-    for (size_t i = 0; i < RK_COUNT(self->callers); i++) {
-        self->callers[i].fd = -1;
-    }
-    reknit_status status = open_doors(self, host, port, error);
-    if (status != REKNIT_OK) {
-        rk_listener_close(&self->doors[LOCAL]);
-        free(self);
-        return status;
-    }
-    *web = self;
-    return REKNIT_OK;
-}
-
-uint16_t rk_http_server_port(const rk_http_server *web) {
-    return web->doors[web->site->page ? LOCAL : PUBLIC].port;
-}
-
-static void dismiss(caller *one) {
-    rk_close_if_open(&one->fd);
-    rk_buffer_free(&one->input);
-    rk_buffer_free(&one->output);
-    *one = (caller){.fd = -1};
-}
-
-/* A free place counts as the oldest. Feeds are too few to fill a door. */
-static void admit(rk_http_server *web, size_t door, int64_t now) {
-    int fd = rk_listener_accept(&web->doors[door]);
-    if (fd < 0) {
+static void accept_connection(const rk_http_server *server, endpoint *at) {
+    int fd = rk_listener_accept(&at->listener);
+    /* On failure the library closes the socket. */
+    struct lws *wsi = fd < 0 ? NULL : lws_adopt_socket_vhost(server->vhost, fd);
+    if (!wsi) {
         return;
     }
-    caller *places = &web->callers[door * PLACES];
-    caller *oldest = places;
-    for (caller *one = places; one < places + PLACES; one++) {
-        if (oldest->stage == RK_HTTP_ROUTES_FEED ||
-            (one->stage != RK_HTTP_ROUTES_FEED && one->arrival < oldest->arrival)) {
-            oldest = one;
-        }
-    }
-    dismiss(oldest);
-    *oldest = (caller){.fd = fd,
-                       .stage = RK_HTTP_ROUTES_REQUEST,
-                       .arrival = ++web->arrivals,
-                       .deadline = now + PATIENCE_MS};
-}
-
-static rk_http_routes_client describe(const rk_http_server *web, const caller *one) {
-    size_t feeds = 0;
-    for (size_t i = 0; i < RK_COUNT(web->callers); i++) {
-        feeds += web->callers[i].stage == RK_HTTP_ROUTES_FEED;
-    }
-    return (rk_http_routes_client){.local = (one - web->callers) / PLACES == LOCAL,
-                                   .may_feed = feeds < MOST_FEEDS};
-}
-
-/* These two return false once the connection is over. */
-static bool receive(const rk_http_server *web, caller *one) {
-    char bytes[4096];
-    ssize_t length = recv(one->fd, bytes, sizeof bytes, 0);
-    if (length <= 0) {
-        return length < 0 && rk_socket_would_block();
-    }
-    if (one->stage != RK_HTTP_ROUTES_DONE) {
-        rk_put_bytes(&one->input, bytes, (size_t)length);
-    }
-    if (one->stage == RK_HTTP_ROUTES_REQUEST) {
-        one->stage =
-            rk_http_routes_answer(web->site, describe(web, one), &one->input, &one->output);
-    }
-    if (one->stage == RK_HTTP_ROUTES_FEED) {
-        one->stage = rk_http_routes_answer_frames(&one->input, &one->output);
-    }
-    return true;
-}
-
-static bool transmit(caller *one) {
-    ssize_t length = send(one->fd, one->output.data, one->output.length, MSG_NOSIGNAL);
-    if (length < 0) {
-        return rk_socket_would_block();
-    }
-    rk_buffer_drop(&one->output, (size_t)length);
-    /* Closing with input unread would reset the connection, and could lose the reply. */
-    if (one->output.length == 0 && one->stage == RK_HTTP_ROUTES_DONE) {
-        shutdown(one->fd, SHUT_WR);
-    }
-    return true;
-}
-
-/* Nothing is read or fed while output waits, which bounds it. Returns when to look again. */
-static int64_t attend(const rk_http_server *web, caller *one, bool ready, int64_t now) {
-    if (now >= one->deadline ||
-        (ready && !(one->output.length > 0 ? transmit(one) : receive(web, one)))) {
-        dismiss(one);
-        return INT64_MAX;
-    }
-    if (one->stage != RK_HTTP_ROUTES_FEED || one->output.length > 0) {
-        return one->deadline;
-    }
-    if (now >= one->feed_at) {
-        rk_http_routes_feed(web->site, &one->cursor, &one->output);
-        one->feed_at = now + FEED_PERIOD_MS;
-        one->deadline = now + PATIENCE_MS;
-    }
-    return one->feed_at;
-}
-
-static void take_turn(rk_http_server *web, int64_t *wake_at) {
-    struct pollfd fds[DOORS + DOORS * PLACES];
-    for (size_t door = 0; door < DOORS; door++) {
-        fds[door] = (struct pollfd){web->doors[door].fd, POLLIN, 0};
-    }
-    for (size_t i = 0; i < RK_COUNT(web->callers); i++) {
-        const caller *one = &web->callers[i];
-        fds[DOORS + i] = (struct pollfd){one->fd, one->output.length > 0 ? POLLOUT : POLLIN, 0};
-    }
-    poll(fds, RK_COUNT(fds), *wake_at == INT64_MAX ? -1 : (int)RK_MAX(*wake_at - rk_now_ms(), 0));
-    int64_t now = rk_now_ms();
-    *wake_at = INT64_MAX;
-    for (size_t i = 0; i < RK_COUNT(web->callers); i++) {
-        if (web->callers[i].fd >= 0) {
-            int64_t due_at = attend(web, &web->callers[i], fds[DOORS + i].revents != 0, now);
-            *wake_at = RK_MIN(*wake_at, due_at);
-        }
-    }
-    for (size_t door = 0; door < DOORS; door++) {
-        if (fds[door].revents) {
-            admit(web, door, now);
-            *wake_at = RK_MIN(*wake_at, now + PATIENCE_MS);
-        }
+    lws_set_opaque_user_data(wsi, at);
+    struct lws *excess = rk_limiter_add(&at->connections, wsi, fd, MAX_CONNECTIONS);
+    if (excess) {
+        lws_set_timeout(excess, PENDING_TIMEOUT_USER_OK, LWS_TO_KILL_ASYNC);
     }
 }
 
-void *rk_http_server_serve(void *argument) {
-    for (int64_t wake_at = INT64_MAX;;) {
-        take_turn(argument, &wake_at);
+/* A value that is too long becomes one that matches nothing. */
+static const char *header(struct lws *wsi, enum lws_token_indexes token, char *value) {
+    return lws_hdr_copy(wsi, value, HEADER_SIZE, token) < 0 ? "?" : value;
+}
+
+/* What the library needs before the bytes that it is to write. */
+static rk_buffer new_output(void) {
+    rk_buffer output = {0};
+    rk_put_bytes(&output, (const uint8_t[LWS_PRE]){0}, LWS_PRE);
+    return output;
+}
+
+/* The library keeps what the socket does not take, and sends it before it closes the connection. */
+static bool write_output(struct lws *wsi, const rk_buffer *output, enum lws_write_protocol kind) {
+    return lws_write(wsi, output->data + LWS_PRE, output->length - LWS_PRE, kind) >= 0;
+}
+
+/* True if the connection is to become a feed. Otherwise it has been answered. */
+static bool route(const rk_http_server *server, struct lws *wsi, bool wants_websocket) {
+    char host[HEADER_SIZE];
+    char origin[HEADER_SIZE];
+    char *path = NULL;
+    int path_length = 0;
+    int method = lws_http_get_uri_and_method(wsi, &path, &path_length);
+    rk_http_route_request request = {.method = method == LWSHUMETH_GET    ? RK_HTTP_GET
+                                               : method == LWSHUMETH_HEAD ? RK_HTTP_HEAD
+                                                                          : RK_HTTP_OTHER_METHOD,
+                                     .path = path ? path : "",
+                                     .host = header(wsi, WSI_TOKEN_HOST, host),
+                                     .origin = header(wsi, WSI_TOKEN_ORIGIN, origin),
+                                     .wants_websocket = wants_websocket,
+                                     .is_local = lws_get_opaque_user_data(wsi) == &server->local,
+                                     .has_room_for_feed = server->feeds < MAX_FEEDS};
+    rk_buffer response = new_output();
+    bool is_feed = rk_http_route(server->routes, &request, &response);
+    if (!is_feed) {
+        write_output(wsi, &response, LWS_WRITE_HTTP_FINAL);
+    }
+    rk_buffer_free(&response);
+    return is_feed;
+}
+
+typedef struct {
+    bool open;
+    bool due; /* the library also calls for a write of its own accord */
+    uint64_t cursor;
+} feed;
+
+static bool write_feed(const rk_http_server *server, struct lws *wsi, feed *self) {
+    self->due = false;
+    lws_set_timer_usecs(wsi, FEED_PERIOD_MS * LWS_US_PER_MS);
+    lws_set_timeout(wsi, PENDING_TIMEOUT_USER_OK, TIMEOUT_SECONDS);
+    rk_buffer message = new_output();
+    server->routes->feed(&self->cursor, &message);
+    bool written = write_output(wsi, &message, LWS_WRITE_TEXT);
+    rk_buffer_free(&message);
+    return written;
+}
+
+/* Returns what the library expects: 0, or -1 to close the connection. */
+static int on_event(struct lws *wsi, enum lws_callback_reasons reason, void *user, void *in,
+                    size_t length) {
+    (void)length;
+    rk_http_server *server = lws_context_user(lws_get_context(wsi));
+    feed *self = user;
+    switch (reason) {
+    case LWS_CALLBACK_RAW_RX_FILE:
+        accept_connection(server, lws_get_opaque_user_data(wsi));
+        return 0;
+    case LWS_CALLBACK_HTTP:
+        route(server, wsi, false);
+        return -1;
+    case LWS_CALLBACK_HTTP_CONFIRM_UPGRADE: /* an offer of HTTP/2 is answered as a plain request */
+        return route(server, wsi, strcasecmp(in, "websocket") == 0) ? 0 : -1;
+    case LWS_CALLBACK_ESTABLISHED:
+        rk_limiter_remove(&server->local.connections, wsi);
+        server->feeds++;
+        *self = (feed){.open = true, .due = true};
+        return lws_callback_on_writable(wsi) < 0 ? -1 : 0;
+    case LWS_CALLBACK_TIMER:
+        self->due = true;
+        return lws_callback_on_writable(wsi) < 0 ? -1 : 0;
+    case LWS_CALLBACK_SERVER_WRITEABLE:
+        return !self->due || write_feed(server, wsi, self) ? 0 : -1;
+    case LWS_CALLBACK_CLOSED:
+        server->feeds -= self && self->open;
+        return 0;
+    case LWS_CALLBACK_WSI_DESTROY:
+        rk_limiter_remove(&server->local.connections, wsi);
+        rk_limiter_remove(&server->public.connections, wsi);
+        return 0;
+    case LWS_CALLBACK_RECEIVE:   /* a feed only sends */
+    case LWS_CALLBACK_RAW_ADOPT: /* what the library makes of CONNECT */
+        return -1;
+    default:
+        return 0;
+    }
+}
+
+static reknit_status listen_at(const rk_http_server *server, endpoint *at, const char *host,
+                               uint16_t port, rk_error *error) {
+    RK_TRY(rk_listener_open(&at->listener, host, port, error));
+    return rk_event_loop_watch(server->vhost, PROTOCOL, &at->listener, at, error);
+}
+
+static reknit_status start(rk_http_server *server, const char *host, uint16_t port,
+                           rk_error *error) {
+    static const struct lws_protocols protocols[] = {
+        {.name = PROTOCOL, .callback = on_event, .per_session_data_size = sizeof(feed)}, {0}};
+    struct lws_context_creation_info info = {.protocols = protocols,
+                                             .max_http_header_data = MAX_REQUEST,
+                                             .fd_limit_per_thread = MAX_DESCRIPTORS,
+                                             .timeout_secs = TIMEOUT_SECONDS,
+                                             .timeout_secs_ah_idle = TIMEOUT_SECONDS,
+                                             .user = server};
+    RK_TRY(rk_event_loop_open(&info, &server->context, &server->vhost, error));
+    if (!server->routes->page) {
+        return listen_at(server, &server->public, host, port, error);
+    }
+    RK_TRY(listen_at(server, &server->local, LOOPBACK, port, error));
+    return strcmp(host, LOOPBACK) == 0
+               ? REKNIT_OK
+               : listen_at(server, &server->public, host, server->local.listener.port, error);
+}
+
+reknit_status rk_http_server_open(const rk_http_routes *routes, const char *host, uint16_t port,
+                                  rk_http_server **server, rk_error *error) {
+    rk_http_server *made = rk_allocate(1, sizeof *made);
+    made->routes = routes;
+    made->local.listener = made->public.listener = (rk_listener){.fd = -1, .reserve = -1};
+    reknit_status status = start(made, host, port, error);
+    if (status == REKNIT_OK) {
+        *server = made;
+        return REKNIT_OK;
+    }
+    if (made->context) {
+        lws_context_destroy(made->context);
+    }
+    rk_listener_close(&made->local.listener);
+    rk_listener_close(&made->public.listener);
+    free(made);
+    return status;
+}
+
+uint16_t rk_http_server_port(const rk_http_server *server) {
+    return (server->routes->page ? &server->local : &server->public)->listener.port;
+}
+
+void *rk_http_server_serve(void *server) {
+    for (;;) {
+        int outcome = lws_service(((rk_http_server *)server)->context, 0);
+        RK_ASSERT(outcome >= 0);
     }
     return NULL;
 }

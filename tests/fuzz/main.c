@@ -27,7 +27,6 @@ static const struct {
     {"admission", fuzz_admission, NULL},
     {"watch", fuzz_watch, NULL},
     {"cloud", fuzz_cloud, NULL},
-    {"site", fuzz_site, seed_site},
 };
 
 static fuzz_target *chosen;

@@ -1,6 +1,5 @@
 #include "net/control/control.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,6 +10,7 @@
 #include "base/text.h"
 #include "net/connection_limiter.h"
 #include "net/control/websocket.h"
+#include "net/event_loop.h"
 #include "net/tls.h"
 
 enum {
@@ -349,28 +349,21 @@ static reknit_status start_library(rk_control *control, rk_error *error) {
         {0},
     };
     struct lws_context_creation_info info = {
-        .options = LWS_SERVER_OPTION_DO_SSL_GLOBAL_INIT | LWS_SERVER_OPTION_EXPLICIT_VHOSTS |
-                   LWS_SERVER_OPTION_CREATE_VHOST_SSL_CTX,
-        .port = CONTEXT_PORT_NO_LISTEN_SERVER,
+        .options = LWS_SERVER_OPTION_DO_SSL_GLOBAL_INIT | LWS_SERVER_OPTION_CREATE_VHOST_SSL_CTX,
         .protocols = protocols,
         .alpn = "http/1.1",
         .provided_client_ssl_ctx = control->client_tls,
-        .http_proxy_address = "", /* NULL would mean $http_proxy */
         .retry_and_idle_policy = &never_idle,
         .fd_limit_per_thread = MAX_CONNECTIONS,
         .user = control,
     };
-    lws_set_log_level(0, NULL);
-    rk_error_set(error, "libwebsockets cannot start");
+    rk_error_set(error, "libwebsockets was built without TLS");
     control->opening_error = error;
     control->server_tls_status = REKNIT_SYSTEM;
-    control->context = lws_create_context(&info);
-    control->vhost = control->context ? lws_create_vhost(control->context, &info) : NULL;
-    return control->vhost ? control->server_tls_status : REKNIT_SYSTEM;
+    RK_TRY(rk_event_loop_open(&info, &control->context, &control->vhost, error));
+    return control->server_tls_status;
 }
 
-/* The listener is not the library's, which can neither say why a bind failed nor bound the
- * handshakes under way. */
 static reknit_status start(rk_control *control, rk_error *error) {
     const rk_control_options *options = &control->options;
     RK_TRY(rk_listener_open(&control->listener, options->host, options->port, error));
@@ -384,12 +377,8 @@ static reknit_status start(rk_control *control, rk_error *error) {
     control->client_tls = SSL_CTX_new(TLS_client_method());
     RK_TRY(rk_tls_configure(control->client_tls, options->credentials, error));
     RK_TRY(start_library(control, error));
-    lws_sock_file_fd_type watched = {.filefd = fcntl(control->listener.fd, F_DUPFD_CLOEXEC, 0)};
-    if (watched.filefd < 0 || !lws_adopt_descriptor_vhost(control->vhost, LWS_ADOPT_RAW_FILE_DESC,
-                                                          watched, RK_CONTROL_PROTOCOL, NULL)) {
-        return RK_FAIL_ERRNO(error, "cannot watch the control port");
-    }
-    return REKNIT_OK;
+    return rk_event_loop_watch(control->vhost, RK_CONTROL_PROTOCOL, &control->listener, NULL,
+                               error);
 }
 
 reknit_status rk_control_open(const rk_control_options *options, rk_control **control,

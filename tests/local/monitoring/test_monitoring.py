@@ -116,7 +116,8 @@ def test_the_pods_address_gives_only_numbers_and_idle_clients_keep_nobody_out(st
         assert get(port, path, Host="rebound.test")[0] == 403
     with pytest.raises(InvalidStatus, match="403"):
         open_feed(port, origin="http://other.test")
-    assert get(port, "/", Cookie="x" * 20_000)[0] == 431
+    with pytest.raises(ConnectionError):
+        get(port, "/", Cookie="x" * 20_000)
     status, page = get(port, "/")
     assert status == 200
     assert page.endswith("</html>\n")
