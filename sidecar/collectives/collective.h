@@ -37,9 +37,9 @@ typedef struct {
     const uint8_t *bytes;
     size_t length;
     uint8_t flags;
-    /* The bytes need no copy. In the input they are read by the peer before this rank is done, and
-     * in the result they are not written again before that peer has read them. */
-    bool stays;
+    /* The bytes may be sent without a copy. In the input they are read by the peer before this rank
+     * is done, and in the result they are not written again before that peer has read them. */
+    bool zero_copy;
 } rk_piece;
 
 /* Runs one collective after another, and keeps its scratch memory between them. */

@@ -67,7 +67,7 @@ static bool next_send(const rk_collective *collective, rk_piece *piece) {
     piece->peer = rk_rank_after(collective, 1);
     piece->bytes = (from_input ? collective->call.input : collective->result) + chunk.offset;
     piece->length = chunk.length;
-    piece->stays = true;
+    piece->zero_copy = true;
     return true;
 }
 

@@ -101,7 +101,7 @@ reknit_status rk_engine_open(const rk_engine_options *options, rk_engine **opene
     recovery->processes = RK_MAX(engine->settings->processes, 1);
     RK_TRY(rk_journal_open(&engine->journal, recovery, engine->settings->memory_bytes, error));
     RK_TRY(rk_checkpoint_writer_start(engine->settings, engine->disk, &engine->journal, recovery,
-                                      engine->events, engine->mailbox->data_bell,
+                                      engine->events, engine->mailbox->data_wake_fd,
                                       &engine->checkpoint_writer, error));
     init_data_path(engine);
     init_ranks(engine, options->pod);
@@ -340,7 +340,7 @@ static void poll_descriptors(rk_engine *engine, int64_t timeout_ms) {
     uint32_t processes = engine->recovery.processes;
     struct pollfd fds[MOST_DESCRIPTORS];
     struct pollfd *server = &fds[TRAINERS + 2 * processes];
-    fds[MAILBOX] = (struct pollfd){engine->mailbox->data_bell, POLLIN, 0};
+    fds[MAILBOX] = (struct pollfd){engine->mailbox->data_wake_fd, POLLIN, 0};
     fds[MESH] = (struct pollfd){rk_mesh_fd(engine->mesh), POLLIN, 0};
     for (uint32_t local = 0; local < processes; local++) {
         rk_local_rank *trainer = &engine->ranks.all[local];

@@ -25,7 +25,8 @@ typedef enum {
     RK_KUBE_DELETED /* or no longer selected */
 } rk_kube_change;
 
-/* The callbacks run on the watching thread and must not use its client. JSON is only lent. */
+/* The callbacks run on the watching thread and must not use its client. The JSON is valid only
+ * during the call. */
 typedef struct {
     /* The array of all objects, which replaces what was known. It comes first, and again whenever
      * changes may have been missed. */

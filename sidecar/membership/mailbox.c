@@ -5,19 +5,19 @@
 
 reknit_status rk_mailbox_open(rk_mailbox *mailbox, rk_error *error) {
     *mailbox = (rk_mailbox){.lock = PTHREAD_MUTEX_INITIALIZER,
-                            .data_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-    return mailbox->data_bell < 0 ? RK_FAIL_ERRNO(error, "cannot create an eventfd") : REKNIT_OK;
+                            .data_wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    return mailbox->data_wake_fd < 0 ? RK_FAIL_ERRNO(error, "cannot create an eventfd") : REKNIT_OK;
 }
 
 /* Every atomic here is relaxed. The lock orders the view, `new_view` only saves taking it, and the
- * bell ends any sleep that began on a stale reading. Progress is advice. */
+ * eventfd ends any sleep that began on a stale reading. Progress is only a hint. */
 
 void rk_mailbox_post_view(rk_mailbox *mailbox, const rk_view *view) {
     pthread_mutex_lock(&mailbox->lock);
     rk_view_copy(&mailbox->view, view);
     atomic_store_explicit(&mailbox->new_view, true, memory_order_relaxed);
     pthread_mutex_unlock(&mailbox->lock);
-    eventfd_write(mailbox->data_bell, 1);
+    eventfd_write(mailbox->data_wake_fd, 1);
 }
 
 bool rk_mailbox_take_view(rk_mailbox *mailbox, rk_view *view) {
@@ -35,7 +35,7 @@ bool rk_mailbox_take_view(rk_mailbox *mailbox, rk_view *view) {
 
 void rk_mailbox_post_status(rk_mailbox *mailbox, const rk_member_status *status) {
     /* Only this thread writes the copy, so it may read it unlocked. As the copy is bytewise,
-     * padding can at worst cause one needless telling. */
+     * padding can at worst cause one needless wake-up. */
     if (memcmp((const char *)&mailbox->status, (const char *)status, sizeof *status) == 0) {
         return;
     }

@@ -1,5 +1,6 @@
-/* Between the membership thread, which must never block, and the data thread, which may. Each side
- * sees only the other's newest state. */
+/* Passes state between the membership thread, which must never block, and the data thread, which
+ * may. The first posts its view of the job; the second posts its status and progress. Nothing is
+ * queued: each side sees only the other's newest. */
 #pragma once
 
 #include <pthread.h>
@@ -8,7 +9,8 @@
 #include "net/control/control.h"
 #include "protocol/recovery/view.h"
 
-/* Nothing withdraws a hook's or a signal's notice, so it lapses once the pod has outlived it. */
+/* A notice from a preStop hook or a signal is never withdrawn, so it lapses this long after its
+ * deadline. */
 enum {
     RK_NOTICE_LAPSE_MS = 30000
 };
@@ -30,17 +32,17 @@ typedef struct {
     _Atomic bool in_call;
     rk_notice notices[RK_NOTICE_ORIGINS];
     bool new_notice;
-    int data_bell; /* an eventfd */
+    int data_wake_fd; /* an eventfd that wakes the data thread */
     rk_control *control;
 } rk_mailbox;
 
-/* `control` must be set before the first standing is posted. */
+/* `control` must be set before the first status is posted. */
 REKNIT_MUST_USE reknit_status rk_mailbox_open(rk_mailbox *mailbox, rk_error *error);
 
 void rk_mailbox_post_view(rk_mailbox *mailbox, const rk_view *view);
 bool rk_mailbox_take_view(rk_mailbox *mailbox, rk_view *view);
 
-/* Does nothing if the standing is unchanged. */
+/* Does nothing if the status is unchanged. */
 void rk_mailbox_post_status(rk_mailbox *mailbox, const rk_member_status *status);
 bool rk_mailbox_take_status(rk_mailbox *mailbox, rk_member_status *status);
 
@@ -51,5 +53,6 @@ rk_progress rk_mailbox_take_progress(rk_mailbox *mailbox);
 /* From any thread. It replaces that origin's last one. */
 void rk_mailbox_post_notice(rk_mailbox *mailbox, rk_notice_origin origin, const rk_notice *notice);
 
-/* The most pressing one, if any has come or lapsed. */
+/* Gives the notice with the soonest deadline. True if any has come or lapsed since the last call.
+ */
 bool rk_mailbox_take_notice(rk_mailbox *mailbox, int64_t now, rk_notice *notice);

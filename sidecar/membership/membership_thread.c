@@ -49,11 +49,11 @@ static void scan_disk(void *context, const rk_rollback *rollback) {
     rk_scanner_ask(membership->scanner, rollback);
 }
 
-/* The story comes first, so that it is in the log before a trainer can end its pod. */
+/* The events come first, so that they are in the log before a trainer can end its pod. */
 static void view_changed(void *context, const rk_view *view) {
     rk_membership *membership = context;
-    rk_emit_roster_events(membership->events, &membership->told, view, membership->processes);
-    rk_view_copy(&membership->told, view);
+    rk_emit_roster_events(membership->events, &membership->last_view, view, membership->processes);
+    rk_view_copy(&membership->last_view, view);
     rk_mailbox_post_view(membership->mailbox, view);
 }
 
@@ -93,7 +93,7 @@ reknit_status rk_membership_start(rk_membership *membership, rk_member_config co
     RK_TRY(rk_control_open(&options, &membership->control, error));
     config.identity.control_port = rk_control_port(membership->control);
     membership->mailbox->control = membership->control;
-    membership->told.incarnation = config.identity.incarnation;
+    membership->last_view.incarnation = config.identity.incarnation;
     RK_TRY(rk_roster_io_start(store, membership->control, &membership->roster_io, error));
     RK_TRY(rk_scanner_start(membership->disk, membership->control, &membership->scanner, error));
     rk_member_actions actions = {.context = membership,

@@ -1,5 +1,6 @@
-/* The membership thread: the protocol's member, wired to control links, the store and the clock.
- * Nothing that can block runs here. */
+/* The membership thread: it runs the membership protocol (rk_member), and connects it to the
+ * control links, the roster's store and the clock. It sends the heartbeats, so nothing that can
+ * block runs here. */
 #pragma once
 
 #include "membership/checkpoint_scanner.h"
@@ -12,7 +13,7 @@ typedef struct {
     rk_member *member;
     rk_roster_io *roster_io;
     rk_scanner *scanner;
-    rk_view told;
+    rk_view last_view;
 
     /* Set by the caller. */
     rk_events *events;

@@ -15,5 +15,6 @@ typedef struct {
 rk_poller rk_poller_new(rk_cloud cloud);
 void rk_poller_free(rk_poller *poller);
 
-/* Asks once, and calls the handler if there is news. After a failure, the last notice stands. */
+/* Asks once, and calls the handler if the notice has changed. After a failure, the last notice
+ * stands. */
 void rk_poller_poll(rk_poller *poller, rk_notice_handler *handler, void *context);

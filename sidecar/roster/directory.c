@@ -40,7 +40,7 @@ enum {
 typedef struct {
     rk_store store;
     char *path;
-    char pod_uid[RK_UID_SIZE]; /* "" for an onlooker */
+    char pod_uid[RK_UID_SIZE]; /* "" for a process that only reads */
     int pod_lock;              /* -1 until the pod has its file */
 } directory_store;
 
@@ -85,7 +85,7 @@ static bool visit_entries(int root, const char *name, entry_client *visit, void 
 
 /* The file is hidden until it is locked, and its name is never used again. So a file that is seen
  * unlocked is safe to delete. */
-static reknit_status announce_pod(directory_store *self, int root, rk_error *error) {
+static reknit_status create_pod_file(directory_store *self, int root, rk_error *error) {
     if (!self->pod_uid[0] || self->pod_lock >= 0) {
         return REKNIT_OK;
     }
@@ -200,13 +200,13 @@ static reknit_status save(int root, rk_roster *roster, rk_error *error) {
 
 typedef reknit_status roster_operation(int root, rk_roster *roster, rk_error *error);
 
-/* Announces the pod if need be, and then does the operation, unless that is NULL. */
+/* Makes the pod's file if need be, and then does the operation, unless that is NULL. */
 static reknit_status operate(directory_store *self, roster_operation *operation, rk_roster *roster,
                              rk_error *error) {
     int root;
     reknit_status status = open_root(self, &root, error);
     if (status == REKNIT_OK) {
-        status = announce_pod(self, root, error);
+        status = create_pod_file(self, root, error);
         if (status == REKNIT_OK && operation) {
             status = operation(root, roster, error);
         }

@@ -11,7 +11,7 @@ void rk_pod_set_free(rk_pod_set *set) {
     *set = (rk_pod_set){0};
 }
 
-/* Gives the place that `uid` has, or would have. */
+/* Gives the index that `uid` has, or would have. */
 static bool find(const rk_pod_set *set, const char *uid, size_t *place) {
     *place = 0;
     while (*place < set->count && strcmp(set->items[*place].pod.uid, uid) < 0) {

@@ -16,7 +16,8 @@ typedef struct {
 
 void rk_pod_view_free(rk_pod_view *view);
 
-/* Each calls the handler if there is news, once the pods have been listed. */
+/* Each calls the handler if the pods or their notices have changed, once the pods have been listed.
+ */
 void rk_pod_view_list(rk_pod_view *view, const cJSON *pods, int64_t now);
 void rk_pod_view_change(rk_pod_view *view, rk_kube_change change, const cJSON *pod, int64_t now);
 

@@ -47,6 +47,6 @@ REKNIT_MUST_USE reknit_status rk_store_open_ring(const char *account, const char
 
 /* The roster is `directory`/roster.json, in the format of roster/codec.h. The caller makes the
  * directory: while it is missing, operations fail as they do in an outage. `pod_uid` counts as a
- * pod until this process closes the store or ends; an onlooker passes NULL. */
+ * pod until this process closes the store or ends; a process that only reads passes NULL. */
 REKNIT_MUST_USE reknit_status rk_store_open_directory(const char *directory, const char *pod_uid,
                                                       rk_store **store, rk_error *error);

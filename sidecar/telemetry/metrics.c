@@ -23,26 +23,26 @@ static void put_ring(rk_buffer *text, const rk_view *view) {
                   "Slots that have long kept the others waiting.");
 }
 
-static void put_worker(rk_buffer *text, const rk_stats_snapshot *picture, rk_counters *figures) {
+static void put_worker(rk_buffer *text, const rk_stats_snapshot *snapshot, rk_counters *counters) {
     rk_metric roles =
         rk_metric_begin(text, "gauge", "reknit_role", "role", "1 for this worker's role.");
     for (rk_role role = RK_ROLE_SPARE; role <= RK_ROLE_RETIRING; role++) {
-        rk_metric_put(&roles, rk_role_name(role), picture->own.role == role);
+        rk_metric_put(&roles, rk_role_name(role), snapshot->own.role == role);
     }
-    rk_put_metric(text, "gauge", "reknit_slot", picture->own.slot, "This worker's slot, or -1.");
+    rk_put_metric(text, "gauge", "reknit_slot", snapshot->own.slot, "This worker's slot, or -1.");
     rk_put_metric(text, "gauge", "reknit_leader",
-                  picture->view.roster.leader.incarnation == picture->view.incarnation,
+                  snapshot->view.roster.leader.incarnation == snapshot->view.incarnation,
                   "1 if this sidecar keeps the roster.");
-    rk_put_metric(text, "gauge", "reknit_notice", rk_notice_given(&picture->view.notice),
+    rk_put_metric(text, "gauge", "reknit_notice", rk_notice_given(&snapshot->view.notice),
                   "1 if this pod has a notice of its end.");
-    rk_put_metric(text, "gauge", "reknit_step", rk_figure_get(&figures->step),
+    rk_put_metric(text, "gauge", "reknit_step", rk_figure_get(&counters->step),
                   "The step of the newest checkpoint.");
-    rk_put_metric(text, "gauge", "reknit_calls", rk_figure_get(&figures->calls),
+    rk_put_metric(text, "gauge", "reknit_calls", rk_figure_get(&counters->calls),
                   "The position in the job's history of calls.");
-    rk_put_metric(text, "gauge", "reknit_journal_bytes", rk_figure_get(&figures->journal_bytes),
+    rk_put_metric(text, "gauge", "reknit_journal_bytes", rk_figure_get(&counters->journal_bytes),
                   "Memory that results, messages and checkpoints take.");
     rk_put_metric(text, "gauge", "reknit_journal_limit_bytes",
-                  rk_figure_get(&figures->journal_limit_bytes), "The most that they may take.");
+                  rk_figure_get(&counters->journal_limit_bytes), "The most that they may take.");
 }
 
 static void put_time(rk_buffer *text, const rk_timeline *timeline) {
@@ -63,7 +63,7 @@ static void put_time(rk_buffer *text, const rk_timeline *timeline) {
     }
 }
 
-static void put_recoveries(rk_buffer *text, rk_counters *figures) {
+static void put_recoveries(rk_buffer *text, rk_counters *counters) {
     static const char *const names[RK_RECOVERY_KINDS] = {
         [RK_RECOVERY_TRAINER_RESTART] = "trainer_restart",
         [RK_RECOVERY_REPLACEMENT] = "replacement",
@@ -75,19 +75,19 @@ static void put_recoveries(rk_buffer *text, rk_counters *figures) {
     rk_metric kinds = rk_metric_begin(text, "counter", "reknit_recoveries_total", "kind",
                                       "What this sidecar has seen the job do to go on.");
     for (size_t kind = 0; kind < RK_RECOVERY_KINDS; kind++) {
-        rk_metric_put(&kinds, names[kind], rk_figure_get(&figures->recoveries[kind]));
+        rk_metric_put(&kinds, names[kind], rk_figure_get(&counters->recoveries[kind]));
     }
-    rk_put_metric(text, "counter", "reknit_pauses_total", rk_figure_get(&figures->pauses),
+    rk_put_metric(text, "counter", "reknit_pauses_total", rk_figure_get(&counters->pauses),
                   "Pauses of the ring that have ended.");
     rk_metric phases = rk_metric_begin(text, "counter", "reknit_pause_seconds_total", "phase",
                                        "The length of those pauses.");
     for (rk_pause_phase phase = 0; phase < RK_PAUSE_PHASES; phase++) {
         rk_metric_put(&phases, rk_pause_phase_name(phase),
-                      rk_figure_get(&figures->pause_ms[phase]) / 1e3);
+                      rk_figure_get(&counters->pause_ms[phase]) / 1e3);
     }
 }
 
-static void put_latency(rk_buffer *text, rk_counters *figures) {
+static void put_latency(rk_buffer *text, rk_counters *counters) {
     static const char *const names[RK_CALL_KINDS] = {
         [RK_CALL_ALLREDUCE] = "allreduce", [RK_CALL_BROADCAST] = "broadcast",
         [RK_CALL_ALLGATHER] = "allgather", [RK_CALL_ALLGATHERV] = "allgatherv",
@@ -97,17 +97,17 @@ static void put_latency(rk_buffer *text, rk_counters *figures) {
                         "Live calls of the world, with the wait for the slowest worker.");
     for (size_t kind = 0; kind < RK_CALL_KINDS; kind++) {
         if (names[kind]) {
-            rk_metric_put_histogram(&latency, names[kind], &figures->latency[kind]);
+            rk_metric_put_histogram(&latency, names[kind], &counters->latency[kind]);
         }
     }
 }
 
 void rk_metrics_describe(rk_buffer *text) {
-    const rk_stats_snapshot *picture = rk_stats_take_snapshot();
-    rk_counters *figures = rk_stats_counters();
-    put_ring(text, &picture->view);
-    put_worker(text, picture, figures);
-    put_time(text, &picture->timeline);
-    put_recoveries(text, figures);
-    put_latency(text, figures);
+    const rk_stats_snapshot *snapshot = rk_stats_take_snapshot();
+    rk_counters *counters = rk_stats_counters();
+    put_ring(text, &snapshot->view);
+    put_worker(text, snapshot, counters);
+    put_time(text, &snapshot->timeline);
+    put_recoveries(text, counters);
+    put_latency(text, counters);
 }

@@ -1,5 +1,5 @@
-/* Times a pause, from its first sign until a call completes again, which takes the newcomers'
- * replay too. */
+/* Times a pause of training, from its first sign until a call completes again. That includes the
+ * time that replacements take to replay. */
 #pragma once
 
 #include "telemetry/events.h"
@@ -12,11 +12,11 @@ typedef struct {
     int64_t synced_at;
 } rk_pause_timer;
 
-/* Unless one is under way. */
+/* Does nothing if a pause is being timed already. */
 void rk_pause_timer_begin(rk_pause_timer *pause);
 
-/* Begins one if more than the wings have changed, and this member trains. */
+/* Begins a pause if this member trains, unless the new epoch only prepares or ends a hand-over. */
 void rk_pause_timer_enter_epoch(rk_pause_timer *pause, const rk_roster *roster, bool trains);
 
-/* Announces the end of the one under way, if any. */
+/* Emits ring_resumed, if a pause is being timed. */
 void rk_pause_timer_end(rk_pause_timer *pause, rk_events *events, uint64_t step);

@@ -7,7 +7,7 @@
 #include "telemetry/slot_events.h"
 #include "telemetry/stats.h"
 
-static void tell_formation(rk_events *events, uint64_t own, const rk_roster *roster) {
+static void emit_formation(rk_events *events, uint64_t own, const rk_roster *roster) {
     uint32_t active = roster->epoch == 1 ? rk_roster_seated(roster) : roster->slot_count;
     rk_emit(events, RK_INFO, "ring_formed",
             RK_FIELDS(RK_NUMBER("workers", roster->slot_count), RK_NUMBER("active", active),
@@ -17,7 +17,7 @@ static void tell_formation(rk_events *events, uint64_t own, const rk_roster *ros
             "The ring has formed with %" PRIu32 " worker%s.", active, active == 1 ? "" : "s");
 }
 
-static void tell_generation(rk_events *events, const rk_roster *roster) {
+static void emit_generation(rk_events *events, const rk_roster *roster) {
     const rk_rollback *rollback = &roster->rollback;
     uint64_t step = rollback->to.step;
     if (rollback->epoch > 1) {
@@ -37,18 +37,19 @@ static void tell_generation(rk_events *events, const rk_roster *roster) {
     }
 }
 
-static void tell_epoch(rk_events *events, const rk_view *before, const rk_roster *roster) {
+static void emit_epoch(rk_events *events, const rk_view *before, const rk_roster *roster) {
     if (before->roster.epoch == 0) {
-        tell_formation(events, before->incarnation, roster);
+        emit_formation(events, before->incarnation, roster);
     }
     rk_emit_slot_events(events, before, roster);
     if (roster->rollback.generation != before->roster.rollback.generation) {
-        tell_generation(events, roster);
+        emit_generation(events, roster);
     }
 }
 
-/* One pod's end is announced in many ways. Only the first, and the first with a time, is news. */
-static void tell_notice(rk_events *events, const rk_notice *before, const rk_view *view) {
+/* Several sources may give notice of one pod's end. Only the first notice is reported, and the
+ * first that has a deadline. */
+static void emit_notice(rk_events *events, const rk_notice *before, const rk_view *view) {
     const rk_notice *notice = &view->notice;
     int seat = rk_roster_find(&view->roster, view->incarnation);
     int slot = seat < (int)view->roster.slot_count ? seat : RK_NO_SLOT;
@@ -72,15 +73,17 @@ static void tell_notice(rk_events *events, const rk_notice *before, const rk_vie
     }
 }
 
-/* A late heartbeat takes a stall out of the advice for a moment, which must not make it news. */
-static void tell_stall(rk_events *events, const rk_leader_hints *hints, uint32_t processes) {
-    static rk_leader_hints told;
+/* A late heartbeat takes a stall out of the leader's hints for a moment. When it comes back, it
+ * must not be reported again. */
+static void emit_stall(rk_events *events, const rk_leader_hints *hints, uint32_t processes) {
+    static rk_leader_hints emitted;
     uint32_t count = rk_slot_set_count(&hints->stalled) * processes;
-    if (count == 0 || (hints->epoch == told.epoch && hints->stalled_call == told.stalled_call &&
-                       rk_slot_set_equal(&hints->stalled, &told.stalled))) {
+    if (count == 0 ||
+        (hints->epoch == emitted.epoch && hints->stalled_call == emitted.stalled_call &&
+         rk_slot_set_equal(&hints->stalled, &emitted.stalled))) {
         return;
     }
-    told = *hints;
+    emitted = *hints;
     rk_slot_set_text ranks = rk_slot_set_describe(&hints->stalled, processes);
     rk_emit(events, RK_WARN, "stalled",
             RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("call", hints->stalled_call)),
@@ -89,7 +92,7 @@ static void tell_stall(rk_events *events, const rk_leader_hints *hints, uint32_t
             hints->stalled_call);
 }
 
-static void tell_end(rk_events *events, const rk_view *before, const rk_view *after) {
+static void emit_end(rk_events *events, const rk_view *before, const rk_view *after) {
     const rk_roster *roster = &after->roster;
     const rk_field *totals =
         RK_FIELDS(RK_NUMBER("step", roster->step), RK_NUMBER("recoveries", roster->recoveries),
@@ -97,7 +100,7 @@ static void tell_end(rk_events *events, const rk_view *before, const rk_view *af
     if (roster->phase == RK_PHASE_FINISHED && before->roster.phase != RK_PHASE_FINISHED) {
         rk_emit(events, RK_INFO, "job_finished", totals, "The job has finished.");
     }
-    /* An understudy's own failure comes with its dismissal. */
+    /* A spare whose set-up for a slot fails is dismissed with a failure that is not the job's. */
     bool is_own = after->incarnation != before->incarnation && roster->phase != RK_PHASE_FAILED;
     if (after->failure != REKNIT_OK && before->failure == REKNIT_OK && !is_own) {
         rk_emit(events, RK_ERROR, "job_failed", totals, "The job has failed: %s.", after->reason);
@@ -108,7 +111,7 @@ void rk_emit_roster_events(rk_events *events, const rk_view *before, const rk_vi
                            uint32_t processes) {
     const rk_roster *roster = &after->roster;
     rk_events_set_leading(events, roster->leader.incarnation == after->incarnation);
-    /* The leader that a latecomer reads of may be long dead. */
+    /* The first roster that a member reads in a running job may name a leader that is long dead. */
     if (roster->leader.incarnation != before->roster.leader.incarnation &&
         roster->leader.incarnation != 0 && (before->roster.revision > 0 || roster->epoch == 0)) {
         rk_log(RK_INFO, "leader_changed",
@@ -116,12 +119,12 @@ void rk_emit_roster_events(rk_events *events, const rk_view *before, const rk_vi
                "%s leads the job.", roster->leader.pod);
     }
     if (!rk_roster_ended(roster)) {
-        tell_notice(events, &before->notice, after);
+        emit_notice(events, &before->notice, after);
     }
-    /* A latecomer's first roster is no news. */
+    /* The first roster that a member reads is no change. */
     if (before->roster.revision > 0 && roster->epoch != before->roster.epoch) {
-        tell_epoch(events, before, roster);
+        emit_epoch(events, before, roster);
     }
-    tell_stall(events, &after->hints, processes);
-    tell_end(events, before, after);
+    emit_stall(events, &after->hints, processes);
+    emit_end(events, before, after);
 }

@@ -4,26 +4,26 @@
 
 #include "base/clock.h"
 
-static rk_counters figures;
+static rk_counters counters;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static rk_stats_snapshot posted;
 
 rk_counters *rk_stats_counters(void) {
-    return &figures;
+    return &counters;
 }
 
 void rk_stats_count(rk_recovery_kind kind) {
-    rk_figure_add(&figures.recoveries[kind], 1);
+    rk_figure_add(&counters.recoveries[kind], 1);
 }
 
 void rk_stats_add_pause(int64_t wait_ms, int64_t transfer_ms, int64_t replay_ms) {
     const int64_t phases[RK_PAUSE_PHASES] = {wait_ms, transfer_ms, replay_ms};
     for (size_t phase = 0; phase < RK_PAUSE_PHASES; phase++) {
         uint64_t length = (uint64_t)RK_MAX(phases[phase], 0);
-        rk_figure_add(&figures.pause_ms[phase], length);
-        rk_figure_set(&figures.last_pause_ms[phase], length);
+        rk_figure_add(&counters.pause_ms[phase], length);
+        rk_figure_set(&counters.last_pause_ms[phase], length);
     }
-    rk_figure_add(&figures.pauses, 1);
+    rk_figure_add(&counters.pauses, 1);
 }
 
 /* Only the posting thread writes `posted`, so it may read it unlocked. */

@@ -35,7 +35,7 @@ typedef struct {
     rk_histogram latency[RK_CALL_KINDS];
 } rk_counters;
 
-/* What changes seldom. */
+/* The state that changes seldom, and so is copied under a lock. */
 typedef struct {
     uint64_t version; /* counts changes */
     rk_view view;
@@ -43,7 +43,7 @@ typedef struct {
     rk_timeline timeline;
 } rk_stats_snapshot;
 
-/* A process has one board, as it has one log. */
+/* There is one set for the whole process. */
 rk_counters *rk_stats_counters(void);
 
 void rk_stats_count(rk_recovery_kind kind);

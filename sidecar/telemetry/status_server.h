@@ -1,4 +1,5 @@
-/* The thread that serves the board, as metrics and as the status page with its feed. */
+/* The HTTP thread. It serves the figures of stats.h as Prometheus metrics, and as the status page
+ * with its WebSocket feed. */
 #pragma once
 
 #include "protocol/roster.h"

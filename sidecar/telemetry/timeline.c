@@ -22,12 +22,12 @@ static void resize(rk_timeline *timeline, uint32_t slot_count) {
 }
 
 /* For a slot that has a member, in a ring that has begun. */
-static rk_activity judge_member(const rk_timeline *timeline, const rk_view *view,
-                                const rk_own_state *state, uint32_t slot) {
+static rk_activity activity_of_member(const rk_timeline *timeline, const rk_view *view,
+                                      const rk_own_state *state, uint32_t slot) {
     const rk_roster *roster = &view->roster;
     bool behind = state->role == RK_ROLE_ACTIVE && state->catching_up;
     uint64_t started_in = RK_MAX(roster->slots[slot].since_epoch, roster->rollback.epoch);
-    bool is_new = state->paused && started_in > RK_MAX(timeline->calm_epoch, 1);
+    bool is_new = state->paused && started_in > RK_MAX(timeline->unpaused_epoch, 1);
     if (roster->phase == RK_PHASE_PAUSED) {
         return RK_SLOT_PAUSED;
     }
@@ -42,8 +42,8 @@ static rk_activity judge_member(const rk_timeline *timeline, const rk_view *view
                : RK_SLOT_TRAINING;
 }
 
-static rk_activity judge(const rk_timeline *timeline, const rk_view *view,
-                         const rk_own_state *state, uint32_t slot) {
+static rk_activity activity_of(const rk_timeline *timeline, const rk_view *view,
+                               const rk_own_state *state, uint32_t slot) {
     const rk_roster *roster = &view->roster;
     if (rk_roster_ended(roster)) {
         return RK_SLOT_ENDED;
@@ -55,7 +55,7 @@ static rk_activity judge(const rk_timeline *timeline, const rk_view *view,
     if (roster->slots[slot].member.incarnation == 0) {
         return roster->slots[slot].dropped ? RK_SLOT_DROPPED : RK_SLOT_MISSING;
     }
-    return judge_member(timeline, view, state, slot);
+    return activity_of_member(timeline, view, state, slot);
 }
 
 static void extend(rk_track *track, int64_t now, rk_activity activity) {
@@ -76,10 +76,10 @@ void rk_timeline_note(rk_timeline *timeline, int64_t now, const rk_view *view,
     timeline->spent_ms[timeline->own] = rk_timeline_spent_ms(timeline, now, timeline->own);
     timeline->noted_at = now;
     timeline->working = false;
-    timeline->calm_epoch = state->paused ? timeline->calm_epoch : view->roster.epoch;
+    timeline->unpaused_epoch = state->paused ? timeline->unpaused_epoch : view->roster.epoch;
     resize(timeline, view->roster.slot_count);
     for (uint32_t slot = 0; slot < timeline->slot_count; slot++) {
-        rk_activity activity = judge(timeline, view, state, slot);
+        rk_activity activity = activity_of(timeline, view, state, slot);
         extend(&timeline->tracks[slot], now, activity);
         activity = activity == RK_SLOT_STALLED ? RK_SLOT_PAUSED : activity;
         if (state->role == RK_ROLE_ACTIVE && state->slot == (int)slot &&

@@ -22,7 +22,7 @@ const char *rk_activity_name(rk_activity activity);
 typedef struct {
     rk_role role;
     int slot;
-    bool begun;       /* it holds a call of the job */
+    bool begun;       /* a call of the job has completed */
     bool paused;      /* since a change of members, no call has completed */
     bool catching_up; /* one of its trainers is absent, or behind the journal */
 } rk_own_state;
@@ -42,7 +42,7 @@ typedef struct {
 typedef struct {
     uint32_t slot_count;
     rk_track *tracks;
-    uint64_t calm_epoch; /* the newest that was seen outside a pause */
+    uint64_t unpaused_epoch; /* the newest epoch that was seen outside a pause */
 
     bool working; /* this member's time counts, towards `own` */
     rk_activity own;
@@ -53,7 +53,7 @@ typedef struct {
 void rk_timeline_note(rk_timeline *timeline, int64_t now, const rk_view *view,
                       const rk_own_state *state);
 
-/* By this member in a slot, up to now. */
+/* The time that this member has spent on the activity while it had a slot, up to now. */
 int64_t rk_timeline_spent_ms(const rk_timeline *timeline, int64_t now, rk_activity activity);
 
 /* `to` must be a timeline already, if only {0}. */

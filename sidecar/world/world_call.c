@@ -154,7 +154,7 @@ static rk_payload payload_of(const rk_world_call *call, const rk_piece *piece) {
     const rk_arena *arena = &call->journal->arena;
     uint64_t in_journal = (uintptr_t)piece->bytes - (uintptr_t)arena->base;
     uint64_t in_input = (uintptr_t)piece->bytes - (uintptr_t)call->first_input.input;
-    if (!piece->stays || call->stage != RK_STAGE_LAST) {
+    if (!piece->zero_copy || call->stage != RK_STAGE_LAST) {
         return (rk_payload){.bytes = piece->bytes, .file = -1};
     }
     return in_journal < arena->size

@@ -16,7 +16,7 @@ typedef struct {
     bool accepted;
     bool to_dial;
     bool open;        /* the handshakes are done */
-    bool hung_up;     /* the owner wants to hear no more of it */
+    bool hung_up;     /* its owner has closed it, and gets no more callbacks for it */
     struct lws *wsi;  /* NULL before the dial, and once the connection is gone */
     int64_t deadline; /* when the connection is to be cut, or INT64_MAX */
 

@@ -2,7 +2,7 @@
 #pragma once
 
 typedef enum {
-    RK_FRAME_PIECE,  /* of the live call at `position` */
+    RK_FRAME_PIECE,  /* of the running world call at `position` */
     RK_FRAME_ENTRY,  /* the journal's entry at `position` */
     RK_FRAME_COMMON, /* a checkpoint's common part; `position` is its step */
     RK_FRAME_LOCAL,  /* the local part of slot `position` */

@@ -78,8 +78,9 @@ static bool move_sender(team *ranks, uint32_t rank) {
     REQUIRE(offering && piece.peer == self->offer.peer && piece.flags == self->offer.flags);
     REQUIRE(piece.bytes == self->offer.bytes && piece.length == self->offer.length);
     REQUIRE(!rk_collective_done(self->collective));
-    if (!self->offer_taken && ranks->lends && piece.stays && self->loan_count < MOST_LOANS) {
-        self->loans[self->loan_count++] = piece;
+    if (!self->offer_taken && ranks->zero_copy && piece.zero_copy &&
+        self->unread_count < MAX_UNREAD) {
+        self->unread[self->unread_count++] = piece;
     } else if (!self->offer_taken) {
         return false;
     }
@@ -93,9 +94,9 @@ static bool move_sender(team *ranks, uint32_t rank) {
 }
 
 static bool take_piece(member *sender, uint32_t receiver, rk_piece *piece) {
-    if (sender->loan_count > 0 && sender->loans[0].peer == receiver) {
-        *piece = sender->loans[0];
-        memmove(sender->loans, sender->loans + 1, --sender->loan_count * sizeof *piece);
+    if (sender->unread_count > 0 && sender->unread[0].peer == receiver) {
+        *piece = sender->unread[0];
+        memmove(sender->unread, sender->unread + 1, --sender->unread_count * sizeof *piece);
         /* A rank that is done may have changed its input. */
         bool in_input = (uintptr_t)piece->bytes - (uintptr_t)sender->input < sender->input_length;
         REQUIRE(!in_input || !rk_collective_done(sender->collective));
@@ -153,7 +154,7 @@ static uint32_t run(team *ranks, rk_signature signature, uint64_t seed, uint32_t
     /* The first half that can move does, searching from a random one or from a favourite. */
     uint32_t favourite = (uint32_t)(next_random(&seed) % halves);
     bool biased = next_random(&seed) % 2;
-    ranks->lends = next_random(&seed) % 2;
+    ranks->zero_copy = next_random(&seed) % 2;
     for (bool moved = true; moved;) {
         uint64_t first = biased && next_random(&seed) % 8 ? favourite : next_random(&seed) % halves;
         moved = false;

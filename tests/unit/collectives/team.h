@@ -1,12 +1,12 @@
 /* The ranks of a collective in one process, on a network that buffers nothing: a piece moves only
  * while its sender offers it and its receiver awaits it. A seed orders the ranks' moves, and says
- * whether pieces that stay are only lent, to be read as late as the receiver likes. */
+ * whether pieces that may be are sent without a copy, to be read as late as the receiver likes. */
 #pragma once
 
 #include "collectives/collective.h"
 
 enum {
-    MOST_LOANS = 8
+    MAX_UNREAD = 8
 };
 
 typedef struct {
@@ -29,14 +29,14 @@ typedef struct {
     bool offer_taken; /* the network has its bytes, but the sender has not been told */
     bool arriving;    /* a piece is in place, but the receiver has not been told */
     uint8_t arriving_flags;
-    rk_piece loans[MOST_LOANS]; /* oldest first */
-    size_t loan_count;
+    rk_piece unread[MAX_UNREAD]; /* oldest first */
+    size_t unread_count;
 } member;
 
 typedef struct {
     uint32_t size;
     member *members;
-    bool lends;
+    bool zero_copy;
 } team;
 
 team team_create(uint32_t size);

@@ -37,7 +37,7 @@ void api_stop(void);
 
 void api_write_account_file(const char *name, const char *contents);
 
-/* Replaces the account's ca.crt with a stranger's. */
+/* Replaces the account's ca.crt with another authority's. */
 void api_distrust(void);
 
 size_t api_request_count(void);

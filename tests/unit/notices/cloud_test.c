@@ -45,7 +45,7 @@ static void take(void *context, const rk_notice *notice) {
     calls++;
 }
 
-static void expect_no_news(int polls) {
+static void expect_no_change(int polls) {
     int before = calls;
     while (polls-- > 0) {
         rk_poller_poll(&poller, take, NULL);
@@ -80,9 +80,9 @@ Test(cloud, aws_gives_one_notice_by_its_own_clock_and_can_withdraw_it) {
     static const api_step script[] = {REPLY("t0k=="), REFUSAL(404), ACTION("10:02:00"),
                                       ACTION("10:02:00"), REFUSAL(404)};
     START(RK_CLOUD_AWS, script);
-    expect_no_news(1);
+    expect_no_change(1);
     expect_notice("aws", 120000);
-    expect_no_news(1);
+    expect_no_change(1);
     expect_withdrawal();
     ASSERT_HAS(api_request(0), "PUT /latest/api/token ");
     ASSERT_HAS(api_request(0), "X-aws-ec2-metadata-token-ttl-seconds: 21600\r\n");
@@ -102,7 +102,7 @@ Test(cloud, aws_puts_no_malformed_token_in_a_header) {
     static const api_step script[] = {REPLY("<html>\r\nsign in"), REPLY(""), REPLY("good\n"),
                                       ACTION("10:00:30")};
     START(RK_CLOUD_AWS, script);
-    expect_no_news(2);
+    expect_no_change(2);
     expect_notice("aws", 30000);
     ASSERT_HAS(logged(), "/latest/api/token: the reply is malformed");
 }
@@ -113,16 +113,16 @@ Test(cloud, a_notice_stands_through_failures) {
         REFUSAL(401), REFUSAL(404),       REPLY("t"),   ACTION("10:02:00")};
     START(RK_CLOUD_AWS, script);
     expect_notice("aws", 120000);
-    expect_no_news(4);
+    expect_no_change(4);
     cr_assert_eq(api_request_count(), RK_COUNT(script));
 }
 
 Test(cloud, gcp_gives_the_time_that_a_pod_can_count_on) {
     static const api_step script[] = {REPLY("FALSE"), REPLY("TRUE\n"), REPLY("TRUE")};
     START(RK_CLOUD_GCP, script);
-    expect_no_news(1);
+    expect_no_change(1);
     expect_notice("gcp", RK_PLANNED_NOTICE_MS);
-    expect_no_news(1);
+    expect_no_change(1);
     ASSERT_HAS(api_request(0), "GET /computeMetadata/v1/instance/preempted ");
     ASSERT_HAS(api_request(0), "Metadata-Flavor: Google\r\n");
 }
@@ -137,7 +137,7 @@ Test(cloud, polling_outlasts_a_service_that_hangs_or_refuses_and_says_so_once) {
                                       {.code = 200, .body = "TRUE", .manner = API_ENDLESS},
                                       REPLY("TRUE")};
     START(RK_CLOUD_GCP, script);
-    expect_no_news(7);
+    expect_no_change(7);
     expect_notice("gcp", RK_PLANNED_NOTICE_MS);
     const char *log = logged();
     ASSERT_HAS(log, "cloud_notices_unavailable");
@@ -155,9 +155,9 @@ Test(cloud, azure_heeds_only_what_ends_this_machine) {
         EVENTS(""),
         EVENTS(EVENT("Terminate", "pool_3", ""))};
     START(RK_CLOUD_AZURE, script);
-    expect_no_news(1);
+    expect_no_change(1);
     expect_notice("azure", 30000);
-    expect_no_news(1);
+    expect_no_change(1);
     expect_withdrawal();
     expect_notice("azure", 0);
     ASSERT_HAS(api_request(0), "GET /metadata/instance/compute/name?");
