@@ -10,7 +10,10 @@
 
 enum {
     /* Ending a Job deletes its running pods, logs and all, so they first get time to exit. */
-    EXIT_GRACE_MS = 15000
+    EXIT_GRACE_MS = 15000,
+    /* After finalize, other trainers may be saving the model. Below the kubelet's longest back-off,
+     * since each restart of the container that failed begins the wait again. */
+    SAVING_GRACE_MS = 4 * 60 * 1000
 };
 
 /* A deadline ends a Job whatever its backoffLimit and podFailurePolicy say. */
@@ -72,7 +75,9 @@ static reknit_status reconcile_job(rk_pass *pass, const cJSON *job, rk_error *er
         return REKNIT_OK;
     }
     if (rk_ring_failed(pass->ring)) {
-        if (rk_pass_has_live_pods(pass) && pass->quiet_ms < EXIT_GRACE_MS) {
+        int64_t grace_ms =
+            rk_json_true(pass->ring, "status.afterFinalize") ? SAVING_GRACE_MS : EXIT_GRACE_MS;
+        if (rk_pass_has_live_pods(pass) && pass->quiet_ms < grace_ms) {
             pass->again = true;
             return REKNIT_OK;
         }

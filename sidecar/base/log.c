@@ -32,25 +32,6 @@ void rk_log_configure(rk_log_format format, const char *pod) {
     rk_text_copy(pod_name, sizeof pod_name, pod ? pod : "");
 }
 
-static void put_escaped(rk_buffer *line, const char *text, bool quoted) {
-    while (*text) {
-        size_t length = rk_text_character_length(text);
-        unsigned char first = (unsigned char)*text;
-        if (length == 0) {
-            rk_put_u8(line, '?');
-        } else if (first == '\n') {
-            rk_put_format(line, "\\n");
-        } else if (first < 0x20 || first == 0x7f) {
-            rk_put_format(line, "\\u%04x", first);
-        } else if (quoted && (first == '"' || first == '\\')) {
-            rk_put_format(line, "\\%c", first);
-        } else {
-            rk_put_bytes(line, text, length);
-        }
-        text += RK_MAX(length, 1);
-    }
-}
-
 static void put_field(rk_buffer *line, rk_field field) {
     bool json = line_format == RK_LOG_JSON;
     rk_put_format(line, json ? ",\"%s\":" : " %s=", field.key);
@@ -58,10 +39,10 @@ static void put_field(rk_buffer *line, rk_field field) {
         rk_put_format(line, "%" PRId64, field.number);
     } else if (json || !field.text[0] || strpbrk(field.text, " \"=\\")) {
         rk_put_u8(line, '"');
-        put_escaped(line, field.text, true);
+        rk_put_escaped(line, field.text, true);
         rk_put_u8(line, '"');
     } else {
-        put_escaped(line, field.text, false);
+        rk_put_escaped(line, field.text, false);
     }
 }
 
@@ -89,7 +70,7 @@ static rk_buffer format_line(rk_log_level level, const char *event, const rk_fie
     } else {
         put_time(&line);
         rk_put_format(&line, " %s %s ", text_levels[level], event);
-        put_escaped(&line, sentence, false);
+        rk_put_escaped(&line, sentence, false);
     }
     for (; fields && fields->key; fields++) {
         put_field(&line, *fields);
@@ -162,4 +143,33 @@ void rk_log(rk_log_level level, const char *event, const rk_field *fields, const
     } else {
         write_and_free(line);
     }
+}
+
+void rk_put_escaped(rk_buffer *line, const char *text, bool quoted) {
+    while (*text) {
+        size_t length = rk_text_character_length(text);
+        unsigned char first = (unsigned char)*text;
+        if (length == 0) {
+            rk_put_u8(line, '?');
+        } else if (first == '\n') {
+            rk_put_format(line, "\\n");
+        } else if (first < 0x20 || first == 0x7f) {
+            rk_put_format(line, "\\u%04x", first);
+        } else if (first == 0xc2 && (unsigned char)text[1] < 0xa0) {
+            rk_put_format(line, "\\u%04x", (unsigned char)text[1]); /* terminals obey these too */
+        } else if (quoted && (first == '"' || first == '\\')) {
+            rk_put_format(line, "\\%c", first);
+        } else {
+            rk_put_bytes(line, text, length);
+        }
+        text += RK_MAX(length, 1);
+    }
+}
+
+void rk_log_plain(const char *prefix, const char *text) {
+    rk_buffer line = {0};
+    rk_put_format(&line, "%s", prefix);
+    rk_put_escaped(&line, text, false);
+    rk_put_u8(&line, '\n');
+    write_and_free(line);
 }

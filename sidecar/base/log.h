@@ -2,7 +2,7 @@
  * Text is escaped, so that nothing a user supplies can break or forge a line. Thread-safe. */
 #pragma once
 
-#include "base/status.h"
+#include "base/buffer.h"
 
 typedef enum {
     RK_LOG_TEXT,
@@ -38,3 +38,9 @@ void rk_log_flush(void);
 /* `fields` is RK_FIELDS(...) or NULL. */
 void rk_log(rk_log_level level, const char *event, const rk_field *fields, const char *format, ...)
     RK_PRINTF(4, 5);
+
+/* One line on standard error that is no event. `text` is escaped as an event's sentence is. */
+void rk_log_plain(const char *prefix, const char *text);
+
+/* Appends text so that it cannot end a line or steer a terminal, nor, if `quoted`, end a string. */
+void rk_put_escaped(rk_buffer *line, const char *text, bool quoted);

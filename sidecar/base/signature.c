@@ -1,6 +1,7 @@
 #include "base/signature.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/text.h"
 
@@ -57,10 +58,19 @@ static uint64_t hash_name(const char *name) {
     return hash ? hash : 1;
 }
 
+/* Long names tend to differ near their ends, so the label keeps those. A part of the hash stands
+ * for what it leaves out, so that names which differ there do not look alike. */
 void rk_signature_set_name(rk_signature *signature, const char *name) {
-    if (name) {
-        signature->key = hash_name(name);
-        rk_text_copy(signature->key_label, sizeof signature->key_label, name);
+    if (!name) {
+        return;
+    }
+    signature->key = hash_name(name);
+    if (!rk_text_copy(signature->key_label, sizeof signature->key_label, name)) {
+        size_t kept = sizeof signature->key_label - sizeof "#123456...";
+        signature->key_label[0] = '\0';
+        rk_text_append(signature->key_label, sizeof signature->key_label, "#%06" PRIx64 "...%s",
+                       (signature->key ^ signature->key >> 40) & 0xffffff,
+                       name + strlen(name) - kept);
     }
 }
 

@@ -62,3 +62,7 @@ typedef struct {
 /* The ranks of slots that have `processes` each, such as "0,2,5-9". It ends in "..." if it does not
  * fit. */
 rk_slot_set_text rk_slot_set_describe(const rk_slot_set *set, uint32_t processes);
+
+/* The same for only some of each slot's ranks: `locals` has a bit for each local rank. */
+rk_slot_set_text rk_slot_set_describe_ranks(const rk_slot_set *set, uint32_t processes,
+                                            uint64_t locals);

@@ -1,5 +1,6 @@
-CLI_SOURCES := $(filter-out sidecar/cli/exec.c sidecar/cli/launcher.c,$(wildcard sidecar/cli/*.c))
-EXEC_SOURCES := sidecar/cli/exec.c sidecar/cli/launcher.c sidecar/cli/notice.c sidecar/cli/process.c \
+EXEC_ONLY := sidecar/cli/exec.c sidecar/cli/launcher.c sidecar/cli/leftovers.c
+CLI_SOURCES := $(filter-out $(EXEC_ONLY),$(wildcard sidecar/cli/*.c))
+EXEC_SOURCES := $(EXEC_ONLY) sidecar/cli/notice.c sidecar/cli/process.c \
 	sidecar/config/values.c sidecar/shm/channel.c \
 	$(filter-out %/json.c,$(wildcard sidecar/base/*.c))
 

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/signature.h"
 #include "cli/flags.h"
 #include "cli/launcher.h"
@@ -23,7 +24,7 @@ static const char usage[] =
     "Both find the sidecar in $REKNIT_DIR, or else in /reknit.\n";
 
 static int refuse(const rk_error *error) {
-    fprintf(stderr, "reknit-exec: %s\n", error->text);
+    rk_log_plain("reknit-exec: ", error->text);
     return RK_EXIT_USAGE;
 }
 

@@ -6,12 +6,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/signature.h"
 #include "base/text.h"
+#include "cli/leftovers.h"
 #include "cli/notice.h"
 #include "cli/process.h"
 #include "shm/channel.h"
@@ -21,6 +24,8 @@
 enum {
     SIDECAR_WAIT_MS = 5000, /* enough for the kubelet to restart a sidecar once */
     RECONNECT_MS = 50,
+    REWATCH_MS = 1000,
+    FLUSH_MS = 100,       /* for a `tee` that outlives its trainer to write the last lines */
     LAST_REPLY_MS = 2000, /* once told to stop */
     GRACE_MS = 5000,      /* for a dismissed trainer's neighbours to end, and again after SIGTERM */
 };
@@ -40,6 +45,8 @@ typedef struct {
     int code;
     rk_error failure; /* why it could not be started, or empty */
     int channel;      /* while ASKING */
+    int64_t start_at; /* while DUE */
+    int64_t ended_at;
     int64_t ask_at;
     int64_t give_up_at; /* on a sidecar that does not listen */
 } trainer;
@@ -49,7 +56,9 @@ typedef struct {
     trainer trainers[RK_MAX_PROCESSES];
     trainer *end;
     int signals;
-    int notice; /* the sidecar's channel while a SIGTERM is held back, or -1 */
+    int watch;        /* on which the sidecar names trainers to kill, or -1 */
+    int64_t watch_at; /* when to open it */
+    int notice;       /* the sidecar's channel while a SIGTERM is held back, or -1 */
     int64_t notice_ends_at;
     bool stopping;
     int64_t replies_end_at; /* once stopping */
@@ -64,7 +73,7 @@ typedef struct {
 /* Neighbours tend to fail alike. */
 static void say(launcher *self, const char *text) {
     if (text[0] && strcmp(text, self->said.text) != 0) {
-        fprintf(stderr, "reknit-exec: %s\n", text);
+        rk_log_plain("reknit-exec: ", text);
         rk_error_set(&self->said, "%s", text);
     }
 }
@@ -72,11 +81,11 @@ static void say(launcher *self, const char *text) {
 static void note_end(trainer *one, int code) {
     one->state = ENDED;
     one->code = code;
-    one->ask_at = rk_now_ms();
+    one->ended_at = one->ask_at = rk_now_ms();
     one->give_up_at = one->ask_at + SIDECAR_WAIT_MS;
 }
 
-/* As PID 1, this process also inherits the container's orphans. */
+/* This process also inherits orphans. */
 static void reap(launcher *self) {
     int status = 0;
     for (pid_t ended; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
@@ -165,6 +174,57 @@ static void start(launcher *self, trainer *one) {
     }
 }
 
+/* As a container's restart would. One that cannot be killed is not waited for long. */
+static bool has_cleared_leftovers(const launcher *self, const trainer *one) {
+    pid_t running[RK_MAX_PROCESSES];
+    for (const trainer *other = self->trainers; other < self->end; other++) {
+        running[other->rank] = other->state == RUNNING ? other->pid : 0;
+    }
+    int64_t since = rk_now_ms() - one->ended_at;
+    return one->pid == 0 ||
+           !rk_leftovers_signal(running, self->launch->processes, since < FLUSH_MS ? 0 : SIGKILL) ||
+           rk_now_ms() - one->start_at > GRACE_MS;
+}
+
+static void ask_whom_to_kill(launcher *self, bool first) {
+    rk_error ignored;
+    rk_packet packet = {.kind = RK_PACKET_WATCH, .value = first};
+    if (rk_channel_send(self->watch, &packet, &ignored) != REKNIT_OK) {
+        close(self->watch);
+        self->watch = -1;
+    }
+}
+
+/* The sidecar cannot signal the processes of another container. */
+static void keep_watch(launcher *self) {
+    rk_error ignored;
+    if (self->watch >= 0 || rk_now_ms() < self->watch_at) {
+        return;
+    }
+    self->watch_at = rk_now_ms() + REWATCH_MS;
+    if (rk_channel_connect(rk_sidecar_directory(), &self->watch, &ignored) == REKNIT_OK) {
+        ask_whom_to_kill(self, true);
+    } else {
+        self->watch = -1;
+    }
+}
+
+static void kill_as_told(launcher *self) {
+    rk_packet reply;
+    rk_error ignored;
+    if (rk_channel_receive(self->watch, &reply, &ignored) != REKNIT_OK) {
+        close(self->watch);
+        self->watch = -1;
+        return;
+    }
+    for (const trainer *one = self->trainers; one < self->end; one++) {
+        if (one->state == RUNNING && reply.value >> one->rank & 1) {
+            kill(one->pid, SIGKILL);
+        }
+    }
+    ask_whom_to_kill(self, false);
+}
+
 static void settle(launcher *self, trainer *one, int code, bool finished) {
     one->state = DONE;
     self->exit_code = self->exit_code ? self->exit_code : code;
@@ -186,7 +246,10 @@ static void handle_no_reply(launcher *self, trainer *one, reknit_status status, 
 }
 
 static reknit_status tell_sidecar(trainer *one, rk_error *error) {
-    rk_packet note = {.kind = RK_PACKET_EXITED, .rank = one->rank, .value = (uint64_t)one->code};
+    rk_packet note = {.kind = RK_PACKET_EXITED,
+                      .rank = one->rank,
+                      .size = (uint32_t)one->pid,
+                      .value = (uint64_t)one->code};
     rk_text_copy(note.text, sizeof note.text, one->failure.text);
     RK_TRY(rk_channel_connect(rk_sidecar_directory(), &one->channel, error));
     reknit_status status = rk_channel_send(one->channel, &note, error);
@@ -214,6 +277,7 @@ static void take_reply(launcher *self, trainer *one) {
         handle_no_reply(self, one, status, &error);
     } else if (reply.status == REKNIT_RESTART) {
         one->state = DUE;
+        one->start_at = rk_now_ms() + (int64_t)reply.value;
     } else {
         say(self, reply.text);
         settle(self, one, (int)reply.value, reply.status == REKNIT_FINISHED);
@@ -234,6 +298,9 @@ static int64_t advance(launcher *self, trainer *one) {
         self->cut_short = true;
     }
     if (one->state == DUE) {
+        if (!has_cleared_leftovers(self, one) || rk_now_ms() < one->start_at) {
+            return rk_now_ms() + RECONNECT_MS;
+        }
         start(self, one);
     }
     if (one->state == ENDED && rk_now_ms() >= one->ask_at) {
@@ -251,7 +318,9 @@ static bool advance_all(launcher *self, int64_t *wake_at) {
     }
     bool was_dismissed = self->dismissed;
     bool busy = false;
-    *wake_at = RK_MIN(self->prod_at, self->notice_ends_at);
+    keep_watch(self);
+    *wake_at = RK_MIN(RK_MIN(self->prod_at, self->notice_ends_at),
+                      self->watch < 0 ? self->watch_at : NEVER);
     for (trainer *one = self->trainers; one < self->end; one++) {
         int64_t due_at = advance(self, one);
         *wake_at = RK_MIN(*wake_at, due_at);
@@ -264,15 +333,19 @@ static bool advance_all(launcher *self, int64_t *wake_at) {
 }
 
 static void await_news(launcher *self, int64_t wake_at) {
-    struct pollfd wanted[2 + RK_MAX_PROCESSES] = {{.fd = self->signals, .events = POLLIN},
-                                                  {.fd = self->notice, .events = POLLIN}};
-    struct pollfd *channels = wanted + 2;
+    struct pollfd wanted[3 + RK_MAX_PROCESSES] = {{.fd = self->signals, .events = POLLIN},
+                                                  {.fd = self->notice, .events = POLLIN},
+                                                  {.fd = self->watch, .events = POLLIN}};
+    struct pollfd *channels = wanted + 3;
     for (const trainer *one = self->trainers; one < self->end; one++) {
         channels[one->rank] = (struct pollfd){one->state == ASKING ? one->channel : -1, POLLIN, 0};
     }
-    poll(wanted, 2 + self->launch->processes,
+    poll(wanted, 3 + self->launch->processes,
          wake_at == NEVER ? -1 : (int)RK_MAX(wake_at - rk_now_ms(), 0));
     handle_signals(self);
+    if (wanted[2].revents) {
+        kill_as_told(self);
+    }
     if (self->notice >= 0 && (wanted[1].revents || rk_now_ms() >= self->notice_ends_at)) {
         stop(self, SIGTERM);
     }
@@ -285,7 +358,7 @@ static void await_news(launcher *self, int64_t wake_at) {
 
 /* Whatever the trainers' own codes: a 0 would have Kubernetes count the index as complete. */
 static int code_when_stopped(void) {
-    trainer first = {.code = RK_EXIT_SIGNAL_BASE + SIGTERM};
+    trainer first = {0}; /* being stopped after finalize is no failure of the job's */
     rk_packet reply;
     rk_error ignored;
     if (tell_sidecar(&first, &ignored) != REKNIT_OK) {
@@ -324,6 +397,7 @@ static void await_stop_hook(const launcher *self) {
 int rk_launcher_run(const rk_launch *launch) {
     launcher self = {.launch = launch,
                      .notice = -1,
+                     .watch = -1,
                      .notice_ends_at = NEVER,
                      .replies_end_at = NEVER,
                      .prod_at = NEVER,
@@ -337,6 +411,7 @@ int rk_launcher_run(const rk_launch *launch) {
         say(&self, error.text);
         return EXIT_FAILURE;
     }
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
     for (int64_t wake_at = 0; advance_all(&self, &wake_at);) {
         await_news(&self, wake_at);
     }

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
@@ -72,12 +73,34 @@ static void print_slots(const cJSON *slots) {
     }
 }
 
-static void print_table(const cJSON *state) {
+/* A reason can quote a call's name, and that is anything that a trainer chose. */
+static void escape_texts(cJSON *object) {
+    cJSON *item = NULL;
+    cJSON_ArrayForEach(item, object) {
+        if (cJSON_IsString(item)) {
+            rk_buffer text = {0};
+            rk_put_escaped(&text, item->valuestring, false);
+            RK_ASSERT(cJSON_SetValuestring(item, rk_buffer_text(&text)));
+            rk_buffer_free(&text);
+        }
+    }
+}
+
+static void print_table(cJSON *state) {
+    cJSON *slots = cJSON_GetObjectItemCaseSensitive(state, "slots");
+    cJSON *slot = NULL;
+    escape_texts(state);
+    cJSON_ArrayForEach(slot, slots) {
+        escape_texts(slot);
+    }
     printf("Job:         %s, epoch %" PRId64 ", generation %" PRId64 "\n",
            rk_json_text(state, "phase"), rk_json_integer(state, "epoch", 0),
            rk_json_integer(state, "generation", 0));
     if (rk_json_text(state, "reason")[0]) {
         printf("Reason:      %s\n", rk_json_text(state, "reason"));
+    }
+    if (rk_json_text(state, "stalled")[0]) {
+        printf("Stalled:     waiting for rank %s\n", rk_json_text(state, "stalled"));
     }
     printf("Leader:      %s\n", text_or_dash(state, "leader"));
     printf("Checkpoint:  step %" PRId64 "\n", rk_json_integer(state, "step", 0));
@@ -99,7 +122,7 @@ static void print_table(const cJSON *state) {
     printf("Journal:     %" PRId64 " calls, %s of %s\n", rk_json_integer(state, "calls", 0),
            rk_text_bytes((uint64_t)rk_json_integer(state, "journal_bytes", 0)).text,
            rk_text_bytes((uint64_t)rk_json_integer(state, "journal_limit_bytes", 0)).text);
-    print_slots(rk_json_member(state, "slots"));
+    print_slots(slots);
 }
 
 static void print_json(const cJSON *state) {
@@ -128,7 +151,11 @@ int rk_command_status(char **arguments) {
         fprintf(stderr, "reknit status: %s\n", error.text);
         return EXIT_FAILURE;
     }
-    (json ? print_json : print_table)(state);
+    if (json) {
+        print_json(state);
+    } else {
+        print_table(state);
+    }
     cJSON_Delete(state);
     if (fflush(stdout) != 0 || ferror(stdout)) {
         perror("reknit status: cannot write");

@@ -16,7 +16,7 @@ enum {
     LOOK_MS = 2000,      /* between looks at the roster, when no child has news */
     CLOSE_LOOK_MS = 100, /* the same, while a worker is stopped */
     GRACE_MS = 3000,     /* for trainers to end by themselves, and again after SIGTERM */
-    SHORT_SESSION_MS = 30000,
+    SHORT_RUN_MS = 30000,
     FIRST_BACKOFF_MS = 250,
     MOST_DOUBLINGS = 5,
     MOST_SIDECAR_FAILURES = 5,
@@ -25,7 +25,7 @@ enum {
 typedef struct {
     rk_worker worker;
     uint32_t starts;
-    uint32_t short_lives;      /* in a row, that ended with nobody killing them */
+    uint32_t short_runs;       /* in a row, that ended with nobody killing them */
     uint32_t sidecar_failures; /* among those */
     int64_t started_at;
     int64_t stopped_at; /* 0 unless its sidecar is stopped */
@@ -131,8 +131,8 @@ static void note_sidecar_failure(supervisor *self, supervised *one, int status) 
 
 static int64_t restart_delay_ms(const supervisor *self, const supervised *one) {
     int64_t backoff_ms = 0;
-    if (one->short_lives > 1) {
-        backoff_ms = (int64_t)FIRST_BACKOFF_MS << RK_MIN(one->short_lives - 2, MOST_DOUBLINGS);
+    if (one->short_runs > 1) {
+        backoff_ms = (int64_t)FIRST_BACKOFF_MS << RK_MIN(one->short_runs - 2, MOST_DOUBLINGS);
     }
     return RK_MAX(self->job->settings.restart_delay_ms, backoff_ms);
 }
@@ -141,10 +141,10 @@ static void handle_loss(supervisor *self, supervised *one, bool of_sidecar, int 
     int code = rk_process_code(status);
     bool preempted = one->kill_at != 0 || (!of_sidecar && code == REKNIT_EXIT_RESTART);
     bool killed = preempted || code == RK_EXIT_SIGNAL_BASE + SIGKILL;
-    if (killed || rk_now_ms() - one->started_at > SHORT_SESSION_MS) {
-        one->short_lives = one->sidecar_failures = 0;
+    if (killed || rk_now_ms() - one->started_at > SHORT_RUN_MS) {
+        one->short_runs = one->sidecar_failures = 0;
     }
-    one->short_lives += !killed;
+    one->short_runs += !killed;
     if (of_sidecar && !killed) {
         note_sidecar_failure(self, one, status);
     } else if (!of_sidecar && code == REKNIT_EXIT_FAILED) {
@@ -168,7 +168,8 @@ static void handle_loss(supervisor *self, supervised *one, bool of_sidecar, int 
 /* A worker that is lost or displaced after the job finished takes nothing from the result. */
 static void handle_exit_after_finish(supervisor *self, const supervised *one, int status) {
     int code = rk_process_code(status);
-    if (WIFEXITED(status) && code != 0 && code != REKNIT_EXIT_RESTART) {
+    bool of_another = code == REKNIT_EXIT_FAILED && !is_seated(self, one);
+    if (WIFEXITED(status) && code != 0 && code != REKNIT_EXIT_RESTART && !of_another) {
         rk_log(RK_ERROR, "trainer_failed",
                RK_FIELDS(RK_NUMBER("worker", one->worker.id), RK_NUMBER("code", code)),
                "The job finished, but then the trainer of %s ended with code %d.",
@@ -178,7 +179,7 @@ static void handle_exit_after_finish(supervisor *self, const supervised *one, in
 }
 
 /* As in a pod, the trainer gets SIGTERM and some time to act on it. */
-static void see_out(supervised *one) {
+static void stop_trainers(supervised *one) {
     kill(one->worker.launcher, RK_SIGNAL_TIME_UP);
     one->kill_at = rk_now_ms() + GRACE_MS;
 }
@@ -208,7 +209,7 @@ static void handle_child(supervisor *self, supervised *one, pid_t child, int sta
             handle_exit_after_finish(self, one, status);
         }
     } else if (is_sidecar && rk_process_code(status) == 0 && one->worker.launcher != 0) {
-        see_out(one);
+        stop_trainers(one);
     } else {
         handle_loss(self, one, is_sidecar, status);
     }

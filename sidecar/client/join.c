@@ -129,6 +129,7 @@ static reknit_status take_options(reknit_world *world, const reknit_init_options
                            &world->error));
     world->interruptible = options->interruptible;
     world->join_request.kind = RK_PACKET_JOIN;
+    world->join_request.size = (uint32_t)getpid();
     world->join_request.rank = local_rank_asked_for();
     return rk_must_match_write(options->must_match, options->must_match_count,
                                world->join_request.text, &world->error);

@@ -63,6 +63,8 @@ static const setting TABLE[] = {
      "the longest wait for missing workers, at the start too"},
     {"heartbeat-timeout", DURATION, ANYWHERE, FIELD(heartbeat_timeout_ms), "5s", "100ms",
      "silence that counts as a loss"},
+    {"stall-timeout", DURATION, ANYWHERE, FIELD(stall_timeout_ms), "10m", NULL,
+     "restart a trainer that keeps the others waiting this long; 0 for never"},
     {"replicas", COUNT, ANYWHERE, FIELD(replicas), "2", NULL,
      "copies of each local checkpoint on other workers"},
     {"shrink-after", DURATION, ANYWHERE, FIELD(shrink_after_ms), "0s", NULL,

@@ -45,6 +45,7 @@ typedef struct {
     uint64_t memory_bytes;
     uint64_t cpu_millicores;
     int64_t rejoin_timeout_ms;
+    int64_t stall_timeout_ms;
     int64_t heartbeat_timeout_ms;
     uint32_t replicas;
     int64_t shrink_after_ms;

@@ -61,7 +61,9 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
                                .policy = policy_of(settings),
                                .shrink_after_ms = settings->shrink_after_ms,
                                .heartbeat_timeout_ms = settings->heartbeat_timeout_ms,
-                               .rejoin_timeout_ms = settings->rejoin_timeout_ms};
+                               .rejoin_timeout_ms = settings->rejoin_timeout_ms,
+                               .stall_timeout_ms = settings->stall_timeout_ms,
+                               .processes = settings->processes};
     rk_identity *identity = &config.identity;
     if (getentropy(&identity->incarnation, sizeof identity->incarnation) != 0) {
         return RK_FAIL_ERRNO(error, "cannot draw a random number");

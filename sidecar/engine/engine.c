@@ -9,6 +9,7 @@
 #include "engine/deadlock.h"
 #include "engine/dispatch.h"
 #include "engine/requests.h"
+#include "engine/trainer_lifecycle.h"
 
 /* However busy the data path is, the socket gets a turn this often. */
 enum {
@@ -146,9 +147,7 @@ static void take_step(rk_engine *engine, rk_recovery_step step) {
         rk_mesh_enter(engine->mesh, &engine->view.roster, RK_NO_SLOT);
         engine->pause.active = false;
         rk_transport_enter_epoch(engine->transport);
-        for (uint32_t local = 0; local < engine->recovery.processes; local++) {
-            engine->ranks.all[local].deaths = 0;
-        }
+        rk_restart_forget_deaths(&engine->ranks.restarts);
         break;
     case RK_STEP_ROLL_BACK:
         restart_trainers(engine, "the job rolls back to a checkpoint, so every trainer restarts");
@@ -175,6 +174,7 @@ static bool follow_view(rk_engine *engine) {
     while ((step = rk_recovery_follow(&engine->recovery, &engine->view)) != RK_STEP_NONE) {
         take_step(engine, step);
     }
+    rk_lifecycle_end_hung(&engine->ranks, engine->events);
     if (engine->view.failure != REKNIT_OK) {
         rk_local_ranks_disconnect_all(&engine->ranks, RK_TRAINER_JOINED, engine->view.failure,
                                       engine->view.reason);

@@ -1,5 +1,11 @@
 #include "engine/local_ranks.h"
 
+#include "base/clock.h"
+
+enum {
+    EXIT_TIMEOUTS = 3
+};
+
 void rk_local_ranks_init(rk_local_ranks *ranks) {
     ranks->progress.context = &ranks->messages;
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
@@ -43,6 +49,19 @@ bool rk_local_ranks_carry_messages(const rk_local_ranks *ranks) {
            recovery->status.failure == REKNIT_OK && !rk_roster_ended(&ranks->view->roster);
 }
 
+uint64_t rk_local_ranks_waiting(const rk_local_ranks *ranks) {
+    uint64_t waiting = 0;
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        const rk_local_rank *trainer = &ranks->all[local];
+        const rk_session *session = trainer->session;
+        bool waits = rk_local_ranks_are_in_call(ranks) ||
+                     (trainer->client && trainer->client->waiting) ||
+                     (session && session->published > session->completed);
+        waiting |= (uint64_t)waits << local;
+    }
+    return waiting;
+}
+
 void rk_local_ranks_disconnect(rk_local_ranks *ranks, rk_local_rank *trainer, reknit_status status,
                                const char *reason) {
     rk_session *session = trainer->session;
@@ -57,6 +76,10 @@ void rk_local_ranks_disconnect(rk_local_ranks *ranks, rk_local_rank *trainer, re
     rk_relays_close(&trainer->relays);
     if (session && session != ranks->caller) {
         rk_session_destroy(session, ranks->journal);
+    }
+    /* What surrounds a trainer may outlive it, and one that was told to restart may hang. */
+    if (session && trainer->state != RK_TRAINER_FINALIZED) {
+        trainer->kill_at = rk_now_ms() + EXIT_TIMEOUTS * ranks->settings->heartbeat_timeout_ms;
     }
     rk_socket_client_close(trainer->client);
     trainer->client = NULL;

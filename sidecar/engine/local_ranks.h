@@ -5,16 +5,7 @@
 #include "messages/progress.h"
 #include "messages/relays.h"
 #include "nccl/group_call.h"
-
-/* How the last trainer to call init has fared. */
-typedef enum {
-    RK_TRAINER_ABSENT, /* none has called it since reknit-exec last asked */
-    RK_TRAINER_JOINED,
-    RK_TRAINER_REFUSED,
-    RK_TRAINER_OUT_OF_MEMORY, /* it was refused memory, for the reason in `refusal` */
-    RK_TRAINER_RESTARTING,    /* it was told to start again */
-    RK_TRAINER_FINALIZED,
-} rk_trainer_state;
+#include "protocol/recovery/restart.h"
 
 /* One of the processes, across its restarts. */
 typedef struct {
@@ -25,10 +16,10 @@ typedef struct {
     rk_nccl_group_call group_call;
     rk_relays relays;
 
+    uint32_t pid; /* of the last to call init, in its own container */
     rk_trainer_state state;
-    rk_error refusal;
-    uint32_t deaths; /* with the journal's end at `died_at` */
-    uint64_t died_at;
+    rk_error refusal; /* with RK_TRAINER_OUT_OF_MEMORY */
+    int64_t kill_at;  /* when reknit-exec is to end its command, if that has not ended; or 0 */
 } rk_local_rank;
 
 typedef struct {
@@ -43,6 +34,7 @@ typedef struct {
 
     rk_progress_query progress;
     rk_local_rank all[RK_MAX_PROCESSES];
+    rk_restart_policy restarts;
     rk_session *caller; /* whose input the call in flight reads; it may outlive its trainer */
     bool setup_failed;  /* the worker failed as an understudy, which is not the job's failure */
 } rk_local_ranks;
@@ -62,6 +54,9 @@ bool rk_local_ranks_carry_messages(const rk_local_ranks *ranks);
 static inline bool rk_local_ranks_are_in_call(const rk_local_ranks *ranks) {
     return ranks->recovery->in_flight || ranks->coordinator->phase != RK_COORDINATOR_IDLE;
 }
+
+/* A bit for each local rank that waits for Reknit, in init or in any call. */
+uint64_t rk_local_ranks_waiting(const rk_local_ranks *ranks);
 
 /* Closes the trainer's connection. Unless it is OK, the status is what its calls now return. */
 void rk_local_ranks_disconnect(rk_local_ranks *ranks, rk_local_rank *trainer, reknit_status status,

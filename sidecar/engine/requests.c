@@ -184,6 +184,8 @@ static bool make_answer(const rk_requests *requests, rk_socket_client *client) {
         return answer_trainer(requests, client);
     case RK_PACKET_EXITED:
         return answer_exit(requests, client);
+    case RK_PACKET_WATCH:
+        return rk_lifecycle_on_watch(requests->ranks, requests->drain, &client->packet);
     case RK_PACKET_NOTICE:
         return rk_drain_answer(requests->drain);
     default:
@@ -219,6 +221,8 @@ int64_t rk_requests_timeout(const rk_requests *requests, int64_t timeout_ms) {
         if (client->waiting && client->packet.kind == RK_PACKET_NOTICE) {
             int64_t left = RK_MAX(requests->drain->notice.deadline_ms - rk_now_ms(), 0);
             timeout_ms = rk_shorten_timeout(timeout_ms, left);
+        } else if (client->waiting && client->packet.kind == RK_PACKET_WATCH) {
+            timeout_ms = rk_lifecycle_watch_timeout(requests->ranks, timeout_ms);
         }
     }
     return timeout_ms;

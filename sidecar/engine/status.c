@@ -22,15 +22,16 @@ static bool is_catching_up(const rk_local_ranks *ranks) {
     return behind && !ranks->recovery->status.finalized;
 }
 
-/* A replay adds nothing to the journal, but one that moves is no stall. */
 rk_progress rk_status_progress(const rk_status_sources *sources) {
     const rk_local_ranks *ranks = sources->ranks;
-    const rk_recovery *recovery = ranks->recovery;
-    bool in_call = rk_local_ranks_are_in_call(ranks);
-    bool replays = !in_call && is_catching_up(ranks);
-    return (rk_progress){.done = replays ? slowest_position(recovery) : recovery->held.done,
-                         .step = ranks->journal->committed.step,
-                         .in_call = in_call};
+    rk_progress progress =
+        rk_restart_progress(&ranks->restarts, ranks->recovery, rk_local_ranks_waiting(ranks));
+    progress.step = ranks->journal->committed.step;
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        const rk_session *session = ranks->all[local].session;
+        progress.answered += session ? session->completed : 0;
+    }
+    return progress;
 }
 
 void rk_status_post(const rk_status_sources *sources) {

@@ -3,13 +3,12 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "protocol/fingerprint.h"
 #include "telemetry/stats.h"
 
-/* With no call completed in between. Preemption does not strike so exactly. */
 enum {
-    MOST_DEATHS = 5,
     SIGNALLED = 128,
     /* Not REKNIT_EXIT_FAILED, on which users may have Kubernetes fail the whole Job. */
     EXIT_REFUSED = 1
@@ -29,14 +28,6 @@ static int rank_of(const rk_local_ranks *ranks, const rk_local_rank *trainer) {
                : recovery->slot * (int)recovery->processes + (int)trainer->local;
 }
 
-static void count_death(const rk_local_ranks *ranks, rk_local_rank *trainer) {
-    if (trainer->died_at != ranks->recovery->held.done) {
-        trainer->died_at = ranks->recovery->held.done;
-        trainer->deaths = 0;
-    }
-    trainer->deaths++;
-}
-
 void rk_lifecycle_on_death(rk_local_ranks *ranks, rk_local_rank *trainer) {
     if (trainer->state == RK_TRAINER_FINALIZED && trainer->session &&
         !rk_session_all_consumed(trainer->session)) {
@@ -48,7 +39,8 @@ void rk_lifecycle_on_death(rk_local_ranks *ranks, rk_local_rank *trainer) {
     if (trainer->session && rk_session_is_corrupt(trainer->session)) {
         trainer->state = RK_TRAINER_RESTARTING; /* it may have read that the job was over */
     }
-    count_death(ranks, trainer);
+    rk_restart_count_death(&ranks->restarts, ranks->recovery, trainer->local,
+                           trainer->state == RK_TRAINER_HUNG);
     if (ranks->recovery->slot == RK_NO_SLOT) {
         return; /* it was waiting in init, and had nothing to lose */
     }
@@ -61,26 +53,77 @@ void rk_lifecycle_on_death(rk_local_ranks *ranks, rk_local_rank *trainer) {
            "This worker's trainer has ended early. Its successor will replay from the journal.");
 }
 
-/* Ends the job, and answers once the roster says so. A worker that the running job has not taken in
- * is only sent away. */
-static bool fail_job(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *packet,
-                     rk_error *error) {
+void rk_lifecycle_end_hung(rk_local_ranks *ranks, rk_events *events) {
+    uint64_t hung =
+        rk_restart_take_hung(&ranks->restarts, ranks->recovery, rk_local_ranks_waiting(ranks));
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        rk_local_rank *trainer = &ranks->all[local];
+        if (!(hung >> local & 1) || !trainer->session) {
+            continue;
+        }
+        int rank = rank_of(ranks, trainer);
+        rk_emit_own(
+            events, RK_WARN, "trainer_hung",
+            RK_FIELDS(RK_NUMBER("rank", rank), RK_NUMBER("call", ranks->recovery->held.done)),
+            "Rank %d has kept the others waiting beyond the stall-timeout, and is restarted. "
+            "It gets twice the time if it stalls here again.",
+            rank);
+        trainer->state = RK_TRAINER_HUNG;
+        rk_lifecycle_on_death(ranks, trainer);
+        rk_local_ranks_disconnect(ranks, trainer, REKNIT_RESTART,
+                                  "this trainer kept the others waiting beyond the stall-timeout");
+        trainer->kill_at = rk_now_ms();
+    }
+}
+
+static void name_trainer(const rk_local_ranks *ranks, const rk_local_rank *trainer,
+                         rk_error *error) {
     if (ranks->recovery->slot != RK_NO_SLOT) {
         rk_error_prefix(error, "rank %d (%s)", rank_of(ranks, trainer), ranks->pod);
     } else {
         rk_error_prefix(error, "%s", ranks->pod);
     }
+}
+
+/* Ends the job, and answers once the roster says so. A worker that the running job has not taken in
+ * is only sent away. */
+static bool fail_job(rk_local_ranks *ranks, rk_packet *packet, const rk_error *error) {
     if (ranks->recovery->slot == RK_NO_SLOT && ranks->view->roster.epoch > 0) {
-        trainer->deaths = 0;
         return reply(packet, REKNIT_INVALID, EXIT_REFUSED, error->text);
     }
     rk_local_ranks_fail(ranks, REKNIT_FAILED, error);
     return false;
 }
 
-static void describe_deaths(const rk_local_rank *trainer, rk_error *error) {
-    rk_error_set(error, "the trainer died %" PRIu32 " times and got no further than call %" PRIu64,
-                 trainer->deaths, trainer->died_at);
+static void describe_exit(uint64_t code, rk_error *error) {
+    rk_text_append(error->text, sizeof error->text, "%s %" PRIu64,
+                   code > SIGNALLED ? "by signal" : "with exit code",
+                   code > SIGNALLED ? code - SIGNALLED : code);
+}
+
+/* `code` is NULL where only the trainer's return shows that it died. */
+static rk_restart_step decide_restart(rk_local_ranks *ranks, const rk_local_rank *trainer,
+                                      const uint64_t *code, rk_error *why) {
+    const rk_deaths *deaths = &ranks->restarts.deaths[trainer->local];
+    rk_error_set(why, "the trainer died %" PRIu32 " times and got no further than call %" PRIu64,
+                 deaths->count, deaths->call);
+    if (code && trainer->state == RK_TRAINER_HUNG) {
+        rk_text_append(why->text, sizeof why->text, ", last for hanging beyond the stall-timeout");
+    } else if (code && *code == 0) {
+        rk_text_append(why->text, sizeof why->text, ", last by exiting 0 without calling %s",
+                       trainer->state == RK_TRAINER_DIED_EARLY ? "init" : "finalize");
+    } else if (code) {
+        rk_text_append(why->text, sizeof why->text, ", last ");
+        describe_exit(*code, why);
+    }
+    name_trainer(ranks, trainer, why);
+    rk_restart_step step = rk_restart_decide(&ranks->restarts, ranks->recovery, ranks->view,
+                                             trainer->local, why->text);
+    if (step == RK_RESTART_GIVE_UP) {
+        rk_local_ranks_fail(ranks, REKNIT_FAILED, why);
+        return RK_RESTART_WAIT;
+    }
+    return step;
 }
 
 /* Inputs can be verified only if they come to the host. */
@@ -103,8 +146,8 @@ static bool attach(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *pac
     const rk_recovery *recovery = ranks->recovery;
     const rk_roster *roster = &ranks->view->roster;
     bool replaying = rk_recovery_replaying(recovery, trainer->local);
-    session->catching_up =
-        replaying || trainer->deaths > 0 || roster->slots[recovery->seat].since_epoch > 1;
+    session->catching_up = replaying || ranks->restarts.deaths[trainer->local].count > 0 ||
+                           roster->slots[recovery->seat].since_epoch > 1;
     session->elastic = rk_roster_elastic(roster);
     packet->rank = session->rank;
     packet->size = session->world_size;
@@ -141,8 +184,13 @@ bool rk_lifecycle_on_join(rk_local_ranks *ranks, rk_local_rank *trainer, rk_pack
     const rk_view *view = ranks->view;
     rk_error error;
     trainer->state = RK_TRAINER_JOINED;
+    trainer->pid = packet->size;
+    trainer->kill_at = 0;
     if (view->failure != REKNIT_OK) {
         return reply(packet, view->failure, 0, view->reason);
+    }
+    if (view->roster.failure != REKNIT_OK) {
+        return reply(packet, view->roster.failure, 0, view->roster.reason);
     }
     if (view->roster.phase == RK_PHASE_FINISHED) {
         return reply(packet, REKNIT_FINISHED, 0, "the job has finished");
@@ -156,9 +204,13 @@ bool rk_lifecycle_on_join(rk_local_ranks *ranks, rk_local_rank *trainer, rk_pack
         rk_log_worker_refused(&error);
         return reply(packet, REKNIT_MISMATCH, 0, error.text);
     }
-    if (trainer->deaths >= MOST_DEATHS && trainer->died_at == ranks->recovery->held.done) {
-        describe_deaths(trainer, &error);
-        return fail_job(ranks, trainer, packet, &error);
+    /* With no reknit-exec, it is in a new container already. */
+    rk_restart_step step = decide_restart(ranks, trainer, NULL, &error);
+    if (step == RK_RESTART_WAIT) {
+        return false;
+    }
+    if (step == RK_RESTART_DISMISS) {
+        return reply(packet, REKNIT_INVALID, EXIT_REFUSED, error.text);
     }
     if (compare_with_neighbours(ranks, trainer, packet->text, &error) != REKNIT_OK) {
         rk_local_ranks_fail(ranks, REKNIT_MISMATCH, &error);
@@ -168,67 +220,136 @@ bool rk_lifecycle_on_join(rk_local_ranks *ranks, rk_local_rank *trainer, rk_pack
     return rk_recovery_can_serve(ranks->recovery) && attach(ranks, trainer, packet);
 }
 
-static bool decide_on_exit(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *packet,
-                           rk_trainer_state state) {
-    uint64_t code = packet->value;
-    rk_error error;
-    if (state == RK_TRAINER_RESTARTING) {
+/* A shell may turn any death into exit code 0. It is believed only of the very process that called
+ * init, and of a command that has shown no sign of being a trainer. */
+static bool meant_to_exit(const rk_local_ranks *ranks, const rk_local_rank *trainer,
+                          const rk_packet *packet) {
+    bool is_first_run = ranks->view->roster.epoch == 0 && trainer->pid == 0;
+    return packet->value == 0 &&
+           (trainer->state == RK_TRAINER_ABSENT
+                ? is_first_run
+                : trainer->state == RK_TRAINER_JOINED && trainer->pid == packet->size);
+}
+
+static bool answer_crash(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *packet) {
+    if (trainer->state == RK_TRAINER_ABSENT) {
+        trainer->state = RK_TRAINER_DIED_EARLY;
+        rk_restart_count_death(&ranks->restarts, ranks->recovery, trainer->local, false);
+    }
+    rk_error why;
+    switch (decide_restart(ranks, trainer, &packet->value, &why)) {
+    case RK_RESTART_WAIT:
+        return false;
+    case RK_RESTART_IN_PLACE:
+        return reply(packet, REKNIT_RESTART,
+                     (uint64_t)rk_restart_delay_ms(&ranks->restarts, trainer->local), "");
+    default:
+        rk_text_append(why.text, sizeof why.text,
+                       ". This container ends, so that a new one may do better");
+        return reply(packet, REKNIT_INVALID, EXIT_REFUSED, why.text);
+    }
+}
+
+static bool answer_early_exit(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *packet) {
+    if (trainer->state == RK_TRAINER_RESTARTING) {
         return reply(packet, REKNIT_RESTART, 0, "");
     }
-    if (state == RK_TRAINER_REFUSED) {
+    if (trainer->state == RK_TRAINER_REFUSED) {
         return reply(packet, REKNIT_MISMATCH, EXIT_REFUSED, "");
     }
-    if (packet->text[0]) {
-        rk_error_set(&error, "%s", packet->text);
-        return fail_job(ranks, trainer, packet, &error);
+    if (packet->text[0] || meant_to_exit(ranks, trainer, packet)) {
+        rk_error error;
+        rk_error_set(&error, "%s",
+                     packet->text[0] ? packet->text
+                     : trainer->state == RK_TRAINER_ABSENT
+                         ? "the trainer exited 0 without calling init"
+                         : "the trainer exited 0 without calling finalize");
+        name_trainer(ranks, trainer, &error);
+        return fail_job(ranks, packet, &error);
     }
-    if (state == RK_TRAINER_OUT_OF_MEMORY && code == REKNIT_EXIT_FAILED) {
+    if (trainer->state == RK_TRAINER_OUT_OF_MEMORY &&
+        (packet->value == REKNIT_EXIT_FAILED || packet->value == 0)) {
         rk_local_ranks_fail(ranks, REKNIT_NO_MEMORY, &trainer->refusal);
         return false;
     }
-    if (code == 0) {
-        rk_error_set(&error, "the trainer exited 0 without calling %s",
-                     state == RK_TRAINER_ABSENT ? "init" : "finalize");
-        return fail_job(ranks, trainer, packet, &error);
-    }
-    if (state == RK_TRAINER_ABSENT) {
-        count_death(ranks, trainer);
-    }
-    if (trainer->deaths < MOST_DEATHS) {
-        return reply(packet, REKNIT_RESTART, 0, "");
-    }
-    describe_deaths(trainer, &error);
-    rk_text_append(error.text, sizeof error.text, ", last %s %" PRIu64,
-                   code > SIGNALLED ? "by signal" : "with exit code",
-                   code > SIGNALLED ? code - SIGNALLED : code);
-    return fail_job(ranks, trainer, packet, &error);
+    return answer_crash(ranks, trainer, packet);
 }
 
-bool rk_lifecycle_on_exit(rk_local_ranks *ranks, rk_drain *drain, rk_local_rank *trainer,
-                          rk_packet *packet) {
+/* Only work after finalize can still go wrong. The pod stays until the roster has that, or its
+ * successor would find the job finished, and succeed. */
+static bool answer_late_exit(rk_local_ranks *ranks, const rk_local_rank *trainer,
+                             rk_packet *packet) {
+    const rk_roster *roster = &ranks->view->roster;
+    if (trainer->state != RK_TRAINER_FINALIZED) {
+        return roster->failure == REKNIT_OK
+                   ? reply(packet, REKNIT_FINISHED, 0, "")
+                   : reply(packet, roster->failure, REKNIT_EXIT_FAILED, roster->reason);
+    }
+    if (packet->value != 0 && roster->failure == REKNIT_OK) {
+        rk_error why;
+        rk_error_set(&why, "after finalize, the trainer ended ");
+        describe_exit(packet->value, &why);
+        name_trainer(ranks, trainer, &why);
+        rk_recovery_fail_after_finalize(ranks->recovery, why.text);
+        return false;
+    }
+    return reply(packet, REKNIT_FINISHED, packet->value, "");
+}
+
+static bool answer_exit(rk_local_ranks *ranks, rk_drain *drain, rk_local_rank *trainer,
+                        rk_packet *packet) {
     const rk_view *view = ranks->view;
-    rk_trainer_state state = trainer->state;
     if (view->failure != REKNIT_OK) {
         bool refused = ranks->setup_failed && view->roster.phase != RK_PHASE_FAILED;
         return reply(packet, view->failure, refused ? EXIT_REFUSED : REKNIT_EXIT_FAILED,
                      view->reason);
     }
     if (view->roster.phase == RK_PHASE_FINISHED) {
-        trainer->state = RK_TRAINER_ABSENT;
-        /* Only work after finalize can still have gone wrong. */
-        return reply(packet, REKNIT_FINISHED, state == RK_TRAINER_FINALIZED ? packet->value : 0,
-                     "");
+        return answer_late_exit(ranks, trainer, packet);
     }
     if (ranks->recovery->status.failure != REKNIT_OK) {
         return false;
     }
-    bool leaving = rk_drain_is_due(drain);
-    if (leaving && !rk_drain_may_go(drain)) {
-        return false; /* the pod may end with its trainer's container */
+    if (rk_drain_is_due(drain)) {
+        /* The pod may end with its trainer's container. */
+        return rk_drain_may_go(drain) && reply(packet, REKNIT_UNAVAILABLE, REKNIT_EXIT_RESTART, "");
+    }
+    return answer_early_exit(ranks, trainer, packet);
+}
+
+bool rk_lifecycle_on_exit(rk_local_ranks *ranks, rk_drain *drain, rk_local_rank *trainer,
+                          rk_packet *packet) {
+    trainer->kill_at = 0;
+    if (!answer_exit(ranks, drain, trainer, packet)) {
+        return false;
     }
     trainer->state = RK_TRAINER_ABSENT;
-    if (leaving) {
-        return reply(packet, REKNIT_UNAVAILABLE, REKNIT_EXIT_RESTART, "");
+    return true;
+}
+
+/* A trainer that is on its way out for good has until its pod ends. */
+bool rk_lifecycle_on_watch(rk_local_ranks *ranks, const rk_drain *drain, rk_packet *packet) {
+    const rk_view *view = ranks->view;
+    bool for_good =
+        rk_drain_is_due(drain) || rk_roster_ended(&view->roster) || view->failure != REKNIT_OK;
+    bool is_new = packet->value != 0; /* so its trainers are too */
+    uint64_t due = packet->value = 0;
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        rk_local_rank *trainer = &ranks->all[local];
+        if (trainer->kill_at != 0 && (is_new || trainer->kill_at <= rk_now_ms())) {
+            trainer->kill_at = 0;
+            due |= (uint64_t)(!is_new && (!for_good || trainer->state == RK_TRAINER_HUNG)) << local;
+        }
     }
-    return decide_on_exit(ranks, trainer, packet, state);
+    return due != 0 && reply(packet, REKNIT_OK, due, "");
+}
+
+int64_t rk_lifecycle_watch_timeout(const rk_local_ranks *ranks, int64_t timeout_ms) {
+    for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
+        int64_t kill_at = ranks->all[local].kill_at;
+        if (kill_at != 0) {
+            timeout_ms = rk_shorten_timeout(timeout_ms, RK_MAX(kill_at - rk_now_ms(), 0));
+        }
+    }
+    return timeout_ms;
 }

@@ -11,3 +11,10 @@ void rk_lifecycle_on_death(rk_local_ranks *ranks, rk_local_rank *trainer);
 bool rk_lifecycle_on_join(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *packet);
 bool rk_lifecycle_on_exit(rk_local_ranks *ranks, rk_drain *drain, rk_local_rank *trainer,
                           rk_packet *packet);
+bool rk_lifecycle_on_watch(rk_local_ranks *ranks, const rk_drain *drain, rk_packet *packet);
+
+/* Shortens a poll's timeout to when a watch is to be answered. */
+int64_t rk_lifecycle_watch_timeout(const rk_local_ranks *ranks, int64_t timeout_ms);
+
+/* Ends the trainers that the leader has found to hang. */
+void rk_lifecycle_end_hung(rk_local_ranks *ranks, rk_events *events);

@@ -57,16 +57,23 @@ bool rk_mailbox_take_status(rk_mailbox *mailbox, rk_member_status *status) {
     return is_new;
 }
 
+/* Word by word, so a sample may mix two. The next one then differs, which counts as movement. */
 void rk_mailbox_post_progress(rk_mailbox *mailbox, rk_progress progress) {
-    atomic_store_explicit(&mailbox->done, progress.done, memory_order_relaxed);
-    atomic_store_explicit(&mailbox->step, progress.step, memory_order_relaxed);
-    atomic_store_explicit(&mailbox->in_call, progress.in_call, memory_order_relaxed);
+    uint64_t words[RK_COUNT(mailbox->progress)];
+    memcpy(words, &progress, sizeof words);
+    for (size_t i = 0; i < RK_COUNT(words); i++) {
+        atomic_store_explicit(&mailbox->progress[i], words[i], memory_order_relaxed);
+    }
 }
 
 rk_progress rk_mailbox_take_progress(rk_mailbox *mailbox) {
-    return (rk_progress){.done = atomic_load_explicit(&mailbox->done, memory_order_relaxed),
-                         .step = atomic_load_explicit(&mailbox->step, memory_order_relaxed),
-                         .in_call = atomic_load_explicit(&mailbox->in_call, memory_order_relaxed)};
+    uint64_t words[RK_COUNT(mailbox->progress)];
+    for (size_t i = 0; i < RK_COUNT(words); i++) {
+        words[i] = atomic_load_explicit(&mailbox->progress[i], memory_order_relaxed);
+    }
+    rk_progress progress;
+    memcpy(&progress, words, sizeof progress);
+    return progress;
 }
 
 void rk_mailbox_post_notice(rk_mailbox *mailbox, rk_notice_origin origin, const rk_notice *notice) {

@@ -27,9 +27,7 @@ typedef struct {
     rk_member_status status;
     _Atomic bool new_view;
     bool new_status;
-    _Atomic uint64_t done;
-    _Atomic uint64_t step;
-    _Atomic bool in_call;
+    _Atomic uint64_t progress[sizeof(rk_progress) / sizeof(uint64_t)];
     rk_notice notices[RK_NOTICE_ORIGINS];
     bool new_notice;
     int data_wake_fd; /* an eventfd that wakes the data thread */

@@ -6,7 +6,8 @@
 #include "base/text.h"
 
 enum {
-    LONGEST_SHOWN = 120
+    LONGEST_SHOWN = 120,
+    SHOWN_BEFORE_DIFFERENCE = 40
 };
 
 typedef struct {
@@ -78,15 +79,35 @@ static slice differing_key(const char *a, const char *b) {
     return key.start ? key : key_of(a);
 }
 
-static void append_quoted(rk_error *error, const char *before, slice text) {
-    if (text.start) {
-        rk_text_append(error->text, sizeof error->text, "%s\"%.*s%s\"", before,
-                       (int)RK_MIN(text.length, LONGEST_SHOWN), text.start,
-                       text.length > LONGEST_SHOWN ? "..." : "");
-    } else {
+/* A long text is cut to the part where it first differs from `other`, if that is set. */
+static void append_quoted(rk_error *error, const char *before, slice text, slice other) {
+    if (!text.start) {
         rk_text_append(error->text, sizeof error->text, "%sno value", before);
+        return;
     }
+    size_t common = 0;
+    while (common < text.length && common < other.length &&
+           text.start[common] == other.start[common]) {
+        common++;
+    }
+    bool beyond = RK_MAX(text.length, other.length) > LONGEST_SHOWN &&
+                  common > LONGEST_SHOWN - SHOWN_BEFORE_DIFFERENCE;
+    size_t skipped = beyond ? common - SHOWN_BEFORE_DIFFERENCE : 0;
+    size_t left = text.length - skipped;
+    rk_text_append(error->text, sizeof error->text, "%s\"%s%.*s%s\"", before, beyond ? "..." : "",
+                   (int)RK_MIN(left, LONGEST_SHOWN), text.start + skipped,
+                   left > LONGEST_SHOWN ? "..." : "");
     rk_text_mend(error->text);
+}
+
+/* The first rank's value that is not this one. */
+static slice another_value(const char *const *by_rank, uint32_t count, slice key, slice value) {
+    for (uint32_t rank = 0; rank < count; rank++) {
+        if (by_rank[rank] && !same(value_of(by_rank[rank], key), value)) {
+            return value_of(by_rank[rank], key);
+        }
+    }
+    return (slice){0};
 }
 
 /* Appends "ranks 0, 2 have X", unless an earlier rank has this one's value. */
@@ -112,7 +133,8 @@ static void append_group(rk_error *error, const char *const *by_rank, uint32_t c
     }
     rk_text_append(error->text, sizeof error->text, "%s rank%s %s%s", is_first ? ":" : ";",
                    members > 1 ? "s" : "", ranks, members > 10 ? " and more" : "");
-    append_quoted(error, members > 1 ? " have " : " has ", value);
+    append_quoted(error, members > 1 ? " have " : " has ", value,
+                  another_value(by_rank, count, key, value));
 }
 
 reknit_status rk_fingerprints_compare(const char *const *by_rank, uint32_t count, rk_error *error) {
@@ -127,7 +149,7 @@ reknit_status rk_fingerprints_compare(const char *const *by_rank, uint32_t count
     }
     slice key = differing_key(one, other);
     error->text[0] = '\0';
-    append_quoted(error, "the workers' environments differ in ", key);
+    append_quoted(error, "the workers' environments differ in ", key, (slice){0});
     size_t intro = strlen(error->text);
     for (uint32_t rank = 0; rank < count && strlen(error->text) + 1 < sizeof error->text; rank++) {
         append_group(error, by_rank, count, key, rank, intro);
@@ -141,9 +163,9 @@ reknit_status rk_fingerprint_admit(const char *job, const char *newcomer, rk_err
     }
     slice key = differing_key(job, newcomer);
     error->text[0] = '\0';
-    append_quoted(error, "this worker's environment differs from the job's in ", key);
-    append_quoted(error, ": it has ", value_of(newcomer, key));
-    append_quoted(error, ", and the job has ", value_of(job, key));
+    append_quoted(error, "this worker's environment differs from the job's in ", key, (slice){0});
+    append_quoted(error, ": it has ", value_of(newcomer, key), value_of(job, key));
+    append_quoted(error, ", and the job has ", value_of(job, key), value_of(newcomer, key));
     return REKNIT_MISMATCH;
 }
 
@@ -153,8 +175,9 @@ reknit_status rk_fingerprint_resume(const char *saved, const char *job, rk_error
         return REKNIT_OK;
     }
     error->text[0] = '\0';
-    append_quoted(error, "checkpoint-dir holds a checkpoint of a job that differs in ", key);
-    append_quoted(error, ": it had ", value_of(saved, key));
-    append_quoted(error, ", and this job has ", value_of(job, key));
+    append_quoted(error, "checkpoint-dir holds a checkpoint of a job that differs in ", key,
+                  (slice){0});
+    append_quoted(error, ": it had ", value_of(saved, key), value_of(job, key));
+    append_quoted(error, ", and this job has ", value_of(job, key), value_of(saved, key));
     return REKNIT_MISMATCH;
 }

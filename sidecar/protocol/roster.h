@@ -44,6 +44,7 @@ typedef enum {
     RK_LOSS_LINK,
     RK_LOSS_PREEMPTED, /* it had a notice, and left at a checkpoint */
     RK_LOSS_DISMISSED, /* it had a hand-over seat, and is not needed */
+    RK_LOSS_CRASHED,   /* its trainer kept dying, or did not come back */
     RK_LOSSES
 } rk_loss;
 
@@ -54,6 +55,7 @@ typedef struct {
     rk_identity member;
     uint64_t since_epoch; /* when `member` was given either of the slot's seats */
     rk_loss last_loss;    /* how the seat lost its previous member */
+    uint32_t losses;      /* of members that died, with the job at setbacks.call */
     bool dropped;         /* an empty slot that the ring trains without */
     bool retiring;
 } rk_slot;
@@ -79,6 +81,15 @@ typedef struct {
      * position 0. */
     rk_saved_id inherited;
 } rk_rollback;
+
+/* What has gone wrong since the job last got further. */
+typedef struct {
+    uint64_t call;
+    uint32_t
+        crash_loops; /* containers in which a trainer kept dying, all of the pod of `crashed` */
+    rk_identity crashed;
+    char reason[RK_ERROR_SIZE];
+} rk_setbacks;
 
 /* What checkpoint-dir holds. */
 typedef struct {
@@ -114,10 +125,12 @@ typedef struct {
     uint64_t disturbed_epoch; /* the newest that changed more than the hand-over seats */
     rk_policy policy;
     rk_rollback rollback;
+    rk_setbacks setbacks;
+    rk_slot_set_text stalled; /* the ranks that keep the others waiting, for people to read */
     uint32_t spares;
     uint32_t recoveries;
     uint64_t step;              /* of a recent checkpoint, for people to read */
-    reknit_status failure;      /* with RK_PHASE_FAILED: FAILED, MISMATCH or NO_MEMORY */
+    reknit_status failure;      /* FAILED, MISMATCH or NO_MEMORY; see rk_roster_ended */
     char reason[RK_ERROR_SIZE]; /* for that, or else for the last rollback */
     char environment[RK_ENVIRONMENT_SIZE];
     uint32_t slot_count;
@@ -152,11 +165,13 @@ int rk_roster_find(const rk_roster *roster, uint64_t incarnation);
 rk_slot_set rk_roster_active(const rk_roster *roster);
 uint32_t rk_roster_seated(const rk_roster *roster);
 
-/* Finished or Failed, which are final. */
+/* Finished or Failed, which are final. But a Finished job gets a `failure` if a trainer fails after
+ * finalize, and the store then shows it as Failed. */
 bool rk_roster_ended(const rk_roster *roster);
 
 /* "Forming", "Running", "Paused", "Finished", "Failed". */
 const char *rk_phase_name(rk_phase phase);
 
-/* "none", "closed", "silent", "pod_gone", "restarted", "link", "preempted", "dismissed". */
+/* "none", "closed", "silent", "pod_gone", "restarted", "link", "preempted", "dismissed", "crashed".
+ */
 const char *rk_loss_name(rk_loss loss);

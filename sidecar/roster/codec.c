@@ -60,6 +60,7 @@ static void put_identity(cJSON *object, const rk_identity *identity) {
 static void put_seat(cJSON *object, const rk_slot *slot) {
     put_identity(object, &slot->member);
     put_count_if_any(object, "sinceEpoch", slot->since_epoch);
+    put_count_if_any(object, "losses", slot->losses);
     if (slot->last_loss != RK_LOSS_NONE) {
         rk_json_put_text(object, "lastLoss", rk_loss_name(slot->last_loss));
     }
@@ -98,10 +99,19 @@ static void put_rollback(cJSON *object, const rk_rollback *rollback) {
     put_count_if_any(object, "inheritedStep", rollback->inherited.step);
 }
 
+static void put_setbacks(cJSON *object, const rk_setbacks *setbacks) {
+    put_count(object, "call", setbacks->call);
+    put_count_if_any(object, "crashLoops", setbacks->crash_loops);
+    put_identity(object, &setbacks->crashed);
+    put_text_if_any(object, "reason", setbacks->reason);
+}
+
 cJSON *rk_roster_to_json(const rk_roster *roster) {
     cJSON *json = rk_json_new_object();
     put_count(json, "formatVersion", FORMAT_VERSION);
-    rk_json_put_text(json, "phase", rk_phase_name(roster->phase));
+    bool failed_late = roster->phase == RK_PHASE_FINISHED && roster->failure != REKNIT_OK;
+    rk_json_put_text(json, "phase", rk_phase_name(failed_late ? RK_PHASE_FAILED : roster->phase));
+    put_flag_if_set(json, "afterFinalize", failed_late);
     for (size_t i = 0; i < RK_COUNT(failures); i++) {
         if (roster->failure == failures[i]) {
             rk_json_put_text(json, "failure", failure_name(i));
@@ -123,6 +133,10 @@ cJSON *rk_roster_to_json(const rk_roster *roster) {
     if (roster->rollback.generation > 0) {
         put_rollback(rk_json_put_object(json, "rollback"), &roster->rollback);
     }
+    if (roster->setbacks.call > 0 || roster->setbacks.crash_loops > 0) {
+        put_setbacks(rk_json_put_object(json, "setbacks"), &roster->setbacks);
+    }
+    put_text_if_any(json, "stalled", roster->stalled.text);
     put_count_if_any(json, "minority", roster->minority);
     put_text_if_any(json, "environment", roster->environment);
     put_identity(rk_json_put_object(json, "leader"), &roster->leader);
@@ -213,6 +227,7 @@ static void get_seat(fields *from, uint32_t index, rk_roster *roster) {
     expect(from, "incarnation", rk_roster_find(roster, member.incarnation) == RK_NO_SLOT);
     seat->member = member;
     seat->since_epoch = get_count_if_any(from, "sinceEpoch", max_count);
+    seat->losses = (uint32_t)get_count_if_any(from, "losses", UINT32_MAX);
     if (has(from, "lastLoss")) {
         seat->last_loss = (rk_loss)get_name(from, "lastLoss", loss_name, RK_LOSSES);
     }
@@ -248,6 +263,13 @@ static void get_rollback(fields *from, rk_rollback *rollback) {
     rollback->inherited.position = get_count_if_any(from, "inheritedPosition", max_count);
     rollback->inherited.epoch = get_count_if_any(from, "inheritedEpoch", max_count);
     rollback->inherited.step = get_count_if_any(from, "inheritedStep", max_count);
+}
+
+static void get_setbacks(fields *from, rk_setbacks *setbacks) {
+    setbacks->call = get_count_if_any(from, "call", max_count);
+    setbacks->crash_loops = (uint32_t)get_count_if_any(from, "crashLoops", UINT32_MAX);
+    get_identity(from, &setbacks->crashed);
+    get_text_if_any(from, "reason", setbacks->reason, sizeof setbacks->reason);
 }
 
 static reknit_status get_members(const cJSON *leader, const cJSON *slots, rk_roster *roster,
@@ -287,6 +309,9 @@ static reknit_status get_roster(const cJSON *json, rk_roster *roster, rk_error *
     } else if (roster->phase == RK_PHASE_FAILED) {
         roster->failure = REKNIT_FAILED;
     }
+    if (get_flag(&from, "afterFinalize") && roster->phase == RK_PHASE_FAILED) {
+        roster->phase = RK_PHASE_FINISHED;
+    }
     get_text_if_any(&from, "reason", roster->reason, sizeof roster->reason);
     roster->step = get_count(&from, "step", max_count);
     roster->recoveries = (uint32_t)get_count(&from, "recoveries", UINT32_MAX);
@@ -300,6 +325,10 @@ static reknit_status get_roster(const cJSON *json, rk_roster *roster, rk_error *
     fields rollback = get_object_if_any(&from, "rollback");
     get_rollback(&rollback, &roster->rollback);
     expect(&from, "rollback", !rollback.bad_key);
+    fields setbacks = get_object_if_any(&from, "setbacks");
+    get_setbacks(&setbacks, &roster->setbacks);
+    expect(&from, "setbacks", !setbacks.bad_key);
+    get_text_if_any(&from, "stalled", roster->stalled.text, sizeof roster->stalled.text);
     roster->minority = (uint32_t)get_count_if_any(&from, "minority", RK_MAX_WORKERS);
     get_text_if_any(&from, "environment", roster->environment, sizeof roster->environment);
 

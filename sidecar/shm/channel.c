@@ -112,7 +112,7 @@ static reknit_status decode(rk_reader reader, rk_packet *packet, rk_error *error
                        ". Use the same release of Reknit for the trainer and for its sidecar",
                        REKNIT_VERSION, RK_SHM_VERSION, version);
     }
-    packet->kind = rk_get_below(&reader, RK_PACKET_RELAY + 1);
+    packet->kind = rk_get_below(&reader, RK_PACKET_KINDS);
     packet->status = rk_get_below(&reader, REKNIT_SYSTEM + 1);
     packet->rank = rk_get_u32(&reader);
     packet->size = rk_get_u32(&reader);

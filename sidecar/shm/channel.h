@@ -27,9 +27,9 @@ typedef enum {
      * flight: with any, it takes NO_MEMORY as a reason to wait for them, and asks again. */
     RK_PACKET_GROW,
     /* From reknit-exec: the trainer of local rank `rank` ended with `value`, its exit code or 128 +
-     * the signal. The reply's status is RESTART to start it again now. With any other, reknit-exec
-     * prints `text`, if there is any, and exits with `value`. A request with a `text` fails the job
-     * for that reason, and may come from the trainer itself. */
+     * the signal. The reply's status is RESTART to start it again in `value` ms. With any other,
+     * reknit-exec prints `text`, if there is any, and exits with `value`. A request with a `text`
+     * fails the job for that reason, and may come from the trainer itself. */
     RK_PACKET_EXITED,
     /* The reply has one descriptor: a file that holds the sidecar's state as JSON. */
     RK_PACKET_STATUS,
@@ -38,6 +38,10 @@ typedef enum {
     RK_PACKET_NOTICE,
     /* From a trainer, with one descriptor: a stream socket to relay to the rank `rank`. */
     RK_PACKET_RELAY,
+    /* From reknit-exec, with `value` 1 on a new connection. The reply waits until there are
+     * trainers to kill, and its `value` has a bit for each of their local ranks. */
+    RK_PACKET_WATCH,
+    RK_PACKET_KINDS
 } rk_packet_kind;
 
 /* The flags in the reply to a join. */
@@ -62,7 +66,7 @@ typedef struct {
     uint32_t kind;
     uint32_t status; /* a reply's reknit_status; if it is not OK, `text` says why */
     uint32_t rank;
-    uint32_t size;
+    uint32_t size; /* in a request to join, or of an exit: the process's PID */
     uint32_t processes;
     uint64_t value;
     char text[RK_ENVIRONMENT_SIZE];

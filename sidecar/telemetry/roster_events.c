@@ -77,14 +77,16 @@ static void emit_notice(rk_events *events, const rk_notice *before, const rk_vie
  * must not be reported again. */
 static void emit_stall(rk_events *events, const rk_leader_hints *hints, uint32_t processes) {
     static rk_leader_hints emitted;
-    uint32_t count = rk_slot_set_count(&hints->stalled) * processes;
+    uint32_t count =
+        rk_slot_set_count(&hints->stalled) * (uint32_t)__builtin_popcountll(hints->stalled_locals);
     if (count == 0 ||
         (hints->epoch == emitted.epoch && hints->stalled_call == emitted.stalled_call &&
          rk_slot_set_equal(&hints->stalled, &emitted.stalled))) {
         return;
     }
     emitted = *hints;
-    rk_slot_set_text ranks = rk_slot_set_describe(&hints->stalled, processes);
+    rk_slot_set_text ranks =
+        rk_slot_set_describe_ranks(&hints->stalled, processes, hints->stalled_locals);
     rk_emit(events, RK_WARN, "stalled",
             RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("call", hints->stalled_call)),
             "%s %s %s not reached call %" PRIu64 ", in which the others have long been waiting.",
@@ -92,13 +94,28 @@ static void emit_stall(rk_events *events, const rk_leader_hints *hints, uint32_t
             hints->stalled_call);
 }
 
+static void emit_crash_loop(rk_events *events, const rk_setbacks *before,
+                            const rk_setbacks *after) {
+    if (after->crash_loops > 0 &&
+        (after->crash_loops > before->crash_loops || after->call != before->call)) {
+        rk_emit(events, RK_WARN, "crash_loop",
+                RK_FIELDS(RK_TEXT("peer", after->crashed.pod), RK_NUMBER("call", after->call)),
+                "%s. A spare, a new container or a new pod tries next.", after->reason);
+    }
+}
+
 static void emit_end(rk_events *events, const rk_view *before, const rk_view *after) {
     const rk_roster *roster = &after->roster;
     const rk_field *totals =
         RK_FIELDS(RK_NUMBER("step", roster->step), RK_NUMBER("recoveries", roster->recoveries),
                   RK_NUMBER("epoch", roster->epoch));
-    if (roster->phase == RK_PHASE_FINISHED && before->roster.phase != RK_PHASE_FINISHED) {
+    if (roster->phase == RK_PHASE_FINISHED && before->roster.phase != RK_PHASE_FINISHED &&
+        roster->failure == REKNIT_OK) {
         rk_emit(events, RK_INFO, "job_finished", totals, "The job has finished.");
+    }
+    if (before->roster.phase == RK_PHASE_FINISHED && roster->failure != before->roster.failure) {
+        rk_emit_own(events, RK_ERROR, "job_failed", totals, "The job has failed: %s.",
+                    roster->reason);
     }
     /* A spare whose set-up for a slot fails is dismissed with a failure that is not the job's. */
     bool is_own = after->incarnation != before->incarnation && roster->phase != RK_PHASE_FAILED;
@@ -124,6 +141,9 @@ void rk_emit_roster_events(rk_events *events, const rk_view *before, const rk_vi
     /* The first roster that a member reads is no change. */
     if (before->roster.revision > 0 && roster->epoch != before->roster.epoch) {
         emit_epoch(events, before, roster);
+    }
+    if (before->roster.revision > 0 && !rk_roster_ended(roster)) {
+        emit_crash_loop(events, &before->roster.setbacks, &roster->setbacks);
     }
     emit_stall(events, &after->hints, processes);
     emit_end(events, before, after);

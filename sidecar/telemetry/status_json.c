@@ -27,6 +27,7 @@ cJSON *rk_status_json_put(cJSON *object, const rk_view *view, const char *pod, r
     rk_json_put_integer(object, "epoch", (int64_t)roster->epoch);
     rk_json_put_integer(object, "generation", (int64_t)roster->rollback.generation);
     rk_json_put_integer(object, "spares", roster->spares);
+    rk_json_put_text(object, "stalled", roster->stalled.text);
     rk_json_put_integer(object, "recoveries", roster->recoveries);
     cJSON *slots = rk_json_put_array(object, "slots");
     for (uint32_t index = 0; index < roster->slot_count; index++) {

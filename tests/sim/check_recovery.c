@@ -6,6 +6,7 @@
 #include "sim/coverage.h"
 #include "sim/disk.h"
 #include "sim/epoch.h"
+#include "sim/live_state.h"
 #include "sim/pod.h"
 #include "sim/store.h"
 
@@ -169,13 +170,20 @@ static bool names_the_missing(const rk_roster *roster, const char *reason) {
 /* Members that vanished in silence could as well be cut off, so the job waits for them. */
 static bool can_go_on(void) {
     const rk_roster *roster = sim_store_roster();
+    bool has_state = false;
+    uint32_t needed = 0;
+    uint32_t held = 0;
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
         const sim_process *member = sim_process_of(roster->slots[seat].member.incarnation);
         if (member && !member->dead && member->data.recovery.held.has_history) {
-            return true;
+            const sim_journal *journal = &member->data.journal;
+            has_state |= !is_boundary(journal) || sim_live_state_is_here(member);
+            needed |= sim_elastic() ? 0 : journal->committed.owners;
+            held |= journal->committed.held;
         }
     }
-    return roster->epoch == 0 || sim_disk_newest().position > 0;
+    return (has_state && (needed & ~held) == 0) || roster->epoch == 0 ||
+           sim_disk_newest().position > 0;
 }
 
 static bool trains_with_wrong_setup(const rk_roster *roster) {
@@ -199,6 +207,10 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         bool is_true;
     } causes[] = {
         {"recover from", "failed: no image", lost && lacks_image(losses)},
+        {"in another pod", "failed: crashes in two pods", sim_truth.crash_loops >= 2},
+        {"containers of this pod", "failed: crashes in one pod", sim_truth.crash_loops >= 3},
+        {"lost its worker 8 times", "failed: a slot keeps losing its pod",
+         sim_truth.pods_killed_by_step + sim_truth.faults + sim_cluster.failed_pods >= 8},
         {"has no checkpoint", "failed: nothing on disk", lost && sim_job.has_disk},
         {"had the job's state", "failed: state lost", lost && losses.state_lost},
         {"local checkpoint", "failed: local part lost", lost && losses.local_part_lost},

@@ -110,7 +110,11 @@ static void check_admission(const rk_roster *next, uint32_t seat) {
     SIM_CHECK(member, "seat %" PRIu32 " goes to an incarnation that has ended", seat);
     SIM_CHECK(strcmp(next->environment, sim_environment(member->pod->wrong_environment)) == 0,
               "%s is seated with the wrong environment", member->name);
-    if (seat >= next->slot_count) {
+    if (seat < next->slot_count && next->slots[seat].last_loss == RK_LOSS_CRASHED &&
+        rk_roster_handover_seat(next, seat)->since_epoch > 0 &&
+        rk_roster_handover_seat(next, seat)->retiring) {
+        sim_cover("crashing member passes its state on");
+    } else if (seat >= next->slot_count) {
         sim_cover("understudy assigned");
         SIM_CHECK(member->failed_setups < 3, "%s is assigned again and again", member->name);
     } else if (rk_notice_given(&member->pod->warning.notice) && !member->pod->warning.terminating) {
@@ -126,7 +130,8 @@ static void check_promotion(const rk_roster *old, const rk_roster *next, uint32_
     SIM_CHECK(!rk_roster_handover_seat(old, slot)->retiring, "a retiring member trains again");
     if (old->slots[slot].dropped) {
         check_hold(old, "ring grew");
-    } else if (rk_roster_handover_seat(next, slot)->retiring) {
+    } else if (rk_roster_handover_seat(next, slot)->retiring &&
+               next->slots[slot].last_loss != RK_LOSS_CRASHED) {
         check_hold(old, "handed over");
         SIM_CHECK(holder->pod->warning.ever, "%s retires without a notice", holder->name);
         if (!holder_of(next, slot)->control.status.ready) {
@@ -185,7 +190,8 @@ static void check_seats(const rk_roster *old, const rk_roster *next) {
     for (uint32_t seat = 0; seat < rk_roster_seats(next); seat++) {
         changed |= check_seat(old, next, seat);
     }
-    SIM_CHECK(!changed || next->epoch > old->epoch, "the seats change within an epoch");
+    SIM_CHECK(!changed || next->epoch > old->epoch || rk_roster_ended(next),
+              "the seats change within an epoch");
     if (!changed && next->epoch > old->epoch) {
         sim_cover(sim_epoch_of(old)->held ? "hold ended with no change" : "epoch with no change");
     }
@@ -203,7 +209,8 @@ static void check_leader(const rk_roster *old, const rk_roster *next, const sim_
     if (next->minority != 0 && old->minority == 0) {
         sim_cover("minority leader");
     }
-    bool figures = next->step != old->step || next->spares != old->spares;
+    bool figures = next->step != old->step || next->spares != old->spares ||
+                   strcmp(next->stalled.text, old->stalled.text) != 0;
     /* One fault may end many pods, and the leader hears of them one by one. */
     bool further_loss = old->phase == RK_PHASE_PAUSED && next->phase == RK_PHASE_PAUSED &&
                         rk_roster_seated(next) < rk_roster_seated(old);
@@ -219,7 +226,10 @@ void sim_check_write(const rk_roster *old, const rk_roster *next, const sim_proc
     if (sim_tracing) {
         trace_roster(next, writer);
     }
-    SIM_CHECK(!rk_roster_ended(old), "the roster changes after the job's end");
+    bool fails_late = old->phase == RK_PHASE_FINISHED && next->phase == RK_PHASE_FINISHED &&
+                      old->failure == REKNIT_OK &&
+                      writer->data.recovery.status.failed_after_finalize;
+    SIM_CHECK(!rk_roster_ended(old) || fails_late, "the roster changes after the job's end");
     SIM_CHECK(next->revision == old->revision + 1 && next->epoch >= old->epoch,
               "the roster goes backwards");
     SIM_CHECK(next->epoch < SIM_MAX_EPOCHS, "the epochs never end");
@@ -235,7 +245,7 @@ void sim_check_write(const rk_roster *old, const rk_roster *next, const sim_proc
     }
 }
 
-static bool a_spare_waits(void) {
+bool sim_a_spare_waits(void) {
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         const sim_pod *pod = &sim_cluster.pods[i];
         if (pod->process && !pod->warning.ever && !pod->process->data.epoch &&
@@ -252,7 +262,7 @@ static bool handover_is_pending(const sim_epoch *epoch) {
         const sim_process *member = epoch->members[slot];
         wanted |= member && rk_notice_given(&member->pod->warning.notice);
     }
-    return epoch->seated != epoch->contributors || (wanted && a_spare_waits());
+    return epoch->seated != epoch->contributors || (wanted && sim_a_spare_waits());
 }
 
 static bool a_swap_is_due(const sim_epoch *epoch) {

@@ -104,7 +104,8 @@ void sim_check_view(const sim_process *process, const rk_view *view) {
     if (view->failure == REKNIT_OK || old->failure != REKNIT_OK || rk_roster_ended(&view->roster)) {
         return;
     }
-    if (process->pod->wrong_setup && strstr(view->reason, "set-up differs")) {
+    if ((process->pod->wrong_setup && strstr(view->reason, "set-up differs")) ||
+        strstr(view->reason, "as an understudy")) {
         sim_cover("understudy failed alone");
     } else {
         sim_cover("member gave up alone");

@@ -23,9 +23,11 @@ typedef struct {
     bool disk_damaged;
     bool disk_pruned; /* by a ring that had been replaced */
     bool disk_was_empty;
-    bool ample_notice;   /* the only fault so far is a notice to a ring that was at work */
-    bool unplanned_loss; /* a member that trained has gone without leaving at a checkpoint */
-    bool network_outage; /* of a mild scenario, in which a member may be evicted for it */
+    bool ample_notice;    /* the only fault so far is a notice to a ring that was at work */
+    bool unplanned_loss;  /* a member that trained has gone without leaving at a checkpoint */
+    bool network_outage;  /* of a mild scenario, in which a member may be evicted for it */
+    uint32_t crash_loops; /* containers that the trainers' deaths have used up */
+    uint32_t pods_killed_by_step;
     bool local_part_lost;
     bool inexact; /* the job has trained without a slot, or a slot without its local part */
 } sim_ground_truth;
@@ -52,6 +54,8 @@ void sim_check_end(void);
 /* check_roster.c: what leaders write. */
 
 void sim_check_write(const rk_roster *old, const rk_roster *next, const sim_process *writer);
+
+bool sim_a_spare_waits(void);
 
 /* A call has completed in this epoch. */
 void sim_check_handover_seats(sim_epoch *epoch, rk_call_kind kind);

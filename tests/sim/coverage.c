@@ -40,6 +40,11 @@ static const char *const names[] = {
     /* Live state */
     "state borrowed", "retiring member lends", "no lender found", "image loaded",
     "rollback to an image", "failed: no image",
+    /* Crashes and hangs */
+    "trainer hangs", "slow step", "bad container", "bad pod", "step kills its trainer",
+    "step kills its pod", "hung trainer restarted", "slow step gets through", "new container",
+    "lost: crashed", "crashing member passes its state on", "failed: crashes in two pods",
+    "failed: crashes in one pod", "failed: a slot keeps losing its pod", "failed: after finalize",
     /* Ends */
     "finished in the first epoch", "finished after a recovery", "failed: state lost",
     "failed: local part lost", "failed: nothing on disk", "failed: disk damaged",

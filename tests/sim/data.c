@@ -156,6 +156,7 @@ void sim_data_go_live(sim_process *process) {
 static void forget(sim_process *process) {
     SIM_TRACE(process->name, "is evicted, and forgets all");
     sim_cover("evicted member rejoins");
+    rk_restart_forget_deaths(&process->restarts);
     process->data.epoch = NULL;
     process->data.move = 0;
     process->data.has_been_live = process->data.cannot_replay = false;

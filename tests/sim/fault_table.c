@@ -11,6 +11,7 @@
 #include "sim/network.h"
 #include "sim/notices.h"
 #include "sim/pod.h"
+#include "sim/restart.h"
 #include "sim/store.h"
 #include "sim/trainer.h"
 
@@ -21,7 +22,7 @@ static void crash_trainer(sim_process *victim, int64_t duration) {
         sim_truth.withheld = true;
         sim_trainer_withhold(victim);
     } else {
-        sim_trainer_restart(victim);
+        sim_restart_crash(victim, false);
     }
     sim_data_stir(victim);
 }
@@ -296,6 +297,12 @@ static const sim_fault faults[] = {
     {"ring deleted", delete_ring, SIM_TOTAL_LOSS},
     {"all pods deleted by force", delete_all_by_force, SIM_ROUGH_ONLY},
     {"trainer stalls", stall_trainer, SIM_HARMLESS},
+    {"trainer hangs", sim_restart_hang, SIM_ALONE},
+    {"slow step", sim_restart_slow_step, SIM_ALONE},
+    {"bad container", sim_restart_spoil_container, SIM_LOSS_ALONE},
+    {"bad pod", sim_restart_spoil_pod, SIM_LOSS_ALONE},
+    {"step kills its trainer", sim_restart_fatal_step, SIM_ROUGH_ONLY},
+    {"step kills its pod", sim_restart_pod_killing_step, SIM_ROUGH_ONLY},
     {"replay differs", spoil_replays, SIM_ROUGH_ONLY},
     {"disk full", fill_disk, SIM_HARMLESS},
     {"checkpoint damaged", damage_checkpoint, SIM_ROUGH_ONLY},

@@ -18,6 +18,8 @@ typedef enum {
     SIM_LINK_FAILURE,   /* if it is long after any other fault */
     SIM_LONG_STALL,     /* as a loss, if the others are a majority and nothing else goes wrong */
     SIM_NETWORK_OUTAGE, /* if nothing else goes wrong; it may cost members, but never the job */
+    SIM_ALONE,          /* if no other fault follows */
+    SIM_LOSS_ALONE,     /* the same, and as a loss unless a spare waits */
     SIM_ROUGH_ONLY,
 } sim_severity;
 

@@ -181,6 +181,16 @@ static bool keeps_mild(sim_severity kind, sim_process *victim, int64_t *duration
     case SIM_LINK_FAILURE:
     case SIM_LONG_STALL:
         return stall_keeps_mild(kind, victim, duration);
+    case SIM_ALONE:
+    case SIM_LOSS_ALONE:
+        if (!ring_is_whole(true) || sim_now < faults.store_upset_until ||
+            sim_now < faults.stalled_until ||
+            (kind == SIM_LOSS_ALONE && !can_afford(1) &&
+             !(sim_truth.faults == 0 && sim_a_spare_waits() && !sim_job.live_state))) {
+            return false;
+        }
+        faults.reserved_until = INT64_MAX;
+        return true;
     case SIM_NETWORK_OUTAGE:
         return outage_keeps_mild();
     default:

@@ -147,6 +147,7 @@ void sim_job_draw(void) {
     job->rejoin_timeout =
         40 * job->timeout +
         (job->scenario == SIM_PLANNED || job->scenario == SIM_MILD ? SIM_LONGEST_NOTICE_MS : 0);
+    job->stall_timeout = 12 * job->timeout;
     draw_program(job);
     draw_disk(job);
     run_serially();

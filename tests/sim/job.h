@@ -37,6 +37,7 @@ typedef struct {
     bool indexed;
     int64_t timeout; /* of heartbeats */
     int64_t rejoin_timeout;
+    int64_t stall_timeout;
     int64_t shrink_after;
     bool has_disk;
     sim_earlier_job earlier_job;

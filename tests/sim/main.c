@@ -14,6 +14,7 @@
 #include "sim/faults.h"
 #include "sim/network.h"
 #include "sim/pod.h"
+#include "sim/restart.h"
 #include "sim/store.h"
 
 static char how_to_repeat[512];
@@ -52,6 +53,7 @@ static void run_seed(uint64_t seed) {
     sim_store_begin();
     sim_disk_begin();
     sim_cluster_begin();
+    sim_restart_begin();
     sim_faults_begin();
     for (sim_event event; sim_next_event(&event);) {
         dispatch(&event);

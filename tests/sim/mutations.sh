@@ -127,5 +127,26 @@ mutate "a refused dial is taken for proof of death" membership/failure_detector.
     'peer->refused && member->leadership.listed && !peer->listed' 'peer->refused'
 mutate "local parts do not count as state that must be kept" membership/copies.c \
     'rk_slot_set_equal(&needed, &held)' 'true'
+mutate "a trainer is restarted in place for ever" recovery/restart.c \
+    'policy->deaths[local].count < MOST_DEATHS' 'true'
+mutate "a crashing member leaves before it has passed its state on" recovery/restart.c \
+    'recovery->role != RK_ROLE_RETIRING;' 'true;'
+mutate "a crash loop fails the job while another pod could do better" membership/setbacks.c \
+    'MOST_CONTAINERS = 3' 'MOST_CONTAINERS = 1'
+mutate "crash loops in one pod after another never end" membership/setbacks.c \
+    'strcmp(setbacks->crashed.pod_uid, peer->last.identity.pod_uid) != 0' \
+    '(setbacks->crash_loops = 0)'
+mutate "a crashing member is evicted with the only copy of some state" membership/setbacks.c \
+    '&& rk_can_recover_without_seat(member, slot)' ''
+mutate "a slot loses pods without end" membership/setbacks.c \
+    '++next->slots[slot].losses >= MOST_LOSSES' 'false'
+mutate "a hung trainer is waited for" membership/stall.c \
+    'config->stall_timeout_ms == 0' 'true'
+mutate "the time for a hang does not double" recovery/restart.c \
+    'deaths->hangs += hung;' '(void)hung;'
+mutate "a replay counts as a hang" membership/stall.c \
+    'sum->catching_up ?' 'false ?'
+mutate "a failure after finalize is not recorded" membership/member.c \
+    'proposal->failure = REKNIT_FAILED;' ''
 
 exit "$status"

@@ -67,6 +67,7 @@ static sim_pod *create_pod(int index, bool late) {
                      .address = sim_cluster.pod_count,
                      .node = sim_below(sim_job.nodes),
                      .index = index,
+                     .restarts_containers = sim_one_in(2),
                      .created_at = sim_now,
                      .unlisted_at = INT64_MAX};
     sim_cluster.pod_count++;

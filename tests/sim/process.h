@@ -3,6 +3,7 @@
 
 #include "protocol/membership/member.h"
 #include "protocol/recovery/live_state.h"
+#include "protocol/recovery/restart.h"
 #include "sim/journal.h"
 #include "sim/world.h"
 
@@ -23,6 +24,13 @@ typedef struct {
     bool heeded;
 } sim_warning;
 
+/* restart.c: what kills each of a pod's trainers. */
+typedef enum {
+    SIM_SOUND,
+    SIM_BAD_CONTAINER,
+    SIM_BAD_POD,
+} sim_defect;
+
 typedef struct {
     uint32_t number;
     uint32_t address; /* reused once the pod is gone */
@@ -30,6 +38,9 @@ typedef struct {
     int index;
     bool wrong_environment;
     bool wrong_setup; /* its trainer cannot repeat the job's set-up */
+    sim_defect defect;
+    uint32_t containers;      /* that have ended */
+    bool restarts_containers; /* where another pod would end with its trainer's */
     sim_warning warning;
     bool replaced;
     bool gone;
@@ -106,6 +117,9 @@ typedef struct {
     sim_program program;
     uint64_t called; /* the position after its last live call, and when that began */
     int64_t called_at;
+    int64_t computing_since;
+    bool hangs;
+    bool dead;     /* and its member is yet to say what follows */
     int64_t stall; /* added to its next computation */
     /* live_state.c */
     bool has_state;      /* it has not loaded a boundary, or has borrowed all that it needs */
@@ -127,6 +141,8 @@ struct sim_process {
     sim_store_client store;
     sim_data data;
     sim_trainer trainer;
+    rk_restart_policy restarts;
+    uint64_t answered;
 };
 
 static inline bool sim_running(const sim_process *process) {

@@ -7,6 +7,7 @@
 #include "sim/data.h"
 #include "sim/disk.h"
 #include "sim/network.h"
+#include "sim/restart.h"
 #include "sim/store.h"
 
 static uint64_t dial(void *process, const rk_identity *member) {
@@ -95,9 +96,9 @@ static void advance(const sim_event *event) {
         return;
     }
     const sim_journal *journal = &process->data.journal;
-    uint32_t step = journal->committed.end ? journal->committed.step : journal->inherited.step;
-    rk_member_progress(control->member,
-                       &(rk_progress){journal->done, step, process->data.recovery.in_flight});
+    rk_progress progress = sim_restart_progress(process);
+    progress.step = journal->committed.end ? journal->committed.step : journal->inherited.step;
+    rk_member_progress(control->member, &progress);
     bool thawed =
         sim_now - control->advanced_at > sim_job.timeout && !suspects_most(control->member);
     int64_t time = rk_member_advance(control->member, sim_now);
@@ -122,7 +123,8 @@ void sim_sidecar_start(sim_process *process, const rk_identity *identity) {
                                           .has_checkpoint_dir = sim_job.has_disk},
                                .shrink_after_ms = sim_job.shrink_after,
                                .heartbeat_timeout_ms = sim_job.timeout,
-                               .rejoin_timeout_ms = sim_job.rejoin_timeout};
+                               .rejoin_timeout_ms = sim_job.rejoin_timeout,
+                               .stall_timeout_ms = sim_job.stall_timeout};
     rk_member_actions actions = {.context = process,
                                  .dial = dial,
                                  .send = send_bytes,

@@ -10,6 +10,7 @@
 #include "sim/faults.h"
 #include "sim/live_state.h"
 #include "sim/pod.h"
+#include "sim/restart.h"
 
 static void exit_trainer(sim_process *process, bool success, const char *why) {
     SIM_TRACE(process->name, "trainer exits %d: %s", !success, why);
@@ -46,7 +47,7 @@ static void refuse(const sim_event *event) {
 
 static void call_init(const sim_event *event) {
     sim_process *process = event->process;
-    if (!outlived(event)) {
+    if (!outlived(event) && sim_restart_survives(process)) {
         SIM_TRACE(process->name, "trainer calls init");
         process->trainer.state = SIM_IN_INIT;
         rk_recovery_trainer_came(&process->data.recovery, 0,
@@ -70,6 +71,9 @@ void sim_trainer_withhold(sim_process *process) {
 }
 
 void sim_trainer_restart(sim_process *process) {
+    if (process->trainer.dead) {
+        return;
+    }
     if (process->data.recovery.in_flight) {
         sim_cover("call outlives its trainer");
     }
@@ -80,6 +84,9 @@ void sim_trainer_restart(sim_process *process) {
 }
 
 void sim_trainer_dismiss(sim_process *process) {
+    if (process->trainer.dead) {
+        return;
+    }
     if (process->data.view.notice.deadline_ms != 0) {
         sim_trainer_withhold(process);
     } else {
@@ -88,7 +95,7 @@ void sim_trainer_dismiss(sim_process *process) {
 }
 
 static void make_call(const sim_event *event) {
-    if (!outlived(event)) {
+    if (!outlived(event) && sim_restart_survives(event->process)) {
         event->process->trainer.state = SIM_IN_CALL;
         sim_data_stir(event->process);
     }
@@ -96,6 +103,7 @@ static void make_call(const sim_event *event) {
 
 static void compute(sim_process *process) {
     process->trainer.state = SIM_COMPUTING;
+    sim_restart_before_computing(process);
     if (process->trainer.stall > 0) {
         sim_truth_disturb(process->trainer.stall);
     }
@@ -211,7 +219,9 @@ static void route(sim_process *process) {
         take_result(process, position, call);
     } else if (call.kind == RK_CALL_FINALIZE) {
         sim_check_model(process);
-        exit_trainer(process, true, "finalized");
+        if (!sim_restart_fails_late(process)) {
+            exit_trainer(process, true, "finalized");
+        }
     } else {
         pass(process, way);
     }
@@ -223,6 +233,7 @@ void sim_trainer_serve(sim_process *process) {
     if (trainer->state == SIM_EXITED) {
         return;
     }
+    sim_restart_serve(process);
     if (process->data.view.failure != REKNIT_OK) {
         exit_trainer(process, false, process->data.view.reason);
     } else if ((trainer->state <= SIM_IN_INIT || trainer->state == SIM_BORROWING) &&

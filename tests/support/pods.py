@@ -20,21 +20,25 @@ class Pod:
     def __init__(self, story, directory, flags, command, env, wrapper):
         directory.mkdir(parents=True)
         self._story = story
-        self._directory = directory
+        self.directory = directory
         self._env = {**env, "REKNIT_DIR": str(directory)}
         self._exec = directory / REKNIT_EXEC.name
         self.sidecar = story.spawn([*wrapper, REKNIT, "sidecar", "--install", *flags], self._env)
         poll_until(lambda: reknit("ready", "--dir", directory).returncode == 0, "the sidecar")
-        self.launcher = story.spawn([self._exec, "--", *command], self._env)
+        self._command = command
+        self.start_container()
+
+    def start_container(self):
+        self.launcher = self._story.spawn([self._exec, "--", *self._command], self._env)
 
     def stop_hook(self, milliseconds=30_000):
         return self._story.spawn([self._exec, "--notice", milliseconds], self._env)
 
     def status(self):
-        return status_of(self._directory)
+        return status_of(self.directory)
 
     def wait_as_spare(self):
-        wait_as_spare(self._directory)
+        wait_as_spare(self.directory)
 
     def signal(self, number):
         for process in (self.sidecar, self.launcher):
@@ -53,7 +57,7 @@ class Pods:
         self.controls.story = self._story = story
         self._directory = directory
         self._workers = workers
-        self._command = self.controls.command(**arguments)
+        self.command = self.controls.command(**arguments)
         self._undisturbed = undisturbed
         self._started = []
         (directory / "roster").mkdir()
@@ -73,7 +77,7 @@ class Pods:
         shared = self._directory / address / f"worker-{index}"
         flags = [*self._flags, *flags]
         env = identity | (env or {})
-        self._started.append(Pod(self._story, shared, flags, self._command, env, wrapper))
+        self._started.append(Pod(self._story, shared, flags, self.command, env, wrapper))
         return self._started[-1]
 
     def start_training(self, count, special=None, **options):

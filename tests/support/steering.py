@@ -98,8 +98,11 @@ class Training:
         self._arguments = arguments
         self._undisturbed = undisturbed
 
-    def start(self, **flags):
+    def start(self, shell=None, **flags):
+        """`shell` is a script around the trainer, which it runs as "$@"."""
         command = self.controls.command(**self._arguments)
+        if shell:
+            command = ["bash", "-c", shell, "bash", *command]
         self.job = Job(self._directory / "run", self.workers, command, **flags)
         self.controls.story = self.job
         return self.job

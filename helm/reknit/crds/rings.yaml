@@ -27,6 +27,7 @@ spec:
           description: Whether one of its pods runs. If none does, the status is their last word.
           type: string
           jsonPath: .metadata.annotations.reknit\.dev/live
+        - {name: Stalled, type: string, jsonPath: .status.stalled}
         - {name: Reason, type: string, jsonPath: .status.reason, priority: 1}
       schema:
         openAPIV3Schema:

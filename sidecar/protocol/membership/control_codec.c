@@ -122,6 +122,9 @@ static void put_member_status(rk_buffer *buffer, const rk_member_status *status)
     rk_put_u8(buffer, status->link_broken);
     rk_put_u32(buffer, status->broken_seat);
     rk_put_u8(buffer, status->finalized);
+    rk_put_u32(buffer, status->crash_loop);
+    rk_put_u64(buffer, status->crash_call);
+    rk_put_string(buffer, status->crash_loop ? status->crash_reason : "");
     rk_put_u32(buffer, status->failure);
     rk_put_string(buffer, status->reason);
 }
@@ -146,6 +149,10 @@ static void get_member_status(rk_reader *reader, rk_member_status *status) {
     status->link_broken = rk_get_u8(reader);
     status->broken_seat = rk_get_below(reader, RK_MAX_SEATS);
     status->finalized = rk_get_u8(reader);
+    status->failed_after_finalize = false;
+    status->crash_loop = rk_get_u32(reader);
+    status->crash_call = rk_get_u64(reader);
+    GET_TEXT(reader, status->crash_reason);
     status->failure = get_status(reader);
     GET_TEXT(reader, status->reason);
 }
@@ -161,7 +168,11 @@ void rk_heartbeat_encode(const rk_heartbeat *heartbeat, int64_t now, rk_buffer *
     put_notice(buffer, &heartbeat->notice, now);
     rk_put_u64(buffer, heartbeat->progress.done);
     rk_put_u64(buffer, heartbeat->progress.step);
-    rk_put_u8(buffer, heartbeat->progress.in_call);
+    rk_put_u64(buffer, heartbeat->progress.answered);
+    rk_put_u8(buffer, heartbeat->progress.waiting);
+    rk_put_u64(buffer, heartbeat->progress.late);
+    rk_put_u8(buffer, heartbeat->progress.catching_up);
+    rk_put_u32(buffer, heartbeat->progress.hangs);
     put_member_status(buffer, &heartbeat->status);
 }
 
@@ -177,7 +188,11 @@ bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, const void *bytes
     get_notice(&reader, &heartbeat->notice, now);
     heartbeat->progress.done = rk_get_u64(&reader);
     heartbeat->progress.step = rk_get_u64(&reader);
-    heartbeat->progress.in_call = rk_get_u8(&reader);
+    heartbeat->progress.answered = rk_get_u64(&reader);
+    heartbeat->progress.waiting = rk_get_u8(&reader);
+    heartbeat->progress.late = rk_get_u64(&reader);
+    heartbeat->progress.catching_up = rk_get_u8(&reader);
+    heartbeat->progress.hangs = rk_get_u32(&reader);
     get_member_status(&reader, &heartbeat->status);
     heartbeat->status.incarnation = heartbeat->identity.incarnation;
     return expected && heartbeat->identity.incarnation != 0 && rk_reader_done(&reader);
@@ -216,6 +231,11 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     put_saved_id(buffer, &roster->rollback.inherited);
     rk_put_u32(buffer, roster->rollback.count);
     rk_put_u32(buffer, roster->rollback.repeats);
+    rk_put_u64(buffer, roster->setbacks.call);
+    rk_put_u32(buffer, roster->setbacks.crash_loops);
+    put_identity(buffer, &roster->setbacks.crashed);
+    rk_put_string(buffer, roster->setbacks.reason);
+    rk_put_string(buffer, roster->stalled.text);
     rk_put_u32(buffer, roster->spares);
     rk_put_u32(buffer, roster->recoveries);
     rk_put_u64(buffer, roster->step);
@@ -227,6 +247,7 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
         put_identity(buffer, &roster->slots[i].member);
         rk_put_u64(buffer, roster->slots[i].since_epoch);
         rk_put_u32(buffer, roster->slots[i].last_loss);
+        rk_put_u32(buffer, roster->slots[i].losses);
         rk_put_u8(buffer, roster->slots[i].dropped);
         rk_put_u8(buffer, roster->slots[i].retiring);
     }
@@ -251,6 +272,11 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     get_saved_id(reader, &roster->rollback.inherited);
     roster->rollback.count = rk_get_u32(reader);
     roster->rollback.repeats = rk_get_u32(reader);
+    roster->setbacks.call = rk_get_u64(reader);
+    roster->setbacks.crash_loops = rk_get_u32(reader);
+    get_identity(reader, &roster->setbacks.crashed);
+    GET_TEXT(reader, roster->setbacks.reason);
+    GET_TEXT(reader, roster->stalled.text);
     roster->spares = rk_get_u32(reader);
     roster->recoveries = rk_get_u32(reader);
     roster->step = rk_get_u64(reader);
@@ -262,6 +288,7 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
         get_identity(reader, &roster->slots[i].member);
         roster->slots[i].since_epoch = rk_get_u64(reader);
         roster->slots[i].last_loss = (rk_loss)rk_get_below(reader, RK_LOSSES);
+        roster->slots[i].losses = rk_get_u32(reader);
         roster->slots[i].dropped = rk_get_u8(reader);
         roster->slots[i].retiring = rk_get_u8(reader);
     }
@@ -314,6 +341,8 @@ static void put_hints(rk_buffer *buffer, const rk_leader_hints *hints) {
     rk_put_u8(buffer, hints->save);
     rk_put_u64(buffer, hints->stalled_call);
     put_set(buffer, &hints->stalled);
+    rk_put_u64(buffer, hints->stalled_locals);
+    rk_put_u64(buffer, hints->hang);
 }
 
 static void get_hints(rk_reader *reader, rk_leader_hints *hints) {
@@ -322,6 +351,8 @@ static void get_hints(rk_reader *reader, rk_leader_hints *hints) {
     hints->save = rk_get_u8(reader);
     hints->stalled_call = rk_get_u64(reader);
     get_set(reader, &hints->stalled);
+    hints->stalled_locals = rk_get_u64(reader);
+    hints->hang = rk_get_u64(reader);
 }
 
 void rk_update_encode(const rk_leader_update *update, int64_t now, rk_buffer *buffer) {

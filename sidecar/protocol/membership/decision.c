@@ -11,7 +11,8 @@ int64_t rk_backoff_ms(const rk_member *member, uint32_t tries) {
 }
 
 void rk_evict(rk_member *member, uint32_t seat, rk_loss loss) {
-    member->proposal.slots[seat] = (rk_slot){.last_loss = loss};
+    rk_slot *slot = &member->proposal.slots[seat];
+    *slot = (rk_slot){.last_loss = loss, .losses = slot->losses};
 }
 
 bool rk_ring_is_live(const rk_member *member) {
@@ -29,35 +30,13 @@ bool rk_has_heard_spares(rk_member *member) {
     return rk_member_due(member, member->leadership.since + rk_member_interval(member));
 }
 
-void rk_hint_at_stall(rk_member *member, rk_leader_hints *hints) {
-    int64_t long_ago = member->now - RK_STALL_TIMEOUTS * rk_member_timeout(member);
-    if (!rk_ring_is_live(member)) {
-        return;
-    }
-    rk_slot_set late = {0};
-    bool waiting = false;
-    for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
-        const rk_peer *peer = member->peers.seats[slot];
-        if (peer && (!rk_in_touch(member, peer) ||
-                     (peer->progress_at > long_ago && !peer->last.progress.in_call))) {
-            return;
-        }
-        if (peer && !peer->last.progress.in_call) {
-            rk_slot_set_add(&late, slot);
-        } else if (peer && peer->progress_at <= long_ago) {
-            hints->stalled_call = peer->last.progress.done;
-            waiting = true;
-        }
-    }
-    if (waiting) {
-        hints->stalled = late;
-    }
-}
-
 /* The figures that are in the roster only for people to read. */
 static void update_figures(rk_member *member) {
     const rk_roster *roster = &member->view.roster;
     rk_roster *next = &member->proposal;
+    const rk_leader_hints *hints = &member->leadership.hints;
+    next->stalled = rk_slot_set_describe_ranks(&hints->stalled, RK_MAX(member->config.processes, 1),
+                                               hints->stalled_locals);
     next->spares = 0;
     for (size_t i = 0; i < member->peers.count; i++) {
         const rk_peer *peer = member->peers.all[i];
@@ -133,6 +112,12 @@ static void begin_epoch(rk_member *member, bool disturbed) {
 static bool change_members(rk_member *member, rk_seat_counts count, bool silent_too) {
     const rk_roster *roster = &member->view.roster;
     bool disturbed = rk_evict_the_lost(member, silent_too);
+    if (!seats_differ(roster, &member->proposal)) {
+        disturbed = rk_handle_crashes(member);
+    }
+    if (rk_roster_ended(&member->proposal)) {
+        return false;
+    }
     bool all_in_touch = count.in_touch == rk_roster_seated(roster);
     if (!disturbed && all_in_touch && roster->phase == RK_PHASE_RUNNING) {
         disturbed = rk_mend_links(member) || rk_end_hold(member);
@@ -164,11 +149,12 @@ bool rk_decide(rk_member *member) {
     }
     rk_roster_copy(next, roster);
     update_figures(member);
+    rk_forget_old_setbacks(member);
     if (rk_decide_end(member, count)) {
         return true;
     }
-    next->minority = silent_too ? 0 : member->leadership.minority;
     bool disturbed = change_members(member, count, silent_too);
+    next->minority = silent_too && disturbed ? 0 : member->leadership.minority;
     if (rk_roster_ended(next)) {
         return true;
     }
@@ -179,7 +165,11 @@ bool rk_decide(rk_member *member) {
         begin_epoch(member, disturbed);
         return true;
     }
+    bool figures_differ = next->step != roster->step || next->spares != roster->spares ||
+                          strcmp(next->stalled.text, roster->stalled.text) != 0;
     return next->minority != roster->minority ||
-           ((next->step != roster->step || next->spares != roster->spares) &&
+           next->setbacks.crash_loops > roster->setbacks.crash_loops ||
+           (next->setbacks.crash_loops > 0 && next->setbacks.call != roster->setbacks.call) ||
+           (figures_differ &&
             rk_member_due(member, member->leadership.written_at + rk_member_timeout(member)));
 }

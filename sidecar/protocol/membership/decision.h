@@ -23,7 +23,20 @@ bool rk_ring_is_live(const rk_member *member);
 /* False while a new leader may not have. */
 bool rk_has_heard_spares(rk_member *member);
 
+/* stall.c */
+
 void rk_hint_at_stall(rk_member *member, rk_leader_hints *hints);
+
+/* setbacks.c */
+
+/* Clears the counts once the job has got further. */
+void rk_forget_old_setbacks(rk_member *member);
+
+/* The slot's member has died. Ends the job if that keeps happening. */
+void rk_count_loss(rk_member *member, uint32_t slot);
+
+/* Answers a member whose trainer keeps dying. Returns whether a slot changes hands. */
+bool rk_handle_crashes(rk_member *member);
 
 /* copies.c */
 
@@ -80,6 +93,9 @@ bool rk_make_whole(rk_member *member, rk_seat_counts count);
 
 /* Assigns understudies, and dismisses those in hand-over seats that are not needed. */
 void rk_manage_handover_seats(rk_member *member);
+
+/* The understudy takes the slot, and the slot's member retires. */
+void rk_swap_seats(rk_roster *next, uint32_t slot);
 
 /* Once the whole ring holds at a checkpoint, makes the changes that it holds for and returns true.
  */

@@ -114,7 +114,11 @@ bool rk_evict_the_lost(rk_member *member, bool silent_too) {
         const rk_peer *peer = member->peers.seats[seat];
         bool in_handover_seat = seat >= member->proposal.slot_count;
         if (peer && suspected[seat] && !must_wait_for(member, peer, rest_can_recover)) {
-            rk_evict(member, seat, suspected_loss(member, peer));
+            rk_loss loss = suspected_loss(member, peer);
+            rk_evict(member, seat, loss);
+            if (!in_handover_seat && loss != RK_LOSS_SILENT) {
+                rk_count_loss(member, seat);
+            }
             any |= !in_handover_seat;
         } else if (peer && in_handover_seat && peer->last.status.failure != REKNIT_OK) {
             rk_evict(member, seat, RK_LOSS_DISMISSED); /* its failure is not the job's */

@@ -112,7 +112,7 @@ void rk_hint_at_handover(rk_member *member, rk_leader_hints *hints) {
                    member->now - member->leadership.read_at < 3 * rk_member_interval(member);
 }
 
-static void swap(rk_roster *next, uint32_t slot) {
+void rk_swap_seats(rk_roster *next, uint32_t slot) {
     rk_slot *handover_seat = rk_roster_handover_seat(next, slot);
     rk_slot leaving = next->slots[slot];
     next->slots[slot] =
@@ -150,7 +150,7 @@ bool rk_end_hold(rk_member *member) {
         slot_change change = change_for(member, slot, saved);
         if (change == CHANGE_SWAP &&
             rk_roster_handover_seat(&member->proposal, slot)->member.incarnation) {
-            swap(&member->proposal, slot);
+            rk_swap_seats(&member->proposal, slot);
         } else if (change == CHANGE_LEAVE) {
             rk_evict(member, slot, RK_LOSS_PREEMPTED);
         }

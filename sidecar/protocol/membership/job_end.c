@@ -13,6 +13,11 @@ bool rk_end_job(rk_member *member, reknit_status failure, const char *reason) {
     next->phase = failure == REKNIT_OK ? RK_PHASE_FINISHED : RK_PHASE_FAILED;
     next->failure = failure;
     rk_text_copy(next->reason, sizeof next->reason, reason);
+    if (failure == REKNIT_FAILED && next->setbacks.reason[0]) {
+        rk_text_append(next->reason, sizeof next->reason, ". Before that, %s",
+                       next->setbacks.reason);
+    }
+    next->stalled = (rk_slot_set_text){""};
     return true;
 }
 

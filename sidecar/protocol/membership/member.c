@@ -62,6 +62,7 @@ static void excuse_gap(rk_member *member, int64_t gap) {
     member->leadership.minority_since += gap;
     for (size_t i = 0; i < member->peers.count; i++) {
         member->peers.all[i]->heard_at += gap;
+        member->peers.all[i]->progress_at += gap;
     }
     member->must_read = true;
 }
@@ -201,7 +202,9 @@ static void adopt_roster(rk_member *member, const rk_roster *roster) {
         member->waited_ms = 0;
     }
     if (rk_roster_ended(roster)) {
-        give_up(member, roster->failure, roster->reason);
+        /* The other trainers may still be saving what the job has made. */
+        bool carries_on = roster->phase == RK_PHASE_FINISHED && member->seated;
+        give_up(member, carries_on ? REKNIT_OK : roster->failure, roster->reason);
     }
     take_role(member, predecessor, predecessor_evicted);
 }
@@ -402,10 +405,31 @@ void rk_member_set_status(rk_member *member, const rk_member_status *status) {
 }
 
 void rk_member_progress(rk_member *member, const rk_progress *progress) {
-    if (progress->done != member->self.progress.done) {
+    if (progress->done != member->self.progress.done ||
+        progress->answered != member->self.progress.answered) {
         member->waited_ms = 0;
     }
     member->self.progress = *progress;
+}
+
+/* The leader may have ended with the job, so each member writes this by itself. */
+static void record_late_failure(rk_member *member) {
+    const rk_member_status *own = &member->self.status;
+    rk_roster *proposal = &member->proposal;
+    if (member->waited_ms > member->config.rejoin_timeout_ms && member->view.failure == REKNIT_OK) {
+        give_up(member, REKNIT_FAILED, own->reason);
+    }
+    if (!rk_member_store_free(member)) {
+        return;
+    }
+    if (member->must_read || member->view.roster.version[0] == '\0') {
+        rk_member_read(member);
+        return;
+    }
+    rk_roster_copy(proposal, &member->view.roster);
+    proposal->failure = REKNIT_FAILED;
+    rk_text_copy(proposal->reason, sizeof proposal->reason, own->reason);
+    rk_member_write(member);
 }
 
 int64_t rk_member_advance(rk_member *member, int64_t now) {
@@ -425,6 +449,9 @@ int64_t rk_member_advance(rk_member *member, int64_t now) {
         if (member->must_read && rk_member_store_free(member)) {
             rk_member_read(member);
         }
+    } else if (member->self.status.failed_after_finalize &&
+               member->view.roster.failure == REKNIT_OK) {
+        record_late_failure(member);
     }
     if (member->leading) {
         rk_leader_advance(member);

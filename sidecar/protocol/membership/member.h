@@ -17,6 +17,8 @@ typedef struct {
     int64_t shrink_after_ms;
     int64_t heartbeat_timeout_ms;
     int64_t rejoin_timeout_ms;
+    int64_t stall_timeout_ms; /* 0 for none */
+    uint32_t processes;       /* in each worker; 0 stands for 1 */
 } rk_member_config;
 
 /* The member's actions. None may call back into the member. */

@@ -87,6 +87,14 @@ static rk_peer *add(rk_peers *peers, int64_t now, const rk_identity *identity, b
     return added;
 }
 
+static bool has_moved(const rk_heartbeat *before, const rk_heartbeat *after) {
+    return before->progress.done != after->progress.done ||
+           before->progress.answered != after->progress.answered ||
+           before->progress.late != after->progress.late ||
+           before->progress.hangs != after->progress.hangs ||
+           before->status.has_trainer != after->status.has_trainer;
+}
+
 void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbeat *heartbeat) {
     rk_peer *peer = rk_peers_find(peers, heartbeat->identity.incarnation);
     if (!peer) {
@@ -110,8 +118,7 @@ void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbe
     if (heartbeat->pod_gone) {
         peer->loss = RK_LOSS_POD_GONE;
     }
-    if (!peer->heard || heartbeat->progress.done != peer->last.progress.done ||
-        heartbeat->progress.in_call != peer->last.progress.in_call) {
+    if (!peer->heard || has_moved(&peer->last, heartbeat)) {
         peer->progress_at = now;
     }
     peer->last = *heartbeat;

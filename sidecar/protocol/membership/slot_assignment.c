@@ -123,6 +123,16 @@ static bool may_drop_now(rk_member *member, rk_seat_counts count) {
     return rk_member_due(member, leadership->arrived_at + RK_MAX(shrink_after, patience));
 }
 
+/* The first few losses at one call may be one burst of preemptions. */
+static bool has_backed_off(rk_member *member, const rk_slot_set *empty) {
+    uint32_t losses = 1;
+    for (uint32_t slot = 0; slot < member->proposal.slot_count; slot++) {
+        losses =
+            RK_MAX(losses, rk_slot_set_has(empty, slot) ? member->proposal.slots[slot].losses : 0);
+    }
+    return rk_member_due(member, member->leadership.whole_at + rk_backoff_ms(member, losses - 1));
+}
+
 static bool has_understudy(const rk_member *member, uint32_t slot) {
     const rk_slot *handover_seat = rk_roster_handover_seat(&member->proposal, slot);
     return handover_seat->member.incarnation != 0 && !handover_seat->retiring;
@@ -191,7 +201,7 @@ bool rk_make_whole(rk_member *member, rk_seat_counts count) {
         free_understudies(member);
         return false;
     }
-    if (unfilled > 0 && !may_drop_now(member, count)) {
+    if ((unfilled > 0 && !may_drop_now(member, count)) || !has_backed_off(member, &empty)) {
         return false;
     }
     if (next->epoch == 0 && !(agree_on_environment(member, chosen) && rk_begin_history(member))) {

@@ -326,6 +326,11 @@ void rk_recovery_fail(rk_recovery *recovery, reknit_status failure, const char *
     }
 }
 
+void rk_recovery_fail_after_finalize(rk_recovery *recovery, const char *reason) {
+    rk_recovery_fail(recovery, REKNIT_FAILED, reason);
+    recovery->status.failed_after_finalize = true;
+}
+
 void rk_recovery_diverge(rk_recovery *recovery, const char *reason) {
     if (!recovery->held.diverged && recovery->status.failure == REKNIT_OK) {
         recovery->held.diverged = recovery->status.diverged = true;

@@ -131,6 +131,9 @@ bool rk_recovery_evict(rk_recovery *recovery, uint64_t needed_from);
 void rk_recovery_link_broke(rk_recovery *recovery, uint32_t seat);
 void rk_recovery_fail(rk_recovery *recovery, reknit_status failure, const char *reason);
 
+/* A trainer has failed after the job finished. */
+void rk_recovery_fail_after_finalize(rk_recovery *recovery, const char *reason);
+
 /* The trainer's replay cannot go on, so the job must roll back. */
 void rk_recovery_diverge(rk_recovery *recovery, const char *reason);
 

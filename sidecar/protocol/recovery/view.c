@@ -4,6 +4,7 @@
 
 bool rk_hints_equal(const rk_leader_hints *a, const rk_leader_hints *b) {
     return a->epoch == b->epoch && a->hold == b->hold && a->save == b->save &&
+           a->stalled_locals == b->stalled_locals && a->hang == b->hang &&
            a->stalled_call == b->stalled_call && rk_slot_set_equal(&a->stalled, &b->stalled);
 }
 

@@ -16,7 +16,9 @@ typedef struct {
     bool hold; /* checkpoint soon, and stop there for a change of members */
     bool save; /* checkpoint soon, and write it to checkpoint-dir */
     uint64_t stalled_call;
-    rk_slot_set stalled; /* the ranks that have long kept the others waiting in that call */
+    rk_slot_set stalled;     /* the slots that have long kept the others waiting in that call */
+    uint64_t stalled_locals; /* a bit for each local rank that does so in one of them */
+    uint64_t hang; /* not 0: those trainers are to be restarted, once for each such number */
 } rk_leader_hints;
 
 bool rk_hints_equal(const rk_leader_hints *a, const rk_leader_hints *b);
@@ -62,7 +64,12 @@ typedef struct {
     bool found_no_lender;     /* in this epoch, for a trainer that must borrow */
     bool link_broken;         /* in that epoch, to or from `broken_seat` */
     uint32_t broken_seat;
-    bool finalized; /* so every rank has called finalize */
+    bool finalized;             /* so every rank has called finalize */
+    bool failed_after_finalize; /* for `reason`. The leader may be gone, so it is not sent */
+    /* Not 0: a trainer keeps dying, and the member waits for the roster to count this many. */
+    uint32_t crash_loop;
+    uint64_t crash_call;
+    char crash_reason[RK_ERROR_SIZE];
     /* Not OK: the job cannot go on. */
     reknit_status failure;
     char reason[RK_ERROR_SIZE];
@@ -70,7 +77,11 @@ typedef struct {
 
 /* What changes with every call. It is sampled, and only hints and timers depend on it. */
 typedef struct {
-    uint64_t done; /* calls in the journal or, while it replays, answered from there */
-    uint64_t step; /* of the committed checkpoint */
-    bool in_call;
+    uint64_t done;     /* calls in the journal */
+    uint64_t step;     /* of the committed checkpoint */
+    uint64_t answered; /* changes with each answer to a trainer, replayed or in a group too */
+    bool waiting;      /* some trainer is in a call */
+    uint64_t late;     /* a bit for each local rank that is not */
+    bool catching_up;  /* one of those starts, loads or replays */
+    uint32_t hangs;    /* how often one of those has been restarted for hanging at `done` */
 } rk_progress;

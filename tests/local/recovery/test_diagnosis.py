@@ -1,10 +1,11 @@
 """What the job says about trainers that misbehave."""
 
 import re
+import sys
 import time
 
 import pytest
-from support.harness import reknit
+from support.harness import BUILD, ENVIRONMENT, PATIENCE, reknit
 from support.steering import Controls
 
 
@@ -92,3 +93,49 @@ def test_a_switch_stands_alone(tmp_path):
     assert traced.returncode == 0
     assert "mode=live" in traced.stderr
     assert "mode=live" not in reknit("run", "-n1", "--trace", "off", *command).stderr
+
+
+def python(source):
+    return [sys.executable, "-c", f"import numpy, reknit\n{source}"]
+
+
+def test_a_mismatch_of_long_names_shows_their_ends(start_job):
+    source = """
+with reknit.init() as world:
+    world.barrier(name="model.encoder.layers.11.self_attention." + ["query", "value"][world.rank])
+"""
+    reason = start_job(2, python(source), env=ENVIRONMENT).failure()
+    assert "attention.query" in reason
+    assert "attention.value" in reason
+
+
+def test_a_mismatch_of_long_values_shows_where_they_differ(start_job):
+    source = """
+import os
+reknit.init(must_match={"config": "x" * 300 + os.environ["REKNIT_DIR"][-8:] + "y" * 300})
+"""
+    reason = start_job(2, python(source), env=ENVIRONMENT).failure()
+    assert "xworker-0y" in reason
+    assert "xworker-1y" in reason
+
+
+def test_a_name_cannot_forge_a_line_or_steer_a_terminal(story, make_pods):
+    source = r"""
+import os
+try:
+    world = reknit.init()
+    world.allreduce(numpy.ones(1 + world.rank), name="a\x1b[2J\x9b\nforged")
+except reknit.Error:
+    os._exit(70)
+"""
+    pods = make_pods(2)
+    pods.command = python(source)
+    env = ENVIRONMENT | {"REKNIT_LIBRARY": str(BUILD / "lib" / "libreknit.so")}
+    started = [pods.start(index, env=env) for index in range(2)]
+    assert [pod.launcher.wait(PATIENCE) for pod in started] == [70, 70]
+    story.wait_for_text("reknit-exec: the ranks disagree")
+    status = reknit("status", "--dir", started[0].directory).stdout
+    for text in (story.output, status):
+        assert r"a\u001b[2J\u009b\nforged" in text
+        assert not {"\x1b", "\x9b"} & set(text)
+        assert "\nforged" not in text

@@ -82,15 +82,15 @@ def test_a_trainer_that_always_crashes(training):
     run = training(3)
     run.tell(1, "crash")
     job = run.start()
-    assert re.search(r"(slot|rank) 1\b|worker-1", job.failure())
-    assert len(run.trainers(1)) == 5
+    assert re.search(r"rank 1 .* exit code 3. So it was in another pod", job.failure())
+    assert (len(run.trainers(1)), job.lives(1)) == (10, 2)
     assert len(run.trainers(0)) == len(run.trainers(2)) == 1
 
 
 def test_a_trainer_that_always_crashes_before_init(start_job):
     job = start_job(1, ["sh", "-c", "echo attempt; exit 3"])
     assert re.search(r"\b3\b", job.failure())
-    assert job.lines.count("attempt") == 5
+    assert job.lines.count("attempt") == 10
 
 
 def test_a_trainer_that_exits_0_without_init(start_job):

@@ -91,6 +91,9 @@ static void join(void) {
         .struct_size = sizeof options, .must_match = &dataset, .must_match_count = 1};
     mark("trainer_started", "\"dataset\":\"%s\"", dataset.value);
     pass("init");
+    if (is_told_to("crash-at-start")) {
+        exit(4);
+    }
     check(reknit_init(&world, &options));
     rank = reknit_rank(world);
     size = (size_t)reknit_size(world);
@@ -204,6 +207,9 @@ static void train(size_t step, float *gradient) {
     pass_in_step("step", step);
     if (is_told_to("crash") && step == 1) {
         exit(3);
+    }
+    if (is_told_to("kill-pod") && step == 4) {
+        kill(0, SIGKILL);
     }
     reached = step + 1;
     draw(loss, SMALL);

@@ -47,7 +47,7 @@ Test(signature, every_field_tells_calls_apart) {
     }
 }
 
-Test(signature, names_differ_even_past_their_labels) {
+Test(signature, long_names_that_differ_have_different_labels) {
     rk_signature a = {0};
     rk_signature b = {0};
     rk_signature_set_name(&a, NULL);
@@ -55,7 +55,7 @@ Test(signature, names_differ_even_past_their_labels) {
     cr_assert(a.key == 0 && b.key != 0);
     rk_signature_set_name(&a, "a name that is much longer than any label could be: 1");
     rk_signature_set_name(&b, "a name that is much longer than any label could be: 2");
-    cr_assert_str_eq(a.key_label, b.key_label);
+    cr_assert_str_neq(a.key_label, b.key_label);
     cr_assert_not(rk_signature_equal(&a, &b));
 }
 

@@ -19,7 +19,7 @@ static rk_buffer encoded_heartbeat(void) {
         .epoch = 3,
         .overdue = true,
         .notice = {"sigterm", SENT_AT + 30000},
-        .progress = {.done = 8, .step = 4, .in_call = true},
+        .progress = {.done = 8, .step = 4, .answered = 3, .waiting = true, .late = 6, .hangs = 1},
         .status = {.has_trainer = true,
                    .environment = "a=1\n",
                    .epoch = 5,
@@ -38,6 +38,7 @@ static rk_buffer encoded_update(void) {
     roster.slots[1].last_loss = RK_LOSS_LINK;
     *rk_roster_handover_seat(&roster, 1) = (rk_slot){.member.incarnation = 5, .retiring = true};
     roster.rollback = (rk_rollback){.generation = 2, .from_disk = true, .to.position = 8};
+    roster.setbacks = (rk_setbacks){.call = 8, .crash_loops = 1, .reason = "why"};
     rk_plan plan = {.epoch = 7, .checkpoint = 8, .cut = 9};
     rk_plan_add(&plan, (rk_transfer){RK_TRANSFER_LOCAL, 0, 1, 1, 2});
     rk_buffer buffer = {0};
@@ -92,7 +93,7 @@ Test(messages, a_heartbeat_survives_the_wire) {
     expect_same_and_free(&sent, &again);
 }
 
-Test(messages, a_update_survives_the_wire) {
+Test(messages, an_update_survives_the_wire) {
     rk_buffer sent = encoded_update();
     rk_leader_update update;
     rk_roster roster = {0};

@@ -105,8 +105,15 @@ static void lead(rk_slot others_handover_seat) {
     rk_member_roster_read(member, now, REKNIT_OK, &roster, NULL);
 }
 
+static void hold_state(bool held) {
+    rk_member_set_status(member, &(rk_member_status){.incarnation = own.incarnation,
+                                                     .has_history = held,
+                                                     .has_state = held});
+}
+
 static void set_up(void) {
     lead((rk_slot){0});
+    hold_state(true);
 }
 
 static void set_up_after_a_hand_over(void) {
@@ -126,6 +133,18 @@ Test(member, evicts_at_once_one_that_hung_up_and_does_not_pick_up) {
     cr_assert(last_link > ACCEPTED_LINK && writes == 0);
     close_link(last_link);
     cr_assert(writes == 1 && written.slots[1].last_loss == RK_LOSS_CLOSED);
+}
+
+Test(member, waits_for_one_with_the_only_state_until_its_pod_is_gone) {
+    hold_state(false);
+    hear(ACCEPTED_LINK, 2);
+    close_link(ACCEPTED_LINK);
+    close_link(last_link);
+    pass(TIMEOUT_MS / 2);
+    cr_assert_eq(writes, 0);
+    rk_member_pods(member, &(rk_pod){.uid = "a"}, 1);
+    pass(1);
+    cr_assert(writes == 1 && written.slots[1].last_loss == RK_LOSS_POD_GONE);
 }
 
 Test(member, keeps_one_that_is_back_before_the_dial_fails) {

@@ -67,7 +67,7 @@ Test(codec, reads_format_1) {
     cr_assert_eq(roster.slots[1].last_loss, RK_LOSS_POD_GONE);
 }
 
-Test(codec, reads_wings_and_a_rollback) {
+Test(codec, reads_handover_seats_and_a_rollback) {
     load("tests/unit/roster/format-1-elastic.json");
     cr_assert(roster.policy.min_workers == 1 && roster.policy.has_checkpoint_dir);
     cr_assert(roster.policy.verify_replay && roster.spares == 3 && roster.disturbed_epoch == 6);
@@ -86,6 +86,21 @@ Test(codec, writes_format_1) {
     cJSON *json = rk_roster_to_json(&roster);
     cr_assert(cJSON_Compare(json, golden, true));
     cJSON_Delete(json);
+}
+
+Test(codec, keeps_setbacks_and_a_failure_after_finalize) {
+    roster.phase = RK_PHASE_FINISHED;
+    roster.setbacks =
+        (rk_setbacks){.call = 9, .crash_loops = 2, .crashed = roster.leader, .reason = "why"};
+    roster.slots[1].losses = 3;
+    rk_roster copy = {0};
+    round_trip(&copy);
+    cr_assert(copy.phase == RK_PHASE_FINISHED && copy.failure == roster.failure);
+    cr_assert(copy.setbacks.call == 9 && copy.setbacks.crash_loops == 2 &&
+              copy.slots[1].losses == 3);
+    cr_assert_str_eq(copy.setbacks.crashed.pod_uid, roster.leader.pod_uid);
+    cr_assert_str_eq(copy.setbacks.reason, "why");
+    rk_roster_free(&copy);
 }
 
 Test(codec, the_largest_roster_returns_whole_and_fits_the_api) {
