@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import reknit
@@ -333,6 +334,20 @@ def with_a_capture(world, stream):
         go_on.set()
         work.wait()
     check(buffer, world.size**2)
+    mark("trainer_result", rank=world.rank)
+
+
+def with_torchs_stream(world, stream):
+    """A tensor of torch's names no stream, so the call must ask torch for the current one."""
+    tensor = Buffer(stream, 4)
+    del tensor.__cuda_array_interface__["stream"]
+    tensor.device = "cuda:0"
+    cuda = SimpleNamespace(current_stream={"cuda:0": stream}.get)
+    sys.modules["torch"] = SimpleNamespace(Tensor=Buffer, cuda=cuda)
+    go_on = stream.block()
+    work = world.allreduce(tensor.put(1), async_op=True)
+    threading.Timer(0.3, go_on.set).start()  # by when a call on another stream has read rubbish
+    check(work.wait(), world.size)
     mark("trainer_result", rank=world.rank)
 
 

@@ -36,6 +36,11 @@ def test_calls_follow_their_stream_and_keep_their_order(bench, transport):
     finish(bench.start("in_order", 2, transport=transport), 2)
 
 
+@pytest.mark.doubles
+def test_a_tensor_that_names_no_stream_follows_torchs_current_one(bench):
+    finish(bench.start("with_torchs_stream", 2), 2)
+
+
 def test_any_thread_may_make_a_call(bench):
     finish(bench.start("from_new_threads", 1), 1)
 

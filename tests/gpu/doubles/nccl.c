@@ -209,9 +209,12 @@ static void make_sum(const collective *call) {
     int size = call->comm->size;
     int first = first_to_add(call->comm);
     uint8_t *input = malloc(call->size);
-    for (int i = 0; i < size + is_told(call->comm, "miscounts"); i++) {
+    for (int i = 0; i < size; i++) {
         read_input(call, (first + i) % size, input);
         combine(call, input, i == 0);
+    }
+    if (is_told(call->comm, "miscounts")) {
+        combine(call, input, false);
     }
     free(input);
 }
