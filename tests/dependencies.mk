@@ -76,6 +76,12 @@ $(PROMETHEUS): | $(VENV)/pyvenv.cfg
 $(TOOLS)/bin/promtool: | system-packages
 	@tests/dependencies/unpack.sh prometheus $@
 
+# An S3 server, and two programs that mount its buckets.
+BUCKET_TOOLS := $(TOOLS)/bucket/bin/rclone
+
+$(BUCKET_TOOLS): | $(VENV)/pyvenv.cfg
+	@$(conda_install) bucket/ rclone s3fs-fuse
+
 .PHONY: cluster-tools
 cluster-tools: $(TOOLS)/bin/helm $(TOOLS)/bin/$(if $(KUBECONFIG),kubectl,kubelet) \
 	$(if $(KUBECONFIG),,$(if $(THOROUGH),$(PROMETHEUS) $(TOOLS)/bin/promtool))

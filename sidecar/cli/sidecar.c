@@ -122,6 +122,9 @@ static reknit_status serve(sidecar_options *options, rk_error *error) {
         RK_TRY(rk_store_open_directory(options->roster_directory, daemon->identity.pod_uid,
                                        &daemon->store, error));
     }
+    rk_text_append(daemon->job_name, sizeof daemon->job_name, "the job %s %s",
+                   options->ring ? "of the Ring" : "whose roster is in",
+                   options->ring ? options->ring : options->roster_directory);
     reknit_status status = rk_daemon_run(daemon, error);
     daemon->store->close(daemon->store);
     return status;

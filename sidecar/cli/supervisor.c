@@ -7,9 +7,12 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "base/worker.h"
 #include "cli/notice.h"
 #include "cli/process.h"
 #include "cli/query.h"
+#include "disk/owner.h"
+#include "net/credentials.h"
 #include "roster/store.h"
 
 enum {
@@ -367,6 +370,29 @@ static void end_workers(supervisor *self) {
     }
 }
 
+static void drop_leases(void *context, void *task) {
+    (void)context;
+    rk_disk_drop_lease(task, NULL);
+}
+
+/* The sidecars were killed, and the next run would wait for their leases. The disk may hang. */
+static void free_checkpoint_dir(const rk_local_job *job) {
+    rk_worker_options options = {
+        .name = "disk-lease", .task_size = sizeof(rk_disk), .capacity = 1, .run = drop_leases};
+    rk_worker_thread *thread;
+    rk_credentials credentials = {0};
+    rk_error ignored;
+    if (job->settings.checkpoint_dir[0] &&
+        rk_credentials_load(&credentials, job->workspace.credentials, &ignored) == REKNIT_OK &&
+        rk_worker_thread_start(&options, &thread, &ignored) == REKNIT_OK) {
+        rk_worker_submit(thread,
+                         &(rk_disk){job->settings.checkpoint_dir,
+                                    rk_disk_job_identity(credentials.link_key, RK_LINK_KEY_SIZE)});
+        rk_worker_wait(thread, GRACE_MS);
+    }
+    rk_credentials_free(&credentials);
+}
+
 reknit_status rk_supervise(const rk_local_job *job, int signals, int *exit_code, rk_error *error) {
     supervisor self = {
         .job = job, .signals = signals, .count = job->settings.workers + job->spares};
@@ -392,6 +418,7 @@ reknit_status rk_supervise(const rk_local_job *job, int signals, int *exit_code,
         *exit_code = RK_EXIT_SIGNAL_BASE + interruption;
     }
     end_workers(&self);
+    free_checkpoint_dir(job);
     self.store->close(self.store);
     rk_roster_free(&self.roster);
     free(self.workers);

@@ -2,8 +2,10 @@
 
 #include <ctype.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include "base/signature.h"
 #include "base/text.h"
@@ -117,16 +119,38 @@ static reknit_status parse_name(const char *text, char *name, rk_error *error) {
     return REKNIT_OK;
 }
 
+/* A shell leaves the ~ in --flag=~/path as it is. */
+static reknit_status expand_home(char *path, rk_error *error) {
+    const char *home = getenv("HOME");
+    if (access(path, F_OK) == 0) {
+        return RK_FAIL(
+            error, REKNIT_INVALID,
+            "a folder here has just that name; put ./ before it for that one, or use $HOME");
+    }
+    char whole[PATH_SIZE + 1] = "";
+    rk_text_append(whole, sizeof whole, "%s%s", home ? home : "", path + 1);
+    if ((path[1] && path[1] != '/') || !home || home[0] != '/' ||
+        !rk_text_copy(path, PATH_SIZE, whole)) {
+        return RK_FAIL(error, REKNIT_INVALID, "the ~ cannot be expanded; use an absolute path");
+    }
+    return REKNIT_OK;
+}
+
 static reknit_status parse_path(const char *text, rk_setting_place place, char *path,
                                 rk_error *error) {
     if (!rk_trim(path, PATH_SIZE, text) || !path[0]) {
         return RK_FAIL(error, REKNIT_INVALID, "use a path of 1 to %d bytes", PATH_SIZE - 1);
     }
+    const char *scheme_end = strstr(path, "://");
+    if (scheme_end && scheme_end + 1 == strchr(path, '/')) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "use a path, not a URL: mount the bucket, and give a folder in the mount");
+    }
     if (place == RK_IN_ANNOTATION && path[0] != '/') {
         return RK_FAIL(error, REKNIT_INVALID,
                        "use an absolute path on one of the trainer's volumes");
     }
-    return REKNIT_OK;
+    return path[0] == '~' ? expand_home(path, error) : REKNIT_OK;
 }
 
 /* `choice` is an enum whose values are the places of its words. */

@@ -6,9 +6,9 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "base/thread.h"
+#include "disk/owner.h"
 #include "engine/engine.h"
 #include "membership/membership_thread.h"
 #include "notices/cloud.h"
@@ -87,7 +87,8 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     data.settings = settings;
     membership.processes = RK_MAX(settings->processes, 1);
     disk = (rk_disk){settings->checkpoint_dir,
-                     XXH3_64bits(credentials.link_key, RK_LINK_KEY_SIZE) | 1};
+                     rk_disk_job_identity(credentials.link_key, RK_LINK_KEY_SIZE)};
+    membership.job_name = options->job_name;
     data.disk = membership.disk = &disk;
     data.directory = options->directory;
     data.incarnation = identity->incarnation;
@@ -131,6 +132,7 @@ reknit_status rk_daemon_run(const rk_daemon_options *options, rk_error *error) {
     if (received == SIGTERM) {
         give_notice(options->directory, signalfd(-1, &endings, SFD_CLOEXEC));
     }
+    rk_scanner_leave(membership.scanner);
     rk_events_flush(data.events);
     _exit(0); /* exit() would tear OpenSSL down under the other threads */
 }

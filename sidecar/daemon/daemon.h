@@ -12,6 +12,7 @@ typedef struct {
     const char *directory;   /* shared with the trainer, for the socket */
     const char *credentials; /* a directory */
     rk_store *store;
+    char job_name[RK_NAME_SIZE]; /* for people to read */
 } rk_daemon_options;
 
 /* Serves, past the job's end too, until a signal, and then exits the process with 0: at once for

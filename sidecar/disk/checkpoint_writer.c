@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "base/worker.h"
+#include "disk/owner.h"
 
 enum {
     COMMIT_WAIT_MS = 10000, /* for the other workers' files, beyond the time that ours took */
@@ -17,10 +18,14 @@ enum {
     RETRY_MS = 30000, /* after a failure, and between warnings */
     /* A disk that takes no bytes for this many heartbeat timeouts is taken to hang. */
     HUNG_TIMEOUTS = 2,
+    /* A job that has nothing else to do waits for this many, as a bucket may upload in fsync. */
+    LAST_WRITE_TIMEOUTS = 60,
 };
 
 typedef struct {
-    rk_snapshot *snapshot;
+    rk_snapshot *snapshot; /* NULL to record that the run has finished */
+    rk_saved_id last;
+    uint64_t calls;
     reknit_status status;
     bool committed;
     rk_error error;
@@ -40,6 +45,11 @@ struct rk_checkpoint_writer {
     rk_snapshot *waiting;
     rk_snapshot *writing;
     bool cancelled; /* `writing` was, and its failure has been reported */
+    bool has_written;
+    bool ending;        /* so no later checkpoint will come */
+    rk_saved_id newest; /* that was submitted */
+    bool marks_newest;  /* this worker has its common file, and has yet to mark it as finished */
+    bool marking;
     int64_t began_at;
     int64_t due_at;
     int64_t warn_of_failure_at;
@@ -50,9 +60,11 @@ struct rk_checkpoint_writer {
 static reknit_status save(rk_checkpoint_writer *writer, write_task *task) {
     const rk_disk_contribution *own = &task->snapshot->contribution;
     int64_t began_at = rk_now_ms();
+    RK_TRY(rk_disk_check_owner(writer->disk, &task->error));
     RK_TRY(rk_disk_write(writer->disk, own, &task->snapshot->guard, &task->error));
     int64_t deadline = rk_now_ms() + (rk_now_ms() - began_at) + COMMIT_WAIT_MS;
     for (int64_t pause = FIRST_POLL_MS;; pause = RK_MIN(pause + pause / 4, LONGEST_POLL_MS)) {
+        RK_TRY(rk_disk_check_owner(writer->disk, &task->error));
         RK_TRY(rk_disk_commit(writer->disk, &own->id, &task->committed, &task->error));
         if (task->committed || !own->common ||
             atomic_load_explicit(&writer->hurried, memory_order_relaxed)) {
@@ -68,7 +80,14 @@ static reknit_status save(rk_checkpoint_writer *writer, write_task *task) {
 
 static void run_task(void *context, void *argument) {
     write_task *task = argument;
-    task->status = save(context, task);
+    rk_checkpoint_writer *writer = context;
+    if (task->snapshot) {
+        task->status = save(writer, task);
+        rk_write_guard_end_source(&task->snapshot->guard);
+    } else {
+        task->status =
+            rk_disk_write_finished(writer->disk->directory, &task->last, task->calls, &task->error);
+    }
 }
 
 static void wake_data_thread(void *context) {
@@ -77,15 +96,15 @@ static void wake_data_thread(void *context) {
 }
 
 static void report_failure(rk_checkpoint_writer *writer, uint64_t step, const rk_error *error) {
-    if (rk_now_ms() < writer->warn_of_failure_at) {
+    if (rk_now_ms() < writer->warn_of_failure_at && !writer->ending) {
         return;
     }
     writer->warn_of_failure_at = rk_now_ms() + RETRY_MS;
     rk_emit_own(writer->events, RK_WARN, "checkpoint_not_saved",
                 RK_FIELDS(RK_NUMBER("step", step), RK_TEXT("error", error->text)),
-                "The checkpoint of step %" PRIu64
-                " is not in checkpoint-dir. Training goes on, and a later one is tried.",
-                step);
+                "The checkpoint of step %" PRIu64 " is not in checkpoint-dir. %s", step,
+                writer->ending ? "The job ends without it."
+                               : "Training goes on, and a later one is tried.");
 }
 
 static void tell_recovery(rk_checkpoint_writer *writer, const rk_saved_id *id, bool written) {
@@ -104,9 +123,14 @@ static void end_write(rk_checkpoint_writer *writer, const write_task *task) {
                RK_FIELDS(RK_NUMBER("step", id->step),
                          RK_NUMBER("write_ms", rk_now_ms() - writer->began_at)),
                "The checkpoint of step %" PRIu64 " is in checkpoint-dir.", id->step);
+    } else if (task->status == REKNIT_SYSTEM && id->epoch == 1 && !writer->has_written) {
+        rk_error reason = task->error;
+        rk_error_prefix(&reason, "the job's first checkpoint cannot be written");
+        rk_recovery_fail(writer->recovery, REKNIT_FAILED, reason.text);
     } else if (!written && !writer->cancelled) {
         report_failure(writer, id->step, &task->error);
     }
+    writer->has_written |= written;
     int64_t every = writer->settings->checkpoint_every_ms;
     writer->due_at = rk_now_ms() + (written ? every : RK_MIN(every, RETRY_MS));
     tell_recovery(writer, id, written);
@@ -124,8 +148,9 @@ static bool is_hung(rk_checkpoint_writer *writer) {
 
 static void cancel(rk_checkpoint_writer *writer, rk_snapshot *snapshot) {
     rk_error error;
-    rk_error_set(&error, "checkpoint-dir %s has not answered for %s, and training cannot wait",
-                 writer->disk->directory, rk_text_duration(hung_after_ms(writer)).text);
+    rk_error_set(&error, "checkpoint-dir %s has not answered for %s, and the job cannot wait",
+                 writer->disk->directory,
+                 rk_text_duration(rk_write_guard_idle_ms(&writer->writing->guard)).text);
     report_failure(writer, snapshot->contribution.id.step, &error);
     tell_recovery(writer, &snapshot->contribution.id, false);
     rk_snapshot_cancel(snapshot, writer->journal);
@@ -194,7 +219,8 @@ bool rk_checkpoint_writer_collect(rk_checkpoint_writer *writer) {
 }
 
 int64_t rk_checkpoint_writer_timeout(const rk_checkpoint_writer *writer, int64_t timeout_ms) {
-    return writer->writing ? rk_shorten_timeout(timeout_ms, WATCH_MS) : timeout_ms;
+    return writer->writing || writer->marking ? rk_shorten_timeout(timeout_ms, WATCH_MS)
+                                              : timeout_ms;
 }
 
 void rk_checkpoint_writer_hurry(rk_checkpoint_writer *writer) {
@@ -206,12 +232,51 @@ void rk_checkpoint_writer_submit(rk_checkpoint_writer *writer, rk_snapshot *snap
         rk_snapshot_release(writer->waiting, writer->journal);
     }
     writer->waiting = snapshot;
+    writer->ending = false;
+    writer->newest = snapshot->contribution.id;
+    writer->marks_newest = snapshot->contribution.common != NULL;
     rk_checkpoint_writer_hurry(writer);
     rk_checkpoint_writer_collect(writer);
 }
 
 bool rk_checkpoint_writer_due(rk_checkpoint_writer *writer) {
     return rk_checkpoint_writer_collect(writer) && rk_now_ms() >= writer->due_at;
+}
+
+bool rk_checkpoint_writer_has_newest(const rk_checkpoint_writer *writer) {
+    const rk_recovery *recovery = writer->recovery;
+    return writer->newest.epoch == recovery->status.epoch &&
+           writer->newest.position == recovery->held.checkpoint;
+}
+
+bool rk_checkpoint_writer_flush(rk_checkpoint_writer *writer) {
+    writer->ending = true;
+    if (rk_checkpoint_writer_collect(writer)) {
+        return true;
+    }
+    rk_checkpoint_writer_hurry(writer);
+    if (rk_write_guard_idle_ms(&writer->writing->guard) <
+        LAST_WRITE_TIMEOUTS * writer->settings->heartbeat_timeout_ms) {
+        return false;
+    }
+    if (writer->waiting || !writer->cancelled) {
+        cancel(writer, writer->waiting ? writer->waiting : writer->writing);
+    }
+    return true;
+}
+
+/* A failure is passed over, as it only lets a later job repeat the end of this one. */
+bool rk_checkpoint_writer_mark_finished(rk_checkpoint_writer *writer, uint64_t calls) {
+    write_task task = {.last = writer->newest, .calls = calls};
+    if (writer->marks_newest && !writer->writing &&
+        writer->newest.position == writer->recovery->held.checkpoint) {
+        writer->marks_newest = false;
+        writer->marking = rk_worker_submit(writer->thread, &task);
+        writer->began_at = rk_now_ms();
+    }
+    writer->marking = writer->marking && !rk_worker_collect(writer->thread, &task) &&
+                      rk_now_ms() - writer->began_at < hung_after_ms(writer);
+    return !writer->marking;
 }
 
 /* A journal that has no other room waits for a disk that makes progress, so that even a job that is

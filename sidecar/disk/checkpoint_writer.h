@@ -31,3 +31,13 @@ bool rk_checkpoint_writer_due(rk_checkpoint_writer *writer);
 
 /* Stops waiting for the other workers' files. */
 void rk_checkpoint_writer_hurry(rk_checkpoint_writer *writer);
+
+/* Whether the newest checkpoint has been submitted in this epoch. All workers agree on that. */
+bool rk_checkpoint_writer_has_newest(const rk_checkpoint_writer *writer);
+
+/* For the job's end. Returns whether nothing is left to write, or the disk has been given up. */
+bool rk_checkpoint_writer_flush(rk_checkpoint_writer *writer);
+
+/* Has the worker that wrote the newest checkpoint's common file record that the run finished
+ * `calls` calls after it. Call it until it returns true. */
+bool rk_checkpoint_writer_mark_finished(rk_checkpoint_writer *writer, uint64_t calls);

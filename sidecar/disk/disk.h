@@ -48,16 +48,13 @@ typedef struct {
     uint32_t shares;
 } rk_disk_contribution;
 
-/* Makes the directory if need be, and proves that it can be written. */
+/* Makes the directory if need be, and proves that it can be written. FAILED for a checkpoint's own
+ * folder. */
 REKNIT_MUST_USE reknit_status rk_disk_check(const char *directory, rk_error *error);
 
-/* One pod writes the job's owner file, and the others look for it: a directory that is not shared
- * fails now, and not when it is needed. Other jobs' owner files are removed. */
-REKNIT_MUST_USE reknit_status rk_disk_write_owner(const rk_disk *disk, rk_error *error);
-REKNIT_MUST_USE reknit_status rk_disk_find_owner(const rk_disk *disk, rk_error *error);
-
 /* Reads the contribution's bytes and its image through `guard`, and ends the image's source before
- * the first fsync. The files are durable when this returns. A failure leaves no partial file. */
+ * the first fsync. The files are durable when this returns. A failure leaves no partial file. It
+ * is SYSTEM if the disk refuses, and a later try has no reason to do better. */
 REKNIT_MUST_USE reknit_status rk_disk_write(const rk_disk *disk,
                                             const rk_disk_contribution *contribution,
                                             rk_write_guard *guard, rk_error *error);
@@ -74,9 +71,21 @@ REKNIT_MUST_USE reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved
  * Generation 0 voids nothing.
  *
  * Finding none is no failure, unless a manifest shows that there was one: that is FAILED, as is a
- * format from a later release. Neither may pass for a fresh start. */
+ * format from a later release, or a newer checkpoint of another job. Neither may pass for a fresh
+ * start. */
 REKNIT_MUST_USE reknit_status rk_disk_find_newest(const rk_disk *disk, const rk_rollback *rollback,
                                                   rk_disk_scan *scan, rk_error *error);
+
+/* The same for a job that is yet to begin. If there is none, it commits one that lacks only its
+ * manifest. Other folders of checkpoints are then FAILED, unless none has ever been committed
+ * here. A start from zero is logged. */
+REKNIT_MUST_USE reknit_status rk_disk_find_start(const rk_disk *disk, rk_disk_scan *scan,
+                                                 rk_error *error);
+
+/* Records that a run finished `calls` calls after this checkpoint. */
+REKNIT_MUST_USE reknit_status rk_disk_write_finished(const char *directory, const rk_saved_id *id,
+                                                     uint64_t calls, rk_error *error);
+bool rk_disk_read_finished(const char *directory, const rk_saved_id *id, uint64_t *calls);
 
 /* Receives a checkpoint. Each function gives memory for `length` bytes, which is then filled. */
 typedef struct {

@@ -4,6 +4,9 @@
 #include "disk/disk.h"
 
 #define RK_DISK_MANIFEST "manifest.json"
+#define RK_DISK_FINISHED "finished"
+/* Is there from a start from zero until the first commit. */
+#define RK_DISK_NO_CHECKPOINT_YET ".reknit-no-checkpoint-yet"
 
 /* These values are stored. */
 typedef enum {
@@ -43,6 +46,16 @@ bool rk_disk_parse_done_name(const char *name, rk_disk_part *part);
 
 rk_disk_name rk_disk_owner_name(uint64_t job);
 bool rk_disk_parse_owner_name(const char *name, uint64_t *job);
+
+typedef struct {
+    uint64_t job;
+    uint64_t holder;
+    uint64_t serial;
+    int64_t duration_ms;
+} rk_lease_name;
+
+rk_disk_name rk_disk_lease_name(const rk_lease_name *lease);
+bool rk_disk_parse_lease_name(const char *name, rk_lease_name *lease);
 
 /* Random, because pods share process ids. */
 rk_disk_name rk_disk_temporary_name(void);

@@ -1,5 +1,5 @@
-/* Proves at the start that checkpoint-dir can be written, and that the pods share it. The files for
- * that are empty, so that a job can still resume from a full disk. */
+/* Proves at the start that checkpoint-dir can be used. The file for that is empty, so that a job
+ * can still resume from a full disk. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -31,7 +31,13 @@ static reknit_status make_directories(const char *directory, rk_error *error) {
     return status;
 }
 
-static reknit_status put_empty_file(int root, const char *name, rk_error *error) {
+static reknit_status put_probe(int root, const char *name, rk_error *error) {
+    if (faccessat(root, rk_disk_part_name((rk_disk_part){0}).text, F_OK, 0) == 0) {
+        return RK_FAIL(
+            error, REKNIT_FAILED,
+            "it is the folder of one checkpoint. Give the directory that holds it or, to "
+            "resume from just this one, an empty directory into which you have copied it");
+    }
     errno = root < 0 ? errno : rk_disk_put_file(root, name, &(rk_buffer){0});
     return errno == 0 || errno == EEXIST ? REKNIT_OK : RK_FAIL_ERRNO(error, "cannot write in it");
 }
@@ -40,53 +46,14 @@ reknit_status rk_disk_check(const char *directory, rk_error *error) {
     RK_TRY(rk_disk_prefix_error(make_directories(directory, error), directory, NULL, error));
     rk_disk_name probe = rk_disk_temporary_name();
     int root = rk_disk_open_directory(directory);
-    reknit_status status = put_empty_file(root, probe.text, error);
+    reknit_status status = put_probe(root, probe.text, error);
     if (status == REKNIT_OK && unlinkat(root, probe.text, 0) != 0) {
         status = RK_FAIL_ERRNO(error, "cannot remove files from it");
     }
     rk_disk_close(root);
-    return rk_disk_prefix_error(status, directory, NULL, error);
-}
-
-/* With the probes of pods that were killed. */
-static void remove_other_owners(int root, uint64_t own) {
-    rk_disk_listing listing = rk_disk_list_quietly(root);
-    for (size_t i = 0; i < listing.count; i++) {
-        const char *name = listing.names[i];
-        uint64_t job;
-        if ((rk_disk_parse_owner_name(name, &job) && job != own) ||
-            (rk_disk_is_temporary(name) && !rk_disk_is_fresh(root, name))) {
-            unlinkat(root, name, 0);
-        }
+    /* In a bucket, a directory may go with its last file. */
+    if (status == REKNIT_OK) {
+        status = make_directories(directory, error);
     }
-    rk_disk_listing_free(&listing);
-}
-
-reknit_status rk_disk_write_owner(const rk_disk *disk, rk_error *error) {
-    const char *directory = disk->directory;
-    rk_disk_name name = rk_disk_owner_name(disk->job);
-    int root = rk_disk_open_directory(directory);
-    /* First, so that a pod that stalls in its write does not then remove a newer one. */
-    if (root >= 0) {
-        remove_other_owners(root, disk->job);
-    }
-    reknit_status status = put_empty_file(root, name.text, error);
-    rk_disk_close(root);
-    return rk_disk_prefix_error(status, directory, NULL, error);
-}
-
-reknit_status rk_disk_find_owner(const rk_disk *disk, rk_error *error) {
-    const char *directory = disk->directory;
-    rk_disk_name name = rk_disk_owner_name(disk->job);
-    int root = rk_disk_open_directory(directory);
-    reknit_status status = REKNIT_OK;
-    if (root < 0 || faccessat(root, name.text, F_OK, 0) != 0) {
-        status = errno == ENOENT ? RK_FAIL(error, REKNIT_FAILED,
-                                           "this pod does not see %s, which another wrote there; "
-                                           "it must be on a volume that all pods share",
-                                           name.text)
-                                 : RK_FAIL_ERRNO(error, "cannot look in it");
-    }
-    rk_disk_close(root);
     return rk_disk_prefix_error(status, directory, NULL, error);
 }

@@ -36,6 +36,7 @@ static void remove_checkpoint(int root, int folder, const rk_saved_id *id) {
         }
     }
     remove_parts(folder, &(rk_slot_set){0});
+    unlinkat(folder, RK_DISK_FINISHED, 0);
     if (unlinkat(folder, RK_DISK_MANIFEST, 0) != 0) {
         unlinkat(folder, RK_DISK_MANIFEST, AT_REMOVEDIR);
     }
@@ -120,6 +121,7 @@ static void prune_frozen(int root, const rk_saved_id *newest) {
 }
 
 void rk_disk_prune(int root, uint64_t job, const rk_saved_id *id) {
+    unlinkat(root, RK_DISK_NO_CHECKPOINT_YET, 0);
     rk_checkpoint_list older = list_older(root, id);
     size_t fallback = 0;
     while (fallback + 1 < older.count && !can_fall_back_on(root, job, &older.ids[fallback], id)) {
@@ -146,14 +148,18 @@ static bool is_idle(int folder) {
     return idle;
 }
 
-void rk_disk_make_room(int root, const rk_saved_id *id) {
+bool rk_disk_make_room(int root, const rk_saved_id *id) {
     rk_checkpoint_list older = list_older(root, id);
+    bool any = false;
     for (size_t i = 0; i < older.count; i++) {
         int folder = rk_disk_open_real_folder(root, rk_disk_folder_name(&older.ids[i]));
-        if (folder >= 0 && is_idle(folder) && !rk_disk_is_committed(folder)) {
+        bool uncommitted = folder >= 0 && !rk_disk_is_committed(folder);
+        any |= uncommitted;
+        if (uncommitted && is_idle(folder)) {
             remove_checkpoint(root, folder, &older.ids[i]);
         }
         rk_disk_close(folder);
     }
     free(older.ids);
+    return any;
 }

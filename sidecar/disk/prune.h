@@ -9,5 +9,5 @@
 void rk_disk_prune(int root, uint64_t job, const rk_saved_id *id);
 
 /* When the disk has no room for `id`: removes older uncommitted checkpoints that nobody has written
- * to lately, which else could keep it full for ever. */
-void rk_disk_make_room(int root, const rk_saved_id *id);
+ * to lately, which else could keep it full for ever. True if there were any such, idle or not. */
+bool rk_disk_make_room(int root, const rk_saved_id *id);

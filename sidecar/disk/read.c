@@ -140,6 +140,17 @@ reknit_status rk_stored_open_uncommitted(rk_stored_checkpoint *stored, int root,
     return REKNIT_OK;
 }
 
+reknit_status rk_stored_write_manifest(const rk_stored_checkpoint *stored, rk_error *error) {
+    rk_buffer text = {0};
+    rk_disk_put_manifest(&text, &stored->common, &stored->manifest);
+    int failure = rk_disk_put_file(stored->folder, RK_DISK_MANIFEST, &text);
+    rk_buffer_free(&text);
+    errno = failure;
+    return failure == 0 || failure == EEXIST
+               ? REKNIT_OK
+               : RK_FAIL_ERRNO(error, "cannot write " RK_DISK_MANIFEST);
+}
+
 void rk_stored_close(rk_stored_checkpoint *stored) {
     rk_disk_close(stored->folder);
     rk_disk_close(stored->frozen_folder);
@@ -178,6 +189,22 @@ reknit_status rk_disk_read(const char *directory, const rk_saved_id *id, const r
     }
     rk_stored_close(&stored);
     return rk_disk_prefix_error(status, directory, id, error);
+}
+
+bool rk_disk_read_finished(const char *directory, const rk_saved_id *id, uint64_t *calls) {
+    int root = rk_disk_open_directory(directory);
+    int folder = rk_disk_open_folder(root, rk_disk_folder_name(id));
+    char text[24] = "";
+    rk_disk_input input;
+    rk_error ignored;
+    bool found =
+        rk_disk_input_open(&input, folder, RK_DISK_FINISHED, &ignored) == REKNIT_OK &&
+        rk_disk_input_get(&input, text, RK_MIN(input.size, sizeof text - 1), &ignored) == REKNIT_OK;
+    *calls = strtoull(text, NULL, 10);
+    rk_disk_input_close(&input);
+    rk_disk_close(folder);
+    rk_disk_close(root);
+    return found;
 }
 
 struct rk_disk_image {

@@ -17,6 +17,11 @@ REKNIT_MUST_USE reknit_status rk_stored_open(rk_stored_checkpoint *stored, int r
 /* The same for a folder with no manifest. It makes one, in memory, from the files' headers. */
 REKNIT_MUST_USE reknit_status rk_stored_open_uncommitted(rk_stored_checkpoint *stored, int root,
                                                          const rk_saved_id *id, rk_error *error);
+
+/* Writes that manifest. Another worker's serves as well. */
+REKNIT_MUST_USE reknit_status rk_stored_write_manifest(const rk_stored_checkpoint *stored,
+                                                       rk_error *error);
+
 void rk_stored_close(rk_stored_checkpoint *stored);
 
 typedef enum {

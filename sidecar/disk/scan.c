@@ -5,7 +5,7 @@
  *   void after a rollback                        passed over
  *   no manifest                                  never finished, or being removed: passed over
  *   manifest torn, changed or misplaced          damaged
- *   written by another job since this one began  damaged
+ *   written by another job since this one began  FAILED; damaged if it is of an earlier generation
  *   manifest whole, of a later format            FAILED, as an older one would lose work unnoticed
  *   file missing, torn, changed or misplaced     damaged
  *   the system refuses to show it                SYSTEM, as it may be sound
@@ -14,6 +14,7 @@
  * A damaged one is logged and passed over. If none is left, that is FAILED after any damage, and
  * "none" otherwise. */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -110,6 +111,12 @@ static reknit_status find_newest(search *task, const rk_checkpoint_list *list, r
         }
         if (found == VALID && !is_inherited(id, task->rollback) && common.job != task->job &&
             common.job != 0) {
+            if (id->generation >= task->rollback->generation) {
+                return RK_FAIL(error, REKNIT_FAILED,
+                               "checkpoint-dir %s has been used by another job since this one "
+                               "began: %s is that job's. Give each job a directory of its own",
+                               task->directory, rk_disk_folder_name(id).text);
+            }
             found = DAMAGED;
             rk_error_set(error, "its files are another job's");
         }
@@ -192,4 +199,82 @@ reknit_status rk_disk_find_newest(const rk_disk *disk, const rk_rollback *rollba
                        directory, task.damage.text);
     }
     return status;
+}
+
+static reknit_status commit_if_whole(int root, const rk_saved_id *id, rk_error *error) {
+    rk_stored_checkpoint stored;
+    reknit_status status = rk_stored_open_uncommitted(&stored, root, id, error);
+    if (status == REKNIT_OK) {
+        status = rk_stored_verify(&stored, RK_DISK_EVERY_BYTE, error);
+    }
+    if (status == REKNIT_OK && !rk_disk_is_committed(stored.folder)) {
+        if (unlinkat(stored.folder, RK_DISK_MANIFEST, 0) != 0) {
+            unlinkat(stored.folder, RK_DISK_MANIFEST, AT_REMOVEDIR);
+        }
+        status = rk_stored_write_manifest(&stored, error);
+    }
+    rk_stored_close(&stored);
+    return status;
+}
+
+/* A job that is killed as it writes its first checkpoint leaves an unfinished one, and no other. */
+static reknit_status commit_newest_whole(const char *directory, int root, bool *committed,
+                                         rk_error *error) {
+    rk_checkpoint_list list;
+    RK_TRY(rk_disk_list_checkpoints(root, &list, error));
+    rk_error flaws = {""};
+    for (size_t i = 0; i < list.count && !*committed; i++) {
+        rk_disk_name name = rk_disk_folder_name(&list.ids[i]);
+        *committed = commit_if_whole(root, &list.ids[i], error) == REKNIT_OK;
+        if (*committed) {
+            rk_log(RK_WARN, "checkpoint_repaired",
+                   RK_FIELDS(RK_NUMBER("step", list.ids[i].step), RK_TEXT("directory", directory),
+                             RK_TEXT("checkpoint", name.text)),
+                   "No checkpoint had a manifest. This one is whole, and has been given one.");
+        } else {
+            rk_text_append(flaws.text, sizeof flaws.text, "%sin %s, %s", i > 0 ? "; " : "",
+                           name.text, error->text);
+        }
+    }
+    free(list.ids);
+    if (*committed || !flaws.text[0] || faccessat(root, RK_DISK_NO_CHECKPOINT_YET, F_OK, 0) == 0) {
+        return REKNIT_OK;
+    }
+    return RK_FAIL(error, REKNIT_FAILED,
+                   "it has checkpoints, but none is whole (restore one, or move them away to start "
+                   "afresh): %s",
+                   flaws.text);
+}
+
+static void start_from_zero(const char *directory, int root) {
+    rk_disk_listing listing = rk_disk_list_quietly(root);
+    const char *other = NULL;
+    for (size_t i = 0; i < listing.count; i++) {
+        const char *name = listing.names[i];
+        other = name[0] == '.' || strcmp(name, "lost+found") == 0 ? other : name;
+    }
+    rk_log(other ? RK_WARN : RK_INFO, "starting_from_zero",
+           RK_FIELDS(RK_TEXT("directory", directory)),
+           "checkpoint-dir has no checkpoint to resume from, so the job starts from the "
+           "beginning.%s%s",
+           other ? " It does hold other things, such as " : "", other ? other : "");
+    rk_disk_listing_free(&listing);
+    int ignored = rk_disk_put_file(root, RK_DISK_NO_CHECKPOINT_YET, &(rk_buffer){0});
+    (void)ignored;
+}
+
+reknit_status rk_disk_find_start(const rk_disk *disk, rk_disk_scan *scan, rk_error *error) {
+    RK_TRY(rk_disk_find_newest(disk, &(rk_rollback){0}, scan, error));
+    if (scan->newest.position > 0) {
+        return REKNIT_OK;
+    }
+    int root = rk_disk_open_directory(disk->directory);
+    bool committed = false;
+    reknit_status status = commit_newest_whole(disk->directory, root, &committed, error);
+    if (status == REKNIT_OK && !committed) {
+        start_from_zero(disk->directory, root);
+    }
+    rk_disk_close(root);
+    RK_TRY(rk_disk_prefix_error(status, disk->directory, NULL, error));
+    return committed ? rk_disk_find_newest(disk, &(rk_rollback){0}, scan, error) : REKNIT_OK;
 }

@@ -1,6 +1,7 @@
 /* Writes one worker's files of a checkpoint, and commits a checkpoint that has all of its files. */
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -112,6 +113,9 @@ static reknit_status write_local(writing *task, const rk_bytes *local, rk_error 
 
 static reknit_status open_folders(writing *task, rk_error *error) {
     const rk_disk_contribution *own = task->contribution;
+    if (access(task->disk->directory, F_OK) != 0 && errno == ENOENT) {
+        RK_TRY(rk_disk_check(task->disk->directory, error));
+    }
     if ((task->root = rk_disk_open_directory(task->disk->directory)) < 0 ||
         (task->folder = rk_disk_make_folder(task->root, rk_disk_folder_name(&own->id))) < 0) {
         return fail_to_write(task, "its folder", error);
@@ -149,8 +153,8 @@ reknit_status rk_disk_write(const rk_disk *disk, const rk_disk_contribution *con
     writing task = {disk, contribution, guard, -1, -1, -1, false};
     reknit_status status = write_files(&task, error);
     rk_write_guard_end_source(guard);
-    if (task.no_room) {
-        rk_disk_make_room(task.root, &contribution->id);
+    if (task.no_room && rk_disk_make_room(task.root, &contribution->id)) {
+        status = REKNIT_UNAVAILABLE;
     }
     rk_disk_close(task.frozen_folder);
     rk_disk_close(task.folder);
@@ -195,13 +199,7 @@ static reknit_status write_manifest(int root, const rk_saved_id *id, rk_error *e
     rk_stored_checkpoint stored;
     reknit_status status = rk_stored_open_uncommitted(&stored, root, id, error);
     if (status == REKNIT_OK) {
-        rk_buffer text = {0};
-        rk_disk_put_manifest(&text, &stored.common, &stored.manifest);
-        errno = rk_disk_put_file(stored.folder, RK_DISK_MANIFEST, &text);
-        if (errno != 0 && errno != EEXIST) {
-            status = RK_FAIL_ERRNO(error, "cannot write " RK_DISK_MANIFEST);
-        }
-        rk_buffer_free(&text);
+        status = rk_stored_write_manifest(&stored, error);
     }
     rk_stored_close(&stored);
     return status;
@@ -258,4 +256,20 @@ reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved_id *id, bool *c
     }
     close(root);
     return rk_disk_prefix_error(status, disk->directory, id, error);
+}
+
+reknit_status rk_disk_write_finished(const char *directory, const rk_saved_id *id, uint64_t calls,
+                                     rk_error *error) {
+    int root = rk_disk_open_directory(directory);
+    int folder = root < 0 ? -1 : rk_disk_open_folder(root, rk_disk_folder_name(id));
+    rk_buffer text = {0};
+    rk_put_format(&text, "%" PRIu64 "\n", calls);
+    errno = folder < 0 ? errno : rk_disk_put_file(folder, RK_DISK_FINISHED, &text);
+    reknit_status status = errno == 0 || errno == EEXIST
+                               ? REKNIT_OK
+                               : RK_FAIL_ERRNO(error, "cannot record that the run has finished");
+    rk_buffer_free(&text);
+    rk_disk_close(folder);
+    rk_disk_close(root);
+    return rk_disk_prefix_error(status, directory, id, error);
 }

@@ -1,6 +1,7 @@
 #include "engine/dispatch.h"
 
 #include "base/clock.h"
+#include "engine/last_checkpoint.h"
 #include "engine/trainer_lifecycle.h"
 
 static uint8_t vote(rk_dispatcher *dispatcher, rk_call_kind kind, int64_t now) {
@@ -52,6 +53,13 @@ static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error
         parts[local] = (rk_local_input){&session->request, session->input,
                                         rk_session_stable_input_fd(session)};
     }
+    bool ready = signature->kind != RK_CALL_FINALIZE;
+    if (!ready) {
+        RK_TRY(rk_last_checkpoint_save(dispatcher, &ready, error));
+    }
+    if (!ready) {
+        return REKNIT_OK;
+    }
     dispatcher->timer.call_began_us = rk_now_us();
     uint8_t flags = vote(dispatcher, signature->kind, dispatcher->timer.call_began_us / 1000);
     bool ordinary = false;
@@ -94,6 +102,9 @@ static reknit_status route(rk_dispatcher *dispatcher, rk_local_rank *trainer, bo
     if (signature->kind == RK_CALL_LOAD && !ranks->recovery->job_finished &&
         rk_progress_query_is_open(&ranks->progress)) {
         return REKNIT_OK; /* its reply must say whether a replay follows */
+    }
+    if (signature->kind == RK_CALL_FINALIZE && !rk_last_checkpoint_mark(dispatcher)) {
+        return REKNIT_OK;
     }
     uint64_t position = session->cursor->loaded ? RK_NO_POSITION
                                                 : rk_journal_find_setup(ranks->journal, signature,

@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "disk/owner.h"
 #include "engine/deadlock.h"
 #include "engine/dispatch.h"
 #include "engine/requests.h"

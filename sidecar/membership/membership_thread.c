@@ -73,7 +73,7 @@ static void *run(void *argument) {
         if (rk_mailbox_take_notice(membership->mailbox, now, &notice)) {
             rk_member_notice(member, &notice);
         }
-        rk_scanner_deliver(membership->scanner, member);
+        rk_scanner_service(membership->scanner, member, &membership->last_view);
         rk_roster_io_deliver(membership->roster_io, member, now);
         rk_control_service(membership->control, rk_member_advance(member, now) - now);
     }
@@ -95,7 +95,9 @@ reknit_status rk_membership_start(rk_membership *membership, rk_member_config co
     membership->mailbox->control = membership->control;
     membership->last_view.incarnation = config.identity.incarnation;
     RK_TRY(rk_roster_io_start(store, membership->control, &membership->roster_io, error));
-    RK_TRY(rk_scanner_start(membership->disk, membership->control, &membership->scanner, error));
+    rk_scanner_options scanner = {membership->disk, membership->job_name, &config,
+                                  membership->control, membership->events};
+    RK_TRY(rk_scanner_start(&scanner, &membership->scanner, error));
     rk_member_actions actions = {.context = membership,
                                  .dial = dial,
                                  .send = send_message,

@@ -19,6 +19,7 @@ typedef struct {
     rk_events *events;
     rk_mailbox *mailbox;
     const rk_disk *disk;
+    const char *job_name;
     uint32_t processes;
 } rk_membership;
 

@@ -10,8 +10,13 @@ $(STEERED_TRAINERS): $(call objects,tests/trainers/c/steered.c) $(BUILD)/lib/lib
 	@echo "  LD  $@"
 	@$(LINK) $(filter %.o,$^) -L$(BUILD)/lib -lreknit -Wl,-rpath,'$$ORIGIN/../lib' -o $@
 
+$(BUILD)/tests/hung_disk.so: tests/support/hung_disk.c
+	@mkdir -p $(@D)
+	@echo "  CC  $<"
+	@$(CC) $(SOURCE_FLAGS) $(WARNINGS) -shared -fPIC $< -o $@
+
 .PHONY: test-local demo
-test-local: all $(STEERED_TRAINERS) venv
+test-local: all $(STEERED_TRAINERS) $(BUILD)/tests/hung_disk.so $(if $(THOROUGH),$(BUCKET_TOOLS)) venv
 	$(TEST_ENV) $(PYTHON) -m pytest -q -p no:cacheprovider -n 3 tests/local \
 		$(PYTEST_SELECTION) $(PYTEST_FLAGS)
 

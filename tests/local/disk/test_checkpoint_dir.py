@@ -1,13 +1,11 @@
 """Checkpoints on disk."""
 
-import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
-from support.harness import ENVIRONMENT, TRAINERS_DIR
+from support.checkpoint_dir import contents, expire_leases, start_configured
 from support.steering import ENDLESS, RESTART, result_of
 
 MIB = 1 << 20
@@ -36,6 +34,7 @@ def abandoned(training, directory):
     job = save_twice(training, directory).job
     job.process.kill()
     job.wait()
+    expire_leases(directory)
     return [next(directory.glob(f"checkpoint-*-s{step}")) for step in (3, 6)]
 
 
@@ -47,10 +46,6 @@ def check_resumes(training, directory, step, workers=3, **arguments):
     assert {event["step"] for event in job.events("trainer_loaded")} == {step}
     assert job.events("resumed_from_disk", step=step)
     return job
-
-
-def contents(directory):
-    return {path: path.read_bytes() for path in directory.glob("checkpoint-*/*")}
 
 
 def test_all_workers_are_killed(training, directory):
@@ -213,11 +208,6 @@ def test_a_second_sigterm_ends_the_run_at_once(training, directory):
     assert job.process.poll() is None
     job.process.terminate()
     assert job.wait() == 128 + signal.SIGTERM
-
-
-def start_configured(start_job, directory, **settings):
-    command = [sys.executable, TRAINERS_DIR / "python/configured.py", json.dumps(settings)]
-    return start_job(2, command, env=ENVIRONMENT, checkpoint_dir=directory, checkpoint_every="0s")
 
 
 def test_a_new_job_runs_its_set_up_live(start_job, directory):

@@ -12,6 +12,7 @@ import threading
 
 import pytest
 from support import procfs
+from support.checkpoint_dir import expire_leases
 from support.harness import ENVIRONMENT, REKNIT, ROOT, TRAINERS_DIR, poll_until
 
 MIB = 1 << 20
@@ -142,6 +143,7 @@ def test_a_vast_manifest_counts_as_damage(training, tmp_path):
     job.wait_for("checkpoint_saved", step=3)
     job.process.kill()
     job.wait()
+    expire_leases(tmp_path)
     os.truncate(next(tmp_path.glob("checkpoint-*-s3/manifest.json")), 1024 * MIB)
     job = training(1).start(wrapper=capped(16), **flags)
     assert "none is valid" in job.failure()

@@ -12,6 +12,7 @@ import time
 
 import pytest
 from support import procfs
+from support.checkpoint_dir import expire_leases
 from support.harness import BUILD
 from support.ranks import Ranks
 from support.steering import ENDLESS, check_no_step_repeated, result_of, steps_of, wait_at
@@ -134,6 +135,7 @@ def test_a_new_job_resumes_from_disk(mixed, tmp_path, processes):
     job.wait_for("checkpoint_saved", step=3)
     job.process.kill()
     job.wait()
+    expire_leases(tmp_path)
     run = mixed(3, processes)
     job = run.start(checkpoint_dir=tmp_path)
     run.finish()

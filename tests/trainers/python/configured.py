@@ -25,5 +25,6 @@ with reknit.init() as world:
         while step == 1 and not os.path.exists(settings.get("hold", ".")):
             time.sleep(0.02)
         model += int(world.allreduce(np.array([settings["rate"]]))[0])
-        world.checkpoint(step + 1, model, world.rank)
+        if step < settings.get("last_checkpoint", settings["steps"]):
+            world.checkpoint(step + 1, model, world.rank)
     report("result", model=model)

@@ -104,7 +104,7 @@ Test(prune, files_that_are_not_ours_stay) {
     for (uint64_t step = 2; step <= 4; step++) {
         save(id_of(0, step));
     }
-    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error));
+    ASSERT_OK(claim(1));
     for (size_t i = 0; i < RK_COUNT(theirs); i++) {
         cr_assert_eq(access(theirs[i], F_OK), 0, "%s is gone", theirs[i]);
     }

@@ -84,6 +84,13 @@ static void copy_format_1(rk_saved_id id) {
     }
 }
 
+Test(round_trip, format_1_with_no_manifest_is_given_one) {
+    copy_format_1(id_of(1, 7));
+    cr_assert_eq(unlink(path_of(id_of(1, 7), "manifest.json").text), 0);
+    ASSERT_OK(rk_disk_find_start(own_disk(), &scan, &error));
+    assert_reads_as_sample(scan.newest);
+}
+
 Test(round_trip, damage_to_format_1_is_found) {
     copy_format_1(id_of(1, 7));
     flip_bit(path_of(id_of(1, 7), "slot-2.rk").text, -1);

@@ -237,6 +237,39 @@ Test(scan, a_running_job_never_takes_up_what_another_has_written_since) {
     job++;
     save(id_of(2, 9));
     job--;
-    ASSERT_OK(scan_after((rk_rollback){.generation = 1}));
+    ASSERT_FAILS(scan_after((rk_rollback){.generation = 1}), REKNIT_FAILED, "used by another job");
+    ASSERT_OK(scan_after((rk_rollback){.generation = 3, .to = id_of(1, 10)}));
     cr_assert(scan.newest.step == 1 && strstr(scan_log, "another job's"), "%s", scan_log);
+}
+
+static reknit_status find_start(void) {
+    return rk_disk_find_start(own_disk(), &scan, &error);
+}
+
+Test(scan, a_start_commits_the_newest_whole_checkpoint_if_none_has_a_manifest) {
+    save_both();
+    write_uncommitted(id_of(0, 3));
+    flip_bit(path_of(id_of(0, 3), "slot-2.rk").text, -10);
+    cr_assert(unlink(path_of(OLDER, "manifest.json").text) == 0 &&
+              truncate(path_of(NEWER, "manifest.json").text, 0) == 0);
+    ASSERT_OK(find_start());
+    cr_assert_eq(scan.newest.step, 2);
+    assert_reads_as_sample(NEWER);
+}
+
+Test(scan, only_a_first_checkpoint_that_is_unfinished_allows_a_start_from_zero) {
+    ASSERT_OK(find_start());
+    ASSERT_OK(write_local(OLDER, 0, sample_local(1, 0)));
+    ASSERT_OK(find_start());
+    cr_assert_eq(scan.newest.position, 0);
+    save(NEWER);
+    cr_assert(unlink(path_of(NEWER, "manifest.json").text) == 0 &&
+              unlink(path_of(NEWER, "slot-2.rk").text) == 0);
+    ASSERT_FAILS(find_start(), REKNIT_FAILED, "-s2, slot-2.rk is missing");
+}
+
+Test(scan, the_folder_of_one_checkpoint_is_no_directory_to_start_in) {
+    save(OLDER);
+    ASSERT_FAILS(rk_disk_check(path_of(OLDER, "").text, &error), REKNIT_FAILED,
+                 "the folder of one checkpoint");
 }

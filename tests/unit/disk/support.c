@@ -89,6 +89,12 @@ const rk_disk *own_disk(void) {
     return &disk;
 }
 
+reknit_status claim(uint64_t claimant) {
+    char description[32] = "";
+    rk_text_append(description, sizeof description, "job %" PRIu64, claimant);
+    return rk_disk_claim(&(rk_disk){directory, claimant}, LEASE, description, &error);
+}
+
 reknit_status write_contribution(const rk_disk_contribution *contribution,
                                  const rk_image_source *source) {
     rk_write_guard guard;

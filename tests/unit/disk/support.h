@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "disk/folder.h"
+#include "disk/owner.h"
 
 #define DISK "checkpoints"
 #define ASSERT_OK(call) cr_assert_eq(call, REKNIT_OK, "%s", error.text)
@@ -38,6 +39,10 @@ rk_bytes sample_local(uint64_t step, uint32_t slot);
 /* `directory`, for the job whose identity is `job`. */
 extern uint64_t job;
 const rk_disk *own_disk(void);
+
+/* Claims `directory` for a job that is described as "job N", with a lease of LEASE. */
+#define LEASE (&(rk_disk_lease){.holder = 1, .duration_ms = 500})
+REKNIT_MUST_USE reknit_status claim(uint64_t claimant);
 
 /* `source` may be NULL. */
 REKNIT_MUST_USE reknit_status write_contribution(const rk_disk_contribution *contribution,

@@ -61,13 +61,16 @@ Test(volume, a_file_in_the_way_is_named) {
 
 Test(volume, an_owner_file_shows_whether_the_directory_is_shared) {
     ASSERT_OK(rk_disk_check("private", &error));
-    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error));
-    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error));
+    ASSERT_OK(claim(1));
     ASSERT_OK(rk_disk_find_owner(&(rk_disk){DISK, 1}, &error));
     ASSERT_FAILS(rk_disk_find_owner(&(rk_disk){"private", 1}, &error), REKNIT_FAILED,
                  "that all pods share");
-    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, UINT64_MAX}, &error));
-    cr_assert_str_eq(listing(DISK), ".reknit-ffffffffffffffff.mark");
+}
+
+Test(volume, a_directory_that_was_removed_is_made_again) {
+    cr_assert_eq(rmdir(DISK), 0);
+    save(id_of(0, 1));
+    assert_newest(id_of(0, 1));
 }
 
 Test(volume, a_file_size_limit_costs_one_checkpoint) {
@@ -92,9 +95,9 @@ Test(volume, an_abandoned_checkpoint_does_not_keep_the_disk_full) {
     mount_small_disk();
     save(id_of(0, 1));
     ASSERT_OK(write_large(id_of(0, 2), 1 << 20));
-    ASSERT_FAILS(write_large(id_of(0, 3), 1 << 20), REKNIT_SYSTEM, "No space left on device");
+    ASSERT_FAILS(write_large(id_of(0, 3), 1 << 20), REKNIT_UNAVAILABLE, "No space left on device");
     age(DISK);
-    ASSERT_FAILS(write_large(id_of(0, 4), 1 << 20), REKNIT_SYSTEM, "No space left on device");
+    ASSERT_FAILS(write_large(id_of(0, 4), 1 << 20), REKNIT_UNAVAILABLE, "No space left on device");
     ASSERT_OK(write_large(id_of(0, 5), 1 << 20));
     cr_assert_str_eq(listing(DISK),
                      "checkpoint-g0-p10-e4-s1 checkpoint-g0-p40-e4-s4 checkpoint-g0-p50-e4-s5");
@@ -114,7 +117,7 @@ Test(volume, a_job_resumes_from_a_disk_with_no_room_for_a_manifest) {
     cr_assert_str_eq(files_of(id), "common.rk slot-0.rk slot-2.rk");
 
     ASSERT_OK(rk_disk_check(DISK, &error));
-    ASSERT_OK(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error));
+    ASSERT_OK(claim(1));
     assert_newest(id_of(0, 1));
 }
 
@@ -140,7 +143,7 @@ static void try_each_write(uint32_t unused) {
     stop_being_root();
     RK_ASSERT(is_denied(rk_disk_check(DISK, &error)));
     RK_ASSERT(is_denied(rk_disk_check(DISK "/below", &error)));
-    RK_ASSERT(is_denied(rk_disk_write_owner(&(rk_disk){DISK, 1}, &error)));
+    RK_ASSERT(is_denied(claim(1)));
     RK_ASSERT(is_denied(write_large(id_of(0, 1), 1)));
 }
 

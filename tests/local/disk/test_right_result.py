@@ -1,0 +1,179 @@
+"""checkpoint-dir never gives a job the wrong model, and never loses one in silence."""
+
+import contextlib
+import fcntl
+import os
+import signal
+
+import pytest
+from support.checkpoint_dir import contents, saved_steps, start_configured
+from support.harness import BUILD, poll_until, reknit
+
+BRISK = {"heartbeat_timeout": "1s"}
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return tmp_path / "checkpoints"
+
+
+@pytest.fixture
+def held(start_job, directory, tmp_path):
+    """held(**flags) gives a job that has saved step 1, and waits for the file `go`."""
+
+    def start(**flags):
+        job = start_configured(start_job, directory, flags, steps=3, rate=1, hold=f"{tmp_path}/go")
+        job.wait_for("checkpoint_saved", step=1)
+        return job
+
+    return start
+
+
+def model_of(job):
+    job.finish()
+    (only,) = {event["model"] for event in job.events("result")}
+    return only
+
+
+def test_a_second_job_is_refused_while_the_first_lives(start_job, held, directory, tmp_path):
+    first = held()
+    before = contents(directory)
+    reason = start_configured(start_job, directory, steps=9, rate=1000).failure()
+    assert "in use by" in reason and str(first.directory) in reason
+    assert contents(directory) == before
+    first.kill_workers(0, 1)
+    (tmp_path / "go").touch()
+    assert model_of(first) == 6
+
+
+def test_a_killed_job_frees_the_directory_by_itself(start_job, held, directory):
+    first = held(**BRISK)
+    first.process.kill()
+    first.wait()
+    second = start_configured(start_job, directory, steps=2, rate=10)
+    assert model_of(second) == 2 + 20
+    assert second.events("checkpoint_dir_busy")
+    assert not list(directory.glob(".*.lease"))
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_job_that_was_away_while_another_came(start_job, held, directory, tmp_path, trains):
+    first = held(**BRISK)
+    os.kill(first.process.pid, signal.SIGSTOP)
+    first.kill_workers(0, 1)
+    start_configured(start_job, directory, steps=5 if trains else 0, rate=1000).finish()
+    before = contents(directory)
+    (tmp_path / "go").touch()
+    os.kill(first.process.pid, signal.SIGCONT)
+    if trains:
+        assert "now belongs to" in first.failure()
+        assert contents(directory) == before
+    else:
+        assert model_of(first) == 6
+
+
+@pytest.mark.parametrize("unsaved", [0, 2])
+def test_a_job_that_only_finds_a_finished_run_fails(start_job, directory, unsaved):
+    def start(steps):
+        return start_configured(start_job, directory, steps=steps, rate=1, last_checkpoint=3)
+
+    start(3 + unsaved).finish()
+    assert "holds a finished run" in start(3 + unsaved).failure()
+    assert model_of(start(4 + unsaved)) == 2 * (4 + unsaved)
+
+
+def test_a_run_that_was_killed_after_its_last_step_may_be_finished(start_job, held, directory):
+    first = held()
+    first.process.send_signal(signal.SIGINT)
+    first.wait()
+    second = start_configured(start_job, directory, steps=1, rate=1)
+    assert model_of(second) == 2
+    assert not second.events("checkpoint_dir_busy")
+
+
+def test_never_a_silent_start_from_zero(start_job, directory, tmp_path):
+    def start(where, steps=4, **options):
+        return start_configured(start_job, where, steps=steps, rate=steps, **options)
+
+    first = start(directory, 3)
+    assert model_of(first) == 18
+    assert first.events("starting_from_zero", level="info")
+    folder = next(directory.glob("checkpoint-*-s3"))
+    assert "the folder of one checkpoint" in start(folder).failure()
+    for manifest in directory.glob("*/manifest.json"):
+        manifest.unlink()
+    assert model_of(start("~/checkpoints", env={"HOME": str(tmp_path)})) == 18 + 8
+
+    for name in ("manifest.json", "slot-1.rk"):
+        for path in directory.glob(f"*/{name}"):
+            path.unlink()
+    before = contents(directory)
+    assert "none is whole" in start(directory).failure()
+    assert contents(directory) == before
+    assert start(tmp_path).wait_for("starting_from_zero")["level"] == "warn"
+
+
+@pytest.mark.parametrize(("path", "advice"), [("s3://b/run", "mount the"), ("~x/y", "absolute")])
+def test_what_is_no_path_is_refused(tmp_path, path, advice):
+    answer = reknit("run", "-n", 1, f"--checkpoint-dir={path}", "--", "true", cwd=tmp_path)
+    assert answer.returncode != 0 and advice in answer.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_first_checkpoint_that_cannot_be_written_fails_the_job(training, directory, with_tmpfs):
+    directory.mkdir()
+    run = training(2, shared=4 << 20)
+    job = run.start(checkpoint_dir=directory, wrapper=with_tmpfs(directory, "1m"))
+    reason = job.failure()
+    assert "first checkpoint cannot be written" in reason and "No space" in reason
+
+
+@pytest.fixture
+def may_hang(directory):
+    """The environment of a job whose disk `hang` works on."""
+    directory.mkdir()
+    return {"LD_PRELOAD": str(BUILD / "tests/hung_disk.so"), "HUNG_DISK": str(directory.resolve())}
+
+
+@contextlib.contextmanager
+def hang(directory):
+    lock = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+def test_the_last_checkpoint_is_written_before_the_job_ends(training, directory, may_hang):
+    run = training(2)
+    job = run.start_held_at("step-4", checkpoint_dir=directory, env=may_hang)
+    job.wait_for("checkpoint_saved", step=3)
+    with hang(directory):
+        run.release()
+        poll_until(lambda: list(directory.glob("*-s6/common.rk")), "the last write to begin")
+        assert job.status()["phase"] == "Running"
+    run.finish()
+    assert saved_steps(directory) == [3, 6]
+
+
+def test_a_hung_disk_is_named_and_training_goes_on(training, directory, may_hang):
+    """The journal has no room for a third checkpoint beside the one that is being written."""
+    run = training(2, steps=20, shared=9 << 20, large=1001)
+    flags = {"checkpoint_every": "0s", "memory": "64Mi", **BRISK}
+    job = run.start_held_at("step-4", checkpoint_dir=directory, env=may_hang, **flags)
+    job.wait_for("checkpoint_saved", step=3, pod="worker-0")
+    with hang(directory):
+        run.advance_to("step-19")
+        assert "has not answered" in job.wait_for("checkpoint_not_saved", step=6)["error"]
+        assert job.wait_for("checkpoint_slow", step=6)["directory"] == str(directory)
+    run.finish()
+    assert saved_steps(directory)[-1] == 18
+
+
+@pytest.mark.thorough
+def test_a_disk_that_hangs_from_the_start_is_named(start_job, directory, may_hang):
+    with hang(directory):
+        job = start_configured(start_job, directory, BRISK, may_hang, steps=1, rate=1)
+        job.wait_for("checkpoint_slow")
+    job.finish()
