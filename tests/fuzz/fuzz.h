@@ -6,14 +6,14 @@
 
 typedef void fuzz_target(const uint8_t *bytes, size_t length);
 
-fuzz_target fuzz_frames, fuzz_hello, fuzz_control, fuzz_note, fuzz_request, fuzz_nccl_control,
+fuzz_target fuzz_frames, fuzz_hello, fuzz_control, fuzz_packet, fuzz_request, fuzz_nccl_control,
     fuzz_checkpoint, fuzz_manifest, fuzz_roster, fuzz_settings, fuzz_admission, fuzz_watch,
     fuzz_cloud;
 
 /* These make seeds with the product's own encoders, so that they follow its formats. */
 void seed_frames(void);
 void seed_control(void);
-void seed_note(void);
+void seed_packet(void);
 void seed_request(void);
 void seed_nccl_control(void);
 

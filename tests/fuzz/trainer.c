@@ -21,34 +21,34 @@ static const int *channel(void) {
     return ends;
 }
 
-static rk_buffer packet_of(const rk_packet *note) {
-    static uint8_t bytes[2 * sizeof *note];
+static rk_buffer packet_of(const rk_packet *packet) {
+    static uint8_t bytes[2 * sizeof *packet];
     rk_error error;
-    RK_ASSERT(rk_channel_send(channel()[0], note, &error) == REKNIT_OK);
+    RK_ASSERT(rk_channel_send(channel()[0], packet, &error) == REKNIT_OK);
     ssize_t length = read(channel()[1], bytes, sizeof bytes);
     RK_ASSERT(length > 0);
-    rk_buffer packet = {0};
-    rk_put_bytes(&packet, bytes, (size_t)length);
-    return packet;
+    rk_buffer wire = {0};
+    rk_put_bytes(&wire, bytes, (size_t)length);
+    return wire;
 }
 
-void seed_note(void) {
+void seed_packet(void) {
     rk_buffer seed =
         packet_of(&(rk_packet){.kind = RK_PACKET_NOTICE, .value = 9, .text = "prestop"});
     add_seed(&seed);
 }
 
 /* A packet that is accepted is sent as the same bytes, up to any NUL in its text. */
-void fuzz_note(const uint8_t *bytes, size_t length) {
+void fuzz_packet(const uint8_t *bytes, size_t length) {
     RK_ASSERT(write(channel()[0], bytes, length) == (ssize_t)length);
-    rk_packet note;
+    rk_packet packet;
     rk_error error = {""};
-    if (rk_channel_receive(channel()[1], &note, &error) != REKNIT_OK) {
-        RK_ASSERT(error.text[0] && note.fd_count == 0);
+    if (rk_channel_receive(channel()[1], &packet, &error) != REKNIT_OK) {
+        RK_ASSERT(error.text[0] && packet.fd_count == 0);
         return;
     }
-    rk_buffer again = packet_of(&note);
-    RK_ASSERT(again.length <= length && note.status <= REKNIT_SYSTEM);
+    rk_buffer again = packet_of(&packet);
+    RK_ASSERT(again.length <= length && packet.status <= REKNIT_SYSTEM);
     RK_ASSERT(again.length < length ? bytes[again.length] == 0
                                     : memcmp(again.data, bytes, length) == 0);
     rk_buffer_free(&again);
