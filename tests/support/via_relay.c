@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's are reserved. */
 __attribute__((visibility("default"))) int connect(int fd, __CONST_SOCKADDR_ARG address,
                                                    socklen_t length) {
     char thread[16] = "";
