@@ -17,7 +17,7 @@ static const struct {
     {"frames", fuzz_frames, seed_frames},
     {"hello", fuzz_hello, NULL},
     {"control", fuzz_control, seed_control},
-    {"packet", fuzz_packet, seed_note},
+    {"packet", fuzz_packet, seed_packet},
     {"request", fuzz_request, seed_request},
     {"nccl_control", fuzz_nccl_control, seed_nccl_control},
     {"checkpoint", fuzz_checkpoint, NULL},
