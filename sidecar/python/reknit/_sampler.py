@@ -6,8 +6,8 @@ as a function of the world's contributors, so every rank has the same and a repl
 
 import hashlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -18,6 +18,7 @@ from ._core.errors import UsageError
 from ._core.world import World, current_world
 
 Indices = NDArray[np.int64]
+SizeRule = Callable[[int, int], int]  # from the samples left and the ranks: a batch's size, or 0
 
 _VERSION = 1  # of the state, and of the shuffle that its positions refer to
 _COMMON = -1  # the owner of data that is not partitioned
@@ -92,7 +93,7 @@ class ElasticSampler:
         self._seed = index_below(2**64, seed, "seed")
         self._partitioned = bool(partitioned)
         self._read_from: int | None = None  # when a loop over the sampler itself began
-        self._start_epoch(0)
+        self.restart_epoch(0)
 
     @property
     def batch_size(self) -> int:
@@ -114,7 +115,7 @@ class ElasticSampler:
         """Starts that epoch. Naming the current one changes nothing, so a loaded state goes on."""
         epoch = index_below(sys.maxsize, epoch, "epoch")
         if epoch != self._epoch:
-            self._start_epoch(epoch)
+            self.restart_epoch(epoch)
 
     def epochs(self, count: SupportsIndex) -> Iterator[int]:
         """Sets and yields each epoch, from the current one to `count` - 1."""
@@ -129,7 +130,7 @@ class ElasticSampler:
         """
         world = current_world()
         self._read_from = None
-        while shares := self._assign(world):
+        while shares := self._assign(world, self._batch_size):
             try:
                 yield self._indices(shares.get(world.rank, _NOTHING), world)
             except GeneratorExit:
@@ -141,7 +142,7 @@ class ElasticSampler:
         self.mark_used()
         # At once, so that a checkpoint between epochs resumes with the next, and a rank that joins
         # there cannot reopen this one.
-        self._start_epoch(self._epoch + 1)
+        self.restart_epoch(self._epoch + 1)
 
     def mark_used(self, contributors: Iterable[int] | None = None) -> None:
         """Judges the batches that are out by `contributors`, or else by the world's.
@@ -164,15 +165,63 @@ class ElasticSampler:
         return map(int, indices) if self._pending else self._read_alone(indices, world)
 
     def __len__(self) -> int:
-        world = current_world()
-        ranks = world.contributors
-        if world.rank not in ranks:
-            return 0
-        out = sum(len(shares.get(world.rank, _NOTHING)) for shares in self._pending)
-        left = len(self._own_remaining(world))
+        """One rank's samples in the whole epoch, rounded up, as for torch's DistributedSampler."""
         if self._partitioned:
-            return out + left
-        return out + left // len(ranks) + (ranks.index(world.rank) < left % len(ranks))
+            return self._size
+        ranks = self._ranks or len(current_world().contributors)
+        # torch's BatchSampler divides this by its batch size. Rounded up, it could count a last
+        # step that is dropped because some rank's batch is short.
+        drops = getattr(sys._getframe(1).f_locals.get("self"), "drop_last", False)
+        return self._size // ranks if drops else -(-self._size // ranks)
+
+    @property
+    def partitioned(self) -> bool:
+        return self._partitioned
+
+    def unassigned(self) -> int:
+        """How many samples are left for the ranks that are there. It is the same on every rank.
+
+        This and the next three are for a loop that calls `mark_used` itself, as State's does.
+        """
+        if not self._partitioned:
+            return len(self._remaining[_COMMON])
+        world = current_world()
+        self._learn_sizes(world)
+        return sum(len(self._remaining[rank]) for rank in world.contributors)
+
+    def take(self, size_for: SizeRule) -> Indices:
+        """This rank's batch in the next step."""
+        world = current_world()
+        size = self._next_size(size_for, self._own_remaining(world), len(world.contributors))
+        return self._indices(self._assign(world, size).get(world.rank, _NOTHING), world)
+
+    def upcoming(self, size_for: SizeRule) -> Iterator[Indices]:
+        """What `take` will give from now on, unless the ranks change."""
+        world = current_world()
+        own = self._own_remaining(world)
+        left = replace(own, again=list(own.again))
+        ranks = (world.rank,) if self._partitioned else world.contributors
+
+        def batches() -> Iterator[Indices]:
+            while size := self._next_size(size_for, left, len(ranks)):
+                shares = np.array_split(left.take(size * len(ranks)), len(ranks))
+                yield self._indices(shares[ranks.index(world.rank)], world)
+
+        return batches()
+
+    def restart_epoch(self, epoch: int) -> None:
+        """Unlike `set_epoch`, it begins even the current one again."""
+        self._epoch = epoch
+        self._remaining = {} if self._partitioned else {_COMMON: _Remaining(self._size)}
+        self._order: Indices | None = None
+        self._pending: list[dict[int, Indices]] = []  # steps assigned and not yet judged, by rank
+        self._assigned_at: int = 0
+        self._ranks = 0  # in the epoch's first step
+        self._read_from = None
+
+    def _next_size(self, size_for: SizeRule, left: _Remaining, ranks: int) -> int:
+        """With partitioned data it never ends, as the other ranks may have more."""
+        return self._batch_size if self._partitioned else size_for(len(left), ranks)
 
     def state_dict(self) -> dict[str, Any]:
         """Small, and the same on every rank. Inside `batches`, this step is behind it."""
@@ -187,7 +236,7 @@ class ElasticSampler:
         left = [
             {"owner": owner, **asdict(self._remaining[owner])} for owner in sorted(self._remaining)
         ]
-        return {**self._settings(), "epoch": self._epoch, "piles": left}
+        return {**self._settings(), "epoch": self._epoch, "ranks": self._ranks, "piles": left}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Refuses the state of a sampler with other data or settings. `batch_size` may differ."""
@@ -198,7 +247,8 @@ class ElasticSampler:
                 raise UsageError(
                     f"this sampler has {key}={own}, but the state has {state.get(key)}"
                 )
-        self._start_epoch(state["epoch"])
+        self.restart_epoch(state["epoch"])
+        self._ranks = state.get("ranks", 0)  # which the first release did not store
         self._remaining = {
             remaining["owner"]: _Remaining(
                 remaining["size"], remaining["cursor"], list(remaining["again"])
@@ -224,14 +274,6 @@ class ElasticSampler:
             "shuffle": self._shuffle,
             "seed": self._seed,
         }
-
-    def _start_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-        self._remaining = {} if self._partitioned else {_COMMON: _Remaining(self._size)}
-        self._order: Indices | None = None
-        self._pending: list[dict[int, Indices]] = []  # steps assigned and not yet judged, by rank
-        self._assigned_at: int = 0
-        self._read_from = None
 
     def _enter(self, epoch: int) -> int:
         self.set_epoch(epoch)
@@ -270,20 +312,19 @@ class ElasticSampler:
         finally:
             self._read_from = None
 
-    def _assign(self, world: World) -> dict[int, Indices]:
+    def _assign(self, world: World, size: int) -> dict[int, Indices]:
         """Each rank's positions for one step, or {} at the end of the epoch."""
         if self._partitioned:
             self._learn_sizes(world)
-            shares = {
-                rank: self._remaining[rank].take(self._batch_size) for rank in world.contributors
-            }
+            shares = {rank: self._remaining[rank].take(size) for rank in world.contributors}
         else:
             ranks = world.contributors
-            taken = self._remaining[_COMMON].take(self._batch_size * len(ranks))
+            taken = self._remaining[_COMMON].take(size * len(ranks))
             shares = dict(zip(ranks, np.array_split(taken, len(ranks)), strict=True))
         if not any(map(len, shares.values())):
             return {}
         self._pending.append(shares)
+        self._ranks = self._ranks or len(shares)
         self._assigned_at = world._waited
         return shares
 

@@ -250,7 +250,7 @@ def test_iteration_foretells_the_batches_and_uses_nothing(world, partitioned):
     trainers.step(lost=[2])
     first = trainers.step()
     foretold = world.each(trainers.samplers, list)
-    assert world.each(trainers.samplers, len) == {r: len(own) for r, own in foretold.items()}
+    assert set(world.each(trainers.samplers, len).values()) == {50 if partitioned else 13}
     steps = [first, *iter(trainers.step, None)]
     for rank, own in foretold.items():
         assert [step[rank] for step in steps] == [own[3 * n : 3 * n + 3] for n in range(len(steps))]
@@ -326,7 +326,7 @@ def test_the_state_is_small(world):
     trainers = Trainers(world, [10**12] * 8, batch_size=32, shuffle=False)
     trainers.step(lost=[3])
     assert len(trainers.state()) < 400
-    assert sum(world.each(trainers.samplers, len).values()) == 10**12 - 7 * 32
+    assert only(world.each(trainers.samplers, len).values()) == 10**12 // 8
 
 
 @pytest.mark.parametrize("dataset", [0, [], np.empty((0, 3))])

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from reknit.torch.backend import releases
 from support.torch_common import digest, refused, report
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 DATA = torch.arange(40.0).view(20, 2)
 
@@ -83,16 +83,9 @@ def check_set_up():
         copy.deepcopy(model)(torch.ones(1))
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(DATA)
-
-
 def check_in_loop(state, model):
     for loader, text in [
-        (DataLoader(DATA, shuffle=True), "a RandomSampler cannot resume"),
-        (DataLoader(Stream()), "an IterableDataset cannot resume"),
-        (DataLoader(DATA, batch_sampler=[[0]]), "must form the batches"),
+        (DataLoader(DATA, None, sampler=reknit.ElasticSampler(DATA)), "must form this sampler"),
         (list(DATA), "takes a DataLoader"),
     ]:
         with refused(text):

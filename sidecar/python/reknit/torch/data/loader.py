@@ -1,9 +1,7 @@
 """Loads the batches that a batch sampler names, through a copy of the user's DataLoader."""
 
 import copy
-import hashlib
 import itertools
-import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,25 +13,9 @@ from torch.utils.data import DataLoader
 from ..._core.errors import UsageError
 from ..._sampler import ElasticSampler
 from .batch_sampler import ResumableBatchSampler
+from .generators import SeedsWorker, derived_seed
 
-
-def _seed_worker(seed: int, indices: list[int]) -> list[int]:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    return indices
-
-
-class _SeededBatch(list[int]):
-    """Seeds the worker that unpickles it, just before it loads the batch.
-
-    A worker's generators otherwise run on from batch to batch, which a restart could not repeat.
-    """
-
-    seed = 0
-
-    def __reduce__(self) -> Any:
-        return _seed_worker, (self.seed, list(self))
+_NO_BATCH = object()
 
 
 class _Plan:
@@ -42,10 +24,15 @@ class _Plan:
     is_restored_by_state = True
 
     def __init__(self) -> None:
-        self.batches: Iterator[list[int]] = iter(())
+        self.batches: Iterator[Any] = iter(())
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[Any]:
         return self.batches
+
+
+def is_stateful(loader: DataLoader[Any]) -> bool:
+    """True for torchdata's StatefulDataLoader."""
+    return hasattr(loader, "next_iter_state")
 
 
 class Loader:
@@ -53,46 +40,44 @@ class Loader:
         # BatchNorm cannot train on one sample. The same one twice has the same mean gradient.
         normalizes = any(isinstance(m, nn.BatchNorm1d) for model in models for m in model.modules())
         elastic = isinstance(getattr(loader.batch_sampler, "sampler", None), ElasticSampler)
+        self._may_be_empty = elastic
         self._doubles = normalizes and elastic and loader.batch_size != 1
         self._plan = _Plan()
         self._seeds = loader.generator or torch.default_generator
         self._loader = copy.copy(loader)
+        if is_stateful(loader):  # the position is kept here
+            self._loader.__class__ = DataLoader
         # A generator of its own, so that starting the workers again draws from no other.
-        changes = {"batch_sampler": self._plan, "generator": torch.Generator(), "in_order": True}
+        changes = {"generator": torch.Generator(), "in_order": True}
+        changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._plan
         vars(self._loader).update(changes, _iterator=None)
         self.stop()
 
     def stop(self) -> None:
-        self._expected: Iterator[list[int]] = iter(())
+        self._expected: Iterator[Any] = iter(())
         self._loaded: Iterator[Any] = iter(())
-
-    def draw_as_stock(self, epoch: int) -> None:
-        """A DataLoader draws a seed for each pass. Doing so keeps dropout as it is with Gloo."""
-        persistent = self._loader.persistent_workers and self._loader.num_workers > 0
-        if self._seeds is torch.default_generator and (epoch == 0 or not persistent):
-            torch.empty((), dtype=torch.int64, device="cpu").random_()
 
     def fetch(self, sampler: ResumableBatchSampler, label: str, number: int) -> Any:
         """Batch `number` of the pass that `label` names. Workers read ahead of it."""
         upcoming = sampler.upcoming()
         indices = sampler.next_batch()
-        if next(self._expected, None) != indices:
+        expected = next(self._expected, _NO_BATCH)
+        if expected is _NO_BATCH or (self._may_be_empty and expected != indices):
             self._expected, planned = itertools.tee(upcoming)
             next(self._expected)
             self._plan.batches = self._seeded(planned, label, number)
             self._loaded = iter(self._loader)
         batch = next(self._loaded)
-        return batch if indices else _emptied(batch)
+        return _emptied(batch) if self._may_be_empty and not indices else batch
 
-    def _seeded(self, batches: Iterator[list[int]], label: str, first: int) -> Iterator[list[int]]:
+    def _seeded(self, batches: Iterator[Any], label: str, first: int) -> Iterator[Any]:
         seed = self._seeds.initial_seed()
         for number, indices in enumerate(batches, first):
-            batch = _SeededBatch(
-                indices * 2 if self._doubles and len(indices) == 1 else indices or [0]
-            )
-            digest = hashlib.sha256(f"{seed} {label} {number}".encode()).digest()
-            batch.seed = int.from_bytes(digest[:8], "little")
-            yield batch
+            if self._may_be_empty:
+                indices = indices * 2 if self._doubles and len(indices) == 1 else indices or [0]
+            if self._loader.num_workers > 0:
+                indices = SeedsWorker(derived_seed(seed, label, number), indices)
+            yield indices
 
 
 def _emptied(batch: Any) -> Any:

@@ -14,8 +14,8 @@ from ..._core.errors import UsageError
 from ..._core.world import Checkpoint
 from .. import _ddp
 from ..backend.context import current_context
-from ..data.batch_sampler import ResumableBatchSampler, batch_sampler_for
-from ..data.loader import Loader
+from ..data.carried import Carried
+from ..data.passes import Pass, Passes
 from .adapters import adapter_for
 from .checkpoint import Checkpointer
 from .checks import Checks
@@ -96,7 +96,7 @@ class _Loop:
         self._resuming: Checkpoint | None = None  # one from the middle of this epoch
         self._epoch_began: int | None = None  # the latest ticket at that time
         self._passes = 0  # over a loader, in this epoch
-        self._loaders: dict[DataLoader[Any], Loader] = {}
+        self._loaders = Passes(self._context)
 
     def steps(self, count: int, every: int) -> Iterator[int]:
         with self._running(every):
@@ -126,26 +126,11 @@ class _Loop:
         # Again, to undo what the epoch's first lines have just done for the second time.
         first, position = self._restore(self._resuming) if self._resuming else (0, None)
         self._resuming = None
-        sampler = batch_sampler_for(self._context, loader, self.epoch, position)
-        reader = self._loaders.pop(loader, None) or Loader(loader, self._checkpointer.models)
-        if loader.persistent_workers:
-            self._loaders[loader] = reader
-        if first == 0:
-            reader.draw_as_stock(self.epoch)
-        label = f"{self._context.world.rank} {self.epoch} {self._passes}"
-        try:
-            yield from self._pass(sampler, reader, label, first, repeatable)
-        finally:
-            reader.stop()
+        models, place = self._checkpointer.models, (first, position)
+        with self._loaders.open(loader, models, self.epoch, self._passes, place) as sampler:
+            yield from self._pass(sampler, first, repeatable)
 
-    def _pass(
-        self,
-        sampler: ResumableBatchSampler,
-        reader: Loader,
-        label: str,
-        number: int,
-        repeatable: bool,
-    ) -> Iterator[Any]:
+    def _pass(self, sampler: Pass, number: int, repeatable: bool) -> Iterator[Any]:
         first = number
         while sampler.has_more():
             may_checkpoint = repeatable and number > first and sampler.has_some_for_newcomers()
@@ -155,7 +140,7 @@ class _Loop:
                 continue  # as a rank does that loads this checkpoint
             gradients = self._latest_gradients()
             with self._iteration():
-                yield reader.fetch(sampler, label, number)
+                yield sampler.fetch()
             self.step += 1
             number += 1
             # A batch is used once its gradient is in an allreduce, whatever the later calls find.
@@ -203,12 +188,13 @@ class _Loop:
 
     def _restore(self, saved: Checkpoint) -> tuple[int, Any]:
         """Returns the place in the epoch: the next batch's number, and the sampler's position."""
-        self.step, self.epoch, place = self._checkpointer.restore(saved, self._attributes)
+        self.step, self.epoch, place, *carried = self._checkpointer.restore(saved, self._attributes)
+        self._loaders.carried = Carried(*carried)
         self._saved_at = (self.step, self.epoch)
         return place  # type: ignore[no-any-return]
 
     def _save(self, place: tuple[int, Any]) -> None:
-        position = (self.step, self.epoch, place)
+        position = (self.step, self.epoch, place, self._loaders.carried.entries)
         self._checkpointer.save(self.step or self.epoch, position, self._attributes)
         self._saved_at = (self.step, self.epoch)
 

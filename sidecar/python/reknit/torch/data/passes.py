@@ -1,0 +1,149 @@
+"""Chooses, for each kind of DataLoader, how a pass over it can be resumed."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
+
+from ..._core.errors import UsageError
+from ..._sampler import ElasticSampler
+from ..backend.context import Context
+from .batch_sampler import Elastic, Fixed, Redrawn, ResumableBatchSampler
+from .carried import Carried
+from .loader import Loader
+from .stream import Stream
+
+_USE_OURS = "give the DataLoader a batch_size and sampler=reknit.ElasticSampler(dataset, seed=0)"
+
+
+class Pass(Protocol):
+    """One pass over a loader. All but `fetch` are as in ResumableBatchSampler."""
+
+    def has_more(self) -> bool: ...
+    def has_some_for_newcomers(self) -> bool: ...
+    def fetch(self) -> Any: ...
+    def mark_used(self, contributors: Iterable[int] | None) -> None: ...
+    def position(self) -> Any: ...
+
+
+class Passes:
+    """Those of one training loop."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._persistent: dict[DataLoader[Any], Loader] = {}
+        self.carried = Carried()
+
+    def clear(self) -> None:
+        """Ends persistent workers."""
+        self._persistent.clear()
+
+    @contextlib.contextmanager
+    def open(
+        self,
+        loader: DataLoader[Any],
+        models: Iterable[nn.Module],
+        epoch: int,
+        turn: int,
+        place: tuple[int, Any],
+    ) -> Iterator[Pass]:
+        """Pass `turn` of the epoch, from `place`: a batch's number, and a position or None."""
+        self._check(loader)
+        first, position = place
+        sampler = self._simple_sampler(loader, epoch, position)
+        with contextlib.ExitStack() as ending:
+            if sampler is None:
+                attributes = self.carried.begin(loader, turn, resuming=first > 0)
+                ending.callback(attributes.end)
+            _draw_as_stock(loader, epoch, first, own_generator=sampler is None)
+            if isinstance(loader.dataset, IterableDataset):
+                stream = Stream(loader, attributes, f"{epoch} {turn}", position)
+                yield ending.enter_context(contextlib.closing(stream))
+                return
+            sampler = sampler or Redrawn(loader, f"{epoch} {turn}", position)
+            reader = self._persistent.pop(loader, None) or Loader(loader, models)
+            if loader.persistent_workers:
+                self._persistent[loader] = reader
+            ending.callback(reader.stop)
+            yield _Indexed(sampler, reader, f"{self._context.world.rank} {epoch} {turn}", first)
+
+    def _check(self, loader: DataLoader[Any]) -> None:
+        if not isinstance(loader, DataLoader):
+            raise UsageError(f"state.batches takes a DataLoader, not a {type(loader).__name__}")
+        sampler = _sampler_of(loader)
+        if isinstance(sampler, ElasticSampler):
+            if not _batches_plainly(loader):
+                raise UsageError(f"state.batches must form this sampler's batches: {_USE_OURS}")
+        elif self._context.elastic:
+            source = loader.dataset if isinstance(loader.dataset, IterableDataset) else sampler
+            raise UsageError(
+                f"a {type(source).__name__} would drop a lost rank's samples when the job shrinks: "
+                f"{_USE_OURS}"
+            )
+
+    def _simple_sampler(
+        self, loader: DataLoader[Any], epoch: int, position: Any
+    ) -> ResumableBatchSampler | None:
+        """For a sampler whose order is known without drawing it."""
+        sampler, batcher = _sampler_of(loader), loader._index_sampler
+        if isinstance(sampler, ElasticSampler):
+            return Elastic(self._context.world, batcher, sampler, epoch, position)
+        if isinstance(sampler, DistributedSampler):
+            sampler.set_epoch(epoch)
+        if type(batcher) is BatchSampler and type(sampler) in (
+            DistributedSampler,
+            SequentialSampler,
+        ):
+            return Fixed(batcher, position or 0)
+        return None
+
+
+class _Indexed:
+    def __init__(self, sampler: ResumableBatchSampler, reader: Loader, label: str, first: int):
+        self._sampler, self._reader, self._label, self._number = sampler, reader, label, first
+
+    def has_more(self) -> bool:
+        return self._sampler.has_more()
+
+    def has_some_for_newcomers(self) -> bool:
+        return self._sampler.has_some_for_newcomers()
+
+    def fetch(self) -> Any:
+        self._number += 1
+        return self._reader.fetch(self._sampler, self._label, self._number - 1)
+
+    def mark_used(self, contributors: Iterable[int] | None) -> None:
+        self._sampler.mark_used(contributors)
+
+    def position(self) -> Any:
+        return self._sampler.position()
+
+
+def _sampler_of(loader: DataLoader[Any]) -> Any:
+    return getattr(loader._index_sampler, "sampler", loader._index_sampler)
+
+
+def _batches_plainly(loader: DataLoader[Any]) -> bool:
+    """With a `batch_size`, torchdata's loader has a BatchSampler of its own."""
+    return loader.batch_size is not None or type(loader.batch_sampler) is BatchSampler
+
+
+def _draw_as_stock(loader: DataLoader[Any], epoch: int, first: int, own_generator: bool) -> None:
+    """A DataLoader draws a seed for each pass. Doing so keeps dropout and shuffles as with Gloo.
+
+    In the middle of a pass, the global generator is past that draw, and the loader's own is not.
+    """
+    if epoch > 0 and loader.persistent_workers:
+        return
+    draws = own_generator if loader.generator else first == 0
+    if draws:
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
