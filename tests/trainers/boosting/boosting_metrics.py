@@ -39,6 +39,10 @@ def error(scores, data):
     return "own_error", np.average(abs(scores - binary), weights=weights)
 
 
+def queries(scores, data):
+    return [("queries", len(data.get_group())), ("end", data.get_uint_info("group_ptr")[-1])]
+
+
 def groups(part, ranks):
     return np.full(len(X[part]) // QUERY, QUERY) if ranks else None
 
@@ -147,7 +151,7 @@ with reknit.init() as world, warnings.catch_warnings(record=True) as caught:
     xgboost("binary:logitraw", np.stack([binary, classes == 1], 1), ["auc"])
     for objective in ("multi:softprob", "multi:softmax"):
         xgboost(objective, classes, ["auc", "aucpr", "merror"], num_class=3)
-    xgboost("rank:ndcg", classes, ["auc", "ndcg@2"])
+    xgboost("rank:ndcg", classes, ["auc", "ndcg@2"], queries, queries)
     cv()
     estimators()
     report("warned", when="before", count=sum("own train" in str(w.message) for w in caught))

@@ -125,5 +125,8 @@ class _AllRows(xgb.DMatrix):
     def get_weight(self) -> Any:
         return self.get_float_info("weight")
 
+    def get_group(self) -> Any:
+        return np.diff(self.get_uint_info("group_ptr"))
+
     def num_row(self) -> int:
         return max(len(self.get_label()), len(self.get_float_info("label_lower_bound")))
