@@ -16,6 +16,7 @@ from reknit.torch.backend.context import current_context
 from reknit.torch.data import generators
 from reknit.torch.data.carried import Carried
 from reknit.torch.data.passes import Passes
+from reknit.torch.state.adapters import adapter_for
 from support.torch_common import report
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
 
@@ -202,6 +203,21 @@ def check_what_an_epochs_first_lines_do():
             assert again == steps[number:], (head.__name__, number)
 
 
+def check_a_stateful_loader_that_the_script_reads():
+    """State restores it before the script's first `iter`, or after."""
+    for workers, opens_early in itertools.product([0, 1], [False, True]):
+        loader, again = (StatefulDataLoader(Plain(), 2, num_workers=workers) for _ in range(2))
+        batches, adapter = iter(loader), adapter_for(loader)
+        next(batches)
+        saved, states = adapter.take(loader), generators.states()
+        expected = [step(batch) for each in (batches, loader) for batch in each]
+        batches = iter(again) if opens_early else None
+        generators.set_states(states)
+        adapter.put(again, saved)
+        batches = batches if opens_early else again
+        assert [step(batch) for each in (batches, again) for batch in each] == expected
+
+
 def check_that_a_state_saves_reading():
     _, checkpoints = train(OTHERS["cursor"])
     Cursor.reads = 0
@@ -223,6 +239,8 @@ warnings.filterwarnings("error", message=".*does not give the batch")
 for name, make in (AS_STOCK | OTHERS).items():
     check_restarts(name, make)
 check_what_an_epochs_first_lines_do()
+if "stateful" in OTHERS:
+    check_a_stateful_loader_that_the_script_reads()
 check_that_a_state_saves_reading()
 check_that_a_changed_stream_is_told_of()
 report("passed")

@@ -14,6 +14,7 @@ from ..._core.errors import UsageError
 from ..._sampler import ElasticSampler
 from .batch_sampler import ResumableBatchSampler
 from .generators import SeedsWorker, derived_seed
+from .stateful import is_stateful
 
 _NO_BATCH = object()
 
@@ -28,11 +29,6 @@ class _Plan:
 
     def __iter__(self) -> Iterator[Any]:
         return self.batches
-
-
-def is_stateful(loader: DataLoader[Any]) -> bool:
-    """True for torchdata's StatefulDataLoader."""
-    return hasattr(loader, "next_iter_state")
 
 
 class Loader:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from . import generators
 from .carried import Attributes
-from .loader import is_stateful
+from .stateful import is_stateful
 
 _SAMPLED = 64  # values of a tensor, or items of a list, in a batch's checksum
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backend import gpu
+from ..data import stateful
 
 
 class Adapter(NamedTuple):
@@ -88,6 +89,8 @@ def adapter_for(value: object) -> Adapter | None:
     for kind, adapter in _BY_TYPE.items():
         if isinstance(value, kind):
             return adapter
+    if stateful.is_stateful(value):
+        return _BY_METHODS._replace(put=stateful.restore)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return _BY_METHODS
     return _COLLECTION if isinstance(value, list | dict | set) else None
