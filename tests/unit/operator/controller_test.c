@@ -5,6 +5,7 @@
 #include "controller/jobs.h"
 #include "controller/lost_pods.h"
 #include "controller/pod_problems.h"
+#include "controller/reconcile.h"
 #include "support.h"
 #include "unit/kube/scripted_api.h"
 
@@ -122,7 +123,6 @@ Test(controller, lifts_a_limit_that_the_webhook_missed) {
     ASSERT_HAS(api_request(1), "\"reknit.dev/backoff-limit\":\"0\"");
 }
 
-#define BUDGETS(items) FOUND("{'metadata':{'resourceVersion':'1'},'items':[" items "]}")
 #define OWN_BUDGET "{'metadata':{'name':'s','labels':{'reknit.dev/ring':'r'}}}"
 #define SELECTING(operator)                                                                        \
     "{'spec':{'selector':{'matchExpressions':[{'key':'app','operator':'"                           \
@@ -130,8 +130,8 @@ Test(controller, lifts_a_limit_that_the_webhook_missed) {
 
 Test(controller, keeps_a_disruption_budget_until_the_user_has_one_or_the_ring_ends) {
     static const api_step script[] = {
-        BUDGETS(SELECTING("NotIn")), DONE, BUDGETS(OWN_BUDGET "," SELECTING("In")), DONE,
-        BUDGETS(OWN_BUDGET),         DONE};
+        LIST(SELECTING("NotIn")), DONE, LIST(OWN_BUDGET "," SELECTING("In")), DONE,
+        LIST(OWN_BUDGET),         DONE};
     connect_to(API_START(script));
     const char *const *status = RK_TEXTS("", "", "'phase':'Finished'");
     for (; *status; status++) {
@@ -155,6 +155,54 @@ Test(controller, keeps_the_last_lines_of_the_trainer_that_the_reason_names) {
     cr_assert_eq(rk_report_pod_problems(&pass, &error), REKNIT_OK);
     ASSERT_HAS(api_request(0), "ImportError");
     ASSERT_HAS(api_request(1), "\"reknit.dev/trainer-log\":\"t-10:\\nImportError\"");
+}
+
+#define POD_WITH(secret, phase)                                                                    \
+    "{'metadata':{'name':'p','uid':'p1'," OWNED                                                    \
+    ",'labels':{'reknit.dev/ring':'r'},'annotations':{'ring.reknit.dev/"                           \
+    "proposal':'{\\'workers\\':1}'}},'spec':{'volumes':[{'name':'reknit-credentials','secret':{'"  \
+    "secretName':'" secret "'}}]},'status':{'phase':'" phase "'}}"
+#define RUNNING_RING                                                                               \
+    FOUND("{'metadata':{'name':'r','annotations':{'reknit.dev/"                                    \
+          "live':'yes'},'ownerReferences':[{}]},'spec':{'workers':1,'secretName':'s'},'status':{'" \
+          "phase':'Running'}}")
+#define EXISTS                                                                                     \
+    { .code = 409, .body = "{}" }
+
+static void reconcile(const char *account) {
+    connect_to(account);
+    const rk_node_taints taints = {rk_taints_new_terminating(RK_TEXTS("key")),
+                                   rk_taints_new_unreachable()};
+    cr_assert_eq(rk_reconcile(&api, &taints, "r", 0, &(bool){false}, &error), REKNIT_OK, "%s",
+                 error.text);
+    rk_taints_free(taints.terminating);
+    rk_taints_free(taints.unreachable);
+}
+
+Test(controller, makes_the_ring_that_a_stored_pod_waits_for) {
+    static const api_step script[] = {MISSING, LIST(POD_WITH("s", "Pending")), DONE};
+    reconcile(API_START(script));
+    ASSERT_HAS(api_request(2), "POST /apis/reknit.dev/v1alpha1/namespaces/lab/rings ");
+    ASSERT_HAS(api_request(2), "\"workers\":1");
+}
+
+Test(controller, replaces_a_pod_that_waits_for_another_secret) {
+    static const api_step script[] = {
+        RUNNING_RING, LIST(POD_WITH("other", "Pending") "," POD_WITH("s", "Running")), DONE, DONE};
+    reconcile(API_START(script));
+    ASSERT_HAS(api_request(2), "DELETE /api/v1/namespaces/lab/pods/p ");
+    ASSERT_HAS(api_request(3), "another size or sidecar image");
+    cr_assert_eq(api_request_count(), 4);
+}
+
+Test(controller, says_when_the_keys_of_a_running_job_are_gone) {
+    static const api_step script[] = {
+        RUNNING_RING, LIST(POD_WITH("s", "Pending") "," POD_WITH("s", "Running")),
+        EXISTS,       EXISTS,
+        EXISTS,       EXISTS,
+        DONE,         DONE};
+    reconcile(API_START(script));
+    ASSERT_HAS(api_request(7), "SecretLost");
 }
 
 Test(proposal, brings_the_ring_to_the_controller_only_while_the_pod_waits) {

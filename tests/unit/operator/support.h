@@ -12,7 +12,8 @@
     { .code = 200, .body = (text) }
 #define MISSING                                                                                    \
     { .code = 404, .body = "{}" }
-#define EMPTY_LIST FOUND("{'metadata':{'resourceVersion':'1'},'items':[]}")
+#define LIST(items) FOUND("{'metadata':{'resourceVersion':'1'},'items':[" items "]}")
+#define EMPTY_LIST LIST("")
 
 /* Parses JSON that is written with ' for ". The result lasts until the test ends. */
 cJSON *json(const char *format, ...) RK_PRINTF(1, 2);
