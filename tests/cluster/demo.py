@@ -53,7 +53,7 @@ def demonstrate(namespace):
     show(namespace, "get", "pods", "-l", "app=digits", "-o", "wide")
 
     victim, *survivors = training.members()
-    say(f"Force-deleting {victim}, which is rank 0. A Job waits 10 s before it makes another pod")
+    say(f"Force-deleting {victim}, which is rank 0")
     training.force_delete(victim)
     narrator.witness = survivors[0]
     narrator.until("the training to end", "test accuracy")

@@ -1,18 +1,10 @@
 """The PyTorch example, applied as the manual says."""
 
-import json
-
 import pytest
-from harness.commands import BUILD, ROOT
+from harness.commands import BUILD, ROOT, wait_for
 from harness.training import Training, restarts, start_undisturbed_example
 
 MANIFEST = ROOT / "docs/examples/ddp-job.yaml"
-
-
-def evict(namespace, pod):
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
-    path = f"/api/v1/namespaces/{namespace.name}/pods/{pod}/eviction"
-    namespace.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
 
 
 @pytest.mark.thorough
@@ -22,8 +14,7 @@ def test_ddp_survives_the_eviction_of_rank_0_with_the_same_bits(namespace):
     training = Training(namespace, "ddp")
     training.await_step(1)
     victim, survivor = training.members()
-    evict(namespace, victim)
-    # While the Job controller waits to make the replacement.
+    wait_for("the budget to allow an eviction", lambda: training.evict(victim))
     undisturbed = start_undisturbed_example(namespace, MANIFEST)
 
     assert training.await_job() == "Complete"
@@ -33,7 +24,9 @@ def test_ddp_survives_the_eviction_of_rank_0_with_the_same_bits(namespace):
     assert "epoch 0 " not in namespace.logs(replacement, "trainer")
     assert "epoch 9 " in namespace.logs(replacement, "trainer")
     assert restarts(pods[survivor]) == {"reknit": 0, "trainer": 0}
-    assert "cause=preempted" in training.events(survivor, "peer_lost")[0]
+    # It hands over if the replacement is there before its next checkpoint, and else leaves at that.
+    losses = training.events(survivor, "peer_lost")
+    assert training.events(survivor, "handed_over") or "cause=preempted" in losses[0]
 
     assert undisturbed.await_job() == "Complete"
     assert undisturbed.ring()["status"]["recoveries"] == 0

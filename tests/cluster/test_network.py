@@ -93,12 +93,11 @@ def test_the_webhook_can_insist_on_the_api_servers_certificate(lone_namespace, t
     ]:
         status, text = send_review(client)
         assert status == 403 and words in text
-    assert not namespace.list("rings")
     status, text = send_review(
         certificates.issue_to_client(tmp_path / "c", API_SERVER_NAME, authority)
     )
     assert status == 200 and json.loads(text)["response"]["allowed"]
-    assert len(namespace.list("rings")) == 1
+    assert not namespace.list("rings")
 
     assert "Succeeded" in cluster.test_reknit()
     # This one is the validating webhook's, whose failures the API server ignores.

@@ -35,7 +35,9 @@ def local_namespace(namespace):
 
 def printed_ring(namespace):
     heads, cells = namespace.kubectl("get", "rings").splitlines()
-    return dict(zip(heads.split(), cells.split(), strict=True))
+    # A cell may be empty, so the heads tell where each begins.
+    columns = re.finditer(r"\S+ *", heads)
+    return {head[0].strip(): cells[head.start() : head.end()].strip() for head in columns}
 
 
 @pytest.mark.thorough
