@@ -10,7 +10,8 @@
 #define PROPOSAL "ring.reknit.dev/proposal"
 
 static void copy_spec(cJSON *to, const cJSON *from) {
-    for (const char *const *key = RK_TEXTS("workers", "minWorkers", "image", "job", "revision");
+    for (const char *const *key =
+             RK_TEXTS("workers", "minWorkers", "image", "job", "revision", "checkpointFolder");
          *key; key++) {
         if (rk_json_member(from, *key)) {
             rk_json_put(to, *key, rk_json_copy(rk_json_member(from, *key)));

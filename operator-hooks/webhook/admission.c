@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "base/text.h"
 #include "common/backoff_limit.h"
 #include "common/edit.h"
 #include "common/owners.h"
@@ -108,6 +109,10 @@ static reknit_status admit_pod(const rk_admission *admission, const cJSON *reque
     settings.workers = workers;
     settings.min_workers = least < workers ? least : 0;
     settings.log_format = admission->log_format;
+    const char *folder = rk_json_text(ring, "spec.checkpointFolder");
+    if (settings.checkpoint_dir[0] && folder[0]) {
+        rk_text_append(settings.checkpoint_dir, sizeof settings.checkpoint_dir, "/%s", folder);
+    }
     warn_if_unwrapped(response, &settings);
     /* An owned pod's warnings would go to its controller. Its workload gets them instead. */
     if (!rk_controller_of(pod)) {

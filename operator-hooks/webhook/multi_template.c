@@ -107,6 +107,8 @@ static void read_group(const cJSON *leaders, const cJSON *pod, const rk_settings
     identify(multi, rk_controller_of(leaders), rk_json_text(leads ? pod : owner, "metadata.name"),
              rk_label_of(pod, RK_GROUP_REVISION));
     multi->pod_count = bounded(number_in(rk_annotation_of(pod, GROUP "size")));
+    const char *ordinal = strrchr(multi->name, '-');
+    multi->group = ordinal ? number_in(ordinal + 1) : 0;
     multi->index = leads ? 0 : number_in(rk_label_of(pod, RK_STATEFUL_SET_INDEX));
     if (!leads && !takes_part(rk_json_get(leaders, "spec.template"), settings)) {
         multi->pod_count = bounded(multi->pod_count - 1);

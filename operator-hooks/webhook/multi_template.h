@@ -11,6 +11,7 @@ typedef struct {
     char revision[64]; /* tells the job from the workload's earlier ones of that name; or "" */
     int64_t pod_count; /* its pods */
     int64_t index;     /* this pod's place among them, or -1 */
+    int64_t group;     /* of a LeaderWorkerSet; else 0 */
 } rk_multi_template;
 
 /* `owner` is the pod's controller, or NULL if that cannot be read. Only templates that enable

@@ -91,6 +91,18 @@ static const char *revision_of(const cJSON *pod, const owner_chain *owner) {
                : "";
 }
 
+/* One template makes all of a CronJob's runs, and all of a LeaderWorkerSet's groups. The first
+ * group keeps checkpoint-dir itself, which is where a lone group has always saved. */
+static void put_checkpoint_folder(cJSON *spec, const owner_chain *owner) {
+    char folder[32];
+    if (owner->multi.group > 0) {
+        snprintf(folder, sizeof folder, "group-%" PRId64, owner->multi.group);
+        rk_json_put_text(spec, "checkpointFolder", folder);
+    } else if (rk_json_is(rk_controller_of(owner->object), "kind", "CronJob")) {
+        rk_json_put_text(spec, "checkpointFolder", rk_json_text(owner->reference, "name"));
+    }
+}
+
 static reknit_status propose(const rk_new_pod *new_pod, const owner_chain *owner, const char *name,
                              cJSON **ring, rk_error *error) {
     int64_t workers = 0;
@@ -107,6 +119,7 @@ static reknit_status propose(const rk_new_pod *new_pod, const owner_chain *owner
     if (new_pod->settings->job[0]) {
         rk_json_put_text(spec, "job", new_pod->settings->job);
     } else {
+        put_checkpoint_folder(spec, owner);
         if (revision[0]) {
             rk_json_put_text(spec, "revision", revision);
         }

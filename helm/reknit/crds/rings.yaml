@@ -75,6 +75,9 @@ spec:
                 revision:
                   description: The workload's revision, or a JobSet's restart attempt.
                   type: string
+                checkpointFolder:
+                  description: The job's own folder in a checkpoint-dir that its workload gives to several.
+                  type: string
             status:
               description: The roster, which changes only by compare-and-swap.
               type: object

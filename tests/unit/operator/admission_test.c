@@ -179,6 +179,23 @@ Test(admission, wants_checkpoint_dir_on_a_volume_that_all_pods_can_write) {
     }
 }
 
+static reknit_status assign_ring_with_folder(rk_kube *kube, const rk_new_pod *new_pod, cJSON **ring,
+                                             int64_t *index, rk_error *error) {
+    RK_TRY(ADMISSION.assign_ring(kube, new_pod, ring, index, error));
+    rk_json_put_text(rk_edit_object(*ring, "spec"), "checkpointFolder", "run-7");
+    return REKNIT_OK;
+}
+
+Test(admission, gives_the_sidecar_the_rings_folder_in_checkpoint_dir) {
+    rk_admission admission = ADMISSION;
+    admission.assign_ring = assign_ring_with_folder;
+    cJSON *review = review_of("Pod", saving_pod("/data", "'/data'", "'nfs':{}"));
+    rk_buffer patch = {0};
+    rk_json_print(&patch, patch_in(rk_json_get(kept(rk_admit(&admission, review)), "response")));
+    cr_assert(strstr(rk_buffer_text(&patch), "/data/run-7\""), "%s", rk_buffer_text(&patch));
+    rk_buffer_free(&patch);
+}
+
 Test(admission, refuses_checkpoint_dir_on_a_claim_of_each_pods_own) {
     cJSON *set = json("{'spec':{'volumeClaimTemplates':[{'metadata':{'name':'v'}}]}}");
     rk_json_put(rk_edit_object(set, "spec"), "template",

@@ -135,7 +135,9 @@ Test(multi_template, each_group_of_each_revision_of_a_leader_worker_set_is_a_job
     const char *account = API_START(script);
     const char *name = expect_place(account, group_pod("g-1", "lead", "a"), 0, 3, "l1");
     cr_assert_str_eq(expect_place(account, group_pod("g-1-2", "follow", "a"), 2, 3, "l1"), name);
+    cr_assert_str_eq(rk_json_text(ring, "spec.checkpointFolder"), "group-1");
     cr_assert_str_neq(expect_place(account, group_pod("g-0", "lead", "a"), 0, 3, "l1"), name);
+    cr_assert_null(rk_json_get(ring, "spec.checkpointFolder"));
     cr_assert_str_neq(expect_place(account, group_pod("g-1", "lead", "b"), 0, 3, "l1"), name);
 }
 

@@ -42,6 +42,19 @@ Test(ring_assignment, the_first_pod_proposes_both_bounds) {
     cr_assert_eq(rk_ring_min_workers(ring), 2);
 }
 
+Test(ring_assignment, a_run_of_a_cron_job_has_a_checkpoint_folder_of_its_own) {
+    static const api_step script[] = {
+        FOUND(
+            "{'kind':'Job','spec':{},'metadata':{'uid':'u1','ownerReferences':[{"
+            "'apiVersion':'batch/v1','kind':'CronJob','name':'c','uid':'c1','controller':true}]}}"),
+        MISSING, JOB(4), MISSING};
+    const char *account = API_START(script);
+    cr_assert_eq(assign_elastic(account, 0), REKNIT_OK, "%s", error.text);
+    cr_assert_str_eq(rk_json_text(ring, "spec.checkpointFolder"), "train");
+    cr_assert_eq(assign_elastic(account, 0), REKNIT_OK, "%s", error.text);
+    cr_assert_null(rk_json_get(ring, "spec.checkpointFolder"));
+}
+
 Test(ring_assignment, spares_are_among_the_workloads_pods) {
     static const api_step script[] = {JOB(5), MISSING, JOB(2), MISSING};
     const char *account = API_START(script);
