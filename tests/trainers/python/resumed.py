@@ -5,13 +5,15 @@ argument. They use only that release's interface.
 """
 
 import json
+import os
 import sys
 import time
 
 import numpy as np
 import reknit
 
-STEPS, STORED_STEP = 10, 6
+STEPS, STORED_STEP = int(os.environ.get("STEPS", 10)), 6
+SEED = int(os.environ.get("SEED", 0))
 
 
 def begin_step(step):
@@ -26,7 +28,7 @@ def report(world, model):
 
 
 def rows(rank):
-    x = np.random.default_rng(rank).integers(0, 8, (64, 3)).astype(np.float32)
+    x = np.random.default_rng(SEED + rank).integers(0, 8, (64, 3)).astype(np.float32)
     return x, x @ np.float32([1, -2, 3])
 
 

@@ -68,6 +68,7 @@ class Record:
     rounds: int = 0
     shared: Any = None  # these two are the framework's state after those rounds
     local: Any = None
+    facts: dict[str, str] = field(default_factory=dict)  # of the first training's set-up
     finished: bool = False
     error: bytes = b""  # the pickled exception that ended it
 
@@ -120,6 +121,7 @@ class Training:
         self._is_first = not self._job.records
         self._names_calls = not self._job.claimed  # in set-up, a name may be used once
         self.record = Record()
+        self._facts: dict[str, str] = {}
         self.is_restored = False  # its set-up is in the record, and no longer in the sidecar
         self.frameworks_calls: Callable[[], int] = lambda: 0  # that do not pass through Python
         if self.world._elastic:
@@ -182,13 +184,26 @@ class Training:
         """Returns the record, which has no rounds unless this rank has restarted."""
         if self._is_first:
             self._job.load()
+            self._refuse_other_run(self._job.records[0])
             self.record = self._job.records[0]
+            self.record.facts = self._facts
             return self.record
         self._refuse_gap()
         self._stop_recording_setup()
         if not self.is_restored:
             self._job.checkpoint()
         return self.record
+
+    def _refuse_other_run(self, saved: Record) -> None:
+        """A new job runs its set-up live, and could else add its trees to another model's."""
+        for key in sorted(saved.facts.keys() | self._facts.keys()) if saved.facts else ():
+            was, now = saved.facts.get(key, "none"), self._facts.get(key, "none")
+            extends = key == "num_boost_round" and not saved.finished and int(now) > saved.rounds
+            if was != now and not extends and not key.startswith("the version of"):
+                raise MismatchError(
+                    f"the checkpoint was made with {was} for {key}, and rank {self.world.rank} "
+                    f"now has {now}. To start afresh, use an empty checkpoint-dir"
+                )
 
     def _stop_recording_setup(self) -> None:
         calls = self._job.calls.stop()
@@ -215,6 +230,7 @@ class Training:
     def agree(self, topic: str, facts: Mapping[str, object], advice: str = "") -> None:
         """A restarted rank gets the facts of the job's start, so it is held to them too."""
         mine = {key: name_of(value) for key, value in facts.items()}
+        self._facts |= mine
         for rank, theirs in enumerate(self._gather(topic, mine)):
             for key in sorted(mine.keys() | theirs.keys()):
                 if mine.get(key) != theirs.get(key):
@@ -226,6 +242,7 @@ class Training:
 
     def keep_to_shard(self, rows: int, *labels: ArrayLike | None) -> None:
         mine = f"{rows} rows with label checksum {fingerprint(*labels)}"
+        self._facts["its rows"] = mine
         original = self._gather("shard", mine)[self.world.rank]
         if mine != original:
             raise MismatchError(
