@@ -77,10 +77,10 @@ $(TOOLS)/bin/promtool: | system-packages
 	@tests/dependencies/unpack.sh prometheus $@
 
 # An S3 server, and two programs that mount its buckets.
-BUCKET_TOOLS := $(TOOLS)/bucket/bin/rclone
+BUCKET_TOOLS := $(TOOLS)/bucket/bin/minio
 
 $(BUCKET_TOOLS): | $(VENV)/pyvenv.cfg
-	@$(conda_install) bucket/ rclone s3fs-fuse
+	@$(conda_install) bucket/ minio-server rclone s3fs-fuse
 
 .PHONY: cluster-tools
 cluster-tools: $(TOOLS)/bin/helm $(TOOLS)/bin/$(if $(KUBECONFIG),kubectl,kubelet) \

@@ -1,0 +1,112 @@
+"""checkpoint-dir in a bucket of a real S3 server on loopback. Each pod has a FUSE mount of its own.
+
+With no cache and no copying, rclone's mount is as strict as Mountpoint: it takes only writes in
+order to new files, and cannot rename.
+"""
+
+import os
+import socket
+import subprocess
+
+import pytest
+from support.checkpoint_dir import saved_steps, start_configured
+from support.harness import BUILD, Story, poll_until
+
+pytestmark = pytest.mark.thorough
+
+TOOLS = BUILD / "tools/bucket"
+KEY, SECRET = "test-key", "test-secret"
+ENVIRONMENT = {
+    "PATH": f"{TOOLS}/bin:{TOOLS}/sbin:{os.environ['PATH']}",
+    "RCLONE_CONFIG": "/dev/null",
+    "AWS_ACCESS_KEY_ID": KEY,
+    "AWS_SECRET_ACCESS_KEY": SECRET,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "MINIO_ROOT_USER": KEY,
+    "MINIO_ROOT_PASSWORD": SECRET,
+    "MINIO_BROWSER": "off",
+    "MINIO_UPDATE": "off",
+    "no_proxy": "127.0.0.1",
+}
+
+
+def bucket(url):
+    s3 = f"--s3-provider=Minio --s3-endpoint={url} --s3-access-key-id={KEY}"
+    return [":s3:bucket", *s3.split(), f"--s3-secret-access-key={SECRET}"]
+
+
+def rclone(url, place):
+    strict = "--vfs-cache-mode=off --disable=Copy,Move,DirMove"
+    shared = "--dir-cache-time=0s --s3-directory-markers"
+    return ["rclone", "mount", *bucket(url), place, *strict.split(), *shared.split()]
+
+
+def s3fs(url, place):
+    options = f"url={url},use_path_request_style,compat_dir,disable_negative_cache"
+    return ["s3fs", "bucket", place, "-f", "-o", f"{options},stat_cache_expire=1"]
+
+
+@pytest.fixture(params=[rclone, s3fs])
+def mount(request, tmp_path):
+    """mount() gives a new mount of the bucket."""
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        pytest.skip("this user may not use FUSE")
+    servers = Story()
+    places = []
+
+    def make():
+        places.append(tmp_path / f"mount-{len(places)}")
+        places[-1].mkdir()
+        servers.spawn(request.param(url, places[-1]), ENVIRONMENT)
+        poll_until(places[-1].is_mount, "the mount")
+        return places[-1]
+
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        url = f"http://{address}"
+        serve = ["minio", "server", tmp_path / "objects", f"--address={address}"]
+        servers.spawn([*serve, f"--certs-dir={tmp_path}/certs"], ENVIRONMENT)
+        servers.wait_for_text("API:")
+        assert servers.spawn(["rclone", "mkdir", *bucket(url)], ENVIRONMENT).wait() == 0
+        yield make
+    finally:
+        for place in places:
+            subprocess.run([TOOLS / "sbin/fusermount3", "-uz", place])
+        servers.close()
+        print(servers.output)
+
+
+def test_a_job_outlives_all_of_its_pods(make_pods, story, mount):
+    pods = make_pods(2, shared=9 << 20, steps=11)
+    flags = [[f"--checkpoint-dir={mount()}/runs/a", "--checkpoint-every=0"] for _ in range(2)]
+    gates = [pods.controls.gate(index, "step-4") for index in range(2)]
+    first = [pods.start(index, flags=flags[index]) for index in range(2)]
+    story.wait_for("checkpoint_saved", step=3)
+    for pod in first:
+        pod.kill()
+    for gate in gates:
+        gate.open()
+    for index in range(2):
+        pods.start(index, flags=flags[1 - index])
+    story.wait_for("rolled_back", step=3, **{"from": "disk"})
+    pods.finish()
+    assert saved_steps(mount() / "runs/a")[-1] == 9
+    assert not story.events("checkpoint_not_saved")
+
+
+def test_one_job_after_another(start_job, mount, tmp_path):
+    def start(**settings):
+        return start_configured(start_job, mount() / "run", **settings)
+
+    first = start(steps=3, rate=1, hold=str(tmp_path / "go"))
+    first.wait_for("checkpoint_saved", step=1)
+    assert "in use by" in start(steps=9, rate=1000).failure()
+    (tmp_path / "go").touch()
+    first.finish()
+    second = start(steps=6, rate=10)
+    second.finish()
+    assert [event["model"] for event in second.events("result")] == [2 * (3 + 30)] * 2
+    steps = saved_steps(mount() / "run")
+    assert len(steps) == 2 and steps[-1] == 6
+    assert "holds a finished run" in start(steps=6, rate=10).failure()
