@@ -93,6 +93,7 @@ FRAMEWORKS_PYTHON := $(FRAMEWORKS)/bin/python
 $(FRAMEWORKS_PYTHON): | $(VENV)/pyvenv.cfg
 	@$(conda_install) frameworks/ 'pytorch=2.13.*=cpu_generic*' 'lightgbm=4.7.*=cpu*' \
 		'py-xgboost=3.4.2=cpu*' python=3.12 scikit-learn pytest torchdata
+	@$@ -m pip install --quiet --disable-pip-version-check -r tests/dependencies/trainers.txt
 
 .PHONY: frameworks
 frameworks: $(FRAMEWORKS_PYTHON)
