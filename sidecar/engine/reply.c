@@ -46,7 +46,6 @@ static reknit_status read_entry(const rk_local_ranks *ranks, rk_session *session
     const rk_entry *entry = rk_journal_entry(ranks->journal, position);
     RK_ASSERT(entry);
     if (!rk_signature_equal(wanted, &entry->signature)) {
-        /* Set-up is final, so no rollback would mend that. */
         return RK_FAIL(error, session->cursor->loaded ? REKNIT_RESTART : REKNIT_MISMATCH,
                        "rank %" PRIu32
                        " does not repeat itself after a restart: it called %s where "
@@ -153,7 +152,13 @@ reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_checkpoint_timer *
                                     rk_error *error) {
     const rk_journal_state *held = &ranks->recovery->held;
     rk_session *session = trainer->session;
-    RK_TRY(read_route(ranks, timer, trainer, route, position, error));
+    reknit_status status = read_route(ranks, timer, trainer, route, position, error);
+    if (status == REKNIT_MISMATCH && !session->cursor->loaded &&
+        session->request.signature.kind != RK_CALL_CHECKPOINT &&
+        rk_recovery_setup_differs(ranks->recovery, error->text)) {
+        return REKNIT_RESTART;
+    }
+    RK_TRY(status);
     if (ranks->settings->trace) {
         uint64_t own = route == RK_ROUTE_LOAD ? held->setup_count - 1 : position;
         trace(session, own == RK_NO_POSITION ? held->done : own, session->ran_live);

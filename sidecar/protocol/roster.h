@@ -73,8 +73,9 @@ typedef struct {
     uint64_t generation;
     uint64_t epoch;
     bool from_disk;
-    rk_saved_id to;   /* in memory, only the position and step count */
-    uint32_t count;   /* of rollbacks to this position, so far */
+    bool new_setup; /* the trainers run their set-up live again, and its old results are dropped */
+    rk_saved_id to; /* in memory, only the position and step count */
+    uint32_t count; /* of rollbacks to this position, so far */
     uint32_t repeats; /* those of them that a diverged replay forced */
     /* An earlier job's checkpoint. This job runs its own set-up and counts its own positions, and a
      * load returns this one until it has made another. Going back to it from disk, `to` has the

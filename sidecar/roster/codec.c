@@ -87,6 +87,7 @@ static void put_rollback(cJSON *object, const rk_rollback *rollback) {
     put_count(object, "generation", rollback->generation);
     put_count(object, "epoch", rollback->epoch);
     put_flag_if_set(object, "fromDisk", rollback->from_disk);
+    put_flag_if_set(object, "newSetup", rollback->new_setup);
     put_count(object, "step", rollback->to.step);
     put_count(object, "position", rollback->to.position);
     put_count_if_any(object, "savedGeneration", rollback->to.generation);
@@ -253,6 +254,7 @@ static void get_rollback(fields *from, rk_rollback *rollback) {
     rollback->generation = get_count_if_any(from, "generation", max_count);
     rollback->epoch = get_count_if_any(from, "epoch", max_count);
     rollback->from_disk = get_flag(from, "fromDisk");
+    rollback->new_setup = get_flag(from, "newSetup");
     rollback->to.step = get_count_if_any(from, "step", max_count);
     rollback->to.position = get_count_if_any(from, "position", max_count);
     rollback->to.generation = get_count_if_any(from, "savedGeneration", max_count);

@@ -28,8 +28,8 @@ static void emit_generation(rk_events *events, const rk_roster *roster) {
                 RK_FIELDS(RK_NUMBER("step", step), RK_TEXT("from", from),
                           RK_NUMBER("generation", rollback->generation),
                           RK_NUMBER("epoch", rollback->epoch)),
-                "Every trainer starts again at step %" PRIu64 ", from %s, because %s.", step, from,
-                roster->reason);
+                "Every trainer starts again at step %" PRIu64 ", from %s%s, because %s.", step,
+                from, rollback->new_setup ? ", and runs its set-up afresh" : "", roster->reason);
     } else if (rollback->from_disk) {
         rk_emit(events, RK_INFO, "resumed_from_disk", RK_FIELDS(RK_NUMBER("step", step)),
                 "The job begins at step %" PRIu64 ", which an earlier one left in checkpoint-dir.",

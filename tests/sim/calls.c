@@ -11,7 +11,7 @@
 #include "sim/live_state.h"
 
 static sim_round *round_of(const sim_process *process) {
-    return &process->data.epoch->rounds[process->data.journal.done];
+    return &process->data.epoch->rounds[sim_journal_next(&process->data.journal)];
 }
 
 static void enter(sim_process *process, sim_stage stage) {
@@ -143,15 +143,16 @@ static void complete_call(sim_process *process, const sim_round *round) {
               kind == RK_CALL_FINALIZE ? "finalize" : "call", data->journal.done);
     if (kind != RK_CALL_FINALIZE) {
         uint64_t result = sim_reduce(round->inputs, data->epoch->contributors);
-        SIM_CHECK(sim_truth.inexact || result == sim_job.serial_results[round->ordinal],
+        SIM_CHECK(sim_truth.inexact || kind == RK_CALL_BARRIER ||
+                      result == sim_job.serial_results[round->ordinal],
                   "result %" PRIu64 " differs from the serial one", data->journal.done);
         sim_journal_append(
-            &data->journal, data->journal.done,
+            &data->journal, sim_journal_next(&data->journal),
             (sim_entry){true, kind, round->call.key, result, round->flags, data->epoch->number});
     }
     sim_check_handover_seats(data->epoch, kind);
     rk_recovery_complete(&data->recovery, kind, round->flags);
-    sim_faults_moment(process, SIM_AT_RESULT);
+    sim_faults_moment(process, kind == RK_CALL_BARRIER ? SIM_AT_SECOND_SETUP : SIM_AT_RESULT);
     for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
         if (rk_roster_handover_seat(&data->view.roster, slot)->retiring) {
             sim_faults_moment(process, SIM_AT_PARTING);

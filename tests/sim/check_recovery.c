@@ -85,7 +85,11 @@ static void check_first_generation(const rk_roster *first) {
 }
 
 static void check_rollback_in_memory(const rk_rollback *rollback, sim_losses losses) {
-    SIM_CHECK(needs_rollback(losses), "the job rolls back, though a replay would do");
+    if (rollback->new_setup) {
+        sim_cover(losses.diverged ? "set-up run again" : "second set-up interrupted");
+    }
+    SIM_CHECK(needs_rollback(losses) || (rollback->new_setup && sim_job.resume_calls > 0),
+              "the job rolls back, though a replay would do");
     bool to_image = is_boundary(losses.furthest);
     const sim_checkpoint *newest = to_image ? losses.image : &losses.furthest->committed;
     uint64_t step = newest && newest->end > 0 ? newest->step : rollback->inherited.step;

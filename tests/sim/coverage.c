@@ -34,6 +34,7 @@ static const char *const names[] = {
     "elastic slot does without its part",
     /* Rollbacks and failures */
     "rollback for a trainer", "rollback for a newcomer", "rollback to a retiring member",
+    "script saves by itself", "set-up run again", "second set-up interrupted",
     "rollback for a local part", "rollback from disk", "resumed from an earlier job",
     "inherited checkpoint read again", "torn checkpoint passed over", "void checkpoint passed over",
     "damaged checkpoint passed over",
@@ -42,8 +43,9 @@ static const char *const names[] = {
     "rollback to an image", "failed: no image",
     /* Crashes and hangs */
     "trainer hangs", "slow step", "bad container", "bad pod", "step kills its trainer",
-    "step kills its pod", "hung trainer restarted", "slow step gets through", "new container",
-    "lost: crashed", "crashing member passes its state on", "failed: crashes in two pods",
+    "step kills its pod", "step kills every pod", "hung trainer restarted",
+    "slow step gets through", "new container", "lost: crashed",
+    "crashing member passes its state on", "failed: crashes in two pods",
     "failed: crashes in one pod", "failed: a slot keeps losing its pod", "failed: after finalize",
     /* Ends */
     "finished in the first epoch", "finished after a recovery", "failed: state lost",

@@ -20,6 +20,7 @@ typedef struct files {
     rk_saved_id id;
     bool has_common;
     sim_entry setup[SIM_MAX_SETUP];
+    uint64_t setup_count;
     sim_checkpoint checkpoint; /* `held` says which local files there are */
     bool committed;
     bool damaged;
@@ -97,6 +98,7 @@ static files *files_of(const sim_journal *journal, uint64_t generation) {
     files *made = sim_allocate(sizeof *made);
     made->id = (rk_saved_id){generation, checkpoint->end, checkpoint->epoch, checkpoint->step};
     made->checkpoint = *checkpoint;
+    made->setup_count = journal->setup_count;
     memcpy(made->setup, journal->entries, sizeof made->setup);
     return made;
 }
@@ -201,7 +203,7 @@ void sim_disk_scan(sim_process *process, const rk_rollback *rollback) {
 
 static void fill_journal(sim_data *data, const files *saved) {
     SIM_CHECK(!saved->of_earlier_job, "a job is given the set-up results of an earlier one");
-    for (uint64_t position = 0; position < sim_setup_length(); position++) {
+    for (uint64_t position = 0; position < saved->setup_count; position++) {
         sim_data_add_entry(data, position, saved->setup[position]);
     }
     sim_data_add_shared(data, &saved->checkpoint);

@@ -218,6 +218,22 @@ static void spoil_replays(sim_process *victim, int64_t duration) {
     victim->bad_replays = sim_one_in(4) ? UINT32_MAX : 1 + sim_below(2);
 }
 
+/* From now on, a trainer that starts makes more calls in its set-up. */
+static void save_by_itself(sim_process *victim, int64_t duration) {
+    (void)duration;
+    for (uint32_t i = 0; i < sim_cluster.process_count; i++) {
+        const sim_process *process = sim_cluster.processes[i];
+        bool sets_up = process->data.recovery.role == RK_ROLE_ACTIVE &&
+                       !process->data.recovery.held.setup_ended;
+        if (sim_job.resume_calls > 0 || !victim->trainer.program.loaded ||
+            (sets_up && !process->dead)) {
+            return;
+        }
+    }
+    sim_job.resume_calls = 1 + sim_below(3);
+    crash_trainer(victim, 0);
+}
+
 static void fill_disk(sim_process *victim, int64_t duration) {
     (void)victim;
     sim_disk_full_until(sim_now + duration);
@@ -302,7 +318,9 @@ static const sim_fault faults[] = {
     {"bad container", sim_restart_spoil_container, SIM_LOSS_ALONE},
     {"bad pod", sim_restart_spoil_pod, SIM_LOSS_ALONE},
     {"step kills its trainer", sim_restart_fatal_step, SIM_ROUGH_ONLY},
+    {"step kills every pod", sim_restart_ring_killing_step, SIM_ROUGH_ONLY},
     {"step kills its pod", sim_restart_pod_killing_step, SIM_ROUGH_ONLY},
+    {"script saves by itself", save_by_itself, SIM_ALONE},
     {"replay differs", spoil_replays, SIM_ROUGH_ONLY},
     {"disk full", fill_disk, SIM_HARMLESS},
     {"checkpoint damaged", damage_checkpoint, SIM_ROUGH_ONLY},

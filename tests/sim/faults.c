@@ -42,6 +42,18 @@ static bool job_with_live_state(void) {
     return any_job() && sim_job.live_state;
 }
 
+/* Its one worker, or each with no replica, has the only copy of some state. */
+static bool mild_job_with_sole_copies(void) {
+    return sim_job.scenario == SIM_MILD && sim_job.extra_pods > 0 && !sim_job.live_state &&
+           !sim_job.has_disk &&
+           (sim_job.workers == 1 ||
+            (sim_job.replicas == 0 && sim_job.local_owners && !sim_elastic()));
+}
+
+static bool rough_job(void) {
+    return sim_job.scenario == SIM_ROUGH;
+}
+
 /* Chance alone would seldom bring these together. */
 static const struct {
     bool (*suits)(void);
@@ -58,6 +70,13 @@ static const struct {
     {job_with_live_state,
      4,
      {{SIM_AT_RESULT, "trainer crash", 0, 0}, {SIM_AT_LENDING, "trainer crash", 0, 0}}},
+    {mild_job_with_sole_copies,
+     1,
+     {{SIM_AT_COMMIT, "bad pod", 0, 0}, {SIM_AT_COMMIT, "bad pod", 1, 0}}},
+    {rough_job, 25, {{SIM_AT_SAVED, "step kills every pod", 0, 0}, {SIM_AT_FINALIZE, NULL, 0, 0}}},
+    {rough_job,
+     20,
+     {{SIM_AT_COMMIT, "script saves by itself", 0, 0}, {SIM_AT_SECOND_SETUP, NULL, 0, 0}}},
     {any_job, 12, {{SIM_AT_CHECKPOINT, "trainer crash", 0, 0}, {SIM_AT_REPLAY, NULL, 0, 0}}},
     {any_job, 12, {{SIM_AT_NEW_ROLE, "pod deleted", 0, 0}, {SIM_AT_HOLD, "pod deleted", 0, 0}}},
     {any_job, 12, {{SIM_AT_COMMIT, "pod deleted", 0, 0}, {SIM_AT_TRANSFER, "pod deleted", 0, 0}}},

@@ -20,6 +20,7 @@ typedef enum {
     SIM_AT_SAVED,
     SIM_AT_ROLLBACK,
     SIM_AT_LENDING,
+    SIM_AT_SECOND_SETUP,
     SIM_MOMENTS
 } sim_moment;
 

@@ -14,6 +14,9 @@ uint64_t sim_program_model(const sim_program *program) {
 }
 
 sim_call sim_program_next(const sim_program *program) {
+    if (program->resume_calls_made < program->resume_calls) {
+        return (sim_call){.kind = RK_CALL_BARRIER};
+    }
     uint32_t made = program->setup_calls;
     if (made < sim_job.plain_setup_calls) {
         return (sim_call){RK_CALL_BROADCAST, 0, sim_mix(program->slot, program->setup_digest)};
@@ -38,6 +41,8 @@ void sim_program_take(sim_program *program, uint64_t result) {
     sim_call call = sim_program_next(program);
     if (call.kind == RK_CALL_LOAD) {
         program->loaded = true;
+    } else if (call.kind == RK_CALL_BARRIER) {
+        program->resume_calls_made++;
     } else if (call.kind == RK_CALL_CHECKPOINT) {
         program->saved_step = program->step;
         program->previous = program->shared;

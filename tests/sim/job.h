@@ -6,7 +6,7 @@
 enum {
     SIM_MAX_WORKERS = 10,
     SIM_MAX_SEATS = 2 * SIM_MAX_WORKERS,
-    SIM_MAX_SETUP = 5,
+    SIM_MAX_SETUP = 8,
     SIM_MAX_CALLS = 64,
     SIM_LONGEST_NOTICE_MS = 45000
 };
@@ -44,7 +44,8 @@ typedef struct {
 
     uint32_t plain_setup_calls;
     uint32_t keyed_setup_calls;
-    bool loads; /* if not, the job is all set-up */
+    uint32_t resume_calls; /* of trainers that start from now on */
+    bool loads;            /* if not, the job is all set-up */
     uint32_t loop_calls;
     uint32_t checkpoint_every;
     bool heeds_due;        /* and checkpoints then too */
@@ -79,10 +80,6 @@ static inline bool sim_elastic(void) {
     return sim_job.min_workers < sim_job.workers;
 }
 
-static inline uint64_t sim_setup_length(void) {
-    return sim_job.plain_setup_calls + sim_job.keyed_setup_calls + sim_job.loads;
-}
-
 static inline const char *sim_environment(bool wrong) {
     return wrong ? "model=b\n" : "model=a\n";
 }
@@ -90,7 +87,9 @@ static inline const char *sim_environment(bool wrong) {
 /* One run of one rank's training program. */
 typedef struct {
     uint32_t slot;
-    bool reorders_keys; /* as a program may when it restarts */
+    bool reorders_keys;    /* as a program may when it restarts */
+    uint32_t resume_calls; /* with which it begins, to load a save of its own */
+    uint32_t resume_calls_made;
     uint32_t setup_calls;
     uint64_t setup_digest;
     bool loaded;

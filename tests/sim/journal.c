@@ -5,18 +5,26 @@
 #include "sim/world.h"
 
 void sim_journal_append(sim_journal *journal, uint64_t position, sim_entry entry) {
-    SIM_CHECK(position == journal->done, "entry %" PRIu64 " is added to a journal of %" PRIu64,
-              position, journal->done);
-    journal->entries[journal->done++] = entry;
+    SIM_CHECK(position == sim_journal_next(journal),
+              "entry %" PRIu64 " is added to a journal of %" PRIu64, position, journal->done);
+    journal->entries[position] = entry;
+    journal->done = RK_MAX(journal->done, position + 1);
+    if (!journal->setup_ended) {
+        journal->setup_count++;
+        journal->setup_ended = entry.kind == RK_CALL_LOAD;
+    }
 }
 
 void sim_journal_commit(sim_journal *journal) {
-    SIM_CHECK(journal->staged.end > journal->done, "no checkpoint is staged");
+    SIM_CHECK(journal->staged.end > journal->done || journal->done == journal->setup_count,
+              "no checkpoint is staged");
     journal->committed = journal->staged;
     journal->staged = (sim_checkpoint){0};
-    journal->done = journal->committed.end;
-    journal->entries[journal->done - 1].epoch = journal->committed.epoch;
-    for (uint64_t position = sim_setup_length(); position < journal->done; position++) {
+    journal->done = RK_MAX(journal->committed.end, journal->setup_count);
+    if (journal->done > journal->setup_count) {
+        journal->entries[journal->done - 1].epoch = journal->committed.epoch;
+    }
+    for (uint64_t position = journal->setup_count; position < journal->done; position++) {
         journal->entries[position].present = false;
     }
 }
@@ -27,7 +35,7 @@ void sim_checkpoint_keep(sim_checkpoint *checkpoint, uint32_t owner, uint64_t lo
 }
 
 uint64_t sim_journal_match(const sim_journal *journal, uint32_t key, uint32_t plain_before) {
-    for (uint64_t position = 0; position < RK_MIN(journal->done, sim_setup_length()); position++) {
+    for (uint64_t position = 0; position < journal->setup_count; position++) {
         if (journal->entries[position].key == key && (key != 0 || plain_before-- == 0)) {
             return position;
         }
@@ -56,6 +64,11 @@ void sim_journal_trim(sim_journal *journal, const rk_journal_state *held) {
     }
     if (held->checkpoint != journal->committed.end) {
         journal->committed = journal->image;
+    }
+    if (held->setup_count == 0) {
+        memset(journal->entries, 0, journal->setup_count * sizeof *journal->entries);
+        journal->setup_count = 0;
+        journal->setup_ended = false;
     }
     while (journal->done > held->done) {
         journal->entries[--journal->done] = (sim_entry){0};
@@ -94,7 +107,8 @@ uint32_t sim_bits(const rk_slot_set *set) {
 }
 
 void sim_journal_check(const sim_journal *journal, const rk_journal_state *held) {
-    SIM_CHECK(held->done == journal->done && held->checkpoint == journal->committed.end &&
+    SIM_CHECK(held->done == journal->done && held->setup_count == journal->setup_count &&
+                  held->checkpoint == journal->committed.end &&
                   held->staged == (journal->staged.end != 0) && held->image == journal->image.end &&
                   sim_bits(&held->local_owners) == journal->committed.owners &&
                   sim_bits(&held->local_held) == journal->committed.held &&

@@ -29,11 +29,18 @@ typedef struct {
 typedef struct {
     sim_entry entries[SIM_MAX_CALLS];
     uint64_t done;
+    uint64_t setup_count;
+    bool setup_ended;
     sim_checkpoint committed;
     sim_checkpoint staged;
     sim_checkpoint image;     /* with live state, a trainer may read only this one's `shared` */
     sim_checkpoint inherited; /* an earlier job's, which a load returns if none is committed */
 } sim_journal;
+
+/* Where the next call belongs. A second set-up lies before the checkpoint. */
+static inline uint64_t sim_journal_next(const sim_journal *journal) {
+    return journal->setup_ended ? journal->done : journal->setup_count;
+}
 
 void sim_journal_append(sim_journal *journal, uint64_t position, sim_entry entry);
 void sim_journal_commit(sim_journal *journal);

@@ -7,7 +7,8 @@
 #include "sim/faults.h"
 
 static bool has_image_of_now(const sim_journal *journal) {
-    return journal->image.end == journal->committed.end && journal->done == journal->image.end;
+    return journal->image.end == journal->committed.end &&
+           journal->done == RK_MAX(journal->image.end, journal->setup_count);
 }
 
 bool sim_live_state_is_here(const sim_process *process) {

@@ -49,7 +49,7 @@ mutate "a plan never commits a staged checkpoint" recovery/recovery.c \
 mutate "the newest result may be evicted" recovery/recovery.c \
     'held->oldest_result + 1 >= held->done' 'held->oldest_result >= held->done'
 mutate "the plan takes the lowest position" recovery/plan.c \
-    'held->done > p.furthest->done' 'held->done < p.furthest->done'
+    'a->done > b->done' 'a->done < b->done'
 mutate "lost replicas are not made again" recovery/plan.c \
     '1 + rk_placement_holders(p->roster, owner, wanted + 1)' '1'
 mutate "an epoch is planned after finalize" membership/leader.c \
@@ -148,5 +148,9 @@ mutate "a replay counts as a hang" membership/stall.c \
     'sum->catching_up ?' 'false ?'
 mutate "a failure after finalize is not recorded" membership/member.c \
     'proposal->failure = REKNIT_FAILED;' ''
+mutate "a set-up that differs is never run again" recovery/recovery.c \
+    'if (rollback->new_setup) {' 'if (false) {'
+mutate "a second set-up goes on from uneven places" recovery/plan.c \
+    'uneven || (held' '(uneven && false) || (held'
 
 exit "$status"

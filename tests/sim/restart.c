@@ -4,6 +4,7 @@
 #include "sim/coverage.h"
 #include "sim/data.h"
 #include "sim/epoch.h"
+#include "sim/fault_table.h"
 #include "sim/pod.h"
 #include "sim/store.h"
 #include "sim/trainer.h"
@@ -13,6 +14,7 @@ typedef enum {
     STEP_SLOW,
     STEP_KILLS_TRAINER,
     STEP_KILLS_POD,
+    STEP_KILLS_RING,
 } step_effect;
 
 enum {
@@ -61,6 +63,13 @@ void sim_restart_fatal_step(sim_process *victim, int64_t duration) {
 void sim_restart_pod_killing_step(sim_process *victim, int64_t duration) {
     (void)duration;
     mark_next_step(victim, STEP_KILLS_POD);
+}
+
+void sim_restart_ring_killing_step(sim_process *victim, int64_t duration) {
+    (void)duration;
+    if (sim_job.workers <= 4) { /* or the simulator would run out of pods */
+        mark_next_step(victim, STEP_KILLS_RING);
+    }
 }
 
 static void spoil(sim_process *victim, sim_defect defect) {
@@ -124,9 +133,12 @@ bool sim_restart_survives(sim_process *process) {
     if (is_at(process, STEP_SLOW) && process->restarts.deaths[0].hangs > 0) {
         sim_cover("slow step gets through");
     }
-    if (is_at(process, STEP_KILLS_POD)) {
+    if (is_at(process, STEP_KILLS_POD) || is_at(process, STEP_KILLS_RING)) {
         SIM_CHECK(++sim_truth.pods_killed_by_step < 20, "a step kills pods without end");
         sim_truth_disturb(0);
+        if (special.effect == STEP_KILLS_RING) {
+            sim_fault_named("ring deleted")->inject(process, 0);
+        }
         sim_pod_delete(process->pod);
         return false;
     }

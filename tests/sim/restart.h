@@ -12,6 +12,7 @@ void sim_restart_spoil_container(sim_process *victim, int64_t duration);
 void sim_restart_spoil_pod(sim_process *victim, int64_t duration);
 void sim_restart_fatal_step(sim_process *victim, int64_t duration);
 void sim_restart_pod_killing_step(sim_process *victim, int64_t duration);
+void sim_restart_ring_killing_step(sim_process *victim, int64_t duration);
 
 void sim_restart_crash(sim_process *process, bool hung);
 

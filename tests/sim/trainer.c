@@ -190,21 +190,38 @@ static void pass(sim_process *process, rk_route way) {
     compute(process);
 }
 
+static void find_other_setup(sim_process *process) {
+    if (rk_recovery_setup_differs(&process->data.recovery, "it resumes by itself")) {
+        process->data.cannot_replay = true;
+        sim_truth.divergences++;
+    } else {
+        process->pod->wrong_setup = true;
+        rk_recovery_fail(&process->data.recovery, REKNIT_MISMATCH, "its set-up differs");
+    }
+}
+
 static void route(sim_process *process) {
     sim_data *data = &process->data;
     sim_program *program = &process->trainer.program;
     sim_call call = sim_program_next(program);
     uint64_t position = call.kind == RK_CALL_LOAD || call.kind == RK_CALL_FINALIZE
                             ? RK_NO_POSITION
-                            : sim_journal_match(&data->journal, call.key, program->setup_calls);
+                            : sim_journal_match(&data->journal, call.key,
+                                                program->resume_calls_made + program->setup_calls);
     rk_route way = rk_recovery_route(&data->recovery, 0, call.kind, &position);
+    bool differs = way == RK_ROUTE_UNKNOWN ||
+                   (way == RK_ROUTE_SERVE && data->journal.entries[position].kind != call.kind);
+    if (differs && program->resume_calls > 0 && !program->loaded) {
+        find_other_setup(process);
+        return;
+    }
     SIM_CHECK(way != RK_ROUTE_UNKNOWN, "%s has a sound call refused", process->name);
     if (way == RK_ROUTE_WAIT) {
         if (call.kind == RK_CALL_LOAD && data->journal.staged.end) {
             sim_cover("load waits for a staged checkpoint");
         }
     } else if (way == RK_ROUTE_RUN) {
-        process->trainer.called = data->journal.done + 1;
+        process->trainer.called = sim_journal_next(&data->journal) + 1;
         process->trainer.called_at = sim_now;
         sim_call_begin(process);
     } else if (way == RK_ROUTE_TOO_LATE) {
@@ -241,6 +258,7 @@ void sim_trainer_serve(sim_process *process) {
         exit_trainer(process, true, "the job has finished");
     } else if (trainer->state == SIM_IN_INIT && rk_recovery_can_serve(recovery)) {
         trainer->program = (sim_program){.slot = (uint32_t)recovery->slot,
+                                         .resume_calls = sim_job.resume_calls,
                                          .reorders_keys = recovery->held.setup_ended};
         compute(process);
     } else if (trainer->state == SIM_IN_CALL && recovery->status.failure == REKNIT_OK &&

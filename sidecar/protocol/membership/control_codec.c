@@ -65,6 +65,7 @@ static void put_journal_state(rk_buffer *buffer, const rk_journal_state *held) {
     rk_put_u8(buffer, held->has_setup);
     rk_put_u8(buffer, held->holding);
     rk_put_u8(buffer, held->diverged);
+    rk_put_u8(buffer, held->setup_differs);
     rk_put_u8(buffer, held->knows_progress);
     rk_put_u8(buffer, held->boundary);
     rk_put_u8(buffer, held->has_state);
@@ -87,6 +88,7 @@ static void get_journal_state(rk_reader *reader, rk_journal_state *held) {
     held->has_setup = rk_get_u8(reader);
     held->holding = rk_get_u8(reader);
     held->diverged = rk_get_u8(reader);
+    held->setup_differs = rk_get_u8(reader);
     held->knows_progress = rk_get_u8(reader);
     held->boundary = rk_get_u8(reader);
     held->has_state = rk_get_u8(reader);
@@ -227,6 +229,7 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u64(buffer, roster->rollback.generation);
     rk_put_u64(buffer, roster->rollback.epoch);
     rk_put_u8(buffer, roster->rollback.from_disk);
+    rk_put_u8(buffer, roster->rollback.new_setup);
     put_saved_id(buffer, &roster->rollback.to);
     put_saved_id(buffer, &roster->rollback.inherited);
     rk_put_u32(buffer, roster->rollback.count);
@@ -268,6 +271,7 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     roster->rollback.generation = rk_get_u64(reader);
     roster->rollback.epoch = rk_get_u64(reader);
     roster->rollback.from_disk = rk_get_u8(reader);
+    roster->rollback.new_setup = rk_get_u8(reader);
     get_saved_id(reader, &roster->rollback.to);
     get_saved_id(reader, &roster->rollback.inherited);
     roster->rollback.count = rk_get_u32(reader);

@@ -194,6 +194,7 @@ static bool roll_back_in_memory(rk_member *member) {
     const char *why = why_no_plan(member);
     rk_rollback rollback = {
         .to = {.position = member->leadership.plan.checkpoint, .step = step_to_return_to(member)},
+        .new_setup = member->leadership.plan.new_setup,
         .inherited = last->inherited};
     if (last->to.position == rollback.to.position) {
         rollback.repeats = last->repeats;

@@ -2,21 +2,25 @@
  *
  *   0           setup_count        checkpoint      oldest_result          done
  *   | set-up ... | ... superseded ... | ... evicted ... | ... results ... |
+ *
+ * A rollback may drop the set-up and keep the checkpoint. The new set-up counts from 0 again, and
+ * if it grows past `checkpoint`, the results follow it.
  */
 #pragma once
 
 #include "base/slot_set.h"
 
 typedef struct {
-    bool has_history; /* false for a newcomer until its transfers are complete */
-    bool has_setup;   /* an understudy has the set-up entries, and they are final */
-    bool setup_ended; /* the last set-up entry is the load */
-    bool staged;      /* the call at `done` is a checkpoint, and its parts are kept */
-    bool holding;     /* at its checkpoint or load, until a plan says who is active from there */
-    bool diverged;    /* its trainer cannot repeat this history */
-    bool boundary;    /* the checkpoint is a boundary; see live_state.h */
-    bool has_state;   /* in a report: rk_recovery_has_state */
-    uint64_t image;   /* the position after the boundary whose image is here; 0 if there is none */
+    bool has_history;   /* false for a newcomer until its transfers are complete */
+    bool has_setup;     /* an understudy has the set-up entries, and they are final */
+    bool setup_ended;   /* the last set-up entry is the load */
+    bool staged;        /* the call at `done` is a checkpoint, and its parts are kept */
+    bool holding;       /* at its checkpoint or load, until a plan says who is active from there */
+    bool diverged;      /* its trainer cannot repeat this history */
+    bool setup_differs; /* and that is because it makes other calls in its set-up */
+    bool boundary;      /* the checkpoint is a boundary; see live_state.h */
+    bool has_state;     /* in a report: rk_recovery_has_state */
+    uint64_t image; /* the position after the boundary whose image is here; 0 if there is none */
     uint64_t image_step;
     bool knows_progress; /* in a report: it knows how far ranks have come in their messages */
     uint64_t setup_count;

@@ -2,8 +2,9 @@
 
 bool rk_recovery_loads_image(const rk_recovery *recovery) {
     const rk_journal_state *held = &recovery->held;
-    return held->boundary && held->image == held->checkpoint && held->done == held->checkpoint &&
-           recovery->role == RK_ROLE_ACTIVE && !recovery->in_flight;
+    return held->boundary && held->image == held->checkpoint &&
+           held->done == rk_resume_position(held) && recovery->role == RK_ROLE_ACTIVE &&
+           !recovery->in_flight;
 }
 
 static bool any_has_caught_up(const rk_recovery *recovery, uint32_t first, uint32_t end) {

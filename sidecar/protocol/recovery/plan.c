@@ -59,7 +59,8 @@ static int find_donor(const planner *p, uint32_t slot, uint64_t position) {
     for (uint32_t turn = 0; turn <= rk_roster_seats(p->roster); turn++) {
         uint32_t seat = sender_in_turn(p, slot, turn);
         const rk_journal_state *held = history_of(p, seat);
-        if (held && held->done == p->plan->cut && held->oldest_result <= position) {
+        if (held && held->done == p->plan->cut && held->oldest_result <= position &&
+            held->setup_count == p->furthest->setup_count) {
             return (int)seat;
         }
     }
@@ -248,13 +249,32 @@ static rk_plan_outcome plan_rollback(const planner *p) {
     return p->plan->checkpoint > 0 ? RK_PLAN_ROLL_BACK : RK_PLAN_LOST;
 }
 
+static bool is_further(const rk_journal_state *a, const rk_journal_state *b) {
+    return a->done > b->done || (a->done == b->done && a->setup_count > b->setup_count);
+}
+
+/* No transfer adds to the set-up of a member that has a checkpoint, so a second set-up that a pause
+ * has cut unevenly begins again. */
+static bool needs_new_setup(const planner *p, rk_error *why) {
+    for (uint32_t slot = 0; slot < p->roster->slot_count; slot++) {
+        const rk_journal_state *held = history_of(p, slot);
+        bool uneven =
+            held && p->plan->checkpoint > 0 && held->setup_count != p->furthest->setup_count;
+        if (uneven || (held && held->setup_differs)) {
+            rk_error_set(why, "the set-up, which was being run again, was interrupted");
+            return true;
+        }
+    }
+    return false;
+}
+
 rk_plan_outcome rk_plan_make(const rk_roster *roster, const rk_journal_state *const *reports,
                              rk_plan *plan, rk_error *why) {
     planner p = {.roster = roster, .reports = reports, .plan = plan};
     *plan = (rk_plan){.transfers = plan->transfers, .capacity = plan->capacity};
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
         const rk_journal_state *held = history_of(&p, seat);
-        if (held && (!p.furthest || held->done > p.furthest->done)) {
+        if (held && (!p.furthest || is_further(held, p.furthest))) {
             p.furthest = held;
         }
     }
@@ -277,6 +297,10 @@ rk_plan_outcome rk_plan_make(const rk_roster *roster, const rk_journal_state *co
     }
     if (!plan_locals(&p, why)) {
         return RK_PLAN_LOST;
+    }
+    plan->new_setup = needs_new_setup(&p, why);
+    if (plan->new_setup) {
+        return plan_rollback(&p);
     }
     if (may_be_stale(&p)) {
         rk_error_set(why, "every worker was lost but one that had handed over its slot");

@@ -26,6 +26,7 @@ typedef struct {
     uint64_t cut;        /* the furthest that any member has come; calls from here on run live */
     rk_slot_set active;  /* at that checkpoint */
     bool from_disk;      /* every member reads the checkpoint that the roster's rollback names */
+    bool new_setup;      /* with a rollback: the set-up results that the members hold will not do */
     bool boundary;       /* the checkpoint is one */
     bool retiring_lends; /* only retiring members have the state that the trainers must borrow */
     rk_slot_set know_progress; /* the slots whose reports say so */

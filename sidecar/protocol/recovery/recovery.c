@@ -81,8 +81,16 @@ static void return_to_image(rk_recovery *recovery, uint64_t position) {
         held->local_owners = recovery->image_owners;
         held->local_held = recovery->image_held;
     } else {
-        held->has_setup = true;
+        held->has_setup = held->setup_ended;
         *held = without_partial_history(held);
+    }
+}
+
+static void drop_setup(rk_journal_state *held) {
+    held->setup_count = 0;
+    held->has_setup = held->setup_ended = false;
+    if (!held->has_history) {
+        *held = (rk_journal_state){0};
     }
 }
 
@@ -97,11 +105,14 @@ static rk_recovery_step roll_back(rk_recovery *recovery, const rk_rollback *roll
     } else if (held->has_history && held->checkpoint != rollback->to.position) {
         return_to_image(recovery, rollback->to.position);
     }
+    if (rollback->new_setup) {
+        drop_setup(held);
+    }
     if (held->has_history) {
         held->done = held->oldest_result = rk_resume_position(held);
         held->holding = true;
     }
-    held->diverged = recovery->status.diverged = false;
+    held->diverged = held->setup_differs = recovery->status.diverged = false;
     recovery->status.saving = RK_UNSAVED;
     recovery->generation = rollback->generation;
     recovery->in_flight = false;
@@ -209,9 +220,11 @@ bool rk_recovery_needs_inherited(const rk_recovery *recovery, const rk_view *vie
 
 void rk_recovery_add_entry(rk_recovery *recovery, rk_call_kind kind) {
     rk_journal_state *held = &recovery->held;
-    held->done++;
-    if (!held->setup_ended) {
-        held->setup_count = held->oldest_result = held->done;
+    if (held->setup_ended) {
+        held->done++;
+    } else {
+        held->setup_count++;
+        held->done = held->oldest_result = rk_resume_position(held);
         held->setup_ended = recovery->status.setup_ended = kind == RK_CALL_LOAD;
         held->holding = held->setup_ended;
     }
@@ -222,7 +235,8 @@ void rk_recovery_add_checkpoint(rk_recovery *recovery, const rk_plan *plan,
     rk_journal_state *held = &recovery->held;
     RK_ASSERT(!held->has_history);
     held->boundary = boundary;
-    held->done = held->checkpoint = held->oldest_result = plan->checkpoint;
+    held->checkpoint = plan->checkpoint;
+    held->done = held->oldest_result = rk_resume_position(held);
     held->local_owners = *owners;
 }
 
@@ -336,6 +350,15 @@ void rk_recovery_diverge(rk_recovery *recovery, const char *reason) {
         recovery->held.diverged = recovery->status.diverged = true;
         rk_text_copy(recovery->status.reason, sizeof recovery->status.reason, reason);
     }
+}
+
+bool rk_recovery_setup_differs(rk_recovery *recovery, const char *reason) {
+    if (recovery->role != RK_ROLE_ACTIVE || !recovery->held.has_history) {
+        return false;
+    }
+    rk_recovery_diverge(recovery, reason);
+    recovery->held.setup_differs = recovery->held.diverged;
+    return true;
 }
 
 bool rk_recovery_can_serve(const rk_recovery *recovery) {

@@ -137,6 +137,11 @@ void rk_recovery_fail_after_finalize(rk_recovery *recovery, const char *reason);
 /* The trainer's replay cannot go on, so the job must roll back. */
 void rk_recovery_diverge(rk_recovery *recovery, const char *reason);
 
+/* A trainer's set-up is not the one in the journal, as when its script has found a save of its own.
+ * Asks for a rollback in which all run their set-up again. False for an understudy, which is not
+ * worth that. */
+bool rk_recovery_setup_differs(rk_recovery *recovery, const char *reason);
+
 /* A trainer's init may return. */
 bool rk_recovery_can_serve(const rk_recovery *recovery);
 

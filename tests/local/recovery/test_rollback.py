@@ -95,14 +95,31 @@ def test_a_replay_that_keeps_diverging_fails_the_job(training):
     assert re.search("op=max.*Rolling back 2 times", job.failure())
 
 
-def test_a_set_up_that_differs_fails_at_once(training):
+def test_a_set_up_that_differs_from_the_other_ranks_fails_the_job(training):
     run = training(3)
     job = run.start_held_at("step-5")
     run.tell(1, "change-setup")
     run.kill_trainer(1)
     run.release()
-    assert "allgather" in job.failure()
-    assert not job.events("rolled_back")
+    assert re.search("disagree.*allgather", job.failure())
+    assert len(job.events("rolled_back", pod="worker-0")) == 1
+
+
+@pytest.mark.parametrize("lost", ["trainer", "worker"])
+@pytest.mark.parametrize("point", ["step-1", "step-5"])
+def test_a_script_that_resumes_by_itself_runs_its_set_up_again(training, lost, point):
+    """Its new set-up has more calls than the job had made by its checkpoint."""
+    run = training(3)
+    job = run.start_held_at(point)
+    for worker in range(3):
+        run.tell(worker, "resume-by-itself")
+    run.kill(1, lost)
+    assert "runs its set-up afresh" in job.wait_for("rolled_back")["message"]
+    run.advance_to(point)
+    job.kill_workers(2)  # whose successor replays the new set-up
+    run.finish(restarted=range(3))
+    assert len(job.events("rolled_back", pod="worker-0")) == 1
+    assert job.events("trainer_loaded", rank=0)[-1]["step"] == (3 if point == "step-5" else 0)
 
 
 def test_a_worker_is_lost_during_a_rollback(training):

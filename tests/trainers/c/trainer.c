@@ -18,6 +18,7 @@
 enum {
     SMALL = 13,
     MOST_RANKS = 24,
+    RESUME_CALLS = 40,
     SLOW_STEP_US = 10000
 };
 
@@ -110,6 +111,9 @@ static void set_up(void) {
     uint64_t seed = mix(0, (uint64_t)rank + 1);
     local[0] = seed;
     pass("joined");
+    for (int i = is_told_to("resume-by-itself") ? RESUME_CALLS : 0; i > 0; i--) {
+        check(reknit_barrier(world, NULL));
+    }
     check(reknit_broadcast(&seed, shared, 1, REKNIT_UINT64, (int)size - 1, world, NULL));
     draw(scale, SMALL);
     reknit_options named = {.struct_size = sizeof named, .name = "scale", .ticket = &ticket};
