@@ -37,12 +37,19 @@ typedef struct {
     size_t setup_count;
 } rk_saved_common;
 
+typedef struct {
+    uint32_t slot;
+    rk_bytes bytes;
+} rk_saved_local;
+
 /* What one worker writes of a checkpoint. */
 typedef struct {
     rk_saved_id id;
     const rk_saved_common *common; /* NULL for all but the chief */
     uint32_t slot;
-    const rk_bytes *local; /* NULL if it has no local part */
+    const rk_bytes *local;          /* NULL if it has no local part */
+    const rk_saved_local *replicas; /* the parts that it writes for workers that are gone */
+    size_t replica_count;
     rk_image_layout image;
     uint32_t share; /* of the image, which `shares` workers write between them */
     uint32_t shares;

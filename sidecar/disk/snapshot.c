@@ -50,16 +50,20 @@ static void take_share(rk_disk_contribution *own, const rk_slot_set *contributor
     }
 }
 
+static rk_saved_id id_of(const rk_journal *journal, const rk_recovery *recovery) {
+    return (rk_saved_id){.generation = recovery->generation,
+                         .position = recovery->held.checkpoint,
+                         .epoch = recovery->status.epoch,
+                         .step = journal->committed.step};
+}
+
 rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
                               const rk_roster *roster, bool is_chief, const rk_image_layout *layout,
                               const rk_image_source *source) {
     rk_span local = journal->committed.locals[recovery->slot];
     rk_snapshot *snapshot = rk_allocate(1, sizeof *snapshot);
     rk_disk_contribution *own = &snapshot->contribution;
-    *own = (rk_disk_contribution){.id = {.generation = recovery->generation,
-                                         .position = recovery->held.checkpoint,
-                                         .epoch = recovery->status.epoch,
-                                         .step = journal->committed.step},
+    *own = (rk_disk_contribution){.id = id_of(journal, recovery),
                                   .slot = (uint32_t)recovery->slot,
                                   .local = local.length > 0 ? &snapshot->local : NULL,
                                   .image = layout ? *layout : (rk_image_layout){0}};
@@ -81,6 +85,34 @@ rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
     return snapshot;
 }
 
+rk_snapshot *rk_snapshot_take_files(rk_journal *journal, const rk_recovery *recovery,
+                                    const rk_roster *roster, bool common,
+                                    const rk_slot_set *parts) {
+    rk_snapshot *snapshot = rk_allocate(1, sizeof *snapshot);
+    rk_disk_contribution *own = &snapshot->contribution;
+    snapshot->replicas = rk_allocate(roster->slot_count, sizeof *snapshot->replicas);
+    snapshot->held =
+        rk_allocate(recovery->held.setup_count + 1 + roster->slot_count, sizeof(rk_span));
+    *own = (rk_disk_contribution){.id = id_of(journal, recovery),
+                                  .slot = (uint32_t)recovery->slot,
+                                  .replicas = snapshot->replicas};
+    take_share(own, &recovery->contributors);
+    rk_write_guard_init(&snapshot->guard, NULL);
+    rk_write_guard_end_source(&snapshot->guard);
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        rk_span part = journal->committed.locals[slot];
+        if (rk_slot_set_has(parts, slot) && part.length > 0) {
+            hold(snapshot, journal, part);
+            snapshot->replicas[own->replica_count++] =
+                (rk_saved_local){slot, bytes_of(journal, part)};
+        }
+    }
+    if (common) {
+        take_common(snapshot, journal, recovery, roster);
+    }
+    return snapshot;
+}
+
 void rk_snapshot_cancel(rk_snapshot *snapshot, rk_journal *journal) {
     rk_write_guard_cancel(&snapshot->guard);
     while (snapshot->held_count > 0) {
@@ -92,6 +124,7 @@ void rk_snapshot_release(rk_snapshot *snapshot, rk_journal *journal) {
     rk_snapshot_cancel(snapshot, journal);
     free(snapshot->held);
     free(snapshot->setup);
+    free(snapshot->replicas);
     free(snapshot);
 }
 

@@ -14,6 +14,7 @@ typedef struct {
     rk_bytes local;
     rk_saved_common common;
     rk_saved_entry *setup;
+    rk_saved_local *replicas;
     char environment[RK_ENVIRONMENT_SIZE];
     rk_span *held;
     size_t held_count;
@@ -25,6 +26,11 @@ typedef struct {
 rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
                               const rk_roster *roster, bool is_chief, const rk_image_layout *layout,
                               const rk_image_source *source);
+
+/* Of the committed checkpoint, which has no state image: its common file if asked, and the local
+ * parts of these slots that are here. */
+rk_snapshot *rk_snapshot_take_files(rk_journal *journal, const rk_recovery *recovery,
+                                    const rk_roster *roster, bool common, const rk_slot_set *parts);
 
 /* Gives the journal's memory back and ends the source, even during a write, which may then fail. */
 void rk_snapshot_cancel(rk_snapshot *snapshot, rk_journal *journal);

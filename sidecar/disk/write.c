@@ -101,9 +101,9 @@ static reknit_status write_common(writing *task, const rk_saved_common *common, 
     return finish_part(task, header.file.part, &output, error);
 }
 
-static reknit_status write_local(writing *task, const rk_bytes *local, rk_error *error) {
-    rk_disk_header header =
-        header_of(task, (rk_disk_part){RK_PART_SLOT, task->contribution->slot, 0});
+static reknit_status write_local(writing *task, uint32_t slot, const rk_bytes *local,
+                                 rk_error *error) {
+    rk_disk_header header = header_of(task, (rk_disk_part){RK_PART_SLOT, slot, 0});
     header.payload_length = local->length;
     rk_disk_output output;
     start_part(task, task->folder, &header, &output);
@@ -143,7 +143,10 @@ static reknit_status write_files(writing *task, rk_error *error) {
     if (own->common) {
         RK_TRY(write_common(task, own->common, error));
     }
-    return own->local ? write_local(task, own->local, error) : REKNIT_OK;
+    for (size_t i = 0; i < own->replica_count; i++) {
+        RK_TRY(write_local(task, own->replicas[i].slot, &own->replicas[i].bytes, error));
+    }
+    return own->local ? write_local(task, own->slot, own->local, error) : REKNIT_OK;
 }
 
 reknit_status rk_disk_write(const rk_disk *disk, const rk_disk_contribution *contribution,

@@ -11,11 +11,7 @@ static bool job_is_over(const rk_drain *drain) {
 }
 
 bool rk_drain_may_go(rk_drain *drain) {
-    rk_role role = drain->recovery->role;
-    /* A member with no trainer would never reach the checkpoint that it is waiting for. */
-    bool needed =
-        role == RK_ROLE_RETIRING || (role == RK_ROLE_ACTIVE && drain->recovery->status.has_trainer);
-    if (needed && !job_is_over(drain)) {
+    if (!rk_recovery_may_leave(drain->recovery) && !job_is_over(drain)) {
         return false;
     }
     rk_checkpoint_writer_hurry(drain->checkpoint_writer);
@@ -54,5 +50,15 @@ void rk_drain_on_trainer_join(rk_drain *drain) {
     if (drain->let_go) {
         drain->let_go = false;
         post(drain, &(rk_notice){0});
+    }
+}
+
+void rk_drain_rescue(rk_drain *drain, rk_recovery *recovery, rk_journal *journal) {
+    if (rk_recovery_take_rescue(recovery) &&
+        !rk_checkpoint_writer_has_newest(drain->checkpoint_writer)) {
+        rk_checkpoint_writer_submit(drain->checkpoint_writer,
+                                    rk_snapshot_take_files(journal, recovery, &drain->view->roster,
+                                                           recovery->hints.rescue.common,
+                                                           &recovery->hints.rescue.parts));
     }
 }

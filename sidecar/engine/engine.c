@@ -175,6 +175,7 @@ static bool follow_view(rk_engine *engine) {
     while ((step = rk_recovery_follow(&engine->recovery, &engine->view)) != RK_STEP_NONE) {
         take_step(engine, step);
     }
+    rk_drain_rescue(&engine->drain, &engine->recovery, &engine->journal);
     rk_lifecycle_end_hung(&engine->ranks, engine->events);
     if (engine->view.failure != REKNIT_OK) {
         rk_local_ranks_disconnect_all(&engine->ranks, RK_TRAINER_JOINED, engine->view.failure,

@@ -68,8 +68,8 @@ const char *rk_phase_name(rk_phase phase) {
 }
 
 const char *rk_loss_name(rk_loss loss) {
-    static const char *const names[RK_LOSSES] = {"none",      "closed",    "silent",
-                                                 "pod_gone",  "restarted", "link",
-                                                 "preempted", "dismissed", "crashed"};
+    static const char *const names[RK_LOSSES] = {"none",      "closed",    "silent",    "pod_gone",
+                                                 "restarted", "link",      "preempted", "dismissed",
+                                                 "crashed",   "pod_ending"};
     return names[loss];
 }

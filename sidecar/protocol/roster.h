@@ -42,9 +42,10 @@ typedef enum {
     RK_LOSS_POD_GONE,
     RK_LOSS_RESTARTED,
     RK_LOSS_LINK,
-    RK_LOSS_PREEMPTED, /* it had a notice, and left at a checkpoint */
-    RK_LOSS_DISMISSED, /* it had a hand-over seat, and is not needed */
-    RK_LOSS_CRASHED,   /* its trainer kept dying, or did not come back */
+    RK_LOSS_PREEMPTED,  /* it had a notice, and left at a checkpoint */
+    RK_LOSS_DISMISSED,  /* it had a hand-over seat, and is not needed */
+    RK_LOSS_CRASHED,    /* its trainer kept dying, or did not come back */
+    RK_LOSS_POD_ENDING, /* it had a notice, and could reach no checkpoint */
     RK_LOSSES
 } rk_loss;
 
@@ -124,6 +125,7 @@ typedef struct {
     rk_identity leader;
     uint32_t minority;        /* not 0: the leader hears only this many members, at most half */
     uint64_t disturbed_epoch; /* the newest that changed more than the hand-over seats */
+    bool held_on_disk;        /* every member wrote its files of the checkpoint of the last hold */
     rk_policy policy;
     rk_rollback rollback;
     rk_setbacks setbacks;
@@ -173,6 +175,7 @@ bool rk_roster_ended(const rk_roster *roster);
 /* "Forming", "Running", "Paused", "Finished", "Failed". */
 const char *rk_phase_name(rk_phase phase);
 
-/* "none", "closed", "silent", "pod_gone", "restarted", "link", "preempted", "dismissed", "crashed".
+/* "none", "closed", "silent", "pod_gone", "restarted", "link", "preempted", "dismissed", "crashed",
+ * "pod_ending".
  */
 const char *rk_loss_name(rk_loss loss);

@@ -19,6 +19,7 @@ static const char *const loss_sentences[RK_LOSSES] = {
     [RK_LOSS_LINK] = "its data links kept failing",
     [RK_LOSS_PREEMPTED] = "it had a notice, and left at a checkpoint",
     [RK_LOSS_DISMISSED] = "it is not needed",
+    [RK_LOSS_POD_ENDING] = "its pod was about to end, and no checkpoint was near",
     [RK_LOSS_CRASHED] = "its trainer kept dying, or did not come back",
 };
 

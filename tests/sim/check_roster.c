@@ -131,7 +131,7 @@ static void check_promotion(const rk_roster *old, const rk_roster *next, uint32_
     if (old->slots[slot].dropped) {
         check_hold(old, "ring grew");
     } else if (rk_roster_handover_seat(next, slot)->retiring &&
-               next->slots[slot].last_loss != RK_LOSS_CRASHED) {
+               next->slots[slot].last_loss == RK_LOSS_NONE) {
         check_hold(old, "handed over");
         SIM_CHECK(holder->pod->warning.ever, "%s retires without a notice", holder->name);
         if (!holder_of(next, slot)->control.status.ready) {

@@ -26,12 +26,12 @@ static const char *const names[] = {
     "load waits for a staged checkpoint", "call outlives its trainer", "pause after finalize",
     "trained through an outage", "stalled rank named",
     /* Notices and elasticity */
-    "understudy assigned", "handed over", "handed over at the last chance", "left at a checkpoint",
-    "left a paused ring", "outage with an understudy", "hold ended with no change",
-    "leader stepped down", "lost: preempted", "lost: dismissed", "retiring member lost",
-    "understudy fills an empty slot", "understudy failed alone", "tainted pod fills a slot",
-    "ring started small", "ring shrank", "ring grew", "refilled from below the minimum",
-    "elastic slot does without its part",
+    "loss, and notice to the rest", "crash, and notice", "paused ring saved", "understudy assigned",
+    "handed over", "handed over at the last chance", "left at a checkpoint", "left a paused ring",
+    "outage with an understudy", "hold ended with no change", "leader stepped down",
+    "lost: preempted", "lost: dismissed", "retiring member lost", "understudy fills an empty slot",
+    "understudy failed alone", "tainted pod fills a slot", "ring started small", "ring shrank",
+    "ring grew", "refilled from below the minimum", "elastic slot does without its part",
     /* Rollbacks and failures */
     "rollback for a trainer", "rollback for a newcomer", "rollback to a retiring member",
     "script saves by itself", "set-up run again", "second set-up interrupted",

@@ -232,6 +232,7 @@ void sim_data_follow(sim_process *process, const rk_view *view) {
          (step = rk_recovery_follow(&data->recovery, view)) != RK_STEP_NONE;) {
         take_step(process, step, former_role);
     }
+    sim_disk_rescue(process);
     sim_notice_heed(process);
     sim_data_stir(process);
 }

@@ -138,6 +138,21 @@ void sim_disk_save(sim_process *process) {
     sim_faults_moment(process, SIM_AT_SAVE);
 }
 
+void sim_disk_rescue(sim_process *process) {
+    sim_data *data = &process->data;
+    if (!rk_recovery_take_rescue(&data->recovery)) {
+        return;
+    }
+    files *written = files_of(&data->journal, data->recovery.generation);
+    written->id.epoch = data->recovery.status.epoch;
+    written->has_common = data->recovery.hints.rescue.common;
+    written->checkpoint.held &= sim_bits(&data->recovery.hints.rescue.parts);
+    sim_after(latency(), (sim_event){.run = finish_write,
+                                     .process = process,
+                                     .item = written,
+                                     .number = data->recovery.status.incarnation});
+}
+
 /* Why a scan passes over this checkpoint, or NULL. */
 static const char *flaw_of(const files *saved, const rk_rollback *rollback) {
     if (!saved->committed) {

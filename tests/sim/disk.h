@@ -19,3 +19,6 @@ rk_saved_id sim_disk_newest(void);
 
 void sim_disk_full_until(int64_t time);
 void sim_disk_damage_newest(void);
+
+/* Writes the files that the leader has asked for, if any, of the committed checkpoint. */
+void sim_disk_rescue(sim_process *process);

@@ -284,6 +284,55 @@ static void notify_all(sim_process *victim, int64_t duration) {
     }
 }
 
+/* The event's number is the checkpoint that every member had. */
+static void check_rescue(const sim_event *event) {
+    if (sim_job.scenario == SIM_MILD && !rk_roster_ended(sim_store_roster())) {
+        SIM_CHECK(sim_disk_newest().position >= event->number,
+                  "a paused ring lets its notices run out, and has not saved its checkpoint");
+        sim_cover("paused ring saved");
+    }
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        sim_pod *pod = &sim_cluster.pods[i];
+        if (pod->warning.terminating || pod == event->item) {
+            pod->replaced = false;
+            sim_pod_replace(pod);
+        }
+    }
+}
+
+/* No replacement comes until the notices have run out. */
+static void lose_and_notify_all(sim_process *victim, int64_t duration) {
+    uint64_t checkpoint =
+        sim_job.has_disk && !sim_job.live_state ? victim->data.journal.committed.end : 0;
+    for (uint32_t i = 0; i < sim_cluster.process_count; i++) {
+        checkpoint = RK_MIN(checkpoint, sim_cluster.processes[i]->data.journal.committed.end);
+    }
+    if (checkpoint == 0 || sim_job.extra_pods > 0 || sim_elastic() || sim_truth.faults > 1) {
+        return;
+    }
+    duration = 2 * (RK_PLANNED_NOTICE_MS + sim_job.timeout);
+    for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
+        sim_cluster.pods[i].replaced = true;
+    }
+    sim_pod_delete(victim->pod);
+    notify_all(victim, duration);
+    sim_truth_disturb(duration);
+    sim_after(duration - 1,
+              (sim_event){.run = check_rescue, .item = victim->pod, .number = checkpoint});
+}
+
+/* Its trainer is not restarted, as its pod is ending. */
+static void crash_and_notify(sim_process *victim, int64_t duration) {
+    (void)duration;
+    if (victim->data.journal.committed.end > 0 && !sim_job.live_state) {
+        sim_trainer_withhold(victim);
+        sim_notice_with_deadline(victim->pod, SIM_LONGEST_NOTICE_MS);
+        sim_truth_disturb(SIM_LONGEST_NOTICE_MS);
+        victim->impaired = true;
+        sim_data_stir(victim);
+    }
+}
+
 static const sim_fault faults[] = {
     {"trainer crash", crash_trainer, SIM_HARMLESS},
     {"trainer crash", crash_trainer, SIM_HARMLESS},
@@ -321,6 +370,8 @@ static const sim_fault faults[] = {
     {"step kills every pod", sim_restart_ring_killing_step, SIM_ROUGH_ONLY},
     {"step kills its pod", sim_restart_pod_killing_step, SIM_ROUGH_ONLY},
     {"script saves by itself", save_by_itself, SIM_ALONE},
+    {"loss, and notice to the rest", lose_and_notify_all, SIM_LOSS_ALONE},
+    {"crash, and notice", crash_and_notify, SIM_LOSS_ALONE},
     {"replay differs", spoil_replays, SIM_ROUGH_ONLY},
     {"disk full", fill_disk, SIM_HARMLESS},
     {"checkpoint damaged", damage_checkpoint, SIM_ROUGH_ONLY},

@@ -50,6 +50,11 @@ static bool mild_job_with_sole_copies(void) {
             (sim_job.replicas == 0 && sim_job.local_owners && !sim_elastic()));
 }
 
+static bool mild_job_with_a_disk(void) {
+    return sim_job.scenario == SIM_MILD && sim_job.has_disk && sim_job.extra_pods == 0 &&
+           !sim_elastic() && !sim_job.live_state;
+}
+
 static bool rough_job(void) {
     return sim_job.scenario == SIM_ROUGH;
 }
@@ -70,6 +75,12 @@ static const struct {
     {job_with_live_state,
      4,
      {{SIM_AT_RESULT, "trainer crash", 0, 0}, {SIM_AT_LENDING, "trainer crash", 0, 0}}},
+    {mild_job_with_sole_copies,
+     2,
+     {{SIM_AT_COMMIT, "crash, and notice", 0, 0}, {SIM_AT_COMMIT, "crash, and notice", 1, 0}}},
+    {mild_job_with_a_disk,
+     4,
+     {{SIM_AT_COMMIT, "loss, and notice to the rest", 0, 0}, {SIM_AT_FINALIZE, NULL, 0, 0}}},
     {mild_job_with_sole_copies,
      1,
      {{SIM_AT_COMMIT, "bad pod", 0, 0}, {SIM_AT_COMMIT, "bad pod", 1, 0}}},

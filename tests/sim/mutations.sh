@@ -152,5 +152,11 @@ mutate "a set-up that differs is never run again" recovery/recovery.c \
     'if (rollback->new_setup) {' 'if (false) {'
 mutate "a second set-up goes on from uneven places" recovery/plan.c \
     'uneven || (held' '(uneven && false) || (held'
+mutate "a paused ring with notices saves nothing" membership/notices.c \
+    '!safe && member->view.roster.policy.has_checkpoint_dir' 'false'
+mutate "a notice's only copy is not passed on to a spare" membership/notices.c \
+    'peer->last.progress.checkpoint > 0 &&' 'false &&'
+mutate "a member with a notice and no trainer leaves with the only copy" recovery/rescue.c \
+    'recovery->hints.rescue.may_leave' 'true'
 
 exit "$status"

@@ -89,8 +89,9 @@ rk_notice sim_notice_listed(const sim_pod *pod, int64_t as_of) {
 
 void sim_notice_heed(sim_process *process) {
     sim_warning *warning = &process->pod->warning;
-    if (process->data.view.notice.deadline_ms != 0 && process->data.recovery.mode == RK_WAITING &&
-        !warning->heeded) {
+    if (process->data.view.notice.deadline_ms != 0 &&
+        rk_recovery_may_leave(&process->data.recovery) &&
+        process->data.recovery.role != RK_ROLE_UNDERSTUDY && !warning->heeded) {
         warning->heeded = true;
         sim_pod_delete_after(process->pod, sim_delay(50, sim_job.timeout));
     }

@@ -170,6 +170,7 @@ void rk_heartbeat_encode(const rk_heartbeat *heartbeat, int64_t now, rk_buffer *
     put_notice(buffer, &heartbeat->notice, now);
     rk_put_u64(buffer, heartbeat->progress.done);
     rk_put_u64(buffer, heartbeat->progress.step);
+    rk_put_u64(buffer, heartbeat->progress.checkpoint);
     rk_put_u64(buffer, heartbeat->progress.answered);
     rk_put_u8(buffer, heartbeat->progress.waiting);
     rk_put_u64(buffer, heartbeat->progress.late);
@@ -190,6 +191,7 @@ bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, const void *bytes
     get_notice(&reader, &heartbeat->notice, now);
     heartbeat->progress.done = rk_get_u64(&reader);
     heartbeat->progress.step = rk_get_u64(&reader);
+    heartbeat->progress.checkpoint = rk_get_u64(&reader);
     heartbeat->progress.answered = rk_get_u64(&reader);
     heartbeat->progress.waiting = rk_get_u8(&reader);
     heartbeat->progress.late = rk_get_u64(&reader);
@@ -226,6 +228,7 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u8(buffer, roster->policy.has_checkpoint_dir);
     rk_put_u8(buffer, roster->policy.verify_replay);
     rk_put_u64(buffer, roster->disturbed_epoch);
+    rk_put_u8(buffer, roster->held_on_disk);
     rk_put_u64(buffer, roster->rollback.generation);
     rk_put_u64(buffer, roster->rollback.epoch);
     rk_put_u8(buffer, roster->rollback.from_disk);
@@ -268,6 +271,7 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     roster->policy.has_checkpoint_dir = rk_get_u8(reader);
     roster->policy.verify_replay = rk_get_u8(reader);
     roster->disturbed_epoch = rk_get_u64(reader);
+    roster->held_on_disk = rk_get_u8(reader);
     roster->rollback.generation = rk_get_u64(reader);
     roster->rollback.epoch = rk_get_u64(reader);
     roster->rollback.from_disk = rk_get_u8(reader);
@@ -347,6 +351,10 @@ static void put_hints(rk_buffer *buffer, const rk_leader_hints *hints) {
     put_set(buffer, &hints->stalled);
     rk_put_u64(buffer, hints->stalled_locals);
     rk_put_u64(buffer, hints->hang);
+    rk_put_u8(buffer, hints->rescue.may_leave);
+    rk_put_u64(buffer, hints->rescue.checkpoint);
+    rk_put_u8(buffer, hints->rescue.common);
+    put_set(buffer, &hints->rescue.parts);
 }
 
 static void get_hints(rk_reader *reader, rk_leader_hints *hints) {
@@ -357,6 +365,10 @@ static void get_hints(rk_reader *reader, rk_leader_hints *hints) {
     get_set(reader, &hints->stalled);
     hints->stalled_locals = rk_get_u64(reader);
     hints->hang = rk_get_u64(reader);
+    hints->rescue.may_leave = rk_get_u8(reader);
+    hints->rescue.checkpoint = rk_get_u64(reader);
+    hints->rescue.common = rk_get_u8(reader);
+    get_set(reader, &hints->rescue.parts);
 }
 
 void rk_update_encode(const rk_leader_update *update, int64_t now, rk_buffer *buffer) {

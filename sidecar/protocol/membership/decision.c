@@ -120,7 +120,8 @@ static bool change_members(rk_member *member, rk_seat_counts count, bool silent_
     }
     bool all_in_touch = count.in_touch == rk_roster_seated(roster);
     if (!disturbed && all_in_touch && roster->phase == RK_PHASE_RUNNING) {
-        disturbed = rk_mend_links(member) || rk_end_hold(member);
+        disturbed = rk_mend_links(member) || rk_end_hold(member) ||
+                    (!seats_differ(roster, &member->proposal) && rk_rescue_by_spare(member));
     }
     disturbed |= rk_make_whole(member, count);
     if (!disturbed && !seats_differ(roster, &member->proposal)) {

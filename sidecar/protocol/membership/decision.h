@@ -7,6 +7,11 @@
 
 #include "protocol/membership/member_state.h"
 
+enum {
+    /* With less than this left of a notice, nothing more is waited for. */
+    RK_LAST_CHANCE_MS = 6000
+};
+
 /* decision.c */
 
 /* Returns true if the proposal differs from the roster. */
@@ -22,6 +27,14 @@ bool rk_ring_is_live(const rk_member *member);
 
 /* False while a new leader may not have. */
 bool rk_has_heard_spares(rk_member *member);
+
+/* notices.c */
+
+/* Sets each peer's `rescue`. */
+void rk_hint_at_rescue(rk_member *member);
+
+/* Returns whether a slot changes hands. */
+bool rk_rescue_by_spare(rk_member *member);
 
 /* stall.c */
 
@@ -94,8 +107,12 @@ bool rk_make_whole(rk_member *member, rk_seat_counts count);
 /* Assigns understudies, and dismisses those in hand-over seats that are not needed. */
 void rk_manage_handover_seats(rk_member *member);
 
-/* The understudy takes the slot, and the slot's member retires. */
-void rk_swap_seats(rk_roster *next, uint32_t slot);
+/* The slot's understudy, or else a candidate, or NULL. */
+const rk_peer *rk_spare_for(const rk_member *member, uint32_t slot);
+
+/* Between checkpoints, gives the slot to that spare, which replays. The old member stays in the
+ * hand-over seat until it has passed its state on. False if there is no spare. */
+bool rk_retire_for_spare(rk_member *member, uint32_t slot, rk_loss loss);
 
 /* Once the whole ring holds at a checkpoint, makes the changes that it holds for and returns true.
  */

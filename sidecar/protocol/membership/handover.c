@@ -6,8 +6,6 @@
 enum {
     /* With more time than this left, a member trains on in the hope of a spare. */
     LEAVING_TIME_MS = 30000,
-    /* With less than this, it stops waiting for one that is starting. */
-    LAST_CHANCE_MS = 6000,
 };
 
 typedef enum {
@@ -67,7 +65,7 @@ static bool spare_in_sight(const rk_member *member) {
 }
 
 static bool must_leave(rk_member *member, const rk_peer *peer) {
-    return ends_within(member, peer, LAST_CHANCE_MS) ||
+    return ends_within(member, peer, RK_LAST_CHANCE_MS) ||
            (ends_within(member, peer, LEAVING_TIME_MS) && rk_has_heard_spares(member) &&
             !spare_in_sight(member));
 }
@@ -77,7 +75,7 @@ static slot_change change_for(rk_member *member, uint32_t slot, bool saved) {
     const rk_peer *holder = member->peers.seats[slot];
     const rk_peer *understudy = understudy_of(member, slot);
     if (understudy && (!holder || rk_peer_has_notice(holder))) {
-        bool last_chance = ends_within(member, holder, LAST_CHANCE_MS);
+        bool last_chance = ends_within(member, holder, RK_LAST_CHANCE_MS);
         bool ready = understudy->last.status.ready && !rk_peer_has_notice(understudy);
         return rk_in_touch(member, understudy) && (ready || last_chance) ? CHANGE_SWAP
                                                                          : CHANGE_NONE;
@@ -112,7 +110,7 @@ void rk_hint_at_handover(rk_member *member, rk_leader_hints *hints) {
                    member->now - member->leadership.read_at < 3 * rk_member_interval(member);
 }
 
-void rk_swap_seats(rk_roster *next, uint32_t slot) {
+static void swap(rk_roster *next, uint32_t slot) {
     rk_slot *handover_seat = rk_roster_handover_seat(next, slot);
     rk_slot leaving = next->slots[slot];
     next->slots[slot] =
@@ -120,6 +118,35 @@ void rk_swap_seats(rk_roster *next, uint32_t slot) {
     *handover_seat = (rk_slot){.member = leaving.member,
                                .since_epoch = leaving.since_epoch,
                                .retiring = leaving.member.incarnation != 0};
+}
+
+const rk_peer *rk_spare_for(const rk_member *member, uint32_t slot) {
+    const rk_peer *waiting = member->peers.seats[member->view.roster.slot_count + slot];
+    if (waiting) {
+        bool fit = !rk_roster_handover_seat(&member->view.roster, slot)->retiring &&
+                   rk_in_touch(member, waiting);
+        return fit ? waiting : NULL;
+    }
+    rk_slot_set wanted = {0};
+    const rk_peer *chosen[RK_MAX_WORKERS] = {0};
+    rk_slot_set_add(&wanted, slot);
+    rk_choose_anybody(member, &wanted, chosen);
+    return chosen[slot];
+}
+
+bool rk_retire_for_spare(rk_member *member, uint32_t slot, rk_loss loss) {
+    rk_roster *next = &member->proposal;
+    const rk_peer *spare = rk_spare_for(member, slot);
+    if (!spare || rk_peer_notice(spare)->deadline_ms != 0 || !rk_ring_is_live(member)) {
+        return false;
+    }
+    if (spare->seat == RK_NO_SLOT) {
+        *rk_roster_handover_seat(next, slot) =
+            (rk_slot){.member = spare->last.identity, .since_epoch = next->epoch + 1};
+    }
+    swap(next, slot);
+    next->slots[slot].last_loss = loss;
+    return true;
 }
 
 /* All must hold, so that whoever survives the next loss has this checkpoint. */
@@ -141,6 +168,7 @@ bool rk_end_hold(rk_member *member) {
             return false;
         }
     }
+    member->proposal.held_on_disk = saved;
     bool live = rk_ring_is_live(member);
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         /* If all the others left, its older checkpoint would be taken for the job's state. */
@@ -150,7 +178,7 @@ bool rk_end_hold(rk_member *member) {
         slot_change change = change_for(member, slot, saved);
         if (change == CHANGE_SWAP &&
             rk_roster_handover_seat(&member->proposal, slot)->member.incarnation) {
-            rk_swap_seats(&member->proposal, slot);
+            swap(&member->proposal, slot);
         } else if (change == CHANGE_LEAVE) {
             rk_evict(member, slot, RK_LOSS_PREEMPTED);
         }
@@ -171,7 +199,7 @@ static bool paused_on_disk(const rk_member *member) {
             return false;
         }
     }
-    return true;
+    return roster->held_on_disk; /* one that has left may have failed to write its files */
 }
 
 /* Those that stay could replay the job for those that go. */

@@ -129,10 +129,12 @@ static void probe_the_closed(rk_member *member) {
 }
 
 static rk_leader_update update_for(const rk_member *member, const rk_peer *peer, bool degraded) {
+    rk_leader_hints hints = member->leadership.hints;
+    hints.rescue = peer->rescue;
     return (rk_leader_update){.leader = member->view.incarnation,
                               .minority = member->leadership.minority,
                               .degraded = degraded,
-                              .hints = member->leadership.hints,
+                              .hints = hints,
                               .pod_listed = member->leadership.listed,
                               .notice = peer->pod_notice};
 }
@@ -151,7 +153,9 @@ static void update_peer(rk_member *member, rk_peer *peer, bool degraded, rk_plan
         update.plan = share;
         peer->sent_plan_epoch = plan->epoch;
     }
-    if (peer->owed_answer || update.roster || update.plan) {
+    if (peer->owed_answer || update.roster || update.plan ||
+        !rk_rescues_equal(&peer->rescue, &peer->sent_rescue)) {
+        peer->sent_rescue = peer->rescue;
         peer->owed_answer = false;
         send_update(member, peer->link, &update);
     }
@@ -179,6 +183,7 @@ static void update_hints(rk_member *member) {
     rk_leader_hints hints = {.epoch = member->view.roster.epoch};
     rk_hint_at_handover(member, &hints);
     rk_hint_at_stall(member, &hints);
+    rk_hint_at_rescue(member);
     if (!rk_hints_equal(&hints, &member->leadership.hints)) {
         member->leadership.hints = hints;
         for (size_t i = 0; i < member->peers.count; i++) {

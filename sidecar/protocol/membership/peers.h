@@ -20,6 +20,9 @@ typedef struct {
     uint64_t probe; /* one that it has dialled to see whether a `closed` peer lives; or 0 */
     bool refused;   /* its link closed, and then a dial to it failed */
 
+    rk_rescue rescue;
+    rk_rescue sent_rescue;
+
     bool owed_answer;
     uint64_t sent_revision;
     uint64_t sent_plan_epoch;

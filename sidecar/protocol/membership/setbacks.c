@@ -64,38 +64,13 @@ void rk_count_loss(rk_member *member, uint32_t slot) {
     }
 }
 
-static const rk_peer *spare_for(const rk_member *member, uint32_t slot) {
-    const rk_peer *waiting = member->peers.seats[member->view.roster.slot_count + slot];
-    if (waiting) {
-        bool fit = !rk_roster_handover_seat(&member->view.roster, slot)->retiring &&
-                   rk_in_touch(member, waiting);
-        return fit ? waiting : NULL;
-    }
-    rk_slot_set wanted = {0};
-    const rk_peer *chosen[RK_MAX_WORKERS] = {0};
-    rk_slot_set_add(&wanted, slot);
-    rk_choose_anybody(member, &wanted, chosen);
-    return chosen[slot];
-}
-
-/* A member with the only copy of some state stays in the hand-over seat, to pass it on. */
 static bool take_slot_from(rk_member *member, uint32_t slot, bool even_with_no_spare) {
-    rk_roster *next = &member->proposal;
-    const rk_peer *spare = spare_for(member, slot);
-    if ((spare || even_with_no_spare) && rk_can_recover_without_seat(member, slot)) {
+    if ((even_with_no_spare || rk_spare_for(member, slot)) &&
+        rk_can_recover_without_seat(member, slot)) {
         rk_evict(member, slot, RK_LOSS_CRASHED);
         return true;
     }
-    if (!spare || !rk_ring_is_live(member)) {
-        return false;
-    }
-    if (spare->seat == RK_NO_SLOT) {
-        *rk_roster_handover_seat(next, slot) =
-            (rk_slot){.member = spare->last.identity, .since_epoch = next->epoch + 1};
-    }
-    rk_swap_seats(next, slot);
-    next->slots[slot].last_loss = RK_LOSS_CRASHED;
-    return true;
+    return rk_retire_for_spare(member, slot, RK_LOSS_CRASHED);
 }
 
 static bool awaits_answer(const rk_member *member, const rk_peer *peer) {
@@ -146,7 +121,7 @@ static bool answer_crash_loop(rk_member *member, const rk_peer *peer) {
     bool replaced =
         trains && take_slot_from(member, (uint32_t)peer->seat, setbacks->crash_loops > 0);
     if (!replaced && trains && !rk_can_recover_without_seat(member, (uint32_t)peer->seat) &&
-        (rk_candidate_is_coming(member) || spare_for(member, (uint32_t)peer->seat))) {
+        (rk_candidate_is_coming(member) || rk_spare_for(member, (uint32_t)peer->seat))) {
         return false; /* its pod may end with its container, so it waits to pass its state on */
     }
     if (!replaced && setbacks->crash_loops + 1 >= MOST_CONTAINERS && (trains || next->epoch == 0)) {

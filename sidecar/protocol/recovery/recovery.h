@@ -58,6 +58,7 @@ typedef struct {
     rk_slot_set contributors; /* to this epoch's calls */
     rk_leader_hints hints;
     bool saved_as_hinted;
+    rk_saved_id rescued; /* the last checkpoint that it wrote for hints.rescue */
     rk_member_status status;
     rk_journal_state held;
     rk_slot_set staged_owners;
@@ -122,6 +123,15 @@ void rk_recovery_complete(rk_recovery *recovery, rk_call_kind kind, uint8_t flag
 /* For each checkpoint that completed with RK_FLAG_SAVE, named by the position after it: this member
  * has written its files, if it has any, and tried to commit them. Or it could not. */
 void rk_recovery_saved(rk_recovery *recovery, uint64_t checkpoint, bool written);
+
+/* The position after the committed checkpoint, or 0 if that cannot be written without trainers. */
+uint64_t rk_recovery_savable(const rk_recovery *recovery);
+
+/* True once for each time that the caller is to write the files of hints.rescue. */
+bool rk_recovery_take_rescue(rk_recovery *recovery);
+
+/* The member has a notice. False while the job would lose something by its going now. */
+bool rk_recovery_may_leave(const rk_recovery *recovery);
 
 /* Gives up the oldest result if it lies before `needed_from`, is not the newest, and no plan can
  * count on it. */

@@ -2,10 +2,16 @@
 
 #include "base/text.h"
 
+bool rk_rescues_equal(const rk_rescue *a, const rk_rescue *b) {
+    return a->may_leave == b->may_leave && a->checkpoint == b->checkpoint &&
+           a->common == b->common && rk_slot_set_equal(&a->parts, &b->parts);
+}
+
 bool rk_hints_equal(const rk_leader_hints *a, const rk_leader_hints *b) {
     return a->epoch == b->epoch && a->hold == b->hold && a->save == b->save &&
            a->stalled_locals == b->stalled_locals && a->hang == b->hang &&
-           a->stalled_call == b->stalled_call && rk_slot_set_equal(&a->stalled, &b->stalled);
+           rk_rescues_equal(&a->rescue, &b->rescue) && a->stalled_call == b->stalled_call &&
+           rk_slot_set_equal(&a->stalled, &b->stalled);
 }
 
 void rk_view_copy(rk_view *to, const rk_view *from) {

@@ -10,6 +10,15 @@ enum {
     RK_STALL_TIMEOUTS = 6
 };
 
+/* What one member is to do about notices that will not wait for the ring's next checkpoint. */
+typedef struct {
+    bool may_leave; /* it has a notice, and the members that stay can recover without it */
+    /* Not 0: it writes these files of the checkpoint that ends here to checkpoint-dir, now. */
+    uint64_t checkpoint;
+    bool common;
+    rk_slot_set parts;
+} rk_rescue;
+
 /* What the leader asks of, and sees in, one epoch. */
 typedef struct {
     uint64_t epoch;
@@ -18,9 +27,11 @@ typedef struct {
     uint64_t stalled_call;
     rk_slot_set stalled;     /* the slots that have long kept the others waiting in that call */
     uint64_t stalled_locals; /* a bit for each local rank that does so in one of them */
-    uint64_t hang; /* not 0: those trainers are to be restarted, once for each such number */
+    uint64_t hang;    /* not 0: those trainers are to be restarted, once for each such number */
+    rk_rescue rescue; /* differs from member to member */
 } rk_leader_hints;
 
+bool rk_rescues_equal(const rk_rescue *a, const rk_rescue *b);
 bool rk_hints_equal(const rk_leader_hints *a, const rk_leader_hints *b);
 
 typedef struct {
@@ -77,11 +88,12 @@ typedef struct {
 
 /* What changes with every call. It is sampled, and only hints and timers depend on it. */
 typedef struct {
-    uint64_t done;     /* calls in the journal */
-    uint64_t step;     /* of the committed checkpoint */
-    uint64_t answered; /* changes with each answer to a trainer, replayed or in a group too */
-    bool waiting;      /* some trainer is in a call */
-    uint64_t late;     /* a bit for each local rank that is not */
-    bool catching_up;  /* one of those starts, loads or replays */
-    uint32_t hangs;    /* how often one of those has been restarted for hanging at `done` */
+    uint64_t done;       /* calls in the journal */
+    uint64_t step;       /* of the committed checkpoint */
+    uint64_t checkpoint; /* the position after it, if a sidecar alone can write it to disk */
+    uint64_t answered;   /* changes with each answer to a trainer, replayed or in a group too */
+    bool waiting;        /* some trainer is in a call */
+    uint64_t late;       /* a bit for each local rank that is not */
+    bool catching_up;    /* one of those starts, loads or replays */
+    uint32_t hangs;      /* how often one of those has been restarted for hanging at `done` */
 } rk_progress;

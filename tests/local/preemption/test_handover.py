@@ -297,3 +297,34 @@ def test_a_notice_before_training_begins(training, point):
     run.release()
     job.wait_for("trainer_started", 2, pod="worker-1")
     run.finish(restarted=[1])
+
+
+def test_a_paused_ring_saves_its_checkpoint_when_notices_come(training, tmp_path):
+    run = training(3, steps=12)
+    job = run.start_held_at("step-4", checkpoint_dir=tmp_path / "saved")
+    job.wait_for("checkpoint_saved", step=3)
+    run.advance_to("step-10")
+    absent = run.gate(2, "init")
+    job.kill_workers(2)
+    absent.reached()
+    job.wait_for("ring_paused")
+    job.give_notice(0, 1)
+    job.wait_for("checkpoint_saved", step=9)
+    job.kill_workers(0, 1)
+    run.finish(restarted=range(3))
+    assert job.events("rolled_back", step=9, **{"from": "disk"})
+
+
+def test_a_worker_whose_trainer_is_down_passes_the_only_copy_to_a_spare(training):
+    run = training(1)
+    late = run.gate(1, "init")
+    job = run.start_held_at("step-4", spares=1, restart_delay="1h")
+    late.open()
+    job.wait_for_spares(1)
+    down = run.gate(0, "init")
+    run.kill_trainer(0)
+    down.reached()
+    job.give_notice(0)
+    job.wait_for("peer_lost", slot=0, cause="pod_ending")
+    job.wait_for("trainer_loaded", pod="worker-1", step=3)
+    run.check_result()

@@ -1,0 +1,110 @@
+/* Notices to members that the job cannot recover without, while the ring is not about to reach a
+ * checkpoint: it is paused, a trainer is missing or catches up, or a step outlasts the notice. The
+ * checkpoint that they have goes to a spare, and to checkpoint-dir. */
+#include "protocol/membership/decision.h"
+
+static bool has_deadline(const rk_peer *peer) {
+    return peer && rk_peer_notice(peer)->deadline_ms != 0;
+}
+
+/* Also gives the first deadline, which is 0 if there is none. */
+static bool rest_can_recover(const rk_member *member, int64_t *deadline) {
+    bool going[RK_MAX_SEATS];
+    *deadline = 0;
+    for (uint32_t seat = 0; seat < rk_roster_seats(&member->view.roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        going[seat] = has_deadline(peer);
+        if (going[seat] && (*deadline == 0 || rk_peer_notice(peer)->deadline_ms < *deadline)) {
+            *deadline = rk_peer_notice(peer)->deadline_ms;
+        }
+    }
+    return *deadline == 0 || rk_can_recover_without(member, going);
+}
+
+static bool checkpoint_is_near(rk_member *member, int64_t deadline) {
+    const rk_roster *roster = &member->view.roster;
+    bool late = rk_member_due(member, deadline - RK_LAST_CHANCE_MS);
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (peer && peer->last.status.held_epoch != roster->epoch &&
+            (!rk_in_touch(member, peer) || !peer->last.status.has_trainer ||
+             (late && member->now - peer->progress_at >= rk_member_interval(member)))) {
+            return false;
+        }
+    }
+    return roster->phase == RK_PHASE_RUNNING;
+}
+
+/* The first from `seat` on that has the checkpoint and, unless it is RK_NO_SLOT, this slot's part.
+ */
+static rk_peer *find_writer(const rk_member *member, uint64_t checkpoint, int part) {
+    uint32_t seats = rk_roster_seats(&member->view.roster);
+    for (uint32_t step = 0; step < seats; step++) {
+        rk_peer *peer = member->peers.seats[((uint32_t)RK_MAX(part, 0) + step) % seats];
+        if (peer && rk_in_touch(member, peer) && peer->last.progress.checkpoint == checkpoint &&
+            peer->last.status.epoch == member->view.roster.epoch &&
+            (part == RK_NO_SLOT ||
+             rk_slot_set_has(&peer->last.status.local_held, (uint32_t)part))) {
+            return peer;
+        }
+    }
+    return NULL;
+}
+
+/* Each file has one writer. A replica stands in for a slot that has lost its member. */
+static void share_out_files(const rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    uint64_t newest = 0;
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        if (peer && rk_in_touch(member, peer)) {
+            if (peer->last.status.epoch != roster->epoch) {
+                return; /* a member writes only what it is first told to, so all must be known */
+            }
+            newest = RK_MAX(newest, peer->last.progress.checkpoint);
+        }
+    }
+    rk_peer *chief = newest > 0 ? find_writer(member, newest, RK_NO_SLOT) : NULL;
+    if (!chief) {
+        return;
+    }
+    chief->rescue.checkpoint = newest;
+    chief->rescue.common = true;
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        bool has_part = rk_slot_set_has(&chief->last.status.local_owners, slot);
+        rk_peer *writer = has_part ? find_writer(member, newest, (int)slot) : NULL;
+        if (writer) {
+            writer->rescue.checkpoint = newest;
+            rk_slot_set_add(&writer->rescue.parts, slot);
+        }
+    }
+}
+
+void rk_hint_at_rescue(rk_member *member) {
+    int64_t deadline;
+    bool safe = rest_can_recover(member, &deadline);
+    for (size_t i = 0; i < member->peers.count; i++) {
+        rk_peer *peer = member->peers.all[i];
+        peer->rescue = (rk_rescue){.may_leave = safe && has_deadline(peer)};
+    }
+    if (!safe && member->view.roster.policy.has_checkpoint_dir &&
+        !checkpoint_is_near(member, deadline)) {
+        share_out_files(member);
+    }
+}
+
+/* With live state, only a trainer could pass anything on. */
+bool rk_rescue_by_spare(rk_member *member) {
+    int64_t deadline;
+    if (rest_can_recover(member, &deadline) || checkpoint_is_near(member, deadline)) {
+        return false;
+    }
+    for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (has_deadline(peer) && rk_in_touch(member, peer) && peer->last.progress.checkpoint > 0 &&
+            rk_retire_for_spare(member, slot, RK_LOSS_POD_ENDING)) {
+            return true;
+        }
+    }
+    return false;
+}
