@@ -107,8 +107,9 @@ bool rk_disk_parse_owner_name(const char *name, uint64_t *job) {
 rk_disk_name rk_disk_lease_name(const rk_lease_name *lease) {
     rk_disk_name name = {""};
     rk_text_append(name.text, sizeof name.text,
-                   ".reknit-%016" PRIx64 "-h%" PRIx64 "-n%" PRIu64 "-t%" PRId64 ".lease",
-                   lease->job, lease->holder, lease->serial, lease->duration_ms);
+                   ".reknit-%016" PRIx64 "-h%" PRIx64 "-n%" PRIu64 "-t%" PRId64 "%s.lease",
+                   lease->job, lease->holder, lease->serial, lease->duration_ms,
+                   lease->may_end ? ".ending" : "");
     return name;
 }
 
@@ -116,7 +117,8 @@ bool rk_disk_parse_lease_name(const char *name, rk_lease_name *lease) {
     *lease = (rk_lease_name){.job = number_after(name, "-", 16),
                              .holder = number_after(name, "-h", 16),
                              .serial = number_after(name, "-n", 10),
-                             .duration_ms = (int64_t)number_after(name, "-t", 10)};
+                             .duration_ms = (int64_t)number_after(name, "-t", 10),
+                             .may_end = strstr(name, ".ending") != NULL};
     return strcmp(name, rk_disk_lease_name(lease).text) == 0;
 }
 

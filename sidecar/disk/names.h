@@ -52,6 +52,7 @@ typedef struct {
     uint64_t holder;
     uint64_t serial;
     int64_t duration_ms;
+    bool may_end;
 } rk_lease_name;
 
 rk_disk_name rk_disk_lease_name(const rk_lease_name *lease);

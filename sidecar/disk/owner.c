@@ -66,7 +66,8 @@ static bool has_long_run_out(int root, const char *name, const rk_lease_name *le
 
 /* Lease files are empty, so that a job can resume from a full disk. */
 static int put_lease(int root, uint64_t job, const rk_disk_lease *lease) {
-    rk_lease_name name = {job, lease->holder, (uint64_t)rk_now_us(), lease->duration_ms};
+    rk_lease_name name = {job, lease->holder, (uint64_t)rk_now_us(), lease->duration_ms,
+                          lease->may_end};
     rk_disk_output output;
     rk_disk_output_start(&output, root, rk_disk_lease_name(&name).text, &(rk_buffer){0});
     rk_disk_close(output.file);
@@ -115,8 +116,9 @@ typedef struct {
 
 typedef enum {
     NO_RIVAL,
-    RIVAL_MAY_LIVE, /* its lease has yet to run out */
-    RIVAL_CLAIMS,   /* it has made a lease since the watch began, and is not the owner */
+    RIVAL_MAY_LIVE,  /* its lease has yet to run out */
+    RIVAL_UNSETTLED, /* it has made a lease since the watch began, but may end or is not the owner
+                      */
     RIVAL_LIVES
 } rival_state;
 
@@ -128,7 +130,9 @@ static rival_state judge_lease(const claim *self, const rk_disk_listing *listing
     }
     *job = found.job;
     if (!lists(&self->first, name)) {
-        return lists(listing, rk_disk_owner_name(found.job).text) ? RIVAL_LIVES : RIVAL_CLAIMS;
+        return !found.may_end && lists(listing, rk_disk_owner_name(found.job).text)
+                   ? RIVAL_LIVES
+                   : RIVAL_UNSETTLED;
     }
     bool has_run_out = rk_now_ms() - self->began_at >= found.duration_ms ||
                        has_long_run_out(self->root, name, &found);
@@ -144,7 +148,7 @@ static reknit_status look_for_rivals(claim *self, rival_state *worst, rk_error *
         rival_state state = judge_lease(self, &listing, listing.names[i], &job);
         *worst = RK_MAX(*worst, state);
     }
-    if (*worst == RIVAL_CLAIMS) {
+    if (*worst == RIVAL_UNSETTLED) {
         rk_disk_listing_free(&self->first);
         self->first = listing;
         self->began_at = rk_now_ms();

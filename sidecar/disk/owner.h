@@ -9,13 +9,15 @@
 typedef struct {
     uint64_t holder;     /* tells it from the job's other pods */
     int64_t duration_ms; /* for which a lease counts unless it is renewed */
+    bool may_end;        /* the job is paused or the pod has a notice, as in a rollout */
 } rk_disk_lease;
 
 /* The identity of the job that has this secret. */
 uint64_t rk_disk_job_identity(const void *secret, size_t length);
 
 /* Makes the job the owner, and takes a lease. It waits for another job's leases to run out, and is
- * FAILED, naming that job, if one is renewed. `description` names this job to others. */
+ * FAILED, naming that job, if one is renewed by a job that is not about to end. `description` names
+ * this job to others. */
 REKNIT_MUST_USE reknit_status rk_disk_claim(const rk_disk *disk, const rk_disk_lease *lease,
                                             const char *description, rk_error *error);
 

@@ -45,6 +45,7 @@ typedef struct {
 
 typedef enum {
     RENEW,
+    RENEW_BUT_MAY_END,
     DROP_OWN,
     DROP_ALL
 } lease_task;
@@ -92,8 +93,10 @@ static void wake_member(void *context) {
 static void run_lease_task(void *context, void *argument) {
     rk_scanner *self = context;
     const lease_task *task = argument;
-    if (*task == RENEW && !self->leaving) {
-        rk_disk_renew_lease(self->disk, &self->lease);
+    if (*task <= RENEW_BUT_MAY_END && !self->leaving) {
+        rk_disk_lease lease = self->lease;
+        lease.may_end = *task == RENEW_BUT_MAY_END;
+        rk_disk_renew_lease(self->disk, &lease);
     } else {
         rk_disk_drop_lease(self->disk, *task == DROP_ALL ? NULL : &self->lease);
     }
@@ -104,12 +107,13 @@ reknit_status rk_scanner_start(const rk_scanner_options *options, rk_scanner **s
     const rk_identity *identity = &options->member->identity;
     int64_t timeout = options->member->heartbeat_timeout_ms;
     rk_scanner *self = *scanner = rk_allocate(1, sizeof *self);
-    *self = (rk_scanner){
-        .disk = options->disk,
-        .control = options->control,
-        .events = options->events,
-        .lease = {identity->incarnation, RK_MAX(LEASE_TIMEOUTS * timeout, SHORTEST_LEASE_MS)},
-        .slow_after_ms = RK_STALL_TIMEOUTS * timeout};
+    *self =
+        (rk_scanner){.disk = options->disk,
+                     .control = options->control,
+                     .events = options->events,
+                     .lease = {.holder = identity->incarnation,
+                               .duration_ms = RK_MAX(LEASE_TIMEOUTS * timeout, SHORTEST_LEASE_MS)},
+                     .slow_after_ms = RK_STALL_TIMEOUTS * timeout};
     rk_text_append(self->description, sizeof self->description, "%s (%s on %s)", options->job_name,
                    identity->pod, identity->node);
     rk_worker_options scans = {.name = "disk-scanner",
@@ -143,7 +147,8 @@ static void report_if_slow(rk_scanner *self, int64_t now) {
     self->warn_at = now + taken;
     rk_emit_own(self->events, RK_WARN, "checkpoint_slow",
                 RK_FIELDS(RK_TEXT("directory", self->disk->directory), RK_NUMBER("read_ms", taken)),
-                "checkpoint-dir is slow or hung: the job has waited %s to learn what it holds.",
+                "The job has waited %s to learn what checkpoint-dir holds. The disk is slow or "
+                "hung, or another job has yet to leave it.",
                 rk_text_duration(taken / 1000 * 1000).text);
 }
 
@@ -165,7 +170,8 @@ static void keep_lease(rk_scanner *self, const rk_view *view, int64_t now) {
     if (should && now >= self->renew_at) {
         self->holding = true;
         self->renew_at = now + self->lease.duration_ms / RENEWALS_IN_A_LEASE;
-        rk_worker_submit(self->lease_thread, &(lease_task){RENEW});
+        bool may_end = view->roster.phase == RK_PHASE_PAUSED || view->notice.deadline_ms != 0;
+        rk_worker_submit(self->lease_thread, &(lease_task){may_end ? RENEW_BUT_MAY_END : RENEW});
     } else if (!should && self->holding) {
         lease_task task = rk_roster_ended(&view->roster) ? DROP_ALL : DROP_OWN;
         self->holding = !rk_worker_submit(self->lease_thread, &task);

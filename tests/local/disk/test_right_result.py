@@ -56,6 +56,22 @@ def test_a_killed_job_frees_the_directory_by_itself(start_job, held, directory):
     assert not list(directory.glob(".*.lease"))
 
 
+def test_a_successor_waits_for_a_job_that_is_paused(start_job, held, directory):
+    """As in a rollout, where the last old pod may outlive the start of the new job."""
+    first = held(restart_delay="1h", **BRISK)
+    first.kill_workers(1)
+    poll_until(lambda: list(directory.glob(".*.ending.lease")), "the job to say that it may end")
+    second = start_configured(start_job, directory, steps=2, rate=10)
+    second.wait_for("checkpoint_dir_busy")
+    leases = set()
+    poll_until(
+        lambda: leases.update(directory.glob(".*.ending.lease")) or len(leases) > 8, "renewals"
+    )
+    assert not second.events("ring_formed")
+    first.process.send_signal(signal.SIGINT)
+    assert model_of(second) == 2 + 20
+
+
 @pytest.mark.parametrize("trains", [True, False])
 def test_a_job_that_was_away_while_another_came(start_job, held, directory, tmp_path, trains):
     first = held(**BRISK)

@@ -16,12 +16,12 @@ enum {
 
 static _Atomic bool disk_hangs;
 
-/* Takes the place of the C library's, as every write begins by making a folder. */
-int mkdirat(int fd, const char *name, mode_t mode) {
+/* Takes the place of the C library's, as every new file is given a mode before its bytes. */
+int fchmod(int fd, mode_t mode) {
     while (disk_hangs) {
         rk_sleep_ms(1);
     }
-    return (int)syscall(SYS_mkdirat, fd, name, mode);
+    return (int)syscall(SYS_fchmod, fd, mode);
 }
 
 static const rk_settings settings = {.heartbeat_timeout_ms = 100};
