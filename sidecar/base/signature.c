@@ -163,7 +163,9 @@ rk_signature_text rk_signature_describe(const rk_signature *signature) {
     char arguments[64] = "";
     describe_arguments(signature, arguments, sizeof arguments);
     rk_signature_text result = {""};
-    rk_text_append(result.text, sizeof result.text, "%s(%s", kinds[signature->kind], arguments);
+    rk_text_append(result.text, sizeof result.text, "%s(%s",
+                   rk_signature_is_boundary(signature) ? "boundary" : kinds[signature->kind],
+                   arguments);
     if (signature->key) {
         rk_text_append(result.text, sizeof result.text, "%sname=\"%.*s\"", arguments[0] ? ", " : "",
                        RK_KEY_LABEL_SIZE - 1, signature->key_label);

@@ -71,6 +71,13 @@ static inline bool rk_call_ends_segment(unsigned kind) {
     return kind == RK_CALL_LOAD || kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE;
 }
 
+/* A boundary is a checkpoint that leaves lent state out. Its `type` tells it from a full one. */
+#define RK_BOUNDARY_TYPE REKNIT_UINT8
+
+static inline bool rk_signature_is_boundary(const rk_signature *signature) {
+    return signature->kind == RK_CALL_CHECKPOINT && signature->type == RK_BOUNDARY_TYPE;
+}
+
 /* 0 for a value that is no reknit_type. */
 size_t rk_type_size(unsigned type);
 

@@ -15,9 +15,9 @@ static reknit_status read_options(const reknit_options *given, reknit_options *o
                                   rk_error *error) {
     if (given) {
         size_t size = given->struct_size;
-        bool older = size == offsetof(reknit_options, site) ||
-                     size == offsetof(reknit_options, group) ||
-                     size == offsetof(reknit_options, stream);
+        bool older =
+            size == offsetof(reknit_options, site) || size == offsetof(reknit_options, group) ||
+            size == offsetof(reknit_options, stream) || size == offsetof(reknit_options, flags);
         size_t known = older ? size : sizeof *options;
         RK_TRY(rk_check_struct(&given->struct_size, known, "reknit_options", error));
         memcpy(options, given, known);
@@ -39,7 +39,20 @@ static reknit_status apply_options(reknit_world *world, rk_call *call,
     call->ticket = options.ticket;
     call->blocking = options.waits || !options.ticket;
     call->site = options.site;
-    call->stream = options.stream;
+    call->stream = call->destination.stream = options.stream;
+    call->is_last_boundary = options.flags == REKNIT_LAST_BOUNDARY &&
+                             rk_signature_is_boundary(&call->destination.signature);
+    if (options.flags > REKNIT_LENT_RESULT && !call->is_last_boundary) {
+        return refuse(world, call, "the options have a flag that is not for this call");
+    }
+    if (options.flags == REKNIT_LENT_RESULT) {
+        if (!rk_call_can_be_chunked(&call->destination)) {
+            return refuse(
+                world, call,
+                "only the world's allreduce and broadcast, with no view, can lend a result");
+        }
+        call->destination.lent_result = call->destination.recv;
+    }
     call->destination.on_device = options.on_device;
     return REKNIT_OK;
 }

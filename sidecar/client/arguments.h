@@ -25,6 +25,7 @@ typedef struct {
     bool blocking;
     const char *site;
     void *stream;
+    bool is_last_boundary;
 } rk_call;
 
 /* Applies the options, and works out the signature and the sizes of the input and the result. */
@@ -34,4 +35,9 @@ REKNIT_MUST_USE reknit_status rk_call_prepare(reknit_world *world, rk_call *call
 static inline reknit_status rk_call_refuse(const rk_signature *signature, const char *why,
                                            rk_error *error) {
     return RK_FAIL(error, REKNIT_INVALID, "%s: %s", rk_signature_describe(signature).text, why);
+}
+
+static inline bool rk_call_can_be_chunked(const rk_destination *to) {
+    unsigned kind = to->signature.kind;
+    return (kind == RK_CALL_ALLREDUCE || kind == RK_CALL_BROADCAST) && !to->among->id && !to->view;
 }

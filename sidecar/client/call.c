@@ -9,6 +9,7 @@
 #include "client/completion.h"
 #include "client/gpu/gpu.h"
 #include "client/input_memory.h"
+#include "client/live/live.h"
 
 static reknit_status refuse(reknit_world *world, const rk_signature *signature, const char *why) {
     return rk_call_refuse(signature, why, &world->error);
@@ -89,7 +90,12 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
     rk_request request = {.signature = to->signature,
                           .group = among->id,
                           .blocking = call->blocking,
-                          .view = to->view != NULL};
+                          .view = to->view != NULL,
+                          .lent_result = to->lent_result != NULL};
+    if (rk_signature_is_boundary(&to->signature)) {
+        request.lent = world->live.table.sizes;
+        request.last_boundary = call->is_last_boundary;
+    }
     if (world->traced) {
         rk_call_site_describe(request.site, call->site, call->return_address);
     }
@@ -114,7 +120,10 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
         record_order(world, to);
         request.input_stays = parts[0].copy.length > 0;
         rk_destination destination = *to;
-        destination.copies_early = rk_partial_result_suits(to, world->input);
+        /* A lent region must hold the call's input for as long as the call may run again. */
+        destination.copies_early = rk_partial_result_suits(to, world->input) &&
+                                   !rk_regions_overlap(&world->live.table, to->recv, to->length);
+        rk_live_count_call(&world->live, &request);
         *ticket = rk_queue_client_publish(&world->calls, &request, &destination);
     }
     for (size_t i = 0; i < RK_COUNT(parts); i++) {
@@ -130,6 +139,7 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
     for (;;) {
         rk_world_collect(world);
         RK_TRY(check_order(world, &call->destination));
+        RK_TRY(rk_live_before_call(world, &call->destination));
         reknit_ticket awaited = calls->started;
         if (rk_queue_client_is_full(calls)) {
             awaited = calls->completed + 1;
@@ -144,6 +154,80 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
         }
         RK_TRY(rk_world_await(world, awaited, world->interruptible));
     }
+}
+
+/* A set-up call's result is kept whole in any case, unless it is lent. Any other is cut only if
+ * its inputs and two results would not fit, as cutting changes the order of a sum. */
+static bool goes_in_chunks(const reknit_world *world, const rk_destination *to) {
+    uint64_t most =
+        world->live.budget / (world->processes == 1 ? 3 : (uint64_t)world->processes + 3);
+    return to->lent_result ||
+           (rk_call_can_be_chunked(to) && world->stage == RK_STAGE_TRAINING && to->length > most);
+}
+
+static rk_call chunk_of(const rk_call *call, uint64_t offset) {
+    rk_call chunk = *call;
+    rk_destination *to = &chunk.destination;
+    to->length = RK_MIN(call->destination.length - offset, RK_STATE_CHUNK_BYTES);
+    to->signature.count = to->length / rk_type_size(to->signature.type);
+    to->signature.key += to->signature.key ? offset : 0;
+    to->recv = (uint8_t *)to->recv + offset;
+    to->lent_result = to->lent_result ? to->recv : NULL;
+    if (chunk.input.length > 0) {
+        chunk.input = (rk_input){(const uint8_t *)call->input.bytes + offset, to->length};
+    }
+    chunk.blocking &= offset + to->length == call->destination.length;
+    return chunk;
+}
+
+/* An early chunk's result would overwrite a later one's input, so such a call runs in place. */
+static void undo_overlap(const reknit_world *world, rk_call *call) {
+    uintptr_t ahead = (uintptr_t)call->destination.recv - (uintptr_t)call->input.bytes;
+    if (ahead > 0 && ahead < call->input.length && !call->destination.on_device) {
+        if (world->chunked.started_bytes == 0) {
+            memmove(call->destination.recv, call->input.bytes, call->input.length);
+        }
+        call->input.bytes = call->destination.recv;
+    }
+}
+
+/* The ticket is the last chunk's. After INTERRUPTED, the same call goes on with the next chunk. */
+static reknit_status start_chunks(reknit_world *world, rk_call *call, reknit_ticket *ticket) {
+    const rk_destination *to = &call->destination;
+    uint64_t window =
+        rk_call_window(world->live.budget, (uint32_t)world->processes) / RK_STATE_CHUNK_BYTES;
+    reknit_ticket last = 0;
+    undo_overlap(world, call);
+    do {
+        reknit_ticket started = world->calls.started;
+        rk_call chunk = chunk_of(call, world->chunked.started_bytes);
+        RK_TRY(rk_world_await(world, started - RK_MIN(started, window - 1), world->interruptible));
+        RK_TRY(start(world, &chunk, &last));
+        world->chunked.recv = to->recv;
+        world->chunked.count = to->signature.count;
+        world->chunked.started_bytes += chunk.destination.length;
+    } while (world->chunked.started_bytes < to->length);
+    world->chunked.started_bytes = 0;
+    *ticket = last;
+    return REKNIT_OK;
+}
+
+static reknit_status start_whole_or_in_chunks(reknit_world *world, rk_call *call,
+                                              reknit_ticket *ticket) {
+    const rk_destination *to = &call->destination;
+    reknit_status status = REKNIT_OK;
+    if (world->chunked.started_bytes > 0 &&
+        (world->chunked.recv != to->recv || world->chunked.count != to->signature.count)) {
+        status = refuse(world, &to->signature,
+                        "a large call before it was interrupted halfway, and not repeated");
+    } else {
+        status = goes_in_chunks(world, to) ? start_chunks(world, call, ticket)
+                                           : start(world, call, ticket);
+    }
+    if (world->chunked.started_bytes > 0 && status != REKNIT_INTERRUPTED) {
+        rk_world_end(world, status, world->error.text);
+    }
+    return status;
 }
 
 /* Only here does checkpoint_due turn true, or do the active ranks and contributors change: the
@@ -162,6 +246,10 @@ static reknit_status finish(reknit_world *world, reknit_ticket ticket, bool inte
     if (status == REKNIT_FINISHED && finalizing) {
         return REKNIT_OK;
     }
+    RK_TRY(status);
+    do {
+        status = rk_live_after_wait(world);
+    } while (status == REKNIT_INTERRUPTED && !interruptible);
     return status;
 }
 
@@ -169,10 +257,10 @@ static reknit_status run(reknit_world *world, rk_call *call, const reknit_option
     RK_TRY(rk_world_check_open(world));
     RK_TRY(rk_call_prepare(world, call, options));
     if (call->ticket) {
-        return start(world, call, call->ticket);
+        return start_whole_or_in_chunks(world, call, call->ticket);
     }
     reknit_ticket ticket = 0;
-    RK_TRY(start(world, call, &ticket));
+    RK_TRY(start_whole_or_in_chunks(world, call, &ticket));
     return finish(world, ticket, false);
 }
 
@@ -209,7 +297,7 @@ static reknit_status test(reknit_world *world, reknit_ticket ticket, bool *compl
     }
     *complete = world->calls.completed >= ticket;
     if (*complete) {
-        return REKNIT_OK;
+        return rk_live_after_wait(world);
     }
     return rk_world_check_alive(world);
 }

@@ -180,18 +180,30 @@ reknit_status reknit_load_checkpoint(reknit_state *state, reknit_world *world,
     return rk_world_leave(world, status);
 }
 
-reknit_status reknit_checkpoint(const reknit_state *state, reknit_world *world,
-                                const reknit_options *options) {
+static reknit_status save(const reknit_state *state, uint8_t type, const void *caller,
+                          reknit_world *world, const reknit_options *options) {
     RK_TRY(rk_world_enter(world));
     reknit_status status = check_state(world, state);
     if (status == REKNIT_OK) {
         rk_call call = {
-            .destination.signature = {.kind = RK_CALL_CHECKPOINT, .count = state->step},
+            .destination.signature = {.kind = RK_CALL_CHECKPOINT,
+                                      .type = type,
+                                      .count = state->step},
             .input = {state->shared, state->shared_size},
             .local = {state->local, state->local_size},
-            .return_address = CALLER,
+            .return_address = caller,
         };
         status = rk_call_run(world, &call, options);
     }
     return rk_world_leave(world, status);
+}
+
+reknit_status reknit_checkpoint(const reknit_state *state, reknit_world *world,
+                                const reknit_options *options) {
+    return save(state, 0, CALLER, world, options);
+}
+
+reknit_status reknit_boundary(const reknit_state *state, reknit_world *world,
+                              const reknit_options *options) {
+    return save(state, RK_BOUNDARY_TYPE, CALLER, world, options);
 }

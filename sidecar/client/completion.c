@@ -41,6 +41,9 @@ reknit_status rk_world_deliver(reknit_world *world, const rk_reply *reply, const
                                rk_error *error) {
     rk_queue_client *calls = &world->calls;
     rk_result_source source = {world->journal, (size_t)world->size, (size_t)world->processes};
+    if (reply->dropped) {
+        return REKNIT_OK;
+    }
     if (to->split) {
         return deliver_split(world, &source, reply, *to, error);
     }
@@ -53,6 +56,27 @@ reknit_status rk_world_deliver(reknit_world *world, const rk_reply *reply, const
 static bool is_world_collective(const rk_destination *to) {
     unsigned kind = to->signature.kind;
     return !to->among->id && !rk_call_is_paired(kind) && !rk_call_ends_segment(kind);
+}
+
+static void note_for_live_state(reknit_world *world, const rk_reply *reply,
+                                const rk_destination *to) {
+    rk_live *live = &world->live;
+    if (rk_call_ends_segment(to->signature.kind)) {
+        live->spare = reply->spare;
+        live->result_count = 0;
+        live->previous_is_due = rk_signature_is_boundary(&to->signature);
+        live->source = reply->state_source;
+        live->calls_to_replay = reply->calls_to_replay;
+    } else if (to->lent_result && live->table.count > 0) {
+        live->results = rk_grow(live->results, &live->result_capacity, live->result_count + 1,
+                                sizeof *live->results);
+        live->results[live->result_count++] =
+            (rk_region){.key = reply->position,
+                        .address = to->lent_result,
+                        .size = to->length,
+                        .flags = to->on_device ? REKNIT_REGION_ON_DEVICE : 0,
+                        .stream = to->stream};
+    }
 }
 
 static void complete_next(reknit_world *world) {
@@ -81,6 +105,7 @@ static void complete_next(reknit_world *world) {
         rk_world_end(world, status, error.text);
         return;
     }
+    note_for_live_state(world, &reply, destination);
     calls->completed++;
     calls->replaying = reply.replaying != 0;
     if (reply.checkpoint_due && is_world_collective(destination) && !calls->first_due) {
@@ -173,6 +198,25 @@ reknit_status rk_world_await(reknit_world *world, reknit_ticket ticket, bool int
         bool watched = world->calls.watched || rk_queue_client_awaits_device(&world->calls);
         RK_TRY(watched ? follow_watcher(world, deadline) : watch(world, deadline));
         rk_world_collect(world);
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status exchange(reknit_world *world, rk_packet *packet) {
+    RK_TRY(rk_input_arena_finish_growth(&world->arena, &world->error));
+    RK_TRY(rk_channel_send(world->connection.fd, packet, &world->error));
+    return rk_connection_receive(&world->connection, RK_NO_DEADLINE, packet, &world->error);
+}
+
+reknit_status rk_world_request(reknit_world *world, rk_packet *packet) {
+    reknit_status status = exchange(world, packet);
+    if (status == REKNIT_UNAVAILABLE) {
+        rk_world_hang_up(world);
+        return rk_world_check_alive(world);
+    }
+    RK_TRY(status);
+    if (packet->status != REKNIT_OK) {
+        return RK_FAIL(&world->error, (reknit_status)packet->status, "%s", packet->text);
     }
     return REKNIT_OK;
 }

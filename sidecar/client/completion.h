@@ -16,3 +16,6 @@ void rk_world_hang_up(reknit_world *world);
 /* Waits until `ticket` is complete. The lock is released meanwhile. */
 REKNIT_MUST_USE reknit_status rk_world_await(reknit_world *world, reknit_ticket ticket,
                                              bool interruptible);
+
+/* Sends a request by the sidecar's socket, and waits for its reply, which no signal interrupts. */
+REKNIT_MUST_USE reknit_status rk_world_request(reknit_world *world, rk_packet *packet);

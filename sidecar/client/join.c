@@ -9,6 +9,7 @@
 #include "client/gpu/gpu.h"
 #include "client/gpu/nccl_environment.h"
 #include "client/group.h"
+#include "client/live/live.h"
 #include "client/must_match.h"
 #include "client/world.h"
 #include "shm/mapping.h"
@@ -78,6 +79,9 @@ static reknit_status accept_join_reply(reknit_world *world, rk_packet *reply) {
     world->calls.queue = (rk_queue *)world->input.bytes;
     world->calls.wake_sidecar = reply->fds[RK_FD_WAKE_SIDECAR];
     world->calls.wake_trainer = reply->fds[RK_FD_WAKE_TRAINER];
+    world->live.socket = reply->fds[RK_FD_STATE];
+    rk_connection_set_state_socket(world->live.socket);
+    world->live.budget = world->calls.queue->budget;
     reply->fd_count = RK_FD_WAKE_SIDECAR;
     world->calls.replaying = (reply->value & RK_JOIN_REPLAYING) != 0;
     world->elastic = (reply->value & RK_JOIN_ELASTIC) != 0;
@@ -143,6 +147,7 @@ reknit_status reknit_init(reknit_world **world, const reknit_init_options *optio
     pthread_mutex_init(&made->lock, NULL);
     made->rank = -1;
     made->size = -1;
+    made->live.socket = -1;
     rk_connection_init(&made->connection);
     rk_queue_client_init(&made->calls);
     *world = made;
@@ -177,6 +182,7 @@ void reknit_close(reknit_world *world) {
     if (rk_connection_is_inherited(&world->connection)) {
         return;
     }
+    rk_live_close(world);
     if (!rk_gpu_close(world->gpu)) {
         rk_connection_shut(&world->connection);
         return;

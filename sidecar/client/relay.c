@@ -12,19 +12,6 @@ static bool is_connected_stream(int fd) {
            getpeername(fd, (struct sockaddr *)&address, &address_size) == 0;
 }
 
-/* The sidecar answers at once, so the wait is not interruptible. */
-static reknit_status hand_over(reknit_world *world, int fd, int peer) {
-    RK_TRY(rk_input_arena_finish_growth(&world->arena, &world->error));
-    rk_packet packet = {
-        .kind = RK_PACKET_RELAY, .rank = (uint32_t)peer, .fds = {fd}, .fd_count = 1};
-    RK_TRY(rk_channel_send(world->connection.fd, &packet, &world->error));
-    RK_TRY(rk_connection_receive(&world->connection, RK_NO_DEADLINE, &packet, &world->error));
-    if (packet.status != REKNIT_OK) {
-        return RK_FAIL(&world->error, (reknit_status)packet.status, "%s", packet.text);
-    }
-    return REKNIT_OK;
-}
-
 static reknit_status relay(reknit_world *world, int fd, int peer) {
     rk_world_collect(world);
     RK_TRY(rk_world_check_open(world));
@@ -37,12 +24,9 @@ static reknit_status relay(reknit_world *world, int fd, int peer) {
         return RK_FAIL(&world->error, REKNIT_INVALID,
                        "relay: descriptor %d is not a connected stream socket", fd);
     }
-    reknit_status status = hand_over(world, fd, peer);
-    if (status == REKNIT_UNAVAILABLE) {
-        rk_world_hang_up(world);
-        return rk_world_check_alive(world);
-    }
-    return status;
+    rk_packet packet = {
+        .kind = RK_PACKET_RELAY, .rank = (uint32_t)peer, .fds = {fd}, .fd_count = 1};
+    return rk_world_request(world, &packet);
 }
 
 reknit_status reknit_relay(int fd, int peer, reknit_world *world) {

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include "client/live/state.h"
 #include "client/queue/contributors.h"
 #include "client/queue/input_arena.h"
 #include "client/queue/queue_client.h"
@@ -42,6 +43,13 @@ struct reknit_world {
     rk_input_arena arena;
     rk_queue_client calls;
     rk_contributor_log contributor_log;
+    rk_live live;
+    /* A large call whose first chunks have started. */
+    struct {
+        const void *recv;
+        uint64_t count;
+        uint64_t started_bytes;
+    } chunked;
     struct rk_gpu *gpu;    /* from the first call on the device */
     reknit_group everyone; /* heads the list of groups */
 };

@@ -163,7 +163,7 @@ static reknit_status place_shared(void *context, const rk_slot_set *owners, uint
     checkpoint->step = self->id->step;
     *rk_journal_owners(journal, checkpoint) = *owners;
     if (!self->inherited) {
-        rk_recovery_add_checkpoint(self->recovery, self->plan, owners, false);
+        rk_recovery_add_checkpoint(self->recovery, self->plan, owners);
     }
     *place = rk_journal_bytes(journal, rk_checkpoint_shared(checkpoint));
     return REKNIT_OK;

@@ -4,13 +4,20 @@
 #include "engine/last_checkpoint.h"
 #include "engine/trainer_lifecycle.h"
 
-static uint8_t vote(rk_dispatcher *dispatcher, rk_call_kind kind, int64_t now) {
+static uint8_t vote(rk_dispatcher *dispatcher, const rk_request *request, int64_t now) {
     rk_local_ranks *ranks = dispatcher->ranks;
+    rk_call_kind kind = request->signature.kind;
     uint8_t flags = rk_recovery_vote(ranks->recovery, kind);
+    flags |= request->lent_result ? RK_FLAG_LENT_RESULT : 0;
+    if (rk_signature_is_boundary(&request->signature)) {
+        ranks->live->sizes = request->lent;
+        flags |= rk_images_due(&ranks->live->images, &request->lent) ? RK_FLAG_IMAGE : 0;
+    }
     if (kind == RK_CALL_CHECKPOINT) {
-        bool save = ranks->view->roster.policy.has_checkpoint_dir &&
-                    rk_world_call_is_chief(dispatcher->call) &&
-                    rk_checkpoint_writer_due(dispatcher->checkpoint_writer);
+        bool save =
+            ranks->view->roster.policy.has_checkpoint_dir &&
+            rk_world_call_is_chief(dispatcher->call) &&
+            (rk_checkpoint_writer_due(dispatcher->checkpoint_writer) || request->last_boundary);
         return save ? flags | RK_FLAG_SAVE : flags;
     }
     bool due = ranks->recovery->held.setup_ended &&
@@ -61,7 +68,7 @@ static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error
         return REKNIT_OK;
     }
     dispatcher->timer.call_began_us = rk_now_us();
-    uint8_t flags = vote(dispatcher, signature->kind, dispatcher->timer.call_began_us / 1000);
+    uint8_t flags = vote(dispatcher, &first->request, dispatcher->timer.call_began_us / 1000);
     bool ordinary = false;
     RK_TRY(rk_coordinator_offer(ranks->coordinator, sessions, flags, &ordinary, error));
     *moved |= ordinary || rk_local_ranks_are_in_call(ranks);
@@ -94,6 +101,32 @@ static reknit_status advance_message_call(rk_local_ranks *ranks, rk_local_rank *
     return REKNIT_OK;
 }
 
+/* Sets *held if live state keeps the trainer's call from being routed just yet. */
+static reknit_status hold_for_live_state(rk_local_ranks *ranks, const rk_session *session,
+                                         bool *held, rk_error *error) {
+    const rk_signature *signature = &session->request.signature;
+    const rk_cursor *cursor = session->cursor;
+    if (!cursor->loaded) {
+        /* The protocol waits likewise for a call in flight, but knows nothing of NCCL's. */
+        *held = signature->kind == RK_CALL_LOAD && ranks->recovery->held.boundary &&
+                rk_local_ranks_are_in_call(ranks);
+        return REKNIT_OK;
+    }
+    *held = ranks->live->images.holds_trainers;
+    const rk_entry *entry = rk_journal_entry(ranks->journal, cursor->position);
+    if (*held || !entry || !(entry->flags & RK_ENTRY_DROPPED) ||
+        !rk_signature_equal(signature, &entry->signature)) {
+        return REKNIT_OK;
+    }
+    bool ready = false;
+    if (rk_local_ranks_carry_messages(ranks)) {
+        RK_TRY(rk_borrower_fetch_result(&ranks->live->borrowers[session->local], cursor->position,
+                                        session, &ready, error));
+    }
+    *held = !ready;
+    return REKNIT_OK;
+}
+
 static reknit_status route(rk_dispatcher *dispatcher, rk_local_rank *trainer, bool *moved,
                            uint32_t *runnable, rk_error *error) {
     rk_local_ranks *ranks = dispatcher->ranks;
@@ -104,6 +137,11 @@ static reknit_status route(rk_dispatcher *dispatcher, rk_local_rank *trainer, bo
         return REKNIT_OK; /* its reply must say whether a replay follows */
     }
     if (signature->kind == RK_CALL_FINALIZE && !rk_last_checkpoint_mark(dispatcher)) {
+        return REKNIT_OK;
+    }
+    bool held = false;
+    RK_TRY(hold_for_live_state(ranks, session, &held, error));
+    if (held && !ranks->recovery->job_finished) {
         return REKNIT_OK;
     }
     uint64_t position = session->cursor->loaded ? RK_NO_POSITION
@@ -127,6 +165,7 @@ static reknit_status dispatch_next_call(rk_dispatcher *dispatcher, rk_local_rank
     if (rk_local_ranks_carry_messages(ranks)) {
         RK_TRY(rk_message_call_send_ahead(&trainer->message_call, session, moved, error));
         RK_TRY(rk_relays_drive(&trainer->relays, session, moved, error));
+        RK_TRY(rk_borrower_drive(&ranks->live->borrowers[trainer->local], session, moved, error));
     }
     /* A failed job's trainer waits until the roster says so, for all to learn the same reason. */
     if (!session->has_request ||

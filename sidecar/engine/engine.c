@@ -32,6 +32,7 @@ struct rk_engine {
     rk_nccl_coordinator coordinator;
     rk_message_transport *transport;
     rk_checkpoint_writer *checkpoint_writer;
+    rk_live_state live;
     rk_pause_timer pause;
     bool logged_divergence;
 
@@ -53,6 +54,14 @@ static void init_data_path(rk_engine *engine) {
     engine->coordinator = (rk_nccl_coordinator){
         .call = &engine->call, .settings = engine->settings, .events = engine->events};
     engine->transport = rk_transport_create(journal, recovery, engine->mesh);
+    engine->live.context = (rk_live_context){.journal = journal,
+                                             .recovery = recovery,
+                                             .roster = &engine->view.roster,
+                                             .transport = engine->transport};
+    engine->live.images = (rk_images){.writer = engine->checkpoint_writer,
+                                      .events = engine->events,
+                                      .wake_fd = engine->mailbox->data_wake_fd};
+    rk_live_state_init(&engine->live, engine->settings->heartbeat_timeout_ms);
 }
 
 static void init_ranks(rk_engine *engine, const char *pod) {
@@ -63,6 +72,8 @@ static void init_ranks(rk_engine *engine, const char *pod) {
     ranks->recovery = &engine->recovery;
     ranks->journal = &engine->journal;
     ranks->coordinator = &engine->coordinator;
+    ranks->live = &engine->live;
+    ranks->events = engine->events;
     ranks->messages = (rk_message_context){.journal = &engine->journal,
                                            .recovery = &engine->recovery,
                                            .transport = engine->transport,
@@ -121,12 +132,13 @@ static void pause_for_epoch(rk_engine *engine) {
     rk_mesh_enter(engine->mesh, roster, engine->recovery.seat);
     rk_world_call_enter_epoch(&engine->call);
     engine->recovery.status.report.knows_progress = engine->journal.message_log.progress != NULL;
-    if (engine->recovery.role == RK_ROLE_RETIRING) {
+    if (!rk_recovery_keeps_trainer(&engine->recovery)) {
         restart_trainers(engine, "this worker has handed its slot over");
     }
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
         rk_nccl_group_call_pause(&engine->ranks.all[local].group_call);
     }
+    rk_live_state_enter_epoch(&engine->live);
     rk_transport_enter_epoch(engine->transport);
     rk_pause_timer_enter_epoch(&engine->pause, roster, engine->recovery.role == RK_ROLE_ACTIVE);
 }
@@ -147,6 +159,7 @@ static void take_step(rk_engine *engine, rk_recovery_step step) {
         restart_trainers(engine, "this worker is no longer in the ring");
         rk_mesh_enter(engine->mesh, &engine->view.roster, RK_NO_SLOT);
         engine->pause.active = false;
+        rk_live_state_enter_epoch(&engine->live);
         rk_transport_enter_epoch(engine->transport);
         rk_restart_forget_deaths(&engine->ranks.restarts);
         break;
@@ -194,8 +207,12 @@ static reknit_status read_checkpoint_dir(rk_engine *engine, rk_error *error) {
     if (!view->plan.from_disk && !rk_recovery_needs_inherited(&engine->recovery, view)) {
         return REKNIT_OK;
     }
-    return rk_snapshot_restore(&engine->journal, &engine->recovery, directory, &view->roster,
-                               &view->plan, NULL, NULL, error);
+    rk_image_layout layout;
+    rk_disk_image *image = NULL;
+    RK_TRY(rk_snapshot_restore(&engine->journal, &engine->recovery, directory, &view->roster,
+                               &view->plan, &layout, &image, error));
+    rk_images_restored(&engine->live.images, &layout, image);
+    return REKNIT_OK;
 }
 
 static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
@@ -228,7 +245,10 @@ static void log_divergence(rk_engine *engine) {
 
 static void after_checkpoint(rk_engine *engine, uint8_t flags) {
     log_divergence(engine);
-    if (flags & RK_FLAG_SAVE) {
+    if (engine->recovery.held.boundary) {
+        rk_images_after_boundary(&engine->live.images, &engine->live.sizes, flags,
+                                 rk_world_call_is_chief(&engine->call));
+    } else if (flags & RK_FLAG_SAVE) {
         rk_snapshot *snapshot =
             rk_snapshot_take(&engine->journal, &engine->recovery, &engine->view.roster,
                              rk_world_call_is_chief(&engine->call), NULL, NULL);
@@ -316,8 +336,9 @@ static void publish_status(rk_engine *engine) {
 enum {
     MAILBOX,
     MESH,
-    TRAINERS, /* each one's wake-up and relays, and then the socket server's */
-    MOST_DESCRIPTORS = TRAINERS + 2 * RK_MAX_PROCESSES + 1 + RK_MAX_CLIENTS
+    TRAINERS, /* each one's wake-up, relays and lent state, and then the socket server's */
+    PER_TRAINER = 3,
+    MOST_DESCRIPTORS = TRAINERS + PER_TRAINER * RK_MAX_PROCESSES + 1 + RK_MAX_CLIENTS
 };
 
 static void clear_wakeup(const struct pollfd *wake_fd) {
@@ -340,22 +361,26 @@ static void check_for_deadlock(rk_engine *engine) {
 /* Looks at everything but the data path, after waiting for at most `timeout_ms`, or -1. */
 static void poll_descriptors(rk_engine *engine, int64_t timeout_ms) {
     uint32_t processes = engine->recovery.processes;
+    bool is_live = rk_local_ranks_carry_messages(&engine->ranks);
     struct pollfd fds[MOST_DESCRIPTORS];
-    struct pollfd *server = &fds[TRAINERS + 2 * processes];
+    struct pollfd *server = &fds[TRAINERS + PER_TRAINER * processes];
     fds[MAILBOX] = (struct pollfd){engine->mailbox->data_wake_fd, POLLIN, 0};
     fds[MESH] = (struct pollfd){rk_mesh_fd(engine->mesh), POLLIN, 0};
     for (uint32_t local = 0; local < processes; local++) {
         rk_local_rank *trainer = &engine->ranks.all[local];
         rk_session *session = trainer->session;
-        int relays =
-            rk_local_ranks_carry_messages(&engine->ranks) ? rk_relays_fd(&trainer->relays) : -1;
-        fds[TRAINERS + 2 * local] = (struct pollfd){session ? session->wake_fd : -1, POLLIN, 0};
-        fds[TRAINERS + 2 * local + 1] = (struct pollfd){relays, POLLIN, 0};
+        int relays = is_live ? rk_relays_fd(&trainer->relays) : -1;
+        fds[TRAINERS + PER_TRAINER * local] =
+            (struct pollfd){session ? session->wake_fd : -1, POLLIN, 0};
+        fds[TRAINERS + PER_TRAINER * local + 1] = (struct pollfd){relays, POLLIN, 0};
+        fds[TRAINERS + PER_TRAINER * local + 2] =
+            (struct pollfd){rk_live_state_fd(&engine->live, local, is_live), POLLIN, 0};
         if (timeout_ms != 0 && session && !rk_session_arm_wakeup(session)) {
             timeout_ms = 0;
         }
     }
     size_t server_count = rk_socket_server_descriptors(&engine->server, server);
+    timeout_ms = is_live ? rk_live_state_timeout(&engine->live, timeout_ms) : timeout_ms;
     timeout_ms = rk_coordinator_timeout(&engine->coordinator, timeout_ms);
     timeout_ms = rk_checkpoint_writer_timeout(engine->checkpoint_writer, timeout_ms);
     poll(fds, (nfds_t)(server - fds) + server_count,
@@ -366,7 +391,7 @@ static void poll_descriptors(rk_engine *engine, int64_t timeout_ms) {
         if (engine->ranks.all[local].session) {
             rk_session_disarm_wakeup(engine->ranks.all[local].session);
         }
-        clear_wakeup(&fds[TRAINERS + 2 * local]);
+        clear_wakeup(&fds[TRAINERS + PER_TRAINER * local]);
     }
     rk_checkpoint_writer_collect(engine->checkpoint_writer);
     rk_requests_service(&engine->requests, server);
@@ -391,6 +416,9 @@ void *rk_engine_run(void *argument) {
         worked |= rk_dispatch(&engine->dispatcher);
         bool was_in_call = engine->recovery.in_flight;
         worked |= move_data(engine);
+        worked |=
+            rk_lender_drive(&engine->live.lender, rk_local_ranks_carry_messages(&engine->ranks));
+        worked |= rk_images_drive(&engine->live.images);
         worked |= rk_dispatch(&engine->dispatcher);
         int64_t now = rk_now_us();
         if (worked) {

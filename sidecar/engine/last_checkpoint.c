@@ -32,7 +32,8 @@ reknit_status rk_last_checkpoint_save(rk_dispatcher *dispatcher, bool *ready, rk
         return REKNIT_OK;
     }
     RK_TRY(check_progress(ranks, error));
-    /* A boundary is no checkpoint without the trainers' tensors, which have changed since. */
+    /* A boundary is no checkpoint without the trainers' tensors, which have changed since. The
+     * trainer says which is its last, and that one has been saved. */
     if (recovery->held.checkpoint > 0 && !recovery->held.boundary &&
         !rk_checkpoint_writer_has_newest(writer)) {
         rk_snapshot *snapshot =

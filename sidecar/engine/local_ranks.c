@@ -74,6 +74,7 @@ void rk_local_ranks_disconnect(rk_local_ranks *ranks, rk_local_rank *trainer, re
     rk_nccl_group_call_reset(&trainer->group_call);
     rk_message_call_reset(&trainer->message_call);
     rk_relays_close(&trainer->relays);
+    rk_live_state_set_session(ranks->live, trainer->local, NULL);
     if (session && session != ranks->caller) {
         rk_session_destroy(session, ranks->journal);
     }

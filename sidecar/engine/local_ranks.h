@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/socket_server.h"
+#include "live/live_state.h"
 #include "messages/progress.h"
 #include "messages/relays.h"
 #include "nccl/group_call.h"
@@ -31,6 +32,8 @@ typedef struct {
     rk_journal *journal;
     rk_nccl_coordinator *coordinator; /* the world's */
     rk_message_context messages;
+    rk_live_state *live;
+    rk_events *events;
 
     rk_progress_query progress;
     rk_local_rank all[RK_MAX_PROCESSES];

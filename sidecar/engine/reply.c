@@ -3,12 +3,16 @@
 #include <inttypes.h>
 
 #include "base/clock.h"
+#include "live/sizing.h"
 
 /* A checkpoint is due once a replay would take this long, or, where checkpoints are slow, once the
  * last one has paid for itself this many times over. */
 enum {
     LONGEST_REPLAY_MS = 5000,
-    CHECKPOINT_COST_RATIO = 20
+    CHECKPOINT_COST_RATIO = 20,
+    /* With live state, the ranks compare it when a checkpoint is due. At this pace, hashing takes
+     * about a hundredth of the time. */
+    COMPARED_BYTES_PER_MS = 40 << 10,
 };
 
 /* A set-up call's input may differ on purpose, as random initial weights do. */
@@ -40,6 +44,15 @@ static reknit_status verify_input(const rk_local_ranks *ranks, const rk_session 
     return REKNIT_OK;
 }
 
+static void supply_dropped_result(const rk_local_ranks *ranks, rk_session *session) {
+    if (session->cursor->loaded) {
+        session->reply.result = rk_borrower_take_result(&ranks->live->borrowers[session->local]);
+        rk_session_pin(session, session->reply.result);
+    } else {
+        session->reply.dropped = session->missed_setup_result = true;
+    }
+}
+
 static reknit_status read_entry(const rk_local_ranks *ranks, rk_session *session, uint64_t position,
                                 rk_error *error) {
     const rk_signature *wanted = &session->request.signature;
@@ -60,6 +73,10 @@ static reknit_status read_entry(const rk_local_ranks *ranks, rk_session *session
     session->reply.ranks =
         rk_entry_contributors(entry, ranks->journal->arena.base, ranks->recovery);
     session->reply.checkpoint_due = entry->flags & RK_FLAG_CHECKPOINT_DUE;
+    session->reply.position = position;
+    if (entry->flags & RK_ENTRY_DROPPED) {
+        supply_dropped_result(ranks, session);
+    }
     return verify_input(ranks, session, entry, position, error);
 }
 
@@ -73,19 +90,33 @@ static reknit_status load(rk_local_ranks *ranks, rk_checkpoint_timer *timer, rk_
     reply->step = checkpoint->step;
     reply->result = rk_checkpoint_shared(checkpoint);
     reply->local = rk_local_checkpoint_part(ranks->journal, ranks->recovery, trainer->local);
-    timer->due_at = rk_now_ms() + LONGEST_REPLAY_MS;
+    reply->spare = rk_sizing_spare(&ranks->live->context);
+    rk_borrower_begin(&ranks->live->borrowers[trainer->local], reply);
+    timer->due_at = rk_now_ms() + (ranks->recovery->held.boundary ? 0 : LONGEST_REPLAY_MS);
     return rk_relays_begin_segment(&trainer->relays, error);
 }
 
-static reknit_status pass(rk_checkpoint_timer *timer, rk_local_rank *trainer, rk_error *error) {
+static void restart_timer(rk_checkpoint_timer *timer, const rk_request *checkpoint) {
+    int64_t now = rk_now_ms();
+    int64_t began_at = timer->call_began_us / 1000;
+    int64_t cost = timer->pause->paused_at < began_at ? now - began_at : 0;
+    if (!rk_signature_is_boundary(&checkpoint->signature)) {
+        timer->due_at = now + RK_MAX(LONGEST_REPLAY_MS, CHECKPOINT_COST_RATIO * cost);
+    } else if (timer->was_due) {
+        int64_t pace = (int64_t)(checkpoint->lent.image / COMPARED_BYTES_PER_MS);
+        timer->due_at = now + RK_MAX(LONGEST_REPLAY_MS, pace);
+    }
+    timer->was_due = false;
+}
+
+static reknit_status pass(const rk_local_ranks *ranks, rk_checkpoint_timer *timer,
+                          rk_local_rank *trainer, rk_error *error) {
     if (trainer->session->request.signature.kind == RK_CALL_FINALIZE) {
         trainer->state = RK_TRAINER_FINALIZED;
         return REKNIT_OK;
     }
-    int64_t now = rk_now_ms();
-    int64_t began_at = timer->call_began_us / 1000;
-    int64_t cost = timer->pause->paused_at < began_at ? now - began_at : 0;
-    timer->due_at = now + RK_MAX(LONGEST_REPLAY_MS, CHECKPOINT_COST_RATIO * cost);
+    restart_timer(timer, &trainer->session->request);
+    trainer->session->reply.spare = rk_sizing_spare(&ranks->live->context);
     trainer->session->replay_end = 0;
     trainer->message_call.received = (rk_message_count){0};
     return rk_relays_begin_segment(&trainer->relays, error);
@@ -132,7 +163,7 @@ static reknit_status read_route(rk_local_ranks *ranks, rk_checkpoint_timer *time
     case RK_ROUTE_LOAD:
         return load(ranks, timer, trainer, error);
     case RK_ROUTE_PASS:
-        return pass(timer, trainer, error);
+        return pass(ranks, timer, trainer, error);
     case RK_ROUTE_UNKNOWN:
         return RK_FAIL(error, REKNIT_MISMATCH,
                        "rank %" PRIu32
@@ -159,6 +190,15 @@ reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_checkpoint_timer *
         return REKNIT_RESTART;
     }
     RK_TRY(status);
+    timer->was_due |= session->reply.checkpoint_due && session->ran_live;
+    /* An understudy cannot tell whether there is a checkpoint, so this waits for its history. */
+    if (session->missed_setup_result && held->has_history && held->checkpoint == 0) {
+        return RK_FAIL(error, REKNIT_FAILED,
+                       "rank %" PRIu32 " restarted before the first checkpoint, and the results of "
+                       "its set-up did not fit in memory. Raise the memory setting, or seed the "
+                       "model alike on all ranks",
+                       session->rank);
+    }
     if (ranks->settings->trace) {
         uint64_t own = route == RK_ROUTE_LOAD ? held->setup_count - 1 : position;
         trace(session, own == RK_NO_POSITION ? held->done : own, session->ran_live);
@@ -166,7 +206,8 @@ reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_checkpoint_timer *
     if (rk_call_is_addressed(session->request.signature.kind)) {
         session->past_barrier = true;
     } else {
-        bool is_result = route == RK_ROUTE_SERVE && session->cursor->loaded;
+        bool is_result =
+            route == RK_ROUTE_SERVE && (session->cursor->loaded || session->request.lent_result);
         uint64_t result = is_result ? position : RK_NO_POSITION;
         ranks->journal->needed_from = RK_MIN(ranks->journal->needed_from, result);
         finish(ranks, session, result);

@@ -9,6 +9,7 @@ typedef struct {
     const rk_pause_timer *pause;
     int64_t call_began_us; /* the world's last */
     int64_t due_at;
+    bool was_due; /* a result since the last checkpoint has said so */
 } rk_checkpoint_timer;
 
 /* For any route but RUN and WAIT. An addressed call has then passed its barrier, and any other is

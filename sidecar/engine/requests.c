@@ -138,14 +138,44 @@ static bool answer_relay(rk_local_rank *trainer, rk_packet *packet) {
     return true;
 }
 
+static bool answer_roll_back(rk_local_ranks *ranks, rk_packet *packet) {
+    if (ranks->recovery->job_finished) {
+        return refuse(packet, REKNIT_FINISHED, "the job has finished");
+    }
+    rk_text_mend(packet->text);
+    rk_recovery_diverge(ranks->recovery, packet->text);
+    return false;
+}
+
+static bool answer_explain(const rk_local_ranks *ranks, const rk_local_rank *trainer,
+                           const rk_packet *packet) {
+    if (trainer->local == 0) {
+        rk_emit(ranks->events, RK_INFO, "state_kept",
+                RK_FIELDS(RK_NUMBER("slot", ranks->recovery->slot), RK_TEXT("mode", "full")),
+                "The job makes full checkpoints, and has no live state, because %.400s.",
+                packet->text);
+    }
+    return true;
+}
+
 static bool answer_trainer(const rk_requests *requests, rk_socket_client *client) {
     rk_local_rank *trainer = rk_local_ranks_find(requests->ranks, client);
     rk_packet *packet = &client->packet;
     if (!trainer || !trainer->session) {
         return refuse(packet, REKNIT_INVALID, "only a trainer can ask for that");
     }
-    return packet->kind == RK_PACKET_GROW ? answer_grow(requests, trainer, packet)
-                                          : answer_relay(trainer, packet);
+    switch (packet->kind) {
+    case RK_PACKET_GROW:
+        return answer_grow(requests, trainer, packet);
+    case RK_PACKET_ROLL_BACK:
+        return trainer->session->cursor->loaded
+                   ? answer_roll_back(requests->ranks, packet)
+                   : refuse(packet, REKNIT_INVALID, "call load_checkpoint first");
+    case RK_PACKET_EXPLAIN:
+        return answer_explain(requests->ranks, trainer, packet);
+    default:
+        return answer_relay(trainer, packet);
+    }
 }
 
 static bool answer_exit(const rk_requests *requests, rk_socket_client *client) {
@@ -181,6 +211,8 @@ static bool make_answer(const rk_requests *requests, rk_socket_client *client) {
         return answer_join(requests, client);
     case RK_PACKET_GROW:
     case RK_PACKET_RELAY:
+    case RK_PACKET_ROLL_BACK:
+    case RK_PACKET_EXPLAIN:
         return answer_trainer(requests, client);
     case RK_PACKET_EXITED:
         return answer_exit(requests, client);

@@ -155,7 +155,9 @@ static bool attach(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *pac
     packet->fds[RK_FD_INPUT] = session->input_fd;
     packet->fds[RK_FD_JOURNAL] = ranks->journal->arena.read_only_fd;
     packet->fds[RK_FD_WAKE_SIDECAR] = packet->fds[RK_FD_WAKE_TRAINER] = session->trainer_wake_fd;
+    packet->fds[RK_FD_STATE] = session->trainer_state_fd;
     packet->fd_count = RK_MAX_FDS;
+    rk_live_state_set_session(ranks->live, trainer->local, session);
     uint64_t flags = (replaying ? RK_JOIN_REPLAYING : 0U) |
                      (session->elastic ? RK_JOIN_ELASTIC : 0U) |
                      (ranks->settings->trace ? RK_JOIN_TRACED : 0U) | transport_flags(ranks);

@@ -155,7 +155,18 @@ typedef struct reknit_options {
      * rows, views, splits and checkpoints take only host memory. */
     void *stream;
     bool on_device;
+
+    uint64_t flags; /* 0, or one of the two below */
 } reknit_options;
+
+/* For the world's reknit_allreduce and reknit_broadcast, with live state: `recv` stays valid until
+ * the next boundary. If the journal has no room for the result, a restarted rank borrows it from
+ * another's `recv`, or the job rolls back if that has changed. In set-up it says that the
+ * checkpoint makes the result needless: once there is one, a restarted rank's `recv` is left
+ * unspecified. */
+#define REKNIT_LENT_RESULT 1U
+/* For reknit_boundary: no other is to follow, so checkpoint-dir gets this one. */
+#define REKNIT_LAST_BOUNDARY 2U
 
 /* A checkpoint. A part whose size is 0 is absent. */
 typedef struct reknit_state {
@@ -166,6 +177,24 @@ typedef struct reknit_state {
     const void *local; /* this rank's own, such as a random generator */
     size_t local_size;
 } reknit_state;
+
+/* Memory that every rank has alike. See "Live state" below. */
+typedef struct reknit_region {
+    const char *name; /* the same on every rank, and no other region's */
+    void *address;
+    size_t size;
+    unsigned flags;
+    void *stream; /* with REKNIT_REGION_ON_DEVICE: the cudaStream_t whose work changes it */
+} reknit_region;
+
+/* A step both reads and changes it, as it does weights. It is copied at each boundary, if it fits.
+ */
+#define REKNIT_REGION_PREVIOUS 1U
+/* It never changes. It is borrowed only if it differs, and checkpoint-dir holds it once. */
+#define REKNIT_REGION_FROZEN 2U
+#define REKNIT_REGION_ON_DEVICE 4U
+/* It is no part of the state, and only reknit_borrow reads it. */
+#define REKNIT_REGION_ON_REQUEST 8U
 
 /* ---- Joining and leaving ---- */
 
@@ -353,6 +382,59 @@ REKNIT_API REKNIT_MUST_USE reknit_status reknit_checkpoint(const reknit_state *s
 /* True when it is time for a checkpoint, as when the journal is half full. Only a blocking call or
  * reknit_wait sets it, and never reknit_test, so ranks that wait alike see the same value. */
 REKNIT_API bool reknit_checkpoint_due(reknit_world *world);
+
+/* ---- Live state ----
+ * Where all ranks hold the same large state, they need not copy it into a checkpoint. They lend it,
+ * and make a cheap boundary at every step. A restarted rank loads the boundary, borrows the state
+ * from the others, and runs that one step again:
+ *
+ *     reknit_load_checkpoint(&state, ...);
+ *     reknit_lend(regions, count, world);
+ *     for (; state.step < steps; state.step++) {
+ *         reknit_boundary(&state, ...);      (not in the step that was loaded)
+ *         ... gradients, and their allreduce ...
+ *         if (reknit_borrowing(world)) reknit_borrow(regions, count, world); else update();
+ *     }
+ *
+ * A rank lends while it has one of the world's calls in flight, from a thread of the library's. So
+ * change the regions only while it has none. If no trainer is left to lend, the job rolls back to a
+ * copy that the sidecars make now and then, if it fits in their memory, or to checkpoint-dir. */
+
+/* Replaces the table of regions. They must stay valid until the next table, or reknit_finalize.
+ * After reknit_load_checkpoint has returned a boundary, this must come before any other call, and
+ * fills them: the PREVIOUS ones as they were at the boundary, and the rest as they are by now. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_lend(const reknit_region *regions, size_t count,
+                                                     reknit_world *world);
+
+/* A reknit_checkpoint that leaves the regions where they are. Change none before it has returned,
+ * or been waited for. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_boundary(const reknit_state *state,
+                                                         reknit_world *world,
+                                                         const reknit_options *options);
+
+/* True from the load of a boundary until this rank starts the call that the others wait in. They
+ * have made every change that it comes to meanwhile. Before that call, the library borrows whatever
+ * differs, so a change that is made a second time does not last. */
+REKNIT_API bool reknit_borrowing(reknit_world *world);
+
+/* Only while reknit_borrowing. Fills these regions with what the others lend by their names now. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_borrow(const reknit_region *regions, size_t count,
+                                                       reknit_world *world);
+
+/* Stores a hash of each region's bytes, for ranks to compare. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_digest(const reknit_region *regions, size_t count,
+                                                       uint64_t *digests, reknit_world *world);
+
+/* For a rank that finds that it cannot repeat its step. It returns REKNIT_RESTART once the job has
+ * rolled back. If that is impossible, or has not helped before, the job fails for this reason. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_roll_back(const char *reason, reknit_world *world);
+
+/* Has the sidecar log why this job makes full checkpoints, and has no live state. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_explain_checkpoints(const char *reason,
+                                                                    reknit_world *world);
+
+/* The bytes of its memory setting that the sidecar has for calls and checkpoints. */
+REKNIT_API size_t reknit_memory(reknit_world *world);
 
 /* ---- Shared memory ---- */
 

@@ -8,6 +8,8 @@
 
 /* These share a byte with the flags that ride in collectives. */
 enum {
+    /* The result's hash stands in its place. Only checkpoints use the flag that has this bit. */
+    RK_ENTRY_DROPPED = RK_FLAG_IMAGE,
     RK_ENTRY_HASHED = 0x40,
     RK_ENTRY_PARTIAL = 0x80
 };

@@ -2,11 +2,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "base/copy.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "protocol/recovery/live_state.h"
 
 #define MIB ((uint64_t)1 << 20)
 
@@ -20,6 +22,10 @@ struct rk_journal_owner {
 /* Code, TLS, socket buffers and page tables. */
 static uint64_t reserve_for(uint64_t memory) {
     return 32 * MIB + memory / 64;
+}
+
+uint64_t rk_journal_setting_for(uint64_t budget) {
+    return budget + reserve_for(budget + budget / 32 + 32 * MIB);
 }
 
 reknit_status rk_journal_open(rk_journal *journal, rk_recovery *recovery, uint64_t memory,
@@ -36,8 +42,15 @@ static uint64_t entry_count(const rk_entries *entries) {
     return entries->end - entries->first;
 }
 
+/* A small one would free nothing. */
+static bool is_lent(const rk_entry *entry) {
+    return (entry->flags & (RK_FLAG_LENT_RESULT | RK_ENTRY_DROPPED)) == RK_FLAG_LENT_RESULT &&
+           entry->span.length >= MIB / 16;
+}
+
 static void drop_first(rk_journal *journal, rk_entries *entries) {
     rk_entry *entry = &entries->items[entries->first++];
+    entries->lent_bytes -= is_lent(entry) ? entry->span.length : 0;
     if (entries == &journal->results) {
         journal->result_bytes -= entry->span.length + ENTRY_COST;
     }
@@ -48,7 +61,7 @@ static void drop_all(rk_journal *journal, rk_entries *entries) {
     while (entry_count(entries) > 0) {
         drop_first(journal, entries);
     }
-    entries->first = entries->end = 0;
+    entries->first = entries->end = entries->lent_from = 0;
 }
 
 static void drop_checkpoint(rk_journal *journal, rk_checkpoint *checkpoint) {
@@ -61,6 +74,29 @@ static void drop_checkpoint(rk_journal *journal, rk_checkpoint *checkpoint) {
     checkpoint->step = 0;
 }
 
+static void copy_checkpoint(rk_journal *journal, rk_checkpoint *to, const rk_checkpoint *from) {
+    drop_checkpoint(journal, to);
+    *to = *from;
+    rk_arena_ref(&journal->arena, to->common);
+    for (size_t slot = 0; slot < RK_MAX_WORKERS; slot++) {
+        rk_arena_ref(&journal->arena, to->locals[slot]);
+    }
+}
+
+static void drop_image(rk_journal *journal) {
+    if (journal->at_image.common.length > 0) {
+        drop_checkpoint(journal, &journal->at_image);
+        rk_arena_unref(&journal->arena, &journal->image);
+    }
+}
+
+void rk_journal_keep_image(rk_journal *journal, rk_span *image) {
+    drop_image(journal);
+    copy_checkpoint(journal, &journal->at_image, &journal->committed);
+    journal->image = *image;
+    *image = (rk_span){0};
+}
+
 /* The recovery state gives up each of these whole, or not at all. */
 void rk_journal_trim(rk_journal *journal) {
     const rk_journal_state *held = journal->held;
@@ -70,9 +106,15 @@ void rk_journal_trim(rk_journal *journal) {
     if (held->oldest_result == held->done) {
         drop_all(journal, &journal->results);
     }
+    if (held->image == 0) {
+        drop_image(journal);
+    }
     /* A history with no checkpoint may begin with an inherited one. */
     if (held->checkpoint == 0 && !held->has_history) {
         drop_checkpoint(journal, &journal->committed);
+    } else if (held->checkpoint == held->image &&
+               journal->committed.common.offset != journal->at_image.common.offset) {
+        copy_checkpoint(journal, &journal->committed, &journal->at_image); /* a rollback */
     }
     if (!held->staged) {
         drop_checkpoint(journal, &journal->staged);
@@ -124,6 +166,69 @@ static bool evict_one(rk_journal *journal) {
     return true;
 }
 
+static uint64_t hash_of(const rk_journal *journal, rk_span bytes) {
+    return XXH3_64bits(rk_journal_bytes(journal, bytes), bytes.length);
+}
+
+bool rk_journal_is_dropped_result(const rk_journal *journal, const rk_entry *entry, rk_span bytes) {
+    uint64_t hash = hash_of(journal, bytes);
+    return memcmp(&hash, rk_journal_bytes(journal, entry->span), sizeof hash) == 0;
+}
+
+static bool replace_by_hash(rk_journal *journal, rk_entries *entries, rk_entry *entry) {
+    rk_span result = rk_entry_result(entry, journal->owner->recovery);
+    uint64_t trailer = entry->span.length - result.length;
+    uint64_t hash;
+    rk_span span;
+    if (!rk_arena_alloc(&journal->arena, sizeof hash + trailer, &span)) {
+        return false;
+    }
+    hash = hash_of(journal, result);
+    memcpy(rk_journal_bytes(journal, span), &hash, sizeof hash);
+    memcpy(rk_journal_bytes(journal, span) + sizeof hash,
+           rk_journal_bytes(journal, result) + result.length, trailer);
+    entries->lent_bytes -= entry->span.length;
+    journal->result_bytes -= entries == &journal->results ? entry->span.length - span.length : 0;
+    rk_arena_unref(&journal->arena, &entry->span);
+    entry->span = span;
+    entry->flags |= RK_ENTRY_DROPPED;
+    return true;
+}
+
+/* `first` is the position of the first entry. The newest result stays, as another member may have
+ * been paused just short of it. */
+static bool drop_lent_among(rk_journal *journal, rk_entries *entries, uint64_t first) {
+    uint64_t end = RK_MIN(first + entry_count(entries), journal->needed_from);
+    entries->lent_from = RK_MAX(entries->lent_from, first);
+    for (; entries->lent_bytes > 0 && entries->lent_from < RK_MIN(end, journal->held->done - 1);
+         entries->lent_from++) {
+        rk_entry *entry = &entries->items[entries->first + entries->lent_from - first];
+        if (is_lent(entry)) {
+            return replace_by_hash(journal, entries, entry);
+        }
+    }
+    return false;
+}
+
+/* Between a pause and the end of its transfers, a member keeps what it has reported. */
+static bool drop_lent(rk_journal *journal) {
+    const rk_journal_state *held = journal->held;
+    rk_recovery *recovery = journal->owner->recovery;
+    if (recovery->mode != RK_LIVE && held->has_history) {
+        return false;
+    }
+    if (drop_lent_among(journal, &journal->setup, 0) ||
+        (held->boundary && drop_lent_among(journal, &journal->results, held->oldest_result))) {
+        return true;
+    }
+    if (journal->image.length == 0 || rk_recovery_loads_image(recovery)) {
+        return false;
+    }
+    rk_recovery_drop_image(recovery);
+    drop_image(journal);
+    return true;
+}
+
 static uint64_t bookkeeping(const rk_journal *journal) {
     return (entry_count(&journal->setup) + entry_count(&journal->results) + 1) * ENTRY_COST +
            rk_message_log_overhead(&journal->setup_message_log) +
@@ -145,11 +250,13 @@ bool rk_journal_could_fit(const rk_journal *journal, uint64_t bytes) {
     return kept <= journal->arena.budget && bytes <= journal->arena.budget - kept;
 }
 
-/* A result or checkpoint is made while the one before it is kept, and an input leads to both. */
+/* A result or checkpoint is made while the one before it is kept, and an input leads to both. An
+ * input's `length` is only what it takes beyond the room that earlier inputs have left. */
 static reknit_status refuse(const rk_journal *journal, uint64_t length, bool is_input,
                             uint64_t held, rk_error *error) {
-    uint64_t needed = RK_MIN(length, UINT64_MAX / 8) * (is_input ? 3 : 2) + held + 2 * MIB;
-    needed += reserve_for(needed + needed / 32 + 32 * MIB);
+    uint64_t bounded = RK_MIN(length, UINT64_MAX / 8);
+    uint64_t needed = is_input ? 3 * (bounded + held) : 2 * bounded + held;
+    needed = rk_journal_setting_for(needed + 4 * MIB);
     bool setup_grew = !journal->held->setup_ended && entry_count(&journal->setup) > 0;
     return RK_FAIL(error, REKNIT_NO_MEMORY,
                    "%s does not fit beside the %s that the sidecar must keep: it needs a memory "
@@ -173,6 +280,11 @@ static bool try_to_obtain(rk_journal *journal, uint64_t length, rk_span *span) {
 
 static reknit_status obtain_by_evicting(rk_journal *journal, uint64_t length, rk_span *span,
                                         rk_error *error) {
+    do {
+        if (try_to_obtain(journal, length, span)) {
+            return REKNIT_OK;
+        }
+    } while (length <= journal->arena.budget && drop_lent(journal));
     uint64_t kept = kept_bytes(journal);
     /* Results are not given up for something that could never fit. */
     if (!rk_journal_could_fit(journal, length)) {
@@ -221,6 +333,7 @@ void rk_journal_append(rk_journal *journal, const rk_entry *entry) {
     }
     entries->items = rk_grow(entries->items, &entries->capacity, entries->end + 1, sizeof *entry);
     entries->items[entries->end++] = *entry;
+    entries->lent_bytes += is_lent(entry) ? entry->span.length : 0;
 }
 
 const rk_entry *rk_journal_entry(const rk_journal *journal, uint64_t position) {
@@ -280,6 +393,8 @@ void rk_journal_commit(rk_journal *journal) {
     drop_checkpoint(journal, &journal->committed);
     journal->committed = journal->staged;
     journal->staged = (rk_checkpoint){0};
+    while (drop_lent_among(journal, &journal->setup, 0)) {
+    }
 }
 
 static uint64_t committed_bytes(const rk_journal *journal) {
@@ -293,8 +408,17 @@ static uint64_t committed_bytes(const rk_journal *journal) {
     return bytes;
 }
 
+uint64_t rk_journal_fixed_bytes(const rk_journal *journal) {
+    uint64_t bytes = journal->setup_message_log.bytes + 3 * committed_bytes(journal);
+    for (size_t i = 0; i < journal->setup.end; i++) {
+        bytes += journal->setup.items[i].span.length + ENTRY_COST;
+    }
+    return bytes - journal->setup.lent_bytes;
+}
+
 bool rk_journal_half_full(const rk_journal *journal) {
+    uint64_t lent = journal->held->boundary ? journal->results.lent_bytes : 0;
     /* The next checkpoint is staged beside this one, and will be about as large. */
     uint64_t others = kept_bytes(journal) + committed_bytes(journal);
-    return others + 2 * evictable_bytes(journal) >= journal->arena.budget;
+    return others + 2 * (evictable_bytes(journal) - lent) >= journal->arena.budget;
 }

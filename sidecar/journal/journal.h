@@ -16,6 +16,8 @@ typedef struct {
     size_t first; /* those before it were evicted */
     size_t end;
     size_t capacity;
+    uint64_t lent_bytes; /* of the results that may be dropped, as the trainers keep them */
+    uint64_t lent_from;  /* no such result lies before this position */
 } rk_entries;
 
 typedef struct {
@@ -39,6 +41,9 @@ typedef struct {
     rk_message_log message_log; /* since the checkpoint */
     rk_checkpoint committed;
     rk_checkpoint staged;
+    /* The boundary at held->image, and its lent state unless that is on disk. */
+    rk_checkpoint at_image;
+    rk_span image;
     /* A trainer may still read results from this position on, so they are not evicted. */
     uint64_t needed_from;
     /* A replay has yet to come to those from this one on. Evicting them costs a rollback, so they
@@ -72,7 +77,8 @@ rk_message_log *rk_journal_message_log(rk_journal *journal, uint64_t segment);
 /* For when every trainer starts again. */
 void rk_journal_drop_message_log(rk_journal *journal);
 
-/* These two evict results and messages if they must. NO_MEMORY names the size needed. A charge can
+/* If they must, these two drop lent results, then the image, and then evict results and messages.
+ * NO_MEMORY names the size needed. A charge can
  * be asked for again, so it leaves the results that are wanted. */
 REKNIT_MUST_USE reknit_status rk_journal_alloc(rk_journal *journal, uint64_t length, rk_span *span,
                                                rk_error *error);
@@ -101,6 +107,19 @@ REKNIT_MUST_USE reknit_status rk_journal_stage(rk_journal *journal, uint64_t ste
 
 /* The staged checkpoint replaces the committed one and every result and message since. */
 void rk_journal_commit(rk_journal *journal);
+
+/* Takes the span over, as the committed boundary's image, in place of an older one. The caller
+ * then counts it in the recovery state. */
+void rk_journal_keep_image(rk_journal *journal, rk_span *image);
+
+/* Whether these bytes are the result that the entry has dropped. */
+bool rk_journal_is_dropped_result(const rk_journal *journal, const rk_entry *entry, rk_span bytes);
+
+/* What set-up and checkpoints take, which nothing can free. */
+uint64_t rk_journal_fixed_bytes(const rk_journal *journal);
+
+/* A memory setting that leaves at least this budget. */
+uint64_t rk_journal_setting_for(uint64_t budget);
 
 rk_slot_set *rk_journal_owners(const rk_journal *journal, const rk_checkpoint *checkpoint);
 rk_span rk_checkpoint_shared(const rk_checkpoint *checkpoint);

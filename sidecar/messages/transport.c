@@ -10,6 +10,7 @@ enum {
     ID_INDEX_BITS = 24, /* the rest tell an id from earlier ones with its index */
     FLAG_EVICTED = 1,
     FLAG_NCCL_MARKER = 2,
+    OUTCOME_SHIFT = 4, /* the flags above it are an rk_range_outcome */
 };
 
 /* A frame that waits for its link. */
@@ -17,6 +18,7 @@ typedef struct {
     uint32_t seat;
     rk_frame frame;
     rk_probe asked; /* the payload of a probe; a fetch uses only its `pending` */
+    rk_state_request borrowed;
     rk_span held;
     rk_span bytes;
 } outgoing;
@@ -49,6 +51,10 @@ struct rk_message_transport {
     rk_probe *probes;
     size_t probe_capacity;
     size_t probe_count;
+
+    rk_state_request *state_requests; /* oldest first */
+    size_t state_request_capacity;
+    size_t state_request_count;
 
     outgoing *outbox;
     size_t outbox_capacity;
@@ -99,10 +105,14 @@ static void fill(rk_message_transport *transport, const rk_frame *frame, rk_span
     }
     close_fetch(transport, fetch, frame->flags & FLAG_EVICTED ? RK_FETCH_EVICTED : RK_FETCH_FILLED);
     const rk_stream_id *stream = &fetch->message.stream;
-    note_progress(transport, &fetch->message,
-                  stream->channel == RK_PROGRESS_CHANNEL ? stream->to : stream->from, frame->calls);
+    if (!fetch->of_state) {
+        note_progress(transport, &fetch->message,
+                      stream->channel == RK_PROGRESS_CHANNEL ? stream->to : stream->from,
+                      frame->calls);
+    }
     fetch->signature = frame->signature;
     fetch->is_nccl_marker = frame->flags & FLAG_NCCL_MARKER;
+    fetch->outcome = (rk_range_outcome)RK_MIN(frame->flags >> OUTCOME_SHIFT, RK_RANGE_NO_STATE);
     fetch->held = held;
     fetch->bytes = bytes;
 }
@@ -111,6 +121,14 @@ static void enqueue(rk_message_transport *transport, const outgoing *item) {
     transport->outbox = rk_grow(transport->outbox, &transport->outbox_capacity,
                                 transport->outbox_count + 1, sizeof *item);
     transport->outbox[transport->outbox_count++] = *item;
+}
+
+static void send_answer(rk_message_transport *transport, const outgoing *item) {
+    if ((int)item->seat == transport->recovery->seat) {
+        fill(transport, &item->frame, item->held, item->bytes);
+    } else {
+        enqueue(transport, item);
+    }
 }
 
 static void answer(rk_message_transport *transport, const rk_pending_fetch *pending,
@@ -129,11 +147,7 @@ static void answer(rk_message_transport *transport, const rk_pending_fetch *pend
         item.frame.signature = message->signature;
         item.frame.flags = message->is_nccl_marker ? FLAG_NCCL_MARKER : 0;
     }
-    if ((int)pending->seat == transport->recovery->seat) {
-        fill(transport, &item.frame, item.held, item.bytes);
-    } else {
-        enqueue(transport, &item);
-    }
+    send_answer(transport, &item);
 }
 
 static bool try_answer_from_ephemerals(rk_message_transport *transport,
@@ -232,7 +246,55 @@ const rk_pending_fetch *rk_transport_pending_fetches(const rk_message_transport 
     return transport->pending;
 }
 
+static void keep_state_request(rk_message_transport *transport, const rk_state_request *request) {
+    transport->state_requests =
+        rk_grow(transport->state_requests, &transport->state_request_capacity,
+                transport->state_request_count + 1, sizeof *request);
+    transport->state_requests[transport->state_request_count++] = *request;
+}
+
+const rk_state_request *rk_transport_next_state_request(const rk_message_transport *transport) {
+    return transport->state_request_count > 0 ? transport->state_requests : NULL;
+}
+
+void rk_transport_drop_state_request(rk_message_transport *transport) {
+    memmove(transport->state_requests, transport->state_requests + 1,
+            --transport->state_request_count * sizeof(rk_state_request));
+}
+
+void rk_transport_answer_state(rk_message_transport *transport, const rk_state_request *request,
+                               rk_range_outcome outcome, rk_span bytes) {
+    rk_frame frame = {.kind = RK_FRAME_MESSAGE,
+                      .flags = (uint8_t)(outcome << OUTCOME_SHIFT),
+                      .position = request->id,
+                      .length = bytes.length};
+    send_answer(transport,
+                &(outgoing){.seat = request->seat, .frame = frame, .held = bytes, .bytes = bytes});
+}
+
+uint64_t rk_transport_unsent_bytes(const rk_message_transport *transport) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < transport->outbox_count; i++) {
+        bytes += transport->outbox[i].bytes.length;
+    }
+    return bytes;
+}
+
+static void send_state_fetch(rk_message_transport *transport, const rk_fetch *fetch) {
+    rk_state_request request = {fetch->range, fetch->position, fetch->id, fetch->seat};
+    rk_frame frame = {.kind = RK_FRAME_BORROW, .position = fetch->id, .length = REQUEST_SIZE};
+    if ((int)fetch->seat == transport->recovery->seat) {
+        keep_state_request(transport, &request);
+    } else {
+        enqueue(transport, &(outgoing){.seat = fetch->seat, .frame = frame, .borrowed = request});
+    }
+}
+
 static void send_fetch(rk_message_transport *transport, const rk_fetch *fetch) {
+    if (fetch->of_state) {
+        send_state_fetch(transport, fetch);
+        return;
+    }
     const rk_recovery *recovery = transport->recovery;
     uint32_t slot = fetch->message.stream.from / recovery->processes;
     rk_pending_fetch pending = {fetch->message,           fetch->call, fetch->position, fetch->id,
@@ -339,6 +401,7 @@ void rk_transport_enter_epoch(rk_message_transport *transport) {
         rk_arena_unref(arena, &transport->outbox[i].held);
     }
     transport->outbox_count = transport->pending_count = transport->probe_count = 0;
+    transport->state_request_count = 0;
     for (size_t seat = 0; seat < RK_MAX_SEATS; seat++) {
         if (transport->seats[seat].has_place) {
             rk_arena_unref(arena, &transport->seats[seat].place);
@@ -352,6 +415,32 @@ void rk_transport_enter_epoch(rk_message_transport *transport) {
     }
 }
 
+static void put_state_request(rk_buffer *bytes, const rk_state_request *request) {
+    const rk_state_range *range = &request->range;
+    rk_put_u64(bytes, request->position);
+    rk_put_u8(bytes, range->kind);
+    rk_put_u8(bytes, range->compare);
+    rk_put_u16(bytes, range->holder);
+    rk_put_u32(bytes, range->length);
+    rk_put_u64(bytes, range->key);
+    rk_put_u64(bytes, range->size);
+    rk_put_u64(bytes, range->offset);
+    rk_put_u64(bytes, range->checksum);
+}
+
+static void get_state_request(rk_reader *reader, rk_state_request *request) {
+    rk_state_range *range = &request->range;
+    request->position = rk_get_u64(reader);
+    range->kind = rk_get_u8(reader);
+    range->compare = rk_get_u8(reader);
+    range->holder = rk_get_u16(reader);
+    range->length = rk_get_u32(reader);
+    range->key = rk_get_u64(reader);
+    range->size = rk_get_u64(reader);
+    range->offset = rk_get_u64(reader);
+    range->checksum = rk_get_u64(reader);
+}
+
 static const void *payload_of(rk_message_transport *transport, const outgoing *item) {
     if (item->frame.kind == RK_FRAME_MESSAGE) {
         return rk_journal_bytes(transport->journal, item->bytes);
@@ -359,6 +448,10 @@ static const void *payload_of(rk_message_transport *transport, const outgoing *i
     const rk_message_id *message = &item->asked.pending.message;
     rk_buffer *bytes = &transport->scratch;
     rk_buffer_clear(bytes);
+    if (item->frame.kind == RK_FRAME_BORROW) {
+        put_state_request(bytes, &item->borrowed);
+        return bytes->data;
+    }
     rk_put_u64(bytes, message->segment);
     rk_put_u64(bytes, message->stream.channel);
     rk_put_u32(bytes, message->stream.from);
@@ -373,6 +466,12 @@ static const void *payload_of(rk_message_transport *transport, const outgoing *i
 static void receive_request(rk_message_transport *transport, const rk_frame *frame,
                             const uint8_t *payload, uint32_t seat) {
     rk_reader reader = rk_reader_of(payload, REQUEST_SIZE);
+    if (frame->kind == RK_FRAME_BORROW) {
+        rk_state_request request = {.id = frame->position, .seat = seat};
+        get_state_request(&reader, &request);
+        keep_state_request(transport, &request);
+        return;
+    }
     rk_pending_fetch pending = {
         .call = frame->signature, .id = frame->position, .seat = seat, .calls = frame->calls};
     pending.message.segment = rk_get_u64(&reader);
@@ -416,7 +515,8 @@ static reknit_status receive_frames(rk_message_transport *transport, uint32_t se
     peer_state *peer = &transport->seats[seat];
     for (const rk_frame *next; (next = rk_mesh_peek(transport->mesh, link));) {
         rk_frame frame = *next;
-        bool is_request = (frame.kind == RK_FRAME_FETCH || frame.kind == RK_FRAME_PROBE) &&
+        bool is_request = (frame.kind == RK_FRAME_FETCH || frame.kind == RK_FRAME_PROBE ||
+                           frame.kind == RK_FRAME_BORROW) &&
                           frame.length == REQUEST_SIZE;
         if (!is_request && frame.kind != RK_FRAME_MESSAGE) {
             return RK_FAIL(error, REKNIT_FAILED,

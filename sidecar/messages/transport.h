@@ -7,6 +7,7 @@
 
 #include "journal/journal.h"
 #include "net/data/mesh.h"
+#include "shm/live_state.h"
 
 #define RK_EPHEMERAL_SEGMENT UINT64_MAX
 
@@ -31,7 +32,14 @@ typedef struct {
     uint64_t position;
     uint64_t calls; /* the fetcher's in this segment, with this one; 0 outside a call */
 
+    /* A fetch of lent state has these in place of `message` and `call`. Its `position` is that of
+     * the call in which the lenders wait. */
+    bool of_state;
+    uint32_t seat;
+    rk_state_range range;
+
     rk_fetch_state state;
+    rk_range_outcome outcome; /* of a fetch of lent state */
     uint64_t id;
     rk_signature signature; /* of the call that sent it */
     bool is_nccl_marker;
@@ -67,6 +75,14 @@ typedef struct {
     uint32_t hops;
 } rk_probe;
 
+/* A fetch of lent state, as the lender sees it. */
+typedef struct {
+    rk_state_range range;
+    uint64_t position;
+    uint64_t id;
+    uint32_t seat;
+} rk_state_request;
+
 typedef struct rk_message_transport rk_message_transport;
 
 rk_message_transport *rk_transport_create(rk_journal *journal, const rk_recovery *recovery,
@@ -101,3 +117,13 @@ void rk_transport_probe(rk_message_transport *transport, const rk_probe *probe);
 
 /* Takes a probe that has come, and whose message has still not been sent. */
 bool rk_transport_take_probe(rk_message_transport *transport, rk_probe *probe);
+
+/* The oldest fetch of lent state that has come, or NULL. It stays until it is dropped, or the epoch
+ * ends. Each gets one answer, which takes the span over. */
+const rk_state_request *rk_transport_next_state_request(const rk_message_transport *transport);
+void rk_transport_drop_state_request(rk_message_transport *transport);
+void rk_transport_answer_state(rk_message_transport *transport, const rk_state_request *request,
+                               rk_range_outcome outcome, rk_span bytes);
+
+/* Of the answers that wait for their links. */
+uint64_t rk_transport_unsent_bytes(const rk_message_transport *transport);

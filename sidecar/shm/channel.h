@@ -10,8 +10,8 @@
 #define RK_DEFAULT_DIRECTORY "/reknit"
 #define RK_SOCKET_NAME "sidecar.sock"
 
-/* Covers this file, queue.h, checksum.h and nccl_control.h. Raise it in each release that changes
- * any of them: the two sides work together only if theirs are equal. */
+/* Covers this file, queue.h, checksum.h, live_state.h and nccl_control.h. Raise it in each release
+ * that changes any of them: the two sides work together only if theirs are equal. */
 enum {
     RK_SHM_VERSION = 2
 };
@@ -41,6 +41,11 @@ typedef enum {
     /* From reknit-exec, with `value` 1 on a new connection. The reply waits until there are
      * trainers to kill, and its `value` has a bit for each of their local ranks. */
     RK_PACKET_WATCH,
+    /* From a trainer: the job must roll back, for the reason in `text`. No reply comes before the
+     * session has ended. */
+    RK_PACKET_ROLL_BACK,
+    /* From a trainer: `text` says why the job makes full checkpoints. */
+    RK_PACKET_EXPLAIN,
     RK_PACKET_KINDS
 } rk_packet_kind;
 
@@ -59,6 +64,7 @@ enum {
     RK_FD_JOURNAL,
     RK_FD_WAKE_SIDECAR,
     RK_FD_WAKE_TRAINER,
+    RK_FD_STATE, /* see live_state.h */
     RK_MAX_FDS
 };
 

@@ -30,6 +30,20 @@ typedef struct {
     uint64_t length;
 } rk_span;
 
+/* In bytes, of the regions that a trainer lends. */
+typedef struct {
+    uint64_t image; /* all of them, and an index */
+    uint64_t frozen;
+    uint64_t previous;
+} rk_lent_sizes;
+
+/* Where a trainer gets what the checkpoint that it has loaded leaves out. */
+typedef enum {
+    RK_FROM_NOWHERE, /* it needs nothing */
+    RK_FROM_TRAINERS,
+    RK_FROM_IMAGE,
+} rk_state_source;
+
 typedef struct {
     rk_signature signature;
     rk_span input; /* a checkpoint's shared part; empty for a broadcast's other ranks, unless the
@@ -42,12 +56,15 @@ typedef struct {
     /* For REDUCE_SCATTER and ALLTOALLV: a uint64_t for each member, the bytes of the input that are
      * its block. Other ranks than a SCATTER's root have no input, nor has a RECV. */
     rk_span lengths;
-    uint32_t blocking; /* not 0: the trainer makes no other call before this one is complete */
-    uint32_t view;     /* not 0: the trainer reads the result in place, until its next checkpoint */
-    uint8_t by_nccl;   /* an rk_nccl_mode */
+    rk_lent_sizes lent; /* a boundary has these */
+    uint32_t blocking;  /* not 0: the trainer makes no other call before this one is complete */
+    uint32_t view;   /* not 0: the trainer reads the result in place, until its next checkpoint */
+    uint8_t by_nccl; /* an rk_nccl_mode */
     uint8_t
         input_stays; /* not 0: the input is a copy, which nothing writes even if the call fails */
     uint8_t wants_partial_result;
+    uint8_t lent_result;     /* not 0: it has REKNIT_LENT_RESULT */
+    uint64_t last_boundary;  /* not 0: it has REKNIT_LAST_BOUNDARY */
     char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
     uint64_t checksum;       /* see checksum.h */
 } rk_request;
@@ -75,7 +92,13 @@ typedef struct {
     uint64_t step;           /* a load's step; 0 on a fresh start */
     uint32_t checkpoint_due; /* the same on every rank, and on replay */
     uint32_t replaying;      /* the next call will be answered from the journal */
-    rk_slot_set ranks;       /* the slots that contributed; those active at a checkpoint or load */
+    uint64_t position;       /* of a result in the job's history */
+    uint64_t
+        calls_to_replay;   /* a load's: the world's calls before the one that the others wait in */
+    uint64_t spare;        /* a load's or a checkpoint's: the bytes that live state may take */
+    uint32_t state_source; /* a load's: an rk_state_source */
+    uint32_t dropped;      /* not 0: the result of this set-up call was not kept */
+    rk_slot_set ranks;     /* the slots that contributed; those active at a checkpoint or load */
     uint64_t checksum;
 } rk_reply;
 
@@ -104,6 +127,7 @@ typedef struct {
     alignas(64) _Atomic uint64_t completed; /* calls whose reply and result are whole */
     _Atomic uint32_t sidecar_asleep;
     _Atomic uint32_t ended;     /* a reknit_status. Once it is not OK, no further call completes */
+    uint64_t budget;            /* the bytes that the sidecar can fill; it never changes */
     char reason[RK_ERROR_SIZE]; /* why; written before `ended` */
 
     alignas(64) rk_queue_slot slots[RK_QUEUE_SLOTS];

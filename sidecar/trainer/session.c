@@ -34,6 +34,9 @@ reknit_status rk_session_create(rk_journal *journal, const rk_recovery *recovery
     bool paired = socketpair(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, pair) == 0;
     made.wake_fd = paired ? pair[0] : -1;
     made.trainer_wake_fd = paired ? pair[1] : -1;
+    paired = paired && socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) == 0;
+    made.state_fd = paired ? pair[0] : -1;
+    made.trainer_state_fd = paired ? pair[1] : -1;
     *session = rk_allocate(1, sizeof made);
     **session = made;
     if (!paired || !rk_shared_file_back(made.input_fd, made.input, (rk_span){0, RK_INPUT_START})) {
@@ -42,7 +45,17 @@ reknit_status rk_session_create(rk_journal *journal, const rk_recovery *recovery
         *session = NULL;
         return status;
     }
+    made.queue->budget = journal->arena.budget;
     return REKNIT_OK;
+}
+
+void rk_session_send_state(const rk_session *session, const rk_state_message *message) {
+    send(session->state_fd, message, sizeof *message, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+bool rk_session_receive_state(const rk_session *session, rk_state_message *message) {
+    *message = (rk_state_message){0};
+    return recv(session->state_fd, message, sizeof *message, MSG_DONTWAIT) > 0;
 }
 
 static void release_pins(rk_session *session, rk_journal *journal, uint64_t consumed) {
@@ -72,6 +85,8 @@ void rk_session_destroy(rk_session *session, rk_journal *journal) {
     close(session->input_fd);
     close(session->wake_fd);
     close(session->trainer_wake_fd);
+    close(session->state_fd);
+    close(session->trainer_state_fd);
     free(session);
 }
 
@@ -92,7 +107,7 @@ reknit_status rk_session_grow(rk_session *session, rk_journal *journal, uint64_t
     return REKNIT_OK;
 }
 
-static bool is_granted(const rk_session *session, rk_span *span) {
+bool rk_session_has_granted(const rk_session *session, rk_span *span) {
     if (span->length == 0) {
         span->offset = 0;
         return true;
@@ -101,12 +116,23 @@ static bool is_granted(const rk_session *session, rk_span *span) {
            span->length <= session->granted - span->offset;
 }
 
+static bool sizes_are_sound(const rk_lent_sizes *sizes) {
+    return sizes->frozen < sizes->image && sizes->previous < sizes->image &&
+           sizes->image < UINT64_MAX / RK_MAX_RANKS;
+}
+
 static bool input_fits_signature(const rk_request *request, uint32_t rank, bool elastic) {
     const rk_signature *signature = &request->signature;
     uint64_t element = rk_type_size(signature->type);
     uint64_t bytes = rk_signature_bytes(signature);
     uint64_t length = request->input.length;
     if (request->input.offset % element != 0) {
+        return false;
+    }
+    bool may_lend_result =
+        (signature->kind == RK_CALL_ALLREDUCE || signature->kind == RK_CALL_BROADCAST) &&
+        bytes <= RK_STATE_CHUNK_BYTES;
+    if (request->lent_result && !may_lend_result) {
         return false;
     }
     if (rk_request_uses_messages(request)) {
@@ -121,7 +147,7 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
     case RK_CALL_ALLGATHERV:
         return bytes == 0 ? length == 0 : length % bytes == 0;
     case RK_CALL_CHECKPOINT:
-        return true;
+        return !rk_signature_is_boundary(signature) || sizes_are_sound(&request->lent);
     default:
         return length == 0;
     }
@@ -136,8 +162,10 @@ reknit_status rk_session_read(const rk_session *session, uint64_t call, rk_reque
     memcpy(request, &session->queue->slots[call % RK_QUEUE_SLOTS].request, sizeof *request);
     request->site[sizeof request->site - 1] = '\0';
     RK_TRY(rk_signature_check(&request->signature, session->world_size, error));
-    if (!is_granted(session, &request->input) || !is_granted(session, &request->local) ||
-        !is_granted(session, &request->members) || !is_granted(session, &request->lengths) ||
+    if (!rk_session_has_granted(session, &request->input) ||
+        !rk_session_has_granted(session, &request->local) ||
+        !rk_session_has_granted(session, &request->members) ||
+        !rk_session_has_granted(session, &request->lengths) ||
         !input_fits_signature(request, session->rank, session->elastic)) {
         return RK_FAIL(error, REKNIT_INVALID, "the input of %s is not where it should be",
                        rk_signature_describe(&request->signature).text);

@@ -3,6 +3,7 @@
 
 #include "journal/journal.h"
 #include "shm/channel.h"
+#include "shm/live_state.h"
 
 /* Journal memory that a reply points to, until the trainer has consumed that call. */
 typedef struct {
@@ -21,6 +22,11 @@ typedef struct {
     /* A pair of sockets. A trainer could make a shared eventfd block, and then fill it. */
     int wake_fd;
     int trainer_wake_fd;
+    int state_fd; /* another pair; see shm/live_state.h */
+    int trainer_state_fd;
+    bool exporting; /* its answer to an export is awaited */
+    uint32_t export_length;
+    bool missed_setup_result; /* which only a checkpoint makes up for */
     uint8_t *input;
     rk_queue *queue; /* at the start of `input` */
     uint64_t size;
@@ -59,6 +65,13 @@ void rk_session_destroy(rk_session *session, rk_journal *journal);
 /* Backs the first `bytes` of the input file. */
 REKNIT_MUST_USE reknit_status rk_session_grow(rk_session *session, rk_journal *journal,
                                               uint64_t bytes, rk_error *error);
+
+/* Whether the span lies in the part of the input file that is backed. An empty one is reset. */
+bool rk_session_has_granted(const rk_session *session, rk_span *span);
+
+/* Neither blocks. A trainer that leaves its messages unread loses them, and harms only itself. */
+void rk_session_send_state(const rk_session *session, const rk_state_message *message);
+bool rk_session_receive_state(const rk_session *session, rk_state_message *message);
 
 /* Reads how many calls are published, and unpins the results that were consumed. */
 void rk_session_poll(rk_session *session, rk_journal *journal);

@@ -110,8 +110,7 @@ static void keep_item(rk_transfers *transfers, const rk_frame *frame) {
         checkpoint->step = frame->position;
         checkpoint->common = transfers->place;
         rk_recovery_add_checkpoint(transfers->recovery, transfers->plan,
-                                   rk_journal_owners(journal, checkpoint),
-                                   transfers->plan->boundary);
+                                   rk_journal_owners(journal, checkpoint));
     } else {
         rk_arena_unref(&journal->arena, &checkpoint->locals[frame->position]);
         checkpoint->locals[frame->position] = transfers->place;

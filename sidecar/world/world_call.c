@@ -117,6 +117,9 @@ static reknit_status start_checkpoint_or_finalize(rk_world_call *call, const rk_
         RK_TRY(rk_local_stage_checkpoint(journal, call->recovery, parts, error));
     }
     rk_recovery_begin(call->recovery, kind);
+    if (rk_signature_is_boundary(&call->entry.signature)) {
+        rk_recovery_stage_boundary(call->recovery);
+    }
     const rk_message_stream *unfetched = rk_message_log_find_unfetched(&journal->message_log);
     call->last = (rk_collective_call){.signature.kind = RK_CALL_BARRIER};
     call->report =

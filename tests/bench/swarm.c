@@ -221,7 +221,7 @@ static void take_transfers(rk_recovery *recovery, const rk_plan *plan) {
         if (transfer->kind == RK_TRANSFER_ENTRIES) {
             rk_recovery_add_entry(recovery, RK_CALL_LOAD); /* the only entry that there is */
         } else if (transfer->kind == RK_TRANSFER_SHARED) {
-            rk_recovery_add_checkpoint(recovery, plan, &everyone, false);
+            rk_recovery_add_checkpoint(recovery, plan, &everyone);
         } else {
             rk_recovery_add_local(recovery, (uint32_t)transfer->first);
         }

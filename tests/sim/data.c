@@ -134,7 +134,7 @@ void sim_data_add_shared(sim_data *data, const sim_checkpoint *from) {
                                             .owners = from->owners};
     sim_journal_commit(&data->journal);
     rk_slot_set owners = sim_slot_set(from->owners);
-    rk_recovery_add_checkpoint(&data->recovery, &data->view.plan, &owners, sim_job.live_state);
+    rk_recovery_add_checkpoint(&data->recovery, &data->view.plan, &owners);
 }
 
 void sim_data_add_local(sim_data *data, uint32_t owner, uint64_t local) {

@@ -251,6 +251,10 @@ static void finish_load(const sim_event *event) {
         } else {
             fill_journal(data, saved);
         }
+        if (!inherited && sim_job.live_state) {
+            rk_recovery_restored_boundary(&data->recovery);
+            sim_live_state_keep_image(data);
+        }
         sim_data_go_live(process);
         sim_faults_moment(process, SIM_AT_ROLLBACK);
     } else {

@@ -11,8 +11,10 @@ soak test-soak: all $(BUILD)/tests/soak_trainer venv
 
 soak:
 	$(SOAK) --faults 1000 $(SOAK_FLAGS)
+	$(SOAK) --faults 1000 --live $(SOAK_FLAGS)
 	$(SOAK) --faults 200 --elastic $(SOAK_FLAGS)
 
 test-soak:
 	$(SOAK) --faults 50 $(SOAK_FLAGS)
+	$(SOAK) --faults 30 --live $(SOAK_FLAGS)
 	$(SOAK) --faults 20 --elastic $(SOAK_FLAGS)

@@ -50,11 +50,14 @@ MOST_TRIES = 30
 
 
 class Soak:
-    def __init__(self, directory, seed, elastic, kinds):
+    def __init__(self, directory, seed, elastic, live, kinds):
         self.directory = directory
         self.spares = 0 if elastic else 1
         self.kinds = [kind for kind in kinds if self.spares or kind not in NEED_A_SPARE]
         self.trainer = [BUILD / "tests" / "soak_trainer"]
+        if live:  # its journal never holds more than one step
+            self.kinds = [kind for kind in self.kinds if kind != "full_journal"]
+            self.trainer = ["env", "SOAK_LIVE=1", *self.trainer]
         if elastic:
             self.trainer = [sys.executable, TRAINERS_DIR / "python/soak_elastic_trainer.py"]
         flags = {**SETTINGS, "spares": self.spares, "min_workers": 2 if elastic else WORKERS}
@@ -167,13 +170,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    parser.add_argument("--elastic", action="store_true", help="shrink and grow, with the sampler")
+    job = parser.add_mutually_exclusive_group()
+    job.add_argument("--elastic", action="store_true", help="shrink and grow, with the sampler")
+    job.add_argument("--live", action="store_true", help="lend the state, and make boundaries")
     parser.add_argument("--only", nargs="+", choices=WEIGHTS, default=WEIGHTS, metavar="FAULT")
     arguments = parser.parse_args()
-    title = f"{'elastic ' * arguments.elastic}soak with seed {arguments.seed}"
+    title = (
+        f"{'elastic ' * arguments.elastic}{'live ' * arguments.live}soak with seed {arguments.seed}"
+    )
     print(f"The {title} begins, on {os.cpu_count()} cores.", flush=True)
     directory, began = Path(tempfile.mkdtemp(prefix="reknit-soak-")), time.monotonic()
-    soak = Soak(directory, arguments.seed, arguments.elastic, arguments.only)
+    soak = Soak(directory, arguments.seed, arguments.elastic, arguments.live, arguments.only)
     with contextlib.closing(soak.job):
         try:
             soak.run(arguments.faults)

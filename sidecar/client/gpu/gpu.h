@@ -38,3 +38,8 @@ bool rk_gpu_stop(rk_gpu *gpu);
 
 /* Stops it, and frees it. */
 bool rk_gpu_close(rk_gpu *gpu);
+
+/* Copies between a span of the input file and a buffer on the device, after the stream's earlier
+ * work. It waits for that, which always ends, as no stream of the user's waits on another rank. */
+REKNIT_MUST_USE reknit_status rk_gpu_copy(reknit_world *world, bool to_device, rk_span host,
+                                          const void *buffer, void *stream);

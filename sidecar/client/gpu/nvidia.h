@@ -91,6 +91,7 @@ typedef struct {
     X(CUresult, cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *)                            \
     X(CUresult, cuStreamCreateWithPriority, CUstream *, unsigned, int)                             \
     X(CUresult, cuStreamDestroy_v2, CUstream)                                                      \
+    X(CUresult, cuStreamSynchronize, CUstream)                                                     \
     X(CUresult, cuStreamQuery, CUstream)                                                           \
     X(CUresult, cuStreamWaitEvent, CUstream, CUevent, unsigned)                                    \
     X(CUresult, cuEventCreate, CUevent *, unsigned)                                                \

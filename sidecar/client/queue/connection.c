@@ -20,9 +20,11 @@ static struct {
     pthread_once_t once;
     pthread_mutex_t lock;
     int fd;
+    int state_fd;
     unsigned forks;
     bool ancestor_connected;
-} process = {.once = PTHREAD_ONCE_INIT, .lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1};
+} process = {
+    .once = PTHREAD_ONCE_INIT, .lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1, .state_fd = -1};
 
 static void lock_process(void) {
     pthread_mutex_lock(&process.lock);
@@ -39,6 +41,10 @@ static void become_child(void) {
         process.fd = -1;
         process.ancestor_connected = true;
     }
+    if (process.state_fd >= 0) {
+        close(process.state_fd);
+        process.state_fd = -1;
+    }
     unlock_process();
 }
 
@@ -54,6 +60,12 @@ void rk_connection_init(rk_connection *connection) {
 
 bool rk_connection_is_inherited(const rk_connection *connection) {
     return connection->process != process.forks;
+}
+
+void rk_connection_set_state_socket(int fd) {
+    lock_process();
+    process.state_fd = fd;
+    unlock_process();
 }
 
 int64_t rk_wait_deadline(bool interruptible) {

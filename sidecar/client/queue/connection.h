@@ -16,6 +16,9 @@ typedef struct {
 void rk_connection_init(rk_connection *connection);
 bool rk_connection_is_inherited(const rk_connection *connection);
 
+/* Names the socket of live state, which a forked child closes too, or -1 before it is closed. */
+void rk_connection_set_state_socket(int fd);
+
 /* The waits here and in the queue's return INTERRUPTED at a deadline, and after a signal if they
  * have one. That sets no error. This gives the deadline for a wait that starts now. */
 int64_t rk_wait_deadline(bool interruptible);

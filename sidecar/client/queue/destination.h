@@ -22,9 +22,11 @@ typedef struct {
     size_t *gathered_rows;
     reknit_group **split;
     reknit_state *state; /* a load's */
-    bool on_device;      /* then the GPU's thread delivers it */
-    bool copies_early;   /* see partial_result.h */
-    uint8_t by_nccl;     /* an rk_nccl_mode */
+    void *lent_result;   /* the user's `recv`, with REKNIT_LENT_RESULT; and its stream */
+    void *stream;
+    bool on_device;    /* then the GPU's thread delivers it */
+    bool copies_early; /* see partial_result.h */
+    uint8_t by_nccl;   /* an rk_nccl_mode */
 } rk_destination;
 
 /* One of the two files that the sidecar shares. */

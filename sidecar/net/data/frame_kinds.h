@@ -9,5 +9,6 @@ typedef enum {
     /* On side links. `position` is the fetch's id. */
     RK_FRAME_FETCH,
     RK_FRAME_MESSAGE,
-    RK_FRAME_PROBE, /* `position` is the id of the fetch at which it began */
+    RK_FRAME_PROBE,  /* `position` is the id of the fetch at which it began */
+    RK_FRAME_BORROW, /* a fetch of lent state; its answer is a MESSAGE */
 } rk_frame_kind;

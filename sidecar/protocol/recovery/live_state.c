@@ -35,6 +35,10 @@ void rk_recovery_drop_image(rk_recovery *recovery) {
     recovery->held.image = recovery->held.image_step = 0;
 }
 
+void rk_recovery_restored_boundary(rk_recovery *recovery) {
+    recovery->held.boundary = true;
+}
+
 rk_lending rk_recovery_lending(const rk_recovery *recovery, uint64_t position, uint32_t *local) {
     bool any = *local == RK_ANY_LOCAL_RANK;
     uint32_t first = any ? 0 : *local;

@@ -24,6 +24,9 @@ bool rk_recovery_loads_image(const rk_recovery *recovery);
 void rk_recovery_add_image(rk_recovery *recovery, uint64_t step);
 void rk_recovery_drop_image(rk_recovery *recovery);
 
+/* The checkpoint that was just read from disk has an image there, and so is a boundary. */
+void rk_recovery_restored_boundary(rk_recovery *recovery);
+
 typedef enum {
     RK_LENDS_NOW,
     RK_LENDS_LATER, /* once its trainer has come to that call */

@@ -231,10 +231,10 @@ void rk_recovery_add_entry(rk_recovery *recovery, rk_call_kind kind) {
 }
 
 void rk_recovery_add_checkpoint(rk_recovery *recovery, const rk_plan *plan,
-                                const rk_slot_set *owners, bool boundary) {
+                                const rk_slot_set *owners) {
     rk_journal_state *held = &recovery->held;
     RK_ASSERT(!held->has_history);
-    held->boundary = boundary;
+    held->boundary = plan->boundary;
     held->checkpoint = plan->checkpoint;
     held->done = held->oldest_result = rk_resume_position(held);
     held->local_owners = *owners;

@@ -31,10 +31,11 @@ typedef enum {
 /* Flags that ride in collectives, ORed, so that all ranks see the same ones. */
 enum {
     RK_FLAG_CHECKPOINT_DUE = 1,
-    RK_FLAG_HOLD = 2,      /* in a checkpoint: stop there until the next epoch */
-    RK_FLAG_SAVE = 4,      /* in a checkpoint: write it to checkpoint-dir */
-    RK_FLAG_NCCL_VOTE = 8, /* on the wire alone: a vote on a call that NCCL runs */
-    RK_FLAG_IMAGE = 16,    /* in a boundary: keep an image of it, if there is room */
+    RK_FLAG_HOLD = 2,         /* in a checkpoint: stop there until the next epoch */
+    RK_FLAG_SAVE = 4,         /* in a checkpoint: write it to checkpoint-dir */
+    RK_FLAG_NCCL_VOTE = 8,    /* on the wire alone: a vote on a call that NCCL runs */
+    RK_FLAG_IMAGE = 16,       /* in a boundary: keep an image of it, if there is room */
+    RK_FLAG_LENT_RESULT = 32, /* the trainers keep the result, so a journal may drop it */
 };
 
 /* Where one of the worker's processes stands, in this run of its trainer. */
@@ -100,7 +101,7 @@ void rk_recovery_add_entry(rk_recovery *recovery, rk_call_kind kind);
 
 /* A newcomer has the shared part of the plan's checkpoint. */
 void rk_recovery_add_checkpoint(rk_recovery *recovery, const rk_plan *plan,
-                                const rk_slot_set *owners, bool boundary);
+                                const rk_slot_set *owners);
 
 /* A local part has arrived: the staged checkpoint's while LIVE, else the committed one's. */
 void rk_recovery_add_local(rk_recovery *recovery, uint32_t owner);

@@ -67,7 +67,7 @@ def test_a_checkpoint_loads_as_writable_copies(start, tmp_path):
 def test_a_forked_child_is_refused_and_holds_no_socket(start, tmp_path):
     job = start(1, "forks_and_crashes", tmp_path / "forked")
     assert_passed(job, crashes=1)
-    assert job.events("child", sockets=0, parents=1)
+    assert job.events("child", sockets=0, parents=2)
 
 
 def test_ctrl_c_ends_a_wait_and_the_call_goes_on(start, tmp_path):

@@ -126,17 +126,9 @@ def test_a_trainer_that_comes_back_making_other_calls(training, lost):
     assert job.events("rolled_back")
 
 
-def test_a_call_too_large_for_the_memory(training):
-    job = training(2, large=20 * MIB).start(memory="64Mi")
-    needed = re.search(r"needs a memory setting of at least ([\d.]+) MiB", job.failure())
-    assert needed and float(needed[1]) > 80
-
-    advised = training(2, large=20 * MIB)
-    advised.start(memory=f"{needed[1]}Mi").finish()
-
-
 def test_a_checkpoint_too_large_for_the_memory(training):
     job = training(2, shared=80 * MIB).start(memory="64Mi")
-    assert re.search(r"needs a memory setting of at least [\d.]+ MiB", job.failure())
+    needed = re.search(r"needs a memory setting of at least ([\d.]+) MiB", job.failure())
     assert job.events("trainer_error", status=3)  # REKNIT_NO_MEMORY
     assert not job.events("worker_ended")
+    training(2, shared=80 * MIB).start(memory=f"{needed[1]}Mi").finish()

@@ -89,10 +89,9 @@ def test_a_journal_that_overflows_stays_within_the_containers_limit(
     pods.finish()
 
 
-@pytest.mark.parametrize("excess", [{"large": 32 * MIB}, {"shared": 128 * MIB, "steps": 3}])
-def test_too_little_memory_is_an_error_and_no_kill(story, make_pods, start_limited, excess):
+def test_too_little_memory_is_an_error_and_no_kill(story, make_pods, start_limited):
     start, _ = start_limited
-    started = start(make_pods(2, **excess))
+    started = start(make_pods(2, shared=128 * MIB, steps=3))
     assert [pod.launcher.wait(PATIENCE) for pod in started] == [70, 70]
     story.wait_for_text("needs a memory setting of at least")
     assert all(pod.status()["phase"] == "Failed" for pod in started)

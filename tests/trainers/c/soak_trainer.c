@@ -1,7 +1,8 @@
 /* The soak's trainer: `soak_trainer CONTROLS [ROUNDS]`.
  *
  * Without ROUNDS it trains until the file CONTROLS/stop exists. While CONTROLS/hoard does, it makes
- * no checkpoint and floods the journal. Its hash depends on the number of steps alone. */
+ * no checkpoint and floods the journal. Its hash depends on the number of steps alone.
+ * With $SOAK_LIVE it has live state too, and makes a boundary at every step. */
 #include <assert.h>
 #include <inttypes.h>
 #include <limits.h>
@@ -39,6 +40,17 @@ static uint64_t step;
 static part shared;
 static part local;
 static float scale[SMALL]; /* from set-up, and in no checkpoint */
+
+static bool is_live;
+static float weights[LARGE];
+static float momentum[LARGE];
+static uint64_t frozen[(5 << 20) / sizeof(uint64_t)]; /* more than one chunk */
+static const reknit_region regions[] = {
+    {"weights", weights, sizeof weights, REKNIT_REGION_PREVIOUS, NULL},
+    {"momentum", momentum, sizeof momentum, 0, NULL},
+    {"frozen", frozen, sizeof frozen, REKNIT_REGION_FROZEN, NULL},
+};
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 
 static void report(const char *event) {
     printf("{\"event\":\"%s\",\"pod\":\"%s\",\"pid\":%d,\"rank\":%d,\"step\":%" PRIu64
@@ -87,12 +99,28 @@ static int agree_on_orders(void) {
     return orders;
 }
 
+static void update(const float *gradient) {
+    if (reknit_borrowing(world)) {
+        must(reknit_borrow(regions, COUNT_OF(regions), world));
+    } else {
+        for (size_t i = 0; i < LARGE; i++) {
+            momentum[i] = momentum[i] / 2 + gradient[i];
+            weights[i] = weights[i] / 2 + momentum[i];
+        }
+    }
+    stir(&shared, momentum, sizeof momentum);
+    stir(&shared, &frozen[shared.hash % COUNT_OF(frozen)], sizeof *frozen);
+}
+
 static void exchange(void) {
     static float gradient[LARGE];
     float note[SMALL];
     reknit_ticket ticket = 0;
     reknit_options async = {.struct_size = sizeof async, .ticket = &ticket};
     int root = (int)(step % (uint64_t)reknit_size(world));
+    if (is_live) {
+        stir(&local, weights, sizeof weights);
+    }
     invent(gradient, LARGE);
     invent(note, SMALL);
     must(reknit_allreduce(gradient, gradient, LARGE, REKNIT_FLOAT32, REKNIT_AVG, world, &async));
@@ -101,6 +129,9 @@ static void exchange(void) {
     stir(&shared, gradient, sizeof gradient);
     stir(&shared, note, sizeof note);
     stir(&shared, scale, sizeof scale);
+    if (is_live) {
+        update(gradient);
+    }
 }
 
 static void gather_locals(void) {
@@ -130,6 +161,13 @@ static void set_up(void) {
         memcpy(&shared, saved.shared, sizeof shared);
         memcpy(&local, saved.local, sizeof local);
     }
+    /* Only a trainer that starts the job makes them, so any other has to borrow them. */
+    for (size_t i = 0; is_live && step == 0 && i < COUNT_OF(frozen); i++) {
+        frozen[i] = i * 0x9e3779b97f4a7c15;
+    }
+    if (is_live) {
+        must(reknit_lend(regions, COUNT_OF(regions), world));
+    }
     report("trainer_loaded");
 }
 
@@ -138,6 +176,7 @@ int main(int count, char **arguments) {
     assert(count > 1 && directory);
     controls = arguments[1];
     worker = basename(directory);
+    is_live = getenv("SOAK_LIVE");
     uint64_t last = count > 2 ? strtoull(arguments[2], NULL, 10) * STEPS_PER_ROUND : UINT64_MAX;
 
     report("trainer_started");
@@ -155,8 +194,10 @@ int main(int count, char **arguments) {
         exchange();
         gather_locals();
         bool round_ends = ++step % STEPS_PER_ROUND == 0;
-        if (!(orders & ORDER_HOARD) && (round_ends || reknit_checkpoint_due(world))) {
-            reknit_state state = {sizeof state, step, &shared, sizeof shared, &local, sizeof local};
+        reknit_state state = {sizeof state, step, &shared, sizeof shared, &local, sizeof local};
+        if (is_live) {
+            must(reknit_boundary(&state, world, NULL));
+        } else if (!(orders & ORDER_HOARD) && (round_ends || reknit_checkpoint_due(world))) {
             must(reknit_checkpoint(&state, world, NULL));
         }
         if (round_ends) {

@@ -189,7 +189,7 @@ def shared_memory():
         with raises(reknit.NoMemoryError, match="GiB"):
             world.empty(2**32, np.uint8)
         with raises(reknit.NoMemoryError, match="MiB"):
-            world.allreduce(np.zeros(100 * 2**20, np.uint8))
+            world.allreduce(np.zeros(100 * 2**20, np.uint8), view=True)
         view = world.allreduce(array[0], view=True)
     del world
     gc.collect()

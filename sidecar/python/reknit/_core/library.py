@@ -40,6 +40,7 @@ class Call(ctypes.Structure):
         ("waits", c_bool),
         ("stream", c_void_p),
         ("on_device", c_bool),
+        ("flags", c_uint64),
         ("ticket", c_uint64),
     )
 
@@ -55,6 +56,16 @@ class State(ctypes.Structure):
         ("shared_size", c_size_t),
         ("local", c_void_p),
         ("local_size", c_size_t),
+    )
+
+
+class RegionStruct(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("address", c_void_p),
+        ("size", c_size_t),
+        ("flags", ctypes.c_uint),
+        ("stream", c_void_p),
     )
 
 
@@ -90,6 +101,14 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_load_checkpoint": (c_int, _P, _P, _P),
     "reknit_checkpoint": (c_int, _P, _P, _P),
     "reknit_checkpoint_due": (c_bool, _P),
+    "reknit_boundary": (c_int, _P, _P, _P),
+    "reknit_lend": (c_int, _P, c_size_t, _P),
+    "reknit_borrow": (c_int, _P, c_size_t, _P),
+    "reknit_borrowing": (c_bool, _P),
+    "reknit_digest": (c_int, _P, c_size_t, _P, _P),
+    "reknit_roll_back": (c_int, c_char_p, _P),
+    "reknit_explain_checkpoints": (c_int, c_char_p, _P),
+    "reknit_memory": (c_size_t, _P),
     "reknit_alloc": (c_int, _P, c_size_t, _P),
     "reknit_free": (None, _P, _P),
     "reknit_rank": (c_int, _P),

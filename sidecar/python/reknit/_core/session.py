@@ -25,6 +25,14 @@ T = TypeVar("T")
 # A traced call's site is the innermost line whose file starts with none of these.
 LIBRARY_PATHS = [os.path.dirname(os.path.dirname(__file__)) + os.sep]
 
+_ADDRESSED = {
+    f"reknit_{name}"
+    for name in (
+        *("send", "recv", "reduce", "reduce_scatter", "reduce_scatterv"),
+        *("alltoall", "alltoallv", "gather", "gatherv", "scatter"),
+    )
+}
+
 
 _on_gpu: set["Session"] = set()
 
@@ -74,6 +82,7 @@ class Session:
         self.handle = ctypes.c_void_p()
         # By the call's address, oldest first: the call, its outputs, and its last step.
         self._pending: dict[int, tuple[Call, object, Callable[[], None] | None]] = {}
+        self._cut_short: object = None
         self._settling = threading.RLock()
         pairs = (Pair * len(must_match))(*(Pair(*pair) for pair in must_match.items()))
         options = InitOptions(ctypes.sizeof(InitOptions), pairs, len(pairs), True)
@@ -88,6 +97,8 @@ class Session:
             raise
         self.size: int = self.library.reknit_size(self.handle)
         self.waited = 0  # the latest ticket that was waited for
+        self.started = 0  # calls
+        self.addressed_calls = 0  # of those, counting the calls in a group
         self._traced: bool = self.library.reknit_is_traced(self.handle)
 
     @property
@@ -107,6 +118,7 @@ class Session:
         outputs: object = None,
         on_completion: Callable[[], None] | None = None,
         stream: int | None = None,
+        flags: int = 0,
     ) -> Work[T]:
         """`arguments` are those before the world. `produce` makes the result, given the ticket.
 
@@ -115,7 +127,9 @@ class Session:
         call = Call(OPTIONS_SIZE, None if name is None else c_string(name, "a name"))
         address = ctypes.addressof(call)
         call.ticket_address = address + OPTIONS_SIZE
-        call.group, call.waits = group, waits
+        call.group, call.waits, call.flags = group, waits, flags
+        self.started += 1
+        self.addressed_calls += group is not None or function.__name__ in _ADDRESSED
         if stream is not None:
             call.stream, call.on_device = stream, True
             _on_gpu.add(self)
@@ -128,7 +142,8 @@ class Session:
             self.run(function, *arguments, self.handle, address)
         finally:
             if not call.ticket:
-                del self._pending[address]
+                # A large call goes in chunks, and those that have started may still be written.
+                self._cut_short = self._pending.pop(address)
         if len(self._pending) > 2 * MAX_IN_FLIGHT:
             self._settle(call.ticket - MAX_IN_FLIGHT)
         return Work(self, call, produce)

@@ -5,7 +5,7 @@ import math
 import os
 import socket
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, SupportsIndex
@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from . import errors, pickling
 from .arguments import Array, describe, index_below, indices_below, type_code
 from .group import Group
+from .lending import FROZEN, LAST_BOUNDARY, PREVIOUS, Lending, Region
 from .library import State, c_string
 from .memory import Memory
 from .session import Session, Work
@@ -74,6 +75,7 @@ class World(Group):
         self._loading: Work[Checkpoint] | None = None
         self._finalizing: Work[None] | None = None
         self._in_setup = True
+        self._lending = Lending(session)
         self._checkpointer = ""  # a function that has the checkpoints to itself
 
     def __repr__(self) -> str:
@@ -203,6 +205,64 @@ class World(Group):
 
         `step` is where to go on. It and `shared` are the same on every rank, unlike `local`.
         """
+        self._save(self._library.reknit_checkpoint, step, shared, local)
+
+    def boundary(
+        self,
+        step: SupportsIndex,
+        shared: object = None,
+        local: object = None,
+        *,
+        last: bool = False,
+    ) -> None:
+        """A checkpoint that leaves the lent arrays where they are. Make one at every step.
+
+        With `last`, checkpoint-dir gets this one, whether or not one is due.
+        """
+        self._save(self._library.reknit_boundary, step, shared, local, LAST_BOUNDARY * last)
+
+    def lend(
+        self,
+        arrays: Mapping[str, Array],
+        *,
+        previous: Collection[str] = (),
+        frozen: Collection[str] = (),
+    ) -> None:
+        """Names the arrays that all ranks have alike. The first call fills them after a restart.
+
+        Call it after `load_checkpoint`. `previous` names those that a step both reads and changes,
+        and `frozen` those that never change.
+        """
+        if unknown := {*previous, *frozen} - arrays.keys():
+            raise errors.UsageError(f"lend has no array named {', '.join(map(repr, unknown))}")
+        regions = []
+        for name, array in arrays.items():
+            usable = isinstance(array, np.ndarray) and array.flags.forc and array.flags.writeable
+            if not usable or array.dtype.hasobject:
+                raise errors.UsageError(
+                    f"lend's {name!r} must be a writable, contiguous NumPy array of numbers"
+                )
+            flags = PREVIOUS * (name in previous) | FROZEN * (name in frozen)
+            regions.append(Region(name, array.ctypes.data, array.nbytes, flags, array))
+        self._lending.lend(regions)
+
+    @property
+    def borrowing(self) -> bool:
+        """True while this rank repeats a step that the others have made, in part or whole."""
+        return self._lending.borrowing
+
+    def borrow(self) -> None:
+        """While `borrowing`, fills the lent arrays with what the other ranks have by now."""
+        self._lending.borrow(self._lending.regions)
+
+    def _save(
+        self,
+        function: Callable[..., int],
+        step: SupportsIndex,
+        shared: object,
+        local: object,
+        flags: int = 0,
+    ) -> None:
         self._check_checkpoints_are_free()
         state = State(ctypes.sizeof(State), index_below(2**64, step, "step"))
         self._session.drain()  # their results may be part of the state
@@ -217,8 +277,9 @@ class World(Group):
         if local is not None:
             local_part = pickling.pack(local, self._session.allocate)
             state.local, state.local_size = local_part.ctypes.data, local_part.size
-        function = self._library.reknit_checkpoint
-        self._session.start(function, (ctypes.byref(state),), lambda _: None, waits=True).wait()
+        self._session.start(
+            function, (ctypes.byref(state),), lambda _: None, waits=True, flags=flags
+        ).wait()
 
     def _check_checkpoints_are_free(self) -> None:
         if self._checkpointer:

@@ -81,7 +81,7 @@ class _Averager:
                 future = hook(state, bucket)
         else:
             gradients = bucket.buffer()
-            work = self.group.allreduce([gradients], dist.ReduceOp.AVG)
+            work = self.group.average_bucket(gradients)
             # The reducer reads no result before it has sent the last bucket. Waiting here needs no
             # second thread, and lets errors through as they are. On a GPU this is autograd's
             # thread, so Python's signal handlers run only after the wait.
@@ -110,11 +110,11 @@ class DDP(DistributedDataParallel):
                 raise UsageError(f"reknit.torch.DDP does not support {option}: leave it out")
         for parameter in module.parameters():
             check_device(parameter)
-        context.missing_ranks_agree = True  # for the comparison of the ranks' models
+        context.making_ddp = True
         try:
             super().__init__(module, *args, **kwargs)
         finally:
-            context.missing_ranks_agree = False
+            context.making_ddp = False
         if self._use_python_reducer:
             raise UsageError("reknit.torch.DDP does not support optimize_ddp='python_reducer'")
         self.accumulating = False  # gradients hold a part that the other ranks have not seen

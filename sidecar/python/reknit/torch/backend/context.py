@@ -44,9 +44,9 @@ class Context:
         self.in_loop = False
         self.latest = 0  # ticket
         self.world_collectives = 0  # how many were started: only they bring checkpoint_due
-        self.missing_ranks_agree = (
-            False  # an allgather gives this rank's input for an absent rank's
-        )
+        self.making_ddp = False
+        self.initial_sync_bytes = 0
+        self.lent_results: dict[int, torch.Tensor] = {}  # by address; it keeps them alive
         self.background_failure: BaseException | None = None
         self._futures = threading.local()
         self._awaited: queue.SimpleQueue[tuple[Work, Future[Any]]] | None = None

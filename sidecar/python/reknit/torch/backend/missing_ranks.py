@@ -24,7 +24,7 @@ def _gathering_objects() -> bool:
 
 def substitute(context: Context, own: Tensor) -> Tensor | None:
     """None for zeros."""
-    if context.missing_ranks_agree:
+    if context.making_ddp:  # which compares the ranks' models
         return own.detach().clone()
     if own.dtype not in (torch.int64, torch.uint8) or not _gathering_objects():
         return None

@@ -14,7 +14,8 @@ from torch.distributed import ReduceOp
 
 from ..._core.errors import UsageError
 from ..._core.group import Group
-from . import gpu, missing_ranks
+from ..._core.lending import LENT_RESULT
+from . import gpu, initial_sync, missing_ranks
 from .context import Context, Work
 from .tensors import check_fits, dense, joined, moved_as, reduced_as, spread
 
@@ -82,6 +83,7 @@ class ProcessGroup(dist.ProcessGroup):
         finish: Finish = None,
         tag: int | None = None,
         sent: Tensor | None = None,
+        lent_result: bool = False,
     ) -> None:
         """`written` is kept until the call completes. So is `sent` on a GPU: it is not copied."""
         context, start = self.context, self.context.session.start
@@ -99,6 +101,7 @@ class ProcessGroup(dist.ProcessGroup):
             waits=not getattr(opts, "asyncOp", True),
             outputs=kept,
             on_completion=finish,
+            flags=LENT_RESULT * lent_result,
         )._call.ticket
         context.world_collectives += self.is_world and tag is None
 
@@ -127,6 +130,16 @@ class ProcessGroup(dist.ProcessGroup):
         arguments = (address, address, buffer.numel(), *reduced_as(buffer, _op_of(opts)))
         self._start(self._library.reknit_allreduce, arguments, opts, buffer, finish)
         return Work(self.context, tensors)
+
+    def average_bucket(self, bucket: Tensor) -> Work:
+        """DDP leaves a bucket alone until its next backward pass, so the result can be lent."""
+        if bucket.is_sparse or self.context.in_set_up or not self.is_world:
+            return self.allreduce([bucket], ReduceOp.AVG)
+        address = bucket.data_ptr()
+        self.context.lent_results[address] = bucket
+        arguments = (address, address, bucket.numel(), *reduced_as(bucket, ReduceOp.AVG))
+        self._start(self._library.reknit_allreduce, arguments, None, bucket, lent_result=True)
+        return Work(self.context, [bucket])
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
@@ -161,10 +174,21 @@ class ProcessGroup(dist.ProcessGroup):
     def broadcast(self, tensors: Any, opts: Any) -> Work:  # type: ignore[override]
         tensors = _listed(tensors)
         buffer, finish = _target(tensors, filled=True)
+        context = self.context
+        is_model = context.making_ddp and context.in_set_up and self.is_world and not finish
+        if is_model and buffer.nbytes > initial_sync.PIECE:
+            for part in initial_sync.differing_parts(context, buffer):
+                dropped = initial_sync.is_too_large_to_keep(context, part.nbytes)
+                self._broadcast(part, opts, None, lent_result=dropped)
+        else:
+            self._broadcast(buffer, opts, finish, lent_result=False)
+        return Work(context, tensors)
+
+    def _broadcast(self, buffer: Tensor, opts: Any, finish: Finish, *, lent_result: bool) -> None:
         address = buffer.data_ptr()
         arguments = (address, address, *moved_as(buffer), getattr(opts, "rootRank", opts))
-        self._start(self._library.reknit_broadcast, arguments, opts, buffer, finish)
-        return Work(self.context, tensors)
+        function = self._library.reknit_broadcast
+        self._start(function, arguments, opts, buffer, finish, lent_result=lent_result)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
         buffer, finish = _target(tensors, filled=True)

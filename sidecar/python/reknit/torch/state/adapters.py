@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..backend import gpu
 from ..data import stateful
@@ -42,6 +43,19 @@ def _put_module(module: nn.Module, saved: Any) -> None:
         part.training = training[name]
 
 
+def _put_optimizer(optimizer: Optimizer, saved: Any) -> None:
+    """load_state_dict casts each tensor to its parameter's type, which would change its bits."""
+    optimizer.load_state_dict(saved)
+    if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+        return
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for parameter, index in zip(group["params"], saved_group["params"], strict=True):
+            for key, value in saved["state"].get(index, {}).items():
+                loaded = optimizer.state[parameter].get(key)
+                if isinstance(value, Tensor) and isinstance(loaded, Tensor):
+                    optimizer.state[parameter][key] = value.to(loaded.device)
+
+
 def _put_tensor(tensor: Tensor, saved: Tensor) -> None:
     if tensor.shape == saved.shape:
         tensor.copy_(saved)
@@ -57,6 +71,7 @@ def _put_collection(collection: Any, saved: Any) -> None:
 _BY_METHODS = Adapter(lambda value: value.state_dict(), lambda value, s: value.load_state_dict(s))
 _BY_TYPE: dict[type, Adapter] = {
     nn.Module: Adapter(_take_module, _put_module),
+    Optimizer: Adapter(_BY_METHODS.take, _put_optimizer),
     Tensor: Adapter(Tensor.detach, _put_tensor),
     np.ndarray: Adapter(np.ndarray.view, np.copyto),
     torch.Generator: Adapter(torch.Generator.get_state, torch.Generator.set_state, True),

@@ -1,10 +1,12 @@
 """Makes a checkpoint of State's objects, and puts one back.
 
-What DDP keeps equal on all ranks goes in the shared part: its parameters, their gradients and the
-optimizer's state for them. All else is a rank's own. A newcomer to an elastic job has no local
-part, so there the shared part also holds the other parameters, and a copy of the lowest rank's own.
+In a full checkpoint, what DDP keeps equal on all ranks goes in the shared part: its parameters,
+their gradients and the optimizer's state for them. A boundary leaves the replicated tensors out, as
+they are lent. All else is a rank's own. A newcomer to an elastic job has no local
+part, so there the shared part also holds a copy of the lowest rank's own.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,8 +23,11 @@ from . import codec
 from .adapters import GLOBAL_GENERATORS, Adapter, adapter_for, is_trained, stateful_within
 from .fsdp import Sharding
 from .gradients import Gradients, parameters_of
+from .live import LiveState
+from .replicas import Replicas
 
-_VERSION = 1
+# The shared part's first item. Checkpoint directories of format 1 have _FULL, with no reason.
+_FULL, _BOUNDARY = 1, 2
 
 
 class Checkpointer:
@@ -44,42 +49,101 @@ class Checkpointer:
             check_device(parameter)  # which tells a restore where the GPU's tensors go
         self.sharding = Sharding(self.models)
         self.sharding.rest()
-        self._gradients = Gradients(self.optimizers)
         sharded: list[Any] = [p for p in self.parameters() if codec.is_sharded(p)]
         meshes = list(dict.fromkeys(parameter.device_mesh for parameter in sharded))
         self._codec = codec.Codec(self.objects, meshes)
+        self.sharded = bool(sharded)
         if sharded and context.elastic:
             raise UsageError("a job with sharded parameters cannot shrink: unset min-workers")
+        self.replicas = Replicas(context, self.objects)
+        self.live = LiveState(context, self.replicas, self._codec)
+        self._gradients = Gradients(self.optimizers)  # its hooks must follow those of `live`
+        self.full_because = ""  # empty while the job has live state
+        self.own_bytes = 0  # in the last checkpoint
+        self._boundaries = 0
 
     def parameters(self) -> list[Tensor]:
         found: list[Tensor] = [p for model in self.models for p in model.parameters()]
         found += filter(is_trained, self.objects.values())
         return list(dict.fromkeys(found))
 
-    def save(self, step: int, position: object, attributes: Mapping[str, object]) -> None:
+    def holds_gradients(self) -> bool:
+        return any(isinstance(each, Tensor) for each in self._gradients.take(self.parameters()))
+
+    def save(
+        self, step: int, position: object, attributes: Mapping[str, object], *, last: bool
+    ) -> None:
         self.sharding.rest()
         parameters = self.parameters()
         gradients = self._gradients.take(parameters)
+        world = self._context.world
+        if self.full_because:
+            tensors = dict(self._replicated(parameters, gradients))
+        else:
+            self._prepare_boundary(len(parameters))
+            tensors = self.live.tensors
         states, generators = self._take(random=False), self._take(random=True)
         flags = [model.require_forward_param_sync for model in _ddp.instances()]
-        tensors = dict(self._replicated(parameters, gradients))
         keys = {id(tensor): key for key, tensor in tensors.items()}
         own = self._codec.encode((position, states, attributes, gradients, flags), keys)
-        shared = {key: codec.bytes_of(tensors[key]) for key in sorted(tensors)}
-        world = self._context.world
+        self.own_bytes = codec.size_of(own)
         for_newcomers = (
             world.broadcast_object(own, world.active[0]) if self._context.elastic else None
         )
         local = (own, self._codec.encode(generators, {}))
-        world.checkpoint(step, (_VERSION, shared, for_newcomers), local)
+        if self.full_because:
+            shared = {key: codec.bytes_of(tensors[key]) for key in sorted(tensors)}
+            world.checkpoint(step, (_FULL, shared, for_newcomers, self.full_because), local)
+        else:
+            # As text, since a pickle's bytes depend on which of its objects are the same object.
+            untrained = json.dumps(self.replicas.untrained)
+            world.boundary(
+                step, (_BOUNDARY, untrained, for_newcomers, self._boundaries), local, last=last
+            )
+            self.live.pass_boundary()
+
+    def compare_replicas(self) -> None:
+        """A collective. It rolls the job back if the ranks' trained tensors differ."""
+        self.live.catch_up()
+        if name := self.replicas.compare(first=self._boundaries == 0):
+            self._context.world._lending.roll_back(
+                f"the ranks' copies of {name!r} differ, which DDP should keep equal: a rank must "
+                "not change it, or the optimizer's settings, in a way of its own"
+            )
+
+    def _prepare_boundary(self, parameter_count: int) -> None:
+        if parameter_count != len(self.replicas.names):
+            self.replicas.find_parameters()
+        # The second shows which untrained parameters a step changes.
+        if self._boundaries < 2 or self._context.world.checkpoint_due:
+            self.compare_replicas()
+        self._boundaries += 1
+        self.live.lend()
+
+    def borrow(self, saved: Checkpoint) -> None:
+        """After the last `restore`, fills the tensors that a boundary leaves out."""
+        if saved.shared[0] != _BOUNDARY:
+            return
+        self.live.lend()
+        lending = self._context.world._lending
+        if lending.borrowing and (name := self.replicas.changed_though_frozen()):
+            lending.roll_back(f"{name!r} was taken for frozen, and has begun to change")
 
     def restore(self, saved: Checkpoint, attributes: dict[str, object]) -> Any:
         """Returns the position."""
-        if not (isinstance(saved.shared, tuple) and saved.shared[0] == _VERSION):
+        if not (isinstance(saved.shared, tuple) and saved.shared[0] in (_FULL, _BOUNDARY)):
             raise UsageError("this checkpoint was not made by this version of reknit.torch.State")
-        _, shared, for_newcomers = saved.shared
+        kind, shared, for_newcomers, *rest = saved.shared
         own, generators = saved.local or (for_newcomers, None)
-        position, states, values, gradients, flags = self._codec.decode(own, shared)
+        self.own_bytes = codec.size_of(own)
+        lent = None
+        if kind == _BOUNDARY:
+            self.replicas.untrained = {key: tuple(v) for key, v in json.loads(shared).items()}
+            self._boundaries = rest[0]
+            shared, lent = {}, {name: parameter for parameter, name in self.replicas.names.items()}
+        elif rest:
+            self.full_because = rest[0]
+        position, states, values, gradients, flags = self._codec.decode(own, shared, lent)
         if differing := states.keys() ^ self._names(random=False):
             raise codec.differing(differing)
         if generators:

@@ -50,6 +50,19 @@ def _fill(tensor: Tensor, data: Array) -> None:
         tensor.as_strided([tensor.numel()], [1]).copy_(staged)
 
 
+def dumps_alike(value: object) -> bytes:
+    """A pickle whose bytes do not depend on which of the value's parts are the same object."""
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def size_of(encoded: Encoded) -> int:
+    return len(encoded[0]) + sum(array.nbytes for array in encoded[1])
+
+
 def differing(names: Iterable[str]) -> UsageError:
     return UsageError(
         f"this State and the checkpoint's differ in {', '.join(sorted(names))}: give it the same "
@@ -64,15 +77,22 @@ class Codec:
     objects: Mapping[str, object]
     meshes: Sequence[Any]
 
-    def encode(self, value: object, keys: Mapping[int, str]) -> Encoded:
+    def encode(self, value: object, keys: Mapping[int, str], *, alike: bool = False) -> Encoded:
         """A tensor whose id is in `keys` is left out: `decode` finds it in `shared` by that key."""
         stream = io.BytesIO()
         pickler = _Pickler(stream, self, keys)
+        pickler.fast = alike  # see dumps_alike
         pickler.dump(value)
         return stream.getvalue(), pickler.arrays
 
-    def decode(self, encoded: Encoded, shared: Mapping[str, Array]) -> Any:
-        return _Unpickler(encoded, self, shared).load()
+    def decode(
+        self,
+        encoded: Encoded,
+        shared: Mapping[str, Array],
+        lent: Mapping[str, Tensor] | None = None,
+    ) -> Any:
+        """With `lent`, a tensor that was left out is the one there, or else a new, unfilled one."""
+        return _Unpickler(encoded, self, shared, lent).load()
 
 
 class _Pickler(pickle.Pickler):
@@ -112,10 +132,16 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(Unpickler):
-    def __init__(self, encoded: Encoded, codec: Codec, shared: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        encoded: Encoded,
+        codec: Codec,
+        shared: Mapping[str, Array],
+        lent: Mapping[str, Tensor] | None,
+    ) -> None:
         super().__init__(io.BytesIO(encoded[0]))
         self._arrays = encoded[1]
-        self._shared = shared
+        self._shared, self._lent = shared, lent
         self._objects, self._meshes = codec.objects, codec.meshes
 
     def persistent_load(self, description: Any) -> Any:
@@ -134,7 +160,13 @@ class _Unpickler(Unpickler):
                 local.detach(), self._meshes[mesh], placements, shape=shape, stride=stride
             )
         place, dtype, shape, order, requires_grad, *on_device = details
+        known = self._lent.get(place) if self._lent else None
+        if known is not None and (known.dtype, known.shape) == (dtype, shape):
+            return known
         device = gpu.own() if on_device else "cpu"
         tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device)
-        _fill(tensor, self._shared[place] if isinstance(place, str) else self._arrays[place])
+        if not isinstance(place, str):
+            _fill(tensor, self._arrays[place])
+        elif self._lent is None:
+            _fill(tensor, self._shared[place])
         return nn.Parameter(tensor, requires_grad) if kind == "parameter" else tensor

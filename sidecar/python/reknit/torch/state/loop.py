@@ -6,11 +6,10 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-import numpy as np
 from torch.utils.data import DataLoader
 
 from ..._core.arguments import index_below
-from ..._core.errors import UsageError
+from ..._core.errors import Error, UsageError
 from ..._core.world import Checkpoint
 from .. import _ddp
 from ..backend.context import current_context
@@ -19,6 +18,7 @@ from ..data.passes import Pass, Passes
 from .adapters import adapter_for
 from .checkpoint import Checkpointer
 from .checks import Checks
+from .policy import Policy
 
 
 class State:
@@ -62,7 +62,8 @@ class State:
     def steps(self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0) -> Iterator[int]:
         """Yields the steps below `count` that are left.
 
-        It checkpoints before the first, when one is due, and every `checkpoint_every` steps.
+        With live state there is a boundary after each optimizer's step. Otherwise it checkpoints
+        before the first step, when one is due, and every `checkpoint_every` steps.
         """
         return self._loop.steps(
             _count(count, "count"), _count(checkpoint_every, "checkpoint_every")
@@ -95,13 +96,14 @@ class _Loop:
         self._saved_at: tuple[int, int] | None = None
         self._resuming: Checkpoint | None = None  # one from the middle of this epoch
         self._epoch_began: int | None = None  # the latest ticket at that time
+        self._in_last_epoch = False
         self._passes = 0  # over a loader, in this epoch
         self._loaders = Passes(self._context)
 
     def steps(self, count: int, every: int) -> Iterator[int]:
         with self._running(every):
             while self.step < count:
-                self._checkpoint_if_due()
+                self._checkpoint_if_due(last=self._is_last(count - self.step))
                 with self._iteration():
                     yield self.step
                 self.step += 1
@@ -109,8 +111,9 @@ class _Loop:
     def epochs(self, count: int, every: int) -> Iterator[int]:
         with self._running(every):
             while self.epoch < count:
+                self._in_last_epoch = self.epoch == count - 1
                 if not self._resuming:
-                    self._checkpoint_if_due()
+                    self._checkpoint_if_due(last=self._in_last_epoch and self.step == 0)
                 self._epoch_began, self._passes = self._context.settle(), 0
                 with self._iteration():
                     yield self.epoch
@@ -125,18 +128,34 @@ class _Loop:
         repeatable = self._passes == 1 and self._head_made_no_call()
         # Again, to undo what the epoch's first lines have just done for the second time.
         first, position = self._restore(self._resuming) if self._resuming else (0, None)
+        if self._resuming:
+            self._checkpointer.borrow(self._resuming)
         self._resuming = None
         models, place = self._checkpointer.models, (first, position)
         with self._loaders.open(loader, models, self.epoch, self._passes, place) as sampler:
-            yield from self._pass(sampler, first, repeatable)
+            yield from self._pass(sampler, first, repeatable, self._end_of(loader))
+            self._catch_up()
 
-    def _pass(self, sampler: Pass, number: int, repeatable: bool) -> Iterator[Any]:
+    def _end_of(self, loader: DataLoader[Any]) -> int:
+        """The number of the batch at which training ends, if that is in this pass and known."""
+        with contextlib.suppress(TypeError):  # a stream has no length
+            if self._in_last_epoch:
+                return len(loader)
+        return sys.maxsize
+
+    def _is_last(self, steps_left: int) -> bool:
+        """Whether a boundary here is the last, given the distance from the one before."""
+        return 0 < steps_left <= self.step - (self._saved_at or (self.step,))[0]
+
+    def _pass(self, sampler: Pass, number: int, repeatable: bool, end: int) -> Iterator[Any]:
         first = number
         while sampler.has_more():
             may_checkpoint = repeatable and number > first and sampler.has_some_for_newcomers()
+            if repeatable and number > first and not may_checkpoint:
+                self._policy.excuse_step()
             if may_checkpoint and self._agree_to_checkpoint():
                 sampler.mark_used(None)
-                self._save((number, sampler.position()))
+                self._save((number, sampler.position()), last=self._is_last(end - number))
                 continue  # as a rank does that loads this checkpoint
             gradients = self._latest_gradients()
             with self._iteration():
@@ -172,19 +191,41 @@ class _Loop:
         self._checkpointer = Checkpointer(context, {**self._objects, **self._attributes})
         self._checks: Checks | None = Checks(self._checkpointer)
         self._ddps = _ddp.instances()
+        self._policy = Policy(context, self._checkpointer)
         with contextlib.closing(self._checks):
             context.in_set_up, context.in_loop = False, True
             self._load()
+            self._policy.begin()
             try:
                 yield
+                if self._resuming:  # no epoch was left to go on with
+                    self._checkpointer.borrow(self._resuming)
+                if self._saved_at is not None and not self._checkpointer.full_because:
+                    self._checkpointer.compare_replicas()
+            except GeneratorExit:
+                # Nothing can be raised from here, and the next call raises the same again.
+                with contextlib.suppress(Error, SystemExit):
+                    self._catch_up()
+                raise
             finally:
                 context.in_loop, self._epoch_began = False, None
                 self._loaders.clear()
 
     def _load(self) -> None:
         saved = self._context.world.load_checkpoint()
-        if saved.shared is not None and self._restore(saved)[0] > 0:
+        if saved.shared is None:
+            return
+        if self._restore(saved)[0] > 0:
             self._resuming = saved
+        else:
+            self._checkpointer.borrow(saved)
+
+    def _catch_up(self) -> None:
+        """What follows a loop, such as an evaluation, may read weights that the step changed by
+        hand. A borrower has changed them twice.
+        """
+        if self._checkpointer.live.steps:
+            self._checkpointer.live.catch_up()
 
     def _restore(self, saved: Checkpoint) -> tuple[int, Any]:
         """Returns the place in the epoch: the next batch's number, and the sampler's position."""
@@ -193,26 +234,23 @@ class _Loop:
         self._saved_at = (self.step, self.epoch)
         return place  # type: ignore[no-any-return]
 
-    def _save(self, place: tuple[int, Any]) -> None:
+    def _save(self, place: tuple[int, Any], *, last: bool) -> None:
         position = (self.step, self.epoch, place, self._loaders.carried.entries)
-        self._checkpointer.save(self.step or self.epoch, position, self._attributes)
+        self._checkpointer.save(self.step or self.epoch, position, self._attributes, last=last)
         self._saved_at = (self.step, self.epoch)
 
-    def _checkpoint_if_due(self) -> None:
+    def _checkpoint_if_due(self, *, last: bool) -> None:
         if self._agree_to_checkpoint():
-            self._save((0, None))
+            self._save((0, None), last=last)
 
     def _agree_to_checkpoint(self) -> bool:
         """The first is made at once, as a script that sets no seed cannot repeat its start."""
-        world = self._context.world
-        if self._saved_at is not None:
-            if self._saved_at == (self.step, self.epoch):
-                return False
-            passed = self._every and self.step // self._every > self._saved_at[0] // self._every
-            if not (passed or world.checkpoint_due):
-                return False
-        unreduced = self._ddp_accumulates() or self._checkpointer.sharding.accumulating
-        return not world.allreduce(np.array([unreduced]), op="or")[0]
+        if self._saved_at is None:
+            return self._policy.agree(wanted=True, first=True)
+        if self._saved_at == (self.step, self.epoch):
+            return False
+        passed = self._every and self.step // self._every > self._saved_at[0] // self._every
+        return self._policy.agree(wanted=bool(passed), first=False)
 
     @contextlib.contextmanager
     def _iteration(self) -> Iterator[None]:

@@ -1,0 +1,202 @@
+#include "client/live/live.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "client/completion.h"
+#include "client/live/borrower.h"
+#include "client/live/lender.h"
+#include "client/live/memory.h"
+#include "client/live/previous.h"
+
+/* After a failure, the regions hold a mixture. */
+static reknit_status end_unless_interrupted(reknit_world *world, reknit_status status) {
+    if (status != REKNIT_OK && status != REKNIT_INTERRUPTED) {
+        rk_world_end(world, status, world->error.text);
+    }
+    return status;
+}
+
+reknit_status rk_live_after_wait(reknit_world *world) {
+    if (world->live.previous_is_due) {
+        RK_TRY(end_unless_interrupted(world, rk_previous_take(world)));
+        world->live.previous_is_due = false;
+    }
+    return REKNIT_OK;
+}
+
+/* The results of earlier calls may go into the regions, so they come first. */
+static reknit_status borrow_current(reknit_world *world, const rk_regions *regions,
+                                    bool on_request_too) {
+    RK_TRY(rk_world_await(world, world->calls.started, world->interruptible));
+    return end_unless_interrupted(world, rk_borrow_current(world, regions, on_request_too));
+}
+
+static reknit_status check_filled(reknit_world *world) {
+    if (world->live.source != RK_FROM_NOWHERE && !world->live.filled) {
+        return RK_FAIL(&world->error, REKNIT_INVALID,
+                       "the checkpoint is a boundary, which leaves out what the ranks lend: call "
+                       "lend first");
+    }
+    return REKNIT_OK;
+}
+
+reknit_status rk_live_before_call(reknit_world *world, const rk_destination *to) {
+    rk_live *live = &world->live;
+    RK_TRY(check_filled(world));
+    RK_TRY(rk_live_after_wait(world));
+    bool is_worlds = !to->among->id && !rk_call_is_paired(to->signature.kind);
+    if (live->source == RK_FROM_TRAINERS && is_worlds && live->calls_to_replay == 0) {
+        RK_TRY(borrow_current(world, &live->table, false));
+        rk_borrow_end(world);
+    }
+    bool is_boundary = rk_signature_is_boundary(&to->signature);
+    if (is_boundary && !live->table.items) {
+        return RK_FAIL(&world->error, REKNIT_INVALID, "boundary: call lend first");
+    }
+    if (to->lent_result && live->table.items) {
+        RK_TRY(rk_live_reserve_buffer(world, to->length));
+    }
+    return live->source == RK_FROM_NOWHERE && live->table.items ? rk_lender_start(world)
+                                                                : REKNIT_OK;
+}
+
+void rk_live_count_call(rk_live *live, const rk_request *request) {
+    live->calls_to_replay -= live->calls_to_replay > 0 && rk_request_is_worlds(request);
+}
+
+void rk_live_close(reknit_world *world) {
+    rk_live *live = &world->live;
+    rk_lender_stop(world);
+    if (live->socket >= 0) {
+        rk_connection_set_state_socket(-1);
+        close(live->socket);
+    }
+    rk_regions_free(&live->table);
+    rk_buffer_free(&live->image_index);
+    free(live->previous.chunks);
+    free(live->results);
+}
+
+/* An ON_REQUEST region is in no image, so that size alone would not do. */
+static reknit_status reserve_for(reknit_world *world, const rk_regions *regions) {
+    uint64_t bytes = regions->index.length;
+    for (size_t i = 0; i < regions->count; i++) {
+        bytes += regions->items[i].size;
+    }
+    return rk_live_reserve_buffer(world, bytes);
+}
+
+static reknit_status fill(reknit_world *world) {
+    rk_live *live = &world->live;
+    if (live->source != RK_FROM_NOWHERE && !live->filled) {
+        RK_TRY(end_unless_interrupted(world, rk_borrow_at_boundary(world)));
+        live->filled = live->previous_is_due = true;
+        if (live->source == RK_FROM_IMAGE) {
+            rk_borrow_end(world);
+        }
+    }
+    return rk_live_after_wait(world);
+}
+
+static reknit_status lend(reknit_world *world, rk_regions *regions) {
+    rk_live *live = &world->live;
+    RK_TRY(rk_world_check_open(world));
+    if (world->stage == RK_STAGE_SET_UP) {
+        return RK_FAIL(&world->error, REKNIT_INVALID, "lend: call load_checkpoint first");
+    }
+    if (!live->table.items) {
+        RK_TRY(rk_world_await(world, world->calls.started, world->interruptible)); /* the load */
+    }
+    RK_TRY(rk_live_after_wait(world));
+    RK_TRY(reserve_for(world, regions));
+    rk_regions earlier = live->table;
+    live->table = *regions;
+    *regions = earlier;
+    return fill(world);
+}
+
+static reknit_status borrow(reknit_world *world, rk_regions *regions) {
+    RK_TRY(rk_world_check_open(world));
+    RK_TRY(check_filled(world));
+    if (world->live.source != RK_FROM_TRAINERS) {
+        return RK_FAIL(&world->error, REKNIT_INVALID,
+                       "borrow: this rank has caught up, so the others no longer wait for it");
+    }
+    RK_TRY(reserve_for(world, regions));
+    return borrow_current(world, regions, true);
+}
+
+static reknit_status with_regions(const reknit_region *given, size_t count, reknit_world *world,
+                                  reknit_status (*use)(reknit_world *, rk_regions *)) {
+    RK_TRY(rk_world_enter(world));
+    rk_regions regions;
+    reknit_status status = rk_regions_read(given, count, &regions, &world->error);
+    status = status == REKNIT_OK ? use(world, &regions) : status;
+    rk_regions_free(&regions);
+    return rk_world_leave(world, status);
+}
+
+reknit_status reknit_lend(const reknit_region *regions, size_t count, reknit_world *world) {
+    return with_regions(regions, count, world, lend);
+}
+
+reknit_status reknit_borrow(const reknit_region *regions, size_t count, reknit_world *world) {
+    return with_regions(regions, count, world, borrow);
+}
+
+bool reknit_borrowing(reknit_world *world) {
+    if (rk_world_enter(world) != REKNIT_OK) {
+        return false;
+    }
+    bool borrowing = world->live.source == RK_FROM_TRAINERS;
+    pthread_mutex_unlock(&world->lock);
+    return borrowing;
+}
+
+static reknit_status digest(reknit_world *world, const reknit_region *given, size_t count,
+                            uint64_t *digests) {
+    RK_TRY(rk_world_check_open(world));
+    if (count > 0 && (!given || !digests)) {
+        return RK_FAIL(&world->error, REKNIT_INVALID, "`regions` or `digests` is NULL");
+    }
+    for (size_t i = 0; i < count; i++) {
+        rk_region region;
+        RK_TRY(rk_region_read(&given[i], &region, &world->error));
+        RK_TRY(rk_live_reserve_buffer(world,
+                                      region.flags & REKNIT_REGION_ON_DEVICE ? region.size : 0));
+        RK_TRY(rk_region_digest(world, &region, &digests[i]));
+    }
+    return REKNIT_OK;
+}
+
+reknit_status reknit_digest(const reknit_region *regions, size_t count, uint64_t *digests,
+                            reknit_world *world) {
+    RK_TRY(rk_world_enter(world));
+    return rk_world_leave(world, digest(world, regions, count, digests));
+}
+
+static reknit_status tell(reknit_world *world, rk_packet_kind kind, const char *reason) {
+    RK_TRY(rk_world_check_open(world));
+    if (!reason) {
+        return RK_FAIL(&world->error, REKNIT_INVALID, "`reason` is NULL");
+    }
+    rk_packet packet = {.kind = kind};
+    rk_text_copy(packet.text, RK_ERROR_SIZE / 2, reason);
+    return rk_world_request(world, &packet);
+}
+
+reknit_status reknit_roll_back(const char *reason, reknit_world *world) {
+    RK_TRY(rk_world_enter(world));
+    return rk_world_leave(world, tell(world, RK_PACKET_ROLL_BACK, reason));
+}
+
+reknit_status reknit_explain_checkpoints(const char *reason, reknit_world *world) {
+    RK_TRY(rk_world_enter(world));
+    return rk_world_leave(world, tell(world, RK_PACKET_EXPLAIN, reason));
+}
+
+size_t reknit_memory(reknit_world *world) {
+    return world ? world->live.budget : 0;
+}

@@ -1,0 +1,66 @@
+#include "client/live/memory.h"
+
+#include "base/copy.h"
+#include "client/gpu/gpu.h"
+#include "client/input_memory.h"
+#include "shm/checksum.h"
+
+reknit_status rk_live_reserve_buffer(reknit_world *world, uint64_t length) {
+    rk_span *buffer = &world->live.buffer;
+    length = RK_MIN(length, RK_STATE_CHUNK_BYTES);
+    if (buffer->length >= length) {
+        return REKNIT_OK;
+    }
+    rk_span larger;
+    RK_TRY(rk_world_take_input(world, RK_MIN(2 * length, RK_STATE_CHUNK_BYTES), &larger));
+    rk_world_retire_input(world, *buffer);
+    *buffer = larger;
+    return REKNIT_OK;
+}
+
+static bool is_on_device(const rk_region *region) {
+    return region->flags & REKNIT_REGION_ON_DEVICE;
+}
+
+reknit_status rk_region_copy_out(reknit_world *world, const rk_region *region, uint64_t offset,
+                                 rk_span into) {
+    if (is_on_device(region)) {
+        return rk_gpu_copy(world, false, into, region->address + offset, region->stream);
+    }
+    rk_copy(world->input.bytes + into.offset, region->address + offset, into.length);
+    return REKNIT_OK;
+}
+
+reknit_status rk_region_copy_in(reknit_world *world, const rk_region *region, uint64_t offset,
+                                const uint8_t *bytes, uint32_t length) {
+    if (!is_on_device(region)) {
+        rk_copy(region->address + offset, bytes, length);
+        return REKNIT_OK;
+    }
+    rk_span staged = {world->live.buffer.offset, length};
+    memcpy(world->input.bytes + staged.offset, bytes, length);
+    return rk_gpu_copy(world, true, staged, region->address + offset, region->stream);
+}
+
+reknit_status rk_region_checksum(reknit_world *world, const rk_region *region, uint64_t offset,
+                                 uint32_t length, uint64_t *checksum) {
+    const uint8_t *bytes = region->address + offset;
+    if (is_on_device(region)) {
+        rk_span staged = {world->live.buffer.offset, length};
+        RK_TRY(rk_region_copy_out(world, region, offset, staged));
+        bytes = world->input.bytes + staged.offset;
+    }
+    *checksum = rk_checksum_bytes(offset, bytes, length);
+    return REKNIT_OK;
+}
+
+reknit_status rk_region_digest(reknit_world *world, const rk_region *region, uint64_t *digest) {
+    *digest = region->size;
+    for (uint64_t offset = 0; offset < region->size; offset += RK_STATE_CHUNK_BYTES) {
+        uint64_t checksum = 0;
+        RK_TRY(rk_region_checksum(world, region, offset, rk_region_chunk_length(region, offset),
+                                  &checksum));
+        *digest += checksum;
+    }
+    return REKNIT_OK;
+}

@@ -1,0 +1,23 @@
+/* Reads and writes part of a region, which may be on the device. */
+#pragma once
+
+#include "client/world.h"
+
+/* Makes live->buffer hold so many bytes, or a chunk if that is less. */
+REKNIT_MUST_USE reknit_status rk_live_reserve_buffer(reknit_world *world, uint64_t length);
+
+/* Copies to `into`, which lies in the input file. */
+REKNIT_MUST_USE reknit_status rk_region_copy_out(reknit_world *world, const rk_region *region,
+                                                 uint64_t offset, rk_span into);
+
+/* For the device, these two use the buffer, which must have room. */
+REKNIT_MUST_USE reknit_status rk_region_copy_in(reknit_world *world, const rk_region *region,
+                                                uint64_t offset, const uint8_t *bytes,
+                                                uint32_t length);
+REKNIT_MUST_USE reknit_status rk_region_checksum(reknit_world *world, const rk_region *region,
+                                                 uint64_t offset, uint32_t length,
+                                                 uint64_t *checksum);
+
+/* Of all its bytes. */
+REKNIT_MUST_USE reknit_status rk_region_digest(reknit_world *world, const rk_region *region,
+                                               uint64_t *digest);

@@ -1,0 +1,90 @@
+#include "client/live/previous.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "client/input_memory.h"
+#include "client/live/memory.h"
+
+bool rk_previous_fits(const reknit_world *world) {
+    const rk_live *live = &world->live;
+    uint32_t processes = (uint32_t)world->processes;
+    return rk_working_memory(live->budget, processes, live->table.sizes.image) +
+               rk_previous_memory(live->table.sizes.previous, (uint32_t)world->size / processes,
+                                  processes) <=
+           live->spare;
+}
+
+uint16_t rk_previous_holder(const reknit_world *world, const rk_region *region, uint64_t offset) {
+    if (world->size == world->processes) {
+        return RK_ANY_HOLDER;
+    }
+    return (uint16_t)((region->previous_offset + offset) * (uint64_t)world->processes /
+                      world->live.table.sizes.previous);
+}
+
+static reknit_status add_chunks(reknit_world *world, const rk_region *region) {
+    rk_previous *previous = &world->live.previous;
+    for (uint64_t offset = 0; offset < region->size; offset += RK_STATE_CHUNK_BYTES) {
+        uint16_t holder = rk_previous_holder(world, region, offset);
+        if (holder == RK_ANY_HOLDER || holder == world->rank % world->processes) {
+            rk_previous_chunk chunk = {region->key, region->size, offset, {0}};
+            RK_TRY(rk_world_take_input(world, rk_region_chunk_length(region, offset), &chunk.copy));
+            previous->chunks =
+                rk_grow(previous->chunks, &previous->capacity, previous->count + 1, sizeof chunk);
+            previous->chunks[previous->count++] = chunk;
+        }
+    }
+    return REKNIT_OK;
+}
+
+static reknit_status lay_out(reknit_world *world) {
+    rk_previous *previous = &world->live.previous;
+    const rk_regions *table = &world->live.table;
+    previous->is_laid_out = false;
+    for (; previous->count > 0; previous->count--) {
+        rk_world_retire_input(world, previous->chunks[previous->count - 1].copy);
+    }
+    for (size_t i = 0; i < table->count && rk_previous_fits(world); i++) {
+        if (table->items[i].flags & REKNIT_REGION_PREVIOUS) {
+            RK_TRY(add_chunks(world, &table->items[i]));
+        }
+    }
+    previous->is_laid_out = true;
+    previous->hash = table->previous_hash;
+    return REKNIT_OK;
+}
+
+reknit_status rk_previous_take(reknit_world *world) {
+    rk_live *live = &world->live;
+    rk_previous *previous = &live->previous;
+    if (!previous->is_laid_out || previous->hash != live->table.previous_hash) {
+        RK_TRY(lay_out(world));
+    }
+    for (size_t i = 0; i < previous->count; i++) {
+        const rk_previous_chunk *chunk = &previous->chunks[i];
+        RK_TRY(rk_region_copy_out(world, rk_regions_find(&live->table, chunk->key), chunk->offset,
+                                  chunk->copy));
+    }
+    return REKNIT_OK;
+}
+
+static int compare_chunks(const void *a, const void *b) {
+    const rk_previous_chunk *first = a;
+    const rk_previous_chunk *second = b;
+    if (first->key != second->key) {
+        return first->key < second->key ? -1 : 1;
+    }
+    return (first->offset > second->offset) - (first->offset < second->offset);
+}
+
+const rk_previous_chunk *rk_previous_find(const rk_previous *previous,
+                                          const rk_state_range *range) {
+    rk_previous_chunk wanted = {.key = range->key, .offset = range->offset};
+    const rk_previous_chunk *found =
+        previous->count == 0
+            ? NULL
+            : bsearch(&wanted, previous->chunks, previous->count, sizeof wanted, compare_chunks);
+    return found && found->size == range->size && found->copy.length == range->length ? found
+                                                                                      : NULL;
+}

@@ -1,0 +1,16 @@
+/* Keeps the PREVIOUS regions as they were at the boundary, in memory that counts against the
+ * sidecar's setting. A worker's processes divide the chunks among them. */
+#pragma once
+
+#include "client/world.h"
+
+bool rk_previous_fits(const reknit_world *world);
+
+/* The local rank that keeps the chunk at this offset, or RK_ANY_HOLDER if all do. */
+uint16_t rk_previous_holder(const reknit_world *world, const rk_region *region, uint64_t offset);
+
+/* Copies this process's chunks, if they fit. After INTERRUPTED, call it again. */
+REKNIT_MUST_USE reknit_status rk_previous_take(reknit_world *world);
+
+/* NULL if this process does not have it. */
+const rk_previous_chunk *rk_previous_find(const rk_previous *previous, const rk_state_range *range);

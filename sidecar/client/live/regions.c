@@ -1,0 +1,124 @@
+#include "client/live/regions.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "shm/checksum.h"
+
+enum {
+    KNOWN_FLAGS = REKNIT_REGION_PREVIOUS | REKNIT_REGION_FROZEN | REKNIT_REGION_ON_DEVICE |
+                  REKNIT_REGION_ON_REQUEST,
+};
+
+#define MOST_REGION_BYTES ((uint64_t)1 << 40)
+
+reknit_status rk_region_read(const reknit_region *given, rk_region *region, rk_error *error) {
+    if (!given->name) {
+        return RK_FAIL(error, REKNIT_INVALID, "a region has no name");
+    }
+    unsigned kind = given->flags & ~REKNIT_REGION_ON_DEVICE;
+    const char *why = NULL;
+    if (given->flags & ~(unsigned)KNOWN_FLAGS || (kind & (kind - 1)) != 0) {
+        why = "may be only one of previous, frozen and on request";
+    } else if (given->size > 0 && !given->address) {
+        why = "has no address";
+    } else if (given->size > MOST_REGION_BYTES) {
+        why = "is larger than 1 TiB";
+    }
+    if (why) {
+        return RK_FAIL(error, REKNIT_INVALID, "the region \"%.200s\" %s", given->name, why);
+    }
+    *region = (rk_region){.key = rk_checksum_bytes(0, given->name, strlen(given->name)),
+                          .address = given->address,
+                          .size = given->size,
+                          .flags = given->flags,
+                          .stream = given->stream,
+                          .image_offset = UINT64_MAX};
+    return REKNIT_OK;
+}
+
+static int compare_keys(const void *a, const void *b) {
+    uint64_t first = ((const rk_region *)a)->key;
+    uint64_t second = ((const rk_region *)b)->key;
+    return (first > second) - (first < second);
+}
+
+static void place_in_image(rk_regions *regions, unsigned frozen) {
+    for (rk_region *region = regions->items; region < regions->items + regions->count; region++) {
+        if ((region->flags & (REKNIT_REGION_FROZEN | REKNIT_REGION_ON_REQUEST)) == frozen) {
+            region->image_offset = regions->sizes.image;
+            regions->sizes.image += region->size;
+            regions->sizes.frozen += frozen ? region->size : 0;
+            rk_image_entry entry = {region->key, region->size, region->image_offset};
+            rk_put_bytes(&regions->index, &entry, sizeof entry);
+        }
+    }
+}
+
+static void lay_out(rk_regions *regions) {
+    uint64_t in_image = 0;
+    for (rk_region *region = regions->items; region < regions->items + regions->count; region++) {
+        in_image += !(region->flags & REKNIT_REGION_ON_REQUEST);
+        if (region->flags & REKNIT_REGION_PREVIOUS) {
+            region->previous_offset = regions->sizes.previous;
+            regions->sizes.previous += region->size;
+            regions->previous_hash += rk_checksum_term(region->size, region->key);
+        }
+    }
+    rk_put_bytes(&regions->index, &in_image, sizeof in_image);
+    regions->sizes.image = sizeof in_image + in_image * sizeof(rk_image_entry);
+    place_in_image(regions, 0);
+    place_in_image(regions, REKNIT_REGION_FROZEN);
+}
+
+static reknit_status refuse_twin(const reknit_region *given, uint64_t key, rk_error *error) {
+    while (rk_checksum_bytes(0, given->name, strlen(given->name)) != key) {
+        given++;
+    }
+    return RK_FAIL(error, REKNIT_INVALID, "two regions have the name \"%.200s\"", given->name);
+}
+
+reknit_status rk_regions_read(const reknit_region *given, size_t count, rk_regions *regions,
+                              rk_error *error) {
+    *regions = (rk_regions){0};
+    if (count > RK_MAX_REGIONS || (count > 0 && !given)) {
+        return RK_FAIL(error, REKNIT_INVALID, "the regions are NULL, or more than %d",
+                       RK_MAX_REGIONS);
+    }
+    regions->items = rk_allocate(count + 1, sizeof *regions->items);
+    for (; regions->count < count; regions->count++) {
+        RK_TRY(rk_region_read(&given[regions->count], &regions->items[regions->count], error));
+    }
+    qsort(regions->items, count, sizeof *regions->items, compare_keys);
+    for (size_t i = 1; i < count; i++) {
+        if (regions->items[i].key == regions->items[i - 1].key) {
+            return refuse_twin(given, regions->items[i].key, error);
+        }
+    }
+    lay_out(regions);
+    return REKNIT_OK;
+}
+
+void rk_regions_free(rk_regions *regions) {
+    free(regions->items);
+    rk_buffer_free(&regions->index);
+    *regions = (rk_regions){0};
+}
+
+const rk_region *rk_regions_find(const rk_regions *regions, uint64_t key) {
+    rk_region wanted = {.key = key};
+    return regions->count == 0
+               ? NULL
+               : bsearch(&wanted, regions->items, regions->count, sizeof wanted, compare_keys);
+}
+
+bool rk_regions_overlap(const rk_regions *regions, const void *bytes, size_t length) {
+    for (size_t i = 0; i < regions->count; i++) {
+        uintptr_t start = (uintptr_t)regions->items[i].address;
+        if (start < (uintptr_t)bytes + length &&
+            (uintptr_t)bytes < start + regions->items[i].size) {
+            return true;
+        }
+    }
+    return false;
+}

@@ -1,0 +1,66 @@
+/* A trainer's side of live state. A file here uses only those below it:
+ *
+ *   live.c       the public functions, and what happens around a call
+ *   lender.c     the thread that answers the sidecar's exports
+ *   borrower.c   fills regions from other trainers, or from an image
+ *   previous.c   copies the PREVIOUS regions at each boundary
+ *   memory.c     reads and writes a region, on the host or the device
+ *   regions.c    the table */
+#pragma once
+
+#include <pthread.h>
+
+#include "client/live/regions.h"
+
+/* A chunk of a PREVIOUS region, as it was at the boundary. */
+typedef struct {
+    uint64_t key;
+    uint64_t size; /* of the region */
+    uint64_t offset;
+    rk_span copy;
+} rk_previous_chunk;
+
+typedef struct {
+    rk_previous_chunk *chunks; /* by key and offset */
+    size_t count;
+    size_t capacity;
+    bool is_laid_out;
+    uint64_t hash; /* the table's previous_hash, when it was */
+} rk_previous;
+
+/* One pass over a table. It is kept, so that a call that a signal has cut short can go on. */
+typedef struct {
+    uint64_t identity; /* 0 while there is none */
+    size_t region;     /* the next chunk to ask for */
+    uint64_t offset;
+    struct {
+        bool busy;
+        size_t region;
+        uint64_t offset;
+    } lanes[RK_BORROW_LANES];
+} rk_borrowing;
+
+typedef struct {
+    int socket;      /* -1 before init */
+    uint64_t budget; /* these two are as the sidecar has said */
+    uint64_t spare;
+
+    rk_regions table;
+    rk_span buffer; /* in the input file; for exports, and for what passes to or from the device */
+    rk_previous previous;
+    bool previous_is_due; /* a boundary has completed */
+    rk_region *results;   /* lent since the boundary; a key is the call's position */
+    size_t result_count;
+    size_t result_capacity;
+
+    /* After the load of a boundary. */
+    rk_state_source source;
+    bool filled;
+    bool lacked_previous;
+    uint64_t calls_to_replay;
+    rk_borrowing borrowing;
+    rk_buffer image_index;
+
+    pthread_t lender;
+    bool has_lender;
+} rk_live;

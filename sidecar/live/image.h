@@ -1,0 +1,54 @@
+/* Copies a boundary's lent state out of a trainer: into memory if it fits, and to checkpoint-dir.
+ * The trainers stay in their call meanwhile, so that the state does not change. With a copy in
+ * memory, they need not wait for the disk. */
+#pragma once
+
+#include "disk/checkpoint_writer.h"
+#include "live/context.h"
+#include "live/export.h"
+
+typedef struct rk_disk_feed rk_disk_feed;
+
+/* {0}, with the first four fields set, has no image. */
+typedef struct {
+    rk_live_context *context;
+    rk_checkpoint_writer *writer;
+    rk_events *events;
+    int wake_fd; /* an eventfd that wakes the data thread */
+
+    rk_lent_sizes logged;
+    int64_t due_at; /* 0 until the first boundary */
+
+    /* The copy under way. */
+    bool holds_trainers;
+    rk_export export;
+    uint64_t serial; /* of the session that it comes from */
+    int64_t began_at;
+    rk_span copy;
+    uint64_t copied;
+    rk_snapshot *snapshot; /* which goes to the writer once its frozen hash is known */
+    bool has_hash;
+    rk_disk_feed *feeds; /* for the snapshots that the writer may still read, newest first */
+
+    rk_disk_image *on_disk; /* the image that was restored, while it is the newest */
+    rk_image_layout on_disk_layout;
+    uint64_t on_disk_at; /* its position */
+} rk_images;
+
+/* Whether this member asks for an image of the boundary that is about to begin. */
+bool rk_images_due(rk_images *images, const rk_lent_sizes *sizes);
+
+/* A boundary has completed with these flags. `is_chief` is for the snapshot. */
+void rk_images_after_boundary(rk_images *images, const rk_lent_sizes *sizes, uint8_t flags,
+                              bool is_chief);
+
+/* Takes over the image, if any, of the checkpoint that has just been read from checkpoint-dir. */
+void rk_images_restored(rk_images *images, const rk_image_layout *layout, rk_disk_image *image);
+
+/* Returns whether it did anything. */
+bool rk_images_drive(rk_images *images);
+
+/* Gives `bytes`, a range of the newest checkpoint's image, within `held`, which is then the
+ * caller's. It may block on the disk, as nothing can be trained before. */
+REKNIT_MUST_USE reknit_status rk_images_read(rk_images *images, const rk_state_range *range,
+                                             rk_span *held, rk_span *bytes, rk_error *error);

@@ -1,0 +1,70 @@
+"""Live state: memory that every rank has alike, and lends to a rank that has restarted."""
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .library import RegionStruct, c_string
+from .session import Session
+
+PREVIOUS, FROZEN, ON_DEVICE, ON_REQUEST = 1, 2, 4, 8  # a region's flags
+LENT_RESULT, LAST_BOUNDARY = 1, 2  # a call's
+
+
+class Region(NamedTuple):
+    name: str
+    address: int
+    size: int
+    flags: int
+    owner: object  # keeps the memory alive
+    stream: int = 0
+
+
+def _table(regions: Sequence[Region]) -> "ctypes.Array[RegionStruct]":
+    return (RegionStruct * len(regions))(
+        *(
+            RegionStruct(
+                c_string(each.name, "a name"), each.address, each.size, each.flags, each.stream
+            )
+            for each in regions
+        )
+    )
+
+
+class Lending:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._library = session.library
+        self.regions: list[Region] = []
+        self.memory: int = self._library.reknit_memory(session.handle)  # that the sidecar can fill
+
+    @property
+    def borrowing(self) -> bool:
+        return bool(self._library.reknit_borrowing(self._session.handle))
+
+    def lend(self, regions: Iterable[Region]) -> None:
+        # If a signal's handler raises, the library may be left with either table.
+        earlier, wanted = self.regions, list(regions)
+        self.regions = earlier + wanted
+        self._session.run(
+            self._library.reknit_lend, _table(wanted), len(wanted), self._session.handle
+        )
+        self.regions = wanted
+
+    def borrow(self, regions: Sequence[Region]) -> None:
+        self._session.run(
+            self._library.reknit_borrow, _table(regions), len(regions), self._session.handle
+        )
+
+    def digests(self, regions: Sequence[Region]) -> dict[str, int]:
+        values = (ctypes.c_uint64 * len(regions))()
+        self._session.run(
+            self._library.reknit_digest, _table(regions), len(regions), values, self._session.handle
+        )
+        return {region.name: value for region, value in zip(regions, values, strict=True)}
+
+    def roll_back(self, reason: str) -> None:
+        """It raises Restart or, if the job cannot roll back, JobFailedError."""
+        self._session.run(
+            self._library.reknit_roll_back, c_string(reason, "a reason"), self._session.handle
+        )

@@ -1,0 +1,166 @@
+"""Lends the replicated tensors and, on a rank that has restarted, borrows them.
+
+Such a rank runs one step again, from the weights that the step began with. The others wait for it
+in one call. An optimizer's step that comes before that call is not run here: they have made it
+already, so its outcome is borrowed.
+"""
+
+import functools
+import pickle
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..backend.context import Context
+from ..backend.regions import LentBytes, is_lendable, region_of
+from .codec import Codec, dumps_alike
+from .replicas import Replicas
+
+STEPS_TWICE = "an optimizer steps more than once between two chances to checkpoint"
+CALLS_IN_STEP = "an optimizer's step has a closure, or makes collectives"
+
+
+class LiveState:
+    def __init__(self, context: Context, replicas: Replicas, codec: Codec) -> None:
+        self._context = context
+        self._lending = context.world._lending
+        self._replicas = replicas
+        self._codec = codec
+        self.tensors: dict[str, Tensor] = {}  # that are lent, by name
+        self.steps: Counter[str] = Counter()  # of each optimizer, since the last boundary
+        self.obstacles: set[str] = set()  # to live state, that this rank has seen
+        self._table: list[tuple[Any, ...]] | None = None
+        self._outcomes: dict[str, LentBytes] = {}
+        self._layouts: dict[str, tuple[list[Any], Any]] = {}
+        self._hidden: list[tuple[Tensor, Tensor | None]] | None = None
+        self._calls_before_step = 0
+        self._depth = 0  # a subclass's step may call its parent's, which has the hooks too
+        self._addressed_calls = context.session.addressed_calls
+        self._hooks = [
+            hook
+            for name, optimizer in replicas.optimizers.items()
+            for hook in (
+                optimizer.register_step_pre_hook(functools.partial(self._before_step, name)),
+                optimizer.register_step_post_hook(functools.partial(self._after_step, name)),
+            )
+        ]
+
+    @property
+    def made_addressed_calls(self) -> bool:
+        return self._context.session.addressed_calls > self._addressed_calls
+
+    def pass_boundary(self) -> None:
+        self.steps.clear()
+        self._depth = 0  # a step that raised never came to its last hook
+
+    def stop(self) -> None:
+        """For good: the job goes on with full checkpoints."""
+        for hook in self._hooks:
+            hook.remove()
+        if self._table is not None:
+            self._lending.lend([])
+
+    def lend(self) -> None:
+        """The first call after a restart fills the tensors, as they were at the boundary."""
+        lent = self._replicas.lent()
+        self.tensors = {name: tensor for name, (tensor, _) in lent.items()}
+        table: list[tuple[Any, ...]] = [(t.data_ptr(), t.nbytes, f) for t, f in lent.values()]
+        table += [(name, outcome.address) for name, outcome in self._outcomes.items()]
+        if table != self._table:
+            regions = [region_of(name, *each) for name, each in lent.items()]
+            regions += [part for outcome in self._outcomes.values() for part in outcome.regions()]
+            self._lending.lend(regions)
+            self._table = table
+
+    def catch_up(self) -> None:
+        """For when the others have nothing left to change before the call that they wait in."""
+        if self._lending.borrowing:
+            self._lending.borrow(
+                [each for each in self._lending.regions if each.name in self.tensors]
+            )
+
+    def _before_step(
+        self, name: str, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        # A rank lends while it has a call in flight, so its tensors must not change then. An
+        # addressed call may be waiting for what another rank sends only after its step.
+        if not self.made_addressed_calls:
+            self._context.settle()
+        self._calls_before_step = self._context.session.started
+        self.steps[name] += 1
+        has_closure = any(map(callable, [*args[1:], kwargs.get("closure")]))
+        if has_closure:
+            self.obstacles.add(CALLS_IN_STEP)
+        if not self._lending.borrowing:
+            return
+        if has_closure or self.steps[name] > 1:
+            self._lending.roll_back(CALLS_IN_STEP if has_closure else STEPS_TWICE)
+        # An optimizer passes over a parameter that has no gradient, and steps this rank's own.
+        self._hidden = [(p, p.grad) for p in self._replicas.trained_by(optimizer)]
+        for parameter, _ in self._hidden:
+            parameter.grad = None
+
+    def _after_step(self, name: str, optimizer: Optimizer, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth > 0:
+            return
+        made_calls = self._context.session.started > self._calls_before_step
+        if made_calls:
+            self.obstacles.add(CALLS_IN_STEP)
+        outcome = self._outcomes.setdefault(name, LentBytes(f"{name}: outcome of its step"))
+        hidden, self._hidden = self._hidden, None
+        if hidden is None:
+            outcome.set(self._describe(name, optimizer))
+        else:
+            for parameter, gradient in hidden:
+                parameter.grad = gradient
+            if made_calls:
+                self._lending.roll_back(CALLS_IN_STEP)
+            self._borrow_step(name, optimizer, outcome)
+        self.lend()
+
+    def _describe(self, name: str, optimizer: Optimizer) -> bytes:
+        """All that a step may have changed or made, but for the contents of lent tensors."""
+        trained = self._replicas.trained_by(optimizer)
+        state = {
+            self._replicas.names[p]: optimizer.state[p] for p in trained if p in optimizer.state
+        }
+        # Most optimizers keep the same tensors from their first step on, and nothing else.
+        values = [value for each in state.values() for value in each.values()]
+        known, layout = self._layouts.get(name, ([], None))
+        if not layout or len(known) != len(values) or any(map(_differ, known, values)):
+            keys = {id(tensor): key for key, tensor in self._replicas.state_of(name)}
+            layout = self._codec.encode(state, keys, alike=True)
+            self._layouts[name] = (values if all(map(is_lendable, values)) else [], layout)
+        groups = [{**group, "params": None} for group in self._groups(optimizer)]
+        return dumps_alike((layout, self._codec.encode(groups, {}, alike=True)))
+
+    def _groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        synced = self._replicas.synced
+        return [group for group in optimizer.param_groups if not synced.isdisjoint(group["params"])]
+
+    def _borrow_step(self, name: str, optimizer: Optimizer, outcome: LentBytes) -> None:
+        self._lending.borrow(outcome.regions()[:1])
+        outcome.make_room()
+        self._lending.borrow(outcome.regions())
+        layout, groups = pickle.loads(outcome.get())
+        state = self._codec.decode(layout, {}, lent=self.tensors)
+        parameters = {self._replicas.names[p]: p for p in self._replicas.trained_by(optimizer)}
+        for key, each in state.items():
+            optimizer.state[parameters[key]] = each
+        for group, theirs in zip(
+            self._groups(optimizer), self._codec.decode(groups, {}), strict=True
+        ):
+            group.update(theirs, params=group["params"])
+        # The optimizer's tensors that were there at the boundary came as they are now.
+        new = {key: t for key, t in self._replicas.state_of(name) if t is not self.tensors.get(key)}
+        self._lending.borrow([region_of(*item) for item in (parameters | new).items()])
+
+
+def _differ(a: object, b: object) -> bool:
+    return a is not b

@@ -1,0 +1,96 @@
+"""Chooses between live state and full checkpoints, and says when to make either."""
+
+import numpy as np
+
+from .. import _ddp
+from ..backend.context import Context
+from .checkpoint import Checkpointer
+from .live import CALLS_IN_STEP, STEPS_TWICE
+
+_SHARDED = "parameters are sharded, so no other rank has this one's"
+_NO_DDP = "no optimizer of State trains a model that reknit.torch.DDP spreads over all ranks"
+# Live state can serve these, but a loss then rolls the job back more often, or a step is slower.
+_ONE_RANK = "the job has one rank, so no other has its state"
+_ADDRESSED = "the loop makes addressed calls, or calls in a group"
+_OWN_STATE = "each rank has much state of its own"
+
+_OBSTACLES = (STEPS_TWICE, CALLS_IN_STEP, _ADDRESSED, _OWN_STATE)
+_LARGE_OWN_STATE = 16 << 20
+# A full checkpoint is in the sidecar three times, and the journal needs room beside it.
+_COPIES = 4
+
+
+class Policy:
+    def __init__(self, context: Context, checkpointer: Checkpointer) -> None:
+        self._context = context
+        self._checkpointer = checkpointer
+        self._live = checkpointer.live
+        self._replicas = checkpointer.replicas
+        self._ddps = _ddp.instances()
+        self._excused = 0
+
+    def begin(self) -> None:
+        """After the load. A checkpoint's choice stands, as the other ranks have made it too."""
+        if self._checkpointer.full_because:
+            self._use_full_checkpoints(self._checkpointer.full_because)
+        elif reason := self._obstacle_at_start():
+            self._use_full_checkpoints(reason)
+
+    def excuse_step(self) -> None:
+        """A boundary was passed over for a cause that will not last."""
+        self._excused += 1
+
+    def agree(self, *, wanted: bool, first: bool) -> bool:
+        """Whether all ranks checkpoint now, by choice if it is `wanted`."""
+        world = self._context.world
+        unreduced = self._accumulates() or self._checkpointer.sharding.accumulating
+        if self._checkpointer.full_because:
+            if not (wanted or world.checkpoint_due):
+                return False
+            return not world.allreduce(np.array([unreduced]), op="or")[0]
+        if any(model.accumulating and model.spans_world for model in self._ddps):
+            return False
+        stepped = bool(self._live.steps)
+        holds_gradients = not (stepped or first) and self._checkpointer.holds_gradients()
+        votes = np.array([unreduced, stepped, holds_gradients, *self._obstacles()])
+        unreduced, stepped, holds_gradients, *seen = world.allreduce(votes, op="or")
+        # Gradients that wait for a step are as large as the model, and would have to be copied.
+        if unreduced or not (stepped or ((wanted or world.checkpoint_due) and not holds_gradients)):
+            return False
+        self._excused = 0
+        if any(seen):
+            self._live.catch_up()
+            self._use_full_checkpoints(_OBSTACLES[seen.index(True)])
+        return True
+
+    def _accumulates(self) -> bool:
+        return any(model.accumulating for model in self._ddps)
+
+    def _obstacle_at_start(self) -> str | None:
+        if self._checkpointer.sharded:
+            return _SHARDED
+        if not any(map(self._replicas.trained_by, self._replicas.optimizers.values())):
+            return _NO_DDP
+        return _ONE_RANK if self._context.world.size == 1 and self._full_fits() else None
+
+    def _obstacles(self) -> list[bool]:
+        live, own = self._live, self._checkpointer.own_bytes
+        large = own > _LARGE_OWN_STATE and 4 * own > sum(t.nbytes for t in live.tensors.values())
+        return [
+            max(live.steps.values(), default=0) > 1 + self._excused,
+            CALLS_IN_STEP in live.obstacles,
+            live.made_addressed_calls and self._full_fits(),
+            large and self._full_fits(),
+        ]
+
+    def _full_fits(self) -> bool:
+        """An optimizer makes its tensors at its first step, so this counts on Adam's two."""
+        shared = sum(p.nbytes * (3 if p.requires_grad else 1) for p in self._replicas.names)
+        own = self._checkpointer.own_bytes * self._context.world.local_size
+        return _COPIES * (shared + 2 * own) <= self._context.world._lending.memory
+
+    def _use_full_checkpoints(self, reason: str) -> None:
+        self._checkpointer.full_because = reason
+        self._live.stop()
+        session = self._context.session
+        session.run(session.library.reknit_explain_checkpoints, reason.encode(), session.handle)

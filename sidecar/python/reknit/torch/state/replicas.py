@@ -1,0 +1,123 @@
+"""Which of State's tensors all ranks have alike, so that one rank can lend them to another.
+
+DDP keeps the parameters that an optimizer trains equal, and so the optimizer's tensors for them.
+Other parameters, such as frozen ones or a weight average, are found to be equal by their digests.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..._core.lending import FROZEN, PREVIOUS
+from .. import _ddp
+from ..backend.context import Context
+from ..backend.regions import is_lendable, region_of
+from .gradients import parameters_of
+
+# Up to this many bytes, untrained parameters are cheap to copy at each boundary.
+SMALL = 1 << 20
+
+_OWN = -1  # in place of a region's flags
+
+
+class Replicas:
+    def __init__(self, context: Context, objects: Mapping[str, object]) -> None:
+        self._context = context
+        self._models = {name: v for name, v in objects.items() if isinstance(v, nn.Module)}
+        self.optimizers = {name: v for name, v in objects.items() if isinstance(v, Optimizer)}
+        self.synced = {
+            parameter
+            for model in _ddp.instances()
+            if model.spans_world
+            for parameter in model._module_parameters
+        }
+        # For each untrained parameter: its region's flags, and its digest if it is frozen.
+        self.untrained: dict[str, tuple[int, int | None]] = {}
+        self.names: dict[Tensor, str] = {}
+        self.find_parameters()
+
+    def find_parameters(self) -> None:
+        self.names = {}
+        for prefix, model in self._models.items():
+            for name, parameter in model.named_parameters(prefix):
+                if is_lendable(parameter):
+                    self.names.setdefault(parameter, name)
+
+    def trained_by(self, optimizer: Optimizer) -> list[Tensor]:
+        return [
+            parameter
+            for parameter in parameters_of(optimizer)
+            if parameter.requires_grad and parameter in self.synced and parameter in self.names
+        ]
+
+    def state_of(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """The optimizer's own tensors that are lent."""
+        optimizer = self.optimizers[name]
+        for parameter in self.trained_by(optimizer):
+            for key, value in optimizer.state.get(parameter, {}).items():
+                if is_lendable(value):
+                    yield f"{name}: {key} of {self.names[parameter]}", value
+
+    def lent(self) -> dict[str, tuple[Tensor, int]]:
+        """Each tensor and its region's flags, by a name that is the same on every rank."""
+        trained = self._in_optimizers()
+        lent = {}
+        for parameter, name in self.names.items():
+            flags = PREVIOUS if parameter in self.synced else _OWN
+            if parameter not in trained and name in self.untrained:
+                flags = self.untrained[name][0]
+            if flags != _OWN:
+                lent[name] = (parameter, flags)
+        for optimizer in self.optimizers:
+            lent |= {name: (tensor, 0) for name, tensor in self.state_of(optimizer)}
+        return lent
+
+    def compare(self, *, first: bool) -> str | None:
+        """A collective. Returns the name of a trained tensor that differs between ranks, if any.
+
+        It also sorts the untrained parameters: frozen, changing but equal, or each rank's own.
+        """
+        trained = self._in_optimizers()
+        untrained = {name: p for p, name in self.names.items() if p not in trained}
+        tensors = {name: tensor for name, (tensor, _) in self.lent().items()}
+        if first and sum(parameter.nbytes for parameter in untrained.values()) > SMALL:
+            tensors |= untrained
+        elif first:
+            tensors = {name: t for name, t in tensors.items() if name not in untrained}
+        world = self._context.world
+        own = world._lending.digests([region_of(*item) for item in tensors.items()])
+        ranks = [each for each in world.allgather_object((own, [*untrained])) if each is not None]
+        differing = None
+        may_differ = {name for _, names in ranks for name in names}
+        if first:
+            self.untrained = dict.fromkeys(sorted(may_differ), (_OWN, 0))
+        for name in sorted({name for digests, _ in ranks for name in digests}):
+            digest, *others = {digests.get(name) for digests, _ in ranks}
+            if name not in may_differ:
+                differing = differing or (name if others else None)
+            elif others:
+                self.untrained[name] = (_OWN, 0)
+            elif first or self.untrained.get(name) == (FROZEN, digest):
+                self.untrained[name] = (FROZEN, digest)
+            else:
+                self.untrained[name] = (PREVIOUS, 0)
+        return differing
+
+    def changed_though_frozen(self) -> str | None:
+        """The name of a parameter that has changed since `compare` took it for frozen."""
+        frozen = {name: p for p, name in self.names.items() if self._flags_of(name) == FROZEN}
+        digests = self._context.world._lending.digests([region_of(*i) for i in frozen.items()])
+        return next((name for name in frozen if digests[name] != self.untrained[name][1]), None)
+
+    def _flags_of(self, name: str) -> int:
+        return self.untrained.get(name, (_OWN, 0))[0]
+
+    def _in_optimizers(self) -> set[Any]:
+        return {
+            parameter
+            for optimizer in self.optimizers.values()
+            for parameter in parameters_of(optimizer)
+            if parameter.requires_grad
+        }

@@ -1,0 +1,205 @@
+"""DDP with live state: a kill at any point of a step changes no bit, and no survivor restarts."""
+
+import itertools
+import sys
+
+import pytest
+from support import faults, preloaded
+from support.harness import TRAINERS_DIR, Story
+
+POINTS = ["start", "forward", "backward", "step", "stepped", "logged"]
+LIVE_LOOPS = ["Loop", "Accumulate", "Clip", "Scaler", "Average", "TwoOptimizers", "ByHand"]
+LIVE_LOOPS += ["Plateau", "Frozen"]
+STEPS = 16
+# Otherwise a large model spends most of a step in page faults.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    path = tmp_path_factory.mktemp("torch") / "socket"
+    story = Story()
+    try:
+        story.spawn([sys.executable, "-m", preloaded.__name__, "serve", path], KEEP_FREED_MEMORY)
+        story.wait_for("preloaded")
+        yield path
+    finally:
+        story.close()
+
+
+@pytest.fixture
+def train(start_job, server, tmp_path_factory):
+    def start(loop, workers=2, planned=(), steps=STEPS, env=None, **flags):
+        directory = tmp_path_factory.mktemp("faults")
+        paths = [faults.plan(directory, *fault) for fault in planned]
+        script = [TRAINERS_DIR / "torch/live_loops.py", loop, steps]
+        command = [sys.executable, "-S", preloaded.__file__, "run", server, *script]
+        job = start_job(workers, command, env={"FAULTS": str(directory), **(env or {})}, **flags)
+        job.faults = paths
+        return job
+
+    return start
+
+
+def outcome(job, what="model"):
+    """Each rank's model and losses, on which all its lives must agree."""
+    job.finish()
+    assert "Traceback" not in job.output
+    assert not any(path.exists() for path in job.faults), "a fault did not strike"
+    found = {}
+    for event in job.events("trainer_result"):
+        assert found.setdefault(event["rank"], event[what]) == event[what]
+    for event in job.events("trainer_loss") if what == "model" else ():
+        assert found.setdefault((event["rank"], event["step"]), event["loss"]) == event["loss"]
+    assert found
+    return found
+
+
+def everywhere(loop, ranks):
+    """Each point loses a trainer in one step and a worker in another. The ranks take turns."""
+    points = POINTS + ["second"] * (loop == "TwoOptimizers")
+    points = [point for point in points if (loop, point) != ("Frozen", "backward")] or points
+    losses = [(point, what) for what in ("trainer", "worker") for point in points]
+    turns = itertools.cycle([0, ranks - 1, ranks - 1])
+    return [(step, point, next(turns), what) for step, (point, what) in enumerate(losses, 1)]
+
+
+def in_ci(cases, *chosen):
+    """The other cases are for `make test-all`."""
+    return [
+        pytest.param(*case, marks=() if case in chosen else pytest.mark.thorough) for case in cases
+    ]
+
+
+def modes(job):
+    return [event["mode"] for event in job.events("state_kept", slot=0)]
+
+
+@pytest.mark.parametrize(
+    ("loop", "processes"),
+    in_ci(itertools.product(LIVE_LOOPS, [1, 2]), ("Loop", 1), ("ByHand", 2), ("TwoOptimizers", 1)),
+)
+def test_a_kill_at_any_point_changes_no_bit(train, loop, processes):
+    expected = outcome(train(loop, processes=processes))
+    planned = [*everywhere(loop, 2 * processes), (STEPS, "finished", 0, "trainer")]
+    job = train(loop, planned=planned, processes=processes)
+    assert outcome(job) == expected
+    assert set(modes(job)) == {"live"}
+    assert not job.events("rolled_back")
+    lost = sum(processes if what == "worker" else 1 for *_, what in planned)
+    assert len(job.events("trainer_started")) == 2 * processes + lost
+    assert len(job.events("state_borrowed")) >= len(planned)
+
+
+@pytest.mark.parametrize("point", ["start", "stepped"])
+def test_a_kill_in_the_first_step_gets_the_optimizers_new_tensors(train, point):
+    job = train("Loop", 3, [(0, point, 1, "worker")], steps=3)
+    assert outcome(job) == outcome(train("Loop", 3, steps=3))
+    assert not job.events("rolled_back")
+
+
+@pytest.mark.parametrize(
+    ("loop", "processes", "reason"),
+    [
+        ("Twice", 1, "steps more than once"),
+        *in_ci(
+            [
+                ("Twice", 2, "steps more than once"),
+                ("Closure", 1, "has a closure"),
+                ("Reduce", 1, "addressed calls"),
+            ]
+        ),
+    ],
+)
+def test_a_loop_that_live_state_cannot_serve_gets_full_checkpoints(train, loop, processes, reason):
+    expected = outcome(train(loop, processes=processes))
+    job = train(loop, planned=everywhere(loop, 2 * processes), processes=processes)
+    assert outcome(job) == expected
+    assert not job.events("rolled_back")
+    undisturbed = train(loop, processes=processes, steps=3)
+    undisturbed.finish()
+    (event,) = undisturbed.events("state_kept", slot=0, mode="full")
+    assert reason in event["message"]
+
+
+@pytest.mark.parametrize("loop", ["Twice", "Closure", "Average"])
+def test_a_loss_before_the_loop_has_shown_its_ways_rolls_back(train, loop):
+    job = train(loop, planned=[(0, "logged", 1, "trainer")], steps=4)
+    assert outcome(job) == outcome(train(loop, steps=4))
+    assert job.events("rolled_back")
+
+
+def test_a_job_of_one_rank_gets_full_checkpoints(train):
+    job = train("Loop", 1, [(5, "stepped", 0, "trainer")])
+    assert outcome(job) == outcome(train("Loop", 1))
+    assert set(modes(job)) == {"full"}
+
+
+def test_the_loss_of_every_trainer_rolls_back_to_an_image(train):
+    job = train("Loop", planned=[(9, "logged", rank, "trainer") for rank in (0, 1)])
+    assert outcome(job) == outcome(train("Loop"))
+    assert "every trainer that had the job's state has ended" in job.output
+    assert job.events("rolled_back")
+
+
+@pytest.mark.parametrize("noticed", [[1], [0, 1]])
+def test_a_hand_over_passes_the_state_on(train, noticed):
+    planned = [(3, "start", rank, "notice") for rank in noticed]
+    job = train("Average", planned=planned, steps=40, env={"STEP_DELAY": "0.1"}, spares=2)
+    assert outcome(job) == outcome(train("Average", steps=40))
+    assert {event["slot"] for event in job.events("handed_over")} == set(noticed)
+    assert len(job.events("state_borrowed")) == len(noticed)
+    assert not job.events("rolled_back")
+
+
+LARGE = {"WIDTH": "4600"}  # 81 MiB in one tensor
+
+
+@pytest.mark.parametrize("loop", in_ci([("Loop",), ("Frozen",)], ("Frozen",)))
+def test_a_model_larger_than_the_memory_setting_recovers(train, loop):
+    expected = outcome(train(loop, steps=5, env=LARGE), "weights")
+    planned = [(1, "backward", 1, "worker"), (3, "stepped", 0, "trainer")]
+    job = train(loop, planned=planned, steps=5, env=LARGE, memory="80Mi")
+    assert outcome(job, "weights") == expected
+    assert not job.events("rolled_back")
+    assert not job.events("unprotected")
+
+
+@pytest.mark.thorough
+def test_the_memory_that_the_event_names_is_enough(train):
+    short = train("Loop", steps=2, env=LARGE, memory="80Mi")
+    short.finish()
+    event = short.events("state_kept", slot=0)[-1]
+    assert not event["previous_kept"]
+    planned = [
+        (2, "stepped", 1, "worker"),
+        (4, "logged", 0, "trainer"),
+        (4, "logged", 1, "trainer"),
+    ]
+    job = train("Loop", planned=planned, steps=6, env=LARGE, memory=event["memory_for_all"])
+    assert outcome(job) == outcome(train("Loop", steps=6, env=LARGE))
+
+
+def test_checkpoint_dir_holds_a_model_larger_than_memory_and_frozen_tensors_once(train, tmp_path):
+    flags = {"env": LARGE, "memory": "80Mi", "checkpoint_dir": tmp_path, "checkpoint_every": "1ms"}
+    planned = [(6, "start", 0, "wait"), *((6, "logged", rank, "trainer") for rank in (0, 1))]
+    job = train("Frozen", planned=planned, steps=8, **flags)
+    job.wait_for("checkpoint_saved")
+    job.faults[0].unlink()
+    assert outcome(job) == outcome(train("Frozen", steps=8, env=LARGE))
+    assert job.events("rolled_back", **{"from": "disk"})
+    size = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    assert 80 << 20 < size < 90 << 20
+
+
+def test_ranks_whose_weights_differ_fail_the_job(train):
+    assert "the ranks' copies of 'argument 1" in train("Drift").failure()
+
+
+@pytest.mark.parametrize(("loop", "last"), [("Average", 5), ("Accumulate", 3)])
+def test_a_new_job_trains_on_from_the_last_boundary(train, tmp_path, loop, last):
+    train(loop, steps=6, checkpoint_dir=tmp_path).finish()
+    job = train(loop, planned=[(last, "logged", 1, "trainer")], steps=9, checkpoint_dir=tmp_path)
+    assert outcome(job, "weights") == outcome(train(loop, steps=9), "weights")
+    assert job.events("resumed_from_disk", step=last)
+    assert not job.events("rolled_back")

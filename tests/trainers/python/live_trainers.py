@@ -1,0 +1,75 @@
+"""Usage: live_trainers.py NAME. Live state and large calls, with NumPy."""
+
+import hashlib
+import json
+import os
+import sys
+
+import numpy as np
+import pytest
+import reknit
+from support.faults import strike
+
+LARGE = 80 << 20  # more than the tests' memory setting
+
+
+def report(event, **fields):
+    os.write(1, (json.dumps({"event": event, **fields}) + "\n").encode())
+
+
+def train(world, table_bytes=8):
+    saved = world.load_checkpoint()
+    weights, momentum, table = np.zeros(1000), np.zeros(1000), np.zeros(table_bytes // 8)
+    random = saved.local or np.random.default_rng(world.rank)
+    if saved.step == 0:
+        table[:] = np.arange(table.size)
+    arrays = {"weights": weights, "momentum": momentum, "table": table}
+    world.lend(arrays, previous=["weights"], frozen=["table"])
+    for step in range(saved.step, 6):
+        if step > saved.step:
+            world.boundary(step, local=random)
+        strike(step, "start")
+        loss = np.array([weights.sum() + table[-1 - step % table.size]])
+        gradient = world.allreduce(random.random(1000) + np.sin(loss), op="avg")
+        if world.borrowing:
+            world.borrow()
+        else:
+            momentum[:] = momentum / 2 + gradient
+            weights -= momentum
+        strike(step, "stepped")
+        random.random(int(abs(world.allreduce(loss)[0])) % 7)
+        strike(step, "logged")
+    digest = hashlib.sha256(b"".join([weights, momentum, table])).hexdigest()
+    report("trainer_result", rank=world.rank, model=digest)
+
+
+def train_large(world):
+    train(world, LARGE)
+
+
+def large_calls(world):
+    values = np.arange(LARGE // 4 + 1, dtype=np.int32)
+    world.load_checkpoint()
+    assert np.array_equal(world.allreduce(values + world.rank), 2 * values + 1)
+    assert np.array_equal(world.broadcast(values * world.rank, root=1), values)
+    report("passed")
+
+
+def refusals(world):
+    weights = np.zeros((4, 4))
+    world.load_checkpoint()
+    with pytest.raises(reknit.UsageError, match="contiguous"):
+        world.lend({"weights": weights[:, 0]})
+    with pytest.raises(reknit.UsageError, match="no array named 'bias'"):
+        world.lend({"weights": weights}, previous=["bias"])
+    world.lend({"weights": weights})
+    with pytest.raises(reknit.UsageError, match="borrow"):
+        world.borrow()
+    world.boundary(1)
+    report("passed")
+
+
+if __name__ == "__main__":
+    report("trainer_started")
+    with reknit.init() as joined:
+        globals()[sys.argv[1]](joined)

@@ -1,0 +1,251 @@
+"""Usage: live_loops.py LOOP STEPS
+
+Trains a small model with DDP, in one of the ways in which people write a loop. support.faults
+strikes at each of POINTS.
+"""
+
+import contextlib
+import copy
+import os
+import sys
+import time
+
+import reknit
+import torch
+import torch.distributed as dist
+from support.faults import strike
+from support.torch_common import digest, report
+from torch import nn
+
+WIDTH = int(os.environ.get("WIDTH", 32))
+
+
+class Loop:
+    """BatchNorm, dropout and a scheduler. The others change one thing each."""
+
+    ddp_options = ()
+    width = WIDTH
+
+    def __init__(self):
+        torch.manual_seed(dist.get_rank())
+        self.network = self.make_network()
+        self.model = reknit.torch.DDP(self.network, bucket_cap_mb=0.001, **dict(self.ddp_options))
+        self.optimizer = self.make_optimizer()
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.97)
+        self.state = reknit.torch.State(
+            self.model, self.optimizer, self.scheduler, *self.more_state(), history=[]
+        )
+        self.network[0].register_full_backward_pre_hook(lambda *_: self.at("backward"))
+        self.optimizer.register_step_pre_hook(lambda *_: self.at("step"))
+
+    def make_network(self):
+        width = self.width
+        hidden = nn.Linear(width, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Dropout(0.2)
+        return nn.Sequential(nn.Linear(8, width), *hidden, nn.Linear(width, 1))
+
+    def make_optimizer(self):
+        return torch.optim.AdamW(self.model.parameters(), lr=0.01)
+
+    def more_state(self):
+        return []
+
+    def at(self, point):
+        strike(self.state.step, point)
+
+    def loss(self):
+        inputs = torch.randn(16, 8, requires_grad=True)
+        loss = (self.model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+        self.at("forward")
+        return loss
+
+    def update(self):
+        self.optimizer.zero_grad()
+        loss = self.loss()
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+    def after_logging(self, loss):
+        self.scheduler.step()
+
+    def run(self, steps):
+        for step in self.state.steps(steps):
+            report("trainer_step", step=step)
+            time.sleep(float(os.environ.get("STEP_DELAY", 0)))
+            self.at("start")
+            loss = self.update().detach()
+            self.at("stepped")
+            dist.all_reduce(loss)
+            self.at("logged")
+            report("trainer_loss", step=step, loss=loss.item())
+            self.state.history.append(loss.item())
+            self.after_logging(loss)
+        self.at("finished")
+        others = [each for each in self.more_state() if isinstance(each, nn.Module)]
+        tensors = [t for model in (self.network, *others) for t in model.state_dict().values()]
+        tensors += [torch.tensor(self.state.history)]
+        report("trainer_result", model=digest(tensors), weights=digest(self.network.parameters()))
+
+
+class Accumulate(Loop):
+    """Three batches to a step. DDP reduces the second and the third."""
+
+    def update(self):
+        phase = self.state.step % 3
+        with self.model.no_sync() if phase == 0 else contextlib.nullcontext():
+            loss = self.loss()
+            loss.backward()
+        if phase == 2:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        else:
+            self.at("step")
+        return loss
+
+    def after_logging(self, loss):
+        if self.state.step % 3 == 2:
+            self.scheduler.step()
+
+
+class Clip(Loop):
+    """Clipping overwrites the buckets, as the gradients are views of them."""
+
+    ddp_options = (("gradient_as_bucket_view", True),)
+
+    def update(self):
+        self.optimizer.zero_grad(set_to_none=False)
+        loss = self.loss()
+        loss.backward()
+        self.state.history.append(nn.utils.clip_grad_norm_(self.model.parameters(), 0.5).item())
+        self.optimizer.step()
+        return loss
+
+
+class Scaler(Loop):
+    """Every third step overflows, and is skipped."""
+
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+
+    def more_state(self):
+        return [self.scaler]
+
+    def update(self):
+        self.optimizer.zero_grad()
+        loss = self.loss()
+        self.scaler.scale(loss * (1e38 if self.state.step % 3 == 2 else 1)).backward()
+        self.at("step")
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.state.history.append(self.scaler.get_scale())
+        return loss
+
+
+class Average(Loop):
+    """A weight average that is large enough to be lent, and that the loss reads."""
+
+    width = 600
+    average = None
+
+    def more_state(self):
+        self.average = self.average or copy.deepcopy(self.network).requires_grad_(False).eval()
+        return [self.average]
+
+    def loss(self):
+        return super().loss() * (1 + self.average(torch.ones(1, 8)).square().sum())
+
+    def update(self):
+        loss = super().update()
+        for mean, now in zip(self.average.parameters(), self.network.parameters(), strict=True):
+            mean.data.lerp_(now.data, 0.1)
+        return loss
+
+
+class TwoOptimizers(Loop):
+    """The second forward pass reads what the first optimizer has changed."""
+
+    def make_optimizer(self):
+        self.second = torch.optim.SGD(self.network[-1].parameters(), lr=0.01, momentum=0.9)
+        return torch.optim.Adam(self.network[:-1].parameters(), lr=0.01)
+
+    def more_state(self):
+        return [self.second]
+
+    def update(self):
+        first = super().update()
+        self.second.zero_grad()
+        second = self.loss()
+        second.backward()
+        self.at("second")
+        self.second.step()
+        return first + second
+
+
+class ByHand(Loop):
+    """Weights change before the forward pass and after the step, with no trace in `_version`."""
+
+    def update(self):
+        self.network[0].weight.data.add_(0.01)
+        loss = super().update()
+        self.network[-1].weight.data.mul_(0.99)
+        return loss
+
+
+class Plateau(Loop):
+    """The loss steers the rate."""
+
+    def after_logging(self, loss):
+        self.optimizer.param_groups[0]["lr"] = 0.02 / (1 + loss.item())
+
+
+class Frozen(Loop):
+    """Only the last layer trains, and the ranks begin with equal weights."""
+
+    width = int(os.environ.get("WIDTH", 600))
+
+    def make_network(self):
+        torch.manual_seed(0)
+        network = super().make_network()
+        network[:-1].requires_grad_(False)
+        torch.manual_seed(1 + dist.get_rank())
+        return network
+
+
+class Twice(Loop):
+    def update(self):
+        super().update()
+        return super().update()
+
+
+class Closure(Loop):
+    def update(self):
+        def closure():
+            self.optimizer.zero_grad()
+            loss = self.loss()
+            loss.backward()
+            return loss
+
+        return self.optimizer.step(closure)
+
+
+class Reduce(Loop):
+    """An addressed call, which a rank cannot lend from."""
+
+    def update(self):
+        loss = super().update()
+        dist.reduce(loss.detach().clone(), 0)
+        return loss
+
+
+class Drift(Loop):
+    """One rank has a rate of its own."""
+
+    def after_logging(self, loss):
+        if self.state.step == 3 and dist.get_rank() == 1:
+            self.optimizer.param_groups[0]["lr"] /= 2
+
+
+if __name__ == "__main__":
+    reknit.torch.init()
+    report("trainer_started")
+    globals()[sys.argv[1]]().run(int(sys.argv[2]))
+    dist.destroy_process_group()
