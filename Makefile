@@ -31,7 +31,7 @@ $(BUILD)/sanitized/%.o: %.c
 	@$(COMPILE) $(SANITIZE) -c $< -o $@
 
 # All of the sidecar but its entry points. A program takes from it only what it uses.
-CORE_SOURCES := $(filter-out sidecar/cli/% sidecar/client/% sidecar/python/%, \
+CORE_SOURCES := $(filter-out sidecar/cli/% sidecar/client/% sidecar/exec/% sidecar/python/%, \
 	$(wildcard sidecar/*/*.c sidecar/*/*/*.c))
 CORE := $(BUILD)/obj/core.a
 SANITIZED_CORE := $(BUILD)/sanitized/core.a

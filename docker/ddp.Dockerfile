@@ -8,7 +8,6 @@ RUN --mount=type=bind,from=frameworks,target=/mnt mkdir /opt/frameworks && cd /m
         --exclude='libicu*' --exclude='libpython*' --exclude=site-packages/pip \
         bin/python* bin/torch_shm_manager lib \
     | tar --extract --directory /opt/frameworks
-COPY sidecar/python/reknit /app/reknit
 COPY docs/examples/ddp.py /app/
 # The bits of a matrix product depend on the number of threads. torch needs a name for its user.
 ENV PATH=/opt/frameworks/bin:$PATH PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1 USER=trainer

@@ -1,5 +1,5 @@
-# The trainer of docs/examples/digits-job.yaml; `make digits-image` builds it. Of Reknit it needs
-# only the Python files, because the sidecar brings the library into the pod.
+# The trainer of docs/examples/digits-job.yaml; `make digits-image` builds it. It has its own copy
+# of the Python package, so that it also runs without reknit-exec, which supplies the sidecar's.
 ARG BASE_IMAGE=debian:12-slim
 
 FROM ${BASE_IMAGE}

@@ -15,8 +15,7 @@ $(BUILD)/digits-image.tar: docker/digits.Dockerfile docs/examples/digits.py \
 		$(call source_files,sidecar/python) | system-packages
 	@docker/build.sh $< localhost/reknit-digits:dev $@
 
-$(BUILD)/ddp-image.tar: docker/ddp.Dockerfile docs/examples/ddp.py \
-		$(call source_files,sidecar/python) | system-packages frameworks
+$(BUILD)/ddp-image.tar: docker/ddp.Dockerfile docs/examples/ddp.py | system-packages frameworks
 	@docker/build.sh $< localhost/reknit-ddp:dev $@ \
 		--build-context frameworks=$$(realpath $(FRAMEWORKS))
 

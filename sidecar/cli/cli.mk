@@ -1,18 +1,14 @@
-EXEC_ONLY := sidecar/cli/exec.c sidecar/cli/launcher.c sidecar/cli/leftovers.c
-CLI_SOURCES := $(filter-out $(EXEC_ONLY),$(wildcard sidecar/cli/*.c))
-EXEC_SOURCES := $(EXEC_ONLY) sidecar/cli/notice.c sidecar/cli/process.c \
-	sidecar/config/values.c sidecar/shm/channel.c \
-	$(filter-out %/json.c,$(wildcard sidecar/base/*.c))
+CLI_SOURCES := $(wildcard sidecar/cli/*.c)
+SUPPLIED_PYTHON := $(addprefix $(BUILD)/lib/reknit-python/,reknit sitecustomize.py)
 
-$(BUILD)/bin/reknit: $(call objects,$(CLI_SOURCES)) $(CORE)
+$(BUILD)/bin/reknit: $(call objects,$(CLI_SOURCES)) $(CORE) | $(SUPPLIED_PYTHON)
 	@mkdir -p $(@D)
 	@echo "  LD  $@"
 	@$(LINK) $^ $(LIBS) -o $@
 
-# Static, because it runs in the trainer's image, whatever C library that has.
-$(BUILD)/bin/reknit-exec: $(call objects,$(EXEC_SOURCES))
+# What the sidecar gives to a trainer's Python. Links, so that an edit needs no build.
+$(SUPPLIED_PYTHON):
 	@mkdir -p $(@D)
-	@echo "  LD  $@"
-	@$(LINK) -static $^ -o $@
+	@ln -sfnr sidecar/python/$(@F) $@
 
-all: $(BUILD)/bin/reknit $(BUILD)/bin/reknit-exec
+all: $(BUILD)/bin/reknit $(SUPPLIED_PYTHON)

@@ -1,5 +1,6 @@
 #include "cli/install.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -31,7 +32,8 @@ reknit_status rk_installation_find(rk_installation *found, rk_error *error) {
         return RK_FAIL_ERRNO(error, "cannot find this program through /proc/self/exe");
     }
     RK_TRY(find_beside(found->reknit, EXEC_NAME, found->exec, error));
-    return find_beside(found->reknit, "../lib/" LIBRARY_NAME, found->library, error);
+    RK_TRY(find_beside(found->reknit, "../lib/" LIBRARY_NAME, found->library, error));
+    return find_beside(found->library, RK_PYTHON_NAME, found->python, error);
 }
 
 static bool copy_bytes(int from, int to) {
@@ -77,6 +79,39 @@ static reknit_status copy_file(const char *source, const char *directory, const 
     return status;
 }
 
+static int is_source(const struct dirent *entry) {
+    return entry->d_name[0] != '.' && strcmp(entry->d_name, "__pycache__") != 0;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): it is as deep as the package */
+static reknit_status copy_tree(const char *from, const char *directory, const char *name,
+                               rk_error *error) {
+    char source[PATH_MAX];
+    char target[PATH_MAX];
+    RK_TRY(rk_path_join(source, from, name, error));
+    RK_TRY(rk_path_join(target, directory, name, error));
+    struct dirent **entries = NULL;
+    int count = scandir(source, &entries, is_source, NULL);
+    if (count < 0 && errno == ENOTDIR) {
+        return copy_file(source, directory, name, error);
+    }
+    if (count < 0) {
+        return RK_FAIL_ERRNO(error, "cannot read %s", source);
+    }
+    reknit_status status = REKNIT_OK;
+    if ((mkdir(target, 0755) != 0 && errno != EEXIST) || chmod(target, 0755) != 0) {
+        status = RK_FAIL_ERRNO(error, "cannot make %s", target);
+    }
+    for (int i = 0; i < count; i++) {
+        if (status == REKNIT_OK) {
+            status = copy_tree(source, target, entries[i]->d_name, error);
+        }
+        free(entries[i]);
+    }
+    free((void *)entries);
+    return status;
+}
+
 /* A trainer that is linked against the library asks the loader for it by its soname. */
 static reknit_status link_soname(const char *library, const char *directory, rk_error *error) {
     const char *name = strrchr(library, '/') + 1;
@@ -99,5 +134,7 @@ reknit_status rk_installation_copy(const char *directory, rk_error *error) {
     RK_TRY(rk_installation_find(&found, error));
     RK_TRY(copy_file(found.exec, directory, EXEC_NAME, error));
     RK_TRY(copy_file(found.library, directory, LIBRARY_NAME, error));
+    *strrchr(found.python, '/') = '\0';
+    RK_TRY(copy_tree(found.python, directory, RK_PYTHON_NAME, error));
     return link_soname(found.library, directory, error);
 }

@@ -1,14 +1,18 @@
-/* The files that ship beside this program: bin/reknit-exec and lib/libreknit.so. */
+/* The files that ship beside this program: bin/reknit-exec, lib/libreknit.so, and the Python
+ * package in lib/reknit-python. */
 #pragma once
 
 #include <limits.h>
 
 #include "base/status.h"
 
+#define RK_PYTHON_NAME "reknit-python" /* always beside the library */
+
 typedef struct {
     char reknit[PATH_MAX];
     char exec[PATH_MAX];
     char library[PATH_MAX];
+    char python[PATH_MAX];
 } rk_installation;
 
 REKNIT_MUST_USE reknit_status rk_installation_find(rk_installation *found, rk_error *error);

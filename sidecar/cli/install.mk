@@ -12,6 +12,7 @@ define install_under
 for file in $(INSTALLED_PROGRAMS); do install -D -m 755 $(BUILD)/$$file "$(1)/$$file" || exit; done
 for file in $(INSTALLED_DATA); do install -D -m 644 $(BUILD)/$$file "$(1)/$$file" || exit; done
 ln -sf libreknit.so.0 "$(1)/lib/libreknit.so"
+sidecar/cli/copy-python.sh "$(1)/lib"
 endef
 
 $(BUILD)/share/doc/reknit/$(LICENSES): sidecar/cli/licenses.sh $(BUILD)/bin/reknit-exec
@@ -27,6 +28,7 @@ install:
 uninstall:
 	for file in $(INSTALLED_PROGRAMS) $(INSTALLED_DATA) lib/libreknit.so; do \
 		rm -f "$(DESTDIR)$(PREFIX)/$$file" || exit; done
+	rm -rf "$(DESTDIR)$(PREFIX)/lib/reknit-python"
 
 dist: dist-tarball dist-chart dist-wheel
 

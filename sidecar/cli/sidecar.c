@@ -91,7 +91,7 @@ static void parse(char **arguments, sidecar_options *options) {
         {"data-port", "N", "(default: any)", .number = &data_port, .most = UINT16_MAX},
         {"index", "N", "the slot to ask for (default $REKNIT_POD_INDEX)", .number = &daemon->index,
          .most = INT_MAX},
-        {"install", NULL, "first copy reknit-exec and libreknit.so into --dir",
+        {"install", NULL, "first copy reknit-exec, libreknit.so and the Python package into --dir",
          .present = &options->install},
         {0}};
     const rk_syntax syntax = {

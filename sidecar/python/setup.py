@@ -18,11 +18,14 @@ COMMANDS = ["reknit = reknit._commands:reknit", "reknit-exec = reknit._commands:
 
 
 def copy_programs(built: Path, package: Path) -> None:
-    """In the layout of `make install`, where `reknit` looks for the other two."""
+    """In the layout of `make install`, where `reknit` looks for the rest."""
     for name in ("bin/reknit", "bin/reknit-exec", "lib/libreknit.so"):
         (package / name).parent.mkdir(exist_ok=True)
         shutil.copy(built / name, package / name)
     shutil.copy(built / "lib/libreknit.so", package)
+    supplied = "lib/reknit-python"
+    unwanted = shutil.ignore_patterns("__pycache__", "*.so")
+    shutil.copytree(built / supplied, package / supplied, ignore=unwanted, dirs_exist_ok=True)
 
 
 def compile_library(output: Path) -> None:

@@ -12,6 +12,7 @@ mkdir -p "$tree/build/bin" "$tree/build/lib/system"
 cp --parents -r sidecar/python/reknit tests/pytest.ini tests/gpu/*.py tests/support "$tree"
 tar -C "$build" -c bin/reknit-exec lib/libreknit.so lib/libreknit.so.0 pytest "$@" |
     tar -C "$tree/build" -x
+sidecar/cli/copy-python.sh "$tree/build/lib"
 cp "$build/tests/relocatable/reknit" "$tree/build/bin"
 
 # glibc's own stay behind. libreknit is loaded beside the host's Python and CUDA, so it needs the

@@ -4,7 +4,7 @@ set -euo pipefail
 
 ORDER='base config shm protocol protocol/recovery protocol/membership collectives kube client/queue client
     net net/control net/data http journal roster notices telemetry disk trainer world messages live nccl
-    membership engine daemon cli common webhook controller operator-hooks'
+    membership engine daemon cli exec common webhook controller operator-hooks'
 
 # Reads `grep -Hn` lines, and prints those that break the rule.
 check() {

@@ -1,4 +1,4 @@
-#include "cli/leftovers.h"
+#include "exec/leftovers.h"
 
 #include <dirent.h>
 #include <signal.h>

@@ -9,10 +9,11 @@
 #include "base/log.h"
 #include "base/signature.h"
 #include "cli/flags.h"
-#include "cli/launcher.h"
+#include "cli/install.h"
 #include "cli/notice.h"
 #include "cli/process.h"
 #include "config/values.h"
+#include "exec/launcher.h"
 
 static const char usage[] =
     "Usage: reknit-exec -- COMMAND...\n"
@@ -56,6 +57,20 @@ static reknit_status count_processes(uint32_t *processes, rk_error *error) {
     return REKNIT_OK;
 }
 
+/* First, so that Python runs its sitecustomize.py, which in turn runs the image's own. */
+static void supply_python(void) {
+    const char *library = getenv("REKNIT_LIBRARY");
+    const char *slash = library ? strrchr(library, '/') : NULL;
+    const char *others = getenv("PYTHONPATH");
+    others = others ? others : "";
+    char *path = NULL;
+    if (slash && asprintf(&path, "%.*s/" RK_PYTHON_NAME "%s%s", (int)(slash - library), library,
+                          others[0] ? ":" : "", others) > 0) {
+        setenv("PYTHONPATH", path, 1);
+        free(path);
+    }
+}
+
 static int run_trainers(char **command) {
     rk_launch launch = {.command = command};
     rk_error error;
@@ -63,6 +78,7 @@ static int run_trainers(char **command) {
         count_processes(&launch.processes, &error) != REKNIT_OK) {
         return refuse(&error);
     }
+    supply_python();
     rk_set_variable("LOCAL_WORLD_SIZE", launch.processes);
     /* Or each would start a thread for every core. */
     if (launch.processes > 1) {

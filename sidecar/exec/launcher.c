@@ -1,4 +1,4 @@
-#include "cli/launcher.h"
+#include "exec/launcher.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -14,9 +14,9 @@
 #include "base/log.h"
 #include "base/signature.h"
 #include "base/text.h"
-#include "cli/leftovers.h"
 #include "cli/notice.h"
 #include "cli/process.h"
+#include "exec/leftovers.h"
 #include "shm/channel.h"
 
 #define NEVER INT64_MAX

@@ -1,0 +1,101 @@
+"""Starts Reknit in a trainer's Python. reknit-exec puts this file's directory first on PYTHONPATH.
+
+Every Python program in the container runs this, so it imports nothing of Reknit's until the program
+imports a framework or has been started by a launcher.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+HERE = os.path.dirname(__file__)
+FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers")
+
+
+def call_reknit(what: str, function: Callable[[], object]) -> None:
+    """A script may catch an ImportError, and would then train without protection."""
+    try:
+        function()
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.stderr.write(
+            f"reknit: cannot {what}: {error}. Reknit needs Python 3.10 or later, with NumPy.\n"
+        )
+        sys.stderr.flush()
+        os._exit(1)
+
+
+class Finder:
+    """Takes `reknit` from the sidecar, and calls a hook after each module that has one."""
+
+    def __init__(self, hooked: bool) -> None:
+        self.hooked = hooked
+        self.hooks: dict[str, Callable[[ModuleType], object]] = {}
+        self.started = False
+
+    def start(self) -> None:
+        if not self.started:
+            self.started = True
+            call_reknit("start", self.load_hooks)
+
+    def load_hooks(self) -> None:
+        self.hooks = importlib.import_module("reknit._launch.hooks").start()
+        for name, hook in self.hooks.items():
+            if name in sys.modules:
+                hook(sys.modules[name])
+
+    def after_import(self, name: str, module: ModuleType) -> None:
+        if name in self.hooks:
+            call_reknit(f"attach to {name}", lambda: self.hooks[name](module))
+        self.start()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name == "reknit":  # before any copy in the image, which may be of another release
+            package = os.path.realpath(os.path.join(HERE, name))
+            return PathFinder.find_spec(name, [os.path.dirname(package)])
+        if self.hooked and name in FRAMEWORKS:
+            self.start()
+        if not self.hooked or (name != "torch" and name not in self.hooks):
+            return None
+        others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_hook(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # a loader may serve other modules
+                    self.after_import(name, module)
+
+            vars(spec.loader)["exec_module"] = execute_and_hook
+        return spec
+
+
+def run_the_images_own() -> None:
+    others = [entry for entry in sys.path if os.path.basename(entry) != os.path.basename(HERE)]
+    spec = PathFinder.find_spec(__name__, others)
+    if spec and spec.loader:
+        sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def main() -> None:
+    # What a trainer starts, such as a loader's worker, is no trainer.
+    helper = "REKNIT_JOINED" in os.environ or "--multiprocessing-fork" in getattr(sys, "argv", ())
+    finder = Finder(hooked=not helper)
+    sys.meta_path.insert(0, finder)
+    try:
+        run_the_images_own()
+    finally:
+        if not helper and "REKNIT_LAUNCHER_PID" in os.environ:
+            finder.start()
+
+
+main()

@@ -1,0 +1,44 @@
+"""The Python package that the sidecar supplies, in an image that has none or another."""
+
+import os
+import sys
+
+from support.harness import PATIENCE, REKNIT, REKNIT_EXEC, poll_until, reknit
+
+SUM = "import numpy, reknit\nwith reknit.init() as w: print('sum', w.allreduce(numpy.ones(1)))\n"
+
+
+def test_it_comes_before_the_images_copy_and_keeps_the_images_path(start_job, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'the image'")
+    (tmp_path / "reknit.py").write_text("raise SystemExit('an older release')")
+    (tmp_path / "train.py").write_text(
+        "import sys, sitecustomize\n"
+        "assert sitecustomize.MARK == 'the image'\n"
+        "assert not {'numpy', 'reknit'} & sys.modules.keys()\n" + SUM
+    )
+    job = start_job(2, [sys.executable, tmp_path / "train.py"], env={"PYTHONPATH": str(tmp_path)})
+    job.finish()
+    assert job.output.count("[2.]") == 2
+
+
+def test_a_sidecar_installs_it_for_any_user(story, credentials, tmp_path_factory):
+    shared, roster = tmp_path_factory.mktemp("shared"), tmp_path_factory.mktemp("roster")
+    env = {f"REKNIT_{name}": "a" for name in ("POD_NAME", "POD_UID", "NODE_NAME")}
+    env |= {"REKNIT_POD_IP": "127.0.0.1", "REKNIT_DIR": str(shared), "PYTHONPATH": ""}
+    flags = ["--install", "--workers=1", "--credentials", credentials, "--roster-dir", roster]
+    story.spawn(["sh", "-c", 'umask 077; exec "$@"', "-", REKNIT, "sidecar", *flags], env)
+    poll_until(lambda: reknit("ready", "--dir", shared).returncode == 0, "the sidecar")
+    assert all(os.stat(path).st_mode & 0o5 == 0o5 for path in shared.glob("reknit-python/**/*"))
+    command = [shared / REKNIT_EXEC.name, sys.executable, "-c", SUM + "print(reknit.__file__)"]
+    trainer = story.spawn(command, env | {"REKNIT_LIBRARY": str(shared / "libreknit.so")})
+    assert trainer.wait(PATIENCE) == 0
+    story.wait_for_text(f"{shared}/reknit-python/reknit/__init__.py")
+
+
+def test_a_script_cannot_catch_a_failure_to_start(start_job, tmp_path):
+    (tmp_path / "torch.py").touch()
+    (tmp_path / "numpy.py").write_text("raise ImportError('there is no NumPy')")
+    script = "try: import torch\nexcept BaseException: pass\nprint('un' + 'protected')"
+    job = start_job(1, [sys.executable, "-c", script], env={"PYTHONPATH": str(tmp_path)})
+    job.wait_until(lambda: job.output.count("cannot start: there is no NumPy") > 1, "a restart")
+    assert "unprotected" not in job.output
