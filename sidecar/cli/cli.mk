@@ -9,6 +9,6 @@ $(BUILD)/bin/reknit: $(call objects,$(CLI_SOURCES)) $(CORE) | $(SUPPLIED_PYTHON)
 # What the sidecar gives to a trainer's Python. Links, so that an edit needs no build.
 $(SUPPLIED_PYTHON):
 	@mkdir -p $(@D)
-	@ln -sfnr sidecar/python/$(@F) $@
+	@ln -sfnr sidecar/python/$(if $(suffix $@),startup/)$(@F) $@
 
 all: $(BUILD)/bin/reknit $(SUPPLIED_PYTHON)

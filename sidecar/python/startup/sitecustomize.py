@@ -64,7 +64,8 @@ class Finder:
             self.start()
         if not self.hooked or (name != "torch" and name not in self.hooks):
             return None
-        others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = [each for each in later if hasattr(each, "find_spec")]
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
