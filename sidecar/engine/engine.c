@@ -28,6 +28,7 @@ struct rk_engine {
     rk_recovery recovery;
     rk_journal journal;
     rk_transfers catch_up;
+    bool sending_setup; /* `catch_up` runs beside the calls, for an understudy */
     rk_world_call call;
     rk_nccl_coordinator coordinator;
     rk_message_transport *transport;
@@ -153,6 +154,7 @@ static void take_step(rk_engine *engine, rk_recovery_step step) {
     }
     rk_local_ranks_release_caller(&engine->ranks);
     rk_transfers_abandon(&engine->catch_up);
+    engine->sending_setup = false;
     rk_progress_query_cancel(&engine->ranks.progress);
     switch (step) {
     case RK_STEP_FORGET:
@@ -186,7 +188,15 @@ static bool follow_view(rk_engine *engine) {
     }
     rk_recovery_step step;
     while ((step = rk_recovery_follow(&engine->recovery, &engine->view)) != RK_STEP_NONE) {
-        take_step(engine, step);
+        if (step == RK_STEP_AMEND) {
+            rk_mesh_amend(engine->mesh, &engine->view.roster);
+        } else if (step == RK_STEP_SEND) {
+            rk_transfers_abandon(&engine->catch_up);
+            rk_transfers_start(&engine->catch_up, &engine->view.plan, &engine->journal.committed);
+            engine->sending_setup = true;
+        } else {
+            take_step(engine, step);
+        }
     }
     rk_drain_rescue(&engine->drain, &engine->recovery, &engine->journal);
     rk_lifecycle_end_hung(&engine->ranks, engine->events);
@@ -312,6 +322,10 @@ static bool move_data(rk_engine *engine) {
         status = catch_up(engine, &moved, &error);
     } else if (rk_local_ranks_carry_messages(&engine->ranks)) {
         status = rk_transport_drive(engine->transport, &moved, &error);
+    }
+    if (status == REKNIT_OK && engine->sending_setup) {
+        status = rk_transfers_drive(&engine->catch_up, &moved, &error);
+        engine->sending_setup = !rk_transfers_done(&engine->catch_up);
     }
     if (status == REKNIT_OK && rk_local_ranks_are_in_call(&engine->ranks) &&
         !recovery->held.diverged) {

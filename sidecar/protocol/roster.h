@@ -121,6 +121,9 @@ typedef struct {
     char version[RK_VERSION_SIZE]; /* the store's own token for compare-and-swap */
     uint64_t revision;             /* counts writes */
     uint64_t epoch;                /* counts changes to the slots or their links; 0 while forming */
+    /* Counts the changes to hand-over seats within this epoch. They interrupt no call, and are made
+     * only once every member has carried out the epoch's plan. */
+    uint32_t amendment;
     rk_phase phase;
     rk_identity leader;
     uint32_t minority;        /* not 0: the leader hears only this many members, at most half */

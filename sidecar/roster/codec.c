@@ -123,6 +123,7 @@ cJSON *rk_roster_to_json(const rk_roster *roster) {
     put_count(json, "step", roster->step);
     put_count(json, "recoveries", roster->recoveries);
     put_count(json, "epoch", roster->epoch);
+    put_count_if_any(json, "amendment", roster->amendment);
     put_count(json, "revision", roster->revision);
     put_count(json, "spares", roster->spares);
     put_count_if_any(json, "disturbedEpoch", roster->disturbed_epoch);
@@ -319,6 +320,7 @@ static reknit_status get_roster(const cJSON *json, rk_roster *roster, rk_error *
     roster->step = get_count(&from, "step", max_count);
     roster->recoveries = (uint32_t)get_count(&from, "recoveries", UINT32_MAX);
     roster->epoch = get_count(&from, "epoch", max_count);
+    roster->amendment = (uint32_t)get_count_if_any(&from, "amendment", UINT32_MAX);
     roster->revision = get_count(&from, "revision", max_count);
     roster->spares = (uint32_t)get_count_if_any(&from, "spares", UINT32_MAX);
     roster->disturbed_epoch = get_count_if_any(&from, "disturbedEpoch", max_count);

@@ -139,7 +139,8 @@ void rk_emit_roster_events(rk_events *events, const rk_view *before, const rk_vi
         emit_notice(events, &before->notice, after);
     }
     /* The first roster that a member reads is no change. */
-    if (before->roster.revision > 0 && roster->epoch != before->roster.epoch) {
+    if (before->roster.revision > 0 &&
+        (roster->epoch != before->roster.epoch || roster->amendment != before->roster.amendment)) {
         emit_epoch(events, before, roster);
     }
     if (before->roster.revision > 0 && !rk_roster_ended(roster)) {

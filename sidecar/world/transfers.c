@@ -10,7 +10,13 @@ static const rk_frame_kind frame_kinds[RK_TRANSFER_KINDS] = {
     [RK_TRANSFER_LOCAL] = RK_FRAME_LOCAL,
 };
 
+static void drop_outgoing(rk_transfers *transfers) {
+    rk_arena_unref(&transfers->journal->arena, &transfers->outgoing);
+    transfers->has_outgoing = false;
+}
+
 void rk_transfers_abandon(rk_transfers *transfers) {
+    drop_outgoing(transfers);
     rk_arena_unref(&transfers->journal->arena, &transfers->place);
     transfers->has_place = false;
 }
@@ -70,13 +76,18 @@ static reknit_status describe_item(const rk_transfers *transfers, const rk_trans
 static reknit_status send_items(rk_transfers *transfers, bool *moved, rk_error *error) {
     const rk_transfer *transfer;
     while ((transfer = next_transfer(transfers, &transfers->sending))) {
-        rk_frame frame;
-        rk_span bytes;
-        RK_TRY(describe_item(transfers, transfer, &frame, &bytes, error));
-        if (!rk_mesh_send(transfers->mesh, transfer->to, &frame,
-                          rk_journal_bytes(transfers->journal, bytes))) {
+        if (!transfers->has_outgoing) {
+            rk_span bytes;
+            RK_TRY(describe_item(transfers, transfer, &transfers->outgoing_frame, &bytes, error));
+            rk_arena_ref(&transfers->journal->arena, bytes);
+            transfers->outgoing = bytes;
+            transfers->has_outgoing = true;
+        }
+        if (!rk_mesh_send(transfers->mesh, transfer->to, &transfers->outgoing_frame,
+                          rk_journal_bytes(transfers->journal, transfers->outgoing))) {
             break;
         }
+        drop_outgoing(transfers);
         transfers->sending.item++;
         *moved = true;
     }

@@ -18,6 +18,10 @@ typedef struct {
     rk_checkpoint *checkpoint;
     rk_transfer_cursor sending;
     rk_transfer_cursor receiving;
+    /* The item on its way out. It is referenced, as a live journal may drop it meanwhile. */
+    bool has_outgoing;
+    rk_frame outgoing_frame;
+    rk_span outgoing;
     bool has_place;
     rk_span place; /* for the item on its way in */
 } rk_transfers;

@@ -106,7 +106,8 @@ static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t
 
 static void check_admission(const rk_roster *next, uint32_t seat) {
     const sim_process *member = holder_of(next, seat);
-    SIM_CHECK(next->slots[seat].since_epoch == next->epoch, "a newcomer passes for a survivor");
+    SIM_CHECK(next->slots[seat].since_epoch == next->epoch + (next->amendment > 0),
+              "a newcomer passes for a survivor");
     SIM_CHECK(member, "seat %" PRIu32 " goes to an incarnation that has ended", seat);
     SIM_CHECK(strcmp(next->environment, sim_environment(member->pod->wrong_environment)) == 0,
               "%s is seated with the wrong environment", member->name);
@@ -185,12 +186,30 @@ static void check_size(const rk_roster *old, const rk_roster *next) {
     }
 }
 
+static bool has_lost_an_understudy(const rk_roster *old, const rk_roster *next) {
+    for (uint32_t seat = old->slot_count; seat < rk_roster_seats(old); seat++) {
+        if (old->slots[seat].member.incarnation != 0 && !old->slots[seat].retiring &&
+            next->slots[seat].member.incarnation == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void check_seats(const rk_roster *old, const rk_roster *next) {
     bool changed = false;
     for (uint32_t seat = 0; seat < rk_roster_seats(next); seat++) {
         changed |= check_seat(old, next, seat);
     }
-    SIM_CHECK(!changed || next->epoch > old->epoch || rk_roster_ended(next),
+    if (next->amendment > old->amendment) {
+        sim_epoch_amend(old, next);
+    }
+    SIM_CHECK(sim_job.scenario != SIM_PLANNED || sim_job.live_state || sim_truth.notices > 1 ||
+                  sim_truth.unplanned_loss || next->epoch == old->epoch ||
+                  next->disturbed_epoch == next->epoch || has_lost_an_understudy(old, next),
+              "the ring is interrupted only for an understudy to come, or a retiring member to go");
+    SIM_CHECK(!changed || next->epoch > old->epoch || next->amendment > old->amendment ||
+                  rk_roster_ended(next),
               "the seats change within an epoch");
     if (!changed && next->epoch > old->epoch) {
         sim_cover(sim_epoch_of(old)->held ? "hold ended with no change" : "epoch with no change");

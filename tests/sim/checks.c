@@ -68,7 +68,8 @@ void sim_check_event(const sim_process *process) {
               "%s hangs, long after the last fault", process->name);
     sim_journal_check(&process->data.journal, &process->data.recovery.held);
     const rk_member *member = process->control.member;
-    if (member->leading && member->leadership.plan.epoch != 0) {
+    if (member->leading && member->leadership.plan.epoch != 0 &&
+        member->leadership.plan.amendment == 0) {
         check_plan(process, &member->leadership.plan);
     }
 }

@@ -26,8 +26,9 @@ static const char *const names[] = {
     "load waits for a staged checkpoint", "call outlives its trainer", "pause after finalize",
     "trained through an outage", "stalled rank named",
     /* Notices and elasticity */
-    "loss, and notice to the rest", "crash, and notice", "paused ring saved", "understudy assigned",
-    "handed over", "handed over at the last chance", "left at a checkpoint", "left a paused ring",
+    "loss, and notice to the rest", "crash, and notice", "paused ring saved",
+    "amended during a call", "amended between calls", "understudy assigned", "handed over",
+    "handed over at the last chance", "left at a checkpoint", "left a paused ring",
     "outage with an understudy", "hold ended with no change", "leader stepped down",
     "lost: preempted", "lost: dismissed", "retiring member lost", "understudy fills an empty slot",
     "understudy failed alone", "tainted pod fills a slot", "ring started small", "ring shrank",

@@ -56,7 +56,9 @@ static void see_link_break(const sim_event *event) {
     sim_process *process = event->process;
     rk_recovery *recovery = &process->data.recovery;
     uint32_t seat = (uint32_t)event->number;
-    if (process->data.epoch != event->item) {
+    sim_epoch *epoch = process->data.epoch;
+    if (epoch != event->item || process->data.view.roster.slots[seat].member.incarnation == 0 ||
+        !(epoch->broken[recovery->seat] & sim_bit(seat))) {
         return;
     }
     if (!recovery->status.link_broken) {
@@ -70,7 +72,7 @@ static void close_link(const sim_process *process, uint32_t seat) {
     sim_epoch *epoch = process->data.epoch;
     uint32_t own = (uint32_t)process->data.recovery.seat;
     sim_process *peer = epoch->members[seat];
-    if (seat == own || epoch->broken[own] & sim_bit(seat)) {
+    if (seat == own || epoch->broken[own] & sim_bit(seat) || epoch->members[own] != process) {
         return;
     }
     epoch->broken[own] |= sim_bit(seat);
@@ -102,7 +104,9 @@ static void watch_links(const sim_event *event) {
     sim_data *data = &process->data;
     for (uint32_t seat = 0; data->epoch && seat < sim_seats(); seat++) {
         data->heard_at[seat] += sim_now - (int64_t)event->number;
-        if (!(data->epoch->seated & sim_bit(seat)) || sim_epoch_flows(process, seat)) {
+        if (!(data->epoch->seated & sim_bit(seat)) ||
+            data->recovery.status.amendment != data->epoch->amendment ||
+            sim_epoch_flows(process, seat)) {
             data->heard_at[seat] = sim_now;
         } else if (sim_now - data->heard_at[seat] > sim_job.timeout &&
                    !data->recovery.status.link_broken) {
@@ -196,6 +200,15 @@ static void pause_data(sim_process *process, rk_role former_role) {
 
 static void take_step(sim_process *process, rk_recovery_step step, rk_role former_role) {
     sim_data *data = &process->data;
+    if (step == RK_STEP_AMEND) {
+        sim_cover(data->recovery.in_flight ? "amended during a call" : "amended between calls");
+        return;
+    }
+    if (step == RK_STEP_SEND) {
+        sim_transfers_begin(process);
+        return;
+    }
+    data->sends_setup = false;
     if (step == RK_STEP_COMMIT) {
         sim_cover("staged checkpoint committed by plan");
         sim_journal_commit(&data->journal);

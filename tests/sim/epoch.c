@@ -27,6 +27,25 @@ sim_epoch *sim_epoch_of(const rk_roster *roster) {
     return newest = epoch;
 }
 
+void sim_epoch_amend(const rk_roster *old, const rk_roster *next) {
+    sim_epoch *epoch = sim_epoch_of(old);
+    epoch->amendment = next->amendment;
+    epoch->handover_idle_at = sim_now;
+    for (uint32_t seat = next->slot_count; seat < rk_roster_seats(next); seat++) {
+        uint64_t holder = next->slots[seat].member.incarnation;
+        if (holder == old->slots[seat].member.incarnation) {
+            continue;
+        }
+        epoch->seated = (epoch->seated & ~sim_bit(seat)) | (holder != 0 ? sim_bit(seat) : 0);
+        epoch->paused &= ~sim_bit(seat);
+        epoch->members[seat] = NULL;
+        epoch->broken[seat] = 0;
+        for (uint32_t other = 0; other < rk_roster_seats(next); other++) {
+            epoch->broken[other] &= ~sim_bit(seat);
+        }
+    }
+}
+
 uint64_t sim_epoch_settled(const sim_epoch *epoch) {
     uint64_t settled = 0;
     for (const sim_epoch *other = newest; other; other = other->older) {

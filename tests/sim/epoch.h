@@ -18,6 +18,7 @@ typedef struct {
 struct sim_epoch {
     uint64_t number;
     sim_epoch *older;
+    uint32_t amendment;
     uint64_t generation_began;
     uint32_t seated; /* these have a bit for each seat */
     uint32_t contributors;
@@ -41,6 +42,9 @@ struct sim_epoch {
 
 void sim_epochs_begin(void);
 sim_epoch *sim_epoch_of(const rk_roster *roster);
+
+/* The store has taken a change of hand-over seats. */
+void sim_epoch_amend(const rk_roster *old, const rk_roster *next);
 
 /* The most calls that this epoch or an earlier one of its generation has settled. */
 uint64_t sim_epoch_settled(const sim_epoch *epoch);

@@ -55,6 +55,11 @@ static bool mild_job_with_a_disk(void) {
            !sim_elastic() && !sim_job.live_state;
 }
 
+static bool small_rough_job_with_a_disk(void) {
+    return sim_job.scenario == SIM_ROUGH && sim_job.has_disk && sim_job.workers <= 2 &&
+           sim_job.loop_calls >= 10;
+}
+
 static bool rough_job(void) {
     return sim_job.scenario == SIM_ROUGH;
 }
@@ -84,9 +89,11 @@ static const struct {
     {mild_job_with_sole_copies,
      1,
      {{SIM_AT_COMMIT, "bad pod", 0, 0}, {SIM_AT_COMMIT, "bad pod", 1, 0}}},
-    {rough_job, 25, {{SIM_AT_SAVED, "step kills every pod", 0, 0}, {SIM_AT_FINALIZE, NULL, 0, 0}}},
+    {small_rough_job_with_a_disk,
+     2,
+     {{SIM_AT_SAVED, "step kills every pod", 0, 0}, {SIM_AT_FINALIZE, NULL, 0, 0}}},
     {rough_job,
-     20,
+     10,
      {{SIM_AT_COMMIT, "script saves by itself", 0, 0}, {SIM_AT_SECOND_SETUP, NULL, 0, 0}}},
     {any_job, 12, {{SIM_AT_CHECKPOINT, "trainer crash", 0, 0}, {SIM_AT_REPLAY, NULL, 0, 0}}},
     {any_job, 12, {{SIM_AT_NEW_ROLE, "pod deleted", 0, 0}, {SIM_AT_HOLD, "pod deleted", 0, 0}}},

@@ -158,5 +158,9 @@ mutate "a notice's only copy is not passed on to a spare" membership/notices.c \
     'peer->last.progress.checkpoint > 0 &&' 'false &&'
 mutate "a member with a notice and no trainer leaves with the only copy" recovery/rescue.c \
     'recovery->hints.rescue.may_leave' 'true'
+mutate "each change of a hand-over seat interrupts the ring" membership/decision.c \
+    '!disturbed && may_amend(member)' 'false && may_amend(member)'
+mutate "an amended epoch is planned again without those who left" membership/leader.c \
+    'member->view.roster.amendment == 0 ?' 'true ?'
 
 exit "$status"

@@ -97,6 +97,7 @@ typedef struct {
     uint64_t move; /* the event that is to move its data; 0 if there is none */
     sim_stage stage;
     uint32_t parts_awaited;
+    bool sends_setup; /* while it is live */
     sim_lane sends;
     sim_lane receives;
 } sim_data;

@@ -25,7 +25,8 @@ static struct {
     step_effect effect;
     uint32_t slot;
     uint32_t step;
-    uint32_t hangs; /* for which a trainer has been restarted, at any step */
+    uint32_t hangs; /* for which a trainer has been restarted, in this generation */
+    uint64_t generation;
 } special;
 
 void sim_restart_begin(void) {
@@ -203,6 +204,8 @@ static void end_if_hung(sim_process *process) {
               "%s is restarted for hanging before its time", process->name);
     sim_cover("hung trainer restarted");
     sim_restart_crash(process, true);
+    special.hangs = special.generation == recovery->generation ? special.hangs : 0;
+    special.generation = recovery->generation;
     SIM_CHECK(sim_job.scenario == SIM_ROUGH || ++special.hangs <= MOST_HANGS_FOR_A_SLOW_STEP,
               "%s gets no more time for its slow step", process->name);
 }

@@ -28,7 +28,9 @@ static void settle(sim_process *process) {
            (receive->to != seat || receive->first + data->receives.items_done == receive->end)) {
         data->receives = (sim_lane){.transfer = data->receives.transfer + 1};
     }
-    if (!send && !receive && rk_recovery_needs_inherited(&data->recovery, &data->view)) {
+    if (data->recovery.mode == RK_LIVE) {
+        data->sends_setup = send != NULL;
+    } else if (!send && !receive && rk_recovery_needs_inherited(&data->recovery, &data->view)) {
         sim_disk_load(process);
     } else if (!send && !receive) {
         sim_data_go_live(process);
@@ -48,8 +50,9 @@ bool sim_transfer_can_move(const sim_process *process) {
         return false;
     }
     const sim_data *sender = &data->epoch->members[wanted->from]->data;
-    const rk_transfer *offered =
-        sender->recovery.mode == RK_SYNCING ? head(sender, &sender->sends) : NULL;
+    const rk_transfer *offered = sender->recovery.mode == RK_SYNCING || sender->sends_setup
+                                     ? head(sender, &sender->sends)
+                                     : NULL;
     if (!offered || offered->to != wanted->to) {
         return false;
     }

@@ -33,6 +33,7 @@ typedef struct {
     char host[RK_HOST_SIZE];
     uint16_t port;
     bool dialled;
+    bool broken;
     int64_t dialled_at;
     rk_sender *sender;     /* NULL until dialled, and after it fails */
     rk_receiver *receiver; /* NULL until admitted */
@@ -74,6 +75,7 @@ static void wake(rk_mesh *mesh) {
 
 static void mark_broken(rk_mesh *mesh, const char *direction, uint32_t slot,
                         const rk_error *cause) {
+    mesh->peers[slot].broken = true;
     if (mesh->broken == RK_NO_SLOT) {
         mesh->broken = (int)(slot % mesh->seat_count);
         rk_error_set(&mesh->why, "the data link %s slot %d at %s: %s", direction, mesh->broken,
@@ -111,14 +113,23 @@ static void fail_receiver(rk_mesh *mesh, uint32_t slot, const rk_error *cause) {
     mark_broken(mesh, "from", slot, cause);
 }
 
+static void close_peer(mesh_peer *peer, bool let_frames_arrive) {
+    close_sender(peer, let_frames_arrive);
+    if (peer->receiver) {
+        rk_socket_abort(peer->receiver->fd);
+        rk_receiver_destroy(peer->receiver);
+    }
+}
+
+static mesh_peer peer_for(const rk_identity *member) {
+    mesh_peer peer = {.incarnation = member->incarnation, .port = member->data_port};
+    rk_text_copy(peer.host, sizeof peer.host, member->host);
+    return peer;
+}
+
 static void leave(rk_mesh *mesh, bool let_frames_arrive) {
     for (uint32_t slot = 0; slot < mesh->peer_count; slot++) {
-        mesh_peer *peer = &mesh->peers[slot];
-        close_sender(peer, let_frames_arrive);
-        if (peer->receiver) {
-            rk_socket_abort(peer->receiver->fd);
-            rk_receiver_destroy(peer->receiver);
-        }
+        close_peer(&mesh->peers[slot], let_frames_arrive);
     }
     free(mesh->peers);
     mesh->peers = NULL;
@@ -141,11 +152,26 @@ void rk_mesh_enter(rk_mesh *mesh, const rk_roster *roster, int own_slot) {
     mesh->peer_count = 2 * mesh->seat_count;
     mesh->peers = rk_allocate(mesh->peer_count, sizeof *mesh->peers);
     for (uint32_t slot = 0; slot < mesh->peer_count; slot++) {
+        mesh->peers[slot] = peer_for(&roster->slots[slot % mesh->seat_count].member);
+    }
+}
+
+void rk_mesh_amend(rk_mesh *mesh, const rk_roster *roster) {
+    mesh->broken = RK_NO_SLOT;
+    mesh->side_caller_count = 0;
+    for (uint32_t slot = 0; slot < mesh->peer_count; slot++) {
         const rk_identity *member = &roster->slots[slot % mesh->seat_count].member;
         mesh_peer *peer = &mesh->peers[slot];
-        peer->incarnation = member->incarnation;
-        peer->port = member->data_port;
-        rk_text_copy(peer->host, sizeof peer->host, member->host);
+        if (peer->incarnation != member->incarnation) {
+            close_peer(peer, false);
+            *peer = peer_for(member);
+        }
+        if (peer->broken) {
+            mark_broken(mesh, "with", slot, &(rk_error){"it has failed"});
+        }
+        if (peer->receiver && slot >= mesh->seat_count) {
+            mesh->side_callers[mesh->side_caller_count++] = slot - mesh->seat_count;
+        }
     }
 }
 

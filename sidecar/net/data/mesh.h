@@ -36,6 +36,9 @@ uint16_t rk_mesh_port(const rk_mesh *mesh);
  * way are lost, whereas rk_mesh_close lets them arrive. */
 void rk_mesh_enter(rk_mesh *mesh, const rk_roster *roster, int own_slot);
 
+/* Within the epoch, follows the seats whose member has changed. Other links are left alone. */
+void rk_mesh_amend(rk_mesh *mesh, const rk_roster *roster);
+
 /* Becomes readable when a call below that made no progress may now make some, or a link needs
  * service. Unread frames do not keep it readable. */
 int rk_mesh_fd(const rk_mesh *mesh);

@@ -109,6 +109,8 @@ static void put_member_status(rk_buffer *buffer, const rk_member_status *status)
     rk_put_string(buffer, status->environment);
     rk_put_u8(buffer, status->has_history);
     rk_put_u64(buffer, status->epoch);
+    rk_put_u32(buffer, status->amendment);
+    rk_put_u64(buffer, status->setup_count);
     put_journal_state(buffer, &status->report);
     rk_put_u64(buffer, status->synced_epoch);
     rk_put_u8(buffer, status->setup_ended);
@@ -136,6 +138,8 @@ static void get_member_status(rk_reader *reader, rk_member_status *status) {
     GET_TEXT(reader, status->environment);
     status->has_history = rk_get_u8(reader);
     status->epoch = rk_get_u64(reader);
+    status->amendment = rk_get_u32(reader);
+    status->setup_count = rk_get_u64(reader);
     get_journal_state(reader, &status->report);
     status->synced_epoch = rk_get_u64(reader);
     status->setup_ended = rk_get_u8(reader);
@@ -220,6 +224,7 @@ static void get_saved_id(rk_reader *reader, rk_saved_id *id) {
 static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u64(buffer, roster->revision);
     rk_put_u64(buffer, roster->epoch);
+    rk_put_u32(buffer, roster->amendment);
     rk_put_u32(buffer, roster->phase);
     put_identity(buffer, &roster->leader);
     rk_put_u32(buffer, roster->minority);
@@ -263,6 +268,7 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     roster->version[0] = '\0';
     roster->revision = rk_get_u64(reader);
     roster->epoch = rk_get_u64(reader);
+    roster->amendment = rk_get_u32(reader);
     roster->phase = (rk_phase)rk_get_below(reader, RK_PHASES);
     get_identity(reader, &roster->leader);
     roster->minority = rk_get_u32(reader);
@@ -304,6 +310,7 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
 
 static void put_plan(rk_buffer *buffer, const rk_plan *plan) {
     rk_put_u64(buffer, plan->epoch);
+    rk_put_u32(buffer, plan->amendment);
     rk_put_u64(buffer, plan->checkpoint);
     rk_put_u64(buffer, plan->cut);
     put_set(buffer, &plan->active);
@@ -324,6 +331,7 @@ static void put_plan(rk_buffer *buffer, const rk_plan *plan) {
 
 static void get_plan(rk_reader *reader, rk_plan *plan) {
     plan->epoch = rk_get_u64(reader);
+    plan->amendment = rk_get_u32(reader);
     plan->checkpoint = rk_get_u64(reader);
     plan->cut = rk_get_u64(reader);
     get_set(reader, &plan->active);

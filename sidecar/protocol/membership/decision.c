@@ -26,6 +26,17 @@ bool rk_ring_is_live(const rk_member *member) {
     return roster->phase == RK_PHASE_RUNNING;
 }
 
+bool rk_plan_is_carried_out(const rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        const rk_peer *peer = member->peers.seats[seat];
+        if (peer && peer->last.status.synced_epoch != roster->epoch) {
+            return false;
+        }
+    }
+    return roster->phase == RK_PHASE_RUNNING && rk_plan_is_for(&member->leadership.plan, roster);
+}
+
 bool rk_has_heard_spares(rk_member *member) {
     return rk_member_due(member, member->leadership.since + rk_member_interval(member));
 }
@@ -93,19 +104,42 @@ static bool is_recovery(const rk_member *member) {
     return !planned;
 }
 
+static void finish_seating(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    rk_roster *next = &member->proposal;
+    for (uint32_t seat = 0; seat < rk_roster_seats(next); seat++) {
+        uint64_t holder = next->slots[seat].member.incarnation;
+        next->spares -=
+            next->spares > 0 && holder != 0 && rk_roster_find(roster, holder) == RK_NO_SLOT;
+    }
+    step_down_if_evicted(member);
+}
+
+/* An understudy may come, and a retiring member go, while calls are in flight. An understudy's
+ * going may leave messages half sent, and so may that of a retiring member that lends. */
+static bool may_amend(const rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    for (uint32_t seat = roster->slot_count; seat < rk_roster_seats(roster); seat++) {
+        const rk_slot *before = &roster->slots[seat];
+        bool goes = before->member.incarnation != 0 &&
+                    before->member.incarnation != member->proposal.slots[seat].member.incarnation;
+        if (goes && (!before->retiring || member->leadership.plan.retiring_lends)) {
+            return false;
+        }
+    }
+    return rk_plan_is_carried_out(member);
+}
+
 static void begin_epoch(rk_member *member, bool disturbed) {
     rk_roster *next = &member->proposal;
     rk_slot_set empty = rk_empty_slots(next);
     next->epoch++;
+    next->amendment = 0;
     next->phase = rk_slot_set_count(&empty) == 0 ? RK_PHASE_RUNNING : RK_PHASE_PAUSED;
     if (disturbed) {
         next->disturbed_epoch = next->epoch;
         next->recoveries += is_recovery(member);
     }
-    for (uint32_t seat = 0; seat < rk_roster_seats(next); seat++) {
-        next->spares -= next->spares > 0 && next->slots[seat].since_epoch == next->epoch;
-    }
-    step_down_if_evicted(member);
 }
 
 /* Returns whether the members that train are concerned. */
@@ -163,7 +197,12 @@ bool rk_decide(rk_member *member) {
         return false;
     }
     if (disturbed || seats_differ(roster, next)) {
-        begin_epoch(member, disturbed);
+        if (!disturbed && may_amend(member)) {
+            next->amendment++;
+        } else {
+            begin_epoch(member, disturbed);
+        }
+        finish_seating(member);
         return true;
     }
     bool figures_differ = next->step != roster->step || next->spares != roster->spares ||

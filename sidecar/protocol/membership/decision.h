@@ -25,6 +25,9 @@ void rk_evict(rk_member *member, uint32_t seat, rk_loss loss);
 /* Every member that trains has made this epoch's transfers. */
 bool rk_ring_is_live(const rk_member *member);
 
+/* And so has every member of a hand-over seat, for the newest amendment too. */
+bool rk_plan_is_carried_out(const rk_member *member);
+
 /* False while a new leader may not have. */
 bool rk_has_heard_spares(rk_member *member);
 

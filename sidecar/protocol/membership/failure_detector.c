@@ -187,7 +187,8 @@ bool rk_mend_links(rk_member *member) {
         uint32_t other = peer ? peer->last.status.broken_seat : 0;
         rk_peer *other_end = seats[other];
         /* It takes a later heartbeat to show that the other end did not just die. */
-        if (!peer || peer->broken_epoch != roster->epoch || !other_end ||
+        if (!peer || peer->broken_epoch != roster->epoch ||
+            peer->last.status.amendment != roster->amendment || !other_end ||
             other_end->heard_at <= peer->broken_at + death_shows_within(member) ||
             !rk_member_due(member, peer->broken_at +
                                        rk_backoff_ms(member, link_failed_lately(member, peer)

@@ -255,7 +255,7 @@ static void clear_handover_seat(rk_member *member, uint32_t slot) {
         return;
     }
     if (roster->slots[seat].retiring) {
-        /* Not at once: the epoch that this takes should not add to the hand-over's pause. */
+        /* Not at once: if this takes an epoch, that should not add to the hand-over's pause. */
         if (rk_member_due(member, member->leadership.written_at + rk_member_interval(member) / 2) &&
             state_stays(member, true)) {
             rk_evict(member, seat, RK_LOSS_PREEMPTED);
@@ -295,7 +295,7 @@ static void assign_understudies(rk_member *member) {
 
 void rk_manage_handover_seats(rk_member *member) {
     /* A new epoch would let the ring out of a hold before it had served. */
-    if (!rk_ring_is_live(member) || member->leadership.hints.hold) {
+    if (!rk_plan_is_carried_out(member) || member->leadership.hints.hold) {
         return;
     }
     for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {

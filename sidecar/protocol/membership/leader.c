@@ -73,6 +73,40 @@ bool rk_leader_degraded(const rk_member *member) {
     return false;
 }
 
+/* The slot's member has the set-up, and so has any other that trains. */
+static uint32_t sender_to_understudy(const rk_member *member, uint32_t slot) {
+    rk_slot_set active = rk_roster_active(&member->view.roster);
+    return member->peers.seats[slot] ? slot : rk_slot_set_lowest(&active);
+}
+
+/* The epoch's own plan has been carried out, and could not be made again without those who left. */
+static void plan_amendment(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    rk_leadership *leadership = &member->leadership;
+    rk_peer *const *seats = member->peers.seats;
+    if (rk_plan_is_for(&leadership->plan, roster)) {
+        return;
+    }
+    leadership->planned_epoch = roster->epoch;
+    leadership->plan_outcome = RK_PLAN_MADE;
+    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+        if (seats[seat] && (seats[seat]->last.status.epoch != roster->epoch ||
+                            seats[seat]->last.status.amendment != roster->amendment)) {
+            return;
+        }
+    }
+    rk_plan_free(&leadership->plan);
+    leadership->plan = (rk_plan){.epoch = roster->epoch, .amendment = roster->amendment};
+    for (uint32_t seat = roster->slot_count; seat < rk_roster_seats(roster); seat++) {
+        if (seats[seat] && seats[seat]->last.status.synced_epoch != roster->epoch) {
+            uint32_t from = sender_to_understudy(member, seat - roster->slot_count);
+            rk_plan_add(&leadership->plan, (rk_transfer){RK_TRANSFER_ENTRIES, from, seat, 0,
+                                                         seats[from]->last.status.setup_count});
+        }
+    }
+    rk_member_take_plan(member, &leadership->plan);
+}
+
 /* With slots still empty this only finds out early whether waiting for them is of any use. */
 static void plan_epoch(rk_member *member) {
     const rk_roster *roster = &member->view.roster;
@@ -147,11 +181,12 @@ static void update_peer(rk_member *member, rk_peer *peer, bool degraded, rk_plan
         update.roster = roster;
         peer->sent_revision = roster->revision;
     }
-    if (peer->seat != RK_NO_SLOT && plan->epoch == roster->epoch &&
-        peer->sent_plan_epoch != plan->epoch) {
+    if (peer->seat != RK_NO_SLOT && rk_plan_is_for(plan, roster) &&
+        (peer->sent_plan_epoch != plan->epoch || peer->sent_amendment != plan->amendment)) {
         rk_plan_extract(share, plan, (uint32_t)peer->seat);
         update.plan = share;
         peer->sent_plan_epoch = plan->epoch;
+        peer->sent_amendment = plan->amendment;
     }
     if (peer->owed_answer || update.roster || update.plan ||
         !rk_rescues_equal(&peer->rescue, &peer->sent_rescue)) {
@@ -198,7 +233,7 @@ static void update_hints(rk_member *member) {
 void rk_leader_advance(rk_member *member) {
     rk_peers_hear(&member->peers, member->now, 0, &member->self);
     if (!rk_roster_ended(&member->view.roster)) {
-        plan_epoch(member);
+        (member->view.roster.amendment == 0 ? plan_epoch : plan_amendment)(member);
         keep_store(member);
         update_hints(member);
         probe_the_closed(member);

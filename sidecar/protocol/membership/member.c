@@ -212,8 +212,8 @@ static void adopt_roster(rk_member *member, const rk_roster *roster) {
 void rk_member_take_plan(rk_member *member, const rk_plan *plan) {
     rk_view *view = &member->view;
     int seat = rk_roster_find(&view->roster, view->incarnation);
-    if (seat != RK_NO_SLOT && plan->epoch == view->roster.epoch &&
-        plan->epoch != view->plan.epoch) {
+    if (seat != RK_NO_SLOT && rk_plan_is_for(plan, &view->roster) &&
+        !rk_plan_is_for(&view->plan, &view->roster)) {
         rk_plan_extract(&view->plan, plan, (uint32_t)seat);
         member->view_changed = true;
     }

@@ -111,7 +111,9 @@ void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbe
         peer->link = link;
         peer->sent_revision = peer->sent_plan_epoch = 0;
     }
-    if (heartbeat->status.link_broken && peer->broken_epoch != heartbeat->status.epoch) {
+    if (!heartbeat->status.link_broken) {
+        peer->broken_epoch = 0;
+    } else if (peer->broken_epoch != heartbeat->status.epoch) {
         peer->broken_epoch = heartbeat->status.epoch;
         peer->broken_at = now;
     }

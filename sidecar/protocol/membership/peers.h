@@ -26,6 +26,7 @@ typedef struct {
     bool owed_answer;
     uint64_t sent_revision;
     uint64_t sent_plan_epoch;
+    uint32_t sent_amendment;
 
     /* Failed data links that it was an end of. */
     uint32_t link_failures;

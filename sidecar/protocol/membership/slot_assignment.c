@@ -29,8 +29,9 @@ static bool is_available(const rk_member *member, const rk_peer *peer) {
 static bool could_train(const rk_member *member, const rk_peer *peer) {
     const rk_roster *roster = &member->view.roster;
     const rk_member_status *status = &peer->last.status;
-    /* A heartbeat from an older epoch may be that of an incarnation since evicted. */
-    return is_available(member, peer) && peer->last.epoch == roster->epoch && status->has_trainer &&
+    /* A heartbeat from an older epoch, or from a seat, may be of an incarnation since evicted. */
+    return is_available(member, peer) && peer->last.epoch == roster->epoch && status->epoch == 0 &&
+           status->has_trainer &&
            (roster->epoch == 0 || strcmp(status->environment, roster->environment) == 0);
 }
 

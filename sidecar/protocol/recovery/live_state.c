@@ -61,29 +61,33 @@ rk_lending rk_recovery_lending(const rk_recovery *recovery, uint64_t position, u
                : RK_LENDS_NEVER;
 }
 
-static bool may_have_state(const rk_roster *roster, uint32_t seat) {
+/* A retiring member that does not lend may leave at any moment, with no new epoch. */
+static bool may_have_state(const rk_lender_search *search, const rk_roster *roster, uint32_t seat) {
     const rk_slot *holder = &roster->slots[seat];
-    return holder->member.incarnation != 0 && (seat < roster->slot_count || holder->retiring);
+    return holder->member.incarnation != 0 &&
+           (seat < roster->slot_count || (holder->retiring && search->asks_retiring));
 }
 
 /* The borrower's own seat is among them, so there is one. */
-static uint32_t seat_after(const rk_roster *roster, uint32_t seat) {
+static uint32_t seat_after(const rk_lender_search *search, const rk_roster *roster) {
+    uint32_t seat = search->seat;
     do {
         seat = (seat + 1) % rk_roster_seats(roster);
-    } while (!may_have_state(roster, seat));
+    } while (!may_have_state(search, roster, seat));
     return seat;
 }
 
 rk_lender_search rk_lender_search_begin(const rk_recovery *recovery, const rk_roster *roster,
                                         uint32_t lane) {
-    uint32_t seat = (uint32_t)recovery->seat;
+    rk_lender_search search = {.seat = (uint32_t)recovery->seat,
+                               .asks_retiring = recovery->retiring_lends};
     /* A neighbour in the pod lends without the network. */
     if (!any_has_caught_up(recovery, 0, recovery->processes)) {
         for (uint32_t step = 0; step <= lane; step++) {
-            seat = seat_after(roster, seat);
+            search.seat = seat_after(&search, roster);
         }
     }
-    return (rk_lender_search){.seat = seat};
+    return search;
 }
 
 bool rk_lender_search_advance(rk_lender_search *search, const rk_roster *roster,
@@ -92,10 +96,10 @@ bool rk_lender_search_advance(rk_lender_search *search, const rk_roster *roster,
     if (answer == RK_LENDS_NOW) {
         return true;
     }
-    search->seat = seat_after(roster, search->seat);
+    search->seat = seat_after(search, roster);
     uint32_t seats = 0;
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
-        seats += may_have_state(roster, seat);
+        seats += may_have_state(search, roster, seat);
     }
     return search->refusals < seats;
 }

@@ -41,6 +41,7 @@ rk_lending rk_recovery_lending(const rk_recovery *recovery, uint64_t position, u
 typedef struct {
     uint32_t seat;
     uint32_t refusals; /* in a row */
+    bool asks_retiring;
 } rk_lender_search;
 
 /* Searches that differ in `lane` begin at different members, so that several lend at once. */

@@ -26,6 +26,7 @@ void rk_plan_free(rk_plan *plan) {
 
 void rk_plan_extract(rk_plan *to, const rk_plan *from, uint32_t seat) {
     to->epoch = from->epoch;
+    to->amendment = from->amendment;
     to->checkpoint = from->checkpoint;
     to->cut = from->cut;
     to->active = from->active;

@@ -22,6 +22,7 @@ typedef struct {
 
 typedef struct {
     uint64_t epoch;      /* 0: no plan */
+    uint32_t amendment;  /* not 0: it only brings a new understudy the set-up, while calls go on */
     uint64_t checkpoint; /* the highest that any member has committed */
     uint64_t cut;        /* the furthest that any member has come; calls from here on run live */
     rk_slot_set active;  /* at that checkpoint */
@@ -51,6 +52,10 @@ typedef enum {
 REKNIT_MUST_USE rk_plan_outcome rk_plan_make(const rk_roster *roster,
                                              const rk_journal_state *const *reports, rk_plan *plan,
                                              rk_error *why);
+
+static inline bool rk_plan_is_for(const rk_plan *plan, const rk_roster *roster) {
+    return plan->epoch == roster->epoch && plan->amendment == roster->amendment;
+}
 
 /* Copies the plan, with only the transfers to or from `seat`. */
 void rk_plan_extract(rk_plan *to, const rk_plan *from, uint32_t seat);

@@ -150,6 +150,8 @@ static void pause_for(rk_recovery *recovery, const rk_roster *roster, int seat) 
     recovery->status.has_history = held->has_history;
     recovery->status.setup_ended = held->setup_ended;
     recovery->status.epoch = roster->epoch;
+    recovery->status.amendment = roster->amendment;
+    recovery->status.setup_count = held->setup_count;
     recovery->status.report = *held;
     recovery->status.has_state = recovery->status.report.has_state =
         rk_recovery_has_state(recovery);
@@ -183,8 +185,19 @@ rk_recovery_step rk_recovery_follow(rk_recovery *recovery, const rk_view *view) 
         pause_for(recovery, roster, seat);
         return RK_STEP_PAUSE;
     }
-    if (recovery->mode != RK_PAUSED || view->plan.epoch != roster->epoch) {
+    if (roster->amendment != recovery->status.amendment) {
+        recovery->status.amendment = roster->amendment;
+        /* The caller tells it again of a link that is still broken. */
+        recovery->status.link_broken &= recovery->status.broken_seat < roster->slot_count;
+        return RK_STEP_AMEND;
+    }
+    if (!rk_plan_is_for(&view->plan, roster) ||
+        (recovery->mode != RK_PAUSED && recovery->planned_amendment == roster->amendment)) {
         return RK_STEP_NONE;
+    }
+    recovery->planned_amendment = roster->amendment;
+    if (recovery->mode != RK_PAUSED) {
+        return RK_STEP_SEND;
     }
     if (commit_if_chosen(recovery, view->plan.checkpoint)) {
         return RK_STEP_COMMIT;
@@ -227,6 +240,7 @@ void rk_recovery_add_entry(rk_recovery *recovery, rk_call_kind kind) {
         held->done = held->oldest_result = rk_resume_position(held);
         held->setup_ended = recovery->status.setup_ended = kind == RK_CALL_LOAD;
         held->holding = held->setup_ended;
+        recovery->status.setup_count = held->setup_ended ? held->setup_count : 0;
     }
 }
 

@@ -56,7 +56,8 @@ typedef struct {
     int slot;
     int seat;
     uint64_t generation;
-    rk_slot_set contributors; /* to this epoch's calls */
+    uint32_t planned_amendment; /* the last whose plan it has begun */
+    rk_slot_set contributors;   /* to this epoch's calls */
     rk_leader_hints hints;
     bool saved_as_hinted;
     rk_saved_id rescued; /* the last checkpoint that it wrote for hints.rescue */
@@ -74,8 +75,8 @@ typedef struct {
 
 void rk_recovery_init(rk_recovery *recovery, uint64_t incarnation);
 
-/* What the caller must do about a view, at once. After each step but COMMIT, it also drops from the
- * journal whatever `held` no longer holds. */
+/* What the caller must do about a view, at once. After each step up to SYNC but COMMIT, it also
+ * drops from the journal whatever `held` no longer holds. */
 typedef enum {
     RK_STEP_NONE,
     RK_STEP_FORGET,    /* evicted: end the trainer, and close the links */
@@ -84,6 +85,9 @@ typedef enum {
                           trainer that rk_recovery_keeps_trainer does not keep is ended */
     RK_STEP_COMMIT,    /* commit the staged checkpoint */
     RK_STEP_SYNC,      /* make the plan's transfers, or read its checkpoint from disk */
+    /* These two leave the call in flight alone. */
+    RK_STEP_AMEND, /* renew the links of the hand-over seats that have changed */
+    RK_STEP_SEND,  /* make the plan's transfers, which only send, beside the calls */
 } rk_recovery_step;
 
 /* Call until it gives RK_STEP_NONE. */

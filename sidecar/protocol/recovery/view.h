@@ -62,7 +62,9 @@ typedef struct {
     bool has_history;        /* by now, which a newcomer's report does not show */
     uint64_t epoch;          /* the newest that recovery has paused for */
     rk_journal_state report; /* as of that pause */
+    uint32_t amendment;      /* the newest of that epoch whose links it would accept */
     uint64_t synced_epoch;
+    uint64_t setup_count; /* once `setup_ended` */
     bool setup_ended;
     bool ready;               /* an understudy's trainer waits in its load */
     uint64_t held_epoch;      /* in which it stopped at a checkpoint, as asked */

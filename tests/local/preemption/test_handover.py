@@ -328,3 +328,17 @@ def test_a_worker_whose_trainer_is_down_passes_the_only_copy_to_a_spare(training
     job.wait_for("peer_lost", slot=0, cause="pod_ending")
     job.wait_for("trainer_loaded", pod="worker-1", step=3)
     run.check_result()
+
+
+def test_a_hand_over_interrupts_the_ring_once(training):
+    run = training(3, **ENDLESS)
+    job = run.start_training(spares=1)
+    for count, worker in enumerate((1, 2), 1):
+        job.give_notice(worker)
+        job.wait_for("worker_ended", count)
+        job.wait_for("worker_started", 2, worker=worker)
+        job.wait_for_spares(worker)
+        assert job.roster()["epoch"] == 1 + count
+    run.check_result()
+    for event in ("peer_preparing", "handed_over", "ring_paused", "ring_resumed"):
+        assert len(job.events(event, pod="worker-0")) == 2
