@@ -229,9 +229,6 @@ static void fill_journal(sim_data *data, const files *saved) {
             sim_data_add_local(data, owner, saved->checkpoint.local[owner]);
         }
     }
-    if (sim_job.live_state) {
-        sim_live_state_keep_image(data);
-    }
 }
 
 static void finish_load(const sim_event *event) {
