@@ -147,6 +147,7 @@ static void log_caught_up(const rk_borrower *borrower, const rk_session *session
            RK_FIELDS(RK_NUMBER("rank", session->rank),
                      RK_NUMBER("step", borrower->context->journal->committed.step),
                      RK_NUMBER("bytes", borrower->bytes), RK_NUMBER("lenders", lenders),
+                     RK_NUMBER("transfer_ms", borrower->transfer_ms),
                      RK_NUMBER("borrow_ms", rk_now_ms() - borrower->began_at)),
            "Rank %" PRIu32 " has borrowed %s from %" PRIu32 " worker%s.%s", session->rank,
            rk_text_bytes(borrower->bytes).text, lenders, lenders == 1 ? "" : "s",
@@ -175,7 +176,14 @@ static reknit_status open_requested(rk_borrower *borrower, const rk_state_messag
 static reknit_status take_message(rk_borrower *borrower, const rk_session *session,
                                   const rk_state_message *message, rk_error *error) {
     if (message->kind == RK_STATE_BORROW) {
+        if (borrower->transfer_began_at == 0) {
+            borrower->transfer_began_at = rk_now_ms();
+        }
         return open_requested(borrower, message, error);
+    }
+    if (borrower->transfer_began_at > 0) {
+        borrower->transfer_ms += rk_now_ms() - borrower->transfer_began_at;
+        borrower->transfer_began_at = 0;
     }
     for (size_t index = 0; index < RK_BORROW_LANES; index++) {
         free_lane(borrower, &borrower->lanes[index]);

@@ -28,7 +28,9 @@ typedef struct {
     rk_lane lanes[RK_BORROW_LANES];
     rk_lane result;
 
-    int64_t began_at; /* these are for the log */
+    int64_t began_at;          /* these are for the log */
+    int64_t transfer_began_at; /* 0 between the trainer's passes over its regions */
+    int64_t transfer_ms;
     uint64_t bytes;
     rk_slot_set lenders;
 } rk_borrower;

@@ -13,7 +13,7 @@ from allreduce import TRANSPORTS
 from report import replace_section
 from support.harness import BUILD, ROOT
 
-PARTS = ["allreduce", "shaped", "encryption", "ddp", "boosting", "recovery", "pauses"]
+PARTS = ["allreduce", "shaped", "encryption", "ddp", "live", "boosting", "recovery", "pauses"]
 PARTS += ["idle", "growth", "cluster", "simulator"]
 PAGE = "performance.md"
 

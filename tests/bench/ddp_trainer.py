@@ -20,17 +20,16 @@ def main(transport, width, warm, timed):
     model = wrap(network.build(width), gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     steps = reknit.torch.State(model, optimizer).steps if world else range
-    rank, checkpoints = dist.get_rank(), 0
+    rank = dist.get_rank()
     for step in steps(warm + timed):
         if step == warm:
-            began, checkpoints = time.perf_counter(), 0
+            began = time.perf_counter()
         optimizer.zero_grad()
         loss = network.loss_of(model, width, step, rank)
         loss.backward()
         optimizer.step()
-        checkpoints += bool(world and world.checkpoint_due)
     seconds = (time.perf_counter() - began) / timed
-    result = {"model": network.digest(model), "loss": loss.item(), "checkpoints": checkpoints}
+    result = {"model": network.digest(model), "loss": loss.item()}
     emit("trained", rank=rank, seconds=seconds, **result)
     dist.destroy_process_group()
 

@@ -1,4 +1,7 @@
-"""DDP with live state: a kill at any point of a step changes no bit, and no survivor restarts."""
+"""DDP with live state: a kill at any point of a step changes no bit, and no survivor restarts.
+
+With DEVICE=cuda, the models are on a GPU.
+"""
 
 import itertools
 import sys

@@ -10,6 +10,7 @@ tree=${archive%.tar.gz}
 rm -rf "$tree"
 mkdir -p "$tree/build/bin" "$tree/build/lib/system"
 cp --parents -r sidecar/python/reknit tests/pytest.ini tests/gpu/*.py tests/support "$tree"
+cp --parents tests/frameworks/{conftest,test_live_state}.py tests/trainers/torch/live_loops.py "$tree"
 tar -C "$build" -c bin/reknit-exec lib/libreknit.so lib/libreknit.so.0 pytest "$@" |
     tar -C "$tree/build" -x
 sidecar/cli/copy-python.sh "$tree/build/lib"

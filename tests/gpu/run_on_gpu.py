@@ -37,6 +37,7 @@ TESTS = ROOT / "tests/gpu"
 STAGES = {
     "first": ("calls recovery torch_cuda nccl_environment", "not thorough and not hardware"),
     "torch": ("torch_cuda", "thorough or hardware"),
+    "live": ("live_state", "not hardware"),
     "speed": None,
     "repeats": ("same_bits calls", "thorough"),
     "groups": ("groups same_bits", "not thorough"),
@@ -78,7 +79,8 @@ def settings_for_hardware():
     # Programs without torch must find its NCCL too.
     mapped = Path("/proc/self/maps").read_text().splitlines()
     paths = {os.path.dirname(line.split(maxsplit=5)[5]) for line in mapped if "/libnccl.so" in line}
-    return {"REKNIT_TEST_GPU": "real", "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", paths)}
+    libraries = before("LD_LIBRARY_PATH", paths)
+    return {"REKNIT_TEST_GPU": "real", "DEVICE": "cuda", "LD_LIBRARY_PATH": libraries}
 
 
 def before(variable, paths):
@@ -91,7 +93,8 @@ def command_of(stage, options, for_pytest):
         return [TESTS / "bench_step.py", f"--device={device}", "--memory=16Gi"]
     names, marks = STAGES[stage]
     marks = f"({marks}) and not {'hardware' if options.doubles else 'doubles'}"
-    files = [TESTS / f"test_{name}.py" for name in names.split()]
+    folder = ROOT / "tests/frameworks" if stage == "live" else TESTS
+    files = [folder / f"test_{name}.py" for name in names.split()]
     flags = ["-v", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider", "-p", "xdist"]
     flags += [f"-n{options.jobs}", "--maxschedchunk=1", "-m", marks]
     return ["-m", "pytest", *files, *flags, *for_pytest]

@@ -25,7 +25,7 @@ def report(event, **fields):
 
 
 def digest(tensors):
-    flat = (tensor.detach().contiguous().view(-1) for tensor in tensors)
+    flat = (tensor.detach().cpu().contiguous().view(-1) for tensor in tensors)
     data = [tensor.view(torch.uint8).numpy().tobytes() for tensor in flat]
     return hashlib.sha256(b"".join(data)).hexdigest()
 

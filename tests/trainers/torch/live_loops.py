@@ -18,6 +18,7 @@ from support.torch_common import digest, report
 from torch import nn
 
 WIDTH = int(os.environ.get("WIDTH", 32))
+DEVICE = os.environ.get("DEVICE", "cpu")
 
 
 class Loop:
@@ -28,7 +29,7 @@ class Loop:
 
     def __init__(self):
         torch.manual_seed(dist.get_rank())
-        self.network = self.make_network()
+        self.network = self.make_network().to(DEVICE)
         self.model = reknit.torch.DDP(self.network, bucket_cap_mb=0.001, **dict(self.ddp_options))
         self.optimizer = self.make_optimizer()
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.97)
@@ -53,7 +54,7 @@ class Loop:
         strike(self.state.step, point)
 
     def loss(self):
-        inputs = torch.randn(16, 8, requires_grad=True)
+        inputs = torch.randn(16, 8, requires_grad=True, device=DEVICE)
         loss = (self.model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
         self.at("forward")
         return loss
@@ -124,7 +125,7 @@ class Clip(Loop):
 class Scaler(Loop):
     """Every third step overflows, and is skipped."""
 
-    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    scaler = torch.amp.GradScaler(DEVICE, growth_interval=2)
 
     def more_state(self):
         return [self.scaler]
@@ -151,7 +152,7 @@ class Average(Loop):
         return [self.average]
 
     def loss(self):
-        return super().loss() * (1 + self.average(torch.ones(1, 8)).square().sum())
+        return super().loss() * (1 + self.average(torch.ones(1, 8, device=DEVICE)).square().sum())
 
     def update(self):
         loss = super().update()
@@ -245,6 +246,9 @@ class Drift(Loop):
 
 
 if __name__ == "__main__":
+    os.environ["NCCL_HOSTID"] = str(os.getpid())  # or NCCL would refuse two ranks on one card
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
     reknit.torch.init()
     report("trainer_started")
     globals()[sys.argv[1]]().run(int(sys.argv[2]))
