@@ -89,11 +89,11 @@ static bool find_chunk(const pass *self, rk_borrowing *borrowing) {
 static reknit_status fill_lanes(const pass *self, bool *any_busy) {
     rk_borrowing *borrowing = &self->world->live.borrowing;
     *any_busy = false;
-    for (uint16_t lane = 0; lane < RK_BORROW_LANES; lane++) {
+    for (size_t lane = 0; lane < RK_BORROW_LANES; lane++) {
         if (!borrowing->lanes[lane].busy && find_chunk(self, borrowing)) {
             borrowing->lanes[lane].region = borrowing->region;
             borrowing->lanes[lane].offset = borrowing->offset;
-            RK_TRY(ask(self, lane, rk_previous_fits(self->world)));
+            RK_TRY(ask(self, (uint16_t)lane, rk_previous_fits(self->world)));
             borrowing->offset += RK_STATE_CHUNK_BYTES;
         }
         *any_busy |= borrowing->lanes[lane].busy;
@@ -126,7 +126,7 @@ static reknit_status discard_answers(reknit_world *world) {
     rk_borrowing *borrowing = &world->live.borrowing;
     for (size_t lane = 0; lane < RK_BORROW_LANES; lane++) {
         while (borrowing->lanes[lane].busy) {
-            rk_state_message answer;
+            rk_state_message answer = {0};
             RK_TRY(receive(world, &answer));
             borrowing->lanes[answer.lane].busy = false;
         }
@@ -155,7 +155,7 @@ static reknit_status run(const pass *self) {
     bool any_busy = false;
     RK_TRY(fill_lanes(self, &any_busy));
     while (any_busy) {
-        rk_state_message answer;
+        rk_state_message answer = {0};
         RK_TRY(receive(world, &answer));
         RK_TRY(take_answer(self, &answer));
         RK_TRY(fill_lanes(self, &any_busy));
