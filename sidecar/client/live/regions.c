@@ -28,6 +28,7 @@ reknit_status rk_region_read(const reknit_region *given, rk_region *region, rk_e
     if (why) {
         return RK_FAIL(error, REKNIT_INVALID, "the region \"%.200s\" %s", given->name, why);
     }
+    /* Checkpoints on disk hold this key, so it must never change. */
     *region = (rk_region){.key = rk_checksum_bytes(0, given->name, strlen(given->name)),
                           .address = given->address,
                           .size = given->size,
