@@ -1,5 +1,6 @@
 /* Checksums that tell a request or a reply from damage that looks like one, and from what an
- * earlier call left in its slot. They find accidents, not forgery. */
+ * earlier call left in its slot. They also compare lent tensors. They find accidents, not forgery.
+ */
 #pragma once
 
 #include <stddef.h>
@@ -9,8 +10,10 @@
 
 /* No two words give the same term, and the terms are independent, so they are made in parallel. */
 static inline uint64_t rk_checksum_term(uint64_t word, uint64_t key) {
-    uint64_t mixed = (word ^ key) * UINT64_C(0xff51afd7ed558ccd);
-    return (mixed ^ mixed >> 32) * UINT64_C(0xc4ceb9fe1a85ec53);
+    uint64_t mixed = word ^ key;
+    mixed = (mixed ^ mixed >> 33) * UINT64_C(0xff51afd7ed558ccd);
+    mixed = (mixed ^ mixed >> 33) * UINT64_C(0xc4ceb9fe1a85ec53);
+    return mixed ^ mixed >> 33;
 }
 
 static inline uint64_t rk_checksum_bytes(uint64_t seed, const void *bytes, size_t length) {
