@@ -42,6 +42,8 @@ struct rk_checkpoint_writer {
     _Atomic bool hurried; /* relaxed: it only ends a wait */
 
     /* The rest is the data thread's. */
+    bool (*serve)(void *context);
+    void *serve_context;
     rk_snapshot *waiting;
     rk_snapshot *writing;
     bool cancelled; /* `writing` was, and its failure has been reported */
@@ -279,14 +281,23 @@ bool rk_checkpoint_writer_mark_finished(rk_checkpoint_writer *writer, uint64_t c
     return !writer->marking;
 }
 
+static bool serve_image(const rk_checkpoint_writer *writer) {
+    return !writer->serve || writer->serve(writer->serve_context);
+}
+
 /* A journal that has no other room waits for a disk that makes progress, so that even a job that is
  * short of memory gets its checkpoints. A hung disk loses them instead. */
 static bool give_memory_back(void *context) {
     rk_checkpoint_writer *writer = context;
     rk_checkpoint_writer_hurry(writer);
     while (writer->writing && !is_hung(writer)) {
-        if (rk_worker_wait(writer->thread, WATCH_MS)) {
+        bool reads_image = rk_write_guard_holds_source(&writer->writing->guard);
+        if (!serve_image(writer)) {
+            return false;
+        }
+        if (rk_worker_wait(writer->thread, reads_image ? 1 : WATCH_MS)) {
             rk_checkpoint_writer_collect(writer);
+            serve_image(writer); /* which lets go of the image */
             return true;
         }
         report_if_slow(writer);
@@ -296,6 +307,12 @@ static bool give_memory_back(void *context) {
         cancel(writer, holder);
     }
     return holder != NULL;
+}
+
+void rk_checkpoint_writer_serve_with(rk_checkpoint_writer *writer, bool (*serve)(void *context),
+                                     void *context) {
+    writer->serve = serve;
+    writer->serve_context = context;
 }
 
 reknit_status rk_checkpoint_writer_start(const rk_settings *settings, const rk_disk *disk,

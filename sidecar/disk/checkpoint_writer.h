@@ -41,3 +41,8 @@ bool rk_checkpoint_writer_flush(rk_checkpoint_writer *writer);
 /* Has the worker that wrote the newest checkpoint's common file record that the run finished
  * `calls` calls after it. Call it until it returns true. */
 bool rk_checkpoint_writer_mark_finished(rk_checkpoint_writer *writer, uint64_t calls);
+
+/* An image's bytes come from the data thread, so that thread calls `serve` while it waits for a
+ * write. If that returns false, the write cannot end during the wait. */
+void rk_checkpoint_writer_serve_with(rk_checkpoint_writer *writer, bool (*serve)(void *context),
+                                     void *context);

@@ -144,6 +144,11 @@ static reknit_status place_entry(void *context, const rk_saved_entry *saved, uin
     uint32_t workers = self->roster->slot_count;
     bool partial = rk_slot_set_count(&saved->contributors) != workers;
     rk_entry entry = {.signature = saved->signature, .flags = partial ? RK_ENTRY_PARTIAL : 0};
+    rk_call_kind kind = saved->signature.kind;
+    if ((kind == RK_CALL_ALLREDUCE || kind == RK_CALL_BROADCAST) &&
+        saved->result.length < rk_signature_bytes(&saved->signature)) {
+        entry.flags |= RK_FLAG_LENT_RESULT | RK_ENTRY_DROPPED; /* only its hash was saved */
+    }
     RK_TRY(rk_journal_alloc(
         journal, saved->result.length + rk_entry_trailer_length(entry.flags, self->recovery),
         &entry.span, error));

@@ -62,6 +62,8 @@ static void init_data_path(rk_engine *engine) {
     engine->live.images = (rk_images){.writer = engine->checkpoint_writer,
                                       .events = engine->events,
                                       .wake_fd = engine->mailbox->data_wake_fd};
+    rk_checkpoint_writer_serve_with(engine->checkpoint_writer, rk_images_serve_writer,
+                                    &engine->live.images);
     rk_live_state_init(&engine->live, engine->settings->heartbeat_timeout_ms);
 }
 

@@ -192,7 +192,8 @@ reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_checkpoint_timer *
     RK_TRY(status);
     timer->was_due |= session->reply.checkpoint_due && session->ran_live;
     /* An understudy cannot tell whether there is a checkpoint, so this waits for its history. */
-    if (session->missed_setup_result && held->has_history && held->checkpoint == 0) {
+    if (session->missed_setup_result && held->has_history && held->checkpoint == 0 &&
+        ranks->view->roster.rollback.inherited.position == 0) {
         return RK_FAIL(error, REKNIT_FAILED,
                        "rank %" PRIu32 " restarted before the first checkpoint, and the results of "
                        "its set-up did not fit in memory. Raise the memory setting, or seed the "

@@ -30,6 +30,7 @@ rk_progress rk_status_progress(const rk_status_sources *sources) {
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         const rk_session *session = ranks->all[local].session;
         progress.answered += session ? session->completed : 0;
+        progress.answered += ranks->live->borrowers[local].chunks; /* or a long borrow is a hang */
     }
     return progress;
 }

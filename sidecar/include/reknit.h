@@ -402,7 +402,8 @@ REKNIT_API bool reknit_checkpoint_due(reknit_world *world);
 
 /* Replaces the table of regions. They must stay valid until the next table, or reknit_finalize.
  * After reknit_load_checkpoint has returned a boundary, this must come before any other call, and
- * fills them: the PREVIOUS ones as they were at the boundary, and the rest as they are by now. */
+ * fills them: the PREVIOUS ones as they were at the boundary, and the rest as they are by now. To
+ * have them filled once more before the next call, lend an empty table in between. */
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_lend(const reknit_region *regions, size_t count,
                                                      reknit_world *world);
 

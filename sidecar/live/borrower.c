@@ -210,6 +210,7 @@ reknit_status rk_borrower_drive(rk_borrower *borrower, rk_session *session, bool
         RK_TRY(advance(borrower, index, session->rank, moved, error));
         if (index < RK_BORROW_LANES && borrower->lanes[index].state == RK_LANE_DONE) {
             RK_TRY(hand_to_trainer(&borrower->lanes[index], (uint16_t)index, session, error));
+            borrower->chunks++;
         }
     }
     return REKNIT_OK;

@@ -28,6 +28,7 @@ typedef struct {
     rk_lane lanes[RK_BORROW_LANES];
     rk_lane result;
 
+    uint64_t chunks;           /* that its trainer has been given */
     int64_t began_at;          /* these are for the log */
     int64_t transfer_began_at; /* 0 between the trainer's passes over its regions */
     int64_t transfer_ms;

@@ -227,6 +227,12 @@ static bool drive_feeds(rk_images *images) {
     return moved;
 }
 
+bool rk_images_serve_writer(void *context) {
+    rk_images *images = context;
+    drive_feeds(images);
+    return !feed_from_trainer(images);
+}
+
 static void close_restored(rk_images *images) {
     if (images->on_disk) {
         rk_disk_image_close(images->on_disk);

@@ -45,6 +45,9 @@ void rk_images_after_boundary(rk_images *images, const rk_lent_sizes *sizes, uin
 /* Takes over the image, if any, of the checkpoint that has just been read from checkpoint-dir. */
 void rk_images_restored(rk_images *images, const rk_image_layout *layout, rk_disk_image *image);
 
+/* For rk_checkpoint_writer_serve_with. The context is the rk_images. */
+bool rk_images_serve_writer(void *context);
+
 /* Returns whether it did anything. */
 bool rk_images_drive(rk_images *images);
 

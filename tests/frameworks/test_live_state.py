@@ -206,3 +206,41 @@ def test_a_new_job_trains_on_from_the_last_boundary(train, tmp_path, loop, last)
     assert outcome(job, "weights") == outcome(train(loop, steps=9), "weights")
     assert job.events("resumed_from_disk", step=last)
     assert not job.events("rolled_back")
+
+
+def test_an_average_that_a_recovery_has_damaged_is_never_kept(train):
+    job = train("Overlap", planned=[(4, "stepped", 1, "trainer")], steps=6)
+    assert outcome(job) == outcome(train("Overlap", steps=6))
+    assert job.events("rolled_back")
+
+
+def test_weights_that_are_loaded_after_the_loop_are_not_taken_for_the_last_steps(train):
+    job = train("Best", planned=[(4, "finished", 0, "trainer")], steps=4)
+    assert outcome(job) == outcome(train("Best", steps=4))
+    assert "the others have changed their weights since" in job.output
+
+
+def test_an_epochs_first_lines_see_trained_weights_and_are_undone(train, tmp_path):
+    calm = train("Epochs", steps=8)
+    planned = [(2, "stepped", 1, "trainer"), *((7, "stepped", rank, "trainer") for rank in (0, 1))]
+    job = train("Epochs", planned=planned, steps=8, checkpoint_dir=tmp_path)
+    assert outcome(job) == outcome(calm)
+    _, again, *_ = job.events("trainer_epoch", rank=1)
+    assert again["weights"] == calm.events("trainer_step", step=2)[0]["weights"]
+    assert job.events("rolled_back", step=7)
+
+
+UNSEEDED = {"env": {"WIDTH": "1500"}, "memory": "64Mi", "steps": 4}  # too large to keep rank 0's
+
+
+def test_a_large_unseeded_model_returns_to_checkpoint_dir(train, tmp_path):
+    planned = [(3, "start", 0, "wait"), (3, "logged", 0, "worker"), (3, "logged", 1, "worker")]
+    job = train("Loop", planned=planned, checkpoint_dir=tmp_path, **UNSEEDED)
+    job.wait_for("checkpoint_saved", step=3)
+    job.faults[0].unlink()
+    assert outcome(job, "weights") == outcome(train("Loop", **UNSEEDED), "weights")
+    assert job.events("rolled_back", **{"from": "disk"})
+
+
+def test_a_copy_of_it_that_state_lacks_is_refused(train):
+    train("Anchor", **UNSEEDED).wait_for_text("would lose a copy of the model")

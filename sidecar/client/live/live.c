@@ -47,6 +47,10 @@ reknit_status rk_live_before_call(reknit_world *world, const rk_destination *to)
     RK_TRY(check_filled(world));
     RK_TRY(rk_live_after_wait(world));
     bool is_worlds = !to->among->id && !rk_call_is_paired(to->signature.kind);
+    live->was_emptied = false;
+    if (live->source == RK_FROM_IMAGE) {
+        rk_borrow_end(world);
+    }
     if (live->source == RK_FROM_TRAINERS && is_worlds && live->calls_to_replay == 0) {
         RK_TRY(borrow_current(world, &live->table, false));
         rk_borrow_end(world);
@@ -93,9 +97,6 @@ static reknit_status fill(reknit_world *world) {
     if (live->source != RK_FROM_NOWHERE && !live->filled) {
         RK_TRY(end_unless_interrupted(world, rk_borrow_at_boundary(world)));
         live->filled = live->previous_is_due = true;
-        if (live->source == RK_FROM_IMAGE) {
-            rk_borrow_end(world);
-        }
     }
     return rk_live_after_wait(world);
 }
@@ -114,6 +115,8 @@ static reknit_status lend(reknit_world *world, rk_regions *regions) {
     rk_regions earlier = live->table;
     live->table = *regions;
     *regions = earlier;
+    live->filled &= !live->was_emptied;
+    live->was_emptied = live->table.count == 0;
     return fill(world);
 }
 

@@ -56,6 +56,7 @@ typedef struct {
     /* After the load of a boundary. */
     rk_state_source source;
     bool filled;
+    bool was_emptied; /* the table, since the last call */
     bool lacked_previous;
     uint64_t calls_to_replay;
     rk_borrowing borrowing;

@@ -15,7 +15,7 @@ def start(start_job, tmp_path_factory):
             faults.plan(directory, *fault)
         command = [sys.executable, TRAINERS_DIR / "python/live_trainers.py", name]
         env = {**ENVIRONMENT, "FAULTS": str(directory)}
-        return start_job(workers, command, env=env, memory="64Mi", **flags)
+        return start_job(workers, command, env=env, **{"memory": "64Mi", **flags})
 
     return start_trainer
 
@@ -52,3 +52,10 @@ def test_the_loss_of_all_trainers_fails_a_job_whose_state_fits_nowhere(start):
 @pytest.mark.parametrize("name", ["large_calls", "refusals"])
 def test_trainer_passes(start, name):
     assert_passed(start(2, name))
+
+
+def test_a_call_that_needs_an_images_memory_waits_for_its_write(start, tmp_path):
+    job = start(2, "gathers_while_saved", memory="128Mi", checkpoint_dir=tmp_path)
+    assert_passed(job)
+    assert job.events("state_kept", image_kept=1)
+    assert job.events("checkpoint_saved", step=1)

@@ -47,6 +47,16 @@ def train_large(world):
     train(world, LARGE)
 
 
+def gathers_while_saved(world):
+    """The image and the call do not fit side by side."""
+    table = np.ones(26 << 20, np.uint8)
+    world.load_checkpoint()
+    world.lend({"table": table})
+    world.boundary(1, last=True)
+    assert all(part.all() for part in world.allgather(table))
+    report("passed")
+
+
 def large_calls(world):
     values = np.arange(LARGE // 4 + 1, dtype=np.int32)
     world.load_checkpoint()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from support.faults import strike
 from support.torch_common import digest, report
 from torch import nn
+from torch.utils.data import DataLoader
 
 WIDTH = int(os.environ.get("WIDTH", 32))
 DEVICE = os.environ.get("DEVICE", "cpu")
@@ -235,6 +236,60 @@ class Reduce(Loop):
         loss = super().update()
         dist.reduce(loss.detach().clone(), 0)
         return loss
+
+
+class Overlap(Average):
+    """The average changes while a call is in flight, so a borrower changes it twice."""
+
+    def update(self):
+        loss = Loop.update(self)
+        self.at("stepped")
+        work = dist.all_reduce(loss.detach().clone(), async_op=True)
+        for mean, now in zip(self.average.parameters(), self.network.parameters(), strict=True):
+            mean.data.lerp_(now.data, 0.1)
+        time.sleep(0.05)
+        work.wait()
+        return loss
+
+
+class Best(Loop):
+    """It stops early, and loads other weights for a last evaluation."""
+
+    def run(self, steps):
+        for step in self.state.steps(2 * steps):
+            self.update()
+            if step == steps:
+                break
+        self.at("finished")
+        last = digest(self.network.parameters())
+        self.network[0].weight.data.zero_()
+        dist.barrier()
+        report("trainer_result", model=last, weights=last)
+
+
+class Epochs(Loop):
+    """An epoch's first lines read the weights, and change them."""
+
+    def run(self, steps):
+        loader = DataLoader(range(steps // 2))
+        for epoch in self.state.epochs(2):
+            report("trainer_epoch", epoch=epoch, weights=digest(self.network.parameters()))
+            self.network[0].weight.data.mul_(0.5)
+            for _ in self.state.batches(loader):
+                report(
+                    "trainer_step", step=self.state.step, weights=digest(self.network.parameters())
+                )
+                self.update()
+                self.at("stepped")
+        report("trainer_result", model=digest(self.network.state_dict().values()))
+
+
+class Anchor(Loop):
+    """It keeps a copy of the model that State does not know of."""
+
+    def more_state(self):
+        self.anchor = copy.deepcopy(self.network)
+        return []
 
 
 class Drift(Loop):

@@ -32,4 +32,8 @@ def differing_parts(context: Context, buffer: Tensor) -> Iterator[Tensor]:
 def is_too_large_to_keep(context: Context, size: int) -> bool:
     """Counts `size` in. What is not kept, a restarted rank gets with its state."""
     context.initial_sync_bytes += size
+    return was_dropped(context)
+
+
+def was_dropped(context: Context) -> bool:
     return context.initial_sync_bytes > context.world._lending.memory // 8

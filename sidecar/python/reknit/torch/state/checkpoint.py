@@ -60,6 +60,7 @@ class Checkpointer:
         self._gradients = Gradients(self.optimizers)  # its hooks must follow those of `live`
         self.full_because = ""  # empty while the job has live state
         self.own_bytes = 0  # in the last checkpoint
+        self.comparison_due = False  # at the next boundary; Policy makes all ranks agree on it
         self._boundaries = 0
 
     def parameters(self) -> list[Tensor]:
@@ -115,18 +116,22 @@ class Checkpointer:
         if parameter_count != len(self.replicas.names):
             self.replicas.find_parameters()
         # The second shows which untrained parameters a step changes.
-        if self._boundaries < 2 or self._context.world.checkpoint_due:
+        if self._boundaries < 2 or self.comparison_due or self._context.world.checkpoint_due:
             self.compare_replicas()
+        self.comparison_due = False
         self._boundaries += 1
         self.live.lend()
 
-    def borrow(self, saved: Checkpoint) -> None:
-        """After the last `restore`, fills the tensors that a boundary leaves out."""
+    def borrow(self, saved: Checkpoint, *, again_later: bool = False) -> None:
+        """After each `restore`, fills the tensors that a boundary leaves out."""
         if saved.shared[0] != _BOUNDARY:
             return
-        self.live.lend()
+        self.live.fill(again_later=again_later)
         lending = self._context.world._lending
-        if lending.borrowing and (name := self.replicas.changed_though_frozen()):
+        if again_later or not lending.borrowing:
+            return
+        self.comparison_due = self.replicas.has_borrowed = True
+        if name := self.replicas.changed_though_frozen():
             lending.roll_back(f"{name!r} was taken for frozen, and has begun to change")
 
     def restore(self, saved: Checkpoint, attributes: dict[str, object]) -> Any:
@@ -141,6 +146,7 @@ class Checkpointer:
             self.replicas.untrained = {key: tuple(v) for key, v in json.loads(shared).items()}
             self._boundaries = rest[0]
             shared, lent = {}, {name: parameter for parameter, name in self.replicas.names.items()}
+            lent = self.live.tensors | lent
         elif rest:
             self.full_because = rest[0]
         position, states, values, gradients, flags = self._codec.decode(own, shared, lent)

@@ -10,6 +10,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..._core.errors import UsageError
 from .. import _ddp
+from ..backend import initial_sync
+from ..backend.context import current_context
 from .checkpoint import Checkpointer
 from .gradients import parameters_of
 
@@ -42,6 +44,8 @@ class Checks:
                 raise _forgotten("the model that DDP wraps")
         if not self._parameters >= self._optimized:
             raise _forgotten("a model or tensor that the optimizer trains")
+        if initial_sync.was_dropped(current_context()):
+            self._check_copies(checkpointer)
         for optimizer in checkpointer.optimizers:
             self._check_scheduler(optimizer)
         self._readings = {id(each): each._num_yielded for each in _alive(_BaseDataLoaderIter)}
@@ -73,6 +77,16 @@ class Checks:
             and not (iterator._persistent_workers and iterator._rcvd_idx == iterator._send_idx)
             and not getattr(iterator._index_sampler, "is_restored_by_state", False)
         )
+
+    def _check_copies(self, checkpointer: Checkpointer) -> None:
+        """A restarted rank's set-up copies its own random weights, in place of rank 0's."""
+        synced = checkpointer.replicas.synced
+        kinds = {type(model.module) for model in _ddp.instances()}
+        shapes = {parameter.shape for parameter in synced}
+        for module in (each for kind in kinds for each in _alive(kind)):
+            own = {*module.parameters()}
+            if own - self._parameters and {parameter.shape for parameter in own} == shapes:
+                raise _forgotten("a copy of the model, whose initial weights differ between ranks")
 
     def _check_scheduler(self, optimizer: Optimizer) -> None:
         scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._core.lending import PREVIOUS
 from ..backend.context import Context
 from ..backend.regions import LentBytes, is_lendable, region_of
 from .codec import Codec, dumps_alike
@@ -20,6 +21,9 @@ from .replicas import Replicas
 
 STEPS_TWICE = "an optimizer steps more than once between two chances to checkpoint"
 CALLS_IN_STEP = "an optimizer's step has a closure, or makes collectives"
+CHANGED_AFTER_LOOP = (
+    "a rank was lost in the last step, and the others have changed their weights since"
+)
 
 
 class LiveState:
@@ -32,7 +36,10 @@ class LiveState:
         self.steps: Counter[str] = Counter()  # of each optimizer, since the last boundary
         self.obstacles: set[str] = set()  # to live state, that this rank has seen
         self._table: list[tuple[Any, ...]] | None = None
+        self._end = LentBytes("digests at the loop's end")
+        self._end.set(b"")
         self._outcomes: dict[str, LentBytes] = {}
+        self._filled: object = None  # what `_fingerprint` gave after the fill
         self._layouts: dict[str, tuple[list[Any], Any]] = {}
         self._hidden: list[tuple[Tensor, Tensor | None]] | None = None
         self._calls_before_step = 0
@@ -67,12 +74,53 @@ class LiveState:
         lent = self._replicas.lent()
         self.tensors = {name: tensor for name, (tensor, _) in lent.items()}
         table: list[tuple[Any, ...]] = [(t.data_ptr(), t.nbytes, f) for t, f in lent.values()]
-        table += [(name, outcome.address) for name, outcome in self._outcomes.items()]
+        extras = [self._end, *self._outcomes.values()]
+        table += [(id(each), each.address) for each in extras]
         if table != self._table:
             regions = [region_of(name, *each) for name, each in lent.items()]
-            regions += [part for outcome in self._outcomes.values() for part in outcome.regions()]
+            regions += [part for each in extras for part in each.regions()]
             self._lending.lend(regions)
             self._table = table
+
+    def fill(self, *, again_later: bool) -> None:
+        """After a restart. A second fill undoes what the script has changed since the first."""
+        if self._filled is not None and self._filled != self._fingerprint():
+            self._lending.lend([])
+            self._table = None
+        self.lend()
+        self._filled = self._fingerprint() if again_later else None
+
+    def end(self) -> None:
+        """At the loop's end. The others may have gone on to change their weights, as by loading
+        the best ones, and a borrower must not take those for the last step's.
+        """
+        if self._table is None:
+            return
+        if self.steps:
+            self.catch_up()  # it has made a second time what the step changes by hand
+        digests = repr(sorted(self._weight_digests().items())).encode()
+        if self._lending.borrowing:
+            if self._borrow_bytes(self._end) not in (b"", digests):
+                self._lending.roll_back(CHANGED_AFTER_LOOP)
+        else:
+            self._end.set(digests)
+        self.lend()
+
+    def _weight_digests(self) -> dict[str, int]:
+        lent = self._replicas.lent().items()
+        return self._lending.digests([region_of(name, t) for name, (t, f) in lent if f == PREVIOUS])
+
+    def _fingerprint(self) -> object:
+        """Weights are often changed through `.data`, which leaves no trace in `_version`."""
+        lent = self._replicas.lent().items()
+        versions = {name: (t.data_ptr(), t._version) for name, (t, f) in lent if f != PREVIOUS}
+        return self._weight_digests(), versions
+
+    def _borrow_bytes(self, lent: LentBytes) -> bytes:
+        self._lending.borrow(lent.regions()[:1])
+        lent.make_room()
+        self._lending.borrow(lent.regions())
+        return lent.get()
 
     def catch_up(self) -> None:
         """For when the others have nothing left to change before the call that they wait in."""
@@ -145,10 +193,7 @@ class LiveState:
         return [group for group in optimizer.param_groups if not synced.isdisjoint(group["params"])]
 
     def _borrow_step(self, name: str, optimizer: Optimizer, outcome: LentBytes) -> None:
-        self._lending.borrow(outcome.regions()[:1])
-        outcome.make_room()
-        self._lending.borrow(outcome.regions())
-        layout, groups = pickle.loads(outcome.get())
+        layout, groups = pickle.loads(self._borrow_bytes(outcome))
         state = self._codec.decode(layout, {}, lent=self.tensors)
         parameters = {self._replicas.names[p]: p for p in self._replicas.trained_by(optimizer)}
         for key, each in state.items():

@@ -153,9 +153,10 @@ class _Loop:
             may_checkpoint = repeatable and number > first and sampler.has_some_for_newcomers()
             if repeatable and number > first and not may_checkpoint:
                 self._policy.excuse_step()
-            if may_checkpoint and self._agree_to_checkpoint():
+            last = self._is_last(end - number)
+            if may_checkpoint and self._agree_to_checkpoint(last=last):
                 sampler.mark_used(None)
-                self._save((number, sampler.position()), last=self._is_last(end - number))
+                self._save((number, sampler.position()), last=last)
                 continue  # as a rank does that loads this checkpoint
             gradients = self._latest_gradients()
             with self._iteration():
@@ -198,14 +199,13 @@ class _Loop:
             self._policy.begin()
             try:
                 yield
-                if self._resuming:  # no epoch was left to go on with
-                    self._checkpointer.borrow(self._resuming)
+                self._end_live_state()
                 if self._saved_at is not None and not self._checkpointer.full_because:
                     self._checkpointer.compare_replicas()
             except GeneratorExit:
                 # Nothing can be raised from here, and the next call raises the same again.
                 with contextlib.suppress(Error, SystemExit):
-                    self._catch_up()
+                    self._end_live_state()
                 raise
             finally:
                 context.in_loop, self._epoch_began = False, None
@@ -217,8 +217,11 @@ class _Loop:
             return
         if self._restore(saved)[0] > 0:
             self._resuming = saved
-        else:
-            self._checkpointer.borrow(saved)
+        self._checkpointer.borrow(saved, again_later=bool(self._resuming))
+
+    def _end_live_state(self) -> None:
+        if not self._checkpointer.full_because:
+            self._checkpointer.live.end()
 
     def _catch_up(self) -> None:
         """What follows a loop, such as an evaluation, may read weights that the step changed by
@@ -240,15 +243,16 @@ class _Loop:
         self._saved_at = (self.step, self.epoch)
 
     def _checkpoint_if_due(self, *, last: bool) -> None:
-        if self._agree_to_checkpoint():
+        if self._agree_to_checkpoint(last=last):
             self._save((0, None), last=last)
 
-    def _agree_to_checkpoint(self) -> bool:
+    def _agree_to_checkpoint(self, *, last: bool) -> bool:
         """The first is made at once, as a script that sets no seed cannot repeat its start."""
         if self._saved_at is None:
             return self._policy.agree(wanted=True, first=True)
         if self._saved_at == (self.step, self.epoch):
             return False
+        self._checkpointer.comparison_due |= last  # so that no difference goes to disk unseen
         passed = self._every and self.step // self._every > self._saved_at[0] // self._every
         return self._policy.agree(wanted=bool(passed), first=False)
 

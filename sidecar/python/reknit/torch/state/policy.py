@@ -52,8 +52,10 @@ class Policy:
             return False
         stepped = bool(self._live.steps)
         holds_gradients = not (stepped or first) and self._checkpointer.holds_gradients()
-        votes = np.array([unreduced, stepped, holds_gradients, *self._obstacles()])
-        unreduced, stepped, holds_gradients, *seen = world.allreduce(votes, op="or")
+        compare = self._checkpointer.comparison_due
+        votes = np.array([unreduced, stepped, holds_gradients, compare, *self._obstacles()])
+        unreduced, stepped, holds_gradients, compare, *seen = world.allreduce(votes, op="or")
+        self._checkpointer.comparison_due = bool(compare)
         # Gradients that wait for a step are as large as the model, and would have to be copied.
         if unreduced or not (stepped or ((wanted or world.checkpoint_due) and not holds_gradients)):
             return False

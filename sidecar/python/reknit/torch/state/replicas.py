@@ -35,6 +35,7 @@ class Replicas:
         }
         # For each untrained parameter: its region's flags, and its digest if it is frozen.
         self.untrained: dict[str, tuple[int, int | None]] = {}
+        self.has_borrowed = False  # since the last comparison
         self.names: dict[Tensor, str] = {}
         self.find_parameters()
 
@@ -88,14 +89,20 @@ class Replicas:
             tensors = {name: t for name, t in tensors.items() if name not in untrained}
         world = self._context.world
         own = world._lending.digests([region_of(*item) for item in tensors.items()])
-        ranks = [each for each in world.allgather_object((own, [*untrained])) if each is not None]
+        gathered = world.allgather_object((own, [*untrained], self.has_borrowed))
+        ranks = [each[:2] for each in gathered if each is not None]
+        after_recovery = any(each[2] for each in gathered if each is not None)
+        self.has_borrowed = False
         differing = None
         may_differ = {name for _, names in ranks for name in names}
         if first:
             self.untrained = dict.fromkeys(sorted(may_differ), (_OWN, 0))
         for name in sorted({name for digests, _ in ranks for name in digests}):
             digest, *others = {digests.get(name) for digests, _ in ranks}
-            if name not in may_differ:
+            # One that was equal until a recovery was damaged by it, and is no rank's own.
+            if name not in may_differ or (
+                others and after_recovery and self._flags_of(name) == PREVIOUS
+            ):
                 differing = differing or (name if others else None)
             elif others:
                 self.untrained[name] = (_OWN, 0)
