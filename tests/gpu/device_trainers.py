@@ -351,6 +351,12 @@ def with_torchs_stream(world, stream):
     mark("trainer_result", rank=world.rank)
 
 
+def averages_alone(world, stream):
+    count = 32 * 4096 + 1  # one more than NCCL's 32 blocks share evenly
+    check(world.allreduce(Buffer(stream, count).put(7), "avg"), 7)
+    mark("trainer_result", rank=world.rank)
+
+
 def one_call(world, stream):
     check(world.allreduce(Buffer(stream, 4).put(1)), world.size)
     mark("trainer_result", rank=world.rank)

@@ -41,6 +41,10 @@ def test_a_tensor_that_names_no_stream_follows_torchs_current_one(bench):
     finish(bench.start("with_torchs_stream", 2), 2)
 
 
+def test_the_average_of_one_rank_is_whole(bench):
+    finish(bench.start("averages_alone", 1), 1)
+
+
 def test_any_thread_may_make_a_call(bench):
     finish(bench.start("from_new_threads", 1), 1)
 

@@ -68,8 +68,16 @@ reknit_status rk_communicator_start(rk_communicator *communicator,
                              .trafficClass = INT_MIN};
     ncclUniqueId unique;
     memcpy(&unique, id, sizeof unique);
+    communicator->size = size;
     return NCCL(communicator->nccl, error, ncclCommInitRankConfig, &communicator->handle, (int)size,
                 unique, (int)rank, (ncclConfig_t *)&config);
+}
+
+/* For some counts, NCCL's average of one rank leaves the last elements unwritten. Its sum is a
+ * copy.
+ */
+static ncclRedOp_t op_of(const rk_communicator *communicator, const rk_signature *signature) {
+    return (ncclRedOp_t)OPS[communicator->size == 1 ? REKNIT_SUM : signature->op];
 }
 
 static reknit_status launch(const rk_communicator *communicator, const rk_signature *signature,
@@ -86,7 +94,7 @@ static reknit_status launch(const rk_communicator *communicator, const rk_signat
                     (int)root, handle, stream);
     default:
         return NCCL(nccl, error, ncclAllReduce, send, recv, signature->count,
-                    (ncclDataType_t)TYPES[signature->type], (ncclRedOp_t)OPS[signature->op], handle,
+                    (ncclDataType_t)TYPES[signature->type], op_of(communicator, signature), handle,
                     stream);
     }
 }

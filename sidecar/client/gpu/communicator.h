@@ -12,6 +12,7 @@ typedef struct {
     const rk_nccl *nccl;
     pthread_mutex_t lock; /* NCCL lets only one thread at a time use a handle */
     ncclComm_t handle;    /* NULL if there is none */
+    uint32_t size;
 } rk_communicator;
 
 /* Whether NCCL has the call. Its average of floats scales each input and then adds, where the host

@@ -9,7 +9,8 @@
  *   has aborted, it may instead end with no error.
  * - Its output holds rubbish from its start until it has ended well.
  * - Its order of summation is not the host's, and differs from one communicator to the next, unless
- *   $DOUBLE_DIR/order.RANK says which rank it begins with. An average scales its inputs first.
+ *   $DOUBLE_DIR/order.RANK says which rank it begins with. An average scales its inputs first,
+ *   and that of one rank leaves its last element unwritten.
  *
  * Ranks meet in a folder under $DOUBLE_DIR, where each leaves its input to each call as a file.
  * While the file $DOUBLE_DIR/RANK.POINT exists, that rank of the communicator hangs at "init",
@@ -215,6 +216,9 @@ static void make_sum(const collective *call) {
     }
     if (is_told(call->comm, "miscounts")) {
         combine(call, input, false);
+    }
+    if (size == 1 && call->op == ncclAvg) {
+        memset(call->recv + call->size - width_of(call->type), RUBBISH, width_of(call->type));
     }
     free(input);
 }
