@@ -21,8 +21,9 @@ cp "$build/tests/relocatable/reknit" "$tree/build/bin"
 ldd "$tree/build/bin/reknit" | awk '$2 == "=>" { print $3 }' |
     grep -Ev '/(lib(c|m|dl|rt|pthread|resolv)\.so|ld-linux)' | xargs cp -t "$tree/build/lib/system"
 sidecar/cli/licenses.sh "$build/bin/reknit" >"$tree/LICENSES-third-party.txt"
-find "$tree/build" -path "*/pytest" -prune -o -type f -exec readelf --version-info {} + |
-    grep -o 'GLIBC_[0-9.]\+' | cut -d_ -f2 | sort -V | tail -n 1 >"$tree/build/needs-glibc"
+glibc=$(find "$tree/build" -path "*/pytest" -prune -o -type f -exec readelf --version-info {} + |
+    grep -o 'GLIBC_[0-9.]\+' | cut -d_ -f2 | sort -V | tail -n 1)
+echo "$glibc" >"$tree/build/needs-glibc"
 if ldd "$tree/build/bin/reknit" | grep -E 'lib(curl|websockets|cjson|ssl)' | grep -v /lib/system/; then
     echo "The bundle's reknit would load those from the host." >&2
     exit 1
@@ -31,7 +32,7 @@ fi
 tar -C "$(dirname "$tree")" --exclude=__pycache__ --owner=0 --group=0 -czf "$archive" \
     "$(basename "$tree")"
 size=$(stat -c %s "$archive")
-echo "$archive: $((size / 1000000)) MB, for glibc $(cat "$tree/build/needs-glibc") or newer."
+echo "$archive: $((size / 1000000)) MB, for glibc $glibc or newer."
 rm -r "$tree"
 if ((size >= limit)); then
     echo "That is over the limit of $((limit / 1000000)) MB." >&2
