@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
-#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -20,14 +19,15 @@ reknit_status rk_signals_open(sigset_t signals, int *fd, rk_error *error) {
     return *fd < 0 ? RK_FAIL_ERRNO(error, "cannot watch for signals") : REKNIT_OK;
 }
 
-int rk_signals_next(int fd, int64_t timeout_ms) {
+bool rk_signals_take(int fd, int64_t timeout_ms, struct signalfd_siginfo *taken) {
     struct pollfd wanted = {.fd = fd, .events = POLLIN};
+    return poll(&wanted, 1, (int)RK_MIN(timeout_ms, INT_MAX)) > 0 &&
+           read(fd, taken, sizeof *taken) == sizeof *taken;
+}
+
+int rk_signals_next(int fd, int64_t timeout_ms) {
     struct signalfd_siginfo taken;
-    if (poll(&wanted, 1, (int)RK_MIN(timeout_ms, INT_MAX)) <= 0 ||
-        read(fd, &taken, sizeof taken) != sizeof taken) {
-        return 0;
-    }
-    return (int)taken.ssi_signo;
+    return rk_signals_take(fd, timeout_ms, &taken) ? (int)taken.ssi_signo : 0;
 }
 
 pid_t rk_process_fork(void) {

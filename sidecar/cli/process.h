@@ -2,6 +2,7 @@
 #pragma once
 
 #include <signal.h>
+#include <sys/signalfd.h>
 #include <sys/types.h>
 
 #include "base/status.h"
@@ -16,6 +17,9 @@ REKNIT_MUST_USE reknit_status rk_signals_open(sigset_t signals, int *fd, rk_erro
 
 /* The next signal, or 0 if none comes in time. A negative timeout never passes. */
 int rk_signals_next(int fd, int64_t timeout_ms);
+
+/* The same, with the signal's sender and value. */
+bool rk_signals_take(int fd, int64_t timeout_ms, struct signalfd_siginfo *taken);
 
 /* Like fork, but the child has no signal blocked, and is killed if its parent dies. */
 pid_t rk_process_fork(void);

@@ -41,7 +41,7 @@ void rk_drain_begin(rk_drain *drain, const rk_packet *packet) {
 }
 
 bool rk_drain_answer(rk_drain *drain) {
-    bool go = rk_drain_may_go(drain) || rk_now_ms() >= drain->notice.deadline_ms;
+    bool go = drain->at_once || rk_drain_may_go(drain) || rk_now_ms() >= drain->notice.deadline_ms;
     drain->let_go |= go;
     return go;
 }

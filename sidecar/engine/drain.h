@@ -14,6 +14,7 @@ typedef struct {
 
     rk_notice notice; /* the one with the earliest deadline that came by the socket */
     bool let_go;      /* it has been answered */
+    bool at_once;     /* the trainers cannot hand over, and may need the time to save */
 } rk_drain;
 
 /* A notice has arrived; it is then answered when rk_drain_answer returns true. */

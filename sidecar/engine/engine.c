@@ -99,8 +99,8 @@ static void init_services(rk_engine *engine) {
                                          .call = &engine->call,
                                          .checkpoint_writer = engine->checkpoint_writer,
                                          .timer.pause = &engine->pause};
-    engine->requests =
-        (rk_requests){&engine->server, ranks, &engine->drain, &engine->call, &engine->status};
+    engine->requests = (rk_requests){&engine->server, ranks,           &engine->drain,
+                                     &engine->call,   &engine->status, engine->events};
 }
 
 reknit_status rk_engine_open(const rk_engine_options *options, rk_engine **opened,

@@ -19,8 +19,9 @@ typedef struct {
 
     uint32_t pid; /* of the last to call init, in its own container */
     rk_trainer_state state;
-    rk_error refusal; /* with RK_TRAINER_OUT_OF_MEMORY */
-    int64_t kill_at;  /* when reknit-exec is to end its command, if that has not ended; or 0 */
+    rk_error refusal;  /* with RK_TRAINER_OUT_OF_MEMORY */
+    int64_t kill_at;   /* when reknit-exec is to end its command, if that has not ended; or 0 */
+    bool script_ended; /* and its command goes on */
 } rk_local_rank;
 
 typedef struct {
@@ -40,6 +41,8 @@ typedef struct {
     rk_restart_policy restarts;
     rk_session *caller; /* whose input the call in flight reads; it may outlive its trainer */
     bool setup_failed;  /* the worker failed as an understudy, which is not the job's failure */
+    bool own_backend;   /* the trainers' collectives do not pass through Reknit */
+    bool level_announced;
 } rk_local_ranks;
 
 void rk_local_ranks_init(rk_local_ranks *ranks);

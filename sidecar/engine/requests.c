@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "engine/reports.h"
 #include "engine/trainer_lifecycle.h"
 
 static void disconnect_client(rk_local_ranks *ranks, rk_socket_client *client) {
@@ -193,6 +194,14 @@ static bool answer_exit(const rk_requests *requests, rk_socket_client *client) {
     return rk_lifecycle_on_exit(ranks, requests->drain, trainer, &client->packet);
 }
 
+static bool answer_report(const rk_requests *requests, rk_packet *packet) {
+    rk_local_rank *trainer = trainer_named_in(requests->ranks, packet);
+    if (trainer) {
+        rk_report_answer(requests, trainer, packet);
+    }
+    return true;
+}
+
 static bool answer_status(const rk_requests *requests, rk_packet *packet) {
     rk_buffer text = {0};
     rk_status_describe(requests->status, &text);
@@ -218,6 +227,8 @@ static bool make_answer(const rk_requests *requests, rk_socket_client *client) {
         return answer_exit(requests, client);
     case RK_PACKET_WATCH:
         return rk_lifecycle_on_watch(requests->ranks, requests->drain, &client->packet);
+    case RK_PACKET_REPORT:
+        return answer_report(requests, &client->packet);
     case RK_PACKET_NOTICE:
         return rk_drain_answer(requests->drain);
     default:

@@ -11,6 +11,7 @@ typedef struct {
     rk_drain *drain;
     const rk_world_call *call;
     const rk_status_sources *status;
+    rk_events *events;
 } rk_requests;
 
 /* Shortens a poll's timeout to when an answer falls due. */

@@ -58,7 +58,8 @@ void rk_lifecycle_end_hung(rk_local_ranks *ranks, rk_events *events) {
         rk_restart_take_hung(&ranks->restarts, ranks->recovery, rk_local_ranks_waiting(ranks));
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         rk_local_rank *trainer = &ranks->all[local];
-        if (!(hung >> local & 1) || !trainer->session) {
+        /* On its own backend, a rank that others wait for has only more to do after training. */
+        if (!(hung >> local & 1) || !trainer->session || ranks->own_backend) {
             continue;
         }
         int rank = rank_of(ranks, trainer);
@@ -185,6 +186,11 @@ static reknit_status compare_with_neighbours(const rk_local_ranks *ranks,
 bool rk_lifecycle_on_join(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *packet) {
     const rk_view *view = ranks->view;
     rk_error error;
+    if (trainer->script_ended && trainer->state == RK_TRAINER_FINALIZED) {
+        return reply(packet, REKNIT_FAILED, 0,
+                     "an earlier script of this command has finished the job: give each "
+                     "distributed script a job of its own");
+    }
     trainer->state = RK_TRAINER_JOINED;
     trainer->pid = packet->size;
     trainer->kill_at = 0;
@@ -326,6 +332,7 @@ bool rk_lifecycle_on_exit(rk_local_ranks *ranks, rk_drain *drain, rk_local_rank 
         return false;
     }
     trainer->state = RK_TRAINER_ABSENT;
+    trainer->script_ended = false;
     return true;
 }
 

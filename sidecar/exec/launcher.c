@@ -16,6 +16,7 @@
 #include "base/text.h"
 #include "cli/notice.h"
 #include "cli/process.h"
+#include "exec/delegation.h"
 #include "exec/leftovers.h"
 #include "shm/channel.h"
 
@@ -66,7 +67,8 @@ typedef struct {
     bool dismissed;         /* a trainer may not go on, so the worker cannot */
     int64_t prod_at;        /* when the rest of a dismissed worker get their next signal */
     int prod_with;
-    int exit_code; /* the first result that is not 0 */
+    int exit_code;  /* the first result that is not 0 */
+    pid_t delegate; /* the reknit-exec that has taken over from this one, or 0 */
     rk_error said;
 } launcher;
 
@@ -131,9 +133,13 @@ static bool hold_back_sigterm(launcher *self) {
 }
 
 static void handle_signals(launcher *self) {
-    for (int number; (number = rk_signals_next(self->signals, 0)) != 0;) {
+    struct signalfd_siginfo taken;
+    while (!self->delegate && rk_signals_take(self->signals, 0, &taken)) {
+        int number = (int)taken.ssi_signo;
         if (number == SIGCHLD) {
             reap(self);
+        } else if (number == RK_SIGNAL_DELEGATE) {
+            self->delegate = taken.ssi_int == RK_DELEGATE_BEGINS ? (pid_t)taken.ssi_pid : 0;
         } else if (number == SIGINT) {
             stop(self, SIGINT);
         } else if (number != SIGTERM && number != RK_SIGNAL_TIME_UP) {
@@ -379,6 +385,7 @@ static sigset_t forwarded_signals(void) {
     for (size_t i = 0; i < RK_COUNT(numbers); i++) {
         sigaddset(&signals, numbers[i]);
     }
+    sigaddset(&signals, RK_SIGNAL_DELEGATE);
     return signals;
 }
 
@@ -394,6 +401,25 @@ static void await_stop_hook(const launcher *self) {
     }
 }
 
+static int leave_to_delegate(launcher *self) {
+    const trainer *command = self->trainers;
+    rk_delegation delegation = {.signals = self->signals,
+                                .delegate = self->delegate,
+                                .command = command->state == RUNNING ? command->pid : 0,
+                                .command_code = command->code,
+                                .signalled = self->stopping || self->notice >= 0};
+    if (self->watch >= 0) {
+        close(self->watch);
+    }
+    if (delegation.signalled) {
+        kill(self->delegate, self->stopping ? RK_SIGNAL_TIME_UP : SIGTERM);
+    }
+    self->exit_code = rk_delegation_await(&delegation);
+    self->stopping = delegation.signalled;
+    await_stop_hook(self);
+    return self->exit_code;
+}
+
 int rk_launcher_run(const rk_launch *launch) {
     launcher self = {.launch = launch,
                      .notice = -1,
@@ -407,13 +433,17 @@ int rk_launcher_run(const rk_launch *launch) {
         self.trainers[rank].rank = rank;
     }
     rk_error error;
-    if (rk_signals_open(forwarded_signals(), &self.signals, &error) != REKNIT_OK) {
+    if (rk_signals_open(forwarded_signals(), &self.signals, &error) != REKNIT_OK ||
+        (launch->is_delegate && rk_delegation_report(RK_DELEGATE_BEGINS, &error) != REKNIT_OK)) {
         say(&self, error.text);
         return EXIT_FAILURE;
     }
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     for (int64_t wake_at = 0; advance_all(&self, &wake_at);) {
         await_news(&self, wake_at);
+        if (self.delegate) {
+            return leave_to_delegate(&self);
+        }
     }
     await_stop_hook(&self);
     return self.exit_code == 0 && self.cut_short ? code_when_stopped() : self.exit_code;

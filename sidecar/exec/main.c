@@ -13,6 +13,7 @@
 #include "cli/notice.h"
 #include "cli/process.h"
 #include "config/values.h"
+#include "exec/delegation.h"
 #include "exec/launcher.h"
 
 static const char usage[] =
@@ -71,20 +72,35 @@ static void supply_python(void) {
     }
 }
 
-static int run_trainers(char **command) {
-    rk_launch launch = {.command = command};
+static int run_command(rk_launch *launch) {
+    supply_python();
+    unsetenv("REKNIT_JOINED");
+    if (rk_names_launcher(launch->command)) {
+        launch->processes = 1;
+        /* For `--node-rank $RANK`. Any pod may become rank 0, so each prepares as that one does. */
+        setenv("RANK", "0", 0);
+    }
+    rk_delegation_offer(launch->processes);
+    return rk_launcher_run(launch);
+}
+
+static int run_trainers(char **command, bool is_delegate) {
+    rk_launch launch = {.command = command, .is_delegate = is_delegate};
     rk_error error;
     if (rk_notice_period(&launch.notice_ms, &error) != REKNIT_OK ||
         count_processes(&launch.processes, &error) != REKNIT_OK) {
         return refuse(&error);
     }
-    supply_python();
     rk_set_variable("LOCAL_WORLD_SIZE", launch.processes);
     /* Or each would start a thread for every core. */
     if (launch.processes > 1) {
         setenv("OMP_NUM_THREADS", "1", 0);
     }
-    return rk_launcher_run(&launch);
+    if (!is_delegate) {
+        return run_command(&launch);
+    }
+    int code = rk_launcher_run(&launch);
+    return rk_delegation_report(code, &error) == REKNIT_OK ? code : EXIT_FAILURE;
 }
 
 int main(int count, char **arguments) {
@@ -103,6 +119,9 @@ int main(int count, char **arguments) {
     if (strncmp(first, "--notice=", strlen("--notice=")) == 0 && count == 2) {
         return give_notice(strchr(first, '=') + 1);
     }
+    if (strcmp(first, "--delegate") == 0 && count > 2) {
+        return run_trainers(arguments + 2, true);
+    }
     bool separated = strcmp(first, "--") == 0;
     if (separated ? count < 3 : first[0] == '-') {
         fputs(usage, stderr);
@@ -111,5 +130,5 @@ int main(int count, char **arguments) {
         }
         return RK_EXIT_USAGE;
     }
-    return run_trainers(arguments + 1 + separated);
+    return run_trainers(arguments + 1 + separated, false);
 }

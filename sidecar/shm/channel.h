@@ -46,8 +46,20 @@ typedef enum {
     RK_PACKET_ROLL_BACK,
     /* From a trainer: `text` says why the job makes full checkpoints. */
     RK_PACKET_EXPLAIN,
+    /* From the trainer of local rank `rank`, on another connection: `value` is a kind below. */
+    RK_PACKET_REPORT,
     RK_PACKET_KINDS
 } rk_packet_kind;
+
+/* What the Python package reports. `text` is the reason. */
+enum {
+    /* What carries the script's collectives. The reply's text is the pod's address and its UID. */
+    RK_REPORT_ON_REKNIT,
+    RK_REPORT_OWN_BACKEND,
+    RK_REPORT_RESTART_ALL,
+    RK_REPORT_SCRIPT_ENDS, /* the reply is OK if exit code 0 may finish the job */
+    RK_REPORT_FAILURE      /* sent as RK_PACKET_EXITED */
+};
 
 /* The flags in the reply to a join. */
 enum {

@@ -17,10 +17,10 @@ HERE = os.path.dirname(__file__)
 FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers")
 
 
-def call_reknit(what: str, function: Callable[[], object]) -> None:
+def call_reknit(what: str, function: Callable[..., object], *arguments: object) -> None:
     """A script may catch an ImportError, and would then train without protection."""
     try:
-        function()
+        function(*arguments)
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
         sys.stderr.write(
@@ -35,7 +35,7 @@ class Finder:
 
     def __init__(self, hooked: bool) -> None:
         self.hooked = hooked
-        self.hooks: dict[str, Callable[[ModuleType], object]] = {}
+        self.hooks: list[tuple[str, Callable[[ModuleType], None]]] = []
         self.started = False
 
     def start(self) -> None:
@@ -45,13 +45,12 @@ class Finder:
 
     def load_hooks(self) -> None:
         self.hooks = importlib.import_module("reknit._launch.hooks").start()
-        for name, hook in self.hooks.items():
-            if name in sys.modules:
-                hook(sys.modules[name])
+        for name, hook in [each for each in self.hooks if each[0] in sys.modules]:
+            hook(sys.modules[name])
 
     def after_import(self, name: str, module: ModuleType) -> None:
-        if name in self.hooks:
-            call_reknit(f"attach to {name}", lambda: self.hooks[name](module))
+        for hook in [hook for hooked, hook in self.hooks if hooked == name]:
+            call_reknit(f"attach to {name}", hook, module)
         self.start()
 
     def find_spec(
@@ -62,7 +61,7 @@ class Finder:
             return PathFinder.find_spec(name, [os.path.dirname(package)])
         if self.hooked and name in FRAMEWORKS:
             self.start()
-        if not self.hooked or (name != "torch" and name not in self.hooks):
+        if not self.hooked or (name != "torch" and name not in dict(self.hooks)):
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         others = [each for each in later if hasattr(each, "find_spec")]

@@ -29,7 +29,8 @@ def output_of(*command, **env):
 
 def test_the_library_exports_its_header_and_needs_only_libc():
     header = (ROOT / "sidecar" / "include" / "reknit.h").read_text()
-    header += (ROOT / "sidecar" / "client" / "lightgbm.h").read_text()  # for the Python package
+    for name in ("lightgbm.h", "scripts.h"):  # for the Python package
+        header += (ROOT / "sidecar" / "client" / name).read_text()
     declared = set(re.findall(r"^REKNIT_API [^(]*?(reknit_\w+)\(", header, re.MULTILINE))
     symbols = output_of("nm", "--dynamic", "--defined-only", LIBRARY).splitlines()
     assert {line.split()[-1] for line in symbols} == declared

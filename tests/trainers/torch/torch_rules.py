@@ -29,6 +29,7 @@ def check_init():
     with refused("call reknit.torch.init"):
         reknit.torch.State()
     with mock.patch.dict(os.environ, TORCHELASTIC_RUN_ID="1"), refused("under torchrun"):
+        os.environ.pop("REKNIT_STAND_INS", None)
         reknit.torch.init()
     with mock.patch("torch.__version__", "2.1.0"), refused("torch 2.1.0 is too old"):
         reknit.torch.init()

@@ -22,6 +22,8 @@ from .memory import Memory
 from .session import Session, Work
 
 _current: "World | None" = None
+# The must_match of a join that was made on the script's behalf, until an `init` takes it over.
+_joined_early: dict[bytes, bytes] | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> "World":
     NumPy, and LightGBM and XGBoost if they have been imported. If the job finishes without needing
     this worker, it raises SystemExit(0).
     """
-    global _current
+    global _current, _joined_early
     errors.exit_70_on_uncaught_failures()
     if not isinstance(must_match, Mapping | None):
         raise errors.UsageError(f"must_match must be a dict, not a {type(must_match).__name__}")
@@ -53,11 +55,37 @@ def init(*, must_match: Mapping[str, object] | None = None) -> "World":
         c_string(key, "a must_match key"): c_string(describe(value), "a must_match value")
         for key, value in {**versions, **(must_match or {})}.items()
     }
+    if _current and _joined_early is not None:
+        compared, _joined_early = _joined_early, None
+        _compare(_current, {key: pairs[key] for key in pairs.keys() - compared.keys()})
+        return _current
     with errors.signals_cannot_exit_0():
         world = World(Session(pairs))
-    os.environ["RANK"] = str(world.rank)
+    world._must_match = pairs
+    os.environ["RANK"] = os.environ["ROLE_RANK"] = str(world.rank)
+    os.environ["GROUP_RANK"] = str(world.rank // world.local_size)
+    os.environ["REKNIT_JOINED"] = "1"  # for sitecustomize.py, in the processes that this one starts
     _current = world
     return world
+
+
+def join_early(must_match: Mapping[str, object]) -> "World":
+    """For a script that asks for its rank before it shows what it is. `init` may still follow."""
+    global _joined_early
+    world = init(must_match=must_match)
+    _joined_early = world._must_match
+    return world
+
+
+def _compare(world: "World", pairs: dict[bytes, bytes]) -> None:
+    """What the sidecars would have compared, had it been known at the join."""
+    for rank, others in enumerate(world.allgather_object(sorted(pairs.items())) if pairs else ()):
+        if others is not None and dict(others) != pairs:
+            here, there = (
+                b", ".join(map(b"=".join, sorted(each.items()))).decode()
+                for each in (pairs, dict(others))
+            )
+            raise errors.MismatchError(f"must_match has {here} here, but {there} on rank {rank}")
 
 
 def current_world() -> "World":
@@ -75,6 +103,8 @@ class World(Group):
         self._loading: Work[Checkpoint] | None = None
         self._finalizing: Work[None] | None = None
         self._in_setup = True
+        self._left = False
+        self._must_match: dict[bytes, bytes] = {}
         self._lending = Lending(session)
         self._checkpointer = ""  # a function that has the checkpoints to itself
 
@@ -100,6 +130,7 @@ class World(Group):
             if error is None or (exits_0 and not self._session.has_pending_calls):
                 self.finalize()
         finally:
+            self._left = True
             self._library.reknit_abort(self._session.handle)
 
     @property

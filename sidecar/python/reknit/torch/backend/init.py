@@ -16,6 +16,7 @@ from torch.distributed import distributed_c10d
 from ..._core import session
 from ..._core import world as core
 from ..._core.errors import UsageError
+from ..._launch import ending, reports
 from .. import _ddp
 from . import gpu, releases
 from .context import Context
@@ -25,7 +26,7 @@ from .process_group import BACKEND, ProcessGroup
 def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
     """Takes the place of init_process_group, and returns what `reknit.init` does.
 
-    torch.distributed.destroy_process_group() finalizes.
+    torch.distributed.destroy_process_group() finalizes, and so does an exit with code 0.
     """
     _check_surroundings()
     releases.check()
@@ -34,6 +35,8 @@ def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
     if isinstance(must_match, Mapping | None):  # or else reknit.init says what is wrong
         must_match = {"torch": torch.__version__, **(must_match or {})}
     world = core.init(must_match=must_match)
+    reports.send(reports.ON_REKNIT, "torch.distributed runs on Reknit's backend")
+    ending.finalize_at_exit()
     session.LIBRARY_PATHS += [os.path.dirname(torch.__file__) + os.sep, contextlib.__file__]
     context = Context(world)
     hook = sys.excepthook
@@ -81,11 +84,10 @@ def _register_backend(context: Context) -> None:
 
 
 def _check_surroundings() -> None:
-    if dist.is_torchelastic_launched():
+    if dist.is_torchelastic_launched() and "REKNIT_STAND_INS" not in os.environ:
         raise UsageError(
-            "this script runs under torchrun, which restarts every rank when one fails: start it "
-            "with plain `python`, and set the annotation reknit.dev/processes (or `reknit run "
-            "--processes`) in place of --nproc-per-node"
+            "this script runs under torchrun, but Reknit could not take the launcher's place: if "
+            "the command sets PYTHONPATH, let it add to $PYTHONPATH, and leave out -I and -E"
         )
     if dist.is_initialized():
         raise UsageError(

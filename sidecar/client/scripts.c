@@ -1,0 +1,66 @@
+#include "client/scripts.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "client/world.h"
+
+static reknit_status exchange(rk_packet *packet, rk_error *error) {
+    const char *directory = getenv(RK_DIRECTORY_VARIABLE);
+    int channel = -1;
+    RK_TRY(rk_channel_connect(directory && directory[0] ? directory : RK_DEFAULT_DIRECTORY,
+                              &channel, error));
+    reknit_status status = rk_channel_send(channel, packet, error);
+    if (status == REKNIT_OK) {
+        status = rk_channel_receive(channel, packet, error);
+    }
+    close(channel);
+    return status;
+}
+
+reknit_status reknit_report(int kind, const char *text, char *answer, size_t size) {
+    const char *local = getenv("LOCAL_RANK");
+    rk_packet packet = {.kind = kind == RK_REPORT_FAILURE ? RK_PACKET_EXITED : RK_PACKET_REPORT,
+                        .rank = local ? (uint32_t)strtoul(local, NULL, 10) : 0,
+                        .value = (uint64_t)kind};
+    rk_text_copy(packet.text, sizeof packet.text, text);
+    rk_error error;
+    reknit_status status = exchange(&packet, &error);
+    rk_text_copy(answer, size, status == REKNIT_OK ? packet.text : error.text);
+    return status == REKNIT_OK ? (reknit_status)packet.status : status;
+}
+
+static reknit_status finalize(reknit_world *world) {
+    reknit_ticket ticket = 0;
+    reknit_options options = {.struct_size = sizeof options, .ticket = &ticket, .waits = true};
+    reknit_status status = REKNIT_OK;
+    while ((status = reknit_finalize(world, &options)) == REKNIT_INTERRUPTED) {
+    }
+    RK_TRY(status);
+    while ((status = reknit_wait(ticket, world)) == REKNIT_INTERRUPTED) {
+    }
+    return status;
+}
+
+static void finalize_if_clean(int code, void *argument) {
+    reknit_world *world = argument;
+    if (rk_connection_is_inherited(&world->connection)) {
+        return;
+    }
+    reknit_status status = code == 0 ? finalize(world) : REKNIT_OK;
+    if (status != REKNIT_OK) {
+        fprintf(stderr, "reknit: %s\n", reknit_error(world));
+    }
+    reknit_abort(world);
+    if (status != REKNIT_OK) {
+        fflush(NULL);
+        bool again = status == REKNIT_RESTART || status == REKNIT_UNAVAILABLE;
+        _exit(again ? REKNIT_EXIT_RESTART : REKNIT_EXIT_FAILED);
+    }
+}
+
+bool reknit_finalize_at_exit(reknit_world *world) {
+    return on_exit(finalize_if_clean, world) == 0;
+}

@@ -1,0 +1,12 @@
+/* For the Python package alone: what it needs to serve scripts that never name Reknit. */
+#pragma once
+
+#include "reknit.h"
+
+/* Tells the sidecar `text` in an RK_PACKET_REPORT of this kind, and copies the reply's text into
+ * `answer`, or else the error. */
+REKNIT_API reknit_status reknit_report(int kind, const char *text, char *answer, size_t size);
+
+/* Finalizes when this process exits with 0, which Python's own atexit cannot tell. No call may be
+ * in flight by then. Returns false if that cannot be arranged. */
+REKNIT_API bool reknit_finalize_at_exit(reknit_world *world);

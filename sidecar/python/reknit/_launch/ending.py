@@ -1,0 +1,32 @@
+"""A script that exits with 0 has finished, whether or not it says so."""
+
+import atexit
+import functools
+import os
+import sys
+
+from .._core import errors, session
+from .._core import world as core
+from . import reports, variables
+
+
+@functools.cache
+def finalize_at_exit() -> None:
+    atexit.register(_on_exit, os.getpid())
+
+
+def _on_exit(process: int) -> None:
+    if os.getpid() != process or hasattr(sys, "last_value"):
+        return
+    try:
+        world = core._current or variables.join()
+        if world._finalizing or world._left:
+            return
+        world._session.drain()
+        reports.send(reports.SCRIPT_ENDS)
+    except SystemExit:
+        return  # the sidecar knows why, and tells reknit-exec what to do
+    # The library sees the exit code, after the interpreter has closed the script's files.
+    if not world._library.reknit_finalize_at_exit(world._session.handle):
+        raise errors.Error("cannot finalize at exit")
+    session._on_gpu.discard(world._session)  # it stops NCCL too

@@ -1,0 +1,86 @@
+"""The variables that torchrun gives to a script.
+
+A pod has no rank until it joins the job, and a spare should first do all that needs none. So the
+job is joined when the script first asks for its rank.
+"""
+
+import os
+import sys
+import sysconfig
+import threading
+from typing import Any
+
+from .._core import world as core
+
+RANKS = ("RANK", "GROUP_RANK", "ROLE_RANK")
+
+_LOOKUPS = ("get", "getenv", "__contains__")
+_process = os.getpid()
+_joining = threading.RLock()
+
+
+def shape() -> tuple[int, int]:
+    """The job's workers, and the processes of each."""
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(os.environ.get("WORLD_SIZE", processes)) // processes, processes
+
+
+def set_stand_ins() -> None:
+    workers, processes = shape()
+    stand_ins = {
+        "GROUP_WORLD_SIZE": workers,
+        "ROLE_WORLD_SIZE": workers * processes,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+    }
+    for name, value in stand_ins.items():
+        os.environ.setdefault(name, str(value))
+    if "TORCHELASTIC_RUN_ID" not in os.environ:  # or else a real torchrun may have set it
+        os.environ.update(TORCHELASTIC_RUN_ID="none", REKNIT_STAND_INS="1")
+
+
+def may_join() -> bool:
+    """Not in a fork, such as a loader's worker."""
+    return os.getpid() == _process
+
+
+def join() -> core.World:
+    with _joining:
+        version = getattr(sys.modules.get("torch"), "__version__", None)
+        return core._current or core.join_early({"torch": version} if version else {})
+
+
+def _needs_its_rank(launched: bool) -> bool:
+    """Without a launcher the process may only prepare for training, or call `init` by itself."""
+    frame, has_default = sys._getframe(2), False
+    while frame.f_back and frame.f_code.co_name in _LOOKUPS:
+        frame, has_default = frame.f_back, True
+    if not has_default:
+        return True
+    if launched:
+        return not frame.f_globals.get("__name__", "").startswith("torch.")
+    file = frame.f_code.co_filename
+    in_library = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
+    integrated = any(name.startswith("reknit.integrations.") for name in list(sys.modules))
+    return not in_library and (integrated or "reknit.torch" not in sys.modules)
+
+
+def join_when_rank_is_read(launched: bool) -> None:
+    stock: Any = type(os.environ)
+
+    class Environment(stock):  # type: ignore[misc]
+        def __getitem__(self, name: str) -> Any:
+            try:
+                return super().__getitem__(name)
+            except KeyError:
+                if name not in RANKS or not may_join() or not _needs_its_rank(launched):
+                    raise
+            join()
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Environment
