@@ -21,7 +21,8 @@ cp "$build/tests/relocatable/reknit" "$tree/build/bin"
 ldd "$tree/build/bin/reknit" | awk '$2 == "=>" { print $3 }' |
     grep -Ev '/(lib(c|m|dl|rt|pthread|resolv)\.so|ld-linux)' | xargs cp -t "$tree/build/lib/system"
 sidecar/cli/licenses.sh "$build/bin/reknit" >"$tree/LICENSES-third-party.txt"
-glibc=$(find "$tree/build" -path "*/pytest" -prune -o -type f -exec readelf --version-info {} + |
+glibc=$(find "$tree/build" -path "*/pytest" -prune -o -type f \( -path "*/bin/*" -o -name "*.so*" \) \
+    -exec readelf --version-info {} + |
     grep -o 'GLIBC_[0-9.]\+' | cut -d_ -f2 | sort -V | tail -n 1)
 echo "$glibc" >"$tree/build/needs-glibc"
 if ldd "$tree/build/bin/reknit" | grep -E 'lib(curl|websockets|cjson|ssl)' | grep -v /lib/system/; then
