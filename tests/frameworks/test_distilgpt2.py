@@ -9,7 +9,6 @@ from support import faults
 from support.harness import ROOT, TRAINERS_DIR, Story
 
 ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-ENV["REKNIT_NOTICE_MS"] = "300000"  # a spare may be slow to start
 STEPS = 6
 
 pytestmark = pytest.mark.thorough
