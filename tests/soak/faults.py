@@ -10,6 +10,7 @@ import time
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 from ring import pod_of
+from support.network import outage
 
 
 class Faults:
@@ -137,6 +138,25 @@ class Faults:
         if self.ring.seen("worker_started", worker=worker):
             return "silence"
         self.ring.expect("evicted", pod=pod_of(worker))
+
+    def trainer_hang(self):
+        worker = self.chance.choice(self.ring.members)
+        trainer = self.ring.trainers[worker]
+        # One that is stopped inside a call completes it, and hangs before its next.
+        os.kill(trainer, SIGSTOP)
+        self.ring.expect("trainer_hung", pod=pod_of(worker))
+        self.ring.expect("trainer_started", pod=pod_of(worker))
+
+    def _outage(self, kind, most_seconds):
+        with outage(self.ring.job, kind):
+            self._linger(most_seconds)
+
+    def links_reset(self):
+        self._outage(self.chance.choice(["reset, dials dropped", "reset, dials refused"]), 0.5)
+        self.ring.expect("ring_paused")
+
+    def blackout(self):
+        self._outage("blackout", 4)
 
     def _await_departure(self, worker):
         """Either way, no step may be run twice."""

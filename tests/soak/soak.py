@@ -16,11 +16,13 @@ from memory import FEWEST_SAMPLES, Gauge
 from ring import Ring
 from support import procfs
 from support.harness import BUILD, TRAINERS_DIR, Job, reknit
+from support.network import OWN_NETWORK
 
 WORKERS = 4
 SETTINGS = {
     "memory": "64Mi",
     "heartbeat_timeout": "1s",
+    "stall_timeout": "3s",
     "restart_delay": "100ms",
     "checkpoint_every": "1s",
 }
@@ -36,6 +38,9 @@ WEIGHTS = {
     "newcomer_kill": 6,
     "silence": 2,
     "silence_then_waking": 2,
+    "trainer_hang": 2,
+    "links_reset": 3,
+    "blackout": 1,
     "notice_with_spare": 10,
     "notice_without_spare": 6,
     "notice_then_kill": 10,
@@ -61,6 +66,7 @@ class Soak:
         if elastic:
             self.trainer = [sys.executable, TRAINERS_DIR / "python/soak_elastic_trainer.py"]
         flags = {**SETTINGS, "spares": self.spares, "min_workers": 2 if elastic else WORKERS}
+        flags["wrapper"] = OWN_NETWORK
         flags["checkpoint_dir"] = directory / "checkpoints"
         self.job = Job(directory / "run", WORKERS, [*self.trainer, directory], **flags)
         self.ring = Ring(self.job, self.spares)
