@@ -26,6 +26,7 @@ typedef struct {
     const char *site;
     void *stream;
     bool is_last_boundary;
+    uint64_t shared_digest;
 } rk_call;
 
 /* Applies the options, and works out the signature and the sizes of the input and the result. */

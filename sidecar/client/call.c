@@ -89,6 +89,7 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
     const reknit_group *among = to->among;
     rk_request request = {.signature = to->signature,
                           .group = among->id,
+                          .shared_digest = call->shared_digest,
                           .blocking = call->blocking,
                           .view = to->view != NULL,
                           .lent_result = to->lent_result != NULL};

@@ -2,6 +2,7 @@
 #include "client/call.h"
 #include "client/group.h"
 #include "client/world.h"
+#include "shm/checksum.h"
 
 /* Only for use in a public function itself. */
 #define CALLER __builtin_return_address(0)
@@ -180,6 +181,21 @@ reknit_status reknit_load_checkpoint(reknit_state *state, reknit_world *world,
     return rk_world_leave(world, status);
 }
 
+reknit_status reknit_compare_by(uint64_t digest, reknit_world *world) {
+    RK_TRY(rk_world_enter(world));
+    world->shared_digest = digest | 1;
+    return rk_world_leave(world, REKNIT_OK);
+}
+
+/* The sidecar sees only the first process's shared part, so with several each hashes its own. */
+static uint64_t take_shared_digest(reknit_world *world, const reknit_state *state) {
+    uint64_t given = world->shared_digest;
+    world->shared_digest = 0;
+    return given == 0 && world->processes > 1 && state->shared
+               ? rk_checksum_bytes(0, state->shared, state->shared_size) | 1
+               : given;
+}
+
 static reknit_status save(const reknit_state *state, uint8_t type, const void *caller,
                           reknit_world *world, const reknit_options *options) {
     RK_TRY(rk_world_enter(world));
@@ -191,6 +207,7 @@ static reknit_status save(const reknit_state *state, uint8_t type, const void *c
                                       .count = state->step},
             .input = {state->shared, state->shared_size},
             .local = {state->local, state->local_size},
+            .shared_digest = take_shared_digest(world, state),
             .return_address = caller,
         };
         status = rk_call_run(world, &call, options);

@@ -32,6 +32,7 @@ struct reknit_world {
     bool elastic;
     bool traced;
     bool uses_nccl;
+    uint64_t shared_digest; /* for the next checkpoint, or 0 */
 
     uint64_t *set_up_keys;
     size_t set_up_key_count;

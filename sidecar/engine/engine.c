@@ -247,7 +247,8 @@ static void log_divergence(rk_engine *engine) {
         return;
     }
     engine->logged_divergence = true;
-    rk_slot_set_text ranks = rk_slot_set_describe(diverged_slots, engine->recovery.processes);
+    rk_slot_set_text ranks = rk_slot_set_describe_ranks(diverged_slots, engine->recovery.processes,
+                                                        engine->call.prepare.diverged_locals);
     rk_emit(engine->events, RK_WARN, "replicas_diverged",
             RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("step", step)),
             "At step %" PRIu64 ", the shared checkpoint of rank %s differs from the others'. "

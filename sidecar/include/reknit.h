@@ -422,6 +422,10 @@ REKNIT_API bool reknit_borrowing(reknit_world *world);
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_borrow(const reknit_region *regions, size_t count,
                                                        reknit_world *world);
 
+/* At each checkpoint, the ranks compare a hash of the shared part. Where equal states can differ in
+ * their bytes, give a hash of your own for the next one. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_compare_by(uint64_t digest, reknit_world *world);
+
 /* Stores a hash of each region's bytes, for ranks to compare. */
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_digest(const reknit_region *regions, size_t count,
                                                        uint64_t *digests, reknit_world *world);

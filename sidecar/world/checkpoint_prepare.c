@@ -35,7 +35,7 @@ static uint64_t majority_hash(const uint64_t *hashes, uint32_t count) {
 void rk_prepare_read(rk_prepare_result *prepare, const uint8_t *gathered, const uint32_t *slots,
                      uint32_t count, uint32_t processes) {
     size_t length = rk_prepare_signature(processes).count;
-    uint64_t firsts[RK_MAX_WORKERS];
+    uint64_t hashes[RK_MAX_RANKS];
     prepare->local_owners = prepare->diverged_slots = (rk_slot_set){0};
     prepare->balance = (rk_message_count){0};
     prepare->unreceived = (rk_stream_id){0};
@@ -43,7 +43,7 @@ void rk_prepare_read(rk_prepare_result *prepare, const uint8_t *gathered, const 
         rk_prepare_report report;
         memcpy(&report, gathered + rk_gathered_blocks_offset(count) + i * length, length);
         memcpy(&prepare->hashes[slots[i] * processes], report.hashes, processes * sizeof(uint64_t));
-        firsts[i] = report.hashes[0];
+        memcpy(&hashes[i * processes], report.hashes, processes * sizeof(uint64_t));
         prepare->balance.count += report.balance.count;
         prepare->balance.hash += report.balance.hash;
         prepare->unreceived = prepare->unreceived.channel ? prepare->unreceived : report.unreceived;
@@ -51,10 +51,12 @@ void rk_prepare_read(rk_prepare_result *prepare, const uint8_t *gathered, const 
             rk_slot_set_add(&prepare->local_owners, slots[i]);
         }
     }
-    uint64_t majority = majority_hash(firsts, count);
-    for (uint32_t i = 0; i < count; i++) {
-        if (firsts[i] != majority) {
-            rk_slot_set_add(&prepare->diverged_slots, slots[i]);
+    uint64_t majority = majority_hash(hashes, count * processes);
+    prepare->diverged_locals = 0;
+    for (uint32_t i = 0; i < count * processes; i++) {
+        if (hashes[i] != majority) {
+            rk_slot_set_add(&prepare->diverged_slots, slots[i / processes]);
+            prepare->diverged_locals |= UINT64_C(1) << i % processes;
         }
     }
 }

@@ -16,8 +16,10 @@ typedef struct {
 typedef struct {
     uint64_t hashes[RK_MAX_RANKS];
     rk_slot_set local_owners;
-    rk_slot_set
-        diverged_slots; /* whose first hash is not the majority's or, with none, the first's */
+    /* Where a hash is not the majority's or, with none, the first's; and a bit for each local rank.
+     */
+    rk_slot_set diverged_slots;
+    uint64_t diverged_locals;
     rk_message_count balance;
     rk_stream_id unreceived;
 } rk_prepare_result;

@@ -125,8 +125,12 @@ static reknit_status start_checkpoint_or_finalize(rk_world_call *call, const rk_
     call->report =
         (rk_prepare_report){.has_local = journal->staged.locals[own_slot(call)].length > 0,
                             .balance = balance,
-                            .unreceived = unfetched ? unfetched->id : (rk_stream_id){0},
-                            .hashes[0] = call->size > 1 ? hash_input(call, parts, 0) : 0};
+                            .unreceived = unfetched ? unfetched->id : (rk_stream_id){0}};
+    for (uint32_t local = 0; local < call->recovery->processes; local++) {
+        uint64_t given = parts[local].request->shared_digest;
+        bool hashes = given == 0 && call->size > 1 && call->recovery->processes == 1;
+        call->report.hashes[local] = hashes ? hash_input(call, parts, local) : given;
+    }
     return start_stage(call, RK_STAGE_PREPARE, error);
 }
 

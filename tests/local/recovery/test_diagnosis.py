@@ -95,6 +95,39 @@ def test_a_switch_stands_alone(tmp_path):
     assert "mode=live" not in reknit("run", "-n1", "--trace", "off", *command).stderr
 
 
+def test_a_difference_within_a_pod_is_reported(training):
+    run = training(2)
+    run.tell("1.1", "drift")
+    job = run.start(processes=2)
+    job.finish()
+    assert {event["ranks"] for event in job.events("replicas_diverged")} == {"3"}
+
+
+@pytest.mark.parametrize("part", ["array", "text", None])
+def test_python_states_are_compared_by_their_values(start_job, part):
+    """Equal ones differ in their pickles, by the order of their keys and by what is one object."""
+    source = f"""
+import collections, pickle
+with reknit.init() as world:
+    world.load_checkpoint()
+    odd = world.rank == 3 and {part!r}
+    weights = numpy.zeros(5) + (odd == "array")
+    state = {{"a": weights, "b": numpy.ones(5), "empty": numpy.ones(0), "names": set("abcdefgh")}}
+    state["queue"] = collections.deque(["odd" if odd == "text" else "even"])
+    if world.rank % 2:
+        state["a"] = pickle.loads(pickle.dumps(weights))
+        state = dict(reversed(state.items()))
+    state["self"] = state
+    world.checkpoint(1, shared=state)
+"""
+    job = start_job(2, python(source), env=ENVIRONMENT, processes=2)
+    job.finish()
+    assert not job.events("trainer_lost")
+    assert {event["ranks"] for event in job.events("replicas_diverged")} == (
+        {"3"} if part else set()
+    )
+
+
 def python(source):
     return [sys.executable, "-c", f"import numpy, reknit\n{source}"]
 

@@ -53,9 +53,12 @@ def pieces_of(value: object) -> list[memoryview]:
 
 
 def pack(value: object, allocate: Callable[[int], Array], tag: int = 0) -> Array:
-    pieces = pieces_of(value)
+    return join(pieces_of(value), allocate, tag)
+
+
+def join(pieces: list[memoryview], allocate: Callable[[int], Array], tag: int = 0) -> Array:
     lengths = struct.pack(f"<{len(pieces)}Q", *map(len, pieces))
-    pieces.insert(0, memoryview(_HEADING.pack(_VERSION, tag, len(pieces)) + lengths))
+    pieces = [memoryview(_HEADING.pack(_VERSION, tag, len(pieces)) + lengths), *pieces]
     packed = allocate(sum(map(len, pieces)))
     return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=packed)
 

@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import errors, pickling
+from . import digest, errors, pickling
 from .arguments import Array, describe, index_below, indices_below, type_code
 from .group import Group
 from .lending import FROZEN, LAST_BOUNDARY, PREVIOUS, Lending, Region
@@ -298,12 +298,11 @@ class World(Group):
         state = State(ctypes.sizeof(State), index_below(2**64, step, "step"))
         self._session.drain()  # their results may be part of the state
         self._loading = None  # its parts are about to go
-        if self.local_rank > 0:
-            # The pod keeps its first process's. But pickling has effects, as on an ElasticSampler,
-            # and every rank must have them alike.
-            pickling.pieces_of(shared)
-        elif shared is not None:
-            shared_part = pickling.pack(shared, self._session.allocate)
+        pieces = pickling.pieces_of(shared)
+        if self._size > 1:
+            self._compare_by(pieces)
+        if shared is not None and self.local_rank == 0:  # the pod keeps its first process's
+            shared_part = pickling.join(pieces, self._session.allocate)
             state.shared, state.shared_size = shared_part.ctypes.data, shared_part.size
         if local is not None:
             local_part = pickling.pack(local, self._session.allocate)
@@ -311,6 +310,12 @@ class World(Group):
         self._session.start(
             function, (ctypes.byref(state),), lambda _: None, waits=True, flags=flags
         ).wait()
+
+    def _compare_by(self, pieces: list[memoryview]) -> None:
+        arrays = [np.frombuffer(piece, np.uint8) for piece in pieces[1:]]
+        regions = [Region(str(n), a.ctypes.data, a.size, 0, a) for n, a in enumerate(arrays)]
+        value = digest.of_pickle(pieces[0], self._lending.digests(regions).values())
+        self._session.run(self._library.reknit_compare_by, value, self._session.handle)
 
     def _check_checkpoints_are_free(self) -> None:
         if self._checkpointer:
