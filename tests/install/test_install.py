@@ -155,12 +155,7 @@ def test_each_library_in_the_images_root_has_its_license(tmp_path):
 
 def test_git_url(home, undisturbed):
     venv = environment_with(f"git+{ROOT.as_uri()}#subdirectory=sidecar/python", home / "from-git")
-    assert not (venv / "bin/reknit").exists()
-    answer = subprocess.run([venv / "bin/python", "-m", "reknit"], capture_output=True, text=True)
-    assert answer.returncode == 1
-    assert "make install" in answer.stderr
-    prefix = make("install", home / "stage")
-    assert train_through_a_loss(home, path_of(venv, prefix)) == {undisturbed}
+    assert train_through_a_loss(home, path_of(venv)) == {undisturbed}
 
 
 def test_c_program(home):

@@ -1,4 +1,4 @@
-"""Starts the programs that the wheel of `make dist` holds."""
+"""Starts the programs that were built into the package."""
 
 import os
 import signal
@@ -10,9 +10,12 @@ from typing import NoReturn
 def _become(name: str) -> NoReturn:
     program = Path(__file__).resolve().parent / "bin" / name
     if not program.exists():
+        note = program.parents[1] / "no-commands.txt"
+        obstacle = note.read_text() if note.exists() else "it is used from its source directory"
         sys.exit(
-            f"{name}: this package was built from source, so it has the library alone. "
-            "For the commands, run `make install`, or install the wheel of `make dist`."
+            f"{name}: this package has no commands, as {obstacle}\n"
+            "Mend that and install it again with `pip install --force-reinstall --no-cache-dir`, "
+            "or run `make install`."
         )
     # Python ignores these, which every trainer would inherit.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -138,10 +138,11 @@ def test_pip_installs_a_package_that_works_by_itself(start_job, tmp_path):
     python = tmp_path / "venv" / "bin" / "python"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
-    installed = run_alone([*pip, sources / "python"])
+    installed = run_alone([*pip, sources / "python"], PKG_CONFIG_LIBDIR="/none", PKG_CONFIG_PATH="")
     assert installed.returncode == 0, installed.stdout + installed.stderr
     shutil.rmtree(sources)
     assert list(tmp_path.glob("venv/lib/*/site-packages/reknit/py.typed"))
+    assert "libwebsockets-dev" in run_alone([python, "-m", "reknit"]).stderr
 
     program = (
         "import numpy, reknit\n"
