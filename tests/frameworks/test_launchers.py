@@ -54,7 +54,7 @@ def test_on_its_own_backend_all_ranks_restart_after_a_loss(launch):
 def test_on_its_own_backend_a_notice_comes_at_once_and_a_spare_steps_in(launch):
     job = launch(2, "torchrun --nnodes 2 {} | cat", "stock", ["wait-1-2"], spares=1)
     worker = job.wait_for("waiting")["worker"]
-    job.wait_for_spares(2)
+    job.wait_for_spares(*{0, 1, 2} - {event["worker"] for event in job.events("began")})
     job.give_notice(worker)
     job.wait_for("terminated")
     finish(job, 2, "restart")

@@ -78,6 +78,32 @@ class Finder:
         return spec
 
 
+def start_when_rank_is_read(finder: Finder) -> None:
+    """A script may read it above its `import torch`, and would take the default for its rank."""
+
+    class Environment(type(os.environ)):  # type: ignore[misc]
+        def __getitem__(self, name: str) -> object:
+            try:
+                return super().__getitem__(name)
+            except KeyError:
+                if name != "RANK" or finder.started or not reader_imports_a_framework():
+                    raise
+            finder.start()
+            return self[name]
+
+    os.environ.__class__ = Environment
+
+
+def reader_imports_a_framework() -> bool:
+    """Unless it names Reknit, and so joins by itself."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    names = {name.partition(".")[0] for name in frame.f_code.co_names}
+    in_library = "-packages/" in frame.f_code.co_filename
+    return not in_library and "reknit" not in names and bool(names & {"torch", *FRAMEWORKS})
+
+
 def run_the_images_own() -> None:
     others = [entry for entry in sys.path if os.path.basename(entry) != os.path.basename(HERE)]
     spec = PathFinder.find_spec(__name__, others)
@@ -96,6 +122,8 @@ def main() -> None:
     finally:
         if not helper and "REKNIT_LAUNCHER_PID" in os.environ:
             finder.start()
+        elif not helper:
+            start_when_rank_is_read(finder)
 
 
 main()

@@ -42,3 +42,17 @@ def test_a_script_cannot_catch_a_failure_to_start(start_job, tmp_path):
     job = start_job(1, [sys.executable, "-c", script], env={"PYTHONPATH": str(tmp_path)})
     job.wait_until(lambda: job.output.count("cannot start: there is no NumPy") > 1, "a restart")
     assert "unprotected" not in job.output
+
+
+def test_a_script_may_read_its_rank_before_it_imports_torch(start_job, tmp_path):
+    (tmp_path / "prepare.py").write_text("import os; assert os.getenv('RANK') is None")
+    (tmp_path / "train.py").write_text(
+        "import os\n"
+        "os.write(1, b'rank %d\\n' % int(os.getenv('RANK', -1)))\n"
+        "__import__('reknit').init().finalize()\n"
+        "if not os.environ: import torch\n"
+    )
+    line = f"cd {tmp_path} && {sys.executable} prepare.py && {sys.executable} train.py"
+    job = start_job(2, ["sh", "-c", line])
+    job.finish()
+    assert sorted(line for line in job.lines if line.startswith("rank ")) == ["rank 0", "rank 1"]

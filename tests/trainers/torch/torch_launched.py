@@ -4,6 +4,7 @@
 process group. A file `ACTION-RANK-STEP` in DIRECTORY makes that rank act there, once.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -26,7 +27,8 @@ NAMES = (
 
 
 def say(event, **fields):
-    os.write(1, json.dumps({"event": event, "rank": RANK, **fields}).encode() + b"\n")
+    fields |= {"rank": RANK, "worker": int(os.environ["REKNIT_DIR"].rpartition("-")[2])}
+    os.write(1, json.dumps({"event": event, **fields}).encode() + b"\n")
 
 
 def is_told(action, step):
@@ -39,7 +41,7 @@ def obey(step):
         raise SystemExit(3)
     if is_told("wait", step):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(say("terminated")))
-        say("waiting", worker=int(os.environ["REKNIT_DIR"].rpartition("-")[2]))
+        say("waiting")
         while True:
             signal.pause()
 
@@ -56,9 +58,8 @@ model.weight.data.zero_()
 if kind == "stock":
     dist.init_process_group("gloo", rank=RANK, world_size=int(os.environ["WORLD_SIZE"]))
 else:
-    import reknit.torch
-
-    reknit.torch.init(must_match={"kind": kind})
+    api = importlib.import_module("reknit.torch")  # so that `stock` never names it
+    api.init(must_match={"kind": kind})
 say("began", flags=flags, env={name: os.environ[name] for name in NAMES.split()})
 
 if kind == "stock":
@@ -72,7 +73,7 @@ if kind == "stock":
             os.replace(directory / "draft", saved)
         dist.barrier()
 else:
-    for step in reknit.torch.State(model=model).steps(STEPS):
+    for step in api.State(model=model).steps(STEPS):
         train(model, step)
 obey(STEPS)
 say("result", weight=model.weight.item(), backend=dist.get_backend())
