@@ -112,10 +112,10 @@ with reknit.init() as world:
     world.load_checkpoint()
     odd = world.rank == 3 and {part!r}
     weights = numpy.zeros(5) + (odd == "array")
-    state = {{"a": weights, "b": numpy.ones(5), "empty": numpy.ones(0), "names": set("abcdefgh")}}
+    state = {{"a": weights, "b": numpy.ones(10)[::2], "empty": numpy.ones(0), "names": set("abcdefgh")}}
     state["queue"] = collections.deque(["odd" if odd == "text" else "even"])
     if world.rank % 2:
-        state["a"] = pickle.loads(pickle.dumps(weights))
+        state["a"], state["b"] = pickle.loads(pickle.dumps(weights)), numpy.ones(5)
         state = dict(reversed(state.items()))
     state["self"] = state
     world.checkpoint(1, shared=state)

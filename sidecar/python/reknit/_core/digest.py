@@ -27,7 +27,7 @@ class _Record:
         vars(self).update(made_from=(arguments, keywords), state=None, items=[], entries=[])
         return self
 
-    def __call__(self, *arguments: object) -> "_Record":
+    def __call__(self, *arguments: object) -> Any:
         return _Record(self, *arguments)
 
     def __setstate__(self, state: object) -> None:

@@ -38,9 +38,12 @@ class Unpickler(pickle.Unpickler):
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
-        """A read-only array, such as a view of a result, would otherwise load as read-only."""
-        if type(value) is np.ndarray and not value.flags.writeable:
-            return value.copy(order="K").__reduce_ex__(_PROTOCOL)
+        """A read-only array, such as a view of a result, would otherwise load as read-only.
+
+        A strided one would be pickled in another way than the equal array that a load gives.
+        """
+        if type(value) is np.ndarray and not (value.flags.writeable and value.flags.forc):
+            return value.copy(order="A").__reduce_ex__(_PROTOCOL)
         return NotImplemented
 
 
