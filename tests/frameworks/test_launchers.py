@@ -100,11 +100,13 @@ def test_other_launchers(launch, launcher):
     [
         ("torchrun --nproc-per-node 3 {}", {}, "asks for 3 processes in each pod"),
         ("python {}", {"min_workers": 1}, "min-workers needs Reknit's backend"),
-        ("python {0} && python {0}", {}, "after finalize"),
+        ("python {0} && python {0}", {}, "an earlier script of this command has finished"),
     ],
 )
 def test_refusals(launch, line, flags, reason):
-    assert reason in launch(2, line, "stock", **flags).failure()
+    job = launch(2, line, "stock", **flags)
+    assert job.wait() != 0
+    assert reason in job.output and job.events("job_failed")
 
 
 @pytest.mark.thorough
