@@ -3,7 +3,7 @@
  *
  * A checkpoint is a common file, a file for each slot that has a local part, a file for each share
  * of its state image, and a manifest. Writing the manifest commits it.
- * docs/checkpoint-format.md describes the format. */
+ * docs/internals/checkpoint-format.md describes the format. */
 #pragma once
 
 #include "base/slot_set.h"

@@ -1,4 +1,4 @@
-# Benchmarks print figures, and are no part of `make test`. See docs/performance.md.
+# Benchmarks print figures, and are no part of `make test`. See docs/internals/benchmarks.md.
 BENCH := $(BUILD)/bench
 TORCHFT := $(TOOLS)/torchft
 BENCH_PROGRAMS := $(addprefix $(BENCH)/,over_reknit over_tcp over_mpi stepper swarm)

@@ -1,4 +1,4 @@
-"""`make bench`: runs Reknit and its peers in turn, and rewrites docs/performance.md."""
+"""`make bench`: runs Reknit and its peers in turn, and rewrites docs/internals/benchmarks.md."""
 
 import argparse
 import importlib
@@ -15,7 +15,7 @@ from support.harness import BUILD, ROOT
 
 PARTS = ["allreduce", "shaped", "encryption", "ddp", "live", "boosting", "recovery", "pauses"]
 PARTS += ["idle", "growth", "cluster", "simulator"]
-PAGE = "performance.md"
+PAGE = "benchmarks.md"
 
 
 def parse():
@@ -35,7 +35,7 @@ def parse():
         parser.error("--size must be a multiple of 4, the bytes in a float32")
     options.narrowed = bool(options.ranks or options.sizes or options.transports)
     options.records = not (options.quick or options.narrowed)
-    options.output = ROOT / "docs" if options.records else BUILD / "bench"
+    options.output = ROOT / "docs/internals" if options.records else BUILD / "bench"
     return options
 
 

@@ -10,7 +10,7 @@
 #include "disk/manifest.h"
 #include "fuzz.h"
 
-/* From docs/checkpoint-format.md. */
+/* From docs/internals/checkpoint-format.md. */
 enum {
     FORMAT_AT = 8,
     SLOT_AT = 12,

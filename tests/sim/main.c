@@ -1,4 +1,5 @@
-/* Runs the real protocol code in a simulated cluster, once for each seed. See docs/simulator.md. */
+/* Runs the real protocol code in a simulated cluster, once for each seed.
+ * See docs/internals/simulator.md. */
 #include <errno.h>
 #include <inttypes.h>
 #include <signal.h>

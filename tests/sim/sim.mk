@@ -1,4 +1,4 @@
-# The protocol in a simulated cluster. See docs/simulator.md.
+# The protocol in a simulated cluster. See docs/internals/simulator.md.
 SIM_SOURCES := $(wildcard tests/sim/*.c sidecar/base/*.c sidecar/protocol/*.c \
 	sidecar/protocol/*/*.c)
 SIM_SEEDS ?= 10000

@@ -5,7 +5,7 @@ import re
 from support.harness import ROOT
 from support.manual import prose, rows
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def names(table):
@@ -68,4 +68,4 @@ def test_make_goals_exist():
 
 def test_the_index_has_every_page():
     index = prose(ROOT / "README.md").split("## Manual")[1]
-    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in index]
+    assert not [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in index]

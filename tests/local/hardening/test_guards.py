@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md and the permissions of docs/security.md, against the code."""
+"""docs/internals/limits.md and the permissions of docs/security.md, against the code."""
 
 import re
 import resource
@@ -43,7 +43,7 @@ def test_a_jobs_permissions_are_those_on_the_page():
 
 
 def test_the_limits_are_those_on_the_page():
-    page = dict(re.findall(r"^\| (.+?) \| (.+?) \|", read("docs/limits.md"), re.M))
+    page = dict(re.findall(r"^\| (.+?) \| (.+?) \|", read("docs/internals/limits.md"), re.M))
     for what, path, name in [
         ("Workers", "sidecar/base/signature.h", "RK_MAX_WORKERS"),
         ("Processes in a worker", "sidecar/base/signature.h", "RK_MAX_PROCESSES"),

@@ -1,4 +1,4 @@
-"""Goes beyond the limits of docs/limits.md, with too little memory to take what is offered."""
+"""Goes beyond docs/internals/limits.md, with too little memory to take what is offered."""
 
 import contextlib
 import http.server
@@ -48,7 +48,7 @@ TESTS = {
 
 def test_every_limit_on_the_page_has_a_test():
     sources = "".join(path.read_text() for path in ROOT.glob("tests/local/*/test_*.py"))
-    page = (ROOT / "docs/limits.md").read_text()
+    page = (ROOT / "docs/internals/limits.md").read_text()
     for row in re.findall(r"^\| (.+?) \|", page, re.M)[1:]:
         names = [name for start, name in TESTS.items() if row.startswith(start)]
         assert names and f"def test_{names[0]}" in sources, row
