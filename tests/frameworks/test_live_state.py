@@ -4,42 +4,21 @@ With DEVICE=cuda, the models are on a GPU.
 """
 
 import itertools
-import sys
 
 import pytest
-from support import faults, preloaded
-from support.harness import TRAINERS_DIR, Story
+from support.harness import TRAINERS_DIR
 
 POINTS = ["start", "forward", "backward", "step", "stepped", "logged"]
 LIVE_LOOPS = ["Loop", "Accumulate", "Clip", "Scaler", "Average", "TwoOptimizers", "ByHand"]
 LIVE_LOOPS += ["Plateau", "Frozen"]
 STEPS = 16
-# Otherwise a large model spends most of a step in page faults.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    path = tmp_path_factory.mktemp("torch") / "socket"
-    story = Story()
-    try:
-        story.spawn([sys.executable, "-m", preloaded.__name__, "serve", path], KEEP_FREED_MEMORY)
-        story.wait_for("preloaded")
-        yield path
-    finally:
-        story.close()
 
 
 @pytest.fixture
-def train(start_job, server, tmp_path_factory):
+def train(start_with_faults):
     def start(loop, workers=2, planned=(), steps=STEPS, env=None, **flags):
-        directory = tmp_path_factory.mktemp("faults")
-        paths = [faults.plan(directory, *fault) for fault in planned]
         script = [TRAINERS_DIR / "torch/live_loops.py", loop, steps]
-        command = [sys.executable, "-S", preloaded.__file__, "run", server, *script]
-        job = start_job(workers, command, env={"FAULTS": str(directory), **(env or {})}, **flags)
-        job.faults = paths
-        return job
+        return start_with_faults(workers, script, planned, env, **flags)
 
     return start
 

@@ -7,7 +7,6 @@ and the like. They are found by comparing attributes before and after each pass.
 import hashlib
 import io
 import pickle
-import random
 import weakref
 from collections.abc import Iterator, Sized
 from typing import Any, cast
@@ -16,9 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..state.adapters import adapter_for
+from ..state.adapters import GENERATORS, adapter_for
 
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _SCALARS = (bool, int, float, str, type(None), np.generic)
 _SAMPLERS = ("sampler", "batch_sampler")
 
@@ -86,7 +84,7 @@ class Attributes:
     def begin(self) -> None:
         """A generator is kept from the first pass on, as the script may not have seeded it."""
         for name, owner, key in self._places():
-            if name in self._changed or isinstance(getattr(owner, key), _GENERATORS):
+            if name in self._changed or isinstance(getattr(owner, key), GENERATORS):
                 self._changed[name] = self._start[name]
 
     def _is_initial(self, name: str) -> bool:
@@ -127,7 +125,7 @@ class Attributes:
         for path, owner in self._owners():
             for key, value in vars(owner).items():
                 is_plain = isinstance(value, _SCALARS) or _is_list_of_scalars(value)
-                if isinstance(value, _GENERATORS) or (is_plain and owner is not self._loader):
+                if isinstance(value, GENERATORS) or (is_plain and owner is not self._loader):
                     yield f"{path}.{key}", owner, key
 
     def _take(self) -> dict[str, bytes]:

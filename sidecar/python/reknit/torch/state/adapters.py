@@ -81,6 +81,7 @@ _BY_TYPE: dict[type, Adapter] = {
         lambda r: r.bit_generator.state, lambda r, s: setattr(r.bit_generator, "state", s), True
     ),
 }
+GENERATORS = tuple(kind for kind, adapter in _BY_TYPE.items() if adapter.is_random)
 _COLLECTION = Adapter(copy.copy, _put_collection)
 
 

@@ -25,14 +25,15 @@ from .fsdp import Sharding
 from .gradients import Gradients, parameters_of
 from .live import LiveState
 from .replicas import Replicas
+from .variables.variables import Variables
 
 # The shared part's first item. Checkpoint directories of format 1 have _FULL, with no reason.
 _FULL, _BOUNDARY = 1, 2
 
 
 class Checkpointer:
-    def __init__(self, context: Context, objects: Mapping[str, object]) -> None:
-        """Those of `objects` that can be are restored in place."""
+    def __init__(self, context: Context, objects: Mapping[str, object], *, frames: bool) -> None:
+        """Those of `objects` that can be are restored in place. With `frames`, so are variables."""
         self._context = context
         named = [*objects.items()]
         named += [item for name, value in objects.items() for item in stateful_within(name, value)]
@@ -62,6 +63,17 @@ class Checkpointer:
         self.own_bytes = 0  # in the last checkpoint
         self.comparison_due = False  # at the next boundary; Policy makes all ranks agree on it
         self._boundaries = 0
+        self.variables = Variables(self.objects, enabled=frames)
+        self._required_grad = {p: p.requires_grad for p in self.parameters()}
+
+    def look_at_variables(self) -> bool:
+        """Returns whether they have tensors that the ranks have yet to compare."""
+        self.variables.look()
+        lendable = self.variables.lendable()
+        if lendable.keys() != self.replicas.in_variables.keys():
+            self.replicas.in_variables = lendable
+            self.replicas.find_parameters()
+        return not self.replicas.untrained.keys() >= lendable.keys()
 
     def parameters(self) -> list[Tensor]:
         found: list[Tensor] = [p for model in self.models for p in model.parameters()]
@@ -79,6 +91,7 @@ class Checkpointer:
         gradients = self._gradients.take(parameters)
         world = self._context.world
         if self.full_because:
+            self.variables.look()
             tensors = dict(self._replicated(parameters, gradients))
         else:
             self._prepare_boundary(len(parameters))
@@ -86,7 +99,13 @@ class Checkpointer:
         states, generators = self._take(random=False), self._take(random=True)
         flags = [model.require_forward_param_sync for model in _ddp.instances()]
         keys = {id(tensor): key for key, tensor in tensors.items()}
-        own = self._codec.encode((position, states, attributes, gradients, flags), keys)
+        required = self._required_grad.items()
+        toggled = {
+            n: not first for n, (p, first) in enumerate(required) if p.requires_grad != first
+        }
+        own = self._codec.encode(
+            (position, states, attributes, gradients, flags, toggled, self.variables.take()), keys
+        )
         self.own_bytes = codec.size_of(own)
         for_newcomers = (
             world.broadcast_object(own, world.active[0]) if self._context.elastic else None
@@ -113,7 +132,7 @@ class Checkpointer:
             )
 
     def _prepare_boundary(self, parameter_count: int) -> None:
-        if parameter_count != len(self.replicas.names):
+        if parameter_count + len(self.replicas.in_variables) != len(self.replicas.names):
             self.replicas.find_parameters()
         # The second shows which untrained parameters a step changes.
         if self._boundaries < 2 or self.comparison_due or self._context.world.checkpoint_due:
@@ -134,8 +153,8 @@ class Checkpointer:
         if name := self.replicas.changed_though_frozen():
             lending.roll_back(f"{name!r} was taken for frozen, and has begun to change")
 
-    def restore(self, saved: Checkpoint, attributes: dict[str, object]) -> Any:
-        """Returns the position."""
+    def restore(self, saved: Checkpoint, attributes: dict[str, object], *, again: bool) -> Any:
+        """Returns the position. One inside an epoch is restored `again` after its first lines."""
         if not (isinstance(saved.shared, tuple) and saved.shared[0] in (_FULL, _BOUNDARY)):
             raise UsageError("this checkpoint was not made by this version of reknit.torch.State")
         kind, shared, for_newcomers, *rest = saved.shared
@@ -146,10 +165,10 @@ class Checkpointer:
             self.replicas.untrained = {key: tuple(v) for key, v in json.loads(shared).items()}
             self._boundaries = rest[0]
             shared, lent = {}, {name: parameter for parameter, name in self.replicas.names.items()}
-            lent = self.live.tensors | lent
+            lent = self.live.tensors | lent | self.variables.tensors()
         elif rest:
             self.full_because = rest[0]
-        position, states, values, gradients, flags = self._codec.decode(own, shared, lent)
+        position, states, values, gradients, flags, *more = self._codec.decode(own, shared, lent)
         if differing := states.keys() ^ self._names(random=False):
             raise codec.differing(differing)
         if generators:
@@ -160,6 +179,13 @@ class Checkpointer:
                 if name in states:
                     adapter.put(self.objects.get(name), states[name])
         attributes.update(values)
+        if more:  # which format 1 lacks
+            toggled, variables = more
+            for number, (parameter, first) in enumerate(self._required_grad.items()):
+                parameter.requires_grad_(toggled.get(number, first))
+            before_epoch = not again and position[2][0] > 0
+            self.variables.put(variables, before_epoch=before_epoch, is_newcomer=not generators)
+            self.look_at_variables()
         self._gradients.put(self.parameters(), gradients)
         for model, flag in zip(_ddp.instances(), flags, strict=True):
             model.require_forward_param_sync = flag

@@ -20,13 +20,16 @@ from .checkpoint import Checkpointer
 from .checks import Checks
 from .policy import Policy
 
+_FIRST_ITERATIONS = 10  # in which a script is refused for what it would lose
+
 
 class State:
     """All that a restarted rank needs to go on. Its loops restore it first, and checkpoint it.
 
     Pass models, optimizers, schedulers, a GradScaler, generators, and whatever else has
     `state_dict` and `load_state_dict`. Keywords become attributes. Those, and any that you set
-    later, are kept for each rank, as are buffers, sharded tensors and the global generators.
+    later, are kept for each rank, as are buffers, sharded tensors, the global generators, and the
+    variables that the loop carries from one iteration to the next.
     """
 
     __slots__ = ("__dict__", "_loop")
@@ -42,7 +45,7 @@ class State:
         for name in attributes.keys() & dir(State):
             raise UsageError(f"State has a `{name}` of its own: use that, or another keyword")
         vars(self).update(attributes)
-        self._loop = _Loop(named, vars(self))
+        self._loop = _Loop(named, vars(self), frames=True)
 
     if TYPE_CHECKING:
 
@@ -88,7 +91,11 @@ class _Loop:
     loop finds the loop's variables set, on a restarted rank too.
     """
 
-    def __init__(self, objects: dict[str, object], attributes: dict[str, Any]) -> None:
+    def __init__(
+        self, objects: dict[str, object], attributes: dict[str, Any], *, frames: bool = False
+    ) -> None:
+        """With `frames`, it keeps the variables of the code that runs it."""
+        self._frames = frames
         self._context = current_context()
         self._objects = objects
         self._attributes = attributes
@@ -102,6 +109,7 @@ class _Loop:
 
     def steps(self, count: int, every: int) -> Iterator[int]:
         with self._running(every):
+            self._checkpointer.variables.count_from("steps", self.step, resumes=True)
             while self.step < count:
                 self._checkpoint_if_due(last=self._is_last(count - self.step))
                 with self._iteration():
@@ -110,10 +118,12 @@ class _Loop:
 
     def epochs(self, count: int, every: int) -> Iterator[int]:
         with self._running(every):
+            self._checkpointer.variables.count_from("epochs", self.epoch, resumes=True)
             while self.epoch < count:
                 self._in_last_epoch = self.epoch == count - 1
                 if not self._resuming:
                     self._checkpoint_if_due(last=self._in_last_epoch and self.step == 0)
+                    self._checkpointer.variables.begin_epoch()
                 self._epoch_began, self._passes = self._context.settle(), 0
                 with self._iteration():
                     yield self.epoch
@@ -131,6 +141,7 @@ class _Loop:
         if self._resuming:
             self._checkpointer.borrow(self._resuming)
         self._resuming = None
+        self._checkpointer.variables.count_from("batches", first, resumes=first > 0)
         models, place = self._checkpointer.models, (first, position)
         with self._loaders.open(loader, models, self.epoch, self._passes, place) as sampler:
             yield from self._pass(sampler, first, repeatable, self._end_of(loader))
@@ -189,7 +200,8 @@ class _Loop:
                 "phases, and tell them apart by state.step or state.epoch"
             )
         self._every = every
-        self._checkpointer = Checkpointer(context, {**self._objects, **self._attributes})
+        objects = {**self._objects, **self._attributes}
+        self._checkpointer = Checkpointer(context, objects, frames=self._frames)
         self._checks: Checks | None = Checks(self._checkpointer)
         self._ddps = _ddp.instances()
         self._policy = Policy(context, self._checkpointer)
@@ -210,6 +222,7 @@ class _Loop:
             finally:
                 context.in_loop, self._epoch_began = False, None
                 self._loaders.clear()
+                self._checkpointer.variables.close()
 
     def _load(self) -> None:
         saved = self._context.world.load_checkpoint()
@@ -232,7 +245,8 @@ class _Loop:
 
     def _restore(self, saved: Checkpoint) -> tuple[int, Any]:
         """Returns the place in the epoch: the next batch's number, and the sampler's position."""
-        self.step, self.epoch, place, *carried = self._checkpointer.restore(saved, self._attributes)
+        position = self._checkpointer.restore(saved, self._attributes, again=bool(self._resuming))
+        self.step, self.epoch, place, *carried = position
         self._loaders.carried = Carried(*carried)
         self._saved_at = (self.step, self.epoch)
         return place  # type: ignore[no-any-return]
@@ -269,6 +283,8 @@ class _Loop:
         if self._checks:
             self._checks.after_first_iteration()
             self._checks = None
+        is_early = max(self.step, self.epoch) < _FIRST_ITERATIONS
+        self._checkpointer.variables.check_iterators(refuse=is_early)
 
     def _ddp_accumulates(self, *, world: bool = False) -> bool:
         return any(model.accumulating and (model.spans_world or not world) for model in self._ddps)

@@ -52,7 +52,7 @@ class Policy:
             return False
         stepped = bool(self._live.steps)
         holds_gradients = not (stepped or first) and self._checkpointer.holds_gradients()
-        compare = self._checkpointer.comparison_due
+        compare = self._checkpointer.look_at_variables() or self._checkpointer.comparison_due
         votes = np.array([unreduced, stepped, holds_gradients, compare, *self._obstacles()])
         unreduced, stepped, holds_gradients, compare, *seen = world.allreduce(votes, op="or")
         self._checkpointer.comparison_due = bool(compare)

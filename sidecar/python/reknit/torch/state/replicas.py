@@ -37,6 +37,7 @@ class Replicas:
         self.untrained: dict[str, tuple[int, int | None]] = {}
         self.has_borrowed = False  # since the last comparison
         self.names: dict[Tensor, str] = {}
+        self.in_variables: dict[str, Tensor] = {}  # they count as untrained parameters
         self.find_parameters()
 
     def find_parameters(self) -> None:
@@ -45,6 +46,8 @@ class Replicas:
             for name, parameter in model.named_parameters(prefix):
                 if is_lendable(parameter):
                     self.names.setdefault(parameter, name)
+        for name, tensor in self.in_variables.items():
+            self.names.setdefault(tensor, name)
 
     def trained_by(self, optimizer: Optimizer) -> list[Tensor]:
         return [
@@ -87,6 +90,8 @@ class Replicas:
             tensors |= untrained
         elif first:
             tensors = {name: t for name, t in tensors.items() if name not in untrained}
+        else:
+            tensors |= {n: t for n, t in self.in_variables.items() if n not in self.untrained}
         world = self._context.world
         own = world._lending.digests([region_of(*item) for item in tensors.items()])
         gathered = world.allgather_object((own, [*untrained], self.has_borrowed))

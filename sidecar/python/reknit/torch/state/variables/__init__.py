@@ -1,0 +1,1 @@
+"""Keeps the variables that a loop carries from one iteration to the next."""

@@ -1,0 +1,74 @@
+"""Reads from a function's bytecode which variables it may still need."""
+
+import dis
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+# The last is left out of the flow, or no assignment inside a `with` would count as certain.
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "WITH_EXCEPT_START")
+_ALWAYS_JUMP = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
+
+
+def is_function(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_OPTIMIZED)
+
+
+@functools.cache
+def globals_of(code: CodeType) -> frozenset[str]:
+    """The global names that it and the functions inside it use."""
+    names = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+    inner = (globals_of(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(names.union(*inner))
+
+
+def _accesses(code: CodeType, instruction: dis.Instruction) -> Iterator[tuple[bool, str]]:
+    """For each of the frame's variables that it touches, whether it sets it, and the name."""
+    name, argument = instruction.opname, instruction.argval
+    if isinstance(argument, CodeType) and not is_function(code):
+        yield from ((False, each) for each in globals_of(argument))
+    elif name.endswith(("_NAME", "_GLOBAL")) and name != "IMPORT_NAME":
+        if not is_function(code):
+            yield name.startswith("STORE"), argument
+    elif instruction.opcode in (*dis.haslocal, *dis.hasfree):
+        # From Python 3.13 on, one such as STORE_FAST_LOAD_FAST has two variables.
+        verbs = [word for word in name.split("_") if word in ("LOAD", "STORE", "DELETE")]
+        variables = argument if isinstance(argument, tuple) else [argument]
+        yield from ((verb == "STORE", each) for verb, each in zip(verbs, variables, strict=False))
+
+
+@functools.cache
+def live_after(code: CodeType, offset: int, *, loop_ends: bool = False) -> frozenset[str]:
+    """The variables that may be read before they are set, after the instruction at `offset`.
+
+    If that is a `for`, it makes another iteration, unless `loop_ends`.
+    """
+    bytecode = dis.Bytecode(code)
+    instructions = list(bytecode)
+    numbers = {each.offset: number for number, each in enumerate(instructions)}
+    handlers = getattr(bytecode, "exception_entries", ())  # Python 3.10 has jumps instead
+    start = sum(each.offset <= offset for each in instructions)
+    if loop_ends and instructions[start - 1].opname == "FOR_ITER":
+        start = numbers[instructions[start - 1].argval]
+    live: set[str] = set()
+    certain: dict[int, frozenset[str]] = {}  # set on every path to an instruction
+    pending: list[tuple[int, frozenset[str]]] = [(start, frozenset())]
+    while pending:
+        number, assigned = pending.pop()
+        if number == len(instructions) or (number in certain and certain[number] <= assigned):
+            continue
+        assigned = certain[number] = certain.get(number, assigned) & assigned
+        at = instructions[number]
+        pending += [(numbers[h.target], assigned) for h in handlers if h.start <= at.offset < h.end]
+        for sets, name in _accesses(code, at):
+            if sets:
+                assigned |= {name}
+            elif name not in assigned:
+                live.add(name)
+        if at.opname not in (*_ENDS, *_ALWAYS_JUMP):
+            pending.append((number + 1, assigned))
+        if at.opcode in _JUMPS:
+            pending.append((numbers[at.argval], assigned))
+    return frozenset(live)

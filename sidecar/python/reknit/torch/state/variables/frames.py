@@ -1,0 +1,122 @@
+"""Finds the frames that run State's loops, and reads and writes their variables."""
+
+import ctypes
+import functools
+import gc
+import inspect
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import Tensor
+
+from .bytecode import is_function
+
+_OURS = f"{Path(__file__).parents[3]}{os.sep}"
+_INSTALLED = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+_LIBRARIES = (_OURS, "<frozen", *(f"{path}{os.sep}" for path in _INSTALLED))
+# Before Python 3.13, a function's f_locals is a copy.
+_LOCALS_ARE_COPIED = sys.version_info < (3, 13)
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS)
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_caller(frame: FrameType) -> bool:
+    """A generator, such as a progress bar's, only passes the iterations on."""
+    code = frame.f_code
+    if code.co_flags & inspect.CO_GENERATOR or is_ours(code):
+        return False
+    return frame.f_globals.get("__name__") != "contextlib"
+
+
+class Script:
+    """The code that has just begun a loop. It holds no frame, which would keep the loop open."""
+
+    def __init__(self) -> None:
+        frame = next(filter(_is_caller, _stack()))
+        self._outermost = id(frame), frame.f_code
+        package = frame.f_globals.get("__package__") or frame.f_globals.get("__name__", "")
+        self._packages = {"__main__", package.partition(".")[0]}
+        self.has_module = functools.cache(self._has_module)
+
+    def _has_module(self, name: str | None) -> bool:
+        """Whether it is the user's: not installed, or in the package that has the loop."""
+        if (name or "").partition(".")[0] in self._packages:
+            return True
+        path = getattr(sys.modules.get(name or ""), "__file__", None)
+        return bool(path and not path.startswith(_LIBRARIES) and "site-packages" not in path)
+
+    def frames(self) -> dict[str, FrameType]:
+        """From that of the outer loop inwards, by names that a restarted rank gives them too."""
+        stack = list(_stack())
+        outermost = (each for each in stack if (id(each), each.f_code) == self._outermost)
+        last = next(outermost, None) or next(filter(_is_caller, stack))
+        inwards = stack[stack.index(last) :: -1]
+        own = [each for each in inwards if self.has_module(each.f_globals.get("__name__"))]
+        return {f"{depth} {each.f_code.co_name}": each for depth, each in enumerate(own)}
+
+
+def read(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
+    variables = frame.f_locals
+    values = {name: variables[name] for name in sorted(names) if name in variables}
+    if _LOCALS_ARE_COPIED and is_function(frame.f_code):
+        # The copy would keep this step's outputs in memory through the next.
+        for name in [name for name, value in variables.items() if isinstance(value, Tensor)]:
+            del variables[name]
+    return values
+
+
+def write(frame: FrameType, values: Mapping[str, object]) -> None:
+    frame.f_locals.update(values)
+    if _LOCALS_ARE_COPIED and is_function(frame.f_code):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+class Enumerations:
+    """Finds the `enumerate` around a loop that is beginning. No variable holds it."""
+
+    def __init__(self) -> None:
+        self._without: set[tuple[CodeType, int]] = set()  # a search that fails is slow
+
+    def find(self) -> "enumerate[Any] | None":
+        stack = list(_stack())
+        caller = next(filter(_is_caller, stack))
+        loop = caller.f_code, caller.f_lasti
+        if "enumerate" not in caller.f_code.co_names or loop in self._without:
+            return None
+        inner = stack[: stack.index(caller)]
+        for generation in range(3):
+            for each in gc.get_objects(generation):
+                if type(each) is enumerate and getattr(_parts(each)[0], "gi_frame", 0) in inner:
+                    return each
+        self._without.add(loop)
+        return None
+
+
+def _parts(counter: "enumerate[Any]") -> Any:
+    return counter.__reduce__()[1]
+
+
+def count_of(counter: "enumerate[Any]") -> int:
+    return int(_parts(counter)[1])
+
+
+def set_count(counter: "enumerate[Any]", count: int) -> None:
+    """Python has no way to. The count is the object's first field."""
+    field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+    assert field.value == count_of(counter)
+    field.value = count

@@ -1,0 +1,179 @@
+"""Pickles the values of variables, apart from what a restarted rank has or makes by itself."""
+
+import io
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...._core.pickling import Unpickler
+from .fingerprints import COLLECTIONS, SCALARS
+from .iterators import is_iterator
+from .watch import DATA, Contents, Watch
+
+# A pickle, and the tensors and arrays that it leaves to the checkpoint's codec.
+Pickled = tuple[bytes, list[Any]]
+
+_LONG = 64  # items, from which a call of Python's for each one is too slow
+
+
+def _left_out(*_: object) -> None:
+    """Stands for what is no training state, such as a file. A defaultdict wants it callable."""
+
+
+class _DataPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        raise pickle.PicklingError  # it is not called for numbers, strings and plain collections
+
+
+class Pickler(pickle.Pickler):
+    def __init__(self, watch: Watch, picklable: dict[type, bool]) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
+        self._watch, self._picklable = watch, picklable
+        self._outside: list[Any] = []
+        self._seen: dict[int, tuple[Any, Any]] = {}
+        self.is_whole = True
+
+    def pickled(self, value: object) -> Pickled:
+        self.dump(value)
+        return self._stream.getvalue(), self._outside
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, SCALARS) or type(value) is tuple:
+            return None
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, self._describe(value)
+        return self._seen[id(value)][1]
+
+    def _describe(self, value: Any) -> Any:
+        if type(value) is Contents:
+            return self._put_outside("outside", value.tensor)
+        if name := self._watch.names.get(id(value)):
+            return "known", name
+        if isinstance(value, Tensor) or (type(value) is np.ndarray and not value.dtype.hasobject):
+            return self._put_outside("outside", value)
+        if type(value) in (list, dict, set) and len(value) > _LONG:
+            return self._describe_long(value)
+        if isinstance(value, type):
+            is_local = "<locals>" in value.__qualname__
+            return ("class", value.__module__, value.__qualname__) if is_local else None
+        if self._is_state(value):
+            return None
+        self.is_whole = False
+        return ("left out",)
+
+    def _put_outside(self, kind: str, value: object) -> tuple[str, int]:
+        self._outside.append(value)
+        return kind, len(self._outside) - 1
+
+    def _describe_long(self, items: Any) -> Any:
+        """A history of losses grows for as long as the job runs."""
+        numbers = type(items) is list and set(map(type, items)) == {Tensor} and items[0].ndim == 0
+        if numbers and len({(t.shape, t.dtype, t.device) for t in items}) == 1:
+            with torch.no_grad():
+                return self._put_outside("stacked", torch.stack(items))
+        stream = io.BytesIO()
+        try:
+            _DataPickler(stream, pickle.HIGHEST_PROTOCOL).dump(items)
+        except pickle.PicklingError:
+            return None
+        return self._put_outside("data", stream.getvalue())
+
+    def _is_state(self, value: Any) -> bool:
+        kind = type(value)
+        if isinstance(value, FunctionType):
+            return "<" not in value.__qualname__
+        if isinstance(value, (*DATA, ModuleType)) or kind.__module__.startswith("reknit."):
+            return False
+        if isinstance(value, (*COLLECTIONS, nn.Module, Optimizer, MethodType)):
+            return True
+        if self._watch.is_open(value) and not kind.__module__.startswith("torchdata."):
+            return True
+        if is_iterator(value):
+            return False
+        if kind not in self._picklable:
+            try:
+                self._picklable[kind] = bool(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+            except Exception:
+                self._picklable[kind] = False
+        return self._picklable[kind]
+
+
+class _Unpickler(Unpickler):
+    def __init__(self, pickled: Pickled, watch: Watch) -> None:
+        super().__init__(io.BytesIO(pickled[0]))
+        self._outside, self._watch = pickled[1], watch
+        self._made: dict[int, Any] = {}
+
+    def persistent_load(self, description: Any) -> Any:
+        kind, *details = description
+        if kind == "known":
+            return self._watch.known.get(details[0], _left_out)
+        if kind == "class":
+            named = (c for c in _subclasses(object) if [c.__module__, c.__qualname__] == details)
+            return next(named)
+        if kind == "left out":
+            return _left_out
+        value = self._outside[details[0]]
+        if kind == "outside":
+            return value
+        if details[0] not in self._made:
+            made = pickle.loads(value) if kind == "data" else [each.clone() for each in value]
+            self._made[details[0]] = made
+        return self._made[details[0]]
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    """The newest first, as a function that is called again makes its classes again."""
+    children: list[type] = type.__subclasses__(kind)
+    for each in reversed(children):
+        yield each
+        yield from _subclasses(each)
+
+
+def unpickle(pickled: Pickled, watch: Watch) -> Any:
+    return _Unpickler(pickled, watch).load()
+
+
+class Settler:
+    """Fills the gaps in a saved value from the value that the variable has now."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._seen: dict[int, object] = {}
+
+    def __call__(self, saved: Any, present: Any) -> Any:
+        if saved is _left_out:
+            return present
+        if isinstance(saved, SCALARS) or id(saved) in self._watch.names or id(saved) in self._seen:
+            return saved
+        self._seen[id(saved)] = saved
+        if isinstance(saved, dict):
+            self._settle_dict(saved, present if isinstance(present, dict) else {})
+        elif type(saved) in (list, tuple, deque):
+            others = dict(enumerate(present)) if isinstance(present, list | tuple | deque) else {}
+            items = [self(item, others.get(number)) for number, item in enumerate(saved)]
+            if type(saved) is tuple:
+                return tuple(items)
+            saved.clear()
+            saved.extend(items)
+        elif not isinstance(saved, type) and self._watch.is_open(saved):
+            self(vars(saved), vars(present) if type(present) is type(saved) else None)
+        return saved
+
+    def _settle_dict(self, saved: dict[Any, Any], present: dict[Any, Any]) -> None:
+        if isinstance(saved, defaultdict):
+            factory = getattr(present, "default_factory", None)
+            saved.default_factory = self(saved.default_factory, factory)
+        for key, value in list(saved.items()):
+            if value is _left_out and key not in present:
+                del saved[key]
+            elif (settled := self(value, present.get(key))) is not value:
+                saved[key] = settled

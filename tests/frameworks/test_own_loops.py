@@ -1,0 +1,71 @@
+"""After a fault, a script's own loop gives the undisturbed result, or it was refused by name."""
+
+import pytest
+from support.harness import TRAINERS_DIR
+
+THOROUGH = pytest.mark.thorough
+KILLS = [(2, "stepped", 1, "trainer"), (5, "start", 0, "worker"), (7, "stepped", 0, "trainer")]
+KILLS += [(10, "start", 1, "trainer"), (12, "finished", 0, "trainer")]
+
+
+@pytest.fixture
+def train(start_with_faults):
+    def start(loop, planned=(), env=None, workers=2, **flags):
+        script = [TRAINERS_DIR / "torch/own_loops.py", loop]
+        return start_with_faults(workers, script, planned, env, **flags)
+
+    return start
+
+
+def outcome(job):
+    job.finish()
+    assert "Traceback" not in job.output
+    assert not any(path.exists() for path in job.faults), "a fault did not strike"
+    found = {}
+    for event in job.events("trainer_result"):
+        result = event["model"], event["values"]
+        assert found.setdefault(event["rank"], result) == result
+    assert len(found) == 2
+    return found
+
+
+@pytest.mark.parametrize(
+    ("loop", "mode"),
+    [
+        ("prefetch", "live"),
+        ("meters", "live"),
+        ("averages", "live"),
+        ("module", "full"),
+        pytest.param("module", "live", marks=THOROUGH),
+        *(
+            pytest.param(loop, "full", marks=THOROUGH)
+            for loop in ("prefetch", "meters", "averages")
+        ),
+    ],
+)
+def test_variables_that_carry_over_survive_kills(train, loop, mode):
+    env = {"FULL": "1"} if mode == "full" else {}
+    expected = outcome(train(loop, env=env))
+    job = train(loop, KILLS, env)
+    assert outcome(job) == expected
+    assert not job.events("rolled_back")
+    assert job.events("state_kept")[-1]["mode"] == mode
+
+
+@THOROUGH
+@pytest.mark.parametrize("loop", ["prefetch", "meters", "averages"])
+def test_variables_survive_a_notice_and_the_loss_of_every_trainer(train, loop):
+    expected = outcome(train(loop))
+    job = train(loop, [(1, "start", 0, "notice")], {"STEP_DELAY": "0.3"}, spares=1)
+    assert outcome(job) == expected
+    assert job.events("handed_over")
+    job = train(loop, [(9, "stepped", rank, "trainer") for rank in (0, 1)])
+    assert outcome(job) == expected
+    assert job.events("rolled_back")
+
+
+def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
+    job = train("iterators", workers=1)
+    job.wait_for_text("UsageError: the loop reads the iterator")
+    assert "iterator `cycle`, `pairs`, `rows`, `stream` across" in job.output
+    assert not job.events("trainer_result")

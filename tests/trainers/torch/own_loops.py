@@ -1,0 +1,197 @@
+"""Usage: own_loops.py LOOP
+
+Loops in the styles of training scripts, which give State only the model and the optimizer.
+With $FULL, an optimizer's step has a closure, so that the job makes full checkpoints.
+"""
+
+import collections
+import copy
+import io
+import itertools
+import os
+import sys
+import time
+
+import numpy as np
+import reknit
+import torch
+import torch.distributed as dist
+from support.faults import strike
+from support.torch_common import digest, report
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from tqdm import tqdm
+
+STEPS = 12
+updates = 0
+
+
+def set_up(width=8, **options):
+    torch.manual_seed(dist.get_rank())
+    network = nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, 1))
+    model = reknit.torch.DDP(network, **options)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    return model, optimizer, reknit.torch.State(model, optimizer)
+
+
+def update(model, optimizer, state, inputs):
+    global updates
+    strike(state.step, "start")
+    time.sleep(float(os.environ.get("STEP_DELAY", 0)))
+    optimizer.zero_grad()
+    loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+    loss.backward()
+    optimizer.step(*[lambda: None] * ("FULL" in os.environ))
+    updates += 1
+    strike(state.step, "stepped")
+    return loss.detach()
+
+
+def finish(model, *values):
+    strike(STEPS, "finished")
+    report("trainer_result", model=digest(model.parameters()), values=repr((updates, values)))
+
+
+def prefetch():
+    """Also a layer that thaws, a timer, and what it would be costly or impossible to keep."""
+    model, optimizer, state = set_up(find_unused_parameters=True)
+    first = model.module[0].requires_grad_(False)
+    data, table = torch.randn(1 << 20, 4), np.zeros(5)
+    generator, log = np.random.default_rng(dist.get_rank()), io.StringIO()
+    seen, calls = set(), 0
+
+    def noise():
+        while True:
+            yield torch.rand(8, 4)
+
+    def get_batch():
+        nonlocal calls
+        calls += 1
+        return data[generator.integers(len(data), size=8)] + next(noises) / calls
+
+    noises = noise()
+    batch, mean, best, began = get_batch(), None, 1e9, time.time()
+    history = [torch.zeros(())] * 70
+    for count, step in enumerate(tqdm(state.steps(STEPS, 3), file=log), 100):
+        with torch.enable_grad():
+            large = data * 2
+        if step == 2:
+            first.requires_grad_(True)
+        loss = update(model, optimizer, state, batch + large[0])
+        batch = get_batch()
+        mean = loss if mean is None else 0.9 * mean + 0.1 * loss
+        if loss < best:
+            best = loss.item()
+        history.append(loss)
+        table[step % 5] += loss.item()
+        seen.add(count)
+        print(time.time() - began, file=log)
+        began = time.time()
+        assert state._loop._checkpointer.own_bytes < 50_000
+    finish(model, mean.item(), best, digest(history), table.tolist(), sorted(seen), calls, step)
+
+
+class Meter:
+    def __init__(self, file):
+        self.values, self.total, self.file = collections.deque(maxlen=3), 0.0, file
+
+    def update(self, value):
+        self.values.append(value)
+        self.total += value
+        self.file.flush()
+
+
+class Trainer:
+    """Meters, an epoch in a method of its own, and a sum that steers the rate."""
+
+    def __init__(self):
+        self.model, self.optimizer, self.state = set_up()
+        data = TensorDataset(torch.randn(32, 4))
+        self.loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+        self.samples, self.overall = 0, collections.defaultdict(lambda: Meter(sys.stderr))
+
+    def train_epoch(self, scale):
+        meter, total = Meter(os.fdopen(2, "w", closefd=False)), torch.zeros(())
+        for number, (inputs,) in enumerate(self.state.batches(self.loader)):
+            loss = update(self.model, self.optimizer, self.state, inputs * scale + number)
+            total += loss
+            meter.update(loss.item())
+            self.overall["loss"].update(loss.item())
+            self.samples += len(inputs)
+        dist.all_reduce(total)
+        return total.item(), meter.total, list(meter.values)
+
+    def fit(self):
+        results, scale = [], 1.0
+        for _ in self.state.epochs(3, 3):
+            scale *= 0.9
+            results.append(self.train_epoch(scale))
+            self.optimizer.param_groups[0]["lr"] = 0.1 / (1 + results[-1][0])
+        finish(self.model, results, self.samples, self.overall["loss"].total)
+
+
+def meters():
+    Trainer().fit()
+
+
+def averages():
+    """One is a model that changes through `.data`, and one a dict that begins to change later."""
+    model, optimizer, state = set_up(width=600)
+    teacher = copy.deepcopy(model.module).requires_grad_(False)
+    shadow = {name: value.clone() for name, value in model.state_dict().items()}
+    for step in state.steps(STEPS, 3):
+        inputs = torch.randn(8, 4)
+        update(model, optimizer, state, inputs + teacher(inputs))
+        for mean, now in zip(teacher.parameters(), model.parameters(), strict=True):
+            mean.data.lerp_(now.data, 0.1)
+        if step >= 3:
+            for name, value in model.state_dict().items():
+                shadow[name].lerp_(value, 0.2)
+        assert "FULL" in os.environ or state._loop._checkpointer.own_bytes < 50_000
+    finish(model, digest(teacher.parameters()), digest(shadow.values()))
+
+
+MODULE = """
+model, optimizer, state = set_up()
+x, total = torch.randn(8, 4), 0.0
+for step in state.steps(STEPS, 3):
+    total += update(model, optimizer, state, x).item()
+    x = torch.stack([torch.randn(4) + step for _ in range(8)])
+finish(model, total)
+"""
+
+
+def module():
+    exec(MODULE, globals())
+
+
+class Counting(IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield self.at
+
+
+def forever(items):
+    while True:
+        yield from items
+
+
+def iterators():
+    model, optimizer, state = set_up()
+    stream, rows, idle = iter(Counting()), forever([1, 2, 3, 4]), iter(range(9))
+    cycle, pairs = itertools.cycle(range(50)), zip(itertools.count(), itertools.repeat(1))
+    for step in state.steps(STEPS):
+        scale = next(stream) + next(rows) + sum(iter(range(2)))
+        if step > 0:
+            scale += next(cycle) + next(pairs)[0]
+        update(model, optimizer, state, torch.randn(8, 4) * scale)
+    finish(model, next(idle))
+
+
+if __name__ == "__main__":
+    world = reknit.torch.init()
+    globals()[sys.argv[1]]()
+    dist.destroy_process_group()
