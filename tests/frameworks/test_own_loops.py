@@ -64,6 +64,27 @@ def test_variables_survive_a_notice_and_the_loss_of_every_trainer(train, loop):
     assert job.events("rolled_back")
 
 
+@pytest.mark.parametrize("env", [{"FULL": "1"}, {}], ids=["full", "live"])
+def test_a_restarted_rank_draws_its_set_up_again_and_logs_each_step_once(train, env):
+    planned = [(6, "start", 0, "worker"), (9, "stepped", 1, "trainer")]
+    job = train("unseeded", planned, env)
+    outcome(job)
+    splits = [[each["split"] for each in job.events("trainer_split", rank=r)] for r in (0, 1)]
+    assert all(first == again for first, again in splits)
+    assert splits[0] != splits[1]
+    for rank in (0, 1):
+        assert [each["step"] for each in job.events("trainer_logged", rank=rank)] == [*range(2, 12)]
+
+
+def test_a_rank_that_joins_gets_fresh_random_streams(train):
+    job = train("joiner", [(3, "start", 1, "worker")], min_workers=1, restart_delay="1s")
+    outcome(job)
+    events = job.events("trainer_drew")
+    assert len({each["pid"] for each in events}) == 3
+    draws = [draw for each in events for draw in each["draws"]]
+    assert len(set(draws)) == len(draws)
+
+
 def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
     job = train("iterators", workers=1)
     job.wait_for_text("UsageError: the loop reads the iterator")

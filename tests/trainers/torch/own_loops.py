@@ -9,6 +9,7 @@ import copy
 import io
 import itertools
 import os
+import random
 import sys
 import time
 
@@ -163,6 +164,35 @@ finish(model, total)
 
 def module():
     exec(MODULE, globals())
+
+
+def unseeded():
+    """It also starts late, and logs as the manual says."""
+    split = torch.randperm(1000)[0].item(), random.random(), np.random.rand()
+    report("trainer_split", split=split)
+    model, optimizer, state = set_up()
+    for step in state.steps(STEPS, 4, start=2):
+        update(model, optimizer, state, torch.randn(8, 4))
+        if not world.replaying:
+            report("trainer_logged", step=step)
+    finish(model)
+
+
+def joiner():
+    """It goes on until the job has shrunk and grown again."""
+    model, optimizer, state = set_up()
+    random.seed(world.rank)
+    np.random.seed(world.rank)
+    own, sizes = np.random.default_rng(world.rank), []
+    for _ in state.steps(10_000):
+        draws = [torch.rand(1, dtype=torch.double).item(), random.random(), np.random.rand()]
+        report("trainer_drew", draws=[*draws, own.random()])
+        update(model, optimizer, state, torch.ones(8, 4))
+        sizes.append(len(world.contributors))
+        time.sleep(0.1 * (sizes[-1] == 1))
+        if 1 in sizes and sizes[-3:] == [2, 2, 2]:
+            break
+    finish(model)
 
 
 class Counting(IterableDataset):

@@ -18,6 +18,7 @@ from ..._core import world as core
 from ..._core.errors import UsageError
 from ..._launch import ending, reports
 from .. import _ddp
+from ..data import generators
 from . import gpu, releases
 from .context import Context
 from .process_group import BACKEND, ProcessGroup
@@ -38,6 +39,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
     reports.send(reports.ON_REKNIT, "torch.distributed runs on Reknit's backend")
     ending.finalize_at_exit()
     session.LIBRARY_PATHS += [os.path.dirname(torch.__file__) + os.sep, contextlib.__file__]
+    _draw_as_before(world)
     context = Context(world)
     hook = sys.excepthook
 
@@ -58,6 +60,13 @@ def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
     sys.excepthook = on_uncaught
     _ddp.watch_for_ddp()
     return world
+
+
+def _draw_as_before(world: core.World) -> None:
+    """A restarted rank gets the call's first result, and so the generators of its predecessor."""
+    ranks = world.allgather_object(generators.states(), name="reknit.torch: generators")
+    if (own := ranks[world.rank]) is not None:
+        generators.set_states(own)
 
 
 def _register_backend(context: Context) -> None:

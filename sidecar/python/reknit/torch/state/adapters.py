@@ -112,6 +112,15 @@ def adapter_for(value: object) -> Adapter | None:
     return _COLLECTION if isinstance(value, list | dict | set) else None
 
 
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
 def is_trained(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_leaf and value.requires_grad
 

@@ -19,8 +19,17 @@ from ..._core.world import Checkpoint
 from .. import _ddp
 from ..backend.context import Context
 from ..backend.gpu import check_device
+from ..data.generators import derived_seed, seed, seeds_for_pass
 from . import codec
-from .adapters import GLOBAL_GENERATORS, Adapter, adapter_for, is_trained, stateful_within
+from .adapters import (
+    GENERATORS,
+    GLOBAL_GENERATORS,
+    Adapter,
+    adapter_for,
+    is_trained,
+    reseed,
+    stateful_within,
+)
 from .fsdp import Sharding
 from .gradients import Gradients, parameters_of
 from .live import LiveState
@@ -179,6 +188,8 @@ class Checkpointer:
                 if name in states:
                     adapter.put(self.objects.get(name), states[name])
         attributes.update(values)
+        if not (generators or again):
+            self._seed_newcomer(saved.step)
         if more:  # which format 1 lacks
             toggled, variables = more
             for number, (parameter, first) in enumerate(self._required_grad.items()):
@@ -190,6 +201,16 @@ class Checkpointer:
         for model, flag in zip(_ddp.instances(), flags, strict=True):
             model.require_forward_param_sync = flag
         return position
+
+    def _seed_newcomer(self, step: int) -> None:
+        """Its set-up has seeded it as at the job's start, so it would draw those numbers again."""
+        seeds = seeds_for_pass(f"rank {self._context.world.rank} joins at step {step}")
+        torch.manual_seed(seeds[0])  # the GPU's too
+        seed(seeds)
+        candidates = [*self.objects.values(), *self.variables.generators()]
+        for number, each in enumerate(candidates):
+            if isinstance(each, GENERATORS):
+                reseed(each, derived_seed(seeds[0], number))
 
     def _names(self, *, random: bool) -> list[str]:
         return [name for name, adapter in self._adapters.items() if adapter.is_random == random]

@@ -62,20 +62,23 @@ class State:
         """How many epochs are complete."""
         return self._loop.epoch
 
-    def steps(self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0) -> Iterator[int]:
-        """Yields the steps below `count` that are left.
+    def steps(
+        self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0, *, start: SupportsIndex = 0
+    ) -> Iterator[int]:
+        """Yields the steps below `count` that are left. With no checkpoint, it begins at `start`.
 
         With live state there is a boundary after each optimizer's step. Otherwise it checkpoints
         before the first step, when one is due, and every `checkpoint_every` steps.
         """
-        return self._loop.steps(
-            _count(count, "count"), _count(checkpoint_every, "checkpoint_every")
-        )
-
-    def epochs(self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0) -> Iterator[int]:
-        """Yields the epochs below `count` that are left, and checkpoints as `steps` does."""
         every = _count(checkpoint_every, "checkpoint_every")
-        return self._loop.epochs(_count(count, "count"), every)
+        return self._loop.steps(_count(count, "count"), every, _count(start, "start"))
+
+    def epochs(
+        self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0, *, start: SupportsIndex = 0
+    ) -> Iterator[int]:
+        """Yields the epochs below `count` that are left. It starts and checkpoints like `steps`."""
+        every = _count(checkpoint_every, "checkpoint_every")
+        return self._loop.epochs(_count(count, "count"), every, _count(start, "start"))
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Inside `epochs`, yields the batches that are left. Each is a step."""
@@ -107,8 +110,8 @@ class _Loop:
         self._passes = 0  # over a loader, in this epoch
         self._loaders = Passes(self._context)
 
-    def steps(self, count: int, every: int) -> Iterator[int]:
-        with self._running(every):
+    def steps(self, count: int, every: int, start: int) -> Iterator[int]:
+        with self._running(every, (start, 0)):
             self._checkpointer.variables.count_from("steps", self.step, resumes=True)
             while self.step < count:
                 self._checkpoint_if_due(last=self._is_last(count - self.step))
@@ -116,8 +119,8 @@ class _Loop:
                     yield self.step
                 self.step += 1
 
-    def epochs(self, count: int, every: int) -> Iterator[int]:
-        with self._running(every):
+    def epochs(self, count: int, every: int, start: int) -> Iterator[int]:
+        with self._running(every, (0, start)):
             self._checkpointer.variables.count_from("epochs", self.epoch, resumes=True)
             while self.epoch < count:
                 self._in_last_epoch = self.epoch == count - 1
@@ -192,7 +195,7 @@ class _Loop:
         return False
 
     @contextlib.contextmanager
-    def _running(self, every: int) -> Iterator[None]:
+    def _running(self, every: int, start: tuple[int, int] = (0, 0)) -> Iterator[None]:
         context = self._context
         if not context.in_set_up:
             raise UsageError(
@@ -200,6 +203,7 @@ class _Loop:
                 "phases, and tell them apart by state.step or state.epoch"
             )
         self._every = every
+        self.step, self.epoch = self._start = start
         objects = {**self._objects, **self._attributes}
         self._checkpointer = Checkpointer(context, objects, frames=self._frames)
         self._checks: Checks | None = Checks(self._checkpointer)
@@ -283,8 +287,8 @@ class _Loop:
         if self._checks:
             self._checks.after_first_iteration()
             self._checks = None
-        is_early = max(self.step, self.epoch) < _FIRST_ITERATIONS
-        self._checkpointer.variables.check_iterators(refuse=is_early)
+        made = max(self.step - self._start[0], self.epoch - self._start[1])
+        self._checkpointer.variables.check_iterators(refuse=made < _FIRST_ITERATIONS)
 
     def _ddp_accumulates(self, *, world: bool = False) -> bool:
         return any(model.accumulating and (model.spans_world or not world) for model in self._ddps)

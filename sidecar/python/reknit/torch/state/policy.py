@@ -46,6 +46,9 @@ class Policy:
         unreduced = self._accumulates() or self._checkpointer.sharding.accumulating
         if self._checkpointer.full_because:
             if not (wanted or world.checkpoint_due):
+                # This tells a restarted rank that the step before is over, and so is `replaying`.
+                if not any(model.accumulating and model.spans_world for model in self._ddps):
+                    world.barrier()
                 return False
             return not world.allreduce(np.array([unreduced]), op="or")[0]
         if any(model.accumulating and model.spans_world for model in self._ddps):
