@@ -178,9 +178,10 @@ def test_ranks_whose_weights_differ_fail_the_job(train):
     assert "the ranks' copies of 'argument 1" in train("Drift").failure()
 
 
-@pytest.mark.parametrize(("loop", "last"), [("Average", 5), ("Accumulate", 3)])
-def test_a_new_job_trains_on_from_the_last_boundary(train, tmp_path, loop, last):
-    train(loop, steps=6, checkpoint_dir=tmp_path).finish()
+@pytest.mark.parametrize(("loop", "steps", "last"), [("Average", 6, 6), ("Accumulate", 7, 6)])
+def test_a_new_job_trains_on_from_the_last_boundary(train, tmp_path, loop, steps, last):
+    """There is none after the last step while gradients wait for an optimizer's."""
+    train(loop, steps=steps, checkpoint_dir=tmp_path).finish()
     job = train(loop, planned=[(last, "logged", 1, "trainer")], steps=9, checkpoint_dir=tmp_path)
     assert outcome(job, "weights") == outcome(train(loop, steps=9), "weights")
     assert job.events("resumed_from_disk", step=last)

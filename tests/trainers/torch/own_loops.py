@@ -1,4 +1,4 @@
-"""Usage: own_loops.py LOOP
+"""Usage: own_loops.py LOOP [FILE]
 
 Loops in the styles of training scripts, which give State only the model and the optimizer.
 With $FULL, an optimizer's step has a closure, so that the job makes full checkpoints.
@@ -193,6 +193,29 @@ def joiner():
         if 1 in sizes and sizes[-3:] == [2, 2, 2]:
             break
     finish(model)
+
+
+def exported():
+    """Saves what reknit.export should find. Its tensors span blocks, are tied, or are frozen."""
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(4, 601), *(nn.Linear(601, 601) for _ in range(3)))
+    network.extend([nn.BatchNorm1d(601), nn.Linear(601, 1)])
+    network[1].requires_grad_(False)
+    network[3].weight = network[2].weight
+    if "SHARDED" in os.environ:
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(network)
+    else:
+        model = reknit.torch.DDP(network)
+    other = nn.Conv2d(2, 3, 2).to(torch.bfloat16, memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    state = reknit.torch.State(model, optimizer, other=other, meter=Meter(None))
+    for _ in state.steps(3):
+        update(model, optimizer, state, torch.randn(8, 4))
+    whole = {k: getattr(t, "full_tensor", t.detach)() for k, t in network.state_dict().items()}
+    if world.rank == 0:
+        torch.save([whole, other.state_dict()], sys.argv[2])
 
 
 class Counting(IterableDataset):

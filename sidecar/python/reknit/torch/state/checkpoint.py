@@ -36,8 +36,8 @@ from .live import LiveState
 from .replicas import Replicas
 from .variables.variables import Variables
 
-# The shared part's first item. Checkpoint directories of format 1 have _FULL, with no reason.
-_FULL, _BOUNDARY = 1, 2
+# The shared part's first item. Checkpoint directories of format 1 have FULL, with no reason.
+FULL, BOUNDARY = 1, 2
 
 
 class Checkpointer:
@@ -122,12 +122,12 @@ class Checkpointer:
         local = (own, self._codec.encode(generators, {}))
         if self.full_because:
             shared = {key: codec.bytes_of(tensors[key]) for key in sorted(tensors)}
-            world.checkpoint(step, (_FULL, shared, for_newcomers, self.full_because), local)
+            world.checkpoint(step, (FULL, shared, for_newcomers, self.full_because), local)
         else:
             # As text, since a pickle's bytes depend on which of its objects are the same object.
             untrained = json.dumps(self.replicas.untrained)
             world.boundary(
-                step, (_BOUNDARY, untrained, for_newcomers, self._boundaries), local, last=last
+                step, (BOUNDARY, untrained, for_newcomers, self._boundaries), local, last=last
             )
             self.live.pass_boundary()
 
@@ -152,7 +152,7 @@ class Checkpointer:
 
     def borrow(self, saved: Checkpoint, *, again_later: bool = False) -> None:
         """After each `restore`, fills the tensors that a boundary leaves out."""
-        if saved.shared[0] != _BOUNDARY:
+        if saved.shared[0] != BOUNDARY:
             return
         self.live.fill(again_later=again_later)
         lending = self._context.world._lending
@@ -164,13 +164,13 @@ class Checkpointer:
 
     def restore(self, saved: Checkpoint, attributes: dict[str, object], *, again: bool) -> Any:
         """Returns the position. One inside an epoch is restored `again` after its first lines."""
-        if not (isinstance(saved.shared, tuple) and saved.shared[0] in (_FULL, _BOUNDARY)):
+        if not (isinstance(saved.shared, tuple) and saved.shared[0] in (FULL, BOUNDARY)):
             raise UsageError("this checkpoint was not made by this version of reknit.torch.State")
         kind, shared, for_newcomers, *rest = saved.shared
         own, generators = saved.local or (for_newcomers, None)
         self.own_bytes = codec.size_of(own)
         lent = None
-        if kind == _BOUNDARY:
+        if kind == BOUNDARY:
             self.replicas.untrained = {key: tuple(v) for key, v in json.loads(shared).items()}
             self._boundaries = rest[0]
             shared, lent = {}, {name: parameter for parameter, name in self.replicas.names.items()}

@@ -128,7 +128,8 @@ class _Pickler(pickle.Pickler):
         if tensor.device_mesh not in self._meshes:
             raise UsageError("State can keep a DTensor only on the mesh of one of its parameters")
         mesh = self._meshes.index(tensor.device_mesh)
-        return (tensor._local_tensor, mesh, tensor.placements, tensor.shape, tensor.stride())
+        place = tuple(tensor.device_mesh.get_coordinate() or ())  # for reknit.export
+        return (tensor._local_tensor, mesh, tensor.placements, tensor.shape, tensor.stride(), place)
 
 
 class _Unpickler(Unpickler):
@@ -155,7 +156,7 @@ class _Unpickler(Unpickler):
         if kind == "sharded":
             from torch.distributed.tensor import DTensor
 
-            local, mesh, placements, shape, stride = details
+            local, mesh, placements, shape, stride, *_ = details
             return DTensor.from_local(
                 local.detach(), self._meshes[mesh], placements, shape=shape, stride=stride
             )

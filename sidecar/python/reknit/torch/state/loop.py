@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
+import numpy as np
 from torch.utils.data import DataLoader
 
 from ..._core.arguments import index_below
@@ -90,9 +91,7 @@ def _count(value: SupportsIndex, what: str) -> int:
 
 
 class _Loop:
-    """A checkpoint comes before an iteration, never after the last. So the code that follows a
-    loop finds the loop's variables set, on a restarted rank too.
-    """
+    """A checkpoint comes before an iteration, or after the last."""
 
     def __init__(
         self, objects: dict[str, object], attributes: dict[str, Any], *, frames: bool = False
@@ -118,6 +117,7 @@ class _Loop:
                 with self._iteration():
                     yield self.step
                 self.step += 1
+            self._save_final_state()
 
     def epochs(self, count: int, every: int, start: int) -> Iterator[int]:
         with self._running(every, (0, start)):
@@ -133,6 +133,7 @@ class _Loop:
                 if self._resuming:
                     raise UsageError("this epoch must go on in state.batches, but did not reach it")
                 self.epoch += 1
+            self._save_final_state()
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         if self._epoch_began is None:
@@ -259,6 +260,17 @@ class _Loop:
         position = (self.step, self.epoch, place, self._loaders.carried.entries)
         self._checkpointer.save(self.step or self.epoch, position, self._attributes, last=last)
         self._saved_at = (self.step, self.epoch)
+
+    def _save_final_state(self) -> None:
+        """Unless the code after the loop needs something that only an iteration can make."""
+        if self._saved_at in (None, (self.step, self.epoch)):
+            return
+        needs_iteration = not self._checkpointer.variables.end_loop()
+        if self._context.world.allreduce(np.array([needs_iteration]), op="or")[0]:
+            return
+        self._checkpointer.comparison_due = True
+        if self._policy.agree(wanted=True, first=False):
+            self._save((0, None), last=True)
 
     def _checkpoint_if_due(self, *, last: bool) -> None:
         if self._agree_to_checkpoint(last=last):

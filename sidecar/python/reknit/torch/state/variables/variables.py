@@ -38,7 +38,7 @@ class Variables:
         self._initial: dict[tuple[str, str], object] = {}
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
         self._told: set[str] = set()
-        self.loop_has_ended = False
+        self._loop_ends = [False]  # the ways in which the code may go on
         for place, frame in self._frames().items():
             for name, value in self._live(frame).items():
                 self._initial[place, name] = value
@@ -87,12 +87,16 @@ class Variables:
         watched = self._watch.watched.values()
         return [each.value for each in watched if isinstance(each, ByAdapter)]
 
-    def can_keep_all(self) -> bool:
+    def end_loop(self) -> bool:
+        """Returns whether a checkpoint can hold all the variables that the code after it needs."""
+        self._loop_ends = [True]
         pickler = Pickler(self._watch, self._picklable)
         try:
             pickler.pickled(self._assigned())
         except Exception:
             return False
+        finally:
+            self._loop_ends = [False, True]  # as a new job may train on
         return pickler.is_whole
 
     def take(self) -> Pickled:
@@ -155,8 +159,8 @@ class Variables:
         return [each for each in self._watch.watched.values() if isinstance(each, Tensors)]
 
     def _live(self, frame: FrameType) -> dict[str, Any]:
-        names = live_after(frame.f_code, frame.f_lasti, loop_ends=self.loop_has_ended)
-        return frames.read(frame, names)
+        ways = (live_after(frame.f_code, frame.f_lasti, loop_ends=end) for end in self._loop_ends)
+        return frames.read(frame, set().union(*ways))
 
     def _assigned(self) -> dict[str, dict[str, Any]]:
         return {

@@ -1,0 +1,69 @@
+"""python -m reknit.export gives the model that a finished job had."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from reknit.export.__main__ import main
+from safetensors.torch import load_file
+from support.harness import TRAINERS_DIR
+
+SAMPLES = Path(__file__).parent / "format-1"
+
+
+@pytest.fixture
+def export(monkeypatch, tmp_path):
+    def run(directory, *flags):
+        output = tmp_path / "model.safetensors"
+        monkeypatch.setattr(sys, "argv", ["export", str(directory), str(output), *flags])
+        main()
+        return load_file(output)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("env", "processes"),
+    [({}, 1), ({"SHARDED": "1"}, 2), pytest.param({"FULL": "1"}, 1, marks=pytest.mark.thorough)],
+    ids=["live", "sharded", "full"],
+)
+def test_it_gives_the_final_model(start_with_faults, export, tmp_path, capsys, env, processes):
+    directory, saved = tmp_path / "checkpoints", tmp_path / "expected.pt"
+    script = [TRAINERS_DIR / "torch/own_loops.py", "exported", saved]
+    start_with_faults(2, script, env=env, checkpoint_dir=directory, processes=processes).finish()
+    assert bool(list(directory.glob("frozen-*"))) == (not env)
+    model, other = torch.load(saved)
+    torch.testing.assert_close(export(directory), model, rtol=0, atol=0)
+    assert "at step 3" in capsys.readouterr().out
+    torch.testing.assert_close(export(directory, "--model", "other"), dict(other), rtol=0, atol=0)
+    with pytest.raises(SystemExit, match=r"no such model.*'argument 1', 'other'"):
+        export(directory, "--model", "2")
+
+    (slot,) = directory.glob("checkpoint-*-s3/slot-0.rk")
+    data = bytearray(slot.read_bytes())
+    data[len(data) // 2] ^= 1
+    slot.write_bytes(data)
+    assert not torch.equal(export(directory)["0.weight"], model["0.weight"])
+    assert "the contents of slot-0.rk have changed" in capsys.readouterr().err
+
+
+def test_it_reads_format_1(export):
+    tensors = export(SAMPLES / "torch")
+    layers = torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout()
+    torch.nn.Sequential(*layers, torch.nn.Linear(4, 1)).load_state_dict(tensors)
+    assert tensors["1.num_batches_tracked"] == 6
+
+
+def test_it_says_why_it_cannot(export, tmp_path):
+    cut = shutil.copytree(SAMPLES / "torch", tmp_path / "cut")
+    next(cut.glob("*/slot-1.rk")).unlink()
+    for directory, text in [
+        (tmp_path / "absent", "No such file"),
+        (tmp_path, "holds no whole checkpoint"),
+        (cut, "holds no whole checkpoint"),
+        (SAMPLES / "numpy", r"not made by reknit\.torch\.State"),
+    ]:
+        with pytest.raises(SystemExit, match=text):
+            export(directory)
