@@ -10,6 +10,7 @@ static const struct {
     const char *summary;
 } commands[] = {
     {"run", rk_command_run, "run a whole job on this machine"},
+    {"check", rk_command_check, "show that a PyTorch trainer recovers with the same bits"},
     {"status", rk_command_status, "show the roster, the journal and the recoveries"},
     {"sidecar", rk_command_sidecar, "serve one trainer; this is what the webhook injects"},
     {"ready", rk_command_ready, "exit 0 if the sidecar accepts connections"},

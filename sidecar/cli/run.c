@@ -76,13 +76,17 @@ static reknit_status run_in(const char *directory, rk_local_job *job, int signal
 int rk_command_run(char **arguments) {
     rk_local_job job = {.settings = rk_settings_default()};
     const char *directory = parse(arguments, &job);
-    rk_log_configure(job.settings.log_format, NULL);
+    return rk_run_job(&job, directory);
+}
+
+int rk_run_job(rk_local_job *job, const char *directory) {
+    rk_log_configure(job->settings.log_format, NULL);
     int signals = -1;
     int exit_code = 0;
     rk_error error;
     reknit_status status = rk_signals_open(ending_signals(), &signals, &error);
     if (status == REKNIT_OK) {
-        status = run_in(directory, &job, signals, &exit_code, &error);
+        status = run_in(directory, job, signals, &exit_code, &error);
         close(signals);
     }
     if (status != REKNIT_OK) {

@@ -28,7 +28,8 @@ updates = 0
 
 
 def set_up(width=8, **options):
-    torch.manual_seed(dist.get_rank())
+    if "NO_SEED" not in os.environ:
+        torch.manual_seed(dist.get_rank())
     network = nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, 1))
     model = reknit.torch.DDP(network, **options)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -216,6 +217,14 @@ def exported():
     whole = {k: getattr(t, "full_tensor", t.detach)() for k, t in network.state_dict().items()}
     if world.rank == 0:
         torch.save([whole, other.state_dict()], sys.argv[2])
+
+
+def hidden():
+    """Its count is where State does not look."""
+    model, optimizer, state = set_up()
+    for _ in state.steps(STEPS):
+        os.environ["COUNT"] = os.environ.get("COUNT", "") + "x"
+        update(model, optimizer, state, torch.randn(8, 4) * len(os.environ["COUNT"]))
 
 
 class Counting(IterableDataset):

@@ -17,7 +17,7 @@ from ..._core import session
 from ..._core import world as core
 from ..._core.errors import UsageError
 from ..._launch import ending, reports
-from .. import _ddp
+from .. import _ddp, _probe
 from ..data import generators
 from . import gpu, releases
 from .context import Context
@@ -64,6 +64,8 @@ def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
 
 def _draw_as_before(world: core.World) -> None:
     """A restarted rank gets the call's first result, and so the generators of its predecessor."""
+    if probe := _probe.current():
+        probe.share_generators(world.rank)
     ranks = world.allgather_object(generators.states(), name="reknit.torch: generators")
     if (own := ranks[world.rank]) is not None:
         generators.set_states(own)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from ..._core.arguments import index_below
 from ..._core.errors import Error, UsageError
 from ..._core.world import Checkpoint
-from .. import _ddp
+from .. import _ddp, _probe
 from ..backend.context import current_context
 from ..data.carried import Carried
 from ..data.passes import Pass, Passes
@@ -114,7 +114,7 @@ class _Loop:
             self._checkpointer.variables.count_from("steps", self.step, resumes=True)
             while self.step < count:
                 self._checkpoint_if_due(last=self._is_last(count - self.step))
-                with self._iteration():
+                with self._iteration(), self._probed():
                     yield self.step
                 self.step += 1
             self._save_final_state()
@@ -174,7 +174,7 @@ class _Loop:
                 self._save((number, sampler.position()), last=last)
                 continue  # as a rank does that loads this checkpoint
             gradients = self._latest_gradients()
-            with self._iteration():
+            with self._iteration(), self._probed():
                 yield sampler.fetch()
             self.step += 1
             number += 1
@@ -230,6 +230,8 @@ class _Loop:
                 self._checkpointer.variables.close()
 
     def _load(self) -> None:
+        if probe := _probe.current():
+            probe.before_load()
         saved = self._context.world.load_checkpoint()
         if saved.shared is None:
             return
@@ -301,6 +303,15 @@ class _Loop:
             self._checks = None
         made = max(self.step - self._start[0], self.epoch - self._start[1])
         self._checkpointer.variables.check_iterators(refuse=made < _FIRST_ITERATIONS)
+
+    @contextlib.contextmanager
+    def _probed(self) -> Iterator[None]:
+        """Around a step, for `reknit check`."""
+        if probe := _probe.current():
+            probe.before_step(self._context.world, self.step, self._checkpointer.objects)
+        yield
+        if probe:
+            probe.after_step(self._context.world)
 
     def _ddp_accumulates(self, *, world: bool = False) -> bool:
         return any(model.accumulating and (model.spans_world or not world) for model in self._ddps)
