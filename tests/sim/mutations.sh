@@ -137,7 +137,7 @@ mutate "crash loops in one pod after another never end" membership/setbacks.c \
     'strcmp(setbacks->crashed.pod_uid, peer->last.identity.pod_uid) != 0' \
     '(setbacks->crash_loops = 0)'
 mutate "a crashing member is evicted with the only copy of some state" membership/setbacks.c \
-    '&& rk_can_recover_without_seat(member, slot)' ''
+    'rk_can_recover_without_seat(member, slot)' 'true'
 mutate "a slot loses pods without end" membership/setbacks.c \
     '++next->slots[slot].losses >= MOST_LOSSES' 'false'
 mutate "a hung trainer is waited for" membership/stall.c \

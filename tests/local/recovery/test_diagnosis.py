@@ -112,7 +112,8 @@ with reknit.init() as world:
     world.load_checkpoint()
     odd = world.rank == 3 and {part!r}
     weights = numpy.zeros(5) + (odd == "array")
-    state = {{"a": weights, "b": numpy.ones(10)[::2], "empty": numpy.ones(0), "names": set("abcdefgh")}}
+    state = {{"a": weights, "b": numpy.ones(10)[::2], "empty": numpy.ones(0)}}
+    state["names"] = set("abcdefgh")
     state["queue"] = collections.deque(["odd" if odd == "text" else "even"])
     if world.rank % 2:
         state["a"], state["b"] = pickle.loads(pickle.dumps(weights)), numpy.ones(5)
