@@ -88,5 +88,5 @@ def test_a_rank_that_joins_gets_fresh_random_streams(train):
 def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
     job = train("iterators", workers=1)
     job.wait_for_text("UsageError: the loop reads the iterator")
-    assert "iterator `cycle`, `pairs`, `rows`, `stream` across" in job.output
+    assert "iterator `cycle`, `forgotten`, `pairs`, `rows`, `stream` across" in job.output
     assert not job.events("trainer_result")

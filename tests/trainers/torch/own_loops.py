@@ -6,6 +6,7 @@ With $FULL, an optimizer's step has a closure, so that the job makes full checkp
 
 import collections
 import copy
+import importlib.util
 import io
 import itertools
 import os
@@ -236,19 +237,41 @@ class Counting(IterableDataset):
             yield self.at
 
 
+class Shards:
+    """A loader of the script's own, which State restores."""
+
+    at = 0
+
+    def __iter__(self):
+        for self.at in itertools.count(self.at + 1):  # noqa: B020
+            yield self.at
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
 def forever(items):
     while True:
         yield from items
 
 
 def iterators():
-    model, optimizer, state = set_up()
+    model, optimizer, _ = set_up()
+    state = reknit.torch.State(model, optimizer, shards := Shards())
+    kept, forgotten = forever(shards), itertools.count()
+    if importlib.util.find_spec("torchdata"):
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        forgotten = iter(StatefulDataLoader(range(9), None))
     stream, rows, idle = iter(Counting()), forever([1, 2, 3, 4]), iter(range(9))
     cycle, pairs = itertools.cycle(range(50)), zip(itertools.count(), itertools.repeat(1))
     for step in state.steps(STEPS):
-        scale = next(stream) + next(rows) + sum(iter(range(2)))
+        scale = next(stream) + next(rows) + next(kept) + sum(iter(range(2)))
         if step > 0:
-            scale += next(cycle) + next(pairs)[0]
+            scale += next(cycle) + next(pairs)[0] + next(forgotten)
         update(model, optimizer, state, torch.randn(8, 4) * scale)
     finish(model, next(idle))
 

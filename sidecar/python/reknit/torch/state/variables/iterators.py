@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from types import FrameType, GeneratorType
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from . import frames
@@ -25,7 +25,7 @@ def is_iterator(value: object) -> bool:
 class Iterators:
     def __init__(self, objects: Collection[object]) -> None:
         """An iterator over one of `objects`, which State restores, goes on where it was."""
-        self._sources = [each for each in objects if isinstance(each, DataLoader | Dataset)]
+        self._sources = [each for each in objects if hasattr(each, "load_state_dict")]
         self._positions: dict[str, tuple[int, Any]] = {}
 
     def moved(self, iterators: Mapping[str, object]) -> list[str]:
@@ -40,7 +40,7 @@ class Iterators:
 
     def _position(self, iterator: Any, depth: int) -> Any:
         """None where there is none to lose, or none yet."""
-        if depth > _DEEPEST:
+        if depth > _DEEPEST or any(iterator is each for each in self._sources):
             return None
         if isinstance(iterator, _BaseDataLoaderIter):
             kept = any(getattr(each, "_iterator", None) is iterator for each in self._sources)

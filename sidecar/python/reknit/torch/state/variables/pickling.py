@@ -94,7 +94,7 @@ class Pickler(pickle.Pickler):
             return False
         if isinstance(value, (*COLLECTIONS, nn.Module, Optimizer, MethodType)):
             return True
-        if self._watch.is_open(value) and not kind.__module__.startswith("torchdata."):
+        if self._watch.is_open(value):
             return True
         if is_iterator(value):
             return False

@@ -150,7 +150,7 @@ class Variables:
         warnings.warn(message, stacklevel=2)
 
     def _is_bare(self, value: object) -> bool:
-        return is_iterator(value) and not self._script.has_module(type(value).__module__)
+        return is_iterator(value) and not self._watch.is_open(value)
 
     def _frames(self) -> dict[str, FrameType]:
         return self._script.frames() if self._enabled else {}

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..adapters import GENERATORS, Adapter, adapter_for
 from .bytecode import globals_of
@@ -299,8 +300,11 @@ class Watch:
     def is_open(self, value: object) -> bool:
         """Whether its attributes are its state. Those of a progress bar or a logger are not."""
         kind = type(value)
+        if issubclass(kind, _BaseDataLoaderIter):  # wherever its package is installed
+            return False
         is_plain = issubclass(kind, SimpleNamespace | argparse.Namespace)
         has_state = hasattr(kind, "load_state_dict") and not kind.__module__.startswith("reknit.")
+        has_state &= not is_iterator(value)  # whose position lies deeper than its attributes
         if not (is_plain or has_state or self._script.has_module(kind.__module__)):
             return False
         return type(getattr(value, "__dict__", None)) is dict
