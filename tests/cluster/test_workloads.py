@@ -29,9 +29,13 @@ def test_a_plain_job_recovers_and_completes(namespace):
     pods["spec"]["containers"][0]["lifecycle"] = {"preStop": {"exec": {"command": ["true"]}}}
     training = Counter(namespace, job(pods, mode="NonIndexed"))
     *survivors, victim = training.await_training()
+    # No Event can show that the hook works: a worker may leave, and its sidecar be stopped, before
+    # the kubelet has run it.
+    (sidecar,) = training.pods()[victim]["spec"]["initContainers"]
+    program = sidecar["lifecycle"]["preStop"]["exec"]["command"][0]
+    assert "--notice" in namespace.kubectl("exec", victim, "-c", "reknit", "--", program, "--help")
     # A trainer that is asked to stop must not count as one of the Job's completions.
     assert training.delete_and_await_exit(victim) == PREEMPTED
-    assert not namespace.list("events", "--field-selector=reason=FailedPreStopHook")
     training.await_recovery(survivors)
     training.assert_never_restarted(survivors)
     training.finish(survivors[0])
