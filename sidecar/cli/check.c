@@ -85,6 +85,13 @@ static int run_job(check *self, const trial *run) {
     int status = 0;
     pid_t ended = job < 0 ? -1 : 0;
     for (int step = 1; ended == 0; rk_sleep_ms(POLL_MS)) {
+        /* The job would try a trainer that crashes many more times. */
+        if (exists(mark_of(self, run, "crashed"))) {
+            kill(job, SIGINT);
+            waitpid(job, &status, 0);
+            puts("\nA trainer crashed.");
+            return REKNIT_EXIT_FAILED;
+        }
         ended = waitpid(job, &status, WNOHANG);
         for (; exists(record_of(self, run, step, 0)); step++) {
             printf(" %d", step);

@@ -48,7 +48,7 @@ def test_it_names_the_first_difference(check):
     [
         ("meters", ["--steps", "2"], 2, "at least 8"),
         ("meters", ["--min-workers", "1"], 2, "the runs would differ"),
-        pytest.param("iterators", [], 1, "with no fault failed", marks=pytest.mark.thorough),
+        ("iterators", [], 1, "A trainer crashed"),
     ],
 )
 def test_it_never_passes_what_it_has_not_compared(check, loop, flags, code, text):

@@ -33,7 +33,7 @@ def test_it_gives_the_final_model(start_with_faults, export, tmp_path, capsys, e
     directory, saved = tmp_path / "checkpoints", tmp_path / "expected.pt"
     script = [TRAINERS_DIR / "torch/own_loops.py", "exported", saved]
     start_with_faults(2, script, env=env, checkpoint_dir=directory, processes=processes).finish()
-    assert bool(list(directory.glob("frozen-*"))) == (not env)
+    assert bool(list(directory.glob("checkpoint-*-s3/image-*"))) == (not env)
     model, other = torch.load(saved)
     torch.testing.assert_close(export(directory), model, rtol=0, atol=0)
     assert "at step 3" in capsys.readouterr().out

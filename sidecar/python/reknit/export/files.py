@@ -1,4 +1,4 @@
-"""Reads a checkpoint's files, as docs/checkpoint-format.md describes them."""
+"""Reads a checkpoint's files, as docs/internals/checkpoint-format.md describes them."""
 
 import functools
 import json

@@ -1,7 +1,8 @@
 """The trainer's side of `reknit check`: it records each step's tensors, and makes the fault.
 
 sidecar/cli/check.c reads the files. RUN-N-RANK has the step's number, and then a line with the hash
-and name of each tensor as it was before the run's step N. RUN.resumed shows a recovery.
+and name of each tensor as it was before the run's step N. RUN.resumed shows a recovery,
+and RUN.crashed a restart with no fault.
 """
 
 import functools
@@ -43,6 +44,8 @@ class Probe:
         """So that the runs of a script that sets no seed begin alike."""
         path = self._directory / f"generators-{rank}"
         if self._run == "undisturbed":
+            if path.exists():
+                self._mark("crashed").touch()
             path.write_bytes(pickle.dumps(generators.states()))
         else:
             generators.set_states(pickle.loads(path.read_bytes()))
