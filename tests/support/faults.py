@@ -22,7 +22,7 @@ def strike(step, point):
     for path in sorted(Path(os.environ["FAULTS"]).glob(f"{step}-{point}-{rank}-*")):
         what = path.name.rpartition("-")[2]
         fault = {"event": "fault", "step": step, "point": point, "rank": rank, "what": what}
-        os.write(1, (json.dumps(fault) + "\n").encode())
+        os.write(1, f"\n{json.dumps(fault)}\n".encode())
         if what == "wait":
             while path.exists():
                 time.sleep(0.02)

@@ -1,6 +1,6 @@
 """Runs a script in a fork of a process that has imported torch, which saves seconds at each start.
 
-    preloaded.py serve SOCKET
+    preloaded.py serve SOCKET [MODULE...]
     preloaded.py run SOCKET SCRIPT ARGUMENT...
 
 The second stands for the script: it passes on its environment and output, and ends as the script
@@ -52,9 +52,10 @@ def supervise(client):
     return command
 
 
-def serve(path):
+def serve(path, modules):
     import atexit
     import gc
+    import importlib
     import runpy
 
     import torch
@@ -62,6 +63,8 @@ def serve(path):
 
     import support.torch_common  # noqa: F401
 
+    for name in modules:
+        importlib.import_module(name)
     torch.set_num_threads(1)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -87,6 +90,6 @@ def serve(path):
 
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        serve(sys.argv[2])
+        serve(sys.argv[2], sys.argv[3:])
     else:
         run(sys.argv[2], sys.argv[3:])

@@ -202,6 +202,10 @@ class ProcessGroup(dist.ProcessGroup):
         self._start(self._library.reknit_barrier, (), opts)
         return Work(self.context, [])
 
+    def monitored_barrier(self, *_: Any, **__: Any) -> None:
+        """Lightning waits so for `prepare_data`."""
+        self.barrier().wait()
+
     def _allgather(self, outputs: list[Tensor], tensor: Tensor, opts: Any) -> Work:
         check_fits(outputs, tensor, self._size, "the output of an allgather")
         context, sent = self.context, dense(tensor)

@@ -62,7 +62,7 @@ class Passes:
         sampler = self._simple_sampler(loader, epoch, position)
         with contextlib.ExitStack() as ending:
             if sampler is None:
-                attributes = self.carried.begin(loader, turn, resuming=first > 0)
+                attributes = self.carried.begin(loader, turn, resuming=position is not None)
                 ending.callback(attributes.end)
             _draw_as_stock(loader, epoch, first, own_generator=sampler is None)
             if isinstance(loader.dataset, IterableDataset):

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
@@ -16,6 +16,7 @@ from .. import _ddp, _probe
 from ..backend.context import current_context
 from ..data.carried import Carried
 from ..data.passes import Pass, Passes
+from . import prepared
 from .adapters import adapter_for
 from .checkpoint import Checkpointer
 from .checks import Checks
@@ -45,8 +46,11 @@ class State:
                 )
         for name in attributes.keys() & dir(State):
             raise UsageError(f"State has a `{name}` of its own: use that, or another keyword")
+        for name in attributes:
+            if prepared.is_wrapper(attributes[name]):
+                raise UsageError(f"pass State the prepared `{name}` as an argument, not by keyword")
         vars(self).update(attributes)
-        self._loop = _Loop(named, vars(self), frames=True)
+        self._loop = _Loop(prepared.unwrapped(named), vars(self), frames=True)
 
     if TYPE_CHECKING:
 
@@ -83,7 +87,10 @@ class State:
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Inside `epochs`, yields the batches that are left. Each is a step."""
-        return self._loop.batches(loader)
+        loop = self._loop
+        if prepared.is_wrapper(loader):
+            return prepared.batches(loader, loop.epoch, loop.batches, lambda: loop.has_more())
+        return loop.batches(loader)
 
 
 def _count(value: SupportsIndex, what: str) -> int:
@@ -108,6 +115,7 @@ class _Loop:
         self._in_last_epoch = False
         self._passes = 0  # over a loader, in this epoch
         self._loaders = Passes(self._context)
+        self.has_more: Callable[[], bool] = lambda: False  # whether the pass has another batch
 
     def steps(self, count: int, every: int, start: int) -> Iterator[int]:
         with self._running(every, (start, 0)):
@@ -148,6 +156,7 @@ class _Loop:
         self._checkpointer.variables.count_from("batches", first, resumes=first > 0)
         models, place = self._checkpointer.models, (first, position)
         with self._loaders.open(loader, models, self.epoch, self._passes, place) as sampler:
+            self.has_more = sampler.has_more
             yield from self._pass(sampler, first, repeatable, self._end_of(loader))
             self._catch_up()
 

@@ -1,0 +1,165 @@
+"""Stands in for the training DataLoader, so that a restarted rank goes on at the same batch.
+
+A framework may hold batches that it has read ahead. They are not copied into each checkpoint: a
+restarted rank loads them again, from a mark that has the position and the generators of that time.
+"""
+
+import collections
+import contextlib
+import copy
+import pickle
+import warnings
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..torch.data import generators
+from ..torch.data.carried import Carried
+from ..torch.data.passes import Pass, Passes
+from ..torch.data.stream import _sample_of
+from .attributes import GENERATORS, put
+
+_DEPTH = 5  # as in loader.base_dataloader.dataset.dataset.transform
+
+
+class Feed:
+    def __init__(self, passes: Passes, loader: DataLoader[Any], epoch: int) -> None:
+        self._passes = passes
+        self._loader = self._source = loader
+        self.epoch = epoch
+        self.marks_each_batch = True
+        self._own = OwnGenerators(loader)
+        self._open = contextlib.ExitStack()
+        self._pass: Pass | None = None
+        self._resuming: tuple[Any, bool] | None = None
+        self._again: collections.deque[Any] = collections.deque()
+        self._number = 0  # of the next batch
+        self._start: Any = None  # the pass's first position
+        self._mark: tuple[int, Any, bytes] = (0, None, b"")
+        self._checksum = 0  # of the batches since the mark
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.close()
+        resuming, self._resuming = self._resuming, None
+        if resuming:
+            self._resume(*resuming)
+        else:
+            self._start = self._begin(0, None).position()
+            self.mark()
+        return self._batches()
+
+    def read_nothing(self) -> None:
+        """For a rank that opens the loader, which draws a seed, but gets its batches elsewhere."""
+        self._source = DataLoader([], generator=self._loader.generator)  # type: ignore[arg-type]
+        vars(self._source)["persistent_workers"] = self._loader.persistent_workers
+
+    def close(self) -> None:
+        self._open.close()
+        self._pass = None
+
+    def state(self) -> Any:
+        return self._pass and (self._start, self._mark, self._number, self._checksum)
+
+    def restore(self, state: Any, *, read_ahead: bool) -> None:
+        """With `read_ahead`, the next pass begins with the batches since the mark."""
+        self._resuming = state and (state, read_ahead)
+
+    def mark(self) -> None:
+        assert self._pass
+        if not self._again:
+            drawn = pickle.dumps((generators.states(), self._own.state_dict()))
+            self._mark, self._checksum = (self._number, self._pass.position(), drawn), 0
+
+    def _batches(self) -> Iterator[Any]:
+        while self._again:
+            yield self._again.popleft()
+        while self._pass and self._pass.has_more():
+            if self.marks_each_batch:
+                self.mark()
+            yield self._fetch()
+
+    def _begin(self, number: int, position: Any) -> Pass:
+        opening = self._passes.open(self._source, (), self.epoch, 1, (number, position))
+        self._pass, self._number = self._open.enter_context(opening), number
+        return self._pass
+
+    def _fetch(self) -> Any:
+        assert self._pass
+        self._pass.has_more()
+        batch = self._pass.fetch()
+        self._number += 1
+        self._checksum = zlib.crc32(repr(_sample_of(batch)).encode(), self._checksum)
+        return batch
+
+    def _resume(self, place: Any, read_ahead: bool) -> None:
+        self._start, self._mark, end, checksum = place
+        entries = copy.deepcopy(self._passes.carried.entries)
+        own = self._own.state_dict()
+        samplers = Carried().begin(self._source, 1, resuming=False)
+        with generators.preserved():
+            batches = self._load_again(self._mark[0], self._mark[1], end)
+            is_indexed = not isinstance(self._loader.dataset, IterableDataset)
+            if self._checksum != checksum and self._loader.num_workers and is_indexed:
+                # The workers have a state of their own, which only the earlier batches can make.
+                self.close()
+                samplers.rewind()
+                self._passes.clear()
+                self._passes.carried = Carried(entries)
+                batches = self._load_again(0, self._start, end)
+        self._own.load_state_dict(own)
+        if self._checksum != checksum:
+            warnings.warn(
+                f"batch {end} of this epoch is not what it was before the restart, so training "
+                "will differ from an undisturbed run's: have the data set and the collator draw "
+                "from the global generators, and read the same data each time",
+                stacklevel=1,
+            )
+        self._again.extend(batches if read_ahead else ())
+
+    def _load_again(self, number: int, position: Any, end: int) -> list[Any]:
+        marked, _, drawn = self._mark
+        self._begin(number, position)
+        while self._number < marked:
+            self._fetch()
+        states, own = pickle.loads(drawn)
+        generators.set_states(states)
+        self._own.load_state_dict(own)
+        self._checksum = 0
+        return [self._fetch() for _ in range(marked, end)]
+
+
+class OwnGenerators:
+    """Those that data sets and collators hold, some of which make theirs at its first use."""
+
+    def __init__(self, *sources: object) -> None:
+        self._holders = [holder for source in sources for holder in _holders(source, _DEPTH)]
+
+    def state_dict(self) -> bytes:
+        found = {
+            (number, key): value
+            for number, holder in enumerate(self._holders)
+            for key, value in vars(holder).items()
+            if isinstance(value, GENERATORS)
+        }
+        return pickle.dumps(found)
+
+    def load_state_dict(self, saved: bytes) -> None:
+        for (number, key), value in pickle.loads(saved).items():
+            put(self._holders[number], key, value)
+
+
+def _holders(value: object, depth: int) -> Iterator[object]:
+    """A loader, data set or collator, and what it wraps. Any of them may have a generator."""
+    if depth and isinstance(getattr(value, "__dict__", None), dict):
+        if not isinstance(value, DataLoader):  # whose own is part of the pass
+            yield value
+        for key in ("base_dataloader", "dataset", "data_collator", "collate_fn", "transform"):
+            yield from _holders(vars(value).get(key), depth - 1)

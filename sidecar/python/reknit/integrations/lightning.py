@@ -1,0 +1,333 @@
+"""Lightning, under either of its package names. Its checkpoint is made before a batch is fetched.
+
+Its loops go by their counters, so a restarted rank that has those is in the right epoch already.
+"""
+
+import contextlib
+import functools
+import io
+import sys
+import uuid
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.optim import LBFGS
+
+from .._launch import reports
+from ..torch import _ddp
+from ..torch.backend.context import current_context
+from ..torch.data import generators
+from . import joining
+from .attributes import Attributes
+from .feed import Feed, OwnGenerators
+from .logs import CsvLog, purge_events
+from .loop import FrameworkLoop, begin_later_run, refuse
+
+_OLDEST = (2, 6)
+_STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
+_SWAPS_WEIGHTS = "a callback swaps the weights with their average"
+_LARGE_PARTS = ("state_dict", "optimizer_states")
+
+
+class _FinishedError(Exception):
+    """Takes a restarted rank out of the loops, which the job has left."""
+
+
+def patch_trainer(module: ModuleType) -> None:
+    package = module.__name__.removesuffix(".trainer.trainer")
+    stock_init, stock_fit = module.Trainer.__init__, module.Trainer.fit
+
+    @functools.wraps(stock_init)
+    def init(trainer: Any, **options: Any) -> None:
+        serves = _serves(sys.modules[package], options)
+        joining.join(served=serves)
+        stock_init(trainer, **options)
+        if context := joining.joined():
+            if not serves:
+                refuse("the strategy or the schedule of this Trainer", "use plain DDP")
+            _prepare(trainer, context.world.size)
+
+    @functools.wraps(stock_fit)
+    def fit(trainer: Any, *arguments: Any, **options: Any) -> Any:
+        with contextlib.ExitStack() as changes:
+            if (context := joining.joined()) and context.in_set_up:
+                _Fit(sys.modules[package], trainer, changes)
+            elif context:
+                begin_later_run(context)
+            return stock_fit(trainer, *arguments, **options)
+
+    module.Trainer.__init__, module.Trainer.fit = init, fit
+
+
+def _serves(package: ModuleType, options: dict[str, Any]) -> bool:
+    """Any other script is left to its own backend."""
+    strategy, interval = options.get("strategy", "auto"), options.get("val_check_interval")
+    if options.get("reload_dataloaders_every_n_epochs"):
+        return False
+    if not isinstance(interval, int | float | None):  # by each rank's own clock
+        return False
+    if tuple(map(int, package.__version__.split(".")[:2])) < _OLDEST:
+        return False
+    if isinstance(strategy, str):
+        return strategy in _STRATEGIES
+    return type(strategy) is package.strategies.DDPStrategy and strategy._start_method == "popen"
+
+
+def _prepare(trainer: Any, size: int) -> None:
+    world = current_context().world
+    if (trainer.world_size, trainer.num_devices) != (size, world.local_size):
+        reports.fail_job(
+            f"Trainer has num_nodes={trainer.num_nodes} and devices={trainer.num_devices}, but "
+            f"this job has num_nodes={size // world.local_size} and devices={world.local_size}"
+        )
+    # Its handler for SIGTERM makes a collective on one rank.
+    trainer._signal_connector.register_signal_handlers = lambda: None
+    if not current_context().in_set_up:
+        return
+    token = uuid.uuid4()
+    is_repeat = joining.as_at_first(token) != token
+    for logger in filter(_is_numbered, trainer.loggers):
+        logger._version = world.broadcast_object(logger.version, 0)
+        if is_repeat and _is_a(logger, "CSVLogger"):
+            writer = sys.modules[_base(logger, "CSVLogger").__module__].ExperimentWriter
+            with mock.patch.object(writer, "_check_log_dir_exists"):  # it deletes the metrics
+                _ = logger.experiment
+
+
+def _base(value: object, *names: str) -> Any:
+    return next((kind for kind in type(value).__mro__ if kind.__name__ in names), None)
+
+
+def _is_a(value: object, *names: str) -> bool:
+    return _base(value, *names) is not None
+
+
+def _is_numbered(logger: object) -> bool:
+    return _is_a(logger, "CSVLogger", "TensorBoardLogger")
+
+
+def _plain_path(path: object) -> str:
+    return str(path).rpartition("://")[2]
+
+
+class _Fit:
+    """One call of `fit`."""
+
+    def __init__(self, package: ModuleType, trainer: Any, changes: contextlib.ExitStack) -> None:
+        self._package, self._trainer, self._changes = package, trainer, changes
+        self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._loop = FrameworkLoop()
+        self._feed: Feed | None = None
+        self._files = SimpleNamespace(paths=set())  # those that an undisturbed run could find
+        self._has_begun = self._has_saved = False
+        self._wrap(trainer._checkpoint_connector, "_select_ckpt_path", self._select_file)
+        self._wrap(trainer.strategy, "load_checkpoint", self._load_file)
+        self._wrap(trainer.strategy, "save_checkpoint", self._save_file)
+        self._wrap(trainer, "_teardown", self._tear_down)
+        self._wrap(self._fit_loop, "run", self._run)
+        self._wrap(self._fit_loop, "on_run_end", self._end)
+        self._wrap(self._epoch_loop, "advance", self._advance)
+        self._wrap(package.utilities.CombinedLoader, "__iter__", self._open)
+        self._wrap(package.plugins.precision.Precision, "optimizer_step", _step_without_closure)
+
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """The wrapper's first argument is what it replaces."""
+        stock = getattr(owner, name)
+
+        def wrapped(*arguments: Any, **options: Any) -> Any:
+            return wrapper(stock, *arguments, **options)
+
+        self._changes.enter_context(mock.patch.object(owner, name, wrapped))
+
+    def _select_file(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """That of this rank's first process. A newer one would lead to another set-up."""
+        return joining.as_at_first(stock(*arguments, **options))
+
+    def _load_file(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """The file may have been replaced since: the job then has a later state for this rank."""
+        if self._has_begun:
+            return stock(*arguments, **options)
+        stream, failure = io.BytesIO(), None
+        try:
+            loaded = stock(*arguments, **options)
+            torch.save({k: v for k, v in loaded.items() if k not in _LARGE_PARTS}, stream)
+        except Exception as error:
+            loaded, failure = {}, error
+        small = joining.as_at_first(stream.getvalue())
+        if failure and not small:
+            raise failure
+        first = torch.load(io.BytesIO(small), weights_only=False)
+        if loaded.get("global_step") == first.get("global_step") and not failure:
+            return loaded
+        weights = self._trainer.lightning_module.state_dict()
+        return {**first, "state_dict": weights, "optimizer_states": []}
+
+    def _save_file(self, stock: Callable[..., Any], state: Any, path: Any, **options: Any) -> Any:
+        self._has_saved = True
+        self._files.paths.add(_plain_path(path))
+        return stock(state, path, **options)
+
+    def _note_files(self) -> None:
+        """After a rollback, files from later steps would have the new ones named `last-v1.ckpt`."""
+        world = current_context().world
+        for saver in self._trainer.checkpoint_callbacks:
+            if _is_a(saver, "ModelCheckpoint"):
+                found = saver._fs.find(saver.dirpath) if world.rank == 0 else []
+                self._files.paths.update(map(_plain_path, world.broadcast_object(found, 0)))
+                self._wrap(saver, "file_exists", self._file_exists)
+
+    def _file_exists(self, stock: Callable[..., bool], path: Any, trainer: Any) -> bool:
+        return stock(path, trainer) and _plain_path(path) in self._files.paths
+
+    def _open(self, stock: Callable[..., Any], combined: Any) -> Any:
+        if combined is not self._fit_loop._combined_loader:
+            return stock(combined)
+        if len(combined.flattened) != 1:
+            refuse("several training loaders", "join their data sets in one")
+        if _is_a(self._fit_loop._data_fetcher, "_DataLoaderIterDataFetcher"):
+            refuse("a training_step that takes dataloader_iter", "have it take the batch")
+        if self._feed is None:
+            self._feed = self._loop.feed(combined.flattened[0], 0)
+            self._changes.callback(self._feed.close)
+        self._feed.epoch = self._trainer.current_epoch
+        with mock.patch.object(combined, "_flattened", [self._feed]):
+            return stock(combined)
+
+    def _run(self, stock: Callable[[], None]) -> None:
+        try:
+            stock()
+        except _FinishedError:
+            self._has_begun = False
+            self._loop.end()
+            self._fit_loop.on_run_end()
+
+    def _end(self, stock: Callable[[], None]) -> None:
+        if self._has_begun:
+            if self._loop.is_last_due(self._trainer.global_step):
+                self._save(finished=True)
+            self._loop.end()
+        stock()
+
+    def _tear_down(self, stock: Callable[[], None]) -> None:
+        stock()
+        if sys.exc_info()[1] is None:
+            self._loop.lend_again()  # the model has left the GPU
+
+    def _advance(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        if not self._trainer.lightning_module.automatic_optimization:
+            for model in _ddp.instances():  # Lightning reduces in each manual_backward
+                model.accumulating = False
+        place = None if self._has_begun else self._begin()
+        if place:
+            self._resume(*place)
+        # Soon after a save, or a replay would write files again that have been removed.
+        elif self._loop.is_due(self._trainer.global_step, wanted=self._has_saved):
+            self._save(finished=False)
+        stock(fetcher)
+
+    def _begin(self) -> Any:
+        trainer, self._has_begun = self._trainer, True
+        assert self._feed is not None
+        if trainer.enable_validation:  # which makes collectives, so it must not come later
+            stage, trainer.validating = trainer.state.stage, True
+            with generators.preserved():
+                self._epoch_loop.val_loop.setup_data()
+            trainer.state.stage = stage
+        if self._feed.epoch != trainer.current_epoch:  # opened before a file moved the epoch on
+            with generators.preserved():
+                self._reopen(self._fit_loop._data_fetcher.fetched)
+        self._note_files()
+        averages = ("WeightAveraging", "StochasticWeightAveraging")
+        swaps = any(_is_a(callback, *averages) for callback in trainer.callbacks)
+        length = f"max_epochs={trainer.max_epochs}, max_steps={trainer.max_steps}"
+        return self._loop.begin(self._objects(), length, _SWAPS_WEIGHTS if swaps else "")
+
+    def _reopen(self, fetched: int) -> None:
+        fetcher = iter(self._fit_loop._data_fetcher)
+        fetcher.fetched = fetched
+
+    def _objects(self) -> dict[str, Any]:
+        trainer, kept = self._trainer, Attributes()
+        objects = {f"optimizer {n}": each for n, each in enumerate(trainer.optimizers)}
+        for number, config in enumerate(trainer.lr_scheduler_configs):
+            objects[f"scheduler {number}"] = config.scheduler
+        objects["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
+        objects["data module"] = trainer.datamodule
+        for number, logger in enumerate(trainer.loggers):
+            if trainer.is_global_zero and _is_a(logger, "CSVLogger"):
+                objects[f"log {number}"] = CsvLog(logger.experiment)
+        for name, value in {**objects, "strategy": trainer.strategy}.items():
+            if value is not None:
+                kept.refer_to(name, value)
+        kept.keep("trainer", trainer, settings=True)
+        kept.keep_model("model", trainer.lightning_module, vars(self._package.LightningModule()))
+        kept.keep("fit_loop", self._fit_loop, skipped=["max_epochs", "min_epochs"])
+        kept.keep("epoch_loop", self._epoch_loop, skipped=["max_steps"], whole=["_results"])
+        for name in ("val_loop", "automatic_optimization", "manual_optimization"):
+            part = getattr(self._epoch_loop, name)
+            kept.keep(name, part, skipped=["_data_source"], whole=["_results"])
+        kept.keep("files", self._files)
+        kept.keep("logger_connector", trainer._logger_connector)
+        for number, callback in enumerate(trainer.callbacks):
+            name = f"callback {number} {type(callback).__name__}"
+            if _is_a(callback, "Timer"):
+                objects[name] = callback
+            elif not _is_a(callback, "ProgressBar"):
+                kept.keep(name, callback, skipped=["_last_time_checked"])
+        loaders = [*self._fit_loop._combined_loader.flattened, *self._validation_loaders()]
+        objects["generators"] = OwnGenerators(*loaders)
+        return {**kept.stateful, **objects, "attributes": kept}
+
+    def _boards(self) -> list[Any]:
+        loggers = self._trainer.loggers if self._trainer.is_global_zero else ()
+        return [logger.experiment for logger in loggers if _is_a(logger, "TensorBoardLogger")]
+
+    def _validation_loaders(self) -> list[Any]:
+        combined = self._epoch_loop.val_loop._combined_loader
+        return [] if combined is None else combined.flattened
+
+    def _save(self, *, finished: bool) -> None:
+        assert self._feed is not None
+        for board in self._boards():
+            board.flush()
+        opened = [bool(getattr(each, "_iterator", None)) for each in self._validation_loaders()]
+        data = None if finished else (self._feed.state(), self._fit_loop._data_fetcher.fetched)
+        self._loop.save((data, opened), last=finished)
+        self._has_saved = False
+
+    def _resume(self, data: Any, opened: list[bool]) -> None:
+        assert self._feed is not None
+        self._feed.close()
+        self._loop.resume()
+        for board in self._boards():
+            purge_events(board, self._epoch_loop._batches_that_stepped)
+        # A loader with persistent workers draws a seed only when it is first opened.
+        for loader, is_open in zip(self._validation_loaders(), opened, strict=True):
+            if is_open:
+                with generators.preserved():
+                    iter(loader)
+        if data is None:
+            raise _FinishedError
+        fed, fetched = data
+        loader = self._fit_loop._combined_loader.flattened[0]
+        sys.modules[type(self._fit_loop).__module__]._set_sampler_epoch(
+            loader, self._trainer.current_epoch
+        )
+        # Lightning reads one batch ahead of a loader that has no length.
+        self._feed.restore(fed, read_ahead=self._fit_loop._data_fetcher.length is None)
+        self._reopen(fetched)
+
+
+def _step_without_closure(
+    stock: Callable[..., Any], plugin: Any, optimizer: Any, model: Any, closure: Any, **options: Any
+) -> Any:
+    """Lightning trains inside the optimizer's step, where a restarted rank could not borrow."""
+    if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(optimizer, LBFGS):
+        return stock(plugin, optimizer, model=model, closure=closure, **options)
+    with torch.enable_grad():
+        loss = plugin._wrap_closure(model, optimizer, closure)
+    optimizer.step(**options)
+    return loss

@@ -1,0 +1,286 @@
+"""Trainer and Lightning scripts that never name Reknit end as on Gloo, whatever is killed."""
+
+import hashlib
+import itertools
+import shutil
+import socket
+import sys
+
+import pytest
+from support import faults, preloaded
+from support.harness import TRAINERS_DIR, Story
+
+SCRIPTS = TRAINERS_DIR / "unchanged"
+HF, LIGHTNING = "hf_trainer.py", "lightning_trainer.py"
+ACCELERATE = "accelerate_loop.py"
+MODULES = ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft"]
+MODULES += ["lightning.pytorch", "pytorch_lightning", "torch.utils.tensorboard"]
+QUIET = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+thorough = pytest.mark.thorough
+
+
+@pytest.fixture(scope="module")
+def forked(tmp_path_factory):
+    path = tmp_path_factory.mktemp("frameworks") / "socket"
+    story = Story()
+    try:
+        story.spawn([sys.executable, "-m", preloaded.__name__, "serve", path, *MODULES], QUIET)
+        story.wait_for("preloaded")
+        yield [sys.executable, "-S", preloaded.__file__, "run", path]
+    finally:
+        story.close()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "output"
+
+
+@pytest.fixture
+def gloo(forked, folder, tmp_path):
+    def run(script, features):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "FAULTS": str(tmp_path)}
+        env |= {"WORLD_SIZE": "2", "NODES": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        story = Story()
+        try:
+            ranks = [
+                story.spawn(
+                    [*forked, SCRIPTS / script, folder, features],
+                    {**QUIET, **env, "RANK": rank, "NODE_RANK": rank},
+                )
+                for rank in "01"
+            ]
+            story.wait_for_silence()
+            assert [rank.wait() for rank in ranks] == [0, 0], story.output
+        finally:
+            story.close()
+        return story
+
+    return run
+
+
+@pytest.fixture
+def train(start_job, forked, folder, tmp_path_factory):
+    def start(script, features, planned=(), workers=2, env=None, launcher=(), **flags):
+        directory = tmp_path_factory.mktemp("faults")
+        paths = [faults.plan(directory, *fault) for fault in planned]
+        command = [
+            *(launcher or [*forked, SCRIPTS / "hooked.py"]),
+            SCRIPTS / script,
+            folder,
+            features,
+        ]
+        env = {**QUIET, "FAULTS": str(directory), "NODES": str(workers), **(env or {})}
+        job = start_job(workers, command, env=env, **flags)
+        job.faults = paths
+        return job
+
+    return start
+
+
+def points_of(folder):
+    """As TensorBoard shows them."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = EventAccumulator(str(folder)).Reload()
+    tags = [tag for tag in board.Tags()["scalars"] if not tag.endswith(("runtime", "second"))]
+    return {tag: [(each.step, each.value) for each in board.Scalars(tag)] for tag in tags}
+
+
+def outcome(story, folder):
+    """Each rank's result, on which all its lives must agree, and the files, which it removes."""
+    if hasattr(story, "faults"):
+        for count in range(len(story.faults)):  # each has its own time limit
+            story.wait_for("fault", count + 1)
+        story.finish()
+        assert "Traceback" not in story.output
+        assert "is not what it was" not in story.output
+        assert [path.name for path in story.faults if path.exists()] == [], "these did not strike"
+    found = {}
+    for event in story.events("result"):
+        assert found.setdefault(event["rank"], event["result"]) == event["result"]
+    assert found
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    boards = sorted({path.parent for path in files if "tfevents" in path.name})
+    found["boards"] = [points_of(board) for board in boards]
+    for path in files:
+        if path.suffix == ".csv":
+            found[str(path)] = path.read_text()
+        elif "tfevents" not in path.name:
+            is_model = path.suffix == ".safetensors"
+            found[str(path)] = is_model and hashlib.sha256(path.read_bytes()).hexdigest()
+    shutil.rmtree(folder)
+    return found
+
+
+def losses(text, ranks=2):
+    """From words such as 3-log,3-save, each of one step. From word to word the ranks take turns."""
+    turns = itertools.cycle([0, ranks - 1])
+    kinds = itertools.cycle(["trainer", "worker", "worker"])
+    return [
+        (*fault.split("-"), rank, next(kinds))
+        for word, rank in zip(text.split(), turns, strict=False)
+        for fault in word.split(",")
+    ]
+
+
+def assert_only_the_lost_restarted(job, mode="live"):
+    assert not job.events("rolled_back")
+    assert len(job.events("trainer_started")) == job.workers + len(job.faults)
+    assert job.events("state_kept", slot=0)[-1]["mode"] == mode
+
+
+# An epoch has four steps. A point that follows the optimizer's step has the next step's number.
+HF_STEPS = "1-step_begin 2-substep_end 3-optimizer_step 4-step_begin 6-step_end 8-epoch_end"
+HF_STEPS += " 9-pre_optimizer_step,10-log 11-step_begin 0-saved"
+HF_FILES = "0-train_begin,0-evaluate,0-optimizer_step 3-prediction_step,3-save 4-epoch_begin"
+HF_FILES += " 6-evaluate,6-save 6-substep_end 9-save 10-log 12-save 12-train_end,0-saved"
+PL_STEPS = "1-train_batch_start 2-after_backward 4-train_batch_start 6-train_batch_end"
+PL_STEPS += " 8-train_epoch_end 9-before_optimizer_step 11-train_batch_start 12-train_end"
+PL_FILES = "0-train_start,0-before_optimizer_step 4-validation_batch_end,4-save_checkpoint"
+PL_FILES += " 5-after_backward 8-train_epoch_start 10-after_backward 12-train_end,12-test_batch_end"
+
+
+@pytest.mark.parametrize(
+    ("script", "features", "kills"),
+    [
+        (HF, "best+noisy+masking", HF_FILES),
+        (HF, "stream", "2-substep_end 4-step_begin 7-optimizer_step"),
+        (LIGHTNING, "noisy+bar", PL_FILES),
+        (ACCELERATE, "unseeded", "2-stepped 7-stepped 12-stepped 15-stepped"),
+        pytest.param(ACCELERATE, "seedable", "7-stepped 10-stepped", marks=thorough),
+        pytest.param(HF, "lora+epochs", "2-step_end 4-save 8-evaluate 14-log", marks=thorough),
+        pytest.param(HF, "bf16+lengths", HF_STEPS, marks=thorough),
+        pytest.param(HF, "unseeded+noisy", HF_STEPS, marks=thorough),
+        pytest.param(HF, "stream+sharded", HF_STEPS, marks=thorough),
+        pytest.param(HF, "workers+masking", "2-substep_end 7-step_end", marks=thorough),
+        pytest.param(HF, "best+persistent", "2-substep_end 8-step_end", marks=thorough),
+        pytest.param(LIGHTNING, "stream+old_name", PL_STEPS, marks=thorough),
+        pytest.param(LIGHTNING, "often+bf16", "1-validation_end 7-after_backward", marks=thorough),
+        pytest.param(LIGHTNING, "persistent", "2-after_backward 6-after_backward", marks=thorough),
+        pytest.param(LIGHTNING, "manual", "2-after_backward 9-train_batch_end", marks=thorough),
+    ],
+    ids=lambda value: "" if " " in value else value,
+)
+def test_kills_change_no_weight_metric_or_file(train, gloo, folder, script, features, kills):
+    expected = outcome(gloo(script, features), folder)
+    job = train(script, features, losses(kills))
+    assert outcome(job, folder) == expected
+    assert_only_the_lost_restarted(job)
+
+
+@pytest.mark.parametrize(
+    ("script", "kills"),
+    [
+        (HF, "2-train_begin,2-optimizer_step 4-save 7-step_begin 10-step_end"),
+        pytest.param(
+            LIGHTNING, "4-after_backward 6-after_backward 9-after_backward", marks=thorough
+        ),
+    ],
+    ids=[HF, LIGHTNING],
+)
+def test_a_script_resumes_from_its_own_file_which_it_then_replaces(
+    train, gloo, folder, tmp_path, script, kills
+):
+    gloo(script, "resume+noisy+interrupted")
+    shutil.copytree(folder, tmp_path / "interrupted")
+    expected = outcome(gloo(script, "resume+noisy"), folder)
+    shutil.copytree(tmp_path / "interrupted", folder)
+    job = train(script, "resume+noisy", losses(kills))
+    assert outcome(job, folder) == expected
+    assert_only_the_lost_restarted(job)
+
+
+@pytest.mark.parametrize(
+    ("script", "features", "points"),
+    [
+        (HF, "best+noisy", ["epoch_begin", "step_begin"]),
+        pytest.param(
+            LIGHTNING, "noisy", ["train_epoch_start", "train_batch_start"], marks=thorough
+        ),
+    ],
+    ids=[HF, LIGHTNING],
+)
+def test_three_ranks_survive_a_hand_over_and_a_kill(train, folder, script, features, points):
+    end_of_set_up, in_step = points
+    expected = outcome(train(script, features, workers=3), folder)
+    planned = [(2, in_step, 1, "wait"), (1, in_step, 2, "worker")]
+    job = train(script, features, planned, workers=3, env={"STEP_DELAY": "0.2"}, spares=2)
+    job.wait_for("fault", what="wait")
+    job.faults.append(faults.plan(job.faults[0].parent, 0, end_of_set_up, 0, "wait"))
+    job.give_notice(0)
+    job.wait_for("fault", 2, what="wait")
+    job.faults[2].unlink()
+    job.faults[0].unlink()
+    assert outcome(job, folder) == expected
+    assert job.events("handed_over")
+    assert not job.events("rolled_back")
+
+
+@pytest.mark.parametrize(
+    ("script", "features", "kill"),
+    [(HF, "best+noisy", "6-save"), (LIGHTNING, "noisy", "6-after_backward")],
+)
+@thorough
+def test_fresh_processes_under_torchrun_end_alike(train, gloo, folder, script, features, kill):
+    expected = outcome(gloo(script, features), folder)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    job = train(script, features, losses(kill), launcher=torchrun)
+    assert outcome(job, folder) == expected
+    assert_only_the_lost_restarted(job)
+
+
+@pytest.mark.parametrize(
+    ("script", "features", "point"),
+    [(HF, "best+noisy", "step_end"), (LIGHTNING, "noisy", "train_batch_end")],
+)
+@thorough
+def test_the_loss_of_every_trainer_rolls_back(train, gloo, folder, script, features, point):
+    expected = outcome(gloo(script, features), folder)
+    job = train(script, features, [(7, point, rank, "trainer") for rank in (0, 1)])
+    assert outcome(job, folder) == expected
+    assert job.events("rolled_back")
+
+
+@thorough
+def test_a_callback_that_swaps_the_weights_gets_full_checkpoints(train, gloo, folder):
+    expected = outcome(gloo(LIGHTNING, "average"), folder)
+    job = train(LIGHTNING, "average", losses("4-validation_end 6-train_batch_end"))
+    assert outcome(job, folder) == expected
+    assert_only_the_lost_restarted(job, "full")
+
+
+@thorough
+def test_a_loss_in_a_second_run_repeats_it(train, gloo, folder):
+    expected = outcome(gloo(HF, "twice"), folder)
+    job = train(HF, "twice", losses("5-second"))
+    assert outcome(job, folder) == expected
+    assert "only a script's first training run has checkpoints" in job.output
+
+
+@pytest.mark.parametrize(
+    ("script", "features", "env"),
+    [(HF, "search", {}), (HF, "plain", {"REKNIT_RESTART_MODE": "1"}), (LIGHTNING, "reload", {})],
+)
+def test_what_is_known_in_time_is_left_to_its_own_backend(train, script, features, env):
+    job = train(script, features, env=env)
+    job.finish()
+    assert {event["mode"] for event in job.events("protection")} == {"restart"}
+
+
+@pytest.mark.parametrize(
+    ("script", "features", "flags", "cause"),
+    [
+        (HF, "alone", {}, "use_cpu=True"),
+        (HF, "plain", {"min_workers": 1}, "min-workers"),
+        (LIGHTNING, "alone", {}, "this job has num_nodes=2 and devices=1"),
+        (LIGHTNING, "several", {}, "several training loaders"),
+    ],
+)
+def test_what_cannot_be_recovered_is_refused_at_the_start(train, script, features, flags, cause):
+    job = train(script, features, **flags)
+    assert cause in job.failure()
+    assert len(job.events("trainer_started")) <= 2

@@ -1,0 +1,180 @@
+"""An ordinary Trainer script: hf_trainer.py FOLDER FEATURE+FEATURE..."""
+
+import hashlib
+import json
+import os
+import sys
+import time
+
+import torch
+from support.faults import strike
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from transformers import (
+    EarlyStoppingCallback,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    default_data_collator,
+    set_seed,
+)
+from transformers.trainer_utils import get_last_checkpoint
+
+folder, features = sys.argv[1], sys.argv[2].split("+")
+os.write(1, b'\n{"event": "trainer_started"}\n')
+
+
+class Texts(Dataset):
+    def __init__(self, count, noisy):
+        self.tokens = torch.randint(32, (count, 8), generator=torch.Generator().manual_seed(count))
+        self.noisy = noisy
+
+    def __len__(self):
+        return len(self.tokens)
+
+    def __getitem__(self, index):
+        tokens = self.tokens[index].clone()
+        if self.noisy:
+            tokens[torch.randint(8, ())] = 0
+        return {"input_ids": tokens, "labels": tokens}
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        texts = Texts(27, noisy=False)
+        return (texts[index] for index in range(len(texts)))
+
+
+class Masking:
+    """Like the collator for masked language models, it makes its generator where it first runs."""
+
+    generator = None
+
+    def __call__(self, samples):
+        if self.generator is None:
+            worker = get_worker_info()
+            self.generator = torch.Generator().manual_seed(worker.id if worker else 0)
+        batch = default_data_collator(samples)
+        kept = torch.rand(batch["input_ids"].shape, generator=self.generator) > 0.3
+        return {**batch, "input_ids": batch["input_ids"] * kept}
+
+
+class Annealing(TrainerCallback):
+    """It has a count of its own, changes the model, and makes a collective as an epoch begins."""
+
+    def __init__(self):
+        self.calls = []
+
+    def on_epoch_begin(self, args, state, control, model, **_):
+        torch.distributed.barrier()
+        self.calls.append(state.global_step)
+        model.transformer.drop.p = 0.3 / len(self.calls)
+
+
+class Faults(TrainerCallback):
+    pass
+
+
+def striking(point):
+    def hook(self, args, state, control, **_):
+        time.sleep(float(os.environ.get("STEP_DELAY", 0)) * (point == "step_begin"))
+        strike(state.global_step, point)
+
+    return hook
+
+
+POINTS = ["train_begin", "epoch_begin", "step_begin", "substep_end", "pre_optimizer_step"]
+POINTS += ["optimizer_step", "step_end", "log", "prediction_step", "evaluate", "save", "epoch_end"]
+for each in [*POINTS, "train_end"]:
+    setattr(Faults, f"on_{each}", striking(each))
+
+OPTIONS = {
+    "best": {
+        "eval_strategy": "steps",
+        "eval_steps": 3,
+        "save_strategy": "steps",
+        "save_steps": 3,
+        "save_total_limit": 1,
+        "load_best_model_at_end": True,
+        "eval_on_start": True,
+        "report_to": "tensorboard",
+    },
+    "epochs": {
+        "eval_strategy": "epoch",
+        "save_strategy": "epoch",
+        "lr_scheduler_type": "reduce_lr_on_plateau",
+        "lr_scheduler_kwargs": {"patience": 0},
+        "metric_for_best_model": "loss",
+        "num_train_epochs": 9,
+    },
+    "bf16": {"bf16": True},
+    "lengths": {"train_sampling_strategy": "group_by_length"},
+    "unseeded": {"accelerator_config": {"use_seedable_sampler": False}},
+    "workers": {"dataloader_num_workers": 1},
+    "persistent": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    "stream": {"max_steps": 12},
+    "sharded": {"accelerator_config": {"dispatch_batches": False}},
+    "resume": {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1},
+    "alone": {"use_cpu": False},
+    "search": {"auto_find_batch_size": True},
+}
+options = {"use_cpu": True, "num_train_epochs": 3, "save_strategy": "no"}
+for feature in features:
+    options |= OPTIONS.get(feature, {})
+arguments = TrainingArguments(
+    folder,
+    per_device_train_batch_size=2,
+    per_device_eval_batch_size=2,
+    gradient_accumulation_steps=2,
+    learning_rate=0.03,
+    logging_steps=2,
+    disable_tqdm=True,
+    dataloader_pin_memory=False,
+    **options,
+)
+set_seed(0)
+sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
+model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+if "lora" in features:
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True))
+annealing = Annealing()
+callbacks = [annealing, Faults()]
+if "epochs" in features:
+    callbacks.append(EarlyStoppingCallback(3, early_stopping_threshold=1.0))
+if "interrupted" in features:
+    callbacks.append(TrainerCallback())
+    callbacks[-1].on_save = lambda _, state, control, **__: setattr(
+        control, "should_training_stop", True
+    )
+trainer = Trainer(
+    model,
+    arguments,
+    data_collator=Masking() if "masking" in features else None,
+    train_dataset=Stream() if "stream" in features else Texts(27, "noisy" in features),
+    eval_dataset=Texts(7, noisy=False),
+    callbacks=callbacks,
+)
+last = get_last_checkpoint(folder) if "resume" in features and os.path.isdir(folder) else None
+trainer.train(resume_from_checkpoint=last)
+if "twice" in features:
+    strike(0, "between")
+    trainer.remove_callback(Faults)
+    trainer.add_callback(second := TrainerCallback())
+    second.on_step_end = lambda _, state, *__, **___: strike(state.global_step, "second")
+    trainer.train()
+trainer.save_model()
+strike(0, "saved")
+trainer.evaluate()
+
+weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
+history = [
+    {key: value for key, value in entry.items() if not key.endswith(("runtime", "second", "time"))}
+    for entry in trainer.state.log_history
+]
+result = {"weights": hashlib.sha256(weights).hexdigest(), "history": history}
+result["epochs"] = annealing.calls
+event = {"event": "result", "rank": arguments.process_index, "result": result}
+os.write(1, f"\n{json.dumps(event)}\n".encode())

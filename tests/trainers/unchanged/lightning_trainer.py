@@ -1,0 +1,143 @@
+"""An ordinary Lightning script: lightning_trainer.py FOLDER FEATURE+FEATURE..."""
+
+import hashlib
+import importlib
+import json
+import os
+import sys
+import time
+
+import torch
+from support.faults import strike
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torchmetrics.classification import MulticlassAccuracy
+
+folder, features = sys.argv[1], sys.argv[2].split("+")
+os.write(1, b'\n{"event": "trainer_started"}\n')
+L = importlib.import_module("pytorch_lightning" if "old_name" in features else "lightning.pytorch")
+
+
+class Points(Dataset):
+    def __init__(self, count, noisy=False):
+        self.values = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
+        self.noisy = noisy
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        point = self.values[index]
+        return point + torch.randn(4) / 9 if self.noisy else point, point[:3].argmax()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        points, rank = Points(56), torch.distributed.get_rank()
+        return (points[index] for index in range(rank, len(points), 2))
+
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3)
+        )
+        self.accuracy, self.held_out = MulticlassAccuracy(3), MulticlassAccuracy(3)
+        self.seen = 0
+        self.automatic_optimization = "manual" not in features
+
+    def prepare_data(self):
+        pass
+
+    def training_step(self, batch, _):
+        self.seen += 1
+        scores = self.layers(batch[0])
+        loss = nn.functional.cross_entropy(scores, batch[1]) * (1 + 1 / self.seen)
+        self.accuracy(scores, batch[1])
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
+        if "manual" in features:
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
+        return loss
+
+    def validation_step(self, batch, _):
+        scores = self.layers(batch[0])
+        self.held_out(scores, batch[1])
+        self.log("val_loss", nn.functional.cross_entropy(scores, batch[1]), sync_dist=True)
+        self.log("val_accuracy", self.held_out)
+
+    test_step = validation_step
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+        if "manual" in features:
+            return optimizer
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val_loss"}
+
+
+class Faults(L.Callback):
+    pass
+
+
+def striking(point):
+    def hook(self, trainer, *_):
+        time.sleep(float(os.environ.get("STEP_DELAY", 0)) * (point == "train_batch_start"))
+        strike(trainer.global_step, point)
+
+    return hook
+
+
+POINTS = ["train_start", "train_epoch_start", "train_batch_start", "after_backward"]
+POINTS += ["before_optimizer_step", "train_batch_end", "validation_batch_end", "validation_end"]
+for each in [*POINTS, "save_checkpoint", "train_epoch_end", "train_end", "test_batch_end"]:
+    setattr(Faults, f"on_{each}", striking(each))
+
+L.seed_everything(0)
+model = Model()
+OPTIONS = {
+    "bf16": {"precision": "bf16-mixed"},
+    "often": {"val_check_interval": 3, "num_sanity_val_steps": 0},
+    "manual": {"accumulate_grad_batches": 1, "gradient_clip_val": None},
+    "interrupted": {"max_epochs": 1},
+    "reload": {"reload_dataloaders_every_n_epochs": 1},
+    "alone": {"num_nodes": 1},
+}
+options = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
+options["num_nodes"] = int(os.environ["NODES"])
+for feature in features:
+    options |= OPTIONS.get(feature, {})
+callbacks = [Faults(), L.callbacks.ModelCheckpoint(f"{folder}/models", None, "val_loss")]
+callbacks[-1].save_last = True
+if "average" in features:
+    callbacks.append(L.callbacks.WeightAveraging())
+trainer = L.Trainer(
+    accelerator="cpu",
+    devices=1,
+    logger=[
+        L.loggers.CSVLogger(folder, "csv", flush_logs_every_n_steps=3),
+        L.loggers.TensorBoardLogger(folder, "board", default_hp_metric=False),
+    ],
+    log_every_n_steps=1,
+    callbacks=callbacks,
+    enable_model_summary=False,
+    enable_progress_bar="bar" in features,
+    **options,
+)
+workers = {"num_workers": 1, "persistent_workers": True} if "persistent" in features else {}
+if "stream" in features:
+    training = DataLoader(Stream(), 4)
+else:
+    training = DataLoader(Points(56, "noisy" in features), 4, shuffle=True, **workers)
+if "several" in features:
+    training = [training, training]
+held_out = DataLoader(Points(16), 4, **workers)
+trainer.fit(model, training, held_out, ckpt_path="last" if "resume" in features else None)
+weights = b"".join(each.numpy().tobytes() for each in model.state_dict().values())
+result = {"weights": hashlib.sha256(weights).hexdigest(), "seen": model.seen}
+result["test"] = trainer.test(model, held_out, ckpt_path="best", verbose=False)
+event = {"event": "result", "rank": trainer.global_rank, "result": result}
+os.write(1, f"\n{json.dumps(event)}\n".encode())
