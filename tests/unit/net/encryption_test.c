@@ -56,7 +56,7 @@ static void start_relayed(rk_encryption sender, rk_encryption receiver, size_t a
     ASSERT_OK(rk_listener_open(&relay.listener, LOOPBACK, 0, &error));
     relay.to_receiver = connect_to(rk_mesh_port(meshes[1]));
     relay.altered_at = altered_at;
-    roster.slots[1].member.data_port = relay.listener.port;
+    ring_roster.slots[1].member.data_port = relay.listener.port;
     members_enter();
     cr_assert_eq(pthread_create(&relay.thread, NULL, run_relay, NULL), 0);
 }
@@ -91,8 +91,8 @@ Test(encryption, auto_encrypts_a_link_with_a_peer_that_is_not_on_loopback) {
         bool readable;
         start_relayed(RK_ENCRYPT_AUTO, never ? RK_ENCRYPT_NEVER : RK_ENCRYPT_AUTO, SIZE_MAX);
         /* Only slot 1 believes this, and it dials nobody. */
-        rk_text_copy(roster.slots[0].member.host, RK_HOST_SIZE, "192.0.2.1");
-        rk_mesh_enter(meshes[1], &roster, 1);
+        rk_text_copy(ring_roster.slots[0].member.host, RK_HOST_SIZE, "192.0.2.1");
+        rk_mesh_enter(meshes[1], &ring_roster, 1);
         members_transfer(0, 1, LENGTH);
         stop_relayed(&readable);
         cr_assert_eq(readable, never);

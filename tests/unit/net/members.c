@@ -8,19 +8,19 @@
 
 const uint8_t link_key[RK_LINK_KEY_SIZE] = {1, 2, 3};
 rk_encryption encryption[MEMBERS];
-rk_roster roster;
+rk_roster ring_roster;
 rk_mesh *meshes[MEMBERS];
 
 static int64_t wanted_ms; /* what the last service calls asked for, or -1 */
 
 void members_start(const char *host_0, const char *host_1, int64_t timeout_ms) {
     const char *hosts[MEMBERS] = {host_0, host_1};
-    rk_roster_resize(&roster, MEMBERS);
-    roster.epoch = EPOCH;
+    rk_roster_resize(&ring_roster, MEMBERS);
+    ring_roster.epoch = EPOCH;
     for (unsigned slot = 0; slot < MEMBERS; slot++) {
         rk_mesh_options options = {hosts[slot], 0, link_key, timeout_ms, encryption[slot]};
         ASSERT_OK(rk_mesh_open(&options, &meshes[slot], &error));
-        rk_identity *member = &roster.slots[slot].member;
+        rk_identity *member = &ring_roster.slots[slot].member;
         member->incarnation = 100 + slot;
         member->data_port = rk_mesh_port(meshes[slot]);
         rk_text_copy(member->host, sizeof member->host, hosts[slot]);
@@ -33,12 +33,12 @@ void members_stop(void) {
         rk_mesh_close(meshes[slot]);
         meshes[slot] = NULL;
     }
-    rk_roster_free(&roster);
+    rk_roster_free(&ring_roster);
 }
 
 void members_enter(void) {
     for (int slot = 0; slot < MEMBERS; slot++) {
-        rk_mesh_enter(meshes[slot], &roster, slot);
+        rk_mesh_enter(meshes[slot], &ring_roster, slot);
     }
 }
 

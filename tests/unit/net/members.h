@@ -11,7 +11,7 @@ enum {
 
 extern const uint8_t link_key[RK_LINK_KEY_SIZE];
 extern rk_encryption encryption[MEMBERS]; /* read by members_start */
-extern rk_roster roster;
+extern rk_roster ring_roster;
 extern rk_mesh *meshes[MEMBERS];
 
 /* Slot 0 listens on `host_0` and slot 1 on `host_1`. */

@@ -85,7 +85,7 @@ static void assert_refused(const rk_hello *hello) {
 }
 
 static void point_slot_1_at(uint16_t port) {
-    roster.slots[1].member.data_port = port;
+    ring_roster.slots[1].member.data_port = port;
     members_enter();
 }
 
@@ -192,10 +192,10 @@ PLAIN_AND_ENCRYPTED(forgets_frames_and_failures_in_a_new_epoch) {
     int descriptors = count_descriptors(&inheritable);
     for (int i = 0; i < 20; i++) {
         cr_assert(rk_mesh_send(meshes[0], 1, &empty, NULL));
-        roster.epoch++;
-        rk_mesh_enter(meshes[0], &roster, 0);
+        ring_roster.epoch++;
+        rk_mesh_enter(meshes[0], &ring_roster, 0);
         await_broken(1, "reset");
-        rk_mesh_enter(meshes[1], &roster, 1);
+        rk_mesh_enter(meshes[1], &ring_roster, 1);
         cr_assert(members_whole());
         members_transfer(0, 1, 10);
     }
@@ -223,7 +223,7 @@ Test(mesh, reports_a_refused_dial) {
 }
 
 Test(mesh, reports_a_dial_to_an_empty_slot) {
-    roster.slots[1].member = (rk_identity){0};
+    ring_roster.slots[1].member = (rk_identity){0};
     members_enter();
     assert_send_fails("the slot is empty");
 }
@@ -238,13 +238,13 @@ Test(mesh, reports_a_dial_that_gets_no_answer) {
 }
 
 Test(mesh, reports_a_dial_to_a_member_that_has_moved_on) {
-    roster.epoch++;
-    rk_mesh_enter(meshes[1], &roster, 1);
+    ring_roster.epoch++;
+    rk_mesh_enter(meshes[1], &ring_roster, 1);
     assert_send_fails("turned down");
     cr_assert_eq(rk_mesh_broken(meshes[1], NULL), RK_NO_SLOT);
 
-    rk_mesh_enter(meshes[0], &roster, 0);
-    rk_mesh_enter(meshes[1], &roster, RK_NO_SLOT);
+    rk_mesh_enter(meshes[0], &ring_roster, 0);
+    rk_mesh_enter(meshes[1], &ring_roster, RK_NO_SLOT);
     assert_send_fails("turned down");
 }
 

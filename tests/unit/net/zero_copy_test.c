@@ -68,7 +68,7 @@ Test(zero_copy, what_was_sent_on_a_link_that_is_reset_is_not_received) {
     AWAIT(rk_mesh_send_zero_copy(meshes[0], 1, &frame, (rk_payload){mapped, file, 0}),
           members_turn(10));
     AWAIT(rk_mesh_peek(meshes[1], 0), members_turn(PATIENCE_MS));
-    rk_mesh_enter(meshes[0], &roster, RK_NO_SLOT);
+    rk_mesh_enter(meshes[0], &ring_roster, RK_NO_SLOT);
     AWAIT(rk_mesh_broken(meshes[1], NULL) == 0, members_turn(PATIENCE_MS));
     for (int attempt = 0; attempt < 3; attempt++) {
         cr_assert_not(rk_mesh_receive(meshes[1], 0, pattern));
@@ -90,7 +90,8 @@ static void start_broadcast(int slot) {
     recovery->mode = RK_LIVE;
     recovery->contributors = rk_slot_set_first(MEMBERS);
     ASSERT_OK(rk_journal_open(&sides[slot].journal, recovery, MEMORY, &error));
-    rk_world_call_init(&sides[slot].call, &sides[slot].journal, recovery, meshes[slot], &roster);
+    rk_world_call_init(&sides[slot].call, &sides[slot].journal, recovery, meshes[slot],
+                       &ring_roster);
     rk_world_call_enter_epoch(&sides[slot].call);
     rk_request request = {
         .signature = {.kind = RK_CALL_BROADCAST, .type = REKNIT_UINT8, .count = BUFFERED},
