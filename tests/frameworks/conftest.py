@@ -5,10 +5,10 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support import faults, preloaded  # noqa: E402
-from support.fixtures import start_job  # noqa: E402
+from support.fixtures import start_job, story  # noqa: E402
 from support.harness import Story  # noqa: E402
 
-__all__ = ["start_job"]
+__all__ = ["start_job", "story"]
 
 # Otherwise a large model spends most of a step in page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support import faults, preloaded
-from support.harness import TRAINERS_DIR, Story
+from support.harness import PATIENCE, REKNIT, TRAINERS_DIR, Story
 
 SCRIPTS = TRAINERS_DIR / "unchanged"
 HF, LIGHTNING = "hf_trainer.py", "lightning_trainer.py"
@@ -243,6 +243,15 @@ def test_the_loss_of_every_trainer_rolls_back(train, gloo, folder, script, featu
     job = train(script, features, [(7, point, rank, "trainer") for rank in (0, 1)])
     assert outcome(job, folder) == expected
     assert job.events("rolled_back")
+
+
+@thorough
+@pytest.mark.parametrize("script", [HF, LIGHTNING])
+def test_reknit_check_passes_them(story, forked, folder, tmp_path, script):
+    command = [REKNIT, "check", "-n", 2, "--", *forked, SCRIPTS / "hooked.py", SCRIPTS / script]
+    env = {**QUIET, "FAULTS": str(tmp_path), "NODES": "2"}
+    check = story.spawn([*command, folder, "noisy"], env)
+    assert check.wait(3 * PATIENCE) == 0
 
 
 @thorough

@@ -262,6 +262,7 @@ class _Run:
         elif not self._epoch.is_spent and self._loop.is_due(step, wanted=self._has_saved):
             place.data = self._epoch.state()
             self._save()
+        self._loop.begin_iteration()
         place.steps, place.generators = place.steps + 1, None
         return self._stock_fetch(*arguments, **options)
 

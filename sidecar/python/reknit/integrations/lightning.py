@@ -226,6 +226,7 @@ class _Fit:
         # Soon after a save, or a replay would write files again that have been removed.
         elif self._loop.is_due(self._trainer.global_step, wanted=self._has_saved):
             self._save(finished=False)
+        self._loop.begin_iteration()
         stock(fetcher)
 
     def _begin(self) -> Any:

@@ -46,6 +46,7 @@ class FrameworkLoop(_Loop):
                 "unset it, or write the loop with reknit.torch.State"
             )
         self._open = contextlib.ExitStack()
+        self._probing = contextlib.ExitStack()
         self._place: Any = None
 
     def feed(self, loader: Any, epoch: int) -> Feed:
@@ -74,6 +75,7 @@ class FrameworkLoop(_Loop):
     def is_due(self, step: int, *, wanted: bool = False) -> bool:
         """All ranks ask before each iteration, and `save` if it says so."""
         first = self._saved_at is None
+        self._probing.close()
         self._context.settle()
         self.step = step
         return self._policy.agree(wanted=wanted or first, first=first)
@@ -81,6 +83,11 @@ class FrameworkLoop(_Loop):
     def save(self, place: object, *, last: bool) -> None:
         # The 1 stands for the middle of an epoch, where State leaves the borrowing to `resume`.
         self._save((1, (place, self._length if last else None)), last=last)
+
+    def begin_iteration(self) -> None:
+        """For `reknit check`."""
+        self._probing.close()
+        self._probing.enter_context(self._probed())
 
     def is_last_due(self, step: int) -> bool:
         """A checkpoint after the last step keeps a later loss from repeating it, and its files."""
