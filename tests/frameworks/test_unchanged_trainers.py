@@ -255,6 +255,32 @@ def test_reknit_check_passes_them(story, forked, folder, tmp_path, script):
 
 
 @thorough
+def test_a_pod_of_two_processes_loses_one_and_then_both(train, folder):
+    expected = outcome(train(HF, "noisy", processes=2), folder)
+    job = train(HF, "noisy", [(2, "log", 1, "trainer"), (6, "log", 3, "worker")], processes=2)
+    assert outcome(job, folder) == expected
+    assert not job.events("rolled_back")
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("script", "features", "point"),
+    [(HF, "resume+noisy", "step_begin"), (LIGHTNING, "noisy", "train_batch_start")],
+)
+def test_a_new_job_goes_on_from_checkpoint_dir(
+    train, gloo, folder, tmp_path, script, features, point
+):
+    expected = outcome(gloo(script, features), folder)
+    flags = {"checkpoint_dir": tmp_path / "kept", "checkpoint_every": "1ms"}
+    first = train(script, features, [(7, point, 0, "wait")], **flags)
+    first.wait_for("fault")
+    first.wait_for("checkpoint_saved")
+    first.close()
+    found = outcome(train(script, features, **flags), folder)
+    assert [found[rank] for rank in (0, 1)] == [expected[rank] for rank in (0, 1)]
+
+
+@thorough
 def test_a_callback_that_swaps_the_weights_gets_full_checkpoints(train, gloo, folder):
     expected = outcome(gloo(LIGHTNING, "average"), folder)
     job = train(LIGHTNING, "average", losses("4-validation_end 6-train_batch_end"))
