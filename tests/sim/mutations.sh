@@ -1,7 +1,7 @@
 #!/bin/bash
 # Takes one rule at a time out of a copy of the protocol, and requires the simulator to notice.
-# The arguments are the simulator's object files. `make test-sim-mutations` sets COMPILE, LIBS and
-# SEEDS. These are the seeds that the unchanged protocol passes, so a failure is the mutation's.
+# The arguments are the simulator's object files. `make test-sim-mutations` sets COMPILE, LIBS,
+# SEEDS and SIM, the unchanged simulator. That must pass the seed on which a mutation fails.
 # With ONLY=WORDS, it tries just the mutations whose names have those words.
 set -euo pipefail
 
@@ -10,12 +10,12 @@ read -ra compile <<<"${COMPILE:?}"
 read -ra libraries <<<"$LIBS"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-: "${SEEDS:?}"
+: "${SEEDS:?}" "${SIM:?}"
 status=0
 
 # mutate WHAT FILE OLD NEW
 mutate() {
-    local what=$1 file=$2 old=$3 new=$4 source object others=()
+    local what=$1 file=$2 old=$3 new=$4 source object seed others=()
     [[ $what == *"${ONLY:-}"* ]] || return 0
     source=$(<"sidecar/protocol/$file")
     if [[ $source != *"$old"* || $source == *"$old"*"$old"* ]]; then
@@ -30,9 +30,10 @@ mutate() {
     "${compile[@]}" "$scratch/mutant.c" "${others[@]}" -Wl,--as-needed "${libraries[@]}" \
         -o "$scratch/sim"
     "$scratch/sim" --count "$SEEDS" >"$scratch/log" 2>&1 || true
-    if grep -q '^seed [0-9]* failed' "$scratch/log"; then
+    seed=$(sed -n 's/^seed \([0-9]*\) failed.*/\1/p' "$scratch/log")
+    if [[ $seed ]] && "$SIM" --seed "$seed" --count 1 >/dev/null; then
         echo "caught  $what"
-        echo "        $(grep -o '^seed [0-9]*' "$scratch/log"):" \
+        echo "        seed $seed:" \
             "$(sed -n '1s/.*\(VIOLATION\|reknit:\) //p' "$scratch/log")"
     else
         echo "MISSED  $what"

@@ -2,6 +2,8 @@
 SIM_SOURCES := $(wildcard tests/sim/*.c sidecar/base/*.c sidecar/protocol/*.c \
 	sidecar/protocol/*/*.c)
 SIM_SEEDS ?= 10000
+# A mutation's run ends at its first failure, so only one that is rarely caught takes many.
+MUTATION_SEEDS ?= 100000
 
 $(BUILD)/tests/sim: $(call objects,$(SIM_SOURCES))
 	@mkdir -p $(@D)
@@ -23,6 +25,6 @@ test-sim-seeds: $(BUILD)/tests/sim
 test-sim-sanitized: $(BUILD)/tests/sim-sanitized
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1 $< --seed 1000001 --count 300
 
-test-sim-mutations: $(call objects,$(SIM_SOURCES)) test-sim-seeds
-	@COMPILE="$(CC) $(SOURCE_FLAGS) -O1" LIBS="$(LIBS)" SEEDS=$(SIM_SEEDS) \
-		tests/sim/mutations.sh $(filter %.o,$^)
+test-sim-mutations: $(call objects,$(SIM_SOURCES)) $(BUILD)/tests/sim
+	@COMPILE="$(CC) $(SOURCE_FLAGS) -O1" LIBS="$(LIBS)" SEEDS=$(MUTATION_SEEDS) \
+		SIM=$(BUILD)/tests/sim tests/sim/mutations.sh $(filter %.o,$^)
