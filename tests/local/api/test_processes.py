@@ -216,7 +216,7 @@ def test_one_that_keeps_dying_fails_the_job_under_its_own_rank(ranks):
     reason = run.start().failure()
     assert "rank 3" in reason
     assert "died 5 times" in reason
-    assert len(run.trainers("1.0")) == 1
+    assert len(run.trainers("1.0")) == run.job.lives(1) == 2, "it restarts only with its pod"
 
 
 def test_a_failure_after_finalize_is_the_workers_exit_code(ranks, start_job):
@@ -247,5 +247,5 @@ def test_the_neighbour_of_a_dismissed_process_is_ended(ranks, story):
     job = run.start_held_at("step-1")
     os.kill(job.process.pid, signal.SIGSTOP)  # or it would end the failed job's sidecar
     process = launch(story, job.directory / "worker-0", "[ $LOCAL_RANK = 0 ] || exec sleep 600")
-    assert process.wait(PATIENCE) == 70
-    story.wait_for_text("exited 0 without")
+    assert process.wait(PATIENCE) == 1
+    story.wait_for_text("exiting 0 without calling init. This container ends")
