@@ -81,6 +81,21 @@ static void check_leaving(const rk_roster *old, const rk_roster *next, uint32_t 
               "%s leaves with the only copy of some state", member->name);
 }
 
+/* A member whose dials are refused may be behind a firewall. With no disk to fall back on, it is
+ * waited for as long as its pod is listed and the job's fate hangs on it. */
+static void check_refused(const rk_roster *old, const rk_roster *next, uint32_t slot) {
+    const sim_process *member = holder_of(old, slot);
+    const sim_pod *pod = member->pod;
+    if (sim_job.has_disk || member->impaired || pod->warning.ever || pod->created_at > 0 ||
+        !member->data.recovery.held.has_history ||
+        member->data.recovery.generation != old->rollback.generation ||
+        sim_judge_losses(sim_epoch_of(old)).local_part_lost) {
+        return;
+    }
+    SIM_CHECK(is_kept_by_another(next, slot, &member->data.journal.committed),
+              "%s is evicted for a refused dial, with the only copy of some state", member->name);
+}
+
 static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t seat) {
     const sim_process *member = holder_of(old, seat);
     rk_loss loss = next->slots[seat].last_loss;
@@ -98,6 +113,9 @@ static void check_eviction(const rk_roster *old, const rk_roster *next, uint32_t
         sim_truth.unplanned_loss = true;
         SIM_CHECK(sim_job.scenario == SIM_ROUGH || member->impaired || sim_truth.network_outage,
                   "%s is evicted, though alive and well connected", member->name);
+        if (loss == RK_LOSS_CLOSED) {
+            check_refused(old, next, seat);
+        }
     } else if (old->slots[seat].retiring && loss != RK_LOSS_PREEMPTED) {
         sim_truth.unplanned_loss = true;
         sim_cover("retiring member lost");
