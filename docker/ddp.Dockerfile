@@ -6,6 +6,8 @@ FROM ${BASE_IMAGE}
 RUN --mount=type=bind,from=frameworks,target=/mnt mkdir /opt/frameworks && cd /mnt \
     && tar --create --exclude='*.a' --exclude=tests --exclude='*xgboost*' --exclude='*lightgbm*' \
         --exclude='libicu*' --exclude='libpython*' --exclude=site-packages/pip \
+        --exclude=site-packages/transformers --exclude='site-packages/*lightning*' \
+        --exclude='site-packages/tensorboard*' \
         bin/python* bin/torch_shm_manager lib \
     | tar --extract --directory /opt/frameworks
 COPY docs/examples/ddp.py /app/

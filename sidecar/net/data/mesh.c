@@ -160,6 +160,7 @@ void rk_mesh_amend(rk_mesh *mesh, const rk_roster *roster) {
     mesh->broken = RK_NO_SLOT;
     mesh->side_caller_count = 0;
     for (uint32_t slot = 0; slot < mesh->peer_count; slot++) {
+        RK_ASSERT(mesh->seat_count > 0);
         const rk_identity *member = &roster->slots[slot % mesh->seat_count].member;
         mesh_peer *peer = &mesh->peers[slot];
         if (peer->incarnation != member->incarnation) {
