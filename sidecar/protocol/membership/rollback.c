@@ -214,8 +214,10 @@ bool rk_roll_back_or_fail(rk_member *member) {
     }
     switch (leadership->plan_outcome) {
     case RK_PLAN_MADE:
-        /* A pause puts the divergence in the member's report, and stops everyone else. */
-        return whole && (find_diverged(member) || any_found_no_lender(member));
+        /* A pause puts the divergence in the member's report, and stops everyone else. One that
+         * cut the reading of a checkpoint short would lose its parts, and go to disk again. */
+        return whole && (!leadership->plan.from_disk || rk_ring_is_live(member)) &&
+               (find_diverged(member) || any_found_no_lender(member));
     case RK_PLAN_ROLL_BACK:
         return whole && roll_back_in_memory(member);
     case RK_PLAN_LOST:
