@@ -98,6 +98,9 @@ static void plan_amendment(rk_member *member) {
     rk_plan_free(&leadership->plan);
     leadership->plan = (rk_plan){.epoch = roster->epoch, .amendment = roster->amendment};
     for (uint32_t seat = roster->slot_count; seat < rk_roster_seats(roster); seat++) {
+        /* Whether one does was in the epoch's own plan, which a new leader has not seen. */
+        leadership->plan.retiring_lends |=
+            seats[seat] && roster->slots[seat].retiring && seats[seat]->last.status.report.boundary;
         if (seats[seat] && seats[seat]->last.status.synced_epoch != roster->epoch) {
             uint32_t from = sender_to_understudy(member, seat - roster->slot_count);
             rk_plan_add(&leadership->plan, (rk_transfer){RK_TRANSFER_ENTRIES, from, seat, 0,
