@@ -93,7 +93,7 @@ mutate "members leave before their files are written" membership/handover.c \
 mutate "a member leaves with the only copy of some state" membership/handover.c \
     '(saved || is_dispensable(member, slot))' 'true'
 mutate "a paused ring lets go of members that it needs" membership/handover.c \
-    'outcome == RK_PLAN_MADE' 'true'
+    'outcome == RK_PLAN_MADE && keeps_checkpoint' 'true || outcome || keeps_checkpoint'
 mutate "the ring holds while the store is down" membership/handover.c \
     'hints->hold &= ' 'can_save &= '
 mutate "an understudy stays when the notice is withdrawn" membership/handover.c \

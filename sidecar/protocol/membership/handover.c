@@ -214,8 +214,10 @@ static bool would_do_without(const rk_member *member, const bool *going) {
     rk_plan plan = {0};
     rk_error why;
     rk_plan_outcome outcome = rk_plan_make(roster, reports, &plan, &why);
+    /* They may only have staged the checkpoint, and would then drop it. */
+    bool keeps_checkpoint = plan.checkpoint >= member->leadership.plan.checkpoint;
     rk_plan_free(&plan);
-    return outcome == RK_PLAN_MADE;
+    return outcome == RK_PLAN_MADE && keeps_checkpoint;
 }
 
 /* A member that waited out its deadline would hold up a drain, and its pod's replacement. */
