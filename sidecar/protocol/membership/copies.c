@@ -20,6 +20,9 @@ bool rk_can_recover_without(const rk_member *member, const bool *going) {
             has_state |= peer->last.status.has_state;
             rk_slot_set_unite(&needed, &peer->last.status.local_owners);
             rk_slot_set_unite(&held, &peer->last.status.local_held);
+        } else if (peer && rk_in_touch(member, peer) && has_current_state(member, peer)) {
+            /* It may be the first to tell of a checkpoint that all have passed. */
+            rk_slot_set_unite(&needed, &peer->last.status.local_owners);
         }
     }
     /* An elastic job's trainers do without a local part that is lost. */

@@ -35,16 +35,29 @@ static bool checkpoint_is_near(rk_member *member, int64_t deadline) {
     return roster->phase == RK_PHASE_RUNNING;
 }
 
-/* The first from `seat` on that has the checkpoint and, unless it is RK_NO_SLOT, this slot's part.
+/* It was paused just short of a checkpoint that another has passed, and commits that if it is told
+ * to write it. */
+static bool has_staged(const rk_member *member, const rk_peer *peer, uint64_t checkpoint) {
+    const rk_member_status *status = &peer->last.status;
+    return (uint32_t)peer->seat < member->view.roster.slot_count && status->report.staged &&
+           status->report.done + 1 == checkpoint && status->synced_epoch != status->epoch;
+}
+
+static bool can_write(const rk_member *member, const rk_peer *peer, uint64_t checkpoint, int part) {
+    const rk_member_status *status = &peer->last.status;
+    bool staged = has_staged(member, peer, checkpoint);
+    const rk_slot_set *parts = staged ? &status->report.staged_held : &status->local_held;
+    return (staged || peer->last.progress.checkpoint == checkpoint) &&
+           (part == RK_NO_SLOT || rk_slot_set_has(parts, (uint32_t)part));
+}
+
+/* The first from `part` on that has the checkpoint and, unless it is RK_NO_SLOT, this slot's part.
  */
 static rk_peer *find_writer(const rk_member *member, uint64_t checkpoint, int part) {
     uint32_t seats = rk_roster_seats(&member->view.roster);
     for (uint32_t step = 0; step < seats; step++) {
         rk_peer *peer = member->peers.seats[((uint32_t)RK_MAX(part, 0) + step) % seats];
-        if (peer && rk_in_touch(member, peer) && peer->last.progress.checkpoint == checkpoint &&
-            peer->last.status.epoch == member->view.roster.epoch &&
-            (part == RK_NO_SLOT ||
-             rk_slot_set_has(&peer->last.status.local_held, (uint32_t)part))) {
+        if (peer && rk_in_touch(member, peer) && can_write(member, peer, checkpoint, part)) {
             return peer;
         }
     }
@@ -55,23 +68,27 @@ static rk_peer *find_writer(const rk_member *member, uint64_t checkpoint, int pa
 static void share_out_files(const rk_member *member) {
     const rk_roster *roster = &member->view.roster;
     uint64_t newest = 0;
+    const rk_slot_set *owners = NULL;
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
         const rk_peer *peer = member->peers.seats[seat];
         if (peer && rk_in_touch(member, peer)) {
             if (peer->last.status.epoch != roster->epoch) {
                 return; /* a member writes only what it is first told to, so all must be known */
             }
-            newest = RK_MAX(newest, peer->last.progress.checkpoint);
+            if (peer->last.progress.checkpoint > newest) {
+                newest = peer->last.progress.checkpoint;
+                owners = &peer->last.status.local_owners;
+            }
         }
     }
-    rk_peer *chief = newest > 0 ? find_writer(member, newest, RK_NO_SLOT) : NULL;
+    rk_peer *chief = owners ? find_writer(member, newest, RK_NO_SLOT) : NULL;
     if (!chief) {
         return;
     }
     chief->rescue.checkpoint = newest;
     chief->rescue.common = true;
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        bool has_part = rk_slot_set_has(&chief->last.status.local_owners, slot);
+        bool has_part = rk_slot_set_has(owners, slot);
         rk_peer *writer = has_part ? find_writer(member, newest, (int)slot) : NULL;
         if (writer) {
             writer->rescue.checkpoint = newest;
@@ -85,7 +102,10 @@ void rk_hint_at_rescue(rk_member *member) {
     bool safe = rest_can_recover(member, &deadline);
     for (size_t i = 0; i < member->peers.count; i++) {
         rk_peer *peer = member->peers.all[i];
-        peer->rescue = (rk_rescue){.may_leave = safe && has_deadline(peer)};
+        /* While it has a trainer, a checkpoint that nobody has told of yet may change the answer.
+         */
+        peer->rescue =
+            (rk_rescue){.may_leave = safe && has_deadline(peer) && !peer->last.status.has_trainer};
     }
     if (!safe && member->view.roster.policy.has_checkpoint_dir &&
         !checkpoint_is_near(member, deadline)) {

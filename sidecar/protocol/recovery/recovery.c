@@ -191,6 +191,11 @@ rk_recovery_step rk_recovery_follow(rk_recovery *recovery, const rk_view *view) 
         recovery->status.link_broken &= recovery->status.broken_seat < roster->slot_count;
         return RK_STEP_AMEND;
     }
+    /* A ring with an empty slot gets no plan, and may have to save its checkpoint all the same. */
+    if (recovery->mode == RK_PAUSED && recovery->role == RK_ROLE_ACTIVE &&
+        commit_if_chosen(recovery, recovery->hints.rescue.checkpoint)) {
+        return RK_STEP_COMMIT;
+    }
     if (!rk_plan_is_for(&view->plan, roster) ||
         (recovery->mode != RK_PAUSED && recovery->planned_amendment == roster->amendment)) {
         return RK_STEP_NONE;

@@ -24,3 +24,22 @@ Test(recovery, a_divergence_is_dropped_with_the_history_that_an_understudy_lacks
     cr_assert_eq(recovery.status.diverged, recovery.status.report.diverged);
     rk_roster_free(&view.roster);
 }
+
+Test(recovery, a_paused_member_commits_the_staged_checkpoint_that_it_is_told_to_write) {
+    rk_view view = {.incarnation = 7, .roster = roster_on("ab", 1)};
+    view.roster.slots[0].member.incarnation = view.incarnation;
+    rk_recovery recovery;
+    rk_recovery_init(&recovery, view.incarnation);
+    recovery.held = (rk_journal_state){
+        .has_history = true, .setup_ended = true, .setup_count = 1, .done = 4, .staged = true};
+    recovery.status.epoch = view.roster.epoch++;
+    cr_assert_eq(rk_recovery_follow(&recovery, &view), RK_STEP_PAUSE);
+
+    view.hints = (rk_leader_hints){.epoch = view.roster.epoch, .rescue.checkpoint = 3};
+    cr_assert_eq(rk_recovery_follow(&recovery, &view), RK_STEP_NONE);
+    view.hints.rescue.checkpoint = 5;
+    cr_assert_eq(rk_recovery_follow(&recovery, &view), RK_STEP_COMMIT);
+    cr_assert_eq(rk_recovery_follow(&recovery, &view), RK_STEP_NONE);
+    cr_assert(rk_recovery_take_rescue(&recovery));
+    rk_roster_free(&view.roster);
+}
