@@ -16,9 +16,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("REKNIT_BUILD", ROOT / "build"))
 PACKAGES = Path(sysconfig.get_path("purelib"))
-TRAIN, COMPILE = re.findall(
-    r"```sh\n(.*?)```", (ROOT / "docs/getting-started.md").read_text(), re.S
-)
+GETTING_STARTED = (ROOT / "docs/getting-started.md").read_text()
+TRAIN, COMPILE = re.findall(r"```sh\n(.*?)```", GETTING_STARTED, re.S)
 README = (ROOT / "README.md").read_text()
 
 
@@ -182,23 +181,23 @@ def test_tarball_has_what_is_installed_and_uninstall_removes_it(tmp_path):
     assert not files_under(stage)
 
 
-def in_readme(pattern):
-    (text,) = re.findall(pattern, README, re.S | re.M)
+def in_readme(pattern, page=README):
+    (text,) = re.findall(pattern, page, re.S | re.M)
     return text
 
 
 def test_readme_trainer(tmp_path):
     shutil.copytree(ROOT / "sidecar", tmp_path / "sidecar")
     (tmp_path / "build").symlink_to(BUILD)
-    venv = environment_with(tmp_path / in_readme(r"`pip install (\./\S+)`"), tmp_path / "venv")
+    venv = environment_with(tmp_path / in_readme(r"^pip install (\./\S+)$"), tmp_path / "venv")
     (tmp_path / "train.py").write_text(
         "import numpy, reknit\n"
         "steps, rate, initial_weights = 3, 2, lambda: numpy.zeros(1)\n"
         "gradient = lambda weights, rank, step: numpy.full(1, rank + 1.0)\n"
-        + in_readme(r"```python\n(.*?)```")
+        + in_readme(r"```python\n(.*?)```", GETTING_STARTED)
         + "print(f'weights {weights[0]};')\n"
     )
-    command = in_readme(r"`(build/bin/reknit run .*?)`")
+    command = in_readme(r"`(build/bin/reknit run .*?)`", GETTING_STARTED)
     assert run("sh", "-ec", command, cwd=tmp_path, env=path_of(venv)).count("weights -15.0;") == 4
 
 
