@@ -16,13 +16,14 @@ bool rk_can_recover_without(const rk_member *member, const bool *going) {
     bool has_state = false;
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
         const rk_peer *peer = member->peers.seats[seat];
-        if (peer && !going[seat] && rk_in_touch(member, peer) && has_current_state(member, peer)) {
+        if (!peer || !has_current_state(member, peer)) {
+            continue;
+        }
+        /* One that goes may be the first to have told of a checkpoint that all have passed. */
+        rk_slot_set_unite(&needed, &peer->last.status.local_owners);
+        if (!going[seat] && rk_in_touch(member, peer)) {
             has_state |= peer->last.status.has_state;
-            rk_slot_set_unite(&needed, &peer->last.status.local_owners);
             rk_slot_set_unite(&held, &peer->last.status.local_held);
-        } else if (peer && rk_in_touch(member, peer) && has_current_state(member, peer)) {
-            /* It may be the first to tell of a checkpoint that all have passed. */
-            rk_slot_set_unite(&needed, &peer->last.status.local_owners);
         }
     }
     /* An elastic job's trainers do without a local part that is lost. */
