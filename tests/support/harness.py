@@ -127,10 +127,10 @@ class Story:
         wanted = {"event": name, **fields} if name else fields
         return [event for event in list(self._events) if wanted.items() <= event.items()]
 
-    def wait_until(self, condition, what):
+    def wait_until(self, condition, what, patience=PATIENCE):
         """Tries `condition` after each line, and returns its first true value."""
         with self._changed:
-            self._changed.wait_for(lambda: condition() or not self._open_pipes, PATIENCE)
+            self._changed.wait_for(lambda: condition() or not self._open_pipes, patience)
             value = condition()
         assert value, f"gave up waiting for {what}"
         return value
@@ -154,8 +154,8 @@ class Story:
             yield self.lines[number]
 
     def wait_for_silence(self):
-        """Until no process is left that could print."""
-        self.wait_until(lambda: not self._open_pipes, "every process to end")
+        """Until no process is left that could print. That may take a whole job, with restarts."""
+        self.wait_until(lambda: not self._open_pipes, "every process to end", 3 * PATIENCE)
 
     def close(self):
         for process in self._processes:
