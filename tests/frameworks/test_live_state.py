@@ -104,7 +104,7 @@ def test_a_loop_that_live_state_cannot_serve_gets_full_checkpoints(train, loop, 
     assert reason in event["message"]
 
 
-@pytest.mark.parametrize("loop", ["Twice", "Closure", "Average"])
+@pytest.mark.parametrize("loop", in_ci([("Twice",), ("Closure",), ("Average",)], ("Average",)))
 def test_a_loss_before_the_loop_has_shown_its_ways_rolls_back(train, loop):
     job = train(loop, planned=[(0, "logged", 1, "trainer")], steps=4)
     assert outcome(job) == outcome(train(loop, steps=4))
@@ -124,7 +124,7 @@ def test_the_loss_of_every_trainer_rolls_back_to_an_image(train):
     assert job.events("rolled_back")
 
 
-@pytest.mark.parametrize("noticed", [[1], [0, 1]])
+@pytest.mark.parametrize("noticed", in_ci([([1],), ([0, 1],)], ([0, 1],)))
 def test_a_hand_over_passes_the_state_on(train, noticed):
     planned = [(3, "start", rank, "notice") for rank in noticed]
     job = train("Average", planned=planned, steps=40, env={"STEP_DELAY": "0.1"}, spares=2)
@@ -162,6 +162,7 @@ def test_the_memory_that_the_event_names_is_enough(train):
     assert outcome(job) == outcome(train("Loop", steps=6, env=LARGE))
 
 
+@pytest.mark.thorough
 def test_checkpoint_dir_holds_a_model_larger_than_memory_and_frozen_tensors_once(train, tmp_path):
     flags = {"env": LARGE, "memory": "80Mi", "checkpoint_dir": tmp_path, "checkpoint_every": "1ms"}
     planned = [(6, "start", 0, "wait"), *((6, "logged", rank, "trainer") for rank in (0, 1))]

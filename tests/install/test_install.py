@@ -152,6 +152,7 @@ def test_each_library_in_the_images_root_has_its_license(tmp_path):
     check_licensed(libraries, tmp_path)
 
 
+@pytest.mark.thorough
 def test_git_url(home, undisturbed):
     venv = environment_with(f"git+{ROOT.as_uri()}#subdirectory=sidecar/python", home / "from-git")
     assert train_through_a_loss(home, path_of(venv)) == {undisturbed}
