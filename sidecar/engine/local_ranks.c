@@ -30,6 +30,7 @@ rk_local_rank *rk_local_ranks_find(rk_local_ranks *ranks, const rk_socket_client
 void rk_local_ranks_poll_queues(rk_local_ranks *ranks) {
     rk_journal *journal = ranks->journal;
     journal->needed_from = journal->wanted_from = RK_NO_POSITION;
+    journal->needed_until = 0;
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         rk_session *session = ranks->all[local].session;
         const rk_cursor *cursor = &ranks->recovery->cursors[local];
@@ -39,6 +40,9 @@ void rk_local_ranks_poll_queues(rk_local_ranks *ranks) {
             rk_session_poll(session, journal);
             uint64_t in_use = rk_session_oldest_in_use(session);
             journal->needed_from = RK_MIN(journal->needed_from, in_use);
+            if (in_use != RK_NO_POSITION) {
+                journal->needed_until = RK_MAX(journal->needed_until, cursor->position);
+            }
         }
     }
 }

@@ -211,6 +211,9 @@ reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_checkpoint_timer *
             route == RK_ROUTE_SERVE && (session->cursor->loaded || session->request.lent_result);
         uint64_t result = is_result ? position : RK_NO_POSITION;
         ranks->journal->needed_from = RK_MIN(ranks->journal->needed_from, result);
+        if (is_result) {
+            ranks->journal->needed_until = RK_MAX(ranks->journal->needed_until, result + 1);
+        }
         finish(ranks, session, result);
     }
     return REKNIT_OK;

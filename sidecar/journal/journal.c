@@ -210,6 +210,21 @@ static bool drop_lent_among(rk_journal *journal, rk_entries *entries, uint64_t f
     return false;
 }
 
+/* A newcomer's journal may be full of results that its trainer has yet to come to, while that
+ * needs room to borrow earlier ones. It can borrow those too. */
+static bool drop_lent_ahead(rk_journal *journal) {
+    rk_entries *results = &journal->results;
+    uint64_t first = journal->held->oldest_result;
+    uint64_t end = RK_MIN(first + entry_count(results), journal->held->done - 1);
+    for (uint64_t position = RK_MAX(first, journal->needed_until); position < end; position++) {
+        rk_entry *entry = &results->items[results->first + position - first];
+        if (is_lent(entry)) {
+            return replace_by_hash(journal, results, entry);
+        }
+    }
+    return false;
+}
+
 /* Between a pause and the end of its transfers, a member keeps what it has reported. */
 static bool drop_lent(rk_journal *journal) {
     const rk_journal_state *held = journal->held;
@@ -218,7 +233,8 @@ static bool drop_lent(rk_journal *journal) {
         return false;
     }
     if (drop_lent_among(journal, &journal->setup, 0) ||
-        (held->boundary && drop_lent_among(journal, &journal->results, held->oldest_result))) {
+        (held->boundary && (drop_lent_among(journal, &journal->results, held->oldest_result) ||
+                            drop_lent_ahead(journal)))) {
         return true;
     }
     if (journal->image.length == 0 || rk_recovery_loads_image(recovery)) {

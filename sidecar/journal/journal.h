@@ -46,6 +46,8 @@ typedef struct {
     rk_span image;
     /* A trainer may still read results from this position on, so they are not evicted. */
     uint64_t needed_from;
+    uint64_t
+        needed_until; /* no trainer has been given one from this position on, and not read it */
     /* A replay has yet to come to those from this one on. Evicting them costs a rollback, so they
      * go last. */
     uint64_t wanted_from;

@@ -393,3 +393,24 @@ Test(journal, half_full_leaves_room_for_the_next_local_part) {
     ASSERT_OK(stage(2, 100, 12 * MIB));
     cr_assert(has_entry(3, MIB), "the checkpoint was due too late to spare the results");
 }
+
+Test(journal, an_unread_result_stays_while_lent_ones_ahead_of_it_make_room) {
+    add_setup(0);
+    recovery.held.boundary = true;
+    for (int i = 0; i < 7; i++) {
+        rk_entry entry = {.signature = {.kind = RK_CALL_ALLREDUCE, .count = recovery.held.done},
+                          .flags = RK_FLAG_LENT_RESULT};
+        ASSERT_OK(take(4 * MIB, &entry.span));
+        memset(rk_journal_bytes(&journal, entry.span), (uint8_t)recovery.held.done, 4 * MIB);
+        rk_journal_append(&journal, &entry);
+        rk_recovery_add_entry(&recovery, RK_CALL_ALLREDUCE);
+    }
+    journal.needed_from = 2;
+    journal.needed_until = 3;
+    rk_span borrowed;
+    ASSERT_OK(take(4 * MIB, &borrowed));
+    cr_assert(has_entry(2, 4 * MIB));
+    cr_assert(rk_journal_entry(&journal, 3)->flags & RK_ENTRY_DROPPED);
+    cr_assert_eq(warnings(), 0);
+    rk_arena_unref(&journal.arena, &borrowed);
+}
