@@ -211,7 +211,7 @@ def test_three_ranks_survive_a_hand_over_and_a_kill(train, folder, script, featu
     job = train(script, features, planned, workers=3, env={"STEP_DELAY": "0.2"}, spares=2)
     job.wait_for("fault", what="wait")
     job.faults.append(faults.plan(job.faults[0].parent, 0, end_of_set_up, 0, "wait"))
-    job.give_notice(0)
+    job.give_notice(int(job.status()["slots"][0]["pod"].removeprefix("worker-")))
     job.wait_for("fault", 2, what="wait")
     job.faults[2].unlink()
     job.faults[0].unlink()
