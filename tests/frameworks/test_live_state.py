@@ -43,6 +43,9 @@ def everywhere(loop, ranks):
     points = [point for point in points if (loop, point) != ("Frozen", "backward")] or points
     losses = [(point, what) for what in ("trainer", "worker") for point in points]
     turns = itertools.cycle([0, ranks - 1, ranks - 1])
+    if loop == "Accumulate":
+        # The turn passes only at a boundary. Between two, both ranks could die before a call.
+        turns = (step // 3 % 2 * (ranks - 1) for step in itertools.count(1))
     return [(step, point, next(turns), what) for step, (point, what) in enumerate(losses, 1)]
 
 
@@ -70,7 +73,8 @@ def test_a_kill_at_any_point_changes_no_bit(train, loop, processes):
     assert not job.events("rolled_back")
     lost = sum(processes if what == "worker" else 1 for *_, what in planned)
     assert len(job.events("trainer_started")) == 2 * processes + lost
-    assert len(job.events("state_borrowed")) >= len(planned)
+    # With accumulation, a rank that was lost at a step's end is lost again before it has caught up.
+    assert len(job.events("state_borrowed")) >= len(planned) - (loop == "Accumulate")
 
 
 @pytest.mark.parametrize("point", ["start", "stepped"])
