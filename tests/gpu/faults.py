@@ -9,14 +9,17 @@ from support.harness import poll_until
 
 
 def trainer_of(job, worker):
+    job.wait_for("trainer_started", pod=f"worker-{worker}")
     return job.events("trainer_started", pod=f"worker-{worker}")[-1]["pid"]
 
 
 def kill(job, worker, lost):
     if lost == "trainer":
         os.kill(trainer_of(job, worker), signal.SIGKILL)
+    elif lost == "silent":
+        job.signal_worker(worker, signal.SIGSTOP)
     else:
-        job.signal_worker(worker, signal.SIGSTOP if lost == "silent" else signal.SIGKILL)
+        job.kill_workers(worker)
 
 
 def freeze(pid):
@@ -35,7 +38,7 @@ def freeze_in_nccl(bench, job, gates, victim, members):
     """The others then hang in NCCL, on real hardware too, as the victim never launches its part."""
     bench.clear(gates[victim])
     poll_until(lambda: job.status(victim)["running"], "the victim's call")
-    os.kill(trainer_of(job, victim), signal.SIGSTOP)
+    freeze(trainer_of(job, victim))
     bench.clear(*(gate for gate in gates if gate != gates[victim]))
     for worker in members:
         poll_until(lambda worker=worker: job.status(worker)["in_nccl"], "NCCL's call")

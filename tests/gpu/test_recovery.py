@@ -77,27 +77,30 @@ def test_a_loss_when_one_rank_has_finished_and_another_hangs(bench, lost):
 
 @pytest.mark.doubles
 def test_a_rank_whose_peer_aborted_reports_success_and_its_rubbish_is_not_used(bench):
-    job, gates = start_held(bench, 2)
-    began = len(job.events("double_began", rank=1))
-    bench.set("0.before")
-    bench.clear(*gates)
+    bench.set("worker-0.close", "0.before")
+    job = bench.start("closes_early", 2)
     job.wait_for("double_held")
-    job.wait_for("double_began", began + 1, rank=1)
+    job.wait_for("trainer_held")
+    job.wait_for("double_began", rank=1)
     freeze(job.group(1))  # so that rank 1 is not told
-    bench.set("0.error")
-    bench.clear("0.before")
+    bench.clear("worker-0.close")
     job.wait_for("double_fooled", rank=1)
-    bench.clear("0.error")
+    job.wait_for("double_cut_short", rank=1)
+    bench.clear("0.before")
     os.kill(job.group(1), signal.SIGCONT)
-    finish(job, 2, restarts=0)
+    job.finish()
+    assert len(job.events("trainer_result")) == 2
+    assert len(job.events("trainer_started", pod="worker-1")) == 1
 
 
 @pytest.mark.doubles
 def test_nccl_notices_a_death_before_the_sidecars_do(bench):
     job, gates = start_held(bench, 2)
+    began = len(job.events("double_began", rank=0))
     bench.set("0.notices", "1.before")
     bench.clear(*gates)
     job.wait_for("double_held")
+    job.wait_for("double_began", began + 1, rank=0)
     freeze(job.group(1))
     kill(job, 1, "trainer")
     job.wait_for("double_failed", rank=0)
@@ -192,8 +195,8 @@ def test_an_elastic_job_runs_the_call_again_among_the_rest(bench):
     kill(job, 1, "worker")
     job.wait_for("trainer_result", 2)
     assert [result["ranks"] for result in job.events("trainer_result")] == [2, 2]
-    assert job.events("nccl_ready", ranks=2)
-    assert job.events("nccl_aborted", cause="epoch")
+    job.wait_for("nccl_ready", ranks=2)
+    job.wait_for("nccl_aborted", cause="epoch")
 
 
 @pytest.mark.doubles

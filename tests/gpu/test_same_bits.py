@@ -89,3 +89,5 @@ def test_a_communicator_that_adds_wrongly_is_never_used(bench):
     job = bench.start("train", 3)
     assert "on rank 1, a new communicator added a test pattern up to" in job.failure()
     assert not job.events("double_began")
+    blamed = re.findall(r"it failed on rank (\d)", job.output)
+    assert set(blamed) == {"1"}, "a rank took the rubbish of an abort for a failure of its own"

@@ -162,6 +162,9 @@ reknit_status rk_nccl_command_run(rk_gpu *gpu, const rk_command *command, rk_err
     if (status == REKNIT_OK) {
         return REKNIT_OK;
     }
+    /* An abort leaves the peers with rubbish, which they would report as failures of their own. So
+     * the vote must count this one first. */
+    rk_gpu_await_withdrawal(gpu);
     RK_TRY(rk_watchdog_abort(comm_of(gpu, command), error));
     return rk_gpu_drain(gpu, gpu->device.work, error);
 }

@@ -43,6 +43,11 @@ reknit_status rk_gpu_back_off(const rk_gpu *gpu) {
     return rk_gpu_is_over(gpu) ? REKNIT_INTERRUPTED : REKNIT_OK;
 }
 
+void rk_gpu_await_withdrawal(const rk_gpu *gpu) {
+    while (!is_withdrawn(gpu) && rk_gpu_back_off(gpu) == REKNIT_OK) {
+    }
+}
+
 reknit_status rk_gpu_drain(rk_gpu *gpu, CUstream stream, rk_error *error) {
     const rk_device *device = &gpu->device;
     int64_t deadline = rk_now_ms() + DRAIN_TIMEOUT_MS;
