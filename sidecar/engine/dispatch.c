@@ -6,23 +6,21 @@
 
 static uint8_t vote(rk_dispatcher *dispatcher, const rk_request *request, int64_t now) {
     rk_local_ranks *ranks = dispatcher->ranks;
-    rk_call_kind kind = request->signature.kind;
-    uint8_t flags = rk_recovery_vote(ranks->recovery, kind);
-    flags |= request->lent_result ? RK_FLAG_LENT_RESULT : 0;
+    const rk_roster *roster = &ranks->view->roster;
+    rk_round_wishes wishes = {0};
     if (rk_signature_is_boundary(&request->signature)) {
         ranks->live->sizes = request->lent;
-        flags |= rk_images_due(&ranks->live->images, &request->lent) ? RK_FLAG_IMAGE : 0;
+        wishes.image = rk_images_due(&ranks->live->images, &request->lent);
     }
-    if (kind == RK_CALL_CHECKPOINT) {
-        bool save =
-            ranks->view->roster.policy.has_checkpoint_dir &&
-            rk_world_call_is_chief(dispatcher->call) &&
-            (rk_checkpoint_writer_due(dispatcher->checkpoint_writer) || request->last_boundary);
-        return save ? flags | RK_FLAG_SAVE : flags;
+    if (request->signature.kind == RK_CALL_CHECKPOINT) {
+        wishes.save =
+            rk_checkpoint_writer_due(dispatcher->checkpoint_writer) || request->last_boundary;
+    } else {
+        wishes.checkpoint = rk_checkpoint_timer_is_due(&dispatcher->timing.checkpoint, now) ||
+                            rk_journal_half_full(ranks->journal);
     }
-    bool due = ranks->recovery->held.setup_ended &&
-               (now >= dispatcher->timer.due_at || rk_journal_half_full(ranks->journal));
-    return due ? flags | RK_FLAG_CHECKPOINT_DUE : flags;
+    return rk_round_flags(ranks->recovery, roster, &request->signature, wishes) |
+           (request->lent_result ? RK_FLAG_LENT_RESULT : 0);
 }
 
 static void add_difference(rk_message_count *balance, rk_message_count plus,
@@ -51,15 +49,16 @@ static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error
     rk_session *first = ranks->all[0].session;
     const rk_signature *signature = &first->request.signature;
     rk_session *sessions[RK_MAX_PROCESSES];
+    const rk_signature *calls[RK_MAX_PROCESSES];
     rk_local_input parts[RK_MAX_PROCESSES];
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         rk_session *session = ranks->all[local].session;
-        RK_TRY(rk_signatures_compare(signature, first->rank, &session->request.signature,
-                                     session->rank, ranks->recovery->held.done, error));
+        calls[local] = &session->request.signature;
         sessions[local] = session;
         parts[local] = (rk_local_input){&session->request, session->input,
                                         rk_session_stable_input_fd(session)};
     }
+    RK_TRY(rk_processes_compare_calls(ranks->recovery, calls, error));
     bool ready = signature->kind != RK_CALL_FINALIZE;
     if (!ready) {
         RK_TRY(rk_last_checkpoint_save(dispatcher, &ready, error));
@@ -67,8 +66,8 @@ static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error
     if (!ready) {
         return REKNIT_OK;
     }
-    dispatcher->timer.call_began_us = rk_now_us();
-    uint8_t flags = vote(dispatcher, &first->request, dispatcher->timer.call_began_us / 1000);
+    dispatcher->timing.call_began_us = rk_now_us();
+    uint8_t flags = vote(dispatcher, &first->request, dispatcher->timing.call_began_us / 1000);
     bool ordinary = false;
     RK_TRY(rk_coordinator_offer(ranks->coordinator, sessions, flags, &ordinary, error));
     *moved |= ordinary || rk_local_ranks_are_in_call(ranks);
@@ -128,7 +127,7 @@ static reknit_status hold_for_live_state(rk_local_ranks *ranks, const rk_session
 }
 
 static reknit_status route(rk_dispatcher *dispatcher, rk_local_rank *trainer, bool *moved,
-                           uint32_t *runnable, rk_error *error) {
+                           uint64_t *runnable, rk_error *error) {
     rk_local_ranks *ranks = dispatcher->ranks;
     rk_session *session = trainer->session;
     const rk_signature *signature = &session->request.signature;
@@ -148,16 +147,16 @@ static reknit_status route(rk_dispatcher *dispatcher, rk_local_rank *trainer, bo
                                                 : rk_journal_find_setup(ranks->journal, signature,
                                                                         session->next_unkeyed);
     rk_route way = rk_recovery_route(ranks->recovery, session->local, signature->kind, &position);
-    *runnable += way == RK_ROUTE_RUN;
+    *runnable |= (uint64_t)(way == RK_ROUTE_RUN) << session->local;
     if (way == RK_ROUTE_RUN || way == RK_ROUTE_WAIT) {
         return REKNIT_OK;
     }
     *moved = true;
-    return rk_reply_from_journal(ranks, &dispatcher->timer, trainer, way, position, error);
+    return rk_reply_from_journal(ranks, &dispatcher->timing, trainer, way, position, error);
 }
 
 static reknit_status dispatch_next_call(rk_dispatcher *dispatcher, rk_local_rank *trainer,
-                                        bool *moved, uint32_t *runnable, rk_error *error) {
+                                        bool *moved, uint64_t *runnable, rk_error *error) {
     rk_local_ranks *ranks = dispatcher->ranks;
     rk_session *session = trainer->session;
     const rk_recovery *recovery = ranks->recovery;
@@ -195,7 +194,7 @@ static void stop(rk_local_ranks *ranks, rk_local_rank *trainer, reknit_status st
 bool rk_dispatch(rk_dispatcher *dispatcher) {
     rk_local_ranks *ranks = dispatcher->ranks;
     bool moved = false;
-    uint32_t runnable = 0;
+    uint64_t runnable = 0;
     rk_error error;
     rk_local_ranks_poll_queues(ranks);
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
@@ -211,7 +210,7 @@ bool rk_dispatch(rk_dispatcher *dispatcher) {
     reknit_status status = rk_local_ranks_carry_messages(ranks)
                                ? rk_coordinator_drive_groups(ranks->coordinator, &moved, &error)
                                : REKNIT_OK;
-    if (status == REKNIT_OK && runnable == ranks->recovery->processes &&
+    if (status == REKNIT_OK && rk_processes_may_run(ranks->recovery, runnable) &&
         !rk_local_ranks_are_in_call(ranks)) {
         status = run(dispatcher, &moved, &error);
     }

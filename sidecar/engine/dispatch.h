@@ -9,7 +9,7 @@ typedef struct {
     rk_local_ranks *ranks;
     rk_world_call *call;
     rk_checkpoint_writer *checkpoint_writer;
-    rk_checkpoint_timer timer;
+    rk_call_timing timing;
 } rk_dispatcher;
 
 /* Answers or starts the trainers' next calls. Returns whether it did anything. */

@@ -98,7 +98,7 @@ static void init_services(rk_engine *engine) {
     engine->dispatcher = (rk_dispatcher){.ranks = ranks,
                                          .call = &engine->call,
                                          .checkpoint_writer = engine->checkpoint_writer,
-                                         .timer.pause = &engine->pause};
+                                         .timing.pause = &engine->pause};
     engine->requests = (rk_requests){&engine->server, ranks,           &engine->drain,
                                      &engine->call,   &engine->status, engine->events};
 }
@@ -241,14 +241,14 @@ static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
 
 /* Once, as replicas that have drifted apart stay so. */
 static void log_divergence(rk_engine *engine) {
-    const rk_slot_set *diverged_slots = &engine->call.prepare.diverged_slots;
+    rk_diverged_ranks diverged = rk_round_diverged(&engine->call.round, &engine->recovery);
     uint64_t step = engine->journal.committed.step;
-    if (engine->logged_divergence || rk_slot_set_count(diverged_slots) == 0) {
+    if (engine->logged_divergence || rk_slot_set_count(&diverged.slots) == 0) {
         return;
     }
     engine->logged_divergence = true;
-    rk_slot_set_text ranks = rk_slot_set_describe_ranks(diverged_slots, engine->recovery.processes,
-                                                        engine->call.prepare.diverged_locals);
+    rk_slot_set_text ranks =
+        rk_slot_set_describe_ranks(&diverged.slots, engine->recovery.processes, diverged.locals);
     rk_emit(engine->events, RK_WARN, "replicas_diverged",
             RK_FIELDS(RK_TEXT("ranks", ranks.text), RK_NUMBER("step", step)),
             "At step %" PRIu64 ", the shared checkpoint of rank %s differs from the others'. "
@@ -260,11 +260,11 @@ static void after_checkpoint(rk_engine *engine, uint8_t flags) {
     log_divergence(engine);
     if (engine->recovery.held.boundary) {
         rk_images_after_boundary(&engine->live.images, &engine->live.sizes, flags,
-                                 rk_world_call_is_chief(&engine->call));
+                                 rk_round_is_chief(&engine->recovery));
     } else if (flags & RK_FLAG_SAVE) {
         rk_snapshot *snapshot =
             rk_snapshot_take(&engine->journal, &engine->recovery, &engine->view.roster,
-                             rk_world_call_is_chief(&engine->call), NULL, NULL);
+                             rk_round_is_chief(&engine->recovery), NULL, NULL);
         if (snapshot) {
             rk_checkpoint_writer_submit(engine->checkpoint_writer, snapshot);
         } else {
@@ -295,7 +295,7 @@ static reknit_status drive_world_call(rk_engine *engine, bool *moved, rk_error *
         return REKNIT_OK;
     }
     rk_local_ranks_release_caller(&engine->ranks);
-    rk_status_time_call(&engine->status, engine->dispatcher.timer.call_began_us);
+    rk_status_time_call(&engine->status, engine->dispatcher.timing.call_began_us);
     rk_pause_timer_end(&engine->pause, engine->events, engine->journal.committed.step);
     if (entry->signature.kind == RK_CALL_CHECKPOINT) {
         after_checkpoint(engine, entry->flags);
@@ -307,7 +307,7 @@ static reknit_status drive_nccl_call(rk_engine *engine, bool *moved, rk_error *e
     uint64_t done = engine->recovery.held.done;
     RK_TRY(rk_coordinator_drive(&engine->coordinator, moved, error));
     if (engine->recovery.held.done > done) {
-        rk_status_time_call(&engine->status, engine->dispatcher.timer.call_began_us);
+        rk_status_time_call(&engine->status, engine->dispatcher.timing.call_began_us);
         rk_pause_timer_end(&engine->pause, engine->events, engine->journal.committed.step);
     }
     return REKNIT_OK;

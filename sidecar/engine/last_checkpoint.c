@@ -36,9 +36,8 @@ reknit_status rk_last_checkpoint_save(rk_dispatcher *dispatcher, bool *ready, rk
      * trainer says which is its last, and that one has been saved. */
     if (recovery->held.checkpoint > 0 && !recovery->held.boundary &&
         !rk_checkpoint_writer_has_newest(writer)) {
-        rk_snapshot *snapshot =
-            rk_snapshot_take(ranks->journal, recovery, &ranks->view->roster,
-                             rk_world_call_is_chief(dispatcher->call), NULL, NULL);
+        rk_snapshot *snapshot = rk_snapshot_take(ranks->journal, recovery, &ranks->view->roster,
+                                                 rk_round_is_chief(recovery), NULL, NULL);
         if (snapshot) {
             rk_checkpoint_writer_submit(writer, snapshot);
         }

@@ -29,13 +29,12 @@ rk_local_rank *rk_local_ranks_find(rk_local_ranks *ranks, const rk_socket_client
 
 void rk_local_ranks_poll_queues(rk_local_ranks *ranks) {
     rk_journal *journal = ranks->journal;
-    journal->needed_from = journal->wanted_from = RK_NO_POSITION;
+    journal->wanted_from = rk_processes_replay_from(ranks->recovery);
+    journal->needed_from = RK_NO_POSITION;
     journal->needed_until = 0;
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         rk_session *session = ranks->all[local].session;
         const rk_cursor *cursor = &ranks->recovery->cursors[local];
-        /* Until it has loaded, a trainer may have all of them still to replay. */
-        journal->wanted_from = RK_MIN(journal->wanted_from, cursor->loaded ? cursor->position : 0);
         if (session) {
             rk_session_poll(session, journal);
             uint64_t in_use = rk_session_oldest_in_use(session);
@@ -58,12 +57,11 @@ uint64_t rk_local_ranks_waiting(const rk_local_ranks *ranks) {
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         const rk_local_rank *trainer = &ranks->all[local];
         const rk_session *session = trainer->session;
-        bool waits = rk_local_ranks_are_in_call(ranks) ||
-                     (trainer->client && trainer->client->waiting) ||
+        bool waits = (trainer->client && trainer->client->waiting) ||
                      (session && session->published > session->completed);
         waiting |= (uint64_t)waits << local;
     }
-    return waiting;
+    return rk_processes_waiting(ranks->recovery, waiting, rk_local_ranks_are_in_call(ranks));
 }
 
 void rk_local_ranks_disconnect(rk_local_ranks *ranks, rk_local_rank *trainer, reknit_status status,

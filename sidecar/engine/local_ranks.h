@@ -6,6 +6,7 @@
 #include "messages/progress.h"
 #include "messages/relays.h"
 #include "nccl/group_call.h"
+#include "protocol/recovery/processes.h"
 #include "protocol/recovery/restart.h"
 
 /* One of the processes, across its restarts. */

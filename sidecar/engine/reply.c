@@ -5,16 +5,6 @@
 #include "base/clock.h"
 #include "live/sizing.h"
 
-/* A checkpoint is due once a replay would take this long, or, where checkpoints are slow, once the
- * last one has paid for itself this many times over. */
-enum {
-    LONGEST_REPLAY_MS = 5000,
-    CHECKPOINT_COST_RATIO = 20,
-    /* With live state, the ranks compare it when a checkpoint is due. At this pace, hashing takes
-     * about a hundredth of the time. */
-    COMPARED_BYTES_PER_MS = 40 << 10,
-};
-
 /* A set-up call's input may differ on purpose, as random initial weights do. */
 static reknit_status verify_input(const rk_local_ranks *ranks, const rk_session *session,
                                   const rk_entry *entry, uint64_t position, rk_error *error) {
@@ -24,9 +14,8 @@ static reknit_status verify_input(const rk_local_ranks *ranks, const rk_session 
         !rk_slot_set_has(contributors, (uint32_t)recovery->slot)) {
         return REKNIT_OK;
     }
-    rk_span input =
-        rk_local_counted_input(&session->request, contributors, session->rank, recovery->processes);
-    if (rk_prepare_hash(session->input + input.offset, input.length) ==
+    if (rk_local_input_hash(&session->request, session->input, contributors, session->rank,
+                            recovery->processes) ==
         rk_entry_input_hash(entry, ranks->journal->arena.base, recovery, session->rank)) {
         return REKNIT_OK;
     }
@@ -80,7 +69,7 @@ static reknit_status read_entry(const rk_local_ranks *ranks, rk_session *session
     return verify_input(ranks, session, entry, position, error);
 }
 
-static reknit_status load(rk_local_ranks *ranks, rk_checkpoint_timer *timer, rk_local_rank *trainer,
+static reknit_status load(rk_local_ranks *ranks, rk_call_timing *timing, rk_local_rank *trainer,
                           rk_error *error) {
     const rk_checkpoint *checkpoint = &ranks->journal->committed;
     rk_reply *reply = &trainer->session->reply;
@@ -92,30 +81,28 @@ static reknit_status load(rk_local_ranks *ranks, rk_checkpoint_timer *timer, rk_
     reply->local = rk_local_checkpoint_part(ranks->journal, ranks->recovery, trainer->local);
     reply->spare = rk_sizing_spare(&ranks->live->context);
     rk_borrower_begin(&ranks->live->borrowers[trainer->local], reply);
-    timer->due_at = rk_now_ms() + (ranks->recovery->held.boundary ? 0 : LONGEST_REPLAY_MS);
+    rk_checkpoint_timer_start(&timing->checkpoint, ranks->recovery, rk_now_ms());
     return rk_relays_begin_segment(&trainer->relays, error);
 }
 
-static void restart_timer(rk_checkpoint_timer *timer, const rk_request *checkpoint) {
+static void restart_timer(rk_call_timing *timing, const rk_request *checkpoint) {
     int64_t now = rk_now_ms();
-    int64_t began_at = timer->call_began_us / 1000;
-    int64_t cost = timer->pause->paused_at < began_at ? now - began_at : 0;
-    if (!rk_signature_is_boundary(&checkpoint->signature)) {
-        timer->due_at = now + RK_MAX(LONGEST_REPLAY_MS, CHECKPOINT_COST_RATIO * cost);
-    } else if (timer->was_due) {
-        int64_t pace = (int64_t)(checkpoint->lent.image / COMPARED_BYTES_PER_MS);
-        timer->due_at = now + RK_MAX(LONGEST_REPLAY_MS, pace);
+    int64_t began_at = timing->call_began_us / 1000;
+    if (rk_signature_is_boundary(&checkpoint->signature)) {
+        rk_checkpoint_timer_pass_boundary(&timing->checkpoint, checkpoint->lent.image, now);
+    } else {
+        int64_t cost = timing->pause->paused_at < began_at ? now - began_at : 0;
+        rk_checkpoint_timer_pass(&timing->checkpoint, cost, now);
     }
-    timer->was_due = false;
 }
 
-static reknit_status pass(const rk_local_ranks *ranks, rk_checkpoint_timer *timer,
+static reknit_status pass(const rk_local_ranks *ranks, rk_call_timing *timing,
                           rk_local_rank *trainer, rk_error *error) {
     if (trainer->session->request.signature.kind == RK_CALL_FINALIZE) {
         trainer->state = RK_TRAINER_FINALIZED;
         return REKNIT_OK;
     }
-    restart_timer(timer, &trainer->session->request);
+    restart_timer(timing, &trainer->session->request);
     trainer->session->reply.spare = rk_sizing_spare(&ranks->live->context);
     trainer->session->replay_end = 0;
     trainer->message_call.received = (rk_message_count){0};
@@ -152,7 +139,7 @@ static void finish(const rk_local_ranks *ranks, rk_session *session, uint64_t po
     rk_reply_log_replay_done(ranks, session);
 }
 
-static reknit_status read_route(rk_local_ranks *ranks, rk_checkpoint_timer *timer,
+static reknit_status read_route(rk_local_ranks *ranks, rk_call_timing *timing,
                                 rk_local_rank *trainer, rk_route route, uint64_t position,
                                 rk_error *error) {
     rk_session *session = trainer->session;
@@ -161,9 +148,9 @@ static reknit_status read_route(rk_local_ranks *ranks, rk_checkpoint_timer *time
     case RK_ROUTE_SERVE:
         return read_entry(ranks, session, position, error);
     case RK_ROUTE_LOAD:
-        return load(ranks, timer, trainer, error);
+        return load(ranks, timing, trainer, error);
     case RK_ROUTE_PASS:
-        return pass(ranks, timer, trainer, error);
+        return pass(ranks, timing, trainer, error);
     case RK_ROUTE_UNKNOWN:
         return RK_FAIL(error, REKNIT_MISMATCH,
                        "rank %" PRIu32
@@ -178,19 +165,19 @@ static reknit_status read_route(rk_local_ranks *ranks, rk_checkpoint_timer *time
     }
 }
 
-reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_checkpoint_timer *timer,
+reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_call_timing *timing,
                                     rk_local_rank *trainer, rk_route route, uint64_t position,
                                     rk_error *error) {
     const rk_journal_state *held = &ranks->recovery->held;
     rk_session *session = trainer->session;
-    reknit_status status = read_route(ranks, timer, trainer, route, position, error);
+    reknit_status status = read_route(ranks, timing, trainer, route, position, error);
     if (status == REKNIT_MISMATCH && !session->cursor->loaded &&
         session->request.signature.kind != RK_CALL_CHECKPOINT &&
         rk_recovery_setup_differs(ranks->recovery, error->text)) {
         return REKNIT_RESTART;
     }
     RK_TRY(status);
-    timer->was_due |= session->reply.checkpoint_due && session->ran_live;
+    timing->checkpoint.was_due |= session->reply.checkpoint_due && session->ran_live;
     /* An understudy cannot tell whether there is a checkpoint, so this waits for its history. */
     if (session->missed_setup_result && held->has_history && held->checkpoint == 0 &&
         ranks->view->roster.rollback.inherited.position == 0) {

@@ -6,16 +6,11 @@
 #pragma once
 
 #include "journal/arena.h"
+#include "protocol/recovery/journal_state.h"
 
 /* The channels of calls are odd. */
 #define RK_RELAY_CHANNEL 0
 #define RK_PROGRESS_CHANNEL 2 /* see messages/progress.h */
-
-typedef struct {
-    uint64_t channel;
-    uint32_t from;
-    uint32_t to;
-} rk_stream_id;
 
 typedef struct {
     uint64_t number;
@@ -43,12 +38,6 @@ typedef struct {
     rk_stream_cursor sending;
     rk_stream_cursor receiving;
 } rk_message_stream;
-
-/* Sums over messages. Those of all senders and all receivers are equal at a checkpoint. */
-typedef struct {
-    uint64_t count;
-    uint64_t hash;
-} rk_message_count;
 
 /* {0} is an empty one. */
 typedef struct {

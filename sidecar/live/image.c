@@ -4,6 +4,7 @@
 #include "base/copy.h"
 #include "live/disk_feed.h"
 #include "live/sizing.h"
+#include "protocol/recovery/processes.h"
 
 enum {
     SHORTEST_INTERVAL_MS = 5000,
@@ -21,17 +22,6 @@ bool rk_images_due(rk_images *images, const rk_lent_sizes *sizes) {
         images->due_at = rk_now_ms() + (is_first ? 0 : NEWCOMERS_COST_RATIO * cost);
     }
     return rk_now_ms() >= images->due_at;
-}
-
-/* Any process will do that is still in the boundary's call. */
-static const rk_session *find_exporter(const rk_live_context *context) {
-    const rk_recovery *recovery = context->recovery;
-    for (uint32_t local = 0; local < recovery->processes; local++) {
-        if (recovery->cursors[local].waited_at + 1 == recovery->held.checkpoint) {
-            return context->sessions[local];
-        }
-    }
-    return NULL;
 }
 
 static void drop_kept(const rk_images *images) {
@@ -74,13 +64,13 @@ void rk_images_after_boundary(rk_images *images, const rk_lent_sizes *sizes, uin
     if (!(flags & (RK_FLAG_IMAGE | RK_FLAG_SAVE))) {
         return;
     }
-    const rk_session *exporter = find_exporter(context);
-    if (!exporter) {
+    uint32_t exporter;
+    if (!rk_processes_find_at_boundary(context->recovery, &exporter)) {
         rk_recovery_saved(context->recovery, context->recovery->held.checkpoint, false);
         return;
     }
     images->holds_trainers = true;
-    images->serial = exporter->serial;
+    images->serial = context->sessions[exporter]->serial;
     images->began_at = rk_now_ms();
     images->copied = 0;
     make_room(images, sizes);

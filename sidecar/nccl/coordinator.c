@@ -276,7 +276,7 @@ static void command_all(rk_nccl_coordinator *coordinator, rk_command_kind kind,
 
 static bool has_first_rank(const rk_nccl_coordinator *coordinator) {
     return coordinator->world ? coordinator->group_vote.own == 0
-                              : rk_world_call_is_chief(coordinator->call);
+                              : rk_round_is_chief(recovery_of(coordinator));
 }
 
 static void fall_back(rk_nccl_coordinator *coordinator, const rk_slot_set *without_nccl) {

@@ -1,19 +1,16 @@
 #include "world/local_reduce.h"
 
+#include <xxhash.h>
+
 #include "base/copy.h"
+#include "protocol/recovery/processes.h"
 
-static uint32_t broadcast_source(const rk_signature *signature, const rk_slot_set *contributors,
-                                 uint32_t processes) {
-    return rk_slot_set_has(contributors, signature->root / processes)
-               ? signature->root
-               : rk_slot_set_lowest(contributors) * processes;
-}
-
-rk_span rk_local_counted_input(const rk_request *request, const rk_slot_set *contributors,
-                               uint32_t rank, uint32_t processes) {
-    bool counts = request->signature.kind != RK_CALL_BROADCAST ||
-                  rank == broadcast_source(&request->signature, contributors, processes);
-    return counts ? request->input : (rk_span){0};
+uint64_t rk_local_input_hash(const rk_request *request, const uint8_t *input,
+                             const rk_slot_set *contributors, uint32_t rank, uint32_t processes) {
+    const rk_signature *signature = &request->signature;
+    bool counts = signature->kind != RK_CALL_BROADCAST ||
+                  rank == rk_processes_broadcast_source(signature->root, contributors, processes);
+    return XXH3_64bits(input + request->input.offset, counts ? request->input.length : 0);
 }
 
 static const uint8_t *input_of(const rk_local_input *part) {
@@ -83,7 +80,8 @@ reknit_status rk_local_reduce(rk_journal *journal, const rk_recovery *recovery,
         return REKNIT_OK;
     }
     if (signature->kind == RK_CALL_BROADCAST) {
-        uint32_t source = broadcast_source(signature, &recovery->contributors, recovery->processes);
+        uint32_t source = rk_processes_broadcast_source(signature->root, &recovery->contributors,
+                                                        recovery->processes);
         signature->root = source / recovery->processes;
         if ((int)signature->root != recovery->slot) {
             return REKNIT_OK;
@@ -109,15 +107,19 @@ static uint64_t padded(uint64_t length) {
 
 reknit_status rk_local_stage_checkpoint(rk_journal *journal, const rk_recovery *recovery,
                                         const rk_local_input *parts, rk_error *error) {
-    const rk_request *first = parts[0].request;
     uint32_t processes = recovery->processes;
-    RK_TRY(rk_journal_stage(journal, first->signature.count, parts[0].input, first->input,
-                            processes == 1 ? first->local : (rk_span){0}, error));
+    uint64_t lengths[RK_MAX_PROCESSES] = {0};
     uint64_t total = 0;
     for (uint32_t local = 0; local < processes; local++) {
-        total += padded(parts[local].request->local.length);
+        lengths[local] = parts[local].request->local.length;
+        total += padded(lengths[local]);
     }
-    if (processes == 1 || total == 0) {
+    rk_worker_checkpoint checkpoint = rk_processes_checkpoint(recovery, lengths);
+    const rk_local_input *shared = &parts[checkpoint.shared_from];
+    RK_TRY(rk_journal_stage(journal, shared->request->signature.count, shared->input,
+                            shared->request->input,
+                            processes == 1 ? shared->request->local : (rk_span){0}, error));
+    if (processes == 1 || !checkpoint.has_local) {
         return REKNIT_OK;
     }
     uint64_t at = padded(processes * sizeof(uint64_t));

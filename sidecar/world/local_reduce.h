@@ -13,10 +13,9 @@ typedef struct {
     int input_file; /* the file behind `input`, or -1 if a send must copy it */
 } rk_local_input;
 
-/* What of a rank's input counts. A broadcast takes only its root's or, if that is absent, the
- * lowest contributor's. */
-rk_span rk_local_counted_input(const rk_request *request, const rk_slot_set *contributors,
-                               uint32_t rank, uint32_t processes);
+/* Of as much of a rank's input as counts: in a broadcast, only its source's does. */
+uint64_t rk_local_input_hash(const rk_request *request, const uint8_t *input,
+                             const rk_slot_set *contributors, uint32_t rank, uint32_t processes);
 
 /* Sets the call's signature, with a slot for its root, and its input. With several processes that
  * is a copy in *combined, which the caller releases; else it is the part's own. */
@@ -25,7 +24,7 @@ REKNIT_MUST_USE reknit_status rk_local_reduce(rk_journal *journal, const rk_reco
                                               const rk_local_input *parts, rk_collective_call *call,
                                               rk_span *combined, rk_error *error);
 
-/* Stages the first process's shared part, and all their local parts as the slot's one. */
+/* Stages one process's shared part, and all their local parts as the slot's one. */
 REKNIT_MUST_USE reknit_status rk_local_stage_checkpoint(rk_journal *journal,
                                                         const rk_recovery *recovery,
                                                         const rk_local_input *parts,

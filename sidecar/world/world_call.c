@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
+#include "base/gathered.h"
 #include "net/data/frame_kinds.h"
-#include "protocol/placement.h"
 
 /* Pieces in one turn, so that a long call cannot keep a pause waiting. */
 enum {
@@ -84,12 +84,17 @@ static reknit_status allocate_result(void *context, size_t length, uint8_t **res
     return REKNIT_OK;
 }
 
-static reknit_status start_stage(rk_world_call *call, rk_call_stage stage, rk_error *error) {
+static size_t report_length(const rk_world_call *call) {
+    return offsetof(rk_round_report, hashes) + call->recovery->processes * sizeof(uint64_t);
+}
+
+static reknit_status start_collective(rk_world_call *call, rk_error *error) {
     rk_collective_call collective = call->last;
-    if (stage == RK_STAGE_PREPARE) {
-        collective.signature = rk_prepare_signature(call->recovery->processes);
+    if (call->round.stage == RK_ROUND_PREPARE) {
         collective.input = (const uint8_t *)&call->report;
-        collective.input_length = collective.signature.count;
+        collective.input_length = report_length(call);
+        collective.signature = (rk_signature){
+            .kind = RK_CALL_ALLGATHER, .type = REKNIT_UINT8, .count = collective.input_length};
     }
     collective.signature.root = rank_of(call, collective.signature.root);
     collective.rank = rank_of(call, own_slot(call));
@@ -97,71 +102,67 @@ static reknit_status start_stage(rk_world_call *call, rk_call_stage stage, rk_er
     collective.flags = call->entry.flags;
     collective.allocate = allocate_result;
     collective.context = call;
-    call->stage = stage;
     return rk_collective_start(call->collective, &collective, error);
 }
 
 static uint64_t hash_input(const rk_world_call *call, const rk_local_input *parts, uint32_t local) {
     const rk_recovery *recovery = call->recovery;
-    rk_span input =
-        rk_local_counted_input(parts[local].request, &recovery->contributors,
+    return rk_local_input_hash(parts[local].request, parts[local].input, &recovery->contributors,
                                own_slot(call) * recovery->processes + local, recovery->processes);
-    return rk_prepare_hash(parts[local].input + input.offset, input.length);
 }
 
-static reknit_status start_checkpoint_or_finalize(rk_world_call *call, const rk_local_input *parts,
-                                                  rk_message_count balance, rk_error *error) {
+static reknit_status prepare_checkpoint_or_finalize(rk_world_call *call,
+                                                    const rk_local_input *parts,
+                                                    rk_message_count balance, rk_error *error) {
     rk_journal *journal = call->journal;
     rk_call_kind kind = call->entry.signature.kind;
     if (kind == RK_CALL_CHECKPOINT) {
         RK_TRY(rk_local_stage_checkpoint(journal, call->recovery, parts, error));
     }
-    rk_recovery_begin(call->recovery, kind);
-    if (rk_signature_is_boundary(&call->entry.signature)) {
-        rk_recovery_stage_boundary(call->recovery);
-    }
     const rk_message_stream *unfetched = rk_message_log_find_unfetched(&journal->message_log);
     call->last = (rk_collective_call){.signature.kind = RK_CALL_BARRIER};
-    call->report =
-        (rk_prepare_report){.has_local = journal->staged.locals[own_slot(call)].length > 0,
-                            .balance = balance,
-                            .unreceived = unfetched ? unfetched->id : (rk_stream_id){0}};
+    call->report = (rk_round_report){.has_local = journal->staged.locals[own_slot(call)].length > 0,
+                                     .balance = balance,
+                                     .unreceived = unfetched ? unfetched->id : (rk_stream_id){0}};
     for (uint32_t local = 0; local < call->recovery->processes; local++) {
         uint64_t given = parts[local].request->shared_digest;
         bool hashes = given == 0 && call->size > 1 && call->recovery->processes == 1;
         call->report.hashes[local] = hashes ? hash_input(call, parts, local) : given;
     }
-    return start_stage(call, RK_STAGE_PREPARE, error);
+    return REKNIT_OK;
+}
+
+static reknit_status prepare_collective(rk_world_call *call, const rk_local_input *parts,
+                                        rk_error *error) {
+    RK_TRY(rk_local_reduce(call->journal, call->recovery, &call->kernels, parts, &call->last,
+                           &call->combined, error));
+    call->entry.flags |= partial_flag(call);
+    if (call->roster->policy.verify_replay) {
+        call->entry.flags |= RK_ENTRY_HASHED;
+        for (uint32_t local = 0; local < call->recovery->processes; local++) {
+            call->report.hashes[local] = hash_input(call, parts, local);
+        }
+    }
+    return REKNIT_OK;
 }
 
 reknit_status rk_world_call_start(rk_world_call *call, const rk_local_input *parts, uint8_t flags,
                                   rk_message_count balance, rk_error *error) {
-    rk_recovery *recovery = call->recovery;
     rk_call_kind kind = parts->request->signature.kind;
     call->entry = (rk_entry){.signature = parts->request->signature, .flags = flags};
     call->first_input = *parts;
-    if (kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE) {
-        return start_checkpoint_or_finalize(call, parts, balance, error);
-    }
-    RK_TRY(rk_local_reduce(call->journal, recovery, &call->kernels, parts, &call->last,
-                           &call->combined, error));
-    call->entry.flags |= partial_flag(call);
-    rk_recovery_begin(recovery, kind);
-    if (!call->roster->policy.verify_replay) {
-        return start_stage(call, RK_STAGE_LAST, error);
-    }
-    call->entry.flags |= RK_ENTRY_HASHED;
-    for (uint32_t local = 0; local < recovery->processes; local++) {
-        call->report.hashes[local] = hash_input(call, parts, local);
-    }
-    return start_stage(call, RK_STAGE_PREPARE, error);
+    RK_TRY(kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE
+               ? prepare_checkpoint_or_finalize(call, parts, balance, error)
+               : prepare_collective(call, parts, error));
+    rk_round_begin(&call->round, call->recovery, call->roster, &call->entry.signature);
+    return start_collective(call, error);
 }
 
 static rk_payload payload_of(const rk_world_call *call, const rk_piece *piece) {
     const rk_arena *arena = &call->journal->arena;
     uint64_t in_journal = (uintptr_t)piece->bytes - (uintptr_t)arena->base;
     uint64_t in_input = (uintptr_t)piece->bytes - (uintptr_t)call->first_input.input;
-    if (!piece->zero_copy || call->stage != RK_STAGE_LAST) {
+    if (!piece->zero_copy || call->round.stage != RK_ROUND_LAST) {
         return (rk_payload){.bytes = piece->bytes, .file = -1};
     }
     return in_journal < arena->size
@@ -253,23 +254,6 @@ static reknit_status move_pieces(rk_world_call *call, bool *moved, rk_error *err
     return REKNIT_OK;
 }
 
-/* All first copies come before all second ones, so that every member is busy in each round. */
-static void plan_replication(rk_world_call *call, const rk_slot_set *owners) {
-    const rk_roster *roster = call->roster;
-    call->replication.transfer_count = 0;
-    for (uint32_t copy = 0; copy < RK_MIN(roster->policy.replicas, call->size - 1); copy++) {
-        for (uint32_t owner = 0; owner < roster->slot_count; owner++) {
-            uint32_t holders[RK_MAX_WORKERS];
-            if (rk_slot_set_has(owners, owner) &&
-                rk_placement_holders(roster, owner, holders) > copy &&
-                (owner == own_slot(call) || holders[copy] == own_slot(call))) {
-                rk_plan_add(&call->replication, (rk_transfer){RK_TRANSFER_LOCAL, owner,
-                                                              holders[copy], owner, owner + 1});
-            }
-        }
-    }
-}
-
 static void complete(rk_world_call *call) {
     rk_journal *journal = call->journal;
     rk_entry *entry = &call->entry;
@@ -279,7 +263,7 @@ static void complete(rk_world_call *call) {
     if (kind == RK_CALL_CHECKPOINT) {
         rk_journal_commit(journal);
     } else if (kind != RK_CALL_FINALIZE) {
-        rk_entry_write_trailer(entry, journal->arena.base, call->recovery, call->prepare.hashes,
+        rk_entry_write_trailer(entry, journal->arena.base, call->recovery, call->round.hashes,
                                &call->recovery->contributors);
         rk_journal_append(journal, entry);
         rk_arena_ref(&journal->arena, entry->span);
@@ -290,26 +274,33 @@ static void complete(rk_world_call *call) {
     rk_recovery_complete(call->recovery, kind, entry->flags);
 }
 
-static reknit_status end_prepare(rk_world_call *call, rk_error *error) {
+static void read_reports(rk_world_call *call) {
+    const uint8_t *gathered = rk_journal_bytes(call->journal, call->entry.span);
+    size_t length = report_length(call);
+    for (uint32_t rank = 0; rank < call->size; rank++) {
+        rk_round_report report;
+        memcpy(&report, gathered + rk_gathered_blocks_offset(call->size) + rank * length, length);
+        rk_round_add_report(&call->round, call->recovery, call->slots[rank], &report);
+    }
+    rk_arena_unref(&call->journal->arena, &call->entry.span);
+}
+
+static reknit_status start_next_stage(rk_world_call *call, rk_error *error) {
     rk_journal *journal = call->journal;
-    const rk_slot_set *owners = &call->prepare.local_owners;
-    rk_prepare_read(&call->prepare, rk_journal_bytes(journal, call->entry.span), call->slots,
-                    call->size, call->recovery->processes);
-    rk_arena_unref(&journal->arena, &call->entry.span);
-    rk_call_kind kind = call->entry.signature.kind;
-    if (kind != RK_CALL_CHECKPOINT && kind != RK_CALL_FINALIZE) {
-        return start_stage(call, RK_STAGE_LAST, error);
+    rk_round *round = &call->round;
+    if (round->stage == RK_ROUND_PREPARE) {
+        read_reports(call);
     }
-    RK_TRY(rk_prepare_check_balance(&call->prepare, kind, error));
-    if (rk_slot_set_count(owners) == 0) {
+    RK_TRY(rk_round_advance(round, call->recovery, call->roster, error));
+    if (round->stage == RK_ROUND_LAST) {
+        return start_collective(call, error);
+    }
+    if (round->stage == RK_ROUND_REPLICATION) {
+        *rk_journal_owners(journal, &journal->staged) = round->local_owners;
+        rk_transfers_start(&call->transfers, &round->replication, &journal->staged);
+    } else {
         complete(call);
-        return REKNIT_OK;
     }
-    *rk_journal_owners(journal, &journal->staged) = *owners;
-    rk_recovery_stage_owners(call->recovery, owners);
-    plan_replication(call, owners);
-    call->stage = RK_STAGE_REPLICATION;
-    rk_transfers_start(&call->transfers, &call->replication, &journal->staged);
     return REKNIT_OK;
 }
 
@@ -318,23 +309,19 @@ rk_span rk_world_call_final_prefix(const rk_world_call *call) {
 }
 
 reknit_status rk_world_call_drive(rk_world_call *call, bool *moved, rk_error *error) {
-    if (call->stage == RK_STAGE_REPLICATION) {
+    if (call->round.stage == RK_ROUND_REPLICATION) {
         RK_TRY(rk_transfers_drive(&call->transfers, moved, error));
         if (!rk_transfers_done(&call->transfers)) {
             return REKNIT_OK;
         }
-        RK_TRY(start_stage(call, RK_STAGE_LAST, error));
+        RK_TRY(start_next_stage(call, error));
     }
     RK_TRY(move_pieces(call, moved, error));
     if (!rk_collective_done(call->collective)) {
         return REKNIT_OK;
     }
     *moved = true;
-    if (call->stage == RK_STAGE_PREPARE) {
-        return end_prepare(call, error);
-    }
-    complete(call);
-    return REKNIT_OK;
+    return start_next_stage(call, error);
 }
 
 reknit_status rk_world_call_start_vote(rk_world_call *call, const rk_signature *signature,
@@ -349,7 +336,8 @@ reknit_status rk_world_call_start_vote(rk_world_call *call, const rk_signature *
                                                     .count = size},
                                       .input = own,
                                       .input_length = size};
-    return start_stage(call, RK_STAGE_LAST, error);
+    call->round.stage = RK_ROUND_LAST;
+    return start_collective(call, error);
 }
 
 reknit_status rk_world_call_drive_vote(rk_world_call *call, void *all, bool *counted, bool *moved,

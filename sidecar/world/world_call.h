@@ -1,24 +1,13 @@
-/* Runs one of the world's calls with the other members, and journals it.
- *
- * A checkpoint takes three stages. PREPARE, an allgather, finds who has a local part; REPLICATION
- * sends those to their holders; and a barrier ends it. A member enters the barrier only once it has
- * all that it should hold, so whoever passes knows that every replica exists. If there are no local
- * parts, PREPARE is barrier enough. A finalize is PREPARE alone. Under verify-replay, other calls
- * begin with it too.
+/* Runs one of the world's calls with the other members, in the stages that
+ * protocol/recovery/checkpoint_round.h gives, and journals it.
  *
  * A collective's ranks are the epoch's contributors, numbered from 0 in the order of their
  * slots. */
 #pragma once
 
-#include "world/checkpoint_prepare.h"
+#include "protocol/recovery/checkpoint_round.h"
 #include "world/local_reduce.h"
 #include "world/transfers.h"
-
-typedef enum {
-    RK_STAGE_PREPARE,
-    RK_STAGE_REPLICATION,
-    RK_STAGE_LAST
-} rk_call_stage;
 
 typedef struct {
     rk_journal *journal;
@@ -28,14 +17,12 @@ typedef struct {
     rk_kernels kernels;
     rk_transfers transfers;
     const rk_roster *roster;
-    rk_plan replication;
 
     uint32_t slots[RK_MAX_WORKERS]; /* by rank */
     uint32_t size;
 
     rk_entry entry;
-    rk_call_stage stage;
-    rk_collective_call last; /* what RK_STAGE_LAST runs */
+    rk_collective_call last; /* what RK_ROUND_LAST runs */
     rk_span combined;
     rk_local_input first_input;
     /* The kernel sends from these pages, so they are not reused while a peer may yet read them. */
@@ -44,8 +31,8 @@ typedef struct {
         rk_span abandoned;
         rk_span combined;
     } pinned;
-    rk_prepare_report report;
-    rk_prepare_result prepare;
+    rk_round_report report;
+    rk_round round;
 } rk_world_call;
 
 /* `roster` is kept up to date by the caller. */
@@ -54,11 +41,6 @@ void rk_world_call_init(rk_world_call *call, rk_journal *journal, rk_recovery *r
 
 /* Call when the member has paused for an epoch. */
 void rk_world_call_enter_epoch(rk_world_call *call);
-
-/* The lowest contributor writes a checkpoint's common part, and decides when. */
-static inline bool rk_world_call_is_chief(const rk_world_call *call) {
-    return (int)call->slots[0] == call->recovery->slot;
-}
 
 /* `parts` has one for each process. A single process's input must stay until the call is no longer
  * in flight. `balance` is this member's messages sent, less those received. */

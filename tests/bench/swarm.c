@@ -11,6 +11,7 @@
 #include "base/memory.h"
 #include "protocol/membership/member.h"
 #include "protocol/placement.h"
+#include "protocol/recovery/processes.h"
 #include "protocol/recovery/recovery.h"
 #include "sim/world.h"
 

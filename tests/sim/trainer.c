@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "protocol/fingerprint.h"
+#include "protocol/recovery/processes.h"
 #include "sim/calls.h"
 #include "sim/checks.h"
 #include "sim/coverage.h"

@@ -33,6 +33,19 @@ typedef struct {
     rk_slot_set staged_held;  /* the same for the staged checkpoint */
 } rk_journal_state;
 
+/* The messages from one rank to another on one channel. */
+typedef struct {
+    uint64_t channel;
+    uint32_t from;
+    uint32_t to;
+} rk_stream_id;
+
+/* Sums over messages. Those of all senders and all receivers are equal at a checkpoint. */
+typedef struct {
+    uint64_t count;
+    uint64_t hash;
+} rk_message_count;
+
 /* Where a restarted trainer goes on after its load. */
 static inline uint64_t rk_resume_position(const rk_journal_state *held) {
     return RK_MAX(held->checkpoint, held->setup_count);

@@ -2,22 +2,11 @@
 
 #include "base/text.h"
 #include "protocol/recovery/live_state.h"
+#include "protocol/recovery/processes.h"
 
 void rk_recovery_init(rk_recovery *recovery, uint64_t incarnation) {
     *recovery = (rk_recovery){
         .processes = 1, .slot = RK_NO_SLOT, .seat = RK_NO_SLOT, .status.incarnation = incarnation};
-}
-
-/* The others know a worker only as a whole. */
-static void sum_up_trainers(rk_recovery *recovery) {
-    rk_member_status *status = &recovery->status;
-    status->has_trainer = true;
-    status->ready = recovery->role == RK_ROLE_UNDERSTUDY;
-    for (uint32_t local = 0; local < recovery->processes; local++) {
-        status->has_trainer &= recovery->cursors[local].present;
-        status->ready &= recovery->cursors[local].in_load;
-    }
-    status->has_state = rk_recovery_has_state(recovery);
 }
 
 /* The leader needs these between pauses too, to know whom it cannot do without. */
@@ -389,17 +378,6 @@ bool rk_recovery_keeps_trainer(const rk_recovery *recovery) {
     return recovery->role != RK_ROLE_RETIRING || recovery->held.boundary;
 }
 
-void rk_recovery_trainer_came(rk_recovery *recovery, uint32_t local, const char *environment) {
-    recovery->cursors[local].present = true;
-    rk_text_copy(recovery->status.environment, sizeof recovery->status.environment, environment);
-    sum_up_trainers(recovery);
-}
-
-void rk_recovery_trainer_left(rk_recovery *recovery, uint32_t local) {
-    recovery->cursors[local] = (rk_cursor){0};
-    sum_up_trainers(recovery);
-}
-
 /* The trainer is at the end of the journal. */
 static rk_route route_live(const rk_recovery *recovery, rk_call_kind kind) {
     if (recovery->job_finished) {
@@ -415,7 +393,7 @@ static rk_route route_live(const rk_recovery *recovery, rk_call_kind kind) {
 static rk_route route_load(rk_recovery *recovery, rk_cursor *cursor) {
     const rk_journal_state *held = &recovery->held;
     cursor->in_load = true;
-    sum_up_trainers(recovery);
+    rk_processes_sum_up(recovery);
     if (!held->has_history || held->holding) {
         return RK_ROUTE_WAIT;
     }

@@ -163,10 +163,6 @@ bool rk_recovery_can_serve(const rk_recovery *recovery);
 /* False for a member that has handed its slot over, unless its trainer may have to lend. */
 bool rk_recovery_keeps_trainer(const rk_recovery *recovery);
 
-/* A trainer has called init. */
-void rk_recovery_trainer_came(rk_recovery *recovery, uint32_t local, const char *environment);
-void rk_recovery_trainer_left(rk_recovery *recovery, uint32_t local);
-
 typedef enum {
     RK_ROUTE_WAIT,
     RK_ROUTE_RUN,      /* once every process says so, run it, and then ask again */
