@@ -16,8 +16,7 @@ static void hold(rk_snapshot *snapshot, rk_journal *journal, rk_span span) {
 }
 
 static void take_common(rk_snapshot *snapshot, rk_journal *journal, const rk_recovery *recovery,
-                        const rk_roster *roster) {
-    const rk_checkpoint *checkpoint = &journal->committed;
+                        const rk_roster *roster, const rk_checkpoint *checkpoint) {
     size_t count = recovery->held.setup_count;
     uint32_t workers = roster->slot_count;
     snapshot->setup = rk_allocate(count, sizeof *snapshot->setup);
@@ -50,11 +49,21 @@ static void take_share(rk_disk_contribution *own, const rk_slot_set *contributor
     }
 }
 
-static rk_saved_id id_of(const rk_journal *journal, const rk_recovery *recovery) {
+static rk_saved_id id_of(const rk_recovery *recovery, uint64_t position,
+                         const rk_checkpoint *checkpoint) {
     return (rk_saved_id){.generation = recovery->generation,
-                         .position = recovery->held.checkpoint,
+                         .position = position,
                          .epoch = recovery->status.epoch,
-                         .step = journal->committed.step};
+                         .step = checkpoint->step};
+}
+
+static void take_image(rk_snapshot *snapshot, const rk_image_layout *layout,
+                       const rk_image_source *source) {
+    snapshot->contribution.image = layout ? *layout : (rk_image_layout){0};
+    rk_write_guard_init(&snapshot->guard, source);
+    if (snapshot->contribution.image.length == 0) {
+        rk_write_guard_end_source(&snapshot->guard);
+    }
 }
 
 rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
@@ -63,15 +72,12 @@ rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
     rk_span local = journal->committed.locals[recovery->slot];
     rk_snapshot *snapshot = rk_allocate(1, sizeof *snapshot);
     rk_disk_contribution *own = &snapshot->contribution;
-    *own = (rk_disk_contribution){.id = id_of(journal, recovery),
-                                  .slot = (uint32_t)recovery->slot,
-                                  .local = local.length > 0 ? &snapshot->local : NULL,
-                                  .image = layout ? *layout : (rk_image_layout){0}};
+    *own = (rk_disk_contribution){
+        .id = id_of(recovery, recovery->held.checkpoint, &journal->committed),
+        .slot = (uint32_t)recovery->slot,
+        .local = local.length > 0 ? &snapshot->local : NULL};
     take_share(own, &recovery->contributors);
-    rk_write_guard_init(&snapshot->guard, source);
-    if (own->image.length == 0) {
-        rk_write_guard_end_source(&snapshot->guard);
-    }
+    take_image(snapshot, layout, source);
     if (!is_chief && !own->local && own->image.length == 0) {
         free(snapshot);
         return NULL;
@@ -80,35 +86,36 @@ rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
     snapshot->local = bytes_of(journal, local);
     hold(snapshot, journal, local);
     if (is_chief) {
-        take_common(snapshot, journal, recovery, roster);
+        take_common(snapshot, journal, recovery, roster, &journal->committed);
     }
     return snapshot;
 }
 
 rk_snapshot *rk_snapshot_take_files(rk_journal *journal, const rk_recovery *recovery,
-                                    const rk_roster *roster, bool common,
-                                    const rk_slot_set *parts) {
+                                    const rk_roster *roster, const rk_rescue *files,
+                                    const rk_image_layout *layout, const rk_image_source *source) {
+    const rk_checkpoint *checkpoint =
+        files->checkpoint == recovery->held.checkpoint ? &journal->committed : &journal->at_image;
     rk_snapshot *snapshot = rk_allocate(1, sizeof *snapshot);
     rk_disk_contribution *own = &snapshot->contribution;
     snapshot->replicas = rk_allocate(roster->slot_count, sizeof *snapshot->replicas);
     snapshot->held =
         rk_allocate(recovery->held.setup_count + 1 + roster->slot_count, sizeof(rk_span));
-    *own = (rk_disk_contribution){.id = id_of(journal, recovery),
+    *own = (rk_disk_contribution){.id = id_of(recovery, files->checkpoint, checkpoint),
                                   .slot = (uint32_t)recovery->slot,
-                                  .replicas = snapshot->replicas};
-    take_share(own, &recovery->contributors);
-    rk_write_guard_init(&snapshot->guard, NULL);
-    rk_write_guard_end_source(&snapshot->guard);
+                                  .replicas = snapshot->replicas,
+                                  .shares = 1};
+    take_image(snapshot, layout, source);
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        rk_span part = journal->committed.locals[slot];
-        if (rk_slot_set_has(parts, slot) && part.length > 0) {
+        rk_span part = checkpoint->locals[slot];
+        if (rk_slot_set_has(&files->parts, slot) && part.length > 0) {
             hold(snapshot, journal, part);
             snapshot->replicas[own->replica_count++] =
                 (rk_saved_local){slot, bytes_of(journal, part)};
         }
     }
-    if (common) {
-        take_common(snapshot, journal, recovery, roster);
+    if (files->common) {
+        take_common(snapshot, journal, recovery, roster, checkpoint);
     }
     return snapshot;
 }

@@ -27,10 +27,11 @@ rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
                               const rk_roster *roster, bool is_chief, const rk_image_layout *layout,
                               const rk_image_source *source);
 
-/* Of the committed checkpoint, which has no state image: its common file if asked, and the local
- * parts of these slots that are here. */
+/* Those of the files that are here, of the committed checkpoint or the one at the journal's image.
+ * It writes all of the state image, if it is given one. */
 rk_snapshot *rk_snapshot_take_files(rk_journal *journal, const rk_recovery *recovery,
-                                    const rk_roster *roster, bool common, const rk_slot_set *parts);
+                                    const rk_roster *roster, const rk_rescue *files,
+                                    const rk_image_layout *layout, const rk_image_source *source);
 
 /* Gives the journal's memory back and ends the source, even during a write, which may then fail. */
 void rk_snapshot_cancel(rk_snapshot *snapshot, rk_journal *journal);

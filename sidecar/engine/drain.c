@@ -52,13 +52,3 @@ void rk_drain_on_trainer_join(rk_drain *drain) {
         post(drain, &(rk_notice){0});
     }
 }
-
-void rk_drain_rescue(rk_drain *drain, rk_recovery *recovery, rk_journal *journal) {
-    if (rk_recovery_take_rescue(recovery) &&
-        !rk_checkpoint_writer_has_newest(drain->checkpoint_writer)) {
-        rk_checkpoint_writer_submit(drain->checkpoint_writer,
-                                    rk_snapshot_take_files(journal, recovery, &drain->view->roster,
-                                                           recovery->hints.rescue.common,
-                                                           &recovery->hints.rescue.parts));
-    }
-}

@@ -27,8 +27,5 @@ bool rk_drain_is_due(const rk_drain *drain);
 /* The job would lose nothing more by the pod's ending now than later. */
 bool rk_drain_may_go(rk_drain *drain);
 
-/* Writes what the leader asks for, of the checkpoint that is here. */
-void rk_drain_rescue(rk_drain *drain, rk_recovery *recovery, rk_journal *journal);
-
 /* A trainer has called init. If the pod was let go, only its container can have ended. */
 void rk_drain_on_trainer_join(rk_drain *drain);

@@ -200,7 +200,6 @@ static bool follow_view(rk_engine *engine) {
             take_step(engine, step);
         }
     }
-    rk_drain_rescue(&engine->drain, &engine->recovery, &engine->journal);
     rk_lifecycle_end_hung(&engine->ranks, engine->events);
     if (engine->view.failure != REKNIT_OK) {
         rk_local_ranks_disconnect_all(&engine->ranks, RK_TRAINER_JOINED, engine->view.failure,
@@ -340,6 +339,24 @@ static bool move_data(rk_engine *engine) {
     return moved;
 }
 
+/* Writes the files that the leader asks for, as notices are about to run out. */
+static bool rescue(rk_engine *engine) {
+    rk_recovery *recovery = &engine->recovery;
+    rk_rescue files;
+    if (engine->live.images.holds_trainers || !rk_recovery_take_rescue(recovery, &files)) {
+        return false;
+    }
+    if (recovery->held.boundary && files.common) {
+        rk_images_rescue(&engine->live.images, &engine->live.sizes, &files);
+    } else {
+        rk_checkpoint_writer_submit(engine->checkpoint_writer,
+                                    rk_snapshot_take_files(&engine->journal, recovery,
+                                                           &engine->view.roster, &files, NULL,
+                                                           NULL));
+    }
+    return true;
+}
+
 static void publish_status(rk_engine *engine) {
     int broken = rk_mesh_broken(engine->mesh, NULL);
     if (broken != RK_NO_SLOT) {
@@ -435,6 +452,7 @@ void *rk_engine_run(void *argument) {
         worked |= move_data(engine);
         worked |=
             rk_lender_drive(&engine->live.lender, rk_local_ranks_carry_messages(&engine->ranks));
+        worked |= rescue(engine);
         worked |= rk_images_drive(&engine->live.images);
         worked |= rk_dispatch(&engine->dispatcher);
         int64_t now = rk_now_us();

@@ -413,6 +413,11 @@ REKNIT_API REKNIT_MUST_USE reknit_status reknit_boundary(const reknit_state *sta
                                                          reknit_world *world,
                                                          const reknit_options *options);
 
+/* Set it after each boundary, and clear it before the update. While it is set, a worker that has
+ * a notice and cannot reach the next boundary writes the regions to checkpoint-dir. Otherwise it
+ * has only the sidecar's older copy to write. */
+REKNIT_API void reknit_set_unchanged(bool unchanged, reknit_world *world);
+
 /* True from the load of a boundary until this rank starts the call that the others wait in. They
  * have made every change that it comes to meanwhile. Before that call, the library borrows whatever
  * differs, so a change that is made a second time does not last. */

@@ -42,14 +42,32 @@ static void make_room(rk_images *images, const rk_lent_sizes *sizes) {
     }
 }
 
-static void take_snapshot(rk_images *images, const rk_lent_sizes *sizes, bool is_chief) {
-    rk_live_context *context = images->context;
-    rk_image_layout layout = {sizes->image, sizes->image - sizes->frozen, 0};
+static rk_image_source add_feed(rk_images *images) {
     rk_image_source source;
     rk_disk_feed *feed = rk_disk_feed_create(images->wake_fd, &source);
     feed->next = images->feeds;
     images->feeds = feed;
+    return source;
+}
+
+static rk_image_layout layout_of(const rk_lent_sizes *sizes) {
+    return (rk_image_layout){sizes->image, sizes->image - sizes->frozen, 0};
+}
+
+static void hold_trainers(rk_images *images, const rk_session *exporter,
+                          const rk_lent_sizes *sizes) {
+    images->holds_trainers = true;
+    images->serial = exporter->serial;
+    images->began_at = rk_now_ms();
+    images->copied = images->unconfirmed = 0;
     images->has_hash = sizes->frozen == 0;
+    images->is_in_step = false;
+}
+
+static void take_snapshot(rk_images *images, const rk_lent_sizes *sizes, bool is_chief) {
+    rk_live_context *context = images->context;
+    rk_image_layout layout = layout_of(sizes);
+    rk_image_source source = add_feed(images);
     images->snapshot = rk_snapshot_take(context->journal, context->recovery, context->roster,
                                         is_chief, &layout, &source);
     if (!images->snapshot) {
@@ -69,14 +87,42 @@ void rk_images_after_boundary(rk_images *images, const rk_lent_sizes *sizes, uin
         rk_recovery_saved(context->recovery, context->recovery->held.checkpoint, false);
         return;
     }
-    images->holds_trainers = true;
-    images->serial = context->sessions[exporter]->serial;
-    images->began_at = rk_now_ms();
-    images->copied = 0;
+    hold_trainers(images, context->sessions[exporter], sizes);
     make_room(images, sizes);
     if (flags & RK_FLAG_SAVE) {
         take_snapshot(images, sizes, is_chief);
     }
+}
+
+/* No trainer need be there to hash its frozen bytes, so they are written with the rest. */
+static void rescue_kept(rk_images *images, const rk_rescue *files) {
+    rk_live_context *context = images->context;
+    rk_span image = context->journal->image;
+    rk_image_source source = add_feed(images);
+    images->feeds->copy = image;
+    rk_arena_ref(&context->journal->arena, image);
+    rk_checkpoint_writer_submit(
+        images->writer,
+        rk_snapshot_take_files(context->journal, context->recovery, context->roster, files,
+                               &(rk_image_layout){image.length, image.length, 0}, &source));
+}
+
+void rk_images_rescue(rk_images *images, const rk_lent_sizes *sizes, const rk_rescue *files) {
+    rk_live_context *context = images->context;
+    const rk_recovery *recovery = context->recovery;
+    if (files->checkpoint == recovery->held.image) {
+        if (context->journal->image.length > 0) { /* or else it is on disk already */
+            rescue_kept(images, files);
+        }
+        return;
+    }
+    rk_image_layout layout = layout_of(sizes);
+    rk_image_source source = add_feed(images);
+    hold_trainers(images, context->sessions[0], sizes);
+    images->is_in_step = recovery->cursors[0].position >= recovery->held.checkpoint;
+    images->unconfirmed = images->is_in_step ? recovery->processes : 0;
+    images->snapshot = rk_snapshot_take_files(context->journal, recovery, context->roster, files,
+                                              &layout, &source);
 }
 
 static rk_session *exporter_of(const rk_images *images) {
@@ -105,6 +151,9 @@ static rk_disk_feed *feed_from_trainer(const rk_images *images) {
 static void give_up(rk_images *images) {
     rk_live_context *context = images->context;
     rk_arena_unref(&context->journal->arena, &images->copy);
+    if (images->unconfirmed > 0) {
+        rk_recovery_left_boundary(context->recovery);
+    }
     if (images->snapshot) {
         rk_recovery_saved(context->recovery, context->recovery->held.checkpoint, false);
         rk_snapshot_release(images->snapshot, context->journal);
@@ -130,11 +179,14 @@ static uint32_t next_copy_length(const rk_images *images) {
     return (uint32_t)RK_MIN(images->copy.length - images->copied, RK_STATE_CHUNK_BYTES);
 }
 
-/* The copy in memory comes first, then the hash, and then whatever the writer asks for. */
+/* The confirmations or the copy in memory come first, then the hash, and then whatever the writer
+ * asks for. */
 static void take_exported(rk_images *images, const rk_exported *exported) {
     rk_journal *journal = images->context->journal;
     if (exported->outcome != RK_RANGE_SENT) {
         give_up(images);
+    } else if (images->unconfirmed > 0) {
+        images->unconfirmed--;
     } else if (images->copy.length > 0) {
         uint32_t length = next_copy_length(images);
         rk_copy_cold(rk_journal_bytes(journal, images->copy) + images->copied, exported->bytes,
@@ -148,8 +200,18 @@ static void take_exported(rk_images *images, const rk_exported *exported) {
     }
 }
 
+static bool ask_to_confirm(rk_images *images) {
+    rk_session *session = images->context->sessions[images->unconfirmed - 1];
+    rk_state_range range = {.kind = RK_RANGE_UNCHANGED,
+                            .size = images->snapshot->contribution.image.length};
+    if (!session) {
+        give_up(images);
+    }
+    return !session || rk_export_begin(&images->export, session, &range);
+}
+
 static bool export_next(rk_images *images, rk_session *exporter) {
-    rk_state_range range = {.kind = RK_RANGE_IMAGE};
+    rk_state_range range = {.kind = images->is_in_step ? RK_RANGE_BOUNDARY_IMAGE : RK_RANGE_IMAGE};
     uint64_t length = 0;
     if (images->copy.length > 0 && images->copied == images->copy.length) {
         /* A member's image does not change between its report and the plan. */
@@ -191,7 +253,7 @@ static bool drive_copy(rk_images *images) {
         give_up(images);
         return true;
     }
-    return export_next(images, exporter);
+    return images->unconfirmed > 0 ? ask_to_confirm(images) : export_next(images, exporter);
 }
 
 static bool drive_feeds(rk_images *images) {

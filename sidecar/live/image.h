@@ -28,6 +28,9 @@ typedef struct {
     uint64_t copied;
     rk_snapshot *snapshot; /* which goes to the writer once its frozen hash is known */
     bool has_hash;
+    /* In a rescue: the processes that have yet to say that they are as at the boundary. */
+    uint32_t unconfirmed;
+    bool is_in_step;     /* the exporter has passed the boundary, and could change its regions */
     rk_disk_feed *feeds; /* for the snapshots that the writer may still read, newest first */
 
     rk_disk_image *on_disk; /* the image that was restored, while it is the newest */
@@ -41,6 +44,9 @@ bool rk_images_due(rk_images *images, const rk_lent_sizes *sizes);
 /* A boundary has completed with these flags. `is_chief` is for the snapshot. */
 void rk_images_after_boundary(rk_images *images, const rk_lent_sizes *sizes, uint8_t flags,
                               bool is_chief);
+
+/* Writes these files of a boundary, the common one among them, with all of its lent state. */
+void rk_images_rescue(rk_images *images, const rk_lent_sizes *sizes, const rk_rescue *files);
 
 /* Takes over the image, if any, of the checkpoint that has just been read from checkpoint-dir. */
 void rk_images_restored(rk_images *images, const rk_image_layout *layout, rk_disk_image *image);

@@ -13,8 +13,7 @@ uint64_t rk_sizing_spare(const rk_live_context *context) {
 static uint64_t needed(const rk_live_context *context, const rk_lent_sizes *sizes, uint64_t budget,
                        uint32_t images) {
     const rk_recovery *recovery = context->recovery;
-    uint64_t bytes = rk_working_memory(budget, recovery->processes, sizes->image) +
-                     rk_previous_memory(sizes->previous, recovery->workers, recovery->processes);
+    uint64_t bytes = rk_memory_with_previous(budget, sizes, recovery->workers, recovery->processes);
     /* An image leaves room for a step's results, which are about as large as the previous bytes. */
     return images == 0 ? bytes : bytes + sizes->previous + images * sizes->image;
 }

@@ -15,10 +15,12 @@ enum {
 };
 
 typedef enum {
-    RK_RANGE_CURRENT,     /* of the region with this `key` and `size`, as it is now */
-    RK_RANGE_PREVIOUS,    /* the same, as it was at the boundary */
-    RK_RANGE_RESULT,      /* of the call whose position is `key` */
-    RK_RANGE_IMAGE,       /* of all regions, laid out as one image */
+    RK_RANGE_CURRENT,        /* of the region with this `key` and `size`, as it is now */
+    RK_RANGE_PREVIOUS,       /* the same, as it was at the boundary */
+    RK_RANGE_RESULT,         /* of the call whose position is `key` */
+    RK_RANGE_IMAGE,          /* of all regions, laid out as one image */
+    RK_RANGE_BOUNDARY_IMAGE, /* the same, but only while reknit_set_unchanged holds */
+    RK_RANGE_UNCHANGED,   /* no bytes: MISSING unless the image, of `size`, is as at the boundary */
     RK_RANGE_FROZEN_HASH, /* no bytes: the answer's `checksum` is that of the frozen regions */
     RK_RANGE_KINDS
 } rk_range_kind;
@@ -79,8 +81,10 @@ static inline uint64_t rk_working_memory(uint64_t budget, uint32_t processes, ui
     return RK_MIN(wanted, budget - budget / 32);
 }
 
-/* Each worker keeps all previous bytes, divided among its processes. A lone worker's each keep all,
- * as no other worker could stand in for one that has crashed. */
-static inline uint64_t rk_previous_memory(uint64_t previous, uint32_t workers, uint32_t processes) {
-    return previous * (workers > 1 ? 1 : processes);
+/* That, and the previous bytes. Each worker keeps all of those, divided among its processes. A lone
+ * worker's each keep all, as no other worker could stand in for one that has crashed. */
+static inline uint64_t rk_memory_with_previous(uint64_t budget, const rk_lent_sizes *sizes,
+                                               uint32_t workers, uint32_t processes) {
+    return rk_working_memory(budget, processes, sizes->image) +
+           sizes->previous * (workers > 1 ? 1 : processes);
 }

@@ -6,6 +6,7 @@ With DEVICE=cuda, the models are on a GPU.
 import itertools
 
 import pytest
+from support import faults
 from support.harness import TRAINERS_DIR
 
 POINTS = ["start", "forward", "backward", "step", "stepped", "logged"]
@@ -135,6 +136,66 @@ def test_a_hand_over_passes_the_state_on(train, noticed):
     assert outcome(job) == outcome(train("Average", steps=40))
     assert {event["slot"] for event in job.events("handed_over")} == set(noticed)
     assert len(job.events("state_borrowed")) == len(noticed)
+    assert not job.events("rolled_back")
+
+
+def worker_of(job, slot):
+    return int(job.wait_for("ring_formed", slot=slot)["pod"].removeprefix("worker-"))
+
+
+@pytest.mark.parametrize(
+    ("loop", "processes", "point", "is_at_boundary"),
+    in_ci(
+        [
+            ("Loop", 1, "forward", True),
+            ("Frozen", 2, "forward", True),
+            ("Loop", 1, "stepped", False),
+            ("ByHand", 2, "forward", False),
+        ],
+        ("Loop", 1, "forward", True),
+        ("Loop", 1, "stepped", False),
+    ),
+)
+def test_a_paused_ring_saves_at_a_notice(train, tmp_path, loop, processes, point, is_at_boundary):
+    """Once the survivor's weights have changed, it has only the sidecar's image to save."""
+    flags = {"steps": 8, "processes": processes}
+    planned = [(5, point, rank, "wait") for rank in range(2 * processes)]
+    job = train(loop, planned=planned, checkpoint_dir=tmp_path, restart_delay="1h", **flags)
+    job.wait_for("checkpoint_saved", step=0)
+    job.wait_for("fault", len(planned))
+    job.kill_workers(worker_of(job, 1))
+    job.wait_for("ring_paused")
+    for fault in job.faults:
+        fault.unlink()
+    earlier = len(job.events("checkpoint_saved"))
+    job.give_notice(worker_of(job, 0))
+    if is_at_boundary:
+        step = job.wait_for("checkpoint_saved", step=5)["step"]
+    else:
+        step = job.wait_for("checkpoint_saved", earlier + 1)["step"]
+    job.close()
+    resumed = train(loop, checkpoint_dir=tmp_path, **flags)
+    assert outcome(resumed) == {
+        key: value
+        for key, value in outcome(train(loop, **flags)).items()
+        if not isinstance(key, tuple) or key[1] >= step
+    }
+    assert resumed.events("resumed_from_disk", step=step)
+
+
+def test_the_only_trainer_with_the_state_lends_it_to_a_spare_at_a_notice(train):
+    """The other's successor is stuck, so the ring cannot reach a boundary to hand over at."""
+    job = train("Loop", planned=[(5, "forward", 1, "wait")], steps=8, spares=1)
+    job.wait_for("fault")
+    stuck = faults.plan(job.faults[0].parent, 0, "set_up", 1, "wait")
+    faults.plan(stuck.parent, 5, "backward", 1, "trainer")
+    job.faults[0].unlink()
+    job.wait_for("fault", point="set_up")
+    job.give_notice(worker_of(job, 0))
+    job.wait_for("peer_lost", slot=0, cause="pod_ending")
+    job.wait_for("state_borrowed", rank=0)
+    stuck.unlink()
+    assert outcome(job) == outcome(train("Loop", steps=8))
     assert not job.events("rolled_back")
 
 

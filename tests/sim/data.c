@@ -42,6 +42,7 @@ static void plan_move(sim_process *process) {
 
 void sim_data_stir(sim_process *process) {
     sim_trainer_serve(process);
+    sim_disk_rescue(process);
     sim_sidecar_publish(process);
     const sim_epoch *epoch = process->data.epoch;
     for (uint32_t seat = 0; epoch && seat < sim_seats(); seat++) {
@@ -245,7 +246,6 @@ void sim_data_follow(sim_process *process, const rk_view *view) {
          (step = rk_recovery_follow(&data->recovery, view)) != RK_STEP_NONE;) {
         take_step(process, step, former_role);
     }
-    sim_disk_rescue(process);
     sim_notice_heed(process);
     sim_data_stir(process);
 }

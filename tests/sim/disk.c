@@ -93,8 +93,8 @@ static void store_files(files *written) {
     commit_if_complete(saved);
 }
 
-static files *files_of(const sim_journal *journal, uint64_t generation) {
-    const sim_checkpoint *checkpoint = &journal->committed;
+static files *files_of(const sim_journal *journal, const sim_checkpoint *checkpoint,
+                       uint64_t generation) {
     files *made = sim_allocate(sizeof *made);
     made->id = (rk_saved_id){generation, checkpoint->end, checkpoint->epoch, checkpoint->step};
     made->checkpoint = *checkpoint;
@@ -124,7 +124,7 @@ static void finish_write(const sim_event *event) {
 void sim_disk_save(sim_process *process) {
     sim_data *data = &process->data;
     uint32_t own = sim_bit((uint32_t)data->recovery.slot);
-    files *written = files_of(&data->journal, data->recovery.generation);
+    files *written = files_of(&data->journal, &data->journal.committed, data->recovery.generation);
     written->has_common = (data->epoch->contributors & (own - 1)) == 0;
     written->checkpoint.held &= own;
     if (!written->has_common && !written->checkpoint.held) {
@@ -138,15 +138,39 @@ void sim_disk_save(sim_process *process) {
     sim_faults_moment(process, SIM_AT_SAVE);
 }
 
+/* What the trainer would give as the boundary's lent state, or false if it has moved on. */
+static bool export_boundary(const sim_process *process, uint64_t *lent) {
+    const sim_trainer *trainer = &process->trainer;
+    SIM_CHECK(trainer->state == SIM_IN_CALL && trainer->has_state,
+              "%s is to save the state of a trainer that computes, or has none", process->name);
+    *lent = trainer->program.shared;
+    return process->data.recovery.cursors[0].position < process->data.journal.committed.end ||
+           trainer->program.step == trainer->program.saved_step;
+}
+
 void sim_disk_rescue(sim_process *process) {
     sim_data *data = &process->data;
-    if (!rk_recovery_take_rescue(&data->recovery)) {
+    const sim_journal *journal = &data->journal;
+    rk_rescue wanted;
+    if (!rk_recovery_take_rescue(&data->recovery, &wanted)) {
         return;
     }
-    files *written = files_of(&data->journal, data->recovery.generation);
+    bool of_image = sim_job.live_state && wanted.checkpoint == journal->image.end;
+    const sim_checkpoint *checkpoint = of_image ? &journal->image : &journal->committed;
+    SIM_CHECK(checkpoint->end == wanted.checkpoint, "%s lacks what it is to save", process->name);
+    if (sim_job.live_state && wanted.common) {
+        uint64_t lent = checkpoint->shared;
+        if (!of_image && !export_boundary(process, &lent)) {
+            rk_recovery_left_boundary(&data->recovery);
+            return;
+        }
+        SIM_CHECK(lent == checkpoint->shared, "%s saves the state of another step", process->name);
+        sim_cover(of_image ? "image saved at a notice" : "trainer's state saved at a notice");
+    }
+    files *written = files_of(journal, checkpoint, data->recovery.generation);
     written->id.epoch = data->recovery.status.epoch;
-    written->has_common = data->recovery.hints.rescue.common;
-    written->checkpoint.held &= sim_bits(&data->recovery.hints.rescue.parts);
+    written->has_common = wanted.common;
+    written->checkpoint.held &= sim_bits(&wanted.parts);
     sim_after(latency(), (sim_event){.run = finish_write,
                                      .process = process,
                                      .item = written,
@@ -280,7 +304,7 @@ void sim_disk_begin(void) {
     memset(&disk, 0, sizeof disk);
     if (sim_job.earlier_job != SIM_NO_JOB) {
         sim_journal journal = sim_journal_of_earlier_job();
-        disk.first = files_of(&journal, 1 + sim_below(3));
+        disk.first = files_of(&journal, &journal.committed, 1 + sim_below(3));
         disk.first->has_common = disk.first->committed = disk.first->of_earlier_job = true;
     }
 }

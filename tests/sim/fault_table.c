@@ -284,10 +284,27 @@ static void notify_all(sim_process *victim, int64_t duration) {
     }
 }
 
+/* The newest boundary whose lent state a member still has. */
+static uint64_t newest_with_state(void) {
+    uint64_t newest = 0;
+    for (uint32_t i = 0; i < sim_cluster.process_count; i++) {
+        const sim_process *process = sim_cluster.processes[i];
+        const sim_journal *journal = &process->data.journal;
+        const sim_trainer *trainer = &process->trainer;
+        bool unchanged = trainer->state == SIM_IN_CALL && trainer->has_state &&
+                         trainer->program.shared == journal->committed.shared;
+        if (sim_running(process)) {
+            newest = RK_MAX(newest, unchanged ? journal->committed.end : journal->image.end);
+        }
+    }
+    return newest;
+}
+
 /* The event's number is the checkpoint that every member had. */
 static void check_rescue(const sim_event *event) {
     if (sim_job.scenario == SIM_MILD && !rk_roster_ended(sim_store_roster())) {
-        SIM_CHECK(sim_disk_newest().position >= event->number,
+        SIM_CHECK(sim_disk_newest().position >=
+                      (sim_job.live_state ? newest_with_state() : event->number),
                   "a paused ring lets its notices run out, and has not saved its checkpoint");
         sim_cover("paused ring saved");
     }
@@ -302,8 +319,7 @@ static void check_rescue(const sim_event *event) {
 
 /* No replacement comes until the notices have run out. */
 static void lose_and_notify_all(sim_process *victim, int64_t duration) {
-    uint64_t checkpoint =
-        sim_job.has_disk && !sim_job.live_state ? victim->data.journal.committed.end : 0;
+    uint64_t checkpoint = sim_job.has_disk ? victim->data.journal.committed.end : 0;
     for (uint32_t i = 0; i < sim_cluster.process_count; i++) {
         checkpoint = RK_MIN(checkpoint, sim_cluster.processes[i]->data.journal.committed.end);
     }

@@ -157,6 +157,10 @@ mutate "a paused ring with notices saves nothing" membership/notices.c \
     '!safe && member->view.roster.policy.has_checkpoint_dir' 'false'
 mutate "a notice's only copy is not passed on to a spare" membership/notices.c \
     'peer->last.progress.checkpoint > 0 &&' 'false &&'
+mutate "a trainer that computes is asked for the state to save" recovery/rescue.c \
+    'cursor->position != cursor->waited_at ||' 'cursor->waited_at == 0 ||'
+mutate "a paused ring's image is not saved" recovery/rescue.c \
+    'whole ? held->checkpoint : held->image' 'whole ? held->checkpoint : 0'
 mutate "a member with a notice and no trainer leaves with the only copy" recovery/rescue.c \
     'recovery->hints.rescue.may_leave' 'true'
 mutate "each change of a hand-over seat interrupts the ring" membership/decision.c \

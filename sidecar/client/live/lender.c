@@ -81,6 +81,17 @@ static void export_previous(const rk_live *live, rk_state_message *message) {
     }
 }
 
+/* Scripts change weights by hand where the caller of reknit_set_unchanged cannot see it. */
+static reknit_status confirm_unchanged(reknit_world *world, rk_state_message *message) {
+    const rk_live *live = &world->live;
+    bool unchanged = live->is_unchanged && live->table.sizes.image == message->range.size;
+    if (unchanged) {
+        RK_TRY(rk_previous_is_current(world, &unchanged));
+    }
+    message->outcome = unchanged ? RK_RANGE_SENT : RK_RANGE_MISSING;
+    return REKNIT_OK;
+}
+
 /* Turns the request into its answer. */
 static reknit_status export(reknit_world *world, rk_state_message *message) {
     const rk_live *live = &world->live;
@@ -102,6 +113,11 @@ static reknit_status export(reknit_world *world, rk_state_message *message) {
     case RK_RANGE_PREVIOUS:
         export_previous(live, message);
         return REKNIT_OK;
+    case RK_RANGE_UNCHANGED:
+        return confirm_unchanged(world, message);
+    case RK_RANGE_BOUNDARY_IMAGE:
+        message->outcome = live->is_unchanged ? RK_RANGE_SENT : RK_RANGE_MISSING;
+        return export_image(world, message);
     case RK_RANGE_IMAGE:
         return export_image(world, message);
     default:

@@ -158,6 +158,13 @@ bool reknit_borrowing(reknit_world *world) {
     return borrowing;
 }
 
+void reknit_set_unchanged(bool unchanged, reknit_world *world) {
+    if (rk_world_enter(world) == REKNIT_OK) {
+        world->live.is_unchanged = unchanged;
+        pthread_mutex_unlock(&world->lock);
+    }
+}
+
 static reknit_status digest(reknit_world *world, const reknit_region *given, size_t count,
                             uint64_t *digests) {
     RK_TRY(rk_world_check_open(world));

@@ -5,14 +5,13 @@
 #include "base/memory.h"
 #include "client/input_memory.h"
 #include "client/live/memory.h"
+#include "shm/checksum.h"
 
 bool rk_previous_fits(const reknit_world *world) {
     const rk_live *live = &world->live;
     uint32_t processes = (uint32_t)world->processes;
-    return rk_working_memory(live->budget, processes, live->table.sizes.image) +
-               rk_previous_memory(live->table.sizes.previous, (uint32_t)world->size / processes,
-                                  processes) <=
-           live->spare;
+    return rk_memory_with_previous(live->budget, &live->table.sizes,
+                                   (uint32_t)world->size / processes, processes) <= live->spare;
 }
 
 uint16_t rk_previous_holder(const reknit_world *world, const rk_region *region, uint64_t offset) {
@@ -65,6 +64,21 @@ reknit_status rk_previous_take(reknit_world *world) {
         const rk_previous_chunk *chunk = &previous->chunks[i];
         RK_TRY(rk_region_copy_out(world, rk_regions_find(&live->table, chunk->key), chunk->offset,
                                   chunk->copy));
+    }
+    return REKNIT_OK;
+}
+
+reknit_status rk_previous_is_current(reknit_world *world, bool *equal) {
+    const rk_live *live = &world->live;
+    *equal = live->previous.hash == live->table.previous_hash;
+    for (size_t i = 0; *equal && i < live->previous.count; i++) {
+        const rk_previous_chunk *chunk = &live->previous.chunks[i];
+        uint32_t length = (uint32_t)chunk->copy.length;
+        uint64_t now = 0;
+        RK_TRY(rk_region_checksum(world, rk_regions_find(&live->table, chunk->key), chunk->offset,
+                                  length, &now));
+        *equal = now ==
+                 rk_checksum_bytes(chunk->offset, world->input.bytes + chunk->copy.offset, length);
     }
     return REKNIT_OK;
 }

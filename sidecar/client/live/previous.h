@@ -12,5 +12,8 @@ uint16_t rk_previous_holder(const reknit_world *world, const rk_region *region, 
 /* Copies this process's chunks, if they fit. After INTERRUPTED, call it again. */
 REKNIT_MUST_USE reknit_status rk_previous_take(reknit_world *world);
 
+/* Whether the regions still equal the chunks that this process has. */
+REKNIT_MUST_USE reknit_status rk_previous_is_current(reknit_world *world, bool *equal);
+
 /* NULL if this process does not have it. */
 const rk_previous_chunk *rk_previous_find(const rk_previous *previous, const rk_state_range *range);

@@ -49,6 +49,7 @@ typedef struct {
     rk_span buffer; /* in the input file; for exports, and for what passes to or from the device */
     rk_previous previous;
     bool previous_is_due; /* a boundary has completed */
+    bool is_unchanged;    /* as reknit_set_unchanged has said */
     rk_region *results;   /* lent since the boundary; a key is the call's position */
     size_t result_count;
     size_t result_capacity;

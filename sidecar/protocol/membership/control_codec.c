@@ -175,6 +175,7 @@ void rk_heartbeat_encode(const rk_heartbeat *heartbeat, int64_t now, rk_buffer *
     rk_put_u64(buffer, heartbeat->progress.done);
     rk_put_u64(buffer, heartbeat->progress.step);
     rk_put_u64(buffer, heartbeat->progress.checkpoint);
+    rk_put_u64(buffer, heartbeat->progress.savable);
     rk_put_u64(buffer, heartbeat->progress.answered);
     rk_put_u8(buffer, heartbeat->progress.waiting);
     rk_put_u64(buffer, heartbeat->progress.late);
@@ -196,6 +197,7 @@ bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, const void *bytes
     heartbeat->progress.done = rk_get_u64(&reader);
     heartbeat->progress.step = rk_get_u64(&reader);
     heartbeat->progress.checkpoint = rk_get_u64(&reader);
+    heartbeat->progress.savable = rk_get_u64(&reader);
     heartbeat->progress.answered = rk_get_u64(&reader);
     heartbeat->progress.waiting = rk_get_u8(&reader);
     heartbeat->progress.late = rk_get_u64(&reader);

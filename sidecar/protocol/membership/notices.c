@@ -43,20 +43,20 @@ static bool has_staged(const rk_member *member, const rk_peer *peer, uint64_t ch
            status->report.done + 1 == checkpoint && status->synced_epoch != status->epoch;
 }
 
-static bool can_write(const rk_member *member, const rk_peer *peer, uint64_t checkpoint, int part) {
+static bool can_write(const rk_member *member, const rk_peer *peer, uint64_t checkpoint,
+                      uint32_t part) {
     const rk_member_status *status = &peer->last.status;
+    const rk_progress *progress = &peer->last.progress;
     bool staged = has_staged(member, peer, checkpoint);
-    const rk_slot_set *parts = staged ? &status->report.staged_held : &status->local_held;
-    return (staged || peer->last.progress.checkpoint == checkpoint) &&
-           (part == RK_NO_SLOT || rk_slot_set_has(parts, (uint32_t)part));
+    return (staged || progress->checkpoint == checkpoint || progress->savable == checkpoint) &&
+           rk_slot_set_has(staged ? &status->report.staged_held : &status->local_held, part);
 }
 
-/* The first from `part` on that has the checkpoint and, unless it is RK_NO_SLOT, this slot's part.
- */
-static rk_peer *find_writer(const rk_member *member, uint64_t checkpoint, int part) {
+/* The first from `part` on that has this slot's part of the checkpoint. */
+static rk_peer *find_writer(const rk_member *member, uint64_t checkpoint, uint32_t part) {
     uint32_t seats = rk_roster_seats(&member->view.roster);
     for (uint32_t step = 0; step < seats; step++) {
-        rk_peer *peer = member->peers.seats[((uint32_t)RK_MAX(part, 0) + step) % seats];
+        rk_peer *peer = member->peers.seats[(part + step) % seats];
         if (peer && rk_in_touch(member, peer) && can_write(member, peer, checkpoint, part)) {
             return peer;
         }
@@ -64,32 +64,41 @@ static rk_peer *find_writer(const rk_member *member, uint64_t checkpoint, int pa
     return NULL;
 }
 
-/* Each file has one writer. A replica stands in for a slot that has lost its member. */
-static void share_out_files(const rk_member *member) {
+/* The writer of the common file: one that can save the newest checkpoint. Trainers come to wait at
+ * different times, so one that has been asked keeps the task. NULL until all are known. */
+static rk_peer *find_chief(const rk_member *member) {
     const rk_roster *roster = &member->view.roster;
+    rk_peer *chief = NULL;
     uint64_t newest = 0;
-    const rk_slot_set *owners = NULL;
     for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
-        const rk_peer *peer = member->peers.seats[seat];
-        if (peer && rk_in_touch(member, peer)) {
-            if (peer->last.status.epoch != roster->epoch) {
-                return; /* a member writes only what it is first told to, so all must be known */
-            }
-            if (peer->last.progress.checkpoint > newest) {
-                newest = peer->last.progress.checkpoint;
-                owners = &peer->last.status.local_owners;
-            }
+        rk_peer *peer = member->peers.seats[seat];
+        if (!peer || !rk_in_touch(member, peer)) {
+            continue;
+        }
+        if (peer->last.status.epoch != roster->epoch) {
+            return NULL; /* a member writes only the parts that it is first told to */
+        }
+        uint64_t savable = peer->last.progress.savable;
+        bool was_asked = peer->sent_rescue.common && peer->sent_rescue.checkpoint == savable;
+        if (savable > newest || (savable == newest && was_asked)) {
+            newest = savable;
+            chief = peer;
         }
     }
-    rk_peer *chief = owners ? find_writer(member, newest, RK_NO_SLOT) : NULL;
+    return chief;
+}
+
+/* Each file has one writer. A replica stands in for a slot that has lost its member. */
+static void share_out_files(const rk_member *member) {
+    rk_peer *chief = find_chief(member);
     if (!chief) {
         return;
     }
-    chief->rescue.checkpoint = newest;
+    uint64_t newest = chief->rescue.checkpoint = chief->last.progress.savable;
     chief->rescue.common = true;
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        bool has_part = rk_slot_set_has(owners, slot);
-        rk_peer *writer = has_part ? find_writer(member, newest, (int)slot) : NULL;
+    for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
+        bool has_part = rk_slot_set_has(&chief->last.status.local_owners, slot);
+        rk_peer *writer = has_part ? find_writer(member, newest, slot) : NULL;
         if (writer) {
             writer->rescue.checkpoint = newest;
             rk_slot_set_add(&writer->rescue.parts, slot);
@@ -113,7 +122,6 @@ void rk_hint_at_rescue(rk_member *member) {
     }
 }
 
-/* With live state, only a trainer could pass anything on. */
 bool rk_rescue_by_spare(rk_member *member) {
     int64_t deadline;
     if (rest_can_recover(member, &deadline) || checkpoint_is_near(member, deadline)) {
@@ -122,7 +130,7 @@ bool rk_rescue_by_spare(rk_member *member) {
     for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {
         const rk_peer *peer = member->peers.seats[slot];
         if (has_deadline(peer) && rk_in_touch(member, peer) && peer->last.progress.checkpoint > 0 &&
-            rk_retire_for_spare(member, slot, RK_LOSS_POD_ENDING)) {
+            peer->last.status.has_state && rk_retire_for_spare(member, slot, RK_LOSS_POD_ENDING)) {
             return true;
         }
     }

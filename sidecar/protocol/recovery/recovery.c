@@ -36,6 +36,7 @@ static void commit(rk_recovery *recovery) {
         rk_recovery_drop_image(recovery);
     }
     recovery->status.saving = RK_UNSAVED;
+    recovery->has_left_boundary = false;
     unstage(recovery);
 }
 
@@ -104,7 +105,7 @@ static rk_recovery_step roll_back(rk_recovery *recovery, const rk_rollback *roll
     held->diverged = held->setup_differs = recovery->status.diverged = false;
     recovery->status.saving = RK_UNSAVED;
     recovery->generation = rollback->generation;
-    recovery->in_flight = false;
+    recovery->in_flight = recovery->has_left_boundary = false;
     return RK_STEP_ROLL_BACK;
 }
 
@@ -289,7 +290,10 @@ uint8_t rk_recovery_vote(const rk_recovery *recovery, rk_call_kind kind) {
 
 static void complete_checkpoint(rk_recovery *recovery, uint8_t flags) {
     commit(recovery);
-    recovery->saved_as_hinted |= recovery->hints.save && (flags & RK_FLAG_SAVE);
+    if (flags & RK_FLAG_SAVE) {
+        recovery->saved_as_hinted |= recovery->hints.save;
+        recovery->rescued = (rk_rescued){recovery->held.checkpoint, recovery->status.epoch, true};
+    }
     recovery->status.has_local =
         rk_slot_set_has(&recovery->held.local_held, (uint32_t)recovery->slot);
     if (flags & RK_FLAG_HOLD) {

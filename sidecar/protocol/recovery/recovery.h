@@ -48,6 +48,13 @@ typedef struct {
     uint64_t waited_at;
 } rk_cursor;
 
+/* The last checkpoint of which a member has begun to write files. */
+typedef struct {
+    uint64_t checkpoint;
+    uint64_t epoch;
+    bool common; /* it has written the common file, or need not */
+} rk_rescued;
+
 typedef struct {
     uint32_t processes; /* 1, unless the caller sets it after rk_recovery_init */
     uint32_t workers;   /* once it has a seat */
@@ -60,7 +67,8 @@ typedef struct {
     rk_slot_set contributors;   /* to this epoch's calls */
     rk_leader_hints hints;
     bool saved_as_hinted;
-    rk_saved_id rescued; /* the last checkpoint that it wrote for hints.rescue */
+    rk_rescued rescued;
+    bool has_left_boundary; /* its trainers have changed their lent state since the newest */
     rk_member_status status;
     rk_journal_state held;
     rk_slot_set staged_owners;
@@ -129,11 +137,17 @@ void rk_recovery_complete(rk_recovery *recovery, rk_call_kind kind, uint8_t flag
  * has written its files, if it has any, and tried to commit them. Or it could not. */
 void rk_recovery_saved(rk_recovery *recovery, uint64_t checkpoint, bool written);
 
-/* The position after the committed checkpoint, or 0 if that cannot be written without trainers. */
+/* These name a checkpoint by the position after it, or give 0: the committed one, whose local
+ * parts the member can write to disk; and the newest whose common file it can write too. With live
+ * state that takes an image, or trainers that wait in a call and are still as at the boundary. */
+uint64_t rk_recovery_newest(const rk_recovery *recovery);
 uint64_t rk_recovery_savable(const rk_recovery *recovery);
 
-/* True once for each time that the caller is to write the files of hints.rescue. */
-bool rk_recovery_take_rescue(rk_recovery *recovery);
+/* True if the caller is to write these files now. With a boundary's common file goes its image. */
+bool rk_recovery_take_rescue(rk_recovery *recovery, rk_rescue *files);
+
+/* The caller has written none of those files, as its trainers are no longer as at the boundary. */
+void rk_recovery_left_boundary(rk_recovery *recovery);
 
 /* The member has a notice. False while the job would lose something by its going now. */
 bool rk_recovery_may_leave(const rk_recovery *recovery);

@@ -1,22 +1,61 @@
 /* A member's side of membership/notices.c. */
 #include "protocol/recovery/recovery.h"
 
-/* On disk, set-up comes before the checkpoint. */
-uint64_t rk_recovery_savable(const rk_recovery *recovery) {
-    const rk_journal_state *held = &recovery->held;
-    bool whole = held->has_history && held->setup_ended && !held->boundary;
-    return whole && held->setup_count < held->checkpoint ? held->checkpoint : 0;
+/* A trainer's regions can be read only while it waits in a call. Each process checks its share of
+ * them, so all must. A boundary that is under way would want an image of its own. */
+static bool trainers_may_be_at_boundary(const rk_recovery *recovery) {
+    for (uint32_t local = 0; local < recovery->processes; local++) {
+        const rk_cursor *cursor = &recovery->cursors[local];
+        if (cursor->position != cursor->waited_at ||
+            cursor->position + 1 < recovery->held.checkpoint) {
+            return false;
+        }
+    }
+    return !recovery->held.staged && !recovery->has_left_boundary;
 }
 
-bool rk_recovery_take_rescue(rk_recovery *recovery) {
-    uint64_t wanted = recovery->hints.rescue.checkpoint;
-    rk_saved_id *done = &recovery->rescued;
-    if (wanted == 0 || wanted != rk_recovery_savable(recovery) ||
-        (done->position == wanted && done->epoch == recovery->status.epoch)) {
+static bool has_begun(const rk_recovery *recovery, uint64_t checkpoint) {
+    const rk_rescued *done = &recovery->rescued;
+    return done->checkpoint == checkpoint && done->epoch == recovery->status.epoch;
+}
+
+/* On disk, set-up comes before the checkpoint. */
+static uint64_t if_after_setup(const rk_journal_state *held, uint64_t checkpoint) {
+    return held->has_history && held->setup_ended && held->setup_count < checkpoint ? checkpoint
+                                                                                    : 0;
+}
+
+uint64_t rk_recovery_newest(const rk_recovery *recovery) {
+    return if_after_setup(&recovery->held, recovery->held.checkpoint);
+}
+
+uint64_t rk_recovery_savable(const rk_recovery *recovery) {
+    const rk_journal_state *held = &recovery->held;
+    bool written = has_begun(recovery, held->checkpoint) && recovery->rescued.common;
+    bool whole = !held->boundary || written || trainers_may_be_at_boundary(recovery);
+    return if_after_setup(held, whole ? held->checkpoint : held->image);
+}
+
+bool rk_recovery_take_rescue(rk_recovery *recovery, rk_rescue *files) {
+    *files = recovery->hints.rescue;
+    bool savable = files->checkpoint == rk_recovery_savable(recovery);
+    if (files->checkpoint == 0 ||
+        !(savable || (!files->common && files->checkpoint == rk_recovery_newest(recovery)))) {
         return false;
     }
-    *done = (rk_saved_id){.position = wanted, .epoch = recovery->status.epoch};
+    if (has_begun(recovery, files->checkpoint)) {
+        if (!files->common || recovery->rescued.common) {
+            return false;
+        }
+        files->parts = (rk_slot_set){0};
+    }
+    recovery->rescued = (rk_rescued){files->checkpoint, recovery->status.epoch, files->common};
     return true;
+}
+
+void rk_recovery_left_boundary(rk_recovery *recovery) {
+    recovery->has_left_boundary = true;
+    recovery->rescued = (rk_rescued){0};
 }
 
 /* One with a trainer leaves at a checkpoint. One without would never reach that. */

@@ -85,7 +85,8 @@ static bool is_catching_up(const rk_recovery *recovery, uint32_t local) {
 rk_progress rk_restart_progress(const rk_restart_policy *policy, const rk_recovery *recovery,
                                 uint64_t in_call) {
     rk_progress progress = {.done = recovery->held.done,
-                            .checkpoint = rk_recovery_savable(recovery),
+                            .checkpoint = rk_recovery_newest(recovery),
+                            .savable = rk_recovery_savable(recovery),
                             .waiting = in_call != 0};
     for (uint32_t local = 0; local < recovery->processes; local++) {
         const rk_deaths *deaths = &policy->deaths[local];

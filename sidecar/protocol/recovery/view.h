@@ -92,7 +92,8 @@ typedef struct {
 typedef struct {
     uint64_t done;       /* calls in the journal */
     uint64_t step;       /* of the committed checkpoint */
-    uint64_t checkpoint; /* the position after it, if a sidecar alone can write it to disk */
+    uint64_t checkpoint; /* rk_recovery_newest */
+    uint64_t savable;    /* rk_recovery_savable */
     uint64_t answered;   /* changes with each answer to a trainer, replayed or in a group too */
     bool waiting;        /* some trainer is in a call */
     uint64_t late;       /* a bit for each local rank that is not */

@@ -306,5 +306,6 @@ if __name__ == "__main__":
     torch.use_deterministic_algorithms(True)
     reknit.torch.init()
     report("trainer_started")
+    strike(0, "set_up")
     globals()[sys.argv[1]]().run(int(sys.argv[2]))
     dist.destroy_process_group()

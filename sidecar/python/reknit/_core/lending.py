@@ -51,6 +51,10 @@ class Lending:
         )
         self.regions = wanted
 
+    def set_unchanged(self, *, unchanged: bool) -> None:
+        """Whether the regions are as at the last boundary, so that a notice can save them."""
+        self._library.reknit_set_unchanged(unchanged, self._session.handle)
+
     def borrow(self, regions: Sequence[Region]) -> None:
         self._session.run(
             self._library.reknit_borrow, _table(regions), len(regions), self._session.handle

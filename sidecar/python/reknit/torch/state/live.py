@@ -60,6 +60,7 @@ class LiveState:
 
     def pass_boundary(self) -> None:
         self.steps.clear()
+        self._lending.set_unchanged(unchanged=True)
         self._depth = 0  # a step that raised never came to its last hook
 
     def stop(self) -> None:
@@ -96,6 +97,7 @@ class LiveState:
         """
         if self._table is None:
             return
+        self._lending.set_unchanged(unchanged=False)
         if self.steps:
             self.catch_up()  # it has made a second time what the step changes by hand
         digests = repr(sorted(self._weight_digests().items())).encode()
@@ -139,6 +141,7 @@ class LiveState:
         # addressed call may be waiting for what another rank sends only after its step.
         if not self.made_addressed_calls:
             self._context.settle()
+        self._lending.set_unchanged(unchanged=False)
         self._calls_before_step = self._context.session.started
         self.steps[name] += 1
         has_closure = any(map(callable, [*args[1:], kwargs.get("closure")]))
