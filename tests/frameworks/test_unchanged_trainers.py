@@ -97,6 +97,7 @@ def outcome(story, folder):
             story.wait_for("fault", count + 1)
         story.finish()
         assert "Traceback" not in story.output
+        assert "has no checkpoints" not in story.output
         assert "is not what it was" not in story.output
         assert [path.name for path in story.faults if path.exists()] == [], "these did not strike"
     found = {}
@@ -142,6 +143,10 @@ PL_STEPS = "1-train_batch_start 2-after_backward 4-train_batch_start 6-train_bat
 PL_STEPS += " 8-train_epoch_end 9-before_optimizer_step 11-train_batch_start 12-train_end"
 PL_FILES = "0-train_start,0-before_optimizer_step 4-validation_batch_end,4-save_checkpoint"
 PL_FILES += " 5-after_backward 8-train_epoch_start 10-after_backward 12-train_end,12-test_batch_end"
+HF_RUNS = "0-between 0-second_train_begin,0-second_optimizer_step 5-second_step_end"
+HF_RUNS += " 12-second_train_end 0-third_evaluate,3-third_save 7-third_substep_end 0-saved"
+PL_RUNS = "0-between 12-second_train_start,12-second_after_backward 17-second_train_batch_end"
+PL_RUNS += " 0-third_train_start 5-third_before_optimizer_step 12-third_test_batch_end"
 
 
 @pytest.mark.parametrize(
@@ -150,6 +155,11 @@ PL_FILES += " 5-after_backward 8-train_epoch_start 10-after_backward 12-train_en
         (HF, "best+noisy+masking", HF_FILES),
         (HF, "stream", "2-substep_end 4-step_begin 7-optimizer_step"),
         (LIGHTNING, "noisy+bar", PL_FILES),
+        (HF, "best+noisy+thrice", "5-second_step_end 7-third_substep_end"),
+        (LIGHTNING, "noisy+thrice", "17-second_train_batch_end 5-third_after_backward"),
+        pytest.param(HF, "best+thrice", HF_RUNS, marks=thorough),
+        pytest.param(LIGHTNING, "thrice", PL_RUNS, marks=thorough),
+        pytest.param(LIGHTNING, "early", "5-after_backward 10-after_backward", marks=thorough),
         (ACCELERATE, "unseeded", "2-stepped 7-stepped 12-stepped 15-stepped"),
         pytest.param(ACCELERATE, "seedable", "7-stepped 10-stepped", marks=thorough),
         pytest.param(HF, "lora+epochs", "2-step_end 4-save 8-evaluate 14-log", marks=thorough),
@@ -288,14 +298,6 @@ def test_a_callback_that_swaps_the_weights_gets_full_checkpoints(train, gloo, fo
     assert_only_the_lost_restarted(job, "full")
 
 
-@thorough
-def test_a_loss_in_a_second_run_repeats_it(train, gloo, folder):
-    expected = outcome(gloo(HF, "twice"), folder)
-    job = train(HF, "twice", losses("5-second"))
-    assert outcome(job, folder) == expected
-    assert "only a script's first training run has checkpoints" in job.output
-
-
 @pytest.mark.parametrize(
     ("script", "features", "env"),
     [(HF, "search", {}), (HF, "plain", {"REKNIT_RESTART_MODE": "1"}), (LIGHTNING, "reload", {})],
@@ -311,6 +313,7 @@ def test_what_is_known_in_time_is_left_to_its_own_backend(train, script, feature
     [
         (HF, "alone", {}, "use_cpu=True"),
         (HF, "plain", {"min_workers": 1}, "min-workers"),
+        (LIGHTNING, "plain", {"min_workers": 1}, "under min-workers"),
         (LIGHTNING, "alone", {}, "this job has num_nodes=2 and devices=1"),
         (LIGHTNING, "several", {}, "several training loaders"),
     ],

@@ -7,6 +7,7 @@ The second stands for the script: it passes on its environment and output, and e
 does. The script dies with it, and finds its process group in $WORKER_GROUP.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -35,7 +36,8 @@ def supervise(client):
 
         def kill_with_client():
             client.recv(1)
-            os.kill(script, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(script, signal.SIGKILL)
 
         threading.Thread(target=kill_with_client, daemon=True).start()
         try:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import random
 import sys
 import time
 
@@ -23,6 +24,8 @@ from transformers.trainer_utils import get_last_checkpoint
 
 folder, features = sys.argv[1], sys.argv[2].split("+")
 os.write(1, b'\n{"event": "trainer_started"}\n')
+run = ""  # or "second_" or "third_", which the names of its points begin with
+noise, losses, evaluations = random.Random(0), [], 0
 
 
 class Texts(Dataset):
@@ -36,7 +39,7 @@ class Texts(Dataset):
     def __getitem__(self, index):
         tokens = self.tokens[index].clone()
         if self.noisy:
-            tokens[torch.randint(8, ())] = 0
+            tokens[torch.randint(8, ())] = noise.randrange(2) if get_worker_info() is None else 0
         return {"input_ids": tokens, "labels": tokens}
 
 
@@ -72,6 +75,24 @@ class Annealing(TrainerCallback):
         model.transformer.drop.p = 0.3 / len(self.calls)
 
 
+def recording():
+    """A callback with all of its state in globals and a closure, which steers the training."""
+    steps = 0
+
+    class Recording(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            nonlocal steps
+            steps += 1
+            model.transformer.h[0].mlp.dropout.p = 0.2 / steps
+
+        def on_log(self, args, state, control, logs, **_):
+            global evaluations
+            evaluations += "eval_loss" in logs
+            losses.append(logs.get("loss"))
+
+    return Recording()
+
+
 class Faults(TrainerCallback):
     pass
 
@@ -79,7 +100,7 @@ class Faults(TrainerCallback):
 def striking(point):
     def hook(self, args, state, control, **_):
         time.sleep(float(os.environ.get("STEP_DELAY", 0)) * (point == "step_begin"))
-        strike(state.global_step, point)
+        strike(state.global_step, run + point)
 
     return hook
 
@@ -108,6 +129,7 @@ OPTIONS = {
         "metric_for_best_model": "loss",
         "num_train_epochs": 9,
     },
+    "thrice": {"report_to": "none"},
     "bf16": {"bf16": True},
     "lengths": {"train_sampling_strategy": "group_by_length"},
     "unseeded": {"accelerator_config": {"use_seedable_sampler": False}},
@@ -119,7 +141,7 @@ OPTIONS = {
     "alone": {"use_cpu": False},
     "search": {"auto_find_batch_size": True},
 }
-options = {"use_cpu": True, "num_train_epochs": 3, "save_strategy": "no"}
+options = {"use_cpu": True, "num_train_epochs": 3, "save_strategy": "no", "report_to": "none"}
 for feature in features:
     options |= OPTIONS.get(feature, {})
 arguments = TrainingArguments(
@@ -141,7 +163,7 @@ if "lora" in features:
 
     model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True))
 annealing = Annealing()
-callbacks = [annealing, Faults()]
+callbacks = [annealing, recording(), Faults()]
 if "epochs" in features:
     callbacks.append(EarlyStoppingCallback(3, early_stopping_threshold=1.0))
 if "interrupted" in features:
@@ -159,11 +181,20 @@ trainer = Trainer(
 )
 last = get_last_checkpoint(folder) if "resume" in features and os.path.isdir(folder) else None
 trainer.train(resume_from_checkpoint=last)
-if "twice" in features:
+returned = []
+if "thrice" in features:
+    run = "second_"
+    returned.append(trainer.evaluate()["eval_loss"])
+    trainer.save_model(f"{folder}/first")
     strike(0, "between")
-    trainer.remove_callback(Faults)
-    trainer.add_callback(second := TrainerCallback())
-    second.on_step_end = lambda _, state, *__, **___: strike(state.global_step, "second")
+    model.transformer.wpe.weight.data /= 2
+    returned.append(trainer.train().training_loss)
+    run = "third_"
+    teacher, model = model, GPT2LMHeadModel(model.config)
+    model.transformer.wte.load_state_dict(teacher.transformer.wte.state_dict())
+    arguments.output_dir = f"{folder}/third"
+    data = {"train_dataset": Texts(19, noisy=True), "eval_dataset": Texts(5, noisy=False)}
+    trainer = Trainer(model, arguments, callbacks=callbacks, **data)
     trainer.train()
 trainer.save_model()
 strike(0, "saved")
@@ -175,6 +206,6 @@ history = [
     for entry in trainer.state.log_history
 ]
 result = {"weights": hashlib.sha256(weights).hexdigest(), "history": history}
-result["epochs"] = annealing.calls
+result["kept"] = [annealing.calls, losses, evaluations, returned]
 event = {"event": "result", "rank": arguments.process_index, "result": result}
 os.write(1, f"\n{json.dumps(event)}\n".encode())

@@ -16,6 +16,8 @@ from torchmetrics.classification import MulticlassAccuracy
 folder, features = sys.argv[1], sys.argv[2].split("+")
 os.write(1, b'\n{"event": "trainer_started"}\n')
 L = importlib.import_module("pytorch_lightning" if "old_name" in features else "lightning.pytorch")
+run = ""  # or "second_" or "third_", which the names of its points begin with
+losses = []
 
 
 class Points(Dataset):
@@ -54,6 +56,8 @@ class Model(L.LightningModule):
         self.seen += 1
         scores = self.layers(batch[0])
         loss = nn.functional.cross_entropy(scores, batch[1]) * (1 + 1 / self.seen)
+        losses.append(loss.item())
+        loss = loss * (1 + max(losses) / len(losses))
         self.accuracy(scores, batch[1])
         self.log("loss", loss, on_epoch=True, sync_dist=True)
         self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
@@ -86,7 +90,7 @@ class Faults(L.Callback):
 def striking(point):
     def hook(self, trainer, *_):
         time.sleep(float(os.environ.get("STEP_DELAY", 0)) * (point == "train_batch_start"))
-        strike(trainer.global_step, point)
+        strike(trainer.global_step, run + point)
 
     return hook
 
@@ -104,29 +108,38 @@ OPTIONS = {
     "manual": {"accumulate_grad_batches": 1, "gradient_clip_val": None},
     "interrupted": {"max_epochs": 1},
     "reload": {"reload_dataloaders_every_n_epochs": 1},
+    "early": {"max_epochs": 9},
     "alone": {"num_nodes": 1},
 }
 options = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
 options["num_nodes"] = int(os.environ["NODES"])
 for feature in features:
     options |= OPTIONS.get(feature, {})
-callbacks = [Faults(), L.callbacks.ModelCheckpoint(f"{folder}/models", None, "val_loss")]
-callbacks[-1].save_last = True
-if "average" in features:
-    callbacks.append(L.callbacks.WeightAveraging())
-trainer = L.Trainer(
-    accelerator="cpu",
-    devices=1,
-    logger=[
-        L.loggers.CSVLogger(folder, "csv", flush_logs_every_n_steps=3),
-        L.loggers.TensorBoardLogger(folder, "board", default_hp_metric=False),
-    ],
-    log_every_n_steps=1,
-    callbacks=callbacks,
-    enable_model_summary=False,
-    enable_progress_bar="bar" in features,
-    **options,
-)
+
+
+def make_trainer(models):
+    callbacks = [Faults(), L.callbacks.ModelCheckpoint(f"{folder}/{models}", None, "val_loss")]
+    callbacks[-1].save_last = True
+    if "average" in features:
+        callbacks.append(L.callbacks.WeightAveraging())
+    if "early" in features:
+        callbacks.append(L.callbacks.EarlyStopping("val_loss", min_delta=9.0, patience=2))
+    return L.Trainer(
+        accelerator="cpu",
+        devices=1,
+        logger=[
+            L.loggers.CSVLogger(folder, "csv", flush_logs_every_n_steps=3),
+            L.loggers.TensorBoardLogger(folder, "board", default_hp_metric=False),
+        ],
+        log_every_n_steps=1,
+        callbacks=callbacks,
+        enable_model_summary=False,
+        enable_progress_bar="bar" in features,
+        **options,
+    )
+
+
+trainer = make_trainer("models")
 workers = {"num_workers": 1, "persistent_workers": True} if "persistent" in features else {}
 if "stream" in features:
     training = DataLoader(Stream(), 4)
@@ -136,8 +149,24 @@ if "several" in features:
     training = [training, training]
 held_out = DataLoader(Points(16), 4, **workers)
 trainer.fit(model, training, held_out, ckpt_path="last" if "resume" in features else None)
+tests = []
+if "thrice" in features:
+    run = "second_"
+    trainer.save_checkpoint(f"{folder}/first.ckpt")
+    tests += trainer.test(model, held_out, ckpt_path="best", verbose=False)
+    strike(0, "between")
+    trainer.fit_loop.max_epochs = 5
+    trainer.fit(model, training, held_out)
+    run = "third_"
+    model.layers[0].requires_grad_(False)
+    model.layers[3].reset_parameters()
+    trainer = make_trainer("tuned")
+    trainer.fit(model, training, held_out)
+    first = torch.load(f"{folder}/first.ckpt", weights_only=False)
+    moments = first["optimizer_states"][0]["state"][0]
+    tests += [first["state_dict"]["layers.0.bias"].tolist(), moments["exp_avg"].tolist()]
 weights = b"".join(each.numpy().tobytes() for each in model.state_dict().values())
-result = {"weights": hashlib.sha256(weights).hexdigest(), "seen": model.seen}
-result["test"] = trainer.test(model, held_out, ckpt_path="best", verbose=False)
+result = {"weights": hashlib.sha256(weights).hexdigest(), "seen": model.seen, "losses": losses}
+result["tests"] = tests + trainer.test(model, held_out, ckpt_path="best", verbose=False)
 event = {"event": "result", "rank": trainer.global_rank, "result": result}
 os.write(1, f"\n{json.dumps(event)}\n".encode())

@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..torch.state.adapters import adapter_for
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+COLLATOR = "collator"
 
 _SCALARS = {bool, int, float, str, bytes, type(None)}
 _DATA = (
@@ -37,6 +38,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _MODEL_LIBRARIES = ("torch.", "transformers.", "peft.", "torchvision.", "timm.")
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"))
 _MISSING = object()
+_MOST_FUNCTIONS = 16
 
 # Pickles by owner and attribute, and the tensors that they refer to by number.
 Snapshot = tuple[dict[str, dict[str, bytes]], list[Tensor]]
@@ -108,6 +110,24 @@ class Attributes:
             settings = type(part).__module__.startswith(_MODEL_LIBRARIES)
             self.keep(path, part, skipped={*_OF_EVERY_MODULE, *skipped}, settings=settings)
 
+    def other_than_modules(self) -> dict[str, Any]:
+        return {k: v for k, v in self._referred.items() if not isinstance(v, nn.Module)}
+
+    def code(self) -> dict[str, Any]:
+        """The classes and functions of the objects, whose globals and closures may hold state."""
+        found: dict[Any, str] = {}
+        for name, value in self._referred.items():
+            if name == COLLATOR:  # which runs ahead of the steps, and again after a restart
+                continue
+            found.setdefault(type(value), f"the class of {name}")
+            for key, part in getattr(value, "__dict__", {}).items():
+                for function in _functions_in(part) if id(part) not in self._names else ():
+                    found.setdefault(function, f"{name}.{key}")
+        named: dict[str, Any] = {}
+        for each, name in found.items():
+            named[name + "'" * sum(other.startswith(name) for other in named)] = each
+        return named
+
     def _look_into(self, name: str, value: object) -> None:
         if id(value) in self._names or isinstance(value, Dataset | DataLoader):
             return
@@ -168,6 +188,14 @@ class Attributes:
                     vars(owner.value)[key] = value
                 else:
                     put(owner.value, key, value)
+
+
+def _functions_in(value: Any) -> Iterator[types.FunctionType]:
+    """A scheduler has a list of them."""
+    for each in value[:_MOST_FUNCTIONS] if type(value) in (list, tuple) else [value]:
+        function = each.func if isinstance(each, functools.partial) else each
+        if isinstance(function, types.FunctionType) and _is_scripts(function.__module__):
+            yield function
 
 
 def put(owner: object, key: str, value: Any) -> None:

@@ -11,6 +11,7 @@ import pickle
 import warnings
 import zlib
 from collections.abc import Iterator
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -19,6 +20,7 @@ from ..torch.data import generators
 from ..torch.data.carried import Carried
 from ..torch.data.passes import Pass, Passes
 from ..torch.data.stream import _sample_of
+from ..torch.state.variables.variables import Variables
 from .attributes import GENERATORS, put
 
 _DEPTH = 5  # as in loader.base_dataloader.dataset.dataset.transform
@@ -137,10 +139,17 @@ class Feed:
 
 
 class OwnGenerators:
-    """Those that data sets and collators hold, some of which make theirs at its first use."""
+    """Those that data sets and collators hold, some of which make theirs at its first use, and
+    those in the globals and closures of their code.
+    """
 
     def __init__(self, *sources: object) -> None:
         self._holders = [holder for source in sources for holder in _holders(source, _DEPTH)]
+        code = [each if isinstance(each, FunctionType) else type(each) for each in self._holders]
+        variables = Variables({}, enabled=False)
+        variables.follow({f"data {number}": each for number, each in enumerate(code)}, {})
+        outside = [each for each in variables.generators() if isinstance(each, GENERATORS)]
+        self._holders.append(SimpleNamespace(**{str(n): each for n, each in enumerate(outside)}))
 
     def state_dict(self) -> bytes:
         found = {

@@ -20,7 +20,7 @@ _joined = False
 
 def joined() -> Context | None:
     """None if the script has a process group of its own, or none."""
-    return current_context() if _joined else None
+    return current_context() if _joined and dist.is_initialized() else None
 
 
 def join(*, served: bool) -> None:

@@ -6,6 +6,7 @@ Its loops go by their counters, so a restarted rank that has those is in the rig
 import contextlib
 import functools
 import io
+import os
 import sys
 import uuid
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from . import joining
 from .attributes import Attributes
 from .feed import Feed, OwnGenerators
 from .logs import CsvLog, purge_events
-from .loop import FrameworkLoop, begin_later_run, refuse
+from .loop import FrameworkLoop, history, is_repeating_earlier_runs, refuse
 
 _OLDEST = (2, 6)
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
@@ -52,14 +53,35 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(stock_fit)
     def fit(trainer: Any, *arguments: Any, **options: Any) -> Any:
-        with contextlib.ExitStack() as changes:
-            if (context := joining.joined()) and context.in_set_up:
-                _Fit(sys.modules[package], trainer, changes)
-            elif context:
-                begin_later_run(context)
+        if not ((runs := history()) and runs.enter_run()):
             return stock_fit(trainer, *arguments, **options)
+        with contextlib.ExitStack() as changes:
+            loop = FrameworkLoop(changes)
+            _Fit(sys.modules[package], trainer, loop, changes)
+            result = stock_fit(trainer, *arguments, **options)
+        return loop.leave(result)
 
     module.Trainer.__init__, module.Trainer.fit = init, fit
+    _patch_for_earlier_runs(module._LoggerConnector, module._CheckpointConnector)
+
+
+def _patch_for_earlier_runs(logs: Any, files: Any) -> None:
+    """A restarted rank repeats a `test` or `validate` between runs, whose results it is given."""
+    stock_log, stock_select = logs.log_metrics, files._select_ckpt_path
+
+    def log_metrics(connector: Any, metrics: Any, *arguments: Any, **options: Any) -> None:
+        if not is_repeating_earlier_runs():
+            stock_log(connector, metrics, *arguments, **options)
+        elif connector.trainer.loggers:
+            connector._logged_metrics.update(metrics)
+
+    def select_file(connector: Any, stage: str, *arguments: Any, **options: Any) -> Any:
+        path = stock_select(connector, stage, *arguments, **options)
+        is_local = path and stage != "fit" and "://" not in str(path)
+        is_gone = is_local and is_repeating_earlier_runs() and not os.path.exists(path)
+        return None if is_gone else path  # a later run has found a better one
+
+    logs.log_metrics, files._select_ckpt_path = log_metrics, select_file
 
 
 def _serves(package: ModuleType, options: dict[str, Any]) -> bool:
@@ -85,7 +107,7 @@ def _prepare(trainer: Any, size: int) -> None:
         )
     # Its handler for SIGTERM makes a collective on one rank.
     trainer._signal_connector.register_signal_handlers = lambda: None
-    if not current_context().in_set_up:
+    if current_context().in_loop:
         return
     token = uuid.uuid4()
     is_repeat = joining.as_at_first(token) != token
@@ -116,10 +138,12 @@ def _plain_path(path: object) -> str:
 class _Fit:
     """One call of `fit`."""
 
-    def __init__(self, package: ModuleType, trainer: Any, changes: contextlib.ExitStack) -> None:
+    def __init__(
+        self, package: ModuleType, trainer: Any, loop: FrameworkLoop, changes: contextlib.ExitStack
+    ) -> None:
         self._package, self._trainer, self._changes = package, trainer, changes
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._loop = FrameworkLoop()
+        self._loop = loop
         self._feed: Feed | None = None
         self._files = SimpleNamespace(paths=set())  # those that an undisturbed run could find
         self._has_begun = self._has_saved = False
@@ -221,6 +245,8 @@ class _Fit:
             for model in _ddp.instances():  # Lightning reduces in each manual_backward
                 model.accumulating = False
         place = None if self._has_begun else self._begin()
+        if self._loop.is_over:
+            raise _FinishedError
         if place:
             self._resume(*place)
         # Soon after a save, or a replay would write files again that have been removed.
@@ -244,13 +270,15 @@ class _Fit:
         averages = ("WeightAveraging", "StochasticWeightAveraging")
         swaps = any(_is_a(callback, *averages) for callback in trainer.callbacks)
         length = f"max_epochs={trainer.max_epochs}, max_steps={trainer.max_steps}"
-        return self._loop.begin(self._objects(), length, _SWAPS_WEIGHTS if swaps else "")
+        objects, kept = self._objects()
+        reason = _SWAPS_WEIGHTS if swaps else ""
+        return self._loop.begin(objects, kept, trainer.strategy.model, length, reason)
 
     def _reopen(self, fetched: int) -> None:
         fetcher = iter(self._fit_loop._data_fetcher)
         fetcher.fetched = fetched
 
-    def _objects(self) -> dict[str, Any]:
+    def _objects(self) -> tuple[dict[str, Any], Attributes]:
         trainer, kept = self._trainer, Attributes()
         objects = {f"optimizer {n}": each for n, each in enumerate(trainer.optimizers)}
         for number, config in enumerate(trainer.lr_scheduler_configs):
@@ -280,7 +308,7 @@ class _Fit:
                 kept.keep(name, callback, skipped=["_last_time_checked"])
         loaders = [*self._fit_loop._combined_loader.flattened, *self._validation_loaders()]
         objects["generators"] = OwnGenerators(*loaders)
-        return {**kept.stateful, **objects, "attributes": kept}
+        return objects, kept
 
     def _boards(self) -> list[Any]:
         loggers = self._trainer.loggers if self._trainer.is_global_zero else ()

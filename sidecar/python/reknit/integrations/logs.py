@@ -18,7 +18,10 @@ class CsvLog:
 
     def __init__(self, writer: Any) -> None:
         self._writer = writer
-        self._rows = len(self._read())
+        rows = self._read()
+        self._rows = len(rows)
+        if rows and not writer.metrics_keys:  # an earlier run's, which this process passed over
+            writer.metrics_keys = list(rows[0])
         save = writer.save
 
         def count_and_save() -> None:

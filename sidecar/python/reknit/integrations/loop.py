@@ -5,20 +5,25 @@ framework to the line at which the checkpoint was made, and is overwritten there
 """
 
 import contextlib
-import warnings
+import functools
 from typing import Any, NoReturn
 
+from torch import nn
 from torch.utils.data import DataLoader
 
 from .._core.world import Checkpoint
 from .._launch import reports
-from ..torch.backend.context import Context
+from ..torch import _ddp, _probe
 from ..torch.data.stateful import is_stateful
-from ..torch.state.loop import _Loop
+from ..torch.state.checkpoint import Checkpointer
+from ..torch.state.loop import _FIRST_ITERATIONS, _Loop
+from .attributes import Attributes
 from .feed import Feed
-from .joining import OPT_OUT
+from .joining import OPT_OUT, joined
+from .runs import outcome
+from .runs.history import History
 
-_LATER_RUN = "only a script's first training run has checkpoints"
+_history_of = functools.cache(History)
 
 
 def refuse(cause: str, cure: str) -> NoReturn:
@@ -28,42 +33,92 @@ def refuse(cause: str, cure: str) -> NoReturn:
     )
 
 
-def begin_later_run(context: Context) -> None:
-    warnings.warn(
-        f"{_LATER_RUN}: a loss in this one repeats it from its start. Make it a job of its own",
-        stacklevel=3,
-    )
-    if context.world.borrowing:
-        context.world._lending.roll_back(_LATER_RUN)
+def history() -> History | None:
+    """None if the script has a process group of its own, or none."""
+    return _history_of(context) if (context := joined()) else None
+
+
+def is_repeating_earlier_runs() -> bool:
+    """Whether this rank has restarted, and is at a point that the job's checkpoint has passed."""
+    return bool((runs := history()) and runs.is_ahead)
 
 
 class FrameworkLoop(_Loop):
-    def __init__(self) -> None:
+    """That of one call of `train` or `fit`, at whose end `changes` is closed."""
+
+    def __init__(self, changes: contextlib.ExitStack) -> None:
         super().__init__({}, {})
         if self._context.elastic:
             reports.fail_job(
                 "under min-workers, this framework's sampler would drop a lost rank's samples: "
                 "unset it, or write the loop with reknit.torch.State"
             )
-        self._open = contextlib.ExitStack()
+        self._history = _history_of(self._context)
+        self._open = changes.enter_context(contextlib.ExitStack())
         self._probing = contextlib.ExitStack()
         self._place: Any = None
+        self._outcome: outcome.Stored | None = None
+        self._iterations = 0
+        self._has_ended = False
+
+    @property
+    def is_over(self) -> bool:
+        """After `begin`: whether the job is in a later run. This rank has the outcome then."""
+        return self._outcome is not None
 
     def feed(self, loader: Any, epoch: int) -> Feed:
         if not isinstance(loader, DataLoader) or is_stateful(loader):
             refuse(f"training data in a {type(loader).__name__}", "use torch's DataLoader")
         return Feed(self._loaders, loader, epoch)
 
-    def begin(self, objects: dict[str, Any], length: str, full_because: str) -> Any:
+    def begin(
+        self,
+        objects: dict[str, Any],
+        kept: Attributes,
+        wrapped: nn.Module,
+        length: str,
+        full_because: str,
+    ) -> Any:
         """Ends set-up. Returns the place at which to call `resume`, or None at a first start."""
-        self._length = length
-        for name, value in objects.items():
+        context, self._length, self._kept = self._context, length, kept
+        for name, value in {**kept.stateful, **objects, "attributes": kept}.items():
             if value is not None:
                 self._objects[name] = value
+        if not context.in_set_up:
+            _ddp.forget_all_but(wrapped)
+            context.initial_sync_bytes = 0
+        elif probe := _probe.current():
+            probe.before_load()
+        self._loaded = self._history.begin_loop()
+        context.in_set_up = not self._history.is_ahead
+        if self._history.is_ahead:
+            self._take_outcome()
+            return None
         self._open.enter_context(self._running(0))
         if full_because and not self._checkpointer.full_because:
             self._policy._use_full_checkpoints(full_because)
         return self._place
+
+    def _take_outcome(self) -> None:
+        self._outcome = self._history.next_outcome
+        if self._outcome is None:
+            refuse("a script that skips a training in one start and not in the next", "train alike")
+        self._checkpointer = Checkpointer(self._context, self._objects, frames=False)
+        self._checkpointer.live.stop()
+        self._follow_the_scripts_code()
+        outcome.restore(self._checkpointer, self._outcome)
+
+    def _follow_the_scripts_code(self) -> None:
+        known = {**self._checkpointer.objects, **self._kept.other_than_modules()}
+        self._checkpointer.variables.follow(self._kept.code(), known)
+
+    def _load(self) -> None:
+        self._follow_the_scripts_code()
+        self._resuming = None
+        if saved := self._loaded:
+            self._restore(saved)
+            self._resuming, self._loaded = saved, None
+            self._checkpointer.borrow(saved, again_later=True)
 
     def resume(self) -> None:
         """Restores again, to undo what the framework has done on its way here."""
@@ -77,7 +132,7 @@ class FrameworkLoop(_Loop):
         first = self._saved_at is None
         self._probing.close()
         self._context.settle()
-        self.step = step
+        self.step = self._history.steps + step
         return self._policy.agree(wanted=wanted or first, first=first)
 
     def save(self, place: object, *, last: bool) -> None:
@@ -85,7 +140,8 @@ class FrameworkLoop(_Loop):
         self._save((1, (place, self._length if last else None)), last=last)
 
     def begin_iteration(self) -> None:
-        """For `reknit check`."""
+        self._iterations += 1
+        self._checkpointer.variables.check_iterators(refuse=self._iterations <= _FIRST_ITERATIONS)
         self._probing.close()
         self._probing.enter_context(self._probed())
 
@@ -99,10 +155,21 @@ class FrameworkLoop(_Loop):
         # Not to compare again: a borrower would take weights that the script has since changed.
         self._saved_at = None
         self._open.close()
+        self._history.end_loop()
+        self._has_ended = True
+
+    def leave(self, result: Any) -> Any:
+        """As the call returns. Returns its result, which is the first if it has been repeated."""
+        if self._outcome:
+            # Again, to undo what the hooks at the end of training have done for the second time.
+            return outcome.restore(self._checkpointer, self._outcome)
+        if self._has_ended:
+            self._history.leave_run(self._checkpointer, self.step, result)
+        return result
 
     def lend_again(self) -> None:
         """For when the framework has moved the tensors."""
-        if self._objects and not self._checkpointer.full_because:
+        if self._objects and not (self.is_over or self._checkpointer.full_because):
             self._checkpointer.live.lend()
 
     def _restore(self, saved: Checkpoint) -> tuple[int, Any]:

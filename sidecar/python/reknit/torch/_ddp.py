@@ -29,6 +29,11 @@ def instances() -> list["DDP"]:
     return [model for reference in _made if (model := reference()) is not None]
 
 
+def forget_all_but(wrapped: nn.Module) -> None:
+    """Those of an earlier training last until they are collected, which differs between ranks."""
+    _made[:] = [weakref.ref(each) for each in wrapped.modules() if isinstance(each, DDP)]
+
+
 def refuse_stock_ddp() -> None:
     """With no checkpoint it is safe, as a restarted rank then repeats every iteration."""
     if _stock:

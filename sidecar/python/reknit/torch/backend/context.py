@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
+from ..._core.arguments import Array
 from ..._core.errors import UsageError
 from ..._core.world import World
 from . import gpu
@@ -47,6 +48,7 @@ class Context:
         self.making_ddp = False
         self.initial_sync_bytes = 0
         self.lent_results: dict[int, torch.Tensor] = {}  # by address; it keeps them alive
+        self.earlier_runs: list[Array] = []  # equal on all ranks, and in every checkpoint
         self.background_failure: BaseException | None = None
         self._futures = threading.local()
         self._awaited: queue.SimpleQueue[tuple[Work, Future[Any]]] | None = None

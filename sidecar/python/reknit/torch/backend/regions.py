@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..._core.arguments import Array
-from ..._core.lending import ON_DEVICE, ON_REQUEST, Region
+from ..._core.lending import FROZEN, ON_DEVICE, ON_REQUEST, Region
 from . import gpu
 
 
@@ -29,6 +29,14 @@ def region_of(name: str, tensor: Tensor, flags: int = 0) -> Region:
     gpu.check_device(tensor)
     stream = gpu.current_stream().cuda_stream
     return Region(name, tensor.data_ptr(), tensor.nbytes, flags | ON_DEVICE, storage, stream)
+
+
+def regions_of_runs(records: list[Array]) -> list[Region]:
+    """For `Context.earlier_runs`."""
+    return [
+        Region(f"earlier runs {number}", each.ctypes.data, each.nbytes, FROZEN, each)
+        for number, each in enumerate(records)
+    ]
 
 
 def _region_on_request(name: str, array: Array) -> Region:

@@ -120,15 +120,15 @@ class Checkpointer:
             world.broadcast_object(own, world.active[0]) if self._context.elastic else None
         )
         local = (own, self._codec.encode(generators, {}))
+        runs = self._context.earlier_runs
         if self.full_because:
             shared = {key: codec.bytes_of(tensors[key]) for key in sorted(tensors)}
-            world.checkpoint(step, (FULL, shared, for_newcomers, self.full_because), local)
+            world.checkpoint(step, (FULL, shared, for_newcomers, self.full_because, runs), local)
         else:
             # As text, since a pickle's bytes depend on which of its objects are the same object.
             untrained = json.dumps(self.replicas.untrained)
-            world.boundary(
-                step, (BOUNDARY, untrained, for_newcomers, self._boundaries), local, last=last
-            )
+            common = (BOUNDARY, untrained, for_newcomers, self._boundaries, [*map(len, runs)])
+            world.boundary(step, common, local, last=last)
             self.live.pass_boundary()
 
     def compare_replicas(self) -> None:

@@ -40,7 +40,7 @@ def bytes_of(tensor: Tensor) -> Array:
     return ordered.as_strided([ordered.numel()], [1]).view(torch.uint8).numpy()
 
 
-def _fill(tensor: Tensor, data: Array) -> None:
+def fill(tensor: Tensor, data: Array) -> None:
     """Undoes `bytes_of`, for a tensor with no gaps."""
     if tensor.is_cpu:
         bytes_of(tensor)[:] = data
@@ -167,7 +167,7 @@ class _Unpickler(Unpickler):
         device = gpu.own() if on_device else "cpu"
         tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device)
         if not isinstance(place, str):
-            _fill(tensor, self._arrays[place])
+            fill(tensor, self._arrays[place])
         elif self._lent is None:
-            _fill(tensor, self._shared[place])
+            fill(tensor, self._shared[place])
         return nn.Parameter(tensor, requires_grad) if kind == "parameter" else tensor

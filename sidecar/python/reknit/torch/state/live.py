@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ..._core.lending import PREVIOUS
 from ..backend.context import Context
-from ..backend.regions import LentBytes, is_lendable, region_of
+from ..backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
 from .codec import Codec, dumps_alike
 from .replicas import Replicas
 
@@ -80,7 +80,7 @@ class LiveState:
         if table != self._table:
             regions = [region_of(name, *each) for name, each in lent.items()]
             regions += [part for each in extras for part in each.regions()]
-            self._lending.lend(regions)
+            self._lending.lend(regions + regions_of_runs(self._context.earlier_runs))
             self._table = table
 
     def fill(self, *, again_later: bool) -> None:

@@ -53,6 +53,11 @@ class Script:
         self._packages = {"__main__", package.partition(".")[0]}
         self.has_module = functools.cache(self._has_module)
 
+    def disown_caller(self) -> None:
+        """The loop is a framework's."""
+        self._packages = {"__main__"}
+        self.has_module.cache_clear()
+
     def _has_module(self, name: str | None) -> bool:
         """Whether it is the user's: not installed, or in the package that has the loop."""
         if (name or "").partition(".")[0] in self._packages:

@@ -48,9 +48,18 @@ class Variables:
         self._watch.explore()
         self.check_iterators(refuse=False)
 
+    def follow(self, code: Mapping[str, object], known: Mapping[str, object]) -> None:
+        """For a framework's loop: watches what the script's `code` can reach, but for `known`."""
+        self._script.disown_caller()
+        self._watch = Watch(self._script, known)
+        for name, value in code.items():
+            self._watch.add(name, value)
+        self._watch.explore()
+
     def close(self) -> None:
-        """Lets go of the script's objects."""
-        self._watch = Watch(self._script, {})
+        """Lets go of the script's objects. A framework's are needed after its loop too."""
+        if self._enabled:
+            self._watch = Watch(self._script, {})
         self._initial.clear()
 
     def count_from(self, loop: str, number: int, *, resumes: bool) -> None:
