@@ -47,6 +47,7 @@ static rk_message_count balance_of_messages(const rk_local_ranks *ranks) {
 static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error) {
     rk_local_ranks *ranks = dispatcher->ranks;
     rk_session *first = ranks->all[0].session;
+    RK_ASSERT(first);
     const rk_signature *signature = &first->request.signature;
     rk_session *sessions[RK_MAX_PROCESSES];
     const rk_signature *calls[RK_MAX_PROCESSES];
@@ -54,6 +55,7 @@ static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         rk_session *session = ranks->all[local].session;
         calls[local] = &session->request.signature;
+        RK_ASSERT(session);
         sessions[local] = session;
         parts[local] = (rk_local_input){&session->request, session->input,
                                         rk_session_stable_input_fd(session)};

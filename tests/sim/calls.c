@@ -9,48 +9,95 @@
 #include "sim/epoch.h"
 #include "sim/faults.h"
 #include "sim/live_state.h"
+#include "sim/trainer.h"
 
 static sim_round *round_of(const sim_process *process) {
     return &process->data.epoch->rounds[sim_journal_next(&process->data.journal)];
 }
 
-static void enter(sim_process *process, sim_stage stage) {
-    process->data.stage = stage;
-    round_of(process)->entered[stage] |= sim_bit((uint32_t)process->data.recovery.slot);
+static uint32_t own_bit(const sim_process *process) {
+    return sim_bit((uint32_t)process->data.recovery.slot);
 }
 
-static void evict_results(sim_process *process) {
+void sim_evict_results(sim_process *process) {
     sim_data *data = &process->data;
     rk_recovery *recovery = &data->recovery;
     while (recovery->held.done - recovery->held.oldest_result > sim_job.results_kept &&
-           rk_recovery_evict(recovery, recovery->cursors[0].position)) {
+           rk_recovery_evict(recovery, rk_processes_replay_from(recovery))) {
         sim_cover("result evicted");
+        SIM_EACH_TRAINER (trainer, process) {
+            SIM_CHECK(trainer->program.loaded && recovery->cursors[trainer->local].position >=
+                                                     recovery->held.oldest_result,
+                      "%s evicts a result that a process has yet to replay", process->name);
+        }
         data->journal.entries[recovery->held.oldest_result - 1].present = false;
+    }
+}
+
+void sim_call_restart_timer(sim_process *process, rk_route way) {
+    sim_data *data = &process->data;
+    data->passed_at = sim_now;
+    if (way == RK_ROUTE_LOAD || data->timer.was_due) {
+        data->due_passed_at = sim_now;
+    }
+    data->checkpoint_took = way == RK_ROUTE_LOAD ? 0 : sim_now - data->called_at;
+    if (way == RK_ROUTE_LOAD) {
+        rk_checkpoint_timer_start(&data->timer, &data->recovery, sim_now);
+    } else if (sim_job.live_state) {
+        rk_checkpoint_timer_pass_boundary(&data->timer, 0, sim_now);
+    } else {
+        rk_checkpoint_timer_pass(&data->timer, data->checkpoint_took, sim_now);
     }
 }
 
 /* The daemon saves a job's first checkpoint, and then one now and then. A ring that is being
  * replaced saves each one here, to leave void ones behind. */
-static uint8_t vote(const sim_process *process, rk_call_kind kind) {
+static uint8_t vote(const sim_process *process, const rk_signature *signature) {
     const sim_data *data = &process->data;
-    bool saves = sim_job.has_disk && kind == RK_CALL_CHECKPOINT &&
-                 (data->journal.committed.end == 0 || process->pod->unlisted_at <= sim_now ||
-                  sim_one_in(4 * sim_job.workers));
-    bool images = sim_job.live_state && kind == RK_CALL_CHECKPOINT &&
-                  (data->journal.committed.end == 0 || sim_one_in(3 * sim_job.workers));
-    return rk_recovery_vote(&data->recovery, kind) | (saves ? RK_FLAG_SAVE : 0) |
-           (images ? RK_FLAG_IMAGE : 0);
+    bool first = data->journal.committed.end == 0;
+    rk_round_wishes wishes = {.checkpoint = rk_checkpoint_timer_is_due(&data->timer, sim_now)};
+    wishes.save = first || process->pod->unlisted_at <= sim_now || sim_one_in(4);
+    wishes.image = first || sim_one_in(3 * sim_job.workers);
+    uint8_t flags = rk_round_flags(&data->recovery, &data->view.roster, signature, wishes);
+    sim_check_flags(process, signature->kind, wishes, flags);
+    return flags;
 }
 
-static void check_call(const sim_process *process, const sim_round *round, sim_call call) {
+static rk_signature signature_of(const sim_trainer *trainer) {
+    sim_call call = sim_program_next(&trainer->program);
+    bool boundary = call.kind == RK_CALL_CHECKPOINT && sim_job.live_state;
+    return (rk_signature){.kind = (uint8_t)call.kind,
+                          .type = boundary ? RK_BOUNDARY_TYPE : REKNIT_FLOAT32,
+                          .count = trainer->makes_wrong_call,
+                          .key = call.key};
+}
+
+static bool processes_agree(sim_process *process) {
+    rk_signature signatures[SIM_MAX_LOCAL];
+    const rk_signature *calls[SIM_MAX_LOCAL] = {0};
+    SIM_EACH_TRAINER (trainer, process) {
+        SIM_CHECK(trainer->state == SIM_IN_CALL,
+                  "%s runs a call that one of its processes has not made", process->name);
+        signatures[trainer->local] = signature_of(trainer);
+        calls[trainer->local] = &signatures[trainer->local];
+    }
+    rk_error error;
+    if (rk_processes_compare_calls(&process->data.recovery, calls, &error) == REKNIT_OK) {
+        return true;
+    }
+    rk_recovery_fail(&process->data.recovery, REKNIT_MISMATCH, error.text);
+    return false;
+}
+
+static void check_call(const sim_trainer *trainer, const sim_round *round, sim_call call) {
+    const sim_process *process = trainer->process;
     const sim_data *data = &process->data;
-    const sim_program *program = &process->trainer.program;
+    const sim_program *program = &trainer->program;
     uint32_t contributors = data->epoch->contributors;
-    SIM_CHECK(data->recovery.role == RK_ROLE_ACTIVE &&
-                  !(data->epoch->held & sim_bit(program->slot)),
+    SIM_CHECK(data->recovery.role == RK_ROLE_ACTIVE && !(data->epoch->held & own_bit(process)),
               "%s makes a call from a hand-over seat, or out of a hold", process->name);
     SIM_CHECK(round->call.kind == call.kind && round->call.key == call.key &&
-                  round->common == sim_program_common(program),
+                  round->common == sim_program_common(program) && !trainer->makes_wrong_call,
               "trainers disagree on call %" PRIu64 ", or on what came before", data->journal.done);
     SIM_CHECK(sim_bits(&data->recovery.contributors) == contributors &&
                   (!program->loaded || (contributors & ~program->active) == 0),
@@ -60,57 +107,96 @@ static void check_call(const sim_process *process, const sim_round *round, sim_c
               "the ring has shrunk, but no checkpoint is due");
 }
 
-void sim_call_begin(sim_process *process) {
-    evict_results(process);
-    sim_data *data = &process->data;
-    const sim_program *program = &process->trainer.program;
+static void give_input(sim_trainer *trainer, sim_round *round) {
+    sim_data *data = &trainer->process->data;
+    const sim_program *program = &trainer->program;
     sim_call call = sim_program_next(program);
+    check_call(trainer, round, call);
+    uint32_t source =
+        rk_processes_broadcast_source(sim_root(), &data->recovery.contributors, sim_job.processes);
+    SIM_CHECK(data->epoch->contributors & sim_bit(source / sim_job.processes),
+              "a broadcast comes from a rank that is absent");
+    round->inputs[program->rank] =
+        call.kind != RK_CALL_BROADCAST || program->rank == source ? call.input : 0;
+    round->locals[data->recovery.slot].of[trainer->local] = program->local;
+    trainer->called = sim_journal_next(&data->journal) + 1;
+}
+
+/* As in Python, only the first process gives the shared part. */
+static void stage_checkpoint(sim_process *process, sim_round *round) {
+    sim_data *data = &process->data;
+    uint64_t lengths[SIM_MAX_LOCAL] = {0};
+    SIM_EACH_TRAINER (trainer, process) {
+        lengths[trainer->local] = sim_has_local_state(trainer->program.rank);
+    }
+    rk_worker_checkpoint parts = rk_processes_checkpoint(&data->recovery, lengths);
+    const sim_program *first = &process->trainers[0].program;
+    data->journal.staged = (sim_checkpoint){.end = data->journal.done + 1,
+                                            .epoch = data->epoch->number,
+                                            .step = first->step,
+                                            .shared = parts.shared_from == 0 ? first->shared : 0};
+    round->with_local |= parts.has_local ? own_bit(process) : 0;
+    sim_faults_moment(process, SIM_AT_CHECKPOINT);
+}
+
+void sim_call_begin(sim_process *process) {
+    if (!processes_agree(process)) {
+        return;
+    }
+    sim_evict_results(process);
+    sim_data *data = &process->data;
+    const sim_program *program = &process->trainers[0].program;
+    rk_signature signature = signature_of(process->trainers);
     sim_round *round = round_of(process);
-    if (round->entered[SIM_GATHER] == 0) {
-        round->call = call;
+    if (round->begun == 0) {
+        round->call = sim_program_next(program);
         round->ordinal = sim_program_ordinal(program);
         round->common = sim_program_common(program);
     }
-    round->flags |= vote(process, call.kind);
-    check_call(process, round, call);
-    round->inputs[program->slot] = call.input;
-    round->locals[program->slot] = program->local;
-    if (call.kind == RK_CALL_CHECKPOINT) {
-        data->journal.staged = (sim_checkpoint){.end = data->journal.done + 1,
-                                                .epoch = data->epoch->number,
-                                                .step = program->step,
-                                                .shared = program->shared};
-        sim_faults_moment(process, SIM_AT_CHECKPOINT);
-    } else if (call.kind == RK_CALL_FINALIZE) {
-        sim_check_model(process);
+    round->begun |= own_bit(process);
+    round->flags |= vote(process, &signature);
+    round->with_unreceived |= data->left_a_message ? own_bit(process) : 0;
+    round->with_other_messages |= data->took_other_messages ? own_bit(process) : 0;
+    SIM_EACH_TRAINER (trainer, process) {
+        give_input(trainer, round);
+        if (signature.kind == RK_CALL_FINALIZE) {
+            sim_check_model(trainer);
+        }
+    }
+    if (signature.kind == RK_CALL_CHECKPOINT) {
+        stage_checkpoint(process, round);
+    } else if (signature.kind == RK_CALL_FINALIZE) {
         sim_faults_moment(process, SIM_AT_FINALIZE);
+        sim_truth.finalized |= round->begun == data->epoch->contributors;
     }
-    rk_recovery_begin(&data->recovery, call.kind);
-    if (call.kind == RK_CALL_CHECKPOINT && sim_job.live_state) {
-        rk_recovery_stage_boundary(&data->recovery);
-    }
-    enter(process, SIM_GATHER);
-    sim_truth.finalized |=
-        call.kind == RK_CALL_FINALIZE && round->entered[SIM_GATHER] == data->epoch->contributors;
+    data->called_at = sim_now;
+    rk_round_begin(&data->round, &data->recovery, &data->view.roster, &signature);
+    round->entered[data->round.stage] |= own_bit(process);
 }
 
 /* The lowest of the owners whose parts this member awaits, and who have sent them. */
 static int next_part(const sim_process *process) {
+    const sim_data *data = &process->data;
     return __builtin_ffs(
-               (int)(process->data.parts_awaited & round_of(process)->entered[SIM_PARTS])) -
+               (int)(data->parts_awaited & round_of(process)->offered[data->recovery.slot])) -
            1;
+}
+
+bool sim_call_is_running(const sim_process *process) {
+    const rk_recovery *recovery = &process->data.recovery;
+    return recovery->in_flight && !recovery->held.diverged && recovery->status.failure == REKNIT_OK;
 }
 
 bool sim_call_can_move(const sim_process *process) {
     const sim_data *data = &process->data;
-    if (!data->recovery.in_flight) {
+    if (!sim_call_is_running(process)) {
         return false;
     }
-    if (data->stage == SIM_PARTS) {
+    if (data->round.stage == RK_ROUND_REPLICATION) {
         int owner = next_part(process);
         return owner >= 0 && sim_epoch_flows(process, (uint32_t)owner);
     }
-    bool can = round_of(process)->entered[data->stage] == data->epoch->contributors;
+    bool can = round_of(process)->entered[data->round.stage] == data->epoch->contributors;
     for (uint32_t slot = 0; can && slot < sim_job.workers; slot++) {
         can = !(data->epoch->contributors & sim_bit(slot)) || sim_epoch_flows(process, slot);
     }
@@ -123,7 +209,7 @@ static void complete_checkpoint(sim_process *process, uint8_t flags) {
               flags & RK_FLAG_HOLD ? ", holds" : "", flags & RK_FLAG_SAVE ? ", saves" : "");
     sim_journal_commit(&data->journal);
     rk_recovery_complete(&data->recovery, RK_CALL_CHECKPOINT, flags);
-    if (sim_job.live_state && flags & (RK_FLAG_IMAGE | RK_FLAG_SAVE)) {
+    if (data->recovery.held.boundary && flags & (RK_FLAG_IMAGE | RK_FLAG_SAVE)) {
         sim_live_state_make_image(process);
     }
     if (flags & RK_FLAG_SAVE) {
@@ -163,6 +249,7 @@ static void complete_call(sim_process *process, const sim_round *round) {
 static void complete(sim_process *process) {
     sim_data *data = &process->data;
     sim_round *round = round_of(process);
+    sim_check_round(process, round);
     if (round->call.kind == RK_CALL_CHECKPOINT) {
         complete_checkpoint(process, round->flags);
     } else {
@@ -186,43 +273,84 @@ uint32_t sim_replicas_held_by(const rk_roster *roster, uint32_t slot) {
     return parts;
 }
 
-static void begin_parts(sim_process *process) {
+static void read_reports(sim_process *process, const sim_round *round) {
     sim_data *data = &process->data;
-    uint32_t slot = (uint32_t)data->recovery.slot;
-    data->journal.staged.owners = sim_job.local_owners & data->epoch->contributors;
-    rk_slot_set owners = sim_slot_set(data->journal.staged.owners);
-    rk_recovery_stage_owners(&data->recovery, &owners);
-    if (sim_job.local_owners & sim_bit(slot)) {
-        sim_checkpoint_keep(&data->journal.staged, slot, round_of(process)->locals[slot]);
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        if (data->epoch->contributors & sim_bit(slot)) {
+            rk_round_report report = {.has_local = round->with_local >> slot & 1,
+                                      .balance = {.count = round->with_unreceived >> slot & 1,
+                                                  .hash = round->with_other_messages >> slot & 1}};
+            for (uint32_t local = 0; local < sim_job.processes; local++) {
+                report.hashes[local] =
+                    round->common + (slot * sim_job.processes + local == sim_job.odd_rank);
+            }
+            rk_round_add_report(&data->round, &data->recovery, slot, &report);
+        }
     }
-    data->parts_awaited =
-        sim_replicas_held_by(&data->view.roster, slot) & data->journal.staged.owners;
-    enter(process, SIM_PARTS);
 }
 
-static void receive_part(sim_process *process) {
+static void keep_part(sim_process *process, sim_round *round, uint32_t owner) {
+    sim_checkpoint_keep(&process->data.journal.staged, owner, round->locals[owner]);
+    round->kept[process->data.recovery.slot] |= sim_bit(owner);
+}
+
+static void begin_replication(sim_process *process, sim_round *round) {
     sim_data *data = &process->data;
+    uint32_t slot = (uint32_t)data->recovery.slot;
+    data->journal.staged.owners = sim_bits(&data->round.local_owners);
+    if (round->with_local & sim_bit(slot)) {
+        keep_part(process, round, slot);
+    }
+    for (size_t i = 0; i < data->round.replication.transfer_count; i++) {
+        const rk_transfer *transfer = &data->round.replication.transfers[i];
+        if (transfer->from == slot) {
+            round->offered[transfer->to] |= sim_bit(slot);
+        } else {
+            data->parts_awaited |= sim_bit(transfer->from);
+        }
+    }
+}
+
+static void receive_part(sim_process *process, sim_round *round) {
     int next = next_part(process);
     RK_ASSERT(next >= 0);
-    uint32_t owner = (uint32_t)next;
-    data->parts_awaited &= ~sim_bit(owner);
-    sim_checkpoint_keep(&data->journal.staged, owner, round_of(process)->locals[owner]);
-    rk_recovery_add_local(&data->recovery, owner);
+    process->data.parts_awaited &= ~sim_bit((uint32_t)next);
+    keep_part(process, round, (uint32_t)next);
+    rk_recovery_add_local(&process->data.recovery, (uint32_t)next);
+}
+
+static void start_next_stage(sim_process *process, sim_round *round) {
+    sim_data *data = &process->data;
+    rk_error error;
+    reknit_status status =
+        rk_round_advance(&data->round, &data->recovery, &data->view.roster, &error);
+    data->parts_awaited = 0;
+    if (status == REKNIT_RESTART) {
+        SIM_CHECK(round->with_other_messages, "%s finds fault with sound messages", process->name);
+        sim_diverge(process, error.text);
+    } else if (status != REKNIT_OK) {
+        rk_recovery_fail(&data->recovery, status, error.text);
+    } else if (data->round.stage == RK_ROUND_COMPLETE) {
+        complete(process);
+    } else if (data->round.stage == RK_ROUND_REPLICATION) {
+        begin_replication(process, round);
+    } else {
+        round->entered[data->round.stage] |= own_bit(process);
+    }
 }
 
 void sim_call_move(sim_process *process) {
     sim_data *data = &process->data;
-    bool has_parts = round_of(process)->call.kind == RK_CALL_CHECKPOINT && sim_job.local_owners;
-    if (!has_parts || data->stage == SIM_CLOSING) {
-        complete(process);
-        return;
+    sim_round *round = round_of(process);
+    if (data->round.stage == RK_ROUND_PREPARE) {
+        read_reports(process, round);
     }
-    if (data->stage == SIM_GATHER) {
-        begin_parts(process);
+    if (data->round.stage == RK_ROUND_REPLICATION) {
+        receive_part(process, round);
     } else {
-        receive_part(process);
+        start_next_stage(process, round);
     }
-    if (data->parts_awaited == 0) {
-        enter(process, SIM_CLOSING);
+    if (data->round.stage == RK_ROUND_REPLICATION && data->parts_awaited == 0) {
+        start_next_stage(process, round);
     }
 }

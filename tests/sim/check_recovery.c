@@ -224,11 +224,14 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         {"8 times has not helped", "failed: rollbacks make no progress", sim_truth.rollbacks >= 8},
         {"start afresh", "failed: another job's disk", sim_job.earlier_job > SIM_SAME_JOB},
         {"set-up differs", "failed: set-up differs", trains_with_wrong_setup(roster)},
+        {"the ranks disagree", "failed: ranks disagree", sim_truth.wrong_program},
         {"environments differ", "failed: environments differ",
          sim_truth.wrong_environment && roster->epoch == 0},
         {"start afresh", "failed: environments differ", sim_truth.wrong_environment},
         {"rejoin-timeout", "failed: timeout",
          long_disturbed || (sim_truth.withheld && names_the_missing(roster, reason))},
+        /* Another pod took the place of a withheld one just too late. */
+        {"kept failing", "failed: timeout", sim_truth.withheld && sim_now < sim_truth.calm_at},
     };
     /* A crash, which is mild, may end the last trainer that has live state. */
     bool by_crashes = sim_job.scenario == SIM_MILD && sim_job.live_state && lost;

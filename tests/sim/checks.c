@@ -61,12 +61,25 @@ static void check_plan(const sim_process *leader, const rk_plan *plan) {
     }
 }
 
+/* A leader counts on these for the whole pod. */
+static void check_trainers(const sim_process *process) {
+    const rk_member_status *status = &process->data.recovery.status;
+    SIM_EACH_TRAINER (trainer, process) {
+        SIM_CHECK(!status->has_trainer || trainer->state != SIM_STARTING,
+                  "%s says that it has its trainers, but one has yet to call init", process->name);
+        SIM_CHECK(!status->ready || trainer->program.loaded ||
+                      sim_program_next(&trainer->program).kind == RK_CALL_LOAD,
+                  "%s says that it is ready, but a process is in its set-up", process->name);
+    }
+}
+
 void sim_check_event(const sim_process *process) {
     int64_t training =
         2 * (int64_t)(sim_job.call_count + sim_job.loop_calls + 1) * (sim_job.compute_ms + 300);
     SIM_CHECK(sim_now < sim_truth.calm_at + training + sim_job.rejoin_timeout,
               "%s hangs, long after the last fault", process->name);
     sim_journal_check(&process->data.journal, &process->data.recovery.held);
+    check_trainers(process);
     const rk_member *member = process->control.member;
     if (member->leading && member->leadership.plan.epoch != 0 &&
         member->leadership.plan.amendment == 0) {
@@ -84,7 +97,7 @@ static void check_stall(const rk_leader_hints *hints) {
             const sim_process *member = sim_process_of(roster->slots[slot].member.incarnation);
             sim_cover("stalled rank named");
             SIM_CHECK(!member->data.recovery.in_flight ||
-                          member->trainer.called_at > sim_now - STALL_TIMEOUTS * sim_job.timeout,
+                          member->data.called_at > sim_now - STALL_TIMEOUTS * sim_job.timeout,
                       "%s is said to stall, but has long been in the call", member->name);
         }
     }
@@ -163,11 +176,11 @@ void sim_check_live(const sim_process *process) {
               "%s goes on without a replica that it should keep", process->name);
 }
 
-void sim_check_model(const sim_process *process) {
-    const sim_program *program = &process->trainer.program;
+void sim_check_model(const sim_trainer *trainer) {
+    const sim_program *program = &trainer->program;
     SIM_CHECK(sim_truth.inexact ||
-                  sim_program_model(program) == sim_job.serial_models[program->slot],
-              "%s ends with a model that differs from the serial one", process->name);
+                  sim_program_model(program) == sim_job.serial_models[program->rank],
+              "%s ends with a model that differs from the serial one", trainer->process->name);
 }
 
 void sim_check_end(void) {

@@ -1,7 +1,7 @@
 /* The design's promises, held against what really happened. */
 #pragma once
 
-#include "sim/process.h"
+#include "sim/epoch.h"
 
 enum {
     SIM_MAX_EPOCHS = 256
@@ -20,6 +20,7 @@ typedef struct {
     uint32_t rollbacks_for_divergence; /* among those */
     bool withheld;                     /* a pod or a trainer never comes back */
     bool wrong_environment;
+    bool wrong_program; /* a process makes another call than its neighbours, or leaves a message */
     bool disk_damaged;
     bool disk_pruned; /* by a ring that had been replaced */
     bool disk_was_empty;
@@ -46,10 +47,16 @@ void sim_check_view(const sim_process *process, const rk_view *view);
 void sim_check_pause(const sim_process *process);
 void sim_check_live(const sim_process *process);
 
-/* Its trainer calls finalize, or returns from it. */
-void sim_check_model(const sim_process *process);
+/* It calls finalize, or returns from it. */
+void sim_check_model(const sim_trainer *trainer);
 
 void sim_check_end(void);
+
+/* check_round.c: the flags that a member puts on a call, and what holds when it completes one. */
+
+void sim_check_flags(const sim_process *process, rk_call_kind kind, rk_round_wishes wishes,
+                     uint8_t flags);
+void sim_check_round(const sim_process *process, const sim_round *round);
 
 /* check_roster.c: what leaders write. */
 

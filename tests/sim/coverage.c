@@ -43,6 +43,9 @@ static const char *const names[] = {
     /* Live state */
     "state borrowed", "retiring member lends", "no lender found", "image loaded",
     "rollback to an image", "failed: no image",
+    /* Several processes, and messages */
+    "process restarts alone", "neighbour lends", "share of the boundary lost", "wrong call",
+    "message left unreceived", "group takes different messages", "failed: ranks disagree",
     /* Crashes and hangs */
     "trainer hangs", "slow step", "bad container", "bad pod", "step kills its trainer",
     "step kills its pod", "step kills every pod", "hung trainer restarted",

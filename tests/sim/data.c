@@ -23,7 +23,7 @@ static void move(const sim_event *event) {
     data->move = 0;
     /* Half of the time, the bytes had left their senders before any fault was injected. */
     bool already_sent = event->number & 2;
-    if (data->recovery.in_flight && (already_sent || sim_call_can_move(process))) {
+    if (sim_call_is_running(process) && (already_sent || sim_call_can_move(process))) {
         sim_call_move(process);
     } else if (sim_transfer_can_move(process)) {
         sim_transfer_move(process);
@@ -41,7 +41,7 @@ static void plan_move(sim_process *process) {
 }
 
 void sim_data_stir(sim_process *process) {
-    sim_trainer_serve(process);
+    sim_trainers_serve(process);
     sim_disk_rescue(process);
     sim_sidecar_publish(process);
     const sim_epoch *epoch = process->data.epoch;
@@ -123,6 +123,7 @@ static void watch_links(const sim_event *event) {
 
 void sim_data_start(sim_process *process, uint64_t incarnation) {
     rk_recovery_init(&process->data.recovery, incarnation);
+    process->data.recovery.processes = sim_job.processes;
     watch_links(&(sim_event){.process = process});
 }
 
@@ -142,7 +143,7 @@ void sim_data_add_shared(sim_data *data, const sim_checkpoint *from) {
     rk_recovery_add_checkpoint(&data->recovery, &data->view.plan, &owners);
 }
 
-void sim_data_add_local(sim_data *data, uint32_t owner, uint64_t local) {
+void sim_data_add_local(sim_data *data, uint32_t owner, sim_part local) {
     sim_checkpoint_keep(&data->journal.committed, owner, local);
     rk_recovery_add_local(&data->recovery, owner);
 }
@@ -164,14 +165,15 @@ static void forget(sim_process *process) {
     rk_restart_forget_deaths(&process->restarts);
     process->data.epoch = NULL;
     process->data.move = 0;
-    process->data.has_been_live = process->data.cannot_replay = false;
-    sim_trainer_dismiss(process);
+    process->data.has_been_live = process->data.cannot_replay = process->data.took_other_messages =
+        false;
+    sim_trainers_dismiss(process);
 }
 
 static void roll_back(sim_process *process) {
     SIM_TRACE(process->name, "rolls back to call %" PRIu64, process->data.recovery.held.done);
-    process->data.cannot_replay = false;
-    sim_trainer_restart(process);
+    process->data.cannot_replay = process->data.took_other_messages = false;
+    sim_trainers_restart(process);
     sim_faults_moment(process, SIM_AT_ROLLBACK);
 }
 
@@ -191,7 +193,7 @@ static void pause_data(sim_process *process, rk_role former_role) {
     sim_check_pause(process);
     sim_faults_moment(process, SIM_AT_PAUSE);
     if (!rk_recovery_keeps_trainer(recovery) && former_role != RK_ROLE_RETIRING) {
-        sim_trainer_dismiss(process);
+        sim_trainers_dismiss(process);
     }
     if (recovery->role != former_role &&
         (former_role != RK_ROLE_SPARE || recovery->role != RK_ROLE_ACTIVE)) {

@@ -13,7 +13,7 @@ void sim_data_reset_link(sim_process *process, uint32_t seat);
 /* What arrives by transfer or from disk goes into the journal and recovery's state alike. */
 void sim_data_add_entry(sim_data *data, uint64_t position, sim_entry entry);
 void sim_data_add_shared(sim_data *data, const sim_checkpoint *from);
-void sim_data_add_local(sim_data *data, uint32_t owner, uint64_t local);
+void sim_data_add_local(sim_data *data, uint32_t owner, sim_part local);
 
 /* It has all that the plan gives it. */
 void sim_data_go_live(sim_process *process);

@@ -125,7 +125,7 @@ void sim_disk_save(sim_process *process) {
     sim_data *data = &process->data;
     uint32_t own = sim_bit((uint32_t)data->recovery.slot);
     files *written = files_of(&data->journal, &data->journal.committed, data->recovery.generation);
-    written->has_common = (data->epoch->contributors & (own - 1)) == 0;
+    written->has_common = rk_round_is_chief(&data->recovery);
     written->checkpoint.held &= own;
     if (!written->has_common && !written->checkpoint.held) {
         rk_recovery_saved(&data->recovery, written->id.position, true);
@@ -138,14 +138,18 @@ void sim_disk_save(sim_process *process) {
     sim_faults_moment(process, SIM_AT_SAVE);
 }
 
-/* What the trainer would give as the boundary's lent state, or false if it has moved on. */
+/* What the first trainer would give as the boundary's lent state, or false if they have moved on.
+ */
 static bool export_boundary(const sim_process *process, uint64_t *lent) {
-    const sim_trainer *trainer = &process->trainer;
-    SIM_CHECK(trainer->state == SIM_IN_CALL && trainer->has_state,
-              "%s is to save the state of a trainer that computes, or has none", process->name);
-    *lent = trainer->program.shared;
+    bool unchanged = true;
+    SIM_EACH_TRAINER (trainer, process) {
+        SIM_CHECK(trainer->state == SIM_IN_CALL && trainer->has_state,
+                  "%s is to save the state of a trainer that computes, or has none", process->name);
+        unchanged &= trainer->program.step == trainer->program.saved_step;
+    }
+    *lent = process->trainers[0].program.shared;
     return process->data.recovery.cursors[0].position < process->data.journal.committed.end ||
-           trainer->program.step == trainer->program.saved_step;
+           unchanged;
 }
 
 void sim_disk_rescue(sim_process *process) {

@@ -10,9 +10,15 @@ typedef struct {
     uint64_t common;
     uint8_t flags;
     uint32_t completed;
-    uint64_t inputs[SIM_MAX_WORKERS];
-    uint64_t locals[SIM_MAX_WORKERS];
-    uint32_t entered[SIM_CLOSING + 1]; /* for each stage */
+    uint64_t inputs[SIM_MAX_RANKS];
+    sim_part locals[SIM_MAX_WORKERS];
+    uint32_t begun;
+    uint32_t entered[RK_ROUND_COMPLETE]; /* for each stage */
+    uint32_t with_local;                 /* these three are the reports */
+    uint32_t with_unreceived;
+    uint32_t with_other_messages;
+    uint32_t offered[SIM_MAX_WORKERS]; /* to each slot, the local parts that are sent */
+    uint32_t kept[SIM_MAX_WORKERS];    /* and those that have come */
 } sim_round;
 
 struct sim_epoch {

@@ -20,9 +20,13 @@ static void crash_trainer(sim_process *victim, int64_t duration) {
     if (sim_job.scenario == SIM_ROUGH && sim_one_in(20)) {
         sim_cover("trainer withheld");
         sim_truth.withheld = true;
-        sim_trainer_withhold(victim);
+        sim_trainer_withhold(sim_any_trainer(victim));
+    } else if (sim_one_in(4)) {
+        SIM_EACH_TRAINER (trainer, victim) {
+            sim_restart_crash(trainer, false);
+        }
     } else {
-        sim_restart_crash(victim, false);
+        sim_restart_crash(sim_any_trainer(victim), false);
     }
     sim_data_stir(victim);
 }
@@ -209,13 +213,33 @@ static void touch_store(sim_process *victim, int64_t duration) {
 }
 
 static void stall_trainer(sim_process *victim, int64_t duration) {
-    victim->trainer.stall = 2 * RK_MIN(duration, 5 * sim_job.timeout);
+    sim_any_trainer(victim)->stall = 2 * RK_MIN(duration, 5 * sim_job.timeout);
 }
 
 /* The trainer crashes after each step, and then cannot repeat it. */
 static void spoil_replays(sim_process *victim, int64_t duration) {
     (void)duration;
     victim->bad_replays = sim_one_in(4) ? UINT32_MAX : 1 + sim_below(2);
+}
+
+static void make_wrong_call(sim_process *victim, int64_t duration) {
+    (void)duration;
+    if (sim_job.processes > 1 && sim_one_in(3)) {
+        sim_any_trainer(victim)->makes_wrong_call = sim_truth.wrong_program = true;
+    }
+}
+
+static void leave_message(sim_process *victim, int64_t duration) {
+    (void)duration;
+    if (sim_one_in(4)) {
+        victim->data.left_a_message = sim_truth.wrong_program = true;
+    }
+}
+
+/* As when a restarted rank's input to a group's collective is not its predecessor's. */
+static void take_other_messages(sim_process *victim, int64_t duration) {
+    (void)duration;
+    victim->data.took_other_messages = sim_trainers_have_loaded(victim);
 }
 
 /* From now on, a trainer that starts makes more calls in its set-up. */
@@ -225,7 +249,7 @@ static void save_by_itself(sim_process *victim, int64_t duration) {
         const sim_process *process = sim_cluster.processes[i];
         bool sets_up = process->data.recovery.role == RK_ROLE_ACTIVE &&
                        !process->data.recovery.held.setup_ended;
-        if (sim_job.resume_calls > 0 || !victim->trainer.program.loaded ||
+        if (sim_job.resume_calls > 0 || !sim_trainers_have_loaded(victim) ||
             (sets_up && !process->dead)) {
             return;
         }
@@ -290,9 +314,11 @@ static uint64_t newest_with_state(void) {
     for (uint32_t i = 0; i < sim_cluster.process_count; i++) {
         const sim_process *process = sim_cluster.processes[i];
         const sim_journal *journal = &process->data.journal;
-        const sim_trainer *trainer = &process->trainer;
-        bool unchanged = trainer->state == SIM_IN_CALL && trainer->has_state &&
+        bool unchanged = true;
+        SIM_EACH_TRAINER (trainer, process) {
+            unchanged &= trainer->state == SIM_IN_CALL && trainer->has_state &&
                          trainer->program.shared == journal->committed.shared;
+        }
         if (sim_running(process)) {
             newest = RK_MAX(newest, unchanged ? journal->committed.end : journal->image.end);
         }
@@ -341,7 +367,7 @@ static void lose_and_notify_all(sim_process *victim, int64_t duration) {
 static void crash_and_notify(sim_process *victim, int64_t duration) {
     (void)duration;
     if (victim->data.journal.committed.end > 0 && !sim_job.live_state) {
-        sim_trainer_withhold(victim);
+        sim_trainer_withhold(sim_any_trainer(victim));
         sim_notice_with_deadline(victim->pod, SIM_LONGEST_NOTICE_MS);
         sim_truth_disturb(SIM_LONGEST_NOTICE_MS);
         victim->impaired = true;
@@ -389,6 +415,9 @@ static const sim_fault faults[] = {
     {"loss, and notice to the rest", lose_and_notify_all, SIM_LOSS_ALONE},
     {"crash, and notice", crash_and_notify, SIM_LOSS_ALONE},
     {"replay differs", spoil_replays, SIM_ROUGH_ONLY},
+    {"wrong call", make_wrong_call, SIM_ROUGH_ONLY},
+    {"message left unreceived", leave_message, SIM_ROUGH_ONLY},
+    {"group takes different messages", take_other_messages, SIM_ROUGH_ONLY},
     {"disk full", fill_disk, SIM_HARMLESS},
     {"checkpoint damaged", damage_checkpoint, SIM_ROUGH_ONLY},
 };

@@ -10,6 +10,7 @@
 #include "sim/notices.h"
 #include "sim/pod.h"
 #include "sim/store.h"
+#include "sim/trainer.h"
 
 enum {
     MOST_FAULTS = 8
@@ -56,8 +57,16 @@ static bool mild_job_with_a_disk(void) {
 }
 
 static bool small_rough_job_with_a_disk(void) {
-    return sim_job.scenario == SIM_ROUGH && sim_job.has_disk && sim_job.workers <= 2 &&
+    return sim_job.scenario == SIM_ROUGH && sim_job.has_disk && sim_job.workers <= 4 &&
            sim_job.loop_calls >= 10;
+}
+
+static bool several_processes_short_of_memory(void) {
+    return any_job() && sim_job.processes > 1 && sim_job.results_kept < SIM_MAX_CALLS;
+}
+
+static bool rough_job_with_no_spare(void) {
+    return sim_job.scenario == SIM_ROUGH && sim_job.extra_pods == 0 && !sim_elastic();
 }
 
 static bool rough_job(void) {
@@ -92,6 +101,12 @@ static const struct {
     {small_rough_job_with_a_disk,
      2,
      {{SIM_AT_SAVED, "step kills every pod", 0, 0}, {SIM_AT_FINALIZE, NULL, 0, 0}}},
+    {several_processes_short_of_memory,
+     1,
+     {{SIM_AT_RESULT, "trainer crash", 1, 0}, {SIM_AT_COMMIT, "trainer crash", 1, 0}}},
+    {rough_job_with_no_spare,
+     25,
+     {{SIM_AT_RESULT, "bad pod", 0, 0}, {SIM_AT_FINALIZE, NULL, 0, 0}}},
     {rough_job,
      10,
      {{SIM_AT_COMMIT, "script saves by itself", 0, 0}, {SIM_AT_SECOND_SETUP, NULL, 0, 0}}},
@@ -121,7 +136,7 @@ static bool ring_is_whole(bool at_work) {
         whole = !member || (!member->impaired && !member->pod->warning.terminating &&
                             member->data.recovery.mode == RK_LIVE &&
                             member->data.recovery.status.epoch == roster->epoch &&
-                            (!at_work || member->trainer.program.loaded));
+                            (!at_work || sim_trainers_have_loaded(member)));
     }
     return whole;
 }
@@ -302,7 +317,7 @@ static void keep_outage(sim_process *process, sim_moment moment) {
     } else if (ready && moment == (with_understudy ? SIM_AT_NEW_ROLE : SIM_AT_RESULT)) {
         if (with_understudy) {
             sim_cover("outage with an understudy");
-            process->trainer.stall = sim_job.timeout;
+            process->trainers[0].stall = sim_job.timeout;
         }
         sim_truth.faults++;
         faults.in_outage = true;

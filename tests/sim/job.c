@@ -10,7 +10,12 @@ uint64_t sim_program_common(const sim_program *program) {
 }
 
 uint64_t sim_program_model(const sim_program *program) {
-    return sim_mix(sim_program_common(program), program->local + program->slot);
+    return sim_mix(sim_program_common(program), program->local + program->rank);
+}
+
+bool sim_has_local_state(uint32_t rank) {
+    return sim_job.local_owners & sim_bit(rank / sim_job.processes) &&
+           sim_job.local_ranks & sim_bit(rank % sim_job.processes);
 }
 
 sim_call sim_program_next(const sim_program *program) {
@@ -19,12 +24,12 @@ sim_call sim_program_next(const sim_program *program) {
     }
     uint32_t made = program->setup_calls;
     if (made < sim_job.plain_setup_calls) {
-        return (sim_call){RK_CALL_BROADCAST, 0, sim_mix(program->slot, program->setup_digest)};
+        return (sim_call){RK_CALL_BROADCAST, 0, sim_mix(program->rank, program->setup_digest)};
     }
     made -= sim_job.plain_setup_calls;
     if (made < sim_job.keyed_setup_calls) {
         uint32_t key = program->reorders_keys ? sim_job.keyed_setup_calls - made : made + 1;
-        return (sim_call){RK_CALL_ALLGATHER, key, sim_mix(program->slot, key)};
+        return (sim_call){RK_CALL_ALLGATHER, key, sim_mix(program->rank, key)};
     }
     if (sim_job.loads && !program->loaded) {
         return (sim_call){.kind = RK_CALL_LOAD};
@@ -50,8 +55,8 @@ void sim_program_take(sim_program *program, uint64_t result) {
     } else if (call.kind == RK_CALL_ALLREDUCE) {
         program->step++;
         program->shared = sim_mix(program->shared, result);
-        if (sim_job.local_owners & sim_bit(program->slot)) {
-            program->local = sim_mix(program->local + program->slot, result);
+        if (sim_has_local_state(program->rank)) {
+            program->local = sim_mix(program->local + program->rank, result);
         }
     } else {
         program->setup_calls++;
@@ -61,35 +66,37 @@ void sim_program_take(sim_program *program, uint64_t result) {
 
 uint64_t sim_reduce(const uint64_t *inputs, uint32_t contributors) {
     uint64_t result = contributors;
-    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        result = contributors & sim_bit(slot) ? sim_mix(result, inputs[slot]) : result;
+    for (uint32_t rank = 0; rank < sim_ranks(); rank++) {
+        bool counts = contributors & sim_bit(rank / sim_job.processes);
+        result = counts ? sim_mix(result, inputs[rank]) : result;
     }
     return result;
 }
 
 uint64_t sim_step_serially(sim_program *ranks) {
-    uint64_t inputs[SIM_MAX_WORKERS] = {0};
-    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        ranks[slot].slot = slot;
-        inputs[slot] = sim_program_next(&ranks[slot]).input;
+    uint64_t inputs[SIM_MAX_RANKS] = {0};
+    for (uint32_t rank = 0; rank < sim_ranks(); rank++) {
+        ranks[rank].rank = rank;
+        sim_call call = sim_program_next(&ranks[rank]);
+        inputs[rank] = call.kind != RK_CALL_BROADCAST || rank == sim_root() ? call.input : 0;
     }
     uint64_t result = sim_reduce(inputs, sim_all_slots());
-    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        sim_program_take(&ranks[slot], result);
-        ranks[slot].active = ranks[slot].loaded ? sim_all_slots() : 0;
+    for (uint32_t rank = 0; rank < sim_ranks(); rank++) {
+        sim_program_take(&ranks[rank], result);
+        ranks[rank].active = ranks[rank].loaded ? sim_all_slots() : 0;
     }
     return result;
 }
 
 static void run_serially(void) {
-    sim_program ranks[SIM_MAX_WORKERS] = {0};
+    sim_program ranks[SIM_MAX_RANKS] = {0};
     for (; sim_program_next(ranks).kind != RK_CALL_FINALIZE; sim_job.call_count++) {
         uint32_t ordinal = sim_program_ordinal(ranks);
         sim_job.serial_results[ordinal] = sim_step_serially(ranks);
     }
-    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        ranks[slot].slot = slot;
-        sim_job.serial_models[slot] = sim_program_model(&ranks[slot]);
+    for (uint32_t rank = 0; rank < sim_ranks(); rank++) {
+        ranks[rank].rank = rank;
+        sim_job.serial_models[rank] = sim_program_model(&ranks[rank]);
     }
 }
 
@@ -105,6 +112,9 @@ static void draw_program(sim_job_settings *job) {
     }
     uint32_t owners = sim_one_in(2) ? UINT32_MAX : (uint32_t)sim_random();
     job->local_owners = sim_one_in(3) ? 0 : owners & sim_all_slots();
+    job->local_ranks = 1 + sim_below(sim_bit(job->processes) - 1);
+    job->odd_rank = sim_below(4 * sim_ranks());
+    job->verify_replay = sim_one_in(10);
     job->results_kept = sim_one_in(6) ? sim_below(3) : SIM_MAX_CALLS;
     job->live_state = job->loads && sim_one_in(3);
     job->images_fit = !sim_one_in(4);
@@ -125,6 +135,7 @@ static void draw_disk(sim_job_settings *job) {
 
 static void draw_size(sim_job_settings *job) {
     job->workers = job->min_workers = 1 + sim_below(sim_one_in(2) ? 5 : SIM_MAX_WORKERS);
+    job->processes = sim_one_in(3) ? 2 + sim_below(SIM_MAX_LOCAL - 1) : 1;
     job->extra_pods = sim_one_in(job->scenario == SIM_PLANNED ? 2 : 3) ? 1 + sim_below(3) : 0;
     if (job->scenario != SIM_OUTAGE && sim_one_in(2)) {
         job->min_workers = 1 + sim_below(job->workers);

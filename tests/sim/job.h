@@ -6,6 +6,8 @@
 enum {
     SIM_MAX_WORKERS = 10,
     SIM_MAX_SEATS = 2 * SIM_MAX_WORKERS,
+    SIM_MAX_LOCAL = 3, /* processes in a pod */
+    SIM_MAX_RANKS = SIM_MAX_WORKERS * SIM_MAX_LOCAL,
     SIM_MAX_SETUP = 8,
     SIM_MAX_CALLS = 64,
     SIM_LONGEST_NOTICE_MS = 45000
@@ -29,6 +31,7 @@ typedef enum {
 typedef struct {
     sim_scenario scenario;
     uint32_t workers;
+    uint32_t processes; /* in each pod */
     uint32_t min_workers;
     uint32_t late_pods; /* of the workers */
     uint32_t extra_pods;
@@ -39,6 +42,7 @@ typedef struct {
     int64_t rejoin_timeout;
     int64_t stall_timeout;
     int64_t shrink_after;
+    bool verify_replay;
     bool has_disk;
     sim_earlier_job earlier_job;
 
@@ -50,6 +54,8 @@ typedef struct {
     uint32_t checkpoint_every;
     bool heeds_due;        /* and checkpoints then too */
     uint32_t local_owners; /* a bit for each slot that has local state */
+    uint32_t local_ranks;  /* and for each of its processes that has */
+    uint32_t odd_rank;     /* whose shared state has another hash, if there is such a rank */
     uint32_t results_kept; /* beyond this, results are evicted */
     bool live_state;       /* its checkpoints are boundaries */
     bool images_fit;
@@ -57,7 +63,7 @@ typedef struct {
 
     uint32_t call_count;                    /* before finalize */
     uint64_t serial_results[SIM_MAX_CALLS]; /* by ordinal */
-    uint64_t serial_models[SIM_MAX_WORKERS];
+    uint64_t serial_models[SIM_MAX_RANKS];
 } sim_job_settings;
 
 extern sim_job_settings sim_job;
@@ -70,6 +76,15 @@ static inline uint32_t sim_bit(uint32_t slot) {
 
 static inline uint32_t sim_seats(void) {
     return 2 * sim_job.workers;
+}
+
+static inline uint32_t sim_ranks(void) {
+    return sim_job.workers * sim_job.processes;
+}
+
+/* Of the program's broadcasts. */
+static inline uint32_t sim_root(void) {
+    return sim_ranks() - 1;
 }
 
 static inline uint32_t sim_all_slots(void) {
@@ -86,7 +101,7 @@ static inline const char *sim_environment(bool wrong) {
 
 /* One run of one rank's training program. */
 typedef struct {
-    uint32_t slot;
+    uint32_t rank;
     bool reorders_keys;    /* as a program may when it restarts */
     uint32_t resume_calls; /* with which it begins, to load a save of its own */
     uint32_t resume_calls_made;
@@ -108,6 +123,8 @@ typedef struct {
     uint64_t input;
 } sim_call;
 
+bool sim_has_local_state(uint32_t rank);
+
 sim_call sim_program_next(const sim_program *program);
 
 /* The call that sim_program_next gave has returned. */
@@ -123,7 +140,7 @@ uint64_t sim_program_common(const sim_program *program);
 
 uint64_t sim_program_model(const sim_program *program);
 
-/* The result of a call, from each contributor's input. */
+/* The result of a call, from the input of each contributor's ranks. */
 uint64_t sim_reduce(const uint64_t *inputs, uint32_t contributors);
 
 /* Takes every rank through its next call, as if nothing could go wrong. Returns the result. */

@@ -29,7 +29,7 @@ void sim_journal_commit(sim_journal *journal) {
     }
 }
 
-void sim_checkpoint_keep(sim_checkpoint *checkpoint, uint32_t owner, uint64_t local) {
+void sim_checkpoint_keep(sim_checkpoint *checkpoint, uint32_t owner, sim_part local) {
     checkpoint->held |= sim_bit(owner);
     checkpoint->local[owner] = local;
 }
@@ -77,7 +77,7 @@ void sim_journal_trim(sim_journal *journal, const rk_journal_state *held) {
 
 sim_journal sim_journal_of_earlier_job(void) {
     sim_journal journal = {0};
-    sim_program ranks[SIM_MAX_WORKERS] = {0};
+    sim_program ranks[SIM_MAX_RANKS] = {0};
     uint32_t checkpoints = 1 + sim_below(sim_job.loop_calls / sim_job.checkpoint_every);
     while (checkpoints > 0) {
         sim_call call = sim_program_next(ranks);
@@ -90,10 +90,10 @@ sim_journal sim_journal_of_earlier_job(void) {
                                          .step = ranks->step,
                                          .shared = ranks->shared,
                                          .owners = sim_job.local_owners};
-    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
-        if (sim_job.local_owners & sim_bit(slot)) {
-            sim_checkpoint_keep(&journal.committed, slot, ranks[slot].local);
-        }
+    journal.committed.held = sim_job.local_owners;
+    for (uint32_t rank = 0; rank < sim_ranks(); rank++) {
+        journal.committed.local[rank / sim_job.processes].of[rank % sim_job.processes] =
+            ranks[rank].local;
     }
     return journal;
 }

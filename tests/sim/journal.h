@@ -16,6 +16,11 @@ typedef struct {
     uint64_t epoch;
 } sim_entry;
 
+/* A slot's local part. */
+typedef struct {
+    uint64_t of[SIM_MAX_LOCAL];
+} sim_part;
+
 typedef struct {
     uint64_t end; /* the position after its call; 0 if there is no such checkpoint */
     uint64_t epoch;
@@ -23,7 +28,7 @@ typedef struct {
     uint64_t shared;
     uint32_t owners; /* a bit for each slot */
     uint32_t held;
-    uint64_t local[SIM_MAX_WORKERS];
+    sim_part local[SIM_MAX_WORKERS];
 } sim_checkpoint;
 
 typedef struct {
@@ -44,7 +49,7 @@ static inline uint64_t sim_journal_next(const sim_journal *journal) {
 
 void sim_journal_append(sim_journal *journal, uint64_t position, sim_entry entry);
 void sim_journal_commit(sim_journal *journal);
-void sim_checkpoint_keep(sim_checkpoint *checkpoint, uint32_t owner, uint64_t local);
+void sim_checkpoint_keep(sim_checkpoint *checkpoint, uint32_t owner, sim_part local);
 
 /* The set-up entry with this key, or else the one after `plain_before` others that have none. */
 uint64_t sim_journal_match(const sim_journal *journal, uint32_t key, uint32_t plain_before);

@@ -1,10 +1,13 @@
 #include "sim/live_state.h"
 
+#include <inttypes.h>
+
 #include "sim/checks.h"
 #include "sim/coverage.h"
 #include "sim/data.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
+#include "sim/trainer.h"
 
 static bool has_image_of_now(const sim_journal *journal) {
     return journal->image.end == journal->committed.end &&
@@ -12,16 +15,19 @@ static bool has_image_of_now(const sim_journal *journal) {
 }
 
 bool sim_live_state_is_here(const sim_process *process) {
-    const sim_trainer *trainer = &process->trainer;
-    bool in_trainer = trainer->state != SIM_EXITED && trainer->program.loaded && trainer->has_state;
-    return in_trainer || (has_image_of_now(&process->data.journal) &&
-                          process->data.recovery.role == RK_ROLE_ACTIVE);
+    SIM_EACH_TRAINER (trainer, process) {
+        if (trainer->program.loaded && trainer->has_state) {
+            return true;
+        }
+    }
+    return has_image_of_now(&process->data.journal) &&
+           process->data.recovery.role == RK_ROLE_ACTIVE;
 }
 
-void sim_live_state_load(sim_process *process) {
-    sim_trainer *trainer = &process->trainer;
+void sim_live_state_load(sim_trainer *trainer) {
+    const sim_process *process = trainer->process;
     const sim_journal *journal = &process->data.journal;
-    trainer->has_state = trainer->has_previous = rk_recovery_loads_image(&process->data.recovery);
+    trainer->has_state = rk_recovery_loads_image(&process->data.recovery);
     trainer->program.shared = trainer->program.previous = 0;
     trainer->lenders_at = journal->done;
     if (trainer->has_state) {
@@ -38,18 +44,28 @@ void sim_live_state_keep_image(sim_data *data) {
 
 void sim_live_state_make_image(sim_process *process) {
     sim_data *data = &process->data;
+    uint32_t local;
     if (!sim_job.images_fit) {
         data->journal.image = (sim_checkpoint){0};
         rk_recovery_drop_image(&data->recovery);
-    } else if (process->trainer.state == SIM_IN_CALL && process->trainer.program.loaded) {
+    } else if (rk_processes_find_at_boundary(&data->recovery, &local)) {
+        const sim_trainer *source = &process->trainers[local];
+        SIM_CHECK(source->state == SIM_IN_CALL && source->called == data->journal.done,
+                  "%s takes an image from a process that is not at the boundary", process->name);
         sim_live_state_keep_image(data);
     }
 }
 
-static void take_from(sim_process *borrower, const sim_process *lender) {
-    sim_trainer *trainer = &borrower->trainer;
-    const sim_program *lent = &lender->trainer.program;
-    SIM_CHECK(lender->trainer.state == SIM_IN_CALL && lender->trainer.has_state,
+/* Each of a worker's processes keeps one share of the state as it was at the boundary. */
+static bool has_previous(const sim_trainer *trainer) {
+    return trainer->previous_shares == sim_job.processes;
+}
+
+static void take_from(sim_trainer *trainer, const sim_trainer *source) {
+    const sim_process *borrower = trainer->process;
+    const sim_process *lender = source->process;
+    const sim_program *lent = &source->program;
+    SIM_CHECK(source->state == SIM_IN_CALL && source->has_state,
               "%s lends while it computes, or what it has yet to borrow", lender->name);
     SIM_CHECK(borrower->data.journal.done == trainer->lenders_at,
               "a call has completed while %s borrows", borrower->name);
@@ -59,22 +75,27 @@ static void take_from(sim_process *borrower, const sim_process *lender) {
     if (lender->data.recovery.role == RK_ROLE_RETIRING) {
         sim_cover("retiring member lends");
     }
-    if (trainer->has_previous) {
+    if (lender == borrower) {
+        sim_cover("neighbour lends");
+    }
+    if (has_previous(trainer)) {
         SIM_CHECK(lent->step == trainer->program.step && lent->shared == trainer->program.shared,
                   "%s has replayed to another state than %s has", borrower->name, lender->name);
         trainer->has_state = true;
     } else {
+        SIM_CHECK(trainer->lacks_share || source->local == trainer->previous_shares,
+                  "%s lends a share that another process keeps", lender->name);
         trainer->program.shared = trainer->program.previous = lent->previous;
-        trainer->has_previous = true;
+        trainer->previous_shares++;
+        trainer->lacks_share = false;
     }
-    SIM_TRACE(borrower->name, "borrows from %s", lender->name);
+    SIM_TRACE(borrower->name, "trainer %" PRIu32 " borrows from %s", trainer->local, lender->name);
     sim_cover("state borrowed");
 }
 
 /* NULL while no answer would come. */
-static sim_process *answering_member(sim_process *borrower) {
-    sim_data *data = &borrower->data;
-    sim_trainer *trainer = &borrower->trainer;
+static sim_process *answering_member(sim_trainer *trainer) {
+    sim_data *data = &trainer->process->data;
     if (data->recovery.mode != RK_LIVE) {
         return NULL;
     }
@@ -83,24 +104,31 @@ static sim_process *answering_member(sim_process *borrower) {
         trainer->search = rk_lender_search_begin(&data->recovery, &data->view.roster, sim_below(4));
     }
     sim_process *member = data->epoch->members[trainer->search.seat];
-    bool answers = sim_epoch_flows(borrower, trainer->search.seat) && sim_running(member) &&
+    bool answers = sim_epoch_flows(trainer->process, trainer->search.seat) && sim_running(member) &&
                    member->data.epoch == data->epoch && member->data.recovery.mode == RK_LIVE;
     return answers ? member : NULL;
 }
 
+/* For a share that nobody has, the library makes do with the state of any process. */
 static void ask(const sim_event *event) {
-    sim_process *borrower = event->process;
-    sim_trainer *trainer = &borrower->trainer;
-    sim_data *data = &borrower->data;
-    if (event->number != trainer->session) {
+    sim_trainer *trainer = sim_trainer_of(event);
+    sim_data *data = &event->process->data;
+    if (!trainer) {
         return;
     }
-    sim_process *member = answering_member(borrower);
-    uint32_t local = RK_ANY_LOCAL_RANK;
+    sim_process *member = answering_member(trainer);
+    bool wants_share = sim_job.processes > 1 && !has_previous(trainer) && !trainer->lacks_share;
+    uint32_t local = wants_share ? trainer->previous_shares : RK_ANY_LOCAL_RANK;
     rk_lending answer =
         member ? rk_recovery_lending(&member->data.recovery, data->recovery.held.done, &local)
                : RK_LENDS_LATER;
-    if (member && !rk_lender_search_advance(&trainer->search, &data->view.roster, answer)) {
+    bool refused =
+        member && !rk_lender_search_advance(&trainer->search, &data->view.roster, answer);
+    if (refused && wants_share) {
+        sim_cover("share of the boundary lost");
+        trainer->lacks_share = true;
+        trainer->search.refusals = 0;
+    } else if (refused) {
         sim_cover("no lender found");
         rk_recovery_found_no_lender(&data->recovery);
     }
@@ -110,21 +138,20 @@ static void ask(const sim_event *event) {
         sim_after(sim_delay(3, 30), *event); /* it was one chunk of several */
         sim_faults_moment(member, SIM_AT_LENDING);
     } else {
-        take_from(borrower, member);
+        take_from(trainer, &member->trainers[local]);
         trainer->state = SIM_IN_CALL;
     }
-    sim_data_stir(borrower);
+    sim_data_stir(event->process);
 }
 
-bool sim_live_state_borrow(sim_process *process) {
-    sim_trainer *trainer = &process->trainer;
-    const rk_recovery *recovery = &process->data.recovery;
-    bool at_the_end = recovery->cursors[0].position == trainer->lenders_at;
-    if (!trainer->program.loaded || trainer->has_state || process->data.cannot_replay ||
-        (trainer->has_previous && !at_the_end)) {
+bool sim_live_state_borrow(sim_trainer *trainer) {
+    const sim_data *data = &trainer->process->data;
+    bool at_the_end = data->recovery.cursors[trainer->local].position == trainer->lenders_at;
+    if (!trainer->program.loaded || trainer->has_state || data->cannot_replay ||
+        (has_previous(trainer) && !at_the_end)) {
         return false;
     }
     trainer->state = SIM_BORROWING;
-    sim_after(0, (sim_event){.run = ask, .process = process, .number = trainer->session});
+    sim_trainer_later(trainer, 0, ask);
     return true;
 }

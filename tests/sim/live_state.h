@@ -4,10 +4,10 @@
 #include "sim/process.h"
 
 /* The trainer has been given the small part of a boundary. */
-void sim_live_state_load(sim_process *process);
+void sim_live_state_load(sim_trainer *trainer);
 
 /* True if the trainer must borrow before its next call. It then goes on by itself. */
-bool sim_live_state_borrow(sim_process *process);
+bool sim_live_state_borrow(sim_trainer *trainer);
 
 /* The member has completed a boundary with RK_FLAG_IMAGE, or has read one from disk. */
 void sim_live_state_make_image(sim_process *process);

@@ -45,9 +45,11 @@ static void run_seed(uint64_t seed) {
     sim_world_begin(seed);
     sim_job_draw();
     SIM_TRACE("job",
-              "%s scenario, %u to %u workers, %u replicas, %u calls, timeout %" PRId64 " ms%s",
-              scenarios[sim_job.scenario], sim_job.min_workers, sim_job.workers, sim_job.replicas,
-              sim_job.call_count, sim_job.timeout, sim_job.has_disk ? ", checkpoint-dir" : "");
+              "%s scenario, %u to %u workers of %u, %u replicas, %u calls, timeout %" PRId64
+              " ms%s",
+              scenarios[sim_job.scenario], sim_job.min_workers, sim_job.workers, sim_job.processes,
+              sim_job.replicas, sim_job.call_count, sim_job.timeout,
+              sim_job.has_disk ? ", checkpoint-dir" : "");
     sim_checks_begin();
     sim_epochs_begin();
     sim_network_begin();

@@ -168,4 +168,75 @@ mutate "each change of a hand-over seat interrupts the ring" membership/decision
 mutate "an amended epoch is planned again without those who left" membership/leader.c \
     'member->view.roster.amendment == 0 ?' 'true ?'
 
+# The checkpoint round.
+mutate "round: the chief is slot 0, even if that is absent" recovery/checkpoint_round.c \
+    '(int)rk_slot_set_lowest(&recovery->contributors) ==' '0 =='
+mutate "round: every member decides when to save" recovery/checkpoint_round.c \
+    ' && rk_round_is_chief(recovery);' ';'
+mutate "round: a job with no checkpoint-dir saves" recovery/checkpoint_round.c \
+    'roster->policy.has_checkpoint_dir' 'roster'
+mutate "round: a checkpoint is due in the set-up" recovery/checkpoint_round.c \
+    ' && recovery->held.setup_ended' ''
+mutate "round: a full checkpoint gets an image" recovery/checkpoint_round.c \
+    'wishes.image && rk_signature_is_boundary(signature)' 'wishes.image'
+mutate "round: a boundary passes for a full checkpoint" recovery/checkpoint_round.c \
+    'if (rk_signature_is_boundary(signature)) {' 'if (false) {'
+mutate "round: verify-replay gathers no hashes" recovery/checkpoint_round.c \
+    '!roster->policy.verify_replay' 'roster'
+mutate "round: the owners of the last checkpoint are counted again" recovery/checkpoint_round.c \
+    'round->local_owners = (rk_slot_set){0};' ''
+mutate "round: a message is left unreceived" recovery/checkpoint_round.c \
+    'round->balance.count == 0 || round' 'true || round'
+mutate "round: members of a group keep different results" recovery/checkpoint_round.c \
+    '&& round->balance.hash != 0' '&& false'
+mutate "round: a finalize does not compare messages" recovery/checkpoint_round.c \
+    ' || round->kind == RK_CALL_FINALIZE' ''
+mutate "round: only one replica is made" recovery/checkpoint_round.c \
+    'RK_MIN(roster->policy.replicas, others)' 'RK_MIN(1, others)'
+mutate "round: no barrier follows the replication" recovery/checkpoint_round.c \
+    'RK_ROUND_REPLICATION ? RK_ROUND_LAST :' 'RK_ROUND_REPLICATION ? RK_ROUND_COMPLETE :'
+mutate "round: whoever differs from rank 0 has diverged" recovery/checkpoint_round.c \
+    '2 * votes > count || count == 0' 'count == 0'
+mutate "round: slow checkpoints come as often as quick ones" recovery/checkpoint_timer.c \
+    'CHECKPOINT_COST_RATIO * cost_ms' '0 * cost_ms'
+mutate "round: a checkpoint is due at once after a load" recovery/checkpoint_timer.c \
+    'recovery->held.boundary ? 0 :' 'recovery ? 0 :'
+mutate "round: each boundary puts the next comparison off" recovery/checkpoint_timer.c \
+    'if (timer->was_due) {' 'if (true) {'
+
+# Several processes in a pod.
+mutate "processes: a call runs once any has made it" recovery/processes.c \
+    'routed == all_of(recovery)' '(routed & all_of(recovery)) != 0'
+mutate "processes: their calls are not compared" recovery/processes.c \
+    'uint32_t local = 1;' 'uint32_t local = 2;'
+mutate "processes: the last one's init counts for all" recovery/processes.c \
+    'status->has_trainer &=' 'status->has_trainer ='
+mutate "processes: an understudy is ready once its last one is" recovery/processes.c \
+    'status->ready &= recovery->cursors[local].in_load;' \
+    'status->ready = recovery->seat != recovery->slot && recovery->cursors[local].in_load;'
+mutate "processes: one that dies takes its neighbours' places with it" recovery/processes.c \
+    'recovery->cursors[local] = (rk_cursor){0};' \
+    'recovery->cursors[local] = recovery->cursors[0] = (rk_cursor){0};'
+mutate "processes: one that died in a call keeps the others waiting" recovery/processes.c \
+    'call_runs ? all_of' 'call_runs && false ? all_of'
+mutate "processes: results are evicted under a neighbour's replay" recovery/processes.c \
+    'oldest = RK_MIN(oldest, cursor' 'oldest = (cursor'
+mutate "processes: a broadcast waits for an absent root" recovery/processes.c \
+    'rk_slot_set_has(contributors, root / processes)' 'true'
+mutate "processes: the last one's shared part is kept" recovery/processes.c \
+    '.shared_from = 0' '.shared_from = recovery->processes - 1'
+mutate "processes: only the last one's local part counts" recovery/processes.c \
+    'checkpoint.has_local |=' 'checkpoint.has_local ='
+mutate "processes: an image comes from one that has restarted" recovery/processes.c \
+    'recovery->cursors[*local].waited_at + 1 == recovery->held.checkpoint' 'true'
+mutate "processes: only the first one's live state counts" recovery/live_state.c \
+    'any_has_caught_up(recovery, 0, recovery->processes));' 'any_has_caught_up(recovery, 0, 1));'
+mutate "processes: any lends the share that one keeps" recovery/live_state.c \
+    'bool any = *local == RK_ANY_LOCAL_RANK;' 'bool any = true;'
+mutate "processes: all are restarted when one hangs" recovery/restart.c \
+    'rk_restart_progress(policy, recovery, in_call).late & hints->stalled_locals' \
+    'in_call | hints->stalled_locals'
+mutate "processes: only the first one's deaths are counted" recovery/restart.c \
+    'policy->deaths[local].count < MOST_DEATHS' 'policy->deaths[0].count < MOST_DEATHS'
+
 exit "$status"

@@ -58,7 +58,7 @@ static void start_sidecar(const sim_event *event) {
     SIM_TRACE(process->name, "sidecar starts on %s at %s", identity.node, identity.host);
     sim_sidecar_start(process, &identity);
     sim_data_start(process, identity.incarnation);
-    sim_trainer_start(process);
+    sim_trainers_begin(process);
 }
 
 static sim_pod *create_pod(int index, bool late) {
@@ -206,5 +206,6 @@ void sim_cluster_end(void) {
         rk_member_destroy(process->control.member);
         rk_view_free(&process->control.view);
         rk_view_free(&process->data.view);
+        rk_plan_free(&process->data.round.replication);
     }
 }

@@ -2,7 +2,10 @@
 #pragma once
 
 #include "protocol/membership/member.h"
+#include "protocol/recovery/checkpoint_round.h"
+#include "protocol/recovery/checkpoint_timer.h"
 #include "protocol/recovery/live_state.h"
+#include "protocol/recovery/processes.h"
 #include "protocol/recovery/restart.h"
 #include "sim/journal.h"
 #include "sim/world.h"
@@ -73,12 +76,6 @@ typedef struct {
     int64_t listed_as_of;
 } sim_store_client;
 
-typedef enum {
-    SIM_GATHER, /* all of an ordinary call, and the first part of a checkpoint */
-    SIM_PARTS,
-    SIM_CLOSING,
-} sim_stage;
-
 /* A place in the transfers of a plan. */
 typedef struct {
     size_t transfer;
@@ -95,8 +92,17 @@ typedef struct {
     sim_epoch *epoch;   /* whose links it has; NULL without a seat */
     int64_t heard_at[SIM_MAX_SEATS];
     uint64_t move; /* the event that is to move its data; 0 if there is none */
-    sim_stage stage;
+    /* calls.c */
+    rk_round round;
     uint32_t parts_awaited;
+    int64_t called_at; /* when its last live call began */
+    rk_checkpoint_timer timer;
+    int64_t passed_at;     /* when a trainer last loaded, or passed a checkpoint */
+    int64_t due_passed_at; /* the same, for a checkpoint that was due */
+    int64_t checkpoint_took;
+    bool left_a_message;      /* unreceived */
+    bool took_other_messages; /* than the rest of its group, in this generation */
+    /* transfers.c */
     bool sends_setup; /* while it is live */
     sim_lane sends;
     sim_lane receives;
@@ -113,19 +119,22 @@ typedef enum {
 
 /* trainer.c */
 typedef struct {
+    sim_process *process;
+    uint32_t local;
     sim_trainer_state state;
     uint64_t session;
     sim_program program;
-    uint64_t called; /* the position after its last live call, and when that began */
-    int64_t called_at;
+    uint64_t called; /* the position after its last live call */
     int64_t computing_since;
     bool hangs;
+    bool makes_wrong_call;
     bool dead;     /* and its member is yet to say what follows */
     int64_t stall; /* added to its next computation */
     /* live_state.c */
-    bool has_state;      /* it has not loaded a boundary, or has borrowed all that it needs */
-    bool has_previous;   /* its first borrowing is done */
-    uint64_t lenders_at; /* the journal's end, as it was told at its load */
+    bool has_state;           /* it has not loaded a boundary, or has borrowed all that it needs */
+    uint32_t previous_shares; /* that it has borrowed, of the state as at the boundary */
+    bool lacks_share;         /* nobody has the next */
+    uint64_t lenders_at;      /* the journal's end, as it was told at its load */
     rk_lender_search search;
     uint64_t search_epoch;
 } sim_trainer;
@@ -137,14 +146,19 @@ struct sim_process {
     int64_t frozen_until;
     uint32_t bad_replays; /* that are still to come */
     uint32_t failed_setups;
+    uint32_t restarts_in_place;
     bool impaired; /* a fault has given cause to evict it */
     sim_control control;
     sim_store_client store;
     sim_data data;
-    sim_trainer trainer;
+    sim_trainer trainers[SIM_MAX_LOCAL];
     rk_restart_policy restarts;
     uint64_t answered;
 };
+
+#define SIM_EACH_TRAINER(name, process)                                                            \
+    for (__typeof__ (&(process)->trainers[0])(name) = (process)->trainers;                         \
+         (name) < (process)->trainers + sim_job.processes; (name)++)
 
 static inline bool sim_running(const sim_process *process) {
     return !process->dead && process->frozen_until <= sim_now;

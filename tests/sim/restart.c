@@ -1,5 +1,7 @@
 #include "sim/restart.h"
 
+#include <inttypes.h>
+
 #include "sim/checks.h"
 #include "sim/coverage.h"
 #include "sim/data.h"
@@ -23,7 +25,7 @@ enum {
 
 static struct {
     step_effect effect;
-    uint32_t slot;
+    uint32_t rank;
     uint32_t step;
     uint32_t hangs; /* for which a trainer has been restarted, in this generation */
     uint64_t generation;
@@ -34,21 +36,23 @@ void sim_restart_begin(void) {
     special.hangs = 0;
 }
 
-static void mark_next_step(const sim_process *victim, step_effect effect) {
+static void mark_next_step(sim_process *victim, step_effect effect) {
+    const sim_program *program = &sim_any_trainer(victim)->program;
     special.effect = effect;
-    special.slot = victim->trainer.program.slot;
-    special.step = victim->trainer.program.step + 1;
+    special.rank = program->rank;
+    special.step = program->step + 1;
 }
 
-static bool is_at(const sim_process *process, step_effect effect) {
-    const sim_program *program = &process->trainer.program;
-    return special.effect == effect && program->loaded && program->slot == special.slot &&
+static bool is_at(const sim_trainer *trainer, step_effect effect) {
+    const sim_program *program = &trainer->program;
+    return special.effect == effect && program->loaded && program->rank == special.rank &&
            program->step == special.step && sim_program_next(program).kind != RK_CALL_CHECKPOINT;
 }
 
 void sim_restart_hang(sim_process *victim, int64_t duration) {
     (void)duration;
-    victim->trainer.hangs = victim->trainer.program.loaded;
+    sim_trainer *trainer = sim_any_trainer(victim);
+    trainer->hangs = trainer->program.loaded;
 }
 
 void sim_restart_slow_step(sim_process *victim, int64_t duration) {
@@ -91,21 +95,23 @@ void sim_restart_spoil_pod(sim_process *victim, int64_t duration) {
     sim_truth.withheld |= victim->pod->restarts_containers;
 }
 
-void sim_restart_crash(sim_process *process, bool hung) {
-    if (process->trainer.state == SIM_EXITED || process->trainer.dead) {
+void sim_restart_crash(sim_trainer *trainer, bool hung) {
+    sim_process *process = trainer->process;
+    if (trainer->state == SIM_EXITED || trainer->dead) {
         return;
     }
-    SIM_TRACE(process->name, "trainer %s", hung ? "is ended for hanging" : "crashes");
+    SIM_TRACE(process->name, "trainer %" PRIu32 " %s", trainer->local,
+              hung ? "is ended for hanging" : "crashes");
     if (process->data.recovery.in_flight) {
         sim_cover("call outlives its trainer");
     }
-    rk_restart_count_death(&process->restarts, &process->data.recovery, 0, hung);
-    sim_trainer_withhold(process);
-    process->trainer.dead = true;
+    rk_restart_count_death(&process->restarts, &process->data.recovery, trainer->local, hung);
+    sim_trainer_withhold(trainer);
+    trainer->dead = true;
 }
 
-void sim_restart_before_computing(sim_process *process) {
-    sim_trainer *trainer = &process->trainer;
+void sim_restart_before_computing(sim_trainer *trainer) {
+    sim_process *process = trainer->process;
     process->answered++;
     trainer->computing_since = sim_now;
     if (special.effect == STEP_SLOW && trainer->program.setup_calls == 0 &&
@@ -113,7 +119,7 @@ void sim_restart_before_computing(sim_process *process) {
         trainer->stall = 2 * sim_job.stall_timeout; /* such a job is slow to start too */
     } else if (trainer->hangs) {
         trainer->stall = 4 * sim_job.rejoin_timeout;
-    } else if (is_at(process, STEP_SLOW)) {
+    } else if (is_at(trainer, STEP_SLOW)) {
         trainer->stall = (sim_job.stall_timeout << MOST_HANGS_FOR_A_SLOW_STEP) * 2 / 3;
     }
 }
@@ -121,20 +127,20 @@ void sim_restart_before_computing(sim_process *process) {
 static bool others_wait_for(const sim_process *process) {
     const sim_epoch *epoch = process->data.epoch;
     return epoch && process->data.recovery.role == RK_ROLE_ACTIVE &&
-           __builtin_popcount(epoch->contributors) > 1;
+           (uint32_t)__builtin_popcount(epoch->contributors) * sim_job.processes > 1;
 }
 
-bool sim_restart_survives(sim_process *process) {
-    sim_trainer *trainer = &process->trainer;
+bool sim_restart_survives(sim_trainer *trainer) {
+    sim_process *process = trainer->process;
     if (trainer->hangs && sim_now - trainer->computing_since >= 4 * sim_job.rejoin_timeout) {
         SIM_CHECK(sim_job.scenario == SIM_ROUGH || !others_wait_for(process),
                   "%s has hung for as long as it liked", process->name);
         trainer->hangs = false;
     }
-    if (is_at(process, STEP_SLOW) && process->restarts.deaths[0].hangs > 0) {
+    if (is_at(trainer, STEP_SLOW) && process->restarts.deaths[trainer->local].hangs > 0) {
         sim_cover("slow step gets through");
     }
-    if (is_at(process, STEP_KILLS_POD) || is_at(process, STEP_KILLS_RING)) {
+    if (is_at(trainer, STEP_KILLS_POD) || is_at(trainer, STEP_KILLS_RING)) {
         SIM_CHECK(++sim_truth.pods_killed_by_step < 20, "a step kills pods without end");
         sim_truth_disturb(0);
         if (special.effect == STEP_KILLS_RING) {
@@ -143,10 +149,11 @@ bool sim_restart_survives(sim_process *process) {
         sim_pod_delete(process->pod);
         return false;
     }
-    /* A defect shows before init on some nodes, and later on the others. */
-    bool shows = trainer->state != SIM_STARTING || process->pod->node % 2 == 0;
-    if ((process->pod->defect != SIM_SOUND && shows) || is_at(process, STEP_KILLS_TRAINER)) {
-        sim_restart_crash(process, false);
+    /* A defect shows before init on some nodes, and later on the others. It strikes one process. */
+    bool shows = (trainer->state != SIM_STARTING || process->pod->node % 2 == 0) &&
+                 trainer->local == process->pod->number % sim_job.processes;
+    if ((process->pod->defect != SIM_SOUND && shows) || is_at(trainer, STEP_KILLS_TRAINER)) {
+        sim_restart_crash(trainer, false);
         sim_data_stir(process);
         return false;
     }
@@ -173,37 +180,40 @@ bool sim_restart_fails_late(sim_process *process) {
         return false;
     }
     rk_recovery_fail_after_finalize(&process->data.recovery, "it could not save the model");
-    sim_trainer_withhold(process);
-    process->trainer.state = SIM_EXITED;
+    sim_trainers_end(process);
     await_record(&(sim_event){.process = process});
     return true;
 }
 
 static uint64_t in_call(const sim_process *process) {
-    sim_trainer_state state = process->trainer.state;
-    return process->data.recovery.in_flight || (state != SIM_STARTING && state != SIM_COMPUTING);
+    uint64_t calling = 0;
+    SIM_EACH_TRAINER (trainer, process) {
+        bool calls = trainer->state != SIM_STARTING && trainer->state != SIM_COMPUTING;
+        calling |= (uint64_t)calls << trainer->local;
+    }
+    const rk_recovery *recovery = &process->data.recovery;
+    return rk_processes_waiting(recovery, calling, recovery->in_flight);
 }
 
 rk_progress sim_restart_progress(const sim_process *process) {
     rk_progress progress =
         rk_restart_progress(&process->restarts, &process->data.recovery, in_call(process));
+    SIM_CHECK(!process->data.recovery.in_flight || progress.late == 0,
+              "%s says that a process is late for a call that has its input", process->name);
     progress.answered = process->answered;
     return progress;
 }
 
-static void end_if_hung(sim_process *process) {
+static void end_hung(sim_trainer *trainer) {
+    const sim_process *process = trainer->process;
     const rk_recovery *recovery = &process->data.recovery;
-    const sim_trainer *trainer = &process->trainer;
-    if (!rk_restart_take_hung(&process->restarts, recovery, in_call(process)) ||
-        trainer->state != SIM_COMPUTING) {
-        return;
-    }
-    bool catching_up = rk_recovery_replaying(recovery, 0) || !trainer->program.loaded;
+    SIM_CHECK(trainer->state == SIM_COMPUTING, "%s ends a process that waits", process->name);
+    bool catching_up = rk_recovery_replaying(recovery, trainer->local) || !trainer->program.loaded;
     int64_t allowed = catching_up ? sim_job.rejoin_timeout : sim_job.stall_timeout;
     SIM_CHECK(sim_job.scenario == SIM_ROUGH || sim_now - trainer->computing_since >= allowed,
               "%s is restarted for hanging before its time", process->name);
     sim_cover("hung trainer restarted");
-    sim_restart_crash(process, true);
+    sim_restart_crash(trainer, true);
     special.hangs = special.generation == recovery->generation ? special.hangs : 0;
     special.generation = recovery->generation;
     SIM_CHECK(sim_job.scenario == SIM_ROUGH || ++special.hangs <= MOST_HANGS_FOR_A_SLOW_STEP,
@@ -211,17 +221,15 @@ static void end_if_hung(sim_process *process) {
 }
 
 static void start_trainer(const sim_event *event) {
-    if (event->number == event->process->trainer.session) {
-        sim_trainer_start(event->process);
+    if (sim_trainer_of(event)) {
+        sim_trainer_start(event->item);
     }
 }
 
-static void restart_after(sim_process *process, int64_t delay) {
-    process->trainer.dead = false;
+static void restart_after(sim_trainer *trainer, int64_t delay) {
+    trainer->dead = false;
     sim_truth_disturb(delay);
-    sim_after(
-        delay,
-        (sim_event){.run = start_trainer, .process = process, .number = process->trainer.session});
+    sim_trainer_later(trainer, delay, start_trainer);
 }
 
 /* A spare that crashes for ever would keep the run from ending, so its pod is given up in time. */
@@ -233,28 +241,33 @@ static void end_container(sim_process *process) {
     pod->containers++;
     if (pod->restarts_containers && pod->containers < 5) {
         sim_cover("new container");
-        restart_after(process, sim_between(0, 2 * sim_job.timeout));
+        int64_t delay = sim_between(0, 2 * sim_job.timeout);
+        SIM_EACH_TRAINER (trainer, process) {
+            sim_restart_crash(trainer, false);
+            restart_after(trainer, delay);
+        }
     } else {
-        process->trainer.state = SIM_EXITED;
+        sim_trainers_end(process);
         sim_truth_disturb(sim_job.timeout);
         sim_pod_finish(pod, false);
     }
 }
 
-void sim_restart_serve(sim_process *process) {
+static void follow_death(sim_trainer *trainer) {
+    sim_process *process = trainer->process;
     sim_data *data = &process->data;
-    end_if_hung(process);
-    if (!process->trainer.dead || rk_roster_ended(&data->view.roster) ||
-        data->view.failure != REKNIT_OK || data->recovery.status.failure != REKNIT_OK) {
-        return;
-    }
     bool had_reported = process->restarts.reported_by != 0;
-    int64_t delay = rk_restart_delay_ms(&process->restarts, 0);
-    switch (
-        rk_restart_decide(&process->restarts, &data->recovery, &data->view, 0, "it kept dying")) {
+    int64_t delay = rk_restart_delay_ms(&process->restarts, trainer->local);
+    switch (rk_restart_decide(&process->restarts, &data->recovery, &data->view, trainer->local,
+                              "it kept dying")) {
     case RK_RESTART_IN_PLACE:
-        SIM_CHECK(process->restarts.deaths[0].count < 10, "%s restarts without end", process->name);
-        restart_after(process, delay);
+        SIM_CHECK(++process->restarts_in_place < 1000 &&
+                      process->restarts.deaths[trainer->local].count < 10,
+                  "%s restarts without end", process->name);
+        if (sim_job.processes > 1) {
+            sim_cover("process restarts alone");
+        }
+        restart_after(trainer, delay);
         break;
     case RK_RESTART_WAIT:
         sim_truth.crash_loops += !had_reported;
@@ -265,5 +278,19 @@ void sim_restart_serve(sim_process *process) {
         break;
     default:
         end_container(process);
+    }
+}
+
+void sim_restart_serve(sim_process *process) {
+    sim_data *data = &process->data;
+    uint64_t hung = rk_restart_take_hung(&process->restarts, &data->recovery, in_call(process));
+    SIM_EACH_TRAINER (trainer, process) {
+        if (hung >> trainer->local & 1 && trainer->state != SIM_STARTING) {
+            end_hung(trainer);
+        }
+        if (trainer->dead && !rk_roster_ended(&data->view.roster) &&
+            data->view.failure == REKNIT_OK && data->recovery.status.failure == REKNIT_OK) {
+            follow_death(trainer);
+        }
     }
 }
