@@ -151,8 +151,9 @@ static const char *why_no_plan(const rk_member *member) {
 }
 
 static bool roll_back_from_disk(rk_member *member) {
-    const char *why =
-        member->leadership.plan.boundary ? why_no_plan(member) : member->leadership.plan_error.text;
+    const rk_plan *plan = &member->leadership.plan;
+    bool lacks_image = plan->boundary && plan->checkpoint == 0;
+    const char *why = lacks_image ? why_no_plan(member) : member->leadership.plan_error.text;
     if (!member->view.roster.policy.has_checkpoint_dir) {
         return fail(member, why,
                     "so nothing is left to recover from. A checkpoint-dir guards against this");
