@@ -178,13 +178,18 @@ typedef struct reknit_state {
     size_t local_size;
 } reknit_state;
 
-/* Memory that every rank has alike. See "Live state" below. */
+/* Memory that several ranks have alike. See "Live state" below. */
 typedef struct reknit_region {
-    const char *name; /* the same on every rank, and no other region's */
+    const char *name; /* the same on each of them, and no other region's */
     void *address;
     size_t size;
     unsigned flags;
     void *stream; /* with REKNIT_REGION_ON_DEVICE: the cudaStream_t whose work changes it */
+    /* The ranks that replicate it, this one among them, or NULL for all. A boundary with a region
+     * that some rank lacks is never copied or saved, so make a reknit_checkpoint in its place
+     * whenever one is due. */
+    const int *ranks;
+    size_t rank_count;
 } reknit_region;
 
 /* A step both reads and changes it, as it does weights. It is copied at each boundary, if it fits.

@@ -52,6 +52,15 @@ static void ask(const rk_borrower *borrower, rk_lane *lane, uint32_t index) {
     }
     lane->fetch.seat = lane->search.seat;
     lane->state = RK_LANE_ASKING;
+    if (lane->lender != 0) {
+        lane->fetch.seat = (lane->lender - 1) / context->recovery->processes;
+        lane->fetch.range.holder = (uint16_t)((lane->lender - 1) % context->recovery->processes);
+        if (!rk_slot_set_has(&context->recovery->contributors, lane->fetch.seat)) {
+            lane->fetch.outcome = RK_RANGE_NO_STATE;
+            lane->state = RK_LANE_DONE;
+            return;
+        }
+    }
     rk_transport_fetch(context->transport, &lane->fetch);
 }
 
@@ -89,9 +98,12 @@ static reknit_status take_answer(rk_borrower *borrower, rk_lane *lane, uint32_t 
     const rk_live_context *context = borrower->context;
     rk_fetch *fetch = &lane->fetch;
     rk_lending lending = lending_of(fetch);
-    bool may_find = rk_lender_search_advance(&lane->search, context->roster, lending);
-    if (lending == RK_LENDS_NOW || (!may_find && fetch->range.kind == RK_RANGE_PREVIOUS)) {
-        fetch->outcome = lending == RK_LENDS_NOW ? fetch->outcome : RK_RANGE_MISSING;
+    /* The trainer itself goes round the lenders that a region names. */
+    bool is_final = lending == RK_LENDS_NOW || (lane->lender != 0 && lending == RK_LENDS_NEVER);
+    bool may_find =
+        lane->lender != 0 || rk_lender_search_advance(&lane->search, context->roster, lending);
+    if (is_final || (!may_find && fetch->range.kind == RK_RANGE_PREVIOUS)) {
+        fetch->outcome = is_final ? fetch->outcome : RK_RANGE_MISSING;
         lane->state = RK_LANE_DONE;
         borrower->bytes += fetch->held.length;
         if (fetch->held.length > 0) {
@@ -133,6 +145,11 @@ static reknit_status hand_to_trainer(rk_lane *lane, uint16_t index, const rk_ses
                        "that name and size",
                        session->rank, rk_text_bytes(fetch->range.size).text);
     }
+    if (fetch->outcome == RK_RANGE_NO_STATE && lane->is_last_lender) {
+        return RK_FAIL(error, REKNIT_RESTART,
+                       "every trainer that had a region of rank %" PRIu32 "'s has ended",
+                       session->rank);
+    }
     lane->state = RK_LANE_IDLE;
     rk_session_send_state(session, &(rk_state_message){.kind = RK_STATE_BORROW,
                                                        .lane = index,
@@ -159,12 +176,17 @@ static reknit_status open_requested(rk_borrower *borrower, const rk_state_messag
                                     rk_error *error) {
     const rk_state_range *range = &message->range;
     bool of_image = borrower->source == RK_FROM_IMAGE;
-    if (message->lane >= RK_BORROW_LANES || range->length > RK_STATE_CHUNK_BYTES ||
+    const rk_recovery *recovery = borrower->context->recovery;
+    if (message->lane >= RK_BORROW_LANES ||
+        message->lender > recovery->workers * recovery->processes ||
+        range->length > RK_STATE_CHUNK_BYTES ||
         (of_image ? range->kind != RK_RANGE_IMAGE : range->kind > RK_RANGE_PREVIOUS)) {
         return RK_FAIL(error, REKNIT_INVALID, "it asks to borrow what cannot be lent");
     }
     rk_lane *lane = &borrower->lanes[message->lane];
     open_lane(borrower, lane, range);
+    lane->lender = message->lender;
+    lane->is_last_lender = message->is_last_lender;
     if (of_image) {
         lane->state = RK_LANE_DONE;
         return rk_images_read(borrower->images, range, &lane->fetch.held, &lane->fetch.bytes,

@@ -12,6 +12,8 @@ typedef struct {
         RK_LANE_DONE, /* the fetch has the answer */
     } state;
     rk_fetch fetch;
+    uint32_t lender; /* these two are as in rk_state_message */
+    bool is_last_lender;
     bool has_search;
     rk_lender_search search;
     int64_t ask_at;

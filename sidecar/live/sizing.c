@@ -49,7 +49,7 @@ void rk_sizing_log(const rk_live_context *context, const rk_lent_sizes *sizes,
     }
     *logged = *sizes;
     bool previous_fits = rk_sizing_fits_images(context, sizes, 0);
-    bool image_fits = rk_sizing_fits_images(context, sizes, 1);
+    bool image_fits = sizes->partial == 0 && rk_sizing_fits_images(context, sizes, 1);
     bool has_directory = context->roster->policy.has_checkpoint_dir;
     rk_short_text for_previous = setting_for(context, sizes, 0);
     rk_short_text for_all = setting_for(context, sizes, 1);
@@ -61,7 +61,11 @@ void rk_sizing_log(const rk_live_context *context, const rk_lent_sizes *sizes,
                        "setting of %s would make that exact.",
                        for_previous.text);
     }
-    if (!image_fits) {
+    if (sizes->partial > 0) {
+        rk_text_append(
+            advice, sizeof advice,
+            " Some of it is on only some ranks, so only its full checkpoints can be saved.");
+    } else if (!image_fits) {
         rk_text_append(advice, sizeof advice,
                        " A copy of all of it needs a memory setting of %s. Without one, the loss "
                        "of every trainer at once %s.",
@@ -71,12 +75,13 @@ void rk_sizing_log(const rk_live_context *context, const rk_lent_sizes *sizes,
     bool is_safe = previous_fits && (image_fits || has_directory);
     rk_emit(events, is_safe ? RK_INFO : RK_WARN, "state_kept",
             RK_FIELDS(RK_NUMBER("slot", context->recovery->slot), RK_TEXT("mode", "live"),
-                      RK_NUMBER("lent_bytes", sizes->image),
+                      RK_NUMBER("lent_bytes", sizes->image + sizes->partial),
                       RK_NUMBER("previous_kept", previous_fits),
                       RK_NUMBER("image_kept", image_fits),
                       RK_TEXT("memory_for_previous", for_previous.text),
                       RK_TEXT("memory_for_all", for_all.text)),
             "The job has live state: %s, of which %s is frozen, stay in the trainers until a rank "
             "is lost.%s",
-            rk_text_bytes(sizes->image).text, rk_text_bytes(sizes->frozen).text, advice);
+            rk_text_bytes(sizes->image + sizes->partial).text, rk_text_bytes(sizes->frozen).text,
+            advice);
 }

@@ -61,6 +61,10 @@ typedef struct {
     uint16_t kind;
     uint16_t lane;
     uint32_t outcome;
+    /* In BORROW, if not 0: only the rank before this number is asked. The outcome is NO_STATE if it
+     * cannot lend, or, if it is the last that could, the job rolls back. */
+    uint32_t lender;
+    uint32_t is_last_lender;
     uint64_t call; /* in EXPORT: the call of the queue that the trainer must be waiting in */
     rk_state_range range;
     rk_span span;
@@ -85,6 +89,6 @@ static inline uint64_t rk_working_memory(uint64_t budget, uint32_t processes, ui
  * worker's each keep all, as no other worker could stand in for one that has crashed. */
 static inline uint64_t rk_memory_with_previous(uint64_t budget, const rk_lent_sizes *sizes,
                                                uint32_t workers, uint32_t processes) {
-    return rk_working_memory(budget, processes, sizes->image) +
+    return rk_working_memory(budget, processes, sizes->image + sizes->partial) +
            sizes->previous * (workers > 1 ? 1 : processes);
 }

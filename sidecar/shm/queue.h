@@ -32,7 +32,8 @@ typedef struct {
 
 /* In bytes, of the regions that a trainer lends. */
 typedef struct {
-    uint64_t image; /* all of them, and an index */
+    uint64_t image;   /* those that every rank has, and an index */
+    uint64_t partial; /* those that only some have */
     uint64_t frozen;
     uint64_t previous;
 } rk_lent_sizes;

@@ -117,8 +117,9 @@ bool rk_session_has_granted(const rk_session *session, rk_span *span) {
 }
 
 static bool sizes_are_sound(const rk_lent_sizes *sizes) {
-    return sizes->frozen < sizes->image && sizes->previous < sizes->image &&
-           sizes->image < UINT64_MAX / RK_MAX_RANKS;
+    uint64_t most = UINT64_MAX / RK_MAX_RANKS / RK_MAX_PROCESSES;
+    return sizes->image < most && sizes->partial < most && sizes->frozen < sizes->image &&
+           sizes->previous < sizes->image + sizes->partial * RK_MAX_PROCESSES;
 }
 
 static bool input_fits_signature(const rk_request *request, uint32_t rank, bool elastic) {

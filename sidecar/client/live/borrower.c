@@ -67,8 +67,13 @@ static reknit_status ask(const pass *self, uint16_t lane, bool may_be_previous) 
     } else {
         world->live.lacked_previous |= (region->flags & REKNIT_REGION_PREVIOUS) != 0;
     }
-    send_message(&world->live,
-                 &(rk_state_message){.kind = RK_STATE_BORROW, .lane = lane, .range = range});
+    rk_state_message message = {.kind = RK_STATE_BORROW, .lane = lane, .range = range};
+    if (region->lenders) {
+        uint32_t refusals = borrowing->lanes[lane].refusals;
+        message.lender = 1 + region->lenders[(lane + refusals) % region->lender_count];
+        message.is_last_lender = refusals + 1 >= region->lender_count;
+    }
+    send_message(&world->live, &message);
     borrowing->lanes[lane].busy = true;
     return REKNIT_OK;
 }
@@ -93,6 +98,7 @@ static reknit_status fill_lanes(const pass *self, bool *any_busy) {
         if (!borrowing->lanes[lane].busy && find_chunk(self, borrowing)) {
             borrowing->lanes[lane].region = borrowing->region;
             borrowing->lanes[lane].offset = borrowing->offset;
+            borrowing->lanes[lane].refusals = 0;
             RK_TRY(ask(self, (uint16_t)lane, rk_previous_fits(self->world)));
             borrowing->offset += RK_STATE_CHUNK_BYTES;
         }
@@ -108,6 +114,10 @@ static reknit_status take_answer(const pass *self, const rk_state_message *answe
     uint64_t offset = borrowing->lanes[answer->lane].offset;
     uint32_t length = rk_region_chunk_length(region, offset);
     borrowing->lanes[answer->lane].busy = false;
+    if (answer->outcome == RK_RANGE_NO_STATE) {
+        borrowing->lanes[answer->lane].refusals++;
+        return ask(self, answer->lane, rk_previous_fits(world));
+    }
     if (answer->outcome == RK_RANGE_MISSING) {
         return ask(self, answer->lane, false);
     }

@@ -135,7 +135,9 @@ static reknit_status with_regions(const reknit_region *given, size_t count, rekn
                                   reknit_status (*use)(reknit_world *, rk_regions *)) {
     RK_TRY(rk_world_enter(world));
     rk_regions regions;
-    reknit_status status = rk_regions_read(given, count, &regions, &world->error);
+    reknit_status status = rk_regions_read(
+        given, count, (rk_regions_owner){world->rank, world->size, world->processes}, &regions,
+        &world->error);
     status = status == REKNIT_OK ? use(world, &regions) : status;
     rk_regions_free(&regions);
     return rk_world_leave(world, status);

@@ -15,11 +15,11 @@ bool rk_previous_fits(const reknit_world *world) {
 }
 
 uint16_t rk_previous_holder(const reknit_world *world, const rk_region *region, uint64_t offset) {
-    if (world->size == world->processes) {
+    if (world->size == world->processes || region->lenders) {
         return RK_ANY_HOLDER;
     }
     return (uint16_t)((region->previous_offset + offset) * (uint64_t)world->processes /
-                      world->live.table.sizes.previous);
+                      world->live.table.common_previous);
 }
 
 static reknit_status add_chunks(reknit_world *world, const rk_region *region) {

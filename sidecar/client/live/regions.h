@@ -15,8 +15,10 @@ typedef struct {
     uint64_t size;
     unsigned flags;
     void *stream;
-    uint64_t image_offset;    /* UINT64_MAX if it is lent only on request */
-    uint64_t previous_offset; /* the bytes of the PREVIOUS regions before it */
+    uint32_t *lenders; /* the other ranks that have it; NULL if all do */
+    uint32_t lender_count;
+    uint64_t image_offset;    /* UINT64_MAX if it has lenders, or is lent only on request */
+    uint64_t previous_offset; /* the bytes of the PREVIOUS regions before it that all ranks have */
 } rk_region;
 
 /* Checkpoint directories hold these, in the byte order of the trainers. */
@@ -32,15 +34,25 @@ typedef struct {
     size_t count;
     rk_buffer index; /* the image's start */
     rk_lent_sizes sizes;
-    uint64_t previous_hash; /* of the keys and sizes of the PREVIOUS regions */
+    uint64_t common_previous; /* the bytes of the PREVIOUS regions that all ranks have */
+    uint64_t previous_hash;   /* of the keys and sizes of the PREVIOUS regions */
 } rk_regions;
 
+/* Whose table it is. */
+typedef struct {
+    int rank;
+    int size;
+    int processes;
+} rk_regions_owner;
+
+/* It leaves out the ranks. */
 REKNIT_MUST_USE reknit_status rk_region_read(const reknit_region *given, rk_region *region,
                                              rk_error *error);
 
 /* Free it even if this fails. */
 REKNIT_MUST_USE reknit_status rk_regions_read(const reknit_region *given, size_t count,
-                                              rk_regions *regions, rk_error *error);
+                                              rk_regions_owner owner, rk_regions *regions,
+                                              rk_error *error);
 void rk_regions_free(rk_regions *regions);
 
 /* NULL if there is none. */

@@ -37,6 +37,7 @@ typedef struct {
         bool busy;
         size_t region;
         uint64_t offset;
+        uint32_t refusals; /* by the region's lenders, if it names them */
     } lanes[RK_BORROW_LANES];
 } rk_borrowing;
 

@@ -12,11 +12,17 @@ bool rk_round_is_chief(const rk_recovery *recovery) {
 uint8_t rk_round_flags(const rk_recovery *recovery, const rk_roster *roster,
                        const rk_signature *signature, rk_round_wishes wishes) {
     uint8_t flags = rk_recovery_vote(recovery, signature->kind);
+    bool save = wishes.save && roster->policy.has_checkpoint_dir && rk_round_is_chief(recovery);
     if (signature->kind != RK_CALL_CHECKPOINT) {
-        bool due = wishes.checkpoint && recovery->held.setup_ended;
+        bool due = (wishes.checkpoint || save) && recovery->held.setup_ended;
         return due ? flags | RK_FLAG_CHECKPOINT_DUE : flags;
     }
-    bool save = wishes.save && roster->policy.has_checkpoint_dir && rk_round_is_chief(recovery);
+    if (wishes.has_partial_regions) {
+        return flags & (uint8_t)~RK_FLAG_SAVE;
+    }
+    if (wishes.is_uncompared) {
+        return flags; /* a notice cannot wait for the comparison */
+    }
     bool image = wishes.image && rk_signature_is_boundary(signature);
     return flags | (save ? RK_FLAG_SAVE : 0) | (image ? RK_FLAG_IMAGE : 0);
 }

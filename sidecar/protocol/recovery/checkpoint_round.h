@@ -38,11 +38,15 @@ typedef struct {
     uint64_t hashes[RK_MAX_RANKS];
 } rk_round;
 
-/* What the member's own clocks and memory ask for. */
+/* What the member's own clocks and memory ask for, and what its trainers allow. */
 typedef struct {
     bool checkpoint;
     bool save;
     bool image;
+    /* Of a boundary. Trainers compare their lent state when they are told that a checkpoint is due,
+     * and a copy made at another time could hide that it has drifted apart. */
+    bool is_uncompared;
+    bool has_partial_regions; /* which only some ranks have, so no member could copy them all */
 } rk_round_wishes;
 
 /* The lowest contributor writes a checkpoint's common part to disk, and decides when. */

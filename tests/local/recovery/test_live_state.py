@@ -15,18 +15,25 @@ def start(start_job, tmp_path_factory):
             faults.plan(directory, *fault)
         command = [sys.executable, TRAINERS_DIR / "python/live_trainers.py", name]
         env = {**ENVIRONMENT, "FAULTS": str(directory)}
-        return start_job(workers, command, env=env, **{"memory": "64Mi", **flags})
+        job = start_job(workers, command, env=env, **{"memory": "64Mi", **flags})
+        job.faults = directory
+        return job
 
     return start_trainer
 
 
-def model_of(job, faults_planned=0):
+def result_of(job):
     job.finish()
     assert "Traceback" not in job.output
+    (model,) = {event["model"] for event in job.events("trainer_result")}
+    return model
+
+
+def model_of(job, faults_planned=0):
+    model = result_of(job)
     assert len(job.events("fault")) == faults_planned
     assert len(job.events("state_borrowed")) == faults_planned
     assert not job.events("rolled_back")
-    (model,) = {event["model"] for event in job.events("trainer_result")}
     return model
 
 
@@ -47,6 +54,35 @@ def test_the_loss_of_all_trainers_fails_a_job_whose_state_fits_nowhere(start):
     job = start(2, "train_large", *((3, "logged", rank, "trainer") for rank in (0, 1)))
     assert "every trainer that had the job's state has ended" in job.failure()
     assert "ends the job" in job.events("state_kept")[0]["message"]
+
+
+@pytest.mark.parametrize(("workers", "processes"), [(6, 1), (2, 2)])
+def test_a_shard_is_borrowed_from_the_ranks_that_have_it(start, workers, processes):
+    planned = [(2, "stepped", 1, "trainer"), (4, "start", 2, "worker")]
+    job = start(workers, "train_sharded", *planned, processes=processes, memory="128Mi")
+    calm = start(workers, "train_sharded", processes=processes, memory="128Mi")
+    assert result_of(job) == result_of(calm)
+    assert len(job.events("fault")) == 2 and not job.events("rolled_back")
+    assert job.events("state_borrowed")
+
+
+def test_the_loss_of_every_rank_with_a_shard_rolls_back_to_disk(start, tmp_path):
+    planned = [(3, "stepped", rank, what) for rank in (1, 3) for what in ("wait", "worker")]
+    job = start(4, "train_sharded", *planned, checkpoint_dir=tmp_path, replicas=2, memory="128Mi")
+    job.wait_for("checkpoint_saved", step=1)
+    job.wait_for("fault", 2)
+    for path in job.faults.glob("*-wait"):
+        path.unlink()
+    assert result_of(job) == result_of(start(4, "train_sharded", memory="128Mi"))
+    assert "every trainer that had a region of" in job.output
+    assert job.events("rolled_back", **{"from": "disk"})
+
+
+def test_a_boundary_is_saved_only_after_the_ranks_could_compare(start, tmp_path):
+    job = start(2, "counts_copies", checkpoint_dir=tmp_path, checkpoint_every="5ms")
+    job.wait_for("checkpoint_saved", 30)
+    saved = {event["step"] for event in job.events("checkpoint_saved")} - {1}
+    assert saved <= {event["step"] for event in job.events("trainer_boundary", due=True)}
 
 
 @pytest.mark.parametrize("name", ["large_calls", "refusals"])

@@ -46,9 +46,12 @@ static float weights[LARGE];
 static float momentum[LARGE];
 static uint64_t frozen[(5 << 20) / sizeof(uint64_t)]; /* more than one chunk */
 static const reknit_region regions[] = {
-    {"weights", weights, sizeof weights, REKNIT_REGION_PREVIOUS, NULL},
-    {"momentum", momentum, sizeof momentum, 0, NULL},
-    {"frozen", frozen, sizeof frozen, REKNIT_REGION_FROZEN, NULL},
+    {.name = "weights",
+     .address = weights,
+     .size = sizeof weights,
+     .flags = REKNIT_REGION_PREVIOUS},
+    {.name = "momentum", .address = momentum, .size = sizeof momentum},
+    {.name = "frozen", .address = frozen, .size = sizeof frozen, .flags = REKNIT_REGION_FROZEN},
 };
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -47,6 +48,41 @@ def train_large(world):
     train(world, LARGE)
 
 
+def train_sharded(world):
+    """Even ranks have one half of the weights, and odd ranks the other."""
+    saved = world.load_checkpoint()
+    half = world.rank % 2
+    shard = np.full(600_000, float(half)) if saved.local is None else saved.local
+    replicas = range(half, world.size, 2)
+    world.lend({"shard": shard}, previous=["shard"], ranks={"shard": replicas})
+    for step in range(saved.step, 6):
+        if step > saved.step and step == 1:
+            world.checkpoint(step, local=shard)
+        elif step > saved.step:
+            world.boundary(step)
+        strike(step, "start")
+        gradient = world.allreduce(np.sin(shard[-2:] + world.rank))
+        if world.borrowing:
+            world.borrow()
+        else:
+            shard += gradient[half] * np.linspace(0, 1, shard.size)
+        strike(step, "stepped")
+        world.barrier()
+    halves = world.allgather(shard)
+    report("trainer_result", model=hashlib.sha256(b"".join(halves)).hexdigest())
+
+
+def counts_copies(world):
+    """It reports the boundaries before which it would have compared the ranks' state."""
+    world.load_checkpoint()
+    world.lend({"weights": np.zeros(8)})
+    for step in range(1, 10**6):
+        report("trainer_boundary", step=step, due=world.checkpoint_due)
+        world.boundary(step)
+        world.barrier()
+        time.sleep(0.002)
+
+
 def gathers_while_saved(world):
     """The image and the call do not fit side by side."""
     table = np.ones(26 << 20, np.uint8)
@@ -72,6 +108,10 @@ def refusals(world):
         world.lend({"weights": weights[:, 0]})
     with pytest.raises(reknit.UsageError, match="no array named 'bias'"):
         world.lend({"weights": weights}, previous=["bias"])
+    with pytest.raises(reknit.UsageError, match="and another"):
+        world.lend({"weights": weights}, ranks={"weights": [world.rank]})
+    with pytest.raises(reknit.UsageError, match="ranks"):
+        world.lend({"weights": weights}, ranks={"weights": [0, 2]})
     world.lend({"weights": weights})
     with pytest.raises(reknit.UsageError, match="borrow"):
         world.borrow()

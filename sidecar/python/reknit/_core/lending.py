@@ -18,17 +18,20 @@ class Region(NamedTuple):
     flags: int
     owner: object  # keeps the memory alive
     stream: int = 0
+    ranks: Sequence[int] | None = None  # that replicate it, if not all do
+
+
+def _struct(region: Region) -> RegionStruct:
+    name = c_string(region.name, "a name")
+    struct = RegionStruct(name, region.address, region.size, region.flags, region.stream)
+    if region.ranks is not None:
+        struct.ranks = (ctypes.c_int * len(region.ranks))(*region.ranks)
+        struct.rank_count = len(region.ranks)
+    return struct
 
 
 def _table(regions: Sequence[Region]) -> "ctypes.Array[RegionStruct]":
-    return (RegionStruct * len(regions))(
-        *(
-            RegionStruct(
-                c_string(each.name, "a name"), each.address, each.size, each.flags, each.stream
-            )
-            for each in regions
-        )
-    )
+    return (RegionStruct * len(regions))(*map(_struct, regions))
 
 
 class Lending:

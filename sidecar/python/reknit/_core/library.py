@@ -66,6 +66,8 @@ class RegionStruct(ctypes.Structure):
         ("size", c_size_t),
         ("flags", ctypes.c_uint),
         ("stream", c_void_p),
+        ("ranks", ctypes.POINTER(c_int)),
+        ("rank_count", c_size_t),
     )
 
 

@@ -258,13 +258,15 @@ class World(Group):
         *,
         previous: Collection[str] = (),
         frozen: Collection[str] = (),
+        ranks: Mapping[str, Iterable[SupportsIndex]] | None = None,
     ) -> None:
         """Names the arrays that all ranks have alike. The first call fills them after a restart.
 
         Call it after `load_checkpoint`. `previous` names those that a step both reads and changes,
-        and `frozen` those that never change.
+        and `frozen` those that never change. `ranks` lists who has an array that not all have.
         """
-        if unknown := {*previous, *frozen} - arrays.keys():
+        replicas = {k: indices_below(self._size, v, "ranks") for k, v in (ranks or {}).items()}
+        if unknown := {*previous, *frozen, *replicas} - arrays.keys():
             raise errors.UsageError(f"lend has no array named {', '.join(map(repr, unknown))}")
         regions = []
         for name, array in arrays.items():
@@ -274,7 +276,8 @@ class World(Group):
                     f"lend's {name!r} must be a writable, contiguous NumPy array of numbers"
                 )
             flags = PREVIOUS * (name in previous) | FROZEN * (name in frozen)
-            regions.append(Region(name, array.ctypes.data, array.nbytes, flags, array))
+            region = Region(name, array.ctypes.data, array.nbytes, flags, array)
+            regions.append(region._replace(ranks=replicas.get(name)))
         self._lending.lend(regions)
 
     @property
