@@ -228,21 +228,22 @@ bool rk_lifecycle_on_join(rk_local_ranks *ranks, rk_local_rank *trainer, rk_pack
     return rk_recovery_can_serve(ranks->recovery) && attach(ranks, trainer, packet);
 }
 
-/* A shell may turn any death into exit code 0. It is believed only of the very process that called
- * init, and of a command that has shown no sign of being a trainer. */
-static bool meant_to_exit(const rk_local_ranks *ranks, const rk_local_rank *trainer,
-                          const rk_packet *packet) {
-    bool is_first_run = ranks->view->roster.epoch == 0 && trainer->pid == 0;
-    return packet->value == 0 &&
-           (trainer->state == RK_TRAINER_ABSENT
-                ? is_first_run
-                : trainer->state == RK_TRAINER_JOINED && trainer->pid == packet->size);
+/* A shell may turn any death into exit code 0, so that is believed only of the very process that
+ * called init. */
+static bool meant_to_exit(const rk_local_rank *trainer, const rk_packet *packet) {
+    return packet->value == 0 && trainer->state == RK_TRAINER_JOINED &&
+           trainer->pid == packet->size;
 }
 
 static bool answer_crash(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *packet) {
     if (trainer->state == RK_TRAINER_ABSENT) {
         trainer->state = RK_TRAINER_DIED_EARLY;
         rk_restart_count_death(&ranks->restarts, ranks->recovery, trainer->local, false);
+        if (packet->value == 0) {
+            rk_log(RK_WARN, "trainer_lost", RK_FIELDS(RK_NUMBER("slot", ranks->recovery->slot)),
+                   "The command exited 0 without calling init. A shell may have hidden a crash, "
+                   "so this counts as one.");
+        }
     }
     rk_error why;
     switch (decide_restart(ranks, trainer, &packet->value, &why)) {
@@ -265,13 +266,11 @@ static bool answer_early_exit(rk_local_ranks *ranks, rk_local_rank *trainer, rk_
     if (trainer->state == RK_TRAINER_REFUSED) {
         return reply(packet, REKNIT_MISMATCH, EXIT_REFUSED, "");
     }
-    if (packet->text[0] || meant_to_exit(ranks, trainer, packet)) {
+    if (packet->text[0] || meant_to_exit(trainer, packet)) {
         rk_error error;
         rk_error_set(&error, "%s",
                      packet->text[0] ? packet->text
-                     : trainer->state == RK_TRAINER_ABSENT
-                         ? "the trainer exited 0 without calling init"
-                         : "the trainer exited 0 without calling finalize");
+                                     : "the trainer exited 0 without calling finalize");
         name_trainer(ranks, trainer, &error);
         return fail_job(ranks, packet, &error);
     }

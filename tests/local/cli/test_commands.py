@@ -232,7 +232,7 @@ def test_a_directory_in_use_is_refused_and_left_alone(training):
 
 def test_the_users_own_files_stay(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    assert reknit("run", "-n", 1, "--dir", tmp_path, "--", "true").returncode == 70
+    assert reknit("run", "-n", 1, "--dir", tmp_path, "--", "no-such-trainer").returncode == 70
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 

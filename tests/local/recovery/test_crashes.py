@@ -21,6 +21,21 @@ def test_a_death_inside_a_shell_is_a_crash(training, shell):
     assert job.lives(1) == 1
 
 
+def test_a_death_inside_a_shell_before_the_ring_forms_is_a_crash(training):
+    run = training(2)
+    sickness = run.tell(1, "crash-at-start")
+    first = run.gate(1, "init")
+    job = run.start(shell='"$@" 2>&1 | cat')
+    first.reached()
+    first.disarm()
+    second = run.gate(1, "init")
+    first.open()
+    second.reached()
+    sickness.unlink()
+    run.finish(restarted=[1])
+    assert "exited 0 without calling init" in job.wait_for("trainer_lost")["message"]
+
+
 def test_what_a_dead_trainer_leaves_is_ended_before_its_successor_starts(training, tmp_path):
     """Each trainer starts a daemon that holds a lock, and cannot start while another has it."""
     lock = f'{tmp_path}/"${{REKNIT_DIR##*/}}.$LOCAL_RANK"'

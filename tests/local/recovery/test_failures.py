@@ -94,7 +94,7 @@ def test_a_trainer_that_always_crashes_before_init(start_job):
 
 
 def test_a_trainer_that_exits_0_without_init(start_job):
-    assert re.search("init|join", start_job(2, ["true"]).failure())
+    assert "exiting 0 without calling init" in start_job(1, ["true"]).failure()
 
 
 def test_a_trainer_that_exits_0_without_finalize(training):
