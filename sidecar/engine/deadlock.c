@@ -38,13 +38,16 @@ static const rk_local_rank *sender_of(const rk_local_ranks *ranks,
     return &ranks->all[pending->message.stream.from % ranks->recovery->processes];
 }
 
-static reknit_status never_sent(const rk_pending_fetch *pending, const char *senders_call,
-                                const char *more, rk_error *error) {
-    return RK_FAIL(error, REKNIT_MISMATCH,
-                   "the ranks disagree: rank %" PRIu32 " called %s, and rank %" PRIu32
-                   " called %s without sending what that waits for%s",
-                   pending->message.stream.to, rk_signature_describe(&pending->call).text,
-                   pending->message.stream.from, senders_call, more);
+static reknit_status never_sent(const rk_local_ranks *ranks, const rk_pending_fetch *pending,
+                                const char *senders_call, const char *more, rk_error *error) {
+    rk_error_set(error,
+                 "the ranks disagree: rank %" PRIu32 " called %s, and rank %" PRIu32
+                 " called %s without sending what that waits for%s",
+                 pending->message.stream.to, rk_signature_describe(&pending->call).text,
+                 pending->message.stream.from, senders_call, more);
+    return pending->message.segment == 0
+               ? rk_local_ranks_fail_in_setup(ranks, REKNIT_MISMATCH, error)
+               : REKNIT_MISMATCH;
 }
 
 /* The sender waits in a call of the world's, which the receiver can join only after it has had the
@@ -72,7 +75,7 @@ static reknit_status check_pending(const rk_local_ranks *ranks, const rk_pending
     if (!past_setup && !blocks_receiver(ranks, sender, pending)) {
         return REKNIT_OK;
     }
-    return never_sent(pending,
+    return never_sent(ranks, pending,
                       past_setup ? "load_checkpoint()"
                                  : rk_signature_describe(&sender->request.signature).text,
                       "", error);
@@ -117,7 +120,7 @@ static reknit_status follow_probe(const rk_local_ranks *ranks, const rk_probe *p
     const rk_local_rank *sender = sender_of(ranks, &probe->pending);
     const rk_fetch *fetch = votes_on(sender, &probe->pending.message) ? NULL : stuck_on(sender);
     if (fetch && rank == probe->origin && fetch->id == probe->pending.id) {
-        return never_sent(&probe->pending, rk_signature_describe(&fetch->call).text,
+        return never_sent(ranks, &probe->pending, rk_signature_describe(&fetch->call).text,
                           ", so they wait for each other in a circle", error);
     }
     if (fetch && rank < probe->origin && probe->hops <= probe->origin) {

@@ -193,8 +193,10 @@ static void stop(rk_local_ranks *ranks, rk_local_rank *trainer, reknit_status st
         rk_error_prefix(error, "the trainer has damaged its shared memory");
         rk_lifecycle_on_death(ranks, trainer);
         rk_local_ranks_disconnect(ranks, trainer, REKNIT_RESTART, error->text);
-    } else {
+    } else if (trainer->session->cursor->loaded) {
         rk_local_ranks_fail(ranks, status, error);
+    } else {
+        rk_local_ranks_fail(ranks, rk_local_ranks_fail_in_setup(ranks, status, error), error);
     }
 }
 

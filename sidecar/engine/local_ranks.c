@@ -139,3 +139,10 @@ void rk_local_ranks_fail(rk_local_ranks *ranks, reknit_status status, const rk_e
         rk_local_ranks_disconnect_all(ranks, RK_TRAINER_REFUSED, status, reason.text);
     }
 }
+
+reknit_status rk_local_ranks_fail_in_setup(const rk_local_ranks *ranks, reknit_status status,
+                                           const rk_error *error) {
+    bool again = status == REKNIT_MISMATCH && ranks->recovery->held.setup_ended &&
+                 rk_recovery_setup_differs(ranks->recovery, error->text);
+    return again ? REKNIT_RESTART : status;
+}

@@ -80,5 +80,11 @@ void rk_local_ranks_release_caller(rk_local_ranks *ranks);
  * rollback instead. */
 void rk_local_ranks_fail(rk_local_ranks *ranks, reknit_status status, const rk_error *error);
 
+/* The status to fail with, for a failure of a call in set-up. If the job's set-up has ended before,
+ * ranks can disagree only because one has restarted, and all are to run their set-up again. */
+REKNIT_MUST_USE reknit_status rk_local_ranks_fail_in_setup(const rk_local_ranks *ranks,
+                                                           reknit_status status,
+                                                           const rk_error *error);
+
 /* Logs that this worker cannot take part, and that the job goes on without it. */
 void rk_log_worker_refused(const rk_error *why);

@@ -128,6 +128,8 @@ static reknit_status prepare_checkpoint_or_finalize(rk_world_call *call,
         uint64_t given = parts[local].request->shared_digest;
         bool hashes = given == 0 && call->size > 1 && call->recovery->processes == 1;
         call->report.hashes[local] = hashes ? hash_input(call, parts, local) : given;
+        call->report.replayed_setup |=
+            journal->committed.common.length == 0 && !call->recovery->cursors[local].ran_setup;
     }
     return REKNIT_OK;
 }

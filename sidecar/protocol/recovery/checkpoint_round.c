@@ -46,6 +46,7 @@ void rk_round_begin(rk_round *round, rk_recovery *recovery, const rk_roster *ros
     round->local_owners = (rk_slot_set){0};
     round->balance = (rk_message_count){0};
     round->unreceived = (rk_stream_id){0};
+    round->replayed_setup = false;
 }
 
 void rk_round_add_report(rk_round *round, const rk_recovery *recovery, uint32_t slot,
@@ -55,12 +56,13 @@ void rk_round_add_report(rk_round *round, const rk_recovery *recovery, uint32_t 
     round->balance.count += report->balance.count;
     round->balance.hash += report->balance.hash;
     round->unreceived = round->unreceived.channel ? round->unreceived : report->unreceived;
+    round->replayed_setup |= report->replayed_setup != 0;
     if (report->has_local) {
         rk_slot_set_add(&round->local_owners, slot);
     }
 }
 
-static reknit_status check_balance(const rk_round *round, rk_error *error) {
+static reknit_status check_balance(const rk_round *round, rk_recovery *recovery, rk_error *error) {
     const rk_stream_id *stream = &round->unreceived;
     if (round->balance.count == 0 && round->balance.hash != 0) {
         return RK_FAIL(error, REKNIT_RESTART,
@@ -77,7 +79,8 @@ static reknit_status check_balance(const rk_round *round, rk_error *error) {
                        ", such as one from rank %" PRIu32 " to rank %" PRIu32, stream->from,
                        stream->to);
     }
-    return REKNIT_MISMATCH;
+    bool again = round->replayed_setup && rk_recovery_setup_differs(recovery, error->text);
+    return again ? REKNIT_RESTART : REKNIT_MISMATCH;
 }
 
 /* All first copies come before all second ones, so that every member is busy in each round. */
@@ -105,7 +108,7 @@ static reknit_status end_prepare(rk_round *round, rk_recovery *recovery, const r
         round->stage = RK_ROUND_LAST;
         return REKNIT_OK;
     }
-    RK_TRY(check_balance(round, error));
+    RK_TRY(check_balance(round, recovery, error));
     if (rk_slot_set_count(&round->local_owners) == 0) {
         round->stage = RK_ROUND_COMPLETE;
         return REKNIT_OK;

@@ -19,7 +19,8 @@ typedef enum {
 
 /* What a member tells the others in PREPARE. Only as many hashes are sent as it has processes. */
 typedef struct {
-    uint64_t has_local;
+    uint32_t has_local;
+    uint32_t replayed_setup;           /* a rank has, and the balance covers set-up */
     rk_message_count balance;          /* the messages sent, less those received */
     rk_stream_id unreceived;           /* a stream with an unfetched one, if its channel is not 0 */
     uint64_t hashes[RK_MAX_PROCESSES]; /* of the inputs; of a checkpoint, only its shared part */
@@ -35,6 +36,7 @@ typedef struct {
     rk_slot_set local_owners;
     rk_message_count balance;
     rk_stream_id unreceived;
+    bool replayed_setup;
     uint64_t hashes[RK_MAX_RANKS];
 } rk_round;
 
@@ -66,7 +68,8 @@ void rk_round_add_report(rk_round *round, const rk_recovery *recovery, uint32_t 
 
 /* The stage is done, and `stage` becomes the next. MISMATCH if a checkpoint would leave a message
  * unreceived. RESTART, for a rollback, if the members of a group did not all take the same
- * messages, and so may have different results. */
+ * messages, and so may have different results, or if a restarted rank may have skipped some in its
+ * set-up. */
 REKNIT_MUST_USE reknit_status rk_round_advance(rk_round *round, rk_recovery *recovery,
                                                const rk_roster *roster, rk_error *error);
 

@@ -317,6 +317,9 @@ void rk_recovery_complete(rk_recovery *recovery, rk_call_kind kind, uint8_t flag
     if (kind == RK_CALL_LOAD) {
         recovery->held.active = recovery->contributors;
         recovery->held.holding = false;
+        for (uint32_t local = 0; local < recovery->processes; local++) {
+            recovery->cursors[local].ran_setup = recovery->cursors[local].in_load;
+        }
     }
     recovery->status.has_state = rk_recovery_has_state(recovery);
 }

@@ -43,6 +43,7 @@ typedef struct {
     bool present;      /* it has called init */
     bool in_load;      /* it has called load_checkpoint */
     bool loaded;       /* and is past its set-up */
+    bool ran_setup;    /* which ended live, and was not replayed */
     uint64_t position; /* of its next call; in set-up, the number that it has made */
     /* Where it last made a call that the journal could not answer. 0 until it has caught up. */
     uint64_t waited_at;

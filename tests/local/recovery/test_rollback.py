@@ -1,8 +1,12 @@
 """The journal's budget, and rollbacks in memory."""
 
+import os
 import re
+import signal
+import sys
 
 import pytest
+from support.harness import ENVIRONMENT, TRAINERS_DIR, assert_passed
 
 MIB = 1 << 20
 OVERFLOWING = {"large": MIB // 2, "steps": 52, "every": 100}  # 2 MiB of results a step
@@ -120,6 +124,34 @@ def test_a_script_that_resumes_by_itself_runs_its_set_up_again(training, lost, p
     run.finish(restarted=range(3))
     assert len(job.events("rolled_back", pod="worker-0")) == 1
     assert job.events("trainer_loaded", rank=0)[-1]["step"] == (3 if point == "step-5" else 0)
+
+
+@pytest.mark.parametrize(
+    ("way", "victim", "lost", "held_at"),
+    [
+        ("other", 1, "trainer", 2),
+        ("other", 1, "worker", 2),
+        ("more", 2, "worker", 2),
+        ("more", 1, "worker", 0),
+        ("fewer", 2, "trainer", 0),
+    ],
+)
+def test_a_set_up_that_differs_only_in_a_group_is_run_again(
+    start_job, tmp_path, way, victim, lost, held_at
+):
+    command = [sys.executable, TRAINERS_DIR / "python/own_resume_trainer.py", tmp_path, way]
+    job = start_job(3, [*command, held_at], env=ENVIRONMENT)
+    job.wait_for("held", 3)
+    (tmp_path / "saved").touch()
+    if lost == "worker":
+        job.kill_workers(victim)
+    else:
+        os.kill(job.wait_for("held", rank=victim)["pid"], signal.SIGKILL)
+    (tmp_path / "go").touch()
+    assert_passed(job, crashes=None)
+    (rollback,) = job.events("rolled_back", pod="worker-0")
+    assert "runs its set-up afresh" in rollback["message"]
+    assert rollback["step"] == held_at
 
 
 def test_a_worker_is_lost_during_a_rollback(training):
