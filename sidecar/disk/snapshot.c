@@ -4,7 +4,6 @@
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "protocol/placement.h"
 
 static rk_bytes bytes_of(const rk_journal *journal, rk_span span) {
     return (rk_bytes){rk_journal_bytes(journal, span), span.length};
@@ -133,90 +132,4 @@ void rk_snapshot_release(rk_snapshot *snapshot, rk_journal *journal) {
     free(snapshot->setup);
     free(snapshot->replicas);
     free(snapshot);
-}
-
-typedef struct {
-    rk_journal *journal;
-    rk_recovery *recovery;
-    const rk_roster *roster;
-    const rk_plan *plan;
-    const rk_saved_id *id;
-    bool inherited; /* so it is no part of the history that the recovery state counts */
-} restorer;
-
-static reknit_status place_entry(void *context, const rk_saved_entry *saved, uint8_t **place,
-                                 rk_error *error) {
-    const restorer *self = context;
-    rk_journal *journal = self->journal;
-    uint32_t workers = self->roster->slot_count;
-    bool partial = rk_slot_set_count(&saved->contributors) != workers;
-    rk_entry entry = {.signature = saved->signature, .flags = partial ? RK_ENTRY_PARTIAL : 0};
-    rk_call_kind kind = saved->signature.kind;
-    if ((kind == RK_CALL_ALLREDUCE || kind == RK_CALL_BROADCAST) &&
-        saved->result.length < rk_signature_bytes(&saved->signature)) {
-        entry.flags |= RK_FLAG_LENT_RESULT | RK_ENTRY_DROPPED; /* only its hash was saved */
-    }
-    RK_TRY(rk_journal_alloc(
-        journal, saved->result.length + rk_entry_trailer_length(entry.flags, self->recovery),
-        &entry.span, error));
-    rk_entry_write_trailer(&entry, journal->arena.base, self->recovery, NULL, &saved->contributors);
-    rk_journal_append(journal, &entry);
-    rk_recovery_add_entry(self->recovery, entry.signature.kind);
-    *place = rk_journal_bytes(journal, entry.span);
-    return REKNIT_OK;
-}
-
-static reknit_status place_shared(void *context, const rk_slot_set *owners, uint64_t length,
-                                  uint8_t **place, rk_error *error) {
-    const restorer *self = context;
-    rk_journal *journal = self->journal;
-    rk_checkpoint *checkpoint = &journal->committed;
-    RK_TRY(rk_journal_alloc(journal, sizeof *owners + length, &checkpoint->common, error));
-    checkpoint->step = self->id->step;
-    *rk_journal_owners(journal, checkpoint) = *owners;
-    if (!self->inherited) {
-        rk_recovery_add_checkpoint(self->recovery, self->plan, owners);
-    }
-    *place = rk_journal_bytes(journal, rk_checkpoint_shared(checkpoint));
-    return REKNIT_OK;
-}
-
-static reknit_status place_local(void *context, uint32_t slot, uint64_t length, uint8_t **place,
-                                 rk_error *error) {
-    const restorer *self = context;
-    rk_journal *journal = self->journal;
-    RK_TRY(rk_journal_alloc(journal, length, &journal->committed.locals[slot], error));
-    if (!self->inherited) {
-        rk_recovery_add_local(self->recovery, slot);
-    }
-    *place = rk_journal_bytes(journal, journal->committed.locals[slot]);
-    return REKNIT_OK;
-}
-
-/* The local parts of which this slot keeps a replica. */
-static void add_replicas(const rk_roster *roster, uint32_t slot, rk_slot_set *parts) {
-    for (uint32_t owner = 0; owner < roster->slot_count; owner++) {
-        uint32_t holders[RK_MAX_WORKERS];
-        for (uint32_t i = rk_placement_holders(roster, owner, holders); i > 0; i--) {
-            if (holders[i - 1] == slot && !roster->slots[owner].dropped) {
-                rk_slot_set_add(parts, owner);
-            }
-        }
-    }
-}
-
-reknit_status rk_snapshot_restore(rk_journal *journal, rk_recovery *recovery, const char *directory,
-                                  const rk_roster *roster, const rk_plan *plan,
-                                  rk_image_layout *layout, rk_disk_image **image, rk_error *error) {
-    bool inherited = plan->checkpoint == 0;
-    const rk_saved_id *id = inherited ? &roster->rollback.inherited : &roster->rollback.to;
-    restorer self = {journal, recovery, roster, plan, id, inherited};
-    rk_disk_reader reader = {&self, inherited ? NULL : place_entry, place_shared, place_local};
-    rk_slot_set parts = {0};
-    rk_slot_set_add(&parts, (uint32_t)recovery->slot);
-    if (!inherited) {
-        add_replicas(roster, (uint32_t)recovery->slot, &parts);
-    }
-    RK_TRY(rk_disk_read(directory, id, &parts, &reader, error));
-    return image ? rk_disk_image_open(directory, id, layout, image, error) : REKNIT_OK;
 }

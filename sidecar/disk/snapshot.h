@@ -1,4 +1,4 @@
-/* Between the journal and checkpoint-dir. */
+/* From the journal to checkpoint-dir. */
 #pragma once
 
 #include "disk/disk.h"
@@ -38,11 +38,3 @@ void rk_snapshot_cancel(rk_snapshot *snapshot, rk_journal *journal);
 
 /* When no write of it is under way. */
 void rk_snapshot_release(rk_snapshot *snapshot, rk_journal *journal);
-
-/* Fills an empty journal, and its recovery state, from the checkpoint that the roster's rollback
- * names. If the plan has no checkpoint, it reads the inherited one instead, without its set-up
- * results. Unless they are NULL, `layout` and `image` are set as by rk_disk_image_open. */
-REKNIT_MUST_USE reknit_status rk_snapshot_restore(rk_journal *journal, rk_recovery *recovery,
-                                                  const char *directory, const rk_roster *roster,
-                                                  const rk_plan *plan, rk_image_layout *layout,
-                                                  rk_disk_image **image, rk_error *error);

@@ -9,6 +9,7 @@ typedef struct {
     rk_local_ranks *ranks;
     rk_world_call *call;
     rk_checkpoint_writer *checkpoint_writer;
+    rk_checkpoint_reader *checkpoint_reader;
     rk_call_timing timing;
 } rk_dispatcher;
 

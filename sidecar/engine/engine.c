@@ -6,7 +6,6 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "disk/owner.h"
 #include "engine/deadlock.h"
 #include "engine/dispatch.h"
 #include "engine/requests.h"
@@ -33,6 +32,7 @@ struct rk_engine {
     rk_nccl_coordinator coordinator;
     rk_message_transport *transport;
     rk_checkpoint_writer *checkpoint_writer;
+    rk_checkpoint_reader *checkpoint_reader;
     rk_live_state live;
     rk_pause_timer pause;
     bool logged_divergence;
@@ -60,6 +60,7 @@ static void init_data_path(rk_engine *engine) {
                                              .roster = &engine->view.roster,
                                              .transport = engine->transport};
     engine->live.images = (rk_images){.writer = engine->checkpoint_writer,
+                                      .reader = engine->checkpoint_reader,
                                       .events = engine->events,
                                       .wake_fd = engine->mailbox->data_wake_fd};
     rk_checkpoint_writer_serve_with(engine->checkpoint_writer, rk_images_serve_writer,
@@ -98,6 +99,7 @@ static void init_services(rk_engine *engine) {
     engine->dispatcher = (rk_dispatcher){.ranks = ranks,
                                          .call = &engine->call,
                                          .checkpoint_writer = engine->checkpoint_writer,
+                                         .checkpoint_reader = engine->checkpoint_reader,
                                          .timing.pause = &engine->pause};
     engine->requests = (rk_requests){&engine->server, ranks,           &engine->drain,
                                      &engine->call,   &engine->status, engine->events};
@@ -119,6 +121,14 @@ reknit_status rk_engine_open(const rk_engine_options *options, rk_engine **opene
     RK_TRY(rk_checkpoint_writer_start(engine->settings, engine->disk, &engine->journal, recovery,
                                       engine->events, engine->mailbox->data_wake_fd,
                                       &engine->checkpoint_writer, error));
+    rk_checkpoint_reader_options reader = {.settings = engine->settings,
+                                           .disk = engine->disk,
+                                           .view = &engine->view,
+                                           .journal = &engine->journal,
+                                           .recovery = recovery,
+                                           .events = engine->events,
+                                           .wake_fd = engine->mailbox->data_wake_fd};
+    RK_TRY(rk_checkpoint_reader_start(&reader, &engine->checkpoint_reader, error));
     init_data_path(engine);
     init_ranks(engine, options->pod);
     init_services(engine);
@@ -156,6 +166,7 @@ static void take_step(rk_engine *engine, rk_recovery_step step) {
     }
     rk_local_ranks_release_caller(&engine->ranks);
     rk_transfers_abandon(&engine->catch_up);
+    rk_checkpoint_reader_abandon(engine->checkpoint_reader);
     engine->sending_setup = false;
     rk_progress_query_cancel(&engine->ranks.progress);
     switch (step) {
@@ -208,28 +219,19 @@ static bool follow_view(rk_engine *engine) {
     return true;
 }
 
-/* Nothing can be trained before these reads, so they may as well block this thread. */
-static reknit_status read_checkpoint_dir(rk_engine *engine, rk_error *error) {
-    const rk_view *view = &engine->view;
-    const char *directory = engine->settings->checkpoint_dir;
-    if (view->roster.policy.has_checkpoint_dir && view->roster.epoch == 1) {
-        RK_TRY(rk_disk_find_owner(engine->disk, error));
-    }
-    if (!view->plan.from_disk && !rk_recovery_needs_inherited(&engine->recovery, view)) {
-        return REKNIT_OK;
-    }
-    rk_image_layout layout;
-    rk_disk_image *image = NULL;
-    RK_TRY(rk_snapshot_restore(&engine->journal, &engine->recovery, directory, &view->roster,
-                               &view->plan, &layout, &image, error));
-    rk_images_restored(&engine->live.images, &layout, image);
-    return REKNIT_OK;
-}
-
 static reknit_status catch_up(rk_engine *engine, bool *moved, rk_error *error) {
     RK_TRY(rk_transfers_drive(&engine->catch_up, moved, error));
-    if (rk_transfers_done(&engine->catch_up)) {
-        RK_TRY(read_checkpoint_dir(engine, error));
+    if (!rk_transfers_done(&engine->catch_up)) {
+        return REKNIT_OK;
+    }
+    bool done;
+    rk_image_layout layout;
+    rk_disk_image *image;
+    RK_TRY(rk_checkpoint_reader_restore(engine->checkpoint_reader, &done, &layout, &image, error));
+    if (image) {
+        rk_images_restored(&engine->live.images, &layout, image);
+    }
+    if (done) {
         rk_recovery_synced(&engine->recovery, &engine->view.plan);
         rk_progress_query_start(&engine->ranks.progress, &engine->view.plan.know_progress);
         engine->pause.synced_at = rk_now_ms();
@@ -417,6 +419,7 @@ static void poll_descriptors(rk_engine *engine, int64_t timeout_ms) {
     timeout_ms = is_live ? rk_live_state_timeout(&engine->live, timeout_ms) : timeout_ms;
     timeout_ms = rk_coordinator_timeout(&engine->coordinator, timeout_ms);
     timeout_ms = rk_checkpoint_writer_timeout(engine->checkpoint_writer, timeout_ms);
+    timeout_ms = rk_checkpoint_reader_timeout(engine->checkpoint_reader, timeout_ms);
     poll(fds, (nfds_t)(server - fds) + server_count,
          (int)rk_requests_timeout(&engine->requests,
                                   rk_deadlock_timeout(&engine->ranks, timeout_ms)));
@@ -447,6 +450,7 @@ void *rk_engine_run(void *argument) {
     for (;;) {
         int64_t timeout_ms = rk_mesh_service(engine->mesh);
         bool worked = follow_view(engine);
+        worked |= rk_checkpoint_reader_drive(engine->checkpoint_reader);
         worked |= rk_dispatch(&engine->dispatcher);
         bool was_in_call = engine->recovery.in_flight;
         worked |= move_data(engine);

@@ -7,12 +7,13 @@ static uint64_t calls_since_checkpoint(const rk_journal_state *held) {
 }
 
 /* A run may have trained on after its last checkpoint, so the calls count as well as the step. */
-static reknit_status check_progress(const rk_local_ranks *ranks, rk_error *error) {
+static reknit_status check_progress(const rk_dispatcher *dispatcher, rk_error *error) {
+    const rk_local_ranks *ranks = dispatcher->ranks;
     const rk_saved_id *inherited = &ranks->view->roster.rollback.inherited;
     const char *directory = ranks->settings->checkpoint_dir;
     uint64_t calls;
     if (inherited->step == 0 || ranks->journal->committed.step != inherited->step ||
-        !rk_disk_read_finished(directory, inherited, &calls) ||
+        !rk_checkpoint_reader_found_finished(dispatcher->checkpoint_reader, &calls) ||
         calls_since_checkpoint(&ranks->recovery->held) > calls) {
         return REKNIT_OK;
     }
@@ -31,7 +32,7 @@ reknit_status rk_last_checkpoint_save(rk_dispatcher *dispatcher, bool *ready, rk
     if (!ranks->view->roster.policy.has_checkpoint_dir) {
         return REKNIT_OK;
     }
-    RK_TRY(check_progress(ranks, error));
+    RK_TRY(check_progress(dispatcher, error));
     /* A boundary is no checkpoint without the trainers' tensors, which have changed since. The
      * trainer says which is its last, and that one has been saved. */
     if (recovery->held.checkpoint > 0 && !recovery->held.boundary &&

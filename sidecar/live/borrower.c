@@ -18,6 +18,7 @@ static rk_lane *lane_at(rk_borrower *borrower, size_t index) {
 }
 
 static void free_lane(const rk_borrower *borrower, rk_lane *lane) {
+    rk_checkpoint_reader_cancel(borrower->images->reader, &lane->read);
     rk_transport_cancel(borrower->context->transport, &lane->fetch);
     lane->state = RK_LANE_IDLE;
 }
@@ -129,6 +130,11 @@ static reknit_status advance(rk_borrower *borrower, uint32_t index, uint32_t ran
         RK_TRY(take_answer(borrower, lane, rank, error));
         *moved = true;
     }
+    if (lane->state == RK_LANE_READING && lane->read.done) {
+        RK_TRY(rk_images_check_read(borrower->images, &lane->read, error));
+        lane->state = RK_LANE_DONE;
+        *moved = true;
+    }
     if (lane->state == RK_LANE_WAITING && rk_now_ms() >= lane->ask_at) {
         ask(borrower, lane, index);
         *moved = true;
@@ -188,9 +194,9 @@ static reknit_status open_requested(rk_borrower *borrower, const rk_state_messag
     lane->lender = message->lender;
     lane->is_last_lender = message->is_last_lender;
     if (of_image) {
-        lane->state = RK_LANE_DONE;
-        return rk_images_read(borrower->images, range, &lane->fetch.held, &lane->fetch.bytes,
-                              error);
+        lane->state = RK_LANE_READING;
+        return rk_images_read(borrower->images, range, &lane->read, &lane->fetch.held,
+                              &lane->fetch.bytes, error);
     }
     return REKNIT_OK;
 }

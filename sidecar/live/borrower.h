@@ -9,11 +9,13 @@ typedef struct {
         RK_LANE_IDLE,
         RK_LANE_WAITING, /* until `ask_at` */
         RK_LANE_ASKING,
-        RK_LANE_DONE, /* the fetch has the answer */
+        RK_LANE_READING, /* an image */
+        RK_LANE_DONE,    /* the fetch has the answer */
     } state;
     rk_fetch fetch;
     uint32_t lender; /* these two are as in rk_state_message */
     bool is_last_lender;
+    rk_read read;
     bool has_search;
     rk_lender_search search;
     int64_t ask_at;

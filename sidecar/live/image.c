@@ -286,10 +286,8 @@ bool rk_images_serve_writer(void *context) {
 }
 
 static void close_restored(rk_images *images) {
-    if (images->on_disk) {
-        rk_disk_image_close(images->on_disk);
-        images->on_disk = NULL;
-    }
+    rk_checkpoint_reader_close_image(images->reader, images->on_disk);
+    images->on_disk = NULL;
 }
 
 bool rk_images_drive(rk_images *images) {
@@ -304,9 +302,6 @@ bool rk_images_drive(rk_images *images) {
 void rk_images_restored(rk_images *images, const rk_image_layout *layout, rk_disk_image *image) {
     rk_live_context *context = images->context;
     close_restored(images);
-    if (!image) {
-        return;
-    }
     images->on_disk = image;
     images->on_disk_layout = *layout;
     images->on_disk_at = context->recovery->held.checkpoint;
@@ -318,8 +313,8 @@ void rk_images_restored(rk_images *images, const rk_image_layout *layout, rk_dis
     rk_recovery_add_image(context->recovery, context->journal->committed.step);
 }
 
-reknit_status rk_images_read(rk_images *images, const rk_state_range *range, rk_span *held,
-                             rk_span *bytes, rk_error *error) {
+reknit_status rk_images_read(rk_images *images, const rk_state_range *range, rk_read *read,
+                             rk_span *held, rk_span *bytes, rk_error *error) {
     rk_journal *journal = images->context->journal;
     uint64_t size = images->on_disk ? images->on_disk_layout.length : journal->image.length;
     if (range->offset > size || range->length > size - range->offset) {
@@ -329,12 +324,19 @@ reknit_status rk_images_read(rk_images *images, const rk_state_range *range, rk_
         *held = journal->image;
         rk_arena_ref(&journal->arena, *held);
         *bytes = (rk_span){held->offset + range->offset, range->length};
+        *read = (rk_read){.done = true};
         return REKNIT_OK;
     }
     RK_TRY(rk_journal_alloc(journal, range->length, held, error));
     *bytes = *held;
-    if (rk_disk_image_read(images->on_disk, range->offset, range->length,
-                           rk_journal_bytes(journal, *held), error) != REKNIT_OK) {
+    *read = (rk_read){.image = images->on_disk, .offset = range->offset, .span = *held};
+    rk_checkpoint_reader_read_image(images->reader, read);
+    return REKNIT_OK;
+}
+
+reknit_status rk_images_check_read(rk_images *images, const rk_read *read, rk_error *error) {
+    if (read->status != REKNIT_OK) {
+        *error = read->error;
         /* The rollback then looks into checkpoint-dir afresh. */
         rk_recovery_drop_image(images->context->recovery);
         return REKNIT_RESTART;

@@ -3,16 +3,18 @@
  * memory, they need not wait for the disk. */
 #pragma once
 
+#include "disk/checkpoint_reader.h"
 #include "disk/checkpoint_writer.h"
 #include "live/context.h"
 #include "live/export.h"
 
 typedef struct rk_disk_feed rk_disk_feed;
 
-/* {0}, with the first four fields set, has no image. */
+/* {0}, with the first five fields set, has no image. */
 typedef struct {
     rk_live_context *context;
     rk_checkpoint_writer *writer;
+    rk_checkpoint_reader *reader;
     rk_events *events;
     int wake_fd; /* an eventfd that wakes the data thread */
 
@@ -48,7 +50,7 @@ void rk_images_after_boundary(rk_images *images, const rk_lent_sizes *sizes, uin
 /* Writes these files of a boundary, the common one among them, with all of its lent state. */
 void rk_images_rescue(rk_images *images, const rk_lent_sizes *sizes, const rk_rescue *files);
 
-/* Takes over the image, if any, of the checkpoint that has just been read from checkpoint-dir. */
+/* Takes over the image of the checkpoint that has just been read from checkpoint-dir. */
 void rk_images_restored(rk_images *images, const rk_image_layout *layout, rk_disk_image *image);
 
 /* For rk_checkpoint_writer_serve_with. The context is the rk_images. */
@@ -58,6 +60,11 @@ bool rk_images_serve_writer(void *context);
 bool rk_images_drive(rk_images *images);
 
 /* Gives `bytes`, a range of the newest checkpoint's image, within `held`, which is then the
- * caller's. It may block on the disk, as nothing can be trained before. */
+ * caller's. They are there once `read` is done, and has passed the check below. */
 REKNIT_MUST_USE reknit_status rk_images_read(rk_images *images, const rk_state_range *range,
-                                             rk_span *held, rk_span *bytes, rk_error *error);
+                                             rk_read *read, rk_span *held, rk_span *bytes,
+                                             rk_error *error);
+
+/* The failure is RESTART, for a rollback. */
+REKNIT_MUST_USE reknit_status rk_images_check_read(rk_images *images, const rk_read *read,
+                                                   rk_error *error);

@@ -117,8 +117,10 @@ void sim_check_rollback(const rk_roster *old, const rk_roster *next) {
         return;
     }
     bool again = rollback->to.position == old->rollback.to.position;
-    sim_truth.rollbacks = again ? sim_truth.rollbacks + 1 : 1;
-    SIM_CHECK(sim_truth.rollbacks <= 8, "the job returns to one checkpoint without end");
+    sim_truth.rollbacks =
+        rollback->to.position > sim_truth.rolled_back_to ? 1 : sim_truth.rollbacks + 1;
+    sim_truth.rolled_back_to = RK_MAX(sim_truth.rolled_back_to, rollback->to.position);
+    SIM_CHECK(sim_truth.rollbacks <= 8, "the job rolls back without end, and gets no further");
     sim_losses losses = sim_judge_losses(sim_epoch_of(old));
     sim_truth.rollbacks_for_divergence =
         (again ? sim_truth.rollbacks_for_divergence : 0) +

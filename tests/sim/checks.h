@@ -16,8 +16,9 @@ typedef struct {
     uint32_t writes; /* but for those that only show figures */
     bool finalized;  /* by every rank of some epoch */
     uint32_t divergences;
-    uint32_t rollbacks;                /* to the checkpoint of the last one */
-    uint32_t rollbacks_for_divergence; /* among those */
+    uint64_t rolled_back_to;           /* the furthest position */
+    uint32_t rollbacks;                /* since the first to that one */
+    uint32_t rollbacks_for_divergence; /* to the checkpoint of the last one */
     bool withheld;                     /* a pod or a trainer never comes back */
     bool wrong_environment;
     bool wrong_program; /* a process makes another call than its neighbours, or leaves a message */

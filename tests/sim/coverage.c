@@ -15,8 +15,9 @@ static const char *const names[] = {
     "write applied late", "replacement withheld", "trainer withheld", "wrong environment",
     "address reused", "result evicted", "all pods deleted", "ring deleted",
     "all pods deleted by force", "trainer stalls", "replay differs", "disk full",
-    "write to disk failed", "checkpoint damaged", "pod tainted", "node tainted", "notice",
-    "node drained", "notice to all pods", "notice withdrawn", "killed at its deadline",
+    "write to disk failed", "read from disk hangs", "checkpoint damaged", "pod tainted",
+    "node tainted", "notice", "node drained", "notice to all pods", "notice withdrawn",
+    "killed at its deadline",
     /* Paths */
     "take-over", "leader without a slot", "minority leader", "eviction by a minority",
     "lost: closed", "lost: silent", "lost: pod_gone", "lost: restarted", "lost: link",

@@ -230,8 +230,7 @@ static void finish_scan(const sim_event *event) {
     sim_sidecar_wake(event->process);
 }
 
-static void after_wait(sim_event event) {
-    int64_t delay = latency();
+static void after_wait(int64_t delay, sim_event event) {
     sim_truth_disturb(delay);
     sim_after(delay, event);
 }
@@ -241,7 +240,7 @@ void sim_disk_scan(sim_process *process, const rk_rollback *rollback) {
     process->control.scanning = true;
     rk_rollback *copy = sim_allocate(sizeof *copy);
     *copy = *rollback;
-    after_wait((sim_event){.run = finish_scan, .process = process, .item = copy});
+    after_wait(latency(), (sim_event){.run = finish_scan, .process = process, .item = copy});
 }
 
 static void fill_journal(sim_data *data, const files *saved) {
@@ -290,7 +289,13 @@ static void finish_load(const sim_event *event) {
 }
 
 void sim_disk_load(sim_process *process) {
-    after_wait((sim_event){.run = finish_load, .process = process, .item = process->data.epoch});
+    int64_t delay = latency();
+    if (sim_job.scenario == SIM_ROUGH && sim_one_in(10)) {
+        sim_cover("read from disk hangs");
+        delay += 3 * RK_STALL_TIMEOUTS * sim_job.timeout;
+    }
+    after_wait(delay,
+               (sim_event){.run = finish_load, .process = process, .item = process->data.epoch});
 }
 
 void sim_disk_full_until(int64_t time) {

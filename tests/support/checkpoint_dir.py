@@ -1,9 +1,12 @@
 """What the tests of checkpoint-dir share."""
 
+import contextlib
+import fcntl
 import json
+import os
 import sys
 
-from support.harness import ENVIRONMENT, TRAINERS_DIR
+from support.harness import BUILD, ENVIRONMENT, TRAINERS_DIR
 
 
 def start_configured(start_job, directory, flags=None, env=None, **settings):
@@ -26,3 +29,20 @@ def expire_leases(directory):
     """As if the job that was killed had been so long ago."""
     for lease in directory.glob(".*.lease"):
         lease.unlink()
+
+
+def may_hang(directory, *calls, **only):
+    """The environment in which `hang` holds these calls up. See hung_disk.c."""
+    chosen = {"disk": str(directory.resolve()), "calls": " ".join(calls), **only}
+    env = {f"HUNG_{name.upper()}": value for name, value in chosen.items()}
+    return env | {"LD_PRELOAD": str(BUILD / "tests/hung_disk.so")}
+
+
+@contextlib.contextmanager
+def hang(directory):
+    lock = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)

@@ -21,6 +21,13 @@ bool rk_end_job(rk_member *member, reknit_status failure, const char *reason) {
     return true;
 }
 
+static const char *what_it_lacks(const rk_member *member, const rk_member_status *status) {
+    if (rk_is_reading_disk(&member->view.roster, &member->view.plan, status)) {
+        return "is still reading checkpoint-dir";
+    }
+    return status->has_trainer ? NULL : "has no trainer";
+}
+
 static const char *what_is_missing(rk_member *member, uint32_t slot, const rk_peer *const *chosen) {
     const rk_roster *roster = &member->view.roster;
     if (roster->slots[slot].member.incarnation == 0) {
@@ -29,7 +36,7 @@ static const char *what_is_missing(rk_member *member, uint32_t slot, const rk_pe
     if (!member->leading) {
         const rk_member_status *own = &member->self.status;
         if (roster->slots[slot].member.incarnation == member->view.incarnation) {
-            return own->has_trainer ? NULL : "has no trainer";
+            return what_it_lacks(member, own);
         }
         return own->link_broken && own->broken_seat == slot ? "cannot be reached" : NULL;
     }
@@ -43,7 +50,7 @@ static const char *what_is_missing(rk_member *member, uint32_t slot, const rk_pe
         !rk_in_touch(member, handover_seat)) {
         return "has a retiring worker that does not answer";
     }
-    return peer->last.status.has_trainer ? NULL : "has no trainer";
+    return what_it_lacks(member, &peer->last.status);
 }
 
 void rk_describe_wait(rk_member *member, char *text, size_t size) {
@@ -71,6 +78,8 @@ void rk_describe_wait(rk_member *member, char *text, size_t size) {
         bool silent = member->now - member->follower.heard_at > rk_member_timeout(member);
         rk_text_append(text, size, "; the leader, %s, %s", roster->leader.pod,
                        silent ? "does not answer" : "does not hear every worker");
+    } else if (member->scan.state == RK_SCAN_ASKED) {
+        rk_text_append(text, size, "; checkpoint-dir is slow or hung");
     } else if (missing == 0 && !member->store_error.text[0]) {
         rk_text_append(text, size, ": its workers or their links kept failing");
     }

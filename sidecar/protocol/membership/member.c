@@ -76,7 +76,8 @@ static bool degraded(const rk_member *member) {
     }
     return member->seated &&
            (view->plan.epoch != view->roster.epoch || own->link_broken || !own->has_trainer ||
-            own->finalized || own->diverged || own->held_epoch == view->roster.epoch);
+            own->finalized || own->diverged || own->held_epoch == view->roster.epoch ||
+            rk_is_reading_disk(&view->roster, &view->plan, own));
 }
 
 static void pass_time(rk_member *member, int64_t now) {

@@ -5,7 +5,7 @@
 #include "protocol/fingerprint.h"
 #include "protocol/membership/decision.h"
 
-/* Rollbacks to one checkpoint. A replay that differs is the program's fault, and will not mend.
+/* Rollbacks that get no further. A replay that differs is the program's fault, and will not mend.
  * Any other cause may be bad luck, for a while. */
 enum {
     MOST_FOR_DIVERGENCE = 2,
@@ -107,10 +107,11 @@ static bool give_up_rolling_back(rk_member *member, reknit_status failure, const
     return rk_end_job(member, failure, reason.text);
 }
 
-/* A job that keeps returning to one checkpoint does so ever later, and then fails. */
+/* A job that keeps returning to one checkpoint, or to older ones in between, does so ever later,
+ * and then fails. */
 static bool roll_back(rk_member *member, rk_rollback rollback, const char *why) {
     const rk_rollback *last = &member->view.roster.rollback;
-    uint32_t earlier = last->to.position == rollback.to.position ? last->count : 0;
+    uint32_t earlier = rollback.to.position > last->furthest ? 0 : last->count;
     if (earlier >= MOST_ROLLBACKS) {
         return give_up_rolling_back(member, REKNIT_FAILED, why, earlier);
     }
@@ -118,6 +119,7 @@ static bool roll_back(rk_member *member, rk_rollback rollback, const char *why) 
         return false;
     }
     rollback.count = earlier + 1;
+    rollback.furthest = RK_MAX(rollback.to.position, last->furthest);
     begin_generation(member, rollback, why);
     return true;
 }
@@ -207,6 +209,24 @@ static bool roll_back_in_memory(rk_member *member) {
     return roll_back(member, rollback, why);
 }
 
+/* Some members have long been reading the checkpoint from disk, and the others could send it all.
+ */
+static bool may_bypass_slow_disks(rk_member *member) {
+    const rk_roster *roster = &member->view.roster;
+    const rk_slot_set *needed = NULL;
+    rk_slot_set held = {0};
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (peer && rk_in_touch(member, peer) && peer->last.status.synced_epoch == roster->epoch) {
+            needed = &peer->last.status.local_owners;
+            rk_slot_set_unite(&held, &peer->last.status.local_held);
+        }
+    }
+    return needed && rk_slot_set_equal(needed, &held) && member->leadership.plan.checkpoint > 0 &&
+           rk_member_due(member, member->leadership.planned_at +
+                                     RK_STALL_TIMEOUTS * rk_member_timeout(member));
+}
+
 bool rk_roll_back_or_fail(rk_member *member) {
     const rk_leadership *leadership = &member->leadership;
     bool whole = member->view.roster.phase == RK_PHASE_RUNNING;
@@ -215,10 +235,12 @@ bool rk_roll_back_or_fail(rk_member *member) {
     }
     switch (leadership->plan_outcome) {
     case RK_PLAN_MADE:
-        /* A pause puts the divergence in the member's report, and stops everyone else. One that
-         * cut the reading of a checkpoint short would lose its parts, and go to disk again. */
-        return whole && (!leadership->plan.from_disk || rk_ring_is_live(member)) &&
-               (find_diverged(member) || any_found_no_lender(member));
+        /* A pause that cut the reading short could lose local parts, and go to disk again. */
+        if (leadership->plan.from_disk && !rk_ring_is_live(member)) {
+            return whole && may_bypass_slow_disks(member);
+        }
+        /* A pause puts the divergence in the member's report, and stops everyone else. */
+        return whole && (find_diverged(member) || any_found_no_lender(member));
     case RK_PLAN_ROLL_BACK:
         return whole && roll_back_in_memory(member);
     case RK_PLAN_LOST:

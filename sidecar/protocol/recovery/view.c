@@ -29,3 +29,9 @@ void rk_view_free(rk_view *view) {
     rk_roster_free(&view->roster);
     rk_plan_free(&view->plan);
 }
+
+bool rk_is_reading_disk(const rk_roster *roster, const rk_plan *plan,
+                        const rk_member_status *status) {
+    return plan->epoch == roster->epoch && !status->has_history &&
+           (plan->from_disk || (plan->checkpoint == 0 && roster->rollback.inherited.position > 0));
+}

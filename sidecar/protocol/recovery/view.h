@@ -88,6 +88,10 @@ typedef struct {
     char reason[RK_ERROR_SIZE];
 } rk_member_status;
 
+/* Whether a slot's member has yet to read the checkpoint that this epoch's plan has it read. */
+bool rk_is_reading_disk(const rk_roster *roster, const rk_plan *plan,
+                        const rk_member_status *status);
+
 /* What changes with every call. It is sampled, and only hints and timers depend on it. */
 typedef struct {
     uint64_t done;       /* calls in the journal */

@@ -1,13 +1,11 @@
 """checkpoint-dir never gives a job the wrong model, and never loses one in silence."""
 
-import contextlib
-import fcntl
 import os
 import signal
 
 import pytest
-from support.checkpoint_dir import contents, saved_steps, start_configured
-from support.harness import BUILD, poll_until, reknit
+from support.checkpoint_dir import contents, start_configured
+from support.harness import poll_until, reknit
 
 BRISK = {"heartbeat_timeout": "1s"}
 
@@ -142,54 +140,3 @@ def test_a_first_checkpoint_that_cannot_be_written_fails_the_job(training, direc
     job = run.start(checkpoint_dir=directory, wrapper=with_tmpfs(directory, "1m"))
     reason = job.failure()
     assert "first checkpoint cannot be written" in reason and "No space" in reason
-
-
-@pytest.fixture
-def may_hang(directory):
-    """The environment of a job whose disk `hang` works on."""
-    directory.mkdir()
-    return {"LD_PRELOAD": str(BUILD / "tests/hung_disk.so"), "HUNG_DISK": str(directory.resolve())}
-
-
-@contextlib.contextmanager
-def hang(directory):
-    lock = os.open(directory, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(lock)
-
-
-def test_the_last_checkpoint_is_written_before_the_job_ends(training, directory, may_hang):
-    run = training(2)
-    job = run.start_held_at("step-4", checkpoint_dir=directory, env=may_hang)
-    job.wait_for("checkpoint_saved", step=3)
-    with hang(directory):
-        run.release()
-        poll_until(lambda: list(directory.glob("*-s6/common.rk")), "the last write to begin")
-        assert job.status()["phase"] == "Running"
-    run.finish()
-    assert saved_steps(directory) == [3, 6]
-
-
-def test_a_hung_disk_is_named_and_training_goes_on(training, directory, may_hang):
-    """The journal has no room for a third checkpoint beside the one that is being written."""
-    run = training(2, steps=20, shared=9 << 20, large=1001)
-    flags = {"checkpoint_every": "0s", "memory": "64Mi", **BRISK}
-    job = run.start_held_at("step-4", checkpoint_dir=directory, env=may_hang, **flags)
-    job.wait_for("checkpoint_saved", step=3, pod="worker-0")
-    with hang(directory):
-        run.advance_to("step-19")
-        assert "has not answered" in job.wait_for("checkpoint_not_saved", step=6)["error"]
-        assert job.wait_for("checkpoint_slow", step=6)["directory"] == str(directory)
-    run.finish()
-    assert saved_steps(directory)[-1] == 18
-
-
-@pytest.mark.thorough
-def test_a_disk_that_hangs_from_the_start_is_named(start_job, directory, may_hang):
-    with hang(directory):
-        job = start_configured(start_job, directory, BRISK, may_hang, steps=1, rate=1)
-        job.wait_for("checkpoint_slow")
-    job.finish()

@@ -40,6 +40,6 @@ Test(recovery, a_paused_member_commits_the_staged_checkpoint_that_it_is_told_to_
     view.hints.rescue.checkpoint = 5;
     cr_assert_eq(rk_recovery_follow(&recovery, &view), RK_STEP_COMMIT);
     cr_assert_eq(rk_recovery_follow(&recovery, &view), RK_STEP_NONE);
-    cr_assert(rk_recovery_take_rescue(&recovery));
+    cr_assert(rk_recovery_take_rescue(&recovery, &(rk_rescue){0}));
     rk_roster_free(&view.roster);
 }

@@ -93,9 +93,11 @@ Test(codec, keeps_setbacks_and_a_failure_after_finalize) {
     roster.setbacks =
         (rk_setbacks){.call = 9, .crash_loops = 2, .crashed = roster.leader, .reason = "why"};
     roster.slots[1].losses = 3;
+    roster.rollback = (rk_rollback){.generation = 1, .furthest = 12, .count = 4};
     rk_roster copy = {0};
     round_trip(&copy);
     cr_assert(copy.phase == RK_PHASE_FINISHED && copy.failure == roster.failure);
+    cr_assert(copy.rollback.furthest == 12 && copy.rollback.count == 4);
     cr_assert(copy.setbacks.call == 9 && copy.setbacks.crash_loops == 2 &&
               copy.slots[1].losses == 3);
     cr_assert_str_eq(copy.setbacks.crashed.pod_uid, roster.leader.pod_uid);
