@@ -195,34 +195,26 @@ static bool replace_by_hash(rk_journal *journal, rk_entries *entries, rk_entry *
     return true;
 }
 
-/* `first` is the position of the first entry. The newest result stays, as another member may have
- * been paused just short of it. */
-static bool drop_lent_among(rk_journal *journal, rk_entries *entries, uint64_t first) {
-    uint64_t end = RK_MIN(first + entry_count(entries), journal->needed_from);
+/* `first` is the position of the first entry. Those from needed_from to `unread_end` stay, as a
+ * trainer has yet to read them. So does the newest, as another member may have been paused just
+ * short of it. */
+static bool drop_lent_among(rk_journal *journal, rk_entries *entries, uint64_t first,
+                            uint64_t unread_end) {
+    uint64_t end = RK_MIN(first + entry_count(entries), journal->held->done - 1);
     entries->lent_from = RK_MAX(entries->lent_from, first);
-    for (; entries->lent_bytes > 0 && entries->lent_from < RK_MIN(end, journal->held->done - 1);
-         entries->lent_from++) {
-        rk_entry *entry = &entries->items[entries->first + entries->lent_from - first];
-        if (is_lent(entry)) {
+    for (uint64_t at = entries->lent_from; entries->lent_bytes > 0 && at < end; at++) {
+        rk_entry *entry = &entries->items[entries->first + at - first];
+        if (!is_lent(entry)) {
+            entries->lent_from += at == entries->lent_from;
+        } else if (at < journal->needed_from || at >= unread_end) {
             return replace_by_hash(journal, entries, entry);
         }
     }
     return false;
 }
 
-/* A newcomer's journal may be full of results that its trainer has yet to come to, while that
- * needs room to borrow earlier ones. It can borrow those too. */
-static bool drop_lent_ahead(rk_journal *journal) {
-    rk_entries *results = &journal->results;
-    uint64_t first = journal->held->oldest_result;
-    uint64_t end = RK_MIN(first + entry_count(results), journal->held->done - 1);
-    for (uint64_t position = RK_MAX(first, journal->needed_until); position < end; position++) {
-        rk_entry *entry = &results->items[results->first + position - first];
-        if (is_lent(entry)) {
-            return replace_by_hash(journal, results, entry);
-        }
-    }
-    return false;
+static bool drop_lent_setup(rk_journal *journal) {
+    return drop_lent_among(journal, &journal->setup, 0, RK_NO_POSITION);
 }
 
 /* Between a pause and the end of its transfers, a member keeps what it has reported. */
@@ -232,9 +224,11 @@ static bool drop_lent(rk_journal *journal) {
     if (recovery->mode != RK_LIVE && held->has_history) {
         return false;
     }
-    if (drop_lent_among(journal, &journal->setup, 0) ||
-        (held->boundary && (drop_lent_among(journal, &journal->results, held->oldest_result) ||
-                            drop_lent_ahead(journal)))) {
+    /* A newcomer's journal may be full of results that its trainer has yet to come to, while that
+     * needs room to borrow earlier ones. It can borrow those too. */
+    if (drop_lent_setup(journal) ||
+        (held->boundary &&
+         drop_lent_among(journal, &journal->results, held->oldest_result, journal->needed_until))) {
         return true;
     }
     if (journal->image.length == 0 || rk_recovery_loads_image(recovery)) {
@@ -409,7 +403,7 @@ void rk_journal_commit(rk_journal *journal) {
     drop_checkpoint(journal, &journal->committed);
     journal->committed = journal->staged;
     journal->staged = (rk_checkpoint){0};
-    while (drop_lent_among(journal, &journal->setup, 0)) {
+    while (drop_lent_setup(journal)) {
     }
 }
 
