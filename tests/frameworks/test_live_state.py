@@ -132,7 +132,10 @@ def test_the_loss_of_every_trainer_rolls_back_to_an_image(train):
 @pytest.mark.parametrize("noticed", in_ci([([1],), ([0, 1],)], ([0, 1],)))
 def test_a_hand_over_passes_the_state_on(train, noticed):
     planned = [(3, "start", rank, "notice") for rank in noticed]
+    planned.append((4, "start", 0, "wait"))
     job = train("Average", planned=planned, steps=40, env={"STEP_DELAY": "0.1"}, spares=2)
+    job.wait_for("trainer_set_up", 2 + len(noticed))
+    job.faults[-1].unlink()
     assert outcome(job) == outcome(train("Average", steps=40))
     assert {event["slot"] for event in job.events("handed_over")} == set(noticed)
     assert len(job.events("state_borrowed")) == len(noticed)

@@ -307,5 +307,7 @@ if __name__ == "__main__":
     reknit.torch.init()
     report("trainer_started")
     strike(0, "set_up")
-    globals()[sys.argv[1]]().run(int(sys.argv[2]))
+    loop = globals()[sys.argv[1]]()
+    report("trainer_set_up")
+    loop.run(int(sys.argv[2]))
     dist.destroy_process_group()
