@@ -8,6 +8,8 @@
 
 #include "shm/queue.h"
 
+#define RK_CHECKSUM_STEP UINT64_C(0x9e3779b97f4a7c15) /* from one word's key to the next */
+
 /* No two words give the same term, and the terms are independent, so they are made in parallel. */
 static inline uint64_t rk_checksum_term(uint64_t word, uint64_t key) {
     uint64_t mixed = word ^ key;
@@ -17,7 +19,7 @@ static inline uint64_t rk_checksum_term(uint64_t word, uint64_t key) {
 }
 
 static inline uint64_t rk_checksum_bytes(uint64_t seed, const void *bytes, size_t length) {
-    const uint64_t step = UINT64_C(0x9e3779b97f4a7c15);
+    const uint64_t step = RK_CHECKSUM_STEP;
     uint64_t key = rk_checksum_term(seed, step);
     uint64_t checksum = key;
     uint64_t word = 0;

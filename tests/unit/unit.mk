@@ -12,6 +12,7 @@ test-unit-$(1): $(BUILD)/tests/unit-$(1)
 	ASAN_OPTIONS=abort_on_error=1 $$< --jobs 2
 endef
 $(foreach suite,$(UNIT_SUITES),$(eval $(call unit_suite,$(suite))))
+$(BUILD)/tests/unit-shm: $(call sanitized,sidecar/client/live/chunk_checksum.c)
 
 .PHONY: test-unit
 test-unit: $(UNIT_SUITES:%=test-unit-%)

@@ -3,7 +3,7 @@
 #include "base/copy.h"
 #include "client/gpu/gpu.h"
 #include "client/input_memory.h"
-#include "shm/checksum.h"
+#include "client/live/chunk_checksum.h"
 
 reknit_status rk_live_reserve_buffer(reknit_world *world, uint64_t length) {
     rk_span *buffer = &world->live.buffer;
@@ -50,7 +50,7 @@ reknit_status rk_region_checksum(reknit_world *world, const rk_region *region, u
         RK_TRY(rk_region_copy_out(world, region, offset, staged));
         bytes = world->input.bytes + staged.offset;
     }
-    *checksum = rk_checksum_bytes(offset, bytes, length);
+    *checksum = rk_chunk_checksum(offset, bytes, length);
     return REKNIT_OK;
 }
 

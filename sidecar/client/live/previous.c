@@ -4,8 +4,8 @@
 
 #include "base/memory.h"
 #include "client/input_memory.h"
+#include "client/live/chunk_checksum.h"
 #include "client/live/memory.h"
-#include "shm/checksum.h"
 
 bool rk_previous_fits(const reknit_world *world) {
     const rk_live *live = &world->live;
@@ -78,7 +78,7 @@ reknit_status rk_previous_is_current(reknit_world *world, bool *equal) {
         RK_TRY(rk_region_checksum(world, rk_regions_find(&live->table, chunk->key), chunk->offset,
                                   length, &now));
         *equal = now ==
-                 rk_checksum_bytes(chunk->offset, world->input.bytes + chunk->copy.offset, length);
+                 rk_chunk_checksum(chunk->offset, world->input.bytes + chunk->copy.offset, length);
     }
     return REKNIT_OK;
 }
