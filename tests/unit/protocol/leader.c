@@ -45,20 +45,21 @@ static rk_slot_set slots_of(uint32_t bits) {
 
 /* Gives its heartbeat, that of a member which has paused for this epoch at that checkpoint. */
 static rk_heartbeat *hear(uint32_t seat, uint64_t checkpoint) {
-    rk_heartbeat heartbeat = {.identity = roster->slots[seat].member,
-                              .epoch = roster->epoch,
-                              .progress = {.done = checkpoint, .checkpoint = checkpoint},
-                              .status = {.incarnation = roster->slots[seat].member.incarnation,
-                                         .epoch = roster->epoch,
-                                         .has_trainer = true,
-                                         .has_history = true,
-                                         .has_state = true,
-                                         .report = {.has_history = true,
-                                                    .setup_ended = true,
-                                                    .setup_count = 1,
-                                                    .checkpoint = checkpoint,
-                                                    .oldest_result = checkpoint,
-                                                    .done = checkpoint}}};
+    rk_heartbeat heartbeat = {
+        .identity = roster->slots[seat].member,
+        .epoch = roster->epoch,
+        .progress = {.done = checkpoint, .checkpoint = checkpoint, .savable = checkpoint},
+        .status = {.incarnation = roster->slots[seat].member.incarnation,
+                   .epoch = roster->epoch,
+                   .has_trainer = true,
+                   .has_history = true,
+                   .has_state = true,
+                   .report = {.has_history = true,
+                              .setup_ended = true,
+                              .setup_count = 1,
+                              .checkpoint = checkpoint,
+                              .oldest_result = checkpoint,
+                              .done = checkpoint}}};
     rk_peers_seat(&member.peers, member.now, roster);
     rk_peers_hear(&member.peers, member.now, 0, &heartbeat);
     rk_roster_copy(&member.proposal, roster);
