@@ -8,23 +8,23 @@ static uint8_t vote(rk_dispatcher *dispatcher, const rk_request *request, int64_
     rk_local_ranks *ranks = dispatcher->ranks;
     const rk_roster *roster = &ranks->view->roster;
     bool has_live_state = ranks->recovery->held.boundary;
-    rk_round_wishes wishes = {0};
+    rk_round_requests requests = {0};
     if (rk_signature_is_boundary(&request->signature)) {
         ranks->live->sizes = request->lent;
-        wishes.image = rk_images_due(&ranks->live->images, &request->lent);
-        wishes.is_uncompared =
+        requests.image = rk_images_due(&ranks->live->images, &request->lent);
+        requests.is_uncompared =
             has_live_state && !dispatcher->timing.checkpoint.was_due && !request->last_boundary;
-        wishes.has_partial_regions = request->lent.partial > 0;
+        requests.has_partial_regions = request->lent.partial > 0;
     }
     if (request->signature.kind == RK_CALL_CHECKPOINT || has_live_state) {
-        wishes.save =
+        requests.save =
             rk_checkpoint_writer_due(dispatcher->checkpoint_writer) || request->last_boundary;
     }
     if (request->signature.kind != RK_CALL_CHECKPOINT) {
-        wishes.checkpoint = rk_checkpoint_timer_is_due(&dispatcher->timing.checkpoint, now) ||
-                            rk_journal_half_full(ranks->journal);
+        requests.checkpoint = rk_checkpoint_timer_is_due(&dispatcher->timing.checkpoint, now) ||
+                              rk_journal_half_full(ranks->journal);
     }
-    return rk_round_flags(ranks->recovery, roster, &request->signature, wishes) |
+    return rk_round_flags(ranks->recovery, roster, &request->signature, requests) |
            (request->lent_result ? RK_FLAG_LENT_RESULT : 0);
 }
 

@@ -57,6 +57,22 @@ def test_calls_and_training_equal_the_cpus_across_a_kill(tmp_path, transport):
     assert len({step["own"] for step in steps}) == 2 * 6
 
 
+def test_only_a_pods_first_process_copies_a_full_checkpoint_off_its_device(tmp_path):
+    command = [
+        sys.executable,
+        HERE / "checkpoint_copies.py",
+        "cuda" if REAL else "double",
+        tmp_path,
+    ]
+    with told(Job(tmp_path / "run", 1, command, {} if REAL else ON_DOUBLES, processes=2)) as job:
+        job.finish()
+    assert job.events("trainer_lost", rank=1) and not job.events("replicas_diverged")
+    result_of(job)
+    weights = 64 * 64 * 4
+    assert job.events("copied", rank=0)[0]["bytes"] >= 2 * weights
+    assert all(event["bytes"] < weights for event in job.events("copied", rank=1))
+
+
 def ddp(backend, directory, *options):
     trainer = HERE / "ddp_trainer.py"
     return [sys.executable, trainer, DEVICE, backend, directory, f"--width={WIDTH}", *options]

@@ -55,11 +55,11 @@ void sim_call_restart_timer(sim_process *process, rk_route way) {
 static uint8_t vote(const sim_process *process, const rk_signature *signature) {
     const sim_data *data = &process->data;
     bool first = data->journal.committed.end == 0;
-    rk_round_wishes wishes = {.checkpoint = rk_checkpoint_timer_is_due(&data->timer, sim_now)};
-    wishes.save = first || process->pod->unlisted_at <= sim_now || sim_one_in(4);
-    wishes.image = first || sim_one_in(3 * sim_job.workers);
-    uint8_t flags = rk_round_flags(&data->recovery, &data->view.roster, signature, wishes);
-    sim_check_flags(process, signature->kind, wishes, flags);
+    rk_round_requests requests = {.checkpoint = rk_checkpoint_timer_is_due(&data->timer, sim_now)};
+    requests.save = first || process->pod->unlisted_at <= sim_now || sim_one_in(4);
+    requests.image = first || sim_one_in(3 * sim_job.workers);
+    uint8_t flags = rk_round_flags(&data->recovery, &data->view.roster, signature, requests);
+    sim_check_flags(process, signature->kind, requests, flags);
     return flags;
 }
 

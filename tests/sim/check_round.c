@@ -9,35 +9,35 @@ enum {
     CHECKPOINT_COST_RATIO = 20
 };
 
-static void check_timer(const sim_process *process, bool wished) {
+static void check_timer(const sim_process *process, bool requested) {
     const sim_data *data = &process->data;
     int64_t since = sim_now - data->passed_at;
     if (sim_job.live_state) {
-        SIM_CHECK(wished || sim_now - data->due_passed_at < LONGEST_REPLAY_MS,
+        SIM_CHECK(requested || sim_now - data->due_passed_at < LONGEST_REPLAY_MS,
                   "%s lets boundaries put off the next comparison of the state", process->name);
         return;
     }
-    SIM_CHECK(wished || since < LONGEST_REPLAY_MS ||
+    SIM_CHECK(requested || since < LONGEST_REPLAY_MS ||
                   since < CHECKPOINT_COST_RATIO * data->checkpoint_took,
               "%s lets a replay grow without bound", process->name);
-    SIM_CHECK(!wished || (since >= LONGEST_REPLAY_MS &&
-                          since >= CHECKPOINT_COST_RATIO * data->checkpoint_took),
+    SIM_CHECK(!requested || (since >= LONGEST_REPLAY_MS &&
+                             since >= CHECKPOINT_COST_RATIO * data->checkpoint_took),
               "%s spends too much of its time on checkpoints", process->name);
 }
 
-void sim_check_flags(const sim_process *process, rk_call_kind kind, rk_round_wishes wishes,
+void sim_check_flags(const sim_process *process, rk_call_kind kind, rk_round_requests requests,
                      uint8_t flags) {
     const sim_data *data = &process->data;
     bool lowest = (data->epoch->contributors & (sim_bit((uint32_t)data->recovery.slot) - 1)) == 0;
-    bool saves = kind == RK_CALL_CHECKPOINT && sim_job.has_disk && lowest && wishes.save;
+    bool saves = kind == RK_CALL_CHECKPOINT && sim_job.has_disk && lowest && requests.save;
     SIM_CHECK(data->recovery.hints.save || saves == ((flags & RK_FLAG_SAVE) != 0),
               "checkpoint-dir is not written when the lowest contributor wants it, and only then");
     SIM_CHECK(sim_job.live_state || !(flags & RK_FLAG_IMAGE), "a full checkpoint has an image");
     SIM_CHECK(data->journal.setup_ended || flags == 0, "a checkpoint is due in the set-up");
     if (kind == RK_CALL_ALLREDUCE) {
-        SIM_CHECK(!wishes.checkpoint || flags & RK_FLAG_CHECKPOINT_DUE,
+        SIM_CHECK(!requests.checkpoint || flags & RK_FLAG_CHECKPOINT_DUE,
                   "the trainers are not told that a checkpoint is due");
-        check_timer(process, wishes.checkpoint);
+        check_timer(process, requests.checkpoint);
     }
 }
 

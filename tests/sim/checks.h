@@ -55,7 +55,7 @@ void sim_check_end(void);
 
 /* check_round.c: the flags that a member puts on a call, and what holds when it completes one. */
 
-void sim_check_flags(const sim_process *process, rk_call_kind kind, rk_round_wishes wishes,
+void sim_check_flags(const sim_process *process, rk_call_kind kind, rk_round_requests requests,
                      uint8_t flags);
 void sim_check_round(const sim_process *process, const sim_round *round);
 

@@ -178,7 +178,7 @@ mutate "round: a job with no checkpoint-dir saves" recovery/checkpoint_round.c \
 mutate "round: a checkpoint is due in the set-up" recovery/checkpoint_round.c \
     ' && recovery->held.setup_ended' ''
 mutate "round: a full checkpoint gets an image" recovery/checkpoint_round.c \
-    'wishes.image && rk_signature_is_boundary(signature)' 'wishes.image'
+    'requests.image && rk_signature_is_boundary(signature)' 'requests.image'
 mutate "round: a boundary passes for a full checkpoint" recovery/checkpoint_round.c \
     'if (rk_signature_is_boundary(signature)) {' 'if (false) {'
 mutate "round: verify-replay gathers no hashes" recovery/checkpoint_round.c \

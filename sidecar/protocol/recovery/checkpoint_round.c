@@ -10,20 +10,20 @@ bool rk_round_is_chief(const rk_recovery *recovery) {
 }
 
 uint8_t rk_round_flags(const rk_recovery *recovery, const rk_roster *roster,
-                       const rk_signature *signature, rk_round_wishes wishes) {
+                       const rk_signature *signature, rk_round_requests requests) {
     uint8_t flags = rk_recovery_vote(recovery, signature->kind);
-    bool save = wishes.save && roster->policy.has_checkpoint_dir && rk_round_is_chief(recovery);
+    bool save = requests.save && roster->policy.has_checkpoint_dir && rk_round_is_chief(recovery);
     if (signature->kind != RK_CALL_CHECKPOINT) {
-        bool due = (wishes.checkpoint || save) && recovery->held.setup_ended;
+        bool due = (requests.checkpoint || save) && recovery->held.setup_ended;
         return due ? flags | RK_FLAG_CHECKPOINT_DUE : flags;
     }
-    if (wishes.has_partial_regions) {
+    if (requests.has_partial_regions) {
         return flags & (uint8_t)~RK_FLAG_SAVE;
     }
-    if (wishes.is_uncompared) {
+    if (requests.is_uncompared) {
         return flags; /* a notice cannot wait for the comparison */
     }
-    bool image = wishes.image && rk_signature_is_boundary(signature);
+    bool image = requests.image && rk_signature_is_boundary(signature);
     return flags | (save ? RK_FLAG_SAVE : 0) | (image ? RK_FLAG_IMAGE : 0);
 }
 
@@ -143,20 +143,24 @@ static uint64_t majority_hash(const uint64_t *hashes, uint32_t count) {
     return 2 * votes > count || count == 0 ? candidate : hashes[0];
 }
 
+static bool is_compared(const rk_round *round, const rk_recovery *recovery, uint32_t rank) {
+    return rk_slot_set_has(&recovery->contributors, rank / recovery->processes) &&
+           round->hashes[rank] != 0;
+}
+
 rk_diverged_ranks rk_round_diverged(const rk_round *round, const rk_recovery *recovery) {
     uint32_t processes = recovery->processes;
     uint64_t hashes[RK_MAX_RANKS];
     uint32_t count = 0;
     for (uint32_t rank = 0; rank < recovery->workers * processes; rank++) {
-        if (rk_slot_set_has(&recovery->contributors, rank / processes)) {
+        if (is_compared(round, recovery, rank)) {
             hashes[count++] = round->hashes[rank];
         }
     }
     uint64_t majority = majority_hash(hashes, count);
     rk_diverged_ranks diverged = {0};
     for (uint32_t rank = 0; rank < recovery->workers * processes; rank++) {
-        if (rk_slot_set_has(&recovery->contributors, rank / processes) &&
-            round->hashes[rank] != majority) {
+        if (is_compared(round, recovery, rank) && round->hashes[rank] != majority) {
             rk_slot_set_add(&diverged.slots, rank / processes);
             diverged.locals |= UINT64_C(1) << rank % processes;
         }

@@ -49,14 +49,14 @@ typedef struct {
      * and a copy made at another time could hide that it has drifted apart. */
     bool is_uncompared;
     bool has_partial_regions; /* which only some ranks have, so no member could copy them all */
-} rk_round_wishes;
+} rk_round_requests;
 
 /* The lowest contributor writes a checkpoint's common part to disk, and decides when. */
 bool rk_round_is_chief(const rk_recovery *recovery);
 
 /* The flags that this member puts on its next call. */
 uint8_t rk_round_flags(const rk_recovery *recovery, const rk_roster *roster,
-                       const rk_signature *signature, rk_round_wishes wishes);
+                       const rk_signature *signature, rk_round_requests requests);
 
 /* The call that every process was told to run begins. A checkpoint's parts are staged by then. */
 void rk_round_begin(rk_round *round, rk_recovery *recovery, const rk_roster *roster,
@@ -73,7 +73,8 @@ void rk_round_add_report(rk_round *round, const rk_recovery *recovery, uint32_t 
 REKNIT_MUST_USE reknit_status rk_round_advance(rk_round *round, rk_recovery *recovery,
                                                const rk_roster *roster, rk_error *error);
 
-/* Where the last PREPARE had a hash that is not the majority's or, with none, the first rank's. */
+/* Where the last PREPARE had a hash that is not the majority's or, with none, the first rank's. A
+ * rank that gave 0 is left out. */
 typedef struct {
     rk_slot_set slots;
     uint64_t locals; /* a bit for each local rank */

@@ -302,7 +302,7 @@ class World(Group):
         self._session.drain()  # their results may be part of the state
         self._loading = None  # its parts are about to go
         pieces = pickling.pieces_of(shared)
-        if self._size > 1:
+        if self._size > 1 and (shared is not None or self.local_rank == 0):
             self._compare_by(pieces)
         if shared is not None and self.local_rank == 0:  # the pod keeps its first process's
             shared_part = pickling.join(pieces, self._session.allocate)

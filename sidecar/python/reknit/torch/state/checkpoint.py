@@ -121,7 +121,10 @@ class Checkpointer:
         )
         local = (own, self._codec.encode(generators, {}))
         runs = self._context.earlier_runs
-        if self.full_because:
+        if self.full_because and world.local_rank and not all(t.is_cpu for t in tensors.values()):
+            # The pod keeps its first process's, so a copy off the GPU would only be compared.
+            world.checkpoint(step, None, local)
+        elif self.full_because:
             shared = {key: codec.bytes_of(tensors[key]) for key in sorted(tensors)}
             world.checkpoint(step, (FULL, shared, for_newcomers, self.full_because, runs), local)
         else:
