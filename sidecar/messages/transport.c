@@ -3,32 +3,21 @@
 #include <inttypes.h>
 
 #include "base/memory.h"
+#include "messages/outbox.h"
 #include "net/data/frame_kinds.h"
 
 enum {
-    REQUEST_SIZE = 48,
     ID_INDEX_BITS = 24, /* the rest tell an id from earlier ones with its index */
     FLAG_EVICTED = 1,
     FLAG_NCCL_MARKER = 2,
     OUTCOME_SHIFT = 4, /* the flags above it are an rk_range_outcome */
 };
 
-/* A frame that waits for its link. */
-typedef struct {
-    uint32_t seat;
-    rk_frame frame;
-    rk_probe asked; /* the payload of a probe; a fetch uses only its `pending` */
-    rk_state_request borrowed;
-    rk_span held;
-    rk_span bytes;
-} outgoing;
-
 /* The payload on its way in from one seat. */
 typedef struct {
     bool has_place;
     rk_span place;
-    uint8_t request[REQUEST_SIZE];
-    uint64_t blocked_in_turn; /* the last in which the link to it took no more */
+    uint8_t request[RK_REQUEST_SIZE];
 } peer_state;
 
 struct rk_message_transport {
@@ -56,11 +45,7 @@ struct rk_message_transport {
     size_t state_request_capacity;
     size_t state_request_count;
 
-    outgoing *outbox;
-    size_t outbox_capacity;
-    size_t outbox_count;
-    uint64_t turn;
-
+    rk_outbox outbox;
     rk_buffer scratch;
     peer_state seats[RK_MAX_SEATS];
 };
@@ -71,6 +56,8 @@ rk_message_transport *rk_transport_create(rk_journal *journal, const rk_recovery
     transport->journal = journal;
     transport->recovery = recovery;
     transport->mesh = mesh;
+    transport->outbox.journal = journal;
+    transport->outbox.mesh = mesh;
     return transport;
 }
 
@@ -117,26 +104,30 @@ static void fill(rk_message_transport *transport, const rk_frame *frame, rk_span
     fetch->bytes = bytes;
 }
 
-static void enqueue(rk_message_transport *transport, const outgoing *item) {
-    transport->outbox = rk_grow(transport->outbox, &transport->outbox_capacity,
-                                transport->outbox_count + 1, sizeof *item);
-    transport->outbox[transport->outbox_count++] = *item;
+/* Its payload is what `scratch` holds. */
+static void send_request(rk_message_transport *transport, uint32_t seat, rk_frame frame) {
+    rk_outgoing item = {.seat = seat, .frame = frame};
+    RK_ASSERT(transport->scratch.length == sizeof item.request);
+    memcpy(item.request, transport->scratch.data, sizeof item.request);
+    item.frame.length = sizeof item.request;
+    rk_buffer_clear(&transport->scratch);
+    rk_outbox_add(&transport->outbox, &item);
 }
 
-static void send_answer(rk_message_transport *transport, const outgoing *item) {
+static void send_answer(rk_message_transport *transport, const rk_outgoing *item) {
     if ((int)item->seat == transport->recovery->seat) {
         fill(transport, &item->frame, item->held, item->bytes);
     } else {
-        enqueue(transport, item);
+        rk_outbox_add(&transport->outbox, item);
     }
 }
 
 static void answer(rk_message_transport *transport, const rk_pending_fetch *pending,
                    const rk_message *message) {
-    outgoing item = {.seat = pending->seat,
-                     .frame = {.kind = RK_FRAME_MESSAGE,
-                               .flags = message ? 0 : FLAG_EVICTED,
-                               .position = pending->id}};
+    rk_outgoing item = {.seat = pending->seat,
+                        .frame = {.kind = RK_FRAME_MESSAGE,
+                                  .flags = message ? 0 : FLAG_EVICTED,
+                                  .position = pending->id}};
     if (message) {
         uint64_t skipped = pending->message.number - message->number;
         rk_arena_ref(&transport->journal->arena, message->span);
@@ -268,25 +259,23 @@ void rk_transport_answer_state(rk_message_transport *transport, const rk_state_r
                       .flags = (uint8_t)(outcome << OUTCOME_SHIFT),
                       .position = request->id,
                       .length = bytes.length};
-    send_answer(transport,
-                &(outgoing){.seat = request->seat, .frame = frame, .held = bytes, .bytes = bytes});
+    send_answer(
+        transport,
+        &(rk_outgoing){.seat = request->seat, .frame = frame, .held = bytes, .bytes = bytes});
 }
 
 uint64_t rk_transport_unsent_bytes(const rk_message_transport *transport) {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < transport->outbox_count; i++) {
-        bytes += transport->outbox[i].bytes.length;
-    }
-    return bytes;
+    return rk_outbox_bytes(&transport->outbox);
 }
 
 static void send_state_fetch(rk_message_transport *transport, const rk_fetch *fetch) {
     rk_state_request request = {fetch->range, fetch->position, fetch->id, fetch->seat};
-    rk_frame frame = {.kind = RK_FRAME_BORROW, .position = fetch->id, .length = REQUEST_SIZE};
+    rk_frame frame = {.kind = RK_FRAME_BORROW, .position = fetch->id};
     if ((int)fetch->seat == transport->recovery->seat) {
         keep_state_request(transport, &request);
     } else {
-        enqueue(transport, &(outgoing){.seat = fetch->seat, .frame = frame, .borrowed = request});
+        rk_put_state_request(&transport->scratch, &request);
+        send_request(transport, fetch->seat, frame);
     }
 }
 
@@ -306,9 +295,9 @@ static void send_fetch(rk_message_transport *transport, const rk_fetch *fetch) {
     rk_frame frame = {.kind = RK_FRAME_FETCH,
                       .position = pending.id,
                       .calls = pending.calls,
-                      .length = REQUEST_SIZE,
                       .signature = pending.call};
-    enqueue(transport, &(outgoing){.seat = slot, .frame = frame, .asked.pending = pending});
+    rk_put_probe(&transport->scratch, &(rk_probe){.pending = pending});
+    send_request(transport, slot, frame);
 }
 
 static void keep_probe(rk_message_transport *transport, const rk_probe *probe) {
@@ -324,11 +313,10 @@ void rk_transport_probe(rk_message_transport *transport, const rk_probe *probe) 
         keep_probe(transport, probe);
         return;
     }
-    rk_frame frame = {.kind = RK_FRAME_PROBE,
-                      .position = probe->pending.id,
-                      .length = REQUEST_SIZE,
-                      .signature = probe->pending.call};
-    enqueue(transport, &(outgoing){.seat = slot, .frame = frame, .asked = *probe});
+    rk_frame frame = {
+        .kind = RK_FRAME_PROBE, .position = probe->pending.id, .signature = probe->pending.call};
+    rk_put_probe(&transport->scratch, probe);
+    send_request(transport, slot, frame);
 }
 
 bool rk_transport_take_probe(rk_message_transport *transport, rk_probe *probe) {
@@ -397,10 +385,8 @@ reknit_status rk_fetch_check(const rk_fetch *fetch, rk_error *error) {
 
 void rk_transport_enter_epoch(rk_message_transport *transport) {
     rk_arena *arena = &transport->journal->arena;
-    for (size_t i = 0; i < transport->outbox_count; i++) {
-        rk_arena_unref(arena, &transport->outbox[i].held);
-    }
-    transport->outbox_count = transport->pending_count = transport->probe_count = 0;
+    rk_outbox_clear(&transport->outbox);
+    transport->pending_count = transport->probe_count = 0;
     transport->state_request_count = 0;
     for (size_t seat = 0; seat < RK_MAX_SEATS; seat++) {
         if (transport->seats[seat].has_place) {
@@ -415,98 +401,24 @@ void rk_transport_enter_epoch(rk_message_transport *transport) {
     }
 }
 
-static void put_state_request(rk_buffer *bytes, const rk_state_request *request) {
-    const rk_state_range *range = &request->range;
-    rk_put_u64(bytes, request->position);
-    rk_put_u8(bytes, range->kind);
-    rk_put_u8(bytes, range->compare);
-    rk_put_u16(bytes, range->holder);
-    rk_put_u32(bytes, range->length);
-    rk_put_u64(bytes, range->key);
-    rk_put_u64(bytes, range->size);
-    rk_put_u64(bytes, range->offset);
-    rk_put_u64(bytes, range->checksum);
-}
-
-static void get_state_request(rk_reader *reader, rk_state_request *request) {
-    rk_state_range *range = &request->range;
-    request->position = rk_get_u64(reader);
-    range->kind = rk_get_u8(reader);
-    range->compare = rk_get_u8(reader);
-    range->holder = rk_get_u16(reader);
-    range->length = rk_get_u32(reader);
-    range->key = rk_get_u64(reader);
-    range->size = rk_get_u64(reader);
-    range->offset = rk_get_u64(reader);
-    range->checksum = rk_get_u64(reader);
-}
-
-static const void *payload_of(rk_message_transport *transport, const outgoing *item) {
-    if (item->frame.kind == RK_FRAME_MESSAGE) {
-        return rk_journal_bytes(transport->journal, item->bytes);
-    }
-    const rk_message_id *message = &item->asked.pending.message;
-    rk_buffer *bytes = &transport->scratch;
-    rk_buffer_clear(bytes);
-    if (item->frame.kind == RK_FRAME_BORROW) {
-        put_state_request(bytes, &item->borrowed);
-        return bytes->data;
-    }
-    rk_put_u64(bytes, message->segment);
-    rk_put_u64(bytes, message->stream.channel);
-    rk_put_u32(bytes, message->stream.from);
-    rk_put_u32(bytes, message->stream.to);
-    rk_put_u64(bytes, message->number);
-    rk_put_u64(bytes, item->asked.pending.position);
-    rk_put_u32(bytes, item->asked.origin);
-    rk_put_u32(bytes, item->asked.hops);
-    return bytes->data;
-}
-
 static void receive_request(rk_message_transport *transport, const rk_frame *frame,
                             const uint8_t *payload, uint32_t seat) {
-    rk_reader reader = rk_reader_of(payload, REQUEST_SIZE);
+    rk_reader reader = rk_reader_of(payload, RK_REQUEST_SIZE);
     if (frame->kind == RK_FRAME_BORROW) {
         rk_state_request request = {.id = frame->position, .seat = seat};
-        get_state_request(&reader, &request);
+        rk_get_state_request(&reader, &request);
         keep_state_request(transport, &request);
         return;
     }
-    rk_pending_fetch pending = {
-        .call = frame->signature, .id = frame->position, .seat = seat, .calls = frame->calls};
-    pending.message.segment = rk_get_u64(&reader);
-    pending.message.stream.channel = rk_get_u64(&reader);
-    pending.message.stream.from = rk_get_u32(&reader);
-    pending.message.stream.to = rk_get_u32(&reader);
-    pending.message.number = rk_get_u64(&reader);
-    pending.position = rk_get_u64(&reader);
-    rk_probe probe = {.pending = pending};
-    probe.origin = rk_get_u32(&reader);
-    probe.hops = rk_get_u32(&reader);
+    rk_probe probe = {
+        .pending = {
+            .call = frame->signature, .id = frame->position, .seat = seat, .calls = frame->calls}};
+    rk_get_probe(&reader, &probe);
     if (frame->kind == RK_FRAME_PROBE) {
         keep_probe(transport, &probe);
     } else {
-        receive_fetch(transport, &pending);
+        receive_fetch(transport, &probe.pending);
     }
-}
-
-static void send_frames(rk_message_transport *transport, bool *moved) {
-    size_t kept = 0;
-    transport->turn++;
-    for (size_t i = 0; i < transport->outbox_count; i++) {
-        outgoing *item = &transport->outbox[i];
-        peer_state *peer = &transport->seats[item->seat];
-        if (peer->blocked_in_turn != transport->turn &&
-            rk_mesh_send(transport->mesh, rk_mesh_side_link(transport->mesh, item->seat),
-                         &item->frame, payload_of(transport, item))) {
-            rk_arena_unref(&transport->journal->arena, &item->held);
-            *moved = true;
-        } else {
-            peer->blocked_in_turn = transport->turn;
-            transport->outbox[kept++] = *item;
-        }
-    }
-    transport->outbox_count = kept;
 }
 
 static reknit_status receive_frames(rk_message_transport *transport, uint32_t seat, bool *moved,
@@ -517,7 +429,7 @@ static reknit_status receive_frames(rk_message_transport *transport, uint32_t se
         rk_frame frame = *next;
         bool is_request = (frame.kind == RK_FRAME_FETCH || frame.kind == RK_FRAME_PROBE ||
                            frame.kind == RK_FRAME_BORROW) &&
-                          frame.length == REQUEST_SIZE;
+                          frame.length == RK_REQUEST_SIZE;
         if (!is_request && frame.kind != RK_FRAME_MESSAGE) {
             return RK_FAIL(error, REKNIT_FAILED,
                            "seat %" PRIu32 " sent what was not asked for, which is a bug in Reknit",
@@ -549,6 +461,6 @@ reknit_status rk_transport_drive(rk_message_transport *transport, bool *moved, r
     for (size_t i = 0; i < count; i++) {
         RK_TRY(receive_frames(transport, callers[i], moved, error));
     }
-    send_frames(transport, moved);
+    rk_outbox_send(&transport->outbox, moved);
     return REKNIT_OK;
 }

@@ -60,7 +60,7 @@ const uint32_t *rk_mesh_side_callers(const rk_mesh *mesh, size_t *count);
  * be NULL. */
 int rk_mesh_broken(const rk_mesh *mesh, rk_error *why);
 
-/* True once the kernel has all of the frame. Until then, repeat it with the same arguments. */
+/* True once the kernel has all of the frame. Until then, repeat it with the same contents. */
 bool rk_mesh_send(rk_mesh *mesh, uint32_t to, const rk_frame *frame, const void *payload);
 
 /* The same, for a payload that a plain link may send with sendfile: see rk_payload. */
@@ -69,5 +69,5 @@ bool rk_mesh_send_zero_copy(rk_mesh *mesh, uint32_t to, const rk_frame *frame, r
 /* The next frame from a peer, or NULL until its header is whole. It stays next until received. */
 const rk_frame *rk_mesh_peek(rk_mesh *mesh, uint32_t from);
 
-/* True once the peeked frame's payload is whole. Until then, repeat it with the same arguments. */
+/* True once the peeked frame's payload is whole. Until then, repeat it with the same contents. */
 bool rk_mesh_receive(rk_mesh *mesh, uint32_t from, void *payload);
