@@ -288,11 +288,19 @@ static void show_partial_result(rk_engine *engine) {
     }
 }
 
+/* Over TCP or by NCCL, it ends in the same journal. NCCL's may also start over. */
 static reknit_status drive_world_call(rk_engine *engine, bool *moved, rk_error *error) {
+    const rk_recovery *recovery = &engine->recovery;
     const rk_entry *entry = &engine->call.entry;
-    RK_TRY(rk_world_call_drive(&engine->call, moved, error));
-    if (engine->recovery.in_flight) {
+    uint64_t done = recovery->held.done;
+    bool over_tcp = recovery->in_flight;
+    RK_TRY(over_tcp ? rk_world_call_drive(&engine->call, moved, error)
+                    : rk_coordinator_drive(&engine->coordinator, moved, error));
+    if (recovery->in_flight) {
         show_partial_result(engine);
+        return REKNIT_OK;
+    }
+    if (!over_tcp && recovery->held.done == done) {
         return REKNIT_OK;
     }
     rk_local_ranks_release_caller(&engine->ranks);
@@ -300,16 +308,6 @@ static reknit_status drive_world_call(rk_engine *engine, bool *moved, rk_error *
     rk_pause_timer_end(&engine->pause, engine->events, engine->journal.committed.step);
     if (entry->signature.kind == RK_CALL_CHECKPOINT) {
         after_checkpoint(engine, entry->flags);
-    }
-    return REKNIT_OK;
-}
-
-static reknit_status drive_nccl_call(rk_engine *engine, bool *moved, rk_error *error) {
-    uint64_t done = engine->recovery.held.done;
-    RK_TRY(rk_coordinator_drive(&engine->coordinator, moved, error));
-    if (engine->recovery.held.done > done) {
-        rk_status_time_call(&engine->status, engine->dispatcher.timing.call_began_us);
-        rk_pause_timer_end(&engine->pause, engine->events, engine->journal.committed.step);
     }
     return REKNIT_OK;
 }
@@ -333,7 +331,7 @@ static bool move_data(rk_engine *engine) {
     }
     if (status == REKNIT_OK && rk_local_ranks_are_in_call(&engine->ranks) &&
         !recovery->held.diverged) {
-        status = (recovery->in_flight ? drive_world_call : drive_nccl_call)(engine, &moved, &error);
+        status = drive_world_call(engine, &moved, &error);
     }
     if (status != REKNIT_OK) {
         rk_local_ranks_fail(&engine->ranks, status, &error);
