@@ -27,7 +27,7 @@ void rk_client_auth_close(rk_client_auth *auth) {
     auth->authorities = NULL;
 }
 
-/* The connection keeps the verdict, so that a refusal can give its cause over HTTP. */
+/* The connection keeps the result, so that a refusal can give its cause over HTTP. */
 static int verify_later(int valid, X509_STORE_CTX *chain) {
     (void)valid;
     (void)chain;
@@ -66,11 +66,11 @@ reknit_status rk_client_auth_check(const rk_client_auth *auth, const SSL *connec
                        "Reknit's webhook wants a client certificate, and got none; the API server "
                        "takes its own from --admission-control-config-file");
     }
-    long verdict = SSL_get_verify_result(connection);
-    if (verdict != X509_V_OK) {
+    long result = SSL_get_verify_result(connection);
+    if (result != X509_V_OK) {
         return RK_FAIL(error, REKNIT_INVALID,
                        "Reknit's webhook does not trust the client certificate: %s",
-                       X509_verify_cert_error_string(verdict));
+                       X509_verify_cert_error_string(result));
     }
     if (auth->common_name && !is_named(certificate, auth->common_name)) {
         return RK_FAIL(error, REKNIT_INVALID,

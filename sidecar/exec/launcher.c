@@ -65,8 +65,8 @@ typedef struct {
     int64_t replies_end_at; /* once stopping */
     bool cut_short;         /* a trainer was stopped, and has no result */
     bool dismissed;         /* a trainer may not go on, so the worker cannot */
-    int64_t prod_at;        /* when the rest of a dismissed worker get their next signal */
-    int prod_with;
+    int64_t signal_at;      /* when the rest of a dismissed worker get their next signal */
+    int next_signal;
     int exit_code;  /* the first result that is not 0 */
     pid_t delegate; /* the reknit-exec that has taken over from this one, or 0 */
     rk_error said;
@@ -236,7 +236,7 @@ static void settle(launcher *self, trainer *one, int code, bool finished) {
     self->exit_code = self->exit_code ? self->exit_code : code;
     if (!finished && !self->dismissed) {
         self->dismissed = true;
-        self->prod_at = rk_now_ms() + GRACE_MS;
+        self->signal_at = rk_now_ms() + GRACE_MS;
     }
 }
 
@@ -317,15 +317,15 @@ static int64_t advance(launcher *self, trainer *one) {
 
 /* Returns false once every trainer is done. */
 static bool advance_all(launcher *self, int64_t *wake_at) {
-    if (rk_now_ms() >= self->prod_at) {
-        signal_trainers(self, self->prod_with);
-        self->prod_with = SIGKILL;
-        self->prod_at = rk_now_ms() + GRACE_MS;
+    if (rk_now_ms() >= self->signal_at) {
+        signal_trainers(self, self->next_signal);
+        self->next_signal = SIGKILL;
+        self->signal_at = rk_now_ms() + GRACE_MS;
     }
     bool was_dismissed = self->dismissed;
     bool busy = false;
     keep_watch(self);
-    *wake_at = RK_MIN(RK_MIN(self->prod_at, self->notice_ends_at),
+    *wake_at = RK_MIN(RK_MIN(self->signal_at, self->notice_ends_at),
                       self->watch < 0 ? self->watch_at : NEVER);
     for (trainer *one = self->trainers; one < self->end; one++) {
         int64_t due_at = advance(self, one);
@@ -426,8 +426,8 @@ int rk_launcher_run(const rk_launch *launch) {
                      .watch = -1,
                      .notice_ends_at = NEVER,
                      .replies_end_at = NEVER,
-                     .prod_at = NEVER,
-                     .prod_with = SIGTERM};
+                     .signal_at = NEVER,
+                     .next_signal = SIGTERM};
     self.end = self.trainers + launch->processes;
     for (uint32_t rank = 0; rank < launch->processes; rank++) {
         self.trainers[rank].rank = rank;

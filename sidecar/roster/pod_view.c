@@ -7,8 +7,8 @@
 void rk_pod_view_free(rk_pod_view *view) {
     rk_pod_set_free(&view->pods);
     rk_pod_set_free(&view->reported);
-    cJSON_Delete(view->doomed);
-    view->doomed = NULL;
+    cJSON_Delete(view->terminating);
+    view->terminating = NULL;
 }
 
 static bool is_disruption_target(const cJSON *pod) {
@@ -51,7 +51,8 @@ static void report(rk_pod_view *view, bool even_if_same) {
     rk_pod_set_copy(&joined, &view->pods);
     for (size_t i = 0; i < joined.count; i++) {
         rk_notice *notice = &joined.items[i].pod.notice;
-        const char *key = cJSON_GetStringValue(rk_json_member(view->doomed, joined.items[i].node));
+        const char *key =
+            cJSON_GetStringValue(rk_json_member(view->terminating, joined.items[i].node));
         if (key && !rk_notice_given(notice)) {
             snprintf(notice->source, sizeof notice->source, "taint:%s", key);
         }
@@ -85,8 +86,8 @@ void rk_pod_view_change(rk_pod_view *view, rk_kube_change change, const cJSON *p
 }
 
 void rk_pod_view_spec(rk_pod_view *view, const cJSON *spec) {
-    const cJSON *doomed = rk_json_member(spec, "doomedNodes");
-    cJSON_Delete(view->doomed);
-    view->doomed = cJSON_IsObject(doomed) ? rk_json_copy(doomed) : NULL;
+    const cJSON *nodes = rk_json_member(spec, "doomedNodes");
+    cJSON_Delete(view->terminating);
+    view->terminating = cJSON_IsObject(nodes) ? rk_json_copy(nodes) : NULL;
     report(view, false);
 }

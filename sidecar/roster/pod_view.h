@@ -9,8 +9,8 @@ typedef struct {
     rk_pods_handler *handler;
     void *context;
     bool listed;
-    rk_pod_set pods; /* with the notices that a pod's own object gives */
-    cJSON *doomed;   /* the Ring's spec.doomedNodes: a taint's key for each node's name */
+    rk_pod_set pods;    /* with the notices that a pod's own object gives */
+    cJSON *terminating; /* the Ring's spec.doomedNodes: a taint's key for each node's name */
     rk_pod_set reported;
 } rk_pod_view;
 

@@ -1,7 +1,7 @@
 # The programs that the tests in hardening/ run.
-HOSTILE_PROGRAMS := $(BUILD)/tests/scribbler $(BUILD)/tests/webhook
+HOSTILE_PROGRAMS := $(BUILD)/tests/corrupting_trainer $(BUILD)/tests/webhook
 
-$(BUILD)/tests/scribbler: $(call objects,tests/trainers/c/scribbler.c)
+$(BUILD)/tests/corrupting_trainer: $(call objects,tests/trainers/c/corrupting_trainer.c)
 $(BUILD)/tests/webhook: $(call objects,tests/support/webhook.c tests/unit/operator/fixed_ring.c \
 	$(filter-out %/main.c,$(OPERATOR_SOURCES)))
 $(HOSTILE_PROGRAMS): $(CORE)

@@ -21,7 +21,7 @@ typedef struct {
     const char *fault;  /* NULL for any */
     uint32_t timeouts;  /* that it lets pass after the moment */
     uint32_t countdown; /* 0 once it has fired */
-} ambush;
+} trigger;
 
 static bool any_job(void) {
     return sim_job.scenario >= SIM_MILD;
@@ -77,8 +77,8 @@ static bool rough_job(void) {
 static const struct {
     bool (*suits)(void);
     uint32_t odds;
-    ambush ambushes[2];
-} set_pieces[] = {
+    trigger triggers[2];
+} fault_pairs[] = {
     {job_with_a_spare,
      2,
      {{SIM_AT_RESULT, "node tainted", 0, 0}, {SIM_AT_PARTING, "ring deleted", 0, 0}}},
@@ -116,7 +116,7 @@ static const struct {
 };
 
 static struct {
-    ambush ambushes[MOST_FAULTS + 2];
+    trigger triggers[MOST_FAULTS + 2];
     bool with_notices;
     bool in_outage;
     /* These keep a mild scenario mild. */
@@ -281,9 +281,9 @@ static void deliver(const sim_fault *fault, sim_process *victim, int64_t duratio
     fault->inject(victim, duration);
 }
 
-/* The event's number counts from 1 to its ambush, if it has one. */
+/* The event's number counts from 1 to its trigger, if it has one. */
 static void inject(const sim_event *event) {
-    const char *name = event->number ? faults.ambushes[event->number - 1].fault : NULL;
+    const char *name = event->number ? faults.triggers[event->number - 1].fault : NULL;
     bool notice = sim_job.scenario == SIM_PLANNED || (faults.with_notices && sim_one_in(2));
     for (int attempt = 0; attempt < 4 && !rk_roster_ended(sim_store_roster()); attempt++) {
         const sim_fault *fault = name ? sim_fault_named(name) : sim_fault_draw(notice);
@@ -336,33 +336,33 @@ void sim_faults_moment(sim_process *process, sim_moment moment) {
     if (sim_job.scenario == SIM_OUTAGE) {
         keep_outage(process, moment);
     }
-    for (size_t i = 0; i < RK_COUNT(faults.ambushes); i++) {
-        if (faults.ambushes[i].moment != moment || faults.ambushes[i].countdown == 0) {
+    for (size_t i = 0; i < RK_COUNT(faults.triggers); i++) {
+        if (faults.triggers[i].moment != moment || faults.triggers[i].countdown == 0) {
             continue;
         }
-        faults.ambushes[i].countdown--;
-        if (faults.ambushes[i].countdown == 0) {
-            sim_after(sim_delay(3, 30) + faults.ambushes[i].timeouts * sim_job.timeout,
+        faults.triggers[i].countdown--;
+        if (faults.triggers[i].countdown == 0) {
+            sim_after(sim_delay(3, 30) + faults.triggers[i].timeouts * sim_job.timeout,
                       (sim_event){.run = inject, .item = process, .number = i + 1});
         }
     }
 }
 
-static void lay_ambush(ambush *laid, ambush planned) {
+static void arm_trigger(trigger *armed, trigger planned) {
     sim_moment moment = planned.moment;
     uint32_t rounds = moment == SIM_AT_ROLLBACK ? 1 : 1 + sim_below(3);
     uint32_t most = moment == SIM_AT_PARTING    ? 1
                     : moment == SIM_AT_NEW_ROLE ? 4
                                                 : sim_job.workers * rounds;
-    *laid = planned;
-    laid->countdown = 1 + sim_below(most);
+    *armed = planned;
+    armed->countdown = 1 + sim_below(most);
 }
 
-static bool lay_set_piece(void) {
-    for (size_t i = 0; i < RK_COUNT(set_pieces); i++) {
-        if (set_pieces[i].suits() && sim_one_in(set_pieces[i].odds)) {
-            lay_ambush(&faults.ambushes[MOST_FAULTS], set_pieces[i].ambushes[0]);
-            lay_ambush(&faults.ambushes[MOST_FAULTS + 1], set_pieces[i].ambushes[1]);
+static bool arm_fault_pair(void) {
+    for (size_t i = 0; i < RK_COUNT(fault_pairs); i++) {
+        if (fault_pairs[i].suits() && sim_one_in(fault_pairs[i].odds)) {
+            arm_trigger(&faults.triggers[MOST_FAULTS], fault_pairs[i].triggers[0]);
+            arm_trigger(&faults.triggers[MOST_FAULTS + 1], fault_pairs[i].triggers[1]);
             return true;
         }
     }
@@ -376,13 +376,14 @@ void sim_faults_begin(void) {
     uint32_t most = sim_job.scenario == SIM_PLANNED ? 3 : MOST_FAULTS;
     uint32_t count = sim_job.scenario == SIM_OUTAGE ? 0 : 1 + sim_below(most);
     int64_t span = 2 * sim_job.timeout + sim_job.call_count * sim_job.compute_ms;
-    if (lay_set_piece() && sim_one_in(3)) {
+    if (arm_fault_pair() && sim_one_in(3)) {
         count = 0; /* so that nothing spoils it */
     }
     int64_t time = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (sim_one_in(2)) {
-            lay_ambush(&faults.ambushes[i], (ambush){.moment = (sim_moment)sim_below(SIM_MOMENTS)});
+            arm_trigger(&faults.triggers[i],
+                        (trigger){.moment = (sim_moment)sim_below(SIM_MOMENTS)});
         } else {
             /* Half come on the heels of the one before. */
             time =

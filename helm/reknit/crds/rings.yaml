@@ -36,7 +36,7 @@ spec:
           required: [spec]
           properties:
             spec:
-              description: What the job's first pod fixed for all the others, and the doomed nodes.
+              description: What the job's first pod fixed for all the others, and the nodes that are terminating.
               type: object
               required: [workers]
               x-kubernetes-validations:

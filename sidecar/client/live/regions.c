@@ -111,7 +111,7 @@ static void lay_out(rk_regions *regions, uint64_t processes) {
     place_in_image(regions, REKNIT_REGION_FROZEN);
 }
 
-static reknit_status refuse_twin(const reknit_region *given, uint64_t key, rk_error *error) {
+static reknit_status refuse_same_name(const reknit_region *given, uint64_t key, rk_error *error) {
     while (rk_checksum_bytes(0, given->name, strlen(given->name)) != key) {
         given++;
     }
@@ -136,7 +136,7 @@ reknit_status rk_regions_read(const reknit_region *given, size_t count, rk_regio
     qsort(regions->items, count, sizeof *regions->items, compare_keys);
     for (size_t i = 1; i < count; i++) {
         if (regions->items[i].key == regions->items[i - 1].key) {
-            return refuse_twin(given, regions->items[i].key, error);
+            return refuse_same_name(given, regions->items[i].key, error);
         }
     }
     lay_out(regions, (uint64_t)owner.processes);

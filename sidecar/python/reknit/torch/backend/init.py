@@ -29,7 +29,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> core.World:
 
     torch.distributed.destroy_process_group() finalizes, and so does an exit with code 0.
     """
-    _check_surroundings()
+    _check_environment()
     releases.check()
     # DDP and the optimizers import it, which takes seconds that a spare can spend before it waits.
     importlib.import_module("torch._dynamo")
@@ -94,7 +94,7 @@ def _register_backend(context: Context) -> None:
     distributed_c10d._new_process_group_helper = make_ours  # type: ignore[assignment]
 
 
-def _check_surroundings() -> None:
+def _check_environment() -> None:
     if dist.is_torchelastic_launched() and "REKNIT_STAND_INS" not in os.environ:
         raise UsageError(
             "this script runs under torchrun, but Reknit could not take the launcher's place: if "

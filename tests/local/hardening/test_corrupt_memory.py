@@ -17,12 +17,12 @@ from support.steering import RESTART, result_of
 QUEUE_BYTES = 192 * 1024
 QUEUE_SLOTS = 256
 FINISHED = 6  # REKNIT_FINISHED
-SCRIBBLER = BUILD / "tests" / "scribbler"
+CORRUPTING_TRAINER = BUILD / "tests" / "corrupting_trainer"
 
 
 @functools.cache
 def layout():
-    lines = subprocess.check_output([SCRIBBLER], text=True).splitlines()
+    lines = subprocess.check_output([CORRUPTING_TRAINER], text=True).splitlines()
     return {name: (int(offset), int(stride)) for name, offset, stride in map(str.split, lines)}
 
 
@@ -156,10 +156,10 @@ def test_counters_and_flags_that_are_moved_cost_at_most_a_restart(training):
     ("way", "complaint"),
     [("counter", "calls"), ("files", "not where it should be"), ("bells", "not where it should")],
 )
-def test_only_the_scribbler_restarts(training, tmp_path, way, complaint):
+def test_only_the_corrupting_trainer_restarts(training, tmp_path, way, complaint):
     run = training(2)
     plain = run.controls.command
-    wrapper = [SCRIBBLER, tmp_path / "order", way]
+    wrapper = [CORRUPTING_TRAINER, tmp_path / "order", way]
     run.controls.command = lambda **arguments: wrapper + plain(**arguments)
     job = run.start_held_at("step-4")
     (tmp_path / "order.worker-1").write_text(job.roster().get("environment", ""))

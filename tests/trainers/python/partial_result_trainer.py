@@ -1,4 +1,4 @@
-"""The trainer of test_preview.py. Rank 0 kills the last worker once its result begins to arrive.
+"""Rank 0 kills the last worker once its result begins to arrive.
 
 Should the call end first, the victim comes back at a checkpoint, and it is tried again.
 """
