@@ -215,7 +215,7 @@ def test_a_trainer_that_ignores_sigterm_is_killed(start_job):
 def test_the_temporary_directory_is_private_and_removed(tmp_path):
     script = 'stat -c mode=%a "$REKNIT_DIR/.."'
     answer = reknit("run", "-n", 1, "sh", "-c", script, env={**os.environ, "TMPDIR": str(tmp_path)})
-    assert answer.stdout == "mode=700\n"
+    assert set(answer.stdout.split()) == {"mode=700"}  # it is run again, as it never joins
     assert str(tmp_path) in answer.stderr
     assert not list(tmp_path.iterdir())
 
