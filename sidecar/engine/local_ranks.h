@@ -42,7 +42,6 @@ typedef struct {
     rk_restart_policy restarts;
     rk_session *caller; /* whose input the call in flight reads; it may outlive its trainer */
     bool setup_failed;  /* the worker failed as an understudy, which is not the job's failure */
-    bool own_backend;   /* the trainers' collectives do not pass through Reknit */
     bool level_announced;
 } rk_local_ranks;
 

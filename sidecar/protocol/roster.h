@@ -73,7 +73,7 @@ typedef struct {
 typedef struct {
     uint64_t generation;
     uint64_t epoch;
-    bool from_disk;
+    bool from_disk; /* or, with nothing `to` return to or `inherited`, from no state at all */
     bool new_setup; /* the trainers run their set-up live again, and its old results are dropped */
     rk_saved_id to; /* in memory, only the position and step count */
     uint64_t furthest; /* the highest position that the job has rolled back to */
@@ -84,6 +84,10 @@ typedef struct {
      * position 0. */
     rk_saved_id inherited;
 } rk_rollback;
+
+static inline bool rk_rollback_starts_over(const rk_rollback *rollback) {
+    return rollback->from_disk && rollback->to.position == 0 && rollback->inherited.position == 0;
+}
 
 /* What has gone wrong since the job last got further. */
 typedef struct {
@@ -130,6 +134,7 @@ typedef struct {
     uint32_t minority;        /* not 0: the leader hears only this many members, at most half */
     uint64_t disturbed_epoch; /* the newest that changed more than the hand-over seats */
     bool held_on_disk;        /* every member wrote its files of the checkpoint of the last hold */
+    bool own_backend;         /* the script resumes from its own files, so no state need be left */
     rk_policy policy;
     rk_rollback rollback;
     rk_setbacks setbacks;

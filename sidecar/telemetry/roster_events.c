@@ -20,7 +20,14 @@ static void emit_formation(rk_events *events, uint64_t own, const rk_roster *ros
 static void emit_generation(rk_events *events, const rk_roster *roster) {
     const rk_rollback *rollback = &roster->rollback;
     uint64_t step = rollback->to.step;
-    if (rollback->epoch > 1) {
+    if (rk_rollback_starts_over(rollback)) {
+        rk_emit(events, RK_WARN, "rolled_back",
+                RK_FIELDS(RK_NUMBER("step", step), RK_TEXT("from", "script"),
+                          RK_NUMBER("generation", rollback->generation),
+                          RK_NUMBER("epoch", rollback->epoch)),
+                "Every trainer starts again, from the script's own files, because %s.",
+                roster->reason);
+    } else if (rollback->epoch > 1) {
         const char *from = rollback->from_disk ? "disk" : "memory";
         rk_stats_count(rollback->from_disk ? RK_RECOVERY_ROLLBACK_DISK
                                            : RK_RECOVERY_ROLLBACK_MEMORY);

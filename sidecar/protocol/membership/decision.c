@@ -58,6 +58,16 @@ static void update_figures(rk_member *member) {
     }
 }
 
+static bool any_has_own_backend(const rk_member *member) {
+    for (size_t i = 0; i < member->peers.count; i++) {
+        const rk_peer *peer = member->peers.all[i];
+        if (peer->seat != RK_NO_SLOT && peer->last.status.own_backend) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool seats_differ(const rk_roster *a, const rk_roster *b) {
     for (uint32_t seat = 0; seat < rk_roster_seats(a); seat++) {
         if (a->slots[seat].member.incarnation != b->slots[seat].member.incarnation) {
@@ -184,6 +194,7 @@ bool rk_decide(rk_member *member) {
     }
     rk_roster_copy(next, roster);
     update_figures(member);
+    next->own_backend |= any_has_own_backend(member);
     rk_forget_old_setbacks(member);
     if (rk_decide_end(member, count)) {
         return true;
@@ -207,7 +218,7 @@ bool rk_decide(rk_member *member) {
     }
     bool figures_differ = next->step != roster->step || next->spares != roster->spares ||
                           strcmp(next->stalled.text, roster->stalled.text) != 0;
-    return next->minority != roster->minority ||
+    return next->minority != roster->minority || next->own_backend != roster->own_backend ||
            next->setbacks.crash_loops > roster->setbacks.crash_loops ||
            (next->setbacks.crash_loops > 0 && next->setbacks.call != roster->setbacks.call) ||
            (figures_differ &&

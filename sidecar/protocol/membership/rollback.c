@@ -152,6 +152,16 @@ static const char *why_no_plan(const rk_member *member) {
     return diverged ? diverged->last.status.reason : member->leadership.plan_error.text;
 }
 
+/* A script on its own backend resumes from its own files. Each time has cost a pod, so that the
+ * workload's controller sets the limit. */
+static bool start_over(rk_member *member) {
+    if (member->view.roster.phase != RK_PHASE_RUNNING) {
+        return false;
+    }
+    begin_generation(member, (rk_rollback){.from_disk = true}, member->leadership.plan_error.text);
+    return true;
+}
+
 static bool roll_back_from_disk(rk_member *member) {
     const rk_plan *plan = &member->leadership.plan;
     bool lacks_image = plan->boundary && plan->checkpoint == 0;
@@ -244,7 +254,7 @@ bool rk_roll_back_or_fail(rk_member *member) {
     case RK_PLAN_ROLL_BACK:
         return whole && roll_back_in_memory(member);
     case RK_PLAN_LOST:
-        return roll_back_from_disk(member);
+        return member->view.roster.own_backend ? start_over(member) : roll_back_from_disk(member);
     default:
         return rk_end_job(member, REKNIT_FAILED, leadership->plan_error.text);
     }

@@ -211,7 +211,7 @@ static rk_plan_outcome plan_without_history(const rk_roster *roster, rk_plan *pl
         rk_error_set(why, "every worker that had the job's state was lost");
         return RK_PLAN_LOST;
     }
-    plan->from_disk = true;
+    plan->from_disk = !rk_rollback_starts_over(&roster->rollback);
     plan->checkpoint = plan->cut = roster->rollback.to.position;
     plan->active = rk_roster_active(roster);
     plan->epoch = roster->epoch;
