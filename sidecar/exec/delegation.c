@@ -1,37 +1,15 @@
 #include "exec/delegation.h"
 
 #include <limits.h>
-#include <regex.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/buffer.h"
 #include "base/log.h"
 #include "cli/notice.h"
 #include "cli/process.h"
 
 #define PID_VARIABLE "REKNIT_EXEC_PID"
-
-bool rk_names_launcher(char *const *command) {
-    static const char launchers[] =
-        "[[:space:]/;&|(\"'](torchrun|torch\\.distributed\\.(run|launch)|"
-        "accelerate([[:space:]]+|-|\\.commands\\.)launch)[[:space:]\"']";
-    rk_buffer line = {0};
-    for (; *command; command++) {
-        rk_put_bytes(&line, " ", 1);
-        rk_put_bytes(&line, *command, strlen(*command));
-    }
-    regex_t pattern;
-    bool found = false;
-    if (regcomp(&pattern, launchers, REG_EXTENDED | REG_NOSUB) == 0) {
-        found = regexec(&pattern, rk_buffer_text(&line), 0, NULL, 0) == 0;
-        regfree(&pattern);
-    }
-    rk_buffer_free(&line);
-    return found;
-}
 
 void rk_delegation_offer(uint32_t copies) {
     char program[PATH_MAX];

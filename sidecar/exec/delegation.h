@@ -15,9 +15,6 @@ enum {
     RK_DELEGATE_BEGINS = -1
 };
 
-/* Whether a word of the command, or of a shell's script in it, names a launcher. */
-bool rk_names_launcher(char *const *command);
-
 /* Tells a launcher in the command how to reach this process. */
 void rk_delegation_offer(uint32_t copies);
 

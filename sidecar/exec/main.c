@@ -13,6 +13,7 @@
 #include "cli/notice.h"
 #include "cli/process.h"
 #include "config/values.h"
+#include "exec/command.h"
 #include "exec/delegation.h"
 #include "exec/launcher.h"
 
@@ -79,6 +80,7 @@ static int run_command(rk_launch *launch) {
         launch->processes = 1;
         /* For `--node-rank $RANK`. Any pod may become rank 0, so each prepares as that one does. */
         setenv("RANK", "0", 0);
+        setenv("REKNIT_HAS_LAUNCHER", "1", 1);
     }
     rk_delegation_offer(launch->processes);
     return rk_launcher_run(launch);

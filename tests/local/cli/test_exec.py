@@ -130,3 +130,24 @@ def test_as_pid_1_it_reaps_orphans(story):
     os.kill(orphan, signal.SIGKILL)
     poll_until(lambda: not os.path.exists(f"/proc/{orphan}"), "the orphan to be reaped")
     assert procfs.is_alive(init)
+
+
+@pytest.mark.parametrize(
+    ("line", "copies"),
+    [
+        ("true || torchrun train.py", 1),
+        ("true || CUDA_VISIBLE_DEVICES=0 deepspeed train.py", 1),
+        ("true || bash {inner}", 1),
+        ("  # torchrun train.py", 2),
+        ("true || pip install deepspeed x; true --strategy deepspeed x", 2),
+        ('[ "$REKNIT_DIR" ] || torchrun train.py', 2),
+    ],
+)
+def test_a_shell_script_with_a_launcher_runs_once(start_job, tmp_path, line, copies):
+    inner, outer = tmp_path / "inner", tmp_path / "train.sh"
+    inner.write_text("#!/usr/bin/env bash\naccelerate launch train.py\n")
+    report = 'echo "copies $REKNIT_EXEC_COPIES"; sleep 600'
+    outer.write_text(f"{line.format(inner=inner)}\n{report}\n")
+    job = start_job(1, ["bash", outer], processes=2)
+    job.wait_for_text("copies")
+    assert f"copies {copies}" in job.lines

@@ -1,10 +1,11 @@
 """What sitecustomize.py calls."""
 
+import os
 from collections.abc import Callable
 from types import ModuleType
 
 from ..integrations import HOOKS
-from . import ending, launchers, own_backend, variables
+from . import ending, launchers, own_backend, spawning, variables
 
 Hook = Callable[[ModuleType], None]
 
@@ -16,9 +17,12 @@ def start() -> list[tuple[str, Hook]]:
     variables.join_when_rank_is_read(launched)
     if launched:
         ending.finalize_at_exit()
+    elif "REKNIT_HAS_LAUNCHER" not in os.environ:  # or else this process only prepares
+        spawning.watch_for_ranks()
     return [
         ("torch", own_backend.replace_rendezvous),
         ("torch.distributed.launcher.api", launchers.replace_torchrun),
         ("accelerate.utils.launch", launchers.replace_accelerate),
+        ("deepspeed.launcher.runner", launchers.replace_deepspeed),
         *HOOKS.items(),
     ]

@@ -1,4 +1,4 @@
-"""Puts reknit-exec in the place of torchrun or `accelerate launch`, once that has its flags."""
+"""Puts reknit-exec in the place of a launcher, such as torchrun, once that has its flags."""
 
 import os
 import re
@@ -42,14 +42,18 @@ def _counts_devices() -> bool:
     return not (flag[1] if flag else os.environ.get("PET_NPROC_PER_NODE", "1")).isdigit()
 
 
-def _check_shape(config: Any) -> None:
-    workers, processes = variables.shape()
-    if config.nproc_per_node != processes and not _counts_devices():
+def _check_processes(wanted: int, flag: str) -> None:
+    if wanted != (processes := variables.shape()[1]):
         reports.fail_job(
-            f"the launcher asks for {config.nproc_per_node} processes in each pod, but the job has "
-            f"{processes}: make --nproc-per-node and reknit.dev/processes (or `reknit run "
-            "--processes`) agree"
+            f"the launcher asks for {wanted} processes in each pod, but the job has {processes}: "
+            f"make {flag} and reknit.dev/processes (or `reknit run --processes`) agree"
         )
+
+
+def _check_shape(config: Any) -> None:
+    workers = variables.shape()[0]
+    if not _counts_devices():
+        _check_processes(config.nproc_per_node, "--nproc-per-node")
     # No error, as a workload's controller counts the spares too.
     if not config.min_nodes <= workers <= config.max_nodes:
         print(f"reknit: ignoring --nnodes, as the job has {workers} workers", file=sys.stderr)
@@ -80,3 +84,29 @@ def replace_accelerate(launch: ModuleType) -> None:
     """For its one process on the CPU or one GPU. For several, it calls torchrun."""
     prepare = launch.prepare_simple_launcher_cmd_env
     vars(launch)["prepare_simple_launcher_cmd_env"] = lambda flags: _become(*prepare(flags))
+
+
+def replace_deepspeed(runner: ModuleType) -> None:
+    def main(words: Sequence[str] | None = None) -> None:
+        flags = runner.parse_args(words)
+        environment = {**os.environ, "LOCAL_SIZE": str(variables.shape()[1])}
+        if len(runner.fetch_hostfile(flags.hostfile) or ()) > 1 and not flags.no_ssh:
+            reports.fail_job(
+                "deepspeed would start the other pods' ranks over ssh: run it in every pod, with "
+                "--no_ssh or with no hostfile"
+            )
+        if chosen := re.fullmatch(r"localhost:([\d,]+)", flags.include):
+            environment["CUDA_VISIBLE_DEVICES"] = chosen[1]
+            _check_processes(len(chosen[1].split(",")), "--include")
+        elif flags.include or flags.exclude or flags.autotuning:
+            reports.fail_job(
+                "deepspeed's --exclude and --autotuning are not served, nor is --include for "
+                "other hosts than localhost: leave them out"
+            )
+        elif flags.num_gpus > 0:
+            _check_processes(flags.num_gpus, "--num_gpus")
+        python = [] if flags.no_python else [sys.executable, "-u", *["-m"] * flags.module]
+        rank = [] if flags.no_local_rank else [f"--local_rank={_LOCAL_RANK}"]
+        _become([*python, flags.user_script, *rank, *flags.user_args], environment)
+
+    vars(runner)["main"] = main

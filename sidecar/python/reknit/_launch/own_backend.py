@@ -12,7 +12,7 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
@@ -36,7 +36,7 @@ def replace_rendezvous(torch: ModuleType) -> None:
 
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Any:
         workers, processes = variables.shape()
-        serves_itself = core._current and core._joined_early is None
+        serves_itself = core._current and (core._joined_early is None or variables.has_spawned)
         is_private = world_size == 1 < workers * processes
         if serves_itself or is_private or not variables.may_join():
             return stock(url, rank, world_size, **options)
@@ -56,25 +56,37 @@ def replace_rendezvous(torch: ModuleType) -> None:
     c10d.rendezvous = rendezvous
 
 
-def _caller() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("reknit.", "torch.")):
+def caller() -> str:
+    frame, libraries = sys._getframe(), ("reknit.", "torch.", "multiprocessing.")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(libraries):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 @functools.cache
 def _open_store(dist: ModuleType, world: core.World) -> Any:
-    reason = f"{_caller()} calls init_process_group, which makes a backend of its own"
+    servers = []
+
+    def listen(host: str) -> int:
+        servers.append(dist.TCPStore(host, 0, is_master=True, wait_for_workers=False))
+        return int(servers[0].port)
+
+    reason = f"{caller()} calls init_process_group, which makes a backend of its own"
+    host, port = meet_all_ranks(world, reason, listen)
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    return servers[0] if servers else dist.TCPStore(host, port)
+
+
+def meet_all_ranks(
+    world: core.World, reason: str, listen: Callable[[str], int] = lambda _: 0
+) -> tuple[str, int]:
+    """Returns rank 0's host, and the port that `listen` has opened there."""
     if world._elastic:
         reports.fail_job(f"min-workers needs Reknit's backend, but {reason}")
     ending.finalize_at_exit()
     before = world.load_checkpoint()
     host, pod = reports.send(reports.OWN_BACKEND, reason).split()
-    server = None
-    if world.rank == 0:
-        server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
-    own = {"host": host, "port": server.port if server else 0, "pod": pod}
+    own = {"host": host, "port": listen(host) if world.rank == 0 else 0, "pod": pod}
     ranks = _gather(world, own)
 
     pods = [each["pod"] for each in ranks]
@@ -84,12 +96,8 @@ def _open_store(dist: ModuleType, world: core.World) -> Any:
         reports.fail_job(f"the script has crashed {crashes} times: see the trainers' logs")
     world.checkpoint(before.step + 1, {"pods": pods, "crashes": crashes})
     _gather(world, {})
-
-    host, port = ranks[0]["host"], ranks[0]["port"]
-    os.environ.update(
-        MASTER_ADDR=host, MASTER_PORT=str(port), TORCHELASTIC_RESTART_COUNT=str(before.step)
-    )
-    return server or dist.TCPStore(host, port)
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(before.step)
+    return ranks[0]["host"], ranks[0]["port"]
 
 
 def _gather(world: core.World, record: dict[str, Any]) -> list[dict[str, Any]]:

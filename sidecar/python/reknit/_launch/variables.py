@@ -13,6 +13,7 @@ from typing import Any
 from .._core import world as core
 
 RANKS = ("RANK", "GROUP_RANK", "ROLE_RANK")
+has_spawned = False  # ranks of its own, which this process only waits for
 
 _LOOKUPS = ("get", "getenv", "__contains__")
 _process = os.getpid()

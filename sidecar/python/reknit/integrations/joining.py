@@ -26,7 +26,11 @@ def joined() -> Context | None:
 def join(*, served: bool) -> None:
     """A framework takes a process group that exists. If it is not served, it makes its own."""
     global _joined
-    if _joined or (dist.is_initialized() and dist.get_backend() != BACKEND):
+    if (
+        _joined
+        or variables.has_spawned
+        or (dist.is_initialized() and dist.get_backend() != BACKEND)
+    ):
         return
     if not served or os.environ.get(OPT_OUT, "").lower() not in ("", "0", "false"):
         variables.join()  # or else it would take a missing $RANK for 0

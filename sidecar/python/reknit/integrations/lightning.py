@@ -7,6 +7,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 import sys
 import uuid
 from collections.abc import Callable
@@ -27,7 +28,7 @@ from .feed import Feed, OwnGenerators
 from .logs import CsvLog, purge_events
 from .loop import FrameworkLoop, history, is_repeating_earlier_runs, refuse
 
-_OLDEST = (2, 6)
+_OLDEST = (2, 5)
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
 _SWAPS_WEIGHTS = "a callback swaps the weights with their average"
 _LARGE_PARTS = ("state_dict", "optimizer_states")
@@ -43,6 +44,8 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(stock_init)
     def init(trainer: Any, **options: Any) -> None:
+        if isinstance(name := options.get("strategy"), str):  # its processes have been started
+            options["strategy"] = re.sub("^ddp_(spawn|fork|notebook)", "ddp", name)
         serves = _serves(sys.modules[package], options)
         joining.join(served=serves)
         stock_init(trainer, **options)

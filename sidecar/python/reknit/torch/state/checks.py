@@ -90,7 +90,10 @@ class Checks:
 
     def _check_scheduler(self, optimizer: Optimizer) -> None:
         scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")
-        if scheduled and all(getattr(v, "optimizer", None) is not optimizer for v in self._objects):
+        # A scheduler may have a wrapper of it, which has the same groups.
+        targets = (getattr(value, "optimizer", None) for value in self._objects)
+        groups = (getattr(each, "param_groups", None) for each in targets)
+        if scheduled and all(each is not optimizer.param_groups for each in groups):
             raise _forgotten("the position of the learning rate scheduler")
 
     def _check_step(self, optimizer: Optimizer, *_: Any) -> None:
