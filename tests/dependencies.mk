@@ -10,7 +10,7 @@ C_SOURCES := $(shell find sidecar operator-hooks tests docs -name build -prune -
 for_goals = $(if $(filter $(1),$(MAKECMDGOALS)),$(2))
 
 SYSTEM_GROUPS := $(sort \
-	$(call for_goals,demo dist% test-install bench% soak test test-soak test-tsan test-local% test-gpu% gpu-bundle test-python% test-frameworks,build python) \
+	$(call for_goals,demo dist% test-install bench% soak test test-soak test-tsan test-local% test-gpu% gpu-bundle test-python% test-frameworks test-release%,build python) \
 	$(call for_goals,test-sim%,build) \
 	$(call for_goals,test test-fuzz fuzz,build python fuzz) \
 	$(call for_goals,test test-unit% test-optimized%,build unit) \

@@ -1,6 +1,6 @@
 # Suites that run real processes go one after another, even under -j, as each can use all of the
 # cores. They also wait a good deal, and the suites that only compute run in those gaps.
-PROCESS_SUITES := test-unit test-local test-install test-soak test-gpu-doubles test-gpu-torch test-frameworks test-cluster
+PROCESS_SUITES := test-unit test-local test-install test-soak test-gpu-doubles test-gpu-torch test-frameworks test-releases test-cluster
 COMPUTING_SUITES := lint test-sim test-fuzz
 
 PROCESS_SUITES += $(if $(THOROUGH),test-tsan test-arm)

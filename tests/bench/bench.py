@@ -13,8 +13,8 @@ from allreduce import TRANSPORTS
 from report import replace_section
 from support.harness import BUILD, ROOT
 
-PARTS = ["allreduce", "shaped", "encryption", "ddp", "live", "boosting", "recovery", "pauses"]
-PARTS += ["idle", "growth", "cluster", "simulator"]
+PARTS = ["allreduce", "shaped", "encryption", "ddp", "live", "hf", "boosting", "recovery"]
+PARTS += ["pauses", "idle", "growth", "cluster", "simulator"]
 PAGE = "benchmarks.md"
 
 

@@ -1,13 +1,17 @@
 """Real launchers in a job's command, and scripts that never name Reknit."""
 
+import importlib.util
 import os
+import signal
+import socket
 import sys
 from pathlib import Path
 
 import pytest
-from support.harness import TRAINERS_DIR
+from support.harness import TRAINERS_DIR, poll_until
 
 SCRIPT = TRAINERS_DIR / "torch" / "torch_launched.py"
+SPAWNING = TRAINERS_DIR / "torch" / "torch_spawning.py"
 ENV = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -29,9 +33,14 @@ def finish(job, ranks, mode):
     assert [event["mode"] for event in job.events("protection")] == [mode]
 
 
-def test_under_torchrun_only_a_rank_that_exits_3_restarts(launch):
-    line = "echo prepared && torchrun --nproc-per-node 2 --node-rank $RANK --role r {}; echo after"
-    job = launch(1, line, "state", ["exit-1-6"], processes=2)
+@pytest.mark.every_release
+def test_under_torchrun_only_a_rank_that_exits_3_restarts(launch, tmp_path):
+    (tmp_path / "train.sh").write_text(
+        "set -u\necho prepared\n"
+        'torchrun --nproc-per-node 2 --node-rank $RANK --role r "$@"\n'
+        "echo after\n"
+    )
+    job = launch(1, f"bash {tmp_path}/train.sh {{}}", "state", ["exit-1-6"], processes=2)
     finish(job, 2, "replay")
     assert (job.lines.count("prepared"), job.lines.count("after")) == (1, 1)
     assert sorted(event["rank"] for event in job.events("began")) == [0, 1, 1]
@@ -48,6 +57,38 @@ def test_on_its_own_backend_all_ranks_restart_after_a_loss(launch):
     assert {event["backend"] for event in job.events("result")} == {"gloo"}
     counts = [event["env"]["TORCHELASTIC_RESTART_COUNT"] for event in job.events("began")]
     assert counts == ["0", "0", "1", "1"]
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_on_its_own_backend_a_job_outlives_all_of_its_pods(launch, workers):
+    job = launch(workers, "python {}", "stock", ["wait-0-2", "wait-0-4"])
+    for count in (1, 2):
+        job.wait_for("waiting", count)
+        poll_until(lambda: job.roster().get("ownBackend"), "the mode")
+        job.kill_workers(*range(workers))
+    finish(job, workers, "restart")
+    assert (
+        len({event["generation"] for event in job.events("rolled_back", **{"from": "script"})}) == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers", "processes"),
+    [("spawn", 1, 2), pytest.param("fork", 2, 1, marks=pytest.mark.thorough)],
+)
+def test_a_script_that_starts_its_own_ranks_restarts(start_job, tmp_path, kind, workers, processes):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command = ["python", SPAWNING, kind, tmp_path, free.getsockname()[1]]
+    (tmp_path / "wait").touch()
+    job = start_job(workers, command, env=ENV, processes=processes)
+    waiting = job.wait_for("waiting")
+    if workers == 1:
+        os.kill(waiting["pid"], signal.SIGKILL)
+    else:
+        job.kill_workers(waiting["worker"])
+    finish(job, 2 * workers, "restart")
+    assert {event["first"] for event in job.events("result")} == {3}
+    assert len(job.events("ended")) == workers
 
 
 @pytest.mark.thorough
@@ -82,6 +123,7 @@ def test_on_its_own_backend_crashes_end_the_job(launch):
         "accelerate launch --cpu",
         "accelerate launch --multi_gpu --num_processes 2",
         "python -m torch.distributed.launch --nproc_per_node 2",
+        "torchrun --nproc-per-node 2 --node-rank $RANK",
         "PET_NPROC_PER_NODE=auto torchrun --run-path",
         "name=torch; ${{name}}run --nproc-per-node 2",  # which reknit-exec cannot see coming
     ],
@@ -92,6 +134,17 @@ def test_other_launchers(launch, launcher):
     assert job.lines.count("prepared") == (2 if "name=" in launcher else 1)
     flags = ["--local-rank=1"] if "distributed.launch" in launcher else []
     assert job.wait_for("began", rank=1)["flags"] == flags
+
+
+@pytest.mark.thorough
+def test_deepspeed_as_the_launcher(launch):
+    """`make test-release-oldest-trainers` has it installed."""
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("deepspeed is not installed")
+    job = launch(1, "echo prepared; deepspeed --num_gpus 2 {}", "stock", ["exit-1-3"], processes=2)
+    finish(job, 2, "restart")
+    assert job.lines.count("prepared") == 1
+    assert [event["flags"] for event in job.events("began", rank=1)] == [["--local_rank=1"]] * 2
 
 
 @pytest.mark.thorough

@@ -2,9 +2,11 @@
 
 import sys
 
+import pytest
 from support.harness import TRAINERS_DIR
 
 
+@pytest.mark.every_release
 def test_every_collective_is_right_live_and_replayed(start_job, tmp_path):
     job = start_job(3, [sys.executable, TRAINERS_DIR / "torch/torch_collectives.py", tmp_path])
     job.finish()

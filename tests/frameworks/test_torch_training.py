@@ -116,7 +116,9 @@ def test_undisturbed_it_gives_the_bits_of_gloo(train, directory, gloo, recipe):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("recipe", ON_TWO)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(DDP, marks=pytest.mark.every_release), *ON_TWO[1:]]
+)
 def test_kills_change_no_bit(train, directory, gloo, recipe, seed):
     job = train(2, recipe, held=True, verify_replay="true")
     kill_at_random(job, 2, f"{recipe} {seed}", 48)

@@ -2,13 +2,17 @@
 
 import hashlib
 import itertools
+import os
+import random
 import shutil
+import signal
 import socket
 import sys
+import time
 
 import pytest
 from support import faults, preloaded
-from support.harness import PATIENCE, REKNIT, TRAINERS_DIR, Story
+from support.harness import PATIENCE, REKNIT, TRAINERS_DIR, Story, poll_until
 
 SCRIPTS = TRAINERS_DIR / "unchanged"
 HF, LIGHTNING = "hf_trainer.py", "lightning_trainer.py"
@@ -16,6 +20,9 @@ ACCELERATE = "accelerate_loop.py"
 MODULES = ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft"]
 MODULES += ["lightning.pytorch", "pytorch_lightning", "torch.utils.tensorboard"]
 QUIET = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+LONG_NOTICE = {"REKNIT_NOTICE_MS": "300000"}  # for a spare's start on a busy machine
+FIRST, _, LAST = os.environ.get("REKNIT_TEST_SEEDS", str(int(time.time()))).partition("-")
+SEEDS = range(int(FIRST), int(LAST or FIRST) + 1)
 
 thorough = pytest.mark.thorough
 
@@ -44,6 +51,7 @@ def gloo(forked, folder, tmp_path):
             port = free.getsockname()[1]
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "FAULTS": str(tmp_path)}
         env |= {"WORLD_SIZE": "2", "NODES": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        features = features.replace("+spawn", "")  # which Reknit runs as plain DDP
         story = Story()
         try:
             ranks = [
@@ -168,7 +176,7 @@ PL_RUNS += " 0-third_train_start 5-third_before_optimizer_step 12-third_test_bat
         pytest.param(HF, "stream+sharded", HF_STEPS, marks=thorough),
         pytest.param(HF, "workers+masking", "2-substep_end 7-step_end", marks=thorough),
         pytest.param(HF, "best+persistent", "2-substep_end 8-step_end", marks=thorough),
-        pytest.param(LIGHTNING, "stream+old_name", PL_STEPS, marks=thorough),
+        pytest.param(LIGHTNING, "stream+old_name+spawn", PL_STEPS, marks=thorough),
         pytest.param(LIGHTNING, "often+bf16", "1-validation_end 7-after_backward", marks=thorough),
         pytest.param(LIGHTNING, "persistent", "2-after_backward 6-after_backward", marks=thorough),
         pytest.param(LIGHTNING, "manual", "2-after_backward 9-train_batch_end", marks=thorough),
@@ -204,48 +212,77 @@ def test_a_script_resumes_from_its_own_file_which_it_then_replaces(
     assert_only_the_lost_restarted(job)
 
 
-@pytest.mark.parametrize(
-    ("script", "features", "points"),
-    [
-        (HF, "best+noisy", ["epoch_begin", "step_begin"]),
-        pytest.param(
-            LIGHTNING, "noisy", ["train_epoch_start", "train_batch_start"], marks=thorough
-        ),
-    ],
-    ids=[HF, LIGHTNING],
-)
-def test_three_ranks_survive_a_hand_over_and_a_kill(train, folder, script, features, points):
-    end_of_set_up, in_step = points
+# The last point of set-up, and the first of a step.
+POINTS = {HF: ("epoch_begin", "step_begin"), LIGHTNING: ("train_epoch_start", "train_batch_start")}
+
+
+def hand_over(job, script, gate, rank):
+    """`gate` holds that rank until its successor is all but ready, so that steps are left."""
+    step, point, *_ = gate.name.split("-")
+    doomed = job.wait_for("fault", step=int(step), point=point, rank=rank)
+    set_up = faults.plan(gate.parent, 0, POINTS[script][0], rank, "wait")
+    os.kill(doomed["group"], signal.SIGTERM)
+    job.wait_for("fault", step=0, point=POINTS[script][0], rank=rank)
+    (slow := gate.parent / "slow").touch()
+    set_up.unlink()
+    gate.unlink()
+    job.wait_for("handed_over")
+    slow.unlink()
+
+
+@pytest.mark.parametrize("script", [HF, pytest.param(LIGHTNING, marks=thorough)])
+def test_three_ranks_survive_a_hand_over_and_a_kill(train, folder, script):
+    features, in_step = "best+noisy+long", POINTS[script][1]
     expected = outcome(train(script, features, workers=3), folder)
-    planned = [(2, in_step, 1, "wait"), (1, in_step, 2, "worker")]
-    job = train(script, features, planned, workers=3, env={"STEP_DELAY": "0.2"}, spares=2)
-    job.wait_for("fault", what="wait")
-    job.faults.append(faults.plan(job.faults[0].parent, 0, end_of_set_up, 0, "wait"))
-    job.give_notice(int(job.status()["slots"][0]["pod"].removeprefix("worker-")))
-    job.wait_for("fault", 2, what="wait")
-    job.faults[2].unlink()
-    job.faults[0].unlink()
+    planned = [(2, in_step, 0, "wait"), (1, in_step, 2, "worker")]
+    job = train(script, features, planned, workers=3, env=LONG_NOTICE, spares=2)
+    hand_over(job, script, job.faults[0], 0)
     assert outcome(job, folder) == expected
-    assert job.events("handed_over")
+    assert not job.events("rolled_back")
+
+
+@thorough
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("script", [HF, LIGHTNING])
+def test_fresh_processes_survive_kills_at_random_times(train, gloo, folder, script, workers, seed):
+    print(f"REKNIT_TEST_SEEDS={seed} repeats this")
+    chance = random.Random(f"{script} {workers} {seed}")
+    features, in_step = "best+noisy+long", POINTS[script][1]
+    undisturbed = gloo(script, features) if workers == 2 else train(script, features, workers=3)
+    expected = outcome(undisturbed, folder)
+    # Each victim dies between two gates of its own, so after the others' recoveries.
+    spans = [(first + chance.randrange(2), chance.randrange(workers)) for first in (1, 5, 9)]
+    planned = [(step + more, in_step, rank, "wait") for step, rank in spans for more in (0, 2)]
+    planned.append((13, in_step, doomed := chance.randrange(workers), "wait"))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={workers}"]
+    job = train(script, features, planned, workers, LONG_NOTICE, torchrun, spares=1)
+    *gates, last = job.faults
+    job.faults = []
+    for (step, rank), start, limit in zip(spans, gates[::2], gates[1::2], strict=True):
+        victim = job.wait_for("fault", step=step, point=in_step, rank=rank)
+        start.unlink()
+        time.sleep(chance.uniform(0, 0.1))
+        if chance.random() < 0.5:
+            os.kill(victim["pid"], signal.SIGKILL)
+        else:
+            os.killpg(victim["group"], signal.SIGKILL)
+        limit.unlink()
+    job.wait_for("fault", step=13)
+    poll_until(lambda: job.status()["spares"] == 1, "a spare")
+    hand_over(job, script, last, doomed)
+    assert outcome(job, folder) == expected
+    assert len(job.events("state_borrowed")) >= len(spans)
     assert not job.events("rolled_back")
 
 
 @pytest.mark.parametrize(
-    ("script", "features", "kill"),
-    [(HF, "best+noisy", "6-save"), (LIGHTNING, "noisy", "6-after_backward")],
-)
-@thorough
-def test_fresh_processes_under_torchrun_end_alike(train, gloo, folder, script, features, kill):
-    expected = outcome(gloo(script, features), folder)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    job = train(script, features, losses(kill), launcher=torchrun)
-    assert outcome(job, folder) == expected
-    assert_only_the_lost_restarted(job)
-
-
-@pytest.mark.parametrize(
     ("script", "features", "point"),
-    [(HF, "best+noisy", "step_end"), (LIGHTNING, "noisy", "train_batch_end")],
+    [
+        (HF, "best+noisy", "step_end"),
+        (HF, "thrice", "second_step_end"),
+        (LIGHTNING, "noisy", "train_batch_end"),
+    ],
 )
 @thorough
 def test_the_loss_of_every_trainer_rolls_back(train, gloo, folder, script, features, point):
@@ -266,8 +303,9 @@ def test_reknit_check_passes_them(story, forked, folder, tmp_path, script):
 
 @thorough
 def test_a_pod_of_two_processes_loses_one_and_then_both(train, folder):
-    expected = outcome(train(HF, "noisy", processes=2), folder)
-    job = train(HF, "noisy", [(2, "log", 1, "trainer"), (6, "log", 3, "worker")], processes=2)
+    expected = outcome(train(HF, "thrice", processes=2), folder)
+    planned = [(2, "log", 1, "trainer"), (6, "log", 3, "worker"), (4, "second_log", 0, "trainer")]
+    job = train(HF, "thrice", planned, processes=2)
     assert outcome(job, folder) == expected
     assert not job.events("rolled_back")
 
@@ -275,7 +313,11 @@ def test_a_pod_of_two_processes_loses_one_and_then_both(train, folder):
 @thorough
 @pytest.mark.parametrize(
     ("script", "features", "point"),
-    [(HF, "resume+noisy", "step_begin"), (LIGHTNING, "noisy", "train_batch_start")],
+    [
+        (HF, "resume+noisy", "step_begin"),
+        (HF, "thrice", "third_step_begin"),
+        (LIGHTNING, "noisy", "train_batch_start"),
+    ],
 )
 def test_a_new_job_goes_on_from_checkpoint_dir(
     train, gloo, folder, tmp_path, script, features, point
@@ -294,6 +336,15 @@ def test_a_new_job_goes_on_from_checkpoint_dir(
 def test_a_callback_that_swaps_the_weights_gets_full_checkpoints(train, gloo, folder):
     expected = outcome(gloo(LIGHTNING, "average"), folder)
     job = train(LIGHTNING, "average", losses("4-validation_end 6-train_batch_end"))
+    assert outcome(job, folder) == expected
+    assert_only_the_lost_restarted(job, "full")
+
+
+@thorough
+def test_one_rank_goes_on_in_a_later_run(train, folder):
+    expected = outcome(train(HF, "thrice", workers=1), folder)
+    planned = [(0, "second_train_begin", 0, "trainer"), (5, "third_step_end", 0, "trainer")]
+    job = train(HF, "thrice", planned, workers=1)
     assert outcome(job, folder) == expected
     assert_only_the_lost_restarted(job, "full")
 

@@ -22,16 +22,23 @@ def strike(step, point):
     for path in sorted(Path(os.environ["FAULTS"]).glob(f"{step}-{point}-{rank}-*")):
         what = path.name.rpartition("-")[2]
         fault = {"event": "fault", "step": step, "point": point, "rank": rank, "what": what}
+        worker = int(os.environ.get("WORKER_GROUP", os.getpgrp()))
+        fault |= {"pid": os.getpid(), "group": worker}
         os.write(1, f"\n{json.dumps(fault)}\n".encode())
         if what == "wait":
             while path.exists():
                 time.sleep(0.02)
             continue
         path.unlink()
-        worker = int(os.environ.get("WORKER_GROUP", os.getpgrp()))
         if what == "notice":
             os.kill(worker, signal.SIGTERM)
             continue
         if what == "worker":
             os.killpg(worker, signal.SIGKILL)
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def slow_down():
+    """For a second, if $FAULTS has a file `slow`."""
+    if Path(os.environ["FAULTS"], "slow").exists():
+        time.sleep(1)

@@ -5,10 +5,9 @@ import json
 import os
 import random
 import sys
-import time
 
 import torch
-from support.faults import strike
+from support.faults import slow_down, strike
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from transformers import (
     EarlyStoppingCallback,
@@ -26,6 +25,10 @@ folder, features = sys.argv[1], sys.argv[2].split("+")
 os.write(1, b'\n{"event": "trainer_started"}\n')
 run = ""  # or "second_" or "third_", which the names of its points begin with
 noise, losses, evaluations = random.Random(0), [], 0
+# transformers 4 loads an optimizer onto "cpu:0", which torch does not take for the CPU.
+torch.serialization.register_package(
+    11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+)
 
 
 class Texts(Dataset):
@@ -99,7 +102,8 @@ class Faults(TrainerCallback):
 
 def striking(point):
     def hook(self, args, state, control, **_):
-        time.sleep(float(os.environ.get("STEP_DELAY", 0)) * (point == "step_begin"))
+        if point == "step_begin":
+            slow_down()
         strike(state.global_step, run + point)
 
     return hook
@@ -131,13 +135,16 @@ OPTIONS = {
     },
     "thrice": {"report_to": "none"},
     "bf16": {"bf16": True},
-    "lengths": {"train_sampling_strategy": "group_by_length"},
+    "lengths": {"train_sampling_strategy": "group_by_length"}
+    if hasattr(TrainingArguments, "train_sampling_strategy")
+    else {"group_by_length": True},
     "unseeded": {"accelerator_config": {"use_seedable_sampler": False}},
     "workers": {"dataloader_num_workers": 1},
     "persistent": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
     "stream": {"max_steps": 12},
     "sharded": {"accelerator_config": {"dispatch_batches": False}},
     "resume": {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1},
+    "long": {"num_train_epochs": 7},
     "alone": {"use_cpu": False},
     "search": {"auto_find_batch_size": True},
 }

@@ -5,10 +5,9 @@ import importlib
 import json
 import os
 import sys
-import time
 
 import torch
-from support.faults import strike
+from support.faults import slow_down, strike
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchmetrics.classification import MulticlassAccuracy
@@ -89,7 +88,8 @@ class Faults(L.Callback):
 
 def striking(point):
     def hook(self, trainer, *_):
-        time.sleep(float(os.environ.get("STEP_DELAY", 0)) * (point == "train_batch_start"))
+        if point == "train_batch_start":
+            slow_down()
         strike(trainer.global_step, run + point)
 
     return hook
@@ -109,6 +109,8 @@ OPTIONS = {
     "interrupted": {"max_epochs": 1},
     "reload": {"reload_dataloaders_every_n_epochs": 1},
     "early": {"max_epochs": 9},
+    "spawn": {"strategy": "ddp_spawn"},
+    "long": {"max_epochs": 7},
     "alone": {"num_nodes": 1},
 }
 options = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
