@@ -19,17 +19,29 @@ static uint32_t own_bit(const sim_process *process) {
     return sim_bit((uint32_t)process->data.recovery.slot);
 }
 
+static void check_eviction(const sim_process *process, uint64_t position) {
+    const sim_data *data = &process->data;
+    SIM_EACH_TRAINER (trainer, process) {
+        SIM_CHECK(trainer->program.loaded &&
+                      data->recovery.cursors[trainer->local].position > position,
+                  "%s evicts a result that a process has yet to replay", process->name);
+    }
+    for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
+        const sim_process *other = data->epoch->members[slot];
+        SIM_CHECK(!other || other->data.epoch != data->epoch ||
+                      !other->data.recovery.held.has_history || other->data.journal.done > position,
+                  "%s evicts a result that slot %" PRIu32 " may be paused short of", process->name,
+                  slot);
+    }
+}
+
 void sim_evict_results(sim_process *process) {
     sim_data *data = &process->data;
     rk_recovery *recovery = &data->recovery;
     while (recovery->held.done - recovery->held.oldest_result > sim_job.results_kept &&
            rk_recovery_evict(recovery, rk_processes_replay_from(recovery))) {
         sim_cover("result evicted");
-        SIM_EACH_TRAINER (trainer, process) {
-            SIM_CHECK(trainer->program.loaded && recovery->cursors[trainer->local].position >=
-                                                     recovery->held.oldest_result,
-                      "%s evicts a result that a process has yet to replay", process->name);
-        }
+        check_eviction(process, recovery->held.oldest_result - 1);
         data->journal.entries[recovery->held.oldest_result - 1].present = false;
     }
 }

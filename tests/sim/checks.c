@@ -142,6 +142,11 @@ void sim_check_pause(const sim_process *process) {
         epoch->with_state |=
             sim_live_state_is_here(process) ? sim_bit((uint32_t)recovery->seat) : 0;
     }
+    SIM_EACH_TRAINER (trainer, process) {
+        SIM_CHECK(!trainer->program.loaded || trainer->called <= data->journal.setup_count ||
+                      recovery->status.report.has_state,
+                  "%s reports no state, though a process has trained with it", process->name);
+    }
     if (recovery->status.finalized) {
         sim_cover("pause after finalize");
         epoch->after_finalize = true;

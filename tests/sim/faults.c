@@ -56,6 +56,15 @@ static bool mild_job_with_a_disk(void) {
            !sim_elastic() && !sim_job.live_state;
 }
 
+static bool mild_job_with_images_and_a_disk(void) {
+    return sim_job.scenario == SIM_MILD && sim_job.has_disk && sim_job.extra_pods == 0 &&
+           !sim_elastic() && sim_job.live_state && sim_job.images_fit;
+}
+
+static bool mild_job_of_three_or_more(void) {
+    return sim_job.scenario == SIM_MILD && sim_job.workers >= 3;
+}
+
 static bool small_rough_job_with_a_disk(void) {
     return sim_job.scenario == SIM_ROUGH && sim_job.has_disk && sim_job.workers <= 4 &&
            sim_job.loop_calls >= 10;
@@ -86,6 +95,9 @@ static const struct {
      3,
      {{SIM_AT_SAVED, "all pods deleted by force", 0, 0},
       {SIM_AT_ROLLBACK, "all pods deleted", 3, 0}}},
+    {mild_job_with_images_and_a_disk,
+     1,
+     {{SIM_AT_COMMIT, "loss, and notice to the rest", 1, 0}, {SIM_AT_FINALIZE, NULL, 0, 0}}},
     {job_with_live_state,
      4,
      {{SIM_AT_RESULT, "trainer crash", 0, 0}, {SIM_AT_LENDING, "trainer crash", 0, 0}}},
@@ -107,6 +119,9 @@ static const struct {
     {rough_job_with_no_spare,
      25,
      {{SIM_AT_RESULT, "bad pod", 0, 0}, {SIM_AT_FINALIZE, NULL, 0, 0}}},
+    {mild_job_of_three_or_more,
+     6,
+     {{SIM_AT_RESULT, "store outage for some", 0, 0}, {SIM_AT_RESULT, "pod deleted", 0, 0}}},
     {rough_job,
      10,
      {{SIM_AT_COMMIT, "script saves by itself", 0, 0}, {SIM_AT_SECOND_SETUP, NULL, 0, 0}}},
