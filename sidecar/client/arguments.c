@@ -42,7 +42,9 @@ static reknit_status apply_options(reknit_world *world, rk_call *call,
     call->stream = call->destination.stream = options.stream;
     call->is_last_boundary = options.flags == REKNIT_LAST_BOUNDARY &&
                              rk_signature_is_boundary(&call->destination.signature);
-    if (options.flags > REKNIT_LENT_RESULT && !call->is_last_boundary) {
+    call->takes_any_size =
+        options.flags == REKNIT_ANY_SIZE && call->destination.signature.kind == RK_CALL_LOAD;
+    if (options.flags > REKNIT_LENT_RESULT && !call->is_last_boundary && !call->takes_any_size) {
         return refuse(world, call, "the options have a flag that is not for this call");
     }
     if (options.flags == REKNIT_LENT_RESULT) {

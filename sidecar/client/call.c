@@ -92,6 +92,7 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
                           .shared_digest = call->shared_digest,
                           .blocking = call->blocking,
                           .view = to->view != NULL,
+                          .any_size = call->takes_any_size,
                           .lent_result = to->lent_result != NULL};
     if (rk_signature_is_boundary(&to->signature)) {
         request.lent = world->live.table.sizes;

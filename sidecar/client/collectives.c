@@ -174,7 +174,9 @@ reknit_status reknit_load_checkpoint(reknit_state *state, reknit_world *world,
     RK_TRY(rk_world_enter(world));
     reknit_status status = check_state(world, state);
     if (status == REKNIT_OK) {
-        rk_call call = {.destination = {.signature.kind = RK_CALL_LOAD, .state = state},
+        rk_call call = {.destination = {.signature.kind = RK_CALL_LOAD,
+                                        .state = state,
+                                        .inherited_workers = &world->inherited_workers},
                         .return_address = CALLER};
         status = rk_call_run(world, &call, options);
     }

@@ -170,6 +170,10 @@ int reknit_local_size(reknit_world *world) {
     return reknit_rank(world) < 0 ? -1 : world->processes;
 }
 
+int reknit_inherited_size(reknit_world *world) {
+    return reknit_rank(world) < 0 ? -1 : world->inherited_workers * world->processes;
+}
+
 const char *reknit_error(reknit_world *world) {
     if (rk_world_enter(world) != REKNIT_OK) {
         return why_unusable(world);

@@ -25,6 +25,7 @@ typedef struct {
     rk_saved_id id; /* of the checkpoint to restore, if it has a position */
     bool is_inherited;
     rk_saved_id inherited;
+    uint32_t slot;
     rk_slot_set parts;
 
     rk_disk_image *image;
@@ -55,6 +56,7 @@ struct rk_checkpoint_reader {
     rk_worker_thread *thread;
     _Atomic(place_request *) request;
     sem_t answered;
+    uint32_t inherited_workers; /* set by the reading thread before its first request */
 
     /* The rest is the data thread's. */
     rk_read *queue;   /* oldest first */
@@ -100,7 +102,8 @@ static reknit_status ask_for_local(void *context, uint32_t slot, uint64_t length
     return ask_for_place(context, (place_request){.slot = slot, .length = length}, place, error);
 }
 
-/* An inherited checkpoint comes without its set-up results. */
+/* An inherited checkpoint comes without its set-up results. A slot that the earlier job lacked gets
+ * slot 0's part. */
 static reknit_status restore(rk_checkpoint_reader *reader, read_task *task) {
     const rk_disk *disk = reader->options.disk;
     if (task->finds_owner) {
@@ -108,6 +111,11 @@ static reknit_status restore(rk_checkpoint_reader *reader, read_task *task) {
     }
     if (task->id.position == 0) {
         return REKNIT_OK;
+    }
+    if (task->is_inherited) {
+        uint32_t *workers = &reader->inherited_workers;
+        RK_TRY(rk_disk_read_workers(disk->directory, &task->id, workers, &task->error));
+        rk_slot_set_add(&task->parts, task->slot < *workers ? task->slot : 0);
     }
     rk_disk_reader places = {reader, task->is_inherited ? NULL : ask_for_entry, ask_for_shared,
                              ask_for_local};
@@ -167,13 +175,14 @@ static reknit_status find_place(rk_checkpoint_reader *reader, const place_reques
         RK_TRY(rk_journal_alloc(journal, skipped + request->length, &span, request->error));
         checkpoint->common = span;
         checkpoint->step = reader->restored.id.step;
+        checkpoint->inherited_workers = counts ? 0 : reader->inherited_workers;
         *rk_journal_owners(journal, checkpoint) = *request->owners;
         if (counts) {
             rk_recovery_add_checkpoint(options->recovery, &options->view->plan, request->owners);
         }
     } else {
         RK_TRY(rk_journal_alloc(journal, request->length, &span, request->error));
-        checkpoint->locals[request->slot] = span;
+        checkpoint->locals[counts ? request->slot : reader->restored.slot] = span;
         if (counts) {
             rk_recovery_add_local(options->recovery, request->slot);
         }
@@ -352,9 +361,10 @@ static bool begin_restore(rk_checkpoint_reader *reader) {
                       .inherited = rollback->inherited};
     if (view->plan.from_disk || rk_recovery_needs_inherited(recovery, view)) {
         task.id = task.is_inherited ? rollback->inherited : rollback->to;
-        rk_slot_set_add(&task.parts, (uint32_t)recovery->slot);
+        task.slot = (uint32_t)recovery->slot;
         if (!task.is_inherited) {
-            add_replicas(&view->roster, (uint32_t)recovery->slot, &task.parts);
+            rk_slot_set_add(&task.parts, task.slot);
+            add_replicas(&view->roster, task.slot, &task.parts);
         }
     } else if (!task.finds_owner) {
         return false;

@@ -94,6 +94,10 @@ REKNIT_MUST_USE reknit_status rk_disk_write_finished(const char *directory, cons
                                                      uint64_t calls, rk_error *error);
 bool rk_disk_read_finished(const char *directory, const rk_saved_id *id, uint64_t *calls);
 
+/* The number of workers of the job that made it. */
+REKNIT_MUST_USE reknit_status rk_disk_read_workers(const char *directory, const rk_saved_id *id,
+                                                   uint32_t *workers, rk_error *error);
+
 /* Receives a checkpoint. Each function gives memory for `length` bytes, which is then filled. */
 typedef struct {
     void *context;

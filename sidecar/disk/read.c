@@ -191,6 +191,15 @@ reknit_status rk_disk_read(const char *directory, const rk_saved_id *id, const r
     return rk_disk_prefix_error(status, directory, id, error);
 }
 
+reknit_status rk_disk_read_workers(const char *directory, const rk_saved_id *id, uint32_t *workers,
+                                   rk_error *error) {
+    rk_stored_checkpoint stored;
+    reknit_status status = open_by_path(&stored, directory, id, error);
+    *workers = status == REKNIT_OK ? stored.common.workers : 0;
+    rk_stored_close(&stored);
+    return rk_disk_prefix_error(status, directory, id, error);
+}
+
 bool rk_disk_read_finished(const char *directory, const rk_saved_id *id, uint64_t *calls) {
     int root = rk_disk_open_directory(directory);
     int folder = rk_disk_open_folder(root, rk_disk_folder_name(id));

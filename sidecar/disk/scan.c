@@ -123,7 +123,6 @@ static reknit_status find_newest(search *task, const rk_checkpoint_list *list, r
         if (found == VALID) {
             task->scan->of_this_job = common.job == task->job;
             task->scan->newest = *id;
-            task->scan->workers = common.workers;
             memcpy(task->scan->environment, common.environment, sizeof common.environment);
             return REKNIT_OK;
         }

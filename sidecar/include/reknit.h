@@ -167,6 +167,10 @@ typedef struct reknit_options {
 #define REKNIT_LENT_RESULT 1U
 /* For reknit_boundary: no other is to follow, so checkpoint-dir gets this one. */
 #define REKNIT_LAST_BOUNDARY 2U
+/* For reknit_load_checkpoint: checkpoint-dir's may be of a job with another number of workers,
+ * which otherwise fails the job. A worker that that job lacked gets the first worker's local parts.
+ */
+#define REKNIT_ANY_SIZE 4U
 
 /* A checkpoint. A part whose size is 0 is absent. */
 typedef struct reknit_state {
@@ -469,6 +473,10 @@ REKNIT_API int reknit_rank(reknit_world *world);
 REKNIT_API int reknit_size(reknit_world *world);
 REKNIT_API int reknit_local_rank(reknit_world *world);
 REKNIT_API int reknit_local_size(reknit_world *world);
+
+/* After reknit_load_checkpoint: the size of the earlier job that left the checkpoint in
+ * checkpoint-dir, or 0 if this job made it or there is none. */
+REKNIT_API int reknit_inherited_size(reknit_world *world);
 
 /* These two return a number of ranks, and list them in rising order in `ranks`, which is NULL or
  * has room for reknit_size. They return -1 unless reknit_init succeeded. As with

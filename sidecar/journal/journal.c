@@ -71,7 +71,7 @@ static void drop_checkpoint(rk_journal *journal, rk_checkpoint *checkpoint) {
             rk_arena_unref(&journal->arena, &checkpoint->locals[slot]);
         }
     }
-    checkpoint->step = 0;
+    checkpoint->step = checkpoint->inherited_workers = 0;
 }
 
 static void copy_checkpoint(rk_journal *journal, rk_checkpoint *to, const rk_checkpoint *from) {

@@ -100,11 +100,10 @@ typedef struct {
 
 /* What checkpoint-dir holds. */
 typedef struct {
-    rk_saved_id newest;       /* that is valid */
-    bool of_this_job;         /* its files name this job */
-    uint64_t last_generation; /* the highest of any checkpoint, valid or not */
-    uint32_t workers;         /* of the job that made the newest, and its environment */
-    char environment[RK_ENVIRONMENT_SIZE];
+    rk_saved_id newest;                    /* that is valid */
+    bool of_this_job;                      /* its files name this job */
+    uint64_t last_generation;              /* the highest of any checkpoint, valid or not */
+    char environment[RK_ENVIRONMENT_SIZE]; /* of the job that made the newest */
 } rk_disk_scan;
 
 /* A pod of the job, as the store lists it. */

@@ -66,7 +66,8 @@ typedef struct {
         input_stays; /* not 0: the input is a copy, which nothing writes even if the call fails */
     uint8_t wants_partial_result;
     uint8_t lent_result;     /* not 0: it has REKNIT_LENT_RESULT */
-    uint64_t last_boundary;  /* not 0: it has REKNIT_LAST_BOUNDARY */
+    uint32_t last_boundary;  /* not 0: it has REKNIT_LAST_BOUNDARY */
+    uint32_t any_size;       /* not 0: it has REKNIT_ANY_SIZE */
     char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
     uint64_t checksum;       /* see checksum.h */
 } rk_request;
@@ -90,11 +91,12 @@ typedef struct {
      * Kinds with rows have one for each member. Other ranks than the root of a REDUCE, GATHER or
      * GATHERV get an empty table. It is valid until the call counts as consumed. */
     rk_span result;
-    rk_span local;           /* a load's local part */
-    uint64_t step;           /* a load's step; 0 on a fresh start */
-    uint32_t checkpoint_due; /* the same on every rank, and on replay */
-    uint32_t replaying;      /* the next call will be answered from the journal */
-    uint64_t position;       /* of a result in the job's history */
+    rk_span local;              /* a load's local part */
+    uint64_t step;              /* a load's step; 0 on a fresh start */
+    uint64_t inherited_workers; /* a load's: as in rk_checkpoint */
+    uint32_t checkpoint_due;    /* the same on every rank, and on replay */
+    uint32_t replaying;         /* the next call will be answered from the journal */
+    uint64_t position;          /* of a result in the job's history */
     uint64_t
         calls_to_replay;   /* a load's: the world's calls before the one that the others wait in */
     uint64_t spare;        /* a load's or a checkpoint's: the bytes that live state may take */

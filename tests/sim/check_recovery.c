@@ -79,8 +79,7 @@ static void check_first_generation(const rk_roster *first) {
     const char *saved = sim_environment(sim_job.earlier_job == SIM_OTHER_MODEL);
     SIM_CHECK(start->from_disk == (sim_job.earlier_job != SIM_NO_JOB),
               "a job starts from zero, though checkpoint-dir has a checkpoint");
-    SIM_CHECK(!start->from_disk ||
-                  (sim_job.earlier_job != SIM_LARGER_JOB && strcmp(first->environment, saved) == 0),
+    SIM_CHECK(!start->from_disk || strcmp(first->environment, saved) == 0,
               "a job trains from another's checkpoint");
 }
 

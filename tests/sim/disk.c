@@ -209,8 +209,7 @@ rk_saved_id sim_disk_newest(void) {
 static void finish_scan(const sim_event *event) {
     static const rk_error all_damaged = {"every checkpoint on disk is damaged"};
     const files *valid = newest_valid(event->item);
-    rk_disk_scan scan = {.last_generation = disk.first ? disk.first->id.generation : 0,
-                         .workers = sim_job.workers + (sim_job.earlier_job == SIM_LARGER_JOB)};
+    rk_disk_scan scan = {.last_generation = disk.first ? disk.first->id.generation : 0};
     bool any_damaged = false;
     for (const files *saved = disk.first; saved && saved != valid; saved = saved->next) {
         sim_cover(flaw_of(saved, event->item));

@@ -129,7 +129,7 @@ static void draw_disk(sim_job_settings *job) {
     job->has_disk = sim_one_in(2);
     if (job->has_disk && job->loop_calls >= job->checkpoint_every && sim_one_in(6)) {
         bool foreign = job->scenario == SIM_ROUGH && sim_one_in(8);
-        job->earlier_job = foreign ? SIM_OTHER_MODEL + sim_below(2) : SIM_SAME_JOB;
+        job->earlier_job = foreign && sim_one_in(2) ? SIM_OTHER_MODEL : SIM_SAME_JOB;
     }
 }
 

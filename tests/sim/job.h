@@ -25,7 +25,6 @@ typedef enum {
     SIM_NO_JOB,
     SIM_SAME_JOB,
     SIM_OTHER_MODEL,
-    SIM_LARGER_JOB,
 } sim_earlier_job;
 
 typedef struct {

@@ -21,8 +21,9 @@ typedef struct {
     void **gathered; /* for a result with rows */
     size_t *gathered_rows;
     reknit_group **split;
-    reknit_state *state; /* a load's */
-    void *lent_result;   /* the user's `recv`, with REKNIT_LENT_RESULT; and its stream */
+    reknit_state *state;    /* a load's */
+    int *inherited_workers; /* likewise */
+    void *lent_result;      /* the user's `recv`, with REKNIT_LENT_RESULT; and its stream */
     void *stream;
     bool on_device;    /* then the GPU's thread delivers it */
     bool copies_early; /* see partial_result.h */

@@ -34,16 +34,12 @@ static const rk_disk_scan *scan_disk(rk_member *member) {
     return &request->found;
 }
 
-/* Another job's checkpoint is neither trained from nor written over. */
+/* Another job's checkpoint is neither trained from nor written over. Whether the number of workers
+ * may differ is for the trainer to say, when it loads. */
 static bool fits_this_job(rk_member *member, const rk_disk_scan *scan) {
     const rk_roster *next = &member->proposal;
     rk_error error;
-    if (scan->workers != next->slot_count) {
-        rk_error_set(&error,
-                     "checkpoint-dir holds a checkpoint of a job of %" PRIu32
-                     " workers, and this job has %" PRIu32,
-                     scan->workers, next->slot_count);
-    } else if (rk_fingerprint_resume(scan->environment, next->environment, &error) == REKNIT_OK) {
+    if (rk_fingerprint_resume(scan->environment, next->environment, &error) == REKNIT_OK) {
         return true;
     }
     rk_text_append(error.text, sizeof error.text, ". To start afresh, use an empty directory");

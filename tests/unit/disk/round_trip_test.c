@@ -13,6 +13,12 @@ static void set_up(void) {
 
 TestSuite(round_trip, .init = set_up, .fini = leave_scratch, .timeout = 120);
 
+static uint32_t workers_of(rk_saved_id id) {
+    uint32_t workers = 0;
+    ASSERT_OK(rk_disk_read_workers(directory, &id, &workers, &error));
+    return workers;
+}
+
 static void round_trip(rk_saved_id id, const rk_saved_common *common, const rk_bytes *locals) {
     ASSERT_OK(write_common(id, common));
     for (uint32_t slot = 0; slot < common->workers; slot++) {
@@ -23,7 +29,7 @@ static void round_trip(rk_saved_id id, const rk_saved_common *common, const rk_b
     }
     cr_assert(commit(id));
     assert_newest(id);
-    cr_assert_eq(scan.workers, common->workers);
+    cr_assert_eq(workers_of(id), common->workers);
     cr_assert_str_eq(scan.environment, common->environment);
     assert_reads_as(id, &common->local_owners, common, locals);
 }
@@ -41,7 +47,7 @@ Test(round_trip, a_stored_checkpoint_of_each_format_opens) {
         use_golden(format);
         rk_saved_id id = id_of(1, 7);
         assert_newest(id);
-        cr_assert_eq(scan.workers, 3);
+        cr_assert_eq(workers_of(id), 3);
         cr_assert_eq(scan.last_generation, 1);
         cr_assert_str_eq(scan.environment, sample_common(7).environment);
         assert_reads_as_sample(id);

@@ -21,6 +21,8 @@ from .library import State, c_string
 from .memory import Memory
 from .session import Session, Work
 
+_ANY_SIZE = 4  # a load's flag
+
 _current: "World | None" = None
 # The must_match of a join that was made on the script's behalf, until an `init` takes it over.
 _joined_early: dict[bytes, bytes] | None = None
@@ -33,6 +35,7 @@ class Checkpoint:
     step: int
     shared: Any
     local: Any
+    inherited_size: int = 0  # of the earlier job that left it in checkpoint-dir, if one did
 
 
 def init(*, must_match: Mapping[str, object] | None = None) -> "World":
@@ -211,8 +214,12 @@ class World(Group):
         size = index_below(sys.maxsize, math.prod(checked) * dtype.itemsize, "the size in bytes")
         return self._session.allocate(size).view(dtype).reshape(checked)
 
-    def load_checkpoint(self) -> Checkpoint:
-        """Ends set-up, and returns the newest checkpoint, with writable copies of its arrays."""
+    def load_checkpoint(self, *, any_size: bool = False) -> Checkpoint:
+        """Ends set-up, and returns the newest checkpoint, with writable copies of its arrays.
+
+        With `any_size`, it may be that of an earlier job with another number of workers. A worker
+        that that job lacked gets the first worker's `local`.
+        """
         self._check_checkpoints_are_free()
         if self._loading is None:  # or else an exception cut the wait short
             state = State(ctypes.sizeof(State))
@@ -223,8 +230,10 @@ class World(Group):
                     state.step,
                     _load_part(state.shared, state.shared_size),
                     _load_part(state.local, state.local_size),
+                    self._library.reknit_inherited_size(self._session.handle),
                 ),
                 waits=True,
+                flags=_ANY_SIZE * any_size,
             )
         self._in_setup = False
         saved = self._loading.wait()
