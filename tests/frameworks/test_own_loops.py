@@ -1,6 +1,7 @@
 """After a fault, a script's own loop gives the undisturbed result, or it was refused by name."""
 
 import pytest
+from support.checkpoint_dir import saved_steps
 from support.harness import TRAINERS_DIR
 
 THOROUGH = pytest.mark.thorough
@@ -36,10 +37,12 @@ def outcome(job):
         ("meters", "live"),
         ("averages", "live"),
         ("module", "full"),
+        ("wrapped", "live"),
+        ("sparse", "live"),
         pytest.param("module", "live", marks=THOROUGH),
         *(
             pytest.param(loop, "full", marks=THOROUGH)
-            for loop in ("prefetch", "meters", "averages")
+            for loop in ("prefetch", "meters", "averages", "wrapped", "sparse")
         ),
     ],
 )
@@ -88,5 +91,44 @@ def test_a_rank_that_joins_gets_fresh_random_streams(train):
 def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
     job = train("iterators", workers=1)
     job.wait_for_text("UsageError: the loop reads the iterator")
-    assert "iterator `cycle`, `forgotten`, `pairs`, `rows`, `stream` across" in job.output
+    assert "iterator `cycle`, `drawn`, `forgotten`, `pairs`, `rows`, `stream` across" in job.output
     assert not job.events("trainer_result")
+
+
+def test_wrappers_that_would_lose_their_place_are_refused_by_name(train):
+    job = train("badly_wrapped", workers=1)
+    job.finish()
+    assert job.events("trainer_result") and not job.events("trainer_lost")
+
+
+@THOROUGH
+def test_a_job_with_much_data_to_watch_makes_full_checkpoints(train):
+    env = {"ROWS": "50000"}
+    job = train("sparse", KILLS[2:4], env)
+    assert outcome(job) == outcome(train("sparse", env=env))
+    assert "hold much data that could change" in job.events("state_kept")[-1]["message"]
+
+
+@pytest.mark.parametrize(
+    ("loop", "kind", "step", "cause"),
+    [
+        ("late", "from set-up", 13, "the loop reads the iterator `holder.rows` across"),
+        ("late", "made once", 13, "the loop reads the iterator `holder.rows` across"),
+        ("unseeded_stream", "", 3, "this Unseeded does not give the batch that it gave before"),
+    ],
+)
+def test_a_recovery_that_would_be_wrong_fails_by_name(train, tmp_path, loop, kind, step, cause):
+    directory = tmp_path / "checkpoints"
+    planned = [(step, "start", 1, "trainer")]
+    job = train(loop, planned, {"KIND": kind}, checkpoint_dir=directory, checkpoint_every="0s")
+    assert cause in job.failure()
+    assert job.events("fault") and not job.events("trainer_result")
+    assert max(saved_steps(directory), default=0) <= (15 if kind == "made once" else step)
+
+
+@THOROUGH
+@pytest.mark.parametrize(("kind", "step"), [("from set-up", 11), ("made each time", 13)])
+def test_a_late_iterator_fails_no_recovery_that_is_right(train, kind, step):
+    env = {"KIND": kind}
+    job = train("late", [(step, "start", 1, "trainer")], env)
+    assert outcome(job) == outcome(train("late", env=env))

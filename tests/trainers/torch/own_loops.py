@@ -13,16 +13,17 @@ import os
 import random
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import reknit
 import torch
 import torch.distributed as dist
 from support.faults import strike
-from support.torch_common import digest, report
+from support.torch_common import digest, refused, report
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
-from tqdm import tqdm
+from tqdm import tqdm, trange
 
 STEPS = 12
 updates = 0
@@ -154,6 +155,121 @@ def averages():
     finish(model, digest(teacher.parameters()), digest(shadow.values()))
 
 
+def wrapped():
+    """Every count is in an iterator that no variable holds."""
+    model, optimizer, state = set_up()
+    data = TensorDataset(torch.randn(64, 4))
+    loader, seen = DataLoader(data, 4, sampler=DistributedSampler(data)), []
+    bar = {"file": io.StringIO()}
+    for turn, _, letter in zip(trange(10, 13, **bar), state.epochs(9, 3), "abcd", strict=False):
+        for number, (scale, (inputs,), count) in enumerate(
+            tqdm(
+                itertools.islice(
+                    zip([0.5, 1, 2, 3, 4, 5], state.batches(loader), itertools.count(7)),
+                    (turn - 9) * 5 - len(seen),
+                ),
+                **bar,
+            ),
+            len(seen),
+        ):
+            update(model, optimizer, state, inputs * scale)
+            seen.append((turn, letter, number, scale, count))
+    assert seen[-1] == (12, "c", 14, 4, 11)
+    finish(model, seen)
+
+
+def sparse():
+    """Late in the loop, one element of each changes. $ROWS makes too much to watch at each step."""
+    model, optimizer, state = set_up()
+    table, bank = np.zeros((int(os.environ.get("ROWS", 1000)), 100)), torch.zeros(100_000)
+    flags, lists = [False] * 10_000, [[] for _ in range(200)]
+    by_name = {str(number): np.zeros(2) for number in range(200)}
+    for step in state.steps(STEPS, 3):
+        loss = update(model, optimizer, state, torch.randn(8, 4)).item()
+        if step == 4:
+            table[777, 33] = bank.data[54_321] = by_name["123"][1] = loss
+            flags[4321] = True
+            lists[177].append(loss)
+    sums = [table.sum(), bank.sum().item(), sum(flags), lists[177], by_name["123"].sum()]
+    assert all(sums)
+    finish(model, sums)
+
+
+def late():
+    """It first reads an iterator in step 11, and again in step 15. $KIND says which."""
+
+    def numbers():
+        count = 0
+        while True:
+            count += 1
+            yield count
+
+    model, optimizer, state = set_up()
+    kind, holder = os.environ["KIND"], SimpleNamespace(rows=None)
+    if kind == "from set-up":
+        holder.rows = numbers()
+    for step in state.steps(STEPS + 5):
+        scale = 1
+        if step in (11, 15):
+            if holder.rows is None or kind == "made each time":
+                holder.rows = numbers()
+            scale += next(holder.rows)
+        update(model, optimizer, state, torch.randn(8, 4) * scale)
+    finish(model)
+
+
+class Unseeded(IterableDataset):
+    def __iter__(self):
+        return iter(np.random.default_rng().random((40, 4), np.float32))
+
+
+def unseeded_stream():
+    model, optimizer, state = set_up()
+    for _ in state.epochs(1):
+        for inputs in state.batches(DataLoader(Unseeded(), 4)):
+            update(model, optimizer, state, inputs)
+    finish(model)
+
+
+def read_ahead(items):
+    ahead = next(items)
+    for each in items:
+        yield ahead
+        ahead = each
+
+
+def one_behind(items):
+    held = []
+    for each in items:
+        yield from held
+        held = [each]
+
+
+def badly_wrapped():
+    """Tries each way on a pass of its own."""
+    model, optimizer, state = set_up()
+    loader = DataLoader(torch.randn(32, 4), 4)
+    for _ in state.epochs(1):
+        with refused("read at two places"):
+            list(read_ahead(state.batches(loader)))
+        with refused("does not get one item for each"):
+            list(enumerate(one_behind(state.batches(loader))))
+        with refused("skips items"):
+            list(itertools.islice(state.batches(loader), 2, None))
+        with refused("inside a pairwise"):
+            list(itertools.pairwise(state.batches(loader)))
+        with refused("inside a filter"):
+            list(enumerate(filter(len, state.batches(loader))))
+        with refused("would read argument 1 of the zip around state.batches from its start"):
+            list(zip(forever([1]), state.batches(loader), strict=False))
+        with refused("would read argument 2 of the zip"):
+            list(zip(state.batches(loader), state.batches(loader), strict=False))
+        with refused("iterator `argument 2 of the zip around state.batches` across"):
+            list(zip(state.batches(loader), forever([1, 2, 3]), strict=False))
+        update(model, optimizer, state, torch.randn(8, 4))
+    finish(model)
+
+
 MODULE = """
 model, optimizer, state = set_up()
 x, total = torch.randn(8, 4), 0.0
@@ -258,6 +374,12 @@ def forever(items):
         yield from items
 
 
+def draws():
+    generator = np.random.default_rng(0)
+    while True:
+        yield generator.random()
+
+
 def iterators():
     model, optimizer, _ = set_up()
     state = reknit.torch.State(model, optimizer, shards := Shards())
@@ -268,9 +390,11 @@ def iterators():
         forgotten = iter(StatefulDataLoader(range(9), None))
     stream, rows, idle = iter(Counting()), forever([1, 2, 3, 4]), iter(range(9))
     cycle, pairs = itertools.cycle(range(50)), zip(itertools.count(), itertools.repeat(1))
+    drawn = draws()
     for step in state.steps(STEPS):
-        scale = next(stream) + next(rows) + next(kept) + sum(iter(range(2)))
+        scale = step + next(kept) + sum(iter(range(2)))
         if step > 0:
+            scale += next(stream) + next(rows) + next(drawn)
             scale += next(cycle) + next(pairs)[0] + next(forgotten)
         update(model, optimizer, state, torch.randn(8, 4) * scale)
     finish(model, next(idle))

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..torch.data import generators
 from ..torch.data.carried import Carried
 from ..torch.data.passes import Pass, Passes
-from ..torch.data.stream import _sample_of
+from ..torch.data.stream import sample_of
 from ..torch.state.variables.variables import Variables
 from .attributes import GENERATORS, put
 
@@ -98,7 +98,7 @@ class Feed:
         self._pass.has_more()
         batch = self._pass.fetch()
         self._number += 1
-        self._checksum = zlib.crc32(repr(_sample_of(batch)).encode(), self._checksum)
+        self._checksum = zlib.crc32(repr(sample_of(batch)).encode(), self._checksum)
         return batch
 
     def _resume(self, place: Any, read_ahead: bool) -> None:

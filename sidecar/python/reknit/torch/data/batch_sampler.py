@@ -3,10 +3,11 @@
 import copy
 import itertools
 import pickle
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ..._core.errors import UsageError
 from ..._core.world import World
@@ -36,7 +37,7 @@ class ResumableBatchSampler(Protocol):
 class Fixed:
     """For a sampler whose order depends on the epoch alone."""
 
-    def __init__(self, batcher: BatchSampler, taken: int) -> None:
+    def __init__(self, batcher: BatchSampler | list[list[int]], taken: int) -> None:
         self._batcher = batcher
         self._taken = taken
         self._rest: Iterator[Any] = self.upcoming()
@@ -59,6 +60,62 @@ class Fixed:
 
     def position(self) -> Any:
         return self._taken
+
+
+class Distributed(Fixed):
+    """For a DistributedSampler. Each step takes the next samples of an order that all ranks share.
+
+    So the position is their number, from which other ranks or another batch size can go on.
+    """
+
+    def __init__(self, batcher: BatchSampler, position: Any) -> None:
+        sampler: Any = batcher.sampler
+        self._shape: tuple[int, int] | None = (sampler.num_replicas, batcher.batch_size)
+        stride = sampler.num_replicas * batcher.batch_size
+        if not isinstance(position, tuple):  # format 1 has a number of batches
+            position = (position or 0) * stride, self._shape
+        used, shape = position
+        if shape == self._shape:
+            self._starts: Sequence[int] = range(0, sys.maxsize, stride)
+            super().__init__(batcher, used // stride)
+            return
+        order = _whole_order(sampler)
+        self._shape, self._starts = None, _step_starts(used, len(order), batcher)
+        steps = (order[start:end] for start, end in itertools.pairwise(self._starts))
+        # Only a rank that would have no sample repeats one, where the sampler pads any short rank.
+        own = [step[sampler.rank :: sampler.num_replicas] or step[:1] for step in steps]
+        super().__init__(own, 0)
+
+    def position(self) -> Any:
+        return self._starts[self._taken], self._shape
+
+
+def _whole_order(sampler: DistributedSampler[Any]) -> list[int]:
+    whole: Any = copy.copy(sampler)
+    whole.rank, whole.num_replicas = 0, 1
+    whole.num_samples = whole.total_size = len(whole.dataset)
+    return list(whole)
+
+
+def _step_starts(used: int, size: int, batcher: Any) -> list[int]:
+    """With the last one's end. The last two are evened out, as for an ElasticSampler."""
+    ranks, starts = batcher.sampler.num_replicas, [used]
+    while share := _batch_size_for(size - starts[-1], ranks, batcher.batch_size, batcher.drop_last):
+        starts.append(min(size, starts[-1] + share * ranks))
+    return starts
+
+
+def _batch_size_for(left: int, ranks: int, batch_size: int, drop_last: bool) -> int:
+    """0 at the end. The last two steps are evened out where the last would leave a rank fewer than
+    the two samples that BatchNorm needs.
+    """
+    beyond = left - batch_size * ranks
+    if left <= 0 or (drop_last and beyond < 0):
+        return 0
+    if drop_last or not 0 < beyond < 2 * ranks:
+        return batch_size
+    # No fewer than leaves one step for the rest.
+    return min(batch_size, max(left // (2 * ranks), -(-beyond // ranks)))
 
 
 class Elastic:
@@ -98,16 +155,7 @@ class Elastic:
         return (batch.tolist() for batch in self._sampler.upcoming(self._size_for))
 
     def _size_for(self, left: int, ranks: int) -> int:
-        """0 at the end. The last two steps are evened out where the last would leave a rank fewer
-        than the two samples that BatchNorm needs.
-        """
-        beyond = left - self._batch_size * ranks
-        if not left or (self._drop_last and beyond < 0):
-            return 0
-        if self._drop_last or not 0 < beyond < 2 * ranks:
-            return self._batch_size
-        # No fewer than leaves one step for the rest.
-        return min(self._batch_size, max(left // (2 * ranks), -(-beyond // ranks)))
+        return _batch_size_for(left, ranks, self._batch_size, self._drop_last)
 
     def mark_used(self, contributors: Iterable[int] | None) -> None:
         self._sampler.mark_used(contributors)

@@ -34,6 +34,15 @@ class Carried:
         self._restored = list(self.entries.values())
         self._known: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
 
+    def find_position(self) -> str | None:
+        """An attribute that holds a place in this rank's data, as a sampler's count does not."""
+        for entry in self.entries.values():
+            for name, stored in entry["changed"].items():
+                harmless = (*GENERATORS, *_SCALARS) if name.startswith("/") else GENERATORS
+                if not isinstance(pickle.loads(stored), harmless):
+                    return str(name.rpartition("/")[2])
+        return None
+
     def begin(self, loader: DataLoader[Any], turn: int, resuming: bool) -> "Attributes":
         dataset = loader.dataset
         has_size = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
@@ -94,10 +103,10 @@ class Attributes:
         """To the start of the pass."""
         now = self._take()
         owners = dict(self._owners())
-        for name, pickled in self._start.items():
+        for name, stored in self._start.items():
             path, _, key = name.rpartition(".")
-            if pickled != now.get(name) and path in owners:
-                value, current = pickle.loads(pickled), getattr(owners[path], key, None)
+            if stored != now.get(name) and path in owners:
+                value, current = pickle.loads(stored), getattr(owners[path], key, None)
                 same_kind = type(value) is type(current) and not isinstance(value, np.ndarray)
                 if same_kind and (adapter := adapter_for(current)):
                     adapter.put(current, adapter.take(value))  # others may refer to it
@@ -130,7 +139,7 @@ class Attributes:
 
     def _take(self) -> dict[str, bytes]:
         values = {name: getattr(owner, key) for name, owner, key in self._places()}
-        return {name: _pickled(value) for name, value in values.items()}
+        return {name: pickled(value) for name, value in values.items()}
 
 
 def _is_list_of_scalars(value: object) -> bool:
@@ -141,7 +150,7 @@ def _is_list_of_scalars(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(item, _SCALARS) for item in value)
 
 
-def _pickled(value: Any) -> bytes:
+def pickled(value: Any) -> bytes:
     stream = io.BytesIO()
     _Pickler(stream).dump(value)
     return stream.getvalue()
@@ -158,5 +167,5 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _digest(pickled: bytes) -> bytes:
-    return hashlib.sha256(pickled).digest()[:8]
+def _digest(stored: bytes) -> bytes:
+    return hashlib.sha256(stored).digest()[:8]

@@ -17,7 +17,7 @@ from torch.utils.data import (
 from ..._core.errors import UsageError
 from ..._sampler import ElasticSampler
 from ..backend.context import Context
-from .batch_sampler import Elastic, Fixed, Redrawn, ResumableBatchSampler
+from .batch_sampler import Distributed, Elastic, Fixed, Redrawn, ResumableBatchSampler
 from .carried import Carried
 from .loader import Loader
 from .stream import Stream
@@ -76,6 +76,25 @@ class Passes:
             ending.callback(reader.stop)
             yield _Indexed(sampler, reader, f"{self._context.world.rank} {epoch} {turn}", first)
 
+    def redeal(
+        self, loader: DataLoader[Any], epoch: int, position: Any, saved_size: int
+    ) -> tuple[int, Any] | None:
+        """The place for a position that `saved_size` ranks had, or None if there is no telling.
+
+        The batches are numbered so that the last is still number `len(loader) - 1`.
+        """
+        self._check(loader)
+        sampler, batcher = _sampler_of(loader), loader._index_sampler
+        if isinstance(sampler, ElasticSampler) and not sampler.partitioned:
+            position = {**position, "ranks": self._context.world.size}
+        elif type(batcher) is not BatchSampler or type(sampler) is not DistributedSampler:
+            return None
+        elif isinstance(position, int):  # as in format 1
+            position = position * batcher.batch_size * saved_size, None
+        rest = self._simple_sampler(loader, epoch, position)
+        assert rest
+        return max(0, len(loader) - sum(1 for _ in rest.upcoming())), position
+
     def _check(self, loader: DataLoader[Any]) -> None:
         if not isinstance(loader, DataLoader):
             raise UsageError(f"state.batches takes a DataLoader, not a {type(loader).__name__}")
@@ -99,10 +118,9 @@ class Passes:
             return Elastic(self._context.world, batcher, sampler, epoch, position)
         if isinstance(sampler, DistributedSampler):
             sampler.set_epoch(epoch)
-        if type(batcher) is BatchSampler and type(sampler) in (
-            DistributedSampler,
-            SequentialSampler,
-        ):
+        if type(batcher) is BatchSampler and type(sampler) is DistributedSampler:
+            return Distributed(batcher, position)
+        if type(batcher) is BatchSampler and type(sampler) is SequentialSampler:
             return Fixed(batcher, position or 0)
         return None
 

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import pickle
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ..._launch import reports
 from . import generators
 from .carried import Attributes
 from .stateful import is_stateful
@@ -46,11 +46,10 @@ class Stream:
         while self._taken < taken and self.has_more():
             self.fetch()
         if self._checksum() != checksum:
-            warnings.warn(
+            reports.fail_job(
                 f"after {taken} batches, this {type(loader.dataset).__name__} does not give the "
-                "batch that it gave before the restart, so samples may be lost or repeated: seed "
-                "its random numbers, and have it read the same data each time",
-                stacklevel=2,
+                "batch that it gave before the restart, so samples would be lost or repeated: seed "
+                "its random numbers, and have it read the same data each time"
             )
 
     def _open(self, taken: int, state: bytes | None) -> None:
@@ -104,7 +103,7 @@ class Stream:
 
     def _checksum(self) -> int:
         self.has_more()
-        return zlib.crc32(repr(_sample_of(self._ahead)).encode())
+        return zlib.crc32(repr(sample_of(self._ahead)).encode())
 
 
 class _Requests:
@@ -128,13 +127,13 @@ class _Requests:
                 yield self._indices
 
 
-def _sample_of(value: Any) -> Any:
+def sample_of(value: Any) -> Any:
     if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and _is_dense(value)):
-        return _sample_of(_thinned(value.reshape(-1)).tolist())
+        return sample_of(_thinned(value.reshape(-1)).tolist())
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return [_sample_of(item) for item in _thinned(value)]
+        return [sample_of(item) for item in _thinned(value)]
     if isinstance(value, str | bytes):
         return _thinned(value)
     return value if isinstance(value, int | float) else None

@@ -158,6 +158,8 @@ class Checkpointer:
         if saved.shared[0] != BOUNDARY:
             return
         self.live.fill(again_later=again_later)
+        if self.full_because:  # as in a job of one rank that resumes a larger one
+            self.live.stop()
         lending = self._context.world._lending
         if again_later or not lending.borrowing:
             return

@@ -21,6 +21,8 @@ from .adapters import adapter_for
 from .checkpoint import Checkpointer
 from .checks import Checks
 from .policy import Policy
+from .resizing import Resizing
+from .settings import Settings
 
 _FIRST_ITERATIONS = 10  # in which a script is refused for what it would lose
 
@@ -111,6 +113,8 @@ class _Loop:
         self.step = self.epoch = 0
         self._saved_at: tuple[int, int] | None = None
         self._resuming: Checkpoint | None = None  # one from the middle of this epoch
+        self._settings: Settings | None = None
+        self._resizing: Resizing | None = None  # if a job of another size made the checkpoint
         self._epoch_began: int | None = None  # the latest ticket at that time
         self._in_last_epoch = False
         self._passes = 0  # over a loader, in this epoch
@@ -119,24 +123,24 @@ class _Loop:
 
     def steps(self, count: int, every: int, start: int) -> Iterator[int]:
         with self._running(every, (start, 0)):
-            self._checkpointer.variables.count_from("steps", self.step, resumes=True)
+            self._checkpointer.variables.begin_loop("steps", self.step, start)
             while self.step < count:
                 self._checkpoint_if_due(last=self._is_last(count - self.step))
-                with self._iteration(), self._probed():
+                with self._iteration("steps"), self._probed():
                     yield self.step
                 self.step += 1
             self._save_final_state()
 
     def epochs(self, count: int, every: int, start: int) -> Iterator[int]:
         with self._running(every, (0, start)):
-            self._checkpointer.variables.count_from("epochs", self.epoch, resumes=True)
+            self._checkpointer.variables.begin_loop("epochs", self.epoch, start)
             while self.epoch < count:
                 self._in_last_epoch = self.epoch == count - 1
                 if not self._resuming:
                     self._checkpoint_if_due(last=self._in_last_epoch and self.step == 0)
                     self._checkpointer.variables.begin_epoch()
                 self._epoch_began, self._passes = self._context.settle(), 0
-                with self._iteration():
+                with self._iteration("epochs"):
                     yield self.epoch
                 if self._resuming:
                     raise UsageError("this epoch must go on in state.batches, but did not reach it")
@@ -152,8 +156,10 @@ class _Loop:
         first, position = self._restore(self._resuming) if self._resuming else (0, None)
         if self._resuming:
             self._checkpointer.borrow(self._resuming)
+            if self._resizing:
+                first, position = self._resizing.redeal(self._loaders, loader, self.epoch, position)
         self._resuming = None
-        self._checkpointer.variables.count_from("batches", first, resumes=first > 0)
+        self._checkpointer.variables.begin_loop("batches", first)
         models, place = self._checkpointer.models, (first, position)
         with self._loaders.open(loader, models, self.epoch, self._passes, place) as sampler:
             self.has_more = sampler.has_more
@@ -183,7 +189,7 @@ class _Loop:
                 self._save((number, sampler.position()), last=last)
                 continue  # as a rank does that loads this checkpoint
             gradients = self._latest_gradients()
-            with self._iteration(), self._probed():
+            with self._iteration("batches"), self._probed():
                 yield sampler.fetch()
             self.step += 1
             number += 1
@@ -241,11 +247,18 @@ class _Loop:
     def _load(self) -> None:
         if probe := _probe.current():
             probe.before_load()
-        saved = self._context.world.load_checkpoint()
+        world = self._context.world
+        self._settings = Settings(self._checkpointer.objects)
+        saved = world.load_checkpoint(any_size=True)
         if saved.shared is None:
             return
+        if saved.inherited_size not in (0, world.size):
+            self._resizing = Resizing(world, saved.inherited_size)
+            saved = self._resizing.adapt(saved, self._checkpointer)
         if self._restore(saved)[0] > 0:
             self._resuming = saved
+        if self._resizing:
+            self._resizing.check_carried(self._loaders)
         self._checkpointer.borrow(saved, again_later=bool(self._resuming))
 
     def _end_live_state(self) -> None:
@@ -262,13 +275,16 @@ class _Loop:
     def _restore(self, saved: Checkpoint) -> tuple[int, Any]:
         """Returns the place in the epoch: the next batch's number, and the sampler's position."""
         position = self._checkpointer.restore(saved, self._attributes, again=bool(self._resuming))
-        self.step, self.epoch, place, *carried = position
-        self._loaders.carried = Carried(*carried)
+        self.step, self.epoch, place, *rest = position  # format 1 has no more
+        self._loaders.carried = Carried(*rest[:1])
+        if saved.inherited_size and self._settings and len(rest) > 1 and not self._resuming:
+            self._settings.check(rest[1], is_newcomer=not (saved.local and saved.local[1]))
         self._saved_at = (self.step, self.epoch)
         return place  # type: ignore[no-any-return]
 
     def _save(self, place: tuple[int, Any], *, last: bool) -> None:
-        position = (self.step, self.epoch, place, self._loaders.carried.entries)
+        settings = self._settings.values if self._settings else {}
+        position = (self.step, self.epoch, place, self._loaders.carried.entries, settings)
         self._checkpointer.save(self.step or self.epoch, position, self._attributes, last=last)
         self._saved_at = (self.step, self.epoch)
 
@@ -298,7 +314,7 @@ class _Loop:
         return self._policy.agree(wanted=bool(passed), first=False)
 
     @contextlib.contextmanager
-    def _iteration(self) -> Iterator[None]:
+    def _iteration(self, loop: str) -> Iterator[None]:
         context = self._context
         collectives = context.world_collectives
         yield
@@ -311,7 +327,7 @@ class _Loop:
             self._checks.after_first_iteration()
             self._checks = None
         made = max(self.step - self._start[0], self.epoch - self._start[1])
-        self._checkpointer.variables.check_iterators(refuse=made < _FIRST_ITERATIONS)
+        self._checkpointer.variables.end_iteration(loop, is_early=made < _FIRST_ITERATIONS)
 
     @contextlib.contextmanager
     def _probed(self) -> Iterator[None]:

@@ -13,8 +13,10 @@ _NO_DDP = "no optimizer of State trains a model that reknit.torch.DDP spreads ov
 _ONE_RANK = "the job has one rank, so no other has its state"
 _ADDRESSED = "the loop makes addressed calls, or calls in a group"
 _OWN_STATE = "each rank has much state of its own"
+_WATCHED = "the loop's variables hold much data that could change, and is read at each checkpoint"
 
-_OBSTACLES = (STEPS_TWICE, CALLS_IN_STEP, _ADDRESSED, _OWN_STATE)
+_OBSTACLES = (STEPS_TWICE, CALLS_IN_STEP, _ADDRESSED, _OWN_STATE, _WATCHED)
+_MUCH_WATCHED = 32 << 20
 _LARGE_OWN_STATE = 16 << 20
 # A full checkpoint is in the sidecar three times, and the journal needs room beside it.
 _COPIES = 4
@@ -86,7 +88,15 @@ class Policy:
             CALLS_IN_STEP in live.obstacles,
             live.made_addressed_calls and self._full_fits(),
             large and self._full_fits(),
+            self._watches_much() and self._full_fits(),
         ]
+
+    def _watches_much(self) -> bool:
+        """After a step, as what has changed in it is watched no more."""
+        watched = self._checkpointer.variables.watched_bytes() if self._live.steps else 0
+        return watched > _MUCH_WATCHED and watched > sum(
+            t.nbytes for t in self._live.tensors.values()
+        )
 
     def _full_fits(self) -> bool:
         """An optimizer makes its tensors at its first step, so this counts on Adam's two."""

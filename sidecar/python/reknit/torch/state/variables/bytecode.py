@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 
@@ -24,6 +25,17 @@ def globals_of(code: CodeType) -> frozenset[str]:
     return frozenset(names.union(*inner))
 
 
+@functools.cache
+def may_write_unseen(code: CodeType) -> bool:
+    """Whether it, or a function inside it, uses a view whose changes a tensor's version misses."""
+    loads = [each for each in dis.get_instructions(code) if each.opname.startswith("LOAD_")]
+    for before, each in itertools.pairwise(loads):
+        is_attribute = each.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if is_attribute and each.argval in ("data", "numpy") and before.argval != "utils":
+            return True
+    return any(may_write_unseen(each) for each in code.co_consts if isinstance(each, CodeType))
+
+
 def _accesses(code: CodeType, instruction: dis.Instruction) -> Iterator[tuple[bool, str]]:
     """For each of the frame's variables that it touches, whether it sets it, and the name."""
     name, argument = instruction.opname, instruction.argval
@@ -39,12 +51,21 @@ def _accesses(code: CodeType, instruction: dis.Instruction) -> Iterator[tuple[bo
         yield from ((verb == "STORE", each) for verb, each in zip(verbs, variables, strict=False))
 
 
-@functools.cache
 def live_after(code: CodeType, offset: int, *, loop_ends: bool = False) -> frozenset[str]:
     """The variables that may be read before they are set, after the instruction at `offset`.
 
     If that is a `for`, it makes another iteration, unless `loop_ends`.
     """
+    return _follow(code, offset, loop_ends)[0]
+
+
+def set_after(code: CodeType, offset: int) -> frozenset[str]:
+    """The variables that may be set after the instruction at `offset`."""
+    return _follow(code, offset, False)[1]
+
+
+@functools.cache
+def _follow(code: CodeType, offset: int, loop_ends: bool) -> tuple[frozenset[str], frozenset[str]]:
     bytecode = dis.Bytecode(code)
     instructions = list(bytecode)
     numbers = {each.offset: number for number, each in enumerate(instructions)}
@@ -53,6 +74,7 @@ def live_after(code: CodeType, offset: int, *, loop_ends: bool = False) -> froze
     if loop_ends and instructions[start - 1].opname == "FOR_ITER":
         start = numbers[instructions[start - 1].argval]
     live: set[str] = set()
+    ever_set: set[str] = set()
     certain: dict[int, frozenset[str]] = {}  # set on every path to an instruction
     pending: list[tuple[int, frozenset[str]]] = [(start, frozenset())]
     while pending:
@@ -65,10 +87,11 @@ def live_after(code: CodeType, offset: int, *, loop_ends: bool = False) -> froze
         for sets, name in _accesses(code, at):
             if sets:
                 assigned |= {name}
+                ever_set.add(name)
             elif name not in assigned:
                 live.add(name)
         if at.opname not in (*_ENDS, *_ALWAYS_JUMP):
             pending.append((number + 1, assigned))
         if at.opcode in _JUMPS:
             pending.append((numbers[at.argval], assigned))
-    return frozenset(live)
+    return frozenset(live), frozenset(ever_set)

@@ -1,4 +1,4 @@
-"""Values that differ once an object has changed, and are cheap enough to take at every step."""
+"""Values that differ once an object has changed."""
 
 import itertools
 import zlib
@@ -10,10 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...._core.lending import Region
+from ...._core.world import current_world
+from ...backend.regions import is_lendable, region_of
+
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 COLLECTIONS = (list, tuple, dict, set, deque)
 
-_WHOLE_BYTES = 1 << 16  # of a larger array, only a sample is read
+_WHOLE_BYTES = 1 << 16  # of a larger tensor, a sample has only some elements
 _SAMPLED_ELEMENTS = 256
 _SAMPLED_ITEMS = 8
 
@@ -27,23 +31,42 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def contents_of(value: Any) -> int:
-    """Of an array or a tensor."""
-    if isinstance(value, Tensor):
-        value = getattr(value, "_local_tensor", value).detach()
-        is_plain = type(value) is Tensor and value.layout is torch.strided
-        if not is_plain or value.is_quantized or value.is_nested or value.is_meta:
-            return 0
-        if not (value.is_contiguous() and value.untyped_storage().nbytes()):
-            return 0
-        value = value.view(-1)
-        if value.nbytes > _WHOLE_BYTES:
-            value = value[:: len(value) // _SAMPLED_ELEMENTS]
-        copy = value.cpu().clone(memory_format=torch.contiguous_format)
-        return zlib.crc32(copy.view(torch.uint8).numpy().data) if len(copy) else 0
-    if value.nbytes > _WHOLE_BYTES:
-        value = value.flat[:: value.size // _SAMPLED_ELEMENTS + 1]
-    return zlib.crc32(value.tobytes())
+def digest_of(value: Any) -> int:
+    """Of all of an array or a tensor. It is 0 for a tensor whose elements do not lie together."""
+    if not isinstance(value, Tensor):
+        if value.nbytes <= _WHOLE_BYTES:
+            return zlib.crc32(value.tobytes())
+        array = value if value.flags.forc else np.ascontiguousarray(value)
+        region = Region("watched", array.ctypes.data, array.nbytes, 0, array)
+    elif not is_lendable(value) or value.untyped_storage().nbytes() < value.nbytes:
+        return 0
+    elif value.is_cpu:
+        region = region_of("watched", value)
+    else:  # where it is, as a copy to the host would take far longer
+        flat = value.detach().as_strided([value.numel()], [1])
+        kind = {1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32)
+        return int(flat.view(kind).sum(dtype=kind))
+    return current_world()._lending.digests([region])["watched"]
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Another's may be a mapped file, far too large to read."""
+    is_plain = is_lendable(tensor) and not (tensor.is_nested or tensor.is_meta)
+    return is_plain and tensor.untyped_storage().resizable()
+
+
+def sampled_digest_of(tensor: Tensor) -> int:
+    tensor = getattr(tensor, "_local_tensor", tensor).detach()
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    if not is_plain or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        return 0
+    if not (tensor.is_contiguous() and tensor.untyped_storage().nbytes()):
+        return 0
+    tensor = tensor.view(-1)
+    if tensor.nbytes > _WHOLE_BYTES:
+        tensor = tensor[:: len(tensor) // _SAMPLED_ELEMENTS]
+    copy = tensor.cpu().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(copy.view(torch.uint8).numpy().data) if len(copy) else 0
 
 
 def fingerprint(value: Any, depth: int = 2) -> Any:

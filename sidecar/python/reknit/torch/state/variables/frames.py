@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import gc
 import inspect
 import os
 import site
@@ -91,37 +90,8 @@ def write(frame: FrameType, values: Mapping[str, object]) -> None:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
-class Enumerations:
-    """Finds the `enumerate` around a loop that is beginning. No variable holds it."""
-
-    def __init__(self) -> None:
-        self._without: set[tuple[CodeType, int]] = set()  # a search that fails is slow
-
-    def find(self) -> "enumerate[Any] | None":
-        stack = list(_stack())
-        caller = next(filter(_is_caller, stack))
-        loop = caller.f_code, caller.f_lasti
-        if "enumerate" not in caller.f_code.co_names or loop in self._without:
-            return None
-        inner = stack[: stack.index(caller)]
-        for generation in range(3):
-            for each in gc.get_objects(generation):
-                if type(each) is enumerate and getattr(_parts(each)[0], "gi_frame", 0) in inner:
-                    return each
-        self._without.add(loop)
-        return None
-
-
-def _parts(counter: "enumerate[Any]") -> Any:
-    return counter.__reduce__()[1]
-
-
-def count_of(counter: "enumerate[Any]") -> int:
-    return int(_parts(counter)[1])
-
-
-def set_count(counter: "enumerate[Any]", count: int) -> None:
-    """Python has no way to. The count is the object's first field."""
-    field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
-    assert field.value == count_of(counter)
-    field.value = count
+def stack_to_caller() -> tuple[list[FrameType], FrameType]:
+    """The frames that pass on a loop's iterations, from the innermost, and the one that runs it."""
+    stack = list(_stack())
+    caller = next(filter(_is_caller, stack))
+    return stack[: stack.index(caller)], caller

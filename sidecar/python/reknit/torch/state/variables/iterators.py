@@ -4,79 +4,166 @@ import gc
 import io
 import itertools
 import operator
-from collections.abc import Collection, Iterator, Mapping
-from types import FrameType, GeneratorType
-from typing import Any
+from collections.abc import Collection, Container, Iterator, Mapping
+from types import GeneratorType
+from typing import Any, NamedTuple, NoReturn
 
 from torch.utils.data import Dataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ...._launch import reports
+from ...data.carried import pickled
+from ..adapters import GENERATORS
 from . import frames
-from .bytecode import live_after
+from .bytecode import live_after, set_after
 from .fingerprints import fingerprint
 
 _DEEPEST = 8
+
+
+class _Mark(NamedTuple):
+    """A part of an iterator's position."""
+
+    value: Any
+    counts: bool  # it is known to change with reading, so it shows a read by being new
+
+
+_Position = dict[tuple[int, str], _Mark]
 
 
 def is_iterator(value: object) -> bool:
     return issubclass(type(value), Iterator) and not isinstance(value, io.IOBase)
 
 
-class Iterators:
-    def __init__(self, objects: Collection[object]) -> None:
-        """An iterator over one of `objects`, which State restores, goes on where it was."""
-        self._sources = [each for each in objects if hasattr(each, "load_state_dict")]
-        self._positions: dict[str, tuple[int, Any]] = {}
+def describe_loss(names: Collection[str]) -> str:
+    return (
+        f"the loop reads the iterator {', '.join(f'`{name}`' for name in sorted(names))} across "
+        "iterations, and a restarted rank would read it from its start: loop over "
+        "state.batches(loader), or read a StatefulDataLoader that you pass to State, or index "
+        "the data by the step"
+    )
 
-    def moved(self, iterators: Mapping[str, object]) -> list[str]:
+
+class Lost:
+    """On a restarted rank, stands for an iterator that the loop made, until it makes another."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __iter__(self) -> "Lost":
+        return self
+
+    def __next__(self) -> NoReturn:
+        reports.fail_job(describe_loss([self.name]))
+
+
+class Iterators:
+    def __init__(self, objects: Collection[object], known: Container[int]) -> None:
+        """State restores `objects`, and the random generators whose ids are `known`."""
+        self._sources = [each for each in objects if hasattr(each, "load_state_dict")]
+        self.known = known
+        self._positions: dict[str, tuple[int, _Position]] = {}
+        self._remade: set[int] = set()  # by the epoch's first lines, and not read since
+
+    def moved(self, iterators: Mapping[str, object], *, after_head: bool = False) -> list[str]:
         """The names of those that have been read since the last call."""
         before = self._positions
-        self._positions = {name: (id(it), self._position(it, 0)) for name, it in iterators.items()}
-        return [
+        self._positions = {name: (id(it), self._position(it)) for name, it in iterators.items()}
+        moved = [
             name
             for name, (identity, position) in self._positions.items()
             if name in before and before[name][0] == identity and _differ(before[name][1], position)
         ]
+        unread = {identity for name, (identity, _) in self._positions.items() if name not in moved}
+        if after_head:
+            self._remade |= unread - {identity for identity, _ in before.values()}
+        self._remade &= unread
+        return moved
 
-    def _position(self, iterator: Any, depth: int) -> Any:
-        """None where there is none to lose, or none yet."""
-        if depth > _DEEPEST or any(iterator is each for each in self._sources):
+    def end_epoch(self) -> None:
+        self._remade.clear()
+
+    def name_if_lost(self, iterator: Any) -> str | None:
+        """For one that the loop has made."""
+        if isinstance(iterator, Lost):
+            return iterator.name
+        if id(iterator) in self._remade or any(map(self._is_restored, self._within(iterator))):
             return None
+        names = (name for name, (each, _) in self._positions.items() if each == id(iterator))
+        return next(names, getattr(iterator, "__name__", type(iterator).__name__))
+
+    def _is_restored(self, value: Any) -> bool:
+        if any(value is each or value is getattr(each, "_iterator", 0) for each in self._sources):
+            return True
+        frame = value.gi_frame if isinstance(value, GeneratorType) else None
+        if frame is None:
+            return False
+        owner = frame.f_locals.get("self")
+        return frames.is_ours(frame.f_code) or any(owner is each for each in self._sources)
+
+    def _within(self, iterator: Any, depth: int = 0) -> Iterator[Any]:
+        """Itself, and the iterators and objects of State's that it reads."""
+        yield iterator
+        if depth == _DEEPEST or isinstance(iterator, _BaseDataLoaderIter):
+            return
+        if self._is_restored(iterator):
+            return
+        for part in _parts_of(iterator):
+            if is_iterator(part):
+                yield from self._within(part, depth + 1)
+            elif hasattr(type(part), "__iter__") and any(part is each for each in self._sources):
+                yield part
+
+    def _position(self, iterator: Any) -> _Position:
+        parts = (each for each in self._within(iterator) if not self._is_restored(each))
+        return {(id(each), key): mark for each in parts for key, mark in self._marks(each)}
+
+    def _marks(self, iterator: Any) -> Iterator[tuple[str, _Mark]]:
+        """Without those of the iterators that it reads."""
         if isinstance(iterator, _BaseDataLoaderIter):
-            kept = any(getattr(each, "_iterator", None) is iterator for each in self._sources)
-            return None if kept else iterator._num_yielded
-        if isinstance(iterator, itertools.count):
-            return repr(iterator)
-        parts = gc.get_referents(iterator)
-        own: Any = None
-        if isinstance(iterator, GeneratorType):
-            frame: FrameType | None = iterator.gi_frame
-            if frame is None:
-                return "ended"
-            if iterator.gi_running or frames.is_ours(frame.f_code):
-                return None
-            if any(frame.f_locals.get("self") is each for each in self._sources):
-                return None
-            # One that only draws random numbers has no variable that lives past its `yield`.
-            if getattr(iterator, "gi_suspended", frame.f_lasti >= 0):
-                live = frames.read(frame, live_after(frame.f_code, frame.f_lasti))
-                own = [_state_of(value) for value in live.values()]
-            parts = [*parts, *gc.get_referents(frame)]
-        elif not any(map(is_iterator, parts)):
-            own = operator.length_hint(iterator)
-        parts += [each for part in parts if type(part) is tuple for each in part[:_DEEPEST]]
-        parts += getattr(iterator, "__dict__", {}).values()
-        inner = {id(part): part for part in parts if is_iterator(part)}
-        return own, *(self._position(part, depth + 1) for part in inner.values())
+            yield "read", _Mark(iterator._num_yielded, True)
+        elif isinstance(iterator, itertools.count):
+            yield "read", _Mark(repr(iterator), True)
+        elif isinstance(iterator, GeneratorType):
+            yield from self._generators_marks(iterator)
+        elif (left := operator.length_hint(iterator, -1)) >= 0:
+            yield "left", _Mark(left, True)
+
+    def _generators_marks(self, generator: Any) -> Iterator[tuple[str, _Mark]]:
+        """One that only draws from the global generators has none that changes."""
+        if (frame := generator.gi_frame) is None:
+            yield " ended", _Mark(True, True)
+            return
+        if generator.gi_running:
+            return
+        has_begun = getattr(generator, "gi_suspended", frame.f_lasti >= 0)
+        code, offset = frame.f_code, frame.f_lasti
+        if has_begun:
+            yield " line", _Mark(frame.f_lineno, False)
+        for name, value in frames.read(frame, live_after(code, offset)).items():
+            if isinstance(value, Dataset):
+                yield name, _Mark([fingerprint(each) for each in vars(value).values()], False)
+            elif is_iterator(value) or not has_begun:
+                continue
+            elif isinstance(value, GENERATORS) and id(value) not in self.known:
+                yield name, _Mark(pickled(value), True)
+            else:
+                yield name, _Mark(fingerprint(value), name in set_after(code, offset))
 
 
-def _state_of(value: object) -> Any:
-    if isinstance(value, Dataset):
-        return [fingerprint(each) for each in vars(value).values()]
-    return None if is_iterator(value) else fingerprint(value)
+def _parts_of(iterator: Any) -> list[Any]:
+    parts = gc.get_referents(iterator)
+    if isinstance(iterator, GeneratorType):
+        if iterator.gi_frame is None or iterator.gi_running:
+            return []
+        parts += gc.get_referents(iterator.gi_frame)
+    parts += [each for part in parts if type(part) is tuple for each in part[:_DEEPEST]]
+    parts += getattr(iterator, "__dict__", {}).values()
+    return list({id(part): part for part in parts}.values())
 
 
-def _differ(before: Any, now: Any) -> bool:
-    if isinstance(before, tuple) and isinstance(now, tuple):
-        return any(map(_differ, before, now))
-    return before is not None and now is not None and bool(before != now)
+def _differ(before: _Position, now: _Position) -> bool:
+    return any(
+        mark.value != before[key].value if key in before else mark.counts
+        for key, mark in now.items()
+    )

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ...._core.pickling import Unpickler
 from .fingerprints import COLLECTIONS, SCALARS
-from .iterators import is_iterator
+from .iterators import Iterators, Lost, is_iterator
 from .watch import DATA, Contents, Watch
 
 # A pickle, and the tensors and arrays that it leaves to the checkpoint's codec.
@@ -33,10 +33,10 @@ class _DataPickler(pickle.Pickler):
 
 
 class Pickler(pickle.Pickler):
-    def __init__(self, watch: Watch, picklable: dict[type, bool]) -> None:
+    def __init__(self, watch: Watch, iterators: Iterators, picklable: dict[type, bool]) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
-        self._watch, self._picklable = watch, picklable
+        self._watch, self._iterators, self._picklable = watch, iterators, picklable
         self._outside: list[Any] = []
         self._seen: dict[int, tuple[Any, Any]] = {}
         self.is_whole = True
@@ -67,7 +67,8 @@ class Pickler(pickle.Pickler):
         if self._is_state(value):
             return None
         self.is_whole = False
-        return ("left out",)
+        name = self._iterators.name_if_lost(value) if is_iterator(value) else None
+        return ("lost", name) if name else ("left out",)
 
     def _put_outside(self, kind: str, value: object) -> tuple[str, int]:
         self._outside.append(value)
@@ -121,6 +122,8 @@ class _Unpickler(Unpickler):
             return next(named)
         if kind == "left out":
             return _left_out
+        if kind == "lost":
+            return Lost(details[0])
         value = self._outside[details[0]]
         if kind == "outside":
             return value

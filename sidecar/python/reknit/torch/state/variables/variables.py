@@ -12,13 +12,15 @@ from typing import Any
 from torch import Tensor
 
 from ...._core.errors import UsageError
+from ...._launch import reports
 from ...backend.regions import is_lendable
 from . import frames
 from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
-from .iterators import Iterators, is_iterator
+from .iterators import Iterators, describe_loss, is_iterator
 from .pickling import Pickled, Pickler, Settler, unpickle
 from .watch import ByAdapter, Names, Tensors, Watch
+from .wrappers import Wrappers
 
 _ABSENT = object()
 _LENT_BYTES = 1 << 20  # less is cheap to copy at each boundary
@@ -31,18 +33,18 @@ class Variables:
         self._enabled = enabled
         self._script = frames.Script()
         self._watch = Watch(self._script, objects if enabled else {})
-        self._iterators = Iterators(objects.values())
-        self._enumerations = frames.Enumerations()
-        self._offsets: dict[str, int] = {}  # of each loop's `enumerate` from its own count
+        self._iterators = Iterators(objects.values(), self._watch.names)
+        self._wrappers = Wrappers(self._script)
         self._picklable: dict[type, bool] = {}
         self._initial: dict[tuple[str, str], object] = {}
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
-        self._told: set[str] = set()
+        self._moved: set[str] = set()  # iterators that were first read too late to refuse
         self._loop_ends = [False]  # the ways in which the code may go on
         for place, frame in self._frames().items():
             for name, value in self._live(frame).items():
                 self._initial[place, name] = value
                 self._watch.add(name, value)
+            self._watch.add_code(frame.f_code)
             if is_function(frame.f_code):
                 self._watch.add_globals(frame.f_globals, globals_of(frame.f_code))
         self._watch.explore()
@@ -52,6 +54,7 @@ class Variables:
         """For a framework's loop: watches what the script's `code` can reach, but for `known`."""
         self._script.disown_caller()
         self._watch = Watch(self._script, known)
+        self._iterators.known = self._watch.names
         for name, value in code.items():
             self._watch.add(name, value)
         self._watch.explore()
@@ -61,14 +64,20 @@ class Variables:
         if self._enabled:
             self._watch = Watch(self._script, {})
         self._initial.clear()
+        self._wrappers.zipped.clear()
 
-    def count_from(self, loop: str, number: int, *, resumes: bool) -> None:
-        """Has an `enumerate` around the loop go on where it was. The next iteration is `number`."""
-        offset = self._offsets.pop(loop, None)
-        if self._enabled and (counter := self._enumerations.find()):
-            if resumes and offset is not None:
-                frames.set_count(counter, number + offset)
-            self._offsets[loop] = frames.count_of(counter) - number
+    def begin_loop(self, loop: str, number: int, start: int | None = None) -> None:
+        """Its next iteration is `number`. An inner loop has no `start`."""
+        if self._enabled:
+            self._wrappers.begin(loop, number, start)
+            self.check_iterators(refuse=False, after_head=start is None)
+
+    def end_iteration(self, loop: str, *, is_early: bool) -> None:
+        """A job that is well under way is not refused, as it may never meet a fault."""
+        self._wrappers.end_iteration(loop)
+        if loop == "epochs":
+            self._iterators.end_epoch()
+        self.check_iterators(refuse=is_early)
 
     def begin_epoch(self) -> None:
         """A rank that resumes inside the epoch runs its first lines again, from these numbers."""
@@ -81,6 +90,10 @@ class Variables:
         """Before `take` and `lendable`."""
         for watched in self._watch.watched.values():
             watched.look()
+
+    def watched_bytes(self) -> int:
+        """What a `look` has to read, to find that nothing more has changed."""
+        return sum(each.cost for each in self._watch.watched.values())
 
     def tensors(self) -> dict[str, Tensor]:
         """All that may come to be lent."""
@@ -99,7 +112,7 @@ class Variables:
     def end_loop(self) -> bool:
         """Returns whether a checkpoint can hold all the variables that the code after it needs."""
         self._loop_ends = [True]
-        pickler = Pickler(self._watch, self._picklable)
+        pickler = Pickler(self._watch, self._iterators, self._picklable)
         try:
             pickler.pickled(self._assigned())
         except Exception:
@@ -111,8 +124,9 @@ class Variables:
     def take(self) -> Pickled:
         assigned = self._assigned()
         changed = {name: each.take() for name, each in self._watch.watched.items() if each.changed}
+        loops = {"wrappers": self._wrappers.origins, "moved": sorted(self._moved)}
         try:
-            return self._pickled((assigned, changed, self._offsets, self._at_epochs_start))
+            return self._pickled((assigned, changed, loops, self._at_epochs_start))
         except Exception:
             for values in (*assigned.values(), changed):
                 self._refuse_unpicklable(values)
@@ -120,7 +134,10 @@ class Variables:
 
     def put(self, pickled: Pickled, *, before_epoch: bool, is_newcomer: bool) -> None:
         """It passes over what this rank lacks: it may have another's, or a newer script."""
-        assigned, changed, self._offsets, self._at_epochs_start = unpickle(pickled, self._watch)
+        assigned, changed, loops, self._at_epochs_start = unpickle(pickled, self._watch)
+        if lost := self._watch.iterators.keys() & loops.get("moved", ()):
+            reports.fail_job(describe_loss(lost))
+        self._wrappers.origins = loops.get("wrappers", {})
         settle = Settler(self._watch)
         for name, saved in changed.items():
             watched = self._watch.watched.get(name)
@@ -136,27 +153,23 @@ class Variables:
                 values |= self._at_epochs_start.get(place, {})
             frames.write(frame, values)
         self._iterators.moved({})
+        self.check_iterators(refuse=False, after_head=not before_epoch)
 
-    def check_iterators(self, *, refuse: bool) -> None:
-        """A job that is well under way is only warned, as to end it would lose more."""
-        found = dict(self._watch.iterators)
+    def check_iterators(self, *, refuse: bool, after_head: bool = False) -> None:
+        found = self._watch.iterators | self._wrappers.zipped
         for values in self._assigned().values():
             found |= {name: value for name, value in values.items() if self._is_bare(value)}
         for owner, watched in self._watch.watched.items():
             if isinstance(watched, Names) and watched.changed:
                 found |= {f"{owner}.{k}": v for k, v in watched.take().items() if self._is_bare(v)}
-        if not (moved := sorted(set(self._iterators.moved(found)) - self._told)):
-            return
-        message = (
-            f"the loop reads the iterator {', '.join(f'`{name}`' for name in moved)} across "
-            "iterations, and a restarted rank would read it from its start: loop over "
-            "state.batches(loader), or read a StatefulDataLoader that you pass to State, or index "
-            "the data by the step"
-        )
-        if refuse:
-            raise UsageError(message)
-        self._told.update(moved)
-        warnings.warn(message, stacklevel=2)
+        moved = set(self._iterators.moved(found, after_head=after_head)) - self._moved
+        if moved and (refuse or moved & self._wrappers.zipped.keys()):
+            raise UsageError(describe_loss(moved))
+        if moved:
+            self._moved |= moved
+            warnings.warn(
+                f"{describe_loss(moved)}. Until then, a fault fails the job", stacklevel=2
+            )
 
     def _is_bare(self, value: object) -> bool:
         return is_iterator(value) and not self._watch.is_open(value)
@@ -182,7 +195,7 @@ class Variables:
         }
 
     def _pickled(self, value: object) -> Pickled:
-        return Pickler(self._watch, self._picklable).pickled(value)
+        return Pickler(self._watch, self._iterators, self._picklable).pickled(value)
 
     def _refuse_unpicklable(self, values: Mapping[str, object]) -> None:
         for name, value in values.items():

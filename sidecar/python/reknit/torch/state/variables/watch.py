@@ -10,8 +10,8 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,17 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..adapters import GENERATORS, Adapter, adapter_for
-from .bytecode import globals_of
-from .fingerprints import COLLECTIONS, SCALARS, contents_of, fingerprint, spread, version_of
+from .bytecode import globals_of, may_write_unseen
+from .fingerprints import (
+    COLLECTIONS,
+    SCALARS,
+    digest_of,
+    fingerprint,
+    has_own_memory,
+    sampled_digest_of,
+    spread,
+    version_of,
+)
 from .frames import Script
 from .iterators import is_iterator
 
@@ -30,13 +39,22 @@ from .iterators import is_iterator
 DATA = (DataLoader, Dataset, Sampler)
 
 _MOST_ENTERED = 128  # a longer collection is taken for data, and watched as a whole
-_MOST_COMPARED = 4096  # items; of more, only a sample is
+_MOST_TENSORS = 4096  # in a collection, that are saved one by one
+_MOST_NESTED = (
+    1 << 17
+)  # objects inside a long collection's items; of more, only a sample is watched
+_ITEM_BYTES = 512  # take as long to hash as an item to compare
 _DEEPEST = 12
 _ABSENT = object()
 
 
 class Watched:
     changed = False  # for good, as the next restart begins from set-up again
+
+    @property
+    def cost(self) -> int:
+        """Of a `look`, in bytes that take as long to hash."""
+        return 0
 
     def look(self) -> None:
         """Sets `changed` if it has."""
@@ -105,25 +123,75 @@ def _held_by(cell: CellType) -> Any:
         return _ABSENT
 
 
+class _Nested(NamedTuple):
+    parts: list[Any]
+    marks: list[int]
+    cost: int
+
+
+def _items_of(collection: Any) -> list[Any]:
+    return [*collection, *collection.values()] if isinstance(collection, dict) else [*collection]
+
+
+def _differ(before: list[Any], now: list[Any]) -> bool:
+    return len(before) != len(now) or any(map(operator.is_not, before, now))
+
+
+def _is_writable_array(value: object) -> bool:
+    is_array = isinstance(value, np.ndarray) and not isinstance(value, np.memmap)
+    return is_array and value.flags.writeable  # type: ignore[attr-defined]
+
+
 class Items(Watched):
     """A list, dict, set or deque."""
 
-    def __init__(self, collection: Any) -> None:
-        self._collection = collection
-        self._initial = self._items() if len(collection) <= _MOST_COMPARED else None
-        self._sample = fingerprint(collection) if len(collection) > _MOST_ENTERED else None
+    def __init__(self, collection: Any, is_open: Callable[[object], bool]) -> None:
+        """What is inside the items of a short one is watched by others."""
+        self._collection, self._is_open = collection, is_open
+        self._items = _items_of(collection)
+        kinds = {*map(type, self._items)} if len(collection) > _MOST_ENTERED else ()
+        is_flat = all(issubclass(kind, SCALARS) for kind in kinds)
+        self._nested = None if is_flat else self._look_inside()
+        self._sample = None if is_flat or self._nested else fingerprint(collection)
 
-    def _items(self) -> list[Any]:
-        items = self._collection
-        return [*items, *items.values()] if isinstance(items, dict) else list(items)
+    @property
+    def cost(self) -> int:
+        nested = self._nested.cost if self._nested else 0
+        return 0 if self.changed else len(self._items) * _ITEM_BYTES + nested
 
     def look(self) -> None:
-        if self._initial is not None and not self.changed:
-            now = self._items()
-            self.changed = len(now) != len(self._initial)
-            self.changed |= any(map(operator.is_not, now, self._initial))
-        if self._sample is not None and not self.changed:
-            self.changed = fingerprint(self._collection) != self._sample
+        if self.changed:
+            return
+        self.changed = _differ(self._items, _items_of(self._collection))
+        if self._nested and not self.changed:
+            now = self._look_inside()
+            self.changed = (
+                not now or now.marks != self._nested.marks or _differ(now.parts, self._nested.parts)
+            )
+        elif self._sample is not None:
+            self.changed |= fingerprint(self._collection) != self._sample
+
+    def _look_inside(self) -> "_Nested | None":
+        """None if there is too much."""
+        parts, marks, size = list(self._items), [], 0
+        entered: set[int] = set()
+        for each in parts:  # which grows
+            if len(parts) > _MOST_NESTED:
+                return None
+            if isinstance(each, SCALARS) or id(each) in entered:
+                continue
+            entered.add(id(each))
+            if isinstance(each, Tensor):
+                marks.append(version_of(each))
+            elif _is_writable_array(each):
+                marks.append(digest_of(each))
+                size += each.nbytes
+            elif isinstance(each, COLLECTIONS) or (
+                not isinstance(each, (*DATA, nn.Module, type)) and self._is_open(each)
+            ):
+                parts += _items_of(each if isinstance(each, COLLECTIONS) else vars(each))
+                marks.append(len(parts))
+        return _Nested(parts, marks, size + (len(parts) + 8 * len(marks)) * 8 * _ITEM_BYTES)
 
     def take(self) -> Any:
         return dict(self._collection) if isinstance(self._collection, dict) else [*self._collection]
@@ -145,10 +213,14 @@ class ByAdapter(Watched):
     def __init__(self, value: Any, adapter: Adapter) -> None:
         self.value, self.adapter = value, adapter
         self.changed = adapter.is_random
-        self._initial = None if self.changed else contents_of(value)
+        self._initial = None if self.changed else digest_of(value)
+
+    @property
+    def cost(self) -> int:
+        return 0 if self.changed else int(self.value.nbytes)
 
     def look(self) -> None:
-        self.changed = self.changed or contents_of(self.value) != self._initial
+        self.changed = self.changed or digest_of(self.value) != self._initial
 
     def take(self) -> Any:
         return self.adapter.take(self.value)
@@ -166,7 +238,17 @@ class Tensors(Watched):
         self.written: dict[str, Tensor] = {}
         self.has_new_contents = False
         self._versions = {name: version_of(tensor) for name, tensor in tensors.items()}
-        self._contents = {name: contents_of(tensors[name]) for name in spread([*tensors], 3)}
+        self._contents = {name: sampled_digest_of(tensors[name]) for name in spread([*tensors], 3)}
+        self._digests: dict[str, int] = {}
+
+    def watch_every_element(self) -> None:
+        self._digests = {
+            name: digest_of(t) for name, t in self.tensors.items() if has_own_memory(t)
+        }
+
+    @property
+    def cost(self) -> int:
+        return sum(self.tensors[name].nbytes for name in self._digests if name not in self.written)
 
     def look(self) -> None:
         if self.has_new_contents and len(self.written) == len(self.tensors):
@@ -176,10 +258,13 @@ class Tensors(Watched):
                 self.written[name] = self.tensors[name]
         for name, contents in self._contents.items():
             is_known = self.has_new_contents and name in self.written
-            if not is_known and contents_of(self.tensors[name]) != contents:
+            if not is_known and sampled_digest_of(self.tensors[name]) != contents:
                 self.has_new_contents = True
                 if name not in self.written:
                     self.written = dict(self.tensors)
+        for name, digest in self._digests.items():
+            if name not in self.written and digest_of(self.tensors[name]) != digest:
+                self.written[name], self.has_new_contents = self.tensors[name], True
         self.changed = bool(self.written)
 
     def take(self) -> Any:
@@ -216,6 +301,7 @@ class Watch:
         self._globals: dict[int, Names] = {}
         self._pending: deque[tuple[str, Any, int]] = deque()
         self._storages: set[int] = set()
+        self._writes_unseen = False
         self._know("sys.stdout", sys.stdout)
         self._know("sys.stderr", sys.stderr)
         for name, value in objects.items():
@@ -223,6 +309,9 @@ class Watch:
 
     def add(self, name: str, value: object) -> None:
         self._pending.append((name, value, 0))
+
+    def add_code(self, code: CodeType) -> None:
+        self._writes_unseen |= may_write_unseen(code)
 
     def add_globals(self, values: dict[str, Any], names: Iterable[str], depth: int = 0) -> None:
         module = values.get("__name__")
@@ -242,6 +331,9 @@ class Watch:
                 name = self._know(name, value)
                 parts = self._watch(name, value, depth + 1)
                 self._pending += [(name + path, part, depth + 1) for path, part in parts]
+        for each in self.watched.values():
+            if self._writes_unseen and isinstance(each, Tensors):
+                each.watch_every_element()
 
     def _know(self, name: str, value: object) -> str:
         while name in self.known:
@@ -275,7 +367,7 @@ class Watch:
         elif isinstance(value, COLLECTIONS):
             return self._watch_collection(name, value)
         elif isinstance(value, np.ndarray):
-            if value.flags.writeable and not isinstance(value, np.memmap):
+            if _is_writable_array(value):
                 self.watched[name] = ByAdapter(value, Adapter(copy.copy, np.copyto))
         elif isinstance(value, MethodType):
             return [(".__self__", value.__self__), (".__func__", value.__func__)]
@@ -313,6 +405,7 @@ class Watch:
         self, name: str, function: FunctionType, depth: int
     ) -> Iterable[tuple[str, Any]]:
         if self._script.has_module(function.__globals__.get("__name__")):
+            self.add_code(function.__code__)
             self.add_globals(function.__globals__, globals_of(function.__code__), depth)
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
             for key, cell in cells:
@@ -324,8 +417,8 @@ class Watch:
 
     def _watch_collection(self, name: str, items: Any) -> Collection[tuple[str, Any]]:
         if not isinstance(items, tuple):
-            self.watched[name] = Items(items)
-        if isinstance(items, set) or len(items) > _MOST_COMPARED:
+            self.watched[name] = Items(items, self.is_open)
+        if isinstance(items, set) or len(items) > _MOST_TENSORS:
             return ()
         pairs = items.items() if isinstance(items, dict) else enumerate(items)
         parts = [
