@@ -10,6 +10,8 @@ import time
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 from ring import pod_of
+from support.checkpoint_dir import hang, is_waited_for
+from support.harness import poll_until
 from support.network import outage
 
 
@@ -157,6 +159,25 @@ class Faults:
 
     def blackout(self):
         self._outage("blackout", 4)
+
+    @contextlib.contextmanager
+    def _write_held_up(self):
+        directory = self.controls / "checkpoints"
+        self.ring.disk_has_hung = True
+        with hang(directory):
+            poll_until(lambda: is_waited_for(directory), "a write")
+            self.ring.begin()
+            yield
+
+    def slow_disk(self):
+        with self._write_held_up():
+            self._linger(1)
+            self.worker_kill()
+
+    def hung_disk(self):
+        with self._write_held_up():
+            self.ring.expect("checkpoint_slow")
+            self.ring.settle()
 
     def _await_departure(self, worker):
         """Either way, no step may be run twice."""

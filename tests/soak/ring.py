@@ -27,6 +27,7 @@ class Ring:
         self.trainers = {}  # by worker, its living trainer's PID
         self.hashes = {}  # by round
         self.recent = []
+        self.disk_has_hung = False
         self._read = 0
 
     def begin(self):
@@ -49,9 +50,11 @@ class Ring:
         name = event["event"]
         assert name not in ("job_failed", "run_failed", "replicas_diverged"), event
         assert name != "checkpoint_damaged", event
-        # A worker may die before it has written its part.
-        assert name != "checkpoint_not_saved" or "yet to write" in event["error"], event
-        if name == "worker_started":
+        if name == "checkpoint_not_saved":
+            # A worker may die before it has written its part.
+            given_up = self.disk_has_hung and "has not answered" in event["error"]
+            assert given_up or "yet to write" in event["error"], event
+        elif name == "worker_started":
             self.groups[event["worker"]] = event["pid"]
         elif name == "worker_silent":
             self.trainers.pop(event["worker"], None)

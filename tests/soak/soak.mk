@@ -7,7 +7,7 @@ $(BUILD)/tests/soak_trainer: $(call objects,tests/trainers/c/soak_trainer.c) $(B
 SOAK = $(TEST_ENV) $(PYTHON) tests/soak/soak.py
 
 .PHONY: soak test-soak
-soak test-soak: all $(BUILD)/tests/soak_trainer venv
+soak test-soak: all $(BUILD)/tests/soak_trainer $(BUILD)/tests/hung_disk.so venv
 
 soak:
 	$(SOAK) --faults 1000 $(SOAK_FLAGS)

@@ -15,6 +15,7 @@ from faults import Faults
 from memory import FEWEST_SAMPLES, Gauge
 from ring import Ring
 from support import procfs
+from support.checkpoint_dir import may_hang
 from support.harness import BUILD, TRAINERS_DIR, Job, reknit
 from support.network import OWN_NETWORK
 
@@ -41,6 +42,8 @@ WEIGHTS = {
     "trainer_hang": 2,
     "links_reset": 3,
     "blackout": 1,
+    "slow_disk": 3,
+    "hung_disk": 1,
     "notice_with_spare": 10,
     "notice_without_spare": 6,
     "notice_then_kill": 10,
@@ -68,6 +71,7 @@ class Soak:
         flags = {**SETTINGS, "spares": self.spares, "min_workers": 2 if elastic else WORKERS}
         flags["wrapper"] = OWN_NETWORK
         flags["checkpoint_dir"] = directory / "checkpoints"
+        flags["env"] = may_hang(flags["checkpoint_dir"], "fsync", file=".rk")
         self.job = Job(directory / "run", WORKERS, [*self.trainer, directory], **flags)
         self.ring = Ring(self.job, self.spares)
         self.chance = random.Random(seed)

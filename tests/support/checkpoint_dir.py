@@ -4,7 +4,9 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import sys
+from pathlib import Path
 
 from support.harness import BUILD, ENVIRONMENT, TRAINERS_DIR
 
@@ -46,3 +48,8 @@ def hang(directory):
         yield
     finally:
         os.close(lock)
+
+
+def is_waited_for(directory):
+    """Whether `hang` is holding a call up."""
+    return re.search(rf"-> FLOCK .*:{directory.stat().st_ino} ", Path("/proc/locks").read_text())
