@@ -76,10 +76,13 @@ $(PROMETHEUS): | $(VENV)/pyvenv.cfg
 $(TOOLS)/bin/promtool: | system-packages
 	@tests/dependencies/unpack.sh prometheus $@
 
-# An S3 server, and two programs that mount its buckets.
-BUCKET_TOOLS := $(TOOLS)/bucket/bin/minio
+# Servers of buckets, and programs that mount them.
+BUCKET_TOOLS := $(TOOLS)/bucket/bin/minio $(TOOLS)/gcsfuse/bin/gcsfuse $(VENV)/bucket.installed
 
-$(BUCKET_TOOLS): | $(VENV)/pyvenv.cfg
+$(TOOLS)/gcsfuse/bin/gcsfuse: | $(VENV)/pyvenv.cfg
+	@$(conda_install) gcsfuse/ gcsfuse
+
+$(TOOLS)/bucket/bin/minio: | $(VENV)/pyvenv.cfg
 	@$(conda_install) bucket/ minio-server rclone s3fs-fuse
 
 .PHONY: cluster-tools

@@ -1,4 +1,5 @@
-"""checkpoint-dir in a bucket of a real S3 server on loopback. Each pod has a FUSE mount of its own.
+"""checkpoint-dir in a bucket on loopback, of a real S3 server or of an emulator of Cloud Storage.
+Each pod has a FUSE mount of its own.
 
 With no cache and no copying, rclone's mount is as strict as Mountpoint: it takes only writes in
 order to new files, and cannot rename.
@@ -7,6 +8,7 @@ order to new files, and cannot rename.
 import os
 import socket
 import subprocess
+import sys
 
 import pytest
 from support.checkpoint_dir import saved_steps, start_configured
@@ -17,11 +19,12 @@ pytestmark = pytest.mark.thorough
 TOOLS = BUILD / "tools/bucket"
 KEY, SECRET = "test-key", "test-secret"
 ENVIRONMENT = {
-    "PATH": f"{TOOLS}/bin:{TOOLS}/sbin:{os.environ['PATH']}",
+    "PATH": f"{TOOLS}/bin:{TOOLS}/sbin:{BUILD}/tools/gcsfuse/bin:{os.environ['PATH']}",
     "RCLONE_CONFIG": "/dev/null",
     "AWS_ACCESS_KEY_ID": KEY,
     "AWS_SECRET_ACCESS_KEY": SECRET,
     "AWS_EC2_METADATA_DISABLED": "true",
+    "GCE_METADATA_HOST": "127.0.0.1:9",
     "MINIO_ROOT_USER": KEY,
     "MINIO_ROOT_PASSWORD": SECRET,
     "MINIO_BROWSER": "off",
@@ -46,7 +49,37 @@ def s3fs(url, place):
     return ["s3fs", "bucket", place, "-f", "-o", f"{options},stat_cache_expire=1"]
 
 
-@pytest.fixture(params=[rclone, s3fs])
+def gcsfuse(url, place):
+    local = f"--anonymous-access --custom-endpoint={url}/storage/v1/ --enable-hns=false"
+    local += " --disable-autoconfig --machine-type=none"  # or it asks the cloud's metadata service
+    shared = "--implicit-dirs --metadata-cache-ttl-secs=0 --metadata-cache-negative-ttl-secs=0"
+    return ["gcsfuse", "--foreground", *local.split(), *shared.split(), "bucket", place]
+
+
+def serve_s3(servers, port, directory):
+    serve = ["minio", "server", directory / "objects", f"--address=127.0.0.1:{port}"]
+    servers.spawn([*serve, f"--certs-dir={directory}/certs"], ENVIRONMENT)
+    servers.wait_for_text("API:")
+    make_bucket = ["rclone", "mkdir", *bucket(f"http://127.0.0.1:{port}")]
+    assert servers.spawn(make_bucket, ENVIRONMENT).wait() == 0
+
+
+def serve_cloud_storage(servers, port, _):
+    """It takes only uploads of one chunk, so no file may have 32 MiB."""
+
+    def listens():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    flags = f"--host=127.0.0.1 --port={port} --default-bucket=bucket --in-memory --quiet"
+    servers.spawn([sys.executable, "-m", "gcp_storage_emulator", "start", *flags.split()])
+    poll_until(listens, "the emulator")
+
+
+SERVERS = {rclone: serve_s3, s3fs: serve_s3, gcsfuse: serve_cloud_storage}
+
+
+@pytest.fixture(params=SERVERS)
 def mount(request, tmp_path):
     """mount() gives a new mount of the bucket."""
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
@@ -63,12 +96,9 @@ def mount(request, tmp_path):
 
     try:
         with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
-        url = f"http://{address}"
-        serve = ["minio", "server", tmp_path / "objects", f"--address={address}"]
-        servers.spawn([*serve, f"--certs-dir={tmp_path}/certs"], ENVIRONMENT)
-        servers.wait_for_text("API:")
-        assert servers.spawn(["rclone", "mkdir", *bucket(url)], ENVIRONMENT).wait() == 0
+            port = free.getsockname()[1]
+        url = f"http://127.0.0.1:{port}"
+        SERVERS[request.param](servers, port, tmp_path)
         yield make
     finally:
         for place in places:
