@@ -110,7 +110,7 @@ def test_a_hand_over_repeats_no_step(mixed, processes):
 def test_messages_that_overflow_the_journal_cost_a_rollback(mixed, processes, lost):
     run = mixed(2, processes, large=400_001 // processes**2, steps=10, first=1, every=100)
     job = run.start_held_at("groups-9", memory="64Mi")
-    assert job.events("unprotected")
+    job.wait_for("unprotected")
     if lost == "trainer":
         run.kill_trainer(run.places[-1])
     else:

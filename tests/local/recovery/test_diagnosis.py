@@ -19,8 +19,8 @@ def test_stalled_names_the_ranks_that_have_not_reached_a_call(training):
     job = run.start(heartbeat_timeout="1500ms")
     for gate in gates:
         gate.reached()
-    calls = job.status(0)["calls"]
     stalled = job.wait_for("stalled")
+    calls = job.status(0)["calls"]
     assert (ranks_in(stalled), stalled["call"]) == ([1, 3], calls)
     run.finish()
     assert len(job.events("stalled", pod=stalled["pod"], ranks=stalled["ranks"])) == 1

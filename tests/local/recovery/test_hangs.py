@@ -2,7 +2,7 @@
 
 import os
 import signal
-import time
+from datetime import datetime
 
 from support import procfs
 from support.harness import poll_until
@@ -32,11 +32,10 @@ def test_the_time_doubles_so_that_slow_work_gets_through(training):
     run = training(2)
     hang_at(run, 1, "step-4")
     job = run.job
-    job.wait_for("trainer_hung")
-    job.wait_for("trainer_held", 2)
-    began = time.monotonic()
-    job.wait_for("trainer_hung", 2)
-    assert time.monotonic() - began > 3  # of the 4 s, some may have passed before the line was read
+    first, second = (
+        datetime.fromisoformat(job.wait_for("trainer_hung", n)["time"]) for n in (1, 2)
+    )
+    assert (second - first).total_seconds() > 3.9
     job.wait_for("trainer_held", 3)
     run.finish(restarted=[1])
     assert len(run.trainers(1)) == 3

@@ -53,7 +53,7 @@ def catch_among_peers(run, victim, before, inside):
         poll_until(lambda: procfs.in_flight(*ends) > 16384, "payload to be on its way")
     status = job.status(victim)
     assert status["phase"] == "Running"
-    assert status["calls"] <= job.status(neighbour)["calls"]
+    poll_until(lambda: status["calls"] <= job.status(neighbour)["calls"], "the status")
 
 
 def catch_alone(run, before, inside):

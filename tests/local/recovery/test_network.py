@@ -3,10 +3,11 @@
 import pytest
 from support.harness import poll_until
 from support.network import OUTAGES, OWN_NETWORK, outage, packets_stopped
+from support.steering import ENDLESS
 
 
 def test_a_short_outage_restarts_no_trainer(training):
-    run = training(3)  # of which each could recover the job alone
+    run = training(3, **ENDLESS)  # of which each could recover the job alone
     job = run.start_held_at("step-4", wrapper=OWN_NETWORK, heartbeat_timeout="30s")
     run.release()
     with outage(job, "reset, dials dropped"):

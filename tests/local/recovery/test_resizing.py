@@ -48,8 +48,8 @@ def test_the_call_in_flight_is_finished_by_the_rest(training, victim):
         assert job.wait_for("trainer_due", rank=rank)["step"] == 5
     shrunk = job.wait_for("ring_shrunk")
     assert (shrunk["active"], shrunk["workers"]) == (3, 4)
-    states = [slot["state"] for slot in job.status()["slots"]]
-    assert states == ["dropped" if slot == victim else "active" for slot in range(4)]
+    states = ["dropped" if slot == victim else "active" for slot in range(4)]
+    poll_until(lambda: [slot["state"] for slot in job.status()["slots"]] == states, "the status")
     finish(run, *rest)
     assert len(job.events("trainer_started")) == 4
 

@@ -31,6 +31,7 @@ def test_a_spare_takes_the_slot_and_the_other_exits_0(training):
     for gate in spares:
         gate.reached()
         gate.open()
+    job.wait_for_spares(3, 4)
     assert job.status(3)["slot"] == job.status(4)["slot"] == -1
     job.kill_workers(1)
     run.finish()

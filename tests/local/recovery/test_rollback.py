@@ -14,6 +14,7 @@ OVERFLOWING = {"large": MIB // 2, "steps": 52, "every": 100}  # 2 MiB of results
 
 def check_rolled_back(job, step, times=1):
     for worker in range(job.workers):
+        job.wait_for("rolled_back", times, pod=f"worker-{worker}")
         told = job.events("rolled_back", pod=f"worker-{worker}")
         assert [(event["from"], event["step"]) for event in told] == [("memory", step)] * times
         assert job.events("trainer_loaded", pod=f"worker-{worker}")[-1]["step"] == step
@@ -36,6 +37,7 @@ def test_a_checkpoint_is_due_when_the_journal_is_half_full(training):
 def start_overflowing(training):
     run = training(2, **OVERFLOWING)
     job = run.start_held_at("step-50", memory="64Mi")
+    job.wait_for("unprotected", pod="worker-0")
     assert len(job.events("unprotected", pod="worker-0")) == 1
     return run
 
@@ -60,7 +62,7 @@ def test_a_loss_while_unprotected_before_any_checkpoint(training, lost):
 def test_a_loss_while_unprotected_goes_back_to_the_checkpoint(training, lost):
     run = training(2, large=MIB, steps=40, every=20)
     job = run.start_held_at("step-39", memory="64Mi")
-    assert len(job.events("unprotected", pod="worker-0")) == 2
+    job.wait_for("unprotected", 2, pod="worker-0")
     run.kill(1, lost)
     job.wait_for("rolled_back")
     run.finish(restarted=[0, 1])
