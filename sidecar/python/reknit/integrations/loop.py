@@ -16,6 +16,7 @@ from .._launch import reports
 from ..torch import _ddp, _probe
 from ..torch.data.stateful import is_stateful
 from ..torch.state.checkpoint import Checkpointer
+from ..torch.state.codec import Encoded
 from ..torch.state.loop import _FIRST_ITERATIONS, _Loop
 from .attributes import Attributes
 from .feed import Feed
@@ -59,7 +60,7 @@ class FrameworkLoop(_Loop):
         self._place: Any = None
         self._outcome: outcome.Stored | None = None
         self._iterations = 0
-        self._has_ended = False
+        self._at_end: Encoded | None = None
 
     @property
     def is_over(self) -> bool:
@@ -106,7 +107,7 @@ class FrameworkLoop(_Loop):
         self._checkpointer = Checkpointer(self._context, self._objects, frames=False)
         self._checkpointer.live.stop()
         self._follow_the_scripts_code()
-        outcome.restore(self._checkpointer, self._outcome)
+        outcome.restore(self._checkpointer, self._outcome, at_return=False)
 
     def _follow_the_scripts_code(self) -> None:
         known = {**self._checkpointer.objects, **self._kept.other_than_modules()}
@@ -156,15 +157,16 @@ class FrameworkLoop(_Loop):
         self._saved_at = None
         self._open.close()
         self._history.end_loop()
-        self._has_ended = True
+        if not self.is_over:
+            self._at_end = outcome.describe(self._checkpointer)
 
     def leave(self, result: Any) -> Any:
         """As the call returns. Returns its result, which is the first if it has been repeated."""
         if self._outcome:
-            # Again, to undo what the hooks at the end of training have done for the second time.
-            return outcome.restore(self._checkpointer, self._outcome)
-        if self._has_ended:
-            self._history.leave_run(self._checkpointer, self.step, result)
+            return outcome.restore(self._checkpointer, self._outcome, at_return=True)
+        if self._at_end:
+            left = outcome.Outcome(self._context, self._checkpointer, self._at_end, result)
+            self._history.leave_run(self._checkpointer, self.step, left)
         return result
 
     def lend_again(self) -> None:

@@ -75,9 +75,9 @@ class History:
         if not self.is_ahead:
             self._calls.record(MOST_BYTES)
 
-    def leave_run(self, checkpointer: Checkpointer, steps: int, result: object) -> None:
+    def leave_run(self, checkpointer: Checkpointer, steps: int, outcome: Outcome) -> None:
         self.steps, self._checkpointer, self._gap = steps, checkpointer, ""
-        self._outcome = Outcome(self._context, checkpointer, result)
+        self._outcome = outcome
 
     def _load(self) -> None:
         world = self._context.world

@@ -13,8 +13,24 @@ from ...torch.state import codec
 from ...torch.state.checkpoint import Checkpointer
 from ..logs import CsvLog
 
-# A pickle, its arrays, and the replicated tensors by name.
-Stored = tuple[bytes, list[Array], dict[str, Array]]
+# The state at the loop's end and at the call's return, and the replicated tensors at its return.
+Stored = tuple[codec.Encoded, codec.Encoded, dict[str, Array]]
+
+
+def describe(checkpointer: Checkpointer, result: object = None) -> codec.Encoded:
+    """All but the contents of the replicated tensors."""
+    checkpointer.look_at_variables()
+    states = checkpointer._take(random=False) | checkpointer._take(random=True)
+    states = {
+        name: state
+        for name, state in states.items()
+        if not isinstance(checkpointer.objects.get(name), CsvLog)  # whose file will grow
+    }
+    trained = [parameter.requires_grad for parameter in checkpointer.parameters()]
+    keys = {id(tensor): name for name, (tensor, _) in checkpointer.replicas.lent().items()}
+    whole = (states, checkpointer.variables.take(), trained, result)
+    pickled, arrays = checkpointer._codec.encode(whole, keys)
+    return pickled, [array.copy() for array in arrays]
 
 
 class Outcome:
@@ -24,21 +40,16 @@ class Outcome:
     than the sidecar's memory.
     """
 
-    def __init__(self, context: Context, checkpointer: Checkpointer, result: object) -> None:
+    def __init__(
+        self,
+        context: Context,
+        checkpointer: Checkpointer,
+        at_loops_end: codec.Encoded,
+        result: object,
+    ) -> None:
         self._lending = context.world._lending
-        checkpointer.look_at_variables()
+        self._states = at_loops_end, describe(checkpointer, result)
         lent = checkpointer.replicas.lent()
-        states = checkpointer._take(random=False) | checkpointer._take(random=True)
-        states = {
-            name: state
-            for name, state in states.items()
-            if not isinstance(checkpointer.objects.get(name), CsvLog)  # its file has grown since
-        }
-        trained = [parameter.requires_grad for parameter in checkpointer.parameters()]
-        keys = {id(tensor): name for name, (tensor, _) in lent.items()}
-        whole = (states, checkpointer.variables.take(), trained, result)
-        self._pickled, arrays = checkpointer._codec.encode(whole, keys)
-        self._arrays = [array.copy() for array in arrays]
         weights = {name: tensor for name, (tensor, flags) in lent.items() if flags == PREVIOUS}
         if sum(each.nbytes for each in weights.values()) * context.world.local_size > (
             self._lending.memory
@@ -57,7 +68,7 @@ class Outcome:
         if self._digests != self._digests_now():
             return None
         others = {name: codec.bytes_of(tensor) for name, tensor in self._others.items()}
-        return self._pickled, self._arrays, self._copies | others
+        return *self._states, self._copies | others
 
     def _digests_now(self) -> dict[str, int]:
         return self._lending.digests([region_of(*item) for item in self._others.items()])
@@ -70,11 +81,11 @@ class _Unchanged(dict[str, Any]):
         return codec.bytes_of(super().__getitem__(name))
 
 
-def restore(checkpointer: Checkpointer, stored: Stored) -> Any:
+def restore(checkpointer: Checkpointer, stored: Stored, *, at_return: bool) -> Any:
     """Returns the call's result."""
-    pickled, arrays, tensors = stored
+    encoded, tensors = stored[1] if at_return else stored[0], stored[2]
     own = _Unchanged({name: tensor for tensor, name in checkpointer.replicas.names.items()})
-    decoded = checkpointer._codec.decode((pickled, arrays), ChainMap(tensors, own))
+    decoded = checkpointer._codec.decode(encoded, ChainMap(tensors, own))
     states, variables, trained, result = decoded
     with torch.no_grad():
         for name, adapter in checkpointer._adapters.items():
