@@ -211,6 +211,7 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         const char *path;
         bool is_true;
     } causes[] = {
+        {"8 times has not helped", "failed: rollbacks make no progress", sim_truth.rollbacks >= 8},
         {"recover from", "failed: no image", lost && lacks_image(losses)},
         {"in another pod", "failed: crashes in two pods", sim_truth.crash_loops >= 2},
         {"containers of this pod", "failed: crashes in one pod", sim_truth.crash_loops >= 3},
@@ -222,7 +223,6 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         {"is damaged", "failed: disk damaged", sim_truth.disk_damaged},
         {"or gone", "failed: disk damaged", sim_truth.disk_pruned},
         {"has not helped", "failed: replays diverge", sim_truth.divergences > 2},
-        {"8 times has not helped", "failed: rollbacks make no progress", sim_truth.rollbacks >= 8},
         {"start afresh", "failed: another job's disk", sim_job.earlier_job > SIM_SAME_JOB},
         {"set-up differs", "failed: set-up differs", trains_with_wrong_setup(roster)},
         {"the ranks disagree", "failed: ranks disagree", sim_truth.wrong_program},
