@@ -27,6 +27,9 @@ class Faults:
     def _victim(self):
         return self.chance.choice(self.mortals)
 
+    def _local_rank(self):
+        return self.chance.randrange(self.ring.processes)
+
     def _linger(self, most_seconds):
         time.sleep(self.chance.random() * most_seconds)
 
@@ -44,7 +47,7 @@ class Faults:
         return self.ring.expect("peer_lost", peer=pod_of(worker), **fields)
 
     def _kill_trainer(self, worker):
-        os.kill(self.ring.trainers.pop(worker), SIGKILL)
+        os.kill(self.ring.trainers[worker].pop(self._local_rank()), SIGKILL)
 
     def _give_notice(self, worker):
         self.ring.signal_sidecar(worker, SIGTERM)
@@ -143,7 +146,7 @@ class Faults:
 
     def trainer_hang(self):
         worker = self.chance.choice(self.ring.members)
-        trainer = self.ring.trainers[worker]
+        trainer = self.ring.trainers[worker][self._local_rank()]
         # One that is stopped inside a call completes it, and hangs before its next.
         os.kill(trainer, SIGSTOP)
         self.ring.expect("trainer_hung", pod=pod_of(worker))

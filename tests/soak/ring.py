@@ -19,12 +19,13 @@ def worker_of(pod):
 class Ring:
     """What the job's output has told so far. `recent` holds the events since `begin`."""
 
-    def __init__(self, job, spares):
+    def __init__(self, job, spares, processes):
         self.job = job
+        self.processes = processes
         self.everyone = range(job.workers + spares)
-        self.members = []  # workers by rank, when it last settled
+        self.members = []  # workers by slot, when it last settled
         self.groups = {}  # by worker, its sidecar's PID
-        self.trainers = {}  # by worker, its living trainer's PID
+        self.trainers = {}  # by worker, its living trainers' PIDs by local rank
         self.hashes = {}  # by round
         self.recent = []
         self.disk_has_hung = False
@@ -63,7 +64,8 @@ class Ring:
             self.trainers.pop(event["worker"], None)
             self.groups.pop(event["worker"], None)
         elif name == "trainer_started":
-            self.trainers[worker_of(event["pod"])] = event["pid"]
+            living = self.trainers.setdefault(worker_of(event["pod"]), {})
+            living[event.get("local_rank", 0)] = event["pid"]
         elif name == "round_done":
             known = self.hashes.setdefault(event["round"], event["hash"])
             assert known == event["hash"], f"a second history, after {known}: {event}"
@@ -87,15 +89,19 @@ class Ring:
         rounds = defaultdict(dict)
         for event in itertools.islice(self.recent, since, None):
             worker = worker_of(event["pod"]) if event["event"] == "round_done" else None
-            if worker in self.groups and self.trainers.get(worker) == event["pid"]:
+            if worker in self.groups and event["pid"] in self.trainers.get(worker, {}).values():
                 rounds[event["round"]][event["rank"]] = worker
-        whole = [ranks for ranks in rounds.values() if len(ranks) == self.job.workers]
-        return whole and [whole[-1][rank] for rank in range(self.job.workers)]
+        size = self.job.workers * self.processes
+        whole = [ranks for ranks in rounds.values() if len(ranks) == size]
+        return whole and [whole[-1][rank] for rank in range(0, size, self.processes)]
+
+    def _runs(self, worker):
+        return worker in self.groups and len(self.trainers.get(worker, {})) == self.processes
 
     def settle(self):
         """Until every worker runs, and every rank has completed one more round."""
         self.until(
-            lambda: all(w in self.groups and w in self.trainers for w in self.everyone),
+            lambda: all(self._runs(w) for w in self.everyone),
             "every worker to start",
         )
         self.catch_up()

@@ -12,6 +12,8 @@ soak test-soak: all $(BUILD)/tests/soak_trainer $(BUILD)/tests/hung_disk.so venv
 soak:
 	$(SOAK) --faults 1000 $(SOAK_FLAGS)
 	$(SOAK) --faults 1000 --live $(SOAK_FLAGS)
+	$(SOAK) --faults 100 --processes 2 $(SOAK_FLAGS)
+	$(SOAK) --faults 100 --processes 2 --live $(SOAK_FLAGS)
 	$(SOAK) --faults 200 --elastic $(SOAK_FLAGS)
 
 test-soak:

@@ -58,8 +58,9 @@ MOST_TRIES = 30
 
 
 class Soak:
-    def __init__(self, directory, seed, elastic, live, kinds):
+    def __init__(self, directory, seed, elastic, live, processes, kinds):
         self.directory = directory
+        self.processes = processes
         self.spares = 0 if elastic else 1
         self.kinds = [kind for kind in kinds if self.spares or kind not in NEED_A_SPARE]
         self.trainer = [BUILD / "tests" / "soak_trainer"]
@@ -69,11 +70,12 @@ class Soak:
         if elastic:
             self.trainer = [sys.executable, TRAINERS_DIR / "python/soak_elastic_trainer.py"]
         flags = {**SETTINGS, "spares": self.spares, "min_workers": 2 if elastic else WORKERS}
+        flags["processes"] = processes
         flags["wrapper"] = OWN_NETWORK
         flags["checkpoint_dir"] = directory / "checkpoints"
         flags["env"] = may_hang(flags["checkpoint_dir"], "fsync", file=".rk")
         self.job = Job(directory / "run", WORKERS, [*self.trainer, directory], **flags)
-        self.ring = Ring(self.job, self.spares)
+        self.ring = Ring(self.job, self.spares, processes)
         self.chance = random.Random(seed)
         self.faults = Faults(self.ring, directory, random.Random(f"victims {seed}"))
         self.counts, self.seconds, self.outcomes = Counter(), Counter(), Counter()
@@ -110,7 +112,7 @@ class Soak:
         """Two sidecars are not hit, though their trainers are. One soon leads, and stays leader."""
         self.faults.elders = elders = set(self.ring.members[-2:])
         sidecars = {worker: self.ring.groups[worker] for worker in elders}
-        launcher, gauge = procfs.parent(self.ring.trainers[min(elders)]), Gauge()
+        launcher, gauge = procfs.parent(self.ring.trainers[min(elders)][0]), Gauge()
         kinds = [kind for kind in self.kinds if kind not in HIT_EVERYONE] or ["trainer_kill"]
         if "full_journal" in kinds:
             self.strike("full_journal")  # which takes all the shared memory that there will be
@@ -147,15 +149,18 @@ class Soak:
         print("They led to " + ", ".join(f"{n} {name}" for name, n in self.outcomes.items() if n))
 
     def compare_with_undisturbed(self):
-        rounds, found = result_of(self.job)
+        rounds, found = result_of(self.job, self.processes)
         calm = self.directory / "undisturbed"
         calm.mkdir()
-        with contextlib.closing(Job(calm / "run", WORKERS, [*self.trainer, calm, rounds])) as job:
+        command, size = [*self.trainer, calm, rounds], WORKERS * self.processes
+        with contextlib.closing(
+            Job(calm / "run", WORKERS, command, processes=self.processes)
+        ) as job:
             for _ in job.follow():
                 pass
             job.finish()
-        assert len(job.events("trainer_started")) == WORKERS, "the undisturbed run was disturbed"
-        _, wanted = result_of(job)
+        assert len(job.events("trainer_started")) == size, "the undisturbed run was disturbed"
+        _, wanted = result_of(job, self.processes)
         assert found == wanted, f"the hash is {found}, and an undisturbed run's is {wanted}"
         print(f"After {rounds} rounds the hash is {found}, as in an undisturbed run.")
 
@@ -169,9 +174,9 @@ class Soak:
         (self.directory / "faults.log").write_text("\n".join(self.diary) + "\n")
 
 
-def result_of(job):
+def result_of(job, processes):
     results = job.events("trainer_result")
-    assert {result["rank"] for result in results} == set(range(WORKERS))
+    assert {result["rank"] for result in results} == set(range(WORKERS * processes))
     (only,) = {(result["round"], result["hash"]) for result in results}
     return only
 
@@ -183,14 +188,24 @@ def main():
     job = parser.add_mutually_exclusive_group()
     job.add_argument("--elastic", action="store_true", help="shrink and grow, with the sampler")
     job.add_argument("--live", action="store_true", help="lend the state, and make boundaries")
+    parser.add_argument("--processes", type=int, default=1, help="in a worker, unless elastic")
     parser.add_argument("--only", nargs="+", choices=WEIGHTS, default=WEIGHTS, metavar="FAULT")
     arguments = parser.parse_args()
+    if arguments.elastic and arguments.processes > 1:
+        parser.error("the elastic job has one process in a worker")
     title = (
         f"{'elastic ' * arguments.elastic}{'live ' * arguments.live}soak with seed {arguments.seed}"
     )
     print(f"The {title} begins, on {os.cpu_count()} cores.", flush=True)
     directory, began = Path(tempfile.mkdtemp(prefix="reknit-soak-")), time.monotonic()
-    soak = Soak(directory, arguments.seed, arguments.elastic, arguments.live, arguments.only)
+    soak = Soak(
+        directory,
+        arguments.seed,
+        arguments.elastic,
+        arguments.live,
+        arguments.processes,
+        arguments.only,
+    )
     with contextlib.closing(soak.job):
         try:
             soak.run(arguments.faults)

@@ -56,9 +56,10 @@ static const reknit_region regions[] = {
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 
 static void report(const char *event) {
-    printf("{\"event\":\"%s\",\"pod\":\"%s\",\"pid\":%d,\"rank\":%d,\"step\":%" PRIu64
-           ",\"round\":%" PRIu64 ",\"hash\":\"%016" PRIx64 "\"}\n",
-           event, worker, getpid(), reknit_rank(world), step, step / STEPS_PER_ROUND, shared.hash);
+    printf("{\"event\":\"%s\",\"pod\":\"%s\",\"pid\":%d,\"local_rank\":%s,\"rank\":%d,\"step\":"
+           "%" PRIu64 ",\"round\":%" PRIu64 ",\"hash\":\"%016" PRIx64 "\"}\n",
+           event, worker, getpid(), getenv("LOCAL_RANK"), reknit_rank(world), step,
+           step / STEPS_PER_ROUND, shared.hash);
     fflush(stdout);
 }
 
