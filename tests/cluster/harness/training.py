@@ -107,7 +107,7 @@ class Training:
         finally:
             patch({"$deleteFromPrimitiveList/finalizers": [FINALIZER]})
 
-    def await_job(self):
+    def await_job(self, timeout=300):
         """Returns how the Job of this name ended: Complete or Failed."""
 
         def outcome():
@@ -115,7 +115,7 @@ class Training:
             holding = {entry["type"] for entry in conditions if entry["status"] == "True"}
             return next(iter(holding & {"Complete", "Failed"}), None)
 
-        return wait_for(f"the Job {self.name} to end", outcome, timeout=300)
+        return wait_for(f"the Job {self.name} to end", outcome, timeout)
 
     def hashes(self):
         return re.findall(r"^model sha256 (\w+)$", self.output(), re.M)
@@ -126,14 +126,19 @@ def start_example(namespace):
     return Training(namespace, "digits")
 
 
-def start_undisturbed_example(namespace, manifest=EXAMPLE):
-    """A copy to compare with, which does not idle between steps."""
-    name = "undisturbed"
+def start_variant(namespace, manifest, name, *words, command=None, settings=None):
+    """An example's Job under another name, with `words` added to its command or to `command`."""
     job = json.loads(namespace.kubectl("create", "-f", manifest, "--dry-run=client", "-o", "json"))
     job["metadata"]["name"] = name
     template = job["spec"]["template"]
     template["metadata"]["labels"]["app"] = name
-    template["metadata"]["annotations"] |= SMALL
-    template["spec"]["containers"][0]["command"].append("--step-delay=0")
+    template["metadata"]["annotations"] |= settings or {}
+    (trainer,) = template["spec"]["containers"]
+    trainer["command"] = [*(command or trainer["command"]), *words]
     namespace.create(job)
     return Training(namespace, name)
+
+
+def start_undisturbed_example(namespace, manifest=EXAMPLE):
+    """A copy to compare with, which does not idle between steps."""
+    return start_variant(namespace, manifest, "undisturbed", "--step-delay=0", settings=SMALL)
