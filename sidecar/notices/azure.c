@@ -1,8 +1,10 @@
 /* Scheduled Events. They are only read: approving one would start it early. */
 #include <stdio.h>
+#include <string.h>
 #include <strings.h>
 
 #include "base/json.h"
+#include "base/text.h"
 #include "notices/metadata.h"
 
 #define NAME_PATH "/metadata/instance/compute/name?api-version=2020-09-01&format=text"
@@ -26,13 +28,28 @@ static bool ends_machine(const cJSON *event, const char *name) {
     return false;
 }
 
-static void take_soonest(const rk_metadata *service, const cJSON *events, rk_warning *warning) {
+/* An event stays listed after the reboot that it made, and a pod that came since is not at risk. */
+static bool began_before_polling(rk_metadata *service, const cJSON *event) {
+    char id[RK_METADATA_WORD_SIZE];
+    snprintf(id, sizeof id, "<%s>", rk_json_text(event, "EventId"));
+    if (!service->answered && rk_json_is(event, "NotBefore", "")) {
+        rk_text_append(service->begun, sizeof service->begun, "%s", id);
+    }
+    return strstr(service->begun, id) != NULL;
+}
+
+static void take_soonest(rk_metadata *service, const cJSON *events, rk_warning *warning) {
     const cJSON *event;
     cJSON_ArrayForEach(event, events) {
+        if (!ends_machine(event, service->word)) {
+            continue;
+        }
         /* Empty once the event has started, which leaves no time. */
         const char *start = rk_json_text(event, "NotBefore");
-        int64_t left_ms = rk_metadata_ms_until(service, curl_getdate(start, NULL));
-        if (ends_machine(event, service->word) && (!warning->id[0] || left_ms < warning->left_ms)) {
+        int64_t left_ms = began_before_polling(service, event)
+                              ? INT64_MAX
+                              : rk_metadata_ms_until(service, curl_getdate(start, NULL));
+        if (!warning->id[0] || left_ms < warning->left_ms) {
             snprintf(warning->id, sizeof warning->id, "%s at %s", rk_json_text(event, "EventId"),
                      start);
             warning->left_ms = left_ms;

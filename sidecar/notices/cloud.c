@@ -9,6 +9,8 @@
 enum {
     PERIOD_MS = 1000,
     MUTED_POLLS = 600,
+    /* A pod with a deadline takes no slot, so an event that is further off gives it none yet. */
+    NEAR_MS = 3 * 60 * 1000,
 };
 
 static const struct {
@@ -54,12 +56,14 @@ void rk_poller_poll(rk_poller *poller, rk_notice_handler *handler, void *context
     }
     poller->service.answered = true;
     poller->muted_polls = RK_MAX(poller->muted_polls - 1, 0);
-    if (strcmp(warning.id, poller->reported.id) != 0) {
+    bool near = warning.left_ms <= NEAR_MS;
+    if (strcmp(warning.id, poller->reported.id) != 0 ||
+        (near && poller->reported.left_ms > NEAR_MS)) {
         poller->reported = warning;
         rk_notice notice = {0};
         if (warning.id[0]) {
             rk_text_copy(notice.source, sizeof notice.source, name);
-            notice.deadline_ms = rk_now_ms() + warning.left_ms;
+            notice.deadline_ms = near ? rk_now_ms() + warning.left_ms : 0;
         }
         handler(context, &notice);
     }

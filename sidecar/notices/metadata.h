@@ -16,8 +16,9 @@ enum {
 typedef struct {
     char *origin;
     CURL *easy;
-    bool answered;                    /* a poll has succeeded */
-    char word[RK_METADATA_WORD_SIZE]; /* kept between polls: a token, or the machine's name */
+    bool answered;                     /* a poll has succeeded */
+    char word[RK_METADATA_WORD_SIZE];  /* kept between polls: a token, or the machine's name */
+    char begun[RK_METADATA_WORD_SIZE]; /* the events that had started before the first poll */
 
     /* The latest reply. */
     long code;
@@ -45,8 +46,8 @@ int64_t rk_metadata_ms_until(const rk_metadata *service, time_t when);
 
 /* What a service announces. */
 typedef struct {
-    char id[128]; /* empty for nothing; differs when the announcement does */
-    int64_t left_ms;
+    char id[128];    /* empty for nothing; differs when the announcement does */
+    int64_t left_ms; /* INT64_MAX if it names no time */
 } rk_warning;
 
 /* Each fills in a warning that was {0}. A failure says nothing about the machine's future. */

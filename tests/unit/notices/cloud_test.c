@@ -168,6 +168,37 @@ Test(cloud, azure_heeds_only_what_ends_this_machine) {
     }
 }
 
+static void expect_notice_with_no_deadline(void) {
+    latest = (rk_notice){0};
+    rk_poller_poll(&poller, take, NULL);
+    cr_assert(rk_notice_given(&latest) && latest.deadline_ms == 0);
+}
+
+Test(cloud, a_far_off_event_has_no_deadline_until_it_is_near) {
+    static const api_step script[] = {
+        REPLY("pool_3"),
+        EVENTS(EVENT("Reboot", "pool_3", AT("10:15:00"))),
+        EVENTS(EVENT("Reboot", "pool_3", AT("10:15:00"))),
+        {.code = 200,
+         .body = "{'Events':[" EVENT("Reboot", "pool_3", AT("10:15:00")) "]}",
+         .header = "Date: " AT("10:13:00")}};
+    START(RK_CLOUD_AZURE, script);
+    expect_notice_with_no_deadline();
+    expect_no_change(1);
+    expect_notice("azure", 120000);
+}
+
+Test(cloud, an_event_that_began_before_the_sidecar_has_no_deadline_and_hides_no_other) {
+    static const api_step script[] = {
+        REPLY("pool_3"), EVENTS(EVENT("Reboot", "pool_3", "")),
+        EVENTS(EVENT("Reboot", "pool_3", "")),
+        EVENTS(EVENT("Reboot", "pool_3", "") "," EVENT("Preempt", "pool_3", AT("10:00:30")))};
+    START(RK_CLOUD_AZURE, script);
+    expect_notice_with_no_deadline();
+    expect_no_change(1);
+    expect_notice("azure", 30000);
+}
+
 Test(cloud, requests_go_through_no_proxy) {
     static const api_step script[] = {REPLY("TRUE")};
     START(RK_CLOUD_GCP, script);
