@@ -3,6 +3,10 @@
 
 #include "base/status.h"
 
+/* The sources that mean that the kubelet is stopping the trainer's container. */
+#define RK_NOTICE_DELETION "deletion"
+#define RK_NOTICE_HOOK "prestop"
+
 enum {
     RK_NOTICE_SOURCE_SIZE = 128,
     /* What a pod can count on. A spot node may grant no more, whatever the grace period says. */
@@ -14,7 +18,7 @@ typedef struct {
     /* Empty for no notice. Such as "prestop", "sigterm", "deletion", "disruption", "aws" or
      * "taint:KEY". */
     char source[RK_NOTICE_SOURCE_SIZE];
-    /* When the pod ends, on rk_now_ms's clock. 0 for a notice that names no time and may be
+    /* When the pod may end, on rk_now_ms's clock. 0 for a notice that names no time and may be
      * withdrawn: the member then gives its slot to a spare, but never leaves it empty. */
     int64_t deadline_ms;
 } rk_notice;
@@ -23,8 +27,8 @@ static inline bool rk_notice_given(const rk_notice *notice) {
     return notice->source[0] != '\0';
 }
 
-/* How long a pod with this grace period may hold back its trainer's SIGTERM. Up to Kubernetes'
- * default of 30 s, that is what any pod can count on. Beyond it, the pod has asked for more. */
+/* How long a pod with this grace period may hold back its trainer's SIGTERM. What is beyond
+ * RK_PLANNED_NOTICE_MS is never planned for: it only serves a worker that is late. */
 static inline int64_t rk_notice_period_ms(int64_t grace_seconds) {
     int64_t grace_ms = RK_MIN(RK_MAX(grace_seconds, 0), RK_LONGEST_GRACE_SECONDS) * 1000;
     if (grace_ms > 2 * (int64_t)RK_PLANNED_NOTICE_MS) {

@@ -106,6 +106,7 @@ static void parse(char **arguments, sidecar_options *options) {
     check_options(&syntax, options);
     read_identity(&syntax, &daemon->identity);
     settle_index(&syntax, daemon);
+    daemon->in_cluster = options->ring != NULL;
     daemon->http_port = choose_http_port(options);
     daemon->identity.control_port = (uint16_t)control_port;
     daemon->identity.data_port = (uint16_t)data_port;

@@ -37,7 +37,7 @@ static void raise_descriptor_limit(void) {
 }
 
 static void post_cloud_notice(void *context, const rk_notice *notice) {
-    rk_mailbox_post_notice(context, RK_NOTICE_FROM_CLOUD, notice);
+    rk_mailbox_post_notice(context, RK_NOTICE_FROM_CLOUD, notice, INT64_MAX);
 }
 
 static void *watch_cloud(void *argument) {
@@ -91,6 +91,7 @@ static reknit_status start(const rk_daemon_options *options, rk_error *error) {
     membership.job_name = options->job_name;
     data.disk = membership.disk = &disk;
     data.directory = options->directory;
+    data.in_cluster = options->in_cluster;
     data.incarnation = identity->incarnation;
     RK_TRY(rk_engine_open(&data, &engine, error));
     RK_TRY(rk_membership_start(&membership, config, &credentials, options->store, error));

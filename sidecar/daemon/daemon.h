@@ -12,6 +12,7 @@ typedef struct {
     const char *directory;   /* shared with the trainer, for the socket */
     const char *credentials; /* a directory */
     rk_store *store;
+    bool in_cluster;             /* the store is a Ring */
     char job_name[RK_NAME_SIZE]; /* for people to read */
 } rk_daemon_options;
 

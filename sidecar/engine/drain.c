@@ -1,13 +1,23 @@
 #include "engine/drain.h"
 
+#include <string.h>
+
 #include "base/clock.h"
 #include "base/text.h"
 
 /* Longer than any real grace period. */
 #define LONGEST_NOTICE_MS ((uint64_t)7 * 24 * 3600 * 1000)
 
+/* A notice from a hook or a signal is never withdrawn, so it lapses this long after its deadline.
+ */
+enum {
+    LAPSE_MS = 30000
+};
+
 static bool job_is_over(const rk_drain *drain) {
-    return rk_roster_ended(&drain->view->roster) || drain->view->failure != REKNIT_OK;
+    const rk_view *view = drain->view;
+    return rk_roster_ended(&view->roster) || view->failure != REKNIT_OK ||
+           view->hints.all_may_leave;
 }
 
 bool rk_drain_may_go(rk_drain *drain) {
@@ -22,9 +32,16 @@ bool rk_drain_is_due(const rk_drain *drain) {
     return drain->view->notice.deadline_ms != 0 || drain->notice.deadline_ms > rk_now_ms();
 }
 
-static void post(rk_drain *drain, const rk_notice *notice) {
-    drain->notice = *notice;
-    rk_mailbox_post_notice(drain->mailbox, RK_NOTICE_FROM_POD, notice);
+bool rk_drain_expects_sigterm(const rk_drain *drain) {
+    return strcmp(drain->view->notice.source, RK_NOTICE_DELETION) == 0 ||
+           strcmp(drain->notice.source, RK_NOTICE_HOOK) == 0;
+}
+
+static void post(rk_drain *drain, rk_notice notice, rk_notice planned) {
+    drain->notice = notice;
+    drain->planned = planned;
+    rk_mailbox_post_notice(drain->mailbox, RK_NOTICE_FROM_POD, &planned,
+                           notice.deadline_ms + LAPSE_MS);
 }
 
 void rk_drain_begin(rk_drain *drain, const rk_packet *packet) {
@@ -33,11 +50,17 @@ void rk_drain_begin(rk_drain *drain, const rk_packet *packet) {
     rk_notice notice = {.deadline_ms = now + (int64_t)RK_MIN(packet->value, LONGEST_NOTICE_MS)};
     rk_text_copy(notice.source, sizeof notice.source, packet->text[0] ? packet->text : "unknown");
     rk_text_mend(notice.source);
-    /* The SIGTERM that follows a hook brings no more time. */
-    if (earlier->deadline_ms + RK_NOTICE_LAPSE_MS > now) {
-        notice = *rk_notice_sooner(earlier, &notice);
+    /* A node that shuts down cuts the grace period short, and the hook cannot learn that. */
+    rk_notice planned = notice;
+    if (drain->in_cluster) {
+        planned.deadline_ms = RK_MIN(notice.deadline_ms, now + RK_PLANNED_NOTICE_MS);
     }
-    post(drain, &notice);
+    /* The SIGTERM that follows a hook brings no more time. */
+    if (earlier->deadline_ms + LAPSE_MS > now) {
+        notice = *rk_notice_sooner(earlier, &notice);
+        planned = *rk_notice_sooner(&drain->planned, &planned);
+    }
+    post(drain, notice, planned);
 }
 
 bool rk_drain_answer(rk_drain *drain) {
@@ -49,6 +72,6 @@ bool rk_drain_answer(rk_drain *drain) {
 void rk_drain_on_trainer_join(rk_drain *drain) {
     if (drain->let_go) {
         drain->let_go = false;
-        post(drain, &(rk_notice){0});
+        post(drain, (rk_notice){0}, (rk_notice){0});
     }
 }

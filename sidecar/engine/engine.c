@@ -132,6 +132,7 @@ reknit_status rk_engine_open(const rk_engine_options *options, rk_engine **opene
     init_data_path(engine);
     init_ranks(engine, options->pod);
     init_services(engine);
+    engine->drain.in_cluster = options->in_cluster;
     return rk_socket_server_open(&engine->server, options->directory, recovery->processes, error);
 }
 

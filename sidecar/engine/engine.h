@@ -23,6 +23,7 @@
 typedef struct {
     const char *pod;
     const char *directory; /* for the socket */
+    bool in_cluster;
     const rk_settings *settings;
     uint64_t incarnation;
     const rk_disk *disk;

@@ -205,6 +205,7 @@ static bool answer_report(const rk_requests *requests, rk_packet *packet) {
 static bool answer_status(const rk_requests *requests, rk_packet *packet) {
     rk_buffer text = {0};
     rk_status_describe(requests->status, &text);
+    packet->value = rk_drain_expects_sigterm(requests->drain);
     int fd = memfd_create("reknit-status", MFD_CLOEXEC);
     bool written = fd >= 0 && pwrite(fd, text.data, text.length, 0) == (ssize_t)text.length;
     rk_buffer_free(&text);

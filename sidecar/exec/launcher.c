@@ -389,12 +389,30 @@ static sigset_t forwarded_signals(void) {
     return signals;
 }
 
-/* The end of PID 1 would kill a hook that is just returning, which Kubernetes reports as failed.
- * The kubelet's SIGTERM follows the hook's end. */
+static bool sigterm_is_coming(void) {
+    int channel = -1;
+    rk_packet packet = {.kind = RK_PACKET_STATUS};
+    rk_error ignored;
+    if (rk_channel_connect(rk_sidecar_directory(), &channel, &ignored) != REKNIT_OK) {
+        return false;
+    }
+    bool answered = rk_channel_send(channel, &packet, &ignored) == REKNIT_OK &&
+                    poll(&(struct pollfd){channel, POLLIN, 0}, 1, LAST_REPLY_MS) > 0 &&
+                    rk_channel_receive(channel, &packet, &ignored) == REKNIT_OK;
+    for (uint32_t i = 0; answered && i < packet.fd_count; i++) {
+        close(packet.fds[i]);
+    }
+    close(channel);
+    return answered && packet.value != 0;
+}
+
+/* A worker may leave before the container's preStop hook, Reknit's or the user's, has ended or even
+ * begun. The end of PID 1 would kill that hook. The kubelet's SIGTERM follows the hook's end. */
 static void await_stop_hook(const launcher *self) {
-    int64_t deadline = rk_now_ms() + LAST_REPLY_MS;
     bool waiting = self->exit_code == REKNIT_EXIT_RESTART && getpid() == 1 && !self->stopping &&
                    self->notice < 0;
+    int64_t deadline =
+        rk_now_ms() + (waiting && sigterm_is_coming() ? self->launch->notice_ms : LAST_REPLY_MS);
     while (waiting) {
         int number = rk_signals_next(self->signals, RK_MAX(deadline - rk_now_ms(), 0));
         waiting = number != 0 && number != SIGTERM && number != SIGINT;

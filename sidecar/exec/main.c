@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/notice.h"
 #include "base/signature.h"
 #include "cli/flags.h"
 #include "cli/install.h"
@@ -39,7 +40,7 @@ static int give_notice(const char *period) {
     if (rk_notice_parse_period("--notice", period, &period_ms, &error) != REKNIT_OK) {
         return refuse(&error);
     }
-    if (rk_notice_send("prestop", period_ms, &channel, &error) != REKNIT_OK) {
+    if (rk_notice_send(RK_NOTICE_HOOK, period_ms, &channel, &error) != REKNIT_OK) {
         fprintf(stderr, "reknit-exec: the notice was not given: %s\n", error.text);
         return 0;
     }

@@ -76,9 +76,11 @@ rk_progress rk_mailbox_take_progress(rk_mailbox *mailbox) {
     return progress;
 }
 
-void rk_mailbox_post_notice(rk_mailbox *mailbox, rk_notice_origin origin, const rk_notice *notice) {
+void rk_mailbox_post_notice(rk_mailbox *mailbox, rk_notice_origin origin, const rk_notice *notice,
+                            int64_t lapses_at) {
     pthread_mutex_lock(&mailbox->lock);
     mailbox->notices[origin] = *notice;
+    mailbox->notice_lapses_at[origin] = lapses_at;
     mailbox->new_notice = true;
     pthread_mutex_unlock(&mailbox->lock);
     rk_control_wake(mailbox->control);
@@ -86,13 +88,15 @@ void rk_mailbox_post_notice(rk_mailbox *mailbox, rk_notice_origin origin, const 
 
 bool rk_mailbox_take_notice(rk_mailbox *mailbox, int64_t now, rk_notice *notice) {
     pthread_mutex_lock(&mailbox->lock);
-    rk_notice *from_pod = &mailbox->notices[RK_NOTICE_FROM_POD];
+    rk_notice *notices = mailbox->notices;
     bool is_new = mailbox->new_notice;
-    if (rk_notice_given(from_pod) && now > from_pod->deadline_ms + RK_NOTICE_LAPSE_MS) {
-        *from_pod = (rk_notice){0};
-        is_new = true;
+    for (size_t origin = 0; origin < RK_NOTICE_ORIGINS; origin++) {
+        if (rk_notice_given(&notices[origin]) && now > mailbox->notice_lapses_at[origin]) {
+            notices[origin] = (rk_notice){0};
+            is_new = true;
+        }
     }
-    *notice = *rk_notice_sooner(from_pod, &mailbox->notices[RK_NOTICE_FROM_CLOUD]);
+    *notice = *rk_notice_sooner(&notices[RK_NOTICE_FROM_POD], &notices[RK_NOTICE_FROM_CLOUD]);
     mailbox->new_notice = false;
     pthread_mutex_unlock(&mailbox->lock);
     return is_new;

@@ -9,12 +9,6 @@
 #include "net/control/control.h"
 #include "protocol/recovery/view.h"
 
-/* A notice from a preStop hook or a signal is never withdrawn, so it lapses this long after its
- * deadline. */
-enum {
-    RK_NOTICE_LAPSE_MS = 30000
-};
-
 typedef enum {
     RK_NOTICE_FROM_POD,
     RK_NOTICE_FROM_CLOUD,
@@ -29,6 +23,7 @@ typedef struct {
     bool new_status;
     _Atomic uint64_t progress[sizeof(rk_progress) / sizeof(uint64_t)];
     rk_notice notices[RK_NOTICE_ORIGINS];
+    int64_t notice_lapses_at[RK_NOTICE_ORIGINS];
     bool new_notice;
     int data_wake_fd; /* an eventfd that wakes the data thread */
     rk_control *control;
@@ -48,8 +43,9 @@ bool rk_mailbox_take_status(rk_mailbox *mailbox, rk_member_status *status);
 void rk_mailbox_post_progress(rk_mailbox *mailbox, rk_progress progress);
 rk_progress rk_mailbox_take_progress(rk_mailbox *mailbox);
 
-/* From any thread. It replaces that origin's last one. */
-void rk_mailbox_post_notice(rk_mailbox *mailbox, rk_notice_origin origin, const rk_notice *notice);
+/* From any thread. It replaces that origin's last one, and is withdrawn at `lapses_at`. */
+void rk_mailbox_post_notice(rk_mailbox *mailbox, rk_notice_origin origin, const rk_notice *notice,
+                            int64_t lapses_at);
 
 /* Gives the notice with the soonest deadline. True if any has come or lapsed since the last call.
  */

@@ -110,6 +110,7 @@ typedef struct {
 typedef struct {
     char uid[RK_UID_SIZE];
     rk_notice notice;
+    bool job_deleted; /* so no replacement will come */
 } rk_pod;
 
 /* The settings that all members must follow alike. The job's first leader fixes them. */

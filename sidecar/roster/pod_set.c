@@ -60,7 +60,7 @@ void rk_pod_set_copy(rk_pod_set *to, const rk_pod_set *from) {
 
 static bool same_pod(const rk_pod *a, const rk_pod *b) {
     return strcmp(a->uid, b->uid) == 0 && strcmp(a->notice.source, b->notice.source) == 0 &&
-           a->notice.deadline_ms == b->notice.deadline_ms;
+           a->notice.deadline_ms == b->notice.deadline_ms && a->job_deleted == b->job_deleted;
 }
 
 bool rk_pod_set_equal(const rk_pod_set *a, const rk_pod_set *b) {

@@ -28,7 +28,8 @@ static rk_notice notice_of(const cJSON *pod, const rk_listed_pod *known, int64_t
     rk_notice notice = {0};
     if (rk_json_text(pod, "metadata.deletionTimestamp")[0]) {
         int64_t grace = rk_json_integer(pod, "metadata.deletionGracePeriodSeconds", 0);
-        notice = (rk_notice){"deletion", now + rk_notice_period_ms(grace)};
+        notice = (rk_notice){RK_NOTICE_DELETION,
+                             now + RK_MIN(rk_notice_period_ms(grace), RK_PLANNED_NOTICE_MS)};
     } else if (is_disruption_target(pod)) {
         notice = (rk_notice){.source = "disruption"};
     }
@@ -50,6 +51,7 @@ static void report(rk_pod_view *view, bool even_if_same) {
     rk_pod_set joined = {0};
     rk_pod_set_copy(&joined, &view->pods);
     for (size_t i = 0; i < joined.count; i++) {
+        joined.items[i].pod.job_deleted = view->job_deleted;
         rk_notice *notice = &joined.items[i].pod.notice;
         const char *key =
             cJSON_GetStringValue(rk_json_member(view->terminating, joined.items[i].node));
@@ -89,5 +91,10 @@ void rk_pod_view_spec(rk_pod_view *view, const cJSON *spec) {
     const cJSON *nodes = rk_json_member(spec, "doomedNodes");
     cJSON_Delete(view->terminating);
     view->terminating = cJSON_IsObject(nodes) ? rk_json_copy(nodes) : NULL;
+    report(view, false);
+}
+
+void rk_pod_view_ring_deleted(rk_pod_view *view) {
+    view->job_deleted = true;
     report(view, false);
 }

@@ -35,7 +35,11 @@ static void on_pod_changed(void *context, rk_kube_change change, const cJSON *po
 static void on_ring_changed(void *context, rk_kube_change change, const cJSON *ring) {
     watch *self = context;
     pthread_mutex_lock(&self->lock);
-    rk_pod_view_spec(&self->view, change == RK_KUBE_DELETED ? NULL : rk_json_member(ring, "spec"));
+    bool gone = change == RK_KUBE_DELETED || !ring;
+    rk_pod_view_spec(&self->view, gone ? NULL : rk_json_member(ring, "spec"));
+    if (gone || rk_json_get(ring, "metadata.deletionTimestamp")) {
+        rk_pod_view_ring_deleted(&self->view);
+    }
     pthread_mutex_unlock(&self->lock);
 }
 

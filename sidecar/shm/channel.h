@@ -31,7 +31,8 @@ typedef enum {
      * reknit-exec prints `text`, if there is any, and exits with `value`. A request with a `text`
      * fails the job for that reason, and may come from the trainer itself. */
     RK_PACKET_EXITED,
-    /* The reply has one descriptor: a file that holds the sidecar's state as JSON. */
+    /* The reply has one descriptor: a file that holds the sidecar's state as JSON. Its `value` is 1
+     * if the kubelet is about to send the trainer's container SIGTERM. */
     RK_PACKET_STATUS,
     /* The pod is to end, in `value` milliseconds at most; `text` is the notice's source. The reply
      * waits until the member has left the job, or that time has passed. */

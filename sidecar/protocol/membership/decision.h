@@ -34,7 +34,10 @@ bool rk_has_heard_spares(rk_member *member);
 /* notices.c */
 
 /* Sets each peer's `rescue`. */
-void rk_hint_at_rescue(rk_member *member);
+void rk_hint_at_rescue(rk_member *member, const rk_leader_hints *hints);
+
+/* Lets the pods of a deleted job end, once it has a last checkpoint in any checkpoint-dir. */
+void rk_hint_at_deletion(rk_member *member, rk_leader_hints *hints);
 
 /* Returns whether a slot changes hands. */
 bool rk_rescue_by_spare(rk_member *member);

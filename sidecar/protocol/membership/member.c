@@ -395,6 +395,7 @@ void rk_member_pods(rk_member *member, const rk_pod *pods, size_t count) {
     if (member->leading) {
         rk_peers_list(&member->peers, pods, count);
         member->leadership.listed = true;
+        member->leadership.job_deleted |= count > 0 && pods[0].job_deleted;
     }
 }
 

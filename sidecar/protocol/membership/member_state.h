@@ -42,6 +42,7 @@ typedef struct {
     rk_plan_outcome plan_outcome;
     rk_error plan_error;
     bool listed; /* the pods, so their notices are known */
+    bool job_deleted;
     bool wants_hold;
     rk_leader_hints hints;
     uint32_t arrivals; /* candidates, and when their number last rose or a slot fell empty */

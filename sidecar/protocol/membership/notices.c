@@ -21,9 +21,9 @@ static bool rest_can_recover(const rk_member *member, int64_t *deadline) {
     return *deadline == 0 || rk_can_recover_without(member, going);
 }
 
-static bool checkpoint_is_near(rk_member *member, int64_t deadline) {
+/* If it is `late`, a member that is in a long step cannot. */
+static bool can_reach_checkpoint(const rk_member *member, bool late) {
     const rk_roster *roster = &member->view.roster;
-    bool late = rk_member_due(member, deadline - RK_LAST_CHANCE_MS);
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         const rk_peer *peer = member->peers.seats[slot];
         if (peer && peer->last.status.held_epoch != roster->epoch &&
@@ -33,6 +33,10 @@ static bool checkpoint_is_near(rk_member *member, int64_t deadline) {
         }
     }
     return roster->phase == RK_PHASE_RUNNING;
+}
+
+static bool checkpoint_is_near(rk_member *member, int64_t deadline) {
+    return can_reach_checkpoint(member, rk_member_due(member, deadline - RK_LAST_CHANCE_MS));
 }
 
 /* It was paused just short of a checkpoint that another has passed, and commits that if it is told
@@ -106,7 +110,7 @@ static void share_out_files(const rk_member *member) {
     }
 }
 
-void rk_hint_at_rescue(rk_member *member) {
+void rk_hint_at_rescue(rk_member *member, const rk_leader_hints *hints) {
     int64_t deadline;
     bool safe = rest_can_recover(member, &deadline);
     for (size_t i = 0; i < member->peers.count; i++) {
@@ -117,9 +121,34 @@ void rk_hint_at_rescue(rk_member *member) {
             (rk_rescue){.may_leave = safe && has_deadline(peer) && !peer->last.status.has_trainer};
     }
     if (!safe && member->view.roster.policy.has_checkpoint_dir &&
-        !checkpoint_is_near(member, deadline)) {
+        (hints->all_may_leave || !checkpoint_is_near(member, deadline))) {
         share_out_files(member);
     }
+}
+
+/* The roster is gone, so nothing will end this hold. A ring that can reach no checkpoint writes the
+ * one that it has, by rk_hint_at_rescue, and each member stays until its own files are written. */
+void rk_hint_at_deletion(rk_member *member, rk_leader_hints *hints) {
+    const rk_roster *roster = &member->view.roster;
+    if (!member->leadership.job_deleted) {
+        return;
+    }
+    bool any_ends = false;
+    bool all_end = true;
+    bool written = true;
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        if (peer && rk_in_touch(member, peer)) {
+            const rk_member_status *status = &peer->last.status;
+            any_ends |= has_deadline(peer);
+            all_end &= has_deadline(peer);
+            written &= status->held_epoch == roster->epoch && status->saving != RK_SAVING;
+        }
+    }
+    bool can_save = roster->policy.has_checkpoint_dir;
+    hints->hold = hints->save = can_save && any_ends;
+    hints->all_may_leave = member->leadership.hints.all_may_leave || !can_save ||
+                           (all_end && (written || !can_reach_checkpoint(member, false)));
 }
 
 bool rk_rescue_by_spare(rk_member *member) {

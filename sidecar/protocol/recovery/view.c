@@ -9,9 +9,9 @@ bool rk_rescues_equal(const rk_rescue *a, const rk_rescue *b) {
 
 bool rk_hints_equal(const rk_leader_hints *a, const rk_leader_hints *b) {
     return a->epoch == b->epoch && a->hold == b->hold && a->save == b->save &&
-           a->stalled_locals == b->stalled_locals && a->hang == b->hang &&
-           rk_rescues_equal(&a->rescue, &b->rescue) && a->stalled_call == b->stalled_call &&
-           rk_slot_set_equal(&a->stalled, &b->stalled);
+           a->all_may_leave == b->all_may_leave && a->stalled_locals == b->stalled_locals &&
+           a->hang == b->hang && rk_rescues_equal(&a->rescue, &b->rescue) &&
+           a->stalled_call == b->stalled_call && rk_slot_set_equal(&a->stalled, &b->stalled);
 }
 
 void rk_view_copy(rk_view *to, const rk_view *from) {

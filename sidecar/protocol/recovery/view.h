@@ -22,8 +22,9 @@ typedef struct {
 /* What the leader asks of, and sees in, one epoch. */
 typedef struct {
     uint64_t epoch;
-    bool hold; /* checkpoint soon, and stop there for a change of members */
-    bool save; /* checkpoint soon, and write it to checkpoint-dir */
+    bool hold;          /* checkpoint soon, and stop there for a change of members */
+    bool save;          /* checkpoint soon, and write it to checkpoint-dir */
+    bool all_may_leave; /* the job is deleted, and needs no further checkpoint */
     uint64_t stalled_call;
     rk_slot_set stalled;     /* the slots that have long kept the others waiting in that call */
     uint64_t stalled_locals; /* a bit for each local rank that does so in one of them */

@@ -81,7 +81,7 @@ static void close_link(uint64_t link) {
 }
 
 /* It leads from revision 2 on. */
-static void lead(rk_slot others_handover_seat) {
+static void lead(rk_slot others_handover_seat, bool has_checkpoint_dir) {
     rk_member_config config = {
         .identity = own, .heartbeat_timeout_ms = TIMEOUT_MS, .rejoin_timeout_ms = INT32_MAX};
     rk_member_actions actions = {.dial = dial,
@@ -97,7 +97,7 @@ static void lead(rk_slot others_handover_seat) {
                         .epoch = 1,
                         .phase = RK_PHASE_RUNNING,
                         .leader = own,
-                        .policy.min_workers = 2,
+                        .policy = {.min_workers = 2, .has_checkpoint_dir = has_checkpoint_dir},
                         .slot_count = 2,
                         .slots = seats};
     member = rk_member_create(&config, &actions, now);
@@ -112,12 +112,12 @@ static void hold_state(bool held) {
 }
 
 static void set_up(void) {
-    lead((rk_slot){0});
+    lead((rk_slot){0}, false);
     hold_state(true);
 }
 
 static void set_up_after_a_hand_over(void) {
-    lead((rk_slot){.member = retiree, .retiring = true});
+    lead((rk_slot){.member = retiree, .retiring = true}, false);
 }
 
 static void tear_down(void) {
@@ -245,4 +245,61 @@ Test(member, takes_an_edited_roster_with_fewer_seats_than_its_own_number) {
     pass(1);
     cr_assert_neq(incarnation, own.incarnation, "it was not evicted");
     cr_assert_not(member->self.pod_gone);
+}
+
+static void list_pods(bool job_deleted, size_t ending) {
+    rk_pod pods[] = {{.uid = "a"}, {.uid = "b"}};
+    for (size_t i = 0; i < RK_COUNT(pods); i++) {
+        pods[i].job_deleted = job_deleted;
+        pods[i].notice =
+            i < ending ? (rk_notice){"deletion", now + RK_PLANNED_NOTICE_MS} : (rk_notice){0};
+    }
+    rk_member_pods(member, pods, RK_COUNT(pods));
+    pass(1);
+}
+
+/* Both have a trainer. The leader has written the checkpoint at which it holds. */
+static void report(uint64_t others_held_epoch, rk_saving others_saving) {
+    rk_member_status status = {
+        .incarnation = own.incarnation, .has_trainer = true, .held_epoch = 1, .saving = RK_SAVED};
+    rk_member_set_status(member, &status);
+    status.held_epoch = others_held_epoch;
+    status.saving = others_saving;
+    hear_heartbeat(ACCEPTED_LINK,
+                   &(rk_heartbeat){.identity = other, .revision = 2, .status = status});
+}
+
+Test(member, lets_all_leave_at_once_if_their_job_is_deleted) {
+    report(0, RK_UNSAVED);
+    list_pods(false, 2);
+    cr_assert(!member->view.hints.all_may_leave);
+    list_pods(true, 2);
+    cr_assert(member->view.hints.all_may_leave);
+}
+
+static void set_up_with_a_checkpoint_dir(void) {
+    lead((rk_slot){0}, true);
+    report(0, RK_UNSAVED);
+}
+
+TestSuite(deleted_job, .init = set_up_with_a_checkpoint_dir, .fini = tear_down);
+
+Test(deleted_job, holds_until_all_have_written_a_checkpoint) {
+    const rk_leader_hints *hints = &member->view.hints;
+    list_pods(true, 0);
+    cr_assert(!hints->hold && !hints->all_may_leave);
+    list_pods(true, 2);
+    cr_assert(hints->hold && hints->save && !hints->all_may_leave);
+    report(1, RK_SAVING);
+    cr_assert(!hints->all_may_leave);
+    report(1, RK_SAVED);
+    cr_assert(hints->all_may_leave);
+}
+
+Test(deleted_job, waits_for_no_checkpoint_that_cannot_come) {
+    hear(ACCEPTED_LINK, 2); /* with no trainer */
+    list_pods(true, 1);
+    cr_assert(!member->view.hints.all_may_leave);
+    list_pods(true, 2);
+    cr_assert(member->view.hints.all_may_leave);
 }

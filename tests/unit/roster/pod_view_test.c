@@ -69,5 +69,5 @@ Test(pod_view, a_taint_reaches_the_pods_of_its_node_and_yields_to_a_deletion) {
     rk_pod_view_spec(&view, parse("{}"));
     rk_pod_view_spec(&view, parse("{'doomedNodes':{'n1':'k'}}"));
     change(POD(DELETED(120), ""), 1000);
-    cr_assert_str_eq(rk_buffer_text(&trace), "taint:a.b/c@0 @0 taint:k@0 deletion@106000 ");
+    cr_assert_str_eq(rk_buffer_text(&trace), "taint:a.b/c@0 @0 taint:k@0 deletion@16000 ");
 }
