@@ -26,3 +26,9 @@ void *rk_limiter_add(rk_connection_limiter *limiter, void *connection, int fd, s
 
 /* Ignores a connection that is not there. */
 void rk_limiter_remove(rk_connection_limiter *limiter, const void *connection);
+
+/* The oldest connection of the address that has the most, or the fewest. NULL if there is none. */
+const rk_limited_connection *rk_limiter_most_crowded(const rk_connection_limiter *limiter);
+const rk_limited_connection *rk_limiter_least_crowded(const rk_connection_limiter *limiter);
+
+bool rk_limiter_same_host(const rk_limited_connection *a, const rk_limited_connection *b);

@@ -157,6 +157,10 @@ void rk_socket_keep_alive(int fd, int64_t timeout_ms) {
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
+void rk_socket_set_receive_buffer(int fd, int bytes) {
+    set_option(fd, SOL_SOCKET, SO_RCVBUF, bytes);
+}
+
 void rk_socket_cork(int fd, bool corked) {
     set_option(fd, IPPROTO_TCP, TCP_CORK, corked);
 }

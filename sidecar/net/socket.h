@@ -61,3 +61,6 @@ bool rk_socket_would_block(void);
 
 /* Leaves -1. */
 void rk_close_if_open(int *fd);
+
+/* The kernel then stops tuning the buffer's size. */
+void rk_socket_set_receive_buffer(int fd, int bytes);

@@ -53,5 +53,6 @@ rk_server_name rk_tls_server_name(const rk_credentials *credentials) {
 bool rk_tls_asks_for(int fd, const rk_server_name *name) {
     char first[1024]; /* more than a member's ClientHello */
     ssize_t length = recv(fd, first, sizeof first, MSG_PEEK);
-    return length > 0 && memmem(first, (size_t)length, name->text, strlen(name->text));
+    return length > 0 && (size_t)length < sizeof first &&
+           memmem(first, (size_t)length, name->text, strlen(name->text));
 }

@@ -19,5 +19,6 @@ typedef struct {
 
 rk_server_name rk_tls_server_name(const rk_credentials *credentials);
 
-/* Whether the bytes that a new connection has brought so far have that name. They stay unread. */
+/* Whether the bytes that a new connection has brought so far are few, and have that name. They stay
+ * unread. */
 bool rk_tls_asks_for(int fd, const rk_server_name *name);

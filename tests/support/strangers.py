@@ -31,13 +31,13 @@ def dial(address, source="127.0.0.1"):
     return socket.create_connection(address, PATIENCE, (source, 0))
 
 
-def secure(connection, credentials=None):
+def secure(connection, credentials=None, server_name=None):
     """TLS, with a job's certificate or with none. A stranger does not care who answers."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if credentials:
         context.load_cert_chain(credentials / "tls.crt", credentials / "tls.key")
-    return context.wrap_socket(connection)
+    return context.wrap_socket(connection, server_hostname=server_name)
 
 
 def answer_to(connection, request):

@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "base/signature.h"
 #include "base/text.h"
-#include "net/connection_limiter.h"
+#include "net/control/handshakes.h"
 #include "net/control/websocket.h"
 #include "net/event_loop.h"
 #include "net/tls.h"
@@ -19,6 +19,7 @@ enum {
     RECEIVE_SIZE = 4096,
     SEND_SIZE = 64 * 1024,
     FIRST_BYTES_TIMEOUT_MS = 1000,
+    WAITING_RECHECK_MS = 100,
     CLOSE_TIMEOUT_MS = 200,
     MAX_SLEEP_MS = 60 * 60 * 1000,
     MISMATCH_LOG_INTERVAL_MS = 30 * 1000,
@@ -41,10 +42,7 @@ struct rk_control {
     size_t link_capacity;
     uint64_t last_number;
 
-    /* The accepted links that are not open yet, by whether they began with `server_name`. */
-    rk_connection_limiter member_handshakes;
-    rk_connection_limiter other_handshakes;
-    rk_server_name server_name;
+    rk_handshakes handshakes;
 };
 
 /* With a hang-up time of 0, the library neither pings nor closes an idle link. */
@@ -80,22 +78,15 @@ static void detach(rk_websocket *link, struct lws *wsi) {
     rk_websocket_end(link);
 }
 
-/* A client can make OpenSSL hold about 200 KiB for a handshake, so few are allowed. But all workers
- * may dial a new leader at once, and so those that know the job's server name are counted apart. */
-static void limit_handshakes(rk_control *control, rk_websocket *link, int fd) {
-    size_t members = RK_MAX_OTHER_HANDSHAKES + 2 * (size_t)control->options.workers;
-    rk_websocket *excess =
-        rk_tls_asks_for(fd, &control->server_name)
-            ? rk_limiter_add(&control->member_handshakes, link, fd, members)
-            : rk_limiter_add(&control->other_handshakes, link, fd, RK_MAX_OTHER_HANDSHAKES);
-    if (excess) {
-        rk_websocket_end(excess);
+static void begin_handshake(rk_control *control, rk_websocket *link) {
+    /* On failure the library closes the socket. */
+    link->wsi = lws_adopt_socket_vhost(control->vhost, link->fd);
+    link->fd = -1;
+    if (link->wsi) {
+        lws_set_opaque_user_data(link->wsi, link);
+    } else {
+        rk_websocket_end(link);
     }
-}
-
-static void end_handshake(rk_control *control, const rk_websocket *link) {
-    rk_limiter_remove(&control->member_handshakes, link);
-    rk_limiter_remove(&control->other_handshakes, link);
 }
 
 static void accept_links(rk_control *control) {
@@ -106,15 +97,23 @@ static void accept_links(rk_control *control) {
         }
         rk_websocket *link = add_link(control);
         link->accepted = true;
-        limit_handshakes(control, link, fd);
-        /* On failure the library closes the socket. */
-        link->wsi = lws_adopt_socket_vhost(control->vhost, fd);
-        if (link->wsi) {
-            lws_set_opaque_user_data(link->wsi, link);
-        } else {
-            rk_websocket_end(link);
+        link->fd = fd;
+        if (rk_handshakes_add(&control->handshakes, link)) {
+            begin_handshake(control, link);
         }
     }
+}
+
+/* Returns true if more may be due at once. */
+static bool begin_waiting_handshakes(rk_control *control) {
+    for (int i = 0; i < ACCEPT_BATCH; i++) {
+        rk_websocket *link = rk_handshakes_next(&control->handshakes);
+        if (!link) {
+            return false;
+        }
+        begin_handshake(control, link);
+    }
+    return true;
 }
 
 static void report_other_version(rk_control *control, struct lws *wsi) {
@@ -162,7 +161,7 @@ static int on_link_event(rk_control *control, rk_websocket *link, struct lws *ws
         return 0;
     case LWS_CALLBACK_ESTABLISHED:
     case LWS_CALLBACK_CLIENT_ESTABLISHED:
-        end_handshake(control, link);
+        rk_handshakes_remove(&control->handshakes, link);
         rk_websocket_opened(link);
         return 0;
     case LWS_CALLBACK_SERVER_WRITEABLE:
@@ -224,7 +223,7 @@ static void start_dial(rk_control *control, rk_websocket *link) {
         .ssl_connection = LCCSCF_USE_SSL | LCCSCF_SKIP_SERVER_CERT_HOSTNAME_CHECK |
                           LCCSCF_HTTP_NO_FOLLOW_REDIRECT,
         .alpn = "http/1.1",
-        .host = control->server_name.text,
+        .host = control->handshakes.server_name.text,
         .path = "/",
         .protocol = RK_CONTROL_PROTOCOL,
         .retry_and_idle_policy = &never_idle,
@@ -239,7 +238,7 @@ static void start_dial(rk_control *control, rk_websocket *link) {
 
 static void retire(rk_control *control, size_t index) {
     rk_websocket *link = control->links[index];
-    end_handshake(control, link);
+    rk_handshakes_remove(&control->handshakes, link);
     control->link_count--;
     memmove(control->links + index, control->links + index + 1,
             (control->link_count - index) * sizeof(rk_websocket *));
@@ -284,7 +283,8 @@ static void on_alarm(lws_sorted_usec_list_t *alarm) {
 
 static int64_t time_to_sleep(const rk_control *control, int64_t timeout_ms) {
     int64_t now = rk_now_ms();
-    int64_t sleep_ms = RK_MIN(timeout_ms, MAX_SLEEP_MS);
+    int64_t sleep_ms = RK_MIN(timeout_ms, control->handshakes.waiting.count > 0 ? WAITING_RECHECK_MS
+                                                                                : MAX_SLEEP_MS);
     for (size_t i = 0; i < control->link_count; i++) {
         sleep_ms = RK_MIN(sleep_ms, control->links[i]->deadline - now);
     }
@@ -292,7 +292,9 @@ static int64_t time_to_sleep(const rk_control *control, int64_t timeout_ms) {
 }
 
 void rk_control_service(rk_control *control, int64_t timeout_ms) {
-    int64_t sleep_ms = settle(control) ? 0 : time_to_sleep(control, timeout_ms);
+    bool busy = settle(control);
+    busy |= begin_waiting_handshakes(control);
+    int64_t sleep_ms = busy ? 0 : time_to_sleep(control, timeout_ms);
     if (sleep_ms > 0) {
         /* The library ignores its timeout argument, and rounds a timer down to milliseconds. */
         lws_sul_schedule(control->context, 0, &control->alarm, on_alarm,
@@ -368,7 +370,8 @@ static reknit_status start(rk_control *control, rk_error *error) {
     const rk_control_options *options = &control->options;
     RK_TRY(rk_listener_open(&control->listener, options->host, options->port, error));
     rk_listener_defer(&control->listener, FIRST_BYTES_TIMEOUT_MS);
-    control->server_name = rk_tls_server_name(options->credentials);
+    control->handshakes = (rk_handshakes){.server_name = rk_tls_server_name(options->credentials),
+                                          .workers = options->workers};
 #ifndef LWS_WITH_IPV6
     if (control->listener.address.any.sa_family == AF_INET6) {
         return RK_FAIL(error, REKNIT_INVALID, "this libwebsockets was built without IPv6");
@@ -416,8 +419,7 @@ void rk_control_close(rk_control *control) {
         rk_websocket_destroy(control->links[i]);
     }
     free(control->links);
-    rk_limiter_free(&control->member_handshakes);
-    rk_limiter_free(&control->other_handshakes);
+    rk_handshakes_free(&control->handshakes);
     SSL_CTX_free(control->client_tls);
     rk_listener_close(&control->listener);
     free(control);

@@ -9,7 +9,7 @@
 
 enum {
     RK_MAX_CONTROL_MESSAGE = 2 * 1024 * 1024,
-    RK_MAX_OTHER_HANDSHAKES = 32 /* under way at once, by clients that are not of the job */
+    RK_MAX_HANDSHAKES = 32 /* under way at once by the job's members, and as many by others */
 };
 
 typedef struct rk_control rk_control;
@@ -19,7 +19,7 @@ typedef struct rk_control rk_control;
 typedef struct {
     const char *host; /* the IP literal to listen on */
     uint16_t port;    /* 0 for any */
-    uint32_t workers; /* of the job, which bounds the handshakes under way */
+    uint32_t workers; /* of the job, which bounds the handshakes that may wait */
     const rk_credentials *credentials;
     void *context;
     void (*message)(void *context, uint64_t link, const uint8_t *bytes, size_t length);

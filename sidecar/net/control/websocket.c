@@ -28,6 +28,7 @@ static size_t footprint(size_t length) {
 rk_websocket *rk_websocket_create(uint64_t number) {
     rk_websocket *link = rk_allocate(1, sizeof *link);
     link->number = number;
+    link->fd = -1;
     link->deadline = rk_now_ms() + OPEN_TIMEOUT_MS;
     return link;
 }
@@ -40,6 +41,7 @@ static void drop_first(rk_websocket *link) {
 }
 
 void rk_websocket_destroy(rk_websocket *link) {
+    rk_close_if_open(&link->fd);
     while (link->first) {
         drop_first(link);
     }

@@ -14,6 +14,8 @@ typedef struct {
     char host[INET6_ADDRSTRLEN]; /* with `port`, where a dialled link goes */
     uint16_t port;
     bool accepted;
+    int fd;             /* of an accepted link, until its handshake begins; otherwise -1 */
+    int64_t counted_at; /* see handshakes.h */
     bool to_dial;
     bool open;        /* the handshakes are done */
     bool hung_up;     /* its owner has closed it, and gets no more callbacks for it */

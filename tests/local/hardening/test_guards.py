@@ -53,7 +53,7 @@ def test_the_limits_are_those_on_the_page():
         (
             "Handshakes on the control port",
             "sidecar/net/control/control.h",
-            "RK_MAX_OTHER_HANDSHAKES",
+            "RK_MAX_HANDSHAKES",
         ),
         (
             "Unfinished hellos on the data port",

@@ -4,6 +4,7 @@ import hmac
 import json
 import struct
 
+import pytest
 from support import procfs
 from support.harness import REKNIT, poll_until
 from support.strangers import UPGRADE, VAST_HELLO, Crowd, answer_to, cap_memory, dial, secure
@@ -18,6 +19,11 @@ def hello(credentials, epoch, sender, receiver):
     said = b"RKNT" + struct.pack("<HHIIQ16x", 2, 0, sender["slot"], receiver["slot"], epoch)
     known = struct.pack("<QQ", *(int(end["incarnation"], 16) for end in (sender, receiver)))
     return said + hmac.digest((credentials / "link.key").read_bytes(), said + known, "sha256")
+
+
+def server_name(credentials):
+    """What the job's sidecars ask each other for, in the clear."""
+    return hmac.digest((credentials / "link.key").read_bytes(), b"server name", "sha256")[:16].hex()
 
 
 def test_no_port_answers_without_the_jobs_credentials(training, credentials):
@@ -38,7 +44,8 @@ def test_no_port_answers_without_the_jobs_credentials(training, credentials):
     assert not job.events("ring_paused")
 
 
-def test_handshakes_take_little_memory_even_in_the_largest_job(story, credentials, tmp_path):
+@pytest.mark.parametrize("named", [False, True], ids=["unnamed", "with the job's server name"])
+def test_handshakes_take_little_memory_even_in_the_largest_job(story, credentials, tmp_path, named):
     (tmp_path / "roster").mkdir()
     flags = ["--workers", 1024, "--memory", "64Mi", "--credentials", credentials]
     flags += ["--roster-dir", tmp_path / "roster"]
@@ -49,9 +56,11 @@ def test_handshakes_take_little_memory_even_in_the_largest_job(story, credential
     poll_until(roster.exists, "the roster")
     control = address(json.loads(roster.read_text())["leader"], "controlPort")
     cap_memory(sidecar.pid, 16 << 20)
-    with Crowd([control], [VAST_HELLO] * 1000) as crowd:
-        assert answer_to(secure(dial(control), credentials), UPGRADE).startswith(b"HTTP/1.1 101")
-        assert crowd.come_back() > 900
+    name = server_name(credentials) if named else None
+    with Crowd([control], [VAST_HELLO + (name or "").encode()] * 1000) as crowd:
+        member = secure(dial(control), credentials, name)
+        assert answer_to(member, UPGRADE).startswith(b"HTTP/1.1 101")
+        assert named or crowd.come_back() > 900
     assert sidecar.poll() is None
 
 

@@ -176,7 +176,7 @@ Test(control, listens_only_on_its_host) {
 }
 
 Test(control, serves_many_links_at_once) {
-    const size_t count = RK_MAX_OTHER_HANDSHAKES + 20; /* as members are counted apart */
+    const size_t count = RK_MAX_HANDSHAKES + 20; /* as members wait their turn */
     server.echoes = true;
     for (size_t i = 1; i <= count; i++) {
         cr_assert_eq(greet(LOOPBACK, rk_control_port(server.control)), i);
@@ -348,9 +348,9 @@ static bool has_ended(int fd) {
 }
 
 /* A member's first bytes are sent many times over, so that all these handshakes stall. */
-Test(control, holds_more_handshakes_of_members_than_of_other_clients) {
+Test(control, lets_members_wait_for_a_handshake_and_sends_other_clients_away) {
     enum {
-        COUNT = RK_MAX_OTHER_HANDSHAKES + 20
+        COUNT = RK_MAX_HANDSHAKES + 20
     };
     rk_listener listener;
     ASSERT_OK(rk_listener_open(&listener, LOOPBACK, 0, &error));
@@ -367,11 +367,15 @@ Test(control, holds_more_handshakes_of_members_than_of_other_clients) {
             fds[i] = connect_to(rk_control_port(server.control));
             cr_assert_eq(write(fds[i], hello, (size_t)length), length);
         }
-        AWAIT(is_readable(fds[COUNT - 1], 0), turn());
         if (member) {
+            AWAIT(is_readable(fds[RK_MAX_HANDSHAKES - 1], 0), turn());
             KEEP_ON(50, turn());
-            cr_assert_not(has_ended(fds[0]));
+            cr_assert_not(has_ended(fds[0]) || is_readable(fds[RK_MAX_HANDSHAKES], 0));
+            shutdown(fds[0], SHUT_RDWR);
+            AWAIT(is_readable(fds[RK_MAX_HANDSHAKES], 0), turn());
+            cr_assert_not(has_ended(fds[RK_MAX_HANDSHAKES]), "it timed out");
         } else {
+            AWAIT(is_readable(fds[COUNT - 1], 0), turn());
             AWAIT(has_ended(fds[0]), turn());
             cr_assert_not(has_ended(fds[COUNT - 1]), "all timed out");
         }
