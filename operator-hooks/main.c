@@ -122,7 +122,6 @@ static reknit_status run(rk_server_options *options, const char *const *taints, 
     sigaddset(&stops, SIGINT);
     pthread_sigmask(SIG_BLOCK, &stops, NULL);
 
-    RK_TRY(rk_kube_open(RK_KUBE_ACCOUNT, &options->admission.kube, error));
     rk_server *server = NULL;
     rk_controller *controller = NULL;
     reknit_status status = rk_server_start(options, &server, error);
@@ -143,13 +142,13 @@ static reknit_status run(rk_server_options *options, const char *const *taints, 
     }
     rk_server_stop(server);
     rk_controller_stop(controller);
-    rk_kube_close(options->admission.kube);
     return status;
 }
 
 int main(int count, char **words) {
     rk_server_options options = {
         .port = 10250,
+        .account = RK_KUBE_ACCOUNT,
         .admission = {.image_pull_policy = "IfNotPresent", .assign_ring = rk_assign_ring},
     };
     static const char **taints; /* ends with NULL */

@@ -6,13 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
 #include "common/metrics.h"
 #include "config/values.h"
 #include "net/connection_limiter.h"
 #include "webhook/client_auth.h"
 #include "webhook/keypair.h"
+#include "webhook/reviewers.h"
 
 enum {
     MAX_CONNECTIONS = 1000,
@@ -23,7 +23,7 @@ enum {
 };
 
 struct rk_server {
-    rk_admission admission;
+    rk_reviewers *reviewers;
     rk_keypair keypair;
     rk_client_auth auth;
     struct lws_context *context;
@@ -38,7 +38,8 @@ struct rk_server {
 typedef struct {
     rk_buffer request;
     size_t expected;
-    unsigned code; /* 0 until there is a reply */
+    rk_review *review; /* while the reviewers have the request */
+    unsigned code;     /* 0 until there is a reply */
     rk_buffer reply;
     bool headers_sent;
     size_t sent;
@@ -79,39 +80,19 @@ static void route(const rk_server *server, struct lws *socket, exchange *self, c
     }
 }
 
-static void answer(const rk_server *server, struct lws *socket, exchange *self) {
-    int64_t began_us = rk_now_us();
-    rk_error error;
-    if (rk_json_check_limits(self->request.data, self->request.length, RK_REVIEW_LIMITS, &error) !=
-        REKNIT_OK) {
-        rk_metrics_note_admission(NULL, rk_now_us() - began_us);
-        rk_error_prefix(&error, "the body is too large");
-        reply_with(socket, self, HTTP_STATUS_REQ_ENTITY_TOO_LARGE, error.text);
-        return;
-    }
-    cJSON *review = rk_json_parse(self->request.data, self->request.length);
-    cJSON *reply = rk_admit(&server->admission, review);
-    rk_metrics_note_admission(reply, rk_now_us() - began_us);
-    if (reply) {
-        rk_json_print(&self->reply, reply);
-        reply_with(socket, self, HTTP_STATUS_OK, "");
-    } else {
-        reply_with(socket, self, HTTP_STATUS_BAD_REQUEST, "the body is no AdmissionReview");
-    }
-    cJSON_Delete(reply);
-    cJSON_Delete(review);
-}
-
 static void receive(const rk_server *server, struct lws *socket, exchange *self, const void *bytes,
                     size_t length) {
     rk_put_bytes(&self->request, bytes, RK_MIN(length, self->expected - self->request.length));
     if (self->request.length == self->expected) {
-        answer(server, socket, self);
+        self->review = rk_reviewers_submit(server->reviewers, socket, &self->request);
     }
 }
 
-static void forget(exchange *self) {
+static void forget(const rk_server *server, exchange *self) {
     if (self) {
+        if (self->review && server->reviewers) {
+            rk_reviewers_abandon(server->reviewers, self->review);
+        }
         rk_buffer_free(&self->request);
         rk_buffer_free(&self->reply);
         *self = (exchange){0};
@@ -121,7 +102,7 @@ static void forget(exchange *self) {
 static void disconnect(rk_server *server, struct lws *socket) {
     if (socket) {
         rk_limiter_remove(&server->callers, socket);
-        forget(lws_wsi_user(socket));
+        forget(server, lws_wsi_user(socket));
         lws_set_timeout(socket, PENDING_TIMEOUT_USER_OK, LWS_TO_KILL_ASYNC);
     }
 }
@@ -133,7 +114,9 @@ static struct lws *find_largest_caller(const rk_connection_limiter *callers) {
     size_t total = 0;
     for (size_t i = 0; i < callers->count; i++) {
         const exchange *one = lws_wsi_user(callers->entries[i].connection);
-        size_t held = one ? one->request.length + one->reply.length : 0;
+        size_t held = !one          ? 0
+                      : one->review ? one->expected
+                                    : one->request.length + one->reply.length;
         total += held;
         if (held > most) {
             most = held;
@@ -141,6 +124,29 @@ static struct lws *find_largest_caller(const rk_connection_limiter *callers) {
         }
     }
     return total > MAX_HELD_BYTES ? largest : NULL;
+}
+
+static void shed_load(rk_server *server) {
+    for (struct lws *largest; (largest = find_largest_caller(&server->callers));) {
+        disconnect(server, largest);
+    }
+}
+
+static void wake(void *context) {
+    const rk_server *server = context;
+    lws_cancel_service(server->context);
+}
+
+static void take_answers(rk_server *server) {
+    for (rk_review *review; (review = rk_reviewers_collect(server->reviewers));) {
+        exchange *self = lws_wsi_user(review->caller);
+        self->review = NULL;
+        self->reply = review->reply;
+        review->reply = (rk_buffer){0};
+        reply_with(review->caller, self, review->code, "");
+        rk_review_free(review);
+        shed_load(server);
+    }
 }
 
 static bool send_headers(struct lws *socket, const exchange *self) {
@@ -198,18 +204,16 @@ static int on_event(struct lws *socket, enum lws_callback_reasons reason, void *
         route(server, socket, self, in);
         return 0;
     case LWS_CALLBACK_HTTP_BODY:
-        if (self && !self->code && self->expected) {
+        if (self && !self->code && !self->review && self->expected) {
             receive(server, socket, self, in, length);
-            for (struct lws *largest; (largest = find_largest_caller(&server->callers));) {
-                disconnect(server, largest);
-            }
+            shed_load(server);
         }
         return 0;
     case LWS_CALLBACK_HTTP_WRITEABLE:
         return !self || !self->code || send_more(socket, self) ? 0 : -1;
     case LWS_CALLBACK_HTTP_DROP_PROTOCOL:
     case LWS_CALLBACK_CLOSED_HTTP:
-        forget(self);
+        forget(server, self);
         return 0;
     default:
         return 0;
@@ -221,6 +225,7 @@ static void *serve(void *context) {
     /* Relaxed: the flag carries no data, and lws_cancel_service wakes this thread to read it. */
     while (!atomic_load_explicit(&server->stopping, memory_order_relaxed)) {
         RK_ASSERT(lws_service(server->context, 0) >= 0);
+        take_answers(server);
     }
     return NULL;
 }
@@ -262,6 +267,8 @@ static reknit_status listen_on(rk_server *server, const rk_server_options *optio
 }
 
 static void destroy(rk_server *server) {
+    rk_reviewers_stop(server->reviewers); /* first, as they wake the library */
+    server->reviewers = NULL;
     if (server->context) {
         lws_context_destroy(server->context);
     }
@@ -274,12 +281,16 @@ static void destroy(rk_server *server) {
 reknit_status rk_server_start(const rk_server_options *options, rk_server **server,
                               rk_error *error) {
     rk_server *self = rk_allocate(1, sizeof *self);
-    self->admission = options->admission;
     reknit_status status = rk_keypair_open(&self->keypair, options->tls_dir, error);
     if (status == REKNIT_OK) {
         status = rk_client_auth_open(&self->auth, options->client_ca, options->client_name, error);
     }
     status = status == REKNIT_OK ? listen_on(self, options, error) : status;
+    if (status == REKNIT_OK) {
+        const rk_reviewers_options reviewers = {options->admission, options->account,
+                                                RK_REVIEW_LIMITS, wake, self};
+        status = rk_reviewers_start(&reviewers, &self->reviewers, error);
+    }
     if (status == REKNIT_OK && pthread_create(&self->thread, NULL, serve, self) != 0) {
         status = RK_FAIL(error, REKNIT_SYSTEM, "cannot start a thread");
     }

@@ -17,6 +17,7 @@ typedef struct {
     rk_admission admission;
     const char *client_ca;   /* NULL: anybody may send reviews */
     const char *client_name; /* NULL: any that `client_ca` has signed */
+    const char *account;     /* for admission's requests to the API; NULL if it makes none */
 } rk_server_options;
 
 typedef struct rk_server rk_server;

@@ -2,6 +2,8 @@
 
 #include <criterion/criterion.h>
 #include <curl/curl.h>
+#include <pthread.h>
+#include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -25,7 +27,7 @@ static char directory[] = "/tmp/reknit-webhook-XXXXXX";
 static keypair first, second;
 static const keypair *presented; /* by the client, or NULL */
 static rk_server *server;
-static rk_buffer body;
+static _Thread_local rk_buffer body;
 static rk_error error;
 
 /* Removes the file if `contents` is NULL. */
@@ -164,7 +166,7 @@ static reknit_status restart_trusting(const rk_buffer *authority, const char *na
     replace_file("ca.crt", authority);
     rk_server_stop(server);
     server = NULL;
-    rk_server_options options = {"127.0.0.1", 0, directory, ADMISSION, path, name};
+    rk_server_options options = {"127.0.0.1", 0, directory, ADMISSION, path, name, NULL};
     return rk_server_start(&options, &server, &error);
 }
 
@@ -201,4 +203,51 @@ Test(server, does_not_start_without_the_callers_ca_that_it_was_given) {
         cr_assert_eq(restart_trusting(contents[i], NULL), REKNIT_INVALID);
         cr_expect(strstr(error.text, "ca.crt"), "%s", error.text);
     }
+}
+
+static sem_t slow_read_began, slow_read_may_end;
+
+static reknit_status assign_slowly(rk_kube *kube, const rk_new_pod *new_pod, cJSON **ring,
+                                   int64_t *index, rk_error *failure) {
+    if (rk_json_is(new_pod->pod, "metadata.name", "slow")) {
+        sem_post(&slow_read_began);
+        sem_wait(&slow_read_may_end);
+    }
+    return ADMISSION.assign_ring(kube, new_pod, ring, index, failure);
+}
+
+static void *admit(void *review) {
+    bool patched = request(&first, "/admit", review, NULL) == 200 &&
+                   strstr(rk_buffer_text(&body), "JSONPatch");
+    rk_buffer_free(&body);
+    return patched ? review : NULL;
+}
+
+static char *review_of_pod(const char *name) {
+    return cJSON_PrintUnformatted(review_of(
+        "Pod", json("{'metadata':{'name':'%s','annotations':{'reknit.dev/enabled':'1'}," OWNED
+                    "},'spec':{'containers':[{'name':'t'}]}}",
+                    name)));
+}
+
+Test(server, admits_a_pod_while_the_api_keeps_another_waiting) {
+    sem_init(&slow_read_began, 0, 0);
+    sem_init(&slow_read_may_end, 0, 0);
+    rk_server_stop(server);
+    rk_server_options options = {
+        .address = "127.0.0.1", .tls_dir = directory, .admission = ADMISSION};
+    options.admission.assign_ring = assign_slowly;
+    cr_assert_eq(rk_server_start(&options, &server, &error), REKNIT_OK);
+    char *slow = review_of_pod("slow");
+    char *quick = review_of_pod("quick");
+    pthread_t thread;
+    cr_assert_eq(pthread_create(&thread, NULL, admit, slow), 0);
+    sem_wait(&slow_read_began);
+    cr_expect_not_null(admit(quick));
+    sem_post(&slow_read_may_end);
+    void *admitted = NULL;
+    pthread_join(thread, &admitted);
+    cr_expect_not_null(admitted);
+    free(slow);
+    free(quick);
 }
