@@ -10,6 +10,7 @@
 #include "common/metrics.h"
 #include "common/owners.h"
 #include "controller/lost_pods.h"
+#include "controller/placements.h"
 #include "controller/pod_problems.h"
 #include "controller/reconcile.h"
 #include "controller/workqueue.h"
@@ -24,6 +25,7 @@ enum {
 typedef struct {
     rk_workqueue *queue;
     rk_node_taints taints;
+    rk_placements *placements;
     rk_kube *kube;
     rk_kube *callback_kube; /* for the callbacks of a watch */
     pthread_t thread;
@@ -112,11 +114,6 @@ static void *watch_pods(void *context) {
     return watch_pods_where(context, NULL);
 }
 
-/* A pod's new node may be terminating already. */
-static void *watch_placements(void *context) {
-    return watch_pods_where(context, "spec.nodeName!=");
-}
-
 static void *watch_running(void *context) {
     return watch_pods_where(context, "status.phase=Running");
 }
@@ -125,6 +122,10 @@ static void *watch_running(void *context) {
  * come first. So it does not wait in the queue. */
 static void pod_status_changed(void *context, rk_kube_change change, const cJSON *pod) {
     const worker *self = context;
+    /* A pod's new node may be terminating already. */
+    if (rk_placements_record(self->placements, change, pod)) {
+        pod_changed(context, RK_KUBE_ADDED, pod);
+    }
     if (change == RK_KUBE_DELETED) {
         return;
     }
@@ -139,6 +140,9 @@ static void pod_status_changed(void *context, rk_kube_change change, const cJSON
 }
 
 static void pod_statuses_listed(void *context, const cJSON *pods) {
+    const worker *self = context;
+    rk_placements_replace(self->placements, pods);
+    pods_listed(context, pods);
     const cJSON *pod = NULL;
     cJSON_ArrayForEach(pod, pods) {
         pod_status_changed(context, RK_KUBE_ADDED, pod);
@@ -146,42 +150,22 @@ static void pod_statuses_listed(void *context, const cJSON *pods) {
 }
 
 static void *watch_pod_statuses(void *context) {
-    const char *const *keep = RK_TEXTS(
-        "metadata.name", "metadata.namespace", "metadata.uid", "metadata.labels",
-        "metadata.finalizers", "metadata.deletionTimestamp", "status.phase", "status.reason",
-        "status.conditions", "status.initContainerStatuses", "status.containerStatuses");
+    const char *const *keep =
+        RK_TEXTS("metadata.name", "metadata.namespace", "metadata.uid", "metadata.labels",
+                 "metadata.finalizers", "metadata.deletionTimestamp", "spec.nodeName",
+                 "status.phase", "status.reason", "status.conditions",
+                 "status.initContainerStatuses", "status.containerStatuses");
     watch(context, &RK_POD, (rk_kube_query){.labels = RK_RING_LABEL, .keep = keep},
           (rk_kube_watcher){.listed = pod_statuses_listed, .changed = pod_status_changed});
     return NULL;
 }
 
-/* The Rings of the pods whose `field` has this value. */
-static void enqueue_rings_where(worker *self, const char *field, const char *value) {
-    rk_buffer path = rk_api_path(&(rk_api){0}, &RK_POD, NULL);
-    rk_buffer fields = {0};
-    rk_put_format(&fields, "%s=%s", field, value);
-    const rk_kube_query query = {.path = rk_buffer_text(&path),
-                                 .labels = RK_RING_LABEL,
-                                 .fields = rk_buffer_text(&fields),
-                                 .metadata_only = true};
-    cJSON *pods = NULL;
-    rk_error error;
-    while (keep_going(self) &&
-           rk_kube_list(self->callback_kube, &query, &pods, &error) != REKNIT_OK) {
-        watch_failed(self, &error);
-        rk_sleep_ms(RECHECK_MS);
-    }
-    pods_listed(self, pods);
-    cJSON_Delete(pods);
-    rk_buffer_free(&fields);
-    rk_buffer_free(&path);
-}
-
 /* A user's own budget takes the place of a Ring's. */
 static void budget_changed(void *context, rk_kube_change change, const cJSON *budget) {
+    const worker *self = context;
     if (change != RK_KUBE_MODIFIED) {
-        enqueue_rings_where(context, "metadata.namespace",
-                            rk_json_text(budget, "metadata.namespace"));
+        rk_placements_enqueue(self->placements, "metadata.namespace",
+                              rk_json_text(budget, "metadata.namespace"), self->queue);
     }
 }
 
@@ -209,7 +193,7 @@ static void record_node(worker *self, const char *name, const cJSON *node) {
     }
     rk_taints *unreachable = self->taints.unreachable;
     if (rk_taints_record(unreachable, name, rk_taints_match(unreachable, node)) || news) {
-        enqueue_rings_where(self, "spec.nodeName", name);
+        rk_placements_enqueue(self->placements, "spec.nodeName", name, self->queue);
     }
 }
 
@@ -279,12 +263,12 @@ static void *work(void *context) {
 }
 
 static void *(*const THREADS[])(void *) = {
-    watch_rings,        watch_pods,    watch_placements, watch_running,
-    watch_pod_statuses, watch_budgets, watch_nodes,      work};
+    watch_rings, watch_pods, watch_running, watch_pod_statuses, watch_budgets, watch_nodes, work};
 
 struct rk_controller {
     rk_workqueue *queue;
     rk_node_taints taints;
+    rk_placements *placements;
     worker workers[RK_COUNT(THREADS)];
     size_t started;
 };
@@ -293,6 +277,7 @@ static reknit_status start_worker(rk_controller *controller, const char *account
     worker *next = &controller->workers[controller->started];
     next->queue = controller->queue;
     next->taints = controller->taints;
+    next->placements = controller->placements;
     RK_TRY(rk_kube_open(account, &next->kube, error));
     RK_TRY(rk_kube_open(account, &next->callback_kube, error));
     if (pthread_create(&next->thread, NULL, THREADS[controller->started], next) != 0) {
@@ -306,6 +291,7 @@ reknit_status rk_controller_start(const char *account, const char *const *extra_
                                   rk_controller **controller, rk_error *error) {
     rk_controller *self = rk_allocate(1, sizeof *self);
     self->queue = rk_workqueue_new();
+    self->placements = rk_placements_new();
     self->taints =
         (rk_node_taints){rk_taints_new_terminating(extra_taints), rk_taints_new_unreachable()};
     while (self->started < RK_COUNT(THREADS)) {
@@ -333,6 +319,7 @@ void rk_controller_stop(rk_controller *controller) {
     }
     rk_taints_free(controller->taints.terminating);
     rk_taints_free(controller->taints.unreachable);
+    rk_placements_free(controller->placements);
     rk_workqueue_free(controller->queue);
     free(controller);
 }
