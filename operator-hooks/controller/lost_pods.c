@@ -54,8 +54,13 @@ static bool any_ended(const cJSON *pod, bool (*so)(const cJSON *end)) {
 
 /* A pod that the kubelet refused to start has a reason, and its replacement may be refused too. */
 static bool is_lost(const cJSON *pod) {
+    /* Without reknit-exec, a trainer may answer its node's shutdown with 0. If the job has in fact
+     * finished, the replacement only exits with 0 too. */
+    if (rk_json_is(pod, "status.phase", "Succeeded")) {
+        return rk_condition(pod, "DisruptionTarget", "True") != NULL;
+    }
     if (rk_is_being_deleted(pod)) {
-        return !rk_json_is(pod, "status.phase", "Succeeded");
+        return true;
     }
     return rk_json_is(pod, "status.phase", "Failed") &&
            (rk_condition(pod, "DisruptionTarget", "True") ||

@@ -52,6 +52,8 @@ Test(controller, releases_a_pod_that_was_taken_away_and_no_other) {
         {"", "'phase':'Running'", false, false},
         {",'deletionTimestamp':'now'", "'phase':'Running'", true, false},
         {",'deletionTimestamp':'now'", "'phase':'Succeeded'", false, false},
+        {"", "'phase':'Succeeded','conditions':[{'type':'DisruptionTarget','status':'True'}]", true,
+         false},
         {"", ENDED("'exitCode':137"), false, true},
         {"", ENDED("'exitCode':137") ",'conditions':[{'type':'DisruptionTarget','status':'True'}]",
          true, false},
