@@ -16,6 +16,9 @@
 #define ACCOUNT_DIR "/etc/reknit/account"
 #define CREDENTIALS_DIR "/etc/reknit/credentials"
 #define EVICTABLE_VOLUMES "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
+#define ISTIO_EXCLUDE "traffic.sidecar.istio.io/exclude"
+#define CONTROL_PORT "7470"
+#define DATA_PORT "7471"
 
 enum {
     IMAGE_USER = 65532,
@@ -125,14 +128,32 @@ static void spread_over_nodes(cJSON *spec, const char *ring) {
         RK_RING_LABEL, ring);
 }
 
-/* Or else the emptyDir would keep cluster-autoscaler from ever removing the pod's node. */
-static void mark_evictable(cJSON *metadata) {
+/* Of an annotation that is a list with commas. */
+static void add_to_list(cJSON *metadata, const char *key, const char *item) {
     cJSON *annotations = rk_edit_object(metadata, "annotations");
-    const char *present = cJSON_GetStringValue(rk_json_member(annotations, EVICTABLE_VOLUMES));
+    const char *present = cJSON_GetStringValue(rk_json_member(annotations, key));
     if (!present || !present[0]) {
-        rk_json_put_text(annotations, EVICTABLE_VOLUMES, RK_SHARED_VOLUME);
-    } else if (!strstr(present, RK_SHARED_VOLUME)) {
-        rk_json_put_format(annotations, EVICTABLE_VOLUMES, "%s," RK_SHARED_VOLUME, present);
+        rk_json_put_text(annotations, key, item);
+        return;
+    }
+    for (const char *next = present; *(next += strspn(next, ", ")); next += strcspn(next, ", ")) {
+        if (strcspn(next, ", ") == strlen(item) && strncmp(next, item, strlen(item)) == 0) {
+            return;
+        }
+    }
+    rk_json_put_format(annotations, key, "%s,%s", present, item);
+}
+
+/* Sidecars dial bare pod addresses, which Istio's strict mutual TLS refuses. Whoever has turned
+ * encryption off may be relying on the mesh. */
+static void bypass_istio(cJSON *metadata, const rk_settings *settings) {
+    for (const char *const *key =
+             RK_TEXTS(ISTIO_EXCLUDE "InboundPorts", ISTIO_EXCLUDE "OutboundPorts");
+         *key; key++) {
+        add_to_list(metadata, *key, CONTROL_PORT);
+        if (settings->encryption != RK_ENCRYPT_NEVER) {
+            add_to_list(metadata, *key, DATA_PORT);
+        }
     }
 }
 
@@ -259,8 +280,8 @@ static void set_command(cJSON *sidecar, const cJSON *spec, const rk_injection *i
     rk_json_put_format(command, NULL, "--ring=%s", rk_json_text(injection->ring, "metadata.name"));
     /* Fixed ports suit a NetworkPolicy, but pods on the host's network would compete for them. */
     if (!rk_json_true(spec, "hostNetwork")) {
-        append_word(command, "--control-port=7470");
-        append_word(command, "--data-port=7471");
+        append_word(command, "--control-port=" CONTROL_PORT);
+        append_word(command, "--data-port=" DATA_PORT);
     }
     rk_settings settings = *injection->settings;
     int port = choose_http_port(sidecar, spec, settings.http_port);
@@ -353,7 +374,9 @@ void rk_inject(cJSON *pod, const rk_injection *injection) {
     cJSON *metadata = rk_edit_object(pod, "metadata");
     cJSON *spec = rk_edit_object(pod, "spec");
     add_volumes(spec, injection->ring);
-    mark_evictable(metadata);
+    /* Or else the emptyDir would keep cluster-autoscaler from ever removing the pod's node. */
+    add_to_list(metadata, EVICTABLE_VOLUMES, RK_SHARED_VOLUME);
+    bypass_istio(metadata, injection->settings);
     spread_over_nodes(spec, rk_json_text(injection->ring, "metadata.name"));
     cJSON *trainer = rk_pod_trainer(pod, injection->settings);
     connect_trainer(trainer, injection->settings);

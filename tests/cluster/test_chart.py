@@ -1,6 +1,7 @@
 """What the chart renders. These tests use no cluster."""
 
 import base64
+import re
 import shutil
 import subprocess
 
@@ -48,7 +49,7 @@ def test_a_supplied_certificate_is_mounted_and_trusted():
 
 def test_cert_manager_owns_the_secret_and_the_bundle():
     text = render(*CERT_MANAGER)
-    assert text.count("inject-ca-from: system/reknit-operator\n") == 2
+    assert text.count("inject-ca-from: system/reknit-operator\n") == 3
     assert text.count("reknit-operator-tls") == 2
     assert "dnsNames: [reknit-operator.system.svc]" in text
     assert "caBundle" not in text
@@ -86,3 +87,9 @@ def test_the_operator_gets_a_priority_class_unless_it_is_given_one():
     assert "kind: PriorityClass" in render()
     text = render("priorityClassName=mine")
     assert "kind: PriorityClass" not in text and 'priorityClassName: "mine"' in text
+
+
+def test_pods_are_offered_to_the_webhook_before_a_meshs_injector_and_after_it():
+    found = re.findall(r"kind: MutatingWebhookConfiguration\nmetadata:\n  name: (.*)", render())
+    first, rest = sorted(found)
+    assert first < "istio-sidecar-injector" < rest

@@ -38,11 +38,15 @@ namespace: {{ .Release.Namespace | quote }}
 {{- end -}}
 {{- end }}
 
+{{/* Takes a list of the root context and a prefix for the name. */}}
 {{- define "reknit.webhookMetadata" -}}
-{{ include "reknit.clusterMetadata" . }}
-{{- if .Values.certificate.certManager }}
+{{- $root := first . -}}
+name: {{ last . }}{{ include "reknit.name" $root }}
+labels:
+  {{- include "reknit.labels" $root | nindent 2 }}
+{{- if $root.Values.certificate.certManager }}
 annotations:
-  cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "reknit.name" . }}
+  cert-manager.io/inject-ca-from: {{ $root.Release.Namespace }}/{{ include "reknit.name" $root }}
 {{- end }}
 {{- end }}
 

@@ -34,16 +34,24 @@ data:
   {{- toYaml $tls | nindent 2 }}
 {{- end }}
 {{- $common := include "reknit.webhook" (list . $bundle) }}
+{{- /*
+No namespace is left out: the operator's own pods have no annotation, so they never wait for it.
+
+Until Kubernetes notices that an operator's node is dead, some calls go there and get no answer.
+The API server never repeats a call, so each further entry is another try, and the last decides.
+
+Configurations are called in the order of their names. The first try comes before a mesh's injector,
+which must see the ports to leave alone, and the rest after those that may add Reknit's annotation.
+*/}}
+{{- range $try := until 6 }}
+{{- if lt $try 2 }}
 ---
-# No namespace is left out: the operator's own pods have no annotation, so they never wait for it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
-  {{- include "reknit.webhookMetadata" . | nindent 2 }}
+  {{- include "reknit.webhookMetadata" (list $ (eq $try 0 | ternary "0-" "")) | nindent 2 }}
 webhooks:
-  # Until Kubernetes notices that an operator's node is dead, some calls go there and get no answer.
-  # The API server never repeats a call, so each further entry is another try, and the last decides.
-  {{- range $try := until 6 }}
+{{- end }}
   - name: inject{{ if $try }}-retry-{{ $try }}{{ end }}.reknit.dev
     {{- $common | nindent 4 }}
     failurePolicy: {{ eq $try 5 | ternary "Fail" "Ignore" }}
@@ -62,7 +70,7 @@ webhooks:
           !({{ include "reknit.injected" $ }} &&
           has(object.metadata.labels) && 'reknit.dev/ring' in object.metadata.labels)
       {{- end }}
-  {{- end }}
+{{- end }}
   # Lifts a Job's backoffLimit. If no operator answers, the controller does so later.
   - name: jobs.reknit.dev
     {{- $common | nindent 4 }}
@@ -81,7 +89,7 @@ webhooks:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
-  {{- include "reknit.webhookMetadata" . | nindent 2 }}
+  {{- include "reknit.webhookMetadata" (list . "") | nindent 2 }}
 webhooks:
   - name: pods.reknit.dev
     {{- $common | nindent 4 }}

@@ -232,6 +232,18 @@ Test(inject, tells_the_autoscaler_that_its_volume_is_no_reason_to_keep_a_node) {
     expect_json(rk_json_member(annotations, key), json("'cache,reknit-shared'"));
 }
 
+Test(inject, keeps_the_ports_that_it_encrypts_out_of_istio) {
+    const char *const cases[][2] = {
+        {"", "7470,7471"},
+        {"'traffic.sidecar.istio.io/excludeOutboundPorts':'17470, 7471',", "17470, 7471,7470"},
+        {"'reknit.dev/encrypt':'never',", "7470"}};
+    for (size_t i = 0; i < RK_COUNT(cases); i++) {
+        const cJSON *pod = injected(cases[i][0], CONTAINERS);
+        cr_assert_str_eq(rk_annotation_of(pod, "traffic.sidecar.istio.io/excludeOutboundPorts"),
+                         cases[i][1]);
+    }
+}
+
 Test(inject, passes_over_a_proxy_and_heeds_the_default_container) {
     const char *const cases[][2] = {
         {"", "'containers':[{'name':'linkerd-proxy'}," TRAINER ",{'name':'logs'}]"},
