@@ -24,6 +24,16 @@ static reknit_status check_bare_pod(const rk_settings *settings, rk_error *error
                    settings->job[0] ? "workers" : "job");
 }
 
+static reknit_status check_owner(const cJSON *owner, const rk_settings *settings, rk_error *error) {
+    if (rk_json_is(owner, "kind", "RayCluster") && settings->exec && settings->processes > 1) {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "Reknit does not support Ray, and would start %" PRIu32
+                       " Ray nodes in this pod; remove " RK_ANNOTATION_PREFIX "enabled",
+                       settings->processes);
+    }
+    return REKNIT_OK;
+}
+
 /* Takes `changed` over. */
 static void put_patch(cJSON *response, const cJSON *object, cJSON *changed) {
     cJSON *patch = rk_patch_between(object, changed);
@@ -89,6 +99,7 @@ static reknit_status admit_pod(const rk_admission *admission, const cJSON *reque
     if (!rk_controller_of(pod)) {
         RK_TRY(check_bare_pod(&settings, error));
     }
+    RK_TRY(check_owner(rk_controller_of(pod), &settings, error));
     const rk_new_pod new_pod = {
         .namespace_name = rk_json_text(request, "namespace"),
         .pod = pod,
@@ -206,6 +217,10 @@ static reknit_status admit(const rk_admission *admission, const cJSON *request, 
     }
     if (rk_json_is(request, "kind.kind", RK_LEADER_WORKER_SET.kind)) {
         rk_warn_of_group_restarts(response, rk_json_member(request, "object"));
+        return REKNIT_OK;
+    }
+    if (rk_json_is(request, "kind.kind", RK_JOB_SET.kind)) {
+        rk_warn_of_job_set(response, rk_json_member(request, "object"));
         return REKNIT_OK;
     }
     return rk_json_is(request, "kind.kind", RK_JOB.kind) ? admit_job(request, response, error)

@@ -45,6 +45,16 @@ static bool fails_on(const cJSON *job, bool (*matches)(const cJSON *rule)) {
     return false;
 }
 
+static void warn_of_suspension(cJSON *response, const cJSON *job, const rk_settings *settings) {
+    if (!settings->checkpoint_dir[0] &&
+        (rk_label_of(job, QUEUE_LABEL)[0] || rk_json_true(job, "spec.suspend"))) {
+        rk_json_put_text(
+            rk_edit_array(response, "warnings"), NULL,
+            "a queue that suspends this job deletes all its pods, and with no " RK_ANNOTATION_PREFIX
+            "checkpoint-dir it cannot resume");
+    }
+}
+
 void rk_warn_of_job(cJSON *response, const cJSON *job, const rk_settings *settings) {
     if (fails_on(job, matches_exit_code) || fails_on(job, matches_disruption)) {
         rk_json_put_format(rk_edit_array(response, "warnings"), NULL,
@@ -52,12 +62,40 @@ void rk_warn_of_job(cJSON *response, const cJSON *job, const rk_settings *settin
                            "%d and DisruptionTarget",
                            REKNIT_EXIT_RESTART);
     }
-    if (!settings->checkpoint_dir[0] &&
-        (rk_label_of(job, QUEUE_LABEL)[0] || rk_json_true(job, "spec.suspend"))) {
-        rk_json_put_text(
-            rk_edit_array(response, "warnings"), NULL,
-            "a queue that suspends this job deletes all its pods, and with no " RK_ANNOTATION_PREFIX
-            "checkpoint-dir it cannot resume");
+    warn_of_suspension(response, job, settings);
+}
+
+/* A Job that is made again by itself stays in the same attempt, and so gets the same Ring. */
+static bool restarts_single_jobs(const cJSON *set) {
+    const cJSON *rules = rk_json_get(set, "spec.failurePolicy.rules");
+    const cJSON *rule = NULL;
+    cJSON_ArrayForEach(rule, rules) {
+        if (rk_json_is(rule, "action", "RestartJob") ||
+            rk_json_is(rule, "action", "RestartJobAndIgnoreMaxRestarts")) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void rk_warn_of_job_set(cJSON *response, const cJSON *set) {
+    const cJSON *parts = rk_json_get(set, "spec.replicatedJobs");
+    const cJSON *part = NULL;
+    cJSON_ArrayForEach(part, parts) {
+        rk_settings settings;
+        rk_error ignored;
+        if (rk_template_read(rk_json_get(part, "template.spec.template"), &settings, &ignored) !=
+                REKNIT_OK ||
+            !settings.enabled) {
+            continue;
+        }
+        warn_of_suspension(response, set, &settings);
+        if (restarts_single_jobs(set)) {
+            rk_json_put_text(rk_edit_array(response, "warnings"), NULL,
+                             "a Job that RestartJob makes again joins the failed Ring, and fails "
+                             "again; use RestartJobSet");
+        }
+        return;
     }
 }
 

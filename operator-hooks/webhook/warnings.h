@@ -7,6 +7,9 @@
 /* `job` is a workload, or the template of a Job. */
 void rk_warn_of_job(cJSON *response, const cJSON *job, const rk_settings *settings);
 
+/* What is said of its Jobs goes to its controller, where no user sees it. */
+void rk_warn_of_job_set(cJSON *response, const cJSON *set);
+
 /* `set` is a LeaderWorkerSet. */
 void rk_warn_of_group_restarts(cJSON *response, const cJSON *set);
 

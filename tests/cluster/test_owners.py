@@ -10,11 +10,13 @@ import json
 import pytest
 from harness.cluster import OPERATOR_NAMESPACE, RELEASE
 from test_admission import (
+    DRY_RUN,
     ENABLED,
     job,
     may,
     owners,
     pod,
+    refusal,
     replicated,
     ring_of,
     set_phase,
@@ -86,6 +88,9 @@ def test_the_job_set_of_a_train_job_is_one_job_for_each_attempt(namespace):
     parts = [part("data", 1, 1, {}), part("chief", 1, 1, ELASTIC), part("node", 2, 2, ELASTIC)]
     version, spec = "jobset.x-k8s.io/v1alpha2", {"replicatedJobs": parts}
     job_set = create_custom(namespace, version, "JobSet", spec, **controlled_by(train_job))
+    queued = {"name": "queued", "labels": {"kueue.x-k8s.io/queue-name": "q"}}
+    printed = refusal(namespace, {**job_set, "metadata": queued}, DRY_RUN, "--warnings-as-errors")
+    assert "cannot resume" in printed
     pods = start_attempt(namespace, job_set, 0)
     hosts = ["t-chief-0-0", "t-node-0-0", "t-node-0-1", "t-node-1-0", "t-node-1-1"]
     assert places(pods) == {host: index for index, host in enumerate(hosts)}

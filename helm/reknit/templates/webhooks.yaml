@@ -138,3 +138,18 @@ webhooks:
       - name: annotated
         expression: >-
           {{ include "reknit.annotated" "object.spec.leaderWorkerTemplate.workerTemplate" }}
+  - name: jobsets.reknit.dev
+    {{- $common | nindent 4 }}
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    rules:
+      - operations: [CREATE]
+        apiGroups: [jobset.x-k8s.io]
+        apiVersions: [v1alpha2]
+        resources: [jobsets]
+    matchConditions:
+      - name: annotated
+        expression: >-
+          object.spec.replicatedJobs.exists(job,
+          {{ include "reknit.annotated" "job.template.spec.template" }})

@@ -243,6 +243,13 @@ Test(admission, several_processes_need_a_command_or_a_launcher_of_their_own) {
         "at most 8192 ranks");
 }
 
+Test(admission, refuses_to_start_several_ray_nodes_in_a_pod) {
+    const cJSON *pod =
+        json("{'metadata':{'annotations':{" ENABLED ",'reknit.dev/processes':'2'},"
+             "'ownerReferences':[{'kind':'RayCluster','controller':true}]}," SPEC "}");
+    expect_refusal(respond(review_of("Pod", pod)), "would start 2 Ray nodes");
+}
+
 Test(admission, spares_exclude_workers_and_must_leave_enough_of_them) {
     expect_refusal(respond_to_pod(ENABLED ",'reknit.dev/spares':'1','reknit.dev/workers':'2'"),
                    "exclude each other");

@@ -51,6 +51,20 @@ Test(warnings, a_job_that_a_preemption_or_a_suspension_would_end) {
         NULL);
 }
 
+Test(warnings, a_job_set_that_is_suspended_or_restarts_single_jobs) {
+    const char *const cases[][2] = {
+        {"'failurePolicy':{'rules':[{'action':'RestartJobSet'}]}", NULL},
+        {"'failurePolicy':{'rules':[{'action':'RestartJob'}]}", "use RestartJobSet"},
+        {"'suspend':true", "it cannot resume"}};
+    for (size_t i = 0; i < RK_COUNT(cases); i++) {
+        expect_warning("JobSet",
+                       json("{'spec':{%s,'replicatedJobs':[{},{'template':{'spec':{'template':{" POD
+                            "}}}}]}}",
+                            cases[i][0], "", ""),
+                       cases[i][1]);
+    }
+}
+
 Test(warnings, a_leader_worker_set_that_recreates_its_groups) {
     const char *const cases[][2] = {{"RecreateGroupOnPodRestart", "set restartPolicy to None"},
                                     {"None", NULL}};
