@@ -2,16 +2,27 @@
 to the API server, and compared with real pods."""
 
 import json
+import socket
 import ssl
+import time
 
 import pytest
 from harness import certificates
 from harness.cluster import CHART, OPERATOR_NAMESPACE, RELEASE, Namespace
 from harness.commands import ROOT, wait_for
-from harness.local import API_SERVER_NAME
+from harness.local import API_SERVER_NAME, LocalCluster
 from test_admission import DRY_RUN, joined, pod, refusal, sidecar
+from workloads import Counter, bare_pod
 
 EXAMPLE = ROOT / "docs/examples/network-policy.yaml"
+DATA_PORT = (7471).to_bytes(2, "big")
+TALKER = """
+import sys, time, reknit
+with reknit.init() as world:
+    while True:
+        world.broadcast_object(sys.argv[1] * 1000)
+        time.sleep(0.1)
+"""
 
 
 def accept(namespace, text):
@@ -102,3 +113,34 @@ def test_the_webhook_can_insist_on_the_api_servers_certificate(lone_namespace, t
     assert "Succeeded" in cluster.test_reknit()
     # This one is the validating webhook's, whose failures the API server ignores.
     assert "did you mean" in refusal(namespace, pod("b", {"enable": "true"}))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("settings", "readable"), [({}, False), ({"encrypt": "never"}, True)])
+def test_a_capture_between_nodes_shows_no_payload(namespace, settings, readable):
+    cluster = namespace.cluster
+    if not isinstance(cluster, LocalCluster):
+        pytest.skip("needs the nodes' network, which KUBECONFIG does not give")
+    word = "confidential "
+    for node in cluster.nodes:
+        manifest = bare_pod(node, workers=2, nodeName=node)
+        manifest["metadata"]["annotations"] |= {f"reknit.dev/{k}": v for k, v in settings.items()}
+        manifest["spec"]["containers"][0]["command"] = ["python3", "-c", TALKER, word]
+        namespace.create(manifest)
+    ends = {
+        socket.inet_aton(Counter(namespace).await_address(node)["status"]["podIP"])
+        for node in cluster.nodes
+    }
+
+    captured, deadline = b"", time.monotonic() + 180
+    with cluster.capture() as wire:
+        while len(captured) < 1 << 20:
+            assert time.monotonic() < deadline, "too little passed between the pods"
+            packet = wire.recv(1 << 16)
+            if {packet[12:16], packet[16:20]} == ends and DATA_PORT in (
+                packet[20:22],
+                packet[22:24],
+            ):
+                captured += packet
+    print(f"{captured.count(word.encode())} times in {len(captured)} bytes")
+    assert (word.encode() in captured) == readable

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import tempfile
+import time
 
 import pytest
 from harness.cluster import EXTRA_TAINT
@@ -24,6 +25,7 @@ from workloads import (
 
 KARPENTER_TAINT = "karpenter.sh/disrupted"
 USER = 4321
+LONG_GRACE_SECONDS = 3600
 
 
 @pytest.fixture
@@ -140,8 +142,7 @@ def test_an_elastic_workload_goes_from_4_to_2_to_4(namespace, kind):
     assert kind != "Job" or training.await_job() == "Complete"
 
 
-def test_a_job_resumes_from_disk_after_a_suspension_and_the_loss_of_all_pods(local_namespace):
-    namespace = local_namespace
+def template_with_checkpoint_dir(namespace):
     # Both nodes see this directory, and only the trainer's user may write it.
     storage = tempfile.mkdtemp(dir=namespace.cluster.directory)
     os.chown(storage, USER, USER)
@@ -151,7 +152,61 @@ def test_a_job_resumes_from_disk_after_a_suspension_and_the_loss_of_all_pods(loc
         "securityContext": {"runAsUser": USER},
         "volumeMounts": [{"name": "data", "mountPath": "/data"}],
     }
-    training = Counter(namespace, job(pods, backoffLimitPerIndex=2))
+    return pods
+
+
+@pytest.mark.parametrize("own_hook", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_long_grace_period_does_not_delay_the_departure(namespace, own_hook):
+    pods = template()
+    pods["spec"]["terminationGracePeriodSeconds"] = LONG_GRACE_SECONDS
+    if own_hook:  # Reknit's is then the sidecar's, and this keeps SIGTERM from coming first
+        hook = {"exec": {"command": ["sleep", "infinity"]}}
+        pods["spec"]["containers"][0]["lifecycle"] = {"preStop": hook}
+    training = Counter(namespace, job(pods, size=2))
+    victim, witness = training.await_training()
+    # As at a node's shutdown, the kubelet stops the pod, and nothing deletes it.
+    namespace.kubectl("patch", "pod", victim, "-p", '{"spec": {"activeDeadlineSeconds": 1}}')
+
+    notice = fields(training.await_event(victim, "preemption_notice")[0])
+    assert notice["source"] == "prestop" and int(notice["deadline_ms"]) <= 15000
+    assert fields(training.await_event(witness, "peer_lost")[0])["cause"] == "preempted"
+
+
+def delete_job(namespace):
+    """The wait is far shorter than the pods' grace period."""
+    began = time.monotonic()
+    namespace.kubectl("delete", "job", NAME)
+    wait_for("the pods to go", lambda: not namespace.list("pods"), interval=0.2)
+    print(f"the pods went {time.monotonic() - began:.1f} s after their Job")
+
+
+def test_the_pods_of_a_deleted_job_end_at_once(namespace):
+    pods = template()
+    pods["spec"]["terminationGracePeriodSeconds"] = LONG_GRACE_SECONDS
+    Counter(namespace, job(pods, size=2)).await_training()
+    delete_job(namespace)
+
+
+def test_a_deleted_job_first_writes_its_checkpoint_dir(local_namespace):
+    namespace = local_namespace
+    pods = template_with_checkpoint_dir(namespace)
+    pods["spec"]["terminationGracePeriodSeconds"] = LONG_GRACE_SECONDS
+    training = Counter(namespace, job(pods, size=2))
+    training.await_training()
+    reached = training.step()
+    delete_job(namespace)
+
+    namespace.create(job(pods, size=2))
+    members = training.await_training()
+    assert all(training.steps_of(pod)[0][0] > reached for pod in members)
+    training.finish(members[0], workers=2)
+
+
+def test_a_job_resumes_from_disk_after_a_suspension_and_the_loss_of_all_pods(local_namespace):
+    namespace = local_namespace
+    training = Counter(
+        namespace, job(template_with_checkpoint_dir(namespace), backoffLimitPerIndex=2)
+    )
 
     def await_resumption(old_pods, past):
         def resumed():

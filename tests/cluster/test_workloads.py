@@ -25,17 +25,18 @@ def test_a_stateful_set_pod_returns_ten_times_under_one_name(namespace):
 
 def test_a_plain_job_recovers_and_completes(namespace):
     pods = template()
-    # With a hook of its own, the trainer gets SIGTERM at once, and the sidecar has Reknit's hook.
-    pods["spec"]["containers"][0]["lifecycle"] = {"preStop": {"exec": {"command": ["true"]}}}
+    # The worker sees its deletion and leaves, while this still runs in the trainer's container.
+    hook = ["sh", "-c", "sleep 5; echo the hook has ended >/dev/termination-log"]
+    pods["spec"]["containers"][0]["lifecycle"] = {"preStop": {"exec": {"command": hook}}}
+    pods["spec"]["terminationGracePeriodSeconds"] = 120
     training = Counter(namespace, job(pods, mode="NonIndexed"))
     *survivors, victim = training.await_training()
-    # No Event can show that the hook works: a worker may leave, and its sidecar be stopped, before
-    # the kubelet has run it.
-    (sidecar,) = training.pods()[victim]["spec"]["initContainers"]
-    program = sidecar["lifecycle"]["preStop"]["exec"]["command"][0]
-    assert "--notice" in namespace.kubectl("exec", victim, "-c", "reknit", "--", program, "--help")
+    with training.keeping(victim):
+        namespace.kubectl("delete", "pod", victim, "--wait=false")
+        end = training.await_exit(victim)
+    assert end["message"] == "the hook has ended\n"
     # A trainer that is asked to stop must not count as one of the Job's completions.
-    assert training.delete_and_await_exit(victim) == PREEMPTED
+    assert end["exitCode"] == PREEMPTED
     training.await_recovery(survivors)
     training.assert_never_restarted(survivors)
     training.finish(survivors[0])

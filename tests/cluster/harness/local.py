@@ -8,6 +8,7 @@ import os
 import platform
 import secrets
 import shutil
+import socket
 from pathlib import Path
 
 from . import certificates, cgroups, pause, proxy, store
@@ -20,6 +21,7 @@ SERVICE_NETWORK = "10.202.0.0/24"
 API_SERVICE_ADDRESS = "10.202.0.1"
 ETCD = "http://127.0.0.1:2379"
 API_SERVER_NAME = "kube-apiserver"  # in the certificate that it shows to webhooks
+ETH_P_ALL = 3
 MARKER = "reknit-cluster"
 
 
@@ -71,6 +73,13 @@ class LocalCluster(Cluster):
             connection.request("POST" if body else "GET", path, body)
             reply = connection.getresponse()
             return reply.status, reply.read().decode()
+
+    def capture(self):
+        """A socket that receives each packet on node1's cable, from its IP header on."""
+        wire = self._switch.open_socket(socket.AF_PACKET, socket.SOCK_DGRAM)
+        wire.bind(("node1", ETH_P_ALL))
+        wire.settimeout(60)
+        return wire
 
     def load_image(self, archive):
         for node in self.nodes.values():

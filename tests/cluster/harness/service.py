@@ -63,14 +63,14 @@ class Service:
             raise RuntimeError(f"{self.name} is not running; see {self.log}")
         return ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
 
-    def open_socket(self):
+    def open_socket(self, *kind):
         """A socket stays in the network namespace of the thread that made it."""
 
         def enter_and_open():
             with open(f"/proc/{self.pid}/ns/net") as network:
                 if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), 0) != 0:
                     raise OSError(ctypes.get_errno(), f"cannot enter the network of {self.name}")
-            return socket.socket()
+            return socket.socket(*kind)
 
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(enter_and_open).result()

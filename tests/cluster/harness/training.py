@@ -90,22 +90,27 @@ class Training:
     def force_delete(self, pod):
         self.namespace.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
 
-    def delete_and_await_exit(self, pod):
-        """Returns the trainer's exit code. A finalizer keeps the pod until that has been read."""
+    @contextlib.contextmanager
+    def keeping(self, pod):
+        """A finalizer keeps a deleted pod, so that its last status can be read."""
 
         def patch(change):
             self.namespace.kubectl("patch", "pod", pod, "-p", json.dumps({"metadata": change}))
+
+        patch({"finalizers": [FINALIZER]})
+        try:
+            yield
+        finally:
+            patch({"$deleteFromPrimitiveList/finalizers": [FINALIZER]})
+
+    def await_exit(self, pod):
+        """Returns how the trainer's container ended."""
 
         def ended():
             (trainer,) = self.namespace.get(f"pod/{pod}")["status"]["containerStatuses"]
             return trainer["state"].get("terminated")
 
-        patch({"finalizers": [FINALIZER]})
-        try:
-            self.namespace.kubectl("delete", "pod", pod, "--wait=false")
-            return wait_for(f"the trainer of {pod} to exit", ended)["exitCode"]
-        finally:
-            patch({"$deleteFromPrimitiveList/finalizers": [FINALIZER]})
+        return wait_for(f"the trainer of {pod} to exit", ended)
 
     def await_job(self, timeout=300):
         """Returns how the Job of this name ended: Complete or Failed."""
