@@ -55,7 +55,8 @@ def test_handshakes_take_little_memory_even_in_the_largest_job(story, credential
     roster = tmp_path / "roster" / "roster.json"
     poll_until(roster.exists, "the roster")
     control = address(json.loads(roster.read_text())["leader"], "controlPort")
-    cap_memory(sidecar.pid, 16 << 20)
+    # What the least `memory` leaves beside the journal. The sidecar may still be starting.
+    cap_memory(sidecar.pid, 32 << 20)
     name = server_name(credentials) if named else None
     with Crowd([control], [VAST_HELLO + (name or "").encode()] * 1000) as crowd:
         member = secure(dial(control), credentials, name)
