@@ -16,8 +16,9 @@ enum {
 
 static bool job_is_over(const rk_drain *drain) {
     const rk_view *view = drain->view;
+    bool rescuing = rk_recovery_rescue_is_due(drain->recovery) || drain->images->holds_trainers;
     return rk_roster_ended(&view->roster) || view->failure != REKNIT_OK ||
-           view->hints.all_may_leave;
+           (view->hints.all_may_leave && !rescuing);
 }
 
 bool rk_drain_may_go(rk_drain *drain) {

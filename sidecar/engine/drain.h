@@ -2,6 +2,7 @@
 #pragma once
 
 #include "disk/checkpoint_writer.h"
+#include "live/image.h"
 #include "membership/mailbox.h"
 #include "shm/channel.h"
 
@@ -9,6 +10,7 @@ typedef struct {
     /* Set by the caller. */
     const rk_view *view;
     const rk_recovery *recovery;
+    const rk_images *images;
     rk_mailbox *mailbox;
     rk_checkpoint_writer *checkpoint_writer;
     bool in_cluster;

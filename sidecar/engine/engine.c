@@ -90,6 +90,7 @@ static void init_ranks(rk_engine *engine, const char *pod) {
 static void init_services(rk_engine *engine) {
     rk_local_ranks *ranks = &engine->ranks;
     engine->drain = (rk_drain){.view = &engine->view,
+                               .images = &engine->live.images,
                                .recovery = &engine->recovery,
                                .mailbox = engine->mailbox,
                                .checkpoint_writer = engine->checkpoint_writer};

@@ -34,9 +34,10 @@ bool rk_has_heard_spares(rk_member *member);
 /* notices.c */
 
 /* Sets each peer's `rescue`. */
-void rk_hint_at_rescue(rk_member *member, const rk_leader_hints *hints);
+void rk_hint_at_rescue(rk_member *member);
 
-/* Lets the pods of a deleted job end, once it has a last checkpoint in any checkpoint-dir. */
+/* Lets the pods of a deleted job end, once it has a last checkpoint in any checkpoint-dir. It may
+ * add to each `rescue`. */
 void rk_hint_at_deletion(rk_member *member, rk_leader_hints *hints);
 
 /* Returns whether a slot changes hands. */

@@ -220,9 +220,9 @@ static void keep_store(rk_member *member) {
 static void update_hints(rk_member *member) {
     rk_leader_hints hints = {.epoch = member->view.roster.epoch};
     rk_hint_at_handover(member, &hints);
-    rk_hint_at_deletion(member, &hints);
     rk_hint_at_stall(member, &hints);
-    rk_hint_at_rescue(member, &hints);
+    rk_hint_at_rescue(member);
+    rk_hint_at_deletion(member, &hints);
     if (!rk_hints_equal(&hints, &member->leadership.hints)) {
         member->leadership.hints = hints;
         for (size_t i = 0; i < member->peers.count; i++) {

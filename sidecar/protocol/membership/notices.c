@@ -92,11 +92,12 @@ static rk_peer *find_chief(const rk_member *member) {
     return chief;
 }
 
-/* Each file has one writer. A replica stands in for a slot that has lost its member. */
-static void share_out_files(const rk_member *member) {
+/* Each file has one writer. A replica stands in for a slot that has lost its member. Returns false
+ * if nobody can write yet. */
+static bool share_out_files(const rk_member *member) {
     rk_peer *chief = find_chief(member);
     if (!chief) {
-        return;
+        return false;
     }
     uint64_t newest = chief->rescue.checkpoint = chief->last.progress.savable;
     chief->rescue.common = true;
@@ -108,9 +109,10 @@ static void share_out_files(const rk_member *member) {
             rk_slot_set_add(&writer->rescue.parts, slot);
         }
     }
+    return true;
 }
 
-void rk_hint_at_rescue(rk_member *member, const rk_leader_hints *hints) {
+void rk_hint_at_rescue(rk_member *member) {
     int64_t deadline;
     bool safe = rest_can_recover(member, &deadline);
     for (size_t i = 0; i < member->peers.count; i++) {
@@ -121,34 +123,49 @@ void rk_hint_at_rescue(rk_member *member, const rk_leader_hints *hints) {
             (rk_rescue){.may_leave = safe && has_deadline(peer) && !peer->last.status.has_trainer};
     }
     if (!safe && member->view.roster.policy.has_checkpoint_dir &&
-        (hints->all_may_leave || !checkpoint_is_near(member, deadline))) {
+        !checkpoint_is_near(member, deadline)) {
         share_out_files(member);
     }
 }
 
-/* The roster is gone, so nothing will end this hold. A ring that can reach no checkpoint writes the
- * one that it has, by rk_hint_at_rescue, and each member stays until its own files are written. */
+/* Of a ring whose members are all to end, the first at `deadline`. One that can reach no further
+ * checkpoint writes the one that it has, and each member stays until its own files are written. */
+static bool has_last_checkpoint(rk_member *member, int64_t deadline) {
+    const rk_roster *roster = &member->view.roster;
+    bool any_checkpoint = false;
+    bool stopped = true;
+    bool saved = true;
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        const rk_peer *peer = member->peers.seats[slot];
+        const rk_member_status *status = peer ? &peer->last.status : NULL;
+        any_checkpoint |= peer && peer->last.progress.checkpoint > 0;
+        stopped &= !peer || (status->held_epoch == roster->epoch && status->saving != RK_SAVING);
+        saved &= peer ? status->saving == RK_SAVED : roster->slots[slot].dropped;
+    }
+    if (!stopped && can_reach_checkpoint(member, false)) {
+        return false;
+    }
+    return (stopped && saved) || share_out_files(member) || !any_checkpoint ||
+           rk_member_due(member, deadline - RK_LAST_CHANCE_MS);
+}
+
+/* The roster is gone, so nothing will end this hold. */
 void rk_hint_at_deletion(rk_member *member, rk_leader_hints *hints) {
     const rk_roster *roster = &member->view.roster;
     if (!member->leadership.job_deleted) {
         return;
     }
-    bool any_ends = false;
+    int64_t deadline;
+    rest_can_recover(member, &deadline);
     bool all_end = true;
-    bool written = true;
     for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
         const rk_peer *peer = member->peers.seats[slot];
-        if (peer && rk_in_touch(member, peer)) {
-            const rk_member_status *status = &peer->last.status;
-            any_ends |= has_deadline(peer);
-            all_end &= has_deadline(peer);
-            written &= status->held_epoch == roster->epoch && status->saving != RK_SAVING;
-        }
+        all_end &= !peer || !rk_in_touch(member, peer) || has_deadline(peer);
     }
     bool can_save = roster->policy.has_checkpoint_dir;
-    hints->hold = hints->save = can_save && any_ends;
-    hints->all_may_leave = member->leadership.hints.all_may_leave || !can_save ||
-                           (all_end && (written || !can_reach_checkpoint(member, false)));
+    hints->hold = hints->save = can_save && deadline != 0;
+    hints->all_may_leave = !can_save || (all_end && has_last_checkpoint(member, deadline)) ||
+                           member->leadership.hints.all_may_leave;
 }
 
 bool rk_rescue_by_spare(rk_member *member) {

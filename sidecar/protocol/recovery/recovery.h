@@ -144,6 +144,9 @@ void rk_recovery_saved(rk_recovery *recovery, uint64_t checkpoint, bool written)
 uint64_t rk_recovery_newest(const rk_recovery *recovery);
 uint64_t rk_recovery_savable(const rk_recovery *recovery);
 
+/* The leader asks for files whose write has not begun. */
+bool rk_recovery_rescue_is_due(const rk_recovery *recovery);
+
 /* True if the caller is to write these files now. With a boundary's common file goes its image. */
 bool rk_recovery_take_rescue(rk_recovery *recovery, rk_rescue *files);
 

@@ -36,17 +36,20 @@ uint64_t rk_recovery_savable(const rk_recovery *recovery) {
     return if_after_setup(held, whole ? held->checkpoint : held->image);
 }
 
+bool rk_recovery_rescue_is_due(const rk_recovery *recovery) {
+    const rk_rescue *files = &recovery->hints.rescue;
+    return files->checkpoint != 0 && !(has_begun(recovery, files->checkpoint) &&
+                                       (!files->common || recovery->rescued.common));
+}
+
 bool rk_recovery_take_rescue(rk_recovery *recovery, rk_rescue *files) {
     *files = recovery->hints.rescue;
     bool savable = files->checkpoint == rk_recovery_savable(recovery);
-    if (files->checkpoint == 0 ||
+    if (!rk_recovery_rescue_is_due(recovery) ||
         !(savable || (!files->common && files->checkpoint == rk_recovery_newest(recovery)))) {
         return false;
     }
     if (has_begun(recovery, files->checkpoint)) {
-        if (!files->common || recovery->rescued.common) {
-            return false;
-        }
         files->parts = (rk_slot_set){0};
     }
     recovery->rescued = (rk_rescued){files->checkpoint, recovery->status.epoch, files->common};
