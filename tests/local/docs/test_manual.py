@@ -69,3 +69,8 @@ def test_make_goals_exist():
 def test_the_index_has_every_page():
     index = prose(ROOT / "README.md").split("## Manual")[1]
     assert not [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in index]
+
+
+def test_the_readmes_manifest_is_the_example():
+    (shown,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    assert (ROOT / "docs/examples/finetune-job.yaml").read_text().endswith(shown)
