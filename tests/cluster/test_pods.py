@@ -37,7 +37,7 @@ def test_a_sidecar_waits_for_its_role_binding(namespace):
     training = Counter(namespace, job(template()))
 
     pod = next(iter(wait_for("a pod", training.pods)))
-    assert "forbidden" in training.await_event(pod, "roster_unavailable")[0].lower()
+    wait_for("a refusal", lambda: "forbidden" in str(training.events(pod, "roster_unavailable")))
     # The trainer starts only after the sidecar's probe has passed.
     wait_for("the trainer", lambda: training.pods()[pod]["status"]["phase"] == "Running")
     assert not namespace.list("rolebindings")

@@ -71,8 +71,7 @@ def test_a_spare_takes_the_slot_and_a_debug_copy_does_not(namespace):
     )
 
     wait_for("the budget to allow an eviction", lambda: training.evict(victim))
-    wait_for("a hand-over", lambda: victim not in training.members())
-    assert set(training.members()) == {spare, witness}
+    wait_for("the spare to take the slot", lambda: set(training.members()) == {spare, witness})
     training.finish(witness, workers=2)
 
 
