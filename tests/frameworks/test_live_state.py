@@ -263,10 +263,19 @@ def test_an_average_that_a_recovery_has_damaged_is_never_kept(train):
     assert job.events("rolled_back")
 
 
-def test_weights_that_are_loaded_after_the_loop_are_not_taken_for_the_last_steps(train):
-    job = train("Best", planned=[(4, "finished", 0, "trainer")], steps=4)
-    assert outcome(job) == outcome(train("Best", steps=4))
-    assert "the others have changed their weights since" in job.output
+@pytest.mark.parametrize("loop", ["Best", "BestAtEnd", "BestOrElse"])
+def test_weights_that_are_loaded_after_the_loop_are_not_taken_for_the_last_steps(train, loop):
+    job = train(loop, planned=[(4, "finished", 0, "trainer")], steps=4)
+    assert outcome(job) == outcome(train(loop, steps=4))
+    assert ("the others have changed their weights since" in job.output) == (loop == "BestOrElse")
+
+
+@pytest.mark.parametrize(("loop", "saved"), [("Best", 5), ("BestEpoch", 4)])
+def test_a_loop_that_breaks_leaves_its_final_state_for_a_new_job(train, tmp_path, loop, saved):
+    train(loop, steps=4, checkpoint_dir=tmp_path).finish()
+    job = train(loop, steps=8, checkpoint_dir=tmp_path)
+    assert outcome(job) == outcome(train(loop, steps=8))
+    assert job.events("resumed_from_disk", step=saved)
 
 
 def test_an_epochs_first_lines_see_trained_weights_and_are_undone(train, tmp_path):

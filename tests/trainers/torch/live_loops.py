@@ -255,16 +255,47 @@ class Overlap(Average):
 class Best(Loop):
     """It stops early, and loads other weights for a last evaluation."""
 
-    def run(self, steps):
-        for step in self.state.steps(2 * steps):
+    def train(self, steps):
+        for step in self.state.steps(100):
             self.update()
             if step == steps:
                 break
+
+    def run(self, steps):
+        self.train(steps)
         self.at("finished")
         last = digest(self.network.parameters())
         self.network[0].weight.data.zero_()
         dist.barrier()
         report("trainer_result", model=last, weights=last)
+
+
+class BestAtEnd(Best):
+    def train(self, steps):
+        for _ in self.state.steps(steps):
+            self.update()
+
+
+class BestOrElse(Best):
+    """A rank that found the loop ended would take the wrong way out."""
+
+    def train(self, steps):
+        for step in self.state.steps(100):
+            self.update()
+            if step == steps:
+                break
+        else:
+            raise AssertionError("it never stopped")
+
+
+class BestEpoch(Best):
+    def train(self, steps):
+        loader = DataLoader(range(2))
+        for epoch in self.state.epochs(100):
+            for _ in self.state.batches(loader):
+                self.update()
+            if 2 * (epoch + 1) == steps:
+                break
 
 
 class Epochs(Loop):

@@ -149,6 +149,7 @@ class FrameworkLoop(_Loop):
     def is_last_due(self, step: int) -> bool:
         """A checkpoint after the last step keeps a later loss from repeating it, and its files."""
         if not self._checkpointer.full_because:
+            self._checkpointer.live.catch_up()
             self._checkpointer.compare_replicas()
         return self.is_due(step, wanted=True)
 

@@ -89,6 +89,10 @@ class Checkpointer:
         found += filter(is_trained, self.objects.values())
         return list(dict.fromkeys(found))
 
+    @property
+    def optimizer_steps(self) -> int:
+        return self._gradients.steps
+
     def holds_gradients(self) -> bool:
         return any(isinstance(each, Tensor) for each in self._gradients.take(self.parameters()))
 
@@ -136,7 +140,6 @@ class Checkpointer:
 
     def compare_replicas(self) -> None:
         """A collective. It rolls the job back if the ranks' trained tensors differ."""
-        self.live.catch_up()
         if name := self.replicas.compare(first=self._boundaries == 0):
             self._context.world._lending.roll_back(
                 f"the ranks' copies of {name!r} differ, which DDP should keep equal: a rank must "
@@ -148,6 +151,7 @@ class Checkpointer:
             self.replicas.find_parameters()
         # The second shows which untrained parameters a step changes.
         if self._boundaries < 2 or self.comparison_due or self._context.world.checkpoint_due:
+            self.live.catch_up()
             self.compare_replicas()
         self.comparison_due = False
         self._boundaries += 1

@@ -24,11 +24,13 @@ def _first_gradient(optimizer: Optimizer) -> Tensor | None:
 class Gradients:
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         self._at_step: dict[Optimizer, tuple[weakref.ref[Tensor], int]] = {}
+        self.steps = 0  # of all optimizers, in this process
         for optimizer in optimizers:
             optimizer.register_step_post_hook(self._note_step)
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
         """One gradient stands for all, to keep this cheap."""
+        self.steps += 1
         if (gradient := _first_gradient(optimizer)) is not None:
             self._at_step[optimizer] = (weakref.ref(gradient), gradient._version)
 

@@ -98,8 +98,7 @@ class LiveState:
         if self._table is None:
             return
         self._lending.set_unchanged(unchanged=False)
-        if self.steps:
-            self.catch_up()  # it has made a second time what the step changes by hand
+        self.catch_up_after_step()
         digests = repr(sorted(self._weight_digests().items())).encode()
         if self._lending.borrowing:
             if self._borrow_bytes(self._end) not in (b"", digests):
@@ -130,6 +129,13 @@ class LiveState:
             self._lending.borrow(
                 [each for each in self._lending.regions if each.name in self.tensors]
             )
+
+    def catch_up_after_step(self) -> None:
+        """What follows a loop, such as an evaluation, may read weights that the step changed by
+        hand. A borrower has changed them twice.
+        """
+        if self.steps:
+            self.catch_up()
 
     def _before_step(
         self, name: str, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -117,6 +117,8 @@ class _Loop:
         self._resizing: Resizing | None = None  # if a job of another size made the checkpoint
         self._epoch_began: int | None = None  # the latest ticket at that time
         self._in_last_epoch = False
+        self._in_pass = False  # over a loader, which has batches left
+        self._has_broken = False  # the checkpoint is from after the script's `break`
         self._passes = 0  # over a loader, in this epoch
         self._loaders = Passes(self._context)
         self.has_more: Callable[[], bool] = lambda: False  # whether the pass has another batch
@@ -124,9 +126,9 @@ class _Loop:
     def steps(self, count: int, every: int, start: int) -> Iterator[int]:
         with self._running(every, (start, 0)):
             self._checkpointer.variables.begin_loop("steps", self.step, start)
-            while self.step < count:
+            while self.step < count and not self._has_broken:
                 self._checkpoint_if_due(last=self._is_last(count - self.step))
-                with self._iteration("steps"), self._probed():
+                with self._saving_at_break("steps"), self._iteration("steps"), self._probed():
                     yield self.step
                 self.step += 1
             self._save_final_state()
@@ -134,13 +136,14 @@ class _Loop:
     def epochs(self, count: int, every: int, start: int) -> Iterator[int]:
         with self._running(every, (0, start)):
             self._checkpointer.variables.begin_loop("epochs", self.epoch, start)
-            while self.epoch < count:
+            while self.epoch < count and not self._has_broken:
                 self._in_last_epoch = self.epoch == count - 1
                 if not self._resuming:
                     self._checkpoint_if_due(last=self._in_last_epoch and self.step == 0)
                     self._checkpointer.variables.begin_epoch()
                 self._epoch_began, self._passes = self._context.settle(), 0
-                with self._iteration("epochs"):
+                self._in_pass = False
+                with self._saving_at_break("epochs"), self._iteration("epochs"):
                     yield self.epoch
                 if self._resuming:
                     raise UsageError("this epoch must go on in state.batches, but did not reach it")
@@ -163,8 +166,10 @@ class _Loop:
         models, place = self._checkpointer.models, (first, position)
         with self._loaders.open(loader, models, self.epoch, self._passes, place) as sampler:
             self.has_more = sampler.has_more
+            self._in_pass = True
             yield from self._pass(sampler, first, repeatable, self._end_of(loader))
-            self._catch_up()
+            self._in_pass = False
+            self._checkpointer.live.catch_up_after_step()
 
     def _end_of(self, loader: DataLoader[Any]) -> int:
         """The number of the batch at which training ends, if that is in this pass and known."""
@@ -232,7 +237,8 @@ class _Loop:
             try:
                 yield
                 self._end_live_state()
-                if self._saved_at is not None and not self._checkpointer.full_because:
+                is_unsaved = self._saved_at not in (None, (self.step, self.epoch))
+                if is_unsaved and not self._checkpointer.full_because:
                     self._checkpointer.compare_replicas()
             except GeneratorExit:
                 # Nothing can be raised from here, and the next call raises the same again.
@@ -265,13 +271,6 @@ class _Loop:
         if not self._checkpointer.full_because:
             self._checkpointer.live.end()
 
-    def _catch_up(self) -> None:
-        """What follows a loop, such as an evaluation, may read weights that the step changed by
-        hand. A borrower has changed them twice.
-        """
-        if self._checkpointer.live.steps:
-            self._checkpointer.live.catch_up()
-
     def _restore(self, saved: Checkpoint) -> tuple[int, Any]:
         """Returns the place in the epoch: the next batch's number, and the sampler's position."""
         position = self._checkpointer.restore(saved, self._attributes, again=bool(self._resuming))
@@ -279,25 +278,50 @@ class _Loop:
         self._loaders.carried = Carried(*rest[:1])
         if saved.inherited_size and self._settings and len(rest) > 1 and not self._resuming:
             self._settings.check(rest[1], is_newcomer=not (saved.local and saved.local[1]))
+        if after_break := rest[2] if len(rest) > 2 else None:
+            self._has_broken = not saved.inherited_size
+            if saved.inherited_size:  # a new job goes on with the next iteration
+                self.step, self.epoch = after_break
         self._saved_at = (self.step, self.epoch)
         return place  # type: ignore[no-any-return]
 
-    def _save(self, place: tuple[int, Any], *, last: bool) -> None:
+    def _save(
+        self, place: tuple[int, Any], *, last: bool, after_break: tuple[int, int] | None = None
+    ) -> None:
         settings = self._settings.values if self._settings else {}
-        position = (self.step, self.epoch, place, self._loaders.carried.entries, settings)
-        self._checkpointer.save(self.step or self.epoch, position, self._attributes, last=last)
+        carried = self._loaders.carried.entries
+        position = (self.step, self.epoch, place, carried, settings, after_break)
+        step, epoch = after_break or (self.step, self.epoch)
+        self._checkpointer.save(step or epoch, position, self._attributes, last=last)
         self._saved_at = (self.step, self.epoch)
 
-    def _save_final_state(self) -> None:
+    def _save_final_state(self, after_break: tuple[int, int] | None = None) -> None:
         """Unless the code after the loop needs something that only an iteration can make."""
-        if self._saved_at in (None, (self.step, self.epoch)):
+        if self._saved_at in (None, (self.step, self.epoch)) and not after_break:
             return
         needs_iteration = not self._checkpointer.variables.end_loop()
         if self._context.world.allreduce(np.array([needs_iteration]), op="or")[0]:
             return
         self._checkpointer.comparison_due = True
         if self._policy.agree(wanted=True, first=False):
-            self._save((0, None), last=True)
+            self._save((0, None), last=True, after_break=after_break)
+
+    @contextlib.contextmanager
+    def _saving_at_break(self, loop: str) -> Iterator[None]:
+        """Not from inside a pass over a loader, whose other batches a new job would skip."""
+        before = self._latest_gradients(), self._checkpointer.optimizer_steps
+        try:
+            yield
+        except GeneratorExit:
+            if not self._in_pass and self._checkpointer.variables.take_for_break():
+                made = before != (self._latest_gradients(), self._checkpointer.optimizer_steps)
+                step = self.step + (made and loop == "steps")
+                epoch = self.epoch + (made and loop == "epochs")
+                # Nothing can be raised from here, and the next call raises the same again.
+                with contextlib.suppress(Error, SystemExit):
+                    self._context.settle()
+                    self._save_final_state((step, epoch))
+            raise
 
     def _checkpoint_if_due(self, *, last: bool) -> None:
         if self._agree_to_checkpoint(last=last):

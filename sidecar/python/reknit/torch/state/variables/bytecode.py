@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator
 from types import CodeType
 
@@ -62,6 +63,37 @@ def live_after(code: CodeType, offset: int, *, loop_ends: bool = False) -> froze
 def set_after(code: CodeType, offset: int) -> frozenset[str]:
     """The variables that may be set after the instruction at `offset`."""
     return _follow(code, offset, False)[1]
+
+
+def is_plain_break(code: CodeType, head: int, offset: int) -> bool:
+    """Whether the instruction at `offset` leaves the `for` at `head` just as its end would.
+
+    A `return`, an exception or an `else` clause goes on elsewhere. The compiler copies short
+    endings, so the two ways may be alike without meeting.
+    """
+    instructions = list(dis.get_instructions(code))
+    numbers = {each.offset: number for number, each in enumerate(instructions)}
+
+    def onwards(number: int) -> Iterator[dis.Instruction]:
+        while True:
+            at = instructions[number]
+            number = numbers[at.argval] if at.opname in _ALWAYS_JUMP else number + 1
+            if at.opname not in (*_ALWAYS_JUMP, "NOP", "EXTENDED_ARG"):
+                yield at
+
+    if head not in numbers or offset not in numbers:
+        return False
+    loop, leaving = instructions[numbers[head]], instructions[numbers[offset]]
+    if loop.opname != "FOR_ITER" or leaving.opname not in ("POP_TOP", "POP_ITER"):
+        return False
+    cleanup = (sys.version_info >= (3, 12)) + (sys.version_info >= (3, 13))  # END_FOR, and a pop
+    ways = onwards(numbers[offset] + 1), onwards(numbers[loop.argval] + cleanup)
+    for a, b in zip(*ways, strict=True):
+        if (a.opname, a.argval) != (b.opname, b.argval):
+            return False
+        if a is b or a.opname in _ENDS:
+            break
+    return True
 
 
 @functools.cache
