@@ -54,7 +54,8 @@ def test_distilgpt2_survives_an_eviction_on_default_settings(namespace, command)
         return re.findall(r"(?:^step \d+: loss |'loss': ')([\d.]+)", text, re.M)
 
     def has_trained():
-        assert "Traceback" not in (output := training.output())
+        output = training.output()
+        assert "Traceback" not in output
         return len(losses(output)) >= 2
 
     training = start("evicted")
