@@ -1,46 +1,6 @@
 /* The order in which a leader decides. */
 #include "protocol/membership/decision.h"
 
-int64_t rk_backoff_ms(const rk_member *member, uint32_t tries) {
-    enum {
-        MOST_DOUBLINGS = 5 /* which make it a heartbeat timeout */
-    };
-    return tries < 2
-               ? 0
-               : rk_member_timeout(member) >> (MOST_DOUBLINGS - RK_MIN(tries - 2, MOST_DOUBLINGS));
-}
-
-void rk_evict(rk_member *member, uint32_t seat, rk_loss loss) {
-    rk_slot *slot = &member->proposal.slots[seat];
-    *slot = (rk_slot){.last_loss = loss, .losses = slot->losses};
-}
-
-bool rk_ring_is_live(const rk_member *member) {
-    const rk_roster *roster = &member->view.roster;
-    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
-        const rk_peer *peer = member->peers.seats[slot];
-        if (peer && peer->last.status.synced_epoch != roster->epoch) {
-            return false;
-        }
-    }
-    return roster->phase == RK_PHASE_RUNNING;
-}
-
-bool rk_plan_is_carried_out(const rk_member *member) {
-    const rk_roster *roster = &member->view.roster;
-    for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
-        const rk_peer *peer = member->peers.seats[seat];
-        if (peer && peer->last.status.synced_epoch != roster->epoch) {
-            return false;
-        }
-    }
-    return roster->phase == RK_PHASE_RUNNING && rk_plan_is_for(&member->leadership.plan, roster);
-}
-
-bool rk_has_heard_spares(rk_member *member) {
-    return rk_member_due(member, member->leadership.since + rk_member_interval(member));
-}
-
 /* The figures that are in the roster only for people to read. */
 static void update_figures(rk_member *member) {
     const rk_roster *roster = &member->view.roster;

@@ -17,20 +17,6 @@ enum {
 /* Returns true if the proposal differs from the roster. */
 bool rk_decide(rk_member *member);
 
-/* How long to wait before the next try, after this many that got nowhere. */
-int64_t rk_backoff_ms(const rk_member *member, uint32_t tries);
-
-void rk_evict(rk_member *member, uint32_t seat, rk_loss loss);
-
-/* Every member that trains has made this epoch's transfers. */
-bool rk_ring_is_live(const rk_member *member);
-
-/* And so has every member of a hand-over seat, for the newest amendment too. */
-bool rk_plan_is_carried_out(const rk_member *member);
-
-/* False while a new leader may not have. */
-bool rk_has_heard_spares(rk_member *member);
-
 /* notices.c */
 
 /* Sets each peer's `rescue`. */
@@ -77,8 +63,6 @@ typedef struct {
     bool history_in_touch; /* a retiring member's too */
 } rk_seat_counts;
 
-/* Stricter than not being suspected: members that were cut off together time out one by one. */
-bool rk_in_touch(const rk_member *member, const rk_peer *peer);
 rk_seat_counts rk_count_seats(rk_member *member);
 bool rk_may_evict_the_silent(rk_member *member, rk_seat_counts count);
 
@@ -142,8 +126,6 @@ bool rk_roll_back_or_fail(rk_member *member);
 
 /* job_end.c */
 
-/* Returns true. */
-bool rk_end_job(rk_member *member, reknit_status failure, const char *reason);
 bool rk_decide_end(rk_member *member, rk_seat_counts count);
 
 /* Says who or what the job is waiting for. */

@@ -34,11 +34,6 @@ static bool is_known_dead(rk_member *member, const rk_peer *peer) {
            (deadline != 0 && rk_member_due(member, deadline));
 }
 
-bool rk_in_touch(const rk_member *member, const rk_peer *peer) {
-    return peer->heard && !peer->closed && peer->loss == RK_LOSS_NONE &&
-           member->now - peer->heard_at < rk_member_timeout(member) / 2;
-}
-
 rk_seat_counts rk_count_seats(rk_member *member) {
     rk_seat_counts count = {0};
     for (uint32_t slot = 0; slot < member->view.roster.slot_count; slot++) {

@@ -8,19 +8,6 @@ enum {
     MOST_NAMED = 8
 };
 
-bool rk_end_job(rk_member *member, reknit_status failure, const char *reason) {
-    rk_roster *next = &member->proposal;
-    next->phase = failure == REKNIT_OK ? RK_PHASE_FINISHED : RK_PHASE_FAILED;
-    next->failure = failure;
-    rk_text_copy(next->reason, sizeof next->reason, reason);
-    if (failure == REKNIT_FAILED && next->setbacks.reason[0]) {
-        rk_text_append(next->reason, sizeof next->reason, ". Before that, %s",
-                       next->setbacks.reason);
-    }
-    next->stalled = (rk_slot_set_text){""};
-    return true;
-}
-
 static const char *what_it_lacks(const rk_member *member, const rk_member_status *status) {
     if (rk_is_reading_disk(&member->view.roster, &member->view.plan, status)) {
         return "is still reading checkpoint-dir";

@@ -8,8 +8,7 @@
 #include "protocol/membership/decision.h"
 
 enum {
-    FIRST_STORE_BACKOFF_MS = 20,
-    SIDE_MEMORY_TIMEOUTS = 8
+    FIRST_STORE_BACKOFF_MS = 20
 };
 
 rk_member *rk_member_create(const rk_member_config *config, const rk_member_actions *actions,
@@ -33,20 +32,6 @@ void rk_member_destroy(rk_member *member) {
     rk_peers_clear(&member->peers);
     rk_buffer_free(&member->outgoing);
     free(member);
-}
-
-bool rk_member_due(rk_member *member, int64_t time) {
-    if (time > member->now) {
-        member->wake_at = RK_MIN(member->wake_at, time);
-    }
-    return time <= member->now;
-}
-
-void rk_member_hang_up(rk_member *member, uint64_t *link) {
-    if (*link != 0) {
-        member->actions.hang_up(member->actions.context, *link);
-        *link = 0;
-    }
 }
 
 static void give_up(rk_member *member, reknit_status failure, const char *reason) {
@@ -172,8 +157,8 @@ static void take_role(rk_member *member, uint64_t predecessor, bool predecessor_
     } else if (roster->leader.incarnation != predecessor) {
         rk_follower_change_leader(member);
     } else if (predecessor_evicted) {
-        rk_follower_mark_leader_dead(
-            member); /* it has evicted itself, so that incarnation is over */
+        /* It has evicted itself, so that incarnation is over. */
+        rk_follower_mark_leader_dead(member);
     }
     member->leading = leads;
 }
@@ -210,42 +195,10 @@ static void adopt_roster(rk_member *member, const rk_roster *roster) {
     take_role(member, predecessor, predecessor_evicted);
 }
 
-void rk_member_take_plan(rk_member *member, const rk_plan *plan) {
-    rk_view *view = &member->view;
-    int seat = rk_roster_find(&view->roster, view->incarnation);
-    if (seat != RK_NO_SLOT && rk_plan_is_for(plan, &view->roster) &&
-        !rk_plan_is_for(&view->plan, &view->roster)) {
-        rk_plan_extract(&view->plan, plan, (uint32_t)seat);
-        member->view_changed = true;
-    }
-}
-
-/* A deadline that crossed a link differs a little each time, which is no news. */
-static void choose_notice(rk_member *member) {
-    const rk_notice *notice = rk_notice_sooner(&member->self.notice, &member->pod_notice);
-    rk_notice *shown = &member->view.notice;
-    if (strcmp(notice->source, shown->source) != 0 ||
-        (notice->deadline_ms == 0) != (shown->deadline_ms == 0)) {
-        *shown = *notice;
-        member->view_changed = true;
-    }
-}
-
 void rk_member_notice(rk_member *member, const rk_notice *notice) {
     member->self.notice = *notice;
     member->self_changed = true;
-    choose_notice(member);
-}
-
-void rk_member_take_hints(rk_member *member, const rk_leader_update *update) {
-    if (!rk_hints_equal(&member->view.hints, &update->hints)) {
-        member->view.hints = update->hints;
-        member->view_changed = true;
-    }
-    if (update->pod_listed) {
-        member->pod_notice = update->notice;
-        choose_notice(member);
-    }
+    rk_member_choose_notice(member);
 }
 
 void rk_member_scanned(rk_member *member, reknit_status status, const rk_disk_scan *scan,
@@ -257,29 +210,6 @@ void rk_member_scanned(rk_member *member, reknit_status status, const rk_disk_sc
     } else {
         member->scan.error = *error;
     }
-}
-
-void rk_member_note_minority(rk_member *member, uint32_t minority) {
-    if (minority > 0) {
-        member->side = minority;
-        member->side_known_until = member->now + SIDE_MEMORY_TIMEOUTS * rk_member_timeout(member);
-    }
-}
-
-bool rk_member_store_free(rk_member *member) {
-    return !member->store_busy && rk_member_due(member, member->store_retry_at);
-}
-
-void rk_member_read(rk_member *member) {
-    member->store_busy = true;
-    member->actions.read_roster(member->actions.context);
-}
-
-void rk_member_write(rk_member *member) {
-    RK_ASSERT(!member->store_busy && !member->must_read);
-    member->store_busy = true;
-    member->proposal.revision = member->view.roster.revision + 1;
-    member->actions.write_roster(member->actions.context, &member->proposal);
 }
 
 static void store_failed(rk_member *member) {

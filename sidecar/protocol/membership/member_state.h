@@ -124,6 +124,29 @@ void rk_member_write(rk_member *member);
 void rk_member_take_plan(rk_member *member, const rk_plan *plan);
 void rk_member_take_hints(rk_member *member, const rk_leader_update *update);
 void rk_member_note_minority(rk_member *member, uint32_t minority);
+void rk_member_choose_notice(rk_member *member);
+
+/* For a leader. */
+
+/* How long to wait before the next try, after this many that got nowhere. */
+int64_t rk_backoff_ms(const rk_member *member, uint32_t tries);
+
+void rk_evict(rk_member *member, uint32_t seat, rk_loss loss);
+
+/* Every member that trains has made this epoch's transfers. */
+bool rk_ring_is_live(const rk_member *member);
+
+/* And so has every member of a hand-over seat, for the newest amendment too. */
+bool rk_plan_is_carried_out(const rk_member *member);
+
+/* False while a new leader may not have. */
+bool rk_has_heard_spares(rk_member *member);
+
+/* Stricter than not being suspected: members that were cut off together time out one by one. */
+bool rk_in_touch(const rk_member *member, const rk_peer *peer);
+
+/* Proposes the job's end, and returns true. */
+bool rk_end_job(rk_member *member, reknit_status failure, const char *reason);
 
 void rk_follower_start(rk_member *member);
 void rk_follower_stop(rk_member *member);
