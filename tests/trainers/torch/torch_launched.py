@@ -28,7 +28,7 @@ NAMES = (
 
 def say(event, **fields):
     fields |= {"rank": RANK, "worker": int(os.environ["REKNIT_DIR"].rpartition("-")[2])}
-    os.write(1, json.dumps({"event": event, **fields}).encode() + b"\n")
+    os.write(1, f"\n{json.dumps({'event': event, **fields})}\n".encode())
 
 
 def is_told(action, step):

@@ -20,7 +20,7 @@ saved, order = Path(directory, "saved"), Path(directory, "wait")
 
 def say(event, **fields):
     fields["worker"] = int(os.environ["REKNIT_DIR"].rpartition("-")[2])
-    os.write(1, json.dumps({"event": event, **fields}).encode() + b"\n")
+    os.write(1, f"\n{json.dumps({'event': event, **fields})}\n".encode())
 
 
 def train(local_rank, pod, pods):

@@ -16,7 +16,7 @@ from .. import joining
 from ..loop import FrameworkLoop, history, is_repeating_earlier_runs, refuse
 from .run import LOOP_VARIABLES, Run, is_reporter
 
-_OLDEST = (4, 51)
+_OLDEST = (4, 57)  # some before it drop batches at the end of an epoch
 _SHARDING = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_MEGATRON_LM")
 _UNSERVED_ARGUMENTS = ("deepspeed", "fsdp", "parallelism_config", "auto_find_batch_size")
 
