@@ -3,7 +3,9 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "client/gpu/communicator.h"
 #include "client/group.h"
+#include "client/live/resident_results.h"
 #include "client/world.h"
 
 static reknit_status refuse(reknit_world *world, const rk_call *call, const char *why) {
@@ -42,9 +44,11 @@ static reknit_status apply_options(reknit_world *world, rk_call *call,
     call->stream = call->destination.stream = options.stream;
     call->is_last_boundary = options.flags == REKNIT_LAST_BOUNDARY &&
                              rk_signature_is_boundary(&call->destination.signature);
+    call->destination.resident = options.flags == REKNIT_RESIDENT_RESULT;
     call->takes_any_size =
         options.flags == REKNIT_ANY_SIZE && call->destination.signature.kind == RK_CALL_LOAD;
-    if (options.flags > REKNIT_LENT_RESULT && !call->is_last_boundary && !call->takes_any_size) {
+    if (options.flags > REKNIT_LENT_RESULT && !call->is_last_boundary && !call->takes_any_size &&
+        !call->destination.resident) {
         return refuse(world, call, "the options have a flag that is not for this call");
     }
     if (options.flags == REKNIT_LENT_RESULT) {
@@ -194,6 +198,24 @@ static reknit_status check_rows(reknit_world *world, rk_call *call) {
     return REKNIT_OK;
 }
 
+static reknit_status check_resident(reknit_world *world, rk_call *call) {
+    rk_destination *to = &call->destination;
+    if (to->signature.kind != RK_CALL_ALLREDUCE || to->among->id || !to->on_device ||
+        !rk_communicator_carries(&to->signature)) {
+        return refuse(
+            world, call,
+            "only the world's allreduce, on the device and by NCCL, has a resident result");
+    }
+    if (rk_ranges_overlap(call->input.bytes, call->input.length, to->recv, to->length)) {
+        return refuse(world, call, "a resident result must not overlap the input");
+    }
+    if (!rk_resident_results_allow(world, to->recv, to->length)) {
+        return refuse(world, call, "reknit_can_be_resident does not allow a resident result here");
+    }
+    to->lent_result = to->recv;
+    return REKNIT_OK;
+}
+
 reknit_status rk_call_prepare(reknit_world *world, rk_call *call, const reknit_options *options) {
     const rk_destination *to = &call->destination;
     RK_TRY(apply_options(world, call, options));
@@ -213,5 +235,5 @@ reknit_status rk_call_prepare(reknit_world *world, rk_call *call, const reknit_o
         return refuse(world, call, "the input is NULL");
     }
     call->destination.on_device &= call->input.length > 0 || to->length > 0;
-    return REKNIT_OK;
+    return to->resident ? check_resident(world, call) : REKNIT_OK;
 }

@@ -10,6 +10,7 @@
 #include "client/gpu/gpu.h"
 #include "client/input_memory.h"
 #include "client/live/live.h"
+#include "client/live/resident_results.h"
 
 static reknit_status refuse(reknit_world *world, const rk_signature *signature, const char *why) {
     return rk_call_refuse(signature, why, &world->error);
@@ -93,7 +94,8 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
                           .blocking = call->blocking,
                           .view = to->view != NULL,
                           .any_size = call->takes_any_size,
-                          .lent_result = to->lent_result != NULL};
+                          .lent_result = to->lent_result && !to->resident,
+                          .resident = to->resident};
     if (rk_signature_is_boundary(&to->signature)) {
         request.lent = world->live.table.sizes;
         request.last_boundary = call->is_last_boundary;
@@ -126,6 +128,7 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
         destination.copies_early = rk_partial_result_suits(to, world->input) &&
                                    !rk_regions_overlap(&world->live.table, to->recv, to->length);
         rk_live_count_call(&world->live, &request);
+        rk_resident_results_note(&world->live.resident, to);
         *ticket = rk_queue_client_publish(&world->calls, &request, &destination);
     }
     for (size_t i = 0; i < RK_COUNT(parts); i++) {
@@ -223,8 +226,8 @@ static reknit_status start_whole_or_in_chunks(reknit_world *world, rk_call *call
         status = refuse(world, &to->signature,
                         "a large call before it was interrupted halfway, and not repeated");
     } else {
-        status = goes_in_chunks(world, to) ? start_chunks(world, call, ticket)
-                                           : start(world, call, ticket);
+        status = !to->resident && goes_in_chunks(world, to) ? start_chunks(world, call, ticket)
+                                                            : start(world, call, ticket);
     }
     if (world->chunked.started_bytes > 0 && status != REKNIT_INTERRUPTED) {
         rk_world_end(world, status, world->error.text);
@@ -293,6 +296,7 @@ static reknit_status test(reknit_world *world, reknit_ticket ticket, bool *compl
         return RK_FAIL(&world->error, REKNIT_INVALID, "`complete` is NULL");
     }
     RK_TRY(check_ticket(world, ticket));
+    world->calls.awaited = RK_MAX(world->calls.awaited, ticket);
     rk_world_collect(world);
     if (world->calls.completed < ticket && rk_connection_has_closed(&world->connection)) {
         rk_world_hang_up(world);

@@ -67,6 +67,8 @@ static void note_for_live_state(reknit_world *world, const rk_reply *reply,
         live->previous_is_due = rk_signature_is_boundary(&to->signature);
         live->source = reply->state_source;
         live->calls_to_replay = reply->calls_to_replay;
+        live->replay_end = reply->position;
+        live->resident.follow_boundary |= reply->state_source != RK_FROM_NOWHERE;
     } else if (to->lent_result && live->table.count > 0) {
         live->results = rk_grow(live->results, &live->result_capacity, live->result_count + 1,
                                 sizeof *live->results);
@@ -191,6 +193,7 @@ static reknit_status follow_watcher(reknit_world *world, int64_t deadline) {
 
 reknit_status rk_world_await(reknit_world *world, reknit_ticket ticket, bool interruptible) {
     int64_t deadline = rk_wait_deadline(interruptible);
+    world->calls.awaited = RK_MAX(world->calls.awaited, ticket);
     rk_world_collect(world);
     while (world->calls.completed < ticket) {
         RK_TRY(rk_world_check_alive(world));

@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "client/gpu/gpu.h"
 #include "client/gpu/nccl_environment.h"
+#include "client/gpu/nvidia.h"
 #include "client/group.h"
 #include "client/live/live.h"
 #include "client/must_match.h"
@@ -93,6 +94,8 @@ static reknit_status accept_join_reply(reknit_world *world, rk_packet *reply) {
     world->rank = (int)reply->rank;
     world->size = (int)reply->size;
     world->stage = RK_STAGE_SET_UP;
+    world->all_have_nccl =
+        (world->all_have_nccl && world->uses_nccl) || reply->value & RK_JOIN_NEEDS_NCCL;
     RK_TRY(world->uses_nccl ? rk_nccl_set_defaults(error) : REKNIT_OK);
     return reply->value & RK_JOIN_NEEDS_NCCL ? rk_gpu_require_nccl(world) : REKNIT_OK;
 }
@@ -135,6 +138,7 @@ static reknit_status take_options(reknit_world *world, const reknit_init_options
     world->join_request.kind = RK_PACKET_JOIN;
     world->join_request.size = (uint32_t)getpid();
     world->join_request.rank = local_rank_asked_for();
+    world->all_have_nccl = rk_nccl_is_loaded(); /* its version is then among what must match */
     return rk_must_match_write(options->must_match, options->must_match_count,
                                world->join_request.text, &world->error);
 }

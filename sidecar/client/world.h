@@ -33,6 +33,7 @@ struct reknit_world {
     bool elastic;
     bool traced;
     bool uses_nccl;
+    bool all_have_nccl;     /* any that lacked it would have been refused at init */
     uint64_t shared_digest; /* for the next checkpoint, or 0 */
 
     uint64_t *set_up_keys;

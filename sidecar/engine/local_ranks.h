@@ -58,7 +58,7 @@ bool rk_local_ranks_carry_messages(const rk_local_ranks *ranks);
 
 /* One of the world's calls is running, over TCP or by NCCL. */
 static inline bool rk_local_ranks_are_in_call(const rk_local_ranks *ranks) {
-    return ranks->recovery->in_flight || ranks->coordinator->phase != RK_COORDINATOR_IDLE;
+    return ranks->recovery->in_flight || ranks->coordinator->voter.phase != RK_NCCL_IDLE;
 }
 
 /* A bit for each local rank that waits for Reknit, in init or in any call. */

@@ -42,6 +42,19 @@ static void supply_dropped_result(const rk_local_ranks *ranks, rk_session *sessi
     }
 }
 
+/* The journal has no bytes of a resident result. A replay borrows it, unless the job has made no
+ * boundary yet: the trainer then reads its state from an earlier job's, and nobody lends. */
+static reknit_status check_resident(const rk_local_ranks *ranks, const rk_session *session,
+                                    rk_error *error) {
+    if (session->request.resident && session->catching_up && !ranks->recovery->held.boundary) {
+        return RK_FAIL(error, REKNIT_RESTART,
+                       "rank %" PRIu32 " cannot replay the first step after the job has resumed, "
+                       "whose results stayed on the GPUs",
+                       session->rank);
+    }
+    return REKNIT_OK;
+}
+
 static reknit_status read_entry(const rk_local_ranks *ranks, rk_session *session, uint64_t position,
                                 rk_error *error) {
     const rk_signature *wanted = &session->request.signature;
@@ -55,6 +68,7 @@ static reknit_status read_entry(const rk_local_ranks *ranks, rk_session *session
                        session->rank, rk_signature_describe(wanted).text, position,
                        rk_signature_describe(&entry->signature).text);
     }
+    RK_TRY(check_resident(ranks, session, error));
     if (wanted->key == 0) {
         session->next_unkeyed = position + 1;
     }

@@ -81,8 +81,8 @@ void rk_status_describe(const rk_status_sources *sources, rk_buffer *text) {
     rk_json_put_text(status, "running",
                      coordinator || ranks->recovery->in_flight ? rk_signature_describe(running).text
                                                                : "");
-    rk_json_put_bool(status, "in_nccl",
-                     coordinator && coordinator->phase == RK_COORDINATOR_RUNNING);
+    rk_json_put_bool(status, "in_nccl", coordinator && coordinator->voter.phase == RK_NCCL_RUNNING);
+    rk_json_put_integer(status, "nccl_votes", (int64_t)ranks->coordinator->votes);
     rk_json_put_integer(status, "step", (int64_t)journal->committed.step);
     rk_json_put_integer(status, "journal_bytes", (int64_t)rk_arena_used(&journal->arena));
     rk_json_put_integer(status, "journal_limit_bytes", (int64_t)journal->arena.budget);

@@ -156,7 +156,7 @@ typedef struct reknit_options {
     void *stream;
     bool on_device;
 
-    uint64_t flags; /* 0, or one of the two below */
+    uint64_t flags; /* 0, or one of those below */
 } reknit_options;
 
 /* For the world's reknit_allreduce and reknit_broadcast, with live state: `recv` stays valid until
@@ -171,6 +171,14 @@ typedef struct reknit_options {
  * which otherwise fails the job. A worker that that job lacked gets the first worker's local parts.
  */
 #define REKNIT_ANY_SIZE 4U
+/* For the world's reknit_allreduce on the device, where reknit_can_be_resident allows it. NCCL
+ * starts at once, and the result is never copied to the host: a restarted rank borrows it from
+ * another's `recv`. Start several and then wait, alike on all ranks, and one vote completes them
+ * all. `recv` must not overlap `send`. Never write to it, or free it before two more boundaries
+ * have passed. It holds the result from the wait until the next boundary, and the library uses it
+ * at other times.
+ */
+#define REKNIT_RESIDENT_RESULT 8U
 
 /* A checkpoint. A part whose size is 0 is absent. */
 typedef struct reknit_state {
@@ -431,6 +439,11 @@ REKNIT_API void reknit_set_unchanged(bool unchanged, reknit_world *world);
  * have made every change that it comes to meanwhile. Before that call, the library borrows whatever
  * differs, so a change that is made a second time does not last. */
 REKNIT_API bool reknit_borrowing(reknit_world *world);
+
+/* Whether a call may now have REKNIT_RESIDENT_RESULT: regions are lent, the last checkpoint was a
+ * boundary, no such call since then has used these bytes, and every worker is known to have NCCL.
+ * That is known if it was loaded before reknit_init, or if the transport setting is nccl. */
+REKNIT_API bool reknit_can_be_resident(const void *recv, size_t size, reknit_world *world);
 
 /* Only while reknit_borrowing. Fills these regions with what the others lend by their names now. */
 REKNIT_API REKNIT_MUST_USE reknit_status reknit_borrow(const reknit_region *regions, size_t count,

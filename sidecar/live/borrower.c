@@ -42,6 +42,7 @@ void rk_borrower_begin(rk_borrower *borrower, rk_reply *reply) {
         borrower->source = RK_FROM_IMAGE; /* of an earlier job */
     }
     reply->state_source = borrower->source;
+    reply->position = recovery->held.done;
     reply->calls_to_replay = recovery->held.done - rk_resume_position(&recovery->held);
 }
 
@@ -145,7 +146,7 @@ static reknit_status advance(rk_borrower *borrower, uint32_t index, uint32_t ran
 static reknit_status hand_to_trainer(rk_lane *lane, uint16_t index, const rk_session *session,
                                      rk_error *error) {
     const rk_fetch *fetch = &lane->fetch;
-    if (fetch->outcome == RK_RANGE_MISSING && fetch->range.kind == RK_RANGE_CURRENT) {
+    if (fetch->outcome == RK_RANGE_MISSING && fetch->range.kind != RK_RANGE_PREVIOUS) {
         return RK_FAIL(error, REKNIT_RESTART,
                        "rank %" PRIu32 " needs a region of %s that the others do not lend, by "
                        "that name and size",
@@ -186,7 +187,7 @@ static reknit_status open_requested(rk_borrower *borrower, const rk_state_messag
     if (message->lane >= RK_BORROW_LANES ||
         message->lender > recovery->workers * recovery->processes ||
         range->length > RK_STATE_CHUNK_BYTES ||
-        (of_image ? range->kind != RK_RANGE_IMAGE : range->kind > RK_RANGE_PREVIOUS)) {
+        (of_image ? range->kind != RK_RANGE_IMAGE : range->kind > RK_RANGE_RESULT)) {
         return RK_FAIL(error, REKNIT_INVALID, "it asks to borrow what cannot be lent");
     }
     rk_lane *lane = &borrower->lanes[message->lane];

@@ -6,6 +6,7 @@ bool rk_export_begin(rk_export *export, rk_session *session, const rk_state_rang
     }
     *export = (rk_export){session->serial, session->local};
     session->exporting = true;
+    session->exports_to_borrower = range->kind <= RK_RANGE_RESULT;
     session->export_length = range->length;
     rk_session_send_state(
         session,

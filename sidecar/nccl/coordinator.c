@@ -4,13 +4,12 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "base/gathered.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "nccl/ballot.h"
 
 enum {
-    VOTE_EVERY_MS = 100,
-    MOST_FAILURES = 5
+    QUIET_VOTES_PER_TIMEOUT = 5
 };
 
 static const rk_recovery *recovery_of(const rk_nccl_coordinator *coordinator) {
@@ -21,27 +20,23 @@ static rk_nccl_coordinator *world_of(rk_nccl_coordinator *coordinator) {
     return coordinator->world ? coordinator->world : coordinator;
 }
 
-static uint32_t process_count(const rk_nccl_coordinator *coordinator) {
-    return coordinator->world ? 1 : recovery_of(coordinator)->processes;
-}
-
-static uint32_t ranks_of(const rk_nccl_coordinator *coordinator) {
-    return coordinator->world ? coordinator->group_vote.size
-                              : coordinator->call->size * process_count(coordinator);
+static void withdraw_commands(rk_nccl_coordinator *coordinator) {
+    for (uint32_t process = 0; process < rk_coordinator_processes(coordinator); process++) {
+        rk_nccl_command_withdraw(&coordinator->commands[process], coordinator->sessions[process]);
+    }
+    rk_arena_unref(&coordinator->call->journal->arena, &coordinator->result);
 }
 
 static void leave_call(rk_nccl_coordinator *coordinator) {
-    for (uint32_t process = 0; process < process_count(coordinator); process++) {
-        rk_nccl_command_withdraw(&coordinator->commands[process], coordinator->sessions[process]);
-    }
+    withdraw_commands(coordinator);
     rk_group_vote_cancel(&coordinator->group_vote);
-    rk_arena_unref(&coordinator->call->journal->arena, &coordinator->result);
-    coordinator->phase = RK_COORDINATOR_IDLE;
-    coordinator->voting = false;
+    coordinator->voter.phase = RK_NCCL_IDLE;
+    coordinator->voting = coordinator->is_running = false;
 }
 
-static void abort_call(rk_nccl_coordinator *coordinator, const char *cause, const char *why) {
-    if (coordinator->phase == RK_COORDINATOR_RUNNING) {
+static void discard_communicator(rk_nccl_coordinator *coordinator, const char *cause,
+                                 const char *why) {
+    if (coordinator->is_running) {
         rk_slot_set_text members = rk_group_vote_describe(&coordinator->group_vote);
         rk_log(RK_WARN, "nccl_aborted",
                RK_FIELDS(RK_NUMBER("slot", recovery_of(coordinator)->slot),
@@ -50,7 +45,7 @@ static void abort_call(rk_nccl_coordinator *coordinator, const char *cause, cons
                "NCCL's %s is aborted, as %s. It will be run again, or served from the journal.",
                rk_signature_describe(&coordinator->signature).text, why);
     }
-    for (uint32_t process = 0; process < process_count(coordinator); process++) {
+    for (uint32_t process = 0; process < rk_coordinator_processes(coordinator); process++) {
         rk_session *session = coordinator->sessions[process];
         if (session) {
             /* Relaxed: nothing is read on the strength of it. */
@@ -59,8 +54,12 @@ static void abort_call(rk_nccl_coordinator *coordinator, const char *cause, cons
                 world_of(coordinator)->communicators, memory_order_relaxed);
         }
     }
+    coordinator->voter.has_communicator = coordinator->is_running = false;
+}
+
+static void abort_call(rk_nccl_coordinator *coordinator, const char *cause, const char *why) {
+    discard_communicator(coordinator, cause, why);
     leave_call(coordinator);
-    coordinator->has_communicator = false;
 }
 
 void rk_coordinator_abandon(rk_nccl_coordinator *coordinator) {
@@ -74,7 +73,7 @@ void rk_coordinator_abandon(rk_nccl_coordinator *coordinator) {
         free(group);
     }
     coordinator->staging = coordinator->logged_staging = false;
-    coordinator->failures = 0;
+    coordinator->voter.failures = 0;
 }
 
 void rk_coordinator_forget(rk_nccl_coordinator *world, const rk_session *session) {
@@ -87,8 +86,8 @@ void rk_coordinator_forget(rk_nccl_coordinator *world, const rk_session *session
 }
 
 void rk_coordinator_give_up(rk_nccl_coordinator *coordinator) {
-    if (coordinator && (coordinator->phase == RK_COORDINATOR_MAKING_ID ||
-                        coordinator->phase == RK_COORDINATOR_RUNNING)) {
+    if (coordinator && (coordinator->voter.phase == RK_NCCL_MAKING_ID ||
+                        coordinator->voter.phase == RK_NCCL_RUNNING)) {
         abort_call(coordinator, "trainer", "a member has left it");
     } else if (coordinator) {
         leave_call(coordinator);
@@ -134,11 +133,16 @@ rk_nccl_coordinator *rk_coordinator_of_group(rk_nccl_coordinator *world, uint32_
                                            : NULL;
 }
 
-static void enter(rk_nccl_coordinator *coordinator, rk_coordinator_phase phase) {
-    coordinator->phase = phase;
-    coordinator->began_at = rk_now_ms();
-    coordinator->vote_at = coordinator->began_at + VOTE_EVERY_MS;
-    coordinator->vote = (rk_nccl_vote){0};
+static void command_all(rk_nccl_coordinator *coordinator, rk_command_kind kind,
+                        uint32_t processes) {
+    coordinator->command.kind = kind;
+    coordinator->is_running = kind == RK_COMMAND_RUN;
+    for (uint32_t process = 0; process < processes; process++) {
+        rk_session *session = coordinator->sessions[process];
+        if (session) {
+            rk_nccl_command_issue(&coordinator->commands[process], session, coordinator->command);
+        }
+    }
 }
 
 static bool is_by_nccl(const rk_session *session) {
@@ -146,23 +150,41 @@ static bool is_by_nccl(const rk_session *session) {
 }
 
 void rk_coordinator_gather(rk_nccl_coordinator *coordinator, rk_session *const *sessions) {
-    if (coordinator->phase != RK_COORDINATOR_IDLE) {
+    if (coordinator->voter.phase != RK_NCCL_IDLE) {
         return;
     }
-    enter(coordinator, RK_COORDINATOR_GATHERING);
+    const rk_settings *settings = coordinator->settings;
+    rk_nccl_voter *voter = &coordinator->voter;
+    /* So that all the attempts together take no longer than a wait for a worker may. */
+    voter->patience_ms =
+        RK_MAX(settings->rejoin_timeout_ms / RK_NCCL_MOST_FAILURES, settings->heartbeat_timeout_ms);
+    voter->quiet_ms = settings->heartbeat_timeout_ms / QUIET_VOTES_PER_TIMEOUT;
     coordinator->signature = sessions[0]->request.signature;
     coordinator->failure.text[0] = '\0';
-    for (uint32_t process = 0; process < process_count(coordinator); process++) {
-        rk_session *session = sessions[process];
-        coordinator->has_communicator &= session == coordinator->sessions[process];
-        coordinator->sessions[process] = session;
+    for (uint32_t process = 0; process < rk_coordinator_processes(coordinator); process++) {
+        voter->has_communicator &= sessions[process] == coordinator->sessions[process];
+        coordinator->sessions[process] = sessions[process];
         coordinator->commands[process] = (rk_nccl_command_state){0};
-        if (session->queue->nccl_control.lacks_nccl) {
-            rk_slot_set_add(&coordinator->vote.without_nccl,
-                            (uint32_t)recovery_of(coordinator)->slot);
-        }
     }
-    coordinator->vote.needs_communicator = !coordinator->has_communicator;
+    if (rk_nccl_vote_begin(voter, sessions[0]->request.resident, rk_now_ms()) == RK_VERDICT_RUN) {
+        command_all(coordinator, RK_COMMAND_RUN, rk_coordinator_processes(coordinator));
+    }
+}
+
+static reknit_status refuse_partly_resident(const rk_nccl_coordinator *coordinator,
+                                            const rk_signature *signature, rk_error *error) {
+    return RK_FAIL(error, REKNIT_MISMATCH,
+                   "the ranks disagree at call %" PRIu64
+                   ", %s: only some of them keep its result on the device",
+                   recovery_of(coordinator)->held.done, rk_signature_describe(signature).text);
+}
+
+/* Its input has no place on the host. The library makes one only if all workers have NCCL. */
+static reknit_status refuse_to_stage(const rk_signature *signature, rk_error *error) {
+    return RK_FAIL(error, REKNIT_FAILED,
+                   "%s needs NCCL, which a worker has failed to load: transport=staged does "
+                   "without it",
+                   rk_signature_describe(signature).text);
 }
 
 reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, rk_session *const *sessions,
@@ -172,6 +194,9 @@ reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, rk_session 
     *ordinary = !by_nccl || coordinator->staging;
     for (uint32_t local = 0; local < recovery_of(coordinator)->processes; local++) {
         rk_session *session = sessions[local];
+        if (coordinator->staging && session->request.resident) {
+            return refuse_to_stage(&session->request.signature, error);
+        }
         if (coordinator->staging) {
             coordinator->sessions[local] = session;
             *ordinary &= !is_by_nccl(session) ||
@@ -180,6 +205,8 @@ reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, rk_session 
             return rk_world_call_refuse_mixed(coordinator->call, &first->request.signature,
                                               by_nccl ? first->rank : session->rank,
                                               by_nccl ? session->rank : first->rank, error);
+        } else if (!session->request.resident != !first->request.resident) {
+            return refuse_partly_resident(coordinator, &first->request.signature, error);
         }
     }
     if (by_nccl && !coordinator->staging) {
@@ -189,97 +216,16 @@ reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordinator, rk_session 
     return REKNIT_OK;
 }
 
-static void record_failure(rk_nccl_coordinator *coordinator, uint32_t rank, const char *reason) {
-    coordinator->vote.nccl_failed = true;
-    rk_error_set(&coordinator->failure, "on rank %" PRIu32 ", %.*s", rank, RK_NCCL_REASON_SIZE - 1,
-                 reason);
-    rk_text_mend(coordinator->failure.text);
-}
-
-/* Keeps the first process's copy. The world's is laid out as the same call over TCP would be. */
-static reknit_status keep_result(rk_nccl_coordinator *coordinator, const rk_session *session,
-                                 rk_error *error) {
-    rk_journal *journal = coordinator->call->journal;
-    uint32_t slots = coordinator->call->size;
-    bool has_heading = coordinator->signature.kind == RK_CALL_ALLGATHER && !coordinator->world;
-    uint64_t heading = has_heading ? rk_gathered_blocks_offset(slots) : 0;
-    uint64_t length = rk_nccl_result_length(&coordinator->signature, ranks_of(coordinator));
-    if (session->request.local.length < length || (coordinator->world && length == 0)) {
-        record_failure(coordinator, session->rank, "the trainer left no room for the result");
-        return REKNIT_OK;
-    }
-    RK_TRY(coordinator->world ? rk_journal_alloc(journal, length, &coordinator->result, error)
-                              : rk_world_call_alloc_entry(coordinator->call, heading + length,
-                                                          &coordinator->result, error));
-    uint8_t *into = rk_journal_bytes(journal, coordinator->result);
-    memset(into, 0, heading);
-    for (uint32_t i = 0; has_heading && i < slots; i++) {
-        uint64_t block = length / slots;
-        memcpy(into + i * sizeof block, &block, sizeof block);
-    }
-    memcpy(into + heading, session->input + session->request.local.offset, length);
-    return REKNIT_OK;
-}
-
-/* So that all the attempts together take no longer than a wait for a worker may. */
-static int64_t patience_ms(const rk_nccl_coordinator *coordinator) {
-    return RK_MAX(coordinator->settings->rejoin_timeout_ms / MOST_FAILURES,
-                  coordinator->settings->heartbeat_timeout_ms);
-}
-
-static void read_outcome(rk_nccl_coordinator *coordinator, const rk_nccl_command_state *state,
-                         const rk_session *session) {
-    const rk_nccl_control *nccl_control = &session->queue->nccl_control;
-    if (!rk_nccl_command_has_answered(state, session)) {
-        coordinator->vote.not_yet = true;
-        if (rk_now_ms() - coordinator->began_at > patience_ms(coordinator)) {
-            rk_error late;
-            rk_error_set(&late, "it did not end within %s",
-                         rk_text_duration(patience_ms(coordinator)).text);
-            record_failure(coordinator, session->rank, late.text);
-        }
-    } else if (nccl_control->failed) {
-        record_failure(coordinator, session->rank, nccl_control->reason);
-    } else if (coordinator->phase == RK_COORDINATOR_MAKING_ID) {
-        memcpy(coordinator->vote.id, nccl_control->id, sizeof nccl_control->id);
-    }
-}
-
-static reknit_status fill_vote(rk_nccl_coordinator *coordinator, rk_error *error) {
-    rk_nccl_vote *vote = &coordinator->vote;
-    vote->not_yet = false;
-    for (uint32_t process = 0; process < process_count(coordinator); process++) {
-        const rk_session *session = coordinator->sessions[process];
-        if (!session) {
-            vote->trainer_lost = true;
-        } else if (coordinator->commands[process].serial) {
-            read_outcome(coordinator, &coordinator->commands[process], session);
-        }
-    }
-    bool done = !vote->not_yet && !vote->trainer_lost && !vote->nccl_failed;
-    if (done && coordinator->phase == RK_COORDINATOR_RUNNING && coordinator->result.length == 0) {
-        return keep_result(coordinator, coordinator->sessions[0], error);
-    }
-    return REKNIT_OK;
-}
-
-static void command_all(rk_nccl_coordinator *coordinator, rk_command_kind kind,
-                        uint32_t processes) {
-    coordinator->command.kind = kind;
-    for (uint32_t process = 0; process < processes; process++) {
-        rk_session *session = coordinator->sessions[process];
-        if (session) {
-            rk_nccl_command_issue(&coordinator->commands[process], session, coordinator->command);
-        }
-    }
-}
-
 static bool has_first_rank(const rk_nccl_coordinator *coordinator) {
     return coordinator->world ? coordinator->group_vote.own == 0
                               : rk_round_is_chief(recovery_of(coordinator));
 }
 
-static void fall_back(rk_nccl_coordinator *coordinator, const rk_slot_set *without_nccl) {
+static reknit_status fall_back(rk_nccl_coordinator *coordinator, const rk_slot_set *without_nccl,
+                               rk_error *error) {
+    if (rk_slot_set_lowest(without_nccl) >= recovery_of(coordinator)->workers) {
+        return RK_FAIL(error, REKNIT_FAILED, "a member's vote is malformed");
+    }
     rk_slot_set_text ranks =
         rk_slot_set_describe(without_nccl, recovery_of(coordinator)->processes);
     const char *pod = coordinator->call->roster->slots[rk_slot_set_lowest(without_nccl)].member.pod;
@@ -291,36 +237,37 @@ static void fall_back(rk_nccl_coordinator *coordinator, const rk_slot_set *witho
     }
     leave_call(coordinator);
     coordinator->staging = world_of(coordinator)->logged_staging = true;
+    return REKNIT_OK;
 }
 
-static reknit_status start_over(rk_nccl_coordinator *coordinator, const rk_nccl_vote *all,
+static reknit_status start_over(rk_nccl_coordinator *coordinator, const rk_nccl_ballot *all,
                                 rk_error *error) {
     if (all->trainer_lost) {
         abort_call(coordinator, "trainer", "a trainer has ended");
-        coordinator->failures = 0;
         return REKNIT_OK;
     }
     bool saw_it = coordinator->failure.text[0];
     rk_error why;
     rk_error_set(&why, "it failed %s", saw_it ? coordinator->failure.text : "on another worker");
     abort_call(coordinator, "error", why.text);
-    if (++coordinator->failures < MOST_FAILURES || !saw_it) {
+    if (coordinator->voter.failures < RK_NCCL_MOST_FAILURES || !saw_it) {
         return REKNIT_OK;
     }
     return RK_FAIL(error, REKNIT_FAILED,
                    "NCCL failed %" PRIu32 " times in a row in %s, last %s. NCCL_DEBUG=WARN tells "
                    "more, and transport=staged does without NCCL",
-                   coordinator->failures, rk_signature_describe(&coordinator->signature).text,
+                   coordinator->voter.failures, rk_signature_describe(&coordinator->signature).text,
                    coordinator->failure.text);
 }
 
 /* The trainers may take the result from their devices. The reply releases that. */
 static void mark_result_kept(const rk_nccl_coordinator *coordinator) {
-    for (uint32_t process = 0; process < process_count(coordinator); process++) {
+    for (uint32_t process = 0; process < rk_coordinator_processes(coordinator); process++) {
         rk_session *session = coordinator->sessions[process];
         if (session) {
             session->queue->nccl_control.kept = coordinator->commands[process].serial;
             session->ran_live = true;
+            session->ran_live_until = session->completed + coordinator->voter.offered;
         }
     }
 }
@@ -335,7 +282,7 @@ rk_span rk_coordinator_take_result(rk_nccl_coordinator *coordinator) {
 
 /* Only a process that was in the last communicator too can tell. */
 static void warn_of_new_sum_order(const rk_nccl_coordinator *coordinator, const char *members) {
-    for (uint32_t local = 0; local < process_count(coordinator); local++) {
+    for (uint32_t local = 0; local < rk_coordinator_processes(coordinator); local++) {
         const rk_session *session = coordinator->sessions[local];
         const rk_nccl_control *control = session ? &session->queue->nccl_control : NULL;
         if (control && control->earlier_sum_order &&
@@ -350,65 +297,74 @@ static void warn_of_new_sum_order(const rk_nccl_coordinator *coordinator, const 
     }
 }
 
-static void complete(rk_nccl_coordinator *coordinator) {
+static void log_ready(const rk_nccl_coordinator *coordinator) {
     const rk_recovery *recovery = recovery_of(coordinator);
-    if (!coordinator->has_communicator) {
-        rk_slot_set_text members = rk_group_vote_describe(&coordinator->group_vote);
-        rk_log(RK_INFO, "nccl_ready",
-               RK_FIELDS(RK_NUMBER("slot", recovery->slot),
-                         RK_NUMBER("ranks", ranks_of(coordinator)),
-                         RK_NUMBER("call", recovery->held.done), RK_TEXT("members", members.text)),
-               "A new NCCL communicator of %" PRIu32 " ranks has carried its first call.",
-               ranks_of(coordinator));
-        warn_of_new_sum_order(coordinator, members.text);
-    }
-    coordinator->has_communicator = true;
-    coordinator->failures = 0;
-    coordinator->phase = RK_COORDINATOR_DONE;
-    if (!coordinator->world) {
-        rk_span result = rk_coordinator_take_result(coordinator);
-        rk_world_call_complete_with(coordinator->call, &result);
-    }
+    rk_slot_set_text members = rk_group_vote_describe(&coordinator->group_vote);
+    rk_log(RK_INFO, "nccl_ready",
+           RK_FIELDS(RK_NUMBER("slot", recovery->slot),
+                     RK_NUMBER("ranks", rk_coordinator_ranks(coordinator)),
+                     RK_NUMBER("call", recovery->held.done), RK_TEXT("members", members.text)),
+           "A new NCCL communicator of %" PRIu32 " ranks has carried its first call.",
+           rk_coordinator_ranks(coordinator));
+    warn_of_new_sum_order(coordinator, members.text);
 }
 
-static reknit_status count_votes(rk_nccl_coordinator *coordinator, const rk_nccl_vote *all,
-                                 rk_error *error) {
-    const rk_recovery *recovery = recovery_of(coordinator);
-    if (all->trainer_lost || all->nccl_failed) {
-        return start_over(coordinator, all, error);
+/* A resident call's entry has no result. */
+static reknit_status journal_calls(rk_nccl_coordinator *coordinator, rk_error *error) {
+    rk_span result = rk_coordinator_take_result(coordinator);
+    if (!coordinator->voter.resident) {
+        rk_world_call_complete_with(coordinator->call, &coordinator->signature, &result);
+        return REKNIT_OK;
     }
-    if (rk_slot_set_count(&all->without_nccl) > 0) {
-        uint32_t first = rk_slot_set_lowest(&all->without_nccl);
-        if (first >= recovery->workers) {
-            return RK_FAIL(error, REKNIT_FAILED, "a member's vote is malformed");
-        }
-        fall_back(coordinator, &all->without_nccl);
-    } else if (all->not_yet) {
-        coordinator->vote_at = rk_now_ms() + VOTE_EVERY_MS;
-    } else if (all->needs_communicator) {
-        coordinator->has_communicator = false;
-        enter(coordinator, RK_COORDINATOR_MAKING_ID);
-        command_all(coordinator, RK_COMMAND_MAKE_ID, has_first_rank(coordinator));
-    } else if (coordinator->phase == RK_COORDINATOR_RUNNING) {
-        complete(coordinator);
-    } else {
-        if (coordinator->phase == RK_COORDINATOR_MAKING_ID) {
-            coordinator->command.communicator = ++world_of(coordinator)->communicators;
-            coordinator->command.slots = recovery->contributors;
-            memcpy(coordinator->command.id, all->id, sizeof all->id);
-        }
-        enter(coordinator, RK_COORDINATOR_RUNNING);
-        command_all(coordinator, RK_COMMAND_RUN, process_count(coordinator));
+    for (uint32_t i = 0; i < coordinator->voter.offered; i++) {
+        RK_TRY(rk_world_call_alloc_entry(coordinator->call, 0, &result, error));
+        rk_world_call_complete_with(coordinator->call, &coordinator->offered[i], &result);
     }
     return REKNIT_OK;
 }
 
+static reknit_status count_votes(rk_nccl_coordinator *coordinator, const rk_nccl_ballot *all,
+                                 rk_error *error) {
+    bool is_first_call = coordinator->voter.communicator_is_new;
+    world_of(coordinator)->votes++;
+    switch (rk_nccl_vote_count(&coordinator->voter, all, rk_now_ms())) {
+    case RK_VERDICT_NONE:
+        return REKNIT_OK;
+    case RK_VERDICT_MISMATCH:
+        return refuse_partly_resident(coordinator, &coordinator->signature, error);
+    case RK_VERDICT_START_OVER:
+        return start_over(coordinator, all, error);
+    case RK_VERDICT_STAGE:
+        return fall_back(coordinator, &all->without_nccl, error);
+    case RK_VERDICT_MAKE_ID:
+        discard_communicator(coordinator, "trainer", "a trainer has ended");
+        withdraw_commands(coordinator);
+        command_all(coordinator, RK_COMMAND_MAKE_ID, has_first_rank(coordinator));
+        return REKNIT_OK;
+    case RK_VERDICT_COMPLETE:
+        coordinator->is_running = false;
+        if (is_first_call) {
+            log_ready(coordinator);
+        }
+        return coordinator->world ? REKNIT_OK : journal_calls(coordinator, error);
+    case RK_VERDICT_RUN_ANEW:
+        coordinator->command.communicator = ++world_of(coordinator)->communicators;
+        coordinator->command.slots = recovery_of(coordinator)->contributors;
+        memcpy(coordinator->command.id, all->id, sizeof all->id);
+        break;
+    case RK_VERDICT_RUN:
+        break;
+    }
+    command_all(coordinator, RK_COMMAND_RUN, rk_coordinator_processes(coordinator));
+    return REKNIT_OK;
+}
+
 reknit_status rk_coordinator_drive(rk_nccl_coordinator *coordinator, bool *moved, rk_error *error) {
-    const rk_nccl_vote *own = &coordinator->vote;
+    const rk_nccl_ballot *own = &coordinator->voter.ballot;
     if (!coordinator->voting) {
-        RK_TRY(fill_vote(coordinator, error));
-        bool urgent = own->trainer_lost || own->nccl_failed;
-        if (own->not_yet && !urgent && rk_now_ms() < coordinator->vote_at) {
+        bool due = false;
+        RK_TRY(rk_ballot_fill(coordinator, &due, error));
+        if (!due) {
             return REKNIT_OK;
         }
         RK_TRY(coordinator->world
@@ -418,7 +374,7 @@ reknit_status rk_coordinator_drive(rk_nccl_coordinator *coordinator, bool *moved
                                               coordinator->flags, own, sizeof *own, error));
         coordinator->voting = *moved = true;
     }
-    rk_nccl_vote all = {0};
+    rk_nccl_ballot all = {0};
     bool counted = false;
     RK_TRY(coordinator->world
                ? rk_group_vote_count(&coordinator->group_vote, &all, &counted, error)
@@ -429,11 +385,24 @@ reknit_status rk_coordinator_drive(rk_nccl_coordinator *coordinator, bool *moved
 }
 
 static bool is_at_work(const rk_nccl_coordinator *coordinator) {
-    return coordinator->phase != RK_COORDINATOR_IDLE && coordinator->phase != RK_COORDINATOR_DONE;
+    return coordinator->voter.phase != RK_NCCL_IDLE && coordinator->voter.phase != RK_NCCL_DONE;
+}
+
+/* A borrower has restarted, so a resident call may hang on it, with no vote to end that. A thread
+ * that waits for the whole GPU meanwhile, in cudaFree say, would keep the trainer from lending. */
+static void abort_for_borrower(rk_nccl_coordinator *world) {
+    for (uint32_t local = 0;
+         world->voter.has_communicator && local < rk_coordinator_processes(world); local++) {
+        const rk_session *session = world->sessions[local];
+        if (session && session->exporting && session->exports_to_borrower) {
+            discard_communicator(world, "trainer", "a trainer has ended");
+        }
+    }
 }
 
 reknit_status rk_coordinator_drive_groups(rk_nccl_coordinator *world, bool *moved,
                                           rk_error *error) {
+    abort_for_borrower(world);
     for (rk_nccl_coordinator *coordinator = world->next; coordinator;
          coordinator = coordinator->next) {
         RK_TRY(is_at_work(coordinator) ? rk_coordinator_drive(coordinator, moved, error)
@@ -454,7 +423,7 @@ int64_t rk_coordinator_timeout(const rk_nccl_coordinator *coordinator, int64_t t
     for (; coordinator; coordinator = coordinator->next) {
         if (is_at_work(coordinator) && !coordinator->voting) {
             timeout_ms =
-                rk_shorten_timeout(timeout_ms, RK_MAX(coordinator->vote_at - rk_now_ms(), 1));
+                rk_shorten_timeout(timeout_ms, RK_MAX(coordinator->voter.vote_at - rk_now_ms(), 1));
         }
     }
     return timeout_ms;

@@ -1,41 +1,17 @@
-/* Coordinates a call that the trainers run by NCCL, and puts its result in the journal.
+/* Coordinates a call that the trainers run by NCCL, and puts its result in the journal. The rules
+ * are in protocol/nccl_vote.h; this carries the ballots, and commands the trainers.
  *
  * The world has one coordinator in each sidecar, for all its processes, which votes by small
- * allreduces. A group has one for each member, which votes as group_vote.h says. Every vote carries
- * the call's signature:
- *
- *   GATHERING --> (MAKING_ID) --> RUNNING --> the call is complete
- *       |            +------------+------> a trainer died, or NCCL failed: abort, and start over
- *       +--> some member has no NCCL: until the next epoch, calls are staged and go by TCP
- *
- * So no trainer enters NCCL before all have made the same call, and none sees a result before every
- * member holds it. A member whose trainers are still at work votes "not yet" ten times a second,
- * which is how it learns of a death elsewhere while they hang. A new epoch abandons it all. */
+ * allreduces. A group has one for each member, which votes as group_vote.h says. Every ballot
+ * carries the call's signature. A new epoch abandons it all. */
 #pragma once
 
 #include "config/settings.h"
 #include "nccl/group_vote.h"
+#include "protocol/nccl_vote.h"
 #include "telemetry/events.h"
 #include "trainer/nccl_command.h"
 #include "world/world_call.h"
-
-typedef enum {
-    RK_COORDINATOR_IDLE,
-    RK_COORDINATOR_GATHERING,
-    RK_COORDINATOR_MAKING_ID, /* the first rank makes a communicator's id */
-    RK_COORDINATOR_RUNNING,
-    RK_COORDINATOR_DONE /* a group's: the result waits for its member to take it */
-} rk_coordinator_phase;
-
-/* The members' votes are ORed. */
-typedef struct {
-    uint8_t needs_communicator;
-    uint8_t not_yet;
-    uint8_t trainer_lost;
-    uint8_t nccl_failed;
-    uint8_t id[RK_NCCL_ID_SIZE];
-    rk_slot_set without_nccl;
-} rk_nccl_vote;
 
 /* The world's is {0}, with the first three fields set. */
 typedef struct rk_nccl_coordinator {
@@ -46,6 +22,7 @@ typedef struct rk_nccl_coordinator {
     /* The world's heads a list of all. A group's lasts until the next epoch. */
     struct rk_nccl_coordinator *next;
     uint64_t communicators; /* the world's counts them for all */
+    uint64_t votes;         /* and these too */
     bool logged_staging;
 
     /* A group's alone. */
@@ -53,10 +30,10 @@ typedef struct rk_nccl_coordinator {
     uint32_t local; /* the member's process */
     rk_group_vote group_vote;
 
-    rk_coordinator_phase phase;
+    rk_nccl_voter voter; /* a group's result waits in DONE for its member to take it */
     bool voting;
-    bool staging;
-    bool has_communicator;
+    bool is_running; /* the trainers have been told to run the call, and not to abort it */
+    bool staging;    /* until the next epoch */
     rk_command command;
     /* By process; a group's has only its member. The session that is in the communicator, or NULL
      * if that has ended. */
@@ -65,14 +42,19 @@ typedef struct rk_nccl_coordinator {
 
     rk_signature signature;
     uint8_t flags;
-    rk_nccl_vote vote;
     rk_span result;
-    int64_t began_at; /* the phase */
-    int64_t vote_at;
-
-    uint32_t failures; /* of NCCL in a row, with every trainer alive */
-    rk_error failure;  /* what this member saw of the last, if anything */
+    rk_signature offered[RK_QUEUE_SLOTS]; /* the resident calls that the ballot is for */
+    rk_error failure;                     /* what this member saw of NCCL's last, if anything */
 } rk_nccl_coordinator;
+
+static inline uint32_t rk_coordinator_processes(const rk_nccl_coordinator *coordinator) {
+    return coordinator->world ? 1 : coordinator->call->recovery->processes;
+}
+
+static inline uint32_t rk_coordinator_ranks(const rk_nccl_coordinator *coordinator) {
+    return coordinator->world ? coordinator->group_vote.size
+                              : coordinator->call->size * rk_coordinator_processes(coordinator);
+}
 
 /* ---- These take the world's coordinator ---- */
 
@@ -87,8 +69,8 @@ REKNIT_MUST_USE reknit_status rk_coordinator_offer(rk_nccl_coordinator *coordina
 REKNIT_MUST_USE reknit_status rk_coordinator_drive(rk_nccl_coordinator *coordinator, bool *moved,
                                                    rk_error *error);
 
-/* Likewise for the groups, whose coordinators go on voting for a trainer that has died. Only while
- * the member is RK_LIVE. */
+/* Likewise for the groups, whose coordinators go on voting for a trainer that has died, and for
+ * what the world's does between calls. Only while the member is RK_LIVE. */
 REKNIT_MUST_USE reknit_status rk_coordinator_drive_groups(rk_nccl_coordinator *world, bool *moved,
                                                           rk_error *error);
 

@@ -183,7 +183,7 @@ static rk_nccl_coordinator *find_coordinator(const rk_nccl_group_call *group_cal
 static void update_awaited(rk_nccl_group_call *group_call, const rk_call_view *call_view,
                            const rk_nccl_coordinator *coordinator) {
     uint32_t missing = rk_group_vote_missing(&coordinator->group_vote);
-    bool waits = call_view->routing.in_group && coordinator->phase == RK_COORDINATOR_GATHERING &&
+    bool waits = call_view->routing.in_group && coordinator->voter.phase == RK_NCCL_GATHERING &&
                  missing != call_view->routing.own;
     group_call->awaited.state = waits ? RK_FETCH_OPEN : RK_FETCH_NONE;
     group_call->awaited.message.stream = stream_to_next(call_view, 0, missing);
@@ -225,13 +225,13 @@ static reknit_status vote(rk_nccl_group_call *group_call, const rk_call_view *ca
         return answered ? follow_source(group_call, call_view, session, error) : REKNIT_OK;
     }
     rk_nccl_coordinator *coordinator = find_coordinator(group_call, call_view, session);
-    if (coordinator && coordinator->phase == RK_COORDINATOR_DONE) {
+    if (coordinator && coordinator->voter.phase == RK_NCCL_DONE) {
         *whole = rk_coordinator_take_result(coordinator);
         group_call->message_call->has_run_live = true;
         return REKNIT_OK;
     }
     /* That member has only counted the last vote sooner. */
-    bool is_completing = coordinator && coordinator->phase == RK_COORDINATOR_RUNNING &&
+    bool is_completing = coordinator && coordinator->voter.phase == RK_NCCL_RUNNING &&
                          group_call->fetch.is_nccl_marker;
     if (answered && !is_completing) {
         rk_coordinator_give_up(coordinator);

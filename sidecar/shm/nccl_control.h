@@ -4,6 +4,9 @@
  * span, which begins where its input does, has room for the result. Unless the journal answers the
  * call, the sidecar issues commands for it, one at a time, and the trainer answers each.
  *
+ * A resident call has no span. The trainer answers its RUN only if NCCL fails. Until the command is
+ * withdrawn, it also runs the resident calls that follow, and counts those that have ended.
+ *
  * A process keeps its communicators in a table. Index 0 is for the world's allreduce, broadcast and
  * allgather. The others are for calls that would go as messages: a group's, and reduce-scatter. */
 #pragma once
@@ -53,8 +56,13 @@ typedef struct {
 
     /* Written by the trainer. */
     alignas(64) _Atomic uint64_t answered; /* the serial of the last command that it carried out */
-    uint32_t failed;                       /* not 0: NCCL failed, for `reason` */
-    uint32_t lacks_nccl;                   /* likewise; written before the first call by NCCL */
+    /* For resident calls. The first is the serial of the command that the others are counted under:
+     * the calls of the queue that have ended well, and those that the trainer waits for. */
+    _Atomic uint64_t running;
+    _Atomic uint64_t finished;
+    _Atomic uint64_t awaited;
+    uint32_t failed;     /* not 0: NCCL failed, for `reason` */
+    uint32_t lacks_nccl; /* likewise; written before the first call by NCCL */
     /* Hashes of the order in which its newest communicator adds, and of that in which the same
      * ranks' last one did. Each is 0 if it is unknown. */
     uint64_t sum_order;

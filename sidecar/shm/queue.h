@@ -66,6 +66,7 @@ typedef struct {
         input_stays; /* not 0: the input is a copy, which nothing writes even if the call fails */
     uint8_t wants_partial_result;
     uint8_t lent_result;     /* not 0: it has REKNIT_LENT_RESULT */
+    uint8_t resident;        /* not 0: it has REKNIT_RESIDENT_RESULT, and no input here */
     uint32_t last_boundary;  /* not 0: it has REKNIT_LAST_BOUNDARY */
     uint32_t any_size;       /* not 0: it has REKNIT_ANY_SIZE */
     char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
@@ -96,7 +97,7 @@ typedef struct {
     uint64_t inherited_workers; /* a load's: as in rk_checkpoint */
     uint32_t checkpoint_due;    /* the same on every rank, and on replay */
     uint32_t replaying;         /* the next call will be answered from the journal */
-    uint64_t position;          /* of a result in the job's history */
+    uint64_t position;          /* of a result in the job's history; a load's is its end */
     uint64_t
         calls_to_replay;   /* a load's: the world's calls before the one that the others wait in */
     uint64_t spare;        /* a load's or a checkpoint's: the bytes that live state may take */

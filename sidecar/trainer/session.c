@@ -136,6 +136,10 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
     if (request->lent_result && !may_lend_result) {
         return false;
     }
+    if (request->resident) {
+        return signature->kind == RK_CALL_ALLREDUCE && request->group == 0 &&
+               request->by_nccl == RK_BY_NCCL && bytes > 0 && length == 0;
+    }
     if (rk_request_uses_messages(request)) {
         return !elastic && !rk_call_ends_segment(signature->kind); /* messages/ checks the rest */
     }
@@ -260,7 +264,8 @@ void rk_session_answer(rk_session *session, uint64_t position) {
         session->segment_start = session->completed + 1;
     }
     session->partial_bytes = 0;
-    session->has_request = session->ran_live = session->past_barrier = false;
+    session->has_request = session->past_barrier = false;
+    session->ran_live = session->completed + 1 < session->ran_live_until;
     /* Release: pairs with the trainer's acquire, after which the reply and result are whole. */
     atomic_store_explicit(&session->queue->completed, ++session->completed, memory_order_release);
     wake_trainer(session);

@@ -25,6 +25,7 @@ typedef struct {
     int state_fd; /* another pair; see shm/live_state.h */
     int trainer_state_fd;
     bool exporting; /* its answer to an export is awaited */
+    bool exports_to_borrower;
     uint32_t export_length;
     bool missed_setup_result; /* which only a checkpoint makes up for */
     uint8_t *input;
@@ -38,7 +39,8 @@ typedef struct {
     bool has_request;
     rk_request request;
     bool ran_live;
-    bool past_barrier; /* of an addressed call of the world's */
+    uint64_t ran_live_until; /* for calls that one vote has completed together */
+    bool past_barrier;       /* of an addressed call of the world's */
     rk_reply reply;
     uint64_t partial_bytes; /* bytes of its result, in this attempt */
     uint64_t attempts;

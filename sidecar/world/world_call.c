@@ -354,7 +354,9 @@ reknit_status rk_world_call_drive_vote(rk_world_call *call, void *all, bool *cou
     return REKNIT_OK;
 }
 
-void rk_world_call_complete_with(rk_world_call *call, rk_span *span) {
+void rk_world_call_complete_with(rk_world_call *call, const rk_signature *signature,
+                                 rk_span *span) {
+    call->entry.signature = *signature;
     rk_recovery_begin(call->recovery, call->entry.signature.kind);
     call->entry.span = *span;
     *span = (rk_span){0};

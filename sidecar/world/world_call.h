@@ -67,8 +67,8 @@ REKNIT_MUST_USE reknit_status rk_world_call_drive_vote(rk_world_call *call, void
 REKNIT_MUST_USE reknit_status rk_world_call_alloc_entry(rk_world_call *call, uint64_t length,
                                                         rk_span *span, rk_error *error);
 
-/* Journals the call that was just voted on, and takes that span over. */
-void rk_world_call_complete_with(rk_world_call *call, rk_span *span);
+/* Journals a call that was just voted on, and takes that span over. */
+void rk_world_call_complete_with(rk_world_call *call, const rk_signature *signature, rk_span *span);
 
 /* MISMATCH, for two ranks that make the same call with different kinds of memory. */
 REKNIT_MUST_USE reknit_status rk_world_call_refuse_mixed(const rk_world_call *call,

@@ -196,7 +196,7 @@ static reknit_status take_turn(rk_nccl_coordinator *coordinator, uint8_t deed, r
     nccl_control->failed = deed & FAILS;
     nccl_control->lacks_nccl = deed & LACKS_NCCL;
     bool ignored = false;
-    return coordinator->phase == RK_COORDINATOR_IDLE
+    return coordinator->voter.phase == RK_NCCL_IDLE
                ? rk_coordinator_offer(coordinator, &session, 0, &ignored, error)
                : rk_coordinator_drive(coordinator, &ignored, error);
 }

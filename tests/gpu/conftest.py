@@ -40,7 +40,7 @@ def pytest_runtest_logreport(report):
 
 
 class Bench:
-    """One job of device_trainers.py, and the files that steer it and the doubles."""
+    """One job of a trainer without torch, and the files that steer it and the doubles."""
 
     def __init__(self, directory):
         self.directory = directory
@@ -54,12 +54,12 @@ class Bench:
         for name in names:
             (self.directory / name).unlink()
 
-    def start(self, trainer, workers, env=None, **flags):
+    def start(self, trainer, workers, env=None, script="device_trainers.py", **flags):
         libraries = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         if not REAL:
             libraries = ON_DOUBLES
         env = {"DOUBLE_DIR": str(self.directory), **libraries, **(env or {})}
-        command = [sys.executable, Path(__file__).with_name("device_trainers.py"), trainer]
+        command = [sys.executable, Path(__file__).with_name(script), trainer]
         self.job = Job(self.directory / "run", workers, command, env, **flags)
         return self.job
 

@@ -411,13 +411,13 @@ def with_a_relay(world, stream):
     mark("trainer_result", rank=world.rank)
 
 
-def main():
+def main(trainers):
     mark("trainer_started")
     if library := os.environ.get("PRELOADED_NCCL"):
         ctypes.CDLL(library)
     pass_point("start")
     use_device(0)
-    trainer = globals()[sys.argv[1]]
+    trainer = trainers[sys.argv[1]]
     if os.environ.get("END") == "finalize":
         trainer(world := reknit.init(), Stream())
         world.finalize()
@@ -426,4 +426,5 @@ def main():
             trainer(world, Stream())
 
 
-main()
+if __name__ == "__main__":
+    main(globals())

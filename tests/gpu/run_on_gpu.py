@@ -36,6 +36,7 @@ TESTS = ROOT / "tests/gpu"
 # Each stage's files, and which of their tests it takes. "speed" must have the card to itself.
 STAGES = {
     "first": ("calls recovery torch_cuda nccl_environment", "not thorough and not hardware"),
+    "resident": ("resident", "not hardware"),
     "torch": ("torch_cuda", "thorough or hardware"),
     "live": ("live_state", "not hardware"),
     "speed": None,
@@ -90,7 +91,7 @@ def before(variable, paths):
 def command_of(stage, options, for_pytest):
     if stage == "speed":
         device = "cpu" if options.doubles else "cuda"
-        return [TESTS / "bench_step.py", f"--device={device}", "--memory=16Gi"]
+        return [TESTS / "bench_step.py", f"--device={device}"]
     names, marks = STAGES[stage]
     marks = f"({marks}) and not {'hardware' if options.doubles else 'doubles'}"
     folder = ROOT / "tests/frameworks" if stage == "live" else TESTS

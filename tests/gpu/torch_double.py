@@ -27,7 +27,10 @@ DLPACK_EXTENSION = 12  # the device type that torch reads as PrivateUse1
 VIEWS = ("as_strided", "view", "_reshape_alias", "unfold")
 
 cuda = ctypes.CDLL("libcuda.so.1")
+ctypes.CDLL("libnccl.so.2")  # as importing a torch with CUDA does
 context = c_void_p()
+# By their cause: the waits that a real GPU would need, less those that only this module does.
+waits = collections.Counter()
 current = threading.local()
 generator = torch.Generator()
 
@@ -49,7 +52,12 @@ class Stream:
         self._lock = threading.RLock()
 
     def synchronize(self):
+        waits["synchronize"] += 1
+        self._drain()
+
+    def _drain(self):
         with self._lock:
+            waits["own"] -= threading.current_thread() is threading.main_thread()
             call("cuStreamSynchronize", self.handle)
             while self._in_use:
                 call("cuMemHostUnregister", c_void_p(self._in_use[0].data_ptr()))
@@ -66,7 +74,7 @@ class Stream:
     def read(self, storage):
         host = torch.UntypedStorage(storage.nbytes())
         self._copy("cuMemcpyDtoHAsync_v2", host, storage, host)
-        self.synchronize()
+        self._drain()
         return host
 
     def write(self, storage, host):
@@ -167,6 +175,7 @@ def run_on_host(operator, *arguments, **options):
             queue.write(made.untyped_storage(), result.untyped_storage())
         return made
 
+    waits["item"] += operator is torch.ops.aten._local_scalar_dense.default
     schema = operator._schema.arguments
     named = dict(zip((each.name for each in schema), arguments, strict=False)) | options
     if "generator" in (each.name for each in schema):
@@ -181,7 +190,14 @@ def run_on_host(operator, *arguments, **options):
     return tree_map_only(torch.Tensor, send, results) if originals else results
 
 
+def tally():
+    """The host's waits, the bytes that Reknit's streams have copied, and the memory in use."""
+    waited, copied, allocated = (ctypes.c_uint64 * 3).in_dll(cuda, "double_counted")
+    return {"waits": waited + waits.total(), "copied": copied, "memory": allocated}
+
+
 def copy_from(source, to, non_blocking=False):
+    waits["copy"] += to.is_cpu
     with torch.no_grad():
         run_on_host(torch.ops.aten.copy_.default, to, source)
     return to

@@ -47,6 +47,9 @@ static const char *const names[] = {
     /* Several processes, and messages */
     "process restarts alone", "neighbour lends", "share of the boundary lost", "wrong call",
     "message left unreceived", "group takes different messages", "failed: ranks disagree",
+    /* Votes on calls by NCCL */
+    "NCCL: rank fooled", "NCCL: calls completed together", "NCCL: member one call behind",
+    "NCCL: member several calls behind",
     /* Crashes and hangs */
     "trainer hangs", "slow step", "bad container", "bad pod", "step kills its trainer",
     "step kills its pod", "step kills every pod", "hung trainer restarted",

@@ -13,6 +13,7 @@
 #include "sim/disk.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
+#include "sim/nccl.h"
 #include "sim/network.h"
 #include "sim/pod.h"
 #include "sim/restart.h"
@@ -64,6 +65,7 @@ static void run_seed(uint64_t seed) {
     sim_check_end();
     sim_cluster_end();
     sim_store_end();
+    sim_nccl_run();
     sim_world_end();
 }
 

@@ -43,6 +43,14 @@ mutate() {
 
 mutate "load does not wait for a staged checkpoint" recovery/recovery.c \
     'if (held->staged) {' 'if (false) {'
+mutate "NCCL: a rank trusts its own success" nccl_vote.c \
+    'if (all->not_yet) {' 'if (voter->ballot.not_yet) {'
+mutate "NCCL: calls complete together though the offers differ" nccl_vote.c \
+    '(all->offer & all->offer_inverted) != 0' 'false'
+mutate "NCCL: those who have launched wait for one without a communicator" nccl_vote.c \
+    'if (all->needs_communicator) {' 'if (all->needs_communicator && !all->not_yet) {'
+mutate "NCCL: a resident call waits for a first vote" nccl_vote.c \
+    'resident && voter->has_communicator;' 'false;'
 mutate "a newcomer counts as a founder" recovery/recovery.c \
     'roster->slots[seat].since_epoch == 1' 'true'
 mutate "a plan never commits a staged checkpoint" recovery/recovery.c \

@@ -99,7 +99,9 @@ static reknit_status launch(const rk_communicator *communicator, const rk_signat
     }
 }
 
-/* The driver may keep this waiting, with the lock, but only while no kernel of NCCL's runs. */
+/* The driver may keep this waiting, with the lock. If that is for a resident call's kernel that
+ * hangs, the abort cannot begin, and its deadline ends the trainer. The caller's own call of the
+ * driver, just before, makes that very rare. */
 reknit_status rk_communicator_launch(rk_communicator *communicator, const rk_signature *signature,
                                      uint32_t root, const void *send, void *recv, CUstream stream,
                                      rk_error *error) {

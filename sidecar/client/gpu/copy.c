@@ -5,8 +5,7 @@ static reknit_status copy_in_context(reknit_world *world, bool to_device, rk_spa
                                      const void *buffer, CUstream stream) {
     rk_device *device = &world->gpu->device;
     uint8_t *arena = world->input.bytes;
-    RK_TRY(
-        rk_device_pin(device, arena + RK_INPUT_START, arena + world->arena.granted, &world->error));
+    RK_TRY(rk_gpu_pin_arena(world));
     RK_TRY(rk_device_copy(device, to_device ? RK_TO_DEVICE : RK_TO_HOST,
                           (rk_pinned){arena + host.offset, device->pins}, (uintptr_t)buffer,
                           host.length, stream, &world->error));

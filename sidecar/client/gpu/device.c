@@ -54,7 +54,19 @@ static reknit_status make_stream(const rk_device *device, CUstream *stream, rk_e
                    highest);
 }
 
+reknit_status rk_device_make_event(const rk_device *device, CUevent *event, rk_error *error) {
+    return *event ? REKNIT_OK
+                  : RK_CUDA(&device->cuda, error, cuEventCreate, event, CU_EVENT_DISABLE_TIMING);
+}
+
+reknit_status rk_device_free_event(const rk_device *device, CUevent event, rk_error *error) {
+    return event ? RK_CUDA(&device->cuda, error, cuEventDestroy_v2, event) : REKNIT_OK;
+}
+
 static reknit_status make_streams(rk_device *device, rk_error *error) {
+    RK_TRY(rk_device_make_event(device, &device->snapshot_begun, error));
+    RK_TRY(rk_device_make_event(device, &device->snapshot_taken, error));
+    RK_TRY(make_stream(device, &device->snapshots, error));
     RK_TRY(make_stream(device, &device->inbound, error));
     return make_stream(device, &device->work, error);
 }
@@ -67,7 +79,7 @@ reknit_status rk_device_open(rk_device *device, rk_error *error) {
     return rk_device_leave(device, make_streams(device, error), error);
 }
 
-static reknit_status free_scratch(rk_device *device, rk_error *error) {
+reknit_status rk_device_free_scratch(rk_device *device, rk_error *error) {
     CUdeviceptr scratch = device->scratch;
     device->scratch = device->scratch_size = 0;
     return scratch ? RK_CUDA(&device->cuda, error, cuMemFree_v2, scratch) : REKNIT_OK;
@@ -83,11 +95,13 @@ static reknit_status release(rk_device *device, rk_error *error) {
     if (device->host_scratch) {
         RK_TRY(RK_CUDA(&device->cuda, error, cuMemFreeHost, device->host_scratch));
     }
-    CUstream streams[] = {device->inbound, device->work};
+    RK_TRY(rk_device_free_event(device, device->snapshot_begun, error));
+    RK_TRY(rk_device_free_event(device, device->snapshot_taken, error));
+    CUstream streams[] = {device->snapshots, device->inbound, device->work};
     for (size_t i = 0; i < RK_COUNT(streams) && streams[i]; i++) {
         RK_TRY(RK_CUDA(&device->cuda, error, cuStreamDestroy_v2, streams[i]));
     }
-    return free_scratch(device, error);
+    return rk_device_free_scratch(device, error);
 }
 
 reknit_status rk_device_close(rk_device *device, rk_error *error) {
@@ -124,7 +138,7 @@ reknit_status rk_device_reserve_scratch(rk_device *device, size_t size, rk_error
         RK_TRY(RK_CUDA(&device->cuda, error, cuMemAllocHost_v2, &device->host_scratch,
                        RK_HOST_SCRATCH_BYTES));
     }
-    RK_TRY(free_scratch(device, error));
+    RK_TRY(rk_device_free_scratch(device, error));
     CUdeviceptr scratch = 0;
     reknit_status status = RK_CUDA(&device->cuda, error, cuMemAlloc_v2, &scratch, size);
     if (status == REKNIT_NO_MEMORY) {

@@ -25,8 +25,11 @@ typedef struct {
     int ordinal;
     CUdevice handle;
     CUcontext context;
-    CUstream inbound; /* copies inputs to the host, behind the user's work */
-    CUstream work;    /* NCCL and results. No stream of the user's ever waits for it */
+    CUstream inbound;   /* copies inputs to the host, behind the user's work */
+    CUstream work;      /* NCCL and results. No stream of the user's ever waits for it */
+    CUstream snapshots; /* takes the previous weights to the host */
+    CUevent snapshot_begun;
+    CUevent snapshot_taken;
     rk_pin *pins;
     CUdeviceptr scratch; /* NCCL's output */
     size_t scratch_size;
@@ -60,9 +63,16 @@ REKNIT_MUST_USE reknit_status rk_device_refuse_capture(const rk_device *device, 
 REKNIT_MUST_USE reknit_status rk_device_pin(rk_device *device, uint8_t *start, uint8_t *end,
                                             rk_error *error);
 
-/* Frees what it had, which waits for the whole GPU, so NCCL must be idle. */
+/* These two free what it had, which waits for the whole GPU, so NCCL must be idle. */
 REKNIT_MUST_USE reknit_status rk_device_reserve_scratch(rk_device *device, size_t size,
                                                         rk_error *error);
+REKNIT_MUST_USE reknit_status rk_device_free_scratch(rk_device *device, rk_error *error);
+
+/* The first does nothing if there is one already, and the second if there is none. */
+REKNIT_MUST_USE reknit_status rk_device_make_event(const rk_device *device, CUevent *event,
+                                                   rk_error *error);
+REKNIT_MUST_USE reknit_status rk_device_free_event(const rk_device *device, CUevent event,
+                                                   rk_error *error);
 
 typedef enum {
     RK_TO_HOST,

@@ -94,10 +94,10 @@ bool rk_gpu_close(rk_gpu *gpu) {
     rk_error error;
     reknit_status status = REKNIT_OK;
     for (size_t i = 0; i < RK_QUEUE_SLOTS && status == REKNIT_OK; i++) {
-        if (gpu->device_calls[i].ready) {
-            status =
-                RK_CUDA(&gpu->device.cuda, &error, cuEventDestroy_v2, gpu->device_calls[i].ready);
-        }
+        const rk_device_call *call = &gpu->device_calls[i];
+        status = rk_device_free_event(&gpu->device, call->ready, &error);
+        status =
+            status == REKNIT_OK ? rk_device_free_event(&gpu->device, call->done, &error) : status;
     }
     status = status == REKNIT_OK ? rk_device_close(&gpu->device, &error) : status;
     (void)status;

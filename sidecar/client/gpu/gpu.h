@@ -5,6 +5,7 @@
  *   gpu.c              starts and stops all this
  *   progress_thread.c  publishes the call then, and later takes the result to the device
  *   nccl_commands.c    in between, does what the sidecar commands: NCCL's part
+ *   resident.c         launches calls whose results stay on the device, and need no span
  *   sum_order.c        tests each new communicator with a fixed pattern
  *   group_records.c    what is kept for a group from one communicator to the next
  *   watchdog.c         a thread for each communicator, which aborts it
@@ -15,6 +16,7 @@
 #pragma once
 
 #include "client/arguments.h"
+#include "client/live/state.h"
 
 typedef struct rk_gpu rk_gpu;
 
@@ -43,3 +45,17 @@ bool rk_gpu_close(rk_gpu *gpu);
  * work. It waits for that, which always ends, as no stream of the user's waits on another rank. */
 REKNIT_MUST_USE reknit_status rk_gpu_copy(reknit_world *world, bool to_device, rk_span host,
                                           const void *buffer, void *stream);
+
+typedef struct {
+    rk_span host; /* in the input file */
+    const void *buffer;
+    void *stream;
+} rk_gpu_piece;
+
+/* Queues copies to the host of what the pieces hold after their streams' earlier work. Later work
+ * on those streams may change them. It overwrites the buffers of `room`. */
+REKNIT_MUST_USE reknit_status rk_gpu_snapshot(reknit_world *world, const rk_gpu_piece *pieces,
+                                              size_t count, const rk_resident_buffers *room);
+
+/* Call before the host reads or reuses those spans. */
+REKNIT_MUST_USE reknit_status rk_gpu_await_snapshot(reknit_world *world);

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "client/gpu/group_records.h"
 #include "client/gpu/nccl_environment.h"
+#include "client/gpu/resident.h"
 #include "client/gpu/sum_order.h"
 #include "client/gpu/wait.h"
 #include "client/gpu/watchdog.h"
@@ -128,6 +129,10 @@ static reknit_status run_collective(rk_gpu *gpu, const rk_command *command, rk_e
     return REKNIT_OK;
 }
 
+static bool runs_resident(const rk_gpu *gpu, const rk_command *command) {
+    return command->kind == RK_COMMAND_RUN && call_of(gpu, command)->resident;
+}
+
 static reknit_status carry_out(rk_gpu *gpu, const rk_command *command, rk_error *error) {
     const rk_device_call *call = call_of(gpu, command);
     if (command->kind == RK_COMMAND_STAGE) {
@@ -137,6 +142,10 @@ static reknit_status carry_out(rk_gpu *gpu, const rk_command *command, rk_error 
     }
     if (!gpu->has_nccl) {
         return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar asked for NCCL, and there is none");
+    }
+    if (runs_resident(gpu, command)) {
+        RK_TRY(join_communicator(gpu, command, ranks_of(gpu, command), error));
+        return rk_resident_begin(gpu, command, error);
     }
     return command->kind == RK_COMMAND_RUN
                ? run_collective(gpu, command, error)
@@ -154,6 +163,9 @@ static void answer(const rk_gpu *gpu, const char *failure) {
 
 reknit_status rk_nccl_command_run(rk_gpu *gpu, const rk_command *command, rk_error *error) {
     reknit_status status = carry_out(gpu, command, error);
+    if (status == REKNIT_OK && runs_resident(gpu, command)) {
+        return REKNIT_OK;
+    }
     if (status == REKNIT_OK || status == REKNIT_UNAVAILABLE) {
         answer(gpu, status == REKNIT_OK ? NULL : error->text);
     } else if (status != REKNIT_INTERRUPTED) {
@@ -169,12 +181,21 @@ reknit_status rk_nccl_command_run(rk_gpu *gpu, const rk_command *command, rk_err
     return rk_gpu_drain(gpu, gpu->device.work, error);
 }
 
+reknit_status rk_nccl_command_continue(rk_gpu *gpu, bool *moved, rk_error *error) {
+    reknit_status status = rk_resident_advance(gpu, moved, error);
+    if (status == REKNIT_UNAVAILABLE) {
+        answer(gpu, error->text);
+        return REKNIT_OK;
+    }
+    return status;
+}
+
 reknit_status rk_nccl_reserve_for_replayed(rk_gpu *gpu, const rk_device_call *call,
                                            rk_error *error) {
     if (!gpu->has_nccl || call->nccl_mode != RK_BY_NCCL) {
         return REKNIT_OK;
     }
-    size_t length = RK_MAX(call->send_length, call->recv_length);
+    size_t length = call->resident ? 0 : RK_MAX(call->send_length, call->recv_length);
     RK_TRY(rk_device_reserve_scratch(&gpu->device, length, error));
     return rk_group_reserve_memory(gpu, call->group, error);
 }

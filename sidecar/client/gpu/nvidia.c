@@ -59,13 +59,22 @@ reknit_status rk_nccl_load(rk_nccl *nccl, rk_error *error) {
     return REKNIT_OK;
 }
 
-rk_short_text rk_nccl_loaded_version(void) {
+static int loaded_version(void) {
     rk_nccl nccl;
     rk_error unneeded;
     int version = 0;
     bool loaded = dlopen(nccl_library(), RTLD_NOW | RTLD_NOLOAD) &&
                   load_nccl(&nccl, &version, &unneeded) == REKNIT_OK;
-    return loaded ? describe_version(version) : (rk_short_text){""};
+    return loaded ? version : 0;
+}
+
+rk_short_text rk_nccl_loaded_version(void) {
+    int version = loaded_version();
+    return version ? describe_version(version) : (rk_short_text){""};
+}
+
+bool rk_nccl_is_loaded(void) {
+    return loaded_version() >= RK_OLDEST_NCCL;
 }
 
 reknit_status rk_cuda_check(const rk_cuda *cuda, CUresult result, const char *call,

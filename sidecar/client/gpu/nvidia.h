@@ -77,7 +77,7 @@ typedef struct {
 } ncclUniqueId;
 #endif
 
-/* X(result, symbol, parameters...). No call that waits for a stream is among them. */
+/* X(result, symbol, parameters...). */
 #define RK_CUDA_FUNCTIONS(X)                                                                       \
     X(CUresult, cuInit, unsigned)                                                                  \
     X(CUresult, cuGetErrorString, CUresult, const char **)                                         \
@@ -141,6 +141,9 @@ REKNIT_MUST_USE reknit_status rk_nccl_load(rk_nccl *nccl, rk_error *error);
 
 /* As "2.28.9". Empty unless the process has loaded NCCL already. */
 rk_short_text rk_nccl_loaded_version(void);
+
+/* It has, and that release will do. */
+bool rk_nccl_is_loaded(void);
 
 REKNIT_MUST_USE reknit_status rk_cuda_check(const rk_cuda *cuda, CUresult result, const char *call,
                                             rk_error *error);

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "client/gpu/group_records.h"
 #include "client/gpu/nccl_commands.h"
+#include "client/gpu/resident.h"
 #include "client/gpu/wait.h"
 #include "client/gpu/watchdog.h"
 
@@ -33,6 +34,11 @@ static reknit_status start_delivery(rk_gpu *gpu, rk_error *error) {
     const rk_queue *queue = world->calls.queue;
     size_t index = world->calls.completed % RK_QUEUE_SLOTS;
     const rk_device_call *call = &gpu->device_calls[index];
+    if (call->resident) {
+        return rk_resident_has_result(gpu, world->calls.completed)
+                   ? REKNIT_OK
+                   : RK_FAIL(error, REKNIT_RESTART, "this rank has missed a resident result");
+    }
     bool has_result = gpu->in_scratch && gpu->in_scratch == queue->nccl_control.kept;
     gpu->in_scratch = 0;
     if (has_result) {
@@ -45,11 +51,12 @@ static reknit_status start_delivery(rk_gpu *gpu, rk_error *error) {
                           device->work, error);
 }
 
-static reknit_status finish_delivery(rk_gpu *gpu, uint64_t call, rk_error *error) {
-    RK_TRY(rk_gpu_drain(gpu, gpu->device.work, error));
-    return gpu->commanded == call + 1 ? REKNIT_OK
-                                      : rk_nccl_reserve_for_replayed(
-                                            gpu, &gpu->device_calls[call % RK_QUEUE_SLOTS], error);
+/* Later resident calls may be on the stream, and wait for other ranks. */
+static reknit_status finish_delivery(rk_gpu *gpu, uint64_t number, rk_error *error) {
+    const rk_device_call *call = &gpu->device_calls[number % RK_QUEUE_SLOTS];
+    RK_TRY(call->resident ? REKNIT_OK : rk_gpu_drain(gpu, gpu->device.work, error));
+    bool replayed = call->resident ? call->is_borrowed : gpu->commanded != number + 1;
+    return replayed ? rk_nccl_reserve_for_replayed(gpu, call, error) : REKNIT_OK;
 }
 
 /* Moves the oldest call on, if it is on the device. The lock is released while it waits. */
@@ -66,7 +73,7 @@ static reknit_status advance(rk_gpu *gpu, bool *moved, rk_error *error) {
     if (answered) {
         RK_TRY(start_delivery(gpu, error));
     } else if (!rk_nccl_command_take(gpu, call, &command)) {
-        return REKNIT_OK;
+        return rk_nccl_command_continue(gpu, moved, error);
     }
     pthread_mutex_unlock(&world->lock);
     gpu->idle_since_us = rk_now_us();
@@ -122,6 +129,7 @@ static reknit_status serve_calls(rk_gpu *gpu, rk_error *error) {
 /* So that no kernel or copy outlives the memory that it uses. */
 static reknit_status stop(rk_gpu *gpu, rk_error *error) {
     RK_TRY(rk_watchdogs_reap(gpu, true, error));
+    RK_TRY(rk_gpu_drain(gpu, gpu->device.snapshots, error));
     RK_TRY(rk_gpu_drain(gpu, gpu->device.inbound, error));
     RK_TRY(rk_gpu_drain(gpu, gpu->device.work, error));
     return rk_group_records_free(gpu, error);

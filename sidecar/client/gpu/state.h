@@ -12,6 +12,7 @@
 typedef struct {
     rk_signature signature;
     rk_nccl_mode nccl_mode;
+    bool resident;
     CUdeviceptr send;
     size_t send_length;
     CUdeviceptr recv;
@@ -20,8 +21,21 @@ typedef struct {
     const reknit_group *group;
     size_t recv_offset;
     rk_pinned span;
-    CUevent ready; /* its input is; made once for each slot of the queue */
+    CUevent ready;    /* its input is; made once for each slot of the queue */
+    CUevent done;     /* likewise, for a resident call's kernel */
+    bool is_borrowed; /* a resident call's result, as it is replayed */
 } rk_device_call;
+
+/* The resident calls on one communicator. The counts are of the queue's calls. */
+typedef struct {
+    uint64_t communicator;
+    uint64_t serial; /* of the command that lets them be launched, or 0 */
+    uint64_t launched;
+    uint64_t finished;
+    bool is_launching; /* NCCL has taken the next, and has yet to queue its kernel */
+    bool failed;
+    rk_error failure;
+} rk_resident_run;
 
 /* A communicator, and the thread that aborts it. */
 typedef struct {
@@ -52,6 +66,7 @@ struct rk_gpu {
     /* The progress thread's own. */
     rk_watched_comm comms[1 + RK_GROUP_COMMUNICATORS];
     struct rk_group_record *records;
+    rk_resident_run resident;
     uint64_t command_serial; /* of the last command that it took up */
     reknit_ticket commanded; /* the call that this command was for */
     uint64_t in_scratch;     /* the serial of the command whose whole result is there, or 0 */
@@ -61,4 +76,11 @@ struct rk_gpu {
 
 static inline rk_nccl_control *rk_gpu_nccl_control(const rk_gpu *gpu) {
     return &gpu->world->calls.queue->nccl_control;
+}
+
+/* With the lock and the context. */
+REKNIT_MUST_USE static inline reknit_status rk_gpu_pin_arena(reknit_world *world) {
+    uint8_t *arena = world->input.bytes;
+    return rk_device_pin(&world->gpu->device, arena + RK_INPUT_START, arena + world->arena.granted,
+                         &world->error);
 }

@@ -62,22 +62,23 @@ static reknit_status prepare(rk_gpu *gpu, rk_device_call *entry, const rk_call *
     const rk_destination *to = &call->destination;
     bool scatters = to->signature.kind == RK_CALL_REDUCE_SCATTER;
     uint8_t *arena = world->input.bytes;
-    RK_TRY(
-        rk_device_pin(device, arena + RK_INPUT_START, arena + world->arena.granted, &world->error));
-    *entry = (rk_device_call){.signature = to->signature,
-                              .nccl_mode = choose_nccl_mode(world, call),
-                              .send = call->input.length ? (uintptr_t)call->input.bytes : 0,
-                              .send_length = call->input.length,
-                              .recv = (uintptr_t)to->recv,
-                              .recv_length = to->length,
-                              .group = would_go_as_messages(to) ? to->among : NULL,
-                              .recv_offset = scatters ? to->length * to->among->rank : 0,
-                              .span = {arena + span.offset, device->pins},
-                              .ready = entry->ready};
-    if (!entry->ready) {
-        RK_TRY(RK_CUDA(&device->cuda, &world->error, cuEventCreate, &entry->ready,
-                       CU_EVENT_DISABLE_TIMING));
-    }
+    RK_TRY(rk_gpu_pin_arena(world));
+    *entry =
+        (rk_device_call){.signature = to->signature,
+                         .nccl_mode = choose_nccl_mode(world, call),
+                         .resident = to->resident,
+                         .send = call->input.length ? (uintptr_t)call->input.bytes : 0,
+                         .send_length = call->input.length,
+                         .recv = (uintptr_t)to->recv,
+                         .recv_length = to->length,
+                         .group = would_go_as_messages(to) ? to->among : NULL,
+                         .recv_offset = scatters ? to->length * to->among->rank : 0,
+                         .span = {arena + span.offset, device->pins},
+                         .ready = entry->ready,
+                         .done = entry->done,
+                         .is_borrowed = to->resident && world->live.source == RK_FROM_TRAINERS};
+    RK_TRY(rk_device_make_event(device, &entry->ready, &world->error));
+    RK_TRY(to->resident ? rk_device_make_event(device, &entry->done, &world->error) : REKNIT_OK);
     return RK_CUDA(&device->cuda, &world->error, cuEventRecord, entry->ready, call->stream);
 }
 
@@ -100,6 +101,10 @@ static reknit_status enqueue(rk_gpu *gpu, const rk_call *call, rk_span span, rk_
     stand_in.input.bytes = stand_in.destination.recv = entry->span.bytes;
     stand_in.local =
         (rk_input){entry->span.bytes, nccl_mode ? RK_MAX(call->input.length, to->length) : 0};
+    if (to->resident) {
+        stand_in.input = stand_in.local = (rk_input){0};
+        stand_in.destination.recv = to->recv;
+    }
     stand_in.destination.by_nccl = (uint8_t)nccl_mode;
     RK_TRY(publish(world, &stand_in, ticket));
     pthread_cond_signal(&gpu->wanted);
@@ -113,8 +118,10 @@ static reknit_status submit_in_context(rk_gpu *gpu, const rk_call *call, rk_publ
     RK_TRY(check_buffer(world, call->input.bytes, call->input.length));
     RK_TRY(check_buffer(world, to->recv, to->length));
     RK_TRY(rk_device_refuse_capture(&gpu->device, call->stream, &world->error));
-    rk_span span;
-    RK_TRY(rk_world_take_input(world, RK_MAX(call->input.length, to->length), &span));
+    rk_span span = {0};
+    if (!to->resident) {
+        RK_TRY(rk_world_take_input(world, RK_MAX(call->input.length, to->length), &span));
+    }
     reknit_status status = enqueue(gpu, call, span, publish, ticket);
     rk_world_retire_input(world, span);
     return status;

@@ -33,7 +33,7 @@ bool rk_gpu_is_over(const rk_gpu *gpu) {
            rk_connection_has_closed(&world->connection);
 }
 
-static bool is_withdrawn(const rk_gpu *gpu) {
+bool rk_gpu_is_withdrawn(const rk_gpu *gpu) {
     return atomic_load_explicit(&rk_gpu_nccl_control(gpu)->issued, memory_order_relaxed) !=
            gpu->command_serial;
 }
@@ -44,7 +44,7 @@ reknit_status rk_gpu_back_off(const rk_gpu *gpu) {
 }
 
 void rk_gpu_await_withdrawal(const rk_gpu *gpu) {
-    while (!is_withdrawn(gpu) && rk_gpu_back_off(gpu) == REKNIT_OK) {
+    while (!rk_gpu_is_withdrawn(gpu) && rk_gpu_back_off(gpu) == REKNIT_OK) {
     }
 }
 
@@ -79,7 +79,7 @@ static reknit_status await_nccl(const rk_gpu *gpu, rk_communicator *communicator
         if (idle && ready) {
             return REKNIT_OK;
         }
-        RK_TRY(is_withdrawn(gpu) ? REKNIT_INTERRUPTED : rk_gpu_back_off(gpu));
+        RK_TRY(rk_gpu_is_withdrawn(gpu) ? REKNIT_INTERRUPTED : rk_gpu_back_off(gpu));
     }
 }
 

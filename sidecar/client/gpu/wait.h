@@ -10,7 +10,9 @@ bool rk_gpu_is_over(const rk_gpu *gpu);
 /* Sleeps a little, and the longer the less has happened. INTERRUPTED if it is over. */
 REKNIT_MUST_USE reknit_status rk_gpu_back_off(const rk_gpu *gpu);
 
-/* Until the sidecar has withdrawn the command that was taken up last, or it is over. */
+/* Whether the sidecar has withdrawn the command that was taken up last; and a wait until it has, or
+ * until it is over. */
+bool rk_gpu_is_withdrawn(const rk_gpu *gpu);
 void rk_gpu_await_withdrawal(const rk_gpu *gpu);
 
 /* Waits for a stream that holds only copies, which need no peer. */

@@ -16,6 +16,7 @@ typedef enum {
     PASS_BOUNDARY,
     PASS_CURRENT,
     PASS_CURRENT_AND_ON_REQUEST,
+    PASS_RESULT,
 } pass_kind;
 
 typedef struct {
@@ -58,6 +59,8 @@ static reknit_status ask(const pass *self, uint16_t lane, bool may_be_previous) 
     if (self->kind == PASS_IMAGE) {
         range.kind = RK_RANGE_IMAGE;
         range.offset += region->image_offset;
+    } else if (self->kind == PASS_RESULT) {
+        range.kind = RK_RANGE_RESULT;
     } else if (self->kind != PASS_BOUNDARY || region->flags & REKNIT_REGION_FROZEN) {
         range.compare = true;
         RK_TRY(rk_region_checksum(world, region, offset, range.length, &range.checksum));
@@ -249,6 +252,15 @@ reknit_status rk_borrow_current(reknit_world *world, const rk_regions *regions,
                                 bool on_request_too) {
     pass_kind kind = on_request_too ? PASS_CURRENT_AND_ON_REQUEST : PASS_CURRENT;
     return run(&(pass){world, kind, regions->items, regions->count});
+}
+
+reknit_status rk_borrow_result(reknit_world *world, const rk_destination *to) {
+    rk_region result = {.key = world->live.replay_end - world->live.calls_to_replay,
+                        .address = to->recv,
+                        .size = to->length,
+                        .flags = REKNIT_REGION_ON_DEVICE,
+                        .stream = to->stream};
+    return run(&(pass){world, PASS_RESULT, &result, 1});
 }
 
 void rk_borrow_end(reknit_world *world) {

@@ -13,3 +13,6 @@ REKNIT_MUST_USE reknit_status rk_borrow_current(reknit_world *world, const rk_re
 
 /* Tells the sidecar that this trainer needs no more. */
 void rk_borrow_end(reknit_world *world);
+
+/* The resident result of the call that is about to be replayed. */
+REKNIT_MUST_USE reknit_status rk_borrow_result(reknit_world *world, const rk_destination *to);

@@ -9,6 +9,7 @@
 #include "client/live/lender.h"
 #include "client/live/memory.h"
 #include "client/live/previous.h"
+#include "client/live/resident_results.h"
 
 /* After a failure, the regions hold a mixture. */
 static reknit_status end_unless_interrupted(reknit_world *world, reknit_status status) {
@@ -62,6 +63,9 @@ reknit_status rk_live_before_call(reknit_world *world, const rk_destination *to)
     if (to->lent_result && live->table.items) {
         RK_TRY(rk_live_reserve_buffer(world, to->length));
     }
+    if (to->resident && live->source == RK_FROM_TRAINERS) {
+        RK_TRY(end_unless_interrupted(world, rk_borrow_result(world, to)));
+    }
     return live->source == RK_FROM_NOWHERE && live->table.items ? rk_lender_start(world)
                                                                 : REKNIT_OK;
 }
@@ -81,6 +85,7 @@ void rk_live_close(reknit_world *world) {
     rk_buffer_free(&live->image_index);
     free(live->previous.chunks);
     free(live->results);
+    rk_resident_results_free(&live->resident);
 }
 
 /* An ON_REQUEST region is in no image, so that size alone would not do. */

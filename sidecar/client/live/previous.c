@@ -2,7 +2,9 @@
 
 #include <stdlib.h>
 
+#include "base/copy.h"
 #include "base/memory.h"
+#include "client/gpu/gpu.h"
 #include "client/input_memory.h"
 #include "client/live/chunk_checksum.h"
 #include "client/live/memory.h"
@@ -41,6 +43,7 @@ static reknit_status lay_out(reknit_world *world) {
     rk_previous *previous = &world->live.previous;
     const rk_regions *table = &world->live.table;
     previous->is_laid_out = false;
+    RK_TRY(rk_gpu_await_snapshot(world));
     for (; previous->count > 0; previous->count--) {
         rk_world_retire_input(world, previous->chunks[previous->count - 1].copy);
     }
@@ -60,12 +63,22 @@ reknit_status rk_previous_take(reknit_world *world) {
     if (!previous->is_laid_out || previous->hash != live->table.previous_hash) {
         RK_TRY(lay_out(world));
     }
+    rk_gpu_piece *pieces = rk_allocate(previous->count + 1, sizeof *pieces);
+    size_t count = 0;
     for (size_t i = 0; i < previous->count; i++) {
         const rk_previous_chunk *chunk = &previous->chunks[i];
-        RK_TRY(rk_region_copy_out(world, rk_regions_find(&live->table, chunk->key), chunk->offset,
-                                  chunk->copy));
+        const rk_region *region = rk_regions_find(&live->table, chunk->key);
+        const uint8_t *bytes = region->address + chunk->offset;
+        if (region->flags & REKNIT_REGION_ON_DEVICE) {
+            pieces[count++] = (rk_gpu_piece){chunk->copy, bytes, region->stream};
+        } else {
+            rk_copy(world->input.bytes + chunk->copy.offset, bytes, chunk->copy.length);
+        }
     }
-    return REKNIT_OK;
+    reknit_status status =
+        count > 0 ? rk_gpu_snapshot(world, pieces, count, &live->resident.spent) : REKNIT_OK;
+    free(pieces);
+    return status;
 }
 
 reknit_status rk_previous_is_current(reknit_world *world, bool *equal) {

@@ -161,9 +161,7 @@ const rk_region *rk_regions_find(const rk_regions *regions, uint64_t key) {
 
 bool rk_regions_overlap(const rk_regions *regions, const void *bytes, size_t length) {
     for (size_t i = 0; i < regions->count; i++) {
-        uintptr_t start = (uintptr_t)regions->items[i].address;
-        if (start < (uintptr_t)bytes + length &&
-            (uintptr_t)bytes < start + regions->items[i].size) {
+        if (rk_ranges_overlap(regions->items[i].address, regions->items[i].size, bytes, length)) {
             return true;
         }
     }

@@ -58,6 +58,11 @@ void rk_regions_free(rk_regions *regions);
 /* NULL if there is none. */
 const rk_region *rk_regions_find(const rk_regions *regions, uint64_t key);
 
+static inline bool rk_ranges_overlap(const void *a, size_t a_length, const void *b,
+                                     size_t b_length) {
+    return (uintptr_t)a < (uintptr_t)b + b_length && (uintptr_t)b < (uintptr_t)a + a_length;
+}
+
 bool rk_regions_overlap(const rk_regions *regions, const void *bytes, size_t length);
 
 static inline uint32_t rk_region_chunk_length(const rk_region *region, uint64_t offset) {

@@ -4,6 +4,7 @@
  *   lender.c     the thread that answers the sidecar's exports
  *   borrower.c   fills regions from other trainers, or from an image
  *   previous.c   copies the PREVIOUS regions at each boundary
+ *   resident_results.c  lists the results that stay on the device
  *   memory.c     reads and writes a region, on the host or the device
  *   regions.c    the table */
 #pragma once
@@ -27,6 +28,23 @@ typedef struct {
     bool is_laid_out;
     uint64_t hash; /* the table's previous_hash, when it was */
 } rk_previous;
+
+typedef struct {
+    void *address;
+    size_t size;
+} rk_resident_buffer;
+
+typedef struct {
+    rk_resident_buffer *items;
+    size_t count;
+    size_t capacity;
+} rk_resident_buffers;
+
+typedef struct {
+    bool follow_boundary;        /* the last checkpoint or load left lent state out */
+    rk_resident_buffers current; /* since then */
+    rk_resident_buffers spent;   /* before it, and so free for the library's own use */
+} rk_resident_results;
 
 /* One pass over a table. It is kept, so that a call that a signal has cut short can go on. */
 typedef struct {
@@ -54,6 +72,7 @@ typedef struct {
     rk_region *results;   /* lent since the boundary; a key is the call's position */
     size_t result_count;
     size_t result_capacity;
+    rk_resident_results resident;
 
     /* After the load of a boundary. */
     rk_state_source source;
@@ -61,6 +80,7 @@ typedef struct {
     bool was_emptied; /* the table, since the last call */
     bool lacked_previous;
     uint64_t calls_to_replay;
+    uint64_t replay_end; /* the position of the call that the others wait in */
     rk_borrowing borrowing;
     rk_buffer image_index;
 

@@ -26,6 +26,7 @@ typedef struct {
     void *lent_result;      /* the user's `recv`, with REKNIT_LENT_RESULT; and its stream */
     void *stream;
     bool on_device;    /* then the GPU's thread delivers it */
+    bool resident;     /* with REKNIT_RESIDENT_RESULT; `lent_result` is then set too */
     bool copies_early; /* see partial_result.h */
     uint8_t by_nccl;   /* an rk_nccl_mode */
 } rk_destination;

@@ -44,10 +44,14 @@ static void store_and_wake(rk_queue_client *calls, _Atomic uint64_t *counter, ui
     }
 }
 
-/* Publishes the calls from `ticket` on, as far as the first that is on the device. */
+static bool needs_input_first(const rk_destination *to) {
+    return to->on_device && !to->resident;
+}
+
+/* Publishes the calls from `ticket` on, as far as the first that must wait for the device. */
 static void publish_from(rk_queue_client *calls, reknit_ticket ticket) {
     while (ticket <= calls->started &&
-           !calls->destinations[(ticket - 1) % RK_QUEUE_SLOTS].on_device) {
+           !needs_input_first(&calls->destinations[(ticket - 1) % RK_QUEUE_SLOTS])) {
         ticket++;
     }
     calls->held = ticket <= calls->started ? ticket : 0;

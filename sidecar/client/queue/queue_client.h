@@ -13,6 +13,7 @@ typedef struct {
     reknit_ticket started;
     reknit_ticket completed; /* and delivered */
     reknit_ticket waited;    /* the latest that the user has waited for */
+    reknit_ticket awaited;   /* the latest that anything has begun to wait for, or tested */
     rk_destination destinations[RK_QUEUE_SLOTS];
     rk_partial_copy partial_copy;
 

@@ -76,6 +76,7 @@ static void put_journal_state(rk_buffer *buffer, const rk_journal_state *held) {
     rk_put_u64(buffer, held->checkpoint);
     rk_put_u64(buffer, held->oldest_result);
     rk_put_u64(buffer, held->done);
+    rk_put_u64(buffer, held->voted_until);
     put_set(buffer, &held->local_owners);
     put_set(buffer, &held->local_held);
     put_set(buffer, &held->staged_held);
@@ -99,6 +100,7 @@ static void get_journal_state(rk_reader *reader, rk_journal_state *held) {
     held->checkpoint = rk_get_u64(reader);
     held->oldest_result = rk_get_u64(reader);
     held->done = rk_get_u64(reader);
+    held->voted_until = rk_get_u64(reader);
     get_set(reader, &held->local_owners);
     get_set(reader, &held->local_held);
     get_set(reader, &held->staged_held);

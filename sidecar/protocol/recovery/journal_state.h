@@ -27,7 +27,8 @@ typedef struct {
     uint64_t checkpoint; /* the position after the newest checkpoint call; 0 if there is none */
     uint64_t oldest_result;
     uint64_t done;
-    rk_slot_set active;       /* at the checkpoint, or at the load if there is none */
+    uint64_t voted_until; /* one vote may complete several calls: how far its last one could lead */
+    rk_slot_set active;   /* at the checkpoint, or at the load if there is none */
     rk_slot_set local_owners; /* the slots that gave the checkpoint a local part */
     rk_slot_set local_held;   /* those of the parts that are here */
     rk_slot_set staged_held;  /* the same for the staged checkpoint */

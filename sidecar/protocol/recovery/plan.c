@@ -76,7 +76,7 @@ static void add_entries(const planner *p, uint32_t from, uint32_t to, uint64_t f
 }
 
 /* Brings a slot up to the cut: a newcomer from nothing, an understudy from the end of set-up, a
- * survivor by one call at most. */
+ * survivor by one call at most, or by those of one vote. */
 static bool plan_history(const planner *p, uint32_t to, rk_error *why) {
     const rk_journal_state *held = history_of(p, to);
     uint64_t done = p->reports[to] ? p->reports[to]->done : 0;
@@ -171,7 +171,7 @@ static bool is_within_one_call(const planner *p, uint32_t slot, rk_error *why) {
     }
     bool has_checkpoint = held->checkpoint == p->plan->checkpoint ||
                           (held->staged && held->done + 1 == p->plan->checkpoint);
-    if (held->done + 1 >= p->plan->cut && has_checkpoint) {
+    if (RK_MAX(held->done + 1, held->voted_until) >= p->plan->cut && has_checkpoint) {
         return true;
     }
     rk_error_set(why,

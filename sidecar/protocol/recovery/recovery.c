@@ -261,6 +261,10 @@ void rk_recovery_begin(rk_recovery *recovery, rk_call_kind kind) {
     recovery->held.staged = kind == RK_CALL_CHECKPOINT;
 }
 
+void rk_recovery_offer_calls(rk_recovery *recovery, uint32_t count) {
+    recovery->held.voted_until = RK_MAX(recovery->held.voted_until, recovery->held.done + count);
+}
+
 void rk_recovery_stage_boundary(rk_recovery *recovery) {
     RK_ASSERT(recovery->held.staged);
     recovery->staged_boundary = true;

@@ -122,6 +122,9 @@ void rk_recovery_add_local(rk_recovery *recovery, uint32_t owner);
 /* The call that was routed RK_ROUTE_RUN begins. A checkpoint is staged by then. */
 void rk_recovery_begin(rk_recovery *recovery, rk_call_kind kind);
 
+/* The member votes that so many calls, from the one at held.done on, may complete together. */
+void rk_recovery_offer_calls(rk_recovery *recovery, uint32_t count);
+
 /* The checkpoint that has just begun is a boundary. */
 void rk_recovery_stage_boundary(rk_recovery *recovery);
 

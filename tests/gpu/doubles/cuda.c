@@ -8,7 +8,8 @@
  *   event. Another's query spoils the capture.
  *
  * DOUBLE_DEVICE_BYTES is the memory of each of its two devices. DOUBLE_CUDA_FAILS=NAME:N makes the
- * Nth call of that function fail, and each one after it. */
+ * Nth call of that function fail, and each one after it. With DOUBLE_COPY_US, a large copy to the
+ * host takes that long on a stream with a priority, as Reknit's are. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -17,6 +18,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #pragma GCC visibility push(default)
 #include "double.h"
@@ -26,6 +28,7 @@ enum {
     DEVICES = 2,
     DEEPEST = 8,
     RUBBISH = 0xdb,
+    LARGE_COPY = 64 << 10,
     MOST_RUBBISH = 64 << 20 /* so that a large allocation that is never used costs nothing */
 };
 
@@ -40,6 +43,8 @@ struct CUstream_st {
     task *last;
     uint64_t queued;
     uint64_t finished;
+    bool has_priority;
+    useconds_t copy_us;
     CUstream next;
 };
 
@@ -60,6 +65,8 @@ typedef struct region {
     CUcontext context; /* NULL for pinned host memory */
     struct region *next;
 } region;
+
+double_tally double_counted;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -193,7 +200,13 @@ CUresult cuStreamCreate(CUstream *phStream, unsigned Flags) {
 
 CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority) {
     (void)priority;
-    return cuStreamCreate(phStream, flags);
+    const char *delay = getenv("DOUBLE_COPY_US");
+    CUresult result = cuStreamCreate(phStream, flags);
+    if (result == CUDA_SUCCESS) {
+        (*phStream)->has_priority = true;
+        (*phStream)->copy_us = delay ? (useconds_t)strtoul(delay, NULL, 10) : 0;
+    }
+    return result;
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
@@ -279,6 +292,7 @@ CUresult cuStreamQuery(CUstream hStream) {
 
 CUresult cuStreamSynchronize(CUstream hStream) {
     ENTER();
+    double_counted.waits += gettid() == getpid();
     return reach(end_of(hStream), true);
 }
 
@@ -362,6 +376,7 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
         return CUDA_ERROR_INVALID_VALUE;
     }
     context->used += bytesize;
+    double_counted.allocated += bytesize;
     *dptr = (uintptr_t)addresses;
     memset(bytes, RUBBISH, bytesize <= MOST_RUBBISH ? bytesize : 0);
     add_region((region){*dptr, bytesize, bytes, context, NULL});
@@ -384,6 +399,7 @@ CUresult cuMemFree(CUdeviceptr dptr) {
         return CUDA_ERROR_INVALID_VALUE;
     }
     freed.context->used -= freed.size;
+    double_counted.allocated -= freed.size;
     free(freed.bytes);
     munmap((void *)freed.start, freed.size);
     return CUDA_SUCCESS;
@@ -432,20 +448,23 @@ typedef struct {
     void *to;
     const void *from;
     size_t size;
+    useconds_t delay_us;
 } transfer;
 
 static void copy_bytes(void *argument) {
     transfer *copy = argument;
+    if (copy->delay_us) {
+        usleep(copy->delay_us);
+    }
     memcpy(copy->to, copy->from, copy->size);
     free(copy);
 }
 
-static CUresult queue_copy(void *to, const void *from, size_t size, CUstream stream) {
-    if (!to || !from) {
+static CUresult queue_copy(transfer copy, CUstream stream) {
+    if (!copy.to || !copy.from) {
         return CUDA_ERROR_INVALID_VALUE;
     }
-    return double_launch(stream, copy_bytes,
-                         copy_of(&(transfer){to, from, size}, sizeof(transfer)));
+    return double_launch(stream, copy_bytes, copy_of(&copy, sizeof copy));
 }
 
 static void *if_pinned(const void *host, size_t size) {
@@ -456,20 +475,26 @@ static void *if_pinned(const void *host, size_t size) {
 CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount,
                            CUstream hStream) {
     ENTER();
-    return queue_copy(if_pinned(dstHost, ByteCount), double_resolve(srcDevice, ByteCount),
-                      ByteCount, hStream);
+    double_counted.copied += named(hStream)->has_priority ? ByteCount : 0;
+    return queue_copy((transfer){if_pinned(dstHost, ByteCount),
+                                 double_resolve(srcDevice, ByteCount), ByteCount,
+                                 ByteCount >= LARGE_COPY ? named(hStream)->copy_us : 0},
+                      hStream);
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount,
                            CUstream hStream) {
     ENTER();
-    return queue_copy(double_resolve(dstDevice, ByteCount), if_pinned(srcHost, ByteCount),
-                      ByteCount, hStream);
+    double_counted.copied += named(hStream)->has_priority ? ByteCount : 0;
+    return queue_copy((transfer){double_resolve(dstDevice, ByteCount),
+                                 if_pinned(srcHost, ByteCount), ByteCount, 0},
+                      hStream);
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount,
                            CUstream hStream) {
     ENTER();
-    return queue_copy(double_resolve(dstDevice, ByteCount), double_resolve(srcDevice, ByteCount),
-                      ByteCount, hStream);
+    return queue_copy((transfer){double_resolve(dstDevice, ByteCount),
+                                 double_resolve(srcDevice, ByteCount), ByteCount, 0},
+                      hStream);
 }

@@ -1,10 +1,18 @@
-/* What the double of NCCL needs from the double of CUDA's driver. */
+/* What the double of NCCL, and the tests, need from the double of CUDA's driver. */
 #pragma once
 
 #include <cuda.h>
 #include <stdbool.h>
 
 #define EXPORTED __attribute__((visibility("default")))
+
+typedef struct {
+    _Atomic uint64_t waits;     /* of the main thread, for a stream */
+    _Atomic uint64_t copied;    /* bytes to or from the host, on streams with a priority */
+    _Atomic uint64_t allocated; /* bytes of device memory, now */
+} double_tally;
+
+EXPORTED extern double_tally double_counted;
 
 /* Where the "GPU" keeps these bytes, or NULL unless they lie in one allocation. */
 EXPORTED void *double_resolve(CUdeviceptr address, size_t size);

@@ -7,6 +7,7 @@
  *   unless $DOUBLE_EXITS_SAFELY is set.
  * - A collective is a kernel on a stream. With a dead peer it hangs until it is aborted. If a peer
  *   has aborted, it may instead end with no error.
+ * - Nothing checks that the ranks' counts agree. The output is then rubbish, with no error.
  * - Its output holds rubbish from its start until it has ended well.
  * - Its order of summation is not the host's, and differs from one communicator to the next, unless
  *   $DOUBLE_DIR/order.RANK says which rank it begins with. An average scales its inputs first,
@@ -137,7 +138,8 @@ static bool all_have_come(ncclComm_t comm, int call) {
 static void read_input(const collective *call, int rank, uint8_t *into) {
     char path[PATH_MAX];
     int fd = open(path_of(path, call->comm, call->number, rank), O_RDONLY | O_CLOEXEC);
-    if (fd < 0 || read(fd, into, call->size) != (ssize_t)call->size || close(fd) != 0) {
+    memset(into, RUBBISH, call->size);
+    if (fd < 0 || read(fd, into, call->size) < 0 || close(fd) != 0) {
         abort();
     }
 }
@@ -261,7 +263,7 @@ static const char *run(const collective *call, bool steered) {
     if (steered) {
         tell("double_began", comm, "");
         hang_at(comm, "before");
-        comm->failed = is_told(comm, "error");
+        comm->failed |= is_told(comm, "error");
     }
     if (!comm->aborted && !comm->failed &&
         !leave_file(comm, call->number, call->send, call->size)) {

@@ -127,6 +127,14 @@ Test(plan, refuses_reports_that_cannot_both_be_true) {
     expect_failure(RK_PLAN_ABSURD, "slot 1 reports call 11 while another reports 13");
 }
 
+Test(plan, brings_a_member_the_calls_that_one_vote_has_completed_elsewhere) {
+    held[1].done = 10;
+    held[1].voted_until = 12;
+    expect_failure(RK_PLAN_ABSURD, "slot 1 reports call 10 while another reports 13");
+    held[1].voted_until = 13;
+    expect_plan(10, 13, "2>1 entries 10-13");
+}
+
 Test(plan, an_understudy_gets_the_set_up_alone) {
     give_local_parts();
     reports[3] = &held[3];

@@ -8,7 +8,7 @@ from .library import RegionStruct, c_string
 from .session import Session
 
 PREVIOUS, FROZEN, ON_DEVICE, ON_REQUEST = 1, 2, 4, 8  # a region's flags
-LENT_RESULT, LAST_BOUNDARY = 1, 2  # a call's
+LENT_RESULT, LAST_BOUNDARY, RESIDENT_RESULT = 1, 2, 8  # a call's
 
 
 class Region(NamedTuple):
@@ -44,6 +44,10 @@ class Lending:
     @property
     def borrowing(self) -> bool:
         return bool(self._library.reknit_borrowing(self._session.handle))
+
+    def can_be_resident(self, address: int = 0, size: int = 0) -> bool:
+        """Whether an allreduce may now leave its result there, on the device."""
+        return bool(self._library.reknit_can_be_resident(address, size, self._session.handle))
 
     def lend(self, regions: Iterable[Region]) -> None:
         # If a signal's handler raises, the library may be left with either table.

@@ -85,14 +85,13 @@ class _Averager:
             with context.futures_wait():
                 future = hook(state, bucket)
         else:
-            gradients = bucket.buffer()
-            work = self.group.average_bucket(gradients)
+            work = self.group.average_bucket(bucket.buffer())
             # The reducer reads no result before it has sent the last bucket. Waiting here needs no
             # second thread, and lets errors through as they are. On a GPU this is autograd's
             # thread, so Python's signal handlers run only after the wait.
             if bucket.is_last() or self._may_skip_last or self.learning_graph:
                 work.wait()
-            future = finished(gradients)
+            future = finished(work.result()[0])
         self.ticket = context.latest
         return future
 

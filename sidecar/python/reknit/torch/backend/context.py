@@ -49,6 +49,8 @@ class Context:
         self.initial_sync_bytes = 0
         self.lent_results: dict[int, torch.Tensor] = {}  # by address; it keeps them alive
         self.earlier_runs: list[Array] = []  # equal on all ranks, and in every checkpoint
+        # By their bucket, each with the boundaries that have passed since it was last used.
+        self.resident_results: dict[object, tuple[torch.Tensor, int]] = {}
         self.background_failure: BaseException | None = None
         self._futures = threading.local()
         self._awaited: queue.SimpleQueue[tuple[Work, Future[Any]]] | None = None
@@ -61,6 +63,15 @@ class Context:
         if self.session.has_pending_calls:
             self.session.drain()
         return self.session.waited
+
+    def pass_boundary(self) -> None:
+        """Lets go of the results that libreknit has done with, such as an earlier model's."""
+        self.lent_results.clear()
+        self.resident_results = {
+            key: (result, age + 1)
+            for key, (result, age) in self.resident_results.items()
+            if age < 2
+        }
 
     @contextlib.contextmanager
     def futures_wait(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 
 from ..._core.errors import UsageError
 from ..._core.group import Group
-from ..._core.lending import LENT_RESULT
+from ..._core.lending import LENT_RESULT, RESIDENT_RESULT
 from . import gpu, initial_sync, missing_ranks
 from .context import Context, Work
 from .tensors import check_fits, dense, joined, moved_as, reduced_as, spread
@@ -83,7 +83,7 @@ class ProcessGroup(dist.ProcessGroup):
         finish: Finish = None,
         tag: int | None = None,
         sent: Tensor | None = None,
-        lent_result: bool = False,
+        flags: int = 0,
     ) -> None:
         """`written` is kept until the call completes. So is `sent` on a GPU: it is not copied."""
         context, start = self.context, self.context.session.start
@@ -101,7 +101,7 @@ class ProcessGroup(dist.ProcessGroup):
             waits=not getattr(opts, "asyncOp", True),
             outputs=kept,
             on_completion=finish,
-            flags=LENT_RESULT * lent_result,
+            flags=flags,
         )._call.ticket
         context.world_collectives += self.is_world and tag is None
 
@@ -135,11 +135,23 @@ class ProcessGroup(dist.ProcessGroup):
         """DDP leaves a bucket alone until its next backward pass, so the result can be lent."""
         if bucket.is_sparse or self.context.in_set_up or not self.is_world:
             return self.allreduce([bucket], ReduceOp.AVG)
-        address = bucket.data_ptr()
-        self.context.lent_results[address] = bucket
-        arguments = (address, address, bucket.numel(), *reduced_as(bucket, ReduceOp.AVG))
-        self._start(self._library.reknit_allreduce, arguments, None, bucket, lent_result=True)
-        return Work(self.context, [bucket])
+        self.context.lent_results[bucket.data_ptr()] = bucket
+        resident = None if bucket.is_cpu else self._resident_result(bucket)
+        result, flags = (bucket, LENT_RESULT) if resident is None else (resident, RESIDENT_RESULT)
+        codes = reduced_as(bucket, ReduceOp.AVG)
+        arguments = (bucket.data_ptr(), result.data_ptr(), bucket.numel(), *codes)
+        self._start(self._library.reknit_allreduce, arguments, None, result, flags=flags)
+        return Work(self.context, [result])
+
+    def _resident_result(self, bucket: Tensor) -> Tensor | None:
+        """Where the bucket's average can stay on the GPU. A second one in a step finds it taken."""
+        lending, results = self.context.world._lending, self.context.resident_results
+        if not (bucket.is_floating_point() and bucket.numel() and lending.can_be_resident()):
+            return None
+        key = (bucket.data_ptr(), bucket.shape, bucket.dtype)
+        result = results[key][0] if key in results else torch.empty_like(bucket)
+        results[key] = (result, 0)
+        return result if lending.can_be_resident(result.data_ptr(), result.nbytes) else None
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
@@ -188,7 +200,7 @@ class ProcessGroup(dist.ProcessGroup):
         address = buffer.data_ptr()
         arguments = (address, address, *moved_as(buffer), getattr(opts, "rootRank", opts))
         function = self._library.reknit_broadcast
-        self._start(function, arguments, opts, buffer, finish, lent_result=lent_result)
+        self._start(function, arguments, opts, buffer, finish, flags=LENT_RESULT * lent_result)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
         buffer, finish = _target(tensors, filled=True)

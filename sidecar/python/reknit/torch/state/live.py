@@ -60,6 +60,7 @@ class LiveState:
 
     def pass_boundary(self) -> None:
         self.steps.clear()
+        self._context.pass_boundary()
         self._lending.set_unchanged(unchanged=True)
         self._depth = 0  # a step that raised never came to its last hook
 
