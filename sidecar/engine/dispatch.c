@@ -1,7 +1,7 @@
 #include "engine/dispatch.h"
 
 #include "base/clock.h"
-#include "engine/last_checkpoint.h"
+#include "engine/finalize.h"
 #include "engine/trainer_lifecycle.h"
 
 static uint8_t vote(rk_dispatcher *dispatcher, const rk_request *request, int64_t now) {
@@ -68,7 +68,7 @@ static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error
     RK_TRY(rk_processes_compare_calls(ranks->recovery, calls, error));
     bool ready = signature->kind != RK_CALL_FINALIZE;
     if (!ready) {
-        RK_TRY(rk_last_checkpoint_save(dispatcher, &ready, error));
+        RK_TRY(rk_finalize_save(dispatcher, &ready, error));
     }
     if (!ready) {
         return REKNIT_OK;
@@ -142,7 +142,7 @@ static reknit_status route(rk_dispatcher *dispatcher, rk_local_rank *trainer, bo
         rk_progress_query_is_open(&ranks->progress)) {
         return REKNIT_OK; /* its reply must say whether a replay follows */
     }
-    if (signature->kind == RK_CALL_FINALIZE && !rk_last_checkpoint_mark(dispatcher)) {
+    if (signature->kind == RK_CALL_FINALIZE && !rk_finalize_mark(dispatcher)) {
         return REKNIT_OK;
     }
     bool held = false;

@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "engine/deadlock.h"
 #include "engine/dispatch.h"
-#include "engine/requests.h"
+#include "engine/socket_requests.h"
 #include "engine/trainer_lifecycle.h"
 
 /* However busy the data path is, the socket gets a turn this often. */

@@ -3,7 +3,7 @@
  * Each file here uses only those below it, and only engine.c sees the whole state:
  *
  *   engine.c              the loop, and the steps of a recovery
- *   requests.c            answers what comes by the socket
+ *   socket_requests.c     answers what comes by the socket
  *   dispatch.c            takes each call to where it runs
  *   reply.c               makes a call's reply
  *   trainer_lifecycle.c   whether a trainer may join, and what follows when it ends

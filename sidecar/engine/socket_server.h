@@ -1,5 +1,5 @@
-/* The connections to the sidecar's Unix socket. It reads requests and writes replies; requests.c
- * says what they are. */
+/* The connections to the sidecar's Unix socket. It reads requests and writes replies;
+ * socket_requests.c says what they are. */
 #pragma once
 
 #include <poll.h>

@@ -10,7 +10,7 @@ import numpy as np
 
 from .arguments import index_below, is_on_device, op_code, type_code
 from .errors import UsageError
-from .host_calls import Caller
+from .numpy_calls import Caller
 from .session import Work
 
 

@@ -7,7 +7,7 @@ from typing import Literal, SupportsIndex, TypeVar, cast, overload
 
 from numpy.typing import ArrayLike
 
-from . import host_calls, objects
+from . import numpy_calls, objects
 from .arguments import (
     Array,
     Blocks,
@@ -19,7 +19,7 @@ from .arguments import (
     plain,
 )
 from .device_calls import DeviceCalls, stream_handle
-from .host_calls import Caller
+from .numpy_calls import Caller
 from .session import Session, Work
 
 T = TypeVar("T")
@@ -102,10 +102,10 @@ class Group:
             return cast("Array", self._on_device.allreduce(array, op, name=name, async_op=async_op))
         caller = self._caller(name, async_op)
         if view:
-            work = host_calls.allreduce_view(caller, plain(array), op_code(op))
+            work = numpy_calls.allreduce_view(caller, plain(array), op_code(op))
         else:
             check_writable(array, "allreduce")
-            work = host_calls.in_place(caller, self._library.reknit_allreduce, array, op_code(op))
+            work = numpy_calls.in_place(caller, self._library.reknit_allreduce, array, op_code(op))
         return work if async_op else work.wait()
 
     @overload
@@ -142,7 +142,7 @@ class Group:
         check_writable(array, "broadcast")
         root = index_below(self._size, root, "root")
         function = self._library.reknit_broadcast
-        work = host_calls.in_place(self._caller(name, async_op), function, array, root)
+        work = numpy_calls.in_place(self._caller(name, async_op), function, array, root)
         return work if async_op else work.wait()
 
     @overload
@@ -157,8 +157,8 @@ class Group:
         self, array: ArrayLike, *, name: str | None = None, async_op: bool = False
     ) -> list[Array | None] | Work[list[Array | None]]:
         """Returns every rank's array, or None for an absent rank. First dimensions may differ."""
-        by_rank = functools.partial(host_calls.by_rank, self._size)
-        work = host_calls.gather(self._caller(name, async_op), plain(array), None, by_rank)
+        by_rank = functools.partial(numpy_calls.by_rank, self._size)
+        work = numpy_calls.gather(self._caller(name, async_op), plain(array), None, by_rank)
         return work if async_op else work.wait()
 
     @overload
@@ -203,7 +203,7 @@ class Group:
         if is_on_device(array):
             return cast("None", self._on_device.send(array, to, name=name, async_op=async_op))
         to = index_below(self._size, to, "to")
-        work = host_calls.send(self._caller(name, async_op), plain(array), to)
+        work = numpy_calls.send(self._caller(name, async_op), plain(array), to)
         return work if async_op else work.wait()
 
     @overload
@@ -237,7 +237,7 @@ class Group:
             return cast("Array", self._on_device.recv(array, source, name=name, async_op=async_op))
         check_writable(array, "recv")
         source = index_below(self._size, source, "source")
-        work = host_calls.recv(self._caller(name, async_op), array, source)
+        work = numpy_calls.recv(self._caller(name, async_op), array, source)
         return work if async_op else work.wait()
 
     @overload
@@ -277,7 +277,7 @@ class Group:
         root = index_below(self._size, root, "root")
         if root == self._rank:
             check_writable(array, "reduce")
-        work = host_calls.reduce(self._caller(name, async_op), array, op_code(op), root)
+        work = numpy_calls.reduce(self._caller(name, async_op), array, op_code(op), root)
         return work if async_op else work.wait()
 
     @overload
@@ -313,7 +313,7 @@ class Group:
 
         `counts` gives each rank's length along axis 0. By default it is as in `numpy.array_split`.
         """
-        work = host_calls.reduce_scatter(
+        work = numpy_calls.reduce_scatter(
             self._caller(name, async_op), plain(array), op_code(op), counts
         )
         return work if async_op else work.wait()
@@ -333,7 +333,7 @@ class Group:
 
         `blocks` is a list by rank, or one array to divide as `numpy.array_split` does.
         """
-        work = host_calls.alltoall(self._caller(name, async_op), blocks)
+        work = numpy_calls.alltoall(self._caller(name, async_op), blocks)
         return work if async_op else work.wait()
 
     @overload
@@ -364,7 +364,7 @@ class Group:
     ) -> list[Array] | Work[list[Array] | None] | None:
         """Returns every rank's array on the root, and else None. First dimensions may differ."""
         root = index_below(self._size, root, "root")
-        work = host_calls.gather(
+        work = numpy_calls.gather(
             self._caller(name, async_op),
             plain(array),
             root,
@@ -411,7 +411,7 @@ class Group:
             work = objects.scatter(caller, blocks, root)
         else:
             check_writable(out, "scatter with `out`")
-            work = host_calls.scatter_into(caller, blocks, root, out)
+            work = numpy_calls.scatter_into(caller, blocks, root, out)
         return work if async_op else work.wait()
 
     @overload

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from . import host_calls, pickling
+from . import numpy_calls, pickling
 from .arguments import Array, Blocks, as_list, type_code
 from .errors import MismatchError
-from .host_calls import Caller
+from .numpy_calls import Caller
 from .session import Work
 
 # A tag is one of these, plus the root.
@@ -42,10 +42,10 @@ def allgather(caller: Caller, value: object) -> Work[list[Any]]:
     def unpack(blocks: dict[int, Array]) -> list[Any]:
         _check_agreement(blocks, "allgather")
         values = {rank: pickling.unpack(block) for rank, block in blocks.items()}
-        return host_calls.by_rank(caller.size, values)
+        return numpy_calls.by_rank(caller.size, values)
 
     packed = pickling.pack(value, caller.session.allocate, _ALLGATHER)
-    return host_calls.gather(caller, packed, None, unpack)
+    return numpy_calls.gather(caller, packed, None, unpack)
 
 
 def broadcast(caller: Caller, value: object, root: int) -> Work[Any]:
@@ -54,7 +54,7 @@ def broadcast(caller: Caller, value: object, root: int) -> Work[Any]:
         return pickling.unpack(blocks[root if root in blocks else min(blocks)])
 
     packed = pickling.pack(value, caller.session.allocate, _BROADCAST + root)
-    return host_calls.gather(caller, packed, None, unpack)
+    return numpy_calls.gather(caller, packed, None, unpack)
 
 
 def scatter(caller: Caller, blocks: Blocks | None, root: int) -> Work[Array]:
@@ -72,6 +72,6 @@ def scatter(caller: Caller, blocks: Blocks | None, root: int) -> Work[Array]:
         packed = [pack(array) for array in arrays]
     else:
         packed = [pack(None)] * caller.size
-    return host_calls.exchange_rows(
+    return numpy_calls.exchange_rows(
         caller, np.concatenate(packed), [len(each) for each in packed], unpack
     )

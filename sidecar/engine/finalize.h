@@ -5,9 +5,9 @@
 
 /* Before finalize runs. It has the newest checkpoint written, and sets *ready when that is over.
  * FAILED if the job has resumed from a finished run, and has gone no further than that did. */
-REKNIT_MUST_USE reknit_status rk_last_checkpoint_save(rk_dispatcher *dispatcher, bool *ready,
-                                                      rk_error *error);
+REKNIT_MUST_USE reknit_status rk_finalize_save(rk_dispatcher *dispatcher, bool *ready,
+                                               rk_error *error);
 
 /* Before finalize returns. It has the checkpoint marked as that of a finished run, and returns
  * whether that is over. */
-bool rk_last_checkpoint_mark(rk_dispatcher *dispatcher);
+bool rk_finalize_mark(rk_dispatcher *dispatcher);

@@ -1,4 +1,4 @@
-#include "engine/last_checkpoint.h"
+#include "engine/finalize.h"
 
 #include <inttypes.h>
 
@@ -24,7 +24,7 @@ static reknit_status check_progress(const rk_dispatcher *dispatcher, rk_error *e
                    directory, inherited->step);
 }
 
-reknit_status rk_last_checkpoint_save(rk_dispatcher *dispatcher, bool *ready, rk_error *error) {
+reknit_status rk_finalize_save(rk_dispatcher *dispatcher, bool *ready, rk_error *error) {
     rk_local_ranks *ranks = dispatcher->ranks;
     const rk_recovery *recovery = ranks->recovery;
     rk_checkpoint_writer *writer = dispatcher->checkpoint_writer;
@@ -47,7 +47,7 @@ reknit_status rk_last_checkpoint_save(rk_dispatcher *dispatcher, bool *ready, rk
     return REKNIT_OK;
 }
 
-bool rk_last_checkpoint_mark(rk_dispatcher *dispatcher) {
+bool rk_finalize_mark(rk_dispatcher *dispatcher) {
     const rk_recovery *recovery = dispatcher->ranks->recovery;
     return !(recovery->status.finalized || recovery->job_finished) ||
            rk_checkpoint_writer_mark_finished(dispatcher->checkpoint_writer,

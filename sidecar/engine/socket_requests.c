@@ -1,4 +1,4 @@
-#include "engine/requests.h"
+#include "engine/socket_requests.h"
 
 #include <inttypes.h>
 #include <sys/mman.h>
