@@ -260,17 +260,37 @@ bool rk_journal_could_fit(const rk_journal *journal, uint64_t bytes) {
     return kept <= journal->arena.budget && bytes <= journal->arena.budget - kept;
 }
 
+static uint64_t committed_bytes(const rk_journal *journal) {
+    uint64_t bytes = journal->committed.common.length;
+    const rk_slot_set *held = &journal->held->local_held;
+    /* Every call asks, so this skips the slots that are not held eight at a time. */
+    for (size_t slot = 0; slot < journal->owner->recovery->workers;
+         slot += held->bits[slot / 8] ? 1 : 8) {
+        bytes += journal->committed.locals[slot].length;
+    }
+    return bytes;
+}
+
+/* So that the size which a refusal names does not fail at a later call. The next checkpoint is
+ * staged beside the last. Before the first, a call's input and result each stand for the model, and
+ * two checkpoints with their local parts and replicas may take eight times that. */
+static uint64_t room_for_checkpoints(const rk_journal *journal, uint64_t in_use) {
+    bool is_known = journal->committed.common.length > 0 || journal->staged.step > 0;
+    return is_known ? committed_bytes(journal) : 4 * in_use;
+}
+
 /* A result or checkpoint is made while the one before it is kept, and an input leads to both. An
  * input's `length` is only what it takes beyond the room that earlier inputs have left. */
 static reknit_status refuse(const rk_journal *journal, uint64_t length, bool is_input,
                             uint64_t held, rk_error *error) {
     uint64_t bounded = RK_MIN(length, UINT64_MAX / 8);
     uint64_t needed = is_input ? 3 * (bounded + held) : 2 * bounded + held;
+    needed += is_input ? 0 : room_for_checkpoints(journal, bounded + held);
     needed = rk_journal_setting_for(needed + 4 * MIB);
     bool setup_grew = !journal->held->setup_ended && entry_count(&journal->setup) > 0;
     return RK_FAIL(error, REKNIT_NO_MEMORY,
-                   "%s does not fit beside the %s that the sidecar must keep: it needs a memory "
-                   "setting of at least %s, and has %s%s",
+                   "%s does not fit beside the %s that the sidecar must keep: with room for "
+                   "checkpoints it needs a memory setting of at least %s, and has %s%s",
                    rk_text_bytes(length).text, rk_text_bytes(held).text, rk_text_bytes(needed).text,
                    rk_text_bytes(journal->memory_setting).text,
                    setup_grew ? ". Every result before load_checkpoint is kept for good" : "");
@@ -387,9 +407,9 @@ reknit_status rk_journal_stage(rk_journal *journal, uint64_t step, const uint8_t
     rk_checkpoint *staged = &journal->staged;
     rk_span *own = &staged->locals[journal->owner->recovery->slot];
     RK_ASSERT(staged->common.length == 0);
+    staged->step = step;
     RK_TRY(rk_journal_alloc(journal, sizeof(rk_slot_set) + shared.length, &staged->common, error));
     RK_TRY(rk_journal_alloc(journal, local.length, own, error));
-    staged->step = step;
     *rk_journal_owners(journal, staged) = (rk_slot_set){0};
     rk_copy(rk_journal_bytes(journal, rk_checkpoint_shared(staged)), input + shared.offset,
             shared.length);
@@ -405,17 +425,6 @@ void rk_journal_commit(rk_journal *journal) {
     journal->staged = (rk_checkpoint){0};
     while (drop_lent_setup(journal)) {
     }
-}
-
-static uint64_t committed_bytes(const rk_journal *journal) {
-    uint64_t bytes = journal->committed.common.length;
-    const rk_slot_set *held = &journal->held->local_held;
-    /* Every call asks, so this skips the slots that are not held eight at a time. */
-    for (size_t slot = 0; slot < journal->owner->recovery->workers;
-         slot += held->bits[slot / 8] ? 1 : 8) {
-        bytes += journal->committed.locals[slot].length;
-    }
-    return bytes;
 }
 
 uint64_t rk_journal_fixed_bytes(const rk_journal *journal) {

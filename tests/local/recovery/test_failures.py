@@ -2,8 +2,10 @@
 
 import re
 import signal
+import sys
 
 import pytest
+from support.harness import ENVIRONMENT
 
 MIB = 1 << 20
 
@@ -132,3 +134,21 @@ def test_a_checkpoint_too_large_for_the_memory(training):
     assert job.events("trainer_error", status=3)  # REKNIT_NO_MEMORY
     assert not job.events("worker_ended")
     training(2, shared=80 * MIB).start(memory=f"{needed[1]}Mi").finish()
+
+
+def test_the_memory_that_a_refused_call_names_is_enough_to_train(start_job):
+    source = """
+import numpy, reknit
+with reknit.init() as world:
+    model = world.broadcast(numpy.zeros(2_000_000))
+    world.load_checkpoint()
+    for step in (1, 2, 3):
+        model += world.allreduce(model)
+        world.checkpoint(step, shared=model, local=model[::2].copy())
+"""
+
+    def start(memory):
+        return start_job(3, [sys.executable, "-c", source], env=ENVIRONMENT, memory=memory)
+
+    needed = re.search(r"at least ([\d.]+) MiB", start("64Mi").failure())
+    start(f"{needed[1]}Mi").finish()
