@@ -63,6 +63,7 @@ static bool answer_join(const rk_requests *requests, rk_socket_client *client) {
         return true;
     }
     if (trainer->client && (trainer->client != client || trainer->session)) {
+        ranks->shared_a_local_rank |= trainer->client != client && ranks->recovery->processes > 1;
         return refuse(packet, REKNIT_INVALID,
                       ranks->recovery->processes > 1
                           ? "this worker has a trainer with this LOCAL_RANK already"

@@ -117,6 +117,9 @@ static rk_restart_step decide_restart(rk_local_ranks *ranks, const rk_local_rank
         rk_text_append(why->text, sizeof why->text, ", last ");
         describe_exit(*code, why);
     }
+    if (ranks->shared_a_local_rank) {
+        rk_text_append(why->text, sizeof why->text, " (two processes had the same LOCAL_RANK)");
+    }
     name_trainer(ranks, trainer, why);
     rk_restart_step step = rk_restart_decide(&ranks->restarts, ranks->recovery, ranks->view,
                                              trainer->local, why->text);
