@@ -86,3 +86,32 @@ bool rk_names_launcher(char *const *command) {
     rk_buffer_free(&text);
     return found;
 }
+
+#define ARGUMENT "[^;&|<>()`\"'\\#\n]|'[^']*'|\"[^\"`\\]*\"|\\\\\n"
+
+/* Only programs that cannot be the trainer may come before it. The first group is all of those. */
+static const char prepared_python[] =
+    "^(([[:space:]]*(set|cd|export|echo|mkdir|cp|mv|ln|tar|unzip|curl|wget|git|pip3?|apt-get|aws|"
+    "gsutil|hf)[[:blank:]](" ARGUMENT ")*(&&|;|\n))+[[:space:]]*(exec[[:blank:]]+)?)"
+    "([[:alnum:]_./-]*/)?python[0-9.]*[[:blank:]](" ARGUMENT
+    "|[<>]|>&|\\|[[:blank:]])*[[:space:]]*$";
+
+bool rk_delegate_python(char **command) {
+    if (!command[1] || !command[2] || !matches("(^|/)(ba|da)?sh$", command[0]) ||
+        !matches("^-[a-z]*c$", command[1]) || strstr(command[2], "LOCAL_RANK")) {
+        return false;
+    }
+    regex_t compiled;
+    regmatch_t groups[2];
+    if (regcomp(&compiled, prepared_python, REG_EXTENDED) != 0) {
+        return false;
+    }
+    const char *line = command[2];
+    char *changed = NULL;
+    bool found = regexec(&compiled, line, RK_COUNT(groups), groups, 0) == 0 &&
+                 asprintf(&changed, "%.*s\"$REKNIT_EXEC\" --delegate %s", (int)groups[1].rm_eo,
+                          line, line + groups[1].rm_eo) > 0;
+    regfree(&compiled);
+    command[2] = found ? changed : command[2];
+    return found;
+}

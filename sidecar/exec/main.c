@@ -84,6 +84,9 @@ static int run_command(rk_launch *launch) {
         setenv("REKNIT_HAS_LAUNCHER", "1", 1);
     }
     rk_delegation_offer(launch->processes);
+    if (launch->processes > 1 && rk_delegate_python(launch->command)) {
+        launch->processes = 1;
+    }
     return rk_launcher_run(launch);
 }
 
