@@ -160,7 +160,7 @@ def test_a_long_grace_period_does_not_delay_the_departure(namespace, own_hook):
     pods = template()
     pods["spec"]["terminationGracePeriodSeconds"] = LONG_GRACE_SECONDS
     if own_hook:  # Reknit's is then the sidecar's, and this keeps SIGTERM from coming first
-        hook = {"exec": {"command": ["sleep", "infinity"]}}
+        hook = {"exec": {"command": ["sleep", "120"]}}
         pods["spec"]["containers"][0]["lifecycle"] = {"preStop": hook}
     training = Counter(namespace, job(pods, size=2))
     victim, witness = training.await_training()
