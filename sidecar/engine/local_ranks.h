@@ -42,6 +42,7 @@ typedef struct {
     rk_restart_policy restarts;
     rk_session *caller; /* whose input the call in flight reads; it may outlive its trainer */
     bool setup_failed;  /* the worker failed as an understudy, which is not the job's failure */
+    rk_slot_set told_awaited; /* as last put in the trainers' log */
     bool level_announced;
     bool shared_a_local_rank; /* two processes did, and the second was refused */
 } rk_local_ranks;

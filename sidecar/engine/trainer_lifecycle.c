@@ -352,7 +352,9 @@ bool rk_lifecycle_on_watch(rk_local_ranks *ranks, const rk_drain *drain, rk_pack
             due |= (uint64_t)(!is_new && (!for_good || trainer->state == RK_TRAINER_HUNG)) << local;
         }
     }
-    return due != 0 && reply(packet, REKNIT_OK, due, "");
+    rk_error wait;
+    bool waits = rk_view_tell_wait(view, &ranks->told_awaited, &wait);
+    return (due != 0 || waits) && reply(packet, REKNIT_OK, due, waits ? wait.text : "");
 }
 
 int64_t rk_lifecycle_watch_timeout(const rk_local_ranks *ranks, int64_t timeout_ms) {

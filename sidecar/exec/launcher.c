@@ -223,6 +223,9 @@ static void kill_as_told(launcher *self) {
         self->watch = -1;
         return;
     }
+    if (reply.text[0]) {
+        rk_log_plain("reknit-exec: ", reply.text);
+    }
     for (const trainer *one = self->trainers; one < self->end; one++) {
         if (one->state == RUNNING && reply.value >> one->rank & 1) {
             kill(one->pid, SIGKILL);

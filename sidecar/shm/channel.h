@@ -40,7 +40,8 @@ typedef enum {
     /* From a trainer, with one descriptor: a stream socket to relay to the rank `rank`. */
     RK_PACKET_RELAY,
     /* From reknit-exec, with `value` 1 on a new connection. The reply waits until there are
-     * trainers to kill, and its `value` has a bit for each of their local ranks. */
+     * trainers to kill, and its `value` has a bit for each of their local ranks, or until there is
+     * a `text` for their log. */
     RK_PACKET_WATCH,
     /* From a trainer: the job must roll back, for the reason in `text`. No reply comes before the
      * session has ended. */

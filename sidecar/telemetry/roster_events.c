@@ -101,6 +101,15 @@ static void emit_stall(rk_events *events, const rk_leader_hints *hints, uint32_t
             hints->stalled_call);
 }
 
+static void emit_wait(rk_events *events, rk_slot_set before, const rk_view *view) {
+    rk_error sentence;
+    if (rk_view_tell_wait(view, &before, &sentence)) {
+        rk_emit(events, RK_INFO, "waiting_for_workers",
+                RK_FIELDS(RK_TEXT("slots", rk_slot_set_describe(&before, 1).text)), "%s",
+                sentence.text);
+    }
+}
+
 static void emit_crash_loop(rk_events *events, const rk_setbacks *before,
                             const rk_setbacks *after) {
     if (after->crash_loops > 0 &&
@@ -153,6 +162,7 @@ void rk_emit_roster_events(rk_events *events, const rk_view *before, const rk_vi
     if (before->roster.revision > 0 && !rk_roster_ended(roster)) {
         emit_crash_loop(events, &before->roster.setbacks, &roster->setbacks);
     }
+    emit_wait(events, before->hints.awaited, after);
     emit_stall(events, &after->hints, processes);
     emit_end(events, before, after);
 }

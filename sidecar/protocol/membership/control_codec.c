@@ -366,6 +366,7 @@ static void put_hints(rk_buffer *buffer, const rk_leader_hints *hints) {
     rk_put_u8(buffer, hints->hold);
     rk_put_u8(buffer, hints->save);
     rk_put_u8(buffer, hints->all_may_leave);
+    put_set(buffer, &hints->awaited);
     rk_put_u64(buffer, hints->stalled_call);
     put_set(buffer, &hints->stalled);
     rk_put_u64(buffer, hints->stalled_locals);
@@ -381,6 +382,7 @@ static void get_hints(rk_reader *reader, rk_leader_hints *hints) {
     hints->hold = rk_get_u8(reader);
     hints->save = rk_get_u8(reader);
     hints->all_may_leave = rk_get_u8(reader);
+    get_set(reader, &hints->awaited);
     hints->stalled_call = rk_get_u64(reader);
     get_set(reader, &hints->stalled);
     hints->stalled_locals = rk_get_u64(reader);

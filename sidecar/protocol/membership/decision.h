@@ -128,5 +128,8 @@ bool rk_roll_back_or_fail(rk_member *member);
 
 bool rk_decide_end(rk_member *member, rk_seat_counts count);
 
+/* Names the slots that keep the ring from forming or going on. */
+void rk_hint_at_wait(rk_member *member, rk_leader_hints *hints);
+
 /* Says who or what the job is waiting for. */
 void rk_describe_wait(rk_member *member, char *text, size_t size);

@@ -5,7 +5,9 @@
 #include "protocol/membership/decision.h"
 
 enum {
-    MOST_NAMED = 8
+    MOST_NAMED = 8,
+    /* A shorter wait is not worth telling of, nor is each pod of a large job as it arrives. */
+    LONG_WAIT_MS = 10000,
 };
 
 static const char *what_it_lacks(const rk_member *member, const rk_member_status *status) {
@@ -38,6 +40,27 @@ static const char *what_is_missing(rk_member *member, uint32_t slot, const rk_pe
         return "has a retiring worker that does not answer";
     }
     return what_it_lacks(member, &peer->last.status);
+}
+
+void rk_hint_at_wait(rk_member *member, rk_leader_hints *hints) {
+    const rk_roster *roster = &member->view.roster;
+    rk_leadership *leadership = &member->leadership;
+    if (roster->phase == RK_PHASE_RUNNING || member->waited_ms < LONG_WAIT_MS) {
+        return;
+    }
+    if (member->now < leadership->awaited_at + LONG_WAIT_MS) {
+        hints->awaited = leadership->hints.awaited;
+        return;
+    }
+    leadership->awaited_at = member->now;
+    const rk_peer *chosen[RK_MAX_WORKERS] = {0};
+    rk_slot_set empty = rk_empty_slots(roster);
+    rk_choose_anybody(member, &empty, chosen);
+    for (uint32_t slot = 0; slot < roster->slot_count; slot++) {
+        if (rk_slot_set_has(&empty, slot) && !chosen[slot]) {
+            rk_slot_set_add(&hints->awaited, slot);
+        }
+    }
 }
 
 void rk_describe_wait(rk_member *member, char *text, size_t size) {

@@ -221,6 +221,7 @@ static void update_hints(rk_member *member) {
     rk_leader_hints hints = {.epoch = member->view.roster.epoch};
     rk_hint_at_handover(member, &hints);
     rk_hint_at_stall(member, &hints);
+    rk_hint_at_wait(member, &hints);
     rk_hint_at_rescue(member);
     rk_hint_at_deletion(member, &hints);
     if (!rk_hints_equal(&hints, &member->leadership.hints)) {

@@ -41,7 +41,8 @@ typedef struct {
     int64_t planned_at;
     rk_plan_outcome plan_outcome;
     rk_error plan_error;
-    bool listed; /* the pods, so their notices are known */
+    bool listed;        /* the pods, so their notices are known */
+    int64_t awaited_at; /* when hints.awaited was last worked out */
     bool job_deleted;
     bool wants_hold;
     rk_leader_hints hints;

@@ -22,9 +22,10 @@ typedef struct {
 /* What the leader asks of, and sees in, one epoch. */
 typedef struct {
     uint64_t epoch;
-    bool hold;          /* checkpoint soon, and stop there for a change of members */
-    bool save;          /* checkpoint soon, and write it to checkpoint-dir */
-    bool all_may_leave; /* the job is deleted, and needs no further checkpoint */
+    bool hold;           /* checkpoint soon, and stop there for a change of members */
+    bool save;           /* checkpoint soon, and write it to checkpoint-dir */
+    bool all_may_leave;  /* the job is deleted, and needs no further checkpoint */
+    rk_slot_set awaited; /* the slots that the ring has long lacked a worker for */
     uint64_t stalled_call;
     rk_slot_set stalled;     /* the slots that have long kept the others waiting in that call */
     uint64_t stalled_locals; /* a bit for each local rank that does so in one of them */
@@ -48,6 +49,10 @@ typedef struct {
 
 void rk_view_copy(rk_view *to, const rk_view *from);
 void rk_view_free(rk_view *view);
+
+/* Whether the job waits for other slots than `*told`, which is updated. If so, `sentence` says so.
+ */
+bool rk_view_tell_wait(const rk_view *view, rk_slot_set *told, rk_error *sentence);
 
 /* How far a member is with its files of a checkpoint in checkpoint-dir. */
 typedef enum {

@@ -173,3 +173,12 @@ except reknit.Error:
         assert r"a\u001b[2J\u009b\nforged" in text
         assert not {"\x1b", "\x9b"} & set(text)
         assert "\nforged" not in text
+
+
+def test_the_logs_say_whom_the_job_waits_for(story, make_pods):
+    pods = make_pods(2)
+    pods.start(0)
+    story.wait_for("waiting_for_workers", slots="1")
+    story.wait_for_text("reknit-exec: The job is waiting for 1 of 2 workers (slot 1).")
+    pods.start(1)
+    pods.finish()
