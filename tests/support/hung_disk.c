@@ -15,7 +15,8 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 static bool is_meant(const char *variable, const char *text) {
-    return !getenv(variable) || strstr(text, getenv(variable));
+    const char *wanted = getenv(variable);
+    return !wanted || strstr(text, wanted);
 }
 
 static void wait_for_disk(const char *call, int fd) {
