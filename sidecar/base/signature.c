@@ -141,7 +141,8 @@ static const char *root_label(unsigned kind) {
 static void describe_arguments(const rk_signature *signature, char *text, size_t size) {
     unsigned kind = signature->kind;
     if (kind == RK_CALL_CHECKPOINT) {
-        rk_text_append(text, size, "step=%" PRIu64, signature->count);
+        rk_text_append(text, size, "step=%" PRIu64 "%s", signature->count,
+                       signature->op ? ", with a region that names its ranks" : "");
     }
     if (kind == RK_CALL_BARRIER || rk_call_ends_segment(kind)) {
         return;

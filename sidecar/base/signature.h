@@ -71,7 +71,8 @@ static inline bool rk_call_ends_segment(unsigned kind) {
     return kind == RK_CALL_LOAD || kind == RK_CALL_CHECKPOINT || kind == RK_CALL_FINALIZE;
 }
 
-/* A boundary is a checkpoint that leaves lent state out. Its `type` tells it from a full one. */
+/* A boundary is a checkpoint that leaves lent state out. Its `type` tells it from a full one. Its
+ * `op` is 1 if some region is on only some ranks, as all must then refrain from copying it. */
 #define RK_BOUNDARY_TYPE REKNIT_UINT8
 
 static inline bool rk_signature_is_boundary(const rk_signature *signature) {

@@ -176,7 +176,7 @@ reknit_status reknit_load_checkpoint(reknit_state *state, reknit_world *world,
     if (status == REKNIT_OK) {
         rk_call call = {.destination = {.signature.kind = RK_CALL_LOAD,
                                         .state = state,
-                                        .inherited_workers = &world->inherited_workers},
+                                        .inherited = &world->inherited},
                         .return_address = CALLER};
         status = rk_call_run(world, &call, options);
     }
@@ -206,6 +206,7 @@ static reknit_status save(const reknit_state *state, uint8_t type, const void *c
         rk_call call = {
             .destination.signature = {.kind = RK_CALL_CHECKPOINT,
                                       .type = type,
+                                      .op = type && world->live.table.sizes.partial > 0,
                                       .count = state->step},
             .input = {state->shared, state->shared_size},
             .local = {state->local, state->local_size},

@@ -171,7 +171,11 @@ int reknit_local_size(reknit_world *world) {
 }
 
 int reknit_inherited_size(reknit_world *world) {
-    return reknit_rank(world) < 0 ? -1 : world->inherited_workers * world->processes;
+    return reknit_rank(world) < 0 ? -1 : (int)world->inherited.workers * world->processes;
+}
+
+bool reknit_inherited_finished(reknit_world *world) {
+    return reknit_rank(world) >= 0 && world->inherited.finished;
 }
 
 const char *reknit_error(reknit_world *world) {

@@ -28,7 +28,7 @@ struct reknit_world {
     int rank;
     int size;
     int processes;
-    int inherited_workers; /* see reknit_inherited_size */
+    rk_inherited inherited;
     bool interruptible;
     bool elastic;
     bool traced;

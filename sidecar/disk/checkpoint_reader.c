@@ -56,7 +56,7 @@ struct rk_checkpoint_reader {
     rk_worker_thread *thread;
     _Atomic(place_request *) request;
     sem_t answered;
-    uint32_t inherited_workers; /* set by the reading thread before its first request */
+    rk_inherited inherited; /* set by the reading thread before its first request */
 
     /* The rest is the data thread's. */
     rk_read *queue;   /* oldest first */
@@ -112,17 +112,18 @@ static reknit_status restore(rk_checkpoint_reader *reader, read_task *task) {
     if (task->id.position == 0) {
         return REKNIT_OK;
     }
+    task->found_finished =
+        task->inherited.position > 0 &&
+        rk_disk_read_finished(disk->directory, &task->inherited, &task->finished_calls);
     if (task->is_inherited) {
-        uint32_t *workers = &reader->inherited_workers;
+        reader->inherited.finished = task->found_finished;
+        uint32_t *workers = &reader->inherited.workers;
         RK_TRY(rk_disk_read_workers(disk->directory, &task->id, workers, &task->error));
         rk_slot_set_add(&task->parts, task->slot < *workers ? task->slot : 0);
     }
     rk_disk_reader places = {reader, task->is_inherited ? NULL : ask_for_entry, ask_for_shared,
                              ask_for_local};
     RK_TRY(rk_disk_read(disk->directory, &task->id, &task->parts, &places, &task->error));
-    task->found_finished =
-        task->inherited.position > 0 &&
-        rk_disk_read_finished(disk->directory, &task->inherited, &task->finished_calls);
     return rk_disk_image_open(disk->directory, &task->id, &task->layout, &task->image,
                               &task->error);
 }
@@ -175,7 +176,7 @@ static reknit_status find_place(rk_checkpoint_reader *reader, const place_reques
         RK_TRY(rk_journal_alloc(journal, skipped + request->length, &span, request->error));
         checkpoint->common = span;
         checkpoint->step = reader->restored.id.step;
-        checkpoint->inherited_workers = counts ? 0 : reader->inherited_workers;
+        checkpoint->inherited = counts ? (rk_inherited){0} : reader->inherited;
         *rk_journal_owners(journal, checkpoint) = *request->owners;
         if (counts) {
             rk_recovery_add_checkpoint(options->recovery, &options->view->plan, request->owners);

@@ -88,16 +88,16 @@ static reknit_status load(rk_local_ranks *ranks, rk_call_timing *timing, rk_loca
     const rk_checkpoint *checkpoint = &ranks->journal->committed;
     rk_reply *reply = &trainer->session->reply;
     uint32_t workers = ranks->view->roster.slot_count;
-    if (checkpoint->inherited_workers > 0 && checkpoint->inherited_workers != workers &&
+    if (checkpoint->inherited.workers > 0 && checkpoint->inherited.workers != workers &&
         !trainer->session->request.any_size) {
         return RK_FAIL(error, REKNIT_FAILED,
                        "checkpoint-dir holds a checkpoint of a job of %" PRIu32
                        " workers, and this job has %" PRIu32
                        ", which its trainer cannot resume on. To start afresh, use an empty "
                        "directory",
-                       checkpoint->inherited_workers, workers);
+                       checkpoint->inherited.workers, workers);
     }
-    reply->inherited_workers = checkpoint->inherited_workers;
+    reply->inherited = checkpoint->inherited;
     trainer->session->replay_end =
         trainer->session->completed + 1 +
         rk_message_log_progress(&ranks->journal->message_log, trainer->session->rank);

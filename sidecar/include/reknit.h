@@ -199,7 +199,7 @@ typedef struct reknit_region {
     void *stream; /* with REKNIT_REGION_ON_DEVICE: the cudaStream_t whose work changes it */
     /* The ranks that replicate it, this one among them, or NULL for all. A boundary with a region
      * that some rank lacks is never copied or saved, so make a reknit_checkpoint in its place
-     * whenever one is due. */
+     * whenever one is due. Every rank must have such a region if any has. */
     const int *ranks;
     size_t rank_count;
 } reknit_region;
@@ -490,6 +490,8 @@ REKNIT_API int reknit_local_size(reknit_world *world);
 /* After reknit_load_checkpoint: the size of the earlier job that left the checkpoint in
  * checkpoint-dir, or 0 if this job made it or there is none. */
 REKNIT_API int reknit_inherited_size(reknit_world *world);
+/* Whether that job ran to its end. */
+REKNIT_API bool reknit_inherited_finished(reknit_world *world);
 
 /* These two return a number of ranks, and list them in rising order in `ranks`, which is NULL or
  * has room for reknit_size. They return -1 unless reknit_init succeeded. As with

@@ -71,7 +71,8 @@ static void drop_checkpoint(rk_journal *journal, rk_checkpoint *checkpoint) {
             rk_arena_unref(&journal->arena, &checkpoint->locals[slot]);
         }
     }
-    checkpoint->step = checkpoint->inherited_workers = 0;
+    checkpoint->step = 0;
+    checkpoint->inherited = (rk_inherited){0};
 }
 
 static void copy_checkpoint(rk_journal *journal, rk_checkpoint *to, const rk_checkpoint *from) {
@@ -112,7 +113,7 @@ void rk_journal_trim(rk_journal *journal) {
     /* A history with no checkpoint may begin with an inherited one. */
     if (held->checkpoint == 0 && !held->has_history) {
         drop_checkpoint(journal, &journal->committed);
-    } else if (held->checkpoint == held->image &&
+    } else if (held->image > 0 && held->checkpoint == held->image &&
                journal->committed.common.offset != journal->at_image.common.offset) {
         copy_checkpoint(journal, &journal->committed, &journal->at_image); /* a rollback */
     }

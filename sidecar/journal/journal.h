@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     uint64_t step;
-    uint32_t inherited_workers; /* those of the earlier job that made it; 0 if this job did */
+    rk_inherited inherited;
     /* An rk_slot_set of the slots that have a local part, and then the shared part. Empty if there
      * is no checkpoint. */
     rk_span common;

@@ -61,7 +61,7 @@ static void hold_trainers(rk_images *images, const rk_session *exporter,
     images->began_at = rk_now_ms();
     images->copied = images->unconfirmed = 0;
     images->has_hash = sizes->frozen == 0;
-    images->is_in_step = false;
+    images->is_rescue = images->is_in_step = false;
 }
 
 static void take_snapshot(rk_images *images, const rk_lent_sizes *sizes, bool is_chief) {
@@ -116,9 +116,14 @@ void rk_images_rescue(rk_images *images, const rk_lent_sizes *sizes, const rk_re
         }
         return;
     }
+    if (sizes->partial > 0) {
+        rk_recovery_cannot_save_boundary(context->recovery);
+        return;
+    }
     rk_image_layout layout = layout_of(sizes);
     rk_image_source source = add_feed(images);
     hold_trainers(images, context->sessions[0], sizes);
+    images->is_rescue = true;
     images->is_in_step = recovery->cursors[0].position >= recovery->held.checkpoint;
     images->unconfirmed = images->is_in_step ? recovery->processes : 0;
     images->snapshot = rk_snapshot_take_files(context->journal, recovery, context->roster, files,
@@ -151,8 +156,8 @@ static rk_disk_feed *feed_from_trainer(const rk_images *images) {
 static void give_up(rk_images *images) {
     rk_live_context *context = images->context;
     rk_arena_unref(&context->journal->arena, &images->copy);
-    if (images->unconfirmed > 0) {
-        rk_recovery_left_boundary(context->recovery);
+    if (images->is_rescue) {
+        rk_recovery_cannot_save_boundary(context->recovery);
     }
     if (images->snapshot) {
         rk_recovery_saved(context->recovery, context->recovery->held.checkpoint, false);

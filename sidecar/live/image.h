@@ -30,10 +30,10 @@ typedef struct {
     uint64_t copied;
     rk_snapshot *snapshot; /* which goes to the writer once its frozen hash is known */
     bool has_hash;
-    /* In a rescue: the processes that have yet to say that they are as at the boundary. */
-    uint32_t unconfirmed;
-    bool is_in_step;     /* the exporter has passed the boundary, and could change its regions */
-    rk_disk_feed *feeds; /* for the snapshots that the writer may still read, newest first */
+    bool is_rescue;
+    uint32_t unconfirmed; /* the processes that have yet to say that they are as at the boundary */
+    bool is_in_step;      /* the exporter has passed the boundary, and could change its regions */
+    rk_disk_feed *feeds;  /* for the snapshots that the writer may still read, newest first */
 
     rk_disk_image *on_disk; /* the image that was restored, while it is the newest */
     rk_image_layout on_disk_layout;

@@ -38,6 +38,12 @@ typedef struct {
     uint64_t previous;
 } rk_lent_sizes;
 
+/* Of the earlier job that left a checkpoint in checkpoint-dir; {0} for this job's own. */
+typedef struct {
+    uint32_t workers;
+    uint32_t finished; /* not 0: it ran to its end */
+} rk_inherited;
+
 /* Where a trainer gets what the checkpoint that it has loaded leaves out. */
 typedef enum {
     RK_FROM_NOWHERE, /* it needs nothing */
@@ -92,12 +98,12 @@ typedef struct {
      * Kinds with rows have one for each member. Other ranks than the root of a REDUCE, GATHER or
      * GATHERV get an empty table. It is valid until the call counts as consumed. */
     rk_span result;
-    rk_span local;              /* a load's local part */
-    uint64_t step;              /* a load's step; 0 on a fresh start */
-    uint64_t inherited_workers; /* a load's: as in rk_checkpoint */
-    uint32_t checkpoint_due;    /* the same on every rank, and on replay */
-    uint32_t replaying;         /* the next call will be answered from the journal */
-    uint64_t position;          /* of a result in the job's history; a load's is its end */
+    rk_span local;           /* a load's local part */
+    uint64_t step;           /* a load's step; 0 on a fresh start */
+    rk_inherited inherited;  /* a load's */
+    uint32_t checkpoint_due; /* the same on every rank, and on replay */
+    uint32_t replaying;      /* the next call will be answered from the journal */
+    uint64_t position;       /* of a result in the job's history; a load's is its end */
     uint64_t
         calls_to_replay;   /* a load's: the world's calls before the one that the others wait in */
     uint64_t spare;        /* a load's or a checkpoint's: the bytes that live state may take */

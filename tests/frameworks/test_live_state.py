@@ -278,6 +278,28 @@ def test_a_loop_that_breaks_leaves_its_final_state_for_a_new_job(train, tmp_path
     assert job.events("resumed_from_disk", step=saved)
 
 
+def test_a_job_that_was_lost_after_its_break_does_not_train_on(train, tmp_path):
+    lost = train("Best", planned=[(4, "finished", 0, "wait")], steps=4, checkpoint_dir=tmp_path)
+    lost.wait_for("checkpoint_saved", step=5)
+    lost.close()
+    job = train("Best", steps=4, checkpoint_dir=tmp_path)
+    assert outcome(job) == outcome(train("Best", steps=4))
+    assert job.events("resumed_from_disk", step=5)
+
+
+@pytest.mark.thorough
+def test_weights_changed_by_hand_are_not_saved_where_previous_weights_do_not_fit(train, tmp_path):
+    flags = {"env": LARGE, "memory": "80Mi", "checkpoint_dir": tmp_path, "steps": 5}
+    planned = [(3, "forward", rank, "wait") for rank in (0, 1)]
+    job = train("ByHand", planned=planned, restart_delay="1h", **flags)
+    job.wait_for("fault", 2)
+    job.kill_workers(worker_of(job, 1))
+    job.faults[0].unlink()
+    job.give_notice(worker_of(job, 0))
+    job.wait_for("worker_ended", 2)
+    assert {event["step"] for event in job.events("checkpoint_saved")} == {0}
+
+
 def test_an_epochs_first_lines_see_trained_weights_and_are_undone(train, tmp_path):
     calm = train("Epochs", steps=8)
     planned = [(2, "stepped", 1, "trainer"), *((7, "stepped", rank, "trainer") for rank in (0, 1))]

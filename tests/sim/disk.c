@@ -165,7 +165,7 @@ void sim_disk_rescue(sim_process *process) {
     if (sim_job.live_state && wanted.common) {
         uint64_t lent = checkpoint->shared;
         if (!of_image && !export_boundary(process, &lent)) {
-            rk_recovery_left_boundary(&data->recovery);
+            rk_recovery_cannot_save_boundary(&data->recovery);
             return;
         }
         SIM_CHECK(lent == checkpoint->shared, "%s saves the state of another step", process->name);

@@ -85,8 +85,7 @@ static void export_previous(const rk_live *live, rk_state_message *message) {
 /* Scripts change weights by hand where the caller of reknit_set_unchanged cannot see it. */
 static reknit_status confirm_unchanged(reknit_world *world, rk_state_message *message) {
     const rk_live *live = &world->live;
-    bool unchanged = live->is_unchanged && live->table.sizes.image == message->range.size &&
-                     live->table.sizes.partial == 0;
+    bool unchanged = live->is_unchanged && live->table.sizes.image == message->range.size;
     if (unchanged) {
         RK_TRY(rk_previous_is_current(world, &unchanged));
     }

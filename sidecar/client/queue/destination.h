@@ -21,9 +21,9 @@ typedef struct {
     void **gathered; /* for a result with rows */
     size_t *gathered_rows;
     reknit_group **split;
-    reknit_state *state;    /* a load's */
-    int *inherited_workers; /* likewise */
-    void *lent_result;      /* the user's `recv`, with REKNIT_LENT_RESULT; and its stream */
+    reknit_state *state;     /* a load's */
+    rk_inherited *inherited; /* likewise */
+    void *lent_result;       /* the user's `recv`, with REKNIT_LENT_RESULT; and its stream */
     void *stream;
     bool on_device;    /* then the GPU's thread delivers it */
     bool resident;     /* with REKNIT_RESIDENT_RESULT; `lent_result` is then set too */

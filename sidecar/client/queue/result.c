@@ -194,7 +194,7 @@ reknit_status rk_result_deliver(const rk_result_source *source, const rk_reply *
     }
     if (to->state) {
         deliver_state(source, reply, to->state);
-        *to->inherited_workers = (int)reply->inherited_workers;
+        *to->inherited = reply->inherited;
     }
     if (to->length == 0 && !to->gathered && !to->view) {
         return REKNIT_OK;

@@ -36,7 +36,7 @@ static void commit(rk_recovery *recovery) {
         rk_recovery_drop_image(recovery);
     }
     recovery->status.saving = RK_UNSAVED;
-    recovery->has_left_boundary = false;
+    recovery->cannot_save_boundary = false;
     unstage(recovery);
 }
 
@@ -105,7 +105,7 @@ static rk_recovery_step roll_back(rk_recovery *recovery, const rk_rollback *roll
     held->diverged = held->setup_differs = recovery->status.diverged = false;
     recovery->status.saving = RK_UNSAVED;
     recovery->generation = rollback->generation;
-    recovery->in_flight = recovery->has_left_boundary = false;
+    recovery->in_flight = recovery->cannot_save_boundary = false;
     return RK_STEP_ROLL_BACK;
 }
 

@@ -69,7 +69,7 @@ typedef struct {
     rk_leader_hints hints;
     bool saved_as_hinted;
     rk_rescued rescued;
-    bool has_left_boundary; /* its trainers have changed their lent state since the newest */
+    bool cannot_save_boundary; /* the newest, from its trainers */
     rk_member_status status;
     rk_journal_state held;
     rk_slot_set staged_owners;
@@ -153,8 +153,8 @@ bool rk_recovery_rescue_is_due(const rk_recovery *recovery);
 /* True if the caller is to write these files now. With a boundary's common file goes its image. */
 bool rk_recovery_take_rescue(rk_recovery *recovery, rk_rescue *files);
 
-/* The caller has written none of those files, as its trainers are no longer as at the boundary. */
-void rk_recovery_left_boundary(rk_recovery *recovery);
+/* The caller has given those files up, as its trainers cannot give the boundary's lent state. */
+void rk_recovery_cannot_save_boundary(rk_recovery *recovery);
 
 /* The member has a notice. False while the job would lose something by its going now. */
 bool rk_recovery_may_leave(const rk_recovery *recovery);

@@ -11,7 +11,7 @@ static bool trainers_may_be_at_boundary(const rk_recovery *recovery) {
             return false;
         }
     }
-    return !recovery->held.staged && !recovery->has_left_boundary;
+    return !recovery->held.staged && !recovery->cannot_save_boundary;
 }
 
 static bool has_begun(const rk_recovery *recovery, uint64_t checkpoint) {
@@ -56,8 +56,8 @@ bool rk_recovery_take_rescue(rk_recovery *recovery, rk_rescue *files) {
     return true;
 }
 
-void rk_recovery_left_boundary(rk_recovery *recovery) {
-    recovery->has_left_boundary = true;
+void rk_recovery_cannot_save_boundary(rk_recovery *recovery) {
+    recovery->cannot_save_boundary = true;
     recovery->rescued = (rk_rescued){0};
 }
 

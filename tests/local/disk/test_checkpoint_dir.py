@@ -237,3 +237,14 @@ def test_a_new_job_loses_workers_before_its_first_checkpoint(training, directory
     run.finish(restarted=lost)
     assert {event["step"] for event in job.events("trainer_loaded")} == {6}
     assert bool(job.events("rolled_back")) == (len(lost) == 3)
+
+
+def test_a_replacement_keeps_the_earlier_jobs_checkpoint(training, directory, abandoned):
+    """Through another epoch, for a trainer that restarts before this job's first checkpoint."""
+    run = training(3)
+    job = run.start_held_at("step-7", checkpoint_dir=directory)
+    for count, (worker, lost) in enumerate([(1, "worker"), (2, "worker"), (1, "trainer")], 4):
+        run.kill(worker, lost)
+        job.wait_for("trainer_loaded", count)
+    run.finish(restarted=[1, 2])
+    assert {event["step"] for event in job.events("trainer_loaded")} == {6}

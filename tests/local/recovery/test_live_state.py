@@ -78,6 +78,10 @@ def test_the_loss_of_every_rank_with_a_shard_rolls_back_to_disk(start, tmp_path)
     assert job.events("rolled_back", **{"from": "disk"})
 
 
+def test_ranks_must_agree_on_whether_a_boundary_has_shards(start):
+    assert "with a region that names its ranks" in start(3, "shards_unevenly").failure()
+
+
 def test_a_boundary_is_saved_only_after_the_ranks_could_compare(start, tmp_path):
     job = start(2, "counts_copies", checkpoint_dir=tmp_path, checkpoint_every="5ms")
     job.wait_for("checkpoint_saved", 30)

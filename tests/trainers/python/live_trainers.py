@@ -72,6 +72,12 @@ def train_sharded(world):
     report("trainer_result", model=hashlib.sha256(b"".join(halves)).hexdigest())
 
 
+def shards_unevenly(world):
+    world.load_checkpoint()
+    world.lend({"a": np.zeros(8)}, ranks={"a": [1, 2]} if world.rank else {})
+    world.boundary(1)
+
+
 def counts_copies(world):
     """It reports the boundaries before which it would have compared the ranks' state."""
     world.load_checkpoint()

@@ -121,6 +121,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_local_rank": (c_int, _P),
     "reknit_local_size": (c_int, _P),
     "reknit_inherited_size": (c_int, _P),
+    "reknit_inherited_finished": (c_bool, _P),
     "reknit_active": (c_int, _P, _P),
     "reknit_contributors": (c_int, _P, c_uint64, _P),
     "reknit_is_chief": (c_bool, _P),

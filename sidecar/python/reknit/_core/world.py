@@ -36,6 +36,7 @@ class Checkpoint:
     shared: Any
     local: Any
     inherited_size: int = 0  # of the earlier job that left it in checkpoint-dir, if one did
+    inherited_finished: bool = False  # that job ran to its end
 
 
 def init(*, must_match: Mapping[str, object] | None = None) -> "World":
@@ -231,6 +232,7 @@ class World(Group):
                     _load_part(state.shared, state.shared_size),
                     _load_part(state.local, state.local_size),
                     self._library.reknit_inherited_size(self._session.handle),
+                    self._library.reknit_inherited_finished(self._session.handle),
                 ),
                 waits=True,
                 flags=_ANY_SIZE * any_size,

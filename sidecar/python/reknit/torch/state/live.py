@@ -43,6 +43,8 @@ class LiveState:
         self._layouts: dict[str, tuple[list[Any], Any]] = {}
         self._hidden: list[tuple[Tensor, Tensor | None]] | None = None
         self._calls_before_step = 0
+        self._compared: dict[str, int] = {}  # digests from the boundary, until the next update
+        self._changes_early: bool | None = None  # weights, before the update; None until seen
         self._depth = 0  # a subclass's step may call its parent's, which has the hooks too
         self._addressed_calls = context.session.addressed_calls
         self._hooks = [
@@ -61,7 +63,8 @@ class LiveState:
     def pass_boundary(self) -> None:
         self.steps.clear()
         self._context.pass_boundary()
-        self._lending.set_unchanged(unchanged=True)
+        self._compared, self._replicas.digests = self._replicas.digests, {}
+        self._lending.set_unchanged(unchanged=self._changes_early is False)
         self._depth = 0  # a step that raised never came to its last hook
 
     def stop(self) -> None:
@@ -149,6 +152,7 @@ class LiveState:
         if not self.made_addressed_calls:
             self._context.settle()
         self._lending.set_unchanged(unchanged=False)
+        self._look_for_early_changes()
         self._calls_before_step = self._context.session.started
         self.steps[name] += 1
         has_closure = any(map(callable, [*args[1:], kwargs.get("closure")]))
@@ -162,6 +166,13 @@ class LiveState:
         self._hidden = [(p, p.grad) for p in self._replicas.trained_by(optimizer)]
         for parameter, _ in self._hidden:
             parameter.grad = None
+
+    def _look_for_early_changes(self) -> None:
+        """The library sees them only where it has room for the previous weights."""
+        if self._compared and not self._changes_early:
+            now = self._weight_digests().items()
+            self._changes_early = any(self._compared.get(name, each) != each for name, each in now)
+        self._compared = {}
 
     def _after_step(self, name: str, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1

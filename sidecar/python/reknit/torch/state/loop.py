@@ -23,6 +23,7 @@ from .checks import Checks
 from .policy import Policy
 from .resizing import Resizing
 from .settings import Settings
+from .variables.statement import ForStatement
 
 _FIRST_ITERATIONS = 10  # in which a script is refused for what it would lose
 
@@ -78,6 +79,7 @@ class State:
         before the first step, when one is due, and every `checkpoint_every` steps.
         """
         every = _count(checkpoint_every, "checkpoint_every")
+        self._loop.statement = ForStatement()
         return self._loop.steps(_count(count, "count"), every, _count(start, "start"))
 
     def epochs(
@@ -85,6 +87,7 @@ class State:
     ) -> Iterator[int]:
         """Yields the epochs below `count` that are left. It starts and checkpoints like `steps`."""
         every = _count(checkpoint_every, "checkpoint_every")
+        self._loop.statement = ForStatement()
         return self._loop.epochs(_count(count, "count"), every, _count(start, "start"))
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
@@ -117,6 +120,7 @@ class _Loop:
         self._resizing: Resizing | None = None  # if a job of another size made the checkpoint
         self._epoch_began: int | None = None  # the latest ticket at that time
         self._in_last_epoch = False
+        self.statement: ForStatement | None = None
         self._in_pass = False  # over a loader, which has batches left
         self._has_broken = False  # the checkpoint is from after the script's `break`
         self._passes = 0  # over a loader, in this epoch
@@ -279,8 +283,8 @@ class _Loop:
         if saved.inherited_size and self._settings and len(rest) > 1 and not self._resuming:
             self._settings.check(rest[1], is_newcomer=not (saved.local and saved.local[1]))
         if after_break := rest[2] if len(rest) > 2 else None:
-            self._has_broken = not saved.inherited_size
-            if saved.inherited_size:  # a new job goes on with the next iteration
+            self._has_broken = not saved.inherited_finished
+            if saved.inherited_finished:  # a new job goes on with the next iteration
                 self.step, self.epoch = after_break
         self._saved_at = (self.step, self.epoch)
         return place  # type: ignore[no-any-return]
@@ -295,11 +299,13 @@ class _Loop:
         self._checkpointer.save(step or epoch, position, self._attributes, last=last)
         self._saved_at = (self.step, self.epoch)
 
-    def _save_final_state(self, after_break: tuple[int, int] | None = None) -> None:
+    def _save_final_state(
+        self, after_break: tuple[int, int] | None = None, *, is_like_end: bool = True
+    ) -> None:
         """Unless the code after the loop needs something that only an iteration can make."""
         if self._saved_at in (None, (self.step, self.epoch)) and not after_break:
             return
-        needs_iteration = not self._checkpointer.variables.end_loop()
+        needs_iteration = not (is_like_end and self._checkpointer.variables.end_loop())
         if self._context.world.allreduce(np.array([needs_iteration]), op="or")[0]:
             return
         self._checkpointer.comparison_due = True
@@ -313,14 +319,17 @@ class _Loop:
         try:
             yield
         except GeneratorExit:
-            if not self._in_pass and self._checkpointer.variables.take_for_break():
+            assert self.statement
+            is_plain = self.statement.is_plain_break()
+            if is_plain is not None and not self._in_pass:
+                self._checkpointer.variables.left_head = self.statement.head
                 made = before != (self._latest_gradients(), self._checkpointer.optimizer_steps)
                 step = self.step + (made and loop == "steps")
                 epoch = self.epoch + (made and loop == "epochs")
                 # Nothing can be raised from here, and the next call raises the same again.
                 with contextlib.suppress(Error, SystemExit):
                     self._context.settle()
-                    self._save_final_state((step, epoch))
+                    self._save_final_state((step, epoch), is_like_end=is_plain)
             raise
 
     def _checkpoint_if_due(self, *, last: bool) -> None:

@@ -36,6 +36,7 @@ class Replicas:
         # For each untrained parameter: its region's flags, and its digest if it is frozen.
         self.untrained: dict[str, tuple[int, int | None]] = {}
         self.has_borrowed = False  # since the last comparison
+        self.digests: dict[str, int] = {}  # this rank's, at that comparison
         self.names: dict[Tensor, str] = {}
         self.in_variables: dict[str, Tensor] = {}  # they count as untrained parameters
         self.find_parameters()
@@ -93,8 +94,8 @@ class Replicas:
         else:
             tensors |= {n: t for n, t in self.in_variables.items() if n not in self.untrained}
         world = self._context.world
-        own = world._lending.digests([region_of(*item) for item in tensors.items()])
-        gathered = world.allgather_object((own, [*untrained], self.has_borrowed))
+        self.digests = world._lending.digests([region_of(*item) for item in tensors.items()])
+        gathered = world.allgather_object((self.digests, [*untrained], self.has_borrowed))
         ranks = [each[:2] for each in gathered if each is not None]
         after_recovery = any(each[2] for each in gathered if each is not None)
         self.has_borrowed = False

@@ -65,11 +65,24 @@ def set_after(code: CodeType, offset: int) -> frozenset[str]:
     return _follow(code, offset, False)[1]
 
 
-def is_plain_break(code: CodeType, head: int, offset: int) -> bool:
+def head_after_call(code: CodeType, offset: int) -> int | None:
+    """The offset of the `for` that has the result of the call at `offset` as its only iterable."""
+    following = [each for each in dis.get_instructions(code) if each.offset > offset]
+    first, *rest = [each for each in following if each.opname != "EXTENDED_ARG"]
+    is_direct = first.opname == "GET_ITER" and not first.is_jump_target
+    return rest[0].offset if is_direct and rest[0].opname == "FOR_ITER" else None
+
+
+def is_leaving(code: CodeType, offset: int) -> bool:
+    """Whether an iterator that is let go at `offset` is so by `break` or `return`."""
+    return dis.opname[code.co_code[offset]] in ("POP_TOP", "POP_ITER")
+
+
+def goes_on_as_at_end(code: CodeType, head: int, offset: int) -> bool:
     """Whether the instruction at `offset` leaves the `for` at `head` just as its end would.
 
-    A `return`, an exception or an `else` clause goes on elsewhere. The compiler copies short
-    endings, so the two ways may be alike without meeting.
+    A `return` or an `else` clause goes on elsewhere. The compiler copies short endings, so the two
+    ways may be alike without meeting.
     """
     instructions = list(dis.get_instructions(code))
     numbers = {each.offset: number for number, each in enumerate(instructions)}
@@ -81,14 +94,9 @@ def is_plain_break(code: CodeType, head: int, offset: int) -> bool:
             if at.opname not in (*_ALWAYS_JUMP, "NOP", "EXTENDED_ARG"):
                 yield at
 
-    if head not in numbers or offset not in numbers:
-        return False
-    loop, leaving = instructions[numbers[head]], instructions[numbers[offset]]
-    if loop.opname != "FOR_ITER" or leaving.opname not in ("POP_TOP", "POP_ITER"):
-        return False
     cleanup = (sys.version_info >= (3, 12)) + (sys.version_info >= (3, 13))  # END_FOR, and a pop
-    ways = onwards(numbers[offset] + 1), onwards(numbers[loop.argval] + cleanup)
-    for a, b in zip(*ways, strict=True):
+    end = numbers[instructions[numbers[head]].argval] + cleanup
+    for a, b in zip(onwards(numbers[offset] + 1), onwards(end), strict=True):
         if (a.opname, a.argval) != (b.opname, b.argval):
             return False
         if a is b or a.opname in _ENDS:

@@ -64,13 +64,11 @@ class Script:
         path = getattr(sys.modules.get(name or ""), "__file__", None)
         return bool(path and not path.startswith(_LIBRARIES) and "site-packages" not in path)
 
-    def began_in(self, frame: FrameType) -> bool:
-        return (id(frame), frame.f_code) == self._outermost
-
     def frames(self) -> dict[str, FrameType]:
         """From that of the outer loop inwards, by names that a restarted rank gives them too."""
         stack = list(_stack())
-        last = next(filter(self.began_in, stack), None) or next(filter(_is_caller, stack))
+        outermost = (each for each in stack if (id(each), each.f_code) == self._outermost)
+        last = next(outermost, None) or next(filter(_is_caller, stack))
         inwards = stack[stack.index(last) :: -1]
         own = [each for each in inwards if self.has_module(each.f_globals.get("__name__"))]
         return {f"{depth} {each.f_code.co_name}": each for depth, each in enumerate(own)}

@@ -15,7 +15,7 @@ from ...._core.errors import UsageError
 from ...._launch import reports
 from ...backend.regions import is_lendable
 from . import frames
-from .bytecode import globals_of, is_function, is_plain_break, live_after
+from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
 from .iterators import Iterators, describe_loss, is_iterator
 from .pickling import Pickled, Pickler, Settler, unpickle
@@ -40,8 +40,7 @@ class Variables:
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
         self._moved: set[str] = set()  # iterators that were first read too late to refuse
         self._loop_ends = [False]  # the ways in which the code may go on
-        self._head = frames.stack_to_caller()[1].f_lasti  # of the `for` statement
-        self._has_broken = False
+        self.left_head: int | None = None  # the offset of a `for` that the script has broken out of
         for place, frame in self._frames().items():
             for name, value in self._live(frame).items():
                 self._initial[place, name] = value
@@ -110,14 +109,6 @@ class Variables:
     def generators(self) -> list[object]:
         watched = self._watch.watched.values()
         return [each.value for each in watched if isinstance(each, ByAdapter)]
-
-    def take_for_break(self) -> bool:
-        """As the loop is closed early: whether it is by a `break`, which is as good as its end."""
-        frame = frames.stack_to_caller()[1]
-        self._has_broken = self._script.began_in(frame) and is_plain_break(
-            frame.f_code, self._head, frame.f_lasti
-        )
-        return self._has_broken
 
     def end_loop(self) -> bool:
         """Returns whether a checkpoint can hold all the variables that the code after it needs."""
@@ -191,7 +182,7 @@ class Variables:
         return [each for each in self._watch.watched.values() if isinstance(each, Tensors)]
 
     def _live(self, frame: FrameType) -> dict[str, Any]:
-        offset = self._head if self._has_broken else frame.f_lasti
+        offset = frame.f_lasti if self.left_head is None else self.left_head
         ways = (live_after(frame.f_code, offset, loop_ends=end) for end in self._loop_ends)
         return frames.read(frame, set().union(*ways))
 
