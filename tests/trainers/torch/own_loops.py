@@ -353,10 +353,11 @@ class Counting(IterableDataset):
             yield self.at
 
 
-class Shards:
+class Shards(IterableDataset):
     """A loader of the script's own, which State restores."""
 
-    at = 0
+    def __init__(self):
+        self.at = 0
 
     def __iter__(self):
         for self.at in itertools.count(self.at + 1):  # noqa: B020

@@ -141,6 +141,8 @@ class Iterators:
         if has_begun:
             yield " line", _Mark(frame.f_lineno, False)
         for name, value in frames.read(frame, live_after(code, offset)).items():
+            if any(value is each for each in self._sources):
+                continue
             if isinstance(value, Dataset):
                 yield name, _Mark([fingerprint(each) for each in vars(value).values()], False)
             elif is_iterator(value) or not has_begun:
