@@ -4,16 +4,21 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support import preloaded
 from support.harness import REKNIT, TRAINERS_DIR
 
 
+def forked(server):
+    return [sys.executable, "-S", preloaded.__file__, "run", server]
+
+
 @pytest.fixture
 def check(torch_server, tmp_path):
-    def run(loop, *flags, **env):
+    def run(loop, *flags, command=None, **env):
         script = [TRAINERS_DIR / "torch/own_loops.py", loop]
-        command = [sys.executable, "-S", preloaded.__file__, "run", torch_server, *script]
+        command = command or [*forked(torch_server), *script]
         env = {**os.environ, "FAULTS": str(tmp_path), "TMPDIR": str(tmp_path), **env}
         words = [REKNIT, "check", "-n", "2", *flags, "--", *command]
         return subprocess.run(words, env=env, capture_output=True, text=True, timeout=300)
@@ -34,6 +39,24 @@ def test_a_script_that_recovers_passes(check, tmp_path, loop, env):
     assert done.returncode == 0, done.stdout
     assert done.stdout.count(": 1 2 3 4 5 6 7 8 9 10 11\n") == 3
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("style", sorted(path.stem for path in TRAINERS_DIR.glob("styles/*.py")))
+def test_scripts_in_well_known_styles_pass(check, start_job, torch_server, tmp_path, style):
+    """Each has only the lines of Reknit's that the manual shows."""
+    for split in ("train", "val"):
+        (np.arange(500, dtype=np.uint16) * 7 % 31).tofile(tmp_path / f"{split}.bin")
+    script = TRAINERS_DIR / f"styles/{style}.py"
+    # Accelerate is patched as it is imported, by a hook that a fork lacks.
+    python = [sys.executable] if "Accelerator" in script.read_text() else forked(torch_server)
+    done = check(style, command=[*python, script, tmp_path])
+    logs = "".join(path.read_text() for path in tmp_path.glob("reknit-check-*/*.log"))
+    assert done.returncode == 0, done.stdout + logs
+    assert "all three runs have the same bits" in done.stdout
+    job = start_job(2, [*python, script, tmp_path])
+    job.finish()
+    assert not job.events("trainer_lost")
 
 
 def test_it_names_the_first_difference(check):
