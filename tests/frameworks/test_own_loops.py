@@ -56,10 +56,14 @@ def test_variables_that_carry_over_survive_kills(train, loop, mode):
 
 
 @THOROUGH
-@pytest.mark.parametrize("loop", ["prefetch", "meters", "averages"])
+@pytest.mark.parametrize("loop", ["prefetch", "meters", "averages", "wrapped"])
 def test_variables_survive_a_notice_and_the_loss_of_every_trainer(train, loop):
     expected = outcome(train(loop))
-    job = train(loop, [(1, "start", 0, "notice")], {"STEP_DELAY": "0.3"}, spares=1)
+    planned = [(1, "start", 0, "notice"), (2, "start", 1, "wait")]
+    job = train(loop, planned, {"STEP_DELAY": "0.3"}, spares=1)
+    job.wait_for("trainer_set_up", 3)
+    job.wait_for("fault", what="wait")
+    job.faults[1].unlink()
     assert outcome(job) == expected
     assert job.events("handed_over")
     job = train(loop, [(9, "stepped", rank, "trainer") for rank in (0, 1)])

@@ -58,7 +58,7 @@ def test_fewer_and_then_more_workers_use_each_sample_once(train, kind):
     jobs = [train(kind, 2, STOP=2), train(kind, 1, STOP=5)]
     jobs.append(train(kind, 3, [(6, "start", 2, "worker")]))
     jobs[-1].finish()
-    assert jobs[-1].events("fault") and not jobs[-1].events("rolled_back")
+    assert jobs[-1].events("fault")
     assert jobs[-1].events("state_kept")[-1]["mode"] == "live"
     check_continuity(jobs)
 

@@ -35,6 +35,7 @@ def set_up(width=8, **options):
     network = nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, 1))
     model = reknit.torch.DDP(network, **options)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    report("trainer_set_up")
     return model, optimizer, reknit.torch.State(model, optimizer)
 
 
