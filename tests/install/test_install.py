@@ -153,9 +153,20 @@ def test_each_library_in_the_images_root_has_its_license(tmp_path):
 
 
 @pytest.mark.thorough
-def test_git_url(home, undisturbed):
+def test_git_url(home):
     venv = environment_with(f"git+{ROOT.as_uri()}#subdirectory=sidecar/python", home / "from-git")
-    assert train_through_a_loss(home, path_of(venv)) == {undisturbed}
+    (model,) = models(run("sh", "-ec", TRAIN, cwd=home, env=path_of(venv)))
+    assert train_through_a_loss(home, path_of(venv)) == {model}
+
+
+@pytest.mark.thorough
+def test_a_missing_system_library_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PKG_CONFIG_LIBDIR", str(tmp_path))
+    shutil.copytree(ROOT / "sidecar", tmp_path / "sidecar")
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    venv = environment_with(tmp_path / "sidecar/python", tmp_path / "venv")
+    answer = subprocess.run(["reknit", "run"], capture_output=True, text=True, env=path_of(venv))
+    assert answer.returncode != 0 and "libwebsockets-dev" in answer.stderr
 
 
 def test_c_program(home):
