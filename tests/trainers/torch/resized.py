@@ -45,7 +45,7 @@ def describe():
 stop = int(os.environ.get("STOP", -1))
 # So that checkpoint-dir gets that very boundary.
 save = state._loop._save
-state._loop._save = lambda place, last: save(place, last=last or state.step == stop)
+state._loop._save = lambda *a, last, **k: save(*a, last=last or state.step == stop, **k)
 made = 0
 for epoch in state.epochs(2, 1):
     for number, batch in enumerate(state.batches(loader)):
