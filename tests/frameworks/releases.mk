@@ -21,7 +21,7 @@ $(TOOLS)/oldest-trainers/bin/python: | $(TOOLS)/torch-2.8/bin/python
 	@$(call make_venv,$|,--system-site-packages,-r tests/dependencies/oldest-trainers.txt)
 
 RELEASE_TESTS = $(addprefix tests/frameworks/,test_torch_calls.py test_torch_training.py test_launchers.py) \
-	$(if $(THOROUGH),-k 'not other_launchers',-m every_release)
+	-m every_release
 test-release-oldest-trainers: RELEASE_TESTS = tests/frameworks/test_unchanged_trainers.py \
 	tests/frameworks/test_launchers.py -k '(kills_change and noisy) or own_file or deepspeed'
 
