@@ -1,4 +1,4 @@
-"""Usage: gpt2_steps.py cuda|double DIRECTORY SHRINK [POINT...]
+"""Usage: gpt2_steps.py cuda|double DIRECTORY SHRINK views|copies [POINT...]
 
 On two ranks, trains parameters with the shapes of GPT-2 124M's, each side divided by SHRINK, with
 DDP and live state. It tells what a healthy step costs, and then rank 1 kills itself at each POINT.
@@ -18,7 +18,7 @@ from support.harness import status_of
 from support.torch_common import report
 from torch import nn
 
-kind, directory, shrink, *kills = sys.argv[1:]
+kind, directory, shrink, gradients, *kills = sys.argv[1:]
 SHRINK = int(shrink)
 MEASURED = 2  # the first step that is like any other
 STEPS = MEASURED + 1 + len(kills)
@@ -122,7 +122,9 @@ class Meter:
 
 def train():
     network = Network()
-    model = reknit.torch.DDP(network, bucket_cap_mb=25 / SHRINK**2, gradient_as_bucket_view=True)
+    model = reknit.torch.DDP(
+        network, bucket_cap_mb=25 / SHRINK**2, gradient_as_bucket_view=gradients == "views"
+    )
     optimizer = torch.optim.SGD(model.parameters(), RATE, foreach=False)
     meter = Meter(current_context().session) if kind == "double" else None
     state = reknit.torch.State(model, optimizer)
@@ -135,14 +137,15 @@ def train():
         model(scale_of(dist.get_rank(), step)).backward()
         come_to("reduced", step)
         for each in network.weights if step > MEASURED else ():
-            each.grad.clamp_(max=CLIP)  # which overwrites the buckets
+            each.grad.clamp_(max=CLIP)  # as views, this overwrites the buckets
         optimizer.step()
         come_to("stepped", step)
         if meter and step in (MEASURED - 1, MEASURED):
             meter.tell("after" if step == MEASURED else "before")
     for got, first in zip(network.weights, first_weights(), strict=True):
         assert torch.equal(got.detach().cpu(), on_the_cpu(first))
-    report("trainer_result", weights=sum(each.nbytes for each in network.weights))
+    weights = sum(each.nbytes for each in network.weights)
+    report("trainer_result", weights=weights, resident=len(current_context().resident_results))
 
 
 reknit.torch.init()

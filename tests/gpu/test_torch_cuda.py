@@ -73,7 +73,7 @@ def test_only_a_pods_first_process_copies_a_full_checkpoint_off_its_device(tmp_p
     assert all(event["bytes"] < weights for event in job.events("copied", rank=1))
 
 
-def check_cost(job, weights):
+def check_cost(job, weights, gradients):
     """Of one whole step, with its boundary."""
     before, begun, after = job.events("trainer_counted", rank=0)
     step = {name: after[name] - before[name] for name in ("buckets", "waits", "votes", "copied")}
@@ -82,30 +82,32 @@ def check_cost(job, weights):
     # The boundary stores this rank's own state and its neighbour's, and sends one of them.
     through_sidecar = after["journal"] - begun["journal"] + 3 * begun["own_state"]
     assert through_sidecar < 1 << 20 < weights
-    # Stock DDP holds the weights, and the buckets that the gradients are views of.
-    assert 0 < after["memory"] - 2 * weights <= weights
+    stock = (2 if gradients == "views" else 3) * weights  # with the buckets and the gradients
+    assert 0 < after["memory"] - stock <= weights
 
 
 @pytest.mark.parametrize(
-    ("shrink", "kills"),
+    ("shrink", "gradients", "kills"),
     [
-        (12, "stepped"),
-        pytest.param(12, "forward backward reduced stepped", marks=pytest.mark.thorough),
-        pytest.param(1, "", marks=pytest.mark.thorough),
+        (12, "views", "stepped"),
+        pytest.param(12, "copies", "forward backward reduced stepped", marks=pytest.mark.thorough),
+        pytest.param(1, "views", "", marks=pytest.mark.thorough),
     ],
 )
-def test_steps_with_gpt2s_shapes_cost_little_and_keep_their_bits(tmp_path, shrink, kills):
+def test_steps_with_gpt2s_shapes_cost_little_and_keep_their_bits(
+    tmp_path, shrink, gradients, kills
+):
     """Each rank compares its weights with those of the same steps on the CPU."""
     device, kills = "cuda" if REAL else "double", kills.split()
-    command = [sys.executable, HERE / "gpt2_steps.py", device, tmp_path, shrink, *kills]
+    command = [sys.executable, HERE / "gpt2_steps.py", device, tmp_path, shrink, gradients, *kills]
     # A rank that is a fifth of this timeout late makes the others vote once more.
     job = run_job(tmp_path, command, {} if REAL else ON_DOUBLES, heartbeat_timeout="10m")
-    assert len(job.events("trainer_result")) == 2
+    assert [result["resident"] > 10 for result in job.events("trainer_result")] == [True] * 2
     assert len(job.events("trainer_started")) == 2 + len(kills)
     assert {event["mode"] for event in job.events("state_kept")} == {"live"}
     assert bool(job.events("state_borrowed")) == bool(kills)
     if not REAL:
-        check_cost(job, job.events("trainer_result")[0]["weights"])
+        check_cost(job, job.events("trainer_result")[0]["weights"], gradients)
 
 
 def ddp(backend, directory, *options):

@@ -9,6 +9,7 @@ streams, and no storage that can be resized.
 import collections
 import contextlib
 import ctypes
+import os
 import threading
 import types
 import weakref
@@ -27,7 +28,7 @@ DLPACK_EXTENSION = 12  # the device type that torch reads as PrivateUse1
 VIEWS = ("as_strided", "view", "_reshape_alias", "unfold")
 
 cuda = ctypes.CDLL("libcuda.so.1")
-ctypes.CDLL("libnccl.so.2")  # as importing a torch with CUDA does
+ctypes.CDLL(os.environ["REKNIT_NCCL_LIBRARY"])  # as importing a torch with CUDA does
 context = c_void_p()
 # By their cause: the waits that a real GPU would need, less those that only this module does.
 waits = collections.Counter()
