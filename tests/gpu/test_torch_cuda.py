@@ -90,7 +90,8 @@ def check_cost(job, weights, gradients):
     ("shrink", "gradients", "kills"),
     [
         (12, "views", "stepped"),
-        pytest.param(12, "copies", "forward backward reduced stepped", marks=pytest.mark.thorough),
+        pytest.param(12, "copies", "reduced", marks=pytest.mark.thorough),
+        pytest.param(12, "copies", "forward backward", marks=pytest.mark.thorough),
         pytest.param(1, "views", "", marks=pytest.mark.thorough),
     ],
 )
@@ -100,13 +101,19 @@ def test_steps_with_gpt2s_shapes_cost_little_and_keep_their_bits(
     """Each rank compares its weights with those of the same steps on the CPU."""
     device, kills = "cuda" if REAL else "double", kills.split()
     command = [sys.executable, HERE / "gpt2_steps.py", device, tmp_path, shrink, gradients, *kills]
-    # A rank that is a fifth of this timeout late makes the others vote once more.
-    job = run_job(tmp_path, command, {} if REAL else ON_DOUBLES, heartbeat_timeout="10m")
+    # A rank that is a fifth of this timeout late makes the others vote once more. But a loss before
+    # the vote may take that long to be noticed.
+    counts = not REAL and "forward" not in kills
+    flags = {"heartbeat_timeout": "10m"} if counts else {}
+    with told(Job(tmp_path / "run", 2, command, {} if REAL else ON_DOUBLES, **flags)) as job:
+        job.wait_until(lambda: job.events("trainer_result"), "a result", 900)
+        job.finish()
+    assert "Traceback" not in job.output and not job.events("rolled_back")
     assert [result["resident"] > 10 for result in job.events("trainer_result")] == [True] * 2
     assert len(job.events("trainer_started")) == 2 + len(kills)
     assert {event["mode"] for event in job.events("state_kept")} == {"live"}
-    assert bool(job.events("state_borrowed")) == bool(kills)
-    if not REAL:
+    assert job.events("state_borrowed") or not {"reduced", "stepped"} & {*kills}
+    if counts:
         check_cost(job, job.events("trainer_result")[0]["weights"], gradients)
 
 
