@@ -247,7 +247,8 @@ class _Loop:
             except GeneratorExit:
                 # Nothing can be raised from here, and the next call raises the same again.
                 with contextlib.suppress(Error, SystemExit):
-                    self._end_live_state()
+                    if not sys.is_finalizing():  # as after an exception, when modules are gone
+                        self._end_live_state()
                 raise
             finally:
                 context.in_loop, self._epoch_began = False, None

@@ -19,9 +19,9 @@ class ForStatement:
 
     def is_plain_break(self) -> bool | None:
         """As the loop is closed early. None unless that is by a statement, which all ranks see."""
-        frame = frames.stack_to_caller()[1]
-        if self.head is None or frame.f_code is not self._code:
+        if self.head is None:
             return None
-        if not bytecode.is_leaving(self._code, frame.f_lasti):
+        frame = frames.stack_to_caller()[1]
+        if frame.f_code is not self._code or not bytecode.is_leaving(self._code, frame.f_lasti):
             return None
         return bytecode.goes_on_as_at_end(self._code, self.head, frame.f_lasti)
