@@ -123,7 +123,10 @@ class Meter:
 def train():
     network = Network()
     model = reknit.torch.DDP(
-        network, bucket_cap_mb=25 / SHRINK**2, gradient_as_bucket_view=gradients == "views"
+        network,
+        bucket_cap_mb=25 / SHRINK**2,
+        gradient_as_bucket_view=gradients == "views",
+        init_sync=SHRINK > 1,  # at full size the stand-in takes minutes for it
     )
     optimizer = torch.optim.SGD(model.parameters(), RATE, foreach=False)
     meter = Meter(current_context().session) if kind == "double" else None
