@@ -12,8 +12,8 @@ from pathlib import Path
 import reknit.torch
 import torch
 import torch.distributed as dist
+from reknit._core.lending import Lending
 from reknit.torch.backend.context import current_context
-from reknit.torch.state.replicas import Replicas
 from support.harness import status_of
 from support.torch_common import report
 from torch import nn
@@ -86,11 +86,11 @@ def come_to(point, step):
 
 
 class Meter:
-    """It leaves out the comparison of the replicas, which is made now and then, by the clock."""
+    """It leaves out the digests that compare the replicas, which are made by the clock."""
 
     def __init__(self, session):
         self._buckets = self._waits = self._waited_for = 0
-        start, wait, compare = session.start, session.wait, Replicas.compare
+        start, wait, digests = session.start, session.wait, Lending.digests
 
         def counted_start(*arguments, **options):
             self._buckets += options.get("stream") is not None
@@ -101,16 +101,16 @@ class Meter:
             self._waited_for = self._buckets
             wait(ticket)
 
-        def uncounted_compare(*arguments, **options):
+        def uncounted_digests(*arguments, **options):
             self._waits += torch_double.tally()["waits"]
-            result = compare(*arguments, **options)
+            result = digests(*arguments, **options)
             self._waits -= torch_double.tally()["waits"]
             return result
 
-        session.start, session.wait, Replicas.compare = (
+        session.start, session.wait, Lending.digests = (
             counted_start,
             counted_wait,
-            uncounted_compare,
+            uncounted_digests,
         )
 
     def tell(self, point, **fields):
