@@ -7,5 +7,5 @@ target=$1/reknit-python
 rm -rf "$target"
 mkdir -p "$target"
 tar -C "$(dirname "$0")/../python" --exclude=__pycache__ --exclude='*.so' -c reknit \
-    -C startup sitecustomize.py | tar -C "$target" --no-same-owner -x
+    -C startup sitecustomize.py on-path | tar -C "$target" --no-same-owner -x
 chmod -R a+rX "$target"

@@ -11,7 +11,7 @@ static void announce_level(const rk_requests *requests, const rk_local_rank *tra
         return;
     }
     ranks->level_announced = true;
-    if (ranks->recovery->status.own_backend) {
+    if (ranks->own_backend) {
         rk_emit_own(requests->events, RK_WARN, "protection", RK_FIELDS(RK_TEXT("mode", "restart")),
                     "After a loss all ranks restart, and Reknit keeps none of their state: %s.",
                     reason);
@@ -32,11 +32,14 @@ static reknit_status act_on(const rk_requests *requests, rk_local_rank *trainer,
     switch (kind) {
     case RK_REPORT_ON_REKNIT:
     case RK_REPORT_OWN_BACKEND:
-        requests->drain->at_once = kind == RK_REPORT_OWN_BACKEND;
-        ranks->recovery->status.own_backend = kind == RK_REPORT_OWN_BACKEND;
+        ranks->own_backend = requests->drain->at_once = kind == RK_REPORT_OWN_BACKEND;
+        ranks->recovery->status.may_start_over |= ranks->own_backend;
         announce_level(requests, trainer, text->text);
         const rk_identity *self = &ranks->view->roster.slots[ranks->recovery->seat].member;
         rk_error_set(text, "%s %s", self->host, self->pod_uid);
+        return REKNIT_OK;
+    case RK_REPORT_UNCHANGED_SCRIPT:
+        ranks->recovery->status.may_start_over = true;
         return REKNIT_OK;
     case RK_REPORT_RESTART_ALL:
         rk_local_ranks_fail(ranks, REKNIT_RESTART, text);

@@ -59,7 +59,7 @@ void rk_lifecycle_end_hung(rk_local_ranks *ranks, rk_events *events) {
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         rk_local_rank *trainer = &ranks->all[local];
         /* On its own backend, a rank that others wait for has only more to do after training. */
-        if (!(hung >> local & 1) || !trainer->session || ranks->recovery->status.own_backend) {
+        if (!(hung >> local & 1) || !trainer->session || ranks->own_backend) {
             continue;
         }
         int rank = rank_of(ranks, trainer);

@@ -70,12 +70,25 @@ static void add_scripts(rk_buffer *text) {
     }
 }
 
-bool rk_names_launcher(char *const *command) {
+static rk_buffer text_of(char *const *command) {
     rk_buffer text = {0};
     for (; *command; command++) {
         add_line(&text, *command);
     }
     add_line(&text, "\n");
+    return text;
+}
+
+bool rk_sets_pythonpath(char *const *command) {
+    rk_buffer text = text_of(command);
+    add_scripts(&text);
+    bool found = matches("PYTHONPATH=|(unset|-u) PYTHONPATH", rk_buffer_text(&text));
+    rk_buffer_free(&text);
+    return found;
+}
+
+bool rk_names_launcher(char *const *command) {
+    rk_buffer text = text_of(command);
     bool found = matches(launchers, rk_buffer_text(&text));
     if (!found) {
         add_scripts(&text);

@@ -60,22 +60,31 @@ static reknit_status count_processes(uint32_t *processes, rk_error *error) {
     return REKNIT_OK;
 }
 
-/* First, so that Python runs its sitecustomize.py, which in turn runs the image's own. */
-static void supply_python(void) {
+/* Puts a folder that lies beside the library first in a search path. */
+static void put_first(const char *variable, const char *folder) {
     const char *library = getenv("REKNIT_LIBRARY");
     const char *slash = library ? strrchr(library, '/') : NULL;
-    const char *others = getenv("PYTHONPATH");
+    const char *others = getenv(variable);
     others = others ? others : "";
     char *path = NULL;
-    if (slash && asprintf(&path, "%.*s/" RK_PYTHON_NAME "%s%s", (int)(slash - library), library,
+    if (slash && asprintf(&path, "%.*s/%s%s%s", (int)(slash - library), library, folder,
                           others[0] ? ":" : "", others) > 0) {
-        setenv("PYTHONPATH", path, 1);
+        setenv(variable, path, 1);
         free(path);
     }
 }
 
+/* First, so that Python runs its sitecustomize.py, which in turn runs the image's own. */
+static void supply_python(char *const *command) {
+    put_first("PYTHONPATH", RK_PYTHON_NAME);
+    const char *path = getenv("PATH");
+    if (path && path[0] && rk_sets_pythonpath(command)) {
+        put_first("PATH", RK_PYTHON_NAME "/on-path");
+    }
+}
+
 static int run_command(rk_launch *launch) {
-    supply_python();
+    supply_python(launch->command);
     unsetenv("REKNIT_JOINED");
     if (rk_names_launcher(launch->command)) {
         launch->processes = 1;

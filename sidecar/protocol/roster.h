@@ -134,7 +134,7 @@ typedef struct {
     uint32_t minority;        /* not 0: the leader hears only this many members, at most half */
     uint64_t disturbed_epoch; /* the newest that changed more than the hand-over seats */
     bool held_on_disk;        /* every member wrote its files of the checkpoint of the last hold */
-    bool own_backend;         /* the script resumes from its own files, so no state need be left */
+    bool may_start_over;      /* the script resumes from its own files, so no state need be left */
     rk_policy policy;
     rk_rollback rollback;
     rk_setbacks setbacks;

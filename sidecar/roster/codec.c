@@ -129,7 +129,7 @@ cJSON *rk_roster_to_json(const rk_roster *roster) {
     put_count(json, "spares", roster->spares);
     put_count_if_any(json, "disturbedEpoch", roster->disturbed_epoch);
     put_flag_if_set(json, "heldOnDisk", roster->held_on_disk);
-    put_flag_if_set(json, "ownBackend", roster->own_backend);
+    put_flag_if_set(json, "mayStartOver", roster->may_start_over);
     put_count(json, "replicas", roster->policy.replicas);
     put_count_if_any(json, "minWorkers",
                      rk_roster_elastic(roster) ? roster->policy.min_workers : 0);
@@ -328,7 +328,7 @@ static reknit_status get_roster(const cJSON *json, rk_roster *roster, rk_error *
     roster->spares = (uint32_t)get_count_if_any(&from, "spares", UINT32_MAX);
     roster->disturbed_epoch = get_count_if_any(&from, "disturbedEpoch", max_count);
     roster->held_on_disk = get_flag(&from, "heldOnDisk");
-    roster->own_backend = get_flag(&from, "ownBackend");
+    roster->may_start_over = get_flag(&from, "mayStartOver");
     roster->policy.replicas = (uint32_t)get_count(&from, "replicas", UINT32_MAX);
     roster->policy.has_checkpoint_dir = get_flag(&from, "hasCheckpointDir");
     roster->policy.verify_replay = get_flag(&from, "verifyReplay");

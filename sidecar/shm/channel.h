@@ -58,6 +58,7 @@ enum {
     /* What carries the script's collectives. The reply's text is the pod's address and its UID. */
     RK_REPORT_ON_REKNIT,
     RK_REPORT_OWN_BACKEND,
+    RK_REPORT_UNCHANGED_SCRIPT, /* it was written to be restarted from its own files */
     RK_REPORT_RESTART_ALL,
     RK_REPORT_SCRIPT_ENDS, /* the reply is OK if exit code 0 may finish the job */
     RK_REPORT_FAILURE      /* sent as RK_PACKET_EXITED */

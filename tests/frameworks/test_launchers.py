@@ -64,7 +64,7 @@ def test_on_its_own_backend_a_job_outlives_all_of_its_pods(launch, workers):
     job = launch(workers, "python {}", "stock", ["wait-0-2", "wait-0-4"])
     for count in (1, 2):
         job.wait_for("waiting", count)
-        poll_until(lambda: job.roster().get("ownBackend"), "the mode")
+        poll_until(lambda: job.roster().get("mayStartOver"), "the mode")
         job.kill_workers(*range(workers))
     finish(job, workers, "restart")
     assert job.events("rolled_back", **{"from": "script"})

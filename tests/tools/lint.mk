@@ -2,7 +2,7 @@
 find_files = $(shell find .ci docker docs operator-hooks sidecar tests -name build -prune -o \
 	-type f \( $(1) \) -print 2>/dev/null | sort)
 LINT_C = $(call find_files,-name '*.[ch]')
-LINT_SHELL = $(call find_files,-name '*.sh' -o -path .ci/run)
+LINT_SHELL = $(call find_files,-name '*.sh' -o -path .ci/run -o -path '*/on-path/python')
 LINT_TYPED = $(call find_files,-name '*.py' \( -path 'sidecar/*' -o -path 'docs/*' \))
 # Only `make bench` installs the headers of Open MPI.
 TIDY_STAMPS := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(call find_files,-name '*.c' ! -name over_mpi.c))

@@ -125,7 +125,7 @@ static void put_member_status(rk_buffer *buffer, const rk_member_status *status)
     rk_put_u8(buffer, status->diverged);
     rk_put_u8(buffer, status->has_state);
     rk_put_u8(buffer, status->found_no_lender);
-    rk_put_u8(buffer, status->own_backend);
+    rk_put_u8(buffer, status->may_start_over);
     rk_put_u8(buffer, status->link_broken);
     rk_put_u32(buffer, status->broken_seat);
     rk_put_u8(buffer, status->finalized);
@@ -155,7 +155,7 @@ static void get_member_status(rk_reader *reader, rk_member_status *status) {
     status->diverged = rk_get_u8(reader);
     status->has_state = rk_get_u8(reader);
     status->found_no_lender = rk_get_u8(reader);
-    status->own_backend = rk_get_u8(reader);
+    status->may_start_over = rk_get_u8(reader);
     status->link_broken = rk_get_u8(reader);
     status->broken_seat = rk_get_below(reader, RK_MAX_SEATS);
     status->finalized = rk_get_u8(reader);
@@ -240,7 +240,7 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u8(buffer, roster->policy.verify_replay);
     rk_put_u64(buffer, roster->disturbed_epoch);
     rk_put_u8(buffer, roster->held_on_disk);
-    rk_put_u8(buffer, roster->own_backend);
+    rk_put_u8(buffer, roster->may_start_over);
     rk_put_u64(buffer, roster->rollback.generation);
     rk_put_u64(buffer, roster->rollback.epoch);
     rk_put_u8(buffer, roster->rollback.from_disk);
@@ -286,7 +286,7 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     roster->policy.verify_replay = rk_get_u8(reader);
     roster->disturbed_epoch = rk_get_u64(reader);
     roster->held_on_disk = rk_get_u8(reader);
-    roster->own_backend = rk_get_u8(reader);
+    roster->may_start_over = rk_get_u8(reader);
     roster->rollback.generation = rk_get_u64(reader);
     roster->rollback.epoch = rk_get_u64(reader);
     roster->rollback.from_disk = rk_get_u8(reader);

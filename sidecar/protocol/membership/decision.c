@@ -18,10 +18,10 @@ static void update_figures(rk_member *member) {
     }
 }
 
-static bool any_has_own_backend(const rk_member *member) {
+static bool any_may_start_over(const rk_member *member) {
     for (size_t i = 0; i < member->peers.count; i++) {
         const rk_peer *peer = member->peers.all[i];
-        if (peer->seat != RK_NO_SLOT && peer->last.status.own_backend) {
+        if (peer->seat != RK_NO_SLOT && peer->last.status.may_start_over) {
             return true;
         }
     }
@@ -154,7 +154,7 @@ bool rk_decide(rk_member *member) {
     }
     rk_roster_copy(next, roster);
     update_figures(member);
-    next->own_backend |= any_has_own_backend(member);
+    next->may_start_over |= any_may_start_over(member);
     rk_forget_old_setbacks(member);
     if (rk_decide_end(member, count)) {
         return true;
@@ -178,7 +178,7 @@ bool rk_decide(rk_member *member) {
     }
     bool figures_differ = next->step != roster->step || next->spares != roster->spares ||
                           strcmp(next->stalled.text, roster->stalled.text) != 0;
-    return next->minority != roster->minority || next->own_backend != roster->own_backend ||
+    return next->minority != roster->minority || next->may_start_over != roster->may_start_over ||
            next->setbacks.crash_loops > roster->setbacks.crash_loops ||
            (next->setbacks.crash_loops > 0 && next->setbacks.call != roster->setbacks.call) ||
            (figures_differ &&

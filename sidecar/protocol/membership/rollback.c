@@ -148,28 +148,40 @@ static const char *why_no_plan(const rk_member *member) {
     return diverged ? diverged->last.status.reason : member->leadership.plan_error.text;
 }
 
-/* A script on its own backend resumes from its own files. Each time has cost a pod, so that the
- * workload's controller sets the limit. */
-static bool start_over(rk_member *member) {
+static bool lacks_image(const rk_member *member) {
+    return member->leadership.plan.boundary && member->leadership.plan.checkpoint == 0;
+}
+
+/* An unchanged script resumes from its own files, as it would under its launcher. Where that has
+ * cost pods, the workload's controller sets the limit. A replay that differs would do so again. */
+static bool start_over_or_fail(rk_member *member, const char *why, const char *sequel) {
+    const rk_rollback from_nothing = {.from_disk = true};
+    if (!member->view.roster.may_start_over || (lacks_image(member) && find_diverged(member))) {
+        return fail(member, why, sequel);
+    }
     if (member->view.roster.phase != RK_PHASE_RUNNING) {
         return false;
     }
-    begin_generation(member, (rk_rollback){.from_disk = true}, member->leadership.plan_error.text);
+    if (lacks_image(member)) {
+        return roll_back(member, from_nothing, why);
+    }
+    begin_generation(member, from_nothing, why);
     return true;
 }
 
 static bool roll_back_from_disk(rk_member *member) {
-    const rk_plan *plan = &member->leadership.plan;
-    bool lacks_image = plan->boundary && plan->checkpoint == 0;
-    const char *why = lacks_image ? why_no_plan(member) : member->leadership.plan_error.text;
+    const char *why =
+        lacks_image(member) ? why_no_plan(member) : member->leadership.plan_error.text;
     if (!member->view.roster.policy.has_checkpoint_dir) {
-        return fail(member, why,
-                    "so nothing is left to recover from. A checkpoint-dir guards against this");
+        return start_over_or_fail(
+            member, why,
+            "so nothing is left to recover from. A checkpoint-dir guards against this");
     }
     const rk_disk_scan *scan =
         member->view.roster.phase == RK_PHASE_RUNNING ? scan_disk(member) : NULL;
     if (scan && scan->newest.position == 0) {
-        return fail(member, why, "and checkpoint-dir has no checkpoint to recover from");
+        return start_over_or_fail(member, why,
+                                  "and checkpoint-dir has no checkpoint to recover from");
     }
     if (!scan || !fits_this_job(member, scan)) {
         return false;
@@ -250,7 +262,7 @@ bool rk_roll_back_or_fail(rk_member *member) {
     case RK_PLAN_ROLL_BACK:
         return whole && roll_back_in_memory(member);
     case RK_PLAN_LOST:
-        return member->view.roster.own_backend ? start_over(member) : roll_back_from_disk(member);
+        return roll_back_from_disk(member);
     default:
         return rk_end_job(member, REKNIT_FAILED, leadership->plan_error.text);
     }

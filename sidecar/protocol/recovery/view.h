@@ -81,7 +81,7 @@ typedef struct {
     bool diverged;            /* it needs a rollback, for `reason` */
     bool has_state;           /* rk_recovery_has_state */
     bool found_no_lender;     /* in this epoch, for a trainer that must borrow */
-    bool own_backend;         /* the trainers' collectives do not pass through Reknit */
+    bool may_start_over;      /* as in the roster */
     bool link_broken;         /* in that epoch, to or from `broken_seat` */
     uint32_t broken_seat;
     bool finalized;             /* so every rank has called finalize */

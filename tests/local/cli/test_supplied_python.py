@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 from support.harness import PATIENCE, REKNIT, REKNIT_EXEC, poll_until, reknit
 
 SUM = "import numpy, reknit\nwith reknit.init() as w: print('sum', w.allreduce(numpy.ones(1)))\n"
@@ -56,3 +57,14 @@ def test_a_script_may_read_its_rank_before_it_imports_torch(start_job, tmp_path)
     job = start_job(2, ["sh", "-c", line])
     job.finish()
     assert sorted(line for line in job.lines if line.startswith("rank ")) == ["rank 0", "rank 1"]
+
+
+@pytest.mark.parametrize("line", ["PYTHONPATH={0} python3 {0}/train.py", "sh {0}/train.sh"])
+def test_a_command_may_overwrite_pythonpath(start_job, tmp_path, line):
+    (tmp_path / "own.py").touch()
+    (tmp_path / "train.py").write_text("import own\n" + SUM)
+    (tmp_path / "train.sh").write_text(f"export PYTHONPATH={tmp_path}\npython {tmp_path}/train.py")
+    env = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}", "PYTHONPATH": ""}
+    job = start_job(2, ["sh", "-c", line.format(tmp_path)], env=env)
+    job.finish()
+    assert job.output.count("[2.]") == 2

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from .._core import errors, library
 
-ON_REKNIT, OWN_BACKEND, RESTART_ALL, SCRIPT_ENDS, FAILURE = range(5)
+ON_REKNIT, OWN_BACKEND, UNCHANGED_SCRIPT, RESTART_ALL, SCRIPT_ENDS, FAILURE = range(6)
 
 
 def _exchange(kind: int, reason: str) -> tuple[int, str]:

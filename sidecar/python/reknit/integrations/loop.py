@@ -54,6 +54,7 @@ class FrameworkLoop(_Loop):
                 "under min-workers, this framework's sampler would drop a lost rank's samples: "
                 "unset it, or write the loop with reknit.torch.State"
             )
+        reports.send(reports.UNCHANGED_SCRIPT)
         self._history = _history_of(self._context)
         self._open = changes.enter_context(contextlib.ExitStack())
         self._probing = contextlib.ExitStack()
