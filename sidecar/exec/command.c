@@ -17,7 +17,8 @@ enum {
 static const char launchers[] =
     "[[:space:]/;&|(\"'](torchrun|torch\\.distributed\\.(run|launch)|"
     "accelerate([[:space:]]+|-|\\.commands\\.)launch)[[:space:]\"']|"
-    "(^|[;&|(]| -[a-z]*c |exec |=[^ ]* )[[:blank:]]*([^ ]*/bin/)?deepspeed[[:blank:]]";
+    "(^|[;&|(]| -[a-z]*c |exec |env )[[:blank:]]*([A-Z_][A-Z0-9_]*=[^ ]* +)*"
+    "([^ ]*/bin/)?deepspeed[[:blank:]]";
 
 static bool matches(const char *pattern, const char *text) {
     regex_t compiled;

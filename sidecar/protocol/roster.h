@@ -76,9 +76,10 @@ typedef struct {
     bool from_disk; /* or, with nothing `to` return to or `inherited`, from no state at all */
     bool new_setup; /* the trainers run their set-up live again, and its old results are dropped */
     rk_saved_id to; /* in memory, only the position and step count */
-    uint64_t furthest; /* the highest position that the job has rolled back to */
-    uint32_t count;    /* of rollbacks since it first did, that one included */
-    uint32_t repeats;  /* the rollbacks to `to` that a diverged replay forced */
+    uint64_t furthest;      /* the highest position that the job has rolled back to */
+    uint64_t furthest_step; /* the highest that it had reached when it had to start over */
+    uint32_t count;         /* of rollbacks since it first did, that one included */
+    uint32_t repeats;       /* the rollbacks to `to` that a diverged replay forced */
     /* An earlier job's checkpoint. This job runs its own set-up and counts its own positions, and a
      * load returns this one until it has made another. Going back to it from disk, `to` has the
      * position 0. */

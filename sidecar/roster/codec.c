@@ -93,6 +93,7 @@ static void put_rollback(cJSON *object, const rk_rollback *rollback) {
     put_count_if_any(object, "savedGeneration", rollback->to.generation);
     put_count_if_any(object, "savedEpoch", rollback->to.epoch);
     put_count_if_any(object, "furthest", rollback->furthest);
+    put_count_if_any(object, "furthestStep", rollback->furthest_step);
     put_count_if_any(object, "count", rollback->count);
     put_count_if_any(object, "repeats", rollback->repeats);
     put_count_if_any(object, "inheritedGeneration", rollback->inherited.generation);
@@ -264,6 +265,7 @@ static void get_rollback(fields *from, rk_rollback *rollback) {
     rollback->to.generation = get_count_if_any(from, "savedGeneration", max_count);
     rollback->to.epoch = get_count_if_any(from, "savedEpoch", max_count);
     rollback->furthest = get_count_if_any(from, "furthest", max_count);
+    rollback->furthest_step = get_count_if_any(from, "furthestStep", max_count);
     rollback->count = (uint32_t)get_count_if_any(from, "count", UINT32_MAX);
     rollback->repeats = (uint32_t)get_count_if_any(from, "repeats", UINT32_MAX);
     rollback->inherited.generation = get_count_if_any(from, "inheritedGeneration", max_count);

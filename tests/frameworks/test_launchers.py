@@ -165,3 +165,19 @@ def test_a_launched_script_that_is_not_distributed_finishes(start_job):
     job = start_job(1, ["torchrun", "--no-python", "python", "-c", "print('ran')"], env=ENV)
     job.finish()
     assert job.lines.count("ran") == 1
+
+
+def test_only_a_process_that_can_reach_init_process_group_is_a_rank():
+    from reknit._launch.spawning import _runs_a_rank
+
+    script = {"__name__": "script"}
+    exec(
+        "def setup(): dist.init_process_group()\n"
+        "class Runner:\n"
+        "    def run(self): setup()\n"
+        "def train(): Runner().run()\n"
+        "def download(): download()\n",
+        script,
+    )
+    assert _runs_a_rank(script["train"]) and _runs_a_rank(script["Runner"]().run)
+    assert not _runs_a_rank(script["download"]) and not _runs_a_rank(None)

@@ -7,7 +7,7 @@ import itertools
 
 import pytest
 from support import faults
-from support.harness import TRAINERS_DIR
+from support.harness import TRAINERS_DIR, poll_until
 
 POINTS = ["start", "forward", "backward", "step", "stepped", "logged"]
 LIVE_LOOPS = ["Loop", "Accumulate", "Clip", "Scaler", "Average", "TwoOptimizers", "ByHand"]
@@ -132,8 +132,11 @@ def test_the_loss_of_every_trainer_rolls_back_to_an_image(train):
 @pytest.mark.parametrize("noticed", in_ci([([1],), ([0, 1],)], ([0, 1],)))
 def test_a_hand_over_passes_the_state_on(train, noticed):
     planned = [(3, "start", rank, "notice") for rank in noticed]
-    planned.append((4, "start", 0, "wait"))
+    planned = [(2, "start", 0, "wait"), *planned, (4, "start", 0, "wait")]
     job = train("Average", planned=planned, steps=40, env={"STEP_DELAY": "0.1"}, spares=2)
+    job.wait_for("fault")
+    poll_until(lambda: job.status()["spares"] == 2, "the spares")
+    job.faults[0].unlink()
     job.wait_for("trainer_set_up", 2 + len(noticed))
     job.faults[-1].unlink()
     assert outcome(job) == outcome(train("Average", steps=40))
@@ -164,7 +167,7 @@ def test_a_paused_ring_saves_at_a_notice(train, tmp_path, loop, processes, point
     flags = {"steps": 8, "processes": processes}
     planned = [(5, point, rank, "wait") for rank in range(2 * processes)]
     job = train(loop, planned=planned, checkpoint_dir=tmp_path, restart_delay="1h", **flags)
-    job.wait_for("checkpoint_saved", step=0)
+    job.wait_for("checkpoint_saved", step=0, pod=f"worker-{worker_of(job, 0)}")
     job.wait_for("fault", len(planned))
     job.kill_workers(worker_of(job, 1))
     job.wait_for("ring_paused")

@@ -248,6 +248,7 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     put_saved_id(buffer, &roster->rollback.to);
     put_saved_id(buffer, &roster->rollback.inherited);
     rk_put_u64(buffer, roster->rollback.furthest);
+    rk_put_u64(buffer, roster->rollback.furthest_step);
     rk_put_u32(buffer, roster->rollback.count);
     rk_put_u32(buffer, roster->rollback.repeats);
     rk_put_u64(buffer, roster->setbacks.call);
@@ -294,6 +295,7 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     get_saved_id(reader, &roster->rollback.to);
     get_saved_id(reader, &roster->rollback.inherited);
     roster->rollback.furthest = rk_get_u64(reader);
+    roster->rollback.furthest_step = rk_get_u64(reader);
     roster->rollback.count = rk_get_u32(reader);
     roster->rollback.repeats = rk_get_u32(reader);
     roster->setbacks.call = rk_get_u64(reader);

@@ -93,7 +93,7 @@ static rk_peer *find_chief(const rk_member *member) {
 }
 
 /* Each file has one writer. A replica stands in for a slot that has lost its member. Returns false
- * if nobody can write yet. */
+ * if nobody can write the newest checkpoint yet, as trainers may still come to wait. */
 static bool share_out_files(const rk_member *member) {
     rk_peer *chief = find_chief(member);
     if (!chief) {
@@ -109,7 +109,7 @@ static bool share_out_files(const rk_member *member) {
             rk_slot_set_add(&writer->rescue.parts, slot);
         }
     }
-    return true;
+    return newest >= chief->last.progress.checkpoint;
 }
 
 void rk_hint_at_rescue(rk_member *member) {

@@ -107,7 +107,9 @@ static bool give_up_rolling_back(rk_member *member, reknit_status failure, const
  * and then fails. */
 static bool roll_back(rk_member *member, rk_rollback rollback, const char *why) {
     const rk_rollback *last = &member->view.roster.rollback;
-    uint32_t earlier = rollback.to.position > last->furthest ? 0 : last->count;
+    bool got_further =
+        rollback.to.position > last->furthest || rollback.furthest_step > last->furthest_step;
+    uint32_t earlier = got_further ? 0 : last->count;
     if (earlier >= MOST_ROLLBACKS) {
         return give_up_rolling_back(member, REKNIT_FAILED, why, earlier);
     }
@@ -116,6 +118,7 @@ static bool roll_back(rk_member *member, rk_rollback rollback, const char *why) 
     }
     rollback.count = earlier + 1;
     rollback.furthest = RK_MAX(rollback.to.position, last->furthest);
+    rollback.furthest_step = RK_MAX(rollback.furthest_step, last->furthest_step);
     begin_generation(member, rollback, why);
     return true;
 }
@@ -152,17 +155,17 @@ static bool lacks_image(const rk_member *member) {
     return member->leadership.plan.boundary && member->leadership.plan.checkpoint == 0;
 }
 
-/* An unchanged script resumes from its own files, as it would under its launcher. Where that has
- * cost pods, the workload's controller sets the limit. A replay that differs would do so again. */
+/* An unchanged script resumes from its own files, as it would under its launcher. On its own
+ * backend it shows no steps, and each time has cost a pod. A replay that differs would again. */
 static bool start_over_or_fail(rk_member *member, const char *why, const char *sequel) {
-    const rk_rollback from_nothing = {.from_disk = true};
+    const rk_rollback from_nothing = {.from_disk = true, .furthest_step = member->proposal.step};
     if (!member->view.roster.may_start_over || (lacks_image(member) && find_diverged(member))) {
         return fail(member, why, sequel);
     }
     if (member->view.roster.phase != RK_PHASE_RUNNING) {
         return false;
     }
-    if (lacks_image(member)) {
+    if (lacks_image(member) || from_nothing.furthest_step > 0) {
         return roll_back(member, from_nothing, why);
     }
     begin_generation(member, from_nothing, why);

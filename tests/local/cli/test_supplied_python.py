@@ -68,3 +68,25 @@ def test_a_command_may_overwrite_pythonpath(start_job, tmp_path, line):
     job = start_job(2, ["sh", "-c", line.format(tmp_path)], env=env)
     job.finish()
     assert job.output.count("[2.]") == 2
+
+
+@pytest.mark.parametrize(
+    ("before", "names_launcher"),
+    [("echo pip install a==1 deepspeed b", False), ("false && A=1 B=2 deepspeed x.py", True)],
+)
+def test_a_script_never_trains_with_the_rank_that_precedes_a_launcher(
+    start_job, tmp_path, before, names_launcher
+):
+    (tmp_path / "train.py").write_text(
+        "import os\n"
+        "from reknit._launch import variables\n"
+        "variables.join_when_rank_is_read(launched=False)\n"
+        "rank = int(os.environ['RANK'])\n"
+        "with variables.join() as world:\n"
+        "    assert rank == world.rank\n"
+    )
+    job = start_job(2, ["sh", "-c", f"{before}; {sys.executable} {tmp_path}/train.py"])
+    if names_launcher:
+        assert "no launcher has started the script" in job.failure()
+    else:
+        job.finish()

@@ -31,6 +31,7 @@ TESTS = {
     "A control message": "a_sidecar_with_little_memory",
     "Handshakes": "a_replacement_gets_in_through_a_crowd",
     "Unfinished hellos": "a_replacement_gets_in_through_a_crowd",
+    "Those that ask for the job's TLS server name": "handshakes_take_little_memory",
     "Connections to the sidecar's socket": "a_sidecar_with_little_memory",
     "Connections to the webhook": "a_crowd_neither_keeps_out",
     "An admission request": "too_large_a_body_is_refused",

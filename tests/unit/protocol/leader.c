@@ -208,6 +208,40 @@ Test(leader, fails_a_job_that_returns_to_two_checkpoints_by_turns) {
     cr_assert(strstr(roster->reason, "Rolling back 8 times has not helped"));
 }
 
+static void lose_all_at(uint64_t step) {
+    roster->may_start_over = true;
+    roster->policy.has_checkpoint_dir = false;
+    roster->step = step;
+    hear(0, 0);
+    take_plan(RK_PLAN_LOST, (rk_plan){0});
+    member.leadership.planned_at -= TIMEOUT_MS;
+    cr_assert(rk_roll_back_or_fail(&member));
+    rk_roster_copy(roster, &member.proposal);
+}
+
+Test(leader, starts_an_unchanged_script_over_only_while_it_gets_further) {
+    for (uint64_t turn = 1; turn <= 28; turn++) {
+        cr_assert_eq(roster->phase, RK_PHASE_RUNNING);
+        lose_all_at(RK_MIN(turn, 20));
+    }
+    cr_assert(strstr(roster->reason, "Rolling back 8 times has not helped"));
+}
+
+Test(leader, keeps_a_deleted_jobs_pods_while_only_an_older_image_can_be_saved) {
+    pause_without_last_slot();
+    member.leadership.job_deleted = true;
+    for (uint64_t savable = EARLIER_CHECKPOINT; savable <= CHECKPOINT; savable++) {
+        for (uint32_t slot = 0; slot < SLOTS - 1; slot++) {
+            rk_heartbeat *heartbeat = hear(slot, CHECKPOINT);
+            heartbeat->progress.savable = savable;
+            heartbeat->notice.deadline_ms = member.now + RK_PLANNED_NOTICE_MS;
+        }
+        rk_leader_hints hints = {0};
+        rk_hint_at_deletion(&member, &hints);
+        cr_assert_eq(hints.all_may_leave, savable == CHECKPOINT);
+    }
+}
+
 Test(leader, counts_rollbacks_afresh_from_each_further_checkpoint) {
     for (uint64_t turn = 0; turn < 40; turn++) {
         roll_back_to(CHECKPOINT + turn / 8);

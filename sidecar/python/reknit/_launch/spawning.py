@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 from multiprocessing.process import BaseProcess
+from types import FunctionType
 from typing import Any
 
 from .._core import world as core
@@ -36,9 +37,22 @@ def _is_unserved() -> bool:
 def _runs_a_rank(target: Any) -> bool:
     if getattr(target, "__module__", None) == "torch.multiprocessing.spawn":
         return True
-    values = getattr(target, "__globals__", {}).values()
-    codes = [each.__code__ for each in [target, *values] if type(each) is type(_runs_a_rank)]
-    return any("init_process_group" in code.co_names for code in codes)
+    reached = [getattr(target, "__func__", target), type(getattr(target, "__self__", None))]
+    for each in reached:  # which grows, by what the target's own module names
+        if isinstance(each, FunctionType) and "init_process_group" in each.__code__.co_names:
+            return True
+        if getattr(each, "__module__", None) == getattr(target, "__module__", ""):
+            reached += [named for named in _named_by(each) if named not in reached]
+    return False
+
+
+def _named_by(code: object) -> list[object]:
+    """The functions and classes that a function uses, or that a class has."""
+    if isinstance(code, FunctionType):
+        values = [code.__globals__.get(name) for name in code.__code__.co_names]
+    else:
+        values = [*vars(code).values()] if isinstance(code, type) else []
+    return [value for value in values if isinstance(value, FunctionType | type)]
 
 
 def _join_for_the_ranks() -> None:

@@ -11,6 +11,7 @@ import threading
 from typing import Any
 
 from .._core import world as core
+from . import reports
 
 RANKS = ("RANK", "GROUP_RANK", "ROLE_RANK")
 has_spawned = False  # ranks of its own, which this process only waits for
@@ -18,6 +19,7 @@ has_spawned = False  # ranks of its own, which this process only waits for
 _LOOKUPS = ("get", "getenv", "__contains__")
 _process = os.getpid()
 _joining = threading.RLock()
+_has_read_stand_in = False  # the $RANK that reknit-exec sets for what precedes a launcher
 
 
 def shape() -> tuple[int, int]:
@@ -53,7 +55,13 @@ def may_join() -> bool:
 def join() -> core.World:
     with _joining:
         version = getattr(sys.modules.get("torch"), "__version__", None)
-        return core._current or core.join_early({"torch": version} if version else {})
+        world = core._current or core.join_early({"torch": version} if version else {})
+    if _has_read_stand_in and world.rank != 0:
+        reports.fail_job(
+            "the command names a launcher, so $RANK was 0 when this script read it, but no "
+            "launcher has started the script: start it with one, or take that out of the command"
+        )
+    return world
 
 
 def _needs_its_rank(launched: bool) -> bool:
@@ -71,11 +79,22 @@ def _needs_its_rank(launched: bool) -> bool:
     return not in_library and (integrated or "reknit.torch" not in sys.modules)
 
 
+def _is_read_by_script() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in _LOOKUPS:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "__main__"
+
+
 def join_when_rank_is_read(launched: bool) -> None:
     stock: Any = type(os.environ)
+    has_stand_in = not launched and "REKNIT_HAS_LAUNCHER" in os.environ
 
     class Environment(stock):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
+            global _has_read_stand_in
+            if has_stand_in and name == "RANK" and core._current is None:
+                _has_read_stand_in |= _is_read_by_script()
             try:
                 return super().__getitem__(name)
             except KeyError:

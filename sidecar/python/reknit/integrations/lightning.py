@@ -65,12 +65,13 @@ def patch_trainer(module: ModuleType) -> None:
         return loop.leave(result)
 
     module.Trainer.__init__, module.Trainer.fit = init, fit
-    _patch_for_earlier_runs(module._LoggerConnector, module._CheckpointConnector)
+    _patch_for_earlier_runs(module._LoggerConnector, module._CheckpointConnector, module.Strategy)
 
 
-def _patch_for_earlier_runs(logs: Any, files: Any) -> None:
+def _patch_for_earlier_runs(logs: Any, files: Any, strategy: Any) -> None:
     """A restarted rank repeats a `test` or `validate` between runs, whose results it is given."""
     stock_log, stock_select = logs.log_metrics, files._select_ckpt_path
+    stock_save = strategy.save_checkpoint
 
     def log_metrics(connector: Any, metrics: Any, *arguments: Any, **options: Any) -> None:
         if not is_repeating_earlier_runs():
@@ -84,7 +85,13 @@ def _patch_for_earlier_runs(logs: Any, files: Any) -> None:
         is_gone = is_local and is_repeating_earlier_runs() and not os.path.exists(path)
         return None if is_gone else path  # a later run has found a better one
 
+    def save_file(self: Any, checkpoint: Any, filepath: Any, *rest: Any, **options: Any) -> None:
+        """The first has the right weights, which this rank lacks if their file was gone."""
+        if not (is_repeating_earlier_runs() and os.path.exists(filepath)):
+            stock_save(self, checkpoint, filepath, *rest, **options)
+
     logs.log_metrics, files._select_ckpt_path = log_metrics, select_file
+    strategy.save_checkpoint = save_file
 
 
 def _serves(package: ModuleType, options: dict[str, Any]) -> bool:

@@ -114,7 +114,13 @@ class History:
             gap = "a change to the optimizer, or to weights that are larger than `memory`,"
         if gap := max(each or "" for each in world.allgather_object(gap)):
             return gap
-        self._records.append(records.pack(world, (stored, self.steps, calls)))
+        try:
+            record = records.pack(world, (stored, self.steps, calls))
+        except OSError as error:
+            gap = f"a temporary file that could not be made ({error.strerror})"
+        if gap := max(each or "" for each in world.allgather_object(gap)):
+            return gap
+        self._records.append(record)
         world._lending.lend(world._lending.regions + regions_of_runs(self._records)[-1:])
         return ""
 

@@ -148,7 +148,9 @@ def _parts(iterator: Any) -> Sequence[Any]:
     parts = gc.get_referents(iterator)
     if type(iterator) is map:
         parts = [each for part in parts if type(part) is tuple for each in part]
-    return [part for part in parts if is_iterator(part)]
+    # Before Python 3.11, an object refers to its attributes only through its dict.
+    parts += getattr(iterator, "__dict__", {}).values()
+    return list({id(part): part for part in parts if is_iterator(part)}.values())
 
 
 def _path_to_loop(iterator: Any, inner: list[FrameType], depth: int = 0) -> _Path | None:
