@@ -116,6 +116,13 @@ def test_a_loss_before_the_loop_has_shown_its_ways_rolls_back(train, loop):
     assert job.events("rolled_back")
 
 
+def test_a_replayed_vote_or_comparison_has_the_same_input(train):
+    planned = [(1, "voted", 0, "trainer"), (5, "voted", 1, "trainer")]
+    job = train("Voted", planned=planned, steps=7, verify_replay="true")
+    assert outcome(job) == outcome(train("Voted", steps=7))
+    assert not job.events("rolled_back")
+
+
 def test_a_job_of_one_rank_gets_full_checkpoints(train):
     job = train("Loop", 1, [(5, "stepped", 0, "trainer")])
     assert outcome(job) == outcome(train("Loop", 1))

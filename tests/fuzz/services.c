@@ -72,7 +72,7 @@ void fuzz_watch(const uint8_t *bytes, size_t length) {
 }
 
 /* Each cloud's reader gets the script. A failure is never taken for a warning with time left, and
- * no deadline is in the past or out of the clock's range. */
+ * no deadline is in the past or out of the clock's range, but for the value that means none. */
 void fuzz_cloud(const uint8_t *bytes, size_t length) {
     static rk_warning_reader *const readers[] = {rk_read_aws, rk_read_gcp, rk_read_azure};
     static char origin[] = "http://127.0.0.1:0";
@@ -84,7 +84,8 @@ void fuzz_cloud(const uint8_t *bytes, size_t length) {
             rk_error error = {""};
             reknit_status status = readers[i](&service, &warning, &error);
             RK_ASSERT(status == REKNIT_OK || (error.text[0] && warning.left_ms == 0));
-            RK_ASSERT(warning.left_ms >= 0 && warning.left_ms < INT64_MAX / 2);
+            RK_ASSERT(warning.left_ms >= 0 &&
+                      (warning.left_ms < INT64_MAX / 2 || warning.left_ms == INT64_MAX));
             RK_ASSERT(warning.id[0] || warning.left_ms == 0);
         }
         easy = service.easy;

@@ -129,11 +129,12 @@ def test_an_error_that_passes_costs_a_communicator_and_one_that_stays_the_job(be
     job.wait_for("double_held", point="abort")
     bench.clear("1.error", "0.abort")
     job.wait_for("trainer_held", point="forward-2")
-    assert len(job.events("nccl_ready", slot=0)) == 2 and not job.events("trainer_lost")
+    job.wait_for("nccl_ready", 2, slot=0)
+    assert not job.events("trainer_lost")
     bench.set("1.error")
     bench.clear("worker-0.forward-2")
     reason = job.failure()
-    assert "NCCL failed 5 times in a row" in reason and "on rank 1, the communicator" in reason
+    assert "NCCL failed 5 times in a row" in reason and "last on rank 1, " in reason
 
 
 def test_an_elastic_job_runs_the_calls_again_among_the_rest(bench):

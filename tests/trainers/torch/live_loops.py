@@ -315,6 +315,21 @@ class Epochs(Loop):
         report("trainer_result", model=digest(self.network.state_dict().values()))
 
 
+class Voted(Loop):
+    """It is lost between the ranks' vote for a boundary, or their comparison, and the boundary."""
+
+    def run(self, steps):
+        world = self.state._loop._context.world
+        boundary = world.boundary
+
+        def strike_first(*arguments, **options):
+            self.at("voted")
+            boundary(*arguments, **options)
+
+        world.boundary = strike_first
+        super().run(steps)
+
+
 class Anchor(Loop):
     """It keeps a copy of the model that State does not know of."""
 

@@ -167,7 +167,7 @@ class Checkpointer:
         lending = self._context.world._lending
         if again_later or not lending.borrowing:
             return
-        self.comparison_due = self.replicas.has_borrowed = True
+        self.replicas.has_borrowed = True  # and the sidecar says that a checkpoint is due
         if name := self.replicas.changed_though_frozen():
             lending.roll_back(f"{name!r} was taken for frozen, and has begun to change")
 

@@ -95,10 +95,7 @@ class Replicas:
             tensors |= {n: t for n, t in self.in_variables.items() if n not in self.untrained}
         world = self._context.world
         self.digests = world._lending.digests([region_of(*item) for item in tensors.items()])
-        gathered = world.allgather_object((self.digests, [*untrained], self.has_borrowed))
-        ranks = [each[:2] for each in gathered if each is not None]
-        after_recovery = any(each[2] for each in gathered if each is not None)
-        self.has_borrowed = False
+        ranks = [each for each in world.allgather_object((self.digests, [*untrained])) if each]
         differing = None
         may_differ = {name for _, names in ranks for name in names}
         if first:
@@ -107,7 +104,7 @@ class Replicas:
             digest, *others = {digests.get(name) for digests, _ in ranks}
             # One that was equal until a recovery was damaged by it, and is no rank's own.
             if name not in may_differ or (
-                others and after_recovery and self._flags_of(name) == PREVIOUS
+                others and self._flags_of(name) == PREVIOUS and self._follows_recovery()
             ):
                 differing = differing or (name if others else None)
             elif others:
@@ -116,7 +113,12 @@ class Replicas:
                 self.untrained[name] = (FROZEN, digest)
             else:
                 self.untrained[name] = (PREVIOUS, 0)
+        self.has_borrowed = False
         return differing
+
+    def _follows_recovery(self) -> bool:
+        """A collective, made only if need be, as its input is not the same in a replay."""
+        return any(self._context.world.allgather_object(self.has_borrowed))
 
     def changed_though_frozen(self) -> str | None:
         """The name of a parameter that has changed since `compare` took it for frozen."""
