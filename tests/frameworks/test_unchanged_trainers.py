@@ -376,12 +376,14 @@ def test_what_cannot_be_recovered_is_refused_at_the_start(train, script, feature
 
 
 def test_a_job_that_loses_every_pod_starts_over_as_under_torchrun(train, gloo, folder):
+    """It resumes from its own save of step 2, which lacks its callbacks' state."""
+    gloo(HF, "resume+interrupted")
     expected = outcome(gloo(HF, "resume"), folder)
-    job = train(HF, "resume", [(7, "step_begin", rank, "wait") for rank in (0, 1)])
+    job = train(HF, "resume", [(3, "step_begin", rank, "wait") for rank in (0, 1)])
     job.wait_for("fault", 2)
     poll_until(lambda: job.roster().get("mayStartOver"), "the roster to allow it")
     job.kill_workers(0, 1)
     job.wait_for("rolled_back", **{"from": "script"})
     for fault in job.faults:
         fault.unlink()
-    assert outcome(job, folder)[0]["weights"] == expected[0]["weights"]
+    assert outcome(job, folder) == expected
