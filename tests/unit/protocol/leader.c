@@ -191,12 +191,17 @@ Test(leader, waits_for_a_slow_disk_until_the_others_have_every_part) {
     cr_assert_not(rk_roll_back_or_fail(&member));
 }
 
-static void roll_back_to(uint64_t checkpoint) {
-    hear(0, checkpoint);
-    take_plan(RK_PLAN_ROLL_BACK, (rk_plan){.checkpoint = checkpoint});
+/* Once any back-off has passed. */
+static void act_on_plan(rk_plan_outcome outcome, rk_plan plan) {
+    take_plan(outcome, plan);
     member.leadership.planned_at -= TIMEOUT_MS;
     cr_assert(rk_roll_back_or_fail(&member));
     rk_roster_copy(roster, &member.proposal);
+}
+
+static void roll_back_to(uint64_t checkpoint) {
+    hear(0, checkpoint);
+    act_on_plan(RK_PLAN_ROLL_BACK, (rk_plan){.checkpoint = checkpoint});
 }
 
 /* As when the newer one is in memory, or keeps being damaged, and the older is on disk. */
@@ -213,10 +218,7 @@ static void lose_all_at(uint64_t step) {
     roster->policy.has_checkpoint_dir = false;
     roster->step = step;
     hear(0, 0);
-    take_plan(RK_PLAN_LOST, (rk_plan){0});
-    member.leadership.planned_at -= TIMEOUT_MS;
-    cr_assert(rk_roll_back_or_fail(&member));
-    rk_roster_copy(roster, &member.proposal);
+    act_on_plan(RK_PLAN_LOST, (rk_plan){0});
 }
 
 Test(leader, starts_an_unchanged_script_over_only_while_it_gets_further) {

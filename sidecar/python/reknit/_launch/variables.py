@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 import threading
+from types import FrameType
 from typing import Any
 
 from .._core import world as core
@@ -64,11 +65,17 @@ def join() -> core.World:
     return world
 
 
-def _needs_its_rank(launched: bool) -> bool:
-    """Without a launcher the process may only prepare for training, or call `init` by itself."""
-    frame, has_default = sys._getframe(2), False
+def _find_reader(frame: FrameType) -> tuple[FrameType, bool]:
+    """The code that reads a variable through `frame`, and whether it can do without it."""
+    has_default = False
     while frame.f_back and frame.f_code.co_name in _LOOKUPS:
         frame, has_default = frame.f_back, True
+    return frame, has_default
+
+
+def _needs_its_rank(launched: bool) -> bool:
+    """Without a launcher the process may only prepare for training, or call `init` by itself."""
+    frame, has_default = _find_reader(sys._getframe(2))
     if not has_default:
         return True
     if launched:
@@ -80,9 +87,7 @@ def _needs_its_rank(launched: bool) -> bool:
 
 
 def _is_read_by_script() -> bool:
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_name in _LOOKUPS:
-        frame = frame.f_back
+    frame, _ = _find_reader(sys._getframe(2))
     return frame.f_globals.get("__name__") == "__main__"
 
 
