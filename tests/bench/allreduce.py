@@ -25,21 +25,21 @@ TRANSPORTS = {
 }
 
 
-def microseconds(stories, size):
-    timed = [event for story in stories for event in story.events("timed", bytes=size)]
+def microseconds(event_logs, size):
+    timed = [event for event_log in event_logs for event in event_log.events("timed", bytes=size)]
     return 1e6 * statistics.median(event["seconds"] for event in timed)
 
 
 def measure(ranks, sizes, options):
     """Microseconds by name and size. Where two ways share a name, the faster counts."""
     rounds, seconds, batches = (1, 0.005, 1) if options.quick else (ROUNDS, 0.03, 3)
-    stories = collections.defaultdict(list)
+    event_logs = collections.defaultdict(list)
     for _ in range(rounds):
         for key in options.transports or TRANSPORTS:
             _, run, command = TRANSPORTS[key]
-            stories[key].append(run(ranks, [*command, seconds, batches, *sizes]))
+            event_logs[key].append(run(ranks, [*command, seconds, batches, *sizes]))
     times = collections.defaultdict(dict)
-    for key, runs in stories.items():
+    for key, runs in event_logs.items():
         best = times[TRANSPORTS[key][0]]
         for size in sizes:
             best[size] = min(microseconds(runs, size), best.get(size, float("inf")))

@@ -8,7 +8,7 @@ import subprocess
 import urllib.request
 
 from launch import TOOLS, ports, watched
-from support.harness import PATIENCE, ROOT, Story, poll_until
+from support.harness import PATIENCE, ROOT, EventLog, poll_until
 
 HOST, NAMESPACE = "127.0.0.1", "default"
 WRITES = {
@@ -20,13 +20,13 @@ POLICY = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["Req
 
 
 class ApiServer:
-    def __init__(self, story, directory):
+    def __init__(self, event_log, directory):
         self.directory, self.port, self._token = directory, ports(), secrets.token_hex()
         self.account = directory / "account"
         self.env = {"KUBERNETES_SERVICE_HOST": HOST, "KUBERNETES_SERVICE_PORT": str(self.port)}
         self._write_credentials()
         self._tls = ssl.create_default_context(cafile=self.account / "ca.crt")
-        self._start(story)
+        self._start(event_log)
         self._wait_for("/readyz")
         self._wait_for(f"/api/v1/namespaces/{NAMESPACE}")
         definition = (ROOT / "helm/reknit/crds/rings.yaml").read_bytes()
@@ -46,11 +46,11 @@ class ApiServer:
         (self.directory / "tokens").write_text(users)
         (self.directory / "policy").write_text(json.dumps(POLICY | {"rules": [WRITES]}))
 
-    def _start(self, story):
+    def _start(self, event_log):
         here, store = self.directory, f"http://{HOST}:{self.port + 1}"
         urls = [f"--listen-client-urls={store}", f"--advertise-client-urls={store}"]
         urls += [f"--listen-peer-urls=http://{HOST}:{self.port + 2}"]
-        story.spawn([TOOLS / "bin/etcd", f"--data-dir={here}/etcd", "--unsafe-no-fsync", *urls])
+        event_log.spawn([TOOLS / "bin/etcd", f"--data-dir={here}/etcd", "--unsafe-no-fsync", *urls])
         flags = {
             "etcd-servers": store,
             "bind-address": HOST,
@@ -69,7 +69,7 @@ class ApiServer:
             "audit-log-path": here / "audit",
         }
         words = [f"--{name}={value}" for name, value in flags.items()]
-        story.spawn([TOOLS / "bin/kube-apiserver", *words])
+        event_log.spawn([TOOLS / "bin/kube-apiserver", *words])
 
     def _send(self, method, path, body=None):
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/yaml"}
@@ -118,5 +118,5 @@ class ApiServer:
 
 @contextlib.contextmanager
 def api_server(directory):
-    with watched(Story()) as story:
-        yield ApiServer(story, directory)
+    with watched(EventLog()) as event_log:
+        yield ApiServer(event_log, directory)

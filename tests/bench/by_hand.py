@@ -15,7 +15,7 @@ def make_credentials(directory):
 
 
 class Worker:
-    def __init__(self, story, directory, uid, flags, command, address, wrapper=(), env=None):
+    def __init__(self, event_log, directory, uid, flags, command, address, wrapper=(), env=None):
         """The directory's name is the pod's."""
         directory.mkdir()
         self.name = directory.name
@@ -23,9 +23,9 @@ class Worker:
         env |= {"REKNIT_POD_NAME": self.name, "REKNIT_POD_UID": uid, "REKNIT_NODE_NAME": self.name}
         env["REKNIT_LIBRARY"] = str(BUILD / "lib/libreknit.so")
         sidecar = [REKNIT, "sidecar", "--log-format", "json", *flags]
-        self.sidecar = story.spawn([*wrapper, *sidecar], env)
+        self.sidecar = event_log.spawn([*wrapper, *sidecar], env)
         poll_until(lambda: any(path.is_socket() for path in directory.iterdir()), "the sidecar")
-        self.trainer = story.spawn([*wrapper, *command], env)
+        self.trainer = event_log.spawn([*wrapper, *command], env)
 
     def kill(self):
         for process in (self.sidecar, self.trainer):

@@ -8,27 +8,33 @@ from api_server import api_server
 from by_hand import Worker, make_credentials
 from launch import PROGRAMS, scratch, watched
 from report import Section, Target, against_n_log_n, table
-from support.harness import Story, poll_until
+from support.harness import EventLog, poll_until
 
 SIZES = (4, 16, 64)
 
 
 class Ring:
-    def __init__(self, api, story, credentials, size):
-        self.api, self.story, self.size, self.name = api, story, size, f"ring{size}"
+    def __init__(self, api, event_log, credentials, size):
+        self.api, self.event_log, self.size, self.name = api, event_log, size, f"ring{size}"
         self.flags = ["--workers", size, "--credentials", credentials]
         self.flags += ["--ring", self.name, "--account", api.account, "--http-port=off"]
         self.numbers, self.workers = itertools.count(), {}
         api.create_ring(self.name, size)
         for _ in range(size):
             self.add_worker()
-        story.wait_for("step", 6)
+        event_log.wait_for("step", 6)
 
     def add_worker(self):
         name = f"{self.name}-{next(self.numbers)}"
         pod, uid = self.api.directory / name, self.api.create_pod(name, self.name)
         self.workers[name] = Worker(
-            self.story, pod, uid, self.flags, [PROGRAMS / "stepper"], "127.0.0.1", env=self.api.env
+            self.event_log,
+            pod,
+            uid,
+            self.flags,
+            [PROGRAMS / "stepper"],
+            "127.0.0.1",
+            env=self.api.env,
         )
 
     def status(self):
@@ -36,7 +42,7 @@ class Ring:
 
     def settle(self):
         """Until the ring has trained through a checkpoint, by when it has made its writes."""
-        self.story.wait_for("step", len(self.story.events("step")) + 6)
+        self.event_log.wait_for("step", len(self.event_log.events("step")) + 6)
 
     def recover(self, of_leader):
         """Kills a worker while a spare waits. Returns the writes, and the milliseconds until every
@@ -48,11 +54,11 @@ class Ring:
         leader = status["leader"]["pod"]
         members = [slot["pod"] for slot in status["slots"]]
         victim = leader if of_leader else next(pod for pod in members[::-1] if pod != leader)
-        resumed = len(self.story.events("ring_resumed"))
+        resumed = len(self.event_log.events("ring_resumed"))
         writes, began = self.api.writes(), time.monotonic()
         self.workers.pop(victim).kill()
         self.api.delete_pod(victim)
-        self.story.wait_for("ring_resumed", resumed + self.size - 1)
+        self.event_log.wait_for("ring_resumed", resumed + self.size - 1)
         milliseconds = 1000 * (time.monotonic() - began)
         self.settle()
         after = self.status()
@@ -65,12 +71,12 @@ class Ring:
 def measure(api, credentials, size, rounds):
     """Median writes and milliseconds, by who was killed."""
     found = {}
-    with watched(Story()) as story:
-        ring = Ring(api, story, credentials, size)
+    with watched(EventLog()) as event_log:
+        ring = Ring(api, event_log, credentials, size)
         for victim in ("follower", "leader"):
             samples = [ring.recover(victim == "leader") for _ in range(rounds)]
             found[victim] = [statistics.median(column) for column in zip(*samples, strict=True)]
-        assert not story.events("wrong_sum") and not story.events("rolled_back")
+        assert not event_log.events("wrong_sum") and not event_log.events("rolled_back")
     return found
 
 

@@ -15,7 +15,7 @@ from launch import (
     watched,
 )
 from report import Section, Target, table
-from support.harness import Story
+from support.harness import EventLog
 
 FULL, TENTH = 768, 132  # widths, which give 82 and 8.0 million parameters
 WARM = 2
@@ -30,9 +30,9 @@ def run_own(script):
 
 def run_stock(script):
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={ports()}"]
-    with watched(Story()) as story:
-        finish(story, [story.spawn([*TORCHRUN, *flags, *script], ENV)])
-    return story
+    with watched(EventLog()) as event_log:
+        finish(event_log, [event_log.spawn([*TORCHRUN, *flags, *script], ENV)])
+    return event_log
 
 
 def run(options):
@@ -41,9 +41,9 @@ def run(options):
     times, models = {run_own: [], run_stock: []}, set()
     for turn in turns:
         with scratch() as folder:
-            story = turn([HERE / "hf_trainer.py", folder, width, steps])
-        models.add(agreed_result(story, 2)["model"])
-        ends = story.events("trained", rank=0)[0]["ends"]
+            event_log = turn([HERE / "hf_trainer.py", folder, width, steps])
+        models.add(agreed_result(event_log, 2)["model"])
+        ends = event_log.events("trained", rank=0)[0]["ends"]
         times[turn] += [1000 * (b - a) for a, b in itertools.pairwise(ends)][WARM:]
     assert len(models) == 1, "two ranks must give Gloo's bits"
     own, stock = (statistics.median(each) for each in times.values())

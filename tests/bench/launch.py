@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.harness import BUILD, PATIENCE, Job, Story
+from support.harness import BUILD, PATIENCE, EventLog, Job
 
 HERE = Path(__file__).parent
 PROGRAMS = BUILD / "bench"
@@ -26,14 +26,14 @@ def ports():
 
 
 @contextlib.contextmanager
-def watched(story):
+def watched(event_log):
     try:
-        yield story
+        yield event_log
     except Exception:
-        print(*story.lines[-30:], sep="\n", file=sys.stderr)
+        print(*event_log.lines[-30:], sep="\n", file=sys.stderr)
         raise
     finally:
-        story.close()
+        event_log.close()
 
 
 @contextlib.contextmanager
@@ -51,13 +51,13 @@ def reknit_job(ranks, command, **flags):
         yield job
 
 
-def check_undisturbed(story):
+def check_undisturbed(event_log):
     for event in ("peer_lost", "trainer_lost", "rolled_back"):
-        assert not story.events(event), f"a run with no faults logged {event}"
+        assert not event_log.events(event), f"a run with no faults logged {event}"
 
 
-def finish(story, processes):
-    story.wait_for_silence()
+def finish(event_log, processes):
+    event_log.wait_for_silence()
     assert all(process.wait(PATIENCE) == 0 for process in processes), "a process failed"
 
 
@@ -73,7 +73,7 @@ def run_peer(ranks, command, hosts=None):
     namespaces.py; without them all ranks are on loopback."""
     addresses = [host.address for host in hosts] if hosts else ["127.0.0.1"] * ranks
     env = ENV | {"WORLD_SIZE": str(ranks), "MASTER_ADDR": addresses[0], "MASTER_PORT": str(ports())}
-    with watched(Story()) as story:
+    with watched(EventLog()) as event_log:
         processes = []
         for rank, address in enumerate(addresses):
             own = {
@@ -84,9 +84,9 @@ def run_peer(ranks, command, hosts=None):
             if hosts:
                 own["GLOO_SOCKET_IFNAME"] = hosts[rank].device
             wrapper = hosts[rank].wrapper if hosts else []
-            processes.append(story.spawn([*wrapper, *command], env | own))
-        finish(story, processes)
-    return story
+            processes.append(event_log.spawn([*wrapper, *command], env | own))
+        finish(event_log, processes)
+    return event_log
 
 
 def run_mpi(ranks, command, **settings):
@@ -95,13 +95,13 @@ def run_mpi(ranks, command, **settings):
     settings |= {"oob_tcp_if_include": "lo", "plm": "isolated"}
     env = {f"OMPI_MCA_{name}": str(value) for name, value in settings.items()}
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--use-hwthread-cpus"]
-    with watched(Story()) as story:
-        finish(story, [story.spawn([*mpirun, "-n", ranks, *command], env)])
-    return story
+    with watched(EventLog()) as event_log:
+        finish(event_log, [event_log.spawn([*mpirun, "-n", ranks, *command], env)])
+    return event_log
 
 
-def agreed_result(story, ranks):
+def agreed_result(event_log, ranks):
     """Rank 0's `trained` event, once all ranks are seen to have the same model."""
-    results = story.events("trained")
+    results = event_log.events("trained")
     assert len(results) == ranks and len({result["model"] for result in results}) == 1, results
-    return story.events("trained", rank=0)[0]
+    return event_log.events("trained", rank=0)[0]

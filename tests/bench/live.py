@@ -15,8 +15,8 @@ def command(transport, width, steps):
     return [PYTHON, HERE / "live_trainer.py", transport, "cpu", width, steps]
 
 
-def step_times(story):
-    times = [event["at"] for event in story.events("step", rank=0)]
+def step_times(event_log):
+    times = [event["at"] for event in event_log.events("step", rank=0)]
     return [1000 * (b - a) for a, b in itertools.pairwise(times)][WARM:]
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import subprocess
 
-from support.harness import Story, poll_until
+from support.harness import EventLog, poll_until
 
 BRIDGE = "switch"
 
@@ -16,8 +16,8 @@ def shell(script, wrapper=()):
 class Host:
     device = "wire"
 
-    def __init__(self, story, number, bits_a_second):
-        pid = story.spawn(["unshare", "--net", "sleep", "infinity"]).pid
+    def __init__(self, event_log, number, bits_a_second):
+        pid = event_log.spawn(["unshare", "--net", "sleep", "infinity"]).pid
         network = f"/proc/{pid}/ns/net"
         poll_until(lambda: os.readlink(network) != os.readlink("/proc/self/ns/net"), "a namespace")
         self.address = f"192.0.2.{number + 1}"
@@ -36,7 +36,7 @@ class Host:
 def shaped_hosts(count, bits_a_second):
     shell(f"ip link add {BRIDGE} up type bridge")
     try:
-        with contextlib.closing(Story()) as story:
-            yield [Host(story, number, bits_a_second) for number in range(count)]
+        with contextlib.closing(EventLog()) as event_log:
+            yield [Host(event_log, number, bits_a_second) for number in range(count)]
     finally:
         shell(f"ip link delete {BRIDGE}")

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from launch import ENV, HERE, PYTHON, TOOLS, ports, reknit_job, scratch, watched
 from plots import plot
 from report import Section, Target, table
-from support.harness import PATIENCE, Story, poll_until
+from support.harness import PATIENCE, EventLog, poll_until
 
 RANKS, KILL_EVERY = 4, 15
 TRAINER = [PYTHON, HERE / "recovery_trainer.py"]
 
 
-def kill_trainer(story, rank):
-    os.kill(story.events("joined", rank=rank)[-1]["pid"], signal.SIGKILL)
+def kill_trainer(event_log, rank):
+    os.kill(event_log.events("joined", rank=rank)[-1]["pid"], signal.SIGKILL)
 
 
 @contextlib.contextmanager
@@ -42,11 +42,11 @@ def under_torchrun():
     flags = [f"--nproc-per-node={RANKS}", "--max-restarts=99", "--monitor-interval=0.02"]
     flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{ports()}", "--no-python"]
     env = ENV | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    with scratch("/dev/shm") as directory, watched(Story()) as story:
+    with scratch("/dev/shm") as directory, watched(EventLog()) as event_log:
         command = [*TRAINER, "torchrun", directory / "checkpoint"]
-        agent = story.spawn([PYTHON, "-m", "torch.distributed.run", *flags, *command], env)
+        agent = event_log.spawn([PYTHON, "-m", "torch.distributed.run", *flags, *command], env)
         try:
-            yield story, lambda rank: kill_trainer(story, rank)
+            yield event_log, lambda rank: kill_trainer(event_log, rank)
         finally:
             agent.terminate()  # its workers are not in its process group
             agent.wait(PATIENCE)
@@ -57,20 +57,20 @@ def under_torchft():
     port = ports()
     env = ENV | {"PYTHONPATH": str(TOOLS / "torchft"), "RUST_LOG": "warn"}
     env["TORCHFT_LIGHTHOUSE"] = f"http://127.0.0.1:{port}"
-    with watched(Story()) as story:
+    with watched(EventLog()) as event_log:
 
         def start(replica):
-            story.spawn([*TRAINER, "torchft", replica], env)
+            event_log.spawn([*TRAINER, "torchft", replica], env)
 
         def kill(replica):
-            kill_trainer(story, replica)
+            kill_trainer(event_log, replica)
             start(replica)
 
-        story.spawn([*TRAINER, "lighthouse", port], env)
+        event_log.spawn([*TRAINER, "lighthouse", port], env)
         for replica in range(RANKS + 1):
             start(replica)
-        story.wait_for("joined", RANKS + 1)
-        yield story, kill
+        event_log.wait_for("joined", RANKS + 1)
+        yield event_log, kill
 
 
 @dataclass
@@ -112,9 +112,9 @@ class Run:
         return {at - first: (self.work(0, at) - before) / rate for at in times}
 
 
-def first_steps(story):
+def first_steps(event_log):
     firsts = {}
-    for event in sorted(story.events("step"), key=lambda event: event["at"]):
+    for event in sorted(event_log.events("step"), key=lambda event: event["at"]):
         first = firsts.setdefault(event["step"], event)
         # torchrun may make a step again after a restart, with its sums in another order.
         comparable = event["restarts"] == first["restarts"]
@@ -122,33 +122,33 @@ def first_steps(story):
     return [(event["at"], event["share"]) for event in firsts.values()]
 
 
-def wait_for_steps(story, rank, life, count):
+def wait_for_steps(event_log, rank, life, count):
     """Seldom looks, so as to leave the cores to the trainers."""
 
     def has_stepped():
         time.sleep(0.1)
-        lives = story.events("joined", rank=rank)
-        return len(lives) > life and len(story.events("step", pid=lives[life]["pid"])) >= count
+        lives = event_log.events("joined", rank=rank)
+        return len(lives) > life and len(event_log.events("step", pid=lives[life]["pid"])) >= count
 
     poll_until(has_stepped, f"the steps of rank {rank}")
 
 
 def measure(system, kills, period, calm_seconds):
-    with system as (story, kill):
-        story.wait_for("step")
-        for joined in story.events("joined"):
-            wait_for_steps(story, joined["rank"], 0, 15)
+    with system as (event_log, kill):
+        event_log.wait_for("step")
+        for joined in event_log.events("joined"):
+            wait_for_steps(event_log, joined["rank"], 0, 15)
         began, times = time.monotonic(), []
         time.sleep(calm_seconds)
         for number in range(kills):
             rank = 1 + number % (RANKS - 1)
-            lives = len(story.events("joined", rank=rank))
+            lives = len(event_log.events("joined", rank=rank))
             times.append(time.monotonic())
             kill(rank)
             time.sleep(max(0, times[-1] + period - time.monotonic()))
-            wait_for_steps(story, rank, lives, 5)
-        run = Run(first_steps(story), began, times, time.monotonic())
-    return run, story
+            wait_for_steps(event_log, rank, lives, 5)
+        run = Run(first_steps(event_log), began, times, time.monotonic())
+    return run, event_log
 
 
 def run(options):

@@ -1,6 +1,6 @@
 """A light trainer that runs until a test ends it, and whose result after any step is known.
 
-A test steers it with files in the container's /tmp: "finish" and "exhaust-memory".
+A test controls it with files in the container's /tmp: "finish" and "exhaust-memory".
 """
 
 import signal

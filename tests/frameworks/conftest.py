@@ -5,10 +5,10 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support import faults, preloaded  # noqa: E402
-from support.fixtures import start_job, story  # noqa: E402
-from support.harness import Story  # noqa: E402
+from support.fixtures import event_log, start_job  # noqa: E402
+from support.harness import EventLog  # noqa: E402
 
-__all__ = ["start_job", "story"]
+__all__ = ["event_log", "start_job"]
 
 # Otherwise a large model spends most of a step in page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
@@ -17,13 +17,15 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 <<
 @pytest.fixture(scope="session")
 def torch_server(tmp_path_factory):
     path = tmp_path_factory.mktemp("torch") / "socket"
-    story = Story()
+    event_log = EventLog()
     try:
-        story.spawn([sys.executable, "-m", preloaded.__name__, "serve", path], KEEP_FREED_MEMORY)
-        story.wait_for("preloaded")
+        event_log.spawn(
+            [sys.executable, "-m", preloaded.__name__, "serve", path], KEEP_FREED_MEMORY
+        )
+        event_log.wait_for("preloaded")
         yield path
     finally:
-        story.close()
+        event_log.close()
 
 
 @pytest.fixture

@@ -183,14 +183,14 @@ def test_a_signal_handler_that_exits_inside_lightgbm_ends_the_trainer(train, tmp
     assert "a signal ended this trainer" in job.output and "Exception ignored" not in job.output
 
 
-def test_strangers_get_nothing_from_xgboosts_ports(train, tmp_path):
+def test_outsiders_get_nothing_from_xgboosts_ports(train, tmp_path):
     job, pid = start_held(train, "xgboost")
     (_, error_port), (host, tracker_port) = sorted(procfs.listening(pid))
     assert host == "127.0.0.1"
-    with socket.create_connection((host, tracker_port), PATIENCE) as stranger:
-        assert stranger.recv(1) == b""
-    with socket.create_connection((host, error_port), PATIENCE) as stranger:
-        stranger.sendall(struct.pack("i", 1))  # which tells a stock worker to exit
+    with socket.create_connection((host, tracker_port), PATIENCE) as outsider:
+        assert outsider.recv(1) == b""
+    with socket.create_connection((host, error_port), PATIENCE) as outsider:
+        outsider.sendall(struct.pack("i", 1))  # which tells a stock worker to exit
         (tmp_path / "open").touch()
         assert result_of(job)["rounds"] == 3
     assert len(job.events("joined")) == 2

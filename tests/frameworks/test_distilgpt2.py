@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from support import faults
-from support.harness import ROOT, TRAINERS_DIR, Story
+from support.harness import ROOT, TRAINERS_DIR, EventLog
 
 ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 STEPS = 6
@@ -26,12 +26,12 @@ def command(backend):
     ]
 
 
-def outcome(story):
-    for _ in story.follow():  # which is patient with each line, as the whole run is long
+def outcome(event_log):
+    for _ in event_log.follow():  # which is patient with each line, as the whole run is long
         pass
-    assert "Traceback" not in story.output
-    (model,) = set(re.findall(r"model sha256 (\w+)", story.output))
-    return model, set(re.findall(r"step (\d+): loss (\S+)", story.output))
+    assert "Traceback" not in event_log.output
+    (model,) = set(re.findall(r"model sha256 (\w+)", event_log.output))
+    return model, set(re.findall(r"step (\d+): loss (\S+)", event_log.output))
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +39,13 @@ def gloo():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    story = Story()
+    event_log = EventLog()
     try:
         for rank in "01":
-            story.spawn(command("gloo"), {**ENV, **place, "RANK": rank})
-        model, losses = outcome(story)
+            event_log.spawn(command("gloo"), {**ENV, **place, "RANK": rank})
+        model, losses = outcome(event_log)
     finally:
-        story.close()
+        event_log.close()
     assert len(losses) == STEPS
     return model, losses
 

@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
-from support.harness import TRAINERS_DIR, Story
+from support.harness import TRAINERS_DIR, EventLog
 
 TRAINER = TRAINERS_DIR / "torch/torch_trainer.py"
 THOROUGH = bool(os.environ.get("THOROUGH"))
@@ -25,10 +25,10 @@ ON_TWO = [DDP, FSDP, *RARER]
 EVERYTHING = "ddp+accumulate+amp+augment+groups"
 
 
-def results(story, **fields):
+def results(event_log, **fields):
     """Each rank's, which all its lives must agree on."""
     by_rank = {}
-    for event in story.events("trainer_result", **fields):
+    for event in event_log.events("trainer_result", **fields):
         result = {key: event[key] for key in ("model", "history", "accuracy", "scale")}
         assert by_rank.setdefault(event["rank"], result) == result
         assert result["accuracy"] > 0.5
@@ -47,15 +47,15 @@ def directory(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gloo(directory):
-    story = Story()
+    event_log = EventLog()
     try:
-        process = story.spawn([sys.executable, TRAINER, "gloo", directory, *ON_TWO])
-        for _ in story.follow():
+        process = event_log.spawn([sys.executable, TRAINER, "gloo", directory, *ON_TWO])
+        for _ in event_log.follow():
             pass
-        assert process.wait() == 0, story.output
+        assert process.wait() == 0, event_log.output
     finally:
-        story.close()
-    return {recipe: results(story, recipe=sorted(recipe.split("+"))) for recipe in ON_TWO}
+        event_log.close()
+    return {recipe: results(event_log, recipe=sorted(recipe.split("+"))) for recipe in ON_TWO}
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import time
 
 import pytest
 from support import faults, preloaded
-from support.harness import PATIENCE, REKNIT, TRAINERS_DIR, Story, poll_until
+from support.harness import PATIENCE, REKNIT, TRAINERS_DIR, EventLog, poll_until
 
 SCRIPTS = TRAINERS_DIR / "unchanged"
 HF, LIGHTNING = "hf_trainer.py", "lightning_trainer.py"
@@ -30,13 +30,13 @@ thorough = pytest.mark.thorough
 @pytest.fixture(scope="module")
 def forked(tmp_path_factory):
     path = tmp_path_factory.mktemp("frameworks") / "socket"
-    story = Story()
+    event_log = EventLog()
     try:
-        story.spawn([sys.executable, "-m", preloaded.__name__, "serve", path, *MODULES], QUIET)
-        story.wait_for("preloaded")
+        event_log.spawn([sys.executable, "-m", preloaded.__name__, "serve", path, *MODULES], QUIET)
+        event_log.wait_for("preloaded")
         yield [sys.executable, "-S", preloaded.__file__, "run", path]
     finally:
-        story.close()
+        event_log.close()
 
 
 @pytest.fixture
@@ -52,20 +52,20 @@ def gloo(forked, folder, tmp_path):
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "FAULTS": str(tmp_path)}
         env |= {"WORLD_SIZE": "2", "NODES": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
         features = features.replace("+spawn", "")  # which Reknit runs as plain DDP
-        story = Story()
+        event_log = EventLog()
         try:
             ranks = [
-                story.spawn(
+                event_log.spawn(
                     [*forked, SCRIPTS / script, folder, features],
                     {**QUIET, **env, "RANK": rank, "NODE_RANK": rank},
                 )
                 for rank in "01"
             ]
-            story.wait_for_silence()
-            assert [rank.wait() for rank in ranks] == [0, 0], story.output
+            event_log.wait_for_silence()
+            assert [rank.wait() for rank in ranks] == [0, 0], event_log.output
         finally:
-            story.close()
-        return story
+            event_log.close()
+        return event_log
 
     return run
 
@@ -98,18 +98,20 @@ def points_of(folder):
     return {tag: [(each.step, each.value) for each in board.Scalars(tag)] for tag in tags}
 
 
-def outcome(story, folder):
+def outcome(event_log, folder):
     """Each rank's result, on which all its lives must agree, and the files, which it removes."""
-    if hasattr(story, "faults"):
-        for count in range(len(story.faults)):  # each has its own time limit
-            story.wait_for("fault", count + 1)
-        story.finish()
-        assert "Traceback" not in story.output
-        assert "has no checkpoints" not in story.output
-        assert "is not what it was" not in story.output
-        assert [path.name for path in story.faults if path.exists()] == [], "these did not strike"
+    if hasattr(event_log, "faults"):
+        for count in range(len(event_log.faults)):  # each has its own time limit
+            event_log.wait_for("fault", count + 1)
+        event_log.finish()
+        assert "Traceback" not in event_log.output
+        assert "has no checkpoints" not in event_log.output
+        assert "is not what it was" not in event_log.output
+        assert [path.name for path in event_log.faults if path.exists()] == [], (
+            "these did not strike"
+        )
     found = {}
-    for event in story.events("result"):
+    for event in event_log.events("result"):
         assert found.setdefault(event["rank"], event["result"]) == event["result"]
     assert found
     files = [path for path in folder.rglob("*") if path.is_file()]
@@ -294,10 +296,10 @@ def test_the_loss_of_every_trainer_rolls_back(train, gloo, folder, script, featu
 
 @thorough
 @pytest.mark.parametrize("script", [HF, LIGHTNING])
-def test_reknit_check_passes_them(story, forked, folder, tmp_path, script):
+def test_reknit_check_passes_them(event_log, forked, folder, tmp_path, script):
     command = [REKNIT, "check", "-n", 2, "--", *forked, SCRIPTS / "hooked.py", SCRIPTS / script]
     env = {**QUIET, "FAULTS": str(tmp_path), "NODES": "2"}
-    check = story.spawn([*command, folder, "noisy"], env)
+    check = event_log.spawn([*command, folder, "noisy"], env)
     assert check.wait(3 * PATIENCE) == 0
 
 

@@ -23,14 +23,14 @@ static rk_kube *open_client(void) {
     return kube;
 }
 
-static void on_pods(void *story, const rk_pod *pods, size_t count) {
+static void on_pods(void *seen, const rk_pod *pods, size_t count) {
     for (size_t i = 0; i < count; i++) {
         RK_ASSERT(i == 0 || strcmp(pods[i - 1].uid, pods[i].uid) < 0);
-        rk_put_string(story, pods[i].uid);
-        rk_put_string(story, pods[i].notice.source);
-        rk_put_u64(story, (uint64_t)pods[i].notice.deadline_ms);
+        rk_put_string(seen, pods[i].uid);
+        rk_put_string(seen, pods[i].notice.source);
+        rk_put_u64(seen, (uint64_t)pods[i].notice.deadline_ms);
     }
-    rk_put_u64(story, count);
+    rk_put_u64(seen, count);
 }
 
 static void on_listed(void *view, const cJSON *pods) {
@@ -47,13 +47,13 @@ static bool keep_going(void *view) {
     return !script_has_ended();
 }
 
-static rk_buffer story_of_pods(const uint8_t *bytes, size_t length, size_t piece) {
+static rk_buffer record_pods(const uint8_t *bytes, size_t length, size_t piece) {
     static rk_kube *kube;
     static const char *const keep[] = {"metadata.uid", "metadata.deletionTimestamp",
                                        "status.conditions", NULL};
     kube = kube ? kube : open_client();
-    rk_buffer story = {0};
-    rk_pod_view view = {.handler = on_pods, .context = &story};
+    rk_buffer seen = {0};
+    rk_pod_view view = {.handler = on_pods, .context = &seen};
     script_replies(bytes, length, piece);
     rk_kube_watch(kube, &(rk_kube_query){.path = "/api/v1/pods", .keep = keep},
                   &(rk_kube_watcher){.listed = on_listed,
@@ -61,13 +61,13 @@ static rk_buffer story_of_pods(const uint8_t *bytes, size_t length, size_t piece
                                      .keep_going = keep_going,
                                      .context = &view});
     rk_pod_view_free(&view);
-    return story;
+    return seen;
 }
 
 /* A listing comes before any change, and it makes no difference where the stream is cut. */
 void fuzz_watch(const uint8_t *bytes, size_t length) {
-    rk_buffer whole = story_of_pods(bytes, length, length);
-    rk_buffer in_pieces = story_of_pods(bytes, length, 1 + length % 61);
+    rk_buffer whole = record_pods(bytes, length, length);
+    rk_buffer in_pieces = record_pods(bytes, length, 1 + length % 61);
     assert_same(&whole, &in_pieces);
 }
 

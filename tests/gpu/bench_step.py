@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support.harness import Job, Story
+from support.harness import EventLog, Job
 
 SHAPES = {  # layers, width, heads, vocabulary, batch, tokens
     "cuda": (12, 768, 12, 50304, 16, 1024),
@@ -81,17 +81,17 @@ def train(backend, device, steps):
     dist.destroy_process_group()
 
 
-def result_of(story):
-    with contextlib.closing(story):
-        story.wait_for_silence()
-    if not story.events("trainer_result") or story.events("trainer_lost"):
-        sys.exit(story.output)
-    return story.events("trainer_result")[0]
+def result_of(event_log):
+    with contextlib.closing(event_log):
+        event_log.wait_for_silence()
+    if not event_log.events("trainer_result") or event_log.events("trainer_lost"):
+        sys.exit(event_log.output)
+    return event_log.events("trainer_result")[0]
 
 
 def compare(device, steps, flags):
     command = [sys.executable, __file__, f"--device={device}", f"--steps={steps}", "--backend"]
-    stock = Story()
+    stock = EventLog()
     stock.spawn([*command, "nccl" if device == "cuda" else "gloo"], {"RANK": "0"})
     theirs = result_of(stock)
     flags = dict(flag.removeprefix("--").split("=", 1) for flag in flags)

@@ -16,13 +16,13 @@ __all__ = ["with_tmpfs"]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "doubles: steers the doubles, so a real GPU cannot run it")
+    config.addinivalue_line("markers", "doubles: controls the doubles, so a real GPU cannot run it")
     config.addinivalue_line("markers", "hardware: needs a real GPU")
 
 
 def pytest_runtest_setup(item):
     if REAL and item.get_closest_marker("doubles"):
-        pytest.skip("it steers the doubles")
+        pytest.skip("it controls the doubles")
     if not REAL and item.get_closest_marker("hardware"):
         pytest.skip("it needs a real GPU")
 
@@ -40,7 +40,7 @@ def pytest_runtest_logreport(report):
 
 
 class Bench:
-    """One job of a trainer without torch, and the files that steer it and the doubles."""
+    """One job of a trainer without torch, and the files that control it and the doubles."""
 
     def __init__(self, directory):
         self.directory = directory

@@ -12,20 +12,20 @@ from pathlib import Path
 
 import pytest
 from libraries import ON_DOUBLES, REAL
-from support.harness import Job, Story
+from support.harness import EventLog, Job
 
 HERE = Path(__file__).parent
 DEVICE, PEER, WIDTH = ("cuda", "nccl", 1024) if REAL else ("cpu", "gloo", 64)
 
 
 @contextlib.contextmanager
-def told(story):
+def told(event_log):
     """pytest shows what is printed here only if the test failed."""
     try:
-        yield story
+        yield event_log
     finally:
-        story.close()
-        print(story.output)
+        event_log.close()
+        print(event_log.output)
 
 
 def run_job(directory, command, env=None, **flags):
@@ -122,8 +122,8 @@ def ddp(backend, directory, *options):
     return [sys.executable, trainer, DEVICE, backend, directory, f"--width={WIDTH}", *options]
 
 
-def result_of(story):
-    first, second = story.events("trainer_result")
+def result_of(event_log):
+    first, second = event_log.events("trainer_result")
     assert first["model"] == second["model"]
     return first
 
@@ -148,7 +148,7 @@ def test_ddp_ends_with_the_same_bits_after_a_kill(tmp_path, undisturbed_ddp):
 
 @pytest.mark.thorough
 def test_ddp_gives_the_bits_of_torchs_own_backend(tmp_path, undisturbed_ddp):
-    with told(Story()) as stock:
+    with told(EventLog()) as stock:
         for rank in range(2):
             stock.spawn(ddp(PEER, tmp_path), {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"})
         stock.wait_for("trainer_result", 2)  # how torch's own backend shuts down is not on trial

@@ -4,12 +4,12 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support.fixtures import end, start_job, story, with_tmpfs  # noqa: E402
+from support.controls import Controls, Training, result_of  # noqa: E402
+from support.fixtures import end, event_log, start_job, with_tmpfs  # noqa: E402
 from support.harness import Job  # noqa: E402
 from support.pods import Pods  # noqa: E402
-from support.steering import Controls, Training, result_of  # noqa: E402
 
-__all__ = ["start_job", "story", "with_tmpfs"]
+__all__ = ["event_log", "start_job", "with_tmpfs"]
 
 
 @pytest.fixture(scope="session")
@@ -93,11 +93,11 @@ def credentials(start_job):
 
 
 @pytest.fixture
-def make_pods(story, credentials, tmp_path, undisturbed):
+def make_pods(event_log, credentials, tmp_path, undisturbed):
     """make_pods(workers, **arguments) gives Pods of trainer.c, none of them started."""
 
     def make(workers, **arguments):
         expected = functools.partial(undisturbed, workers, **arguments)
-        return Pods(story, tmp_path, credentials, workers, arguments, expected)
+        return Pods(event_log, tmp_path, credentials, workers, arguments, expected)
 
     return make

@@ -1,11 +1,11 @@
 # Whole jobs of real processes. `make test-local PYTEST_FLAGS='-k leader'` runs some of them.
-STEERED_TRAINERS := $(BUILD)/tests/trainer $(BUILD)/tests/mixed_trainer \
+CONTROLLED_TRAINERS := $(BUILD)/tests/trainer $(BUILD)/tests/mixed_trainer \
 	$(BUILD)/tests/threaded_trainer
 
 $(BUILD)/tests/trainer: $(call objects,tests/trainers/c/trainer.c)
 $(BUILD)/tests/mixed_trainer: $(call objects,tests/trainers/c/mixed_trainer.c)
 $(BUILD)/tests/threaded_trainer: $(call objects,tests/trainers/c/threaded_trainer.c)
-$(STEERED_TRAINERS): $(call objects,tests/trainers/c/steered.c) $(BUILD)/lib/libreknit.so
+$(CONTROLLED_TRAINERS): $(call objects,tests/trainers/c/controls.c) $(BUILD)/lib/libreknit.so
 	@mkdir -p $(@D)
 	@echo "  LD  $@"
 	@$(LINK) $(filter %.o,$^) -L$(BUILD)/lib -lreknit -Wl,-rpath,'$$ORIGIN/../lib' -o $@
@@ -16,7 +16,7 @@ $(BUILD)/tests/hung_disk.so: tests/support/hung_disk.c
 	@$(CC) $(SOURCE_FLAGS) $(WARNINGS) -shared -fPIC $< -o $@
 
 .PHONY: test-local demo
-test-local: all $(STEERED_TRAINERS) $(BUILD)/tests/hung_disk.so $(if $(THOROUGH),$(BUCKET_TOOLS)) venv
+test-local: all $(CONTROLLED_TRAINERS) $(BUILD)/tests/hung_disk.so $(if $(THOROUGH),$(BUCKET_TOOLS)) venv
 	$(TEST_ENV) $(PYTHON) -m pytest -q -p no:cacheprovider -n 3 tests/local \
 		$(PYTEST_SELECTION) $(PYTEST_FLAGS)
 

@@ -1,1 +1,1 @@
-"""What several suites share: starting and steering jobs, and stand-ins for outside services."""
+"""What several suites share: starting and controlling jobs, and stand-ins for outside services."""

@@ -4,23 +4,23 @@ import subprocess
 
 import pytest
 
-from support.harness import Job, Story
+from support.harness import EventLog, Job
 
 
-def end(story):
+def end(event_log):
     """pytest shows what is printed here only if the test failed."""
     try:
-        story.close()
+        event_log.close()
     finally:
-        print(story.output)
+        print(event_log.output)
 
 
 @pytest.fixture
-def story():
+def event_log():
     """For processes that a test starts by hand."""
-    story = Story()
-    yield story
-    end(story)
+    event_log = EventLog()
+    yield event_log
+    end(event_log)
 
 
 @pytest.fixture

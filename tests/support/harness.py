@@ -72,7 +72,7 @@ def parse_event(line):
     return None
 
 
-class Story:
+class EventLog:
     """The merged output of some processes. A line of JSON with an "event" is an event."""
 
     def __init__(self):
@@ -165,7 +165,7 @@ class Story:
         self.wait_for_silence()
 
 
-class Job(Story):
+class Job(EventLog):
     """A `reknit run`. A keyword such as rejoin_timeout="2s" becomes a flag. `wrapper` is a
     command that goes before it, and must end by executing it."""
 

@@ -9,8 +9,8 @@ from websockets.sync.client import connect
 from support.harness import PATIENCE
 
 
-def port_of(story, worker, life=1):
-    return story.wait_for("http_listening", life, pod=f"worker-{worker}")["port"]
+def port_of(event_log, worker, life=1):
+    return event_log.wait_for("http_listening", life, pod=f"worker-{worker}")["port"]
 
 
 def get(port, path, address="127.0.0.1", **headers):

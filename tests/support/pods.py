@@ -4,6 +4,7 @@ import os
 import signal
 import uuid
 
+from support.controls import Controls, result_of, steps_of, wait_at
 from support.harness import (
     PATIENCE,
     REKNIT,
@@ -13,26 +14,27 @@ from support.harness import (
     status_of,
     wait_as_spare,
 )
-from support.steering import Controls, result_of, steps_of, wait_at
 
 
 class Pod:
-    def __init__(self, story, directory, flags, command, env, wrapper):
+    def __init__(self, event_log, directory, flags, command, env, wrapper):
         directory.mkdir(parents=True)
-        self._story = story
+        self._event_log = event_log
         self.directory = directory
         self._env = {**env, "REKNIT_DIR": str(directory)}
         self._exec = directory / REKNIT_EXEC.name
-        self.sidecar = story.spawn([*wrapper, REKNIT, "sidecar", "--install", *flags], self._env)
+        self.sidecar = event_log.spawn(
+            [*wrapper, REKNIT, "sidecar", "--install", *flags], self._env
+        )
         poll_until(lambda: reknit("ready", "--dir", directory).returncode == 0, "the sidecar")
         self._command = command
         self.start_container()
 
     def start_container(self):
-        self.launcher = self._story.spawn([self._exec, "--", *self._command], self._env)
+        self.launcher = self._event_log.spawn([self._exec, "--", *self._command], self._env)
 
     def stop_hook(self, milliseconds=30_000):
-        return self._story.spawn([self._exec, "--notice", milliseconds], self._env)
+        return self._event_log.spawn([self._exec, "--notice", milliseconds], self._env)
 
     def status(self):
         return status_of(self.directory)
@@ -52,9 +54,9 @@ class Pod:
 
 
 class Pods:
-    def __init__(self, story, directory, credentials, workers, arguments, undisturbed):
+    def __init__(self, event_log, directory, credentials, workers, arguments, undisturbed):
         self.controls = Controls(directory / "controls")
-        self.controls.story = self._story = story
+        self.controls.event_log = self._event_log = event_log
         self._directory = directory
         self._workers = workers
         self.command = self.controls.command(**arguments)
@@ -77,7 +79,7 @@ class Pods:
         shared = self._directory / address / f"worker-{index}"
         flags = [*self._flags, *flags]
         env = identity | (env or {})
-        self._started.append(Pod(self._story, shared, flags, self.command, env, wrapper))
+        self._started.append(Pod(self._event_log, shared, flags, self.command, env, wrapper))
         return self._started[-1]
 
     def start_training(self, count, special=None, **options):
@@ -100,6 +102,6 @@ class Pods:
         self.controls.stop(len(self._started))
         self.controls.open_all()
         assert [pod.launcher.wait(PATIENCE) for pod in running] == [0] * len(running)
-        self._story.wait_for("trainer_done", self._workers)
-        steps = steps_of(self._story)
-        assert result_of(self._story, self._workers) == self._undisturbed(steps=steps)
+        self._event_log.wait_for("trainer_done", self._workers)
+        steps = steps_of(self._event_log)
+        assert result_of(self._event_log, self._workers) == self._undisturbed(steps=steps)

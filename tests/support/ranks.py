@@ -1,6 +1,6 @@
-"""Steered jobs with several processes in each worker."""
+"""Controlled jobs with several processes in each worker."""
 
-from support.steering import Training, result_of, steps_of, wait_at
+from support.controls import Training, result_of, steps_of, wait_at
 
 
 class Ranks(Training):

@@ -258,9 +258,9 @@ static bool a_peer_is_dead(ncclComm_t comm) {
 }
 
 /* Returns the event that says how it ended. */
-static const char *run(const collective *call, bool steered) {
+static const char *run(const collective *call, bool controlled) {
     ncclComm_t comm = call->comm;
-    if (steered) {
+    if (controlled) {
         tell("double_began", comm, "");
         hang_at(comm, "before");
         comm->failed |= is_told(comm, "error");
@@ -270,7 +270,7 @@ static const char *run(const collective *call, bool steered) {
         abort();
     }
     memset(call->recv, RUBBISH, call->size * (size_t)(call->gathers ? comm->size : 1));
-    if (steered) {
+    if (controlled) {
         hang_at(comm, "after");
     }
     while (!comm->aborted && !comm->failed && !all_have_come(comm, call->number)) {
@@ -293,9 +293,9 @@ static const char *run(const collective *call, bool steered) {
 static void kernel(void *argument) {
     collective *call = argument;
     ncclComm_t comm = call->comm;
-    bool steered = call->send != call->recv || call->root != EVERY_RANK;
-    const char *end = run(call, steered);
-    if (steered) {
+    bool controlled = call->send != call->recv || call->root != EVERY_RANK;
+    const char *end = run(call, controlled);
+    if (controlled) {
         tell(end, comm, "");
     }
     free(call);

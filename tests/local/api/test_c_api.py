@@ -62,17 +62,19 @@ def test_the_kmeans_example_matches_numpy(start_job):
     np.testing.assert_allclose(np.array(printed, float), centers, atol=0.001)
 
 
-def test_with_no_sidecar_init_says_how_to_get_one(story, tmp_path):
-    trainer = story.spawn([KMEANS, IRIS], {"REKNIT_DIR": str(tmp_path / "absent")})
+def test_with_no_sidecar_init_says_how_to_get_one(event_log, tmp_path):
+    trainer = event_log.spawn([KMEANS, IRIS], {"REKNIT_DIR": str(tmp_path / "absent")})
     assert trainer.wait(PATIENCE) == 1
-    story.wait_for_text("reknit run")
+    event_log.wait_for_text("reknit run")
 
 
-def test_init_waits_for_a_late_sidecar_and_exits_75_when_it_vanishes(story, start_job, tmp_path):
+def test_init_waits_for_a_late_sidecar_and_exits_75_when_it_vanishes(
+    event_log, start_job, tmp_path
+):
     """The trainer joins a job's first worker from outside, through a path too long for a socket."""
     directory = tmp_path / ("long" * 30)
     directory.mkdir()
-    trainer = story.spawn([KMEANS, IRIS], {"REKNIT_DIR": str(directory)})
+    trainer = event_log.spawn([KMEANS, IRIS], {"REKNIT_DIR": str(directory)})
     job = start_job(2, ["sleep", "1000"])
     (directory / "sidecar.sock").symlink_to(job.directory / "worker-0" / "sidecar.sock")
     group = job.group(0)
@@ -81,4 +83,4 @@ def test_init_waits_for_a_late_sidecar_and_exits_75_when_it_vanishes(story, star
     poll_until(lambda: job.status(0)["trainer"], "the trainer to attach")
     os.killpg(group, signal.SIGKILL)
     assert trainer.wait(PATIENCE) == 75
-    story.wait_for_text("the sidecar has gone")
+    event_log.wait_for_text("the sidecar has gone")

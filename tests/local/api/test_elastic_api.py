@@ -137,7 +137,7 @@ def test_a_trainer_that_is_rolled_back_exits_75_quietly(start_job, tmp_path):
 
 
 @pytest.mark.parametrize("where", ["init", "computing", "call", "finalize"])
-def test_a_sigterm_handler_cannot_exit_0(start_job, story, where):
+def test_a_sigterm_handler_cannot_exit_0(start_job, event_log, where):
     """The trainers join from outside, so no reknit-exec mends the exit code."""
     job = start_job(2, ["sleep", "1000"])
 
@@ -145,10 +145,10 @@ def test_a_sigterm_handler_cannot_exit_0(start_job, story, where):
         directory = job.directory / f"worker-{worker}"
         poll_until(lambda: reknit("ready", "--dir", directory).returncode == 0, "the sidecar")
         paths = {"REKNIT_DIR": str(directory), "REKNIT_LIBRARY": str(BUILD / "lib/libreknit.so")}
-        return story.spawn(python(*arguments), {**ENVIRONMENT, **paths})
+        return event_log.spawn(python(*arguments), {**ENVIRONMENT, **paths})
 
     if where != "init":
         join(1, "idle")
     assert join(0, "preempted", where).wait(PATIENCE) == 75
-    story.wait_for_text("a signal ended this trainer")
+    event_log.wait_for_text("a signal ended this trainer")
     assert not job.events("job_finished")

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 from support import procfs
+from support.controls import ENDLESS, check_no_step_repeated, wait_at
 from support.harness import BUILD, PATIENCE, REKNIT_EXEC, TRAINERS_DIR
 from support.ranks import Ranks
-from support.steering import ENDLESS, check_no_step_repeated, wait_at
 
 MIB = 1 << 20
 TRAINERS = TRAINERS_DIR / "python/process_trainers.py"
@@ -42,22 +42,22 @@ def test_local_ranks_that_disagree(start_job, way, sides):
     assert all(side in text for side in sides for text in [reason, *texts])
 
 
-def test_workers_with_different_numbers_of_processes_are_refused(story, make_pods):
+def test_workers_with_different_numbers_of_processes_are_refused(event_log, make_pods):
     pods = make_pods(2)
     started = [
         pods.start(index, flags=["--processes", count], env={"REKNIT_PROCESSES": str(count)})
         for index, count in enumerate([2, 3])
     ]
     assert [pod.launcher.wait(PATIENCE) for pod in started] == [70, 70]
-    assert "reknit.dev/processes" in story.wait_for("job_failed")["message"]
-    assert not story.events("trainer_joined")
+    assert "reknit.dev/processes" in event_log.wait_for("job_failed")["message"]
+    assert not event_log.events("trainer_joined")
 
 
-def test_workers_with_different_transports_are_refused(story, make_pods):
+def test_workers_with_different_transports_are_refused(event_log, make_pods):
     pods = make_pods(2)
     started = [pods.start(0), pods.start(1, flags=["--transport", "staged"])]
     assert [pod.launcher.wait(PATIENCE) for pod in started] == [70, 70]
-    assert 'rank 1 has "staged"' in story.wait_for("job_failed")["message"]
+    assert 'rank 1 has "staged"' in event_log.wait_for("job_failed")["message"]
 
 
 def test_the_most_processes_that_a_worker_may_have(start_job, tmp_path):
@@ -227,25 +227,27 @@ def test_a_failure_after_finalize_is_the_workers_exit_code(ranks, start_job):
     assert job.lines.count("saved") == 2
 
 
-def launch(story, directory, script):
+def launch(event_log, directory, script):
     variables = {"REKNIT_DIR": str(directory), "REKNIT_PROCESSES": "2"}
-    return story.spawn([REKNIT_EXEC, "--", "sh", "-c", script], variables)
+    return event_log.spawn([REKNIT_EXEC, "--", "sh", "-c", script], variables)
 
 
-def test_signals_reach_every_process(story, tmp_path):
+def test_signals_reach_every_process(event_log, tmp_path):
     traps = "trap 'echo $LOCAL_RANK hup' HUP; trap 'echo $LOCAL_RANK bye; exit 0' TERM"
-    process = launch(story, tmp_path, traps + "; echo $LOCAL_RANK up; while :; do sleep 0.05; done")
+    process = launch(
+        event_log, tmp_path, traps + "; echo $LOCAL_RANK up; while :; do sleep 0.05; done"
+    )
     for word, number in [("up", signal.SIGHUP), ("hup", signal.SIGTERM), ("bye", 0)]:
-        story.wait_for_text(f"0 {word}")
-        story.wait_for_text(f"1 {word}")
+        event_log.wait_for_text(f"0 {word}")
+        event_log.wait_for_text(f"1 {word}")
         process.send_signal(number)
     assert process.wait(PATIENCE) == 75
 
 
-def test_the_neighbour_of_a_dismissed_process_is_ended(ranks, story):
+def test_the_neighbour_of_a_dismissed_process_is_ended(ranks, event_log):
     run = ranks(1, 2)
     job = run.start_held_at("step-1")
     os.kill(job.process.pid, signal.SIGSTOP)  # or it would end the failed job's sidecar
-    process = launch(story, job.directory / "worker-0", "[ $LOCAL_RANK = 0 ] || exec sleep 600")
+    process = launch(event_log, job.directory / "worker-0", "[ $LOCAL_RANK = 0 ] || exec sleep 600")
     assert process.wait(PATIENCE) == 1
-    story.wait_for_text("exiting 0 without calling init. This container ends")
+    event_log.wait_for_text("exiting 0 without calling init. This container ends")

@@ -1,7 +1,7 @@
 """Calls that several threads wait for. `make test-tsan` runs this under ThreadSanitizer."""
 
+from support.controls import wait_at
 from support.harness import BUILD
-from support.steering import wait_at
 
 
 def test_threads_wait_through_the_loss_of_a_trainer_and_of_a_worker(training):

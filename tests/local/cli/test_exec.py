@@ -6,12 +6,12 @@ import subprocess
 
 import pytest
 from support import procfs
+from support.controls import ENDLESS
 from support.harness import PATIENCE, REKNIT_EXEC, poll_until
-from support.steering import ENDLESS
 
 
-def launch(story, directory, script):
-    return story.spawn([REKNIT_EXEC, "--", "sh", "-c", script], {"REKNIT_DIR": str(directory)})
+def launch(event_log, directory, script):
+    return event_log.spawn([REKNIT_EXEC, "--", "sh", "-c", script], {"REKNIT_DIR": str(directory)})
 
 
 def test_it_needs_no_shared_library():
@@ -25,22 +25,24 @@ def test_usage_errors(arguments):
     assert answer.stderr.startswith(b"Usage")
 
 
-def test_without_a_sidecar_even_a_clean_exit_asks_for_a_restart(story, tmp_path):
-    assert launch(story, tmp_path, "echo ran").wait(PATIENCE) == 75
-    story.wait_for_text("no sidecar")
-    assert story.lines.count("ran") == 1
+def test_without_a_sidecar_even_a_clean_exit_asks_for_a_restart(event_log, tmp_path):
+    assert launch(event_log, tmp_path, "echo ran").wait(PATIENCE) == 75
+    event_log.wait_for_text("no sidecar")
+    assert event_log.lines.count("ran") == 1
 
 
-def test_signals_are_forwarded_and_a_stopped_trainer_does_not_count_as_complete(story, tmp_path):
+def test_signals_are_forwarded_and_a_stopped_trainer_does_not_count_as_complete(
+    event_log, tmp_path
+):
     traps = "for s in HUP USR1; do trap \"echo got $s\" $s; done; trap 'echo bye; exit 0' TERM"
-    process = launch(story, tmp_path, traps + "; echo ready; while :; do sleep 0.05; done")
-    story.wait_for_text("ready")
+    process = launch(event_log, tmp_path, traps + "; echo ready; while :; do sleep 0.05; done")
+    event_log.wait_for_text("ready")
     for name in ("HUP", "USR1"):
         process.send_signal(signal.Signals[f"SIG{name}"])
-        story.wait_for_text(f"got {name}")
+        event_log.wait_for_text(f"got {name}")
     process.terminate()
     assert process.wait(PATIENCE) == 75
-    story.wait_for_text("bye")
+    event_log.wait_for_text("bye")
 
 
 @pytest.mark.parametrize(
@@ -50,19 +52,19 @@ def test_signals_are_forwarded_and_a_stopped_trainer_does_not_count_as_complete(
         (["true"], "-1", 'REKNIT_NOTICE_MS is "-1"'),
     ],
 )
-def test_a_period_that_is_no_number(story, tmp_path, arguments, variable, named):
+def test_a_period_that_is_no_number(event_log, tmp_path, arguments, variable, named):
     environment = {"REKNIT_DIR": str(tmp_path), "REKNIT_NOTICE_MS": variable}
-    assert story.spawn([REKNIT_EXEC, *arguments], environment).wait(PATIENCE) == 2
-    story.wait_for_text(named)
+    assert event_log.spawn([REKNIT_EXEC, *arguments], environment).wait(PATIENCE) == 2
+    event_log.wait_for_text(named)
 
 
-def test_the_hook_does_not_wait_for_a_sidecar_that_is_absent(story, tmp_path):
-    hook = story.spawn([REKNIT_EXEC, "--notice=3600000"], {"REKNIT_DIR": str(tmp_path)})
+def test_the_hook_does_not_wait_for_a_sidecar_that_is_absent(event_log, tmp_path):
+    hook = event_log.spawn([REKNIT_EXEC, "--notice=3600000"], {"REKNIT_DIR": str(tmp_path)})
     assert hook.wait(PATIENCE) == 0
-    story.wait_for_text("no sidecar")
+    event_log.wait_for_text("no sidecar")
 
 
-def test_a_frozen_sidecar_delays_the_end_only_by_the_notice(story, make_pods):
+def test_a_frozen_sidecar_delays_the_end_only_by_the_notice(event_log, make_pods):
     (pod,) = make_pods(1, **ENDLESS).start_training(1, env={"REKNIT_NOTICE_MS": "200"})
     procfs.stop(pod.sidecar.pid)
     assert pod.stop_hook(200).wait(PATIENCE) == 0
@@ -70,25 +72,27 @@ def test_a_frozen_sidecar_delays_the_end_only_by_the_notice(story, make_pods):
     assert pod.launcher.wait(PATIENCE) == 75
 
 
-def test_sigterm_is_held_back_until_the_hand_over_is_done(story, make_pods):
+def test_sigterm_is_held_back_until_the_hand_over_is_done(event_log, make_pods):
     pods = make_pods(2, **ENDLESS)
     _, doomed, spare = pods.start_training(3)
     set_up = pods.controls.gate(2, "setup")
     doomed.launcher.terminate()
     set_up.reached()
-    assert story.wait_for("preemption_notice", pod="worker-1")["source"] == "sigterm"
+    assert event_log.wait_for("preemption_notice", pod="worker-1")["source"] == "sigterm"
     calls = doomed.status()["calls"]
     poll_until(lambda: doomed.status()["calls"] > calls, "the doomed trainer to train on")
     set_up.open()
     assert doomed.launcher.wait(PATIENCE) == 75
     assert spare.status()["slot"] == 1
     pods.finish()
-    assert story.events("handed_over", slot=1)
-    assert len(story.events("trainer_started")) == 3
+    assert event_log.events("handed_over", slot=1)
+    assert len(event_log.events("trainer_started")) == 3
 
 
 @pytest.mark.parametrize("ended_by", ["time", "SIGTERM", "SIGINT"])
-def test_a_preempted_trainer_that_exits_0_does_not_count_as_complete(story, make_pods, ended_by):
+def test_a_preempted_trainer_that_exits_0_does_not_count_as_complete(
+    event_log, make_pods, ended_by
+):
     """It makes no checkpoint, so it cannot leave in good order."""
     pods = make_pods(2)
     pods.controls.tell(1, "exit-0-on-sigterm")
@@ -97,34 +101,36 @@ def test_a_preempted_trainer_that_exits_0_does_not_count_as_complete(story, make
     doomed = pods.start(1, env={"REKNIT_NOTICE_MS": "500" if ended_by == "time" else "3600000"})
     trainer = held.reached()["pid"]
     doomed.launcher.terminate()
-    story.wait_for("preemption_notice", pod="worker-1")
+    event_log.wait_for("preemption_notice", pod="worker-1")
     if ended_by != "time":
         assert procfs.is_alive(trainer)
         doomed.launcher.send_signal(signal.Signals[ended_by])
     assert doomed.launcher.wait(PATIENCE) == 75
     assert not procfs.is_alive(trainer)
     if ended_by != "SIGINT":
-        story.wait_for("trainer_exits_0")
+        event_log.wait_for("trainer_exits_0")
     doomed.kill()
     pods.start(1)
     pods.finish()
 
 
-def test_sigterm_after_the_job_finished_exits_0(training, story):
+def test_sigterm_after_the_job_finished_exits_0(training, event_log):
     job = training(1).start_held_at("end")
-    process = launch(story, job.directory / "worker-0", "echo ready; exec sleep 600")
-    story.wait_for_text("ready")
+    process = launch(event_log, job.directory / "worker-0", "echo ready; exec sleep 600")
+    event_log.wait_for_text("ready")
     process.terminate()
     assert process.wait(PATIENCE) == 0
 
 
-def test_as_pid_1_it_reaps_orphans(story):
+def test_as_pid_1_it_reaps_orphans(event_log):
     namespace = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
     if subprocess.run([*namespace, "true"], capture_output=True).returncode != 0:
         pytest.skip("this user may not make a PID namespace")
     script = "(sleep 600 &); echo ready; exec sleep 600"
-    outer = story.spawn([*namespace, REKNIT_EXEC, "sh", "-c", script], {"REKNIT_DIR": "/absent"})
-    story.wait_for_text("ready")
+    outer = event_log.spawn(
+        [*namespace, REKNIT_EXEC, "sh", "-c", script], {"REKNIT_DIR": "/absent"}
+    )
+    event_log.wait_for_text("ready")
     (init,) = procfs.children(outer.pid)
     _, orphan = procfs.children(init)
     os.kill(orphan, signal.SIGKILL)

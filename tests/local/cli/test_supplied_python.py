@@ -22,18 +22,18 @@ def test_it_comes_before_the_images_copy_and_keeps_the_images_path(start_job, tm
     assert job.output.count("[2.]") == 2
 
 
-def test_a_sidecar_installs_it_for_any_user(story, credentials, tmp_path_factory):
+def test_a_sidecar_installs_it_for_any_user(event_log, credentials, tmp_path_factory):
     shared, roster = tmp_path_factory.mktemp("shared"), tmp_path_factory.mktemp("roster")
     env = {f"REKNIT_{name}": "a" for name in ("POD_NAME", "POD_UID", "NODE_NAME")}
     env |= {"REKNIT_POD_IP": "127.0.0.1", "REKNIT_DIR": str(shared), "PYTHONPATH": ""}
     flags = ["--install", "--workers=1", "--credentials", credentials, "--roster-dir", roster]
-    story.spawn(["sh", "-c", 'umask 077; exec "$@"', "-", REKNIT, "sidecar", *flags], env)
+    event_log.spawn(["sh", "-c", 'umask 077; exec "$@"', "-", REKNIT, "sidecar", *flags], env)
     poll_until(lambda: reknit("ready", "--dir", shared).returncode == 0, "the sidecar")
     assert all(os.stat(path).st_mode & 0o5 == 0o5 for path in shared.glob("reknit-python/**/*"))
     command = [shared / REKNIT_EXEC.name, sys.executable, "-c", SUM + "print(reknit.__file__)"]
-    trainer = story.spawn(command, env | {"REKNIT_LIBRARY": str(shared / "libreknit.so")})
+    trainer = event_log.spawn(command, env | {"REKNIT_LIBRARY": str(shared / "libreknit.so")})
     assert trainer.wait(PATIENCE) == 0
-    story.wait_for_text(f"{shared}/reknit-python/reknit/__init__.py")
+    event_log.wait_for_text(f"{shared}/reknit-python/reknit/__init__.py")
 
 
 def test_a_script_cannot_catch_a_failure_to_start(start_job, tmp_path):

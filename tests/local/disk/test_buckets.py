@@ -12,7 +12,7 @@ import sys
 
 import pytest
 from support.checkpoint_dir import saved_steps, start_configured
-from support.harness import BUILD, Story, poll_until
+from support.harness import BUILD, EventLog, poll_until
 
 pytestmark = pytest.mark.thorough
 
@@ -84,7 +84,7 @@ def mount(request, tmp_path):
     """mount() gives a new mount of the bucket."""
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("this user may not use FUSE")
-    servers = Story()
+    servers = EventLog()
     places = []
 
     def make():
@@ -107,22 +107,22 @@ def mount(request, tmp_path):
         print(servers.output)
 
 
-def test_a_job_outlives_all_of_its_pods(make_pods, story, mount):
+def test_a_job_outlives_all_of_its_pods(make_pods, event_log, mount):
     pods = make_pods(2, shared=9 << 20, steps=11)
     flags = [[f"--checkpoint-dir={mount()}/runs/a", "--checkpoint-every=0"] for _ in range(2)]
     gates = [pods.controls.gate(index, "step-4") for index in range(2)]
     first = [pods.start(index, flags=flags[index]) for index in range(2)]
-    story.wait_for("checkpoint_saved", step=3)
+    event_log.wait_for("checkpoint_saved", step=3)
     for pod in first:
         pod.kill()
     for gate in gates:
         gate.open()
     for index in range(2):
         pods.start(index, flags=flags[1 - index])
-    story.wait_for("rolled_back", step=3, **{"from": "disk"})
+    event_log.wait_for("rolled_back", step=3, **{"from": "disk"})
     pods.finish()
     assert saved_steps(mount() / "runs/a")[-1] == 9
-    assert not story.events("checkpoint_not_saved")
+    assert not event_log.events("checkpoint_not_saved")
 
 
 def test_one_job_after_another(start_job, mount, tmp_path):

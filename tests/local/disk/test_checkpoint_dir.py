@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.checkpoint_dir import contents, expire_leases, start_configured
-from support.steering import ENDLESS, RESTART, result_of
+from support.controls import ENDLESS, RESTART, result_of
 
 MIB = 1 << 20
 # The chief skips checkpoints while it is busy with one, which another worker may report first.

@@ -5,8 +5,8 @@ import sys
 import pytest
 from support import faults
 from support.checkpoint_dir import hang, may_hang, saved_steps, start_configured
+from support.controls import wait_at
 from support.harness import ENVIRONMENT, PATIENCE, TRAINERS_DIR, poll_until
-from support.steering import wait_at
 
 BRISK = {"heartbeat_timeout": "1s"}
 
@@ -54,7 +54,7 @@ def test_a_disk_that_hangs_from_the_start_fails_the_job_by_name(start_job, direc
 
 
 @pytest.fixture
-def restart_with_hung_reads(story, make_pods, directory):
+def restart_with_hung_reads(event_log, make_pods, directory):
     """Kills every pod after step 3 is saved. Of the next, the last hangs as it reads its part."""
 
     def restart(*flags):
@@ -63,7 +63,7 @@ def restart_with_hung_reads(story, make_pods, directory):
         gates = [pods.controls.gate(index, "step-4") for index in range(3)]
         first = [pods.start(index, flags=flags) for index in range(3)]
         wait_at(gates)
-        story.wait_for("checkpoint_saved", step=3)
+        event_log.wait_for("checkpoint_saved", step=3)
         for pod in first:
             pod.kill()
         pods.controls.open_all()
@@ -74,26 +74,26 @@ def restart_with_hung_reads(story, make_pods, directory):
 
 
 def test_a_worker_whose_reads_hang_gets_the_checkpoint_from_the_others(
-    story, directory, restart_with_hung_reads
+    event_log, directory, restart_with_hung_reads
 ):
     with hang(directory):
         pods, _ = restart_with_hung_reads()
-        story.wait_for("trainer_loaded", pod="worker-2", step=3)
+        event_log.wait_for("trainer_loaded", pod="worker-2", step=3)
     pods.finish()
 
 
 @pytest.mark.parametrize("answers", [True, pytest.param(False, marks=pytest.mark.thorough)])
 def test_a_hung_read_of_the_only_copy_is_named_and_waited_for(
-    story, directory, restart_with_hung_reads, answers
+    event_log, directory, restart_with_hung_reads, answers
 ):
     with hang(directory):
         patience = "10m" if answers else "20s"
         pods, started = restart_with_hung_reads("--replicas=0", f"--rejoin-timeout={patience}")
-        assert story.wait_for("checkpoint_slow", pod="worker-2")["directory"] == str(directory)
+        assert event_log.wait_for("checkpoint_slow", pod="worker-2")["directory"] == str(directory)
         assert not started[2].status()["running"]
         if not answers:
             assert [pod.launcher.wait(PATIENCE) for pod in started] == [70] * 3
-            story.wait_for_text("slot 2 is still reading checkpoint-dir")
+            event_log.wait_for_text("slot 2 is still reading checkpoint-dir")
             return
     pods.finish()
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 from support import procfs
+from support.controls import RESTART, result_of
 from support.harness import BUILD, poll_until
-from support.steering import RESTART, result_of
 
 QUEUE_BYTES = 192 * 1024
 QUEUE_SLOTS = 256

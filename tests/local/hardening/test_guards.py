@@ -7,7 +7,7 @@ import socket
 import pytest
 from support.harness import PATIENCE, ROOT, reknit
 from support.manual import rows
-from support.strangers import UPGRADE, answer_to, cap_memory, dial, secure
+from support.outsiders import UPGRADE, answer_to, cap_memory, dial, secure
 
 
 def read(path):

@@ -122,7 +122,7 @@ def account(tmp_path):
 @pytest.mark.parametrize(
     ("body", "complaint"), [(ENDLESS_BODY, "is over 64"), (DEEP_BODY, "is not JSON")]
 )
-def test_the_api_answers_with_too_much(story, credentials, account, body, complaint):
+def test_the_api_answers_with_too_much(event_log, credentials, account, body, complaint):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(account / "ca.crt", account / "server.key")
     with Gusher(body, tls) as api:
@@ -131,11 +131,11 @@ def test_the_api_answers_with_too_much(story, credentials, account, body, compla
         env["KUBERNETES_SERVICE_PORT"] = str(api.server_port)
         flags = ["--workers=1", "--log-format=json", "--ring=ring", "--account", account]
         flags += ["--credentials", credentials, "--dir", account]
-        sidecar = story.spawn([*capped(128), REKNIT, "sidecar", *flags], env)
-        assert complaint in story.wait_for("roster_unavailable")["error"]
+        sidecar = event_log.spawn([*capped(128), REKNIT, "sidecar", *flags], env)
+        assert complaint in event_log.wait_for("roster_unavailable")["error"]
         poll_until(lambda: api.asked > 1, "the next try")
         assert sidecar.poll() is None
-        story.close()
+        event_log.close()
 
 
 def test_a_vast_manifest_counts_as_damage(training, tmp_path):
@@ -168,6 +168,6 @@ def test_a_trainer_that_runs_ahead_waits(start_job, tmp_path):
     assert job.events("started", calls=257, let_go=True) and not job.events("trainer_lost")
 
 
-def test_xgboost_sends_its_tracker_too_much(story):
-    story.spawn([*TRAINER, "tracker"], ENVIRONMENT)
-    assert f"cannot have {1 << 30} bytes" in story.wait_for("refused")["text"]
+def test_xgboost_sends_its_tracker_too_much(event_log):
+    event_log.spawn([*TRAINER, "tracker"], ENVIRONMENT)
+    assert f"cannot have {1 << 30} bytes" in event_log.wait_for("refused")["text"]

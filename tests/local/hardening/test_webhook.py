@@ -7,15 +7,15 @@ import ssl
 
 import pytest
 from support.harness import BUILD
-from support.strangers import ELSEWHERE, VAST_HELLO, Crowd, cap_memory, dial, secure
+from support.outsiders import ELSEWHERE, VAST_HELLO, Crowd, cap_memory, dial, secure
 
 MIB = 1 << 20
 
 
 @pytest.fixture
-def address(story, credentials):
-    server = story.spawn([BUILD / "tests" / "webhook", credentials])
-    port = story.wait_for("listening")["port"]
+def address(event_log, credentials):
+    server = event_log.spawn([BUILD / "tests" / "webhook", credentials])
+    port = event_log.wait_for("listening")["port"]
     cap_memory(server.pid, 256 * MIB)
     yield "127.0.0.1", port
     assert server.poll() is None

@@ -3,8 +3,8 @@
 import contextlib
 import os
 
+from support.controls import wait_at
 from support.harness import poll_until
-from support.steering import wait_at
 
 
 def fill(path):
@@ -15,7 +15,7 @@ def fill(path):
     os.close(descriptor)
 
 
-def test_a_sidecar_whose_log_is_not_read_takes_part_in_a_recovery(story, make_pods, tmp_path):
+def test_a_sidecar_whose_log_is_not_read_takes_part_in_a_recovery(event_log, make_pods, tmp_path):
     log = tmp_path / "log"
     os.mkfifo(log)
     unread = os.open(log, os.O_RDWR | os.O_NONBLOCK)

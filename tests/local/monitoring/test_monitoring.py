@@ -4,9 +4,9 @@ import contextlib
 import socket
 
 import pytest
+from support.controls import ENDLESS, wait_at
 from support.harness import PATIENCE, poll_until, reknit
 from support.monitoring import await_activities, get, open_feed, port_of, scrape
-from support.steering import ENDLESS, wait_at
 from websockets.exceptions import InvalidStatus
 
 
@@ -95,9 +95,9 @@ def start_pod(make_pods, port):
     return pods
 
 
-def test_the_pods_address_gives_only_numbers_and_idle_clients_keep_nobody_out(story, make_pods):
+def test_the_pods_address_gives_only_numbers_and_idle_clients_keep_nobody_out(event_log, make_pods):
     pods = start_pod(make_pods, 0)
-    port = port_of(story, 0)
+    port = port_of(event_log, 0)
     with contextlib.ExitStack() as clients:
         feeds = [clients.enter_context(open_feed(port)) for _ in range(8)]
         with pytest.raises(InvalidStatus, match="503"):
@@ -124,10 +124,10 @@ def test_the_pods_address_gives_only_numbers_and_idle_clients_keep_nobody_out(st
     pods.finish()
 
 
-def test_a_port_that_is_taken_does_not_stop_the_job(story, make_pods):
+def test_a_port_that_is_taken_does_not_stop_the_job(event_log, make_pods):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         pods = start_pod(make_pods, taken.getsockname()[1])
-        assert "already in use" in story.wait_for("http_unavailable")["message"]
+        assert "already in use" in event_log.wait_for("http_unavailable")["message"]
     pods.finish()
 
 

@@ -6,9 +6,9 @@ import re
 import shutil
 
 import pytest
-from support.harness import PATIENCE, Story, poll_until
+from support.controls import wait_at
+from support.harness import PATIENCE, EventLog, poll_until
 from support.monitoring import port_of
-from support.steering import wait_at
 from websockets.sync.client import connect
 
 pytestmark = pytest.mark.thorough
@@ -60,7 +60,7 @@ def tab(tmp_path_factory):
     assert program, "install Chromium, as `make test-all` does"
     flags = ["--headless", "--no-sandbox", "--disable-gpu", "--remote-debugging-port=0"]
     offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    browser = Story()
+    browser = EventLog()
     try:
         browser.spawn([program, *flags, *offline, f"--user-data-dir={profile}"])
         address = browser.wait_until(lambda: re.search(r"ws://\S+", browser.output), "Chromium")
@@ -70,14 +70,14 @@ def tab(tmp_path_factory):
         browser.close()
 
 
-def test_the_page_follows_a_kill_and_shows_names_as_text(story, make_pods, tab):
+def test_the_page_follows_a_kill_and_shows_names_as_text(event_log, make_pods, tab):
     node = '<img src=x onerror="document.body.remove()">&amp;'
     env = {"REKNIT_NODE_NAME": node}
     pods = make_pods(3, large=1001)
     gates = [pods.controls.gate(index, "step-4") for index in range(3)]
     members = [pods.start(index, flags=["--http-port=any"], env=env) for index in range(3)]
     wait_at(gates)
-    address = f"http://127.0.0.1:{port_of(story, 0)}/"
+    address = f"http://127.0.0.1:{port_of(event_log, 0)}/"
     tab.call("Page.navigate", url=address)
     tab.await_ring("training", "training", "training")
     assert tab.each(".name small") == [node] * 3

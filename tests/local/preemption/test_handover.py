@@ -5,8 +5,8 @@ import signal
 
 import pytest
 from support import procfs
+from support.controls import ENDLESS, check_no_step_repeated, wait_at
 from support.harness import PATIENCE, poll_until, reknit
-from support.steering import ENDLESS, check_no_step_repeated, wait_at
 
 MIB = 1 << 20
 
@@ -60,11 +60,11 @@ def test_a_hand_over_repeats_no_step(training, workers, role):
     assert job.wait_for("job_finished")["recoveries"] == 0
 
 
-def test_a_spare_that_leads_takes_over(story, make_pods):
+def test_a_spare_that_leads_takes_over(event_log, make_pods):
     pods = make_pods(2, **ENDLESS)
     late = pods.controls.gate(2, "init")
     spare = pods.start(2)
-    story.wait_for("leader_changed", leader="worker-2")
+    event_log.wait_for("leader_changed", leader="worker-2")
     _, doomed = pods.start_training(2)
     late.open()
     spare.wait_as_spare()
@@ -72,7 +72,7 @@ def test_a_spare_that_leads_takes_over(story, make_pods):
     assert doomed.sidecar.wait(PATIENCE) == 0
     assert doomed.launcher.wait(PATIENCE) == 75
     pods.finish()
-    check_no_step_repeated(story, 1)
+    check_no_step_repeated(event_log, 1)
 
 
 def test_two_hand_over_at_once(training):

@@ -13,9 +13,9 @@ import time
 import pytest
 from support import procfs
 from support.checkpoint_dir import expire_leases
+from support.controls import ENDLESS, check_no_step_repeated, result_of, steps_of, wait_at
 from support.harness import BUILD
 from support.ranks import Ranks
-from support.steering import ENDLESS, check_no_step_repeated, result_of, steps_of, wait_at
 
 FIRST_SEED, _, LAST_SEED = os.environ.get("REKNIT_TEST_SEEDS", "1").partition("-")
 SEEDS = range(int(FIRST_SEED), int(LAST_SEED or FIRST_SEED) + 1)

@@ -83,7 +83,7 @@ def test_a_new_pod_takes_over_where_there_is_no_spare(training):
     assert (job.lives(0), job.lives(1)) == (1, 2)
 
 
-def start_sick_pod(story, pods):
+def start_sick_pod(event_log, pods):
     gate = pods.controls.gate(0, "step-4")
     pod = pods.start(0)
     trainer = gate.reached()["pid"]
@@ -91,25 +91,25 @@ def start_sick_pod(story, pods):
     os.kill(trainer, signal.SIGKILL)
     gate.open()
     assert pod.launcher.wait(PATIENCE) == 1
-    story.wait_for_text("This container ends")
+    event_log.wait_for_text("This container ends")
     return pod, sickness
 
 
-def test_a_new_container_goes_on_from_what_its_sidecar_holds(story, make_pods):
+def test_a_new_container_goes_on_from_what_its_sidecar_holds(event_log, make_pods):
     pods = make_pods(1)
-    pod, sickness = start_sick_pod(story, pods)
+    pod, sickness = start_sick_pod(event_log, pods)
     sickness.unlink()
     pod.start_container()
     pods.finish()
-    assert story.events("trainer_loaded", step=3)
+    assert event_log.events("trainer_loaded", step=3)
 
 
-def test_the_third_container_in_vain_fails_the_job(story, make_pods):
-    pod, _ = start_sick_pod(story, make_pods(1))
+def test_the_third_container_in_vain_fails_the_job(event_log, make_pods):
+    pod, _ = start_sick_pod(event_log, make_pods(1))
     for code in (1, 70):
         pod.start_container()
         assert pod.launcher.wait(PATIENCE) == code
-    assert "3 containers of this pod" in story.wait_for("job_failed")["message"]
+    assert "3 containers of this pod" in event_log.wait_for("job_failed")["message"]
 
 
 def test_a_step_that_kills_one_pod_after_another_fails_the_job(training):
@@ -132,7 +132,7 @@ def test_rollbacks_from_disk_that_get_no_further_fail_the_job(training, tmp_path
     assert [event["step"] for event in job.events("rolled_back")] == [3] * 8
 
 
-def test_a_trainer_that_fails_after_finalize_fails_the_job(story, make_pods, tmp_path):
+def test_a_trainer_that_fails_after_finalize_fails_the_job(event_log, make_pods, tmp_path):
     pods = make_pods(2)
     pods.controls.tell(1, "fail-at-end")
     saving = pods.controls.gate(0, "end")

@@ -5,8 +5,8 @@ import sys
 import time
 
 import pytest
+from support.controls import Controls
 from support.harness import BUILD, ENVIRONMENT, PATIENCE, reknit
-from support.steering import Controls
 
 
 def ranks_in(event):
@@ -153,7 +153,7 @@ reknit.init(must_match={"config": "x" * 300 + os.environ["REKNIT_DIR"][-8:] + "y
     assert "xworker-1y" in reason
 
 
-def test_a_name_cannot_forge_a_line_or_steer_a_terminal(story, make_pods):
+def test_a_name_cannot_forge_a_line_or_steer_a_terminal(event_log, make_pods):
     source = r"""
 import os
 try:
@@ -167,18 +167,18 @@ except reknit.Error:
     env = ENVIRONMENT | {"REKNIT_LIBRARY": str(BUILD / "lib" / "libreknit.so")}
     started = [pods.start(index, env=env) for index in range(2)]
     assert [pod.launcher.wait(PATIENCE) for pod in started] == [70, 70]
-    story.wait_for_text("reknit-exec: the ranks disagree")
+    event_log.wait_for_text("reknit-exec: the ranks disagree")
     status = reknit("status", "--dir", started[0].directory).stdout
-    for text in (story.output, status):
+    for text in (event_log.output, status):
         assert r"a\u001b[2J\u009b\nforged" in text
         assert not {"\x1b", "\x9b"} & set(text)
         assert "\nforged" not in text
 
 
-def test_the_logs_say_whom_the_job_waits_for(story, make_pods):
+def test_the_logs_say_whom_the_job_waits_for(event_log, make_pods):
     pods = make_pods(2)
     pods.start(0)
-    story.wait_for("waiting_for_workers", slots="1")
-    story.wait_for_text("reknit-exec: The job is waiting for 1 of 2 workers (slot 1).")
+    event_log.wait_for("waiting_for_workers", slots="1")
+    event_log.wait_for_text("reknit-exec: The job is waiting for 1 of 2 workers (slot 1).")
     pods.start(1)
     pods.finish()

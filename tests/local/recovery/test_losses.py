@@ -29,17 +29,17 @@ def test_the_leader_is_killed(training, workers):
     run.finish(restarted=[leader])
 
 
-def test_rank_0_is_killed_and_every_survivor_tells_the_story(training):
+def test_rank_0_is_killed_and_every_survivor_logs_the_recovery(training):
     run = training(4)
     job = run.start_held_at("step-4")
     job.kill_workers(0)
     for pod in others(run, 0):
         job.wait_for("peer_lost", pod=pod, slot=0, peer="worker-0")
     run.finish(restarted=[0])
-    story = ["ring_formed", "peer_lost", "ring_paused", "peer_admitted", "ring_resumed"]
+    event_log = ["ring_formed", "peer_lost", "ring_paused", "peer_admitted", "ring_resumed"]
     for pod in others(run, 0):
-        told = [event["event"] for event in job.events(pod=pod) if event["event"] in story]
-        assert sorted(told) == sorted(story)
+        told = [event["event"] for event in job.events(pod=pod) if event["event"] in event_log]
+        assert sorted(told) == sorted(event_log)
         assert (told[0], told[-1]) == ("ring_formed", "ring_resumed")
         assert job.events("job_finished", pod=pod)
 

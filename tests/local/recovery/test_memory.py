@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from support import procfs
 from support.cgroup import MemoryLimit, cgroups
+from support.controls import wait_at
 from support.harness import PATIENCE
-from support.steering import wait_at
 
 MIB = 1 << 20
 
@@ -56,7 +56,7 @@ def test_fifty_restarts_leave_memory_flat(training):
 
 
 @pytest.fixture
-def start_limited(story, make_pods):
+def start_limited(event_log, make_pods):
     """Gives pods whose sidecars are each in a cgroup that allows them just their `memory`."""
     if obstacle := cgroups.obstacle():
         pytest.skip(obstacle)
@@ -69,7 +69,7 @@ def start_limited(story, make_pods):
         ]
 
     yield start, limits
-    story.close()
+    event_log.close()
     kills = [limit.kills() for limit in limits]
     for limit in limits:
         limit.remove()
@@ -77,21 +77,21 @@ def start_limited(story, make_pods):
 
 
 def test_a_journal_that_overflows_stays_within_the_containers_limit(
-    story, make_pods, start_limited
+    event_log, make_pods, start_limited
 ):
     start, limits = start_limited
     pods = make_pods(2, steps=32, every=1000, large=MIB)
     gates = [pods.controls.gate(index, "step-31") for index in range(2)]
     start(pods)
     wait_at(gates)
-    story.wait_for("unprotected")
+    event_log.wait_for("unprotected")
     assert all(limit.shared_bytes() > 48 * MIB for limit in limits)
     pods.finish()
 
 
-def test_too_little_memory_is_an_error_and_no_kill(story, make_pods, start_limited):
+def test_too_little_memory_is_an_error_and_no_kill(event_log, make_pods, start_limited):
     start, _ = start_limited
     started = start(make_pods(2, shared=128 * MIB, steps=3))
     assert [pod.launcher.wait(PATIENCE) for pod in started] == [70, 70]
-    story.wait_for_text("needs a memory setting of at least")
+    event_log.wait_for_text("needs a memory setting of at least")
     assert all(pod.status()["phase"] == "Failed" for pod in started)

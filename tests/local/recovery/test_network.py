@@ -1,9 +1,9 @@
 """Outages of the network, in which no process dies."""
 
 import pytest
+from support.controls import ENDLESS
 from support.harness import poll_until
 from support.network import OUTAGES, OWN_NETWORK, outage, packets_stopped
-from support.steering import ENDLESS
 
 
 def test_a_short_outage_restarts_no_trainer(training):

@@ -4,8 +4,8 @@ import re
 import signal
 
 import pytest
+from support.controls import ENDLESS, wait_at
 from support.harness import poll_until
-from support.steering import ENDLESS, wait_at
 
 
 def bits(*ranks):

@@ -6,8 +6,8 @@ import socket
 import threading
 
 from support import procfs
+from support.controls import ENDLESS, RESTART, check_no_step_repeated, result_of, wait_at
 from support.harness import PATIENCE, poll_until
-from support.steering import ENDLESS, RESTART, check_no_step_repeated, result_of, wait_at
 
 HELLO_BYTES = 72
 
@@ -80,7 +80,7 @@ def test_a_healthy_job_trains_on_without_the_roster_and_a_recovery_waits_for_it(
     run.finish(restarted=[1])
 
 
-class Stranger:
+class Outsider:
     """Listens at a lost worker's addresses, keeps what each caller sends, and echoes it."""
 
     def __init__(self, addresses):
@@ -111,8 +111,8 @@ class Stranger:
             listener.close()
 
 
-def test_a_rank_returns_at_a_new_address_and_a_stranger_at_the_old_gets_no_payload(
-    story, make_pods, undisturbed, request, tmp_path
+def test_a_rank_returns_at_a_new_address_and_an_outsider_at_the_old_gets_no_payload(
+    event_log, make_pods, undisturbed, request, tmp_path
 ):
     pods = make_pods(3)
     gates = [pods.controls.gate(index, "joined") for index in range(3)]
@@ -124,23 +124,23 @@ def test_a_rank_returns_at_a_new_address_and_a_stranger_at_the_old_gets_no_paylo
     # With no roster the epoch cannot change, so the job's first call dials the old address.
     (tmp_path / "roster").rename(tmp_path / "hidden")
     started[1].kill()
-    stranger = Stranger(old_addresses)
-    request.addfinalizer(stranger.close)
+    outsider = Outsider(old_addresses)
+    request.addfinalizer(outsider.close)
     pods.controls.open_all()
-    poll_until(lambda: any(said[:4] == b"RKNT" for said in stranger.ended), "a caller to hang up")
+    poll_until(lambda: any(said[:4] == b"RKNT" for said in outsider.ended), "a caller to hang up")
     (tmp_path / "hidden").rename(tmp_path / "roster")
 
     started[1] = pods.start(1, "127.0.0.21")
     assert [pod.launcher.wait(PATIENCE) for pod in started] == [0, 0, 0]
-    story.wait_for("trainer_done", 3)
-    assert result_of(story, 3) == undisturbed(3)
-    assert len(story.events("trainer_started")) == 4
-    assert story.events("peer_admitted", slot=1)
-    for said in stranger.received:  # a data link's hello, or the start of TLS
+    event_log.wait_for("trainer_done", 3)
+    assert result_of(event_log, 3) == undisturbed(3)
+    assert len(event_log.events("trainer_started")) == 4
+    assert event_log.events("peer_admitted", slot=1)
+    for said in outsider.received:  # a data link's hello, or the start of TLS
         assert len(said) == HELLO_BYTES if said[:4] == b"RKNT" else len(said) < 2048
 
 
-def test_the_pods_of_a_finished_job_end_without_waiting_out_their_notice(story, make_pods):
+def test_the_pods_of_a_finished_job_end_without_waiting_out_their_notice(event_log, make_pods):
     """The kubelet stops a sidecar as it would in a preemption, with the hook and then SIGTERM."""
     pods = make_pods(2, **ENDLESS)
     started = pods.start_training(3)
@@ -151,25 +151,27 @@ def test_the_pods_of_a_finished_job_end_without_waiting_out_their_notice(story, 
         assert pod.sidecar.wait(15) == 0  # SIGTERM's notice is 30 s
 
 
-def test_a_frozen_pod_loses_its_index_to_a_new_one_and_is_fenced_when_it_wakes(story, make_pods):
+def test_a_frozen_pod_loses_its_index_to_a_new_one_and_is_fenced_when_it_wakes(
+    event_log, make_pods
+):
     pods = make_pods(3, **ENDLESS)
     old = pods.start_training(3, flags=["--heartbeat-timeout=2s"])[1]
     old.signal(signal.SIGSTOP)
     new = pods.start(1, flags=["--heartbeat-timeout=2s"])
-    story.wait_for("trainer_loaded", 2, rank=1)
-    assert story.events("peer_lost", slot=1)
+    event_log.wait_for("trainer_loaded", 2, rank=1)
+    assert event_log.events("peer_lost", slot=1)
 
     old.signal(signal.SIGCONT)
-    story.wait_for("evicted", slot=1)
-    story.wait_for("trainer_error", rank=1, status=RESTART)
+    event_log.wait_for("evicted", slot=1)
+    event_log.wait_for("trainer_error", rank=1, status=RESTART)
     old.wait_as_spare()
     assert new.status()["role"] == "active"
     pods.finish()
-    assert len(story.events("trainer_loaded")) == 4
-    assert len(story.events("trainer_result", rank=1)) == 1
+    assert len(event_log.events("trainer_loaded")) == 4
+    assert len(event_log.events("trainer_result", rank=1)) == 1
 
 
-def test_a_terminating_pod_hands_over_to_a_new_one_of_its_index(story, make_pods):
+def test_a_terminating_pod_hands_over_to_a_new_one_of_its_index(event_log, make_pods):
     pods = make_pods(3, **ENDLESS)
     old = pods.start_training(3)[1]
     new = pods.start(1)
@@ -179,4 +181,4 @@ def test_a_terminating_pod_hands_over_to_a_new_one_of_its_index(story, make_pods
     assert old.launcher.wait(PATIENCE) == 75
     assert new.status()["slot"] == 1
     pods.finish()
-    check_no_step_repeated(story, 1)
+    check_no_step_repeated(event_log, 1)

@@ -1,4 +1,4 @@
-/* A deterministic trainer that makes every call, in the world and in groups. See steered.h.
+/* A deterministic trainer that makes every call, in the world and in groups. See controls.h.
  *
  *     mixed_trainer CONTROLS [steps=N] [first=N] [every=N] [large=WORDS] [endless=1]
  *
@@ -13,7 +13,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "steered.h"
+#include "controls.h"
 
 #define OPTIONS(...) (&(reknit_options){.struct_size = sizeof(reknit_options), __VA_ARGS__})
 #define IN(team) OPTIONS(.group = (team)->group)

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "steered.h"
+#include "controls.h"
 
 enum {
     CALLS = 4,

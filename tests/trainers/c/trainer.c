@@ -1,4 +1,4 @@
-/* A deterministic trainer that tests steer from outside. See steered.h.
+/* A deterministic trainer that tests control from outside. See controls.h.
  *
  *     trainer CONTROLS [steps=N] [every=N] [large=FLOATS] [shared=BYTES] [local=BYTES]
  *                      [due=1] [endless=1] [in_place=1]
@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "steered.h"
+#include "controls.h"
 
 enum {
     SMALL = 13,

@@ -12,7 +12,7 @@ import reknit
 from python_api_trainers import say
 from reknit.xgboost import wire
 from support.harness import poll_until
-from support.strangers import cap_memory
+from support.outsiders import cap_memory
 
 
 def must_match():

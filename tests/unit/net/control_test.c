@@ -225,14 +225,14 @@ Test(control, drops_handshakes_that_stall_but_not_idle_links) {
     uint64_t idle = open_link(LOOPBACK);
     rk_listener mute;
     ASSERT_OK(rk_listener_open(&mute, LOOPBACK, 0, &error));
-    int stranger = connect_to(rk_control_port(server.control));
+    int caller = connect_to(rk_control_port(server.control));
     assert_link_fails(greet(LOOPBACK, mute.port));
-    AWAIT(is_closed(stranger), turn());
+    AWAIT(is_closed(caller), turn());
     rk_control_send(client.control, idle, "still", 5);
     AWAIT(server.messages == 2, turn());
     cr_assert_eq(client.closures, 1);
     cr_assert_eq(server.closures, 0);
-    close(stranger);
+    close(caller);
     rk_listener_close(&mute);
 }
 
@@ -475,9 +475,9 @@ static outsider answer_dial(const rk_credentials *credentials) {
 Test(control, hears_no_client_without_the_certificate) {
     const rk_credentials *presented[] = {NULL, &other_job};
     for (size_t i = 0; i < RK_COUNT(presented); i++) {
-        outsider stranger = ask_to_upgrade(presented[i], RK_CONTROL_PROTOCOL);
-        cr_assert(stranger.ended && stranger.heard.length == 0);
-        outsider_free(&stranger);
+        outsider caller = ask_to_upgrade(presented[i], RK_CONTROL_PROTOCOL);
+        cr_assert(caller.ended && caller.heard.length == 0);
+        outsider_free(&caller);
     }
     cr_assert_eq(server.closures, 0);
 }
@@ -492,9 +492,9 @@ Test(control, agrees_on_a_cheap_key_exchange) {
 Test(control, tells_nothing_to_a_server_without_the_certificate) {
     const rk_credentials *presented[] = {NULL, &other_job};
     for (size_t i = 0; i < RK_COUNT(presented); i++) {
-        outsider stranger = answer_dial(presented[i]);
-        cr_assert(stranger.ended && stranger.heard.length == 0);
-        outsider_free(&stranger);
+        outsider caller = answer_dial(presented[i]);
+        cr_assert(caller.ended && caller.heard.length == 0);
+        outsider_free(&caller);
         AWAIT(client.closures == i + 1, turn());
     }
 }

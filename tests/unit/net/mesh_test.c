@@ -248,13 +248,13 @@ Test(mesh, reports_a_dial_to_a_member_that_has_moved_on) {
     assert_send_fails("turned down");
 }
 
-Test(mesh, sends_no_frame_to_a_stranger_at_the_address_of_a_peer) {
-    rk_listener stranger;
-    ASSERT_OK(rk_listener_open(&stranger, LOOPBACK, 0, &error));
-    point_slot_1_at(stranger.port);
+Test(mesh, sends_no_frame_to_an_outsider_at_the_address_of_a_peer) {
+    rk_listener outsider;
+    ASSERT_OK(rk_listener_open(&outsider, LOOPBACK, 0, &error));
+    point_slot_1_at(outsider.port);
     cr_assert_not(rk_mesh_send(meshes[0], 1, &empty, NULL));
-    cr_assert(is_readable(stranger.fd, PATIENCE_MS));
-    int fd = rk_listener_accept(&stranger);
+    cr_assert(is_readable(outsider.fd, PATIENCE_MS));
+    int fd = rk_listener_accept(&outsider);
     AWAIT(is_readable(fd, 0), members_turn(10));
     cr_assert_not(rk_mesh_send(meshes[0], 1, &empty, NULL));
     uint8_t heard[2 * RK_HELLO_SIZE];
@@ -263,7 +263,7 @@ Test(mesh, sends_no_frame_to_a_stranger_at_the_address_of_a_peer) {
     assert_send_fails("did not prove");
     cr_assert_leq(recv(fd, heard, sizeof heard, 0), 0);
     close(fd);
-    rk_listener_close(&stranger);
+    rk_listener_close(&outsider);
 }
 
 Test(mesh, refuses_a_hello_for_other_ends_or_with_another_key) {
@@ -314,27 +314,27 @@ Test(mesh, takes_a_hello_in_pieces_and_breaks_on_a_frame_of_another_epoch) {
     close(fd);
 }
 
-Test(mesh, admits_a_peer_among_many_strangers) {
-    int strangers[3 * RK_MAX_PENDING_ACCEPTS];
+Test(mesh, admits_a_peer_among_many_outsiders) {
+    int outsiders[3 * RK_MAX_PENDING_ACCEPTS];
     int inheritable = 0;
     int before = count_descriptors(&inheritable);
     /* The peer has connected, but is too busy to say hello until the others have come. */
     cr_assert_not(rk_mesh_send(meshes[0], 1, &empty, NULL));
-    for (size_t i = 0; i < RK_COUNT(strangers); i++) {
-        strangers[i] = connect_to(rk_mesh_port(meshes[1]));
-        write_all(strangers[i], "?", 1);
+    for (size_t i = 0; i < RK_COUNT(outsiders); i++) {
+        outsiders[i] = connect_to(rk_mesh_port(meshes[1]));
+        write_all(outsiders[i], "?", 1);
         rk_mesh_service(meshes[1]);
     }
     members_transfer(0, 1, 10);
     cr_assert(members_whole());
-    int held = count_descriptors(&inheritable) - before - (int)RK_COUNT(strangers) - 2;
+    int held = count_descriptors(&inheritable) - before - (int)RK_COUNT(outsiders) - 2;
     cr_assert_leq(held, RK_MAX_PENDING_ACCEPTS);
-    for (size_t i = 0; i < RK_COUNT(strangers); i++) {
-        close(strangers[i]);
+    for (size_t i = 0; i < RK_COUNT(outsiders); i++) {
+        close(outsiders[i]);
     }
 }
 
-Test(mesh, drops_a_stranger_that_lingers) {
+Test(mesh, drops_an_outsider_that_lingers) {
     restart(LOOPBACK, SHORT_TIMEOUT_MS);
     int silent = connect_to(rk_mesh_port(meshes[1]));
     int partial = connect_to(rk_mesh_port(meshes[1]));

@@ -1,4 +1,4 @@
-"""Drives trainer.c and the other steered trainers, whose controls steered.h describes."""
+"""Drives trainer.c and the other controlled trainers, whose controls controls.h describes."""
 
 import fcntl
 import os
@@ -18,8 +18,8 @@ class Gate:
         self._fields = {"pod": f"worker-{worker}", "point": point}
         self._controls = controls
         self._path = controls.path(worker, point)
-        story = controls.story
-        self._earlier = len(story.events("trainer_held", **self._fields)) if story else 0
+        event_log = controls.event_log
+        self._earlier = len(event_log.events("trainer_held", **self._fields)) if event_log else 0
         draft = self._path.with_name("draft")
         self._lock = os.open(draft, os.O_CREAT | os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -28,7 +28,7 @@ class Gate:
 
     def reached(self):
         """Waits for a trainer to arrive, and returns its report."""
-        return self._controls.story.wait_for("trainer_held", self._earlier + 1, **self._fields)
+        return self._controls.event_log.wait_for("trainer_held", self._earlier + 1, **self._fields)
 
     def disarm(self):
         """Lets later trainers pass, while one that is here stays."""
@@ -48,7 +48,7 @@ class Controls:
         directory.mkdir()
         self.trainer = TRAINER
         self.directory = directory
-        self.story = None
+        self.event_log = None
         self.gates = []
 
     def command(self, **arguments):
@@ -104,7 +104,7 @@ class Training:
         if shell:
             command = ["bash", "-c", shell, "bash", *command]
         self.job = Job(self._directory / "run", self.workers, command, **flags)
-        self.controls.story = self.job
+        self.controls.event_log = self.job
         return self.job
 
     def start_held_at(self, point, **flags):
@@ -170,23 +170,23 @@ class Training:
                 assert len(self.trainers(worker)) == 1, f"the survivor worker-{worker} restarted"
 
 
-def steps_of(story):
-    (only,) = {result["steps"] for result in story.events("trainer_result")}
+def steps_of(event_log):
+    (only,) = {result["steps"] for result in event_log.events("trainer_result")}
     return only
 
 
-def check_no_step_repeated(story, slot):
+def check_no_step_repeated(event_log, slot):
     """The slot's last trainer went on from just where the one before it was sent away."""
-    *_, old, new = story.events("trainer_loaded", rank=slot)
-    (farewell,) = story.events("trainer_error", pid=old["pid"])
+    *_, old, new = event_log.events("trainer_loaded", rank=slot)
+    (farewell,) = event_log.events("trainer_error", pid=old["pid"])
     assert (farewell["status"], farewell["reached"]) == (RESTART, new["step"])
     assert new["step"] > old["step"]
 
 
-def result_of(story, workers):
+def result_of(event_log, workers):
     """The hash, which every life of every rank must agree on."""
-    results = story.events("trainer_result")
+    results = event_log.events("trainer_result")
     assert {result["rank"] for result in results} == set(range(workers))
-    assert not story.events("trainer_corrupt")
+    assert not event_log.events("trainer_corrupt")
     (only,) = {result["hash"] for result in results}
     return only

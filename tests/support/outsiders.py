@@ -32,7 +32,7 @@ def dial(address, source="127.0.0.1"):
 
 
 def secure(connection, credentials=None, server_name=None):
-    """TLS, with a job's certificate or with none. A stranger does not care who answers."""
+    """TLS, with a job's certificate or with none. An outsider does not care who answers."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if credentials:

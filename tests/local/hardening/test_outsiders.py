@@ -7,7 +7,7 @@ import struct
 import pytest
 from support import procfs
 from support.harness import REKNIT, poll_until
-from support.strangers import UPGRADE, VAST_HELLO, Crowd, answer_to, cap_memory, dial, secure
+from support.outsiders import UPGRADE, VAST_HELLO, Crowd, answer_to, cap_memory, dial, secure
 
 
 def address(slot, port):
@@ -45,13 +45,15 @@ def test_no_port_answers_without_the_jobs_credentials(training, credentials):
 
 
 @pytest.mark.parametrize("named", [False, True], ids=["unnamed", "with the job's server name"])
-def test_handshakes_take_little_memory_even_in_the_largest_job(story, credentials, tmp_path, named):
+def test_handshakes_take_little_memory_even_in_the_largest_job(
+    event_log, credentials, tmp_path, named
+):
     (tmp_path / "roster").mkdir()
     flags = ["--workers", 1024, "--memory", "64Mi", "--credentials", credentials]
     flags += ["--roster-dir", tmp_path / "roster"]
     env = {"REKNIT_DIR": str(tmp_path), "REKNIT_POD_IP": "127.0.0.1"}
     env |= {"REKNIT_POD_NAME": "worker-0", "REKNIT_POD_UID": "0", "REKNIT_NODE_NAME": "node"}
-    sidecar = story.spawn([REKNIT, "sidecar", *flags], env)
+    sidecar = event_log.spawn([REKNIT, "sidecar", *flags], env)
     roster = tmp_path / "roster" / "roster.json"
     poll_until(roster.exists, "the roster")
     control = address(json.loads(roster.read_text())["leader"], "controlPort")
@@ -83,7 +85,7 @@ def test_a_replacement_gets_in_through_a_crowd_and_no_sidecar_runs_out_of_memory
 
     def held(port):
         mine = (one for one in procfs.connections(sidecar) if int(one.local[-4:], 16) == port)
-        return sum(one.remote.startswith("0200007F") for one in mine)  # from strangers.ELSEWHERE
+        return sum(one.remote.startswith("0200007F") for one in mine)  # from outsiders.ELSEWHERE
 
     cap_memory(sidecar, 32 << 20)  # what the least `memory` leaves beside the journal
     with Crowd([control, data], [b"", VAST_HELLO] * 300) as crowd:

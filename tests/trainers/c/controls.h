@@ -1,4 +1,4 @@
-/* What the trainers that tests steer from outside have in common. See steering.py.
+/* What the trainers that tests control from outside have in common. See controls.py.
  *
  * A trainer waits at a point for as long as the test locks the file CONTROLS/WORKER.POINT, and
  * misbehaves in a named way if CONTROLS/WORKER.WAY exists. It reports in lines of JSON. With

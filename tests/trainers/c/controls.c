@@ -1,4 +1,4 @@
-#include "steered.h"
+#include "controls.h"
 
 #include <fcntl.h>
 #include <limits.h>
