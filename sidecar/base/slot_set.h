@@ -2,6 +2,7 @@
  * empty set. */
 #pragma once
 
+#include <endian.h>
 #include <string.h>
 
 #include "base/signature.h"
@@ -9,6 +10,8 @@
 typedef struct {
     uint8_t bits[RK_MAX_WORKERS / 8];
 } rk_slot_set;
+
+_Static_assert(RK_MAX_WORKERS % 64 == 0, "a set is read in whole words");
 
 static inline bool rk_slot_set_has(const rk_slot_set *set, uint32_t slot) {
     return (set->bits[slot / 8] >> (slot % 8)) & 1;
@@ -36,23 +39,39 @@ static inline bool rk_slot_set_equal(const rk_slot_set *a, const rk_slot_set *b)
     return memcmp(a->bits, b->bits, sizeof a->bits) == 0;
 }
 
+static inline void rk_slot_set_add_range(rk_slot_set *set, uint32_t first, uint32_t end) {
+    for (; first < end && first % 8 != 0; first++) {
+        rk_slot_set_add(set, first);
+    }
+    memset(set->bits + first / 8, 0xff, (end - first) / 8);
+    for (first += (end - first) / 8 * 8; first < end; first++) {
+        rk_slot_set_add(set, first);
+    }
+}
+
 /* The slots below `count`. */
 static inline rk_slot_set rk_slot_set_first(uint32_t count) {
     rk_slot_set set = {0};
-    memset(set.bits, 0xff, count / 8);
-    for (uint32_t slot = count / 8 * 8; slot < count; slot++) {
-        rk_slot_set_add(&set, slot);
-    }
+    rk_slot_set_add_range(&set, 0, count);
     return set;
+}
+
+/* The first slot from `slot` on that is in the set, or else that is not; or RK_MAX_WORKERS. */
+static inline uint32_t rk_slot_set_next(const rk_slot_set *set, uint32_t slot, bool in_set) {
+    for (; slot < RK_MAX_WORKERS; slot = slot / 64 * 64 + 64) {
+        uint64_t word;
+        memcpy(&word, set->bits + slot / 64 * sizeof word, sizeof word);
+        word = le64toh(in_set ? word : ~word) >> slot % 64;
+        if (word != 0) {
+            return slot + (uint32_t)__builtin_ctzll(word);
+        }
+    }
+    return RK_MAX_WORKERS;
 }
 
 /* RK_MAX_WORKERS if it is empty. */
 static inline uint32_t rk_slot_set_lowest(const rk_slot_set *set) {
-    uint32_t slot = 0;
-    while (slot < RK_MAX_WORKERS && !rk_slot_set_has(set, slot)) {
-        slot++;
-    }
-    return slot;
+    return rk_slot_set_next(set, 0, true);
 }
 
 typedef struct {

@@ -1,8 +1,10 @@
 # Benchmarks print figures, and are no part of `make test`. See docs/internals/benchmarks.md.
 BENCH := $(BUILD)/bench
 TORCHFT := $(TOOLS)/torchft
-BENCH_PROGRAMS := $(addprefix $(BENCH)/,over_reknit over_tcp over_mpi stepper swarm)
+BENCH_PROGRAMS := $(addprefix $(BENCH)/,over_reknit over_tcp over_mpi stepper swarm wide_swarm)
 WITH_LIBRARY = -L$(BUILD)/lib -lreknit -Wl,-rpath,$(abspath $(BUILD))/lib
+
+SWARM_LIBS = -Wl,--wrap=rk_roster_copy $(LIBS)
 
 # The bare ring's sums must be vectorised, as any tuned transport's are.
 $(call objects,tests/bench/over_tcp.c): CFLAGS += -O3
@@ -15,11 +17,24 @@ $(BENCH)/over_%: $(call objects,tests/bench/over_%.c tests/bench/timing.c)
 	@mkdir -p $(@D)
 	@$(LINK) $^ $(BENCH_LIBS) -o $@
 
-$(BENCH)/swarm: BENCH_LIBS = $(LIBS)
+$(BENCH)/swarm: BENCH_LIBS = $(SWARM_LIBS)
 $(BENCH)/swarm: $(call objects,tests/sim/world.c) $(CORE)
 $(BENCH)/stepper $(BENCH)/swarm: $(BENCH)/%: $(BUILD)/obj/tests/bench/%.o
 	@mkdir -p $(@D)
 	@$(LINK) $^ $(BENCH_LIBS) -o $@
+
+# The same sources, with room for more workers than the product allows. Shorter names make a roster
+# a third of the size, and each member still makes its own copy of each.
+WIDE := $(BENCH)/wide
+$(WIDE)/base/signature.h $(WIDE)/protocol/roster.h: $(WIDE)/%: sidecar/%
+	@mkdir -p $(@D)
+	@sed -E 's/(RK_MAX_WORKERS =) [0-9]+/\1 10240/; s/(RK_NAME_SIZE =) [0-9]+/\1 32/' $< >$@
+
+$(BENCH)/wide_swarm: tests/bench/swarm.c tests/sim/world.c $(WIDE)/base/signature.h \
+		$(WIDE)/protocol/roster.h $(wildcard sidecar/base/*.[ch] sidecar/protocol/*.[ch] \
+		sidecar/protocol/*/*.[ch])
+	@echo "  CC  $@"
+	@$(LINK) -iquote $(WIDE) $(SOURCE_FLAGS) $(WARNINGS) $(filter %.c,$^) $(SWARM_LIBS) -o $@
 
 # Without its own dependencies, which would be a second torch and too new an OpenTelemetry.
 $(TORCHFT)/installed: $(FRAMEWORKS_PYTHON)

@@ -1,4 +1,4 @@
-"""Recoveries of up to 1,024 members, on the simulator's clock."""
+"""Recoveries of up to 10,000 members, on the simulator's clock."""
 
 import json
 import subprocess
@@ -7,6 +7,7 @@ from launch import PROGRAMS
 from report import Section, Target, against_n_log_n, table
 
 VICTIMS = ("follower", "leader")
+MOST_WORKERS = 1024  # that the product allows
 COLUMNS = {
     "writes": "Roster writes",
     "reads": "Roster reads",
@@ -18,7 +19,8 @@ COLUMNS = {
 
 
 def measure(size, victim):
-    found = json.loads(subprocess.check_output([PROGRAMS / "swarm", str(size), victim]))
+    program = "swarm" if size <= MOST_WORKERS else "wide_swarm"
+    found = json.loads(subprocess.check_output([PROGRAMS / program, str(size), victim]))
     found["kibibytes"] = found["bytes"] // 1024
     # The simulated clock stands still while a member computes.
     found["time"] = found["simulated_ms"] + found["busiest_ms"]
@@ -26,7 +28,7 @@ def measure(size, victim):
 
 
 def run(options):
-    sizes = (16, 64, 256) if options.quick else (16, 64, 256, 1024)
+    sizes = (16, 64, 256) if options.quick else (16, 64, 256, 1024, 10_000)
     found = {victim: {size: measure(size, victim) for size in sizes} for victim in VICTIMS}
     rows = [
         [victim, size, *(costs[key] for key in COLUMNS)]
@@ -46,6 +48,7 @@ def run(options):
         [
             Target(f"Roster writes in a recovery, over those of {sizes[0]}", "at most", 1, writes),
             Target("Simulator: growth of messages over n log n", "at most", 1, growth("messages")),
+            Target("Simulator: growth of bytes over n log n", "at most", 1, growth("bytes")),
             Target("Simulator: growth of time over n log n", "at most", 1, growth("time")),
         ],
     )

@@ -1,7 +1,7 @@
 /* Usage: swarm WORKERS LOSS [STORE_MS]
  * The real members and ledgers on the simulator's clock, in numbers that its own jobs cannot reach.
- * Forms a ring with spares, makes a checkpoint, suffers the loss, and prints what the recovery
- * cost. Nothing else goes wrong, and transfers take no time. */
+ * Starts a ring with spares from a written roster, makes a checkpoint, suffers the loss, and prints
+ * what the recovery cost. Nothing else goes wrong, and transfers take no time. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 #include <time.h>
 
 #include "base/memory.h"
-#include "protocol/membership/member.h"
+#include "protocol/membership/member_state.h"
 #include "protocol/placement.h"
 #include "protocol/recovery/processes.h"
 #include "protocol/recovery/recovery.h"
@@ -19,7 +19,8 @@ enum {
     LINK_MS = 1,
     STORE_MS = 5,
     TIMEOUT_MS = 5000,
-    PATIENCE_MS = 60000
+    PATIENCE_MS = 60000,
+    MOST_REVISIONS = 16
 };
 
 typedef enum {
@@ -80,11 +81,38 @@ static node *nodes;
 static uint32_t workers;
 static uint32_t spares;
 static int64_t store_ms = STORE_MS;
-static rk_roster stored = {.version = "0"};
+static rk_roster revisions[MOST_REVISIONS];
+static rk_roster stored; /* the newest of them */
 static rk_slot_set everyone;
 static node *acting; /* whose processor the current event uses */
 
 static struct { uint64_t messages, bytes, reads, writes; } cost;
+
+/* The linker puts this in the place of rk_roster_copy. The rosters of 10,000 members would not fit
+ * in one machine, so a member that adopts one is checked against the store, and shares its seats.
+ */
+void copy_or_share(rk_roster *to, const rk_roster *from) __asm__("__wrap_rk_roster_copy");
+void copy_roster(rk_roster *to, const rk_roster *from) __asm__("__real_rk_roster_copy");
+
+void copy_or_share(rk_roster *to, const rk_roster *from) {
+    if (!acting || to != &acting->member->view.roster) {
+        copy_roster(to, from);
+        return;
+    }
+    rk_slot *written = revisions[from->revision].slots;
+    SIM_CHECK(from->slots == written || memcmp((const char *)from->slots, (const char *)written,
+                                               rk_roster_seats(from) * sizeof *written) == 0,
+              "a member has another roster than was written");
+    *to = *from;
+    to->slots = written;
+}
+
+static void store(const rk_roster *roster) {
+    RK_ASSERT(roster->revision < MOST_REVISIONS);
+    copy_roster(&revisions[roster->revision], roster);
+    stored = revisions[roster->revision];
+    snprintf(stored.version, sizeof stored.version, "%" PRIu64, stored.revision);
+}
 
 static void advance(const sim_event *event);
 
@@ -177,8 +205,7 @@ static void serve_write(const sim_event *event) {
     write_request *request = event->item;
     bool current = strcmp(request->roster.version, stored.version) == 0;
     if (current) {
-        rk_roster_copy(&stored, &request->roster);
-        snprintf(stored.version, sizeof stored.version, "%" PRIu64, stored.revision);
+        store(&request->roster);
     }
     if (rouse(request->client)) {
         rk_member_roster_written(request->client->member, sim_now,
@@ -243,21 +270,23 @@ static void view_changed(void *context, const rk_view *view) {
     }
 }
 
+/* Its padding is zero, as rosters are compared by their bytes. */
+static void identify(rk_identity *identity, unsigned number) {
+    memset(identity, 0, sizeof *identity);
+    identity->incarnation = sim_mix(1, number) | 1;
+    identity->control_port = (uint16_t)number;
+    snprintf(identity->pod_uid, sizeof identity->pod_uid, "%036u", number);
+    snprintf(identity->pod, sizeof identity->pod, "worker-%05u", number);
+    snprintf(identity->node, sizeof identity->node, "node-%05u", (number + 1) / 2);
+    snprintf(identity->host, sizeof identity->host, "2001:db8::%04x", number);
+}
+
 static void start(const sim_event *event) {
     node *self = event->item;
-    unsigned number = (unsigned)(self - nodes) + 1;
     rk_member_config config = {
-        .identity = {.incarnation = sim_random() | 1, .control_port = (uint16_t)number},
-        .index = RK_NO_SLOT,
-        .workers = workers,
-        .policy = {.replicas = 2, .min_workers = workers},
-        .heartbeat_timeout_ms = TIMEOUT_MS,
-        .rejoin_timeout_ms = PATIENCE_MS};
+        .index = RK_NO_SLOT, .heartbeat_timeout_ms = TIMEOUT_MS, .rejoin_timeout_ms = PATIENCE_MS};
     rk_identity *identity = &config.identity;
-    snprintf(identity->pod_uid, sizeof identity->pod_uid, "%036u", number);
-    snprintf(identity->pod, sizeof identity->pod, "worker-%u", number);
-    snprintf(identity->node, sizeof identity->node, "node-%u", (number + 1) / 2);
-    snprintf(identity->host, sizeof identity->host, "2001:db8::%x", number);
+    identify(identity, (unsigned)(self - nodes) + 1);
     rk_member_actions actions = {.context = self,
                                  .dial = dial,
                                  .send = send_bytes,
@@ -333,26 +362,40 @@ static void make_checkpoint(void) {
     }
 }
 
+/* The first roster is n² bytes to send in any case, as each member must learn of all. */
+static void write_first_roster(void) {
+    rk_roster first = {.revision = 1,
+                       .epoch = 1,
+                       .disturbed_epoch = 1,
+                       .phase = RK_PHASE_RUNNING,
+                       .policy = {.replicas = 2, .min_workers = workers},
+                       .spares = spares,
+                       .environment = "model=a\n"};
+    rk_roster_resize(&first, workers);
+    for (uint32_t slot = 0; slot < workers; slot++) {
+        identify(&first.slots[slot].member, slot + 1);
+        first.slots[slot].since_epoch = 1;
+    }
+    identify(&first.leader, 1);
+    store(&first);
+    rk_roster_free(&first);
+}
+
 static void form_ring(void) {
+    write_first_roster();
     nodes = rk_allocate(workers + spares, sizeof *nodes);
     for (uint32_t i = 0; i < workers + spares; i++) {
-        sim_after(i < 2 ? 25 * i : 50 + sim_below(500),
-                  (sim_event){.run = start, .item = &nodes[i]});
+        sim_after(0, (sim_event){.run = start, .item = &nodes[i]});
     }
     for (uint32_t slot = 0; slot < workers; slot++) {
         rk_slot_set_add(&everyone, slot);
     }
     run_until_live();
     make_checkpoint();
-    /* The write that counts the spares is none of the recovery's. */
-    while (stored.spares < spares) {
-        run_event();
-    }
     for (int64_t calm = sim_now + TIMEOUT_MS / 2; sim_now < calm;) {
         run_event();
     }
-    SIM_CHECK(stored.leader.control_port == 1 && holder_of(0) == nodes && holder_of(1) == nodes + 1,
-              "the first two members are not where a loss expects them");
+    SIM_CHECK(stored.revision == 1, "the roster changed before the loss");
 }
 
 static void recover_from(const loss *suffered) {
@@ -386,8 +429,8 @@ int main(int argc, char **argv) {
     const loss *suffered = argc == 3 || argc == 4 ? loss_named(argv[2]) : NULL;
     workers = suffered ? (uint32_t)strtoul(argv[1], NULL, 10) : 0;
     if (workers < 4 || workers > RK_MAX_WORKERS) {
-        fprintf(stderr,
-                "usage: swarm WORKERS LOSS [STORE_MS], with 4 to 1024 workers, and one of:");
+        fprintf(stderr, "usage: swarm WORKERS LOSS [STORE_MS], with 4 to %d workers, and one of:",
+                RK_MAX_WORKERS);
         for (size_t i = 0; i < RK_COUNT(losses); i++) {
             fprintf(stderr, " %s", losses[i].name);
         }
@@ -410,9 +453,10 @@ int main(int argc, char **argv) {
     for (uint32_t i = 0; i < workers + spares; i++) {
         busiest = RK_MAX(busiest, nodes[i].cpu_ns);
     }
-    printf("{\"messages\": %" PRIu64 ", \"bytes\": %" PRIu64 ", \"reads\": %" PRIu64
-           ", \"writes\": %" PRIu64 ", \"simulated_ms\": %" PRId64 ", \"busiest_ms\": %g}\n",
-           cost.messages, cost.bytes, cost.reads, cost.writes, sim_now - began,
-           (double)busiest / 1e6);
+    printf("{\"messages\": %" PRIu64 ", \"bytes\": %" PRIu64 ", \"bytes_per_member\": %" PRIu64
+           ", \"reads\": %" PRIu64 ", \"writes\": %" PRIu64 ", \"simulated_ms\": %" PRId64
+           ", \"busiest_ms\": %g}\n",
+           cost.messages, cost.bytes, cost.bytes / workers, cost.reads, cost.writes,
+           sim_now - began, (double)busiest / 1e6);
     return 0;
 }

@@ -13,7 +13,7 @@ FUZZED_SOURCES := $(wildcard tests/fuzz/*.c sidecar/config/*.c) \
 		disk/manifest disk/names kube/client kube/http kube/watch messages/sending \
 		nccl/ballot nccl/coordinator net/data/frame net/data/handshake net/data/receiver notices/aws \
 		notices/azure notices/gcp notices/metadata protocol/membership/control_codec \
-		roster/codec roster/pod_set roster/pod_view shm/channel trainer/nccl_command \
+		protocol/roster_changes roster/codec roster/pod_set roster/pod_view shm/channel trainer/nccl_command \
 		trainer/session)) \
 	$(addprefix operator-hooks/,$(addsuffix .c,common/backoff_limit common/edit common/pod common/proposal \
 		webhook/admission webhook/inject webhook/resources webhook/storage webhook/template))

@@ -119,33 +119,42 @@ void seed_control(void) {
     rk_plan_add(&plan, (rk_transfer){RK_TRANSFER_LOCAL, 0, 1, 1, 2});
     rk_update_encode(&(rk_leader_update){.roster = &roster, .plan = &plan}, NOW, &seed);
     add_seed(&seed);
+    rk_roster_delta delta = {true, rk_roster_hash_seats(&roster), &(rk_seat_change){.seat = 0}, 1};
+    rk_update_encode(&(rk_leader_update){.roster = &roster, .delta = delta}, NOW, &seed);
+    add_seed(&seed);
     rk_roster_free(&roster);
     rk_plan_free(&plan);
 }
 
-/* Empty if the message is refused. */
+/* Empty if the message is refused. A delta becomes the whole roster. */
 static rk_buffer recoded(const uint8_t *bytes, size_t length) {
+    rk_slot seats[2] = {{.member.incarnation = 3}};
+    const rk_roster held = {.slot_count = 1, .slots = seats};
     rk_buffer again = {0};
     rk_heartbeat heartbeat;
-    rk_leader_update update;
+    rk_leader_update update = {0};
     rk_roster roster = {0};
     rk_plan plan = {0};
     if (rk_heartbeat_decode(&heartbeat, NOW, bytes, length)) {
         RK_ASSERT(heartbeat.index >= RK_NO_SLOT && heartbeat.status.broken_seat < RK_MAX_SEATS);
         rk_heartbeat_encode(&heartbeat, NOW, &again);
-    } else if (rk_update_decode(&update, &roster, &plan, NOW, bytes, length)) {
+    } else if (rk_update_decode(&update, &held, &roster, &plan, NOW, bytes, length)) {
         RK_ASSERT(roster.slot_count <= RK_MAX_WORKERS && roster.phase < RK_PHASES);
-        rk_update_encode(&update, NOW, &again);
+        RK_ASSERT(!update.roster || !update.delta.known ||
+                  rk_roster_hash_seats(&roster) == update.delta.hash);
+        rk_leader_update whole = update;
+        whole.delta.known = false;
+        rk_update_encode(&whole, NOW, &again);
     }
+    RK_ASSERT(again.length <= length || update.delta.known);
     rk_roster_free(&roster);
     rk_plan_free(&plan);
     return again;
 }
 
-/* What is accepted can be passed on, and does not change or grow on the way. */
+/* What is accepted can be passed on, and does not change on the way. */
 void fuzz_control(const uint8_t *bytes, size_t length) {
     rk_buffer once = recoded(bytes, length);
     rk_buffer twice = recoded(once.data, once.length);
-    RK_ASSERT(once.length <= length);
     assert_same(&once, &twice);
 }

@@ -103,12 +103,28 @@ static void check_stall(const rk_leader_hints *hints) {
     }
 }
 
+static void check_roster_is_as_written(const sim_process *process, const rk_roster *roster) {
+    rk_roster both[] = {*roster, *sim_store_revision(roster->revision)};
+    rk_buffer bytes[RK_COUNT(both)] = {0};
+    for (size_t i = 0; i < RK_COUNT(both); i++) {
+        rk_update_encode(&(rk_leader_update){.roster = &both[i]}, sim_now, &bytes[i]);
+    }
+    SIM_CHECK(bytes[0].length == bytes[1].length &&
+                  memcmp(bytes[0].data, bytes[1].data, bytes[0].length) == 0,
+              "%s has another roster than was written", process->name);
+    rk_buffer_free(&bytes[0]);
+    rk_buffer_free(&bytes[1]);
+}
+
 void sim_check_view(const sim_process *process, const rk_view *view) {
     const rk_view *old = &process->control.view;
     const rk_roster *stored = sim_store_roster();
     SIM_CHECK(old->roster.revision <= view->roster.revision &&
                   view->roster.revision <= stored->revision,
               "%s has a roster that is older than its last, or was never written", process->name);
+    if (view->roster.revision != old->roster.revision) {
+        check_roster_is_as_written(process, &view->roster);
+    }
     SIM_CHECK(view->incarnation == old->incarnation ||
                   rk_roster_find(stored, old->incarnation) == RK_NO_SLOT,
               "%s restarts its trainer without having been evicted", process->name);

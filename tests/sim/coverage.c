@@ -17,7 +17,7 @@ static const char *const names[] = {
     "all pods deleted by force", "trainer stalls", "replay differs", "disk full",
     "write to disk failed", "read from disk hangs", "checkpoint damaged", "pod tainted",
     "node tainted", "notice", "node drained", "notice to all pods", "notice withdrawn",
-    "killed at its deadline",
+    "killed at its deadline", "delta lacks its seats", "delta needs no seat",
     /* Paths */
     "take-over", "leader without a slot", "minority leader", "eviction by a minority",
     "lost: closed", "lost: silent", "lost: pod_gone", "lost: restarted", "lost: link",

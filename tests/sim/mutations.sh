@@ -65,6 +65,10 @@ mutate "an epoch is planned after finalize" membership/leader.c \
     ' || peer->last.status.finalized' ''
 mutate "a new leader does not call those who cannot find it" membership/leader.c \
     'if (!unreached) {' 'if (true) {'
+mutate "a delta's outcome is not checked" membership/control_codec.c \
+    'rk_roster_hash_seats(roster) == delta->hash' 'true'
+mutate "a member that a delta has failed is not sent the whole roster" membership/leader.c \
+    'bool missed = ' 'bool missed = false && '
 mutate "a minority leader does not wait" membership/failure_detector.c \
     'MINORITY_WAIT_TIMEOUTS = 2' 'MINORITY_WAIT_TIMEOUTS = 0'
 mutate "a closed link is taken for a refused dial" membership/failure_detector.c \

@@ -2,11 +2,15 @@
 
 #include <string.h>
 
+#include "protocol/membership/control_codec.h"
+#include "sim/coverage.h"
 #include "sim/pod.h"
 #include "sim/sidecar.h"
+#include "sim/store.h"
 
 enum {
-    CONNECT_TIMEOUTS = 3
+    CONNECT_TIMEOUTS = 3,
+    SPOILT_DELTA_ODDS = 16
 };
 
 /* One with no bytes closes the link. */
@@ -163,9 +167,30 @@ static link_end *find(const sim_process *process, uint64_t link) {
     return end;
 }
 
+/* As from a leader that did not see a seat change. False if the message has no delta. */
+static bool post_without_seats(link_end *to, const void *bytes, size_t length) {
+    rk_leader_update update;
+    rk_roster roster = {0};
+    rk_plan plan = {0};
+    bool has_delta =
+        rk_update_decode(&update, sim_store_roster(), &roster, &plan, sim_now, bytes, length) &&
+        update.roster && update.delta.known;
+    if (has_delta) {
+        rk_buffer spoilt = {0};
+        rk_update_encode(&update, sim_now, &spoilt);
+        post(to, spoilt.data, spoilt.length);
+        sim_cover(spoilt.length < length ? "delta lacks its seats" : "delta needs no seat");
+        rk_buffer_free(&spoilt);
+    }
+    rk_roster_free(&roster);
+    rk_plan_free(&plan);
+    return has_delta;
+}
+
 void sim_network_send(sim_process *process, uint64_t link, const void *bytes, size_t length) {
     link_end *end = find(process, link);
-    if (!end->closed && !end->peer->closed) {
+    if (!end->closed && !end->peer->closed &&
+        !(sim_one_in(SPOILT_DELTA_ODDS) && post_without_seats(end->peer, bytes, length))) {
         post(end->peer, bytes, length);
     }
 }

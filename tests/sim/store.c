@@ -11,8 +11,14 @@
 #include "sim/pod.h"
 #include "sim/sidecar.h"
 
+typedef struct past_roster {
+    rk_roster roster;
+    const struct past_roster *older;
+} past_roster;
+
 static struct {
     rk_roster roster;
+    const past_roster *newest;
     uint64_t version;
     int64_t down_until;
     int64_t unreliable_until;
@@ -40,6 +46,14 @@ void sim_store_end(void) {
 
 const rk_roster *sim_store_roster(void) {
     return &store.roster;
+}
+
+const rk_roster *sim_store_revision(uint64_t revision) {
+    const past_roster *past = store.newest;
+    while (past && past->roster.revision != revision) {
+        past = past->older;
+    }
+    return past ? &past->roster : NULL;
 }
 
 void sim_store_down_until(int64_t time) {
@@ -72,6 +86,9 @@ static reknit_status compare_and_swap(request *write) {
     }
     sim_check_write(&store.roster, &write->roster, write->client);
     rk_roster_copy(&store.roster, &write->roster);
+    past_roster *past = sim_allocate(sizeof *past);
+    *past = (past_roster){write->roster, store.newest};
+    store.newest = past;
     sim_store_touch();
     memcpy(write->roster.version, store.roster.version, RK_VERSION_SIZE);
     sim_faults_moment(write->client, SIM_AT_WRITE);

@@ -8,6 +8,9 @@ void sim_store_end(void);
 
 const rk_roster *sim_store_roster(void);
 
+/* As it was written, or NULL. */
+const rk_roster *sim_store_revision(uint64_t revision);
+
 void sim_store_read(sim_process *process);
 void sim_store_write(sim_process *process, const rk_roster *roster);
 void sim_store_watch(sim_process *process, bool wanted);

@@ -14,7 +14,7 @@ ELSEWHERE = "127.0.0.2"
 UPGRADE = (
     b"GET / HTTP/1.1\r\nHost: reknit\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n"
-    b"Sec-WebSocket-Protocol: reknit.v1\r\n\r\n"
+    b"Sec-WebSocket-Protocol: reknit.v2\r\n\r\n"
 )
 # The start of a TLS ClientHello that claims 128 KiB, for which OpenSSL makes room at once.
 VAST_HELLO = bytes.fromhex("160301000801020000") + b"\3\3\0\0"

@@ -5,7 +5,7 @@
 #include "net/credentials.h"
 
 /* The WebSocket subprotocol. Its number changes when older members could not follow. */
-#define RK_CONTROL_PROTOCOL "reknit.v1"
+#define RK_CONTROL_PROTOCOL "reknit.v2"
 
 enum {
     RK_MAX_CONTROL_MESSAGE = 2 * 1024 * 1024,

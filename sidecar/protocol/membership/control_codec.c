@@ -32,18 +32,26 @@ static void get_identity(rk_reader *reader, rk_identity *identity) {
     identity->data_port = rk_get_u16(reader);
 }
 
+/* As the ends of its runs of slots, since most sets have nearly all slots or nearly none. */
 static void put_set(rk_buffer *buffer, const rk_slot_set *set) {
-    uint32_t length = sizeof set->bits;
-    while (length > 0 && set->bits[length - 1] == 0) {
-        length--;
+    for (uint32_t first, end = 0; (first = rk_slot_set_next(set, end, true)) < RK_MAX_WORKERS;) {
+        end = rk_slot_set_next(set, first, false);
+        rk_put_u16(buffer, (uint16_t)end);
+        rk_put_u16(buffer, (uint16_t)first);
     }
-    rk_put_u32(buffer, length);
-    rk_put_bytes(buffer, set->bits, length);
+    rk_put_u16(buffer, 0);
 }
 
 static void get_set(rk_reader *reader, rk_slot_set *set) {
     *set = (rk_slot_set){0};
-    rk_get_bytes(reader, set->bits, rk_get_below(reader, sizeof set->bits + 1));
+    for (uint32_t end, least = 0; !reader->failed && (end = rk_get_u16(reader)) != 0;) {
+        uint32_t first = rk_get_u16(reader);
+        reader->failed |= first < least || first >= end || end > RK_MAX_WORKERS;
+        if (!reader->failed) {
+            rk_slot_set_add_range(set, first, end);
+        }
+        least = end + 1;
+    }
 }
 
 static void put_notice(rk_buffer *buffer, const rk_notice *notice, int64_t now) {
@@ -172,6 +180,7 @@ void rk_heartbeat_encode(const rk_heartbeat *heartbeat, int64_t now, rk_buffer *
     put_identity(buffer, &heartbeat->identity);
     rk_put_u32(buffer, (uint32_t)heartbeat->index + 1);
     rk_put_u64(buffer, heartbeat->revision);
+    rk_put_u64(buffer, heartbeat->missed_revision);
     rk_put_u64(buffer, heartbeat->epoch);
     rk_put_u8(buffer, heartbeat->overdue);
     rk_put_u8(buffer, heartbeat->pod_gone);
@@ -194,6 +203,7 @@ bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, const void *bytes
     get_identity(&reader, &heartbeat->identity);
     heartbeat->index = (int)rk_get_below(&reader, INT32_MAX) - 1;
     heartbeat->revision = rk_get_u64(&reader);
+    heartbeat->missed_revision = rk_get_u64(&reader);
     heartbeat->epoch = rk_get_u64(&reader);
     heartbeat->overdue = rk_get_u8(&reader);
     heartbeat->pod_gone = rk_get_u8(&reader);
@@ -226,7 +236,25 @@ static void get_saved_id(rk_reader *reader, rk_saved_id *id) {
     id->step = rk_get_u64(reader);
 }
 
-/* Without the store's version: whoever would write reads the store first. */
+static void put_seat(rk_buffer *buffer, const rk_slot *seat) {
+    put_identity(buffer, &seat->member);
+    rk_put_u64(buffer, seat->since_epoch);
+    rk_put_u32(buffer, seat->last_loss);
+    rk_put_u32(buffer, seat->losses);
+    rk_put_u8(buffer, seat->dropped);
+    rk_put_u8(buffer, seat->retiring);
+}
+
+static void get_seat(rk_reader *reader, rk_slot *seat) {
+    get_identity(reader, &seat->member);
+    seat->since_epoch = rk_get_u64(reader);
+    seat->last_loss = (rk_loss)rk_get_below(reader, RK_LOSSES);
+    seat->losses = rk_get_u32(reader);
+    seat->dropped = rk_get_u8(reader);
+    seat->retiring = rk_get_u8(reader);
+}
+
+/* Without its seats, and without the store's version: whoever would write reads the store first. */
 static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u64(buffer, roster->revision);
     rk_put_u64(buffer, roster->epoch);
@@ -262,14 +290,22 @@ static void put_roster(rk_buffer *buffer, const rk_roster *roster) {
     rk_put_u32(buffer, roster->failure);
     rk_put_string(buffer, roster->reason);
     rk_put_string(buffer, roster->environment);
+}
+
+static void put_seats(rk_buffer *buffer, const rk_roster *roster, const rk_roster_delta *delta) {
     rk_put_u32(buffer, roster->slot_count);
-    for (uint32_t i = 0; i < rk_roster_seats(roster); i++) {
-        put_identity(buffer, &roster->slots[i].member);
-        rk_put_u64(buffer, roster->slots[i].since_epoch);
-        rk_put_u32(buffer, roster->slots[i].last_loss);
-        rk_put_u32(buffer, roster->slots[i].losses);
-        rk_put_u8(buffer, roster->slots[i].dropped);
-        rk_put_u8(buffer, roster->slots[i].retiring);
+    rk_put_u8(buffer, delta->known);
+    if (!delta->known) {
+        for (uint32_t seat = 0; seat < rk_roster_seats(roster); seat++) {
+            put_seat(buffer, &roster->slots[seat]);
+        }
+        return;
+    }
+    rk_put_u64(buffer, delta->hash);
+    rk_put_u32(buffer, (uint32_t)delta->count);
+    for (size_t i = 0; i < delta->count; i++) {
+        rk_put_u32(buffer, delta->seats[i].seat);
+        put_seat(buffer, &roster->slots[delta->seats[i].seat]);
     }
 }
 
@@ -309,15 +345,31 @@ static void get_roster(rk_reader *reader, rk_roster *roster) {
     roster->failure = get_status(reader);
     GET_TEXT(reader, roster->reason);
     GET_TEXT(reader, roster->environment);
+}
+
+/* False if only some seats came, and they do not make the sender's roster from `held`. */
+static bool get_seats(rk_reader *reader, const rk_roster *held, rk_roster *roster,
+                      rk_roster_delta *delta) {
     rk_roster_resize(roster, rk_get_below(reader, RK_MAX_WORKERS + 1));
-    for (uint32_t i = 0; i < rk_roster_seats(roster); i++) {
-        get_identity(reader, &roster->slots[i].member);
-        roster->slots[i].since_epoch = rk_get_u64(reader);
-        roster->slots[i].last_loss = (rk_loss)rk_get_below(reader, RK_LOSSES);
-        roster->slots[i].losses = rk_get_u32(reader);
-        roster->slots[i].dropped = rk_get_u8(reader);
-        roster->slots[i].retiring = rk_get_u8(reader);
+    uint32_t seats = rk_roster_seats(roster);
+    delta->known = rk_get_u8(reader);
+    if (!delta->known) {
+        for (uint32_t seat = 0; seat < seats; seat++) {
+            get_seat(reader, &roster->slots[seat]);
+        }
+        return true;
     }
+    if (seats > 0 && held->slot_count == roster->slot_count) {
+        memcpy(roster->slots, held->slots, seats * sizeof(rk_slot));
+    }
+    delta->hash = rk_get_u64(reader);
+    for (uint32_t left = rk_get_u32(reader); left > 0 && !reader->failed; left--) {
+        uint32_t seat = rk_get_below(reader, seats);
+        if (!reader->failed) {
+            get_seat(reader, &roster->slots[seat]);
+        }
+    }
+    return rk_roster_hash_seats(roster) == delta->hash;
 }
 
 static void put_plan(rk_buffer *buffer, const rk_plan *plan) {
@@ -406,6 +458,7 @@ void rk_update_encode(const rk_leader_update *update, int64_t now, rk_buffer *bu
     rk_put_u8(buffer, update->roster != NULL);
     if (update->roster) {
         put_roster(buffer, update->roster);
+        put_seats(buffer, update->roster, &update->delta);
     }
     rk_put_u8(buffer, update->plan != NULL);
     if (update->plan) {
@@ -413,8 +466,8 @@ void rk_update_encode(const rk_leader_update *update, int64_t now, rk_buffer *bu
     }
 }
 
-bool rk_update_decode(rk_leader_update *update, rk_roster *roster, rk_plan *plan, int64_t now,
-                      const void *bytes, size_t length) {
+bool rk_update_decode(rk_leader_update *update, const rk_roster *held, rk_roster *roster,
+                      rk_plan *plan, int64_t now, const void *bytes, size_t length) {
     rk_reader reader = rk_reader_of(bytes, length);
     if (rk_get_u8(&reader) != UPDATE) {
         return false;
@@ -425,9 +478,11 @@ bool rk_update_decode(rk_leader_update *update, rk_roster *roster, rk_plan *plan
     get_hints(&reader, &update->hints);
     update->pod_listed = rk_get_u8(&reader);
     get_notice(&reader, &update->notice, now);
-    update->roster = rk_get_u8(&reader) ? roster : NULL;
-    if (update->roster) {
+    update->roster = NULL;
+    update->delta = (rk_roster_delta){0};
+    if (rk_get_u8(&reader)) {
         get_roster(&reader, roster);
+        update->roster = get_seats(&reader, held, roster, &update->delta) ? roster : NULL;
     }
     update->plan = rk_get_u8(&reader) ? plan : NULL;
     if (update->plan) {

@@ -1,18 +1,21 @@
-/* The two messages of a control link. Each holds the sender's whole state. Members share no clock,
- * so a notice's deadline travels as the time that is left. */
+/* The two messages of a control link. Each holds the sender's whole state, but for the seats of
+ * the roster that the receiver has already. Members share no clock, so a notice's deadline travels
+ * as the time that is left. */
 #pragma once
 
 #include "protocol/recovery/view.h"
+#include "protocol/roster_changes.h"
 
 /* From a member to its leader, at each change and at least five times a heartbeat timeout. */
 typedef struct {
     rk_identity identity;
-    int index;         /* the slot that it would like, or RK_NO_SLOT */
-    uint64_t revision; /* of its roster */
-    uint64_t epoch;    /* of its roster */
-    bool overdue;      /* it has waited out the rejoin timeout */
-    bool pod_gone;     /* it has outlived its pod, and will neither lead nor take a slot */
-    rk_notice notice;  /* that the pod has had itself */
+    int index;                /* the slot that it would like, or RK_NO_SLOT */
+    uint64_t revision;        /* of its roster */
+    uint64_t epoch;           /* of its roster */
+    uint64_t missed_revision; /* the newest that it could not make from a delta */
+    bool overdue;             /* it has waited out the rejoin timeout */
+    bool pod_gone;            /* it has outlived its pod, and will neither lead nor take a slot */
+    rk_notice notice;         /* that the pod has had itself */
     rk_progress progress;
     rk_member_status status;
 } rk_heartbeat;
@@ -25,8 +28,9 @@ typedef struct {
     rk_leader_hints hints;
     bool pod_listed; /* so `notice` is what the list of pods has for this member */
     rk_notice notice;
-    rk_roster *roster; /* NULL if the member has it */
-    rk_plan *plan;     /* the member's share; NULL if there is none, or it was sent before */
+    rk_roster *roster;     /* NULL if the member has it */
+    rk_roster_delta delta; /* if it is known, only these seats of the roster are sent */
+    rk_plan *plan;         /* the member's share; NULL if there is none, or it was sent before */
 } rk_leader_update;
 
 void rk_heartbeat_encode(const rk_heartbeat *heartbeat, int64_t now, rk_buffer *buffer);
@@ -35,6 +39,9 @@ REKNIT_MUST_USE bool rk_heartbeat_decode(rk_heartbeat *heartbeat, int64_t now, c
 
 void rk_update_encode(const rk_leader_update *update, int64_t now, rk_buffer *buffer);
 
-/* The update's pointers, if set, are to `roster` and `plan`, which the caller frees. */
-REKNIT_MUST_USE bool rk_update_decode(rk_leader_update *update, rk_roster *roster, rk_plan *plan,
-                                      int64_t now, const void *bytes, size_t length);
+/* The update's pointers, if set, are to `roster` and `plan`, which the caller frees. A delta is
+ * applied to `held`, and its seats are not listed. If the outcome has the wrong hash, the update
+ * has no roster, and only the revision in `roster` is of use. */
+REKNIT_MUST_USE bool rk_update_decode(rk_leader_update *update, const rk_roster *held,
+                                      rk_roster *roster, rk_plan *plan, int64_t now,
+                                      const void *bytes, size_t length);

@@ -75,12 +75,11 @@ static bool is_recovery(const rk_member *member) {
 }
 
 static void finish_seating(rk_member *member) {
-    const rk_roster *roster = &member->view.roster;
     rk_roster *next = &member->proposal;
     for (uint32_t seat = 0; seat < rk_roster_seats(next); seat++) {
         uint64_t holder = next->slots[seat].member.incarnation;
-        next->spares -=
-            next->spares > 0 && holder != 0 && rk_roster_find(roster, holder) == RK_NO_SLOT;
+        const rk_peer *peer = rk_peers_find(&member->peers, holder);
+        next->spares -= next->spares > 0 && peer && peer->seat == RK_NO_SLOT;
     }
     step_down_if_evicted(member);
 }

@@ -13,6 +13,7 @@
 
 enum {
     FIRST_BACKOFF_MS = 10,
+    EARLY_READERS = 8,
     NO_PLACE = RK_MAX_SEATS
 };
 
@@ -203,6 +204,16 @@ static bool may_take_over(rk_member *member) {
            rk_member_due(member, vacant_at + wait_for_turn(member));
 }
 
+/* Whether to look in the store for a newer leader. If a large ring all did so at once, the store
+ * would send n rosters of n seats, so most wait until the next leader has had time to answer. */
+static bool doubts_leader(rk_member *member) {
+    int64_t heard_at = member->follower.heard_at;
+    return rk_member_due(member, heard_at + 2 * rk_member_interval(member)) &&
+           (!member->seated ||
+            rk_roster_find(&member->view.roster, member->view.incarnation) < EARLY_READERS ||
+            rk_member_due(member, heard_at + 2 * rk_member_timeout(member)));
+}
+
 static void claim(rk_member *member) {
     rk_roster *proposal = &member->proposal;
     rk_roster_copy(proposal, &member->view.roster);
@@ -231,8 +242,7 @@ void rk_follower_advance(rk_member *member) {
         member->self.pod_gone || (!member->seated && member->view.notice.deadline_ms != 0);
     bool take_over = !leaving && may_take_over(member);
     bool unlinked = follower->link == 0 && follower->next_leader_link == 0;
-    bool in_doubt =
-        unlinked || rk_member_due(member, follower->heard_at + 2 * rk_member_interval(member));
+    bool in_doubt = unlinked || doubts_leader(member);
     if (take_over && member->just_read && !member->must_read) {
         claim(member);
     } else if (take_over || (in_doubt && rk_member_due(member, follower->read_at))) {

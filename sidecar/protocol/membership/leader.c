@@ -45,19 +45,37 @@ static void send_update(rk_member *member, uint64_t link, const rk_leader_update
                          member->outgoing.length);
 }
 
+/* Adds the roster, or a delta from the revision that the peer has or will have by then. */
+static void add_roster(rk_member *member, rk_peer *peer, rk_leader_update *update) {
+    rk_roster *roster = &member->view.roster;
+    bool missed = peer->last.missed_revision > RK_MAX(peer->last.revision, peer->sent_whole);
+    uint64_t held = RK_MAX(peer->last.revision, missed ? peer->sent_whole : peer->sent_revision);
+    if (held >= roster->revision) {
+        return;
+    }
+    update->roster = roster;
+    if (!missed) {
+        update->delta = rk_roster_changes_since(&member->changes, held);
+    }
+    peer->sent_revision = roster->revision;
+    peer->sent_whole = update->delta.known ? peer->sent_whole : roster->revision;
+}
+
 void rk_leader_stop(rk_member *member) {
-    /* It names the new leader. Those that miss it find that in the store. */
-    rk_leader_update last = {.roster = &member->view.roster};
     for (size_t i = 0; i < member->peers.count; i++) {
         rk_peer *peer = member->peers.all[i];
         rk_member_hang_up(member, &peer->call);
         rk_member_hang_up(member, &peer->probe);
         if (peer->link != 0) {
+            /* It names the new leader. Those that miss it find that in the store. */
+            rk_leader_update last = {0};
+            add_roster(member, peer, &last);
             send_update(member, peer->link, &last);
             member->actions.hang_up(member->actions.context, peer->link);
         }
     }
     rk_peers_clear(&member->peers);
+    rk_roster_changes_free(&member->changes);
     member->actions.watch_pods(member->actions.context, false);
 }
 
@@ -145,9 +163,14 @@ static void dial_if_unreached(rk_member *member, rk_peer *peer) {
                rk_member_due(member, peer->called_at + rk_member_interval(member))) {
         peer->call = member->actions.dial(member->actions.context, &peer->last.identity);
         peer->called_at = member->now;
-        send_update(member, peer->call,
-                    &(rk_leader_update){.leader = member->view.incarnation,
-                                        .roster = &member->view.roster});
+        rk_leader_update update = {.leader = member->view.incarnation,
+                                   .roster = &member->view.roster};
+        /* Most have the last leader's roster. Any other is called again, with all the seats. */
+        if (!peer->was_called) {
+            update.delta = rk_roster_changes_since(&member->changes, member->changes.since);
+        }
+        peer->was_called = true;
+        send_update(member, peer->call, &update);
     }
 }
 
@@ -177,13 +200,10 @@ static rk_leader_update update_for(const rk_member *member, const rk_peer *peer,
 }
 
 static void update_peer(rk_member *member, rk_peer *peer, bool degraded, rk_plan *share) {
-    rk_roster *roster = &member->view.roster;
+    const rk_roster *roster = &member->view.roster;
     const rk_plan *plan = &member->leadership.plan;
     rk_leader_update update = update_for(member, peer, degraded);
-    if (RK_MAX(peer->sent_revision, peer->last.revision) < roster->revision) {
-        update.roster = roster;
-        peer->sent_revision = roster->revision;
-    }
+    add_roster(member, peer, &update);
     if (peer->seat != RK_NO_SLOT && rk_plan_is_for(plan, roster) &&
         (peer->sent_plan_epoch != plan->epoch || peer->sent_amendment != plan->amendment)) {
         rk_plan_extract(share, plan, (uint32_t)peer->seat);

@@ -30,6 +30,7 @@ void rk_member_destroy(rk_member *member) {
     rk_roster_free(&member->proposal);
     rk_plan_free(&member->leadership.plan);
     rk_peers_clear(&member->peers);
+    rk_roster_changes_free(&member->changes);
     rk_buffer_free(&member->outgoing);
     free(member);
 }
@@ -67,6 +68,9 @@ static bool degraded(const rk_member *member) {
 
 static void pass_time(rk_member *member, int64_t now) {
     int64_t gap = now - member->now;
+    if (gap == 0 && member->leading) {
+        return; /* or it would look at every peer for each heartbeat of a burst */
+    }
     if (gap > 2 * rk_member_interval(member)) {
         excuse_gap(member, gap);
     } else if (degraded(member)) {
@@ -178,6 +182,9 @@ static void adopt_roster(rk_member *member, const rk_roster *roster) {
     if (roster->epoch != view->roster.epoch && roster->phase == RK_PHASE_RUNNING) {
         member->side_known_until = 0; /* the sides were counted among other members */
     }
+    if (member->leading || roster->leader.incarnation == view->incarnation) {
+        rk_roster_changes_note(&member->changes, &view->roster, roster);
+    }
     rk_roster_copy(&view->roster, roster);
     member->just_read = false;
     member->self.revision = roster->revision;
@@ -267,13 +274,17 @@ static void take_update(rk_member *member, bool is_answer, const void *bytes, si
     rk_leader_update update;
     rk_roster roster = {0};
     rk_plan plan = {0};
-    if (rk_update_decode(&update, &roster, &plan, member->now, bytes, length)) {
+    if (rk_update_decode(&update, &member->view.roster, &roster, &plan, member->now, bytes,
+                         length)) {
         if (is_answer && update.leader == member->view.roster.leader.incarnation) {
             rk_follower_answered(member, &update);
             rk_member_take_hints(member, &update);
         }
         if (update.roster) {
             adopt_roster(member, update.roster);
+        } else if (roster.revision > member->self.missed_revision) {
+            member->self.missed_revision = roster.revision;
+            member->self_changed = true;
         }
         if (update.plan) {
             rk_member_take_plan(member, update.plan);
@@ -313,7 +324,7 @@ void rk_member_link_closed(rk_member *member, int64_t now, uint64_t link) {
     rk_peers_dial_closed(&member->peers, link);
     rk_peer *peer = rk_peers_on_link(&member->peers, link);
     if (peer) {
-        peer->link = 0;
+        rk_peers_set_link(&member->peers, peer, 0);
         /* One that did not yet know this leader may just have gone to look for another. It is then
          * called, as if it had never been heard. */
         peer->closed = member->leading && peer->last.revision >= member->leadership.first_revision;

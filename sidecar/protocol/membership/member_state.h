@@ -99,6 +99,7 @@ struct rk_member {
     rk_follower follower;
     rk_leadership leadership;
     rk_peers peers; /* kept while following too: others may learn of a claim before its author */
+    rk_roster_changes changes; /* since just before it began to lead */
     rk_buffer outgoing;
 };
 

@@ -1,35 +1,85 @@
 #include "protocol/membership/peers.h"
 
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 
+/* Two of the trees hold pointers to a field of each peer, so that a number is enough to ask with.
+ */
+static int compare_fields(const void *a, const void *b) {
+    uint64_t left = *(const uint64_t *)a;
+    uint64_t right = *(const uint64_t *)b;
+    return (left > right) - (left < right);
+}
+
+static rk_peer *find_by_field(void *const *tree, uint64_t value, size_t offset) {
+    char **field = (char **)tfind(&value, tree, compare_fields);
+    return field ? (rk_peer *)(*field - offset) : NULL;
+}
+
+static int compare_pods(const void *a, const void *b) {
+    return strcmp(((const rk_peer *)a)->last.identity.pod_uid,
+                  ((const rk_peer *)b)->last.identity.pod_uid);
+}
+
+/* Returns the key that the tree has by then, which may be an equal one from before. */
+static void *insert(void **tree, const void *key, int (*compare)(const void *, const void *)) {
+    void **kept = (void **)tsearch(key, tree, compare);
+    RK_ASSERT(kept);
+    return *kept;
+}
+
+/* Returns the first peer of its pod. */
+static rk_peer *add_to_trees(rk_peers *peers, rk_peer *peer) {
+    insert(&peers->by_incarnation, &peer->last.identity.incarnation, compare_fields);
+    rk_peer *first = insert(&peers->by_pod, peer, compare_pods);
+    peer->next_in_pod = NULL;
+    rk_peer *last = first;
+    while (last->next_in_pod) {
+        last = last->next_in_pod;
+    }
+    last->next_in_pod = last == peer ? NULL : peer;
+    return first;
+}
+
+static void keep_key(void *key) {
+    (void)key;
+}
+
+static void clear_tree(void **tree) {
+    tdestroy(*tree, keep_key);
+    *tree = NULL;
+}
+
 void rk_peers_clear(rk_peers *peers) {
     for (size_t i = 0; i < peers->count; i++) {
         free(peers->all[i]);
     }
+    clear_tree(&peers->by_incarnation);
+    clear_tree(&peers->by_link);
+    clear_tree(&peers->by_pod);
     free(peers->all);
     free(peers->pods);
     *peers = (rk_peers){0};
 }
 
 rk_peer *rk_peers_find(const rk_peers *peers, uint64_t incarnation) {
-    for (size_t i = 0; i < peers->count; i++) {
-        if (peers->all[i]->last.identity.incarnation == incarnation) {
-            return peers->all[i];
-        }
-    }
-    return NULL;
+    return find_by_field(&peers->by_incarnation, incarnation,
+                         offsetof(rk_peer, last.identity.incarnation));
 }
 
 rk_peer *rk_peers_on_link(const rk_peers *peers, uint64_t link) {
-    for (size_t i = 0; i < peers->count; i++) {
-        if (peers->all[i]->link == link) {
-            return peers->all[i];
-        }
+    return find_by_field(&peers->by_link, link, offsetof(rk_peer, link));
+}
+
+void rk_peers_set_link(rk_peers *peers, rk_peer *peer, uint64_t link) {
+    tdelete(&peer->link, &peers->by_link, compare_fields);
+    peer->link = link;
+    if (link != 0) {
+        insert(&peers->by_link, &peer->link, compare_fields);
     }
-    return NULL;
 }
 
 void rk_peers_dial_closed(rk_peers *peers, uint64_t link) {
@@ -77,10 +127,8 @@ static rk_peer *add(rk_peers *peers, int64_t now, const rk_identity *identity, b
         added->listed = true;
         added->pod_notice = pod->notice;
     }
-    for (size_t i = 0; i < peers->count; i++) {
-        if (strcmp(peers->all[i]->last.identity.pod_uid, identity->pod_uid) == 0) {
-            settle_pod(peers->all[i], added, speaks);
-        }
+    for (rk_peer *known = add_to_trees(peers, added); known != added; known = known->next_in_pod) {
+        settle_pod(known, added, speaks);
     }
     peers->all = rk_grow(peers->all, &peers->capacity, peers->count + 1, sizeof(rk_peer *));
     peers->all[peers->count++] = added;
@@ -106,10 +154,10 @@ void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbe
     if (link != peer->link) {
         rk_peer *former = rk_peers_on_link(peers, link);
         if (former) {
-            former->link = 0;
+            rk_peers_set_link(peers, former, 0);
         }
-        peer->link = link;
-        peer->sent_revision = peer->sent_plan_epoch = 0;
+        rk_peers_set_link(peers, peer, link);
+        peer->sent_revision = peer->sent_whole = peer->sent_plan_epoch = 0;
     }
     if (!heartbeat->status.link_broken) {
         peer->broken_epoch = 0;
@@ -176,6 +224,13 @@ void rk_peers_prune(rk_peers *peers, int64_t time) {
             free(peer);
         } else {
             peers->all[kept++] = peer;
+        }
+    }
+    if (kept < peers->count) {
+        clear_tree(&peers->by_incarnation);
+        clear_tree(&peers->by_pod);
+        for (size_t i = 0; i < kept; i++) {
+            add_to_trees(peers, peers->all[i]);
         }
     }
     peers->count = kept;

@@ -3,11 +3,12 @@
 
 #include "protocol/membership/control_codec.h"
 
-typedef struct {
+typedef struct rk_peer {
     rk_heartbeat last; /* only its identity, until `heard` */
     bool heard;
     int64_t heard_at; /* or when the leader began to listen for it */
-    uint64_t link;    /* 0 if there is none */
+    uint64_t link;    /* 0 if there is none; see rk_peers_set_link */
+    struct rk_peer *next_in_pod;
     bool closed;
     bool listed;  /* its pod has existed, so a list without it is news */
     rk_loss loss; /* known for certain */
@@ -17,6 +18,7 @@ typedef struct {
 
     uint64_t call; /* a link that the leader has dialled to make itself known; 0 if there is none */
     int64_t called_at;
+    bool was_called;
     uint64_t probe; /* one that it has dialled to see whether a `closed` peer lives; or 0 */
     bool refused;   /* its link closed, and then a dial to it failed */
 
@@ -25,6 +27,7 @@ typedef struct {
 
     bool owed_answer;
     uint64_t sent_revision;
+    uint64_t sent_whole; /* the newest revision that was not sent as a delta */
     uint64_t sent_plan_epoch;
     uint32_t sent_amendment;
 
@@ -42,6 +45,10 @@ typedef struct {
     rk_peer **all;
     size_t count;
     size_t capacity;
+    /* Trees of <search.h>, so that a heartbeat costs no walk through all. */
+    void *by_incarnation;
+    void *by_link;
+    void *by_pod; /* the first of each */
     rk_pod *pods; /* the newest list, for members yet to be heard */
     size_t pod_count;
     size_t pod_capacity;
@@ -54,6 +61,9 @@ rk_peer *rk_peers_find(const rk_peers *peers, uint64_t incarnation);
 /* Link 0 is for the leader's own heartbeat. */
 void rk_peers_hear(rk_peers *peers, int64_t now, uint64_t link, const rk_heartbeat *heartbeat);
 rk_peer *rk_peers_on_link(const rk_peers *peers, uint64_t link);
+
+/* To 0, or to a link that no other peer has. */
+void rk_peers_set_link(rk_peers *peers, rk_peer *peer, uint64_t link);
 
 /* Ignores a link that is neither a call nor a probe. */
 void rk_peers_dial_closed(rk_peers *peers, uint64_t link);

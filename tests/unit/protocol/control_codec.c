@@ -11,6 +11,8 @@ enum {
     RECEIVED_AT = 777000
 };
 
+static const rk_roster no_roster;
+
 static rk_buffer encoded_heartbeat(void) {
     rk_heartbeat heartbeat = {
         .identity = {1, "uid", "pod", "node", "::1", 7470, 7471},
@@ -63,8 +65,9 @@ static bool decodes(const uint8_t *bytes, size_t length) {
     rk_leader_update update;
     rk_roster roster = {0};
     rk_plan plan = {0};
-    bool accepted = rk_heartbeat_decode(&heartbeat, RECEIVED_AT, copy, length) ||
-                    rk_update_decode(&update, &roster, &plan, RECEIVED_AT, copy, length);
+    bool accepted =
+        rk_heartbeat_decode(&heartbeat, RECEIVED_AT, copy, length) ||
+        rk_update_decode(&update, &no_roster, &roster, &plan, RECEIVED_AT, copy, length);
     rk_roster_free(&roster);
     rk_plan_free(&plan);
     free(copy);
@@ -98,7 +101,8 @@ Test(messages, an_update_survives_the_wire) {
     rk_leader_update update;
     rk_roster roster = {0};
     rk_plan plan = {0};
-    cr_assert(rk_update_decode(&update, &roster, &plan, RECEIVED_AT, sent.data, sent.length));
+    cr_assert(
+        rk_update_decode(&update, &no_roster, &roster, &plan, RECEIVED_AT, sent.data, sent.length));
     RK_ASSERT(roster.slots && plan.transfers);
     cr_expect_str_eq(roster.slots[1].member.pod, "pod-1");
     cr_expect_eq(roster.slots[1].last_loss, RK_LOSS_LINK);
@@ -111,6 +115,80 @@ Test(messages, an_update_survives_the_wire) {
     expect_same_and_free(&sent, &again);
     rk_roster_free(&roster);
     rk_plan_free(&plan);
+}
+
+Test(messages, any_run_of_slots_takes_the_same_few_bytes) {
+    static const uint32_t edges[] = {
+        0, 1, 7, 8, 9, 63, 64, 65, 200, RK_MAX_WORKERS - 1, RK_MAX_WORKERS};
+    rk_heartbeat heartbeat = {.identity.incarnation = 1};
+    rk_buffer sent = {0};
+    rk_heartbeat_encode(&heartbeat, SENT_AT, &sent);
+    size_t without = sent.length;
+    for (size_t first = 0; first < RK_COUNT(edges); first++) {
+        for (size_t end = first + 1; end < RK_COUNT(edges); end++) {
+            rk_slot_set run = {0};
+            for (uint32_t slot = edges[first]; slot < edges[end]; slot++) {
+                rk_slot_set_add(&run, slot);
+            }
+            heartbeat.status.local_owners = run;
+            rk_buffer_clear(&sent);
+            rk_heartbeat_encode(&heartbeat, SENT_AT, &sent);
+            cr_assert_eq(sent.length, without + 4);
+            cr_assert(rk_heartbeat_decode(&heartbeat, SENT_AT, sent.data, sent.length));
+            cr_assert(rk_slot_set_equal(&heartbeat.status.local_owners, &run));
+        }
+    }
+    rk_buffer_free(&sent);
+}
+
+/* Gives one slot a new member in the next revision. */
+static void replace(rk_roster *roster, uint32_t slot, rk_roster_changes *changes) {
+    rk_roster before = {0};
+    rk_roster_copy(&before, roster);
+    roster->revision++;
+    roster->slots[slot].member.incarnation += 1000;
+    rk_roster_changes_note(changes, &before, roster);
+    rk_roster_free(&before);
+}
+
+/* Whether the holder of `held` gets the roster from a delta since that revision. */
+static bool gets_roster(rk_roster *roster, rk_roster_delta delta, const rk_roster *held) {
+    rk_buffer sent = {0};
+    rk_leader_update update = {.roster = roster, .delta = delta};
+    rk_update_encode(&update, SENT_AT, &sent);
+    rk_roster made = {0};
+    cr_assert(
+        rk_update_decode(&update, held, &made, &(rk_plan){0}, SENT_AT, sent.data, sent.length));
+    cr_expect_eq(made.revision, roster->revision);
+    if (update.roster) {
+        cr_expect_arr_eq(made.slots, roster->slots, rk_roster_seats(roster) * sizeof(rk_slot));
+    }
+    rk_roster_free(&made);
+    rk_buffer_free(&sent);
+    return update.roster != NULL;
+}
+
+Test(messages, a_delta_serves_only_a_member_that_has_the_other_seats) {
+    rk_roster held = roster_on("abcd", 1);
+    held.revision = 5;
+    rk_roster roster = {0};
+    rk_roster_copy(&roster, &held);
+    rk_roster_changes changes = {0};
+    replace(&roster, 1, &changes);
+    replace(&roster, 3, &changes);
+    cr_expect_not(rk_roster_changes_since(&changes, 4).known);
+    cr_expect_eq(rk_roster_changes_since(&changes, 5).count, 2);
+    cr_expect(gets_roster(&roster, rk_roster_changes_since(&changes, 5), &held));
+    cr_expect_not(gets_roster(&roster, rk_roster_changes_since(&changes, 6), &held));
+    cr_expect_not(gets_roster(&roster, rk_roster_changes_since(&changes, 5), &no_roster));
+    for (int i = 0; i < 7; i++) {
+        replace(&roster, 0, &changes);
+    }
+    cr_expect_not(rk_roster_changes_since(&changes, 5).known, "it would outgrow the roster");
+    cr_expect_eq(rk_roster_changes_since(&changes, 6).count, rk_roster_seats(&roster));
+    rk_roster_changes_free(&changes);
+    rk_roster_free(&roster);
+    rk_roster_free(&held);
 }
 
 Test(messages, every_truncation_and_a_trailing_byte_are_refused) {
