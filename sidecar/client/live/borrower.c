@@ -130,6 +130,9 @@ static reknit_status take_answer(const pass *self, const rk_state_message *answe
     if (answer->span.length != length || answer->span.offset > world->journal.size - length) {
         return RK_FAIL(&world->error, REKNIT_SYSTEM, "the sidecar's borrowed bytes are malformed");
     }
+    if (offset == 0 && (self->kind == PASS_BOUNDARY || self->kind == PASS_IMAGE)) {
+        rk_region_prefer_huge_pages(region);
+    }
     return rk_region_copy_in(world, region, offset, world->journal.bytes + answer->span.offset,
                              length);
 }

@@ -1,9 +1,12 @@
 #include "client/live/memory.h"
 
+#include <sys/mman.h>
+
 #include "base/copy.h"
 #include "client/gpu/gpu.h"
 #include "client/input_memory.h"
 #include "client/live/chunk_checksum.h"
+#include "shm/mapping.h"
 
 reknit_status rk_live_reserve_buffer(reknit_world *world, uint64_t length) {
     rk_span *buffer = &world->live.buffer;
@@ -29,6 +32,16 @@ reknit_status rk_region_copy_out(reknit_world *world, const rk_region *region, u
     }
     rk_copy(world->input.bytes + into.offset, region->address + offset, into.length);
     return REKNIT_OK;
+}
+
+/* A new process has not touched its tensors yet, and small pages' faults would take longer than
+ * the transfer. A refusal costs only speed. */
+void rk_region_prefer_huge_pages(const rk_region *region) {
+    uint64_t before = -(uintptr_t)region->address % RK_HUGE_PAGE;
+    if (!is_on_device(region) && region->size >= before + RK_HUGE_PAGE) {
+        (void)madvise(region->address + before,
+                      (region->size - before) / RK_HUGE_PAGE * RK_HUGE_PAGE, MADV_HUGEPAGE);
+    }
 }
 
 reknit_status rk_region_copy_in(reknit_world *world, const rk_region *region, uint64_t offset,

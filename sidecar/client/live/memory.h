@@ -10,6 +10,9 @@ REKNIT_MUST_USE reknit_status rk_live_reserve_buffer(reknit_world *world, uint64
 REKNIT_MUST_USE reknit_status rk_region_copy_out(reknit_world *world, const rk_region *region,
                                                  uint64_t offset, rk_span into);
 
+/* For a region that is about to be written whole. */
+void rk_region_prefer_huge_pages(const rk_region *region);
+
 /* For the device, these two use the buffer, which must have room. */
 REKNIT_MUST_USE reknit_status rk_region_copy_in(reknit_world *world, const rk_region *region,
                                                 uint64_t offset, const uint8_t *bytes,

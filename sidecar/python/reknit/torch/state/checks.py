@@ -3,6 +3,7 @@
 import gc
 from typing import Any, TypeVar
 
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -22,12 +23,16 @@ def _forgotten(what: str) -> UsageError:
     return UsageError(f"a restarted rank would lose {what}: pass it to reknit.torch.State")
 
 
-def _alive(kind: type[T]) -> list[T]:
-    """Nothing that State is given leads to these. It takes tens of milliseconds."""
-    kinds = {kind}
+def _alive(*wanted: type) -> list[Any]:
+    """Nothing that State is given leads to these. Each search adds some 50 ms to a recovery."""
+    kinds = {*wanted}
     while more := {sub for known in kinds for sub in known.__subclasses__()} - kinds:
         kinds |= more
     return [value for value in gc.get_objects() if type(value) in kinds]
+
+
+def _among(objects: list[Any], kind: type[T]) -> list[T]:
+    return [each for each in objects if isinstance(each, kind)]
 
 
 class Checks:
@@ -44,18 +49,22 @@ class Checks:
                 raise _forgotten("the model that DDP wraps")
         if not self._parameters >= self._optimized:
             raise _forgotten("a model or tensor that the optimizer trains")
+        kinds = {type(model.module) for model in _ddp.instances()}
+        alive = _alive(_BaseDataLoaderIter, *kinds)
         if initial_sync.was_dropped(current_context()):
-            self._check_copies(checkpointer)
+            self._check_copies(checkpointer, _among(alive, nn.Module))
         for optimizer in checkpointer.optimizers:
             self._check_scheduler(optimizer)
-        self._readings = {id(each): each._num_yielded for each in _alive(_BaseDataLoaderIter)}
+        iterators = _among(alive, _BaseDataLoaderIter)
+        self._readings = {id(each): each._num_yielded for each in iterators}
         self._hook = register_optimizer_step_post_hook(self._check_step)
 
     def after_first_iteration(self) -> None:
-        for scaler in _alive(GradScaler):
+        alive = _alive(GradScaler, _BaseDataLoaderIter)
+        for scaler in _among(alive, GradScaler):
             if scaler.is_enabled() and scaler._scale is not None and not self._has(scaler):
                 raise _forgotten("the GradScaler's scale")
-        for iterator in _alive(_BaseDataLoaderIter):
+        for iterator in _among(alive, _BaseDataLoaderIter):
             if self._is_left_open(iterator):
                 raise UsageError(
                     "a DataLoader is read across iterations, and a restarted rank would read it "
@@ -78,12 +87,11 @@ class Checks:
             and not getattr(iterator._index_sampler, "is_restored_by_state", False)
         )
 
-    def _check_copies(self, checkpointer: Checkpointer) -> None:
+    def _check_copies(self, checkpointer: Checkpointer, modules: list[nn.Module]) -> None:
         """A restarted rank's set-up copies its own random weights, in place of rank 0's."""
         synced = checkpointer.replicas.synced
-        kinds = {type(model.module) for model in _ddp.instances()}
         shapes = {parameter.shape for parameter in synced}
-        for module in (each for kind in kinds for each in _alive(kind)):
+        for module in modules:
             own = {*module.parameters()}
             if own - self._parameters and {parameter.shape for parameter in own} == shapes:
                 raise _forgotten("a copy of the model, whose initial weights differ between ranks")
