@@ -15,11 +15,14 @@ $(BUILD)/digits-image.tar: docker/digits.Dockerfile docs/examples/digits.py \
 		$(call source_files,sidecar/python) | system-packages
 	@docker/build.sh $< localhost/reknit-digits:dev $@
 
-$(BUILD)/ddp-image.tar: docker/ddp.Dockerfile $(addprefix docs/examples/,ddp.py distilgpt2.py finetune.py) \
-		| system-packages frameworks
+.PHONY: distilgpt2
+distilgpt2: frameworks
 	@$(FRAMEWORKS_PYTHON) -m huggingface_hub.cli.hf download --quiet --cache-dir $(TOOLS)/models \
 		distilbert/distilgpt2 config.json generation_config.json model.safetensors \
 		tokenizer.json tokenizer_config.json
+
+$(BUILD)/ddp-image.tar: docker/ddp.Dockerfile $(addprefix docs/examples/,ddp.py distilgpt2.py finetune.py) \
+		| system-packages distilgpt2
 	@docker/build.sh $< localhost/reknit-ddp:dev $@ \
 		--build-context frameworks=$$(realpath $(FRAMEWORKS)) \
 		--build-context models=$$(realpath $(TOOLS)/models)

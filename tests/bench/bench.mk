@@ -45,7 +45,7 @@ $(TORCHFT)/installed: $(FRAMEWORKS_PYTHON)
 	@touch $@
 
 .PHONY: bench bench-pauses
-bench: all $(BENCH_PROGRAMS) $(VENV)/bench.installed $(TORCHFT)/installed $(TOOLS)/bin/kubelet
+bench: all $(BENCH_PROGRAMS) $(VENV)/bench.installed $(TORCHFT)/installed $(TOOLS)/bin/kubelet distilgpt2
 	@$(TEST_ENV) tests/bench/isolate.sh $(PYTHON) tests/bench/bench.py \
 		$(if $(QUICK),--quick) $(BENCH_FLAGS) $(PARTS)
 

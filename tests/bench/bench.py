@@ -13,7 +13,7 @@ from allreduce import TRANSPORTS
 from report import replace_section
 from support.harness import BUILD, ROOT
 
-PARTS = ["allreduce", "shaped", "encryption", "ddp", "live", "hf", "boosting", "recovery"]
+PARTS = ["allreduce", "shaped", "encryption", "ddp", "live", "hf", "boosting", "goodput"]
 PARTS += ["pauses", "idle", "growth", "cluster", "simulator"]
 PAGE = "benchmarks.md"
 

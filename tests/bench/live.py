@@ -51,6 +51,8 @@ def run(options):
     usual = statistics.median(own)
     job, borrowed = run_killed(width)
     cost = max(step_times(job)) - usual
+    bare = run_peer(2, [PYTHON, HERE / "bare_transfer.py", borrowed["bytes"]])
+    bare_ms = bare.events("received")[0]["ms"]
     small, large = (run_killed(each, memory="64Mi") for each in (TENTH, width))
     scale = agreed_result(large[0], 2)["parameters"] / agreed_result(small[0], 2)["parameters"]
     transfers = [each[1]["transfer_ms"] for each in (small, large)]
@@ -58,10 +60,12 @@ def run(options):
         ["A step with Reknit, median and longest", usual, max(own)],
         ["A step on Gloo, median and longest", statistics.median(stock), max(stock)],
         ["A kill, and the transfer within it", cost, borrowed["transfer_ms"]],
+        ["That transfer, and its bytes over a bare socket", borrowed["transfer_ms"], bare_ms],
         ["The transfer with `memory` at 64Mi: a tenth of the model, and all", *transfers],
     ]
     figures = {
-        "a step over Gloo's": (1.05, usual / statistics.median(stock)),
+        "a step over Gloo's": (1, usual / statistics.median(stock)),
+        "the transfer over a bare socket's": (1.25, borrowed["transfer_ms"] / bare_ms),
         "the longest step over the median": (1.5, max(own) / usual),
         "steps that a kill costs beyond the transfer": (
             1.5,

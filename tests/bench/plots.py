@@ -1,6 +1,7 @@
-"""Small line plots, side by side."""
+"""Small plots, side by side."""
 
 import io
+import statistics
 
 from matplotlib.figure import Figure
 from PIL import Image
@@ -23,6 +24,27 @@ def plot(directory, name, description, panels, x_label, y_label, log="", x_names
         axes.grid(color="0.9")
     row[0].set_ylabel(y_label)
     figure.legend(*row[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    return save(figure, directory, name, description)
+
+
+def bars(directory, name, description, panels):
+    """`panels` is {title: {bar: values}}. A bar shows their mean, and several are dots too."""
+    figure = Figure(figsize=(9, 2.6), dpi=90, layout="constrained")
+    row = figure.subplots(1, len(panels), sharey=True)
+    for axes, (title, figures) in zip(row, panels.items(), strict=True):
+        for label, values in figures.items():
+            mean = statistics.mean(values)
+            axes.barh(label, mean, color="C0" if label.startswith("Reknit") else "0.7")
+            if len(values) > 1:
+                axes.plot(values, [label] * len(values), "k.", markersize=3)
+            axes.annotate(f"  {mean:.1f}", (max(values), label), va="center")
+        axes.set_title(title)
+        axes.margins(x=0.14)
+    row[0].invert_yaxis()
+    return save(figure, directory, name, description)
+
+
+def save(figure, directory, name, description):
     drawn = io.BytesIO()
     figure.savefig(drawn, format="png")
     (directory / "images").mkdir(parents=True, exist_ok=True)
