@@ -64,9 +64,9 @@ reknit_status rk_device_free_event(const rk_device *device, CUevent event, rk_er
 }
 
 static reknit_status make_streams(rk_device *device, rk_error *error) {
-    RK_TRY(rk_device_make_event(device, &device->snapshot_begun, error));
-    RK_TRY(rk_device_make_event(device, &device->snapshot_taken, error));
-    RK_TRY(make_stream(device, &device->snapshots, error));
+    RK_TRY(rk_device_make_event(device, &device->previous_gathered, error));
+    RK_TRY(rk_device_make_event(device, &device->previous_on_host, error));
+    RK_TRY(make_stream(device, &device->previous, error));
     RK_TRY(make_stream(device, &device->inbound, error));
     return make_stream(device, &device->work, error);
 }
@@ -95,9 +95,9 @@ static reknit_status release(rk_device *device, rk_error *error) {
     if (device->host_scratch) {
         RK_TRY(RK_CUDA(&device->cuda, error, cuMemFreeHost, device->host_scratch));
     }
-    RK_TRY(rk_device_free_event(device, device->snapshot_begun, error));
-    RK_TRY(rk_device_free_event(device, device->snapshot_taken, error));
-    CUstream streams[] = {device->snapshots, device->inbound, device->work};
+    RK_TRY(rk_device_free_event(device, device->previous_gathered, error));
+    RK_TRY(rk_device_free_event(device, device->previous_on_host, error));
+    CUstream streams[] = {device->previous, device->inbound, device->work};
     for (size_t i = 0; i < RK_COUNT(streams) && streams[i]; i++) {
         RK_TRY(RK_CUDA(&device->cuda, error, cuStreamDestroy_v2, streams[i]));
     }

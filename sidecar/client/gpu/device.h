@@ -25,11 +25,11 @@ typedef struct {
     int ordinal;
     CUdevice handle;
     CUcontext context;
-    CUstream inbound;   /* copies inputs to the host, behind the user's work */
-    CUstream work;      /* NCCL and results. No stream of the user's ever waits for it */
-    CUstream snapshots; /* takes the previous weights to the host */
-    CUevent snapshot_begun;
-    CUevent snapshot_taken;
+    CUstream inbound;  /* copies inputs to the host, behind the user's work */
+    CUstream work;     /* NCCL and results. No stream of the user's ever waits for it */
+    CUstream previous; /* takes the previous weights to the host */
+    CUevent previous_gathered;
+    CUevent previous_on_host;
     rk_pin *pins;
     CUdeviceptr scratch; /* NCCL's output */
     size_t scratch_size;

@@ -54,8 +54,8 @@ typedef struct {
 
 /* Queues copies to the host of what the pieces hold after their streams' earlier work. Later work
  * on those streams may change them. It overwrites the buffers of `room`. */
-REKNIT_MUST_USE reknit_status rk_gpu_snapshot(reknit_world *world, const rk_gpu_piece *pieces,
-                                              size_t count, const rk_resident_buffers *room);
+REKNIT_MUST_USE reknit_status rk_gpu_copy_previous(reknit_world *world, const rk_gpu_piece *pieces,
+                                                   size_t count, const rk_resident_buffers *room);
 
 /* Call before the host reads or reuses those spans. */
-REKNIT_MUST_USE reknit_status rk_gpu_await_snapshot(reknit_world *world);
+REKNIT_MUST_USE reknit_status rk_gpu_await_previous(reknit_world *world);

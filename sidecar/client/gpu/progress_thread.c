@@ -129,7 +129,7 @@ static reknit_status serve_calls(rk_gpu *gpu, rk_error *error) {
 /* So that no kernel or copy outlives the memory that it uses. */
 static reknit_status stop(rk_gpu *gpu, rk_error *error) {
     RK_TRY(rk_watchdogs_reap(gpu, true, error));
-    RK_TRY(rk_gpu_drain(gpu, gpu->device.snapshots, error));
+    RK_TRY(rk_gpu_drain(gpu, gpu->device.previous, error));
     RK_TRY(rk_gpu_drain(gpu, gpu->device.inbound, error));
     RK_TRY(rk_gpu_drain(gpu, gpu->device.work, error));
     return rk_group_records_free(gpu, error);

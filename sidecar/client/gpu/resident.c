@@ -24,7 +24,7 @@ reknit_status rk_resident_begin(rk_gpu *gpu, const rk_command *command, rk_error
     run->finished = RK_MAX(run->finished, command->call);
     run->serial = gpu->command_serial;
     /* The previous weights pass through these calls' buffers on their way to the host. */
-    return RK_CUDA(&device->cuda, error, cuStreamWaitEvent, device->work, device->snapshot_taken,
+    return RK_CUDA(&device->cuda, error, cuStreamWaitEvent, device->work, device->previous_on_host,
                    0);
 }
 

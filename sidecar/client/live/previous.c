@@ -43,7 +43,7 @@ static reknit_status lay_out(reknit_world *world) {
     rk_previous *previous = &world->live.previous;
     const rk_regions *table = &world->live.table;
     previous->is_laid_out = false;
-    RK_TRY(rk_gpu_await_snapshot(world));
+    RK_TRY(rk_gpu_await_previous(world));
     for (; previous->count > 0; previous->count--) {
         rk_world_retire_input(world, previous->chunks[previous->count - 1].copy);
     }
@@ -76,7 +76,7 @@ reknit_status rk_previous_take(reknit_world *world) {
         }
     }
     reknit_status status =
-        count > 0 ? rk_gpu_snapshot(world, pieces, count, &live->resident.spent) : REKNIT_OK;
+        count > 0 ? rk_gpu_copy_previous(world, pieces, count, &live->resident.spent) : REKNIT_OK;
     free(pieces);
     return status;
 }

@@ -22,15 +22,15 @@ typedef struct {
     later_copy *later;
     size_t count;
     size_t capacity;
-} snapshot;
+} copier;
 
-static reknit_status to_host(const snapshot *self, later_copy copy, CUstream stream) {
+static reknit_status to_host(const copier *self, later_copy copy, CUstream stream) {
     rk_pinned host = {self->world->input.bytes + copy.to.offset, self->device->pins};
     return rk_device_copy(self->device, RK_TO_HOST, host, copy.from, copy.to.length, stream,
                           &self->world->error);
 }
 
-static void copy_later(snapshot *self, later_copy copy) {
+static void copy_later(copier *self, later_copy copy) {
     /* The driver refuses a copy that spans two allocations. */
     rk_span *last = self->filled > 0 ? &self->later[self->count - 1].to : NULL;
     if (last && last->offset + last->length == copy.to.offset) {
@@ -41,7 +41,7 @@ static void copy_later(snapshot *self, later_copy copy) {
     self->later[self->count++] = copy;
 }
 
-static reknit_status take_piece(snapshot *self, const rk_gpu_piece *piece) {
+static reknit_status take_piece(copier *self, const rk_gpu_piece *piece) {
     later_copy rest = {(uintptr_t)piece->buffer, piece->host};
     while (rest.to.length > 0 && self->buffer < self->room->count) {
         const rk_resident_buffer *buffer = &self->room->items[self->buffer];
@@ -57,21 +57,21 @@ static reknit_status take_piece(snapshot *self, const rk_gpu_piece *piece) {
     return to_host(self, rest, piece->stream);
 }
 
-/* The pieces have one stream. The last snapshot may still be writing to the same pinned memory. */
-static reknit_status take_pieces(snapshot *self, const rk_gpu_piece *pieces, size_t count) {
+/* The pieces have one stream. The last copy may still be writing to the same pinned memory. */
+static reknit_status take_pieces(copier *self, const rk_gpu_piece *pieces, size_t count) {
     const rk_device *device = self->device;
     rk_error *error = &self->world->error;
     CUstream stream = pieces->stream;
-    RK_TRY(RK_CUDA(&device->cuda, error, cuStreamWaitEvent, stream, device->snapshot_taken, 0));
+    RK_TRY(RK_CUDA(&device->cuda, error, cuStreamWaitEvent, stream, device->previous_on_host, 0));
     for (size_t i = 0; i < count; i++) {
         RK_TRY(take_piece(self, &pieces[i]));
     }
-    RK_TRY(RK_CUDA(&device->cuda, error, cuEventRecord, device->snapshot_begun, stream));
-    return RK_CUDA(&device->cuda, error, cuStreamWaitEvent, device->snapshots,
-                   device->snapshot_begun, 0);
+    RK_TRY(RK_CUDA(&device->cuda, error, cuEventRecord, device->previous_gathered, stream));
+    return RK_CUDA(&device->cuda, error, cuStreamWaitEvent, device->previous,
+                   device->previous_gathered, 0);
 }
 
-static reknit_status take(snapshot *self, const rk_gpu_piece *pieces, size_t count) {
+static reknit_status take(copier *self, const rk_gpu_piece *pieces, size_t count) {
     reknit_world *world = self->world;
     const rk_device *device = self->device;
     RK_TRY(rk_gpu_pin_arena(world));
@@ -82,31 +82,31 @@ static reknit_status take(snapshot *self, const rk_gpu_piece *pieces, size_t cou
         RK_TRY(take_pieces(self, pieces + first, end - first));
     }
     for (size_t i = 0; i < self->count; i++) {
-        RK_TRY(to_host(self, self->later[i], device->snapshots));
+        RK_TRY(to_host(self, self->later[i], device->previous));
     }
-    return RK_CUDA(&device->cuda, &world->error, cuEventRecord, device->snapshot_taken,
-                   device->snapshots);
+    return RK_CUDA(&device->cuda, &world->error, cuEventRecord, device->previous_on_host,
+                   device->previous);
 }
 
-reknit_status rk_gpu_snapshot(reknit_world *world, const rk_gpu_piece *pieces, size_t count,
-                              const rk_resident_buffers *room) {
+reknit_status rk_gpu_copy_previous(reknit_world *world, const rk_gpu_piece *pieces, size_t count,
+                                   const rk_resident_buffers *room) {
     if (!world->gpu) {
         RK_TRY(rk_gpu_open(world, pieces->buffer));
     }
-    snapshot self = {.world = world, .device = &world->gpu->device, .room = room};
+    copier self = {.world = world, .device = &world->gpu->device, .room = room};
     RK_TRY(rk_device_enter(self.device, &world->error));
     reknit_status status = take(&self, pieces, count);
     free(self.later);
     return rk_device_leave(self.device, status, &world->error);
 }
 
-reknit_status rk_gpu_await_snapshot(reknit_world *world) {
+reknit_status rk_gpu_await_previous(reknit_world *world) {
     if (!world->gpu) {
         return REKNIT_OK;
     }
     const rk_device *device = &world->gpu->device;
     RK_TRY(rk_device_enter(device, &world->error));
     return rk_device_leave(
-        device, RK_CUDA(&device->cuda, &world->error, cuStreamSynchronize, device->snapshots),
+        device, RK_CUDA(&device->cuda, &world->error, cuStreamSynchronize, device->previous),
         &world->error);
 }
