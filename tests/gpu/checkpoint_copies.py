@@ -13,15 +13,10 @@ import reknit.torch
 import torch
 from reknit.torch.backend import gpu
 from support.torch_common import digest, report
+from torch_device import open_device
 
 kind, directory = sys.argv[1:]
-if kind == "double":
-    import torch_double
-
-    DEVICE = torch_double.install()
-else:
-    os.environ["NCCL_HOSTID"] = str(os.getpid())  # or NCCL would refuse two ranks on one card
-    DEVICE = torch.device("cuda", 0)
+DEVICE = open_device(kind)
 
 copied = []
 on_host = gpu.on_host

@@ -34,6 +34,19 @@ def let_frames_pass():
     time.sleep(0.3)
 
 
+def kill_when_one_has_finished(bench, job, gates, lost):
+    """Of three ranks on the doubles, rank 0 finishes a call, rank 1 is lost, and rank 2 hangs.
+    It leaves "1.after", "2.after" and rank 1's gate set."""
+    finished = len(job.events("double_finished", rank=0))
+    bench.set("1.after", "2.after")
+    bench.clear(*gates)
+    job.wait_for("double_held", 2)
+    job.wait_for("double_finished", finished + 1, rank=0)
+    bench.set(gates[1])
+    kill(job, 1, lost)
+    job.wait_for("double_cut_short", rank=2)
+
+
 def freeze_in_nccl(bench, job, gates, victim, members):
     """The others then hang in NCCL, on real hardware too, as the victim never launches its part."""
     bench.clear(gates[victim])

@@ -12,11 +12,13 @@ from pathlib import Path
 import reknit.torch
 import torch
 import torch.distributed as dist
-from reknit._core.lending import Lending
 from reknit.torch.backend.context import current_context
+from reknit.torch.state.live import LiveState
+from reknit.torch.state.replicas import Replicas
 from support.harness import status_of
 from support.torch_common import report
 from torch import nn
+from torch_device import open_device
 
 kind, directory, shrink, gradients, *kills = sys.argv[1:]
 SHRINK = int(shrink)
@@ -24,13 +26,9 @@ MEASURED = 2  # the first step that is like any other
 STEPS = MEASURED + 1 + len(kills)
 RATE, CLIP = 2**-4, 0.25
 
+DEVICE = open_device(kind)
 if kind == "double":
-    import torch_double
-
-    DEVICE = torch_double.install()
-else:
-    os.environ["NCCL_HOSTID"] = str(os.getpid())  # or NCCL would refuse two ranks on one card
-    DEVICE = torch.device("cuda", 0)
+    from torch_double import tally
 
 
 def first_weights():
@@ -86,11 +84,11 @@ def come_to(point, step):
 
 
 class Meter:
-    """It leaves out the digests that compare the replicas, which are made by the clock."""
+    """It counts apart the waits of a comparison of the replicas, which is made by the clock."""
 
     def __init__(self, session):
         self._buckets = self._waits = self._waited_for = 0
-        start, wait, digests = session.start, session.wait, Lending.digests
+        start, wait = session.start, session.wait
 
         def counted_start(*arguments, **options):
             self._buckets += options.get("stream") is not None
@@ -101,23 +99,26 @@ class Meter:
             self._waited_for = self._buckets
             wait(ticket)
 
-        def uncounted_digests(*arguments, **options):
-            self._waits += torch_double.tally()["waits"]
-            result = digests(*arguments, **options)
-            self._waits -= torch_double.tally()["waits"]
+        session.start, session.wait = counted_start, counted_wait
+        Replicas.compare = self._apart(Replicas.compare)
+        LiveState._look_for_early_changes = self._apart(LiveState._look_for_early_changes)
+
+    def _apart(self, method):
+        def counted(*arguments, **options):
+            before = tally()["waits"]
+            result = method(*arguments, **options)
+            waits = tally()["waits"] - before
+            self._waits -= waits
+            report("trainer_waited", within=method.__name__, waits=waits)
             return result
 
-        session.start, session.wait, Lending.digests = (
-            counted_start,
-            counted_wait,
-            uncounted_digests,
-        )
+        return counted
 
     def tell(self, point, **fields):
-        status, tally = status_of(os.environ["REKNIT_DIR"]), torch_double.tally()
-        tally["waits"] += self._waits
+        status, counts = status_of(os.environ["REKNIT_DIR"]), tally()
+        counts["waits"] += self._waits
         fields |= {"votes": status["nccl_votes"], "journal": status["journal_bytes"]}
-        report("trainer_counted", point=point, buckets=self._buckets, **tally, **fields)
+        report("trainer_counted", point=point, buckets=self._buckets, **counts, **fields)
 
 
 def train():

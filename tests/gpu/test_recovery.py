@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from faults import freeze, freeze_in_nccl, kill, trainer_of
+from faults import freeze, freeze_in_nccl, kill, kill_when_one_has_finished, trainer_of
 from support.harness import poll_until
 
 STEP = "step-3"  # one step after a checkpoint, so that a successor has calls to replay
@@ -62,14 +62,7 @@ def test_a_loss_in_the_middle_of_an_allreduce(bench, victim, lost):
 @pytest.mark.parametrize("lost", ["trainer", "worker"])
 def test_a_loss_when_one_rank_has_finished_and_another_hangs(bench, lost):
     job, gates = start_held(bench, 3)
-    finished = len(job.events("double_finished", rank=0))
-    bench.set("1.after", "2.after")
-    bench.clear(*gates)
-    job.wait_for("double_held", 2)
-    job.wait_for("double_finished", finished + 1, rank=0)
-    bench.set(gates[1])
-    kill(job, 1, lost)
-    job.wait_for("double_cut_short", rank=2)
+    kill_when_one_has_finished(bench, job, gates, lost)
     job.wait_for("double_aborted", rank=0)  # before any rerun, as rank 2's abort may wait for it
     bench.clear("1.after", "2.after", gates[1])
     finish(job, 3)

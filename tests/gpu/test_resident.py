@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import resident_model as model
-from faults import freeze, kill
+from faults import freeze, kill, kill_when_one_has_finished
 from libraries import DOUBLES
 
 POINTS = ["forward", "backward", "launched", "reduced", "stepped"]
@@ -94,14 +94,7 @@ def test_ranks_that_an_abort_has_fooled_do_not_use_their_rubbish(bench):
 @pytest.mark.parametrize("lost", ["trainer", "worker"])
 def test_a_loss_when_one_rank_has_finished_a_call_and_another_hangs(bench, lost):
     job, gates = hold(bench, 3, "forward-2")
-    finished = len(job.events("double_finished", rank=0))
-    bench.set("1.after", "2.after")
-    bench.clear(*gates)
-    job.wait_for("double_held", 2)
-    job.wait_for("double_finished", finished + 1, rank=0)
-    bench.set(gates[1])
-    kill(job, 1, lost)
-    job.wait_for("double_cut_short", rank=2)
+    kill_when_one_has_finished(bench, job, gates, lost)
     bench.clear("1.after", "2.after", gates[1])
     finish(job, 3)
 

@@ -84,6 +84,8 @@ def check_cost(job, weights, gradients):
     assert through_sidecar < 1 << 20 < weights
     stock = (2 if gradients == "views" else 3) * weights  # with the buckets and the gradients
     assert 0 < after["memory"] - stock <= weights
+    looks = job.events("trainer_waited", within="_look_for_early_changes", rank=0)
+    assert max(look["waits"] for look in looks) == 1, "that is in the step after a comparison"
 
 
 @pytest.mark.parametrize(
@@ -115,6 +117,14 @@ def test_steps_with_gpt2s_shapes_cost_little_and_keep_their_bits(
     assert job.events("state_borrowed") or not {"reduced", "stepped"} & {*kills}
     if counts:
         check_cost(job, job.events("trainer_result")[0]["weights"], gradients)
+
+
+def test_a_change_of_weights_shows_in_their_checksum_on_the_device():
+    command = [sys.executable, HERE / "changed_weights.py", "cuda" if REAL else "double"]
+    with told(EventLog()) as story:
+        process = story.spawn(command, {} if REAL else ON_DOUBLES)
+        story.wait_for_silence()
+        assert process.wait() == 0
 
 
 def ddp(backend, directory, *options):

@@ -16,17 +16,12 @@ import torch.distributed as dist
 from support.torch_common import digest, refused, report
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch_device import open_device
 
 STEPS, CHECKPOINT_EVERY, FATAL_STEP = 6, 3, 4
 
 kind, directory = sys.argv[1:]
-if kind == "double":
-    import torch_double
-
-    DEVICE = torch_double.install()
-else:
-    os.environ["NCCL_HOSTID"] = str(os.getpid())  # or NCCL would refuse two ranks on one card
-    DEVICE = torch.device("cuda", 0)
+DEVICE = open_device(kind)
 runtime = getattr(torch, DEVICE.type)
 world = reknit.torch.init()
 rank, other = world.rank, 1 - world.rank

@@ -13,6 +13,9 @@ from ..._core.errors import UsageError
 
 TYPE = "cuda"
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16}  # by an element's size; larger ones are cut into int32
+_CHECKSUM_PART = 1 << 20  # elements, each of which takes 12 bytes of device memory meanwhile
+
 used: torch.device | None = None  # that of the first tensor that was not on the CPU
 
 
@@ -85,6 +88,27 @@ def pinned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 def on_host(tensor: Tensor) -> Tensor:
     """Itself, or else a contiguous copy of what the current stream leaves in it."""
     return tensor if tensor.is_cpu else pinned(tensor.shape, tensor.dtype).copy_(tensor.detach())
+
+
+def checksum(tensors: Sequence[Tensor]) -> Tensor:
+    """Of the bits of dense tensors on the device. It stays there, so nothing waits for it."""
+    parts: list[list[Tensor]] = [[]]  # small tensors share one, which saves kernels
+    room = _CHECKSUM_PART
+    for tensor in tensors:
+        flat = tensor.detach().as_strided([tensor.numel()], [1])
+        bits = flat.view(_INTEGERS.get(flat.element_size(), torch.int32))
+        for piece in torch.split(bits, _CHECKSUM_PART):
+            if len(piece) > room:
+                parts.append([])
+                room = _CHECKSUM_PART
+            parts[-1].append(piece)
+            room -= len(piece)
+    return _weighted_sum(torch.stack([_weighted_sum(torch.cat(part)) for part in parts]))
+
+
+def _weighted_sum(values: Tensor) -> Tensor:
+    """By place, so that a change of order shows too. It wraps around at 64 bits."""
+    return values.new_ones(len(values), dtype=torch.int64).cumsum_(0).mul_(values).sum()
 
 
 def generator_states() -> list[Tensor]:

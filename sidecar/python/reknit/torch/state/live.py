@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._core.lending import PREVIOUS
+from ..backend import gpu
 from ..backend.context import Context
 from ..backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
 from .codec import Codec, dumps_alike
@@ -44,6 +45,7 @@ class LiveState:
         self._hidden: list[tuple[Tensor, Tensor | None]] | None = None
         self._calls_before_step = 0
         self._compared: dict[str, int] = {}  # digests from the boundary, until the next update
+        self._compared_on_device: Tensor | None = None  # likewise, a checksum of those weights
         self._changes_early: bool | None = None  # weights, before the update; None until seen
         self._depth = 0  # a subclass's step may call its parent's, which has the hooks too
         self._addressed_calls = context.session.addressed_calls
@@ -64,6 +66,8 @@ class LiveState:
         self.steps.clear()
         self._context.pass_boundary()
         self._compared, self._replicas.digests = self._replicas.digests, {}
+        if self._compared and not self._changes_early:
+            self._compared_on_device = self._checksum_on_device()
         self._lending.set_unchanged(unchanged=self._changes_early is False)
         self._depth = 0  # a step that raised never came to its last hook
 
@@ -111,9 +115,19 @@ class LiveState:
             self._end.set(digests)
         self.lend()
 
-    def _weight_digests(self) -> dict[str, int]:
-        lent = self._replicas.lent().items()
-        return self._lending.digests([region_of(name, t) for name, (t, f) in lent if f == PREVIOUS])
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: t for name, (t, flags) in self._replicas.lent().items() if flags == PREVIOUS}
+
+    def _weight_digests(self, *, on_host_only: bool = False) -> dict[str, int]:
+        weights = self._weights().items()
+        return self._lending.digests(
+            [region_of(name, t) for name, t in weights if t.is_cpu or not on_host_only]
+        )
+
+    def _checksum_on_device(self) -> Tensor | None:
+        """A digest would take the weights to the host, with a wait for each."""
+        weights = [each for each in self._weights().values() if not each.is_cpu]
+        return gpu.checksum(weights) if weights else None
 
     def _fingerprint(self) -> object:
         """Weights are often changed through `.data`, which leaves no trace in `_version`."""
@@ -170,9 +184,11 @@ class LiveState:
     def _look_for_early_changes(self) -> None:
         """The library sees them only where it has room for the previous weights."""
         if self._compared and not self._changes_early:
-            now = self._weight_digests().items()
+            now = self._weight_digests(on_host_only=True).items()
             self._changes_early = any(self._compared.get(name, each) != each for name, each in now)
-        self._compared = {}
+            if self._compared_on_device is not None:
+                self._changes_early |= bool(self._compared_on_device != self._checksum_on_device())
+        self._compared, self._compared_on_device = {}, None
 
     def _after_step(self, name: str, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
