@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from ..torch.state.adapters import adapter_for
+from ..torch.state.variables.frames import FRAMEWORKS
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 COLLATOR = "collator"
@@ -48,7 +49,7 @@ Snapshot = tuple[dict[str, dict[str, bytes]], list[Tensor]]
 def _is_scripts(module: str) -> bool:
     path = getattr(sys.modules.get(module), "__file__", None)
     in_library = not path or any(folder in path for folder in _LIBRARY_FOLDERS)
-    return module == "__main__" or not in_library
+    return module == "__main__" or not (in_library or module.partition(".")[0] in FRAMEWORKS)
 
 
 @dataclasses.dataclass

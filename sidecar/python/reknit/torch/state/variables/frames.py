@@ -19,6 +19,9 @@ from .bytecode import is_function
 _OURS = f"{Path(__file__).parents[3]}{os.sep}"
 _INSTALLED = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 _LIBRARIES = (_OURS, "<frozen", *(f"{path}{os.sep}" for path in _INSTALLED))
+# These are libraries wherever they lie, as after `pip install -e` or `pip install --target`.
+FRAMEWORKS = {"torch", "transformers", "accelerate", "peft"}
+FRAMEWORKS |= {"lightning", "lightning_fabric", "pytorch_lightning"}
 # Before Python 3.13, a function's f_locals is a copy.
 _LOCALS_ARE_COPIED = sys.version_info < (3, 13)
 
@@ -59,8 +62,9 @@ class Script:
 
     def _has_module(self, name: str | None) -> bool:
         """Whether it is the user's: not installed, or in the package that has the loop."""
-        if (name or "").partition(".")[0] in self._packages:
-            return True
+        package = (name or "").partition(".")[0]
+        if package in self._packages or package in FRAMEWORKS:
+            return package in self._packages
         path = getattr(sys.modules.get(name or ""), "__file__", None)
         return bool(path and not path.startswith(_LIBRARIES) and "site-packages" not in path)
 
