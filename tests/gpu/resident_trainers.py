@@ -11,7 +11,7 @@ import signal
 import numpy as np
 import resident_model as model
 from device_trainers import CONTROLS, STEPS, WORKER, check, main, mark, pass_point, refused
-from driver import Buffer
+from driver import Buffer, Stream
 from reknit._core import lending
 from reknit._core.arguments import op_code, type_code
 
@@ -72,7 +72,9 @@ def data_parallel(world, stream):
                 come_to("backward", step)
                 if (CONTROLS / f"{WORKER}.frees-{step}").exists():
                     spare.free()
-        come_to("launched", step)
+        captures = (CONTROLS / f"{WORKER}.captures-{step}").exists()
+        with Stream().capture() if captures else contextlib.nullcontext():
+            come_to("launched", step)
         works[-1].wait()
         come_to("reduced", step)
         everyone = [np.split(model.gradient(read, r, step), cuts) for r in range(world.size)]

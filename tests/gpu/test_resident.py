@@ -114,6 +114,17 @@ def test_a_rank_that_waits_for_the_whole_gpu_behind_a_dead_peer_still_lends(benc
     finish(job, 2)
 
 
+def test_a_rank_lends_while_it_captures_a_graph(bench):
+    job, gates = hold(bench, 2, "forward-2", env=BORROWS)
+    bench.set("worker-0.captures-2", "worker-0.launched-2")
+    bench.clear(gates[0])
+    job.wait_for("trainer_held", point="launched-2")
+    kill(job, 1, "trainer")
+    job.wait_for("trainer_held", 3, point="forward-2")
+    bench.clear(gates[1], "worker-0.launched-2")
+    finish(job, 2)
+
+
 @pytest.mark.doubles
 def test_an_error_that_passes_costs_a_communicator_and_one_that_stays_the_job(bench):
     job, gates = hold(bench, 2, "forward-1")

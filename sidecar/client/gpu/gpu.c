@@ -60,6 +60,15 @@ reknit_status rk_gpu_open(reknit_world *world, const void *buffer) {
     return status;
 }
 
+reknit_status rk_gpu_allow_captures(reknit_world *world) {
+    if (!world->gpu) {
+        return REKNIT_OK;
+    }
+    const rk_device *device = &world->gpu->device;
+    RK_TRY(rk_device_enter(device, &world->error));
+    return rk_device_leave(device, rk_device_allow_captures(device, &world->error), &world->error);
+}
+
 static void join_thread(rk_gpu *gpu) {
     pthread_mutex_lock(&gpu->world->lock);
     /* Relaxed: it only ends the thread's waits, and the join orders the rest. */

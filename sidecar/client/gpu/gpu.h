@@ -41,6 +41,9 @@ bool rk_gpu_stop(rk_gpu *gpu);
 /* Stops it, and frees it. */
 bool rk_gpu_close(rk_gpu *gpu);
 
+/* For a thread of the library's own, whose waits would otherwise spoil a capture of the user's. */
+REKNIT_MUST_USE reknit_status rk_gpu_allow_captures(reknit_world *world);
+
 /* Copies between a span of the input file and a buffer on the device, after the stream's earlier
  * work. It waits for that, which always ends, as no stream of the user's waits on another rank. */
 REKNIT_MUST_USE reknit_status rk_gpu_copy(reknit_world *world, bool to_device, rk_span host,

@@ -104,6 +104,7 @@ static reknit_status export(reknit_world *world, rk_state_message *message) {
         message->outcome = range->length > live->buffer.length ? RK_RANGE_MISSING : RK_RANGE_LATER;
         return REKNIT_OK;
     }
+    RK_TRY(rk_gpu_allow_captures(world));
     RK_TRY(rk_gpu_await_previous(world));
     message->outcome = RK_RANGE_SENT;
     message->span = (rk_span){live->buffer.offset, range->length};

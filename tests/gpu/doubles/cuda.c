@@ -4,8 +4,8 @@
  * - An asynchronous copy needs host memory that lies in one registration.
  * - Nearly every call needs a current context, and a lock that is the whole driver's.
  * - Freeing waits for every stream, and holds that lock meanwhile.
- * - While a stream is being captured, only a thread in the relaxed mode may query a stream or an
- *   event. Another's query spoils the capture.
+ * - While a stream is being captured, only a thread in the relaxed mode may query or wait for a
+ *   stream, or query an event. Another's call spoils the capture.
  *
  * DOUBLE_DEVICE_BYTES is the memory of each of its two devices. DOUBLE_CUDA_FAILS=NAME:N makes the
  * Nth call of that function fail, and each one after it. With DOUBLE_COPY_US, a large copy to the
@@ -209,6 +209,14 @@ CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int prio
     return result;
 }
 
+static bool spoils_capture(void) {
+    bool spoils = captured && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    if (spoils) {
+        capture_spoilt = true;
+    }
+    return spoils;
+}
+
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
     CUstreamCaptureMode before = capture_mode;
     capture_mode = *mode;
@@ -278,8 +286,7 @@ static CUresult reach(struct CUevent_st place, bool wait) {
 }
 
 static CUresult query(struct CUevent_st place) {
-    if (captured && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
-        capture_spoilt = true;
+    if (spoils_capture()) {
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     }
     return reach(place, false);
@@ -293,7 +300,7 @@ CUresult cuStreamQuery(CUstream hStream) {
 CUresult cuStreamSynchronize(CUstream hStream) {
     ENTER();
     double_counted.waits += gettid() == getpid();
-    return reach(end_of(hStream), true);
+    return spoils_capture() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : reach(end_of(hStream), true);
 }
 
 CUresult cuEventCreate(CUevent *phEvent, unsigned Flags) {
