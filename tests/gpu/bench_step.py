@@ -2,23 +2,28 @@
 
 One rank, as ranks that share a card take turns on it, which is all that their times would show.
 NCCL's part is then a copy, and what remains is Reknit's own cost. Other flags go to `reknit run`.
+With --device=double it only rehearses: Reknit runs on the stand-in, and stock PyTorch on the CPU.
 """
 
 import argparse
 import contextlib
+import os
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from libraries import ON_DOUBLES
+from results import record
 from support.harness import EventLog, Job
 
 SHAPES = {  # layers, width, heads, vocabulary, batch, tokens
     "cuda": (12, 768, 12, 50304, 16, 1024),
-    "cpu": (2, 32, 2, 64, 2, 16),  # only to rehearse
+    "double": (1, 32, 2, 50304, 1, 4),
 }
-WARM_UP = 10
+WARM_UP = {"cuda": 10, "double": 2}
+TARGET = 1.01
 
 
 def make_network(layers, width, heads, vocabulary, tokens):
@@ -46,37 +51,42 @@ def make_network(layers, width, heads, vocabulary, tokens):
     return Network()
 
 
-def train(backend, device, steps):
+def train(backend, kind, steps):
     import reknit.torch
     import torch
     import torch.distributed as dist
+    from reknit.torch.backend.context import current_context
     from support.torch_common import report
+    from torch_device import open_device
 
+    device = torch.device("cpu") if backend == "gloo" else open_device(kind)
     if backend == "reknit":
         reknit.torch.init()
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    *shape, vocabulary, batch, tokens = SHAPES[device]
-    with torch.device(device):
-        network = make_network(*shape, vocabulary, tokens)
-        text = torch.randint(vocabulary, (batch, tokens))
+    *shape, vocabulary, batch, tokens = SHAPES[kind]
+    network = make_network(*shape, vocabulary, tokens).to(device)
+    network.mask = network.mask.to(device)
+    text = torch.randint(vocabulary, (batch, tokens)).to(device)
     wrapper = reknit.torch.DDP if backend == "reknit" else torch.nn.parallel.DistributedDataParallel
     model = wrapper(network)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    steps += WARM_UP
+    warm_up = WARM_UP[kind]
+    steps += warm_up
     loop = (
         reknit.torch.State(model, optimizer).steps(steps) if backend == "reknit" else range(steps)
     )
     ends = []
     for _ in loop:
         optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16, enabled=kind == "cuda"):
             loss = torch.nn.functional.cross_entropy(model(text).flatten(0, 1), text.flatten())
         loss.backward()
         optimizer.step()
         loss.item()
         ends.append(time.perf_counter())
-    times = [end - start for start, end in zip(ends[WARM_UP - 1 :], ends[WARM_UP:], strict=False)]
+    times = [end - start for start, end in zip(ends[warm_up - 1 :], ends[warm_up:], strict=False)]
+    assert backend != "reknit" or current_context().resident_results, "results went to the host"
     report("trainer_result", median=statistics.median(times), mean=statistics.mean(times))
     dist.destroy_process_group()
 
@@ -95,14 +105,25 @@ def compare(device, steps, flags):
     stock.spawn([*command, "nccl" if device == "cuda" else "gloo"], {"RANK": "0"})
     theirs = result_of(stock)
     flags = dict(flag.removeprefix("--").split("=", 1) for flag in flags)
+    if device == "double":  # one rank has live state only if full checkpoints do not fit
+        flags = {"env": ON_DOUBLES, "memory": "64Mi", **flags}
     with tempfile.TemporaryDirectory() as directory:
-        ours = result_of(Job(Path(directory, "run"), 1, [*command, "reknit"], **flags))
-    for measure in ("median", "mean"):
-        print(
-            f"The {measure} of {steps} steps: {ours[measure] * 1000:.1f} ms with Reknit, "
-            f"{theirs[measure] * 1000:.1f} ms with stock PyTorch, "
-            f"a ratio of {ours[measure] / theirs[measure]:.3f}"
-        )
+        job = Job(Path(directory, "run"), 1, [*command, "reknit"], **flags)
+        ours = result_of(job)
+    lines = [job.events("state_kept")[-1]["message"]]
+    lines += [
+        f"The {measure} of {steps} steps: {ours[measure] * 1000:.1f} ms with Reknit, "
+        f"{theirs[measure] * 1000:.1f} ms with stock PyTorch, "
+        f"a ratio of {ours[measure] / theirs[measure]:.3f}"
+        for measure in ("median", "mean")
+    ]
+    is_missed = device == "cuda" and ours["median"] > TARGET * theirs["median"]
+    lines += [f"The median misses the target of {TARGET}."] if is_missed else []
+    lines += ["That was a rehearsal, whose times mean nothing."] if device == "double" else []
+    print(*lines, sep="\n")
+    if "REKNIT_TEST_LOGS" in os.environ:
+        record(lines)
+    sys.exit(is_missed)
 
 
 if __name__ == "__main__":

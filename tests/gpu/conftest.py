@@ -1,6 +1,5 @@
 """These tests run against the doubles or, with REKNIT_TEST_GPU=real, on a GPU."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -25,18 +24,6 @@ def pytest_runtest_setup(item):
         pytest.skip("it controls the doubles")
     if not REAL and item.get_closest_marker("hardware"):
         pytest.skip("it needs a real GPU")
-
-
-def pytest_runtest_logreport(report):
-    """Writes each result at once, as pytest tells of failures only at its end."""
-    directory = os.environ.get("REKNIT_TEST_LOGS")
-    in_worker = "PYTEST_XDIST_WORKER" in os.environ
-    if directory and not in_worker and (report.when == "call" or report.failed):
-        lines = [f"{report.outcome} in {report.duration:.0f} s: {report.nodeid}"]
-        lines += [f"    {name}: {value}" for name, value in report.user_properties]
-        lines += report.longreprtext.splitlines() if report.failed else []
-        with Path(directory, "results.txt").open("a") as results:
-            results.write("\n".join(lines) + "\n")
 
 
 class Bench:

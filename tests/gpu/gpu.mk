@@ -8,6 +8,7 @@ HAS_TOOLKIT := $(shell $(CC) $(CUDA_FLAGS) -E -include cuda.h -include nccl.h -x
 NO_TOOLKIT := There is no cuda.h and nccl.h in CUDA_HOME, $(CUDA_HOME). Left out: checking the GPU \
 	code against them, and its tests. libreknit can still use a GPU.
 DOUBLES := $(BUILD)/tests/doubles/libcuda.so.1 $(BUILD)/tests/doubles/libnccl.so.2
+GPU_TORCH_TESTS := tests/gpu/test_torch_cuda.py tests/gpu/test_unchanged_scripts.py
 TOOLKIT_SOURCES := $(wildcard tests/gpu/*.c tests/gpu/doubles/*.c)
 
 $(call objects,$(TOOLKIT_SOURCES)) $(TOOLKIT_SOURCES:%.c=$(BUILD)/tidy/%.ok): \
@@ -33,7 +34,7 @@ no-toolkit:
 ifdef HAS_TOOLKIT
 test-gpu-doubles: all $(DOUBLES) $(BUILD)/tests/abi_check venv
 	$(TEST_ENV) $(PYTHON) -m pytest -q -p no:cacheprovider -n 3 tests/gpu \
-		--ignore tests/gpu/test_torch_cuda.py $(PYTEST_SELECTION) $(PYTEST_FLAGS)
+		$(GPU_TORCH_TESTS:%=--ignore %) $(PYTEST_SELECTION) $(PYTEST_FLAGS)
 else
 all: no-toolkit
 $(TOOLKIT_SOURCES:%.c=$(BUILD)/tidy/%.ok): ;

@@ -15,6 +15,8 @@ import sys
 import time
 from pathlib import Path
 
+from results import record
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("REKNIT_BUILD", ROOT / "build"))
 MODULES = [ROOT / "sidecar/python", ROOT / "tests"]
@@ -31,18 +33,25 @@ LOOPBACK_ONLY = {
     "NCCL_RAS_ENABLE": "0",
 }
 
+NO_TESTS = 5  # pytest's exit code, as -k may leave none
 
 TESTS = ROOT / "tests/gpu"
-# Each stage's files, and which of their tests it takes. "speed" must have the card to itself.
+# Each stage's files, the marks of the tests that it takes, and the few of those that a rehearsal
+# takes. "speed" is a benchmark, and must have the card to itself.
 STAGES = {
-    "first": ("calls recovery torch_cuda nccl_environment", "not thorough and not hardware"),
-    "resident": ("resident", "not hardware"),
-    "torch": ("torch_cuda", "thorough or hardware"),
-    "live": ("live_state", "not hardware"),
+    "first": (
+        "recovery calls torch_cuda nccl_environment",
+        "not thorough and not hardware",
+        "middle_of_an_allreduce or every_call or equal_the_cpus",
+    ),
+    "trainer": ("unchanged_scripts", "not hardware", "after_kills"),
     "speed": None,
-    "repeats": ("same_bits calls", "thorough"),
-    "groups": ("groups same_bits", "not thorough"),
-    "rest": ("groups recovery", "thorough"),
+    "repeats": ("same_bits calls", "thorough", "same_bits"),
+    "resident": ("resident", "not hardware", "each_point and worker-3"),
+    "torch": ("torch_cuda", "thorough or hardware", "own_backend"),
+    "live": ("live_state", "not hardware", "in_the_first_step and stepped"),
+    "groups": ("groups same_bits", "not thorough", "middle_of_a_call"),
+    "rest": ("groups recovery", "thorough", "outside_the_group"),
 }
 
 
@@ -88,27 +97,43 @@ def before(variable, paths):
     return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(variable)]))
 
 
+def modules_of(stage):
+    """A host's own Trainer comes first, as only that is known to suit its other packages."""
+    if stage != "trainer" or all(map(importlib.util.find_spec, ["transformers", "accelerate"])):
+        return []
+    version = "{}.{}".format(*sys.version_info)
+    carried = BUILD / f"trainer-{version}"
+    require(
+        carried.exists(),
+        "the stage `trainer` needs transformers and accelerate: install them, or make the bundle "
+        f"with BUNDLE_PYTHON_VERSION={version}",
+    )
+    return [carried]
+
+
 def command_of(stage, options, for_pytest):
     if stage == "speed":
-        device = "cpu" if options.doubles else "cuda"
-        return [TESTS / "bench_step.py", f"--device={device}"]
-    names, marks = STAGES[stage]
+        flags = ["--device=double", "--steps=2"] if options.doubles else []
+        return [TESTS / "bench_step.py", *flags]
+    names, marks, rehearsed = STAGES[stage]
     marks = f"({marks}) and not {'hardware' if options.doubles else 'doubles'}"
     folder = ROOT / "tests/frameworks" if stage == "live" else TESTS
     files = [folder / f"test_{name}.py" for name in names.split()]
     flags = ["-v", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider", "-p", "xdist"]
-    flags += [f"-n{options.jobs}", "--maxschedchunk=1", "-m", marks]
+    flags += [f"-n{options.jobs}", "--maxschedchunk=1", "-m", marks, "-p", "gpu.results"]
+    flags += ["-k", rehearsed] if options.doubles else []
     return ["-m", "pytest", *files, *flags, *for_pytest]
 
 
-def run_stage(command, seconds):
+def run_stage(command, modules, seconds):
     """At the deadline it interrupts the tests, which then end their jobs."""
-    process = subprocess.Popen([sys.executable, *command], start_new_session=True)
+    env = {**os.environ, "PYTHONPATH": before("PYTHONPATH", MODULES + modules)}
+    process = subprocess.Popen([sys.executable, *command], env=env, start_new_session=True)
     try:
-        return process.wait(seconds) in (0, 5)  # pytest's code for no tests, as -k may leave
+        code = process.wait(seconds)
+        return {0: "passed", NO_TESTS: "had no tests"}.get(code, "FAILED")
     except subprocess.TimeoutExpired:
-        print(f"\nThe stage is stopped after {seconds} s.", flush=True)
-        return False
+        return "FAILED by its time limit"
     finally:
         for number in (signal.SIGINT, signal.SIGKILL):
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
@@ -119,7 +144,7 @@ def run_stage(command, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
-    parser.add_argument("--doubles", action="store_true", help="rehearse with no GPU")
+    parser.add_argument("--doubles", action="store_true", help="rehearse a few tests with no GPU")
     parser.add_argument("--jobs", type=int, default=4, help="tests that run side by side")
     parser.add_argument("--seconds", type=int, default=540, help="the limit of each stage")
     parser.add_argument(
@@ -127,9 +152,10 @@ def main():
     )
     options, for_pytest = parser.parse_known_args()
     check_host()
+    modules = {stage: modules_of(stage) for stage in options.stages}
     sys.path[:0] = map(str, MODULES)
     os.environ |= {"REKNIT_TEST_GPU": ""} if options.doubles else settings_for_hardware()
-    os.environ |= {"REKNIT_BUILD": str(BUILD), "PYTHONPATH": before("PYTHONPATH", MODULES)}
+    os.environ["REKNIT_BUILD"] = str(BUILD)
     os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONUNBUFFERED": "1", **LOOPBACK_ONLY}
     os.environ["REKNIT_TEST_LOGS"] = str(options.logs.resolve())
     os.environ.setdefault("REKNIT_TEST_PATIENCE", "90")  # torch with CUDA is slow to start
@@ -137,10 +163,11 @@ def main():
     all_passed = True
     for stage in options.stages:
         began = time.monotonic()
-        passed = run_stage(command_of(stage, options, for_pytest), options.seconds)
-        outcome = "passed" if passed else "FAILED"
-        print(f"Stage {stage} {outcome} in {time.monotonic() - began:.0f} s.", flush=True)
-        all_passed &= passed
+        outcome = run_stage(command_of(stage, options, for_pytest), modules[stage], options.seconds)
+        line = f"Stage {stage} {outcome} in {time.monotonic() - began:.0f} s."
+        print(line, flush=True)
+        record([line])
+        all_passed &= "FAILED" not in outcome
     sys.exit(not all_passed)
 
 

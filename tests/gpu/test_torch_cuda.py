@@ -4,28 +4,17 @@ With REKNIT_TEST_GPU=real that is a GPU. Otherwise torch_double.py stands in for
 comparisons with stock DDP only rehearse, on the CPU and against Gloo.
 """
 
-import contextlib
 import importlib.util
 import os
 import sys
 from pathlib import Path
 
 import pytest
-from libraries import ON_DOUBLES, REAL
+from libraries import ON_DOUBLES, REAL, told
 from support.harness import EventLog, Job
 
 HERE = Path(__file__).parent
 DEVICE, PEER, WIDTH = ("cuda", "nccl", 1024) if REAL else ("cpu", "gloo", 64)
-
-
-@contextlib.contextmanager
-def told(event_log):
-    """pytest shows what is printed here only if the test failed."""
-    try:
-        yield event_log
-    finally:
-        event_log.close()
-        print(event_log.output)
 
 
 def run_job(directory, command, env=None, **flags):

@@ -3,7 +3,7 @@
 Its tensors' memory and its streams are those of the CUDA double, so the host cannot read the one,
 and the other runs late. An operator copies its arguments to the host, runs there, and queues the
 copies back. Unlike CUDA, it has no pinned memory, no sparse tensors, no futures that order
-streams, and no storage that can be resized.
+streams, and no storage that can be resized. Moving a model there unties its tied weights.
 """
 
 import collections
@@ -176,6 +176,13 @@ def run_on_host(operator, *arguments, **options):
             queue.write(made.untyped_storage(), result.untyped_storage())
         return made
 
+    def write_back(tensor):
+        twin = next(twin for twin, original in originals.items() if original is tensor)
+        if twin.shape != tensor.shape:  # an `out` argument, which the operator has resized
+            tensor.data = like(twin)
+        if twin.numel():
+            queue.write(tensor.untyped_storage(), twin.untyped_storage())
+
     waits["item"] += operator is torch.ops.aten._local_scalar_dense.default
     schema = operator._schema.arguments
     named = dict(zip((each.name for each in schema), arguments, strict=False)) | options
@@ -187,7 +194,7 @@ def run_on_host(operator, *arguments, **options):
         if each.alias_info and each.alias_info.is_write:
             for tensor in tree_leaves(named[each.name]):
                 if not tensor.is_cpu:
-                    queue.write(tensor.untyped_storage(), storages[tensor.untyped_storage()])
+                    write_back(tensor)
     return tree_map_only(torch.Tensor, send, results) if originals else results
 
 
@@ -232,6 +239,8 @@ def install():
     some.impl("_copy_from", copy_from, "PrivateUse1")
     for name in VIEWS:
         some.impl(name, view(getattr(aten, name).default), "PrivateUse1")
+    for each in (aten.set_.source_Storage, aten.set_.source_Storage_storage_offset):
+        some.impl(each, view(each), "PrivateUse1")
     gpu.TYPE = TYPE
     gpu.pinned = lambda shape, dtype: torch.empty(shape, dtype=dtype, device="cpu")
     backend_context.Future = lambda devices=(): torch.futures.Future()
