@@ -22,9 +22,21 @@ static void announce_level(const rk_requests *requests, const rk_local_rank *tra
     }
 }
 
+static void log_restart(const rk_local_rank *trainer, bool warm) {
+    rk_log(RK_INFO, "trainer_restarted",
+           RK_FIELDS(RK_NUMBER("local_rank", trainer->local),
+                     RK_TEXT("start", warm ? "warm" : "cold")),
+           "This worker's trainer has restarted %s.",
+           warm ? "with its imports done" : "from its command");
+}
+
 static reknit_status act_on(const rk_requests *requests, rk_local_rank *trainer, uint64_t kind,
                             rk_error *text) {
     rk_local_ranks *ranks = requests->ranks;
+    if (kind == RK_REPORT_WARM_RESTART || kind == RK_REPORT_COLD_RESTART) {
+        log_restart(trainer, kind == RK_REPORT_WARM_RESTART);
+        return REKNIT_OK;
+    }
     /* So a request to restart that comes after the restart does nothing. */
     if (!trainer->session) {
         return RK_FAIL(text, REKNIT_RESTART, "this trainer has lost its place in the job");

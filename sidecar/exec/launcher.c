@@ -18,6 +18,7 @@
 #include "cli/process.h"
 #include "exec/delegation.h"
 #include "exec/leftovers.h"
+#include "exec/template.h"
 #include "shm/channel.h"
 
 #define NEVER INT64_MAX
@@ -43,6 +44,7 @@ typedef struct {
     uint32_t rank;
     trainer_state state;
     pid_t pid;
+    rk_template template;
     int code;
     rk_error failure; /* why it could not be started, or empty */
     int channel;      /* while ASKING */
@@ -94,6 +96,8 @@ static void reap(launcher *self) {
         for (trainer *one = self->trainers; one < self->end; one++) {
             if (one->state == RUNNING && one->pid == ended) {
                 note_end(one, rk_process_code(status));
+            } else if (one->template.pid == ended) {
+                one->template = (rk_template){0};
             }
         }
     }
@@ -132,12 +136,36 @@ static bool hold_back_sigterm(launcher *self) {
     return true;
 }
 
+static void take_template(launcher *self, pid_t sender, pid_t template) {
+    for (trainer *one = self->trainers; one < self->end; one++) {
+        if (one->template.woken_at && one->template.pid == sender) {
+            one->template.pid = 0;
+            one->pid = sender;
+            one->state = RUNNING;
+            rk_report_restart(one->rank, true);
+        }
+        if (one->pid == sender) {
+            rk_template_replace(&one->template, template);
+        }
+    }
+}
+
+/* At once, as they hold the command's output open. */
+static void end_templates(launcher *self) {
+    for (trainer *one = self->trainers; one < self->end; one++) {
+        rk_template_replace(&one->template, 0);
+    }
+}
+
 static void handle_signals(launcher *self) {
     struct signalfd_siginfo taken;
+    bool child_ended = false;
     while (!self->delegate && rk_signals_take(self->signals, 0, &taken)) {
         int number = (int)taken.ssi_signo;
         if (number == SIGCHLD) {
-            reap(self);
+            child_ended = true; /* what it said before is still queued */
+        } else if (number == RK_SIGNAL_TEMPLATE) {
+            take_template(self, (pid_t)taken.ssi_pid, taken.ssi_int);
         } else if (number == RK_SIGNAL_DELEGATE) {
             self->delegate = taken.ssi_int == RK_DELEGATE_BEGINS ? (pid_t)taken.ssi_pid : 0;
         } else if (number == SIGINT) {
@@ -147,6 +175,9 @@ static void handle_signals(launcher *self) {
         } else if (number == RK_SIGNAL_TIME_UP || !hold_back_sigterm(self)) {
             stop(self, SIGTERM);
         }
+    }
+    if (child_ended) {
+        reap(self);
     }
 }
 
@@ -171,6 +202,9 @@ static reknit_status spawn(char **command, pid_t *child, rk_error *error) {
 }
 
 static void start(launcher *self, trainer *one) {
+    if (one->pid) {
+        rk_report_restart(one->rank, false);
+    }
     rk_set_variable("LOCAL_RANK", one->rank);
     one->state = RUNNING;
     one->failure.text[0] = '\0';
@@ -182,13 +216,15 @@ static void start(launcher *self, trainer *one) {
 
 /* As a container's restart would. One that cannot be killed is not waited for long. */
 static bool has_cleared_leftovers(const launcher *self, const trainer *one) {
-    pid_t running[RK_MAX_PROCESSES];
+    rk_kept kept[RK_MAX_PROCESSES];
     for (const trainer *other = self->trainers; other < self->end; other++) {
-        running[other->rank] = other->state == RUNNING ? other->pid : 0;
+        pid_t waking = other->template.woken_at ? other->template.pid : 0;
+        kept[other->rank] =
+            (rk_kept){other->state == RUNNING ? other->pid : waking, other->template.pid};
     }
     int64_t since = rk_now_ms() - one->ended_at;
     return one->pid == 0 ||
-           !rk_leftovers_signal(running, self->launch->processes, since < FLUSH_MS ? 0 : SIGKILL) ||
+           !rk_leftovers_signal(kept, self->launch->processes, since < FLUSH_MS ? 0 : SIGKILL) ||
            rk_now_ms() - one->start_at > GRACE_MS;
 }
 
@@ -287,6 +323,9 @@ static void take_reply(launcher *self, trainer *one) {
     } else if (reply.status == REKNIT_RESTART) {
         one->state = DUE;
         one->start_at = rk_now_ms() + (int64_t)reply.value;
+        if (reply.value > 0) { /* the crash repeats, and the template may be its cause */
+            rk_template_replace(&one->template, 0);
+        }
     } else {
         say(self, reply.text);
         settle(self, one, (int)reply.value, reply.status == REKNIT_FINISHED);
@@ -305,9 +344,11 @@ static int64_t advance(launcher *self, trainer *one) {
     if ((one->state == DUE || one->state == ENDED) && (self->stopping || self->dismissed)) {
         one->state = DONE;
         self->cut_short = true;
+        rk_template_replace(&one->template, 0);
     }
     if (one->state == DUE) {
-        if (!has_cleared_leftovers(self, one) || rk_now_ms() < one->start_at) {
+        if (!has_cleared_leftovers(self, one) || rk_now_ms() < one->start_at ||
+            rk_template_wake(&one->template)) {
             return rk_now_ms() + RECONNECT_MS;
         }
         start(self, one);
@@ -389,6 +430,7 @@ static sigset_t forwarded_signals(void) {
         sigaddset(&signals, numbers[i]);
     }
     sigaddset(&signals, RK_SIGNAL_DELEGATE);
+    sigaddset(&signals, RK_SIGNAL_TEMPLATE);
     return signals;
 }
 
@@ -463,9 +505,11 @@ int rk_launcher_run(const rk_launch *launch) {
     for (int64_t wake_at = 0; advance_all(&self, &wake_at);) {
         await_news(&self, wake_at);
         if (self.delegate) {
+            end_templates(&self);
             return leave_to_delegate(&self);
         }
     }
+    end_templates(&self);
     await_stop_hook(&self);
     return self.exit_code == 0 && self.cut_short ? code_when_stopped() : self.exit_code;
 }

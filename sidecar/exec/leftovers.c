@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 
 /* Only a child can be waited for. */
-static bool is_child(pid_t pid) {
+bool rk_is_child(pid_t pid) {
     siginfo_t ignored;
     return waitid(P_PID, (id_t)pid, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
@@ -35,17 +35,17 @@ static uint32_t local_rank_of(pid_t pid) {
     return rank;
 }
 
-static bool is_left_over(pid_t pid, const pid_t *trainers, uint32_t count) {
+static bool is_left_over(pid_t pid, const rk_kept *kept, uint32_t count) {
     for (uint32_t rank = 0; rank < count; rank++) {
-        if (trainers[rank] == pid) {
+        if (kept[rank].trainer == pid || kept[rank].template == pid) {
             return false;
         }
     }
     uint32_t rank = local_rank_of(pid);
-    return rank >= count || trainers[rank] == 0;
+    return rank >= count || kept[rank].trainer == 0;
 }
 
-bool rk_leftovers_signal(const pid_t *trainers, uint32_t count, int number) {
+bool rk_leftovers_signal(const rk_kept *kept, uint32_t count, int number) {
     DIR *processes = opendir("/proc");
     if (!processes) {
         return false;
@@ -53,8 +53,8 @@ bool rk_leftovers_signal(const pid_t *trainers, uint32_t count, int number) {
     bool any = false;
     for (const struct dirent *entry; (entry = readdir(processes));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        any |= pid > 0 && is_child(pid) && is_left_over(pid, trainers, count) &&
-               kill(pid, number) == 0;
+        any |=
+            pid > 0 && rk_is_child(pid) && is_left_over(pid, kept, count) && kill(pid, number) == 0;
     }
     closedir(processes);
     return any;

@@ -6,7 +6,15 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* Sends the signal, which may be 0, to every child of this process that is neither a trainer nor a
- * living trainer's orphan. `trainers` has a PID, or 0, for each local rank. Returns whether there
- * was any. Their own children are next, once they have died. */
-bool rk_leftovers_signal(const pid_t *trainers, uint32_t count, int number);
+/* A local rank's processes that are no leftovers. Each is a PID, or 0. */
+typedef struct {
+    pid_t trainer;
+    pid_t template;
+} rk_kept;
+
+bool rk_is_child(pid_t pid);
+
+/* Sends the signal, which may be 0, to every child of this process that is neither kept nor a
+ * living trainer's orphan. Returns whether there was any. Their own children are next, once they
+ * have died. */
+bool rk_leftovers_signal(const rk_kept *kept, uint32_t count, int number);

@@ -17,6 +17,7 @@
 #include "exec/command.h"
 #include "exec/delegation.h"
 #include "exec/launcher.h"
+#include "exec/template.h"
 
 static const char usage[] =
     "Usage: reknit-exec -- COMMAND...\n"
@@ -86,7 +87,9 @@ static void supply_python(char *const *command) {
 static int run_command(rk_launch *launch) {
     supply_python(launch->command);
     unsetenv("REKNIT_JOINED");
-    if (rk_names_launcher(launch->command)) {
+    bool names_launcher = rk_names_launcher(launch->command);
+    rk_templates_allow(launch->command, names_launcher);
+    if (names_launcher) {
         launch->processes = 1;
         /* For `--node-rank $RANK`. Any pod may become rank 0, so each prepares as that one does. */
         setenv("RANK", "0", 0);
@@ -114,6 +117,7 @@ static int run_trainers(char **command, bool is_delegate) {
     if (!is_delegate) {
         return run_command(&launch);
     }
+    rk_templates_allow(command, false);
     int code = rk_launcher_run(&launch);
     return rk_delegation_report(code, &error) == REKNIT_OK ? code : EXIT_FAILURE;
 }

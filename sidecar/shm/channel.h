@@ -61,7 +61,10 @@ enum {
     RK_REPORT_UNCHANGED_SCRIPT, /* it was written to be restarted from its own files */
     RK_REPORT_RESTART_ALL,
     RK_REPORT_SCRIPT_ENDS, /* the reply is OK if exit code 0 may finish the job */
-    RK_REPORT_FAILURE      /* sent as RK_PACKET_EXITED */
+    RK_REPORT_FAILURE,     /* sent as RK_PACKET_EXITED */
+    /* From reknit-exec, which has restarted the trainer from a template, or from its command. */
+    RK_REPORT_WARM_RESTART,
+    RK_REPORT_COLD_RESTART
 };
 
 /* The flags in the reply to a join. */

@@ -14,7 +14,7 @@ from report import replace_section
 from support.harness import BUILD, ROOT
 
 PARTS = ["allreduce", "shaped", "encryption", "ddp", "live", "hf", "boosting", "goodput"]
-PARTS += ["pauses", "idle", "growth", "cluster", "simulator"]
+PARTS += ["restart", "pauses", "idle", "growth", "cluster", "simulator"]
 PAGE = "benchmarks.md"
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import struct
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,10 @@ def stat(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 
+def status(pid):
+    return Path(f"/proc/{pid}/status").read_text()
+
+
 def is_alive(pid):
     try:
         return stat(pid)[0] != "Z"
@@ -95,3 +100,40 @@ def children(pid):
             if parent(entry.name) == pid:
                 found.append((int(stat(entry.name)[19]), int(entry.name)))
     return [child for _, child in sorted(found)]
+
+
+def template_of(trainer):
+    """Waits until the trainer has one template, and that sleeps."""
+
+    def find():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            rank = _local_rank(trainer)
+            others = [pid for pid in children(parent(trainer)) if pid != trainer]
+            found = [pid for pid in others if _local_rank(pid) == rank and _is_template(pid)]
+            return len(found) == 1 and stat(found[0])[0] == "S" and found[0]
+
+    return poll_until(find, "a template")
+
+
+def _local_rank(pid):
+    variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    return [each for each in variables if each.startswith(b"LOCAL_RANK=")]
+
+
+def _is_template(pid):
+    return Path(f"/proc/{pid}/comm").read_text() == "reknit-template\n"
+
+
+def await_lazy_imports(trainer):
+    """Until the template has had time for those of a trainer that now trains, and sleeps again."""
+    from reknit._launch.lazy_imports import DELAY
+
+    template, due = template_of(trainer), time.monotonic() + DELAY + 1
+    idle_since = [due]
+
+    def has_slept():
+        if stat(template)[0] != "S":
+            idle_since.append(time.monotonic())
+        return time.monotonic() > max(idle_since) + 1
+
+    poll_until(has_slept, "the template to sleep")

@@ -6,15 +6,26 @@ imports a framework or has been started by a launcher.
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+import time
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 HERE = os.path.dirname(__file__)
 FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers")
+# Importing these has no effect that a restart must repeat. Any other may be the user's own.
+LIBRARIES = frozenset((
+    *FRAMEWORKS, "PIL", "datasets", "diffusers", "einops", "evaluate", "h5py", "huggingface_hub",
+    "hydra", "jinja2", "joblib", "matplotlib", "numpy", "omegaconf", "packaging", "pandas", "peft",
+    "psutil", "pyarrow", "pydantic", "regex", "reknit", "requests", "rich", "safetensors", "scipy",
+    "sentencepiece", "sklearn", "tensorboard", "tiktoken", "timm", "tokenizers", "torch",
+    "torchaudio", "torchdata", "torchmetrics", "torchvision", "tqdm", "trl", "typing_extensions",
+    "wandb", "yaml", "click", "typer",
+))  # fmt: skip
 
 
 def call_reknit(what: str, function: Callable[..., object], *arguments: object) -> None:
@@ -28,6 +39,14 @@ def call_reknit(what: str, function: Callable[..., object], *arguments: object) 
         )
         sys.stderr.flush()
         os._exit(1)
+
+
+def find_with_later_finders(
+    finder: object, name: str, path: Sequence[str] | None, target: ModuleType | None
+) -> ModuleSpec | None:
+    later = sys.meta_path[sys.meta_path.index(finder) + 1 :]  # type: ignore[arg-type]
+    others = [each for each in later if hasattr(each, "find_spec")]
+    return next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
 
 
 class Finder:
@@ -63,9 +82,7 @@ class Finder:
             self.start()
         if not self.hooked or (name != "torch" and name not in dict(self.hooks)):
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        others = [each for each in later if hasattr(each, "find_spec")]
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        spec = find_with_later_finders(self, name, path, target)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
@@ -76,6 +93,63 @@ class Finder:
 
             vars(spec.loader)["exec_module"] = execute_and_hook
         return spec
+
+
+class ImportWatcher:
+    """Tells reknit._launch.warm when the script has imported a library, and what else it has."""
+
+    def __init__(self, parent: int) -> None:
+        self.parent = parent
+        self.began = time.time()
+        self.descriptors = set(os.listdir("/proc/self/fd"))
+        self.others = ["__main__", "sitecustomize", "usercustomize"]  # than libraries
+        self.in_library = False
+        self.on_import: Callable[[str], None] | None = None  # once no more templates can be made
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package = name.partition(".")[0]
+        if package in LIBRARIES:
+            self.tell("before_import")
+        if self.on_import:
+            self.on_import(name)
+        if self.on_import or self.in_library:
+            return None
+        if package not in LIBRARIES:
+            self.others.append(name)
+            return None
+        with self.inside_library():
+            spec = find_with_later_finders(self, name, path, target)
+        if spec and package != "reknit" and "-packages/" not in (spec.origin or ""):
+            self.others.append(name)
+        elif spec and type(spec.loader) is SourceFileLoader:
+            self.watch(spec.loader)
+        return spec
+
+    def watch(self, loader: SourceFileLoader) -> None:
+        execute = loader.exec_module
+
+        def execute_and_tell(module: ModuleType) -> None:
+            with self.inside_library():
+                execute(module)
+            self.tell("after_import")
+
+        vars(loader)["exec_module"] = execute_and_tell
+
+    def tell(self, news: str) -> None:
+        warm = sys.modules.get("reknit._launch.warm")
+        if warm and "torch" in sys.modules and not self.in_library and not self.on_import:
+            with self.inside_library():
+                getattr(warm, news)()
+
+    @contextlib.contextmanager
+    def inside_library(self) -> Iterator[None]:
+        before, self.in_library = self.in_library, True
+        try:
+            yield
+        finally:
+            self.in_library = before
 
 
 def start_when_rank_is_read(finder: Finder) -> None:
@@ -124,6 +198,9 @@ def main() -> None:
             finder.start()
         elif not helper:
             start_when_rank_is_read(finder)
+    parent = int(os.environ.pop("REKNIT_TEMPLATE_PARENT", 0))
+    if parent and parent == os.getppid():
+        sys.meta_path.insert(0, ImportWatcher(parent))
 
 
 main()

@@ -7,16 +7,25 @@ import sys
 
 from .._core import errors, session
 from .._core import world as core
-from . import reports, variables
+from . import reports, variables, warm
+
+_process = 0  # the one that is to finalize
 
 
 @functools.cache
 def finalize_at_exit() -> None:
-    atexit.register(_on_exit, os.getpid())
+    warm.on_restart(_adopt_process)
+    _adopt_process()
+    atexit.register(_on_exit)
 
 
-def _on_exit(process: int) -> None:
-    if os.getpid() != process or hasattr(sys, "last_value"):
+def _adopt_process() -> None:
+    global _process
+    _process = os.getpid()
+
+
+def _on_exit() -> None:
+    if os.getpid() != _process or hasattr(sys, "last_value"):
         return
     try:
         world = core._current or variables.join()

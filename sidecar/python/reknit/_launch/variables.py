@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from .._core import world as core
-from . import reports
+from . import reports, warm
 
 RANKS = ("RANK", "GROUP_RANK", "ROLE_RANK")
 has_spawned = False  # ranks of its own, which this process only waits for
@@ -53,7 +53,14 @@ def may_join() -> bool:
     return os.getpid() == _process
 
 
+@warm.on_restart
+def _adopt_process() -> None:
+    global _process
+    _process = os.getpid()
+
+
 def join() -> core.World:
+    warm.before_join()
     with _joining:
         version = getattr(sys.modules.get("torch"), "__version__", None)
         world = core._current or core.join_early({"torch": version} if version else {})
