@@ -109,9 +109,10 @@ class _Trainer:
         if any(Path(file).read_bytes() != source for file, (source, _) in self._sources.items()):
             return False
         files = [namespace(module).get("__file__") for module in list(sys.modules.values())]
-        installed = [each for each in [*files, *sys.path] if "-packages" in str(each)]
-        changes = (os.stat(each).st_ctime for each in [*installed, *self._sources])
-        return max(changes) < self._watcher.began
+        installed = [str(each) for each in [*files, *sys.path] if "-packages" in str(each)]
+        installed = list(filter(os.path.lexists, installed))  # sys.path may name what is not there
+        began = self._watcher.began
+        return all(os.stat(each).st_ctime < began for each in [*installed, *self._sources])
 
 
 def _is_stock(file: str) -> bool:
