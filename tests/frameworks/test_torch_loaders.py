@@ -6,10 +6,11 @@ import pytest
 from support.harness import TRAINERS_DIR, assert_passed
 
 
-def test_each_kind_of_loader_resumes_at_every_step(start_job):
-    job = start_job(1, [sys.executable, TRAINERS_DIR / "torch/torch_loaders.py"])
+def test_each_kind_of_loader_resumes_at_every_step(start_job, tmp_path):
+    command = [sys.executable, TRAINERS_DIR / "torch/torch_loaders.py", tmp_path]
+    job = start_job(1, command, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)})
     assert_passed(job)
-    assert len(job.events("resumed")) >= 13  # and more where torchdata and datasets are installed
+    assert len(job.events("resumed")) == 20
 
 
 @pytest.mark.thorough

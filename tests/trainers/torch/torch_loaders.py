@@ -1,13 +1,17 @@
-"""Usage: torch_loaders.py. Reads each kind of loader as State does, and restarts at every step.
+"""Usage: torch_loaders.py FOLDER
+
+Reads each kind of loader as State does, and restarts at each step.
 
 A restart makes the loader anew, and keeps only a pickle of what a checkpoint would hold.
 """
 
-import importlib.util
 import itertools
 import pickle
 import random
+import sys
+from pathlib import Path
 
+import datasets
 import numpy as np
 import reknit
 import torch
@@ -18,9 +22,11 @@ from reknit.torch.data.passes import Passes
 from reknit.torch.state.adapters import adapter_for
 from support.torch_common import report
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 SIZE, EPOCHS, MOST_STEPS = 10, 3, 4
 DATA = torch.arange(SIZE)
+FILES = [Path(sys.argv[1], f"{shard}.jsonl") for shard in range(2)]
 
 
 class CountsEpochs:
@@ -88,6 +94,25 @@ class Buffered(Cursor):
             waiting.append(each)
 
 
+class OpenFile(IterableDataset):
+    """A trial of its start must not move the file on."""
+
+    def __init__(self):
+        self.file = open(__file__, "rb", buffering=0)  # noqa: SIM115
+
+    def __iter__(self):
+        return iter(self.file.read(SIZE))
+
+
+def hugging_face():
+    files = [str(each) for each in FILES]
+    return datasets.load_dataset("json", data_files=files, split="train", streaming=True)
+
+
+def numbers(rows):
+    return torch.tensor([row["i"] for row in rows])
+
+
 def seeded():
     return torch.Generator().manual_seed(1)
 
@@ -109,26 +134,21 @@ OTHERS = {
     "incomplete state": lambda: DataLoader(Buffered(), None),
     "noisy, workers": lambda: DataLoader(Noisy(), 3, num_workers=2, persistent_workers=True),
 }
-if importlib.util.find_spec("torchdata"):
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    AS_STOCK["stateful, shuffle"] = lambda: StatefulDataLoader(DATA, 3, shuffle=True)
-    OTHERS["stateful"] = lambda: StatefulDataLoader(Cursor(), 2)
-    OTHERS["stateful, no state"] = lambda: StatefulDataLoader(Noisy(), 3)
-    OTHERS["stateful, workers"] = lambda: StatefulDataLoader(Cursor(), 2, num_workers=2)
-if importlib.util.find_spec("datasets"):
-    import datasets
-
-    def hugging_face():
-        return datasets.IterableDataset.from_generator(lambda: ({"i": i} for i in range(SIZE)))
-
-    def numbers(rows):
-        return torch.tensor([row["i"] for row in rows])
-
-    AS_STOCK["hugging face"] = lambda: DataLoader(hugging_face(), 3, collate_fn=numbers)
-    AS_STOCK["hugging face, shuffle"] = lambda: DataLoader(
+AS_STOCK |= {
+    "stateful, shuffle": lambda: StatefulDataLoader(DATA, 3, shuffle=True),
+    "hugging face": lambda: DataLoader(hugging_face(), 3, collate_fn=numbers),
+    "hugging face, shuffle": lambda: DataLoader(
         hugging_face().shuffle(seed=0, buffer_size=4), 3, collate_fn=numbers
-    )
+    ),
+}
+OTHERS |= {
+    "stateful": lambda: StatefulDataLoader(Cursor(), 2),
+    "stateful, no state": lambda: StatefulDataLoader(Noisy(), 3),
+    "stateful, workers": lambda: StatefulDataLoader(Cursor(), 2, num_workers=2),
+    "stateful, hugging face, workers": lambda: StatefulDataLoader(
+        hugging_face(), 3, num_workers=2, collate_fn=numbers
+    ),
+}
 
 
 def step(batch):
@@ -224,12 +244,16 @@ def check_that_a_state_saves_reading():
     assert Cursor.reads == 2
 
 
+for shard, path in enumerate(FILES):
+    path.write_text("".join(f'{{"i": {i}}}\n' for i in range(shard, SIZE, 2)))
 reknit.torch.init()
+assert (
+    train(lambda: DataLoader(OpenFile(), 3))[0][:4] == stock(lambda: DataLoader(OpenFile(), 3))[:4]
+)
 for name, make in (AS_STOCK | OTHERS).items():
     check_restarts(name, make)
 check_what_an_epochs_first_lines_do()
-if "stateful" in OTHERS:
-    check_a_stateful_loader_that_the_script_reads()
+check_a_stateful_loader_that_the_script_reads()
 check_that_a_state_saves_reading()
 report("passed")
 torch.distributed.destroy_process_group()
