@@ -9,6 +9,7 @@ import torch
 from reknit.export.__main__ import main
 from safetensors.torch import load_file
 from support.harness import TRAINERS_DIR
+from support.torch_common import digest
 
 SAMPLES = Path(__file__).parent / "format-1"
 
@@ -47,6 +48,30 @@ def test_it_gives_the_final_model(start_with_faults, export, tmp_path, capsys, e
     slot.write_bytes(data)
     assert not torch.equal(export(directory)["0.weight"], model["0.weight"])
     assert "the contents of slot-0.rk have changed" in capsys.readouterr().err
+
+
+def test_it_gives_the_model_at_a_break_inside_an_epoch(start_with_faults, export, tmp_path, capsys):
+    directory = tmp_path / "checkpoints"
+
+    def train(steps, **flags):
+        return start_with_faults(
+            2, [TRAINERS_DIR / "torch/live_loops.py", "BestBatch", steps], **flags
+        )
+
+    def weights(job):
+        job.finish()
+        return job.events("trainer_result")[0]["weights"]
+
+    expected, tensors = weights(train("4", checkpoint_dir=directory)), export(directory)
+    names = [f"{layer}.{kind}" for layer in (0, 1, 2, 5) for kind in ("weight", "bias")]
+    assert digest(tensors[name] for name in names) == expected
+    assert not capsys.readouterr().err
+
+    assert "delete the checkpoint of step 5" in train("7", checkpoint_dir=directory).failure()
+    shutil.rmtree(*directory.glob("checkpoint-*-s5"))
+    export(directory)
+    assert "not the final model" in capsys.readouterr().err
+    assert weights(train("7", checkpoint_dir=directory)) == weights(train("7"))
 
 
 def test_it_reads_format_1(export):

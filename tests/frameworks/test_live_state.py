@@ -273,14 +273,22 @@ def test_an_average_that_a_recovery_has_damaged_is_never_kept(train):
     assert job.events("rolled_back")
 
 
-@pytest.mark.parametrize("loop", ["Best", "BestAtEnd", "BestOrElse"])
+@pytest.mark.parametrize("loop", ["Best", "BestAtEnd", "BestOrElse", "BestInBar", "BestBatch"])
 def test_weights_that_are_loaded_after_the_loop_are_not_taken_for_the_last_steps(train, loop):
     job = train(loop, planned=[(4, "finished", 0, "trainer")], steps=4)
     assert outcome(job) == outcome(train(loop, steps=4))
     assert ("the others have changed their weights since" in job.output) == (loop == "BestOrElse")
 
 
-@pytest.mark.parametrize(("loop", "saved"), [("Best", 5), ("BestEpoch", 4)])
+@pytest.mark.parametrize(
+    ("loop", "saved"),
+    [
+        ("Best", 5),
+        ("BestEpoch", 4),
+        ("BestInBar", 5),
+        pytest.param("BestShortEpoch", 4, marks=pytest.mark.thorough),
+    ],
+)
 def test_a_loop_that_breaks_leaves_its_final_state_for_a_new_job(train, tmp_path, loop, saved):
     train(loop, steps=4, checkpoint_dir=tmp_path).finish()
     job = train(loop, steps=8, checkpoint_dir=tmp_path)

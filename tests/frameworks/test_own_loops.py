@@ -39,10 +39,13 @@ def outcome(job):
         ("module", "full"),
         ("wrapped", "live"),
         ("sparse", "live"),
+        ("reads_files", "live"),
+        ("out_of_sight", "live"),
+        ("out_of_sight", "full"),
         pytest.param("module", "live", marks=THOROUGH),
         *(
             pytest.param(loop, "full", marks=THOROUGH)
-            for loop in ("prefetch", "meters", "averages", "wrapped", "sparse")
+            for loop in ("prefetch", "meters", "averages", "wrapped", "sparse", "reads_files")
         ),
     ],
 )
@@ -95,7 +98,23 @@ def test_a_rank_that_joins_gets_fresh_random_streams(train):
 def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
     job = train("iterators", workers=1)
     job.wait_for_text("UsageError: the loop reads the iterator")
-    assert "iterator `cycle`, `drawn`, `forgotten`, `pairs`, `rows`, `stream` across" in job.output
+    assert (
+        "iterator `cycle`, `drawn`, `forgotten`, `pairs`, `rows`, `stream`, `table` " in job.output
+    )
+    assert not job.events("trainer_result")
+
+
+@pytest.mark.parametrize(
+    ("loop", "env", "cause"),
+    [
+        ("files_with_no_position", {}, "the loop reads the file `lines`, `pipe` across"),
+        ("late", {"KIND": "from set-up"}, "the loop reads the iterator `holder.rows` across"),
+        ("unseeded_stream", {"ALIKE": "0"}, "this Unseeded gives another first batch each time"),
+    ],
+)
+def test_data_that_a_restart_would_lose_is_refused_with_no_fault(train, loop, env, cause):
+    job = train(loop, env=env, workers=1)
+    job.wait_for_text(f"UsageError: {cause}")
     assert not job.events("trainer_result")
 
 
@@ -116,7 +135,6 @@ def test_a_job_with_much_data_to_watch_makes_full_checkpoints(train):
 @pytest.mark.parametrize(
     ("loop", "kind", "step", "cause"),
     [
-        ("late", "from set-up", 13, "the loop reads the iterator `holder.rows` across"),
         ("late", "made once", 13, "the loop reads the iterator `holder.rows` across"),
         ("unseeded_stream", "", 3, "this Unseeded does not give the batch that it gave before"),
     ],
@@ -124,15 +142,15 @@ def test_a_job_with_much_data_to_watch_makes_full_checkpoints(train):
 def test_a_recovery_that_would_be_wrong_fails_by_name(train, tmp_path, loop, kind, step, cause):
     directory = tmp_path / "checkpoints"
     planned = [(step, "start", 1, "trainer")]
-    job = train(loop, planned, {"KIND": kind}, checkpoint_dir=directory, checkpoint_every="0s")
+    env = {"KIND": kind, "ALIKE": "4"}
+    job = train(loop, planned, env, checkpoint_dir=directory, checkpoint_every="0s")
     assert cause in job.failure()
     assert job.events("fault") and not job.events("trainer_result")
     assert max(saved_steps(directory), default=0) <= (15 if kind == "made once" else step)
 
 
 @THOROUGH
-@pytest.mark.parametrize(("kind", "step"), [("from set-up", 11), ("made each time", 13)])
-def test_a_late_iterator_fails_no_recovery_that_is_right(train, kind, step):
-    env = {"KIND": kind}
-    job = train("late", [(step, "start", 1, "trainer")], env)
+def test_an_iterator_that_is_made_for_each_use_fails_no_recovery(train):
+    env = {"KIND": "made each time"}
+    job = train("late", [(13, "start", 1, "trainer")], env)
     assert outcome(job) == outcome(train("late", env=env))

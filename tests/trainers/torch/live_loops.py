@@ -298,6 +298,50 @@ class BestEpoch(Best):
                 break
 
 
+class BestInBar(Best):
+    """One rank has a progress bar, which keeps the loop open."""
+
+    def train(self, steps):
+        from tqdm import tqdm
+
+        self.loop = enumerate(self.state.steps(100))
+        if dist.get_rank() == 0:
+            self.loop = tqdm(self.loop, disable=True)
+        for number, _ in self.loop:
+            self.update()
+            if number == steps:
+                break
+
+
+class BestBatch(Best):
+    def train(self, steps):
+        from tqdm import tqdm
+
+        loader, done, made = DataLoader(range(3)), False, 0
+        for _ in tqdm(self.state.epochs(100), disable=True):
+            for _ in self.state.batches(loader):
+                self.update()
+                made += 1
+                if made > steps:
+                    done = True
+                    break
+            if done:
+                break
+
+
+class BestShortEpoch(Best):
+    """It leaves each pass at the same batch."""
+
+    def train(self, steps):
+        for epoch in self.state.epochs(100):
+            for number in self.state.batches(DataLoader(range(9))):
+                if number == 2:
+                    break
+                self.update()
+            if 2 * (epoch + 1) == steps:
+                break
+
+
 class Epochs(Loop):
     """An epoch's first lines read the weights, and change them."""
 

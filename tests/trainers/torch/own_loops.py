@@ -6,14 +6,18 @@ With $FULL, an optimizer's step has a closure, so that the job makes full checkp
 
 import collections
 import copy
-import importlib.util
+import csv
+import dataclasses
+import gzip
 import io
 import itertools
 import os
 import random
 import sys
+import textwrap
 import time
-from types import SimpleNamespace
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import reknit
@@ -22,7 +26,7 @@ import torch.distributed as dist
 from support.faults import strike
 from support.torch_common import digest, refused, report
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 from tqdm import tqdm, trange
 
 STEPS = 12
@@ -196,6 +200,120 @@ def sparse():
     finish(model, sums)
 
 
+def reads_files():
+    """Of each kind, some from set-up and some that the loop opens. Two others are only written."""
+    model, optimizer, state = set_up()
+    folder = Path(os.environ["FAULTS"], f"rank {dist.get_rank()}")
+    folder.mkdir(exist_ok=True)
+    for shard in range(4):
+        (folder / str(shard)).write_text("".join(f"{shard}{n}é\r\n" for n in range(99)), "utf-8")
+    (folder / "zipped").write_bytes(gzip.compress(bytes(range(99))))
+    text, binary = (folder / "0").open(encoding="utf-8"), (folder / "0").open("rb")
+    both, zipped = (folder / "1").open("r+b"), gzip.open(folder / "zipped")  # noqa: SIM115
+    log, status = (folder / "log").open("w+"), (folder / "status").open("w")
+    memory, seen, shard = io.BytesIO(bytes(range(99))), [], None
+    for step in state.steps(STEPS, 3):
+        if step % 4 == 0:
+            shard = (folder / str(step // 4)).open(encoding="utf-8")
+        seen += [text.readline(), np.fromfile(binary, np.uint8, 3).tolist(), shard.readline()]
+        seen += [both.read(2), zipped.read(1), memory.read(1)]
+        update(model, optimizer, state, torch.randn(8, 4))
+        print(step, file=log)
+        print(step, file=status)
+    log.seek(0)
+    assert "\0" not in log.read()
+    finish(model, seen)
+
+
+def files_with_no_position():
+    model, optimizer, state = set_up()
+    reading, writing = os.pipe()
+    os.write(writing, bytes(99))
+    pipe, lines = os.fdopen(reading, "rb"), open(__file__)  # noqa: SIM115
+    next(lines)
+    for _ in state.steps(STEPS):
+        update(model, optimizer, state, torch.randn(8, 4) * len(next(lines)) * len(pipe.read(1)))
+    finish(model)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+class Counted(nn.Module):
+    calls = 0
+
+    def __init__(self):
+        super().__init__()
+        self.dropout, self.linear, self._scale = nn.Dropout(0.0), nn.Linear(4, 1), 1.0
+
+    def forward(self, inputs):
+        Counted.calls += 1
+        self._scale *= 0.9
+        return self.linear(self.dropout(inputs)) * self._scale / Counted.calls
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        self.generator, self.scale, self.loaded = np.random.default_rng(dist.get_rank()), 1, False
+        self.rows = np.zeros(4, np.float32)
+
+    def __len__(self):
+        return STEPS // 3
+
+    def __getitem__(self, index):
+        if not self.loaded:
+            self.rows[:], self.loaded = 1, True
+        return self.generator.random(4, np.float32) * self.scale + self.rows
+
+
+def out_of_sight():
+    """Changes that no version shows, or that lie far inside. With $FULL, among many objects."""
+    torch.manual_seed(dist.get_rank())
+    network = Counted()
+    model = reknit.torch.DDP(network)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    state = reknit.torch.State(model, optimizer)
+    library = {"__name__": "collections"}  # whose code State does not read
+    exec("def add(tensor, value): tensor.data[len(tensor) // 3 + 1] += value", library)
+    add, helpers = library["add"], sys.modules.setdefault("helpers", ModuleType("helpers"))
+    helpers.__file__, helpers.count = __file__, 0
+    tensors = [torch.zeros(50_000) for _ in range(8)]
+    tensors += [torch.from_numpy(np.zeros(50_000)), torch.zeros(50_000, 2)[:, 0]]
+    pairs = [(number, torch.zeros(9)) for number in range(150)]
+    rows = [[0] * 10 for _ in range(20_000 if "FULL" in os.environ else 200)]
+    deep = []
+    for _ in range(100):
+        deep = [deep]
+    slotted = Slotted()
+    loader, counter = (
+        DataLoader(Augmented(), num_workers=int("FULL" in os.environ)),
+        collections.UserList(),
+    )
+    wrapper = textwrap.TextWrapper()
+    for epoch in state.epochs(3, 3):
+        if epoch == 1:
+            loader.dataset.scale = 2
+        for inputs in state.batches(loader):
+            counter.append(state.step)
+            wrapper.width += 1
+            loss = update(model, optimizer, state, inputs).item()
+            for tensor in (tensors[1], *tensors[8:], pairs[77][1]):
+                add(tensor, loss)
+            rows[177][3] += loss
+            inmost = deep
+            while inmost and isinstance(inmost[0], list):
+                inmost = inmost[0]
+            inmost.append(loss)
+            slotted.count += 1
+            helpers.count += 1
+            network.dropout.p += 0.02
+    sums = [each.sum().item() for each in (*tensors, pairs[77][1])]
+    sums += [counter, wrapper.width]
+    finish(model, sums, rows[177], repr(deep), slotted.count, helpers.count, network.dropout.p)
+
+
 def late():
     """It first reads an iterator in step 11, and again in step 15. $KIND says which."""
 
@@ -221,7 +339,8 @@ def late():
 
 class Unseeded(IterableDataset):
     def __iter__(self):
-        return iter(np.random.default_rng().random((40, 4), np.float32))
+        yield from np.ones((int(os.environ["ALIKE"]), 4), np.float32)
+        yield from np.random.default_rng().random((40, 4), np.float32)
 
 
 def unseeded_stream():
@@ -383,13 +502,12 @@ def draws():
 
 
 def iterators():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
     model, optimizer, _ = set_up()
     state = reknit.torch.State(model, optimizer, shards := Shards())
-    kept, forgotten = forever(shards), itertools.count()
-    if importlib.util.find_spec("torchdata"):
-        from torchdata.stateful_dataloader import StatefulDataLoader
-
-        forgotten = iter(StatefulDataLoader(range(9), None))
+    kept, forgotten = forever(shards), iter(StatefulDataLoader(range(9), None))
+    table = csv.reader(open(__file__))  # noqa: SIM115
     stream, rows, idle = iter(Counting()), forever([1, 2, 3, 4]), iter(range(9))
     cycle, pairs = itertools.cycle(range(50)), zip(itertools.count(), itertools.repeat(1))
     drawn = draws()
@@ -397,7 +515,7 @@ def iterators():
         scale = step + next(kept) + sum(iter(range(2)))
         if step > 0:
             scale += next(stream) + next(rows) + next(drawn)
-            scale += next(cycle) + next(pairs)[0] + next(forgotten)
+            scale += next(cycle) + next(pairs)[0] + next(forgotten) + len(next(table))
         update(model, optimizer, state, torch.randn(8, 4) * scale)
     finish(model, next(idle))
 

@@ -12,7 +12,7 @@ def export(directory: Path, output: Path, name: str | None) -> None:
     from safetensors.torch import save_file
 
     from .files import DamagedError, StoredCheckpoint, folders_in
-    from .model import read_model
+    from .model import is_before_loops_end, read_model
 
     for folder in folders_in(directory):
         try:
@@ -26,6 +26,8 @@ def export(directory: Path, output: Path, name: str | None) -> None:
         except SafetensorError as failure:
             raise Error(f"cannot write {output}: {failure}") from None
         print(f"Wrote {len(tensors)} tensors of {chosen!r} at step {checkpoint.step} to {output}.")
+        if is_before_loops_end(checkpoint):
+            print("This is not the final model: its loop had not ended.", file=sys.stderr)
         if others:
             print(f"--model chooses another of its models: {', '.join(map(repr, others))}.")
         return

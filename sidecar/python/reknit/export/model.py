@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._core import pickling
 from .._core.errors import Error
-from ..torch.state.checkpoint import BOUNDARY, FULL
+from ..torch.state.checkpoint import BOUNDARY, FULL, UNFINISHED
 from .files import StoredCheckpoint
 
 _NEEDED_MODULES = ("builtins", "collections", "copyreg", "numpy", "torch")
@@ -50,7 +50,7 @@ class _Rank:
     def __init__(self, checkpoint: StoredCheckpoint, shared: Any, part: memoryview) -> None:
         (pickled, self._arrays), _ = _unpack(part)
         self._checkpoint, self._shared = checkpoint, shared
-        self.states = _Unpickler(io.BytesIO(pickled)).load()[1]
+        self.position, self.states = _Unpickler(io.BytesIO(pickled)).load()[:2]
 
     def stored(self, model: str) -> dict[str, _Stored]:
         """A module's extra state need not be a tensor, and is then left out."""
@@ -84,6 +84,10 @@ def _ranks(checkpoint: StoredCheckpoint) -> Iterator[_Rank]:
     if not (type(shared) is tuple and len(shared) > 2 and shared[0] in (FULL, BOUNDARY)):
         raise Error("this checkpoint was not made by reknit.torch.State")
     return (_Rank(checkpoint, shared, part) for part in checkpoint.local_parts())
+
+
+def is_before_loops_end(checkpoint: StoredCheckpoint) -> bool:
+    return UNFINISHED in next(_ranks(checkpoint)).position[6:]
 
 
 def _is_model(state: object) -> bool:

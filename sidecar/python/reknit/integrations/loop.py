@@ -17,7 +17,7 @@ from ..torch import _ddp, _probe
 from ..torch.data.stateful import is_stateful
 from ..torch.state.checkpoint import Checkpointer
 from ..torch.state.codec import Encoded
-from ..torch.state.loop import _FIRST_ITERATIONS, _Loop
+from ..torch.state.loop import _Loop
 from .attributes import Attributes
 from .feed import Feed
 from .joining import OPT_OUT, joined
@@ -60,7 +60,6 @@ class FrameworkLoop(_Loop):
         self._probing = contextlib.ExitStack()
         self._place: Any = None
         self._outcome: outcome.Stored | None = None
-        self._iterations = 0
         self._at_end: Encoded | None = None
 
     @property
@@ -142,8 +141,7 @@ class FrameworkLoop(_Loop):
         self._save((1, (place, self._length if last else None)), last=last)
 
     def begin_iteration(self) -> None:
-        self._iterations += 1
-        self._checkpointer.variables.check_iterators(refuse=self._iterations <= _FIRST_ITERATIONS)
+        self._checkpointer.variables.check_iterators()
         self._probing.close()
         self._probing.enter_context(self._probed())
 

@@ -4,11 +4,13 @@ import contextlib
 import hashlib
 import pickle
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+also_seeded_in_worker: list[Callable[[int], None]] = []
 
 
 def states() -> list[Any]:
@@ -74,4 +76,6 @@ class SeedsWorker:
 
 def _seed_worker(value: int, indices: object) -> object:
     seed([value] * 3)
+    for each in also_seeded_in_worker:
+        each(value)
     return indices

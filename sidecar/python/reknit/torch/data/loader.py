@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from ..._core.errors import UsageError
 from ..._sampler import ElasticSampler
+from .augmentation import InitsWorker
 from .batch_sampler import ResumableBatchSampler
 from .generators import SeedsWorker, derived_seed
 from .stateful import is_stateful
@@ -32,7 +33,10 @@ class _Plan:
 
 
 class Loader:
-    def __init__(self, loader: DataLoader[Any], models: Iterable[nn.Module]) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], models: Iterable[nn.Module], *, seeds_all: bool
+    ) -> None:
+        """With `seeds_all`, workers also seed the data set's own generators for each batch."""
         # BatchNorm cannot train on one sample. The same one twice has the same mean gradient.
         normalizes = any(isinstance(m, nn.BatchNorm1d) for model in models for m in model.modules())
         elastic = isinstance(getattr(loader.batch_sampler, "sampler", None), ElasticSampler)
@@ -45,6 +49,8 @@ class Loader:
             self._loader.__class__ = DataLoader
         # A generator of its own, so that starting the workers again draws from no other.
         changes = {"generator": torch.Generator(), "in_order": True}
+        if seeds_all:
+            changes["worker_init_fn"] = InitsWorker(loader.worker_init_fn, loader.collate_fn)
         changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._plan
         vars(self._loader).update(changes, _iterator=None)
         self.stop()

@@ -38,8 +38,9 @@ class Pass(Protocol):
 class Passes:
     """Those of one training loop."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, *, is_own_loop: bool = True) -> None:
+        """A framework's loop has a way of its own to restore a data set's generators."""
+        self._context, self._is_own_loop = context, is_own_loop
         self._persistent: dict[DataLoader[Any], Loader] = {}
         self.carried = Carried()
 
@@ -60,17 +61,20 @@ class Passes:
         self._check(loader)
         first, position = place
         sampler = self._simple_sampler(loader, epoch, position)
+        known = len(self.carried.entries)
         with contextlib.ExitStack() as ending:
             if sampler is None:
                 attributes = self.carried.begin(loader, turn, resuming=position is not None)
                 ending.callback(attributes.end)
             _draw_as_stock(loader, epoch, first, own_generator=sampler is None)
             if isinstance(loader.dataset, IterableDataset):
-                stream = Stream(loader, attributes, f"{epoch} {turn}", position)
+                is_new = len(self.carried.entries) > known
+                stream = Stream(loader, attributes, f"{epoch} {turn}", position, is_new=is_new)
                 yield ending.enter_context(contextlib.closing(stream))
                 return
             sampler = sampler or Redrawn(loader, f"{epoch} {turn}", position)
-            reader = self._persistent.pop(loader, None) or Loader(loader, models)
+            reader = self._persistent.pop(loader, None)
+            reader = reader or Loader(loader, models, seeds_all=self._is_own_loop)
             if loader.persistent_workers:
                 self._persistent[loader] = reader
             ending.callback(reader.stop)

@@ -1,5 +1,6 @@
 """A pass over an IterableDataset, which a restarted rank opens again at its position."""
 
+import contextlib
 import copy
 import itertools
 import pickle
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ..._core.errors import UsageError
 from ..._launch import reports
-from . import generators
+from . import generators, trial
 from .carried import Attributes
 from .stateful import is_stateful
 
+_CURE = "seed its random numbers, and have it read the same data each time"
 _SAMPLED = 64  # values of a tensor, or items of a list, in a batch's checksum
 
 
@@ -28,11 +31,23 @@ class Stream:
     """
 
     def __init__(
-        self, loader: DataLoader[Any], attributes: Attributes, label: str, position: Any
+        self,
+        loader: DataLoader[Any],
+        attributes: Attributes,
+        label: str,
+        position: Any,
+        *,
+        is_new: bool,
     ) -> None:
+        """One that `is_new` to the job is refused now, if its start shows that a fault would."""
         self._loader = loader
         self._seeds: list[int] = position[1] if position else generators.seeds_for_pass(label)
         if position is None:
+            if is_new and trial.varies(self._first_checksum):
+                raise UsageError(
+                    f"this {type(loader.dataset).__name__} gives another first batch each time "
+                    f"that it is read, so a restarted rank would lose or repeat samples: {_CURE}"
+                )
             self._open(0, None)
             return
         taken, _, state, checksum = position
@@ -48,9 +63,14 @@ class Stream:
         if self._checksum() != checksum:
             reports.fail_job(
                 f"after {taken} batches, this {type(loader.dataset).__name__} does not give the "
-                "batch that it gave before the restart, so samples would be lost or repeated: seed "
-                "its random numbers, and have it read the same data each time"
+                "batch that it gave before the restart, so samples would be lost or repeated: "
+                + _CURE
             )
+
+    def _first_checksum(self) -> int:
+        self._open(0, None)
+        with contextlib.closing(self):
+            return self._checksum()
 
     def _open(self, taken: int, state: bytes | None) -> None:
         loader: Any = copy.copy(self._loader)

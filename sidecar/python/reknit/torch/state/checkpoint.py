@@ -38,6 +38,7 @@ from .variables.variables import Variables
 
 # The shared part's first item. Checkpoint directories of format 1 have FULL, with no reason.
 FULL, BOUNDARY = 1, 2
+UNFINISHED = "unfinished"  # in the position of a checkpoint that State's loop made before its end
 
 
 class Checkpointer:

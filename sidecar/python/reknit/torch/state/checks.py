@@ -25,7 +25,7 @@ def _forgotten(what: str) -> UsageError:
 
 def _alive(*wanted: type) -> list[Any]:
     """Nothing that State is given leads to these. Each search adds some 50 ms to a recovery."""
-    kinds = {*wanted}
+    kinds: set[type[object]] = {*wanted}
     while more := {sub for known in kinds for sub in known.__subclasses__()} - kinds:
         kinds |= more
     return [value for value in gc.get_objects() if type(value) in kinds]

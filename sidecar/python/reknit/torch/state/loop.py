@@ -4,7 +4,7 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from torch.utils.data import DataLoader
@@ -12,20 +12,19 @@ from torch.utils.data import DataLoader
 from ..._core.arguments import index_below
 from ..._core.errors import Error, UsageError
 from ..._core.world import Checkpoint
+from ..._launch import reports
 from .. import _ddp, _probe
 from ..backend.context import current_context
 from ..data.carried import Carried
 from ..data.passes import Pass, Passes
 from . import prepared
 from .adapters import adapter_for
-from .checkpoint import Checkpointer
+from .checkpoint import UNFINISHED, Checkpointer
 from .checks import Checks
 from .policy import Policy
 from .resizing import Resizing
 from .settings import Settings
 from .variables.statement import ForStatement
-
-_FIRST_ITERATIONS = 10  # in which a script is refused for what it would lose
 
 
 class State:
@@ -79,16 +78,18 @@ class State:
         before the first step, when one is due, and every `checkpoint_every` steps.
         """
         every = _count(checkpoint_every, "checkpoint_every")
-        self._loop.statement = ForStatement()
-        return self._loop.steps(_count(count, "count"), every, _count(start, "start"))
+        self._loop.statement = statement = ForStatement()
+        loop = self._loop.steps(_count(count, "count"), every, _count(start, "start"))
+        return statement.around(loop)
 
     def epochs(
         self, count: SupportsIndex, checkpoint_every: SupportsIndex = 0, *, start: SupportsIndex = 0
     ) -> Iterator[int]:
         """Yields the epochs below `count` that are left. It starts and checkpoints like `steps`."""
         every = _count(checkpoint_every, "checkpoint_every")
-        self._loop.statement = ForStatement()
-        return self._loop.epochs(_count(count, "count"), every, _count(start, "start"))
+        self._loop.statement = statement = ForStatement()
+        loop = self._loop.epochs(_count(count, "count"), every, _count(start, "start"))
+        return statement.around(loop)
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Inside `epochs`, yields the batches that are left. Each is a step."""
@@ -100,6 +101,16 @@ class State:
 
 def _count(value: SupportsIndex, what: str) -> int:
     return index_below(sys.maxsize, value, what)
+
+
+def _closing_quietly() -> contextlib.suppress:
+    """Nothing can be raised as a generator is closed, and the next call raises the same again."""
+    return contextlib.suppress(Error, SystemExit)
+
+
+class _Batch(NamedTuple):
+    number: int
+    progress: tuple[int, int]  # before it
 
 
 class _Loop:
@@ -121,10 +132,11 @@ class _Loop:
         self._epoch_began: int | None = None  # the latest ticket at that time
         self._in_last_epoch = False
         self.statement: ForStatement | None = None
-        self._in_pass = False  # over a loader, which has batches left
+        self._batch: _Batch | None = None  # that is in use, or in which the script left its pass
+        self._left_at: int | None = None  # that batch's number, in the epoch before
         self._has_broken = False  # the checkpoint is from after the script's `break`
         self._passes = 0  # over a loader, in this epoch
-        self._loaders = Passes(self._context)
+        self._loaders = Passes(self._context, is_own_loop=frames)
         self.has_more: Callable[[], bool] = lambda: False  # whether the pass has another batch
 
     def steps(self, count: int, every: int, start: int) -> Iterator[int]:
@@ -146,11 +158,12 @@ class _Loop:
                     self._checkpoint_if_due(last=self._in_last_epoch and self.step == 0)
                     self._checkpointer.variables.begin_epoch()
                 self._epoch_began, self._passes = self._context.settle(), 0
-                self._in_pass = False
+                self._batch = None
                 with self._saving_at_break("epochs"), self._iteration("epochs"):
                     yield self.epoch
                 if self._resuming:
                     raise UsageError("this epoch must go on in state.batches, but did not reach it")
+                self._left_at = self._batch.number if self._batch else None
                 self.epoch += 1
             self._save_final_state()
 
@@ -170,9 +183,14 @@ class _Loop:
         models, place = self._checkpointer.models, (first, position)
         with self._loaders.open(loader, models, self.epoch, self._passes, place) as sampler:
             self.has_more = sampler.has_more
-            self._in_pass = True
-            yield from self._pass(sampler, first, repeatable, self._end_of(loader))
-            self._in_pass = False
+            try:
+                yield from self._pass(sampler, first, repeatable, self._end_of(loader))
+            except GeneratorExit:
+                with _closing_quietly():
+                    if self._context.in_loop and not sys.is_finalizing():
+                        self._checkpointer.live.catch_up_after_step()
+                raise
+            self._batch = None
             self._checkpointer.live.catch_up_after_step()
 
     def _end_of(self, loader: DataLoader[Any]) -> int:
@@ -198,6 +216,7 @@ class _Loop:
                 self._save((number, sampler.position()), last=last)
                 continue  # as a rank does that loads this checkpoint
             gradients = self._latest_gradients()
+            self._batch = _Batch(number, self._progress())
             with self._iteration("batches"), self._probed():
                 yield sampler.fetch()
             self.step += 1
@@ -228,7 +247,7 @@ class _Loop:
                 "phases, and tell them apart by state.step or state.epoch"
             )
         self._every = every
-        self.step, self.epoch = self._start = start
+        self.step, self.epoch = start
         objects = {**self._objects, **self._attributes}
         self._checkpointer = Checkpointer(context, objects, frames=self._frames)
         self._checks: Checks | None = Checks(self._checkpointer)
@@ -245,8 +264,7 @@ class _Loop:
                 if is_unsaved and not self._checkpointer.full_because:
                     self._checkpointer.compare_replicas()
             except GeneratorExit:
-                # Nothing can be raised from here, and the next call raises the same again.
-                with contextlib.suppress(Error, SystemExit):
+                with _closing_quietly():
                     if not sys.is_finalizing():  # as after an exception, when modules are gone
                         self._end_live_state()
                 raise
@@ -283,7 +301,14 @@ class _Loop:
         self._loaders.carried = Carried(*rest[:1])
         if saved.inherited_size and self._settings and len(rest) > 1 and not self._resuming:
             self._settings.check(rest[1], is_newcomer=not (saved.local and saved.local[1]))
-        if after_break := rest[2] if len(rest) > 2 else None:
+        after_break, ending, self._left_at = rest[2:] or (None, None, None)
+        if ending == "inside an epoch" and saved.inherited_finished:
+            reports.fail_job(
+                "checkpoint-dir holds a run that ended by a `break` inside an epoch, whose other "
+                f"batches this job would skip: delete the checkpoint of step {saved.step} to go on "
+                "from the one before, or take the model from `python -m reknit.export`"
+            )
+        if after_break:
             self._has_broken = not saved.inherited_finished
             if saved.inherited_finished:  # a new job goes on with the next iteration
                 self.step, self.epoch = after_break
@@ -291,11 +316,18 @@ class _Loop:
         return place  # type: ignore[no-any-return]
 
     def _save(
-        self, place: tuple[int, Any], *, last: bool, after_break: tuple[int, int] | None = None
+        self,
+        place: tuple[int, Any],
+        *,
+        last: bool,
+        after_break: tuple[int, int] | None = None,
+        ending: str | None = None,
     ) -> None:
         settings = self._settings.values if self._settings else {}
         carried = self._loaders.carried.entries
-        position = (self.step, self.epoch, place, carried, settings, after_break)
+        ending = ending or (UNFINISHED if self.statement else None)
+        more = (carried, settings, after_break, ending, self._left_at)
+        position = (self.step, self.epoch, place, *more)
         step, epoch = after_break or (self.step, self.epoch)
         self._checkpointer.save(step or epoch, position, self._attributes, last=last)
         self._saved_at = (self.step, self.epoch)
@@ -311,24 +343,25 @@ class _Loop:
             return
         self._checkpointer.comparison_due = True
         if self._policy.agree(wanted=True, first=False):
-            self._save((0, None), last=True, after_break=after_break)
+            # A script that leaves each pass at the same batch would go on with the next epoch.
+            is_cut_short = self._batch and self._batch.number != self._left_at
+            ending = "inside an epoch" if is_cut_short else "after an iteration"
+            self._save((0, None), last=True, after_break=after_break, ending=ending)
 
     @contextlib.contextmanager
     def _saving_at_break(self, loop: str) -> Iterator[None]:
-        """Not from inside a pass over a loader, whose other batches a new job would skip."""
-        before = self._latest_gradients(), self._checkpointer.optimizer_steps
+        before = self._progress()
         try:
             yield
         except GeneratorExit:
             assert self.statement
-            is_plain = self.statement.is_plain_break()
-            if is_plain is not None and not self._in_pass:
+            if (is_plain := self.statement.is_plain_break()) is not None:
                 self._checkpointer.variables.left_head = self.statement.head
-                made = before != (self._latest_gradients(), self._checkpointer.optimizer_steps)
-                step = self.step + (made and loop == "steps")
-                epoch = self.epoch + (made and loop == "epochs")
-                # Nothing can be raised from here, and the next call raises the same again.
-                with contextlib.suppress(Error, SystemExit):
+                now = self._progress()
+                before_step = self._batch.progress if self._batch else now
+                step = self.step + (now != (before if loop == "steps" else before_step))
+                epoch = self.epoch + (now != before and loop == "epochs")
+                with _closing_quietly():
                     self._context.settle()
                     self._save_final_state((step, epoch), is_like_end=is_plain)
             raise
@@ -360,8 +393,7 @@ class _Loop:
         if self._checks:
             self._checks.after_first_iteration()
             self._checks = None
-        made = max(self.step - self._start[0], self.epoch - self._start[1])
-        self._checkpointer.variables.end_iteration(loop, is_early=made < _FIRST_ITERATIONS)
+        self._checkpointer.variables.end_iteration(loop)
 
     @contextlib.contextmanager
     def _probed(self) -> Iterator[None]:
@@ -374,6 +406,9 @@ class _Loop:
 
     def _ddp_accumulates(self, *, world: bool = False) -> bool:
         return any(model.accumulating and (model.spans_world or not world) for model in self._ddps)
+
+    def _progress(self) -> tuple[int, int]:
+        return self._latest_gradients(), self._checkpointer.optimizer_steps
 
     def _latest_gradients(self) -> int:
         return max((model._averager.ticket for model in self._ddps), default=0)

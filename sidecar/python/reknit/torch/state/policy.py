@@ -1,5 +1,7 @@
 """Chooses between live state and full checkpoints, and says when to make either."""
 
+import warnings
+
 import numpy as np
 
 from .. import _ddp
@@ -83,12 +85,19 @@ class Policy:
     def _obstacles(self) -> list[bool]:
         live, own = self._live, self._checkpointer.own_bytes
         large = own > _LARGE_OWN_STATE and 4 * own > sum(t.nbytes for t in live.tensors.values())
+        watches_much = self._watches_much()
+        if watches_much and not self._full_fits():
+            warnings.warn(
+                f"each step is slower, as State reads `{self._checkpointer.variables.costliest()}` "
+                "to see whether it has changed: put constant data in a Dataset",
+                stacklevel=1,
+            )
         return [
             max(live.steps.values(), default=0) > 1 + self._excused,
             CALLS_IN_STEP in live.obstacles,
             live.made_addressed_calls and self._full_fits(),
             large and self._full_fits(),
-            self._watches_much() and self._full_fits(),
+            watches_much and self._full_fits(),
         ]
 
     def _watches_much(self) -> bool:

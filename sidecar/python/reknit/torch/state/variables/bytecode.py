@@ -5,13 +5,36 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType
+from typing import NamedTuple
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 # The last is left out of the flow, or no assignment inside a `with` would count as certain.
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "WITH_EXCEPT_START")
 _ALWAYS_JUMP = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
+_IN_ARGUMENTS = (
+    "LOAD_",
+    "CALL",
+    "PRECALL",
+    "KW_NAMES",
+    "BINARY_",
+    "UNARY_",
+    "COMPARE_",
+    "FORMAT_",
+    "BUILD_",
+)
+
+
+class _Flow(NamedTuple):
+    live: frozenset[str]
+    ever_set: frozenset[str]
+    reached: frozenset[int]  # offsets
+
+
+@functools.cache
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
 
 
 def is_function(code: CodeType) -> bool:
@@ -27,14 +50,12 @@ def globals_of(code: CodeType) -> frozenset[str]:
 
 
 @functools.cache
-def may_write_unseen(code: CodeType) -> bool:
-    """Whether it, or a function inside it, uses a view whose changes a tensor's version misses."""
-    loads = [each for each in dis.get_instructions(code) if each.opname.startswith("LOAD_")]
-    for before, each in itertools.pairwise(loads):
-        is_attribute = each.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        if is_attribute and each.argval in ("data", "numpy") and before.argval != "utils":
-            return True
-    return any(may_write_unseen(each) for each in code.co_consts if isinstance(each, CodeType))
+def attributes_of(code: CodeType) -> frozenset[str]:
+    """The attributes that it and the functions inside it use, but for the special ones."""
+    uses = (each for each in _instructions(code) if each.opname.endswith(("_ATTR", "LOAD_METHOD")))
+    names = {each.argval for each in uses if not each.argval.startswith("__")}
+    inner = (attributes_of(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(names.union(*inner))
 
 
 def _accesses(code: CodeType, instruction: dis.Instruction) -> Iterator[tuple[bool, str]]:
@@ -57,20 +78,43 @@ def live_after(code: CodeType, offset: int, *, loop_ends: bool = False) -> froze
 
     If that is a `for`, it makes another iteration, unless `loop_ends`.
     """
-    return _follow(code, offset, loop_ends)[0]
+    return _follow(code, offset, loop_ends).live
 
 
 def set_after(code: CodeType, offset: int) -> frozenset[str]:
     """The variables that may be set after the instruction at `offset`."""
-    return _follow(code, offset, False)[1]
+    return _follow(code, offset, False).ever_set
 
 
-def head_after_call(code: CodeType, offset: int) -> int | None:
-    """The offset of the `for` that has the result of the call at `offset` as its only iterable."""
-    following = [each for each in dis.get_instructions(code) if each.offset > offset]
-    first, *rest = [each for each in following if each.opname != "EXTENDED_ARG"]
-    is_direct = first.opname == "GET_ITER" and not first.is_jump_target
-    return rest[0].offset if is_direct and rest[0].opname == "FOR_ITER" else None
+def head_after_call(code: CodeType, offset: int, wrappers: Collection[str] = ()) -> int | None:
+    """The offset of the `for` that has the result of the call at `offset` as its iterable.
+
+    It may be inside calls of the functions that `wrappers` names.
+    """
+    instructions = [each for each in _instructions(code) if each.opname != "EXTENDED_ARG"]
+    start, calls = sum(each.offset <= offset for each in instructions), 0
+    for at, following in itertools.pairwise(instructions[start:]):
+        if at.is_jump_target:
+            return None
+        if (at.opname, following.opname) == ("GET_ITER", "FOR_ITER"):
+            line = _line_of(code, following.offset)
+            before = (each for each in instructions[:start] if _line_of(code, each.offset) >= line)
+            is_known = not calls or calls <= sum(each.argval in wrappers for each in before)
+            return following.offset if is_known else None
+        if not (wrappers and at.opname.startswith(_IN_ARGUMENTS)):
+            return None
+        calls += at.opname.startswith("CALL")
+    return None
+
+
+def _line_of(code: CodeType, offset: int) -> int:
+    return next(line or 0 for start, end, line in code.co_lines() if start <= offset < end)
+
+
+def is_only_pass(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at `offset` is a `for` to which the code never returns."""
+    is_for = dis.opname[code.co_code[offset]] == "FOR_ITER"
+    return is_for and offset not in _follow(code, offset, True).reached
 
 
 def is_leaving(code: CodeType, offset: int) -> bool:
@@ -84,7 +128,7 @@ def goes_on_as_at_end(code: CodeType, head: int, offset: int) -> bool:
     A `return` or an `else` clause goes on elsewhere. The compiler copies short endings, so the two
     ways may be alike without meeting.
     """
-    instructions = list(dis.get_instructions(code))
+    instructions = _instructions(code)
     numbers = {each.offset: number for number, each in enumerate(instructions)}
 
     def onwards(number: int) -> Iterator[dis.Instruction]:
@@ -105,7 +149,7 @@ def goes_on_as_at_end(code: CodeType, head: int, offset: int) -> bool:
 
 
 @functools.cache
-def _follow(code: CodeType, offset: int, loop_ends: bool) -> tuple[frozenset[str], frozenset[str]]:
+def _follow(code: CodeType, offset: int, loop_ends: bool) -> _Flow:
     bytecode = dis.Bytecode(code)
     instructions = list(bytecode)
     numbers = {each.offset: number for number, each in enumerate(instructions)}
@@ -134,4 +178,5 @@ def _follow(code: CodeType, offset: int, loop_ends: bool) -> tuple[frozenset[str
             pending.append((number + 1, assigned))
         if at.opcode in _JUMPS:
             pending.append((numbers[at.argval], assigned))
-    return frozenset(live), frozenset(ever_set)
+    reached = frozenset(instructions[number].offset for number in certain)
+    return _Flow(frozenset(live), frozenset(ever_set), reached)

@@ -4,26 +4,25 @@ import itertools
 import zlib
 from collections import deque
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ...._core.lending import Region
 from ...._core.world import current_world
-from ...backend.regions import is_lendable, region_of
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 COLLECTIONS = (list, tuple, dict, set, deque)
 
-_WHOLE_BYTES = 1 << 16  # of a larger tensor, a sample has only some elements
-_SAMPLED_ELEMENTS = 256
+_SMALL_BYTES = 1 << 16
+_LARGE_BYTES = 1 << 24
+_CALL_BYTES = 1 << 15  # take as long to hash as a tensor to prepare
+_GPU_SPEEDUP = 32
 _SAMPLED_ITEMS = 8
-
-
-def spread(items: Sequence[Any], count: int = _SAMPLED_ITEMS) -> list[Any]:
-    return [*items[:: len(items) // count + 1], *items[-1:]]
 
 
 def version_of(tensor: Tensor) -> int:
@@ -31,42 +30,74 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def digest_of(value: Any) -> int:
-    """Of all of an array or a tensor. It is 0 for a tensor whose elements do not lie together."""
-    if not isinstance(value, Tensor):
-        if value.nbytes <= _WHOLE_BYTES:
-            return zlib.crc32(value.tobytes())
-        array = value if value.flags.forc else np.ascontiguousarray(value)
-        region = Region("watched", array.ctypes.data, array.nbytes, 0, array)
-    elif not is_lendable(value) or value.untyped_storage().nbytes() < value.nbytes:
-        return 0
-    elif value.is_cpu:
-        region = region_of("watched", value)
-    else:  # where it is, as a copy to the host would take far longer
-        flat = value.detach().as_strided([value.numel()], [1])
-        kind = {1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32)
-        return int(flat.view(kind).sum(dtype=kind))
+def digest_of(array: Any) -> int:
+    if array.nbytes <= _SMALL_BYTES:
+        return zlib.crc32(array.tobytes())
+    array = array if array.flags.forc else np.ascontiguousarray(array)
+    region = Region("watched", array.ctypes.data, array.nbytes, 0, array)
     return current_world()._lending.digests([region])["watched"]
 
 
-def has_own_memory(tensor: Tensor) -> bool:
-    """Another's may be a mapped file, far too large to read."""
-    is_plain = is_lendable(tensor) and not (tensor.is_nested or tensor.is_meta)
-    return is_plain and tensor.untyped_storage().resizable()
+def digests_of(tensors: Sequence[Tensor]) -> list[int]:
+    """Of all their elements. A GPU's are summed where they are, as a copy would take far longer."""
+    parts = [(number, part) for number, each in enumerate(tensors) for part in _dense_parts(each)]
+    regions, sums = [], {}
+    for place, (_, part) in enumerate(parts):
+        if part.is_cpu:
+            size = _extent_of(part) * part.itemsize
+            regions.append(Region(str(place), part.data_ptr(), size, 0, part))
+        else:
+            flat = part.detach().as_strided([_extent_of(part)], [1])
+            kind = {1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32)
+            sums[str(place)] = flat.view(kind).sum(dtype=kind)
+    found = current_world()._lending.digests(regions) if regions else {}
+    if sums:  # with one wait for the GPU
+        found |= zip(sums, torch.stack([*sums.values()]).cpu().tolist(), strict=True)
+    digests = [0] * len(tensors)
+    for place, (number, _) in enumerate(parts):
+        digests[number] = hash((digests[number], found[str(place)]))
+    return digests
 
 
-def sampled_digest_of(tensor: Tensor) -> int:
-    tensor = getattr(tensor, "_local_tensor", tensor).detach()
-    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-    if not is_plain or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
-        return 0
-    if not (tensor.is_contiguous() and tensor.untyped_storage().nbytes()):
-        return 0
-    tensor = tensor.view(-1)
-    if tensor.nbytes > _WHOLE_BYTES:
-        tensor = tensor[:: len(tensor) // _SAMPLED_ELEMENTS]
-    copy = tensor.cpu().clone(memory_format=torch.contiguous_format)
-    return zlib.crc32(copy.view(torch.uint8).numpy().data) if len(copy) else 0
+def cost_of(tensor: Tensor) -> int:
+    """Of its digest, in bytes that take as long to hash on the host."""
+    sizes = ((_extent_of(part) * part.itemsize, part.is_cpu) for part in _dense_parts(tensor))
+    return _CALL_BYTES + sum(size if is_cpu else size // _GPU_SPEEDUP for size, is_cpu in sizes)
+
+
+def _extent_of(tensor: Tensor) -> int:
+    """From its first element to its last, with any gaps."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _dense_parts(tensor: Any) -> list[Tensor]:
+    if hasattr(tensor, "__tensor_flatten__"):  # as a DTensor has
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for each in inner if isinstance(each, Tensor) for part in _dense_parts(each)]
+    if tensor.is_meta or tensor.is_mkldnn or is_lazy(tensor):
+        return []
+    if tensor.is_sparse:
+        return [*_dense_parts(tensor._indices()), *_dense_parts(tensor._values())]
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        return _dense_parts(tensor.detach().values())
+    # FSDP2 frees the memory of the tensors that it has gathered.
+    has_memory = tensor.numel() and tensor.untyped_storage().nbytes() and tensor.data_ptr()
+    return [tensor] if has_memory else []
+
+
+def lies_in_file(tensor: Tensor) -> bool:
+    """Whether it is large, and maps a file that it cannot change, or that keeps what is written."""
+    if type(tensor) is not Tensor or not tensor.is_cpu or cost_of(tensor) < _LARGE_BYTES:
+        return False
+    address = _dense_parts(tensor)[0].data_ptr()
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        addresses, access, *_, path = line.split()
+        start, end = (int(each, 16) for each in addresses.split("-"))
+        if start <= address < end:
+            return "w" not in access or ("s" in access and path != "(deleted)")
+    return False
 
 
 def fingerprint(value: Any, depth: int = 2) -> Any:
@@ -77,7 +108,7 @@ def fingerprint(value: Any, depth: int = 2) -> Any:
     if not isinstance(value, COLLECTIONS) or depth == 0:
         return id(value)
     if isinstance(value, list | tuple):
-        items = spread(value)
+        items = [*value[:: len(value) // _SAMPLED_ITEMS + 1], *value[-1:]]
     else:
         each = value.values() if isinstance(value, dict) else value
         items = list(itertools.islice(each, _SAMPLED_ITEMS))

@@ -94,6 +94,11 @@ def write(frame: FrameType, values: Mapping[str, object]) -> None:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
+def reader() -> FrameType:
+    """The frame that asks for a loop's next iteration, through any wrappers."""
+    return next(each for each in _stack() if _is_caller(each) and each.f_code.co_name != "__next__")
+
+
 def stack_to_caller() -> tuple[list[FrameType], FrameType]:
     """The frames that pass on a loop's iterations, from the innermost, and the one that runs it."""
     stack = list(_stack())

@@ -14,7 +14,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ...._launch import reports
 from ...data.carried import pickled
 from ..adapters import GENERATORS
-from . import frames
+from . import files, frames
 from .bytecode import live_after, set_after
 from .fingerprints import fingerprint
 
@@ -109,12 +109,18 @@ class Iterators:
         if self._is_restored(iterator):
             return
         for part in _parts_of(iterator):
-            if is_iterator(part):
+            if files.is_input(part) and not files.is_input(iterator):
+                yield part
+            elif is_iterator(part):
                 yield from self._within(part, depth + 1)
             elif hasattr(type(part), "__iter__") and any(part is each for each in self._sources):
                 yield part
 
     def _position(self, iterator: Any) -> _Position:
+        if isinstance(iterator, files.FILES) and not (
+            files.is_input(iterator) and files.position_of(iterator) is None
+        ):
+            return {}  # its position is kept
         parts = (each for each in self._within(iterator) if not self._is_restored(each))
         return {(id(each), key): mark for each in parts for key, mark in self._marks(each)}
 
@@ -122,12 +128,19 @@ class Iterators:
         """Without those of the iterators that it reads."""
         if isinstance(iterator, _BaseDataLoaderIter):
             yield "read", _Mark(iterator._num_yielded, True)
+        elif files.is_input(iterator):  # with no position, there is no telling that it is idle
+            position = files.position_of(iterator)
+            yield "read", _Mark(object() if position is None else position, True)
         elif isinstance(iterator, itertools.count):
             yield "read", _Mark(repr(iterator), True)
         elif isinstance(iterator, GeneratorType):
             yield from self._generators_marks(iterator)
         elif (left := operator.length_hint(iterator, -1)) >= 0:
             yield "left", _Mark(left, True)
+        else:  # a library's class, such as pandas' reader of chunks
+            for name, value in getattr(iterator, "__dict__", {}).items():
+                if type(value) is int:
+                    yield name, _Mark(value, False)
 
     def _generators_marks(self, generator: Any) -> Iterator[tuple[str, _Mark]]:
         """One that only draws from the global generators has none that changes."""

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...._core.pickling import Unpickler
+from . import files
 from .fingerprints import COLLECTIONS, SCALARS
 from .iterators import Iterators, Lost, is_iterator
-from .watch import DATA, Contents, Watch
+from .watch import Watch
+from .watched import DATA, Contents
 
 # A pickle, and the tensors and arrays that it leaves to the checkpoint's codec.
 Pickled = tuple[bytes, list[Any]]
@@ -64,9 +66,14 @@ class Pickler(pickle.Pickler):
         if isinstance(value, type):
             is_local = "<locals>" in value.__qualname__
             return ("class", value.__module__, value.__qualname__) if is_local else None
+        if isinstance(value, files.LostFile):
+            self.is_whole = False
+            return "file", len(self._seen), value.name, value.position, None
         if self._is_state(value):
             return None
         self.is_whole = False
+        if files.is_input(value):
+            return "file", len(self._seen), *files.describe(value)
         name = self._iterators.name_if_lost(value) if is_iterator(value) else None
         return ("lost", name) if name else ("left out",)
 
@@ -111,7 +118,7 @@ class _Unpickler(Unpickler):
     def __init__(self, pickled: Pickled, watch: Watch) -> None:
         super().__init__(io.BytesIO(pickled[0]))
         self._outside, self._watch = pickled[1], watch
-        self._made: dict[int, Any] = {}
+        self._made: dict[int | str, Any] = {}
 
     def persistent_load(self, description: Any) -> Any:
         kind, *details = description
@@ -124,6 +131,10 @@ class _Unpickler(Unpickler):
             return _left_out
         if kind == "lost":
             return Lost(details[0])
+        if kind == "file":
+            if (key := f"file {details[0]}") not in self._made:
+                self._made[key] = files.reopen(*details[1:])
+            return self._made[key]
         value = self._outside[details[0]]
         if kind == "outside":
             return value
@@ -151,12 +162,18 @@ class Settler:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._seen: dict[int, object] = {}
+        self._files: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, saved: Any, present: Any) -> Any:
+        if id(saved) in self._files:
+            return self._files[id(saved)][1]
         if saved is _left_out:
             return present
         if isinstance(saved, SCALARS) or id(saved) in self._watch.names or id(saved) in self._seen:
             return saved
+        if isinstance(saved, files.LostFile) or files.is_input(saved):
+            self._files[id(saved)] = saved, files.prefer_open(saved, present)
+            return self._files[id(saved)][1]
         self._seen[id(saved)] = saved
         if isinstance(saved, dict):
             self._settle_dict(saved, present if isinstance(present, dict) else {})

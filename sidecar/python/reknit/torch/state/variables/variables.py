@@ -4,7 +4,6 @@ A variable carries over if the code may read it before it sets it. Of those, a c
 ones that were set since the loop began, and the objects that have changed in place.
 """
 
-import warnings
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -12,14 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from ...._core.errors import UsageError
-from ...._launch import reports
 from ...backend.regions import is_lendable
-from . import frames
+from . import files, frames
 from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
 from .iterators import Iterators, describe_loss, is_iterator
 from .pickling import Pickled, Pickler, Settler, unpickle
-from .watch import ByAdapter, Names, Tensors, Watch
+from .watch import Watch
+from .watched import ByAdapter, Names, Tensors
 from .wrappers import Wrappers
 
 _ABSENT = object()
@@ -32,13 +31,12 @@ class Variables:
     def __init__(self, objects: Mapping[str, object], *, enabled: bool) -> None:
         self._enabled = enabled
         self._script = frames.Script()
-        self._watch = Watch(self._script, objects if enabled else {})
+        self._watch = Watch(self._script, objects if enabled else {}, is_own_loop=enabled)
         self._iterators = Iterators(objects.values(), self._watch.names)
         self._wrappers = Wrappers(self._script)
         self._picklable: dict[type, bool] = {}
         self._initial: dict[tuple[str, str], object] = {}
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
-        self._moved: set[str] = set()  # iterators that were first read too late to refuse
         self._loop_ends = [False]  # the ways in which the code may go on
         self.left_head: int | None = None  # the offset of a `for` that the script has broken out of
         for place, frame in self._frames().items():
@@ -49,7 +47,7 @@ class Variables:
             if is_function(frame.f_code):
                 self._watch.add_globals(frame.f_globals, globals_of(frame.f_code))
         self._watch.explore()
-        self.check_iterators(refuse=False)
+        self.check_iterators()
 
     def follow(self, code: Mapping[str, object], known: Mapping[str, object]) -> None:
         """For a framework's loop: watches what the script's `code` can reach, but for `known`."""
@@ -71,14 +69,13 @@ class Variables:
         """Its next iteration is `number`. An inner loop has no `start`."""
         if self._enabled:
             self._wrappers.begin(loop, number, start)
-            self.check_iterators(refuse=False, after_head=start is None)
+            self.check_iterators(after_head=start is None)
 
-    def end_iteration(self, loop: str, *, is_early: bool) -> None:
-        """A job that is well under way is not refused, as it may never meet a fault."""
+    def end_iteration(self, loop: str) -> None:
         self._wrappers.end_iteration(loop)
         if loop == "epochs":
             self._iterators.end_epoch()
-        self.check_iterators(refuse=is_early)
+        self.check_iterators()
 
     def begin_epoch(self) -> None:
         """A rank that resumes inside the epoch runs its first lines again, from these numbers."""
@@ -95,6 +92,9 @@ class Variables:
     def watched_bytes(self) -> int:
         """What a `look` has to read, to find that nothing more has changed."""
         return sum(each.cost for each in self._watch.watched.values())
+
+    def costliest(self) -> str:
+        return max(self._watch.watched, key=lambda name: self._watch.watched[name].cost)
 
     def tensors(self) -> dict[str, Tensor]:
         """All that may come to be lent."""
@@ -125,7 +125,7 @@ class Variables:
     def take(self) -> Pickled:
         assigned = self._assigned()
         changed = {name: each.take() for name, each in self._watch.watched.items() if each.changed}
-        loops = {"wrappers": self._wrappers.origins, "moved": sorted(self._moved)}
+        loops = {"wrappers": self._wrappers.origins}
         try:
             return self._pickled((assigned, changed, loops, self._at_epochs_start))
         except Exception:
@@ -136,8 +136,6 @@ class Variables:
     def put(self, pickled: Pickled, *, before_epoch: bool, is_newcomer: bool) -> None:
         """It passes over what this rank lacks: it may have another's, or a newer script."""
         assigned, changed, loops, self._at_epochs_start = unpickle(pickled, self._watch)
-        if lost := self._watch.iterators.keys() & loops.get("moved", ()):
-            reports.fail_job(describe_loss(lost))
         self._wrappers.origins = loops.get("wrappers", {})
         settle = Settler(self._watch)
         for name, saved in changed.items():
@@ -154,26 +152,27 @@ class Variables:
                 values |= self._at_epochs_start.get(place, {})
             frames.write(frame, values)
         self._iterators.moved({})
-        self.check_iterators(refuse=False, after_head=not before_epoch)
+        self.check_iterators(after_head=not before_epoch)
 
-    def check_iterators(self, *, refuse: bool, after_head: bool = False) -> None:
+    def check_iterators(self, *, after_head: bool = False) -> None:
         found = self._watch.iterators | self._wrappers.zipped
         for values in self._assigned().values():
             found |= {name: value for name, value in values.items() if self._is_bare(value)}
         for owner, watched in self._watch.watched.items():
             if isinstance(watched, Names) and watched.changed:
                 found |= {f"{owner}.{k}": v for k, v in watched.take().items() if self._is_bare(v)}
-        moved = set(self._iterators.moved(found, after_head=after_head)) - self._moved
-        if moved and (refuse or moved & self._wrappers.zipped.keys()):
-            raise UsageError(describe_loss(moved))
-        if moved:
-            self._moved |= moved
-            warnings.warn(
-                f"{describe_loss(moved)}. Until then, a fault fails the job", stacklevel=2
+        moved = self._iterators.moved(found, after_head=after_head)
+        if unplaced := [name for name in moved if files.is_input(found[name])]:
+            raise UsageError(
+                f"the loop reads the file {', '.join(f'`{name}`' for name in sorted(unplaced))} "
+                "across iterations, and a restarted rank could not find its place in it: read a "
+                "file that can seek, and a text file by readline() and not by next() or `for`"
             )
+        if moved:
+            raise UsageError(describe_loss(moved))
 
     def _is_bare(self, value: object) -> bool:
-        return is_iterator(value) and not self._watch.is_open(value)
+        return (is_iterator(value) or files.is_input(value)) and not self._watch.is_open(value)
 
     def _frames(self) -> dict[str, FrameType]:
         return self._script.frames() if self._enabled else {}

@@ -1,0 +1,96 @@
+"""Which attributes of a library's object, or of a data set, are safe to put back."""
+
+import dis
+import enum
+import functools
+import io
+import pathlib
+from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..adapters import GENERATORS
+from .bytecode import attributes_of
+from .fingerprints import COLLECTIONS, SCALARS
+from .iterators import is_iterator
+from .watched import DATA
+
+_VALUES: tuple[type, ...] = (
+    *SCALARS,
+    *GENERATORS,
+    Tensor,
+    nn.Module,
+    np.ndarray,
+    np.dtype,
+    torch.dtype,
+    torch.device,
+)
+_CONSTANTS: tuple[type, ...] = (
+    enum.Enum,
+    pathlib.PurePath,
+    range,
+    type,
+    FunctionType,
+    BuiltinFunctionType,
+)
+# Their objects have a `state_dict`, or nothing that training depends on.
+_WITHOUT_TRAINING_STATE = ("logging", "reknit", "threading", "torch", "tqdm")
+_MOST_PARTS = 1 << 12
+
+
+def is_plain(values: Iterable[Any]) -> bool:
+    """Whether they are only data, as a meter's attributes are, and a progress bar's are not."""
+    pending, seen = [*values], set()
+    for each in pending:  # which grows
+        if isinstance(each, (*_VALUES, *_CONSTANTS)) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        if len(seen) > _MOST_PARTS:
+            return False
+        if isinstance(each, COLLECTIONS):
+            items = each.values() if isinstance(each, dict) else each
+            if len(items) > _MOST_PARTS:
+                return False
+            pending += items
+        elif has_only_attributes(each):
+            pending += vars(each).values()
+        else:
+            return False
+    return True
+
+
+def has_only_attributes(value: object) -> bool:
+    """Whether all of it is in its `__dict__`, and none in a base class that is written in C."""
+    kind = type(value)
+    if isinstance(value, (*DATA, Optimizer, ModuleType, io.IOBase)) or is_iterator(value):
+        return False
+    if str(kind.__module__).partition(".")[0] in _WITHOUT_TRAINING_STATE:
+        return False
+    return kind.__basicsize__ == _Empty.__basicsize__ and bool(kind.__dictoffset__)
+
+
+class _Empty:
+    pass
+
+
+def are_scalars(values: Iterable[Any]) -> bool:
+    return all(isinstance(each, SCALARS) for each in values)
+
+
+@functools.cache
+def set_by_loading(kind: type) -> frozenset[str]:
+    """The attributes that a data set's class may set as it loads a sample: its caches."""
+    names, stored = ["__getitem__", "__getitems__", "__len__"], set()
+    for name in names:  # which grows
+        for member in (vars(base).get(name) for base in kind.__mro__):
+            function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
+            if isinstance(function, FunctionType):
+                instructions = dis.get_instructions(function)
+                stored |= {each.argval for each in instructions if each.opname == "STORE_ATTR"}
+                names += attributes_of(function.__code__).difference(names)
+    return frozenset(stored)

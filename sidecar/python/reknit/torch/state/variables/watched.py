@@ -1,0 +1,370 @@
+"""Each kind of object that a loop may change in place: how that is found, saved and put back."""
+
+import operator
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+from types import CellType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ...._core.errors import UsageError
+from ...data.carried import pickled
+from ..adapters import GENERATORS, Adapter, adapter_for
+from . import files
+from .fingerprints import (
+    COLLECTIONS,
+    SCALARS,
+    cost_of,
+    digest_of,
+    digests_of,
+    lies_in_file,
+    version_of,
+)
+from .iterators import is_iterator
+
+# `batches` restores these, and a data set's caches change nothing.
+DATA = (DataLoader, Dataset, Sampler)
+
+_ITEM_BYTES = 512  # take as long to hash as an item to compare
+ABSENT = object()
+
+
+class Watched:
+    changed = False  # for good, as the next restart begins from set-up again
+
+    @property
+    def cost(self) -> int:
+        """Of a `look`, in bytes that take as long to hash."""
+        return 0
+
+    def look(self) -> None:
+        """Sets `changed` if it has."""
+
+    def take(self) -> Any:
+        raise NotImplementedError
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        """`settle` makes the value to store from a saved one and the present one."""
+        raise NotImplementedError
+
+
+class Members(MutableMapping[str, Any]):
+    """The attributes of a class, or of an object with slots, as `vars` gives those of others."""
+
+    def __init__(self, owner: object, names: Iterable[str]) -> None:
+        self._owner, self._names = owner, dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> Any:
+        if (value := getattr(self._owner, name, ABSENT)) is ABSENT:
+            raise KeyError(name)
+        return value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if hasattr(self._owner, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Names(Watched):
+    """An object's attributes, or a module's globals. Only those that were set anew are saved."""
+
+    def __init__(
+        self,
+        values: MutableMapping[str, Any],
+        names: set[str] | None = None,
+        skipped: Collection[str] = (),
+    ) -> None:
+        """Without `names`, all but those that are `skipped`."""
+        self.values, self.names, self._skipped = values, names, skipped
+        self._initial = dict(values) if names is None else {}
+        self._set: set[str] = set()
+
+    def add(self, name: str) -> None:
+        assert self.names is not None
+        self.names.add(name)
+        self._initial[name] = self.values.get(name, ABSENT)
+
+    def look(self) -> None:
+        for name in self.values.keys() - self._skipped if self.names is None else self.names:
+            if self.values.get(name, ABSENT) is not self._initial.get(name, ABSENT):
+                self._set.add(name)
+                self._initial.pop(name, None)
+
+    @property
+    def changed(self) -> bool:  # type: ignore[override]
+        return bool(self._set)
+
+    def take(self) -> Any:
+        return {name: self.values[name] for name in sorted(self._set) if name in self.values}
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        self.values.update(settle(saved, dict(self.values)))
+        self._set.update(saved)
+
+
+class GuardedNames(Names):
+    """Saved all or none: a flag must not come back without the handle or the data that it marks."""
+
+    def __init__(
+        self,
+        values: dict[str, Any],
+        can_save: Callable[[Iterable[Any]], bool],
+        skipped: Collection[str] = (),
+    ) -> None:
+        super().__init__(values, skipped=skipped)
+        self._can_save = can_save
+
+    def take(self) -> Any:
+        taken = super().take()
+        return taken if self._can_save(taken.values()) else {}
+
+
+class Cell(Watched):
+    """A variable that a nested function shares."""
+
+    def __init__(self, cell: CellType) -> None:
+        self._cell, self._initial = cell, held_by(cell)
+
+    def look(self) -> None:
+        self.changed |= held_by(self._cell) is not self._initial
+
+    def take(self) -> Any:
+        return {} if (value := held_by(self._cell)) is ABSENT else {"value": value}
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        self.changed = True
+        for value in settle(saved, self.take()).values():
+            self._cell.cell_contents = value
+
+
+def held_by(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
+
+
+class _Nested(NamedTuple):
+    parts: list[Any]
+    marks: list[Any]
+    cost: int
+    iterators: list[object]
+
+
+def _other_than_scalars(items: list[Any]) -> list[Any]:
+    kinds = {kind for kind in set(map(type, items)) if not issubclass(kind, SCALARS)}
+    return [each for each in items if type(each) in kinds] if kinds else []
+
+
+def _items_of(collection: Any) -> list[Any]:
+    return [*collection, *collection.values()] if isinstance(collection, dict) else [*collection]
+
+
+def _differ(before: list[Any], now: list[Any]) -> bool:
+    return len(before) != len(now) or any(map(operator.is_not, before, now))
+
+
+def is_writable_array(value: object) -> bool:
+    is_array = isinstance(value, np.ndarray) and not isinstance(value, np.memmap)
+    return is_array and value.flags.writeable  # type: ignore[attr-defined]
+
+
+class Items(Watched):
+    """A list, tuple, dict, set or deque."""
+
+    def __init__(
+        self, name: str, collection: Any, attributes_of: Callable[[Any], Any] | None
+    ) -> None:
+        """Without `attributes_of`, what is inside its items is watched by others."""
+        self._name, self._collection, self._attributes_of = name, collection, attributes_of
+        self._in_files: dict[int, bool] = {}
+        self._initial = self._look_inside()
+
+    def can_change(self) -> bool:
+        return bool(self._initial.marks) or not isinstance(self._collection, tuple)
+
+    def iterators(self) -> list[object]:
+        return self._initial.iterators
+
+    @property
+    def cost(self) -> int:
+        return 0 if self.changed else self._initial.cost
+
+    def look(self) -> None:
+        if self.changed:
+            return
+        if self._initial.marks:
+            now = self._look_inside()
+            self.changed = now.marks != self._initial.marks or _differ(
+                now.parts, self._initial.parts
+            )
+        else:
+            self.changed = _differ(self._initial.parts, _items_of(self._collection))
+        if self.changed and isinstance(self._collection, tuple):
+            raise UsageError(
+                f"the loop changes something inside the long tuple `{self._name}`, and a "
+                "restarted rank would lose that: make it a list"
+            )
+
+    def _look_inside(self) -> _Nested:
+        parts, size = _items_of(self._collection), 0
+        marks: list[Any] = []
+        tensors, iterators, entered = [], [], set()
+        pending = _other_than_scalars(parts) if self._attributes_of else []
+        for each in pending:  # which grows
+            if id(each) in entered:
+                continue
+            entered.add(id(each))
+            if (inner := self._parts_of(each)) is not None:
+                parts += inner
+                pending += _other_than_scalars(inner)
+                marks.append(len(parts))
+            elif isinstance(each, Tensor):
+                marks.append(version_of(each))
+                if id(each) not in self._in_files:
+                    self._in_files[id(each)] = lies_in_file(each)
+                tensors += [] if self._in_files[id(each)] else [each]
+            elif is_writable_array(each):
+                marks.append(digest_of(each))
+                size += each.nbytes
+            elif isinstance(each, GENERATORS):
+                marks.append(zlib.crc32(pickled(each)))
+            elif is_iterator(each) or files.is_input(each):
+                iterators.append(each)
+                marks.append(None if is_iterator(each) else files.position_of(each))
+        size += sum(map(cost_of, tensors)) + (len(parts) + 16 * len(marks)) * _ITEM_BYTES
+        return _Nested(parts, marks + digests_of(tensors), size, iterators)
+
+    def _parts_of(self, value: Any) -> list[Any] | None:
+        if isinstance(value, COLLECTIONS):
+            return _items_of(value)
+        if isinstance(value, nn.Module):
+            return [*value.parameters(), *value.buffers()]
+        if isinstance(value, (*DATA, Tensor, type)) or not self._attributes_of:
+            return None
+        attributes = self._attributes_of(value)
+        return None if attributes is None else [*attributes.values()]
+
+    def take(self) -> Any:
+        return dict(self._collection) if isinstance(self._collection, dict) else [*self._collection]
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        items, saved = self._collection, settle(saved, self.take())
+        self.changed = True
+        items.clear()
+        if isinstance(items, dict):
+            for key, value in saved.items():
+                items[key] = value
+        else:
+            (items.update if isinstance(items, set) else items.extend)(saved)
+
+
+class ByAdapter(Watched):
+    """A random generator, or an array."""
+
+    def __init__(self, value: Any, adapter: Adapter) -> None:
+        self.value, self.adapter = value, adapter
+        self.changed = adapter.is_random
+        self._initial = None if self.changed else digest_of(value)
+
+    @property
+    def cost(self) -> int:
+        return 0 if self.changed else int(self.value.nbytes)
+
+    def look(self) -> None:
+        self.changed = self.changed or digest_of(self.value) != self._initial
+
+    def take(self) -> Any:
+        return self.adapter.take(self.value)
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        self.changed = True
+        self.adapter.put(self.value, saved)
+
+
+class Position(Watched):
+    """In an open file. One that is written at its end is a log, which a restart begins anew."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self._initial = self._position = files.position_of(file)
+        self._size = files.size_of(file)
+
+    def look(self) -> None:
+        if files.is_readable(self._file) and (at := files.position_of(self._file)) is not None:
+            is_log = at == files.size_of(self._file) != self._size
+            self._position, self.changed = at, at != self._initial and not is_log
+
+    def take(self) -> Any:
+        return self._position
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        if files.is_readable(self._file):
+            self._file.seek(saved)
+
+
+class Tensors(Watched):
+    """Those of one model or collection. Each is hashed until it has changed, since any code may
+    write through `.data` or NumPy.
+    """
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.tensors = tensors
+        self.written: dict[str, Tensor] = {}
+        self.has_new_contents = False
+        self._versions = {name: version_of(tensor) for name, tensor in tensors.items()}
+        hashed = {name: tensor for name, tensor in tensors.items() if not lies_in_file(tensor)}
+        self._digests = dict(zip(hashed, digests_of([*hashed.values()]), strict=True))
+        self._costs = {name: cost_of(tensor) for name, tensor in hashed.items()}
+
+    @property
+    def cost(self) -> int:
+        return sum(self._costs[name] for name in self._to_hash())
+
+    def _to_hash(self) -> list[str]:
+        return [n for n in self._digests if not (self.has_new_contents and n in self.written)]
+
+    def look(self) -> None:
+        if self.has_new_contents and len(self.written) == len(self.tensors):
+            return
+        for name, version in self._versions.items():
+            if version_of(self.tensors[name]) != version:
+                self.written[name] = self.tensors[name]
+        names = self._to_hash()
+        for name, digest in zip(names, digests_of([self.tensors[n] for n in names]), strict=True):
+            if digest != self._digests[name]:
+                self.written[name], self.has_new_contents = self.tensors[name], True
+        self.changed = bool(self.written)
+
+    def take(self) -> Any:
+        return self.has_new_contents, [(name, Contents(t)) for name, t in self.written.items()]
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        self.changed, self.has_new_contents = True, saved[0]
+        for name, value in saved[1]:
+            if (tensor := self.tensors.get(name)) is None:
+                continue
+            self.written[name] = tensor
+            if value is not tensor:  # which it is if it will be borrowed
+                adapter = adapter_for(tensor)
+                assert adapter
+                with torch.no_grad():
+                    adapter.put(tensor, value)
+
+
+class Contents:
+    """Has a tensor saved, where it would otherwise be referred to by name."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
