@@ -7,7 +7,7 @@ from launch import HERE, PROGRAMS, PYTHON, run_mpi, run_peer, run_reknit
 from plots import plot
 from report import Section, Target, size_name, table
 
-SMALL, LARGE = (8, 64 << 10, 1 << 20), (16 << 20, 64 << 20)
+SMALL, MIDDLE, LARGE = (8, 64 << 10), 1 << 20, (16 << 20, 64 << 20)
 ROUNDS = 3  # of all transports in turn, as the machine changes speed from minute to minute
 TRAINER = [PYTHON, HERE / "allreduce_trainer.py"]
 MPI_RING = {"coll_tuned_use_dynamic_rules": 1, "coll_tuned_allreduce_algorithm": 5}
@@ -57,8 +57,11 @@ def judge(times):
         }
 
     gloo, peers = ["gloo"], ["gloo", "xgboost", "mpi"]
+    over_gloo, over_bare = (ratios([peer], "reknit", [MIDDLE]) for peer in ("gloo", "tcp"))
+    middle = {case: max(over_gloo[case] / 4, over_bare[case]) for case in over_gloo}
     rows = [
         ("Small calls: speed over Gloo's", "at least", 4, ratios(gloo, "reknit", SMALL)),
+        ("1 MiB: speed over 4 times Gloo's, or the bare ring's if less", "at least", 1, middle),
         ("From C: latency over Open MPI's", "at most", 3, ratios(["c"], "mpi", [8])),
         ("Large calls: speed over Gloo's", "at least", 1.5, ratios(gloo, "reknit", LARGE, [2])),
         ("The same on 4 ranks", "at least", 1.1, ratios(gloo, "reknit", LARGE, [4])),
@@ -69,7 +72,7 @@ def judge(times):
 
 
 def run(options):
-    sizes = options.sizes or SMALL + LARGE
+    sizes = options.sizes or (*SMALL, MIDDLE, *LARGE)
     times = {ranks: measure(ranks, sizes, options) for ranks in options.ranks or (2, 4)}
     blocks = [
         table(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from goodput_systems import RANKS, Reknit, Stock, Torchft, Torchrun
 from launch import TOOLS
 from plots import bars
-from report import Section, Target, number, table
+from report import Section, Target, spread, table
 
 PERIOD = 60  # seconds from one fault to the next
 CALM_STEPS, FAULT_STEPS = 2, 3  # in a turn
@@ -21,10 +21,6 @@ NAMES = {
     (Torchft, "loop", "kill"): "torchft",
     (Torchrun, "loop", "kill"): "torchrun",
 }
-
-
-def spread(values):
-    return f"{number(statistics.mean(values))} ({number(min(values))} to {number(max(values))})"
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+import statistics
 from dataclasses import dataclass, field
 
 RELATIONS = {
@@ -17,6 +18,10 @@ def number(value):
     """Three significant digits, or all those before the point."""
     places = 2 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:,.{0 if isinstance(value, int) else max(places, 0)}f}"
+
+
+def spread(values):
+    return f"{number(statistics.mean(values))} ({number(min(values))} to {number(max(values))})"
 
 
 def size_name(size):
