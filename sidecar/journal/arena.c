@@ -86,6 +86,16 @@ static size_t generous_end(const rk_arena *arena, size_t first, size_t end) {
     return worth_it ? further : end;
 }
 
+/* Growth that completes a huge page must name all of it, or its pages stay small. */
+static size_t generous_start(const rk_arena *arena, size_t first) {
+    size_t start = first;
+    while (first >= arena->granule_reach && start % (RK_HUGE_PAGE / GRANULE) > 0 &&
+           arena->backed[start - 1]) {
+        start--;
+    }
+    return start;
+}
+
 static bool back(rk_arena *arena, rk_span span) {
     size_t first = span.offset / GRANULE;
     size_t end = (span.offset + span.length + GRANULE - 1) / GRANULE;
@@ -97,8 +107,12 @@ static bool back(rk_arena *arena, rk_span span) {
     }
     end = generous_end(arena, first, end);
     uint64_t missing = unbacked_bytes(arena, first, end);
-    rk_span pages = {first * GRANULE, (end - first) * GRANULE};
-    if (!make_fit(arena, missing) || !rk_shared_file_back(arena->fd, arena->base, pages)) {
+    if (!make_fit(arena, missing)) {
+        return false;
+    }
+    size_t start = generous_start(arena, first);
+    rk_span pages = {start * GRANULE, (end - start) * GRANULE};
+    if (!rk_shared_file_back(arena->fd, arena->base, pages)) {
         return false;
     }
     for (size_t i = first; i < end; i++) {

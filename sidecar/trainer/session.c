@@ -11,9 +11,11 @@
 #include "base/text.h"
 #include "shm/checksum.h"
 #include "shm/file.h"
+#include "shm/mapping.h"
 
 enum {
-    GROWTH_UNIT = 64 * 1024 /* a whole number of pages on every processor */
+    GROWTH_UNIT = 64 * 1024, /* a whole number of pages on every processor */
+    AMPLE_BUDGET = 1 << 30
 };
 
 reknit_status rk_session_create(rk_journal *journal, const rk_recovery *recovery, uint32_t local,
@@ -90,15 +92,23 @@ void rk_session_destroy(rk_session *session, rk_journal *journal) {
     free(session);
 }
 
+/* Inputs grow in whole huge pages, unless they are small or the rounding would be felt. */
+static uint64_t growth_unit(const rk_journal *journal, uint64_t bytes) {
+    return bytes > RK_HUGE_PAGE / 4 && journal->arena.budget > AMPLE_BUDGET ? RK_HUGE_PAGE
+                                                                            : GROWTH_UNIT;
+}
+
 reknit_status rk_session_grow(rk_session *session, rk_journal *journal, uint64_t bytes,
                               rk_error *error) {
     if (bytes <= session->granted) {
         return REKNIT_OK;
     }
-    uint64_t more = RK_MIN(bytes - session->granted, UINT64_MAX / 2);
-    rk_span pages = {session->granted, (more + GROWTH_UNIT - 1) / GROWTH_UNIT * GROWTH_UNIT};
+    uint64_t unit = growth_unit(journal, bytes);
+    uint64_t end = (RK_MIN(bytes, UINT64_MAX / 2) + unit - 1) / unit * unit;
+    rk_span pages = {session->granted, end - session->granted};
     RK_TRY(rk_journal_charge(journal, pages.length, error));
-    if (!rk_shared_file_back(session->input_fd, session->input, pages)) {
+    uint64_t start = pages.offset / RK_HUGE_PAGE * RK_HUGE_PAGE; /* this may complete a huge page */
+    if (!rk_shared_file_back(session->input_fd, session->input, (rk_span){start, end - start})) {
         rk_arena_refund(&journal->arena, pages.length);
         return RK_FAIL(error, REKNIT_NO_MEMORY, "the system has no %s to spare for shared memory",
                        rk_text_bytes(pages.length).text);

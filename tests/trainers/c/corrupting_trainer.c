@@ -15,7 +15,7 @@
 #include "shm/queue.h"
 
 enum {
-    GRANTED = 1 << 20
+    GRANTED = 2 << 20 /* a huge page, which the sidecar does not round up */
 };
 
 static int channel;
