@@ -47,9 +47,12 @@ static const uint8_t *take_ahead(rk_receiver *receiver, size_t length) {
 
 /* One read: payload into `target`, and what follows it into the read-ahead buffer. */
 static bool read_plain(rk_receiver *receiver, struct iovec target, rk_error *error) {
+    /* Large frames come in runs, and what is read ahead of one is copied twice. */
+    bool was_large = receiver->frame.length >= RK_MIN_ZERO_COPY;
+    size_t room = was_large ? RK_FRAME_HEADER_SIZE : RK_READ_AHEAD_SIZE;
     struct iovec parts[] = {
         target,
-        {receiver->ahead + receiver->ahead_length, RK_READ_AHEAD_SIZE - receiver->ahead_length},
+        {receiver->ahead + receiver->ahead_length, room - receiver->ahead_length},
     };
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = RK_COUNT(parts)};
     ssize_t result = recvmsg(receiver->fd, &message, 0);
