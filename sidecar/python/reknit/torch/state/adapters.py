@@ -1,6 +1,7 @@
 """Takes the state out of each kind of object, and puts it back in place."""
 
 import copy
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -85,8 +86,18 @@ GENERATORS = tuple(kind for kind, adapter in _BY_TYPE.items() if adapter.is_rand
 _COLLECTION = Adapter(copy.copy, _put_collection)
 
 
+class _Pickled:
+    """Loads as `value`. It spares the codec a call of Python's for each number in that."""
+
+    def __init__(self, value: object) -> None:
+        self._pickle = pickle.dumps(value)
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (self._pickle,)
+
+
 def _take_global_generators(_: None) -> Any:
-    on_host = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+    on_host = torch.get_rng_state(), _Pickled(random.getstate()), np.random.get_state(legacy=False)
     return (*on_host, *gpu.generator_states())
 
 

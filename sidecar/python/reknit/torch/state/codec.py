@@ -22,6 +22,9 @@ from ..backend.tensors import dense
 
 Encoded = tuple[bytes, list[Array]]
 
+# Most of what a pickler meets. None of them is restored in place.
+_PLAIN = frozenset({bool, int, float, str, tuple, type(None), torch.dtype, torch.Size})
+
 
 def is_sharded(tensor: Tensor) -> bool:
     """True for a DTensor. It goes by a name, as importing the class is slow."""
@@ -104,6 +107,8 @@ class _Pickler(pickle.Pickler):
         self._keys = keys
 
     def persistent_id(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return None
         if id(value) in self._names:
             return ("object", self._names[id(value)])
         if type(value) is np.ndarray and not value.dtype.hasobject:
