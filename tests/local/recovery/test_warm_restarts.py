@@ -28,6 +28,7 @@ import numpy.random
 {before}
 import torch
 import own
+{after}
 import reknit
 from pathlib import Path
 
@@ -58,11 +59,11 @@ class Run:
         self.start_job, self.folder = start_job, folder
         self.library = folder / "site-packages/torch/__init__.py"
 
-    def start(self, command=(sys.executable, "train.py"), before="", library="", **flags):
-        self.library.parent.mkdir(parents=True)
+    def start(self, command=(sys.executable, "train.py"), before="", after="", library="", **flags):
+        self.library.parent.mkdir(parents=True, exist_ok=True)
         self.library.write_text(TORCH + library)
         (self.folder / "own.py").write_text(OWN)
-        (self.folder / "train.py").write_text(SCRIPT.format(before=before))
+        (self.folder / "train.py").write_text(SCRIPT.format(before=before, after=after))
         env = {"PYTHONPATH": str(self.folder / "site-packages")}
         wrapper = [*flags.pop("wrapper", ()), "env", "-C", self.folder]
         self.job = self.start_job(1, command, env=env, wrapper=wrapper, **flags)
@@ -158,6 +159,38 @@ def test_a_crash_that_repeats_gets_a_cold_start(run):
     run.start()
     assert [run.crash(), run.crash()] == ["warm", "cold"]
     run.finish()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("script", "lazy", "start", "imports"),
+    [
+        ("", "", "warm", ["first", "template"]),
+        ("torch.get_rng_state = lambda: numpy.ones(1)", "", "warm", ["first", "second"]),
+        ("", "import random; random.random()", "cold", ["first", "template", "second"]),
+        ("", "import torch; torch._C._cuda_init()", "cold", ["first", "second"]),
+    ],
+    ids=["harmless", "patched", "draws", "gpu"],
+)
+def test_a_lazy_import_is_made_ahead_only_if_that_changes_nothing(
+    run, script, lazy, start, imports
+):
+    library = "import numpy; get_rng_state = lambda: numpy.zeros(1)\n"
+    library += "_C = types.SimpleNamespace(_cuda_init=lambda: None)\n"
+    run.library.parent.mkdir(parents=True)
+    note = "import os; print(os.getpid(), file=open('importers', 'a'), flush=True)"
+    run.library.with_name("_dynamo.py").write_text(f"{lazy}\n{note}")
+    run.start(library=library, after=f"{script}\nimport torch._dynamo")
+    pids = {"first": run.latest["pid"], "template": run.template()}
+    if start == "warm":
+        procfs.await_lazy_imports(pids["first"])
+    else:
+        poll_until(lambda: not procfs.is_alive(pids["template"]), "the template's end")
+    importers = run.folder / "importers"
+    ahead = str(pids["template"]) in importers.read_text().split()
+    assert run.crash() == start and ahead == ("template" in imports)
+    pids["second"] = run.latest["pid"]
+    assert importers.read_text().split() == [str(pids[name]) for name in imports]
 
 
 def test_a_template_gives_way_when_memory_runs_short(run, request):
