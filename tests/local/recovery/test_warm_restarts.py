@@ -93,6 +93,7 @@ def run(start_job, tmp_path):
 @pytest.mark.parametrize("words", [["train.py", "a b"], ["-m", "train", "-x"]])
 def test_a_warm_trainer_is_like_the_first_but_for_its_seeds(run, words):
     job = run.start([sys.executable, *words])
+    (run.folder / "site-packages/__pycache__").mkdir()
     for _ in range(2):
         template = run.template()
         assert run.crash() == "warm" and run.latest["pid"] == template
@@ -139,18 +140,20 @@ def test_what_a_fork_would_not_repeat_makes_the_restart_cold(run, case):
     assert len(job.events("imported")) == 2
 
 
-@pytest.mark.parametrize("change", ["script", "library", "template"])
+@pytest.mark.parametrize("change", ["script", "library", "package", "template"])
 def test_a_stale_or_dead_template_costs_no_crash(run, change):
     job = run.start()
     template = run.template()
     if change == "template":
         os.kill(template, signal.SIGKILL)
+    elif change == "package":
+        (run.folder / "site-packages/new-1.0.dist-info").mkdir()
     else:
         with (run.library if change == "library" else run.folder / "train.py").open("a") as file:
             file.write("\nopen('changed', 'w').close()")
     assert run.crash() == "cold"
     run.finish()
-    assert (run.folder / "changed").exists() == (change != "template")
+    assert (run.folder / "changed").exists() == (change in ("script", "library"))
     assert len(job.events("trainer_lost")) == 1
 
 

@@ -109,8 +109,11 @@ class _Trainer:
         if any(Path(file).read_bytes() != source for file, (source, _) in self._sources.items()):
             return False
         files = [namespace(module).get("__file__") for module in list(sys.modules.values())]
-        installed = [str(each) for each in [*files, *sys.path] if "-packages" in str(each)]
-        installed = list(filter(os.path.lexists, installed))  # sys.path may name what is not there
+        installed = [str(each) for each in files if "-packages/" in str(each)]
+        # For new packages. Their folder's own time also changes as Python caches bytecode there.
+        folders = [Path(each) for each in sys.path if "-packages" in str(each)]
+        installed += [str(each) for folder in folders for each in folder.glob("*.dist-info")]
+        installed = list(filter(os.path.lexists, installed))  # or else it lies in an archive
         began = self._watcher.began
         return all(os.stat(each).st_ctime < began for each in [*installed, *self._sources])
 
