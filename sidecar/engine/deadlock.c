@@ -152,6 +152,7 @@ reknit_status rk_deadlock_check(rk_deadlock_detector *detector, rk_error *error)
     size_t count;
     const rk_pending_fetch *all = rk_transport_pending_fetches(ranks->messages.transport, &count);
     for (size_t i = 0; i < count; i++) {
+        RK_TRY(rk_nccl_world_call_check_fetch(&ranks->nccl, &all[i], error));
         RK_TRY(check_pending(ranks, &all[i], error));
     }
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {

@@ -4,7 +4,7 @@
 #include "engine/finalize.h"
 #include "engine/trainer_lifecycle.h"
 
-static uint8_t vote(rk_dispatcher *dispatcher, const rk_request *request, int64_t now) {
+static uint8_t flags_for(rk_dispatcher *dispatcher, const rk_request *request, int64_t now) {
     rk_local_ranks *ranks = dispatcher->ranks;
     const rk_roster *roster = &ranks->view->roster;
     bool has_live_state = ranks->recovery->held.boundary;
@@ -74,9 +74,9 @@ static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error
         return REKNIT_OK;
     }
     dispatcher->timing.call_began_us = rk_now_us();
-    uint8_t flags = vote(dispatcher, &first->request, dispatcher->timing.call_began_us / 1000);
+    uint8_t flags = flags_for(dispatcher, &first->request, dispatcher->timing.call_began_us / 1000);
     bool ordinary = false;
-    RK_TRY(rk_coordinator_offer(ranks->coordinator, sessions, flags, &ordinary, error));
+    RK_TRY(rk_nccl_world_call_offer(&ranks->nccl, sessions, flags, &ordinary, error));
     *moved |= ordinary || rk_local_ranks_are_in_call(ranks);
     if (!ordinary) {
         return REKNIT_OK;
@@ -216,8 +216,9 @@ bool rk_dispatch(rk_dispatcher *dispatcher) {
             return true;
         }
     }
+    rk_nccl_world_call_make_way_for_lending(&ranks->nccl);
     reknit_status status = rk_local_ranks_carry_messages(ranks)
-                               ? rk_coordinator_drive_groups(ranks->coordinator, &moved, &error)
+                               ? rk_coordinators_drive(ranks->nccl.coordinators, &moved, &error)
                                : REKNIT_OK;
     if (status == REKNIT_OK && rk_processes_may_run(ranks->recovery, runnable) &&
         !rk_local_ranks_are_in_call(ranks)) {

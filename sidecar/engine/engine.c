@@ -29,7 +29,7 @@ struct rk_engine {
     rk_transfers catch_up;
     bool sending_setup; /* `catch_up` runs beside the calls, for an understudy */
     rk_world_call call;
-    rk_nccl_coordinator coordinator;
+    rk_coordinators coordinators;
     rk_message_transport *transport;
     rk_checkpoint_writer *checkpoint_writer;
     rk_checkpoint_reader *checkpoint_reader;
@@ -52,9 +52,13 @@ static void init_data_path(rk_engine *engine) {
     engine->catch_up =
         (rk_transfers){.journal = journal, .recovery = recovery, .mesh = engine->mesh};
     rk_world_call_init(&engine->call, journal, recovery, engine->mesh, &engine->view.roster);
-    engine->coordinator = (rk_nccl_coordinator){
-        .call = &engine->call, .settings = engine->settings, .events = engine->events};
     engine->transport = rk_transport_create(journal, recovery, engine->mesh);
+    engine->coordinators = (rk_coordinators){.journal = journal,
+                                             .recovery = recovery,
+                                             .roster = &engine->view.roster,
+                                             .transport = engine->transport,
+                                             .settings = engine->settings,
+                                             .events = engine->events};
     engine->live.context = (rk_live_context){.journal = journal,
                                              .recovery = recovery,
                                              .roster = &engine->view.roster,
@@ -75,7 +79,8 @@ static void init_ranks(rk_engine *engine, const char *pod) {
     ranks->view = &engine->view;
     ranks->recovery = &engine->recovery;
     ranks->journal = &engine->journal;
-    ranks->coordinator = &engine->coordinator;
+    ranks->nccl =
+        (rk_nccl_world_call){.coordinators = &engine->coordinators, .call = &engine->call};
     ranks->live = &engine->live;
     ranks->events = engine->events;
     ranks->messages = (rk_message_context){.journal = &engine->journal,
@@ -159,7 +164,7 @@ static void pause_for_epoch(rk_engine *engine) {
 }
 
 static void take_step(rk_engine *engine, rk_recovery_step step) {
-    rk_coordinator_abandon(&engine->coordinator);
+    rk_nccl_world_call_abandon(&engine->ranks.nccl);
     rk_world_call_abandon(&engine->call);
     for (uint32_t local = 0; local < engine->recovery.processes; local++) {
         if (engine->ranks.all[local].session) {
@@ -290,14 +295,14 @@ static void show_partial_result(rk_engine *engine) {
     }
 }
 
-/* Over TCP or by NCCL, it ends in the same journal. NCCL's may also start over. */
+/* Over TCP or by NCCL, it ends in the same journal. */
 static reknit_status drive_world_call(rk_engine *engine, bool *moved, rk_error *error) {
     const rk_recovery *recovery = &engine->recovery;
     const rk_entry *entry = &engine->call.entry;
     uint64_t done = recovery->held.done;
     bool over_tcp = recovery->in_flight;
     RK_TRY(over_tcp ? rk_world_call_drive(&engine->call, moved, error)
-                    : rk_coordinator_drive(&engine->coordinator, moved, error));
+                    : rk_nccl_world_call_journal(&engine->ranks.nccl, moved, error));
     if (recovery->in_flight) {
         show_partial_result(engine);
         return REKNIT_OK;
@@ -417,7 +422,7 @@ static void poll_descriptors(rk_engine *engine, int64_t timeout_ms) {
     }
     size_t server_count = rk_socket_server_descriptors(&engine->server, server);
     timeout_ms = is_live ? rk_live_state_timeout(&engine->live, timeout_ms) : timeout_ms;
-    timeout_ms = rk_coordinator_timeout(&engine->coordinator, timeout_ms);
+    timeout_ms = rk_coordinators_timeout(&engine->coordinators, timeout_ms);
     timeout_ms = rk_checkpoint_writer_timeout(engine->checkpoint_writer, timeout_ms);
     timeout_ms = rk_checkpoint_reader_timeout(engine->checkpoint_reader, timeout_ms);
     poll(fds, (nfds_t)(server - fds) + server_count,

@@ -10,11 +10,11 @@ void rk_local_ranks_init(rk_local_ranks *ranks) {
     ranks->progress.context = &ranks->messages;
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         rk_local_rank *trainer = &ranks->all[local];
-        *trainer = (rk_local_rank){
-            .local = local,
-            .message_call.context = &ranks->messages,
-            .group_call = {.message_call = &trainer->message_call, .world = ranks->coordinator},
-            .relays = {.context = &ranks->messages, .epoll = -1}};
+        *trainer = (rk_local_rank){.local = local,
+                                   .message_call.context = &ranks->messages,
+                                   .group_call = {.message_call = &trainer->message_call,
+                                                  .coordinators = ranks->nccl.coordinators},
+                                   .relays = {.context = &ranks->messages, .epoll = -1}};
     }
 }
 
@@ -71,7 +71,7 @@ void rk_local_ranks_disconnect(rk_local_ranks *ranks, rk_local_rank *trainer, re
         rk_session_end(session, status, reason);
     }
     if (session) {
-        rk_coordinator_forget(ranks->coordinator, session);
+        rk_coordinators_forget(ranks->nccl.coordinators, session);
     }
     rk_nccl_group_call_reset(&trainer->group_call);
     rk_message_call_reset(&trainer->message_call);

@@ -6,6 +6,7 @@
 #include "messages/progress.h"
 #include "messages/relays.h"
 #include "nccl/group_call.h"
+#include "nccl/world_call.h"
 #include "protocol/recovery/processes.h"
 #include "protocol/recovery/restart.h"
 
@@ -32,7 +33,7 @@ typedef struct {
     const rk_view *view;
     rk_recovery *recovery;
     rk_journal *journal;
-    rk_nccl_coordinator *coordinator; /* the world's */
+    rk_nccl_world_call nccl;
     rk_message_context messages;
     rk_live_state *live;
     rk_events *events;
@@ -61,7 +62,7 @@ bool rk_local_ranks_carry_messages(const rk_local_ranks *ranks);
 
 /* One of the world's calls is running, over TCP or by NCCL. */
 static inline bool rk_local_ranks_are_in_call(const rk_local_ranks *ranks) {
-    return ranks->recovery->in_flight || ranks->coordinator->voter.phase != RK_NCCL_IDLE;
+    return ranks->recovery->in_flight || rk_nccl_world_call_is_open(&ranks->nccl);
 }
 
 /* A bit for each local rank that waits for Reknit, in init or in any call. */

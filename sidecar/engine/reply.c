@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "live/sizing.h"
+#include "messages/rounds.h"
 
 /* A set-up call's input may differ on purpose, as random initial weights do. */
 static reknit_status verify_input(const rk_local_ranks *ranks, const rk_session *session,
@@ -190,6 +191,13 @@ static reknit_status read_route(rk_local_ranks *ranks, rk_call_timing *timing,
     }
 }
 
+static reknit_status take_own_block(rk_journal *journal, rk_session *session, rk_error *error) {
+    rk_span *result = &session->reply.result;
+    uint64_t length = result->length / session->world_size;
+    rk_span block = {result->offset + session->rank * length, length};
+    return rk_message_call_pin_row(journal, session, block, result, error);
+}
+
 reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_call_timing *timing,
                                     rk_local_rank *trainer, rk_route route, uint64_t position,
                                     rk_error *error) {
@@ -216,18 +224,21 @@ reknit_status rk_reply_from_journal(rk_local_ranks *ranks, rk_call_timing *timin
         uint64_t own = route == RK_ROUTE_LOAD ? held->setup_count - 1 : position;
         trace(session, own == RK_NO_POSITION ? held->done : own, session->ran_live);
     }
-    if (rk_call_is_addressed(session->request.signature.kind)) {
+    /* An addressed call's entry is a barrier, unless it is a reduce-scatter that NCCL has run. */
+    bool is_addressed = rk_call_is_addressed(session->request.signature.kind);
+    if (is_addressed && session->reply.result.length == 0) {
         session->past_barrier = true;
-    } else {
-        bool is_result =
-            route == RK_ROUTE_SERVE && (session->cursor->loaded || session->request.lent_result);
-        uint64_t result = is_result ? position : RK_NO_POSITION;
-        ranks->journal->needed_from = RK_MIN(ranks->journal->needed_from, result);
-        if (is_result) {
-            ranks->journal->needed_until = RK_MAX(ranks->journal->needed_until, result + 1);
-        }
-        finish(ranks, session, result);
+        return REKNIT_OK;
     }
+    bool is_result =
+        route == RK_ROUTE_SERVE && (session->cursor->loaded || session->request.lent_result);
+    uint64_t result = is_result ? position : RK_NO_POSITION;
+    ranks->journal->needed_from = RK_MIN(ranks->journal->needed_from, result);
+    if (is_result) {
+        ranks->journal->needed_until = RK_MAX(ranks->journal->needed_until, result + 1);
+    }
+    RK_TRY(is_addressed ? take_own_block(ranks->journal, session, error) : REKNIT_OK);
+    finish(ranks, session, result);
     return REKNIT_OK;
 }
 

@@ -75,14 +75,14 @@ void rk_status_describe(const rk_status_sources *sources, rk_buffer *text) {
     rk_json_put_bool(status, "trainer", recovery->status.has_trainer);
     rk_json_put_integer(status, "calls", (int64_t)recovery->held.done);
     rk_json_put_integer(status, "trainer_calls", (int64_t)slowest_position(recovery));
-    const rk_nccl_coordinator *coordinator = rk_coordinator_at_work(ranks->coordinator);
+    const rk_nccl_coordinator *coordinator = rk_coordinators_at_work(ranks->nccl.coordinators);
     const rk_signature *running =
         coordinator ? &coordinator->signature : &sources->call->entry.signature;
     rk_json_put_text(status, "running",
                      coordinator || ranks->recovery->in_flight ? rk_signature_describe(running).text
                                                                : "");
     rk_json_put_bool(status, "in_nccl", coordinator && coordinator->voter.phase == RK_NCCL_RUNNING);
-    rk_json_put_integer(status, "nccl_votes", (int64_t)ranks->coordinator->votes);
+    rk_json_put_integer(status, "nccl_votes", (int64_t)ranks->nccl.coordinators->votes);
     rk_json_put_integer(status, "step", (int64_t)journal->committed.step);
     rk_json_put_integer(status, "journal_bytes", (int64_t)rk_arena_used(&journal->arena));
     rk_json_put_integer(status, "journal_limit_bytes", (int64_t)journal->arena.budget);

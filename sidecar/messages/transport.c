@@ -35,8 +35,6 @@ struct rk_message_transport {
     size_t pending_capacity;
     size_t pending_count;
 
-    rk_ephemeral_message *ephemerals;
-
     rk_probe *probes;
     size_t probe_capacity;
     size_t probe_count;
@@ -141,26 +139,11 @@ static void answer(rk_message_transport *transport, const rk_pending_fetch *pend
     send_answer(transport, &item);
 }
 
-static bool try_answer_from_ephemerals(rk_message_transport *transport,
-                                       const rk_pending_fetch *pending) {
-    const rk_message_id *message = &pending->message;
-    for (const rk_ephemeral_message *ephemeral = transport->ephemerals; ephemeral;
-         ephemeral = ephemeral->next) {
-        if (ephemeral->channel == message->stream.channel &&
-            ephemeral->from == message->stream.from &&
-            ephemeral->message.number == message->number) {
-            answer(transport, pending, &ephemeral->message);
-            return true;
-        }
-    }
-    return false;
-}
-
 /* Returns false if it has to wait. */
 static bool try_answer(rk_message_transport *transport, const rk_pending_fetch *pending) {
     const rk_message_id *message = &pending->message;
-    if (message->segment == RK_EPHEMERAL_SEGMENT) {
-        return try_answer_from_ephemerals(transport, pending);
+    if (message->segment == RK_VOTE_SEGMENT) {
+        return false;
     }
     rk_message_log *message_log = rk_journal_message_log(transport->journal, message->segment);
     if (message->stream.channel == RK_PROGRESS_CHANNEL) {
@@ -186,8 +169,7 @@ static bool try_answer(rk_message_transport *transport, const rk_pending_fetch *
 /* The world's votes have a relay's channel, so only the segment tells those two apart. */
 static bool are_on_one_stream(const rk_pending_fetch *a, const rk_pending_fetch *b) {
     return a->seat == b->seat &&
-           (a->message.segment == RK_EPHEMERAL_SEGMENT) ==
-               (b->message.segment == RK_EPHEMERAL_SEGMENT) &&
+           (a->message.segment == RK_VOTE_SEGMENT) == (b->message.segment == RK_VOTE_SEGMENT) &&
            memcmp(&a->message.stream, &b->message.stream, sizeof(rk_stream_id)) == 0;
 }
 
@@ -216,19 +198,29 @@ void rk_transport_retry_pending(rk_message_transport *transport) {
     transport->pending_count = kept;
 }
 
-void rk_transport_publish(rk_message_transport *transport, rk_ephemeral_message *ephemeral) {
-    ephemeral->next = transport->ephemerals;
-    transport->ephemerals = ephemeral;
-    rk_transport_retry_pending(transport);
-}
-
-void rk_transport_unpublish(rk_message_transport *transport,
-                            const rk_ephemeral_message *ephemeral) {
-    rk_ephemeral_message **link = &transport->ephemerals;
-    while (*link != ephemeral) {
-        link = &(*link)->next;
+reknit_status rk_transport_give_vote(rk_message_transport *transport, const rk_fetch *own,
+                                     const void *vote, size_t size, uint32_t *given,
+                                     rk_error *error) {
+    const rk_stream_id *stream = &own->message.stream;
+    rk_message message = {.number = own->message.number, .signature = own->call};
+    size_t kept = 0;
+    for (size_t i = 0; i < transport->pending_count; i++) {
+        const rk_message_id *asked = &transport->pending[i].message;
+        if (asked->segment != RK_VOTE_SEGMENT || asked->stream.channel != stream->channel ||
+            asked->stream.from != stream->to || asked->number != message.number) {
+            transport->pending[kept++] = transport->pending[i];
+            continue;
+        }
+        if (message.span.length == 0) { /* nothing has been moved yet, should this fail */
+            RK_TRY(rk_journal_alloc(transport->journal, size, &message.span, error));
+            memcpy(rk_journal_bytes(transport->journal, message.span), vote, size);
+        }
+        answer(transport, &transport->pending[i], &message);
     }
-    *link = ephemeral->next;
+    *given = (uint32_t)(transport->pending_count - kept);
+    transport->pending_count = kept;
+    rk_arena_unref(&transport->journal->arena, &message.span);
+    return REKNIT_OK;
 }
 
 const rk_pending_fetch *rk_transport_pending_fetches(const rk_message_transport *transport,

@@ -9,9 +9,10 @@
 #include "net/data/mesh.h"
 #include "shm/live_state.h"
 
-#define RK_EPHEMERAL_SEGMENT UINT64_MAX
+/* Of votes, which are in no log. Their channel is their group, or 0 for the world. */
+#define RK_VOTE_SEGMENT UINT64_MAX
 
-/* Names a message. `segment` is as rk_journal_segment gives it, or RK_EPHEMERAL_SEGMENT. */
+/* Names a message. `segment` is as rk_journal_segment gives it, or RK_VOTE_SEGMENT. */
 typedef struct {
     uint64_t segment;
     rk_stream_id stream;
@@ -49,14 +50,6 @@ typedef struct {
 
 /* RESTART if it was evicted, and MISMATCH if another call sent it than the one that it is for. */
 REKNIT_MUST_USE reknit_status rk_fetch_check(const rk_fetch *fetch, rk_error *error);
-
-/* A message that is not logged. Any rank may fetch it, for as long as it is published. */
-typedef struct rk_ephemeral_message {
-    uint64_t channel;
-    uint32_t from;
-    rk_message message;
-    struct rk_ephemeral_message *next;
-} rk_ephemeral_message;
 
 /* A fetch, as the message's sender sees it. */
 typedef struct {
@@ -97,9 +90,11 @@ void rk_transport_fetch(rk_message_transport *transport, rk_fetch *fetch);
 /* In any state. It leaves RK_FETCH_NONE. */
 void rk_transport_cancel(rk_message_transport *transport, rk_fetch *fetch);
 
-/* The message must stay where it is until it is unpublished. */
-void rk_transport_publish(rk_message_transport *transport, rk_ephemeral_message *ephemeral);
-void rk_transport_unpublish(rk_message_transport *transport, const rk_ephemeral_message *ephemeral);
+/* Answers those who have asked this member for the vote that it has asked a peer for with `own`,
+ * and sets *given to their number. */
+REKNIT_MUST_USE reknit_status rk_transport_give_vote(rk_message_transport *transport,
+                                                     const rk_fetch *own, const void *vote,
+                                                     size_t size, uint32_t *given, rk_error *error);
 
 /* Call when messages were logged, or the segment has changed. */
 void rk_transport_retry_pending(rk_message_transport *transport);

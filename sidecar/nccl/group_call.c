@@ -1,4 +1,4 @@
-/* A call of a group, or a reduce-scatter, whose input is still on the device.
+/* A call of a group whose input is still on the device.
  *
  * A coordinator runs it by NCCL. Each member then logs the whole result, and an empty marker in the
  * place of each message of the first round. So the log of the previous member, round the ring,
@@ -42,15 +42,10 @@ static rk_message_id next_message(const rk_call_view *call_view, const rk_sessio
         *rk_stream_cursor_of(takes ? &stream->receiving : &stream->sending, session->serial)};
 }
 
-/* The same on every member. In a group each call sends the next member one message. The world's
- * have a position, but named ones may come in any order in set-up. */
+/* The same on every member, as each call sends the next member one message. */
 static uint64_t name_call(const rk_call_view *call_view, const rk_session *session) {
     rk_message_id name = next_message(call_view, session, 0, call_view->routing.own);
     name.stream.from = name.stream.to = 0;
-    if (!call_view->routing.in_group) {
-        uint64_t in_set_up = call_view->routing.signature.key ? 0 : session->next_unkeyed;
-        name.number = call_view->segment ? session->cursor->position : in_set_up;
-    }
     return XXH3_64bits(&name, sizeof name);
 }
 
@@ -79,8 +74,8 @@ static void watch(rk_nccl_group_call *group_call, const rk_call_view *call_view,
 
 void rk_nccl_group_call_reset(rk_nccl_group_call *group_call) {
     rk_transport_cancel(context_of(group_call)->transport, &group_call->fetch);
-    *group_call =
-        (rk_nccl_group_call){.message_call = group_call->message_call, .world = group_call->world};
+    *group_call = (rk_nccl_group_call){.message_call = group_call->message_call,
+                                       .coordinators = group_call->coordinators};
 }
 
 /* Whoever held the result may be lost, and then all must vote again. A fetch of the result must
@@ -167,27 +162,28 @@ static bool has_a_vote(const rk_call_view *call_view, const rk_recovery *recover
 static rk_nccl_coordinator *find_coordinator(const rk_nccl_group_call *group_call,
                                              const rk_call_view *call_view,
                                              const rk_session *session) {
-    rk_message_context *context = context_of(group_call);
-    return rk_coordinator_of_group(group_call->world, session->local,
-                                   &(rk_group_vote){.transport = context->transport,
-                                                    .journal = context->journal,
-                                                    .group = call_view->request->group,
-                                                    .members = context->members,
-                                                    .size = call_view->routing.size,
-                                                    .own = call_view->routing.own,
-                                                    .subject = name_call(call_view, session)});
+    rk_voters voters = {call_view->request->group, context_of(group_call)->members,
+                        call_view->routing.size, call_view->routing.own};
+    rk_nccl_coordinator *coordinator =
+        rk_coordinators_find(group_call->coordinators, session->local, 1, voters);
+    uint64_t subject = name_call(call_view, session);
+    if (coordinator && coordinator->round.subject != subject) {
+        rk_coordinator_give_up(coordinator);
+        coordinator->round.subject = subject;
+        coordinator->round.counted = 0;
+    }
+    return coordinator;
 }
 
-/* Until all have made the call, it waits for one that has not logged it, and then for nobody. The
- * world's ranks have made it once they are past its barrier. */
+/* Until all have made the call, it waits for one that has not logged it, and then for nobody. */
 static void update_awaited(rk_nccl_group_call *group_call, const rk_call_view *call_view,
                            const rk_nccl_coordinator *coordinator) {
-    uint32_t missing = rk_group_vote_missing(&coordinator->group_vote);
-    bool waits = call_view->routing.in_group && coordinator->voter.phase == RK_NCCL_GATHERING &&
-                 missing != call_view->routing.own;
+    uint32_t member;
+    const rk_fetch *missing = rk_vote_round_missing(&coordinator->round, &member);
+    bool waits = missing && coordinator->voter.phase == RK_NCCL_GATHERING;
     group_call->awaited.state = waits ? RK_FETCH_OPEN : RK_FETCH_NONE;
-    group_call->awaited.message.stream = stream_to_next(call_view, 0, missing);
-    group_call->awaited.id = coordinator->group_vote.fetches[missing].id;
+    group_call->awaited.message.stream = stream_to_next(call_view, 0, member);
+    group_call->awaited.id = missing ? missing->id : 0;
 }
 
 static reknit_status follow_source(rk_nccl_group_call *group_call, const rk_call_view *call_view,
@@ -216,9 +212,9 @@ static bool may_yet_hear(rk_nccl_group_call *group_call) {
     return !group_call->message_call->has_run_live;
 }
 
-/* Sets *whole if the coordinator is done. */
+/* Sets *whole, and *done, if the coordinator is done. */
 static reknit_status vote(rk_nccl_group_call *group_call, const rk_call_view *call_view,
-                          rk_session *session, rk_span *whole, rk_error *error) {
+                          rk_session *session, rk_span *whole, bool *done, rk_error *error) {
     bool answered = group_call->fetch.state != RK_FETCH_OPEN;
     if (group_call->source == call_view->routing.own ||
         !has_a_vote(call_view, context_of(group_call)->recovery)) {
@@ -227,7 +223,7 @@ static reknit_status vote(rk_nccl_group_call *group_call, const rk_call_view *ca
     rk_nccl_coordinator *coordinator = find_coordinator(group_call, call_view, session);
     if (coordinator && coordinator->voter.phase == RK_NCCL_DONE) {
         *whole = rk_coordinator_take_result(coordinator);
-        group_call->message_call->has_run_live = true;
+        *done = group_call->message_call->has_run_live = true;
         return REKNIT_OK;
     }
     /* That member has only counted the last vote sooner. */
@@ -243,7 +239,7 @@ static reknit_status vote(rk_nccl_group_call *group_call, const rk_call_view *ca
         group_call->awaited.state = RK_FETCH_NONE;
         return REKNIT_OK;
     }
-    rk_coordinator_gather(coordinator, &session);
+    rk_coordinator_gather(coordinator, &session, (rk_result_form){0});
     update_awaited(group_call, call_view, coordinator);
     return REKNIT_OK;
 }
@@ -252,11 +248,15 @@ static reknit_status vote(rk_nccl_group_call *group_call, const rk_call_view *ca
 static reknit_status advance(rk_nccl_group_call *group_call, const rk_call_view *call_view,
                              rk_session *session, rk_span *table, bool *staged, rk_error *error) {
     rk_span whole = {0};
-    if (group_call->phase == RK_NCCL_GROUP_CALL_NONE) {
+    bool ran = false;
+    if (!call_view->routing.in_group) {
+        /* A reduce-scatter of the world's, which has passed a barrier as NCCL could not run it. */
+        group_call->phase = RK_NCCL_GROUP_CALL_STAGING;
+    } else if (group_call->phase == RK_NCCL_GROUP_CALL_NONE) {
         watch(group_call, call_view, session);
     }
     if (group_call->phase == RK_NCCL_GROUP_CALL_WATCHING) {
-        RK_TRY(vote(group_call, call_view, session, &whole, error));
+        RK_TRY(vote(group_call, call_view, session, &whole, &ran, error));
     }
     bool fetched = group_call->phase == RK_NCCL_GROUP_CALL_FETCHING &&
                    group_call->fetch.state != RK_FETCH_OPEN;
@@ -267,9 +267,8 @@ static reknit_status advance(rk_nccl_group_call *group_call, const rk_call_view 
     }
     *staged = group_call->phase == RK_NCCL_GROUP_CALL_STAGING &&
               rk_nccl_command_stage(&group_call->command, session);
-    return fetched || whole.length > 0
-               ? complete(group_call, call_view, session, whole, table, error)
-               : REKNIT_OK;
+    return fetched || ran ? complete(group_call, call_view, session, whole, table, error)
+                          : REKNIT_OK;
 }
 
 reknit_status rk_nccl_group_call_advance(rk_nccl_group_call *group_call, rk_session *session,

@@ -1,5 +1,5 @@
-/* Runs a group's call, or a reduce-scatter, by NCCL if its input is on the device, and otherwise
- * leaves it to messages/. */
+/* Runs a group's call by NCCL if its input is on the device, and puts the result in the message
+ * log. Otherwise it leaves the call to messages/, with its input on the host. */
 #pragma once
 
 #include "messages/message_call.h"
@@ -9,7 +9,7 @@
  * fields. */
 typedef struct {
     rk_message_call *message_call;
-    rk_nccl_coordinator *world;
+    rk_coordinators *coordinators;
     enum {
         RK_NCCL_GROUP_CALL_NONE,
         RK_NCCL_GROUP_CALL_WATCHING,

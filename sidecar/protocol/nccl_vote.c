@@ -30,32 +30,32 @@ bool rk_nccl_vote_is_overdue(const rk_nccl_voter *voter, int64_t now) {
 
 bool rk_nccl_vote_fill(rk_nccl_voter *voter, const rk_nccl_report *reports, uint32_t processes,
                        int64_t now) {
-    rk_nccl_ballot *ballot = &voter->ballot;
-    *ballot = (rk_nccl_ballot){.needs_communicator =
-                                   !voter->has_communicator && voter->phase != RK_NCCL_MAKING_ID,
-                               .resident = voter->resident,
-                               .journalled = !voter->resident};
+    rk_nccl_vote *vote = &voter->vote;
+    *vote = (rk_nccl_vote){.needs_communicator =
+                               !voter->has_communicator && voter->phase != RK_NCCL_MAKING_ID,
+                           .resident = voter->resident,
+                           .journalled = !voter->resident};
     bool all_wait = true;
     voter->offered = UINT32_MAX;
     for (const rk_nccl_report *report = reports; report < reports + processes; report++) {
-        ballot->trainer_lost |= report->lost;
-        ballot->nccl_failed |= report->failed;
+        vote->trainer_lost |= report->lost;
+        vote->nccl_failed |= report->failed;
         all_wait &= report->awaited > 0 && report->finished >= report->awaited;
         /* Ranks that wait alike then offer alike, however far each has got beyond that. */
         uint32_t wanted = report->awaited > 0 ? report->awaited : UINT32_MAX;
         voter->offered = RK_MIN(voter->offered, RK_MIN(report->finished, wanted));
     }
-    ballot->not_yet = voter->offered == 0;
-    bool urgent = ballot->trainer_lost || ballot->nccl_failed || ballot->needs_communicator;
+    vote->not_yet = voter->offered == 0;
+    bool urgent = vote->trainer_lost || vote->nccl_failed || vote->needs_communicator;
     return all_wait || urgent || now >= voter->vote_at;
 }
 
 void rk_nccl_vote_sign(rk_nccl_voter *voter, uint64_t hash) {
-    voter->ballot.offer |= hash;
-    voter->ballot.offer_inverted |= ~hash;
+    voter->vote.offer |= hash;
+    voter->vote.offer_inverted |= ~hash;
 }
 
-static rk_nccl_verdict start_over(rk_nccl_voter *voter, const rk_nccl_ballot *all) {
+static rk_nccl_verdict start_over(rk_nccl_voter *voter, const rk_nccl_vote *all) {
     voter->failures = all->trainer_lost ? 0 : voter->failures + 1;
     voter->has_communicator = false;
     voter->phase = RK_NCCL_IDLE;
@@ -63,7 +63,7 @@ static rk_nccl_verdict start_over(rk_nccl_voter *voter, const rk_nccl_ballot *al
 }
 
 /* The round itself compares the first call's signature, and every member has finished that call. */
-static rk_nccl_verdict complete(rk_nccl_voter *voter, const rk_nccl_ballot *all) {
+static rk_nccl_verdict complete(rk_nccl_voter *voter, const rk_nccl_vote *all) {
     if ((all->offer & all->offer_inverted) != 0) {
         voter->offered = 1;
     }
@@ -81,7 +81,7 @@ static rk_nccl_verdict run(rk_nccl_voter *voter, int64_t now) {
     return anew ? RK_VERDICT_RUN_ANEW : RK_VERDICT_RUN;
 }
 
-rk_nccl_verdict rk_nccl_vote_count(rk_nccl_voter *voter, const rk_nccl_ballot *all, int64_t now) {
+rk_nccl_verdict rk_nccl_vote_count(rk_nccl_voter *voter, const rk_nccl_vote *all, int64_t now) {
     voter->began_at = voter->all_came ? voter->began_at : now;
     voter->all_came = true;
     if (all->resident && all->journalled) {

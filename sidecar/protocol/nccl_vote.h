@@ -1,5 +1,5 @@
 /* The rules by which the members of a communicator agree on a call that their trainers run by NCCL.
- * They are the same for the world and for a group. The caller carries the ballots, in rounds that
+ * They are the same for the world and for a group. The caller carries the votes, in rounds that
  * give every member the OR of all, and carries out what the count decides.
  *
  *   GATHERING --> (MAKING_ID) --> RUNNING --> DONE
@@ -18,7 +18,7 @@
 #include "base/slot_set.h"
 
 enum {
-    RK_BALLOT_ID_SIZE = 128,
+    RK_VOTE_ID_SIZE = 128,
     RK_NCCL_MOST_FAILURES = 5 /* in a row, with every trainer alive */
 };
 
@@ -37,15 +37,16 @@ typedef struct {
     uint8_t nccl_failed;
     uint8_t resident;
     uint8_t journalled;
-    uint8_t unused[2];
+    uint8_t flags; /* that ride in the call; the caller adds them */
+    uint8_t unused;
     /* A hash of the calls that are offered, and its complement. The two have no bit in common only
      * if all members offer the same. */
     uint64_t offer;
     uint64_t offer_inverted;
     /* The caller adds these two. */
-    uint8_t id[RK_BALLOT_ID_SIZE];
+    uint8_t id[RK_VOTE_ID_SIZE];
     rk_slot_set without_nccl;
-} rk_nccl_ballot;
+} rk_nccl_vote;
 
 /* Where one of the member's processes stands with its last command. */
 typedef struct {
@@ -69,14 +70,14 @@ typedef struct {
     uint32_t failures;
     int64_t began_at;
     int64_t vote_at;
-    rk_nccl_ballot ballot;
-    uint32_t offered; /* the calls that the ballot is for */
+    rk_nccl_vote vote;
+    uint32_t offered; /* the calls that the vote is for */
 } rk_nccl_voter;
 
 typedef enum {
     RK_VERDICT_NONE,
     RK_VERDICT_MAKE_ID,    /* abort the communicator, and have the first rank make an id */
-    RK_VERDICT_RUN_ANEW,   /* on a new communicator, made from the ballots' id */
+    RK_VERDICT_RUN_ANEW,   /* on a new communicator, made from the votes' id */
     RK_VERDICT_RUN,        /* on the one that there is */
     RK_VERDICT_COMPLETE,   /* the first `offered` calls */
     RK_VERDICT_START_OVER, /* abort the communicator, and begin again when the trainers are there */
@@ -90,11 +91,11 @@ rk_nccl_verdict rk_nccl_vote_begin(rk_nccl_voter *voter, bool resident, int64_t 
 /* A process that has not finished by now counts as failed. */
 bool rk_nccl_vote_is_overdue(const rk_nccl_voter *voter, int64_t now);
 
-/* Fills the ballot, from a report of each process. True if it is time to cast it. */
+/* Fills the vote, from a report of each process. True if it is time to cast it. */
 bool rk_nccl_vote_fill(rk_nccl_voter *voter, const rk_nccl_report *reports, uint32_t processes,
                        int64_t now);
 
 /* Then once for each process, with a hash of the signatures of its first `offered` calls. */
 void rk_nccl_vote_sign(rk_nccl_voter *voter, uint64_t hash);
 
-rk_nccl_verdict rk_nccl_vote_count(rk_nccl_voter *voter, const rk_nccl_ballot *all, int64_t now);
+rk_nccl_verdict rk_nccl_vote_count(rk_nccl_voter *voter, const rk_nccl_vote *all, int64_t now);

@@ -7,8 +7,8 @@
  * A resident call has no span. The trainer answers its RUN only if NCCL fails. Until the command is
  * withdrawn, it also runs the resident calls that follow, and counts those that have ended.
  *
- * A process keeps its communicators in a table. Index 0 is for the world's allreduce, broadcast and
- * allgather. The others are for calls that would go as messages: a group's, and reduce-scatter. */
+ * A process keeps its communicators in a table. Index 0 is the world's, and the others are groups'.
+ */
 #pragma once
 
 #include <stdalign.h>

@@ -150,6 +150,9 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
         return signature->kind == RK_CALL_ALLREDUCE && request->group == 0 &&
                request->by_nccl == RK_BY_NCCL && bytes > 0 && length == 0;
     }
+    if (signature->kind == RK_CALL_REDUCE_SCATTER) {
+        return !elastic && length == bytes; /* NCCL may run it, and then no other check does */
+    }
     if (rk_request_uses_messages(request)) {
         return !elastic && !rk_call_ends_segment(signature->kind); /* messages/ checks the rest */
     }

@@ -66,20 +66,15 @@ static uint32_t rank_of(const rk_world_call *call, uint32_t slot) {
     return 0;
 }
 
-static uint8_t partial_flag(const rk_world_call *call) {
+uint8_t rk_world_call_partial_flag(const rk_world_call *call) {
     return call->size < call->roster->slot_count ? RK_ENTRY_PARTIAL : 0;
-}
-
-reknit_status rk_world_call_alloc_entry(rk_world_call *call, uint64_t length, rk_span *span,
-                                        rk_error *error) {
-    uint64_t trailer = rk_entry_trailer_length(call->entry.flags, call->recovery);
-    return rk_journal_alloc(call->journal, length + trailer, span, error);
 }
 
 static reknit_status allocate_result(void *context, size_t length, uint8_t **result,
                                      rk_error *error) {
     rk_world_call *call = context;
-    RK_TRY(rk_world_call_alloc_entry(call, length, &call->entry.span, error));
+    uint64_t trailer = rk_entry_trailer_length(call->entry.flags, call->recovery);
+    RK_TRY(rk_journal_alloc(call->journal, length + trailer, &call->entry.span, error));
     *result = rk_journal_bytes(call->journal, call->entry.span);
     return REKNIT_OK;
 }
@@ -138,7 +133,7 @@ static reknit_status prepare_collective(rk_world_call *call, const rk_local_inpu
                                         rk_error *error) {
     RK_TRY(rk_local_reduce(call->journal, call->recovery, &call->kernels, parts, &call->last,
                            &call->combined, error));
-    call->entry.flags |= partial_flag(call);
+    call->entry.flags |= rk_world_call_partial_flag(call);
     if (call->roster->policy.verify_replay) {
         call->entry.flags |= RK_ENTRY_HASHED;
         for (uint32_t local = 0; local < call->recovery->processes; local++) {
@@ -190,15 +185,6 @@ static bool send_piece(rk_world_call *call) {
     return true;
 }
 
-reknit_status rk_world_call_refuse_mixed(const rk_world_call *call, const rk_signature *signature,
-                                         uint32_t on_device, uint32_t on_host, rk_error *error) {
-    return RK_FAIL(error, REKNIT_MISMATCH,
-                   "the ranks disagree at call %" PRIu64 ", %s: rank %" PRIu32
-                   " passed device memory, and rank %" PRIu32 " host memory",
-                   call->recovery->held.done, rk_signature_describe(signature).text, on_device,
-                   on_host);
-}
-
 static reknit_status check_piece(const rk_world_call *call, uint32_t peer, const rk_frame *frame,
                                  rk_error *error) {
     uint64_t position = call->recovery->held.done;
@@ -209,16 +195,8 @@ static reknit_status check_piece(const rk_world_call *call, uint32_t peer, const
                        peer, position);
     }
     uint32_t processes = call->recovery->processes;
-    uint32_t theirs = peer * processes;
-    uint32_t ours = own_slot(call) * processes;
-    RK_TRY(rk_signatures_compare(&frame->signature, theirs, &call->entry.signature, ours, position,
-                                 error));
-    bool by_nccl = frame->flags & RK_FLAG_NCCL_VOTE;
-    if (by_nccl != ((call->entry.flags & RK_FLAG_NCCL_VOTE) != 0)) {
-        return rk_world_call_refuse_mixed(call, &frame->signature, by_nccl ? theirs : ours,
-                                          by_nccl ? ours : theirs, error);
-    }
-    return REKNIT_OK;
+    return rk_signatures_compare(&frame->signature, peer * processes, &call->entry.signature,
+                                 own_slot(call) * processes, position, error);
 }
 
 static reknit_status receive_piece(rk_world_call *call, bool *received, rk_error *error) {
@@ -260,7 +238,6 @@ static void complete(rk_world_call *call) {
     rk_journal *journal = call->journal;
     rk_entry *entry = &call->entry;
     rk_call_kind kind = entry->signature.kind;
-    entry->flags = rk_collective_flags(call->collective) & (uint8_t)~RK_FLAG_NCCL_VOTE;
     rk_world_call_unpin(call); /* all have begun this call, so they have read the last */
     if (kind == RK_CALL_CHECKPOINT) {
         rk_journal_commit(journal);
@@ -301,6 +278,7 @@ static reknit_status start_next_stage(rk_world_call *call, rk_error *error) {
         *rk_journal_owners(journal, &journal->staged) = round->local_owners;
         rk_transfers_start(&call->transfers, &round->replication, &journal->staged);
     } else {
+        call->entry.flags = rk_collective_flags(call->collective);
         complete(call);
     }
     return REKNIT_OK;
@@ -326,39 +304,8 @@ reknit_status rk_world_call_drive(rk_world_call *call, bool *moved, rk_error *er
     return start_next_stage(call, error);
 }
 
-reknit_status rk_world_call_start_vote(rk_world_call *call, const rk_signature *signature,
-                                       uint8_t flags, const void *own, size_t size,
-                                       rk_error *error) {
-    call->entry = (rk_entry){.signature = *signature,
-                             .flags = flags | RK_FLAG_NCCL_VOTE | partial_flag(call)};
-    call->first_input = (rk_local_input){.input_file = -1}; /* a vote lies in no file */
-    call->last = (rk_collective_call){.signature = {.kind = RK_CALL_ALLREDUCE,
-                                                    .type = REKNIT_UINT8,
-                                                    .op = REKNIT_OR,
-                                                    .count = size},
-                                      .input = own,
-                                      .input_length = size};
-    call->round.stage = RK_ROUND_LAST;
-    return start_collective(call, error);
-}
-
-reknit_status rk_world_call_drive_vote(rk_world_call *call, void *all, bool *counted, bool *moved,
-                                       rk_error *error) {
-    RK_TRY(move_pieces(call, moved, error));
-    *counted = rk_collective_done(call->collective);
-    if (*counted) {
-        memcpy(all, rk_journal_bytes(call->journal, call->entry.span), call->last.input_length);
-        rk_arena_unref(&call->journal->arena, &call->entry.span);
-        *moved = true;
-    }
-    return REKNIT_OK;
-}
-
-void rk_world_call_complete_with(rk_world_call *call, const rk_signature *signature,
-                                 rk_span *span) {
-    call->entry.signature = *signature;
-    rk_recovery_begin(call->recovery, call->entry.signature.kind);
-    call->entry.span = *span;
-    *span = (rk_span){0};
+void rk_world_call_complete_with(rk_world_call *call, rk_entry entry) {
+    call->entry = entry;
+    rk_recovery_begin(call->recovery, entry.signature.kind);
     complete(call);
 }

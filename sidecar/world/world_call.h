@@ -54,27 +54,11 @@ REKNIT_MUST_USE reknit_status rk_world_call_start(rk_world_call *call, const rk_
 REKNIT_MUST_USE reknit_status rk_world_call_drive(rk_world_call *call, bool *moved,
                                                   rk_error *error);
 
-/* For nccl/coordinator.h. ORs the members' votes, under the signature of the call that they are
- * about. A vote has no position in the journal. `own` must stay until `all` is counted. */
-REKNIT_MUST_USE reknit_status rk_world_call_start_vote(rk_world_call *call,
-                                                       const rk_signature *signature, uint8_t flags,
-                                                       const void *own, size_t size,
-                                                       rk_error *error);
-REKNIT_MUST_USE reknit_status rk_world_call_drive_vote(rk_world_call *call, void *all,
-                                                       bool *counted, bool *moved, rk_error *error);
+/* RK_ENTRY_PARTIAL if some slots do not contribute in this epoch, and else 0. */
+uint8_t rk_world_call_partial_flag(const rk_world_call *call);
 
-/* Allocates the span of an entry whose result has this length. */
-REKNIT_MUST_USE reknit_status rk_world_call_alloc_entry(rk_world_call *call, uint64_t length,
-                                                        rk_span *span, rk_error *error);
-
-/* Journals a call that was just voted on, and takes that span over. */
-void rk_world_call_complete_with(rk_world_call *call, const rk_signature *signature, rk_span *span);
-
-/* MISMATCH, for two ranks that make the same call with different kinds of memory. */
-REKNIT_MUST_USE reknit_status rk_world_call_refuse_mixed(const rk_world_call *call,
-                                                         const rk_signature *signature,
-                                                         uint32_t on_device, uint32_t on_host,
-                                                         rk_error *error);
+/* Journals a call that NCCL has run, and takes over its span, which has room for the trailer. */
+void rk_world_call_complete_with(rk_world_call *call, rk_entry entry);
 
 /* The start of the result of the call in flight, as far as it is final. */
 rk_span rk_world_call_final_prefix(const rk_world_call *call);

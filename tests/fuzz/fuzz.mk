@@ -11,7 +11,8 @@ FUZZED_SOURCES := $(wildcard tests/fuzz/*.c sidecar/config/*.c) \
 	$(addprefix sidecar/,$(addsuffix .c, \
 		base/buffer base/json base/signature base/text collectives/routes disk/format disk/input \
 		disk/manifest disk/names kube/client kube/http kube/watch messages/sending \
-		nccl/ballot nccl/coordinator net/data/frame net/data/handshake net/data/receiver notices/aws \
+		nccl/coordinator nccl/own_vote nccl/world_call \
+		net/data/frame net/data/handshake net/data/receiver notices/aws \
 		notices/azure notices/gcp notices/metadata protocol/membership/control_codec \
 		protocol/roster_changes roster/codec roster/pod_set roster/pod_view shm/channel trainer/nccl_command \
 		trainer/session)) \

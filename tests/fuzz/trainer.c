@@ -5,7 +5,7 @@
 
 #include "fuzz.h"
 #include "messages/rounds.h"
-#include "nccl/coordinator.h"
+#include "nccl/world_call.h"
 #include "shm/checksum.h"
 
 enum {
@@ -168,7 +168,10 @@ enum {
 
 /* An input is an rk_request, a byte for each turn, and an rk_nccl_control. */
 void seed_nccl_control(void) {
-    for (unsigned kind = 0; rk_call_can_use_nccl(kind); kind++) {
+    for (unsigned kind = 0; kind <= RK_CALL_REDUCE_SCATTER; kind++) {
+        if (!rk_call_can_use_nccl(kind)) {
+            continue;
+        }
         rk_request request;
         memset(&request, 0, sizeof request); /* its padding too */
         request.signature.kind = (uint8_t)kind;
@@ -190,21 +193,23 @@ void rk_emit(rk_events *events, rk_log_level level, const char *event, const rk_
     (void)events, (void)level, (void)event, (void)fields, (void)format;
 }
 
-static reknit_status take_turn(rk_nccl_coordinator *coordinator, uint8_t deed, rk_error *error) {
+static reknit_status take_turn(rk_nccl_world_call *world, uint8_t deed, rk_error *error) {
     rk_nccl_control *nccl_control = &session->queue->nccl_control;
     nccl_control->answered = deed & ANSWERS ? nccl_control->issued : nccl_control->answered;
     nccl_control->failed = deed & FAILS;
     nccl_control->lacks_nccl = deed & LACKS_NCCL;
     bool ignored = false;
-    return coordinator->voter.phase == RK_NCCL_IDLE
-               ? rk_coordinator_offer(coordinator, &session, 0, &ignored, error)
-               : rk_coordinator_drive(coordinator, &ignored, error);
+    if (!rk_nccl_world_call_is_open(world)) {
+        return rk_nccl_world_call_offer(world, &session, 0, &ignored, error);
+    }
+    RK_TRY(rk_coordinators_drive(world->coordinators, &ignored, error));
+    return rk_nccl_world_call_journal(world, &ignored, error);
 }
 
-static void run_turns(rk_nccl_coordinator *coordinator, const uint8_t *deeds) {
+static void run_turns(rk_nccl_world_call *world, const uint8_t *deeds) {
     rk_error error;
     for (size_t turn = 0; turn < TURNS && recovery.held.done == 0; turn++) {
-        reknit_status status = take_turn(coordinator, deeds[turn], &error);
+        reknit_status status = take_turn(world, deeds[turn], &error);
         if (status != REKNIT_OK) {
             RK_ASSERT(status == REKNIT_FAILED && is_utf8(error.text));
             return;
@@ -238,13 +243,15 @@ void fuzz_nccl_control(const uint8_t *bytes, size_t length) {
     rk_get_bytes(&input, &session->queue->nccl_control, sizeof(rk_nccl_control));
     rk_error error;
     if (rk_session_read(session, 0, &session->request, &error) != REKNIT_OK ||
-        rk_request_uses_messages(&session->request)) {
+        !rk_request_is_worlds(&session->request)) {
         return;
     }
     const rk_settings patient = {.heartbeat_timeout_ms = INT32_MAX};
-    rk_nccl_coordinator coordinator = {.call = &call, .settings = &patient};
-    run_turns(&coordinator, deeds);
-    rk_coordinator_abandon(&coordinator);
+    rk_coordinators coordinators = {
+        .journal = &journal, .recovery = &recovery, .roster = &roster, .settings = &patient};
+    rk_nccl_world_call world = {.coordinators = &coordinators, .call = &call};
+    run_turns(&world, deeds);
+    rk_nccl_world_call_abandon(&world);
     rk_world_call_abandon(&call);
     rk_world_call_unpin(&call);
     recovery.held = (rk_journal_state){0};

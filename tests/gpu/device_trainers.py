@@ -202,6 +202,13 @@ def differing_calls(world, stream):
     group.allreduce(Buffer(stream, 4 + world.rank).put(1))
 
 
+def barrier_and_allreduce(world, stream):
+    if world.rank:
+        world.allreduce(Buffer(stream, 4).put(1))
+    else:
+        world.barrier()
+
+
 def waiting_in_a_circle(world, stream):
     world.group([0, 1], f"of {world.rank}").allreduce(Buffer(stream, 4).put(1))
 
@@ -392,6 +399,30 @@ def fills_the_device(world, stream):
 
 def mixed(world, stream):
     world.allreduce(Buffer(stream, 4).put(1) if world.rank else np.ones(4, np.float32))
+
+
+def scatter_sum(world, stream, own, on_host):
+    if on_host:
+        return world.reduce_scatter(own)
+    block = Buffer(stream, len(own) // world.size)
+    return world.on_stream(stream).reduce_scatter(Buffer(stream, len(own)).put(own), block).get()
+
+
+def mixed_blocks(world, stream):
+    scatter_sum(world, stream, np.ones(4, np.float32), on_host=world.rank == 0)
+
+
+def scatters_sums(world, stream):
+    world.load_checkpoint()
+    for step in range(3):
+        on_host = (CONTROLS / f"{WORKER}.on-host").exists()
+        got = scatter_sum(world, stream, noise(world.rank, step, 4000), on_host)
+        total = sum(noise(rank, step, 4000) for rank in range(world.size))
+        np.testing.assert_allclose(got, np.split(total, world.size)[world.rank], rtol=1e-6)
+        digest = hashlib.sha256(got.tobytes()).hexdigest()
+        mark("trainer_saw", call=f"{step} {world.rank}", hash=digest)
+    pass_point("end")
+    mark("trainer_result", rank=world.rank)
 
 
 def host_reads_device(_, stream):

@@ -25,9 +25,7 @@ def test_every_call_gives_the_right_result(bench, flags, by_nccl):
     workers = 2 if "processes" in flags else 3
     job = bench.start("every_call", workers, **flags)
     finish(job, workers * flags.get("processes", 1))
-    # The world has a communicator in each sidecar, and one in each rank for its reduce-scatter.
-    ranks = len(job.events("trainer_result"))
-    assert len(job.events("nccl_ready", members="world")) == by_nccl * (workers + ranks)
+    assert len(job.events("nccl_ready", members="world")) == by_nccl * workers
     assert len(job.events("nccl_ready", members="0,2")) == by_nccl * 2
 
 
@@ -81,6 +79,7 @@ def test_groups_beyond_the_limit_are_staged(bench):
     ("trainer", "texts"),
     [
         ("differing_calls", ["allreduce(float32[4]", "allreduce(float32[5]"]),
+        ("barrier_and_allreduce", ["barrier(", "allreduce(float32[4]"]),
         ("waiting_in_a_circle", ["wait for each other in a circle"]),
     ],
 )
@@ -93,9 +92,11 @@ def test_bad_arguments_are_refused_and_leave_the_world_usable(bench):
     finish(bench.start("bad_arguments", 2), 2)
 
 
-@pytest.mark.parametrize(("workers", "processes"), [(2, 1), (1, 2)])
-def test_ranks_that_differ_in_their_kind_of_memory_are_named(bench, workers, processes):
-    reason = bench.start("mixed", workers, processes=processes).failure()
+@pytest.mark.parametrize(
+    ("trainer", "workers", "processes"), [("mixed", 2, 1), ("mixed", 1, 2), ("mixed_blocks", 2, 1)]
+)
+def test_ranks_that_differ_in_their_kind_of_memory_are_named(bench, trainer, workers, processes):
+    reason = bench.start(trainer, workers, processes=processes).failure()
     assert "rank 1 passed device memory, and rank 0 host memory" in reason
 
 

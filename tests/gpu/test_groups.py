@@ -118,17 +118,23 @@ def test_a_loss_when_one_member_has_finished_and_another_hangs(bench, lost):
 
 
 def split_the_last_vote(bench, job, step):
-    """Ranks 0 and 1 vote that they are done, and rank 1 is frozen before rank 2 does so. Then only
-    rank 0 has every ballot. That fails, rarely, if rank 2 is caught in an earlier round."""
+    """The sidecars take turns, so that rank 1 has voted that it is done, and is frozen, before rank
+    2 asks for that vote. Then only rank 0 has every vote. That fails, rarely, if the first freeze
+    falls within a round."""
     sidecars = [job.group(worker) for worker in range(3)]
     held = len(job.events("double_held"))
-    bench.set("2of3.after", *(f"worker-{worker}.step-{step + 1}" for worker in range(4)))
+    bench.set("1of3.after", "2of3.after")
+    bench.set(*(f"worker-{worker}.step-{step + 1}" for worker in range(4)))
     bench.clear(*(f"worker-{worker}.step-{step}" for worker in range(4)))
-    job.wait_for("double_held", held + 1)
+    job.wait_for("double_held", held + 2)
     let_frames_pass()
+    freeze(sidecars[1])
+    let_frames_pass()  # rank 2 votes "not yet", and waits for rank 1
     freeze(sidecars[2])
-    bench.clear("2of3.after")
+    bench.clear("1of3.after", "2of3.after")
     let_frames_pass()
+    os.kill(sidecars[1], signal.SIGCONT)
+    let_frames_pass()  # rank 1 ends that round, and votes in the next
     freeze(sidecars[1])
     os.kill(sidecars[2], signal.SIGCONT)
     let_frames_pass()
@@ -166,7 +172,7 @@ def test_the_last_holder_is_lost_during_a_fetch_and_the_call_is_then_staged(benc
     holder, fetcher = job.group(0), job.group(1)
     freeze(holder)
     bench.clear("worker-1.call")
-    # They take turns: the order for the receipt, the receipt, and the order for the result.
+    # They take turns: the fetch of the marker, the marker, and the fetch of the result.
     for stopped, resumed in [(fetcher, holder), (holder, fetcher)]:
         let_frames_pass()
         freeze(stopped)
@@ -299,6 +305,19 @@ def test_a_result_that_cannot_be_replayed_costs_a_rollback(bench, steps, control
     assert why in job.wait_for("rolled_back", step=1)["message"]
     bench.clear("worker-0.end", "worker-1.end")
     job.finish()
+
+
+def test_the_worlds_reduce_scatter_is_replayed_from_its_result_even_to_host_memory(bench):
+    gates = ["worker-0.end", "worker-1.end"]
+    bench.set(*gates)
+    job = bench.start("scatters_sums", 2, processes=2)
+    job.wait_for("trainer_held", 4)
+    bench.set("worker-1.on-host")
+    kill(job, 1, "worker")
+    job.wait_for("trainer_held", 6)
+    bench.clear(*gates)
+    finish(job, restarts=2)
+    assert len(job.events("trainer_saw")) == 3 * 6
 
 
 @pytest.mark.thorough

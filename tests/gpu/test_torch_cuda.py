@@ -35,10 +35,9 @@ def test_calls_and_training_equal_the_cpus_across_a_kill(tmp_path, transport):
     command = [sys.executable, HERE / "torch_twins.py", "cuda" if REAL else "double", tmp_path]
     env = {} if REAL else ON_DOUBLES
     job = run_job(tmp_path, command, env, transport=transport)
-    # Each is made again after the kill. The world has a second, which only FSDP uses by then.
-    for members, communicators in [("1,0", 2), ("world", 4)]:
+    for members in ("1,0", "world"):  # each is made again after the kill
         made = job.events("nccl_ready", slot=0, members=members)
-        assert len(made) == (communicators if transport == "nccl" else 0)
+        assert len(made) == (2 if transport == "nccl" else 0)
     assert steps_by_life(job, 0) == [list(range(6))]
     assert steps_by_life(job, 1) == [list(range(5)), [3, 4, 5]]
     steps = job.events("trainer_step")

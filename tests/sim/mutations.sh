@@ -44,7 +44,7 @@ mutate() {
 mutate "load does not wait for a staged checkpoint" recovery/recovery.c \
     'if (held->staged) {' 'if (false) {'
 mutate "NCCL: a rank trusts its own success" nccl_vote.c \
-    'if (all->not_yet) {' 'if (voter->ballot.not_yet) {'
+    'if (all->not_yet) {' 'if (voter->vote.not_yet) {'
 mutate "NCCL: calls complete together though the offers differ" nccl_vote.c \
     '(all->offer & all->offer_inverted) != 0' 'false'
 mutate "NCCL: those who have launched wait for one without a communicator" nccl_vote.c \

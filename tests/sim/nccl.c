@@ -41,7 +41,7 @@ typedef struct {
     uint32_t round;
     bool voting;
     uint32_t cast; /* rounds */
-    rk_nccl_ballot ballots[2];
+    rk_nccl_vote votes[2];
     uint32_t subjects[2];
 } member;
 
@@ -150,14 +150,14 @@ static void cast(member *self) {
     }
     if (voter->phase == RK_NCCL_MAKING_ID && rank_of(self) == 0 && self->is_taken) {
         SIM_CHECK(++job.ids < MOST_COMMUNICATORS, "communicators are made without end");
-        voter->ballot.id[0] = (uint8_t)job.ids;
+        voter->vote.id[0] = (uint8_t)job.ids;
     }
     uint64_t hash = 0;
     for (uint32_t i = 0; i < voter->offered; i++) {
         hash = sim_mix(hash, signature_of(self, self->done + i));
     }
     rk_nccl_vote_sign(voter, hash);
-    self->ballots[self->round % 2] = voter->ballot;
+    self->votes[self->round % 2] = voter->vote;
     self->subjects[self->round % 2] = signature_of(self, self->done);
     self->cast = self->round + 1;
     self->voting = true;
@@ -180,7 +180,7 @@ static void leave_call(member *self) {
     self->runs = self->voting = false;
 }
 
-static void follow(member *self, rk_nccl_verdict verdict, const rk_nccl_ballot *all) {
+static void follow(member *self, rk_nccl_verdict verdict, const rk_nccl_vote *all) {
     if (verdict == RK_VERDICT_NONE) {
         return;
     }
@@ -201,12 +201,12 @@ static void follow(member *self, rk_nccl_verdict verdict, const rk_nccl_ballot *
 }
 
 static void count(member *self) {
-    rk_nccl_ballot all = {0};
+    rk_nccl_vote all = {0};
     for (const member *other = job.members; other < job.members + job.size; other++) {
         if (other->cast <= self->round) {
             return;
         }
-        const uint8_t *bytes = (const uint8_t *)&other->ballots[self->round % 2];
+        const uint8_t *bytes = (const uint8_t *)&other->votes[self->round % 2];
         for (size_t i = 0; i < sizeof all; i++) {
             ((uint8_t *)&all)[i] |= bytes[i];
         }
@@ -231,7 +231,7 @@ static void run_sidecar(member *self) {
         self->voter.has_communicator &= !self->trainer_is_lost;
         self->trainer_is_lost = false;
         follow(self, rk_nccl_vote_begin(&self->voter, job.resident[self->done], job.now),
-               &(rk_nccl_ballot){0});
+               &(rk_nccl_vote){0});
     }
 }
 

@@ -71,7 +71,7 @@ static reknit_status prepare(rk_gpu *gpu, rk_device_call *entry, const rk_call *
                          .send_length = call->input.length,
                          .recv = (uintptr_t)to->recv,
                          .recv_length = to->length,
-                         .group = would_go_as_messages(to) ? to->among : NULL,
+                         .group = to->among->id ? to->among : NULL,
                          .recv_offset = scatters ? to->length * to->among->rank : 0,
                          .span = {arena + span.offset, device->pins},
                          .ready = entry->ready,

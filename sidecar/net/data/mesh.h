@@ -47,9 +47,9 @@ int rk_mesh_fd(const rk_mesh *mesh);
  * Returns the milliseconds after which it wants another call in any case, or -1. */
 int64_t rk_mesh_service(rk_mesh *mesh);
 
-/* Two members also have a second link each way, the side link, so that point-to-point messages and
- * world calls cannot hold each other up. This gives the peer number to use for it, in place of the
- * seat. */
+/* Two members also have a second link each way, the side link, for messages and votes, so that
+ * those and the world's calls over TCP cannot hold each other up. This gives the peer number to use
+ * for it, in place of the seat. */
 uint32_t rk_mesh_side_link(const rk_mesh *mesh, uint32_t seat);
 
 /* The seats that have opened a side link to this one. */

@@ -11,7 +11,7 @@ bool rk_round_is_chief(const rk_recovery *recovery) {
 
 uint8_t rk_round_flags(const rk_recovery *recovery, const rk_roster *roster,
                        const rk_signature *signature, rk_round_requests requests) {
-    uint8_t flags = rk_recovery_vote(recovery, signature->kind);
+    uint8_t flags = rk_recovery_flags(recovery, signature->kind);
     bool save = requests.save && roster->policy.has_checkpoint_dir && rk_round_is_chief(recovery);
     if (signature->kind != RK_CALL_CHECKPOINT) {
         bool due = (requests.checkpoint || save) && recovery->held.setup_ended;

@@ -278,7 +278,7 @@ void rk_recovery_stage_owners(rk_recovery *recovery, const rk_slot_set *owners) 
     report_local_parts(recovery);
 }
 
-uint8_t rk_recovery_vote(const rk_recovery *recovery, rk_call_kind kind) {
+uint8_t rk_recovery_flags(const rk_recovery *recovery, rk_call_kind kind) {
     const rk_leader_hints *hints = &recovery->hints;
     if (!recovery->held.setup_ended) {
         return 0;

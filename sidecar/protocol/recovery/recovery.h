@@ -33,7 +33,6 @@ enum {
     RK_FLAG_CHECKPOINT_DUE = 1,
     RK_FLAG_HOLD = 2,         /* in a checkpoint: stop there until the next epoch */
     RK_FLAG_SAVE = 4,         /* in a checkpoint: write it to checkpoint-dir */
-    RK_FLAG_NCCL_VOTE = 8,    /* on the wire alone: a vote on a call that NCCL runs */
     RK_FLAG_IMAGE = 16,       /* in a boundary: keep an image of it, if there is room */
     RK_FLAG_LENT_RESULT = 32, /* the trainers keep the result, so a journal may drop it */
 };
@@ -132,7 +131,7 @@ void rk_recovery_stage_boundary(rk_recovery *recovery);
 void rk_recovery_stage_owners(rk_recovery *recovery, const rk_slot_set *owners);
 
 /* The flags that the protocol wants on the next live call. */
-uint8_t rk_recovery_vote(const rk_recovery *recovery, rk_call_kind kind);
+uint8_t rk_recovery_flags(const rk_recovery *recovery, rk_call_kind kind);
 
 /* The call in flight is complete with these flags, and journalled or committed. */
 void rk_recovery_complete(rk_recovery *recovery, rk_call_kind kind, uint8_t flags);

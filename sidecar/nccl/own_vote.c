@@ -1,13 +1,12 @@
-#include "nccl/ballot.h"
+#include "nccl/own_vote.h"
 
 #include <inttypes.h>
 
 #include "base/clock.h"
-#include "base/gathered.h"
 #include "base/text.h"
 #include "shm/checksum.h"
 
-_Static_assert((int)RK_BALLOT_ID_SIZE == RK_NCCL_ID_SIZE, "a ballot carries a communicator's id");
+_Static_assert((int)RK_VOTE_ID_SIZE == RK_NCCL_ID_SIZE, "a vote carries a communicator's id");
 
 static bool read_resident(const rk_session *session, uint32_t ahead, rk_signature *signature) {
     uint64_t call = session->completed + ahead;
@@ -64,32 +63,21 @@ static void record_failure(rk_nccl_coordinator *coordinator, uint32_t rank, cons
     rk_text_mend(coordinator->failure.text);
 }
 
-/* Keeps the first process's copy. The world's is laid out as the same call over TCP would be. */
-static reknit_status keep_result(rk_nccl_coordinator *coordinator, const rk_session *session,
-                                 rk_error *error) {
-    rk_journal *journal = coordinator->call->journal;
-    uint32_t slots = coordinator->call->size;
-    bool has_heading = coordinator->signature.kind == RK_CALL_ALLGATHER && !coordinator->world;
-    uint64_t heading = has_heading ? rk_gathered_blocks_offset(slots) : 0;
-    uint64_t length =
-        rk_nccl_result_length(&coordinator->signature, rk_coordinator_ranks(coordinator));
-    RK_TRY(coordinator->world ? rk_journal_alloc(journal, length, &coordinator->result, error)
-                              : rk_world_call_alloc_entry(coordinator->call, heading + length,
-                                                          &coordinator->result, error));
-    uint8_t *into = rk_journal_bytes(journal, coordinator->result);
-    memset(into, 0, heading);
-    for (uint32_t i = 0; has_heading && i < slots; i++) {
-        uint64_t block = length / slots;
-        memcpy(into + i * sizeof block, &block, sizeof block);
-    }
-    memcpy(into + heading, session->input + session->request.local.offset, length);
-    return REKNIT_OK;
+static uint64_t result_length(const rk_nccl_coordinator *coordinator) {
+    return rk_nccl_result_length(&coordinator->signature, rk_coordinator_ranks(coordinator));
 }
 
-static bool has_room_for_result(const rk_nccl_coordinator *coordinator, const rk_session *session) {
-    uint64_t length =
-        rk_nccl_result_length(&coordinator->signature, rk_coordinator_ranks(coordinator));
-    return session->request.local.length >= length && (length > 0 || !coordinator->world);
+/* Keeps the first process's copy. */
+static reknit_status keep_result(rk_nccl_coordinator *coordinator, const rk_session *session,
+                                 rk_error *error) {
+    rk_journal *journal = coordinator->set->journal;
+    const rk_result_form *form = &coordinator->form;
+    uint64_t length = result_length(coordinator);
+    RK_TRY(rk_journal_alloc(journal, form->heading + length + form->trailer, &coordinator->result,
+                            error));
+    memcpy(rk_journal_bytes(journal, coordinator->result) + form->heading,
+           session->input + session->request.local.offset, length);
+    return REKNIT_OK;
 }
 
 static rk_nccl_report read_report(rk_nccl_coordinator *coordinator, uint32_t process, int64_t now) {
@@ -103,7 +91,7 @@ static rk_nccl_report read_report(rk_nccl_coordinator *coordinator, uint32_t pro
     bool answered = rk_nccl_command_has_answered(command, session);
     bool runs = voter->phase == RK_NCCL_RUNNING;
     rk_nccl_report report = runs && voter->resident
-                                ? report_resident(command, session, coordinator->call->journal)
+                                ? report_resident(command, session, coordinator->set->journal)
                                 : (rk_nccl_report){.finished = answered, .awaited = 1};
     rk_error late;
     const char *failure = NULL;
@@ -112,7 +100,8 @@ static rk_nccl_report read_report(rk_nccl_coordinator *coordinator, uint32_t pro
     } else if (report.finished == 0 && rk_nccl_vote_is_overdue(voter, now)) {
         rk_error_set(&late, "it did not end within %s", rk_text_duration(voter->patience_ms).text);
         failure = late.text;
-    } else if (runs && !voter->resident && !has_room_for_result(coordinator, session)) {
+    } else if (runs && !voter->resident &&
+               session->request.local.length < result_length(coordinator)) {
         failure = "the trainer left no room for the result";
     }
     report.failed = failure != NULL;
@@ -124,33 +113,34 @@ static rk_nccl_report read_report(rk_nccl_coordinator *coordinator, uint32_t pro
 
 static void offer_resident_calls(rk_nccl_coordinator *coordinator) {
     rk_nccl_voter *voter = &coordinator->voter;
-    for (uint32_t process = 0; process < rk_coordinator_processes(coordinator); process++) {
+    for (uint32_t process = 0; process < coordinator->processes; process++) {
         rk_nccl_vote_sign(voter, list_resident(coordinator->sessions[process], voter->offered,
                                                coordinator->offered));
     }
-    rk_recovery_offer_calls(coordinator->call->recovery, voter->offered);
+    rk_recovery_offer_calls(coordinator->set->recovery, voter->offered);
 }
 
-reknit_status rk_ballot_fill(rk_nccl_coordinator *coordinator, bool *due, rk_error *error) {
+reknit_status rk_own_vote_fill(rk_nccl_coordinator *coordinator, bool *due, rk_error *error) {
     rk_nccl_voter *voter = &coordinator->voter;
-    rk_nccl_ballot *ballot = &voter->ballot;
+    rk_nccl_vote *vote = &voter->vote;
     int64_t now = rk_now_ms();
     rk_nccl_report reports[RK_MAX_PROCESSES];
-    for (uint32_t process = 0; process < rk_coordinator_processes(coordinator); process++) {
+    for (uint32_t process = 0; process < coordinator->processes; process++) {
         reports[process] = read_report(coordinator, process, now);
     }
-    *due = rk_nccl_vote_fill(voter, reports, rk_coordinator_processes(coordinator), now);
-    if (!*due || ballot->not_yet || ballot->trainer_lost || ballot->nccl_failed) {
+    *due = rk_nccl_vote_fill(voter, reports, coordinator->processes, now);
+    vote->flags = coordinator->form.flags;
+    if (!*due || vote->not_yet || vote->trainer_lost || vote->nccl_failed) {
         return REKNIT_OK;
     }
     const rk_session *first = coordinator->sessions[0];
-    for (uint32_t process = 0; process < rk_coordinator_processes(coordinator); process++) {
+    for (uint32_t process = 0; process < coordinator->processes; process++) {
         if (coordinator->sessions[process]->queue->nccl_control.lacks_nccl) {
-            rk_slot_set_add(&ballot->without_nccl, (uint32_t)coordinator->call->recovery->slot);
+            rk_slot_set_add(&vote->without_nccl, (uint32_t)coordinator->set->recovery->slot);
         }
     }
     if (voter->phase == RK_NCCL_MAKING_ID && coordinator->commands[0].serial) {
-        memcpy(ballot->id, first->queue->nccl_control.id, sizeof ballot->id);
+        memcpy(vote->id, first->queue->nccl_control.id, sizeof vote->id);
     } else if (voter->phase == RK_NCCL_RUNNING && voter->resident) {
         offer_resident_calls(coordinator);
     } else if (voter->phase == RK_NCCL_RUNNING && coordinator->result.length == 0) {
