@@ -108,7 +108,7 @@ def checksum(tensors: Sequence[Tensor]) -> Tensor:
 
 def _weighted_sum(values: Tensor) -> Tensor:
     """By place, so that a change of order shows too. It wraps around at 64 bits."""
-    return values.new_ones(len(values), dtype=torch.int64).cumsum_(0).mul_(values).sum()
+    return torch.arange(1, len(values) + 1, device=values.device).mul_(values).sum()
 
 
 def generator_states() -> list[Tensor]:
