@@ -14,11 +14,6 @@ from support.harness import Job  # noqa: E402
 __all__ = ["with_tmpfs"]
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "doubles: controls the doubles, so a real GPU cannot run it")
-    config.addinivalue_line("markers", "hardware: needs a real GPU")
-
-
 def pytest_runtest_setup(item):
     if REAL and item.get_closest_marker("doubles"):
         pytest.skip("it controls the doubles")
