@@ -109,9 +109,9 @@ def test_steps_with_gpt2s_shapes_cost_little_and_keep_their_bits(
 
 def test_a_change_of_weights_shows_in_their_checksum_on_the_device():
     command = [sys.executable, HERE / "changed_weights.py", "cuda" if REAL else "double"]
-    with told(EventLog()) as story:
-        process = story.spawn(command, {} if REAL else ON_DOUBLES)
-        story.wait_for_silence()
+    with told(EventLog()) as event_log:
+        process = event_log.spawn(command, {} if REAL else ON_DOUBLES)
+        event_log.wait_for_silence()
         assert process.wait() == 0
 
 
