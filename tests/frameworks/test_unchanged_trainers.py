@@ -98,14 +98,14 @@ def points_of(folder):
     return {tag: [(each.step, each.value) for each in board.Scalars(tag)] for tag in tags}
 
 
-def outcome(event_log, folder):
+def outcome(event_log, folder, *, has_checkpoints=True):
     """Each rank's result, on which all its lives must agree, and the files, which it removes."""
     if hasattr(event_log, "faults"):
         for count in range(len(event_log.faults)):  # each has its own time limit
             event_log.wait_for("fault", count + 1)
         event_log.finish()
         assert "Traceback" not in event_log.output
-        assert "has no checkpoints" not in event_log.output
+        assert ("has no checkpoints" not in event_log.output) == has_checkpoints
         assert "is not what it was" not in event_log.output
         assert [path.name for path in event_log.faults if path.exists()] == [], (
             "these did not strike"
@@ -162,11 +162,14 @@ PL_RUNS += " 0-third_train_start 5-third_before_optimizer_step 12-third_test_bat
 @pytest.mark.parametrize(
     ("script", "features", "kills"),
     [
-        (HF, "best+noisy+masking", HF_FILES),
+        (HF, "best+noisy+masking+curriculum", HF_FILES),
         (HF, "stream", "2-substep_end 4-step_begin 7-optimizer_step"),
         (LIGHTNING, "noisy+bar", PL_FILES),
         (HF, "best+noisy+thrice", "5-second_step_end 7-third_substep_end"),
         (LIGHTNING, "noisy+thrice", "17-second_train_batch_end 5-third_after_backward"),
+        (LIGHTNING, "noisy+several", "2-train_batch_start 7-after_backward"),
+        pytest.param(LIGHTNING, "several+stream", PL_STEPS, marks=thorough),
+        pytest.param(LIGHTNING, "several+stream+uncycled", PL_STEPS, marks=thorough),
         pytest.param(HF, "best+thrice", HF_RUNS, marks=thorough),
         pytest.param(LIGHTNING, "thrice", PL_RUNS, marks=thorough),
         pytest.param(LIGHTNING, "early", "5-after_backward 10-after_backward", marks=thorough),
@@ -294,6 +297,83 @@ def test_the_loss_of_every_trainer_rolls_back(train, gloo, folder, script, featu
     assert job.events("rolled_back")
 
 
+def test_ranks_that_restart_together_read_what_they_first_read(train, gloo, folder):
+    """Rank 1 reads a file of the first training while rank 0 is in the middle of writing it."""
+    expected = outcome(gloo(LIGHTNING, "thrice"), folder)
+    point = "third_train_batch_start"
+    job = train(LIGHTNING, "thrice", [(6, point, rank, "wait") for rank in (0, 1)])
+    held = [job.wait_for("fault", point=point, rank=rank) for rank in (0, 1)]
+    places = [("second_writing", 0), ("second_reading", 1), ("second_read", 1)]
+    gates = [faults.plan(job.faults[0].parent, 0, *place, "wait") for place in places]
+    for each in held:
+        os.kill(each["pid"], signal.SIGKILL)
+    for fault in job.faults:
+        fault.unlink()
+    for point, rank in places[:2]:
+        job.wait_for("fault", point=point, rank=rank)
+    assert (folder / "passed.csv").read_text() == "third"
+    gates[1].unlink()
+    job.wait_for("fault", point="second_read")
+    gates[0].unlink()
+    gates[2].unlink()
+    found, log = outcome(job, folder), str(folder / "epochs.csv")
+    for each in (found, expected):  # the steps since the checkpoint have added their lines again
+        each[log] = set(each[log].split())
+    assert found == expected
+    assert job.events("rolled_back")
+
+
+@thorough
+def test_a_file_that_was_lost_with_its_pod_is_saved_again(train, gloo, folder):
+    expected = outcome(gloo(LIGHTNING, "thrice"), folder)
+    job = train(LIGHTNING, "thrice", [(5, "third_train_batch_start", 0, "wait")])
+    held = job.wait_for("fault")
+    shutil.rmtree(folder / "tested")
+    (folder / "passed.csv").unlink()
+    os.killpg(held["group"], signal.SIGKILL)
+    job.faults[0].unlink()
+    assert outcome(job, folder) == expected
+
+
+@thorough
+def test_a_later_training_that_cannot_have_checkpoints_is_repeated(train, gloo, folder):
+    expected = outcome(gloo(LIGHTNING, "then_listed"), folder)
+    job = train(LIGHTNING, "then_listed", losses("2-second_after_backward"))
+    found = outcome(job, folder, has_checkpoints=False)
+    assert [found[rank] for rank in (0, 1)] == [expected[rank] for rank in (0, 1)]
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("features", "kills", "cause"),
+    [
+        ("best+tidy", "0-saved", "cannot load the best model"),
+        ("hooked", "6-step_end", "would lack the hook"),
+    ],
+)
+def test_what_a_restarted_rank_cannot_get_back_fails_the_job(train, features, kills, cause):
+    assert cause in train(HF, features, losses(kills)).failure()
+
+
+@thorough
+def test_a_restart_hides_no_point_of_an_earlier_training(train, folder):
+    def points(job):
+        return {tag: sorted(each) for tag, each in outcome(job, folder)["boards"][0].items()}
+
+    planned = losses("3-second_step_end,7-second_step_end")
+    assert points(train(HF, "twice", planned)) == points(train(HF, "twice"))
+
+
+@thorough
+@pytest.mark.parametrize(("features", "workers"), [("heavy", 1), ("heavy+average", 2)])
+def test_earlier_trainings_do_not_make_a_checkpoint_too_large(train, folder, features, workers):
+    """Each leaves a record of 12 MiB or more, so the last could not have full checkpoints."""
+    job = train(LIGHTNING, features, workers=workers, memory="128Mi")
+    outcome(job, folder, has_checkpoints=False)
+    assert job.events("state_kept", slot=0)[0]["mode"] == "full"
+    assert "would not fit in `memory`" in job.output
+
+
 @thorough
 @pytest.mark.parametrize("script", [HF, LIGHTNING])
 def test_reknit_check_passes_them(event_log, forked, folder, tmp_path, script):
@@ -368,7 +448,7 @@ def test_what_is_known_in_time_is_left_to_its_own_backend(train, script, feature
         (HF, "plain", {"min_workers": 1}, "min-workers"),
         (LIGHTNING, "plain", {"min_workers": 1}, "under min-workers"),
         (LIGHTNING, "alone", {}, "this job has num_nodes=2 and devices=1"),
-        (LIGHTNING, "several", {}, "several training loaders"),
+        (LIGHTNING, "listed", {}, "training data in a Listed"),
     ],
 )
 def test_what_cannot_be_recovered_is_refused_at_the_start(train, script, features, flags, cause):

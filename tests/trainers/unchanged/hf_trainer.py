@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import sys
 
 import torch
@@ -35,12 +36,16 @@ class Texts(Dataset):
     def __init__(self, count, noisy):
         self.tokens = torch.randint(32, (count, 8), generator=torch.Generator().manual_seed(count))
         self.noisy = noisy
+        self.level = self.reads = 0
 
     def __len__(self):
         return len(self.tokens)
 
     def __getitem__(self, index):
         tokens = self.tokens[index].clone()
+        if "curriculum" in features:
+            self.reads += 1
+            tokens[:2] = torch.tensor([self.level, self.reads]) % 32
         if self.noisy:
             tokens[torch.randint(8, ())] = noise.randrange(2) if get_worker_info() is None else 0
         return {"input_ids": tokens, "labels": tokens}
@@ -76,6 +81,10 @@ class Annealing(TrainerCallback):
         torch.distributed.barrier()
         self.calls.append(state.global_step)
         model.transformer.drop.p = 0.3 / len(self.calls)
+        if "curriculum" in features:
+            trainer.train_dataset.level = len(self.calls)
+        if "hooked" in features and len(self.calls) == 2:
+            model.transformer.ln_f.register_forward_hook(lambda _, __, output: output / 2)
 
 
 def recording():
@@ -133,6 +142,7 @@ OPTIONS = {
         "metric_for_best_model": "loss",
         "num_train_epochs": 9,
     },
+    "twice": {"report_to": "tensorboard"},
     "thrice": {"report_to": "none"},
     "bf16": {"bf16": True},
     "lengths": {"train_sampling_strategy": "group_by_length"}
@@ -189,14 +199,24 @@ trainer = Trainer(
 last = get_last_checkpoint(folder) if "resume" in features and os.path.isdir(folder) else None
 trainer.train(resume_from_checkpoint=last)
 returned = []
+if "twice" in features:
+    run = "second_"
+    trainer.train()
 if "thrice" in features:
     run = "second_"
     returned.append(trainer.evaluate()["eval_loss"])
     trainer.save_model(f"{folder}/first")
+    trainer.save_model(f"{folder}/passed")
+    trainer.accelerator.wait_for_everyone()
+    passed = GPT2LMHeadModel.from_pretrained(f"{folder}/passed")
+    returned.append(passed.transformer.wte.weight.sum().item())
+    trainer.accelerator.wait_for_everyone()
     strike(0, "between")
     model.transformer.wpe.weight.data /= 2
     returned.append(trainer.train().training_loss)
     run = "third_"
+    if arguments.should_save:
+        shutil.rmtree(f"{folder}/passed")
     teacher, model = model, GPT2LMHeadModel(model.config)
     model.transformer.wte.load_state_dict(teacher.transformer.wte.state_dict())
     arguments.output_dir = f"{folder}/third"
@@ -204,6 +224,8 @@ if "thrice" in features:
     trainer = Trainer(model, arguments, callbacks=callbacks, **data)
     trainer.train()
 trainer.save_model()
+if "tidy" in features and arguments.should_save:
+    shutil.rmtree(trainer.state.best_model_checkpoint)
 strike(0, "saved")
 trainer.evaluate()
 

@@ -4,7 +4,9 @@ import hashlib
 import importlib
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import torch
 from support.faults import slow_down, strike
@@ -16,7 +18,7 @@ folder, features = sys.argv[1], sys.argv[2].split("+")
 os.write(1, b'\n{"event": "trainer_started"}\n')
 L = importlib.import_module("pytorch_lightning" if "old_name" in features else "lightning.pytorch")
 run = ""  # or "second_" or "third_", which the names of its points begin with
-losses = []
+losses, epochs_log = [], None
 
 
 class Points(Dataset):
@@ -33,9 +35,22 @@ class Points(Dataset):
 
 
 class Stream(IterableDataset):
+    def __init__(self, count=56):
+        self.count = count
+
     def __iter__(self):
-        points, rank = Points(56), torch.distributed.get_rank()
+        points, rank = Points(self.count), torch.distributed.get_rank()
         return (points[index] for index in range(rank, len(points), 2))
+
+
+class Listed:
+    """Batches that are in no DataLoader."""
+
+    def __init__(self, loader):
+        self.batches = list(loader)
+
+    def __iter__(self):
+        return iter(self.batches)
 
 
 class Model(L.LightningModule):
@@ -46,6 +61,7 @@ class Model(L.LightningModule):
         )
         self.accuracy, self.held_out = MulticlassAccuracy(3), MulticlassAccuracy(3)
         self.seen = 0
+        self.ballast = nn.Parameter(torch.zeros(1 << 20)) if "heavy" in features else None
         self.automatic_optimization = "manual" not in features
 
     def prepare_data(self):
@@ -53,10 +69,14 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, _):
         self.seen += 1
+        if isinstance(batch, dict):
+            batch = [torch.cat(parts) for parts in zip(*filter(None, batch.values()), strict=True)]
         scores = self.layers(batch[0])
         loss = nn.functional.cross_entropy(scores, batch[1]) * (1 + 1 / self.seen)
         losses.append(loss.item())
         loss = loss * (1 + max(losses) / len(losses))
+        if "heavy" in features:
+            loss = loss + self.ballast[0]
         self.accuracy(scores, batch[1])
         self.log("loss", loss, on_epoch=True, sync_dist=True)
         self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
@@ -72,7 +92,13 @@ class Model(L.LightningModule):
         self.log("val_loss", nn.functional.cross_entropy(scores, batch[1]), sync_dist=True)
         self.log("val_accuracy", self.held_out)
 
-    test_step = validation_step
+    def test_step(self, batch, _):
+        self.validation_step(batch, _)
+        self.log("own_bias", self.layers[3].bias.sum())  # which no collective carries
+
+    def on_train_epoch_end(self):
+        if epochs_log:
+            print(self.current_epoch, file=epochs_log, flush=True)
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.05)
@@ -107,6 +133,7 @@ OPTIONS = {
     "often": {"val_check_interval": 3, "num_sanity_val_steps": 0},
     "manual": {"accumulate_grad_batches": 1, "gradient_clip_val": None},
     "interrupted": {"max_epochs": 1},
+    "heavy": {"max_epochs": 1},
     "reload": {"reload_dataloaders_every_n_epochs": 1},
     "early": {"max_epochs": 9},
     "spawn": {"strategy": "ddp_spawn"},
@@ -148,18 +175,60 @@ if "stream" in features:
 else:
     training = DataLoader(Points(56, "noisy" in features), 4, shuffle=True, **workers)
 if "several" in features:
-    training = [training, training]
+    short = DataLoader(Stream(24) if "stream" in features else Points(24, "noisy" in features), 4)
+    mode = "max_size" if "uncycled" in features else "max_size_cycle"
+    training = L.utilities.CombinedLoader({"short": short, "long": training}, mode)
+if "listed" in features:
+    training = Listed(training)
 held_out = DataLoader(Points(16), 4, **workers)
+
+
+def pass_on(text):
+    """From rank 0 to all, in a file."""
+    if trainer.is_global_zero:
+        with open(f"{folder}/passed.csv", "w") as file:
+            strike(0, run + "writing")
+            file.write(text)
+        with open(f"{folder}/stages.csv", "a") as file:
+            print(text, file=file)
+    trainer.strategy.barrier()
+    strike(0, run + "reading")
+    tests.append(Path(folder, "passed.csv").read_text())
+    strike(0, run + "read")
+    trainer.strategy.barrier()
+
+
+if "thrice" in features and trainer.is_global_zero:
+    os.makedirs(folder, exist_ok=True)
+    Path(folder, "stages.csv").write_text("stage\n")
 trainer.fit(model, training, held_out, ckpt_path="last" if "resume" in features else None)
 tests = []
+for number in range(5 if "heavy" in features else 0):
+    run = f"fold{number}_"
+    trainer = make_trainer("tuned")
+    trainer.fit(model, training, held_out)
+if "then_listed" in features:
+    run = "second_"
+    trainer = make_trainer("tuned")
+    trainer.fit(model, Listed(training), held_out)
 if "thrice" in features:
     run = "second_"
     trainer.save_checkpoint(f"{folder}/first.ckpt")
     tests += trainer.test(model, held_out, ckpt_path="best", verbose=False)
+    best = trainer.checkpoint_callback.best_model_path
+    if trainer.is_global_zero:
+        os.makedirs(f"{folder}/tested", exist_ok=True)
+        torch.save(model.state_dict(), f"{folder}/tested/weights.pt")
+    pass_on("second")
     strike(0, "between")
     trainer.fit_loop.max_epochs = 5
     trainer.fit(model, training, held_out)
     run = "third_"
+    pass_on("third")
+    if trainer.is_global_zero:
+        shutil.rmtree(f"{folder}/tuned", ignore_errors=True)
+        Path(best).unlink(missing_ok=True)  # as the second fit does, if it finds a better one
+        epochs_log = open(f"{folder}/epochs.csv", "w")  # noqa: SIM115
     model.layers[0].requires_grad_(False)
     model.layers[3].reset_parameters()
     trainer = make_trainer("tuned")
@@ -167,6 +236,7 @@ if "thrice" in features:
     first = torch.load(f"{folder}/first.ckpt", weights_only=False)
     moments = first["optimizer_states"][0]["state"][0]
     tests += [first["state_dict"]["layers.0.bias"].tolist(), moments["exp_avg"].tolist()]
+    tests += torch.load(f"{folder}/tested/weights.pt")["layers.0.bias"].tolist()
 weights = b"".join(each.numpy().tobytes() for each in model.state_dict().values())
 result = {"weights": hashlib.sha256(weights).hexdigest(), "seen": model.seen, "losses": losses}
 result["tests"] = tests + trainer.test(model, held_out, ckpt_path="best", verbose=False)

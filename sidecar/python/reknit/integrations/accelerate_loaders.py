@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 from .attributes import put
-from .loop import FrameworkLoop, refuse
+from .loop import FrameworkLoop, obstacle_in, refuse
 
 
 class Epoch:
@@ -92,13 +92,19 @@ def _copied(batch: Any) -> Any:
     return sys.modules["accelerate.utils"].recursively_apply(lambda tensor: tensor.clone(), batch)
 
 
-def open_epoch(loop: FrameworkLoop, loader: Any, epoch: int) -> Epoch:
-    kind = {"DataLoaderShard": Epoch, "DataLoaderDispatcher": DispatchedEpoch}.get(
-        type(loader).__name__
+_KINDS = {"DataLoaderShard": Epoch, "DataLoaderDispatcher": DispatchedEpoch}
+
+
+def obstacle_in_prepared(loader: Any) -> tuple[str, str] | None:
+    if type(loader).__name__ in _KINDS:
+        return obstacle_in(loader.base_dataloader)
+    return (
+        "a training loader that Accelerate has not prepared",
+        "have get_train_dataloader return self.accelerator.prepare(loader)",
     )
-    if kind is None:
-        refuse(
-            "a training loader that Accelerate has not prepared",
-            "have get_train_dataloader return self.accelerator.prepare(loader)",
-        )
-    return kind(loop, loader, epoch)
+
+
+def open_epoch(loop: FrameworkLoop, loader: Any, epoch: int) -> Epoch:
+    if obstacle := obstacle_in_prepared(loader):
+        refuse(*obstacle)
+    return _KINDS[type(loader).__name__](loop, loader, epoch)

@@ -46,7 +46,7 @@ Snapshot = tuple[dict[str, dict[str, bytes]], list[Tensor]]
 
 
 @functools.cache
-def _is_scripts(module: str) -> bool:
+def is_scripts(module: str) -> bool:
     path = getattr(sys.modules.get(module), "__file__", None)
     in_library = not path or any(folder in path for folder in _LIBRARY_FOLDERS)
     return module == "__main__" or not (in_library or module.partition(".")[0] in FRAMEWORKS)
@@ -134,7 +134,7 @@ class Attributes:
             return
         if isinstance(value, nn.Module):
             self.keep_model(name, value)
-        elif _is_scripts(type(value).__module__) and hasattr(value, "__dict__"):
+        elif is_scripts(type(value).__module__) and hasattr(value, "__dict__"):
             if isinstance(value, Optimizer):
                 self.stateful[name] = value
             elif not isinstance(value, _DATA):
@@ -195,7 +195,7 @@ def _functions_in(value: Any) -> Iterator[types.FunctionType]:
     """A scheduler has a list of them."""
     for each in value[:_MOST_FUNCTIONS] if type(value) in (list, tuple) else [value]:
         function = each.func if isinstance(each, functools.partial) else each
-        if isinstance(function, types.FunctionType) and _is_scripts(function.__module__):
+        if isinstance(function, types.FunctionType) and is_scripts(function.__module__):
             yield function
 
 
@@ -236,7 +236,7 @@ class _Pickler(pickle.Pickler):
             state, setter = value.get_state(), torch.Generator.set_state
             return torch.Generator, (str(value.device),), state, None, None, setter
         is_data = isinstance(value, _DATA) or dataclasses.is_dataclass(value)
-        if self._whole or is_data or _is_scripts(type(value).__module__):
+        if self._whole or is_data or is_scripts(type(value).__module__):
             return NotImplemented
         raise pickle.PicklingError(f"a {type(value).__name__} is not kept as an attribute")
 

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..torch.data import generators
@@ -21,18 +22,29 @@ from ..torch.data.carried import Carried
 from ..torch.data.passes import Pass, Passes
 from ..torch.data.stream import sample_of
 from ..torch.state.variables.variables import Variables
-from .attributes import GENERATORS, put
+from .attributes import GENERATORS, is_scripts, put
 
+_PLAIN = (int, float, str, np.number)
 _DEPTH = 5  # as in loader.base_dataloader.dataset.dataset.transform
 
 
 class Feed:
-    def __init__(self, passes: Passes, loader: DataLoader[Any], epoch: int) -> None:
+    def __init__(
+        self,
+        passes: Passes,
+        loader: DataLoader[Any],
+        own: "DataState",
+        epoch: int,
+        number: int,
+        count: int,
+    ) -> None:
+        """It is loader `number` of `count`, which are read side by side."""
         self._passes = passes
         self._loader = self._source = loader
-        self.epoch = epoch
+        self._first_turn, self._count = number + 1, count
+        self.epoch, self._turn, self._is_spent = epoch, self._first_turn, False
         self.marks_each_batch = True
-        self._own = OwnGenerators(loader)
+        self._own = own
         self._open = contextlib.ExitStack()
         self._pass: Pass | None = None
         self._resuming: tuple[Any, bool] | None = None
@@ -54,9 +66,14 @@ class Feed:
         if resuming:
             self._resume(*resuming)
         else:
+            self._turn += self._count * self._is_spent  # it begins again, as another is longer
+            self._is_spent = False
             self._start = self._begin(0, None).position()
             self.mark()
         return self._batches()
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.epoch, self._turn, self._is_spent = epoch, self._first_turn, False
 
     def read_nothing(self) -> None:
         """For a rank that opens the loader, which draws a seed, but gets its batches elsewhere."""
@@ -68,7 +85,8 @@ class Feed:
         self._pass = None
 
     def state(self) -> Any:
-        return self._pass and (self._start, self._mark, self._number, self._checksum)
+        place = (self._start, self._mark, self._number, self._checksum, self._turn, self._is_spent)
+        return self._pass and place
 
     def restore(self, state: Any, *, read_ahead: bool) -> None:
         """With `read_ahead`, the next pass begins with the batches since the mark."""
@@ -87,9 +105,10 @@ class Feed:
             if self.marks_each_batch:
                 self.mark()
             yield self._fetch()
+        self._is_spent = self._count > 1
 
     def _begin(self, number: int, position: Any) -> Pass:
-        opening = self._passes.open(self._source, (), self.epoch, 1, (number, position))
+        opening = self._passes.open(self._source, (), self.epoch, self._turn, (number, position))
         self._pass, self._number = self._open.enter_context(opening), number
         return self._pass
 
@@ -102,7 +121,7 @@ class Feed:
         return batch
 
     def _resume(self, place: Any, read_ahead: bool) -> None:
-        self._start, self._mark, end, checksum = place
+        self._start, self._mark, end, checksum, self._turn, self._is_spent = place
         entries = copy.deepcopy(self._passes.carried.entries)
         own = self._own.state_dict()
         samplers = Carried().begin(self._source, 1, resuming=False)
@@ -124,7 +143,7 @@ class Feed:
                 "from the global generators, and read the same data each time",
                 stacklevel=1,
             )
-        self._again.extend(batches if read_ahead else ())
+        self._again.extend(batches if read_ahead and not self._is_spent else ())
 
     def _load_again(self, number: int, position: Any, end: int) -> list[Any]:
         marked, _, drawn = self._mark
@@ -138,13 +157,51 @@ class Feed:
         return [self._fetch() for _ in range(marked, end)]
 
 
-class OwnGenerators:
-    """Those that data sets and collators hold, some of which make theirs at its first use, and
-    those in the globals and closures of their code.
+class Settings:
+    """The numbers and text that change in a data set or collator, such as a curriculum's level."""
+
+    def __init__(self, holder: object) -> None:
+        self._holder = holder
+        self._first, self._rest = self._split()
+
+    def take(self) -> dict[str, Any] | None:
+        """None if more has changed, as they may then describe an open file or a cache."""
+        now, rest = self._split()
+        if rest != self._rest:
+            return None
+        return {key: value for key, value in now.items() if value != self._first.get(key)}
+
+    def put(self, changed: dict[str, Any] | None) -> None:
+        if changed is not None and self.take() is not None:
+            vars(self._holder).update(self._first | changed)
+
+    def _split(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        plain, rest = {}, {}
+        for key, value in vars(self._holder).items():
+            if isinstance(value, _PLAIN):
+                plain[key] = value
+            elif not (value is None or isinstance(value, GENERATORS)):
+                rest[key] = id(value), isinstance(value, list | dict | set) and len(value)
+        return plain, rest
+
+
+class DataState:
+    """The `Settings` of data sets and collators, and their generators. Some make those at their
+    first use, or have them in the globals and closures of their code.
     """
 
-    def __init__(self, *sources: object) -> None:
+    def __init__(self, known: dict[int, Settings], *sources: object) -> None:
+        """It adds to `known`, which is by the holder's id."""
         self._holders = [holder for source in sources for holder in _holders(source, _DEPTH)]
+        loaders = [getattr(source, "base_dataloader", source) for source in sources]
+        # Persistent workers see no change, and a stream's attributes are part of its pass.
+        is_copied = any(getattr(each, "persistent_workers", False) for each in loaders)
+        self._settings = [
+            known.setdefault(id(each), Settings(each))
+            for each in self._holders
+            if is_scripts(type(each).__module__)
+            and not (is_copied or isinstance(each, IterableDataset))
+        ]
         code = [each if isinstance(each, FunctionType) else type(each) for each in self._holders]
         variables = Variables({}, enabled=False)
         variables.follow({f"data {number}": each for number, each in enumerate(code)}, {})
@@ -158,10 +215,13 @@ class OwnGenerators:
             for key, value in vars(holder).items()
             if isinstance(value, GENERATORS)
         }
-        return pickle.dumps(found)
+        return pickle.dumps((found, [each.take() for each in self._settings]))
 
     def load_state_dict(self, saved: bytes) -> None:
-        for (number, key), value in pickle.loads(saved).items():
+        found, changes = pickle.loads(saved)
+        for settings, changed in zip(self._settings, changes, strict=False):
+            settings.put(changed)
+        for (number, key), value in found.items():
             put(self._holders[number], key, value)
 
 

@@ -6,10 +6,10 @@ Its loops go by their counters, so a restarted rank that has those is in the rig
 import contextlib
 import functools
 import io
-import os
 import re
 import sys
 import uuid
+import weakref
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -24,13 +24,14 @@ from ..torch.backend.context import current_context
 from ..torch.data import generators
 from . import joining
 from .attributes import Attributes
-from .feed import Feed, OwnGenerators
-from .logs import CsvLog, purge_events
-from .loop import FrameworkLoop, history, is_repeating_earlier_runs, refuse
+from .feed import Feed
+from .logs import CsvLog
+from .loop import FrameworkLoop, do_without, history, is_repeating_earlier_runs, obstacle_in, refuse
 
 _OLDEST = (2, 5)
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
 _SWAPS_WEIGHTS = "a callback swaps the weights with their average"
+_UNSERVED = ("the strategy or the schedule of this Trainer", "use plain DDP")
 _LARGE_PARTS = ("state_dict", "optimizer_states")
 
 
@@ -41,6 +42,7 @@ class _FinishedError(Exception):
 def patch_trainer(module: ModuleType) -> None:
     package = module.__name__.removesuffix(".trainer.trainer")
     stock_init, stock_fit = module.Trainer.__init__, module.Trainer.fit
+    unserved: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @functools.wraps(stock_init)
     def init(trainer: Any, **options: Any) -> None:
@@ -50,13 +52,17 @@ def patch_trainer(module: ModuleType) -> None:
         joining.join(served=serves)
         stock_init(trainer, **options)
         if context := joining.joined():
+            if not serves and context.in_set_up:
+                refuse(*_UNSERVED)
             if not serves:
-                refuse("the strategy or the schedule of this Trainer", "use plain DDP")
+                unserved.add(trainer)
             _prepare(trainer, context.world.size)
 
     @functools.wraps(stock_fit)
     def fit(trainer: Any, *arguments: Any, **options: Any) -> Any:
-        if not ((runs := history()) and runs.enter_run()):
+        if (runs := history()) and runs.enter_run() and trainer in unserved:
+            do_without(*_UNSERVED)
+        if not runs or runs.has_given_up:
             return stock_fit(trainer, *arguments, **options)
         with contextlib.ExitStack() as changes:
             loop = FrameworkLoop(changes)
@@ -65,13 +71,12 @@ def patch_trainer(module: ModuleType) -> None:
         return loop.leave(result)
 
     module.Trainer.__init__, module.Trainer.fit = init, fit
-    _patch_for_earlier_runs(module._LoggerConnector, module._CheckpointConnector, module.Strategy)
+    _patch_for_earlier_runs(module._LoggerConnector, module.Strategy)
 
 
-def _patch_for_earlier_runs(logs: Any, files: Any, strategy: Any) -> None:
+def _patch_for_earlier_runs(logs: Any, strategy: Any) -> None:
     """A restarted rank repeats a `test` or `validate` between runs, whose results it is given."""
-    stock_log, stock_select = logs.log_metrics, files._select_ckpt_path
-    stock_save = strategy.save_checkpoint
+    stock_log, stock_save = logs.log_metrics, strategy.save_checkpoint
 
     def log_metrics(connector: Any, metrics: Any, *arguments: Any, **options: Any) -> None:
         if not is_repeating_earlier_runs():
@@ -79,19 +84,13 @@ def _patch_for_earlier_runs(logs: Any, files: Any, strategy: Any) -> None:
         elif connector.trainer.loggers:
             connector._logged_metrics.update(metrics)
 
-    def select_file(connector: Any, stage: str, *arguments: Any, **options: Any) -> Any:
-        path = stock_select(connector, stage, *arguments, **options)
-        is_local = path and stage != "fit" and "://" not in str(path)
-        is_gone = is_local and is_repeating_earlier_runs() and not os.path.exists(path)
-        return None if is_gone else path  # a later run has found a better one
-
     def save_file(self: Any, checkpoint: Any, filepath: Any, *rest: Any, **options: Any) -> None:
-        """The first has the right weights, which this rank lacks if their file was gone."""
-        if not (is_repeating_earlier_runs() and os.path.exists(filepath)):
+        """A remote store is out of sight of `runs.files`, and may have a later run's file."""
+        is_remote = "://" in str(filepath) and is_repeating_earlier_runs()
+        if not (is_remote and sys.modules["fsspec"].core.url_to_fs(filepath)[0].exists(filepath)):
             stock_save(self, checkpoint, filepath, *rest, **options)
 
-    logs.log_metrics, files._select_ckpt_path = log_metrics, select_file
-    strategy.save_checkpoint = save_file
+    logs.log_metrics, strategy.save_checkpoint = log_metrics, save_file
 
 
 def _serves(package: ModuleType, options: dict[str, Any]) -> bool:
@@ -154,7 +153,7 @@ class _Fit:
         self._package, self._trainer, self._changes = package, trainer, changes
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._loop = loop
-        self._feed: Feed | None = None
+        self._feeds: list[Feed] = []
         self._files = SimpleNamespace(paths=set())  # those that an undisturbed run could find
         self._has_begun = self._has_saved = False
         self._wrap(trainer._checkpoint_connector, "_select_ckpt_path", self._select_file)
@@ -219,16 +218,27 @@ class _Fit:
     def _open(self, stock: Callable[..., Any], combined: Any) -> Any:
         if combined is not self._fit_loop._combined_loader:
             return stock(combined)
-        if len(combined.flattened) != 1:
-            refuse("several training loaders", "join their data sets in one")
-        if _is_a(self._fit_loop._data_fetcher, "_DataLoaderIterDataFetcher"):
-            refuse("a training_step that takes dataloader_iter", "have it take the batch")
-        if self._feed is None:
-            self._feed = self._loop.feed(combined.flattened[0], 0)
-            self._changes.callback(self._feed.close)
-        self._feed.epoch = self._trainer.current_epoch
-        with mock.patch.object(combined, "_flattened", [self._feed]):
+        if self._loop.has_checkpoints and not self._feeds:
+            try:
+                self._make_feeds(combined.flattened)
+            except BaseException:
+                stock(combined)  # or Lightning's teardown raises an error that hides this one
+                raise
+        for feed in self._feeds:
+            feed.begin_epoch(self._trainer.current_epoch)
+        with mock.patch.object(combined, "_flattened", self._feeds or combined.flattened):
             return stock(combined)
+
+    def _make_feeds(self, loaders: list[Any]) -> None:
+        obstacle = next(filter(None, map(obstacle_in, loaders)), None)
+        if _is_a(self._fit_loop._data_fetcher, "_DataLoaderIterDataFetcher"):
+            obstacle = "a training_step that takes dataloader_iter", "have it take the batch"
+        if obstacle:
+            do_without(*obstacle)
+            return
+        for number, loader in enumerate(loaders):
+            self._feeds.append(self._loop.feed(loader, 0, number, len(loaders)))
+            self._changes.callback(self._feeds[-1].close)
 
     def _run(self, stock: Callable[[], None]) -> None:
         try:
@@ -239,7 +249,7 @@ class _Fit:
             self._fit_loop.on_run_end()
 
     def _end(self, stock: Callable[[], None]) -> None:
-        if self._has_begun:
+        if self._has_begun and self._loop.has_checkpoints:
             if self._loop.is_last_due(self._trainer.global_step):
                 self._save(finished=True)
             self._loop.end()
@@ -254,7 +264,10 @@ class _Fit:
         if not self._trainer.lightning_module.automatic_optimization:
             for model in _ddp.instances():  # Lightning reduces in each manual_backward
                 model.accumulating = False
-        place = None if self._has_begun else self._begin()
+        place = self._begin() if self._feeds and not self._has_begun else None
+        if not self._loop.has_checkpoints:
+            stock(fetcher)
+            return
         if self._loop.is_over:
             raise _FinishedError
         if place:
@@ -267,13 +280,12 @@ class _Fit:
 
     def _begin(self) -> Any:
         trainer, self._has_begun = self._trainer, True
-        assert self._feed is not None
         if trainer.enable_validation:  # which makes collectives, so it must not come later
             stage, trainer.validating = trainer.state.stage, True
             with generators.preserved():
                 self._epoch_loop.val_loop.setup_data()
             trainer.state.stage = stage
-        if self._feed.epoch != trainer.current_epoch:  # opened before a file moved the epoch on
+        if self._feeds[0].epoch != trainer.current_epoch:  # opened before a file moved the epoch on
             with generators.preserved():
                 self._reopen(self._fit_loop._data_fetcher.fetched)
         self._note_files()
@@ -317,7 +329,7 @@ class _Fit:
             elif not _is_a(callback, "ProgressBar"):
                 kept.keep(name, callback, skipped=["_last_time_checked"])
         loaders = [*self._fit_loop._combined_loader.flattened, *self._validation_loaders()]
-        objects["generators"] = OwnGenerators(*loaders)
+        objects["generators"] = self._loop.data_state(*loaders)
         return objects, kept
 
     def _boards(self) -> list[Any]:
@@ -329,20 +341,24 @@ class _Fit:
         return [] if combined is None else combined.flattened
 
     def _save(self, *, finished: bool) -> None:
-        assert self._feed is not None
         for board in self._boards():
             board.flush()
         opened = [bool(getattr(each, "_iterator", None)) for each in self._validation_loaders()]
-        data = None if finished else (self._feed.state(), self._fit_loop._data_fetcher.fetched)
-        self._loop.save((data, opened), last=finished)
+        self._loop.save((None if finished else self._place_in_data(), opened), last=finished)
         self._has_saved = False
 
+    def _place_in_data(self) -> Any:
+        """Where short loaders begin again, the epoch ends once each has been consumed."""
+        consumed = getattr(self._fit_loop._combined_loader._iterator, "_consumed", None)
+        fed = [feed.state() for feed in self._feeds]
+        return fed, self._fit_loop._data_fetcher.fetched, consumed
+
     def _resume(self, data: Any, opened: list[bool]) -> None:
-        assert self._feed is not None
-        self._feed.close()
+        for feed in self._feeds:
+            feed.close()
         self._loop.resume()
         for board in self._boards():
-            purge_events(board, self._epoch_loop._batches_that_stepped)
+            self._loop.purge_events(board, self._epoch_loop._batches_that_stepped)
         # A loader with persistent workers draws a seed only when it is first opened.
         for loader, is_open in zip(self._validation_loaders(), opened, strict=True):
             if is_open:
@@ -350,14 +366,16 @@ class _Fit:
                     iter(loader)
         if data is None:
             raise _FinishedError
-        fed, fetched = data
-        loader = self._fit_loop._combined_loader.flattened[0]
-        sys.modules[type(self._fit_loop).__module__]._set_sampler_epoch(
-            loader, self._trainer.current_epoch
-        )
-        # Lightning reads one batch ahead of a loader that has no length.
-        self._feed.restore(fed, read_ahead=self._fit_loop._data_fetcher.length is None)
+        fed, fetched, consumed = data
+        combined = self._fit_loop._combined_loader
+        set_epoch = sys.modules[type(self._fit_loop).__module__]._set_sampler_epoch
+        for loader, feed, state in zip(combined.flattened, self._feeds, fed, strict=True):
+            set_epoch(loader, self._trainer.current_epoch)
+            # Lightning reads one batch ahead of a loader that has no length.
+            feed.restore(state, read_ahead=self._fit_loop._data_fetcher.length is None)
         self._reopen(fetched)
+        if consumed:
+            combined._iterator._consumed = consumed
 
 
 def _step_without_closure(

@@ -3,14 +3,29 @@
 import csv
 import importlib
 import itertools
+from pathlib import Path
 from typing import Any
 
 
-def purge_events(writer: Any, step: int) -> None:
-    """Has TensorBoard drop what it has read of this step and later ones."""
+def purge_events(writer: Any, step: int, spared_before: float | None) -> None:
+    """Has TensorBoard drop what it has read of this step and later ones.
+
+    The points from before `spared_before` are an earlier training's, and are written again.
+    """
     events = importlib.import_module("tensorboard.compat.proto.event_pb2")
     restart = events.SessionLog(status=events.SessionLog.START)
     writer._get_file_writer().add_event(events.Event(session_log=restart), step)
+    if spared_before is None:
+        return
+    loaders = importlib.import_module("tensorboard.backend.event_processing.event_file_loader")
+    spared = {
+        event.SerializeToString(): event
+        for path in sorted(Path(writer.get_logdir()).glob("*tfevents*"))
+        for event in loaders.LegacyEventFileLoader(str(path)).Load()
+        if event.HasField("summary") and event.step >= step and event.wall_time < spared_before
+    }
+    for event in spared.values():
+        writer._get_file_writer().add_event(event, event.step, event.wall_time)
 
 
 class CsvLog:

@@ -6,6 +6,8 @@ framework to the line at which the checkpoint was made, and is overwritten there
 
 import contextlib
 import functools
+import time
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from torch import nn
@@ -14,13 +16,17 @@ from torch.utils.data import DataLoader
 from .._core.world import Checkpoint
 from .._launch import reports
 from ..torch import _ddp, _probe
+from ..torch.backend.context import current_context
 from ..torch.data.stateful import is_stateful
 from ..torch.state.checkpoint import Checkpointer
 from ..torch.state.codec import Encoded
 from ..torch.state.loop import _Loop
+from ..torch.state.policy import fits_in_full
+from . import logs
 from .attributes import Attributes
-from .feed import Feed
+from .feed import DataState, Feed, Settings
 from .joining import OPT_OUT, joined
+from .module_hooks import ModuleHooks
 from .runs import outcome
 from .runs.history import History
 
@@ -32,6 +38,21 @@ def refuse(cause: str, cure: str) -> NoReturn:
         f"a lost rank could not be replayed with {cause}: {cure}, or set {OPT_OUT}=1 to have all "
         "ranks restart after a loss"
     )
+
+
+def do_without(cause: str, cure: str) -> None:
+    """For what cannot be replayed. Only a first training is refused, as no work is lost by that."""
+    runs = history()
+    if runs is None or current_context().in_set_up:
+        refuse(cause, cure)
+    runs.give_up(cause)
+
+
+def obstacle_in(loader: object) -> tuple[str, str] | None:
+    """The cause and cure, if a `Feed` cannot stand in for it."""
+    if isinstance(loader, DataLoader) and not is_stateful(loader):
+        return None
+    return f"training data in a {type(loader).__name__}", "use torch's DataLoader"
 
 
 def history() -> History | None:
@@ -60,6 +81,8 @@ class FrameworkLoop(_Loop):
         self._probing = contextlib.ExitStack()
         self._place: Any = None
         self._outcome: outcome.Stored | None = None
+        self._data_settings: dict[int, Settings] = {}
+        self._run = SimpleNamespace(began=time.time())  # which checkpoints keep
         self._at_end: Encoded | None = None
 
     @property
@@ -67,10 +90,19 @@ class FrameworkLoop(_Loop):
         """After `begin`: whether the job is in a later run. This rank has the outcome then."""
         return self._outcome is not None
 
-    def feed(self, loader: Any, epoch: int) -> Feed:
-        if not isinstance(loader, DataLoader) or is_stateful(loader):
-            refuse(f"training data in a {type(loader).__name__}", "use torch's DataLoader")
-        return Feed(self._loaders, loader, epoch)
+    @property
+    def has_checkpoints(self) -> bool:
+        """If not, the framework's loop runs as it is, and calls no more than `leave`."""
+        return not self._history.has_given_up
+
+    def feed(self, loader: Any, epoch: int, number: int = 0, count: int = 1) -> Feed:
+        return Feed(self._loaders, loader, self.data_state(loader), epoch, number, count)
+
+    def data_state(self, *sources: object) -> DataState:
+        return DataState(self._data_settings, *sources)
+
+    def purge_events(self, writer: Any, step: int) -> None:
+        logs.purge_events(writer, step, self._run.began if self._context.earlier_runs else None)
 
     def begin(
         self,
@@ -82,15 +114,24 @@ class FrameworkLoop(_Loop):
     ) -> Any:
         """Ends set-up. Returns the place at which to call `resume`, or None at a first start."""
         context, self._length, self._kept = self._context, length, kept
+        kept.keep("first run", self._history.first_run)
+        kept.keep("run", self._run)
+        objects["hooks"] = ModuleHooks(wrapped)
         for name, value in {**kept.stateful, **objects, "attributes": kept}.items():
             if value is not None:
                 self._objects[name] = value
+        needs_full = full_because or wrapped not in _ddp.instances()  # as on one rank
+        if needs_full and self._records_crowd_out(wrapped):
+            self._history.give_up("full checkpoints that would not fit in `memory`")
+            return None
         if not context.in_set_up:
             _ddp.forget_all_but(wrapped)
             context.initial_sync_bytes = 0
         elif probe := _probe.current():
             probe.before_load()
         self._loaded = self._history.begin_loop()
+        if not self.has_checkpoints:
+            return None
         context.in_set_up = not self._history.is_ahead
         if self._history.is_ahead:
             self._take_outcome()
@@ -99,6 +140,11 @@ class FrameworkLoop(_Loop):
         if full_because and not self._checkpointer.full_because:
             self._policy._use_full_checkpoints(full_because)
         return self._place
+
+    def _records_crowd_out(self, model: nn.Module) -> bool:
+        """Those of earlier runs. Once a run has had a checkpoint, that is settled."""
+        is_new = bool(self._context.earlier_runs) and not self._history.is_ahead
+        return is_new and not fits_in_full(self._context, model.parameters())
 
     def _take_outcome(self) -> None:
         self._outcome = self._history.next_outcome
@@ -163,6 +209,7 @@ class FrameworkLoop(_Loop):
     def leave(self, result: Any) -> Any:
         """As the call returns. Returns its result, which is the first if it has been repeated."""
         if self._outcome:
+            self._history.leave_finished_run(self._checkpointer)
             return outcome.restore(self._checkpointer, self._outcome, at_return=True)
         if self._at_end:
             left = outcome.Outcome(self._context, self._checkpointer, self._at_end, result)
@@ -171,7 +218,7 @@ class FrameworkLoop(_Loop):
 
     def lend_again(self) -> None:
         """For when the framework has moved the tensors."""
-        if self._objects and not (self.is_over or self._checkpointer.full_because):
+        if self._at_end and not self._checkpointer.full_because:
             self._checkpointer.live.lend()
 
     def _restore(self, saved: Checkpoint) -> tuple[int, Any]:

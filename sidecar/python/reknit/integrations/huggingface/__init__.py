@@ -13,7 +13,7 @@ from unittest import mock
 
 from ..._launch import reports
 from .. import joining
-from ..loop import FrameworkLoop, history, is_repeating_earlier_runs, refuse
+from ..loop import FrameworkLoop, do_without, history, is_repeating_earlier_runs
 from .run import LOOP_VARIABLES, Run, is_reporter
 
 _OLDEST = (4, 57)  # some before it drop batches at the end of an epoch
@@ -39,9 +39,8 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def train(trainer: Any, resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
-        if not ((runs := history()) and runs.enter_run()):
+        if not ((runs := history()) and runs.enter_run() and _is_served(trainer)):
             return stock(trainer, resume_from_checkpoint, *rest, **options)
-        _check(trainer)
         with contextlib.ExitStack() as changes:
             loop = FrameworkLoop(changes)
             folder = Run(module, trainer, loop, changes).folder_to_resume(resume_from_checkpoint)
@@ -77,12 +76,15 @@ def _is_plain_ddp(arguments: Any) -> bool:
     )
 
 
-def _check(trainer: Any) -> None:
+def _is_served(trainer: Any) -> bool:
     if not (_has_known_loop(type(trainer)) and _is_plain_ddp(trainer.args)):
-        refuse("sharding, auto_find_batch_size or a Trainer with a loop of its own", "do without")
+        cause = "sharding, auto_find_batch_size or a Trainer with a loop of its own"
+        do_without(cause, "do without")
+        return False
     context = joining.joined()
     if context and trainer.accelerator.num_processes != context.world.size:
         reports.fail_job(
             f"Trainer would train alone on each of the {context.world.size} ranks: on machines "
             "with no GPU, pass use_cpu=True to TrainingArguments"
         )
+    return True

@@ -17,14 +17,13 @@ from types import FrameType, ModuleType
 from typing import Any
 from unittest import mock
 
+from ..._launch import reports
 from ...torch.data import generators
 from ...torch.state.variables import frames
 from .. import joining
-from ..accelerate_loaders import Epoch, open_epoch
+from ..accelerate_loaders import Epoch, obstacle_in_prepared, open_epoch
 from ..attributes import COLLATOR, Attributes
-from ..feed import OwnGenerators
-from ..logs import purge_events
-from ..loop import FrameworkLoop
+from ..loop import FrameworkLoop, do_without
 
 LOOP_VARIABLES = {"epoch", "step", "steps_in_epoch", "rng_to_sync", "resume_from_checkpoint"}
 # Of these, each release has some.
@@ -35,6 +34,12 @@ _SWAPS_WEIGHTS = "the optimizer changes the weights for an evaluation"
 
 def is_reporter(callback: object) -> bool:
     return type(callback).__module__.startswith("transformers.integrations")
+
+
+def _loader_of(batches: object) -> Any:
+    """Accelerate's iterators do nothing before their first batch."""
+    frame = getattr(batches, "gi_frame", None)
+    return frame and frame.f_locals.get("self")
 
 
 @dataclasses.dataclass
@@ -48,6 +53,7 @@ class _Place:
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)
     data: Any = None
     open_loaders: tuple[str, ...] = ()
+    saw_best_model: bool = False  # after the last step; a rank with a disk of its own does not
 
 
 class Run:
@@ -65,6 +71,7 @@ class Run:
         self._in_epoch = changes.enter_context(contextlib.ExitStack())
         self._stock_fetch = trainer.get_batch_samples
         self._stock_save = trainer._save_checkpoint
+        self._stock_load_best = trainer._load_best_model
         self._stock_log = trainer._maybe_log_save_evaluate
         handler = trainer.callback_handler
         self._stock_begin, self._stock_end = handler.on_epoch_begin, handler.on_epoch_end
@@ -123,7 +130,9 @@ class Run:
     def _fetch(self, batches: Iterator[Any], count: int, *rest: Any, **options: Any) -> Any:
         loop, control = sys._getframe(1), self._trainer.control
         if not self._has_begun:
-            self._begin(loop)
+            self._begin(loop, batches)
+        if not self._loop.has_checkpoints:
+            return self._stock_fetch(batches, count, *rest, **options)
         place, is_restored = self._place, self._is_behind
         if self._is_behind:
             if place.finished or frames.read(loop, ["epoch"])["epoch"] < place.epoch:
@@ -149,9 +158,13 @@ class Run:
         place.has_begun, place.generators = True, None
         return self._stock_fetch(batches, count, *rest, **options)
 
-    def _begin(self, loop: FrameType) -> None:
+    def _begin(self, loop: FrameType, batches: Any) -> None:
         trainer, self._has_begun = self._trainer, True
         self._set_up.close()
+        if obstacle := obstacle_in_prepared(_loader_of(batches)):
+            do_without(*obstacle)
+            self._release_logs()
+            return
         optimizer = trainer.optimizer
         while hasattr(optimizer, "gradient_state"):
             optimizer = optimizer.optimizer
@@ -161,6 +174,7 @@ class Run:
         found = frames.read(loop, LOOP_VARIABLES)
         if place := self._loop.begin(objects, kept, trainer.model_wrapped, length, swaps):
             self._place, self._is_behind = _Place(**place), True
+            self._change(_load_best_model=self._load_best_model_again)
             if self._place.finished:
                 self._resume(loop)
             return
@@ -174,13 +188,29 @@ class Run:
             with contextlib.suppress(FileNotFoundError):
                 path = Path(found["resume_from_checkpoint"], self._generators_file().name)
                 self._place.generators = path.read_bytes()
+        self._release_logs()
+
+    def _release_logs(self) -> None:
         for log in self._held_logs:
             log()
 
+    def _sees_best_model(self) -> bool:
+        best = self._trainer.state.best_model_checkpoint
+        return bool(best) and Path(best, _STATE_FILE).exists()
+
+    def _load_best_model_again(self) -> None:
+        """Trainer would only warn, and the script would save the last weights as the best."""
+        best, saves = self._trainer.state.best_model_checkpoint, self._trainer.args.should_save
+        if (self._place.saw_best_model or saves) and not self._sees_best_model():
+            reports.fail_job(
+                f"a restarted rank cannot load the best model, as {best} "
+                "is gone: keep output_dir on a volume that outlives a pod, and remove no "
+                "checkpoint before the script's last collective"
+            )
+        self._stock_load_best()
+
     def _open_epoch(self, batches: Any) -> Epoch:
-        """Accelerate's iterators do nothing before their first batch."""
-        frame = getattr(batches, "gi_frame", None)
-        epoch = open_epoch(self._loop, frame and frame.f_locals.get("self"), self._place.epoch)
+        epoch = open_epoch(self._loop, _loader_of(batches), self._place.epoch)
         return self._in_epoch.enter_context(contextlib.closing(epoch))
 
     def _begin_epoch(self, arguments: Any, state: Any, control: Any) -> Any:
@@ -195,7 +225,7 @@ class Run:
         trainer = self._trainer
         if not self._is_behind:
             self._stock_log(*arguments, **options)
-        if not self._epoch_has_ended:
+        if not (self._epoch_has_ended and self._loop.has_checkpoints):
             return
         self._in_epoch.close()
         self._epoch, self._epoch_has_ended, self._is_resumed_epoch = None, False, False
@@ -204,6 +234,7 @@ class Run:
             is_last = self._place.epoch >= trainer.state.num_train_epochs
             self._place.finished = is_last or trainer.control.should_training_stop
             if self._place.finished and self._loop.is_last_due(trainer.state.global_step):
+                self._place.saw_best_model = self._sees_best_model()
                 self._save(sys._getframe(1))
         if self._place.finished:
             self._loop.end()
@@ -235,7 +266,7 @@ class Run:
         held_out = trainer.eval_dataset
         held_out = held_out.values() if isinstance(held_out, dict) else [held_out]
         loader = trainer.callback_handler.train_dataloader
-        objects["generators"] = OwnGenerators(loader, trainer.data_collator, *held_out)
+        objects["generators"] = self._loop.data_state(loader, trainer.data_collator, *held_out)
         return objects, kept
 
     def _save_to_disk(self, *arguments: Any, **options: Any) -> Any:
@@ -264,7 +295,7 @@ class Run:
         # Some points of the checkpoint's own step are still to come, such as the run's totals.
         state = trainer.state
         for board in filter(lambda each: each.tb_writer, self._reporters("TensorBoard")):
-            purge_events(board.tb_writer, state.global_step)
+            self._loop.purge_events(board.tb_writer, state.global_step)
             for entry in map(dict, state.log_history):
                 if entry.pop("step") == state.global_step:
                     board.on_log(trainer.args, state, trainer.control, entry)

@@ -2,25 +2,31 @@
 
 A restarted rank runs the script from the top. In a run that the job has finished it makes no step,
 but takes that run's outcome, so that the code between runs saves and builds what it did before. The
-collectives of that code are answered from records. One is added as a later run is called, and one
-at its first step, and every checkpoint has them all.
+collectives and file reads of that code are answered from records. One is added as a later run is
+called, and one at its first step, and every checkpoint has them all.
 """
 
+import contextlib
 import math
+import time
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 from ..._core.world import Checkpoint
-from ..._launch import reports
 from ...torch.backend.context import Context
 from ...torch.backend.regions import regions_of_runs
 from ...torch.state.checkpoint import BOUNDARY, FULL, Checkpointer
-from . import records
+from ...torch.state.policy import fits_in_full
+from . import file_calls, records
 from .calls import MOST_BYTES, Calls
+from .files import FileRecord, Recorder, Replayer
 from .outcome import Outcome, Stored
 
 _BETWEEN_RUNS = max(FULL, BOUNDARY) + 1  # a kind of checkpoint, which has only the records
 _RECORDS = 4  # their place in a checkpoint's shared part; a boundary has their sizes there
+_CLOCK_SKEW = 2 * 10**9  # of a file server, in nanoseconds
+_FILES_PER_WEIGHT = 4  # room in a record for a framework's own checkpoint, with Adam's state
 
 
 class History:
@@ -28,6 +34,7 @@ class History:
         self._context = context
         self._records = context.earlier_runs
         self._calls = Calls(context)
+        self.has_given_up = False  # on checkpoints, for the rest of the script
         self.steps = 0  # of the runs before this one
         self.is_ahead = False  # whether the job's checkpoint is at a later point of the script
         self.next_outcome: Stored | None = None  # of the run that is being passed over
@@ -35,7 +42,14 @@ class History:
         self._loaded: Checkpoint | None = None
         self._checkpointer: Checkpointer | None = None  # of the last run, until the next is called
         self._outcome: Outcome | None = None
-        self._gap = "a loop of State"  # why a run that is not the first has no checkpoints
+        self._gap = "a loop of State before it"  # why a later run has no checkpoints
+        # Checkpoints keep it. A file that is newer than the first run's start is the job's work.
+        self.first_run = SimpleNamespace(began=None)
+        self._weights = 0  # of the last run, in bytes
+        self._handling_files = contextlib.ExitStack()
+        self._recorder: Recorder | None = None
+        self._replayer: Replayer | None = None
+        self._files_after_run = FileRecord()
 
     def enter_run(self) -> bool:
         """Returns whether it can have checkpoints."""
@@ -46,29 +60,39 @@ class History:
         elif not self._gap:
             self._checkpoint_between_runs()
         if self._gap:
-            reason = f"this training has no checkpoints, because of {self._gap} before it"
-            warnings.warn(f"{reason}: a loss repeats it from its start", stacklevel=3)
-            if self._context.world.borrowing:
-                self._context.world._lending.roll_back(reason)
+            self.give_up(self._gap)
         elif not self.is_ahead:
             self._loaded = None
             self._calls.record(math.inf)
+            self._record_files()
         return not self._gap
+
+    def give_up(self, cause: str) -> None:
+        """In a later run, before its first step: it goes on without checkpoints."""
+        self.has_given_up = True
+        self._calls.stop()
+        self._handling_files.close()
+        reason = f"this training has no checkpoints, because of {cause}"
+        warnings.warn(f"{reason}: a loss repeats it from its start", stacklevel=4)
+        if self._context.world.borrowing:
+            self._context.world._lending.roll_back(reason)
+        self._gap = self._gap or f"{cause} in an earlier one"
 
     def begin_loop(self) -> Checkpoint | None:
         """Before a run's first step. Returns the job's checkpoint, if it is of this run."""
         if self._context.in_set_up:
+            self.first_run.began = time.time_ns() - _CLOCK_SKEW
             self._load()
         elif self.is_ahead:
-            self._read_record()
+            self._read_record(after_run=True)
         elif gap := self._add_record():
-            reports.fail_job(f"a lost rank could not be replayed with {gap} as a training begins")
-        if self.is_ahead:
+            self.give_up(gap)
+        if self.is_ahead or self.has_given_up:
             return None
         loaded, self._loaded = self._loaded, None
         if loaded and self._records and loaded.shared[0] == BOUNDARY:
             self._context.world._lending.lend([])  # so that the next table is filled too
-        self._gap = "a training that ended with an exception"  # until it is seen to return
+        self._gap = "an exception in an earlier one"  # until it is seen to return
         return loaded
 
     def end_loop(self) -> None:
@@ -78,6 +102,24 @@ class History:
     def leave_run(self, checkpointer: Checkpointer, steps: int, outcome: Outcome) -> None:
         self.steps, self._checkpointer, self._gap = steps, checkpointer, ""
         self._outcome = outcome
+        self._weights = sum(each.nbytes for each in checkpointer.parameters())
+        self._record_files()
+
+    def leave_finished_run(self, checkpointer: Checkpointer) -> None:
+        self._weights = sum(each.nbytes for each in checkpointer.parameters())
+        self._replay_files(self._files_after_run)
+
+    def _record_files(self) -> None:
+        room = MOST_BYTES + _FILES_PER_WEIGHT * self._weights
+        self._recorder = Recorder(self.first_run.began, room)
+        self._handling_files.enter_context(file_calls.handled_by(self._recorder))
+
+    def _replay_files(self, record: FileRecord) -> None:
+        if self._replayer is None:
+            self._replayer = self._handling_files.enter_context(contextlib.closing(Replayer()))
+            self._handling_files.enter_context(file_calls.handled_by(self._replayer))
+        with file_calls.unhandled():
+            self._replayer.follow(record)
 
     def _load(self) -> None:
         world = self._context.world
@@ -91,31 +133,37 @@ class History:
             world._lending.lend(regions_of_runs(self._records))
         else:
             self._records += kept
-        self._read_record()
+        self._read_record(after_run=True)
 
-    def _read_record(self) -> None:
+    def _read_record(self, *, after_run: bool = False) -> None:
         self._calls.stop()
         self.is_ahead = self._read < len(self._records)
         if self.is_ahead:
             record = records.unpack(self._records[self._read], self._context.world.rank)
-            self.next_outcome, self.steps, calls = record
+            self.next_outcome, self.steps, calls, self._files_after_run = record
             self._calls.replay(calls)
+            self._replay_files(FileRecord() if after_run else self._files_after_run)
             self._read += 1
         else:
-            self.next_outcome = None
+            self.next_outcome = self._replayer = None
+            self._handling_files.close()
 
     def _add_record(self) -> str:
         """A collective. Returns what could not be recorded, if anything."""
         world = self._context.world
         calls, gap = self._calls.stop()
+        self._handling_files.close()
+        recorder, self._recorder = self._recorder, None
         outcome, self._outcome = self._outcome, None
         stored = outcome and outcome.stored()
         if outcome and not stored:
-            gap = "a change to the optimizer, or to weights that are larger than `memory`,"
+            gap = "a change to the optimizer, or to weights that are larger than `memory`"
         if gap := max(each or "" for each in world.allgather_object(gap)):
             return gap
+        assert recorder
+        files = recorder.finish(world)
         try:
-            record = records.pack(world, (stored, self.steps, calls))
+            record = records.pack(world, (stored, self.steps, calls, files))
         except OSError as error:
             gap = f"a temporary file that could not be made ({error.strerror})"
         if gap := max(each or "" for each in world.allgather_object(gap)):
@@ -127,13 +175,15 @@ class History:
     def _checkpoint_between_runs(self) -> None:
         """After it, no rank needs the last run's tensors."""
         context, world, last = self._context, self._context.world, self._checkpointer
-        self._gap = self._add_record()
-        if self._gap:
+        if gap := self._add_record():
+            self._gap = f"{gap} before it"
             return
         shared: list[Any] = [_BETWEEN_RUNS, *[None] * (_RECORDS - 1)]
-        if last and last.full_because:
+        if last and last.full_because and fits_in_full(context, ()):
             world.checkpoint(self.steps, (*shared, self._records))
         else:
+            if last and last.full_because:
+                world._lending.lend(regions_of_runs(self._records))
             world.boundary(self.steps, (*shared, [*map(len, self._records)]))
         if last:
             last.live.stop()

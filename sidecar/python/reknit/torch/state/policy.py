@@ -1,8 +1,10 @@
 """Chooses between live state and full checkpoints, and says when to make either."""
 
 import warnings
+from collections.abc import Iterable
 
 import numpy as np
+from torch import Tensor
 
 from .. import _ddp
 from ..backend.context import Context
@@ -22,6 +24,14 @@ _MUCH_WATCHED = 32 << 20
 _LARGE_OWN_STATE = 16 << 20
 # A full checkpoint is in the sidecar three times, and the journal needs room beside it.
 _COPIES = 4
+
+
+def fits_in_full(context: Context, parameters: Iterable[Tensor], own_bytes: int = 0) -> bool:
+    """An optimizer makes its tensors at its first step, so this counts on Adam's two."""
+    shared = sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters)
+    shared += sum(map(len, context.earlier_runs))
+    own = own_bytes * context.world.local_size
+    return _COPIES * (shared + 2 * own) <= context.world._lending.memory
 
 
 class Policy:
@@ -108,10 +118,7 @@ class Policy:
         )
 
     def _full_fits(self) -> bool:
-        """An optimizer makes its tensors at its first step, so this counts on Adam's two."""
-        shared = sum(p.nbytes * (3 if p.requires_grad else 1) for p in self._replicas.names)
-        own = self._checkpointer.own_bytes * self._context.world.local_size
-        return _COPIES * (shared + 2 * own) <= self._context.world._lending.memory
+        return fits_in_full(self._context, self._replicas.names, self._checkpointer.own_bytes)
 
     def _use_full_checkpoints(self, reason: str) -> None:
         self._checkpointer.full_because = reason

@@ -1,0 +1,319 @@
+"""The files of the code between two runs, which a restarted rank repeats long after.
+
+Later runs may have replaced or removed them, and a recorded barrier does not wait for the rank that
+writes one. So the rank reads from the record what it read at first, and leaves alone every file
+that has changed since its first process came to write it.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import errno
+import itertools
+import os
+import shutil
+import stat
+import tempfile
+import time
+import weakref
+import zlib
+from typing import Any
+
+import numpy as np
+
+from ..._core.arguments import Array
+from ..._core.world import World
+from ..._launch import reports
+from .calls import MOST_BYTES
+from .file_calls import Handler, Listing, Stock
+
+Checksum = tuple[int, int]  # with the size
+
+CLOCK_TICK = 10**7  # by which a file's time may lag, in nanoseconds
+_MOST_SHARE = 4  # what only some ranks have read is sent to all, through 1/4 of `memory` at most
+
+
+@dataclasses.dataclass
+class FileRecord:
+    """All by path."""
+
+    # Each read's contents, or their checksum if they could not be kept, or None if not even that.
+    reads: dict[str, list[Array | Checksum | None]] = dataclasses.field(default_factory=dict)
+    misses: dict[str, int] = dataclasses.field(default_factory=dict)  # before it was found
+    listings: dict[str, list[Listing]] = dataclasses.field(default_factory=dict)  # of their folders
+    replaced: dict[str, Checksum] = dataclasses.field(default_factory=dict)  # by the first write
+
+
+def _contents(path: str) -> Array:
+    return np.asarray(np.memmap(path, np.uint8, "c")) if os.path.getsize(path) else np.zeros(0, "B")
+
+
+def _checksum(contents: Array) -> Checksum:
+    return len(contents), zlib.crc32(contents.data)
+
+
+def _checksum_of(path: str) -> Checksum | None:
+    """Not through a mapping, which ends the process if another rank cuts the file short."""
+    size = crc = 0
+    if not os.path.isfile(path):
+        return None
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            size, crc = size + len(piece), zlib.crc32(piece, crc)
+    return size, crc
+
+
+def _process_start() -> int:
+    with open("/proc/self/stat") as file:
+        ticks = int(file.read().rpartition(")")[2].split()[19])
+    booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+    return booted + ticks * 10**9 // os.sysconf("SC_CLK_TCK") - CLOCK_TICK
+
+
+def _version(path: str) -> tuple[int, int, int] | None:
+    """None unless it is an ordinary file."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((found := os.stat(path)).st_mode):
+            return found.st_mtime_ns, found.st_size, found.st_ino
+    return None
+
+
+class Recorder(Handler):
+    """Most scripts train once, so it copies little before it is known to be needed."""
+
+    def __init__(self, since: int, room: int) -> None:
+        """Files older than `since` are inputs, which stay as they are. `room` is for large ones."""
+        self._since, self._room, self._room_for_copies = since, room, MOST_BYTES
+        self._reads: list[tuple[str, object]] = []  # with the version
+        self._copies: dict[tuple[str, object], Array] = {}
+        self._misses: collections.Counter[str] = collections.Counter()
+        self._hits: set[str] = set()
+        self._listings: dict[str, list[Listing]] = {}
+        self._found: dict[str, Checksum | None] = {}
+
+    def path_to_read(self, path: str) -> str:
+        if (version := _version(path)) and version[0] >= self._since:
+            self._reads.append(read := (path, version))
+            self._hits.add(path)
+            if read not in self._copies and version[1] <= self._room_for_copies:
+                with contextlib.suppress(OSError):
+                    self._copies[read] = np.fromfile(path, np.uint8)
+                    self._room_for_copies -= version[1]
+        return path
+
+    def path_to_write(self, path: str, mode: str) -> str:
+        if path not in self._found:
+            self._found[path] = _checksum_of(path)
+        return path
+
+    def rename(self, stock: Stock, source: str, target: str) -> None:
+        stock(source, self.path_to_write(target, "w"))
+
+    def stat(self, stock: Stock, path: str) -> Any:
+        try:
+            found = stock(path)
+        except FileNotFoundError:
+            self._misses[path] += path not in self._hits
+            raise
+        self._hits.add(path)
+        return found
+
+    def listing(self, path: str) -> None:
+        with contextlib.suppress(OSError):
+            if os.stat(path).st_mtime_ns >= self._since:
+                with os.scandir(path) as entries:
+                    found = {entry.name: entry.is_dir() for entry in entries}
+                self._listings.setdefault(path, []).append(found)
+
+    def finish(self, world: World) -> FileRecord:
+        """A collective."""
+        world.barrier()  # after which no rank writes
+        for read in dict.fromkeys(self._reads):
+            path, version = read
+            is_there = read not in self._copies and _version(path) == version
+            if is_there and os.path.getsize(path) <= self._room:
+                self._copies[read] = _contents(path)
+                self._room -= len(self._copies[read])
+        sums = {read: _checksum(contents) for read, contents in self._copies.items()}
+        ranks: list[Any] = world.allgather_object(sorted({*sums.values()}))
+        common = set(ranks[0]).intersection(*ranks)
+        room = world._lending.memory // (_MOST_SHARE * world.size)
+        kept: dict[tuple[str, object], Any] = {}
+        for read in sorted(sums, key=sums.__getitem__):
+            room -= 0 if sums[read] in common else sums[read][0]
+            kept[read] = self._copies[read] if sums[read] in common or room >= 0 else sums[read]
+        record = FileRecord()
+        for read in self._reads:
+            path, version = read
+            if read not in kept:
+                kept[read] = _checksum_of(path) if _version(path) == version else None
+            record.reads.setdefault(path, []).append(kept[read])
+        record.misses = {path: self._misses[path] for path in record.reads}
+        folders = {folder for path in record.reads for folder in _parents(path)}
+        record.listings = {path: each for path, each in self._listings.items() if path in folders}
+        for path, found in self._found.items():
+            if found and found != _checksum_of(path):
+                record.replaced[path] = found
+        return record
+
+
+class Replayer(Handler):
+    """A write goes to a scratch file, unless the real one is missing, as on a new pod's disk, or is
+    as the first process found it, as when the script's first lines have just made it anew.
+    """
+
+    def __init__(self) -> None:
+        self._began = time.time_ns() - CLOCK_TICK
+        self._process_began = _process_start()
+        self._scratch = tempfile.TemporaryDirectory()
+        self._names = (f"{self._scratch.name}/{number}" for number in itertools.count())
+        self._own: set[str] = set()  # files and folders that it writes in earnest
+        self._diverted: dict[str, str] = {}
+        self._open: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._served: dict[int, str] = {}  # scratch files with recorded contents, by their id
+        self.follow(FileRecord())
+
+    def follow(self, record: FileRecord) -> None:
+        for path in self._served.values():
+            os.remove(path)
+        self._served.clear()
+        self._record, self._turns = record, collections.Counter[str]()
+        self._folders = {folder for path in record.reads for folder in _parents(path)}
+
+    def close(self) -> None:
+        """A log that the script has opened goes on at the end of the real one."""
+        for file, path in [*self._open.items()]:
+            if not file.closed:
+                file.flush()
+                with open(path, "a+b" if file.readable() else "ab") as real:
+                    os.dup2(real.fileno(), file.fileno(), inheritable=False)
+        for path, copy in self._diverted.items():
+            if self._is_cut_short(path, copy):
+                shutil.copyfile(copy, path)
+        self._scratch.cleanup()
+
+    def _is_cut_short(self, path: str, copy: str) -> bool:
+        """By the loss of an earlier process, as it wrote the file again."""
+        real, whole = _version(path), _version(copy)
+        if not (real and whole and real[0] < self._process_began and real[1] < whole[1]):
+            return False
+        return _checksum_of(path) == _checksum(_contents(copy)[: real[1]])
+
+    def path_to_read(self, path: str) -> str:
+        latest = self._diverted.get(path, path)
+        if not (reads := self._record.reads.get(path)):
+            return latest
+        read = reads[min(self._turns[path], len(reads) - 1)]
+        self._turns[path] += 1
+        if isinstance(read, np.ndarray):
+            return self._serve(read)
+        for each in dict.fromkeys([path, latest]):
+            if read and _checksum_of(each) == read:
+                return each
+        if not (latest != path or (path in self._own and os.path.exists(path))):
+            reports.fail_job(
+                f"a restarted rank needs {path} as the script read it between two trainings, but "
+                "it has changed since, and was too large to keep: leave that file as it is"
+            )
+        return latest
+
+    def _serve(self, contents: Array) -> str:
+        if id(contents) not in self._served:
+            self._served[id(contents)] = next(self._names)
+            contents.tofile(self._served[id(contents)])
+        return self._served[id(contents)]
+
+    def stat(self, stock: Stock, path: str) -> Any:
+        if self._record.misses.get(path):
+            self._record.misses[path] -= 1
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        if (reads := self._record.reads.get(path)) and not os.path.exists(path):
+            read = reads[min(self._turns[path], len(reads) - 1)]
+            return stock(self._serve(read) if isinstance(read, np.ndarray) else path)
+        is_gone = path in self._folders and not os.path.exists(path)
+        return stock(self._scratch.name if is_gone else path)
+
+    def listing(self, path: str) -> Listing | None:
+        listings = self._record.listings.get(path, [])
+        return listings.pop(0) if listings else None
+
+    def _is_own(self, path: str) -> bool:
+        return not self._own.isdisjoint([path, *_parents(path)])
+
+    def _claim(self, path: str, mode: str = "w") -> bool:
+        """Whether to write it in earnest."""
+        if self._is_own(path):
+            return True
+        if not os.path.lexists(path):
+            if os.path.dirname(path) in self._folders:  # which `stat` has shown
+                self.mkdir(os.makedirs, os.path.dirname(path))
+        elif path in self._diverted:
+            return False
+        elif os.path.isfile(path):
+            if not self._is_made_anew(path, mode):
+                return False
+        else:
+            return not os.path.isdir(path)  # a device or a pipe
+        self._own.add(path)
+        return True
+
+    def _is_made_anew(self, path: str, mode: str) -> bool:
+        found, now = self._record.replaced.get(path), _version(path)
+        if not (found and now):
+            return False
+        if "a" in mode and now[1] < found[0]:  # a log, which lacks a training's lines too
+            return now[0] >= self._process_began
+        return now[1] == found[0] and found == _checksum_of(path)
+
+    def path_to_write(self, path: str, mode: str) -> str:
+        if self._claim(path, mode) or os.path.isdir(path):
+            return path
+        if path not in self._diverted or "x" in mode:
+            self._diverted[path] = next(self._names)
+            if "r" in mode or "a" in mode:
+                shutil.copyfile(path, self._diverted[path])
+        return self._diverted[path]
+
+    def opened(self, path: str, file: Any) -> None:
+        self._open[file] = path
+
+    def creating(self, path: str) -> None:
+        if not os.path.lexists(path):
+            self._claim(path)
+
+    def mkdir(self, stock: Stock, path: str) -> None:
+        if not os.path.lexists(path):
+            self._claim(path)
+            with contextlib.suppress(FileExistsError):  # another rank is doing the same
+                stock(path)
+
+    def remove(self, stock: Stock, path: str) -> None:
+        self._diverted.pop(path, None)
+        if self._is_own(path):
+            with contextlib.suppress(FileNotFoundError):
+                stock(path)
+            return
+        for each in [own for own in self._own if own.startswith(f"{path}/")]:
+            self.remove(shutil.rmtree if os.path.isdir(each) else os.remove, each)
+        with contextlib.suppress(OSError):
+            os.rmdir(path)  # if it is empty
+
+    def rename(self, stock: Stock, source: str, target: str) -> None:
+        if source in self._diverted:
+            shutil.move(self._diverted.pop(source), self.path_to_write(target, "w"))
+            return
+        # What a library has just written in its own way is this rank's too.
+        is_new = not os.path.lexists(target) and (_version(source) or (0,))[0] >= self._began
+        if not ((self._is_own(source) or is_new) and os.path.lexists(source)):
+            return
+        if self._claim(target):
+            stock(source, target)
+        elif os.path.isdir(source):
+            shutil.rmtree(source)
+        else:
+            shutil.move(source, self.path_to_write(target, "w"))
+
+
+def _parents(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[:count]) for count in range(2, len(parts))]
