@@ -11,6 +11,7 @@
 #include "client/input_memory.h"
 #include "client/live/live.h"
 #include "client/live/resident_results.h"
+#include "client/live/saved_step.h"
 
 static reknit_status refuse(reknit_world *world, const rk_signature *signature, const char *why) {
     return rk_call_refuse(signature, why, &world->error);
@@ -95,7 +96,8 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
                           .view = to->view != NULL,
                           .any_size = call->takes_any_size,
                           .lent_result = to->lent_result && !to->resident,
-                          .resident = to->resident};
+                          .resident = to->resident,
+                          .repeats_saved_step = rk_saved_step_is_repeated(&world->live)};
     if (rk_signature_is_boundary(&to->signature)) {
         request.lent = world->live.table.sizes;
         request.last_boundary = call->is_last_boundary;
@@ -253,7 +255,7 @@ static reknit_status finish(reknit_world *world, reknit_ticket ticket, bool inte
     }
     RK_TRY(status);
     do {
-        status = rk_live_after_wait(world);
+        status = rk_live_after_call(world, ticket);
     } while (status == REKNIT_INTERRUPTED && !interruptible);
     return status;
 }
@@ -303,7 +305,7 @@ static reknit_status test(reknit_world *world, reknit_ticket ticket, bool *compl
     }
     *complete = world->calls.completed >= ticket;
     if (*complete) {
-        return rk_live_after_wait(world);
+        return rk_live_after_call(world, ticket);
     }
     return rk_world_check_alive(world);
 }

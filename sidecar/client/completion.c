@@ -6,6 +6,7 @@
 #include "base/copy.h"
 #include "base/memory.h"
 #include "client/group.h"
+#include "client/live/saved_step.h"
 #include "shm/checksum.h"
 
 enum {
@@ -51,11 +52,6 @@ reknit_status rk_world_deliver(reknit_world *world, const rk_reply *reply, const
                                                                 oldest_partial_result(calls))
                                      : 0;
     return rk_result_deliver(&source, reply, to, copied, error);
-}
-
-static bool is_world_collective(const rk_destination *to) {
-    unsigned kind = to->signature.kind;
-    return !to->among->id && !rk_call_is_paired(kind) && !rk_call_ends_segment(kind);
 }
 
 static void note_for_live_state(reknit_world *world, const rk_reply *reply,
@@ -110,7 +106,8 @@ static void complete_next(reknit_world *world) {
     note_for_live_state(world, &reply, destination);
     calls->completed++;
     calls->replaying = reply.replaying != 0;
-    if (reply.checkpoint_due && is_world_collective(destination) && !calls->first_due) {
+    if (rk_saved_step_note_call(&world->live, destination, reply.checkpoint_due) &&
+        !calls->first_due) {
         calls->first_due = calls->completed;
     }
 }

@@ -153,6 +153,8 @@ static reknit_status route(rk_dispatcher *dispatcher, rk_local_rank *trainer, bo
     uint64_t position = session->cursor->loaded ? RK_NO_POSITION
                                                 : rk_journal_find_setup(ranks->journal, signature,
                                                                         session->next_unkeyed);
+    ranks->recovery->cursors[session->local].repeats_saved_step =
+        session->request.repeats_saved_step != 0;
     rk_route way = rk_recovery_route(ranks->recovery, session->local, signature->kind, &position);
     *runnable |= (uint64_t)(way == RK_ROUTE_RUN) << session->local;
     if (way == RK_ROUTE_RUN || way == RK_ROUTE_WAIT) {

@@ -430,10 +430,19 @@ REKNIT_API REKNIT_MUST_USE reknit_status reknit_boundary(const reknit_state *sta
                                                          reknit_world *world,
                                                          const reknit_options *options);
 
-/* Set it after each boundary, and clear it before the update. While it is set, a worker that has
- * a notice and cannot reach the next boundary writes the regions to checkpoint-dir. Otherwise it
- * has only the sidecar's older copy to write. */
-REKNIT_API void reknit_set_unchanged(bool unchanged, reknit_world *world);
+/* What has become of the regions since the boundary. A worker that has a notice, and cannot reach
+ * the next boundary, writes them to checkpoint-dir accordingly. */
+typedef enum reknit_changes {
+    /* A job that resumes runs the step again, with all ranks borrowing from checkpoint-dir. */
+    REKNIT_CHANGES_REPEATABLE = 0,
+    /* They are saved as the boundary's, which any number of workers can resume from. */
+    REKNIT_CHANGES_NONE = 1,
+    /* A rank that borrows would call reknit_roll_back, so only an older copy is saved. */
+    REKNIT_CHANGES_UNREPEATABLE = 2,
+} reknit_changes;
+
+/* Each boundary sets it back to REKNIT_CHANGES_REPEATABLE. */
+REKNIT_API void reknit_set_changes(reknit_changes changes, reknit_world *world);
 
 /* True from the load of a boundary until this rank starts the call that the others wait in. They
  * have made every change that it comes to meanwhile. Before that call, the library borrows whatever

@@ -61,13 +61,34 @@ bool rk_disk_feed_wants(rk_disk_feed *feed, uint64_t *offset, uint64_t *length) 
     return wants;
 }
 
-void rk_disk_feed_answer(rk_disk_feed *feed, const uint8_t *bytes) {
+void rk_disk_feed_add(rk_disk_feed *feed, const uint8_t *bytes, bool is_first) {
     pthread_mutex_lock(&feed->lock);
-    if (bytes && feed->place) {
-        memcpy(feed->place, bytes, feed->length);
+    uint8_t *place = feed->place;
+    uint64_t length = place ? feed->length : 0;
+    if (place && is_first) {
+        memcpy(place, bytes, length);
     }
-    feed->failed |= !bytes;
+    for (uint64_t i = 0; !is_first && i < length; i++) {
+        place[i] |= bytes[i];
+    }
+    pthread_mutex_unlock(&feed->lock);
+}
+
+static void wake_writer(rk_disk_feed *feed, bool failed) {
+    pthread_mutex_lock(&feed->lock);
+    feed->failed |= failed;
     feed->place = NULL;
     pthread_cond_signal(&feed->changed);
     pthread_mutex_unlock(&feed->lock);
+}
+
+void rk_disk_feed_deliver(rk_disk_feed *feed) {
+    wake_writer(feed, false);
+}
+
+void rk_disk_feed_answer(rk_disk_feed *feed, const uint8_t *bytes) {
+    if (bytes) {
+        rk_disk_feed_add(feed, bytes, true);
+    }
+    wake_writer(feed, !bytes);
 }

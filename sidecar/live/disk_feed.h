@@ -33,5 +33,10 @@ bool rk_disk_feed_is_done(rk_disk_feed *feed);
 /* True if the writer waits for a range. */
 bool rk_disk_feed_wants(rk_disk_feed *feed, uint64_t *offset, uint64_t *length);
 
+/* For a range that comes in parts, each of which is zero where another is not. The first is given
+ * as `is_first`. The writer gets them with rk_disk_feed_deliver. */
+void rk_disk_feed_add(rk_disk_feed *feed, const uint8_t *bytes, bool is_first);
+void rk_disk_feed_deliver(rk_disk_feed *feed);
+
 /* Answers with that range, or with NULL fails this read and every later one. */
 void rk_disk_feed_answer(rk_disk_feed *feed, const uint8_t *bytes);

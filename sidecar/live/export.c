@@ -23,7 +23,7 @@ static rk_exported read_answer(const rk_session *session, rk_state_message *answ
     }
     return (rk_exported){.outcome = (rk_range_outcome)answer->outcome,
                          .bytes = session->input + (has_bytes ? answer->span.offset : 0),
-                         .checksum = answer->range.checksum};
+                         .range = answer->range};
 }
 
 bool rk_export_finish(rk_export *export, rk_session *const *sessions, rk_exported *exported) {

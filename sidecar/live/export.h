@@ -12,7 +12,7 @@ typedef struct {
 typedef struct {
     rk_range_outcome outcome; /* NO_STATE if the trainer has ended, or answered nonsense */
     const uint8_t *bytes;     /* if SENT; they stay until the session's next export or its end */
-    uint64_t checksum;
+    rk_state_range range;     /* as the trainer has answered it */
 } rk_exported;
 
 static inline bool rk_export_is_busy(const rk_export *export) {

@@ -59,9 +59,10 @@ static void hold_trainers(rk_images *images, const rk_session *exporter,
     images->holds_trainers = true;
     images->serial = exporter->serial;
     images->began_at = rk_now_ms();
-    images->copied = images->unconfirmed = 0;
+    images->copied = images->holders = images->unconfirmed = 0;
     images->has_hash = sizes->frozen == 0;
-    images->is_rescue = images->is_in_step = false;
+    images->kind = RK_RANGE_IMAGE;
+    images->rescue = (rk_rescue){0};
 }
 
 static void take_snapshot(rk_images *images, const rk_lent_sizes *sizes, bool is_chief) {
@@ -75,12 +76,37 @@ static void take_snapshot(rk_images *images, const rk_lent_sizes *sizes, bool is
     }
 }
 
+/* The newest feed is this boundary's, if it is being saved and has no copy to read from. */
+static rk_disk_feed *feed_from_trainer(const rk_images *images) {
+    rk_disk_feed *feed = images->feeds;
+    return feed && feed->copy.length == 0 && !feed->failed ? feed : NULL;
+}
+
+static void give_up(rk_images *images) {
+    rk_live_context *context = images->context;
+    rk_arena_unref(&context->journal->arena, &images->copy);
+    rk_recovery_cannot_save_boundary(context->recovery, images->rescue.checkpoint);
+    if (images->snapshot) {
+        rk_recovery_saved(context->recovery, context->recovery->held.checkpoint, false);
+        rk_snapshot_release(images->snapshot, context->journal);
+        images->snapshot = NULL;
+    } else if (feed_from_trainer(images)) {
+        rk_disk_feed_answer(images->feeds, NULL);
+    }
+    images->drops_answer = rk_export_is_busy(&images->export);
+    images->holds_trainers = false;
+    images->serial = 0;
+}
+
 void rk_images_after_boundary(rk_images *images, const rk_lent_sizes *sizes, uint8_t flags,
                               bool is_chief) {
     rk_live_context *context = images->context;
     rk_sizing_log(context, sizes, &images->logged, images->events);
     if (!(flags & (RK_FLAG_IMAGE | RK_FLAG_SAVE))) {
         return;
+    }
+    if (images->holds_trainers) {
+        give_up(images); /* they were being saved as they waited in this boundary */
     }
     uint32_t exporter;
     if (!rk_processes_find_at_boundary(context->recovery, &exporter)) {
@@ -107,6 +133,18 @@ static void rescue_kept(rk_images *images, const rk_rescue *files) {
                                &(rk_image_layout){image.length, image.length, 0}, &source));
 }
 
+static void take_rescue_snapshot(rk_images *images) {
+    rk_live_context *context = images->context;
+    if (images->rescue.checkpoint != context->recovery->held.checkpoint) {
+        give_up(images);
+        return;
+    }
+    rk_image_source source = add_feed(images);
+    images->has_hash = rk_image_frozen_length(&images->layout) == 0;
+    images->snapshot = rk_snapshot_take_files(context->journal, context->recovery, context->roster,
+                                              &images->rescue, &images->layout, &source);
+}
+
 void rk_images_rescue(rk_images *images, const rk_lent_sizes *sizes, const rk_rescue *files) {
     rk_live_context *context = images->context;
     const rk_recovery *recovery = context->recovery;
@@ -117,17 +155,18 @@ void rk_images_rescue(rk_images *images, const rk_lent_sizes *sizes, const rk_re
         return;
     }
     if (sizes->partial > 0) {
-        rk_recovery_cannot_save_boundary(context->recovery);
+        rk_recovery_cannot_save_boundary(context->recovery, files->checkpoint);
         return;
     }
-    rk_image_layout layout = layout_of(sizes);
-    rk_image_source source = add_feed(images);
     hold_trainers(images, context->sessions[0], sizes);
-    images->is_rescue = true;
-    images->is_in_step = recovery->cursors[0].position >= recovery->held.checkpoint;
-    images->unconfirmed = images->is_in_step ? recovery->processes : 0;
-    images->snapshot = rk_snapshot_take_files(context->journal, recovery, context->roster, files,
-                                              &layout, &source);
+    images->rescue = *files;
+    images->layout = layout_of(sizes);
+    if (recovery->cursors[0].position < recovery->held.checkpoint) {
+        take_rescue_snapshot(images);
+    } else {
+        images->kind = RK_RANGE_BOUNDARY_IMAGE;
+        images->unconfirmed = recovery->processes;
+    }
 }
 
 static rk_session *exporter_of(const rk_images *images) {
@@ -147,29 +186,6 @@ static void release_trainers(rk_images *images) {
     images->serial = 0;
 }
 
-/* The newest feed is this boundary's, if it is being saved and has no copy to read from. */
-static rk_disk_feed *feed_from_trainer(const rk_images *images) {
-    rk_disk_feed *feed = images->feeds;
-    return feed && feed->copy.length == 0 && !feed->failed ? feed : NULL;
-}
-
-static void give_up(rk_images *images) {
-    rk_live_context *context = images->context;
-    rk_arena_unref(&context->journal->arena, &images->copy);
-    if (images->is_rescue) {
-        rk_recovery_cannot_save_boundary(context->recovery);
-    }
-    if (images->snapshot) {
-        rk_recovery_saved(context->recovery, context->recovery->held.checkpoint, false);
-        rk_snapshot_release(images->snapshot, context->journal);
-        images->snapshot = NULL;
-    } else if (feed_from_trainer(images)) {
-        rk_disk_feed_answer(images->feeds, NULL);
-    }
-    images->holds_trainers = false;
-    images->serial = 0;
-}
-
 static void keep_copy(rk_images *images) {
     rk_live_context *context = images->context;
     if (images->snapshot) {
@@ -184,39 +200,78 @@ static uint32_t next_copy_length(const rk_images *images) {
     return (uint32_t)RK_MIN(images->copy.length - images->copied, RK_STATE_CHUNK_BYTES);
 }
 
+/* If any process has changed its regions, all are asked again, for an image of the step. */
+static void take_confirmation(rk_images *images, const rk_exported *exported) {
+    uint32_t processes = images->context->recovery->processes;
+    const rk_state_range *range = &exported->range;
+    if (images->unconfirmed == processes) {
+        images->layout = (rk_image_layout){range->size, range->offset, 0};
+    }
+    if (exported->outcome == RK_RANGE_MISSING && images->kind == RK_RANGE_BOUNDARY_IMAGE) {
+        images->kind = RK_RANGE_STEP_IMAGE;
+        images->unconfirmed = processes;
+    } else if (exported->outcome != RK_RANGE_SENT || range->size != images->layout.length ||
+               range->size == 0 || range->offset > range->size) {
+        give_up(images);
+    } else if (--images->unconfirmed == 0) {
+        take_rescue_snapshot(images);
+    }
+}
+
+static void take_for_writer(rk_images *images, const rk_exported *exported) {
+    rk_disk_feed_add(images->feeds, exported->bytes, images->holders == 0);
+    if (images->holders != 0) {
+        images->holders &= images->holders - 1;
+    } else if (images->kind == RK_RANGE_STEP_IMAGE) {
+        images->holders = exported->range.checksum;
+    }
+    if (images->holders == 0) {
+        rk_disk_feed_deliver(images->feeds);
+    }
+}
+
 /* The confirmations or the copy in memory come first, then the hash, and then whatever the writer
  * asks for. */
 static void take_exported(rk_images *images, const rk_exported *exported) {
     rk_journal *journal = images->context->journal;
-    if (exported->outcome != RK_RANGE_SENT) {
-        give_up(images);
+    if (images->drops_answer) {
+        images->drops_answer = false;
     } else if (images->unconfirmed > 0) {
-        images->unconfirmed--;
+        take_confirmation(images, exported);
+    } else if (exported->outcome != RK_RANGE_SENT) {
+        give_up(images);
     } else if (images->copy.length > 0) {
         uint32_t length = next_copy_length(images);
         rk_copy_cold(rk_journal_bytes(journal, images->copy) + images->copied, exported->bytes,
                      length);
         images->copied += length;
     } else if (images->snapshot) {
-        images->snapshot->contribution.image.frozen_hash = exported->checksum;
+        images->snapshot->contribution.image.frozen_hash = exported->range.checksum;
         images->has_hash = true;
     } else if (feed_from_trainer(images)) {
-        rk_disk_feed_answer(images->feeds, exported->bytes);
+        take_for_writer(images, exported);
     }
+}
+
+static bool ask_process(rk_images *images, uint32_t local, const rk_state_range *range) {
+    rk_session *session = images->context->sessions[local];
+    /* One that has restarted meanwhile has nothing to give, and no thread to say so. */
+    if (!session || session->cursor->waited_at == 0) {
+        give_up(images);
+        return true;
+    }
+    return rk_export_begin(&images->export, session, range);
 }
 
 static bool ask_to_confirm(rk_images *images) {
-    rk_session *session = images->context->sessions[images->unconfirmed - 1];
-    rk_state_range range = {.kind = RK_RANGE_UNCHANGED,
-                            .size = images->snapshot->contribution.image.length};
-    if (!session) {
-        give_up(images);
-    }
-    return !session || rk_export_begin(&images->export, session, &range);
+    bool of_step = images->kind == RK_RANGE_STEP_IMAGE;
+    return ask_process(
+        images, images->unconfirmed - 1,
+        &(rk_state_range){.kind = of_step ? RK_RANGE_REPEATABLE : RK_RANGE_UNCHANGED});
 }
 
 static bool export_next(rk_images *images, rk_session *exporter) {
-    rk_state_range range = {.kind = images->is_in_step ? RK_RANGE_BOUNDARY_IMAGE : RK_RANGE_IMAGE};
+    rk_state_range range = {.kind = (uint8_t)images->kind};
     uint64_t length = 0;
     if (images->copy.length > 0 && images->copied == images->copy.length) {
         /* A member's image does not change between its report and the plan. */
@@ -241,6 +296,10 @@ static bool export_next(rk_images *images, rk_session *exporter) {
         return false;
     }
     range.length = (uint32_t)length;
+    if (images->holders != 0) {
+        range.kind = RK_RANGE_STEP_PREVIOUS;
+        return ask_process(images, (uint32_t)__builtin_ctzll(images->holders), &range);
+    }
     return rk_export_begin(&images->export, exporter, &range);
 }
 
@@ -297,11 +356,12 @@ static void close_restored(rk_images *images) {
 
 bool rk_images_drive(rk_images *images) {
     const rk_journal_state *held = &images->context->recovery->held;
-    if ((images->on_disk_at > 0 ? held->image : held->checkpoint) != images->on_disk_at) {
+    bool is_kept = images->on_disk_at > 0 && held->image == images->on_disk_at;
+    if (!is_kept && held->checkpoint != images->on_disk_at) {
         close_restored(images);
     }
     bool moved = drive_feeds(images);
-    return (images->holds_trainers && drive_copy(images)) || moved;
+    return ((images->holds_trainers || images->drops_answer) && drive_copy(images)) || moved;
 }
 
 void rk_images_restored(rk_images *images, const rk_image_layout *layout, rk_disk_image *image) {

@@ -30,10 +30,13 @@ typedef struct {
     uint64_t copied;
     rk_snapshot *snapshot; /* which goes to the writer once its frozen hash is known */
     bool has_hash;
-    bool is_rescue;
-    uint32_t unconfirmed; /* the processes that have yet to say that they are as at the boundary */
-    bool is_in_step;      /* the exporter has passed the boundary, and could change its regions */
-    rk_disk_feed *feeds;  /* for the snapshots that the writer may still read, newest first */
+    rk_range_kind kind;     /* of the image */
+    bool drops_answer;      /* the export that is busy was for a copy that has been given up */
+    rk_rescue rescue;       /* the files, if the leader has asked for this copy */
+    uint32_t unconfirmed;   /* the processes that have yet to say that they can give that kind */
+    rk_image_layout layout; /* as they have said */
+    uint64_t holders;       /* the processes that have yet to add to the writer's range */
+    rk_disk_feed *feeds;    /* for the snapshots that the writer may still read, newest first */
 
     rk_disk_image *on_disk; /* the image that was restored, while it is the newest */
     rk_image_layout on_disk_layout;
@@ -47,7 +50,8 @@ bool rk_images_due(rk_images *images, const rk_lent_sizes *sizes);
 void rk_images_after_boundary(rk_images *images, const rk_lent_sizes *sizes, uint8_t flags,
                               bool is_chief);
 
-/* Writes these files of a boundary, the common one among them, with all of its lent state. */
+/* Writes these files of a boundary, the common one among them, with all of its lent state: as it
+ * was at the boundary if that can be had, or else as it is inside the step. */
 void rk_images_rescue(rk_images *images, const rk_lent_sizes *sizes, const rk_rescue *files);
 
 /* Takes over the image of the checkpoint that has just been read from checkpoint-dir. */

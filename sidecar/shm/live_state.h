@@ -19,8 +19,15 @@ typedef enum {
     RK_RANGE_PREVIOUS,       /* the same, as it was at the boundary */
     RK_RANGE_RESULT,         /* of the call whose position is `key` */
     RK_RANGE_IMAGE,          /* of all regions, laid out as one image */
-    RK_RANGE_BOUNDARY_IMAGE, /* the same, but only while reknit_set_unchanged holds */
-    RK_RANGE_UNCHANGED,   /* no bytes: MISSING unless the image, of `size`, is as at the boundary */
+    RK_RANGE_BOUNDARY_IMAGE, /* the same, but only while REKNIT_CHANGES_NONE holds */
+    /* Of the image from inside a step. The answer's `checksum` has a bit for each local rank whose
+     * previous bytes it has left zero. Those give just these bytes as STEP_PREVIOUS. */
+    RK_RANGE_STEP_IMAGE,
+    RK_RANGE_STEP_PREVIOUS,
+    /* No bytes: MISSING unless the trainer can give a BOUNDARY_IMAGE, or else a STEP_IMAGE. The
+     * answer has that image's `size`, and the `offset` of its frozen bytes. */
+    RK_RANGE_UNCHANGED,
+    RK_RANGE_REPEATABLE,
     RK_RANGE_FROZEN_HASH, /* no bytes: the answer's `checksum` is that of the frozen regions */
     RK_RANGE_KINDS
 } rk_range_kind;

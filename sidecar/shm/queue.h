@@ -71,12 +71,13 @@ typedef struct {
     uint8_t
         input_stays; /* not 0: the input is a copy, which nothing writes even if the call fails */
     uint8_t wants_partial_result;
-    uint8_t lent_result;     /* not 0: it has REKNIT_LENT_RESULT */
-    uint8_t resident;        /* not 0: it has REKNIT_RESIDENT_RESULT, and no input here */
-    uint32_t last_boundary;  /* not 0: it has REKNIT_LAST_BOUNDARY */
-    uint32_t any_size;       /* not 0: it has REKNIT_ANY_SIZE */
-    char site[RK_SITE_SIZE]; /* where the call was made, if the job is traced */
-    uint64_t checksum;       /* see checksum.h */
+    uint8_t lent_result;        /* not 0: it has REKNIT_LENT_RESULT */
+    uint8_t resident;           /* not 0: it has REKNIT_RESIDENT_RESULT, and no input here */
+    uint8_t repeats_saved_step; /* not 0: as in rk_cursor */
+    uint32_t last_boundary;     /* not 0: it has REKNIT_LAST_BOUNDARY */
+    uint32_t any_size;          /* not 0: it has REKNIT_ANY_SIZE */
+    char site[RK_SITE_SIZE];    /* where the call was made, if the job is traced */
+    uint64_t checksum;          /* see checksum.h */
 } rk_request;
 
 /* Addressed calls, and all calls in a group, run as messages between ranks. */

@@ -7,6 +7,7 @@ import itertools
 
 import pytest
 from support import faults
+from support.checkpoint_dir import expire_leases
 from support.harness import TRAINERS_DIR, poll_until
 
 POINTS = ["start", "forward", "backward", "step", "stepped", "logged"]
@@ -156,37 +157,45 @@ def worker_of(job, slot):
     return int(job.wait_for("ring_formed", slot=slot)["pod"].removeprefix("worker-"))
 
 
-@pytest.mark.parametrize(
-    ("loop", "processes", "point", "is_at_boundary"),
-    in_ci(
-        [
-            ("Loop", 1, "forward", True),
-            ("Frozen", 2, "forward", True),
-            ("Loop", 1, "stepped", False),
-            ("ByHand", 2, "forward", False),
-        ],
-        ("Loop", 1, "forward", True),
-        ("Loop", 1, "stepped", False),
-    ),
-)
-def test_a_paused_ring_saves_at_a_notice(train, tmp_path, loop, processes, point, is_at_boundary):
-    """Once the survivor's weights have changed, it has only the sidecar's image to save."""
-    flags = {"steps": 8, "processes": processes}
-    planned = [(5, point, rank, "wait") for rank in range(2 * processes)]
-    job = train(loop, planned=planned, checkpoint_dir=tmp_path, restart_delay="1h", **flags)
-    job.wait_for("checkpoint_saved", step=0, pod=f"worker-{worker_of(job, 0)}")
+def save_paused_ring(train, directory, loop, point, **flags):
+    """Slot 1 is lost at this point of step 5, and slot 0 gets a notice. Returns the saved step."""
+    planned = [(5, point, rank, "wait") for rank in range(2 * flags.get("processes", 1))]
+    job = train(loop, planned=planned, checkpoint_dir=directory, restart_delay="1h", **flags)
+    job.wait_for("checkpoint_saved", step=0)
     job.wait_for("fault", len(planned))
     job.kill_workers(worker_of(job, 1))
     job.wait_for("ring_paused")
     for fault in job.faults:
         fault.unlink()
-    earlier = len(job.events("checkpoint_saved"))
     job.give_notice(worker_of(job, 0))
-    if is_at_boundary:
-        step = job.wait_for("checkpoint_saved", step=5)["step"]
-    else:
-        step = job.wait_for("checkpoint_saved", earlier + 1)["step"]
+    step = {"Voted": 4, "Accumulate": 3}.get(loop, 5)
+    job.wait_for("checkpoint_saved", step=step)
     job.close()
+    expire_leases(directory)
+    return step
+
+
+@pytest.mark.parametrize(
+    ("loop", "processes", "point"),
+    in_ci(
+        [
+            ("Loop", 1, "forward"),
+            ("Frozen", 2, "forward"),
+            ("ByHand", 2, "forward"),
+            ("TwoOptimizers", 1, "step"),
+            *((loop, 1, "stepped") for loop in [*LIVE_LOOPS, "Overlap", "Epochs"]),
+            ("ByHand", 2, "logged"),
+            ("Voted", 1, "voted"),
+        ],
+        ("Loop", 1, "forward"),
+        ("Loop", 1, "stepped"),
+        ("Voted", 1, "voted"),
+    ),
+)
+def test_a_paused_ring_saves_its_last_step_at_a_notice(train, tmp_path, loop, processes, point):
+    """The survivor waits before its update, in a later call, or in the boundary."""
+    flags = {"steps": 8, "processes": processes}
+    step = save_paused_ring(train, tmp_path, loop, point, **flags)
     resumed = train(loop, checkpoint_dir=tmp_path, **flags)
     assert outcome(resumed) == {
         key: value
@@ -194,6 +203,43 @@ def test_a_paused_ring_saves_at_a_notice(train, tmp_path, loop, processes, point
         if not isinstance(key, tuple) or key[1] >= step
     }
     assert resumed.events("resumed_from_disk", step=step)
+
+
+def exported(directory):
+    """The step, and the tensors."""
+    from reknit.export.__main__ import export
+    from safetensors import safe_open
+
+    export(directory, directory / "model", None)
+    file = safe_open(directory / "model", "np")
+    names = file.keys()
+    return int(file.metadata()["step"]), {name: file.get_tensor(name).tobytes() for name in names}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("loop", ["Frozen", "Loop"])
+def test_a_step_is_saved_where_no_image_fits(train, tmp_path, loop):
+    """Nor do Loop's previous weights, so its buffers and one loss come from newer ones."""
+    is_exact = loop == "Frozen"
+    flags = {"steps": 8, "env": {"WIDTH": "4600" if is_exact else "1500"}, "memory": "64Mi"}
+    save_paused_ring(train, tmp_path, loop, "stepped", **flags)
+    assert exported(tmp_path)[0] == (5 if is_exact else 0)
+    resumed, calm = train(loop, checkpoint_dir=tmp_path, **flags), train(loop, **flags)
+    what = "model" if is_exact else "weights"
+    assert outcome(resumed, what).items() <= outcome(calm, what).items()
+    assert resumed.events("resumed_from_disk", step=5)
+    assert not calm.events("state_kept")[-1]["image_kept"]
+    assert bool(resumed.events("replay_differs")) != is_exact
+
+
+@pytest.mark.thorough
+def test_a_saved_step_exports_as_its_boundary_and_needs_the_same_workers(train, tmp_path_factory):
+    inside, ended = tmp_path_factory.mktemp("inside"), tmp_path_factory.mktemp("ended")
+    save_paused_ring(train, inside, "Loop", "stepped", steps=8)
+    train("Loop", steps=5, checkpoint_dir=ended).finish()
+    assert exported(inside) == exported(ended)
+    reason = train("Loop", 3, steps=8, checkpoint_dir=inside).failure()
+    assert "saved inside a step" in reason and "2 ranks made it, and this job has 3" in reason
 
 
 def test_the_only_trainer_with_the_state_lends_it_to_a_spare_at_a_notice(train):

@@ -415,6 +415,27 @@ def test_a_new_job_goes_on_from_checkpoint_dir(
 
 
 @thorough
+@pytest.mark.parametrize(("script", "point"), [(HF, "step_end"), (LIGHTNING, "train_batch_end")])
+def test_a_new_job_repeats_the_step_that_a_paused_ring_saved(
+    train, gloo, folder, tmp_path, script, point
+):
+    expected = outcome(gloo(script, "noisy"), folder)
+    flags = {"checkpoint_dir": tmp_path / "kept", "restart_delay": "1h"}
+    first = train(script, "noisy", [(7, point, rank, "wait") for rank in (0, 1)], **flags)
+    survivor, lost = (first.wait_for("fault", rank=rank)["group"] for rank in (0, 1))
+    os.killpg(lost, signal.SIGKILL)
+    first.wait_for("ring_paused")
+    first.faults[0].unlink()
+    os.kill(survivor, signal.SIGTERM)
+    first.wait_for("checkpoint_saved", step=6)
+    first.close()
+    second = train(script, "noisy", **flags)
+    found = outcome(second, folder)
+    assert [found[rank] for rank in (0, 1)] == [expected[rank] for rank in (0, 1)]
+    assert second.events("resumed_from_disk", step=6)
+
+
+@thorough
 def test_a_callback_that_swaps_the_weights_gets_full_checkpoints(train, gloo, folder):
     expected = outcome(gloo(LIGHTNING, "average"), folder)
     job = train(LIGHTNING, "average", losses("4-validation_end 6-train_batch_end"))

@@ -181,6 +181,9 @@ void sim_call_begin(sim_process *process) {
         sim_faults_moment(process, SIM_AT_FINALIZE);
         sim_truth.finalized |= round->begun == data->epoch->contributors;
     }
+    if (process->trainers[0].repeats_until > 0) {
+        data->journal.image = (sim_checkpoint){0}; /* whoever loads it cannot lend */
+    }
     data->called_at = sim_now;
     rk_round_begin(&data->round, &data->recovery, &data->view.roster, &signature);
     round->entered[data->round.stage] |= own_bit(process);

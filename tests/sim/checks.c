@@ -160,8 +160,11 @@ void sim_check_pause(const sim_process *process) {
     }
     SIM_EACH_TRAINER (trainer, process) {
         SIM_CHECK(!trainer->program.loaded || trainer->called <= data->journal.setup_count ||
-                      recovery->status.report.has_state,
+                      trainer->repeats_until > 0 || recovery->status.report.has_state,
                   "%s reports no state, though a process has trained with it", process->name);
+        if (trainer->repeats_until > 0) {
+            sim_cover("loss in a repeated step");
+        }
     }
     if (recovery->status.finalized) {
         sim_cover("pause after finalize");

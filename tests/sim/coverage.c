@@ -43,6 +43,7 @@ static const char *const names[] = {
     "damaged checkpoint passed over",
     /* Live state */
     "state borrowed", "retiring member lends", "no lender found", "image loaded",
+    "saved step repeated", "saved from inside a boundary", "loss in a repeated step",
     "rollback to an image", "failed: no image",
     /* Several processes, and messages */
     "process restarts alone", "neighbour lends", "share of the boundary lost", "wrong call",

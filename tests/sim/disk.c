@@ -84,7 +84,10 @@ static void store_files(files *written) {
     }
     SIM_CHECK(saved->checkpoint.shared == written->checkpoint.shared,
               "two checkpoints share a name on disk");
-    saved->has_common |= written->has_common;
+    if (written->has_common) {
+        saved->has_common = true;
+        saved->checkpoint.steps_made = written->checkpoint.steps_made;
+    }
     for (uint32_t slot = 0; slot < sim_job.workers; slot++) {
         if (written->checkpoint.held & sim_bit(slot)) {
             sim_checkpoint_keep(&saved->checkpoint, slot, written->checkpoint.local[slot]);
@@ -138,18 +141,18 @@ void sim_disk_save(sim_process *process) {
     sim_faults_moment(process, SIM_AT_SAVE);
 }
 
-/* What the first trainer would give as the boundary's lent state, or false if they have moved on.
- */
-static bool export_boundary(const sim_process *process, uint64_t *lent) {
-    bool unchanged = true;
+/* What the trainers give as the boundary's lent state, and how far they have come from there. */
+static uint64_t export_boundary(const sim_process *process, uint32_t *steps_made) {
+    const sim_program *first = &process->trainers[0].program;
     SIM_EACH_TRAINER (trainer, process) {
         SIM_CHECK(trainer->state == SIM_IN_CALL && trainer->has_state,
                   "%s is to save the state of a trainer that computes, or has none", process->name);
-        unchanged &= trainer->program.step == trainer->program.saved_step;
+        SIM_CHECK(trainer->program.step == first->step,
+                  "%s is to save the state of trainers that wait in different calls",
+                  process->name);
     }
-    *lent = process->trainers[0].program.shared;
-    return process->data.recovery.cursors[0].position < process->data.journal.committed.end ||
-           unchanged;
+    *steps_made = first->step - process->data.journal.committed.step;
+    return *steps_made > 0 ? first->previous : first->shared;
 }
 
 void sim_disk_rescue(sim_process *process) {
@@ -162,11 +165,15 @@ void sim_disk_rescue(sim_process *process) {
     bool of_image = sim_job.live_state && wanted.checkpoint == journal->image.end;
     const sim_checkpoint *checkpoint = of_image ? &journal->image : &journal->committed;
     SIM_CHECK(checkpoint->end == wanted.checkpoint, "%s lacks what it is to save", process->name);
+    uint32_t steps_made = checkpoint->steps_made;
     if (sim_job.live_state && wanted.common) {
-        uint64_t lent = checkpoint->shared;
-        if (!of_image && !export_boundary(process, &lent)) {
-            rk_recovery_cannot_save_boundary(&data->recovery);
+        uint64_t lent = of_image ? checkpoint->shared : export_boundary(process, &steps_made);
+        if (steps_made > 0 && !of_image && !sim_job.steps_repeatable) {
+            rk_recovery_cannot_save_boundary(&data->recovery, wanted.checkpoint);
             return;
+        }
+        if (journal->staged.end > 0 && !of_image) {
+            sim_cover("saved from inside a boundary");
         }
         SIM_CHECK(lent == checkpoint->shared, "%s saves the state of another step", process->name);
         sim_cover(of_image ? "image saved at a notice" : "trainer's state saved at a notice");
@@ -174,6 +181,7 @@ void sim_disk_rescue(sim_process *process) {
     files *written = files_of(journal, checkpoint, data->recovery.generation);
     written->id.epoch = data->recovery.status.epoch;
     written->has_common = wanted.common;
+    written->checkpoint.steps_made = steps_made;
     written->checkpoint.held &= sim_bits(&wanted.parts);
     sim_after(latency(), (sim_event){.run = finish_write,
                                      .process = process,
@@ -277,6 +285,7 @@ static void finish_load(const sim_event *event) {
         if (!inherited && sim_job.live_state) {
             rk_recovery_restored_boundary(&data->recovery);
             sim_live_state_keep_image(data);
+            data->journal.image.steps_made = saved->checkpoint.steps_made;
         }
         sim_data_go_live(process);
         sim_faults_moment(process, SIM_AT_ROLLBACK);

@@ -314,13 +314,14 @@ static uint64_t newest_with_state(void) {
     for (uint32_t i = 0; i < sim_cluster.process_count; i++) {
         const sim_process *process = sim_cluster.processes[i];
         const sim_journal *journal = &process->data.journal;
-        bool unchanged = true;
+        bool savable = true;
         SIM_EACH_TRAINER (trainer, process) {
-            unchanged &= trainer->state == SIM_IN_CALL && trainer->has_state &&
-                         trainer->program.shared == journal->committed.shared;
+            savable &=
+                trainer->state == SIM_IN_CALL && trainer->has_state &&
+                (sim_job.steps_repeatable || trainer->program.shared == journal->committed.shared);
         }
         if (sim_running(process)) {
-            newest = RK_MAX(newest, unchanged ? journal->committed.end : journal->image.end);
+            newest = RK_MAX(newest, savable ? journal->committed.end : journal->image.end);
         }
     }
     return newest;

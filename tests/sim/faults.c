@@ -56,9 +56,9 @@ static bool mild_job_with_a_disk(void) {
            !sim_elastic() && !sim_job.live_state;
 }
 
-static bool mild_job_with_images_and_a_disk(void) {
+static bool mild_job_with_live_state_and_a_disk(void) {
     return sim_job.scenario == SIM_MILD && sim_job.has_disk && sim_job.extra_pods == 0 &&
-           !sim_elastic() && sim_job.live_state && sim_job.images_fit;
+           !sim_elastic() && sim_job.live_state;
 }
 
 static bool mild_job_of_three_or_more(void) {
@@ -95,7 +95,7 @@ static const struct {
      3,
      {{SIM_AT_SAVED, "all pods deleted by force", 0, 0},
       {SIM_AT_ROLLBACK, "all pods deleted", 3, 0}}},
-    {mild_job_with_images_and_a_disk,
+    {mild_job_with_live_state_and_a_disk,
      1,
      {{SIM_AT_COMMIT, "loss, and notice to the rest", 1, 0}, {SIM_AT_FINALIZE, NULL, 0, 0}}},
     {job_with_live_state,
@@ -310,6 +310,10 @@ static void inject(const sim_event *event) {
             return;
         }
     }
+}
+
+void sim_faults_inject(const char *name, sim_process *victim) {
+    deliver(sim_fault_named(name), victim, 0);
 }
 
 static bool all_have_found_the_job(void) {

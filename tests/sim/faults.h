@@ -26,5 +26,8 @@ typedef enum {
 
 void sim_faults_begin(void);
 
+/* At once, whatever the scenario. */
+void sim_faults_inject(const char *name, sim_process *victim);
+
 /* A fault that is armed for this moment fires just after it. */
 void sim_faults_moment(sim_process *process, sim_moment moment);

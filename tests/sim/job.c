@@ -118,6 +118,7 @@ static void draw_program(sim_job_settings *job) {
     job->results_kept = sim_one_in(6) ? sim_below(3) : SIM_MAX_CALLS;
     job->live_state = job->loads && sim_one_in(3);
     job->images_fit = !sim_one_in(4);
+    job->steps_repeatable = !job->live_state || !sim_one_in(4);
     int64_t paces[] = {5, job->timeout / 10, job->timeout, job->timeout};
     job->compute_ms = paces[sim_below(RK_COUNT(paces))];
     if (job->scenario == SIM_OUTAGE) {

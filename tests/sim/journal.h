@@ -26,7 +26,8 @@ typedef struct {
     uint64_t epoch;
     uint32_t step;
     uint64_t shared;
-    uint32_t owners; /* a bit for each slot */
+    uint32_t steps_made; /* since, by the trainer whose state was saved to disk with it */
+    uint32_t owners;     /* a bit for each slot */
     uint32_t held;
     sim_part local[SIM_MAX_WORKERS];
 } sim_checkpoint;

@@ -7,6 +7,7 @@
 #include "sim/data.h"
 #include "sim/epoch.h"
 #include "sim/faults.h"
+#include "sim/store.h"
 #include "sim/trainer.h"
 
 static bool has_image_of_now(const sim_journal *journal) {
@@ -24,6 +25,13 @@ bool sim_live_state_is_here(const sim_process *process) {
            process->data.recovery.role == RK_ROLE_ACTIVE;
 }
 
+/* A step is too seldom repeated for a fault at a random time to hit it. */
+static void strike(const sim_event *event) {
+    if (sim_trainer_of(event) && !rk_roster_ended(sim_store_roster())) {
+        sim_faults_inject(sim_one_in(2) ? "trainer crash" : "pod deleted", event->process);
+    }
+}
+
 void sim_live_state_load(sim_trainer *trainer) {
     const sim_process *process = trainer->process;
     const sim_journal *journal = &process->data.journal;
@@ -35,6 +43,26 @@ void sim_live_state_load(sim_trainer *trainer) {
         sim_cover("image loaded");
         trainer->program.shared = trainer->program.previous = journal->image.shared;
     }
+    if (trainer->has_state && journal->image.steps_made > 0) {
+        sim_cover("saved step repeated");
+        trainer->has_state = false;
+        trainer->repeats_until = trainer->program.step + journal->image.steps_made;
+        if (sim_truth.faults < 3 && sim_one_in(sim_ranks())) {
+            sim_trainer_later(trainer, sim_between(0, 2 * sim_job.compute_ms), strike);
+        }
+    }
+}
+
+/* It has no state to lend until it comes to the call in which the image was saved. */
+static bool repeats_saved_step(sim_trainer *trainer) {
+    if (trainer->repeats_until == trainer->program.step && trainer->repeats_until > 0) {
+        trainer->repeats_until = 0;
+        trainer->has_state = true;
+    }
+    bool repeats = trainer->repeats_until > 0;
+    trainer->process->data.recovery.cursors[trainer->local].repeats_saved_step = repeats;
+    trainer->program.due &= !repeats;
+    return repeats;
 }
 
 void sim_live_state_keep_image(sim_data *data) {
@@ -147,8 +175,8 @@ static void ask(const sim_event *event) {
 bool sim_live_state_borrow(sim_trainer *trainer) {
     const sim_data *data = &trainer->process->data;
     bool at_the_end = data->recovery.cursors[trainer->local].position == trainer->lenders_at;
-    if (!trainer->program.loaded || trainer->has_state || data->cannot_replay ||
-        (has_previous(trainer) && !at_the_end)) {
+    if (repeats_saved_step(trainer) || !trainer->program.loaded || trainer->has_state ||
+        data->cannot_replay || (has_previous(trainer) && !at_the_end)) {
         return false;
     }
     trainer->state = SIM_BORROWING;

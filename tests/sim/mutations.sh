@@ -171,6 +171,12 @@ mutate "a notice's only copy is not passed on to a spare" membership/notices.c \
     'peer->last.progress.checkpoint > 0 &&' 'false &&'
 mutate "a trainer that computes is asked for the state to save" recovery/rescue.c \
     'cursor->position != cursor->waited_at ||' 'cursor->waited_at == 0 ||'
+mutate "trainers that wait in a boundary are not saved" recovery/rescue.c \
+    'return !recovery->cannot_save_boundary' 'return !recovery->held.staged && !recovery->cannot_save_boundary'
+mutate "a trainer that repeats a saved step counts as a lender" recovery/recovery.c \
+    'if (!cursor->repeats_saved_step) {' 'if (true) {'
+mutate "a rollback counts on an image from inside a step" recovery/recovery.c \
+    'if (recovery->cursors[0].repeats_saved_step) {' 'if (false) {'
 mutate "a paused ring's image is not saved" recovery/rescue.c \
     'whole ? held->checkpoint : held->image' 'whole ? held->checkpoint : 0'
 mutate "a member with a notice and no trainer leaves with the only copy" recovery/rescue.c \

@@ -132,6 +132,7 @@ typedef struct {
     int64_t stall; /* added to its next computation */
     /* live_state.c */
     bool has_state;           /* it has not loaded a boundary, or has borrowed all that it needs */
+    uint32_t repeats_until;   /* the step at which the image that it has loaded was saved, or 0 */
     uint32_t previous_shares; /* that it has borrowed, of the state as at the boundary */
     bool lacks_share;         /* nobody has the next */
     uint64_t lenders_at;      /* the journal's end, as it was told at its load */

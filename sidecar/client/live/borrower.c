@@ -9,6 +9,7 @@
 #include "client/completion.h"
 #include "client/live/memory.h"
 #include "client/live/previous.h"
+#include "client/live/step_image.h"
 #include "shm/checksum.h"
 
 typedef enum {
@@ -154,7 +155,8 @@ static uint64_t identity_of(const pass *self) {
     uint64_t identity = self->kind;
     for (size_t i = 0; i < self->count; i++) {
         const rk_region *region = &self->regions[i];
-        uint64_t words[] = {region->key, (uintptr_t)region->address, region->size};
+        uint64_t words[] = {region->key, (uintptr_t)region->address, region->size,
+                            region->image_offset};
         identity = rk_checksum_bytes(identity, words, sizeof words);
     }
     return identity | 1;
@@ -198,63 +200,94 @@ static reknit_status read_index_until(reknit_world *world, uint64_t end) {
     return REKNIT_OK;
 }
 
-/* Gives a copy of each region the place that it has in the image. */
-static reknit_status locate(reknit_world *world, rk_region *located) {
-    const rk_live *live = &world->live;
-    const rk_regions *table = &live->table;
-    for (size_t i = 0; i < table->count; i++) {
-        located[i] = table->items[i];
-        located[i].image_offset = UINT64_MAX;
-    }
-    for (size_t at = sizeof(uint64_t); at < live->image_index.length;
-         at += sizeof(rk_image_entry)) {
-        rk_image_entry entry;
-        memcpy(&entry, live->image_index.data + at, sizeof entry);
-        const rk_region *region = rk_regions_find(table, entry.key);
-        if (region && region->size == entry.size) {
-            located[region - table->items].image_offset = entry.offset;
-        }
-    }
-    for (size_t i = 0; i < table->count; i++) {
-        if (located[i].image_offset == UINT64_MAX &&
-            !(located[i].flags & REKNIT_REGION_ON_REQUEST)) {
-            return RK_FAIL(
-                &world->error, REKNIT_MISMATCH,
-                "the checkpoint has nothing by the name and size of a lent region of %s: "
-                "it is another model's. To start afresh, use another checkpoint-dir",
-                rk_text_bytes(located[i].size).text);
-        }
+static rk_image_entry entry_at(const rk_live *live, uint64_t number) {
+    rk_image_entry entry;
+    memcpy(&entry, live->image_index.data + sizeof(uint64_t) + number * sizeof entry, sizeof entry);
+    return entry;
+}
+
+/* A step's record is the first entry, and follows the index. */
+static reknit_status read_index(reknit_world *world, uint64_t *count) {
+    rk_live *live = &world->live;
+    RK_TRY(read_index_until(world, sizeof *count));
+    memcpy(count, live->image_index.data, sizeof *count);
+    *count = RK_MIN(*count, 2U * RK_MAX_REGIONS + 1);
+    uint64_t end = sizeof *count + *count * sizeof(rk_image_entry);
+    RK_TRY(read_index_until(world, end));
+    if (*count > 0 && entry_at(live, 0).key == RK_STEP_RECORD_KEY) {
+        RK_TRY(read_index_until(world, end + sizeof live->saved_step));
+        memcpy(&live->saved_step, live->image_index.data + end, sizeof live->saved_step);
     }
     return REKNIT_OK;
 }
 
-static reknit_status read_image(reknit_world *world) {
-    const rk_live *live = &world->live;
-    uint64_t count = 0;
-    RK_TRY(read_index_until(world, sizeof count));
-    memcpy(&count, live->image_index.data, sizeof count);
-    RK_TRY(read_index_until(world,
-                            sizeof count + RK_MIN(count, RK_MAX_REGIONS) * sizeof(rk_image_entry)));
-    rk_region *located = rk_allocate(live->table.count + 1, sizeof *located);
-    reknit_status status = locate(world, located);
-    if (status == REKNIT_OK) {
-        status = run(&(pass){world, PASS_IMAGE, located, live->table.count});
+/* Gives each copy of a region that has no place yet that of its bytes, or its previous ones. */
+static void locate(const rk_live *live, uint64_t count, bool previous, rk_regions *copies) {
+    for (uint64_t number = 0; number < count; number++) {
+        rk_image_entry entry = entry_at(live, number);
+        const rk_region *region =
+            rk_regions_find(copies, previous ? rk_key_of_previous(entry.key) : entry.key);
+        if (region && region->size == entry.size && region->image_offset == UINT64_MAX) {
+            copies->items[region - copies->items].image_offset = entry.offset;
+        }
     }
-    free(located);
+}
+
+static reknit_status read_copies(reknit_world *world, pass_kind kind, rk_regions *copies) {
+    rk_live *live = &world->live;
+    uint64_t count = 0;
+    RK_TRY(read_index(world, &count));
+    if (kind == PASS_BOUNDARY && live->saved_step.ranks != 0) {
+        locate(live, count, true, copies);
+    }
+    for (rk_region *copy = copies->items; copy < copies->items + copies->count; copy++) {
+        live->lacked_previous |= kind == PASS_BOUNDARY && live->saved_step.ranks != 0 &&
+                                 copy->flags & REKNIT_REGION_PREVIOUS &&
+                                 copy->image_offset == UINT64_MAX;
+    }
+    locate(live, count, false, copies);
+    for (rk_region *copy = copies->items; copy < copies->items + copies->count; copy++) {
+        if (copy->image_offset == UINT64_MAX && !(copy->flags & REKNIT_REGION_ON_REQUEST)) {
+            return RK_FAIL(
+                &world->error, REKNIT_MISMATCH,
+                "the checkpoint has nothing by the name and size of a lent region of %s: "
+                "it is another model's. To start afresh, use another checkpoint-dir",
+                rk_text_bytes(copy->size).text);
+        }
+    }
+    return run(&(pass){world, PASS_IMAGE, copies->items, copies->count});
+}
+
+static reknit_status read_image(reknit_world *world, pass_kind kind, const rk_regions *regions) {
+    rk_regions copies = {.items = rk_allocate(regions->count + 1, sizeof *copies.items),
+                         .count = regions->count};
+    for (size_t i = 0; i < regions->count; i++) {
+        copies.items[i] = regions->items[i];
+        copies.items[i].image_offset = UINT64_MAX;
+        if (kind == PASS_CURRENT_AND_ON_REQUEST) {
+            copies.items[i].flags &= ~(unsigned)REKNIT_REGION_ON_REQUEST;
+        }
+    }
+    reknit_status status = read_copies(world, kind, &copies);
+    free(copies.items);
     return status;
 }
 
+static reknit_status fill(reknit_world *world, pass_kind kind, const rk_regions *regions) {
+    return rk_live_end_unless_interrupted(
+        world, world->live.source == RK_FROM_IMAGE
+                   ? read_image(world, kind, regions)
+                   : run(&(pass){world, kind, regions->items, regions->count}));
+}
+
 reknit_status rk_borrow_at_boundary(reknit_world *world) {
-    const rk_live *live = &world->live;
-    return live->source == RK_FROM_IMAGE
-               ? read_image(world)
-               : run(&(pass){world, PASS_BOUNDARY, live->table.items, live->table.count});
+    return fill(world, PASS_BOUNDARY, &world->live.table);
 }
 
 reknit_status rk_borrow_current(reknit_world *world, const rk_regions *regions,
                                 bool on_request_too) {
-    pass_kind kind = on_request_too ? PASS_CURRENT_AND_ON_REQUEST : PASS_CURRENT;
-    return run(&(pass){world, kind, regions->items, regions->count});
+    RK_TRY(rk_world_await(world, world->calls.started, world->interruptible));
+    return fill(world, on_request_too ? PASS_CURRENT_AND_ON_REQUEST : PASS_CURRENT, regions);
 }
 
 reknit_status rk_borrow_result(reknit_world *world, const rk_destination *to) {
@@ -263,7 +296,7 @@ reknit_status rk_borrow_result(reknit_world *world, const rk_destination *to) {
                         .size = to->length,
                         .flags = REKNIT_REGION_ON_DEVICE,
                         .stream = to->stream};
-    return run(&(pass){world, PASS_RESULT, &result, 1});
+    return rk_live_end_unless_interrupted(world, run(&(pass){world, PASS_RESULT, &result, 1}));
 }
 
 void rk_borrow_end(reknit_world *world) {

@@ -8,6 +8,7 @@
 #include "client/gpu/gpu.h"
 #include "client/live/memory.h"
 #include "client/live/previous.h"
+#include "client/live/step_image.h"
 #include "shm/checksum.h"
 
 static const rk_region *find_result(const rk_live *live, uint64_t position) {
@@ -82,15 +83,32 @@ static void export_previous(const rk_live *live, rk_state_message *message) {
     }
 }
 
-/* Scripts change weights by hand where the caller of reknit_set_unchanged cannot see it. */
+static void describe_image(const rk_live *live, uint64_t size, rk_state_message *message) {
+    message->outcome = size > 0 ? RK_RANGE_SENT : RK_RANGE_MISSING;
+    message->range.size = size;
+    message->range.offset = size - live->table.sizes.frozen;
+}
+
+/* Scripts change weights by hand where the caller of reknit_set_changes cannot see it. */
 static reknit_status confirm_unchanged(reknit_world *world, rk_state_message *message) {
     const rk_live *live = &world->live;
-    bool unchanged = live->is_unchanged && live->table.sizes.image == message->range.size;
+    bool unchanged = live->changes == REKNIT_CHANGES_NONE && live->table.count > 0 &&
+                     live->table.sizes.partial == 0;
     if (unchanged) {
         RK_TRY(rk_previous_is_current(world, &unchanged));
     }
-    message->outcome = unchanged ? RK_RANGE_SENT : RK_RANGE_MISSING;
+    describe_image(live, unchanged ? live->table.sizes.image : 0, message);
     return REKNIT_OK;
+}
+
+static reknit_status export_step_image(reknit_world *world, rk_state_message *message) {
+    rk_state_range *range = &message->range;
+    if (world->live.step_index.length == 0) {
+        message->outcome = RK_RANGE_MISSING; /* the trainer has gone on with a call in flight */
+        return REKNIT_OK;
+    }
+    return rk_step_image_export(world, range->offset, message->span,
+                                range->kind == RK_RANGE_STEP_PREVIOUS, &range->checksum);
 }
 
 /* Turns the request into its answer. */
@@ -119,8 +137,14 @@ static reknit_status export(reknit_world *world, rk_state_message *message) {
     case RK_RANGE_UNCHANGED:
         return confirm_unchanged(world, message);
     case RK_RANGE_BOUNDARY_IMAGE:
-        message->outcome = live->is_unchanged ? RK_RANGE_SENT : RK_RANGE_MISSING;
+        message->outcome = live->changes == REKNIT_CHANGES_NONE ? RK_RANGE_SENT : RK_RANGE_MISSING;
         return export_image(world, message);
+    case RK_RANGE_REPEATABLE:
+        describe_image(live, rk_step_image_lay_out(world), message);
+        return REKNIT_OK;
+    case RK_RANGE_STEP_IMAGE:
+    case RK_RANGE_STEP_PREVIOUS:
+        return export_step_image(world, message);
     case RK_RANGE_IMAGE:
         return export_image(world, message);
     default:

@@ -10,28 +10,23 @@
 #include "client/live/memory.h"
 #include "client/live/previous.h"
 #include "client/live/resident_results.h"
+#include "client/live/saved_step.h"
 
-/* After a failure, the regions hold a mixture. */
-static reknit_status end_unless_interrupted(reknit_world *world, reknit_status status) {
-    if (status != REKNIT_OK && status != REKNIT_INTERRUPTED) {
-        rk_world_end(world, status, world->error.text);
-    }
-    return status;
-}
-
-reknit_status rk_live_after_wait(reknit_world *world) {
+static reknit_status take_previous_if_due(reknit_world *world) {
     if (world->live.previous_is_due) {
-        RK_TRY(end_unless_interrupted(world, rk_previous_take(world)));
+        RK_TRY(rk_live_end_unless_interrupted(world, rk_previous_take(world)));
         world->live.previous_is_due = false;
     }
     return REKNIT_OK;
 }
 
-/* The results of earlier calls may go into the regions, so they come first. */
-static reknit_status borrow_current(reknit_world *world, const rk_regions *regions,
-                                    bool on_request_too) {
-    RK_TRY(rk_world_await(world, world->calls.started, world->interruptible));
-    return end_unless_interrupted(world, rk_borrow_current(world, regions, on_request_too));
+reknit_status rk_live_after_call(reknit_world *world, reknit_ticket ticket) {
+    RK_TRY(rk_saved_step_after_wait(world, ticket));
+    return take_previous_if_due(world);
+}
+
+static bool is_borrowing(const rk_live *live) {
+    return live->source == RK_FROM_TRAINERS || rk_saved_step_is_repeated(live);
 }
 
 static reknit_status check_filled(reknit_world *world) {
@@ -46,14 +41,17 @@ static reknit_status check_filled(reknit_world *world) {
 reknit_status rk_live_before_call(reknit_world *world, const rk_destination *to) {
     rk_live *live = &world->live;
     RK_TRY(check_filled(world));
-    RK_TRY(rk_live_after_wait(world));
+    RK_TRY(take_previous_if_due(world));
     bool is_worlds = !to->among->id && !rk_call_is_paired(to->signature.kind);
     live->was_emptied = false;
-    if (live->source == RK_FROM_IMAGE) {
+    if (live->source == RK_FROM_IMAGE && !is_borrowing(live)) {
         rk_borrow_end(world);
     }
+    if (is_worlds) {
+        RK_TRY(rk_saved_step_before_call(world, to));
+    }
     if (live->source == RK_FROM_TRAINERS && is_worlds && live->calls_to_replay == 0) {
-        RK_TRY(borrow_current(world, &live->table, false));
+        RK_TRY(rk_borrow_current(world, &live->table, false));
         rk_borrow_end(world);
     }
     bool is_boundary = rk_signature_is_boundary(&to->signature);
@@ -64,7 +62,7 @@ reknit_status rk_live_before_call(reknit_world *world, const rk_destination *to)
         RK_TRY(rk_live_reserve_buffer(world, to->length));
     }
     if (to->resident && live->source == RK_FROM_TRAINERS) {
-        RK_TRY(end_unless_interrupted(world, rk_borrow_result(world, to)));
+        RK_TRY(rk_borrow_result(world, to));
     }
     return live->source == RK_FROM_NOWHERE && live->table.items ? rk_lender_start(world)
                                                                 : REKNIT_OK;
@@ -83,16 +81,17 @@ void rk_live_close(reknit_world *world) {
     }
     rk_regions_free(&live->table);
     rk_buffer_free(&live->image_index);
+    rk_buffer_free(&live->step_index);
     free(live->previous.chunks);
     free(live->results);
     rk_resident_results_free(&live->resident);
 }
 
-/* An ON_REQUEST region is in no image, so that size alone would not do. */
+/* For the largest image, which is a step's, and may have each region twice. */
 static reknit_status reserve_for(reknit_world *world, const rk_regions *regions) {
-    uint64_t bytes = regions->index.length;
+    uint64_t bytes = sizeof(uint64_t) + sizeof(rk_image_entry) + sizeof(rk_step_record);
     for (size_t i = 0; i < regions->count; i++) {
-        bytes += regions->items[i].size;
+        bytes += 2 * (sizeof(rk_image_entry) + regions->items[i].size);
     }
     return rk_live_reserve_buffer(world, bytes);
 }
@@ -100,10 +99,11 @@ static reknit_status reserve_for(reknit_world *world, const rk_regions *regions)
 static reknit_status fill(reknit_world *world) {
     rk_live *live = &world->live;
     if (live->source != RK_FROM_NOWHERE && !live->filled) {
-        RK_TRY(end_unless_interrupted(world, rk_borrow_at_boundary(world)));
+        RK_TRY(rk_borrow_at_boundary(world));
+        RK_TRY(rk_saved_step_begin(world));
         live->filled = live->previous_is_due = true;
     }
-    return rk_live_after_wait(world);
+    return take_previous_if_due(world);
 }
 
 static reknit_status lend(reknit_world *world, rk_regions *regions) {
@@ -115,8 +115,9 @@ static reknit_status lend(reknit_world *world, rk_regions *regions) {
     if (!live->table.items) {
         RK_TRY(rk_world_await(world, world->calls.started, world->interruptible)); /* the load */
     }
-    RK_TRY(rk_live_after_wait(world));
+    RK_TRY(take_previous_if_due(world));
     RK_TRY(reserve_for(world, regions));
+    rk_buffer_free(&live->step_index);
     rk_regions earlier = live->table;
     live->table = *regions;
     *regions = earlier;
@@ -128,12 +129,12 @@ static reknit_status lend(reknit_world *world, rk_regions *regions) {
 static reknit_status borrow(reknit_world *world, rk_regions *regions) {
     RK_TRY(rk_world_check_open(world));
     RK_TRY(check_filled(world));
-    if (world->live.source != RK_FROM_TRAINERS) {
+    if (!is_borrowing(&world->live)) {
         return RK_FAIL(&world->error, REKNIT_INVALID,
                        "borrow: this rank has caught up, so the others no longer wait for it");
     }
     RK_TRY(reserve_for(world, regions));
-    return borrow_current(world, regions, true);
+    return rk_borrow_current(world, regions, true);
 }
 
 static reknit_status with_regions(const reknit_region *given, size_t count, reknit_world *world,
@@ -160,14 +161,15 @@ bool reknit_borrowing(reknit_world *world) {
     if (rk_world_enter(world) != REKNIT_OK) {
         return false;
     }
-    bool borrowing = world->live.source == RK_FROM_TRAINERS;
+    bool borrowing = is_borrowing(&world->live);
     pthread_mutex_unlock(&world->lock);
     return borrowing;
 }
 
-void reknit_set_unchanged(bool unchanged, reknit_world *world) {
+void reknit_set_changes(reknit_changes changes, reknit_world *world) {
     if (rk_world_enter(world) == REKNIT_OK) {
-        world->live.is_unchanged = unchanged;
+        world->live.changes = changes;
+        rk_buffer_free(&world->live.step_index);
         pthread_mutex_unlock(&world->lock);
     }
 }
@@ -198,6 +200,9 @@ static reknit_status tell(reknit_world *world, rk_packet_kind kind, const char *
     RK_TRY(rk_world_check_open(world));
     if (!reason) {
         return RK_FAIL(&world->error, REKNIT_INVALID, "`reason` is NULL");
+    }
+    if (kind == RK_PACKET_ROLL_BACK && rk_saved_step_is_repeated(&world->live)) {
+        return rk_saved_step_refuse(world, reason);
     }
     rk_packet packet = {.kind = kind};
     rk_text_copy(packet.text, RK_ERROR_SIZE / 2, reason);

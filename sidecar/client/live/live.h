@@ -10,8 +10,8 @@ REKNIT_MUST_USE reknit_status rk_live_before_call(reknit_world *world, const rk_
 /* After it has been. */
 void rk_live_count_call(rk_live *live, const rk_request *request);
 
-/* After a wait: copies the previous bytes if a boundary has completed. */
-REKNIT_MUST_USE reknit_status rk_live_after_wait(reknit_world *world);
+/* The trainer has seen this call complete. After a boundary, it copies the previous bytes. */
+REKNIT_MUST_USE reknit_status rk_live_after_call(reknit_world *world, reknit_ticket ticket);
 
 /* Without the lock. */
 void rk_live_close(reknit_world *world);

@@ -21,6 +21,13 @@ reknit_status rk_live_reserve_buffer(reknit_world *world, uint64_t length) {
     return REKNIT_OK;
 }
 
+reknit_status rk_live_end_unless_interrupted(reknit_world *world, reknit_status status) {
+    if (status != REKNIT_OK && status != REKNIT_INTERRUPTED) {
+        rk_world_end(world, status, world->error.text);
+    }
+    return status;
+}
+
 static bool is_on_device(const rk_region *region) {
     return region->flags & REKNIT_REGION_ON_DEVICE;
 }

@@ -6,6 +6,10 @@
 /* Makes live->buffer hold so many bytes, or a chunk if that is less. */
 REKNIT_MUST_USE reknit_status rk_live_reserve_buffer(reknit_world *world, uint64_t length);
 
+/* For the status of work on many regions, which after a failure hold a mixture. */
+REKNIT_MUST_USE reknit_status rk_live_end_unless_interrupted(reknit_world *world,
+                                                             reknit_status status);
+
 /* Copies to `into`, which lies in the input file. */
 REKNIT_MUST_USE reknit_status rk_region_copy_out(reknit_world *world, const rk_region *region,
                                                  uint64_t offset, rk_span into);

@@ -47,7 +47,8 @@ static reknit_status lay_out(reknit_world *world) {
     for (; previous->count > 0; previous->count--) {
         rk_world_retire_input(world, previous->chunks[previous->count - 1].copy);
     }
-    for (size_t i = 0; i < table->count && rk_previous_fits(world); i++) {
+    previous->is_kept = rk_previous_fits(world);
+    for (size_t i = 0; i < table->count && previous->is_kept; i++) {
         if (table->items[i].flags & REKNIT_REGION_PREVIOUS) {
             RK_TRY(add_chunks(world, &table->items[i]));
         }

@@ -2,7 +2,9 @@
  *
  *   live.c       the public functions, and what happens around a call
  *   lender.c     the thread that answers the sidecar's exports
+ *   saved_step.c repeats a step whose image was saved from inside it
  *   borrower.c   fills regions from other trainers, or from an image
+ *   step_image.c makes such an image
  *   previous.c   copies the PREVIOUS regions at each boundary
  *   resident_results.c  lists the results that stay on the device
  *   memory.c     reads and writes a region, on the host or the device
@@ -26,6 +28,7 @@ typedef struct {
     size_t count;
     size_t capacity;
     bool is_laid_out;
+    bool is_kept;  /* they fit */
     uint64_t hash; /* the table's previous_hash, when it was */
 } rk_previous;
 
@@ -45,6 +48,19 @@ typedef struct {
     rk_resident_buffers current; /* since then */
     rk_resident_buffers spent;   /* before it, and so free for the library's own use */
 } rk_resident_results;
+
+/* The world's calls that have completed since the boundary. */
+typedef struct {
+    uint64_t count;
+    uint64_t hash;
+    uint64_t first_due; /* the first to say that a checkpoint is due, from 1; or 0 */
+} rk_step_calls;
+
+/* Where a trainer was when its image was saved. Checkpoint directories hold it. */
+typedef struct {
+    rk_step_calls calls; /* the hash covers the call that it waited in too */
+    uint64_t ranks;
+} rk_step_record;
 
 /* One pass over a table. It is kept, so that a call that a signal has cut short can go on. */
 typedef struct {
@@ -68,7 +84,9 @@ typedef struct {
     rk_span buffer; /* in the input file; for exports, and for what passes to or from the device */
     rk_previous previous;
     bool previous_is_due; /* a boundary has completed */
-    bool is_unchanged;    /* as reknit_set_unchanged has said */
+    reknit_changes changes;
+    rk_step_calls step_calls;
+    rk_buffer step_index; /* while an image is saved from inside the step: its index and record */
     rk_region *results;   /* lent since the boundary; a key is the call's position */
     size_t result_count;
     size_t result_capacity;
@@ -83,6 +101,8 @@ typedef struct {
     uint64_t replay_end; /* the position of the call that the others wait in */
     rk_borrowing borrowing;
     rk_buffer image_index;
+    rk_step_record saved_step; /* {0} unless the image was saved inside the step */
+    reknit_ticket saved_call;  /* the one that its trainer waited in, once it is reached */
 
     pthread_t lender;
     bool has_lender;

@@ -6,7 +6,11 @@
  *
  * An image is a copy of the lent state at a boundary, in a member's memory or on disk. If no
  * trainer is left to lend, the job rolls back to the newest one. An image never crosses the
- * network: its member's trainers load it, and then lend. */
+ * network: its member's trainers load it, and then lend.
+ *
+ * When notices run out, an image may go to disk from inside the step, after the update. Every rank
+ * that loads it repeats that step, and borrows from the disk. Until one has caught up, nobody can
+ * lend, and a loss sends all to the disk again. */
 #pragma once
 
 #include "protocol/recovery/recovery.h"

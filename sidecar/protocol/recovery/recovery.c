@@ -259,6 +259,11 @@ void rk_recovery_begin(rk_recovery *recovery, rk_call_kind kind) {
     RK_ASSERT(recovery->mode == RK_LIVE && !recovery->in_flight);
     recovery->in_flight = true;
     recovery->held.staged = kind == RK_CALL_CHECKPOINT;
+    /* Those who load such an image cannot lend, so no rollback may count on a few that have it. */
+    if (recovery->cursors[0].repeats_saved_step) {
+        rk_recovery_drop_image(recovery);
+        recovery->status.has_state = rk_recovery_has_state(recovery);
+    }
 }
 
 void rk_recovery_offer_calls(rk_recovery *recovery, uint32_t count) {
@@ -453,8 +458,10 @@ static rk_route route(rk_recovery *recovery, rk_cursor *cursor, rk_call_kind kin
         return RK_ROUTE_UNKNOWN;
     }
     if (*position == held->done) {
-        cursor->waited_at = *position;
-        recovery->status.has_state = true;
+        if (!cursor->repeats_saved_step) {
+            cursor->waited_at = *position;
+            recovery->status.has_state = true;
+        }
         return route_live(recovery, kind);
     }
     if (*position + 1 == held->checkpoint && kind == RK_CALL_CHECKPOINT) {

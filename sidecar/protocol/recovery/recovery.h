@@ -46,6 +46,9 @@ typedef struct {
     uint64_t position; /* of its next call; in set-up, the number that it has made */
     /* Where it last made a call that the journal could not answer. 0 until it has caught up. */
     uint64_t waited_at;
+    /* The caller sets it with each call. The image that the trainer has loaded was saved inside
+     * the step, and it has yet to come to that point, so it has nothing to lend. */
+    bool repeats_saved_step;
 } rk_cursor;
 
 /* The last checkpoint of which a member has begun to write files. */
@@ -142,7 +145,7 @@ void rk_recovery_saved(rk_recovery *recovery, uint64_t checkpoint, bool written)
 
 /* These name a checkpoint by the position after it, or give 0: the committed one, whose local
  * parts the member can write to disk; and the newest whose common file it can write too. With live
- * state that takes an image, or trainers that wait in a call and are still as at the boundary. */
+ * state that takes an image, or trainers that wait in a call. */
 uint64_t rk_recovery_newest(const rk_recovery *recovery);
 uint64_t rk_recovery_savable(const rk_recovery *recovery);
 
@@ -152,8 +155,8 @@ bool rk_recovery_rescue_is_due(const rk_recovery *recovery);
 /* True if the caller is to write these files now. With a boundary's common file goes its image. */
 bool rk_recovery_take_rescue(rk_recovery *recovery, rk_rescue *files);
 
-/* The caller has given those files up, as its trainers cannot give the boundary's lent state. */
-void rk_recovery_cannot_save_boundary(rk_recovery *recovery);
+/* The caller has given up this checkpoint's files, as its trainers cannot give the lent state. */
+void rk_recovery_cannot_save_boundary(rk_recovery *recovery, uint64_t checkpoint);
 
 /* The member has a notice. False while the job would lose something by its going now. */
 bool rk_recovery_may_leave(const rk_recovery *recovery);

@@ -2,8 +2,8 @@
 #include "protocol/recovery/recovery.h"
 
 /* A trainer's regions can be read only while it waits in a call. Each process checks its share of
- * them, so all must. A boundary that is under way would want an image of its own. */
-static bool trainers_may_be_at_boundary(const rk_recovery *recovery) {
+ * them, so all must. The call may be the next boundary, which has no part of a lost rank. */
+static bool trainers_can_be_read(const rk_recovery *recovery) {
     for (uint32_t local = 0; local < recovery->processes; local++) {
         const rk_cursor *cursor = &recovery->cursors[local];
         if (cursor->position != cursor->waited_at ||
@@ -11,7 +11,7 @@ static bool trainers_may_be_at_boundary(const rk_recovery *recovery) {
             return false;
         }
     }
-    return !recovery->held.staged && !recovery->cannot_save_boundary;
+    return !recovery->cannot_save_boundary;
 }
 
 static bool has_begun(const rk_recovery *recovery, uint64_t checkpoint) {
@@ -32,7 +32,7 @@ uint64_t rk_recovery_newest(const rk_recovery *recovery) {
 uint64_t rk_recovery_savable(const rk_recovery *recovery) {
     const rk_journal_state *held = &recovery->held;
     bool written = has_begun(recovery, held->checkpoint) && recovery->rescued.common;
-    bool whole = !held->boundary || written || trainers_may_be_at_boundary(recovery);
+    bool whole = !held->boundary || written || trainers_can_be_read(recovery);
     return if_after_setup(held, whole ? held->checkpoint : held->image);
 }
 
@@ -56,9 +56,11 @@ bool rk_recovery_take_rescue(rk_recovery *recovery, rk_rescue *files) {
     return true;
 }
 
-void rk_recovery_cannot_save_boundary(rk_recovery *recovery) {
-    recovery->cannot_save_boundary = true;
-    recovery->rescued = (rk_rescued){0};
+void rk_recovery_cannot_save_boundary(rk_recovery *recovery, uint64_t checkpoint) {
+    if (checkpoint != 0 && checkpoint == recovery->held.checkpoint) {
+        recovery->cannot_save_boundary = true;
+        recovery->rescued = (rk_rescued){0};
+    }
 }
 
 /* One with a trainer leaves at a checkpoint. One without would never reach that. */

@@ -1,20 +1,24 @@
 """Live state through the Python API. Frameworks and the soak try much more."""
 
+import os
+import shutil
+import signal
 import sys
 
 import pytest
 from support import faults
+from support.checkpoint_dir import expire_leases
 from support.harness import ENVIRONMENT, TRAINERS_DIR, assert_passed
 
 
 @pytest.fixture
 def start(start_job, tmp_path_factory):
-    def start_trainer(workers, name, *planned, **flags):
+    def start_trainer(workers, name, *planned, env=None, **flags):
         directory = tmp_path_factory.mktemp("faults")
         for fault in planned:
             faults.plan(directory, *fault)
         command = [sys.executable, TRAINERS_DIR / "python/live_trainers.py", name]
-        env = {**ENVIRONMENT, "FAULTS": str(directory)}
+        env = {**ENVIRONMENT, "FAULTS": str(directory), **(env or {})}
         job = start_job(workers, command, env=env, **{"memory": "64Mi", **flags})
         job.faults = directory
         return job
@@ -76,6 +80,74 @@ def test_the_loss_of_every_rank_with_a_shard_rolls_back_to_disk(start, tmp_path)
     assert result_of(job) == result_of(start(4, "train_sharded", memory="128Mi"))
     assert "every trainer that had a region of" in job.output
     assert job.events("rolled_back", **{"from": "disk"})
+
+
+def worker_of(job, slot):
+    return int(job.wait_for("ring_formed", slot=slot)["pod"].removeprefix("worker-"))
+
+
+def save_inside_step(start, directory, name, point, lost="worker", **flags):
+    """Slot 1 is lost at this point of step 4, and stays away. Slot 0 then gets a notice."""
+    processes = flags.get("processes", 1)
+    planned = [(4, point, rank, "wait") for rank in range(2 * processes)]
+    job = start(2, name, *planned, checkpoint_dir=directory, **flags)
+    job.wait_for("checkpoint_saved", step=1)
+    job.wait_for("fault", len(planned))
+    (job.faults / "before-init").touch()
+    if lost == "worker":
+        job.kill_workers(worker_of(job, 1))
+        job.wait_for("ring_paused")
+    else:
+        os.kill(job.wait_for("fault", rank=1)["pid"], signal.SIGKILL)
+        job.wait_for("trainer_lost")
+    for gate in job.faults.glob("*-wait"):
+        gate.unlink()
+    job.give_notice(worker_of(job, 0))
+    job.wait_for("checkpoint_saved", step=4)
+    return job
+
+
+def leave_inside_step(start, directory, *arguments, **flags):
+    save_inside_step(start, directory, *arguments, **flags).close()
+    expire_leases(directory)
+
+
+@pytest.mark.parametrize(
+    ("name", "point", "flags"),
+    [
+        ("train", "stepped", {}),
+        ("train", "logged", {"processes": 2}),
+        ("train_overlapped", "stepped", {"processes": 2, "memory": "256Mi"}),
+    ],
+)
+def test_a_new_job_resumes_a_step_that_was_saved_after_its_update(
+    start, tmp_path, name, point, flags
+):
+    leave_inside_step(start, tmp_path, name, point, **flags)
+    resumed = start(2, name, checkpoint_dir=tmp_path, **flags)
+    assert result_of(resumed) == result_of(start(2, name, **flags))
+    assert resumed.events("resumed_from_disk", step=4)
+
+
+@pytest.mark.parametrize(("lost", "point"), [("worker", "stepped"), ("trainer", "logged")])
+def test_a_job_rolls_back_to_its_saved_step_and_survives_a_loss_in_it(start, tmp_path, lost, point):
+    job = save_inside_step(start, tmp_path, "train_large", point, lost)
+    assert not job.events("state_kept", image_kept=1)
+    again = faults.plan(job.faults, 4, "stepped", 1, "worker")
+    job.kill_workers(worker_of(job, 0))
+    (job.faults / "before-init").unlink()
+    assert result_of(job) == result_of(start(2, "train_large"))
+    assert not again.exists()
+    assert {event["step"] for event in job.events("rolled_back")} == {4}
+
+
+def test_a_job_that_cannot_repeat_a_saved_step_says_so(start, tmp_path):
+    leave_inside_step(start, tmp_path, "train", "logged")
+    reason = start(2, "train", checkpoint_dir=tmp_path, env={"EXTRA_CALL": "1"}).failure()
+    assert "saved inside a step" in reason and "makes other calls" in reason
+    (folder,) = tmp_path.glob("checkpoint-*-s4")
+    shutil.rmtree(folder)
+    assert result_of(start(2, "train", checkpoint_dir=tmp_path)) == result_of(start(2, "train"))
 
 
 def test_ranks_must_agree_on_whether_a_boundary_has_shards(start):

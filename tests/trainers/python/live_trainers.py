@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,6 +39,8 @@ def train(world, table_bytes=8):
             momentum[:] = momentum / 2 + gradient
             weights -= momentum
         strike(step, "stepped")
+        if os.environ.get("EXTRA_CALL"):
+            world.barrier()
         random.random(int(abs(world.allreduce(loss)[0])) % 7)
         strike(step, "logged")
     digest = hashlib.sha256(b"".join([weights, momentum, table])).hexdigest()
@@ -46,6 +49,24 @@ def train(world, table_bytes=8):
 
 def train_large(world):
     train(world, LARGE)
+
+
+def train_overlapped(world):
+    """Its previous bytes are several chunks, and it changes them while a call is in flight."""
+    saved = world.load_checkpoint()
+    weights, average = np.ones(1_200_000), np.zeros(1000)
+    world.lend({"weights": weights, "average": average}, previous=["weights"])
+    total = saved.local or 0.0
+    for step in range(saved.step, 6):
+        if step > saved.step:
+            world.boundary(step, local=total)
+        total += np.sin(weights + world.rank).sum()
+        weights += world.allreduce(np.array([total]))[0] % 1 * np.linspace(0, 1, weights.size)
+        strike(step, "stepped")
+        call = world.allreduce(np.array([total]), async_op=True)
+        average += weights[:1000]
+        total = call.wait()[0]
+    report("trainer_result", model=hashlib.sha256(b"".join([weights, average])).hexdigest())
 
 
 def train_sharded(world):
@@ -127,5 +148,7 @@ def refusals(world):
 
 if __name__ == "__main__":
     report("trainer_started")
+    while Path(os.environ["FAULTS"], "before-init").exists():
+        time.sleep(0.02)
     with reknit.init() as joined:
         globals()[sys.argv[1]](joined)

@@ -9,6 +9,7 @@ from .session import Session
 
 PREVIOUS, FROZEN, ON_DEVICE, ON_REQUEST = 1, 2, 4, 8  # a region's flags
 LENT_RESULT, LAST_BOUNDARY, RESIDENT_RESULT = 1, 2, 8  # a call's
+REPEATABLE, UNCHANGED, UNREPEATABLE = range(3)  # reknit_changes
 
 
 class Region(NamedTuple):
@@ -58,9 +59,9 @@ class Lending:
         )
         self.regions = wanted
 
-    def set_unchanged(self, *, unchanged: bool) -> None:
-        """Whether the regions are as at the last boundary, so that a notice can save them."""
-        self._library.reknit_set_unchanged(unchanged, self._session.handle)
+    def set_changes(self, changes: int) -> None:
+        """What has become of the regions since the boundary, for a notice that saves them."""
+        self._library.reknit_set_changes(changes, self._session.handle)
 
     def borrow(self, regions: Sequence[Region]) -> None:
         self._session.run(

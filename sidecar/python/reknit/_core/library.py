@@ -106,7 +106,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_boundary": (c_int, _P, _P, _P),
     "reknit_lend": (c_int, _P, c_size_t, _P),
     "reknit_borrow": (c_int, _P, c_size_t, _P),
-    "reknit_set_unchanged": (None, c_bool, _P),
+    "reknit_set_changes": (None, c_int, _P),
     "reknit_can_be_resident": (c_bool, _P, c_size_t, _P),
     "reknit_borrowing": (c_bool, _P),
     "reknit_compare_by": (c_int, c_uint64, _P),

@@ -2,7 +2,8 @@
 
 Such a rank runs one step again, from the weights that the step began with. The others wait for it
 in one call. An optimizer's step that comes before that call is not run here: they have made it
-already, so its outcome is borrowed.
+already, so its outcome is borrowed. After a checkpoint that was saved inside a step, all ranks do
+this, and borrow from the disk.
 """
 
 import functools
@@ -13,7 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._core.lending import PREVIOUS
+from ..._core.lending import PREVIOUS, REPEATABLE, UNCHANGED, UNREPEATABLE
 from ..backend import gpu
 from ..backend.context import Context
 from ..backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
@@ -68,7 +69,8 @@ class LiveState:
         self._compared, self._replicas.digests = self._replicas.digests, {}
         if self._compared and not self._changes_early:
             self._compared_on_device = self._checksum_on_device()
-        self._lending.set_unchanged(unchanged=self._changes_early is False)
+        if self._changes_early is False:
+            self._lending.set_changes(UNCHANGED)
         self._depth = 0  # a step that raised never came to its last hook
 
     def stop(self) -> None:
@@ -105,7 +107,7 @@ class LiveState:
         """
         if self._table is None:
             return
-        self._lending.set_unchanged(unchanged=False)
+        self._lending.set_changes(UNREPEATABLE)
         self.catch_up_after_step()
         digests = repr(sorted(self._weight_digests().items())).encode()
         if self._lending.borrowing:
@@ -165,7 +167,7 @@ class LiveState:
         # addressed call may be waiting for what another rank sends only after its step.
         if not self.made_addressed_calls:
             self._context.settle()
-        self._lending.set_unchanged(unchanged=False)
+        self._lending.set_changes(UNREPEATABLE)
         self._look_for_early_changes()
         self._calls_before_step = self._context.session.started
         self.steps[name] += 1
@@ -208,6 +210,8 @@ class LiveState:
                 self._lending.roll_back(CALLS_IN_STEP)
             self._borrow_step(name, optimizer, outcome)
         self.lend()
+        if not self.obstacles and max(self.steps.values()) == 1:
+            self._lending.set_changes(REPEATABLE)
 
     def _describe(self, name: str, optimizer: Optimizer) -> bytes:
         """All that a step may have changed or made, but for the contents of lent tensors."""
