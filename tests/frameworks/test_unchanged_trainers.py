@@ -1,5 +1,6 @@
 """Trainer and Lightning scripts that never name Reknit end as on Gloo, whatever is killed."""
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -44,11 +45,18 @@ def folder(tmp_path):
     return tmp_path / "output"
 
 
+def free_port():
+    """Below those that the kernel hands out, one of which a connection could take meanwhile."""
+    for port in random.sample(range(20000, 32000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
+
+
 @pytest.fixture
 def gloo(forked, folder, tmp_path):
     def run(script, features):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "FAULTS": str(tmp_path)}
         env |= {"WORLD_SIZE": "2", "NODES": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
         features = features.replace("+spawn", "")  # which Reknit runs as plain DDP
