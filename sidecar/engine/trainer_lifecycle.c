@@ -232,8 +232,12 @@ bool rk_lifecycle_on_join(rk_local_ranks *ranks, rk_local_rank *trainer, rk_pack
 }
 
 /* A shell may turn any death into exit code 0, so that is believed only of the very process that
- * called init. */
-static bool meant_to_exit(const rk_local_rank *trainer, const rk_packet *packet) {
+ * called init, or of a command that is no shell while the job is yet to begin. */
+static bool meant_to_exit(const rk_local_ranks *ranks, const rk_local_rank *trainer,
+                          const rk_packet *packet) {
+    if (trainer->state == RK_TRAINER_ABSENT) {
+        return packet->value == 0 && packet->processes == 1 && ranks->view->roster.epoch == 0;
+    }
     return packet->value == 0 && trainer->state == RK_TRAINER_JOINED &&
            trainer->pid == packet->size;
 }
@@ -269,11 +273,13 @@ static bool answer_early_exit(rk_local_ranks *ranks, rk_local_rank *trainer, rk_
     if (trainer->state == RK_TRAINER_REFUSED) {
         return reply(packet, REKNIT_MISMATCH, EXIT_REFUSED, "");
     }
-    if (packet->text[0] || meant_to_exit(trainer, packet)) {
+    if (packet->text[0] || meant_to_exit(ranks, trainer, packet)) {
         rk_error error;
-        rk_error_set(&error, "%s",
-                     packet->text[0] ? packet->text
-                                     : "the trainer exited 0 without calling finalize");
+        rk_error_set(&error, "the trainer exited 0 without calling %s",
+                     trainer->state == RK_TRAINER_ABSENT ? "init" : "finalize");
+        if (packet->text[0]) {
+            rk_error_set(&error, "%s", packet->text);
+        }
         name_trainer(ranks, trainer, &error);
         return fail_job(ranks, packet, &error);
     }

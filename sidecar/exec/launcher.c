@@ -46,6 +46,7 @@ typedef struct {
     pid_t pid;
     rk_template template;
     int code;
+    bool is_python;   /* and so no shell, which could hide a crash */
     rk_error failure; /* why it could not be started, or empty */
     int channel;      /* while ASKING */
     int64_t start_at; /* while DUE */
@@ -201,6 +202,11 @@ static reknit_status spawn(char **command, pid_t *child, rk_error *error) {
     return failed ? RK_FAIL_ERRNO(error, "cannot run \"%s\"", command[0]) : REKNIT_OK;
 }
 
+static bool runs_python(const rk_launch *launch) {
+    const char *slash = strrchr(launch->command[0], '/');
+    return strncmp(slash ? slash + 1 : launch->command[0], "python", strlen("python")) == 0;
+}
+
 static void start(launcher *self, trainer *one) {
     if (one->pid) {
         rk_report_restart(one->rank, false);
@@ -208,6 +214,7 @@ static void start(launcher *self, trainer *one) {
     rk_set_variable("LOCAL_RANK", one->rank);
     one->state = RUNNING;
     one->failure.text[0] = '\0';
+    one->is_python = runs_python(self->launch);
     if (spawn(self->launch->command, &one->pid, &one->failure) != REKNIT_OK) {
         say(self, one->failure.text);
         note_end(one, RK_EXIT_CANNOT_RUN);
@@ -294,6 +301,7 @@ static reknit_status tell_sidecar(trainer *one, rk_error *error) {
     rk_packet note = {.kind = RK_PACKET_EXITED,
                       .rank = one->rank,
                       .size = (uint32_t)one->pid,
+                      .processes = one->is_python,
                       .value = (uint64_t)one->code};
     rk_text_copy(note.text, sizeof note.text, one->failure.text);
     RK_TRY(rk_channel_connect(rk_sidecar_directory(), &one->channel, error));

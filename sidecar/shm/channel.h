@@ -29,7 +29,8 @@ typedef enum {
     /* From reknit-exec: the trainer of local rank `rank` ended with `value`, its exit code or 128 +
      * the signal. The reply's status is RESTART to start it again in `value` ms. With any other,
      * reknit-exec prints `text`, if there is any, and exits with `value`. A request with a `text`
-     * fails the job for that reason, and may come from the trainer itself. */
+     * fails the job for that reason, and may come from the trainer itself. `processes` is 1 if the
+     * command is known to be the trainer itself, and no shell that could hide a crash. */
     RK_PACKET_EXITED,
     /* The reply has one descriptor: a file that holds the sidecar's state as JSON. Its `value` is 1
      * if the kubelet is about to send the trainer's container SIGTERM. */

@@ -13,6 +13,7 @@ from ._core.errors import Error, JobFailedError, MismatchError, NoMemoryError, R
 from ._core.group import Group
 from ._core.session import Work
 from ._core.world import Checkpoint, World, init
+from ._launch import reports as _reports
 from ._sampler import ElasticSampler
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
 ]
 
 _upstream.watch()
+_reports.fail_job_on_usage_errors()
 
 
 def __getattr__(name: str) -> ModuleType:

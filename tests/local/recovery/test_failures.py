@@ -99,6 +99,30 @@ def test_a_trainer_that_exits_0_without_init(start_job):
     assert "exiting 0 without calling init" in start_job(1, ["true"]).failure()
 
 
+@pytest.mark.parametrize(
+    ("program", "reason"),
+    [
+        ("pass", "exited 0 without calling init"),
+        ("reknit.init(must_match=1)", "UsageError: must_match must be a dict"),
+        ("reknit.init().checkpoint(1)", "call load_checkpoint first"),
+    ],
+)
+def test_a_script_that_would_end_alike_again_fails_the_job_at_once(start_job, program, reason):
+    command = [sys.executable, "-c", f"import reknit; print('attempt', flush=True); {program}"]
+    job = start_job(1, command, env=ENVIRONMENT)
+    assert reason in job.failure()
+    assert reason in job.wait_for("job_failed")["message"]
+    assert job.lines.count("attempt") == 1
+
+
+def test_a_usage_error_in_a_trainers_child_does_not_fail_the_job(start_job):
+    child = [sys.executable, "-c", "import reknit; reknit.init()"]
+    program = f"import reknit, subprocess\nwith reknit.init(): subprocess.run({child})"
+    job = start_job(1, [sys.executable, "-c", program], env=ENVIRONMENT)
+    job.finish()
+    assert "UsageError" in job.output
+
+
 def test_a_trainer_that_exits_0_without_finalize(training):
     run = training(3)
     run.tell(2, "skip-finalize")
