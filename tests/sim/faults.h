@@ -6,6 +6,7 @@
 /* Moments that are too short for a fault at a random time to hit often. */
 typedef enum {
     SIM_AT_RESULT,
+    SIM_AT_STEPS_END, /* a trainer computes, and its next call is a checkpoint but not the first */
     SIM_AT_CHECKPOINT,
     SIM_AT_COMMIT,
     SIM_AT_FINALIZE,

@@ -218,6 +218,9 @@ static void take_result(sim_trainer *trainer, uint64_t position, sim_call call) 
     if (rk_recovery_replaying(&process->data.recovery, trainer->local)) {
         sim_faults_moment(process, SIM_AT_REPLAY);
     }
+    if (program->saved_step > 0 && sim_program_next(program).kind == RK_CALL_CHECKPOINT) {
+        sim_faults_moment(process, SIM_AT_STEPS_END);
+    }
     sim_evict_results(process);
     compute(trainer);
 }
