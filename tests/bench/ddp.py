@@ -10,7 +10,7 @@ from launch import HERE, PYTHON, agreed_result, run_peer, run_reknit, scratch
 from report import Section, Target, spread, table
 
 WIDTH = 1024  # 16 MiB of gradients
-TURNS, STEPS = 9, 13  # the first turn warms up
+TURNS, STEPS = 9, 11  # the first turn warms up
 
 # Each has how it is run, and the trainer's transport.
 SYSTEMS = {

@@ -8,6 +8,7 @@ import time
 
 import network
 import torch
+import torch._dynamo  # or a template for warm restarts would import it during the timed steps
 import torch.distributed as dist
 from rank import emit
 
