@@ -306,10 +306,13 @@ def test_the_loss_of_every_trainer_rolls_back(train, gloo, folder, script, featu
 
 
 def test_ranks_that_restart_together_read_what_they_first_read(train, gloo, folder):
-    """Rank 1 reads a file of the first training while rank 0 is in the middle of writing it."""
-    expected = outcome(gloo(LIGHTNING, "thrice"), folder)
+    """Rank 1 reads a file of the first training while rank 0 is in the middle of writing it.
+
+    With full checkpoints both go on in the third training, whereas an image may be of any age.
+    """
+    expected = outcome(gloo(LIGHTNING, "thrice+average"), folder)
     point = "third_train_batch_start"
-    job = train(LIGHTNING, "thrice", [(6, point, rank, "wait") for rank in (0, 1)])
+    job = train(LIGHTNING, "thrice+average", [(6, point, rank, "wait") for rank in (0, 1)])
     held = [job.wait_for("fault", point=point, rank=rank) for rank in (0, 1)]
     places = [("second_writing", 0), ("second_reading", 1), ("second_read", 1)]
     gates = [faults.plan(job.faults[0].parent, 0, *place, "wait") for place in places]
@@ -328,7 +331,7 @@ def test_ranks_that_restart_together_read_what_they_first_read(train, gloo, fold
     for each in (found, expected):  # the steps since the checkpoint have added their lines again
         each[log] = set(each[log].split())
     assert found == expected
-    assert job.events("rolled_back")
+    assert_only_the_lost_restarted(job, "full")
 
 
 @thorough
