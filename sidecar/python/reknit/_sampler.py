@@ -4,25 +4,33 @@ An epoch is an order of the samples. The state holds only positions in that orde
 as a function of the world's contributors, so every rank has the same and a replay repeats it.
 """
 
+from __future__ import annotations
+
 import hashlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, SupportsIndex
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 from ._core.arguments import index_below
 from ._core.errors import UsageError
+from ._core.lazy_numpy import np
 from ._core.world import World, current_world
 
-Indices = NDArray[np.int64]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Indices: TypeAlias = "NDArray[np.int64]"
 SizeRule = Callable[[int, int], int]  # from the samples left and the ranks: a batch's size, or 0
 
 _VERSION = 1  # of the state, and of the shuffle that its positions refer to
 _COMMON = -1  # the owner of data that is not partitioned
-_NOTHING: Indices = np.empty(0, np.int64)
+
+
+def _nothing() -> Indices:
+    return np.empty(0, np.int64)
+
+
 _USE_BATCHES = "a loop over the sampler itself counts nothing as used: loop over its batches()"
 
 
@@ -132,7 +140,7 @@ class ElasticSampler:
         self._read_from = None
         while shares := self._assign(world, self._batch_size):
             try:
-                yield self._indices(shares.get(world.rank, _NOTHING), world)
+                yield self._indices(shares.get(world.rank, _nothing()), world)
             except GeneratorExit:
                 if self._pending and self._pending[-1] is shares:
                     self._abandon(world)
@@ -193,7 +201,7 @@ class ElasticSampler:
         """This rank's batch in the next step."""
         world = current_world()
         size = self._next_size(size_for, self._own_remaining(world), len(world.contributors))
-        return self._indices(self._assign(world, size).get(world.rank, _NOTHING), world)
+        return self._indices(self._assign(world, size).get(world.rank, _nothing()), world)
 
     def upcoming(self, size_for: SizeRule) -> Iterator[Indices]:
         """What `take` will give from now on, unless the ranks change."""
@@ -349,10 +357,10 @@ class ElasticSampler:
     def _own_positions(self, world: World) -> Indices:
         ranks = world.contributors
         if world.rank not in ranks:
-            return _NOTHING
+            return _nothing()
         remaining = self._own_remaining(world)
         left = remaining.peek(len(remaining))
-        parts = [shares.get(world.rank, _NOTHING) for shares in self._pending]
+        parts = [shares.get(world.rank, _nothing()) for shares in self._pending]
         if self._partitioned:
             return np.concatenate([*parts, left])
         place = ranks.index(world.rank)

@@ -45,6 +45,16 @@ def test_a_script_cannot_catch_a_failure_to_start(start_job, tmp_path):
     assert "unprotected" not in job.output
 
 
+def test_numpy_is_not_loaded_before_a_script_sets_its_threads(start_job, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import sys; print('loaded:', 'reknit' in sys.modules, 'numpy' in sys.modules)"
+    )
+    as_launched = 'REKNIT_LAUNCHER_PID=$$ exec "$0" "$1"'
+    job = start_job(1, ["sh", "-c", as_launched, sys.executable, tmp_path / "train.py"])
+    job.finish()
+    assert "loaded: True False" in job.lines
+
+
 def test_a_script_may_read_its_rank_before_it_imports_torch(start_job, tmp_path):
     (tmp_path / "prepare.py").write_text("import os; assert os.getenv('RANK') is None")
     (tmp_path / "train.py").write_text(

@@ -1,16 +1,21 @@
 """Checks users' arguments, and puts them as libreknit takes them."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, SupportsIndex
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from .errors import UsageError
+from .lazy_numpy import np
 
-Array = NDArray[Any]
-Blocks = Sequence[ArrayLike] | Array  # a list by rank, or one array to divide
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+    Array = NDArray[Any]
+    Blocks = Sequence[ArrayLike] | Array  # a list by rank, or one array to divide
+else:
+    Array = Blocks = Any
 
 # In the order of reknit_type and reknit_op.
 _INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))

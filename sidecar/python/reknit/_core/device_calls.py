@@ -1,15 +1,16 @@
 """Calls on arrays in a GPU's memory, which describe themselves by __cuda_array_interface__."""
 
+from __future__ import annotations
+
 import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
-import numpy as np
-
 from .arguments import index_below, is_on_device, op_code, type_code
 from .errors import UsageError
+from .lazy_numpy import np
 from .numpy_calls import Caller
 from .session import Work
 

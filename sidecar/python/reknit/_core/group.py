@@ -1,11 +1,11 @@
 """The collectives, which the world and its groups share."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 from collections.abc import Iterable
-from typing import Literal, SupportsIndex, TypeVar, cast, overload
-
-from numpy.typing import ArrayLike
+from typing import TYPE_CHECKING, Literal, SupportsIndex, TypeVar, cast, overload
 
 from . import numpy_calls, objects
 from .arguments import (
@@ -21,6 +21,9 @@ from .arguments import (
 from .device_calls import DeviceCalls, stream_handle
 from .numpy_calls import Caller
 from .session import Session, Work
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 T = TypeVar("T")
 
@@ -456,7 +459,7 @@ class Group:
 
     def split(
         self, color: SupportsIndex | None, key: SupportsIndex = 0, *, name: str | None = None
-    ) -> "Group | None":
+    ) -> Group | None:
         """Returns the group of the ranks that give this `color`, ordered by `key` and then by rank.
 
         A color that is None or negative gives None. It is a collective, and belongs in set-up.

@@ -1,11 +1,12 @@
 """Arrays over memory that libreknit owns."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable
 
-import numpy as np
-
 from .arguments import Array
+from .lazy_numpy import np
 
 
 class Memory:

@@ -1,5 +1,7 @@
 """Starts each call on NumPy arrays."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import itertools
@@ -8,10 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import SupportsIndex, TypeVar
 
-import numpy as np
-
 from .arguments import Array, Blocks, block_rows, joined, plain, type_code
 from .errors import UsageError
+from .lazy_numpy import np
 from .memory import Memory
 from .session import Session, Work
 
@@ -110,7 +111,7 @@ def reduce(caller: Caller, array: Array, op: int, root: int) -> Work[Array]:
     return caller.start(function, arguments, lambda _: array)
 
 
-def _sizes(values: Sequence[int]) -> "ctypes.Array[ctypes.c_size_t]":
+def _sizes(values: Sequence[int]) -> ctypes.Array[ctypes.c_size_t]:
     return (ctypes.c_size_t * len(values))(*values)
 
 

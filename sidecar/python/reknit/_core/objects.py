@@ -4,14 +4,15 @@ To the sidecars they are all uneven exchanges of bytes. Each pickle has a tag, w
 the ranks agree on the call and its root.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from . import numpy_calls, pickling
 from .arguments import Array, Blocks, as_list, type_code
 from .errors import MismatchError
+from .lazy_numpy import np
 from .numpy_calls import Caller
 from .session import Work
 

@@ -5,6 +5,8 @@ for the caller, the number of pieces, and the length of each. The first piece is
 others are its out-of-band buffers.
 """
 
+from __future__ import annotations
+
 import io
 import itertools
 import pickle
@@ -12,10 +14,9 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from .arguments import Array
 from .errors import Error
+from .lazy_numpy import np
 
 _VERSION = 1
 _PROTOCOL = 5

@@ -1,5 +1,7 @@
 """Joining the job, and what only the world as a whole can do."""
 
+from __future__ import annotations
+
 import ctypes
 import math
 import os
@@ -8,22 +10,23 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, SupportsIndex
-
-import numpy as np
-from numpy.typing import DTypeLike
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from . import digest, errors, pickling
 from .arguments import Array, describe, index_below, indices_below, type_code
 from .group import Group
+from .lazy_numpy import np
 from .lending import FROZEN, LAST_BOUNDARY, PREVIOUS, Lending, Region
 from .library import State, c_string
 from .memory import Memory
 from .session import Session, Work
 
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
 _ANY_SIZE = 4  # a load's flag
 
-_current: "World | None" = None
+_current: World | None = None
 # The must_match of a join that was made on the script's behalf, until an `init` takes it over.
 _joined_early: dict[bytes, bytes] | None = None
 
@@ -39,7 +42,7 @@ class Checkpoint:
     inherited_finished: bool = False  # that job ran to its end
 
 
-def init(*, must_match: Mapping[str, object] | None = None) -> "World":
+def init(*, must_match: Mapping[str, object] | None = None) -> World:
     """Joins the job, and waits until this worker has a rank.
 
     All workers must have the same `must_match`, compared as text, and the same versions of Reknit,
@@ -73,7 +76,7 @@ def init(*, must_match: Mapping[str, object] | None = None) -> "World":
     return world
 
 
-def join_early(must_match: Mapping[str, object]) -> "World":
+def join_early(must_match: Mapping[str, object]) -> World:
     """For a script that asks for its rank before it shows what it is. `init` may still follow."""
     global _joined_early
     world = init(must_match=must_match)
@@ -81,7 +84,7 @@ def join_early(must_match: Mapping[str, object]) -> "World":
     return world
 
 
-def _compare(world: "World", pairs: dict[bytes, bytes]) -> None:
+def _compare(world: World, pairs: dict[bytes, bytes]) -> None:
     """What the sidecars would have compared, had it been known at the join."""
     for rank, others in enumerate(world.allgather_object(sorted(pairs.items())) if pairs else ()):
         if others is not None and dict(others) != pairs:
@@ -92,7 +95,7 @@ def _compare(world: "World", pairs: dict[bytes, bytes]) -> None:
             raise errors.MismatchError(f"must_match has {here} here, but {there} on rank {rank}")
 
 
-def current_world() -> "World":
+def current_world() -> World:
     if _current is None:
         raise errors.UsageError("call reknit.init first")
     return _current
@@ -115,7 +118,7 @@ class World(Group):
     def __repr__(self) -> str:
         return f"<reknit.World rank={self._rank} size={self._size}>"
 
-    def __enter__(self) -> "World":
+    def __enter__(self) -> World:
         return self
 
     def __exit__(

@@ -1,5 +1,6 @@
 """What sitecustomize.py calls."""
 
+import importlib
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -8,6 +9,11 @@ from ..integrations import HOOKS
 from . import ending, launchers, own_backend, spawning, variables
 
 Hook = Callable[[ModuleType], None]
+
+
+def _require_numpy(_: ModuleType) -> None:
+    """Later, a script could catch the ImportError and train without protection."""
+    importlib.import_module("numpy")
 
 
 def start() -> list[tuple[str, Hook]]:
@@ -20,6 +26,7 @@ def start() -> list[tuple[str, Hook]]:
     elif "REKNIT_HAS_LAUNCHER" not in os.environ:  # or else this process only prepares
         spawning.watch_for_ranks()
     return [
+        ("torch", _require_numpy),
         ("torch", own_backend.replace_rendezvous),
         ("torch.distributed.launcher.api", launchers.replace_torchrun),
         ("accelerate.utils.launch", launchers.replace_accelerate),

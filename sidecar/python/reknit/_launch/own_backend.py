@@ -6,6 +6,8 @@ again. A rank that restarts alone is given the recorded result of the second, wh
 token, and asks for a rollback.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 import json
@@ -17,10 +19,9 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from .._core import errors
 from .._core import world as core
+from .._core.lazy_numpy import np
 from . import ending, reports, variables
 
 MOST_CRASHES = 5  # unless --max-restarts allows more. Lost pods do not count.
