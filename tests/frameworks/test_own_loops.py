@@ -108,7 +108,6 @@ def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
     ("loop", "env", "cause"),
     [
         ("files_with_no_position", {}, "the loop reads the file `lines`, `pipe` across"),
-        ("late", {"KIND": "from set-up"}, "the loop reads the iterator `holder.rows` across"),
         ("unseeded_stream", {"ALIKE": "0"}, "this Unseeded gives another first batch each time"),
     ],
 )
@@ -135,6 +134,7 @@ def test_a_job_with_much_data_to_watch_makes_full_checkpoints(train):
 @pytest.mark.parametrize(
     ("loop", "kind", "step", "cause"),
     [
+        ("late", "from set-up", 13, "the loop reads the iterator `holder.rows` across"),
         ("late", "made once", 13, "the loop reads the iterator `holder.rows` across"),
         ("unseeded_stream", "", 3, "this Unseeded does not give the batch that it gave before"),
     ],
@@ -150,7 +150,8 @@ def test_a_recovery_that_would_be_wrong_fails_by_name(train, tmp_path, loop, kin
 
 
 @THOROUGH
-def test_an_iterator_that_is_made_for_each_use_fails_no_recovery(train):
-    env = {"KIND": "made each time"}
-    job = train("late", [(13, "start", 1, "trainer")], env)
+@pytest.mark.parametrize(("kind", "step"), [("from set-up", 11), ("made each time", 13)])
+def test_a_late_iterator_fails_no_recovery_that_is_right(train, kind, step):
+    env = {"KIND": kind}
+    job = train("late", [(step, "start", 1, "trainer")], env)
     assert outcome(job) == outcome(train("late", env=env))

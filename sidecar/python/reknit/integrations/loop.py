@@ -20,7 +20,7 @@ from ..torch.backend.context import current_context
 from ..torch.data.stateful import is_stateful
 from ..torch.state.checkpoint import Checkpointer
 from ..torch.state.codec import Encoded
-from ..torch.state.loop import _Loop
+from ..torch.state.loop import _FIRST_ITERATIONS, _Loop
 from ..torch.state.policy import fits_in_full
 from . import logs
 from .attributes import Attributes
@@ -78,6 +78,7 @@ class FrameworkLoop(_Loop):
         reports.send(reports.UNCHANGED_SCRIPT)
         self._history = _history_of(self._context)
         self._open = changes.enter_context(contextlib.ExitStack())
+        self._iterations = 0
         self._probing = contextlib.ExitStack()
         self._place: Any = None
         self._outcome: outcome.Stored | None = None
@@ -187,7 +188,8 @@ class FrameworkLoop(_Loop):
         self._save((1, (place, self._length if last else None)), last=last)
 
     def begin_iteration(self) -> None:
-        self._checkpointer.variables.check_iterators()
+        self._iterations += 1
+        self._checkpointer.variables.check_iterators(refuse=self._iterations <= _FIRST_ITERATIONS)
         self._probing.close()
         self._probing.enter_context(self._probed())
 

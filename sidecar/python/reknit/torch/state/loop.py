@@ -26,6 +26,8 @@ from .resizing import Resizing
 from .settings import Settings
 from .variables.statement import ForStatement
 
+_FIRST_ITERATIONS = 10  # in which a script is refused for what it would lose
+
 
 class State:
     """All that a restarted rank needs to go on. Its loops restore it first, and checkpoint it.
@@ -247,7 +249,7 @@ class _Loop:
                 "phases, and tell them apart by state.step or state.epoch"
             )
         self._every = every
-        self.step, self.epoch = start
+        self.step, self.epoch = self._start = start
         objects = {**self._objects, **self._attributes}
         self._checkpointer = Checkpointer(context, objects, frames=self._frames)
         self._checks: Checks | None = Checks(self._checkpointer)
@@ -393,7 +395,8 @@ class _Loop:
         if self._checks:
             self._checks.after_first_iteration()
             self._checks = None
-        self._checkpointer.variables.end_iteration(loop)
+        made = max(self.step - self._start[0], self.epoch - self._start[1])
+        self._checkpointer.variables.end_iteration(loop, is_early=made < _FIRST_ITERATIONS)
 
     @contextlib.contextmanager
     def _probed(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ A variable carries over if the code may read it before it sets it. Of those, a c
 ones that were set since the loop began, and the objects that have changed in place.
 """
 
+import warnings
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ...._core.errors import UsageError
+from ...._launch import reports
 from ...backend.regions import is_lendable
 from . import files, frames
 from .bytecode import globals_of, is_function, live_after
@@ -25,6 +27,16 @@ _ABSENT = object()
 _LENT_BYTES = 1 << 20  # less is cheap to copy at each boundary
 
 
+def _describe_loss(moved: set[str], iterators: Mapping[str, object]) -> str:
+    if unplaced := sorted(name for name in moved if files.is_input(iterators[name])):
+        return (
+            f"the loop reads the file {', '.join(f'`{name}`' for name in unplaced)} "
+            "across iterations, and a restarted rank could not find its place in it: read a "
+            "file that can seek, and a text file by readline() and not by next() or `for`"
+        )
+    return describe_loss(moved)
+
+
 class Variables:
     """Make it as the loop begins, before anything is restored."""
 
@@ -37,6 +49,7 @@ class Variables:
         self._picklable: dict[type, bool] = {}
         self._initial: dict[tuple[str, str], object] = {}
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
+        self._moved: set[str] = set()  # iterators that were first read too late to refuse
         self._loop_ends = [False]  # the ways in which the code may go on
         self.left_head: int | None = None  # the offset of a `for` that the script has broken out of
         for place, frame in self._frames().items():
@@ -47,7 +60,7 @@ class Variables:
             if is_function(frame.f_code):
                 self._watch.add_globals(frame.f_globals, globals_of(frame.f_code))
         self._watch.explore()
-        self.check_iterators()
+        self.check_iterators(refuse=False)
 
     def follow(self, code: Mapping[str, object], known: Mapping[str, object]) -> None:
         """For a framework's loop: watches what the script's `code` can reach, but for `known`."""
@@ -69,13 +82,14 @@ class Variables:
         """Its next iteration is `number`. An inner loop has no `start`."""
         if self._enabled:
             self._wrappers.begin(loop, number, start)
-            self.check_iterators(after_head=start is None)
+            self.check_iterators(refuse=False, after_head=start is None)
 
-    def end_iteration(self, loop: str) -> None:
+    def end_iteration(self, loop: str, *, is_early: bool) -> None:
+        """A job that is well under way is not refused, as it may never meet a fault."""
         self._wrappers.end_iteration(loop)
         if loop == "epochs":
             self._iterators.end_epoch()
-        self.check_iterators()
+        self.check_iterators(refuse=is_early)
 
     def begin_epoch(self) -> None:
         """A rank that resumes inside the epoch runs its first lines again, from these numbers."""
@@ -125,7 +139,7 @@ class Variables:
     def take(self) -> Pickled:
         assigned = self._assigned()
         changed = {name: each.take() for name, each in self._watch.watched.items() if each.changed}
-        loops = {"wrappers": self._wrappers.origins}
+        loops = {"wrappers": self._wrappers.origins, "moved": sorted(self._moved)}
         try:
             return self._pickled((assigned, changed, loops, self._at_epochs_start))
         except Exception:
@@ -136,6 +150,8 @@ class Variables:
     def put(self, pickled: Pickled, *, before_epoch: bool, is_newcomer: bool) -> None:
         """It passes over what this rank lacks: it may have another's, or a newer script."""
         assigned, changed, loops, self._at_epochs_start = unpickle(pickled, self._watch)
+        if lost := self._watch.iterators.keys() & loops.get("moved", ()):
+            reports.fail_job(_describe_loss(lost, self._watch.iterators))
         self._wrappers.origins = loops.get("wrappers", {})
         settle = Settler(self._watch)
         for name, saved in changed.items():
@@ -152,24 +168,23 @@ class Variables:
                 values |= self._at_epochs_start.get(place, {})
             frames.write(frame, values)
         self._iterators.moved({})
-        self.check_iterators(after_head=not before_epoch)
+        self.check_iterators(refuse=False, after_head=not before_epoch)
 
-    def check_iterators(self, *, after_head: bool = False) -> None:
+    def check_iterators(self, *, refuse: bool, after_head: bool = False) -> None:
         found = self._watch.iterators | self._wrappers.zipped
         for values in self._assigned().values():
             found |= {name: value for name, value in values.items() if self._is_bare(value)}
         for owner, watched in self._watch.watched.items():
             if isinstance(watched, Names) and watched.changed:
                 found |= {f"{owner}.{k}": v for k, v in watched.take().items() if self._is_bare(v)}
-        moved = self._iterators.moved(found, after_head=after_head)
-        if unplaced := [name for name in moved if files.is_input(found[name])]:
-            raise UsageError(
-                f"the loop reads the file {', '.join(f'`{name}`' for name in sorted(unplaced))} "
-                "across iterations, and a restarted rank could not find its place in it: read a "
-                "file that can seek, and a text file by readline() and not by next() or `for`"
-            )
-        if moved:
-            raise UsageError(describe_loss(moved))
+        moved = set(self._iterators.moved(found, after_head=after_head))
+        if not (moved if refuse else moved - self._moved):
+            return
+        loss = _describe_loss(moved, found)
+        if refuse or moved & self._wrappers.zipped.keys():
+            raise UsageError(loss)
+        self._moved |= moved
+        warnings.warn(f"{loss}. Until then, a fault fails the job", stacklevel=2)
 
     def _is_bare(self, value: object) -> bool:
         return (is_iterator(value) or files.is_input(value)) and not self._watch.is_open(value)
