@@ -42,12 +42,13 @@ def run_killed(width, **flags):
 
 def run(options):
     width, steps, rounds = (TENTH, 5, 1) if options.quick else (FULL, 12, 2)
-    own, stock = [], []
+    own, stock, encrypted = [], [], []
     for _ in range(rounds):
         job, peer = run_own(width, steps), run_peer(2, command("gloo", width, steps))
         assert agreed_result(job, 2)["model"] == agreed_result(peer, 2)["model"]
         own += step_times(job)
         stock += step_times(peer)
+        encrypted += step_times(run_own(width, steps, encrypt="always"))
     usual = statistics.median(own)
     job, borrowed = run_killed(width)
     cost = max(step_times(job)) - usual
@@ -58,6 +59,7 @@ def run(options):
     transfers = [each[1]["transfer_ms"] for each in (small, large)]
     rows = [
         ["A step with Reknit, median and longest", usual, max(own)],
+        ["The same, encrypted", statistics.median(encrypted), max(encrypted)],
         ["A step on Gloo, median and longest", statistics.median(stock), max(stock)],
         ["A kill, and the transfer within it", cost, borrowed["transfer_ms"]],
         ["That transfer, and its bytes over a bare socket", borrowed["transfer_ms"], bare_ms],
@@ -65,6 +67,7 @@ def run(options):
     ]
     figures = {
         "a step over Gloo's": (1, usual / statistics.median(stock)),
+        "the same, encrypted": (1.1, statistics.median(encrypted) / statistics.median(stock)),
         "the transfer over a bare socket's": (1.25, borrowed["transfer_ms"] / bare_ms),
         "the longest step over the median": (1.5, max(own) / usual),
         "steps that a kill costs beyond the transfer": (
