@@ -177,8 +177,6 @@ mutate "a trainer that repeats a saved step counts as a lender" recovery/recover
     'if (!cursor->repeats_saved_step) {' 'if (true) {'
 mutate "a rollback counts on an image from inside a step" recovery/recovery.c \
     'if (recovery->cursors[0].repeats_saved_step) {' 'if (false) {'
-mutate "a paused ring's image is not saved" recovery/rescue.c \
-    'whole ? held->checkpoint : held->image' 'whole ? held->checkpoint : 0'
 mutate "a member with a notice and no trainer leaves with the only copy" recovery/rescue.c \
     'recovery->hints.rescue.may_leave' 'true'
 mutate "each change of a hand-over seat interrupts the ring" membership/decision.c \

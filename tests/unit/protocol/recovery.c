@@ -43,3 +43,19 @@ Test(recovery, a_paused_member_commits_the_staged_checkpoint_that_it_is_told_to_
     cr_assert(rk_recovery_take_rescue(&recovery, &(rk_rescue){0}));
     rk_roster_free(&view.roster);
 }
+
+Test(recovery, saves_its_older_image_if_its_trainers_cannot_be_saved) {
+    static rk_recovery recovery = {.processes = 1,
+                                   .held = {.has_history = true,
+                                            .setup_ended = true,
+                                            .setup_count = 1,
+                                            .boundary = true,
+                                            .image = 3,
+                                            .checkpoint = 7,
+                                            .done = 9},
+                                   .cursors = {{.position = 9, .waited_at = 9}}};
+    rk_recovery_cannot_save_boundary(&recovery, 5); /* one that it has passed since */
+    cr_assert_eq(rk_recovery_savable(&recovery), 7);
+    rk_recovery_cannot_save_boundary(&recovery, 7);
+    cr_assert_eq(rk_recovery_savable(&recovery), 3);
+}
