@@ -18,6 +18,7 @@
 #include "cli/process.h"
 #include "exec/delegation.h"
 #include "exec/leftovers.h"
+#include "exec/queries.h"
 #include "exec/template.h"
 #include "shm/channel.h"
 
@@ -27,9 +28,8 @@ enum {
     SIDECAR_WAIT_MS = 5000, /* enough for the kubelet to restart a sidecar once */
     RECONNECT_MS = 50,
     REWATCH_MS = 1000,
-    FLUSH_MS = 100,       /* for a `tee` that outlives its trainer to write the last lines */
-    LAST_REPLY_MS = 2000, /* once told to stop */
-    GRACE_MS = 5000,      /* for a dismissed trainer's neighbours to end, and again after SIGTERM */
+    FLUSH_MS = 100,  /* for a `tee` that outlives its trainer to write the last lines */
+    GRACE_MS = 5000, /* for a dismissed trainer's neighbours to end, and again after SIGTERM */
 };
 
 typedef enum {
@@ -119,7 +119,7 @@ static void stop(launcher *self, int number) {
     self->notice = -1;
     self->notice_ends_at = NEVER;
     self->stopping = true;
-    self->replies_end_at = RK_MIN(self->replies_end_at, rk_now_ms() + LAST_REPLY_MS);
+    self->replies_end_at = RK_MIN(self->replies_end_at, rk_now_ms() + RK_LAST_REPLY_MS);
     signal_trainers(self, number);
 }
 
@@ -304,12 +304,7 @@ static reknit_status tell_sidecar(trainer *one, rk_error *error) {
                       .processes = one->is_python,
                       .value = (uint64_t)one->code};
     rk_text_copy(note.text, sizeof note.text, one->failure.text);
-    RK_TRY(rk_channel_connect(rk_sidecar_directory(), &one->channel, error));
-    reknit_status status = rk_channel_send(one->channel, &note, error);
-    if (status != REKNIT_OK) {
-        close(one->channel);
-    }
-    return status;
+    return rk_query_send(&note, &one->channel, error);
 }
 
 static void ask(launcher *self, trainer *one) {
@@ -416,17 +411,8 @@ static void await_news(launcher *self, int64_t wake_at) {
 
 /* Whatever the trainers' own codes: a 0 would have Kubernetes count the index as complete. */
 static int code_when_stopped(void) {
-    trainer first = {0}; /* being stopped after finalize is no failure of the job's */
-    rk_packet reply;
-    rk_error ignored;
-    if (tell_sidecar(&first, &ignored) != REKNIT_OK) {
-        return REKNIT_EXIT_RESTART;
-    }
-    bool finished = poll(&(struct pollfd){first.channel, POLLIN, 0}, 1, LAST_REPLY_MS) > 0 &&
-                    rk_channel_receive(first.channel, &reply, &ignored) == REKNIT_OK &&
-                    reply.status == REKNIT_FINISHED;
-    close(first.channel);
-    return finished ? 0 : REKNIT_EXIT_RESTART;
+    /* Being stopped after finalize is no failure of the job's. */
+    return rk_query_job_has_finished() ? 0 : REKNIT_EXIT_RESTART;
 }
 
 static sigset_t forwarded_signals(void) {
@@ -442,30 +428,14 @@ static sigset_t forwarded_signals(void) {
     return signals;
 }
 
-static bool sigterm_is_coming(void) {
-    int channel = -1;
-    rk_packet packet = {.kind = RK_PACKET_STATUS};
-    rk_error ignored;
-    if (rk_channel_connect(rk_sidecar_directory(), &channel, &ignored) != REKNIT_OK) {
-        return false;
-    }
-    bool answered = rk_channel_send(channel, &packet, &ignored) == REKNIT_OK &&
-                    poll(&(struct pollfd){channel, POLLIN, 0}, 1, LAST_REPLY_MS) > 0 &&
-                    rk_channel_receive(channel, &packet, &ignored) == REKNIT_OK;
-    for (uint32_t i = 0; answered && i < packet.fd_count; i++) {
-        close(packet.fds[i]);
-    }
-    close(channel);
-    return answered && packet.value != 0;
-}
-
 /* A worker may leave before the container's preStop hook, Reknit's or the user's, has ended or even
  * begun. The end of PID 1 would kill that hook. The kubelet's SIGTERM follows the hook's end. */
 static void await_stop_hook(const launcher *self) {
     bool waiting = self->exit_code == REKNIT_EXIT_RESTART && getpid() == 1 && !self->stopping &&
                    self->notice < 0;
     int64_t deadline =
-        rk_now_ms() + (waiting && sigterm_is_coming() ? self->launch->notice_ms : LAST_REPLY_MS);
+        rk_now_ms() +
+        (waiting && rk_query_sigterm_is_coming() ? self->launch->notice_ms : RK_LAST_REPLY_MS);
     while (waiting) {
         int number = rk_signals_next(self->signals, RK_MAX(deadline - rk_now_ms(), 0));
         waiting = number != 0 && number != SIGTERM && number != SIGINT;

@@ -8,7 +8,6 @@
 #include "base/clock.h"
 #include "cli/process.h"
 #include "exec/leftovers.h"
-#include "shm/channel.h"
 
 #define PARENT_VARIABLE "REKNIT_TEMPLATE_PARENT"
 
@@ -40,17 +39,4 @@ bool rk_template_wake(rk_template *self) {
         rk_template_replace(self, 0);
     }
     return self->pid != 0;
-}
-
-void rk_report_restart(uint32_t rank, bool warm) {
-    rk_packet packet = {.kind = RK_PACKET_REPORT,
-                        .rank = rank,
-                        .value = warm ? RK_REPORT_WARM_RESTART : RK_REPORT_COLD_RESTART};
-    rk_error ignored;
-    int channel = -1;
-    if (rk_channel_connect(rk_sidecar_directory(), &channel, &ignored) == REKNIT_OK) {
-        reknit_status status = rk_channel_send(channel, &packet, &ignored);
-        (void)status; /* only a line of the log is lost */
-        close(channel);
-    }
 }

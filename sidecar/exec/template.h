@@ -24,6 +24,3 @@ void rk_template_replace(rk_template *self, pid_t pid);
 
 /* Tells it once to go on. Returns false if there is none, or it has not answered in time. */
 bool rk_template_wake(rk_template *self);
-
-/* For the sidecar's log. */
-void rk_report_restart(uint32_t rank, bool warm);
