@@ -19,6 +19,8 @@ def test_under_torchrun_a_warm_restart_gives_the_same_bits(start_job, tmp_path):
     for rank in (0, 1):
         first, second = job.events("began", rank=rank)
         assert first["same"] == second["same"] and first["seed"] != second["seed"]
+        # By which a restarted rank tells its own files from those of its predecessor.
+        assert first["now"] - 10**7 < second["process_start"] < second["now"]
     undisturbed = start_job(1, ["sh", "-c", line], env={"FAULTS": str(tmp_path)}, processes=2)
     undisturbed.finish()
     results = job.events("result") + undisturbed.events("result")

@@ -106,7 +106,8 @@ def template_of(trainer):
     """Waits until the trainer has one template, and that sleeps."""
 
     def find():
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        # Only root may read the variables of a process that has just ended.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
             rank = _local_rank(trainer)
             others = [pid for pid in children(parent(trainer)) if pid != trainer]
             found = [pid for pid in others if _local_rank(pid) == rank and _is_template(pid)]

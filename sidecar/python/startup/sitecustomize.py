@@ -131,6 +131,7 @@ class ImportWatcher:
         execute = loader.exec_module
 
         def execute_and_tell(module: ModuleType) -> None:
+            vars(loader).pop("exec_module", None)  # the module keeps it, and it may be pickled
             with self.inside_library():
                 execute(module)
             self.tell("after_import")

@@ -23,7 +23,7 @@ OWN = """import os; os.write(1, b'{"event": "own_module"}\\n')"""
 SCRIPT = """
 import os
 os.environ["CUDA_VISIBLE_DEVICES"] = "3"
-import json, random, signal, sys, time, traceback
+import json, pickle, random, signal, sys, time, traceback
 import numpy.random
 {before}
 import torch
@@ -39,6 +39,7 @@ same = [sys.argv, sys.path, os.getcwd(), dict(os.environ), torch.DEVICES, __name
 same += [traceback.format_stack(), sorted(os.listdir("/proc/self/fd")), os.getppid(), os.getpgrp()]
 same += [Path("/proc/self", name).read_text() for name in ("comm", "oom_score_adj", "cmdline")]
 same += [line for line in open("/proc/self/status") if line.startswith(("SigB", "SigI", "SigC"))]
+pickle.dumps(numpy.__spec__)
 signal.signal(signal.SIGUSR1, lambda *_: say("signalled"))
 with reknit.init() as world:
     step = world.load_checkpoint().step
@@ -62,7 +63,7 @@ class Run:
     def start(self, command=(sys.executable, "train.py"), before="", after="", library="", **flags):
         self.library.parent.mkdir(parents=True, exist_ok=True)
         self.library.write_text(TORCH + library)
-        (self.folder / "own.py").write_text(OWN)
+        (self.folder / "own.py").write_text(flags.pop("own", OWN))
         (self.folder / "train.py").write_text(SCRIPT.format(before=before, after=after))
         env = {"PYTHONPATH": str(self.folder / "site-packages")}
         wrapper = [*flags.pop("wrapper", ()), "env", "-C", self.folder]
@@ -155,6 +156,42 @@ def test_a_stale_or_dead_template_costs_no_crash(run, change):
     run.finish()
     assert (run.folder / "changed").exists() == (change in ("script", "library"))
     assert len(job.events("trainer_lost")) == 1
+
+
+def test_a_folder_that_an_import_made_is_made_again_after_its_exit_handler(run):
+    library = "import atexit; os.mkdir('cache'); atexit.register(os.rmdir, 'cache')\n"
+    job = run.start(library=library + "os.environ['CACHE'] = os.path.abspath('cache')")
+    run.template()
+    os.kill(run.latest["pid"], signal.SIGINT)
+    job.wait_for("began", 2)
+    assert (run.folder / "cache").exists()
+
+
+def test_an_exit_handler_makes_no_template(run):
+    """It would go on at the script's end."""
+    library = run.library.parent.with_name("rich.py")
+    library.parent.mkdir(parents=True)
+    library.write_text("import sys; sys.modules.update({f'rich.m{n}': sys for n in range(60)})")
+    first_life = "if not os.path.exists('again'):\n open('again', 'w').close()\n import atexit\n"
+    first_life += " atexit.register(__import__, 'rich'); 1 / 0"
+    job = run.start(after=first_life, own="")
+    run.finish()
+    assert [event["start"] for event in job.events("trainer_restarted")] == ["warm"]
+
+
+def test_a_template_made_as_the_rank_is_read_makes_no_other(run):
+    library = "import numpy; get_rng_state = lambda: numpy.zeros(1); _C = types.SimpleNamespace()\n"
+    library += "from reknit._launch import lazy_imports; lazy_imports.DELAY = 0\n"
+    run.library.parent.mkdir(parents=True)
+    lazy = "import os, sys; sys.modules.update({f'torch.d{n}': sys for n in range(60)})\n"
+    lazy += "os.register_at_fork(before=lambda: open('forked', 'w').close())\n"
+    run.library.with_name("_dynamo.py").write_text(
+        lazy + "open(f'{os.getpid()}.lazy', 'w').close()"
+    )
+    after = "from sys import modules\n" + "".join(f"modules['m{n}'] = sys\n" for n in range(60))
+    run.start(library=library, after=after + "os.environ['RANK']\nimport torch._dynamo", own="")
+    poll_until(lambda: (run.folder / f"{run.template()}.lazy").exists(), "the lazy import")
+    assert not (run.folder / "forked").exists()
 
 
 def test_a_crash_that_repeats_gets_a_cold_start(run):

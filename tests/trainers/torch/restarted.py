@@ -1,9 +1,11 @@
 """An own loop that begins with its imports, and says what each of its processes began with."""
 
 import hashlib
+import importlib
 import json
 import os
 import sys
+import time
 
 os.environ["OMP_NUM_THREADS"] = "2"
 
@@ -24,7 +26,8 @@ model = reknit.torch.DDP(torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn
 optimizer = torch.optim.Adam(model.parameters())
 variables = hashlib.sha256(repr(sorted(os.environ.items())).encode()).hexdigest()
 same = [torch.get_num_threads(), torch._dynamo.config.verbose, variables]
-say("began", rank=rank, same=same, **began)
+began["process_start"] = importlib.import_module("reknit.integrations.runs.files")._process_start()
+say("began", rank=rank, same=same, now=time.time_ns(), **began)
 for step in reknit.torch.State(model, optimizer).steps(6):
     strike(step, "begin")
     optimizer.zero_grad()

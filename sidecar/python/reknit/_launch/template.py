@@ -77,6 +77,8 @@ class Templates:
 
     def _sleep(self) -> None:
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        # An exit handler may remove one that an import made, as Matplotlib's does.
+        folders = list(filter(os.path.isdir, os.environ.values()))
         unmarked = {path: path.read_text().removesuffix("\n") for path in _MARKS}
         for path, text in _MARKS.items():
             path.write_text(text)
@@ -92,7 +94,7 @@ class Templates:
             while may_grow and not signal.sigpending() and self.notes.import_one():
                 if self._holds_something() or _has_threads():
                     os._exit(1)
-        if not self._is_current():
+        if not all(map(os.path.isdir, folders)) or not self._is_current():
             os._exit(1)
         for path, text in unmarked.items():
             path.write_text(text)

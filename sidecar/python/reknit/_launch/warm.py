@@ -10,6 +10,7 @@ import math
 import os
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,7 @@ from .template import Templates
 
 _WORTH_A_FORK = 50  # modules since the last one
 
+woken_at: int | None = None  # in nanoseconds. The kernel knows only when a warm trainer was forked
 _on_restart: list[Callable[[], None]] = []
 
 
@@ -43,7 +45,8 @@ def after_import() -> None:
 def before_join() -> None:
     """A library may ask for the rank while it is imported."""
     if "torch" in sys.modules and (trainer := _trainer()):
-        trainer.renew_template()
+        with trainer.watcher.inside_library():  # or a template's lazy imports would fork it again
+            trainer.renew_template()
         trainer.end_preamble()
 
 
@@ -56,27 +59,27 @@ def _trainer() -> "_Trainer | None":
 
 class _Trainer:
     def __init__(self, watcher: Any) -> None:
-        self._watcher = watcher
+        self.watcher = watcher
         self._templates = Templates(watcher.parent, watcher.descriptors, self._is_current)
         self._sources: dict[str, tuple[bytes, float]] = {}  # the user's, with their preambles' ends
         self._modules = 0
 
     def end_preamble(self) -> None:
-        self._watcher.on_import = self._templates.notes.add
+        self.watcher.on_import = self._templates.notes.add
 
     def check_preamble(self) -> None:
-        if not self._watcher.on_import and not self._is_in_preamble():
+        if not self.watcher.on_import and not self._is_in_preamble():
             self.end_preamble()
 
     def renew_template(self) -> None:
         self.check_preamble()
-        if not self._watcher.on_import and len(sys.modules) >= self._modules + _WORTH_A_FORK:
+        if not self.watcher.on_import and len(sys.modules) >= self._modules + _WORTH_A_FORK:
             self._modules = len(sys.modules)
             if self._templates.renew():
                 _start_afresh()
 
     def _is_in_preamble(self) -> bool:
-        if os.getppid() != self._watcher.parent:
+        if os.getppid() != self.watcher.parent or not threading.main_thread().is_alive():
             return False
         if threading.active_count() > 1 or sys.gettrace() or sys.getprofile():
             return False
@@ -85,7 +88,7 @@ class _Trainer:
             if frame.f_code.co_name == "<module>":
                 lines[frame.f_globals.get("__name__")] = frame.f_lineno
         try:
-            return all(self._may_skip(name, lines.get(name)) for name in self._watcher.others)
+            return all(self._may_skip(name, lines.get(name)) for name in self.watcher.others)
         except (OSError, SyntaxError, ValueError, RecursionError):
             return False
 
@@ -114,7 +117,7 @@ class _Trainer:
         folders = [Path(each) for each in sys.path if "-packages" in str(each)]
         installed += [str(each) for folder in folders for each in folder.glob("*.dist-info")]
         installed = list(filter(os.path.lexists, installed))  # or else it lies in an archive
-        began = self._watcher.began
+        began = self.watcher.began
         return all(os.stat(each).st_ctime < began for each in [*installed, *self._sources])
 
 
@@ -126,6 +129,8 @@ def _is_stock(file: str) -> bool:
 
 def _start_afresh() -> None:
     """Python's own `random` takes a new seed at each fork."""
+    global woken_at
+    woken_at = time.time_ns()
     sys.modules["torch"].default_generator.seed()
     if generator := sys.modules.get("numpy.random"):
         generator.seed()

@@ -23,7 +23,7 @@ import numpy as np
 
 from ..._core.arguments import Array
 from ..._core.world import World
-from ..._launch import reports
+from ..._launch import reports, warm
 from .calls import MOST_BYTES
 from .file_calls import Handler, Listing, Stock
 
@@ -64,6 +64,8 @@ def _checksum_of(path: str) -> Checksum | None:
 
 
 def _process_start() -> int:
+    if warm.woken_at:
+        return warm.woken_at - CLOCK_TICK
     with open("/proc/self/stat") as file:
         ticks = int(file.read().rpartition(")")[2].split()[19])
     booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
