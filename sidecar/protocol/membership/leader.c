@@ -70,6 +70,10 @@ void rk_leader_stop(rk_member *member) {
             /* It names the new leader. Those that miss it find that in the store. */
             rk_leader_update last = {0};
             add_roster(member, peer, &last);
+            /* The others wait for the new leader, so it must not be left with a delta that fails.
+             */
+            last.delta.known &=
+                peer->last.identity.incarnation != member->view.roster.leader.incarnation;
             send_update(member, peer->link, &last);
             member->actions.hang_up(member->actions.context, peer->link);
         }
