@@ -1,12 +1,11 @@
 """The README's example, with its model from the Hugging Face hub, against stock DDP on Gloo."""
 
 import re
-import socket
 import sys
 
 import pytest
 from support import faults
-from support.harness import ROOT, TRAINERS_DIR, EventLog
+from support.harness import ROOT, TRAINERS_DIR, EventLog, free_port
 
 ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 STEPS = 6
@@ -36,9 +35,7 @@ def outcome(event_log):
 
 @pytest.fixture(scope="module")
 def gloo():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     event_log = EventLog()
     try:
         for rank in "01":

@@ -3,12 +3,11 @@
 import importlib.util
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
 import pytest
-from support.harness import TRAINERS_DIR, poll_until
+from support.harness import TRAINERS_DIR, free_port, poll_until
 
 SCRIPT = TRAINERS_DIR / "torch" / "torch_launched.py"
 SPAWNING = TRAINERS_DIR / "torch" / "torch_spawning.py"
@@ -75,8 +74,7 @@ def test_on_its_own_backend_a_job_outlives_all_of_its_pods(launch, workers):
     [("spawn", 1, 2), pytest.param("fork", 2, 1, marks=pytest.mark.thorough)],
 )
 def test_a_script_that_starts_its_own_ranks_restarts(start_job, tmp_path, kind, workers, processes):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        command = ["python", SPAWNING, kind, tmp_path, free.getsockname()[1]]
+    command = ["python", SPAWNING, kind, tmp_path, free_port()]
     (tmp_path / "wait").touch()
     job = start_job(workers, command, env=ENV, processes=processes)
     waiting = job.wait_for("waiting")

@@ -1,19 +1,17 @@
 """Trainer and Lightning scripts that never name Reknit end as on Gloo, whatever is killed."""
 
-import contextlib
 import hashlib
 import itertools
 import os
 import random
 import shutil
 import signal
-import socket
 import sys
 import time
 
 import pytest
 from support import faults, preloaded
-from support.harness import PATIENCE, REKNIT, TRAINERS_DIR, EventLog, poll_until
+from support.harness import PATIENCE, REKNIT, TRAINERS_DIR, EventLog, free_port, poll_until
 
 SCRIPTS = TRAINERS_DIR / "unchanged"
 HF, LIGHTNING = "hf_trainer.py", "lightning_trainer.py"
@@ -43,14 +41,6 @@ def forked(tmp_path_factory):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "output"
-
-
-def free_port():
-    """Below those that the kernel hands out, one of which a connection could take meanwhile."""
-    for port in random.sample(range(20000, 32000), 100):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise AssertionError("no port is free")
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 With no card, Reknit's backend runs on the stand-in, and a script's own is Gloo, on the CPU.
 """
 
-import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 from libraries import ON_DOUBLES, REAL, told
 from support import faults
-from support.harness import EventLog, Job
+from support.harness import EventLog, Job, free_port
 
 HERE = Path(__file__).parent
 OWN_BACKEND, WIDTH = ("nccl", 768) if REAL else ("gloo", 8)
@@ -34,8 +33,7 @@ def results_of(log):
 
 
 def run_without_reknit(directory, command):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     env |= {**QUIET, "WORLD_SIZE": "2", "LOCAL_RANK": "0", "FAULTS": str(directory)}
     with told(EventLog()) as stock:
         for rank in "01":

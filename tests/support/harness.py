@@ -4,7 +4,9 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -28,6 +30,14 @@ def reknit(*arguments, **options):
     """Runs a short command to its end."""
     command = [REKNIT, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def free_port():
+    """Below those that the kernel hands out, one of which a connection could take meanwhile."""
+    for port in random.sample(range(20000, 32000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def poll_until(condition, what):

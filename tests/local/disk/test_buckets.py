@@ -12,7 +12,7 @@ import sys
 
 import pytest
 from support.checkpoint_dir import saved_steps, start_configured
-from support.harness import BUILD, EventLog, poll_until
+from support.harness import BUILD, EventLog, free_port, poll_until
 
 pytestmark = pytest.mark.thorough
 
@@ -95,8 +95,7 @@ def mount(request, tmp_path):
         return places[-1]
 
     try:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         url = f"http://127.0.0.1:{port}"
         SERVERS[request.param](servers, port, tmp_path)
         yield make
