@@ -117,6 +117,12 @@ def test_a_loss_before_the_loop_has_shown_its_ways_rolls_back(train, loop):
     assert job.events("rolled_back")
 
 
+def test_a_loss_while_the_weights_are_exchanged_for_their_average_rolls_back(train):
+    job = train("Exchange", planned=[(3, "evaluated", 1, "trainer")], steps=5)
+    assert outcome(job) == outcome(train("Exchange", steps=5))
+    assert "the script had changed the weights" in job.output
+
+
 def test_a_replayed_vote_or_comparison_has_the_same_input(train):
     planned = [(1, "voted", 0, "trainer"), (5, "voted", 1, "trainer")]
     job = train("Voted", planned=planned, steps=7, verify_replay="true")

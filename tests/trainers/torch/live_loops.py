@@ -192,6 +192,24 @@ class ByHand(Loop):
         return loss
 
 
+class Exchange(Average):
+    """It evaluates the average in place of the weights, and stays in training mode."""
+
+    def exchange(self):
+        for mean, now in zip(self.average.parameters(), self.network.parameters(), strict=True):
+            held = now.data.clone()
+            now.data.copy_(mean.data)
+            mean.data.copy_(held)
+
+    def after_logging(self, loss):
+        self.exchange()
+        score = self.network[0].weight.data.sum()
+        self.at("evaluated")
+        dist.all_reduce(score)
+        self.state.history.append(score.item())
+        self.exchange()
+
+
 class Plateau(Loop):
     """The loss steers the rate."""
 

@@ -18,6 +18,7 @@ from ..._core.lending import PREVIOUS, REPEATABLE, UNCHANGED, UNREPEATABLE
 from ..backend import gpu
 from ..backend.context import Context
 from ..backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
+from .borrowed import BorrowedWeights
 from .codec import Codec, dumps_alike
 from .replicas import Replicas
 
@@ -34,6 +35,7 @@ class LiveState:
         self._lending = context.world._lending
         self._replicas = replicas
         self._codec = codec
+        self._borrowed = BorrowedWeights(context, replicas.models.values())
         self.tensors: dict[str, Tensor] = {}  # that are lent, by name
         self.steps: Counter[str] = Counter()  # of each optimizer, since the last boundary
         self.obstacles: set[str] = set()  # to live state, that this rank has seen
@@ -65,6 +67,7 @@ class LiveState:
 
     def pass_boundary(self) -> None:
         self.steps.clear()
+        self._borrowed.forget()
         self._context.pass_boundary()
         self._compared, self._replicas.digests = self._replicas.digests, {}
         if self._compared and not self._changes_early:
@@ -75,6 +78,7 @@ class LiveState:
 
     def stop(self) -> None:
         """For good: the job goes on with full checkpoints."""
+        self._borrowed.forget()
         for hook in self._hooks:
             hook.remove()
         if self._table is not None:
@@ -107,6 +111,7 @@ class LiveState:
         """
         if self._table is None:
             return
+        self._borrowed.end()
         self._lending.set_changes(UNREPEATABLE)
         self.catch_up_after_step()
         digests = repr(sorted(self._weight_digests().items())).encode()
@@ -175,6 +180,7 @@ class LiveState:
         if has_closure:
             self.obstacles.add(CALLS_IN_STEP)
         if not self._lending.borrowing:
+            self._borrowed.end()
             return
         if has_closure or self.steps[name] > 1:
             self._lending.roll_back(CALLS_IN_STEP if has_closure else STEPS_TWICE)
@@ -246,6 +252,7 @@ class LiveState:
         # The optimizer's tensors that were there at the boundary came as they are now.
         new = {key: t for key, t in self._replicas.state_of(name) if t is not self.tensors.get(key)}
         self._lending.borrow([region_of(*item) for item in (parameters | new).items()])
+        self._borrowed.watch(parameters.values())
 
 
 def _differ(a: object, b: object) -> bool:

@@ -25,7 +25,7 @@ _OWN = -1  # in place of a region's flags
 class Replicas:
     def __init__(self, context: Context, objects: Mapping[str, object]) -> None:
         self._context = context
-        self._models = {name: v for name, v in objects.items() if isinstance(v, nn.Module)}
+        self.models = {name: v for name, v in objects.items() if isinstance(v, nn.Module)}
         self.optimizers = {name: v for name, v in objects.items() if isinstance(v, Optimizer)}
         self.synced = {
             parameter
@@ -43,7 +43,7 @@ class Replicas:
 
     def find_parameters(self) -> None:
         self.names = {}
-        for prefix, model in self._models.items():
+        for prefix, model in self.models.items():
             for name, parameter in model.named_parameters(prefix):
                 if is_lendable(parameter):
                     self.names.setdefault(parameter, name)
