@@ -127,6 +127,25 @@ class Recorder(Handler):
                     found = {entry.name: entry.is_dir() for entry in entries}
                 self._listings.setdefault(path, []).append(found)
 
+    def check_replayed_reads(self, world: World) -> None:
+        """For a rank that replays this code with no record. Its barriers wait for nobody, so it may
+        read a file as another restarted rank writes it. A rollback has them wait again.
+        """
+        unordered: list[tuple[str, object]] | None = None
+
+        def check() -> None:
+            nonlocal unordered
+            if unordered is not None:  # all ranks have caught up, and made their writes
+                world._session.before_call = None
+            elif not world.replaying:
+                unordered = [*self._reads]
+            for path, version in unordered or ():
+                if path not in self._found and _version(path) not in (version, None):
+                    world._session.before_call = None
+                    world._lending.roll_back(f"{path} changed as a restarted rank read it again")
+
+        world._session.before_call = check
+
     def finish(self, world: World) -> FileRecord:
         """A collective."""
         world.barrier()  # after which no rank writes

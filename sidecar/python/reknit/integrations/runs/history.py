@@ -112,6 +112,8 @@ class History:
     def _record_files(self) -> None:
         room = MOST_BYTES + _FILES_PER_WEIGHT * self._weights
         self._recorder = Recorder(self.first_run.began, room)
+        if self._context.world.replaying:
+            self._recorder.check_replayed_reads(self._context.world)
         self._handling_files.enter_context(file_calls.handled_by(self._recorder))
 
     def _replay_files(self, record: FileRecord) -> None:
