@@ -178,6 +178,8 @@ PL_RUNS += " 0-third_train_start 5-third_before_optimizer_step 12-third_test_bat
         pytest.param(HF, "unseeded+noisy", HF_STEPS, marks=thorough),
         pytest.param(HF, "stream+sharded", HF_STEPS, marks=thorough),
         pytest.param(HF, "workers+masking", "2-substep_end 7-step_end", marks=thorough),
+        pytest.param(HF, "workers+curriculum", "2-substep_end 7-step_end", marks=thorough),
+        pytest.param(HF, "cached", "2-substep_end 7-step_end", marks=thorough),
         pytest.param(HF, "best+persistent", "2-substep_end 8-step_end", marks=thorough),
         pytest.param(LIGHTNING, "stream+old_name+spawn", PL_STEPS, marks=thorough),
         pytest.param(LIGHTNING, "often+bf16", "1-validation_end 7-after_backward", marks=thorough),
@@ -325,6 +327,28 @@ def test_ranks_that_restart_together_read_what_they_first_read(train, gloo, fold
 
 
 @thorough
+def test_a_read_that_races_a_repeated_write_rolls_back(train, gloo, folder):
+    """As above, but they are lost before the second training has recorded the file."""
+    expected = outcome(gloo(LIGHTNING, "thrice+average"), folder)
+    job = train(LIGHTNING, "thrice+average", [(0, "between", rank, "wait") for rank in (0, 1)])
+    held = [job.wait_for("fault", point="between", rank=rank) for rank in (0, 1)]
+    places = [("second_writing", 0), ("second_reading", 1), ("second_read", 1)]
+    gates = [faults.plan(job.faults[0].parent, 0, *place, "wait") for place in places]
+    for each in held:
+        os.kill(each["pid"], signal.SIGKILL)
+    for fault in job.faults:
+        fault.unlink()
+    for point, rank in places[:2]:
+        job.wait_for("fault", point=point, rank=rank)
+    gates[1].unlink()
+    job.wait_for("fault", point="second_read")
+    gates[0].unlink()
+    gates[2].unlink()
+    assert outcome(job, folder) == expected
+    assert "passed.csv changed as a restarted rank read it again" in job.output
+
+
+@thorough
 def test_a_file_that_was_lost_with_its_pod_is_saved_again(train, gloo, folder):
     expected = outcome(gloo(LIGHTNING, "thrice"), folder)
     job = train(LIGHTNING, "thrice", [(5, "third_train_batch_start", 0, "wait")])
@@ -350,10 +374,27 @@ def test_a_later_training_that_cannot_have_checkpoints_is_repeated(train, gloo, 
     [
         ("best+tidy", "0-saved", "cannot load the best model"),
         ("hooked", "6-step_end", "would lack the hook"),
+        ("large", "6-step_end", "would lack the changes to Texts.large"),
+        ("hidden", "6-step_end", "is not what it was before the restart"),
     ],
 )
 def test_what_a_restarted_rank_cannot_get_back_fails_the_job(train, features, kills, cause):
     assert cause in train(HF, features, losses(kills)).failure()
+
+
+@thorough
+def test_data_that_differs_each_time_does_not_fail_a_recovery(train):
+    job = train(HF, "entropy", losses("6-step_end"))
+    job.finish()
+    assert "differs each time that it is loaded" in job.output
+
+
+@thorough
+def test_a_loss_while_a_callback_has_exchanged_the_weights_rolls_back(train, gloo, folder):
+    expected = outcome(gloo(HF, "averaged"), folder)
+    job = train(HF, "averaged", losses("3-evaluate 6-prediction_step"))
+    assert outcome(job, folder) == expected
+    assert "the script had changed the weights" in job.output
 
 
 @thorough

@@ -25,6 +25,7 @@ from transformers.trainer_utils import get_last_checkpoint
 folder, features = sys.argv[1], sys.argv[2].split("+")
 os.write(1, b'\n{"event": "trainer_started"}\n')
 run = ""  # or "second_" or "third_", which the names of its points begin with
+is_restarted = not os.listdir(os.environ["FAULTS"])
 noise, losses, evaluations = random.Random(0), [], 0
 # transformers 4 loads an optimizer onto "cpu:0", which torch does not take for the CPU.
 torch.serialization.register_package(
@@ -37,18 +38,39 @@ class Texts(Dataset):
         self.tokens = torch.randint(32, (count, 8), generator=torch.Generator().manual_seed(count))
         self.noisy = noisy
         self.level = self.reads = 0
+        self.order, self.recent = list(range(count)), {"indices": [0]}
+        self.shifts = torch.zeros(8, dtype=torch.long)
+        self.large = [0] * (1 << 20) if "large" in features else [0]
 
     def __len__(self):
         return len(self.tokens)
 
     def __getitem__(self, index):
-        tokens = self.tokens[index].clone()
+        tokens = (self.tokens[self.order[index]] + self.shifts + self.large[0]) % 32
+        if "hidden" in features:
+            tokens[0] = is_restarted
+        if "entropy" in features:
+            tokens[:] = torch.tensor([*os.urandom(8)]) % 32
         if "curriculum" in features:
             self.reads += 1
-            tokens[:2] = torch.tensor([self.level, self.reads]) % 32
+            self.recent["indices"] = [self.recent["indices"][-1], index]
+            tokens[:3] = torch.tensor([self.level, self.reads, self.recent["indices"][0]]) % 32
         if self.noisy:
             tokens[torch.randint(8, ())] = noise.randrange(2) if get_worker_info() is None else 0
         return {"input_ids": tokens, "labels": tokens}
+
+
+class Cached(Texts):
+    """Its cache is too large to keep, so the flags that describe it must not be kept either."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.cache, self.cached = torch.zeros(len(self), 1 << 13).long(), [False] * len(self)
+
+    def __getitem__(self, index):
+        if not self.cached[index]:
+            self.cache[index, :8], self.cached[index] = self.tokens[index], True
+        return dict.fromkeys(["input_ids", "labels"], self.cache[index, :8])
 
 
 class Stream(IterableDataset):
@@ -83,8 +105,34 @@ class Annealing(TrainerCallback):
         model.transformer.drop.p = 0.3 / len(self.calls)
         if "curriculum" in features:
             trainer.train_dataset.level = len(self.calls)
+            trainer.train_dataset.order.append(trainer.train_dataset.order.pop(0))
+        if "large" in features:
+            trainer.train_dataset.large[0] += 1
         if "hooked" in features and len(self.calls) == 2:
             model.transformer.ln_f.register_forward_hook(lambda _, __, output: output / 2)
+
+
+class Shifting(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        trainer.train_dataset.shifts[state.global_step % 8] += 1
+
+
+class Averaging(TrainerCallback):
+    """It exchanges the weights for their average in each evaluation."""
+
+    def __init__(self, model):
+        self.average = [each.detach().clone() for each in model.parameters()]
+
+    def on_step_end(self, args, state, control, model, **_):
+        for mean, now in zip(self.average, model.parameters(), strict=True):
+            mean.lerp_(now.data, 0.5)
+        if control.should_evaluate:
+            self.on_evaluate(args, state, control, model)
+
+    def on_evaluate(self, args, state, control, model, **_):
+        for number, now in enumerate(model.parameters()):
+            mean, self.average[number] = self.average[number], now.data.clone()
+            now.data.copy_(mean)
 
 
 def recording():
@@ -142,6 +190,7 @@ OPTIONS = {
         "metric_for_best_model": "loss",
         "num_train_epochs": 9,
     },
+    "averaged": {"eval_strategy": "steps", "eval_steps": 3},
     "twice": {"report_to": "tensorboard"},
     "thrice": {"report_to": "none"},
     "bf16": {"bf16": True},
@@ -181,6 +230,10 @@ if "lora" in features:
     model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True))
 annealing = Annealing()
 callbacks = [annealing, recording(), Faults()]
+if "curriculum" in features:
+    callbacks.append(Shifting())
+if "averaged" in features:
+    callbacks.insert(0, Averaging(model))
 if "epochs" in features:
     callbacks.append(EarlyStoppingCallback(3, early_stopping_threshold=1.0))
 if "interrupted" in features:
@@ -188,11 +241,12 @@ if "interrupted" in features:
     callbacks[-1].on_save = lambda _, state, control, **__: setattr(
         control, "should_training_stop", True
     )
+texts = (Cached if "cached" in features else Texts)(27, "noisy" in features)
 trainer = Trainer(
     model,
     arguments,
     data_collator=Masking() if "masking" in features else None,
-    train_dataset=Stream() if "stream" in features else Texts(27, "noisy" in features),
+    train_dataset=Stream() if "stream" in features else texts,
     eval_dataset=Texts(7, noisy=False),
     callbacks=callbacks,
 )

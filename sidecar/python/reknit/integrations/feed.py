@@ -14,17 +14,17 @@ from collections.abc import Iterator
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._launch import reports
 from ..torch.data import generators
 from ..torch.data.carried import Carried
 from ..torch.data.passes import Pass, Passes
 from ..torch.data.stream import sample_of
 from ..torch.state.variables.variables import Variables
 from .attributes import GENERATORS, is_scripts, put
+from .data_attributes import DataAttributes
 
-_PLAIN = (int, float, str, np.number)
 _DEPTH = 5  # as in loader.base_dataloader.dataset.dataset.transform
 
 
@@ -51,6 +51,7 @@ class Feed:
         self._again: collections.deque[Any] = collections.deque()
         self._number = 0  # of the next batch
         self._start: Any = None  # the pass's first position
+        self._forked = b""  # the data's state when the pass's workers got their copies
         self._mark: tuple[int, Any, bytes] = (0, None, b"")
         self._checksum = 0  # of the batches since the mark
 
@@ -68,6 +69,7 @@ class Feed:
         else:
             self._turn += self._count * self._is_spent  # it begins again, as another is longer
             self._is_spent = False
+            self._forked = b""
             self._start = self._begin(0, None).position()
             self.mark()
         return self._batches()
@@ -86,7 +88,7 @@ class Feed:
 
     def state(self) -> Any:
         place = (self._start, self._mark, self._number, self._checksum, self._turn, self._is_spent)
-        return self._pass and place
+        return self._pass and (*place, self._forked)
 
     def restore(self, state: Any, *, read_ahead: bool) -> None:
         """With `read_ahead`, the next pass begins with the batches since the mark."""
@@ -114,6 +116,8 @@ class Feed:
 
     def _fetch(self) -> Any:
         assert self._pass
+        if self._number == 0 and self._source.num_workers:
+            self._forked = self._own.state_dict()
         self._pass.has_more()
         batch = self._pass.fetch()
         self._number += 1
@@ -121,83 +125,68 @@ class Feed:
         return batch
 
     def _resume(self, place: Any, read_ahead: bool) -> None:
-        self._start, self._mark, end, checksum, self._turn, self._is_spent = place
+        self._start, self._mark, end, checksum, self._turn, self._is_spent, self._forked = place
         entries = copy.deepcopy(self._passes.carried.entries)
         own = self._own.state_dict()
         samplers = Carried().begin(self._source, 1, resuming=False)
+
+        def load_from(number: int, position: Any) -> list[Any]:
+            self.close()
+            samplers.rewind()
+            self._passes.clear()
+            self._passes.carried = Carried(copy.deepcopy(entries))
+            return self._load_again(number, position, end)
+
         with generators.preserved():
-            batches = self._load_again(self._mark[0], self._mark[1], end)
+            start = self._mark[0], self._mark[1]
+            batches = self._load_again(*start, end)
             is_indexed = not isinstance(self._loader.dataset, IterableDataset)
             if self._checksum != checksum and self._loader.num_workers and is_indexed:
                 # The workers have a state of their own, which only the earlier batches can make.
-                self.close()
-                samplers.rewind()
-                self._passes.clear()
-                self._passes.carried = Carried(entries)
-                batches = self._load_again(0, self._start, end)
+                batches = load_from(*(start := (0, self._start)))
+            if (found := self._checksum) != checksum:
+                batches = load_from(*start)
+                _report_other_batch(end, is_repeatable=self._checksum == found)
         self._own.load_state_dict(own)
-        if self._checksum != checksum:
-            warnings.warn(
-                f"batch {end} of this epoch is not what it was before the restart, so training "
-                "will differ from an undisturbed run's: have the data set and the collator draw "
-                "from the global generators, and read the same data each time",
-                stacklevel=1,
-            )
         self._again.extend(batches if read_ahead and not self._is_spent else ())
 
     def _load_again(self, number: int, position: Any, end: int) -> list[Any]:
         marked, _, drawn = self._mark
+        if self._forked:
+            self._own.load_state_dict(self._forked)
         self._begin(number, position)
         while self._number < marked:
             self._fetch()
         states, own = pickle.loads(drawn)
         generators.set_states(states)
-        self._own.load_state_dict(own)
+        if not self._forked:  # workers start at the first fetch
+            self._own.load_state_dict(own)
         self._checksum = 0
         return [self._fetch() for _ in range(marked, end)]
 
 
-class Settings:
-    """The numbers and text that change in a data set or collator, such as a curriculum's level."""
-
-    def __init__(self, holder: object) -> None:
-        self._holder = holder
-        self._first, self._rest = self._split()
-
-    def take(self) -> dict[str, Any] | None:
-        """None if more has changed, as they may then describe an open file or a cache."""
-        now, rest = self._split()
-        if rest != self._rest:
-            return None
-        return {key: value for key, value in now.items() if value != self._first.get(key)}
-
-    def put(self, changed: dict[str, Any] | None) -> None:
-        if changed is not None and self.take() is not None:
-            vars(self._holder).update(self._first | changed)
-
-    def _split(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        plain, rest = {}, {}
-        for key, value in vars(self._holder).items():
-            if isinstance(value, _PLAIN):
-                plain[key] = value
-            elif not (value is None or isinstance(value, GENERATORS)):
-                rest[key] = id(value), isinstance(value, list | dict | set) and len(value)
-        return plain, rest
+def _report_other_batch(number: int, *, is_repeatable: bool) -> None:
+    """Data that differs each time that it is loaded has no one right result, so the job goes on."""
+    fault = f"batch {number} of this epoch is not what it was before the restart"
+    cure = "have the data set and the collator draw from the global generators"
+    if is_repeatable:
+        reports.fail_job(f"{fault}: {cure}, keep their state in attributes, and read the same data")
+    warnings.warn(f"{fault}, and differs each time that it is loaded: {cure}", stacklevel=1)
 
 
 class DataState:
-    """The `Settings` of data sets and collators, and their generators. Some make those at their
+    """The attributes of data sets and collators, and their generators. Some make those at their
     first use, or have them in the globals and closures of their code.
     """
 
-    def __init__(self, known: dict[int, Settings], *sources: object) -> None:
+    def __init__(self, known: dict[int, DataAttributes], *sources: object) -> None:
         """It adds to `known`, which is by the holder's id."""
         self._holders = [holder for source in sources for holder in _holders(source, _DEPTH)]
         loaders = [getattr(source, "base_dataloader", source) for source in sources]
         # Persistent workers see no change, and a stream's attributes are part of its pass.
         is_copied = any(getattr(each, "persistent_workers", False) for each in loaders)
-        self._settings = [
-            known.setdefault(id(each), Settings(each))
+        self._attributes = [
+            known.get(id(each)) or known.setdefault(id(each), DataAttributes(each))
             for each in self._holders
             if is_scripts(type(each).__module__)
             and not (is_copied or isinstance(each, IterableDataset))
@@ -215,12 +204,12 @@ class DataState:
             for key, value in vars(holder).items()
             if isinstance(value, GENERATORS)
         }
-        return pickle.dumps((found, [each.take() for each in self._settings]))
+        return pickle.dumps((found, [each.take() for each in self._attributes]))
 
     def load_state_dict(self, saved: bytes) -> None:
         found, changes = pickle.loads(saved)
-        for settings, changed in zip(self._settings, changes, strict=False):
-            settings.put(changed)
+        for attributes, changed in zip(self._attributes, changes, strict=False):
+            attributes.put(changed)
         for (number, key), value in found.items():
             put(self._holders[number], key, value)
 

@@ -24,7 +24,8 @@ from ..torch.state.loop import _FIRST_ITERATIONS, _Loop
 from ..torch.state.policy import fits_in_full
 from . import logs
 from .attributes import Attributes
-from .feed import DataState, Feed, Settings
+from .data_attributes import DataAttributes
+from .feed import DataState, Feed
 from .joining import OPT_OUT, joined
 from .module_hooks import ModuleHooks
 from .runs import outcome
@@ -82,7 +83,7 @@ class FrameworkLoop(_Loop):
         self._probing = contextlib.ExitStack()
         self._place: Any = None
         self._outcome: outcome.Stored | None = None
-        self._data_settings: dict[int, Settings] = {}
+        self._data_attributes: dict[int, DataAttributes] = {}
         self._run = SimpleNamespace(began=time.time())  # which checkpoints keep
         self._at_end: Encoded | None = None
 
@@ -100,7 +101,7 @@ class FrameworkLoop(_Loop):
         return Feed(self._loaders, loader, self.data_state(loader), epoch, number, count)
 
     def data_state(self, *sources: object) -> DataState:
-        return DataState(self._data_settings, *sources)
+        return DataState(self._data_attributes, *sources)
 
     def purge_events(self, writer: Any, step: int) -> None:
         logs.purge_events(writer, step, self._run.began if self._context.earlier_runs else None)

@@ -41,6 +41,7 @@ _CONSTANTS: tuple[type, ...] = (
 # Their objects have a `state_dict`, or nothing that training depends on.
 _WITHOUT_TRAINING_STATE = ("logging", "reknit", "threading", "torch", "tqdm")
 _MOST_PARTS = 1 << 12
+_CHANGES = {"STORE_SUBSCR", "STORE_SLICE", "append", "extend", "add", "update", "setdefault", "pop"}
 
 
 def is_plain(values: Iterable[Any]) -> bool:
@@ -83,14 +84,28 @@ def are_scalars(values: Iterable[Any]) -> bool:
 
 
 @functools.cache
-def set_by_loading(kind: type) -> frozenset[str]:
-    """The attributes that a data set's class may set as it loads a sample: its caches."""
-    names, stored = ["__getitem__", "__getitems__", "__len__"], set()
+def set_by_loading(kind: type, *, in_place: bool = False) -> frozenset[str]:
+    """The attributes that a data set's class may set as it loads a sample: its caches.
+
+    With `in_place`, also those on a line that changes a collection, and those of a collator.
+    """
+    names, stored = ["__getitem__", "__getitems__", "__len__", *["__call__"] * in_place], set()
     for name in names:  # which grows
         for member in (vars(base).get(name) for base in kind.__mro__):
             function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
             if isinstance(function, FunctionType):
                 instructions = dis.get_instructions(function)
                 stored |= {each.argval for each in instructions if each.opname == "STORE_ATTR"}
+                stored |= _on_changing_lines(function) if in_place else set()
                 names += attributes_of(function.__code__).difference(names)
     return frozenset(stored)
+
+
+def _on_changing_lines(function: FunctionType) -> set[str]:
+    starts, line = dict(dis.findlinestarts(function.__code__)), 0
+    used: dict[int, set[str]] = {}
+    for each in dis.get_instructions(function):
+        line = starts.get(each.offset, line)
+        is_attribute = each.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        used.setdefault(line, set()).add(each.argval if is_attribute else each.opname)
+    return {name for names in used.values() if names & _CHANGES for name in names}
