@@ -42,6 +42,10 @@ def outcome(job):
         ("reads_files", "live"),
         ("out_of_sight", "live"),
         ("out_of_sight", "full"),
+        ("opaque", "live"),
+        ("changed_data", "live"),
+        pytest.param("opaque", "full", marks=THOROUGH),
+        pytest.param("changed_data", "full", marks=THOROUGH),
         pytest.param("module", "live", marks=THOROUGH),
         *(
             pytest.param(loop, "full", marks=THOROUGH)
@@ -109,6 +113,7 @@ def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
     [
         ("files_with_no_position", {}, "the loop reads the file `lines`, `pipe` across"),
         ("unseeded_stream", {"ALIKE": "0"}, "this Unseeded gives another first batch each time"),
+        ("unkept", {"KIND": "in C", "AT": "2"}, "the loop changes `count`, a c_int that cannot"),
     ],
 )
 def test_data_that_a_restart_would_lose_is_refused_with_no_fault(train, loop, env, cause):
@@ -137,16 +142,33 @@ def test_a_job_with_much_data_to_watch_makes_full_checkpoints(train):
         ("late", "from set-up", 13, "the loop reads the iterator `holder.rows` across"),
         ("late", "made once", 13, "the loop reads the iterator `holder.rows` across"),
         ("unseeded_stream", "", 3, "this Unseeded does not give the batch that it gave before"),
+        ("unkept", "in C", 13, "the loop changes `count`, a c_int that cannot be restored"),
+        ("unkept", "weights", 13, "this WeightedRandomSampler does not give the indices"),
     ],
 )
 def test_a_recovery_that_would_be_wrong_fails_by_name(train, tmp_path, loop, kind, step, cause):
     directory = tmp_path / "checkpoints"
     planned = [(step, "start", 1, "trainer")]
-    env = {"KIND": kind, "ALIKE": "4"}
+    env = {"KIND": kind, "ALIKE": "4", "AT": "11"}
     job = train(loop, planned, env, checkpoint_dir=directory, checkpoint_every="0s")
     assert cause in job.failure()
     assert job.events("fault") and not job.events("trainer_result")
     assert max(saved_steps(directory), default=0) <= (15 if kind == "made once" else step)
+
+
+@THOROUGH
+def test_a_data_sets_attribute_that_cannot_be_saved_fails_a_recovery_by_name(train):
+    env = {"KIND": "lambda", "AT": "2"}
+    outcome(train("unkept", env=env))
+    assert (
+        "has set `data.transform`" in train("unkept", [(5, "start", 1, "trainer")], env).failure()
+    )
+
+
+@THOROUGH
+def test_a_sampler_that_each_epoch_resets_survives_a_kill_as_the_second_begins(train):
+    job = train("changed_data", [(4, "start", 1, "trainer")])
+    assert outcome(job) == outcome(train("changed_data"))
 
 
 @THOROUGH

@@ -4,9 +4,11 @@ Loops in the styles of training scripts, which give State only the model and the
 With $FULL, an optimizer's step has a closure, so that the job makes full checkpoints.
 """
 
+import array
 import collections
 import copy
 import csv
+import ctypes
 import dataclasses
 import gzip
 import io
@@ -26,7 +28,15 @@ import torch.distributed as dist
 from support.faults import strike
 from support.torch_common import digest, refused, report
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 from tqdm import tqdm, trange
 
 STEPS = 12
@@ -314,6 +324,94 @@ def out_of_sight():
     finish(model, sums, rows[177], repr(deep), slotted.count, helpers.count, network.dropout.p)
 
 
+def opaque():
+    """State that lies in C or in the process, beside constant data that no step may read."""
+    import pandas as pd
+
+    network = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0), nn.Softmax(1), nn.Linear(4, 1))
+    network[0].frozen = nn.Parameter(torch.ones(1 << 20), requires_grad=False)
+    torch.manual_seed(dist.get_rank())
+    for parameter in network.parameters():
+        nn.init.normal_(parameter)
+    model = reknit.torch.DDP(network)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    state = reknit.torch.State(model, optimizer)
+    frame, constant = pd.DataFrame({"a": [0.0, 1.0]}), pd.DataFrame({"a": np.ones(1 << 21)})
+    samples = TensorDataset(torch.ones(1 << 20, 4))
+    flags, counts, text = bytearray(3), array.array("i"), io.StringIO()
+    descriptor = os.open(__file__, os.O_RDONLY)
+    for step in state.steps(STEPS, 3):
+        inputs = torch.randn(8, 4) * constant.iloc[step, 0] + samples[step][0]
+        loss = update(model, optimizer, state, inputs).item()
+        frame.loc[step % 2, "a"] += loss
+        flags[step % 3] += 1
+        counts.append(os.read(descriptor, 1)[0])
+        text.write(f"{step} ")
+        os.environ["SEEN"] = os.environ.get("SEEN", "") + "x"
+        if step == 3:
+            network[1].p, network[2].dim = 0.5, 0
+        assert state._loop._checkpointer.variables.watched_bytes() < 100_000
+        assert "FULL" in os.environ or state._loop._checkpointer.own_bytes < 50_000
+    finish(model, frame["a"].tolist(), flags, counts, text.getvalue(), os.environ["SEEN"])
+
+
+class Redrawn(Dataset):
+    def __init__(self):
+        self.rows, self.chosen, self.generator = torch.randn(16, 4), [*range(4)], None
+
+    def __len__(self):
+        return len(self.chosen)
+
+    def __getitem__(self, index):
+        if self.generator is None:
+            self.generator = np.random.default_rng(dist.get_rank())
+        return self.rows[self.chosen[index]] + self.generator.random()
+
+    def redraw(self):
+        self.chosen = torch.randperm(16)[:4].tolist()
+        self.rows.mul_(0.9)
+
+
+class Rotating(Sampler):
+    def __init__(self):
+        self.first, self.weights = 0, torch.ones(4)
+
+    def __iter__(self):
+        for number in range(4):
+            yield (self.first + number + int(self.weights.sum())) % 4
+        self.first += 1
+
+
+def changed_data():
+    """With $FULL, a worker loads it."""
+    model, optimizer, state = set_up()
+    data, sampler = Redrawn(), Rotating()
+    loader = DataLoader(data, sampler=sampler, num_workers=int("FULL" in os.environ))
+    for _ in state.epochs(3, 2):
+        sampler.first = 0
+        for inputs in state.batches(loader):
+            update(model, optimizer, state, inputs)
+        data.redraw()
+        sampler.weights = sampler.weights + 0.25
+    finish(model)
+
+
+def unkept():
+    """$KIND says what it changes, and $AT in which step."""
+    model, optimizer, state = set_up()
+    kind, count, data = os.environ["KIND"], ctypes.c_int(), TensorDataset(torch.randn(16, 4))
+    sampler = WeightedRandomSampler(torch.ones(16), 16)
+    for _ in state.epochs(1):
+        for (inputs,) in state.batches(DataLoader(data, sampler=sampler)):
+            update(model, optimizer, state, inputs)
+            if state.step == int(os.environ["AT"]):
+                count.value += kind == "in C"
+                sampler.weights[0] += 99 * (kind == "weights")
+                if kind == "lambda":
+                    data.transform = lambda row: row
+    finish(model)
+
+
 def late():
     """It first reads an iterator in step 11, and again in step 15. $KIND says which."""
 
@@ -460,8 +558,8 @@ def hidden():
     """Its count is where State does not look."""
     model, optimizer, state = set_up()
     for _ in state.steps(STEPS):
-        os.environ["COUNT"] = os.environ.get("COUNT", "") + "x"
-        update(model, optimizer, state, torch.randn(8, 4) * len(os.environ["COUNT"]))
+        hidden.count = getattr(hidden, "count", 0) + 1
+        update(model, optimizer, state, torch.randn(8, 4) * hidden.count)
 
 
 class Counting(IterableDataset):

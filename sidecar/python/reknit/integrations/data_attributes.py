@@ -47,7 +47,7 @@ class DataAttributes:
     def __init__(self, holder: object) -> None:
         self._holder = holder
         kind: type = type(holder)
-        self._loaded = set_by_loading(kind, in_place=True)
+        self._loaded = set_by_loading(kind)
         self._known: dict[str, tuple[object, Any]] = {}  # a sample, and what was taken then
         self._objects = dict(vars(holder))
         self._has_begun = False  # constant data gets no checksum

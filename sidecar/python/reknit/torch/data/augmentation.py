@@ -1,8 +1,9 @@
 """The random generators that a data set, its transforms and a collator have of their own."""
 
+import contextlib
 import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -12,19 +13,29 @@ from ..state.adapters import GENERATORS, reseed
 from . import generators
 
 _MOST_ITEMS = 128  # a longer list is data
+_CONSTRUCTORS = {"default_rng", "Generator", "Random", "RandomState"}
 
 
 def generators_of(*sources: object) -> list[Any]:
     """In their attributes, and in the globals and closures of their code."""
-    found, seen = [], set()
+    found = (each for each in _parts_of(sources) if isinstance(each, GENERATORS))
+    return [each for each in found if not isinstance(each, random.SystemRandom)]
+
+
+def _may_make_generators(*sources: object) -> bool:
+    codes = (each.__code__ for each in _parts_of(sources) if isinstance(each, FunctionType))
+    return any(c.co_name != "__init__" and _CONSTRUCTORS.intersection(c.co_names) for c in codes)
+
+
+def _parts_of(sources: tuple[object, ...]) -> Iterator[Any]:
+    seen = set()
     pending: deque[Any] = deque(sources)
     while pending:
         if id(value := pending.popleft()) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-            found.append(value)
-        elif isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS:
+        yield value
+        if isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS:
             pending += value
         elif isinstance(value, FunctionType):
             used = (value.__globals__.get(name) for name in value.__code__.co_names)
@@ -34,7 +45,6 @@ def generators_of(*sources: object) -> list[Any]:
         elif (isinstance(value, Dataset) or callable(value)) and not isinstance(value, type):
             pending += getattr(value, "__dict__", {}).values()
             pending += (each for each in vars(type(value)).values() if type(each) is FunctionType)
-    return found
 
 
 def _is_generator_or_function_of(value: object, module: str) -> bool:
@@ -49,7 +59,7 @@ def _is_set(cell: Any) -> bool:
 class InitsWorker:
     """A `worker_init_fn` that has the worker seed those for each batch, like the global ones."""
 
-    def __init__(self, given: Callable[[int], None] | None, collator: object) -> None:
+    def __init__(self, given: Callable[[int], None] | None, collator: Any) -> None:
         self._given, self._collator = given, collator
 
     def __call__(self, worker: int) -> None:
@@ -57,8 +67,14 @@ class InitsWorker:
             self._given(worker)
         info: Any = get_worker_info()
         own = generators_of(info.dataset, self._collator)
+        is_lazy = _may_make_generators(info.dataset, self._collator)
 
-        def seed(value: int) -> None:
+        def seed(value: int, indices: Any) -> None:
+            nonlocal own, is_lazy
+            if is_lazy:  # so one sample is loaded for nothing but to have them made
+                with contextlib.suppress(Exception):  # which the batch raises again, if it matters
+                    self._collator([info.dataset[indices[0] if type(indices) is list else indices]])
+                own, is_lazy = generators_of(info.dataset, self._collator), False
             for number, each in enumerate(own):
                 reseed(each, generators.derived_seed(value, number))
 

@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import sys
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ..._core.errors import UsageError
 from ..._core.world import World
+from ..._launch import reports
 from ..._sampler import ElasticSampler
 from . import generators
 
@@ -173,6 +175,7 @@ class Redrawn(Fixed):
 
     def __init__(self, loader: DataLoader[Any], label: str, position: Any) -> None:
         self._batches = loader._index_sampler
+        self._checksum, expected = 0, []  # of the indices so far
         if position is None:
             self._taken, self._seeds = 0, generators.seeds_for_pass(label)
             before = generators.states()
@@ -181,11 +184,29 @@ class Redrawn(Fixed):
             used = [a if pickle.dumps(a) != pickle.dumps(b) else None for a, b in pairs]
             self._start = pickle.dumps(used)
         else:
-            self._taken, self._seeds, self._start = position
+            self._taken, self._seeds, self._start, *expected = position
             with generators.preserved():
                 generators.set_states(pickle.loads(self._start))
                 rest = self._draw_first()
-        self._rest = itertools.islice(rest, self._taken, None)
+        self._rest = rest
+        for batch in itertools.islice(rest, self._taken):
+            self._add_to_checksum(batch)
+        if expected not in ([], [self._checksum]):
+            sampler = getattr(self._batches, "sampler", self._batches)
+            reports.fail_job(
+                f"this {type(sampler).__name__} does not give the indices that it gave before the "
+                "restart: seed it, and change its weights or the like only between epochs"
+            )
+
+    def _add_to_checksum(self, batch: Any) -> None:
+        indices = [
+            each for each in (batch if type(batch) is list else [batch]) if type(each) is int
+        ]
+        self._checksum = zlib.crc32(repr(indices).encode(), self._checksum)
+
+    def next_batch(self) -> Any:
+        self._add_to_checksum(batch := super().next_batch())
+        return batch
 
     def _draw_first(self) -> Iterator[Any]:
         batches = iter(self._batches)
@@ -207,7 +228,7 @@ class Redrawn(Fixed):
         return ahead
 
     def position(self) -> Any:
-        return self._taken, self._seeds, self._start
+        return self._taken, self._seeds, self._start, self._checksum
 
 
 def _next_of(batches: Iterator[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import hashlib
 import io
 import pickle
 import weakref
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any, cast
 
 import numpy as np
@@ -23,6 +23,7 @@ _SAMPLERS = ("sampler", "batch_sampler")
 
 # Plain data, for the checkpoint. By an attribute's name, "changed" has its pickled value, "initial"
 # the digests of values that the script gave it, and "reset" says that the script does so again.
+# From an epoch's end to the next pass, "between" has the loader's name and the values at that end.
 _Entry = dict[str, Any]
 
 
@@ -43,6 +44,20 @@ class Carried:
                     return str(name.rpartition("/")[2])
         return None
 
+    def end_epoch(self, loaders: Mapping[str, DataLoader[Any]]) -> None:
+        for name, loader in loaders.items():
+            if entry := self._known.get(loader):
+                entry["between"] = name, Attributes(loader, entry).changed_since_set_up()
+
+    def restore_between_epochs(self, loaders: Mapping[str, DataLoader[Any]]) -> None:
+        """Before the epoch's first lines, which may set an attribute back to its first value."""
+        for entry in self.entries.values():
+            name, values = entry.get("between", ("", {}))
+            if name in loaders:
+                Attributes(loaders[name], entry).set(values)
+                self._known[loaders[name]] = entry
+                self._restored = [each for each in self._restored if each is not entry]
+
     def begin(self, loader: DataLoader[Any], turn: int, resuming: bool) -> "Attributes":
         dataset = loader.dataset
         has_size = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
@@ -52,6 +67,7 @@ class Carried:
         entry = self.entries.get(key) if is_new else self._known[loader]
         entry = entry or {"changed": {}, "initial": {}, "reset": {}}
         self.entries[key] = self._known[loader] = entry
+        entry.pop("between", None)
         attributes = Attributes(loader, entry)
         if any(each is entry for each in self._restored):
             self._restored = [each for each in self._restored if each is not entry]
@@ -88,6 +104,15 @@ class Attributes:
             untouched = name not in self._start or self._is_initial(name)
             if resuming or (untouched and not self._reset.get(name)):
                 self._start[name] = value
+        self.rewind()
+
+    def changed_since_set_up(self) -> dict[str, bytes]:
+        return {
+            k: v for k, v in self._start.items() if k in self._changed or not self._is_initial(k)
+        }
+
+    def set(self, values: Mapping[str, bytes]) -> None:
+        self._start.update(values)
         self.rewind()
 
     def begin(self) -> None:
@@ -133,13 +158,18 @@ class Attributes:
     def _places(self) -> Iterator[tuple[str, Any, str]]:
         for path, owner in self._owners():
             for key, value in vars(owner).items():
-                is_plain = isinstance(value, _SCALARS) or _is_list_of_scalars(value)
-                if isinstance(value, GENERATORS) or (is_plain and owner is not self._loader):
+                if isinstance(value, GENERATORS) or (
+                    owner is not self._loader and is_carried(value)
+                ):
                     yield f"{path}.{key}", owner, key
 
     def _take(self) -> dict[str, bytes]:
         values = {name: getattr(owner, key) for name, owner, key in self._places()}
         return {name: pickled(value) for name, value in values.items()}
+
+
+def is_carried(value: object) -> bool:
+    return isinstance(value, (*_SCALARS, *GENERATORS)) or _is_list_of_scalars(value)
 
 
 def _is_list_of_scalars(value: object) -> bool:

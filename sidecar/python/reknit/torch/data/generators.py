@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-also_seeded_in_worker: list[Callable[[int], None]] = []
+also_seeded_in_worker: list[Callable[[int, Any], None]] = []
 
 
 def states() -> list[Any]:
@@ -75,7 +75,7 @@ class SeedsWorker:
 
 
 def _seed_worker(value: int, indices: object) -> object:
-    seed([value] * 3)
     for each in also_seeded_in_worker:
-        each(value)
+        each(value, indices)
+    seed([value] * 3)
     return indices

@@ -166,6 +166,7 @@ class _Loop:
                 if self._resuming:
                     raise UsageError("this epoch must go on in state.batches, but did not reach it")
                 self._left_at = self._batch.number if self._batch else None
+                self._loaders.carried.end_epoch(self._checkpointer.variables.loaders())
                 self.epoch += 1
             self._save_final_state()
 
@@ -288,6 +289,8 @@ class _Loop:
             saved = self._resizing.adapt(saved, self._checkpointer)
         if self._restore(saved)[0] > 0:
             self._resuming = saved
+        elif not self._resizing:
+            self._loaders.carried.restore_between_epochs(self._checkpointer.variables.loaders())
         if self._resizing:
             self._resizing.check_carried(self._loaders)
         self._checkpointer.borrow(saved, again_later=bool(self._resuming))

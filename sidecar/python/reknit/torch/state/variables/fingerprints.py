@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from ...._core.lending import Region
 from ...._core.world import current_world
+from ...backend import gpu
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 COLLECTIONS = (list, tuple, dict, set, deque)
@@ -21,7 +22,7 @@ COLLECTIONS = (list, tuple, dict, set, deque)
 _SMALL_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 24
 _CALL_BYTES = 1 << 15  # take as long to hash as a tensor to prepare
-_GPU_SPEEDUP = 32
+_GPU_SPEEDUP = 8
 _SAMPLED_ITEMS = 8
 
 
@@ -39,7 +40,7 @@ def digest_of(array: Any) -> int:
 
 
 def digests_of(tensors: Sequence[Tensor]) -> list[int]:
-    """Of all their elements. A GPU's are summed where they are, as a copy would take far longer."""
+    """Of all their elements. A GPU's are read where they are, as a copy would take far longer."""
     parts = [(number, part) for number, each in enumerate(tensors) for part in _dense_parts(each)]
     regions, sums = [], {}
     for place, (_, part) in enumerate(parts):
@@ -48,8 +49,7 @@ def digests_of(tensors: Sequence[Tensor]) -> list[int]:
             regions.append(Region(str(place), part.data_ptr(), size, 0, part))
         else:
             flat = part.detach().as_strided([_extent_of(part)], [1])
-            kind = {1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32)
-            sums[str(place)] = flat.view(kind).sum(dtype=kind)
+            sums[str(place)] = gpu.checksum([flat])
     found = current_world()._lending.digests(regions) if regions else {}
     if sums:  # with one wait for the GPU
         found |= zip(sums, torch.stack([*sums.values()]).cpu().tolist(), strict=True)

@@ -39,7 +39,7 @@ _CONSTANTS: tuple[type, ...] = (
     BuiltinFunctionType,
 )
 # Their objects have a `state_dict`, or nothing that training depends on.
-_WITHOUT_TRAINING_STATE = ("logging", "reknit", "threading", "torch", "tqdm")
+WITHOUT_TRAINING_STATE = ("logging", "reknit", "threading", "torch", "tqdm")
 _MOST_PARTS = 1 << 12
 _CHANGES = {"STORE_SUBSCR", "STORE_SLICE", "append", "extend", "add", "update", "setdefault", "pop"}
 
@@ -70,7 +70,7 @@ def has_only_attributes(value: object) -> bool:
     kind = type(value)
     if isinstance(value, (*DATA, Optimizer, ModuleType, io.IOBase)) or is_iterator(value):
         return False
-    if str(kind.__module__).partition(".")[0] in _WITHOUT_TRAINING_STATE:
+    if str(kind.__module__).partition(".")[0] in WITHOUT_TRAINING_STATE:
         return False
     return kind.__basicsize__ == _Empty.__basicsize__ and bool(kind.__dictoffset__)
 
@@ -79,26 +79,34 @@ class _Empty:
     pass
 
 
-def are_scalars(values: Iterable[Any]) -> bool:
-    return all(isinstance(each, SCALARS) for each in values)
-
-
-@functools.cache
-def set_by_loading(kind: type, *, in_place: bool = False) -> frozenset[str]:
-    """The attributes that a data set's class may set as it loads a sample: its caches.
-
-    With `in_place`, also those on a line that changes a collection, and those of a collator.
-    """
-    names, stored = ["__getitem__", "__getitems__", "__len__", *["__call__"] * in_place], set()
-    for name in names:  # which grows
+def used_by(
+    kind: type, methods: Iterable[str], *, in_place: bool = False
+) -> tuple[set[str], set[str]]:
+    """The attributes that these methods and those that they call refer to, and those they set."""
+    pending, stored = [*methods], set()
+    names = set(pending)
+    for name in pending:  # which grows
         for member in (vars(base).get(name) for base in kind.__mro__):
             function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
             if isinstance(function, FunctionType):
                 instructions = dis.get_instructions(function)
                 stored |= {each.argval for each in instructions if each.opname == "STORE_ATTR"}
                 stored |= _on_changing_lines(function) if in_place else set()
-                names += attributes_of(function.__code__).difference(names)
-    return frozenset(stored)
+                pending += attributes_of(function.__code__) - names
+                names |= attributes_of(function.__code__)
+    return names, stored
+
+
+@functools.cache
+def caches_of(kind: type) -> set[str]:
+    """The attributes that a data set, sampler or layer may set by itself, as it does its work."""
+    return used_by(kind, ["__getitem__", "__getitems__", "__len__", "__iter__", "forward"])[1]
+
+
+@functools.cache
+def set_by_loading(kind: type) -> set[str]:
+    """What loading may set, or has on a line that changes a list or dict."""
+    return used_by(kind, ["__getitem__", "__getitems__", "__len__", "__call__"], in_place=True)[1]
 
 
 def _on_changing_lines(function: FunctionType) -> set[str]:

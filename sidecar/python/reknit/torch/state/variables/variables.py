@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from ...._core.errors import UsageError
 from ...._launch import reports
@@ -18,13 +19,15 @@ from . import files, frames
 from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
 from .iterators import Iterators, describe_loss, is_iterator
+from .opaque import Assigned, Opaque
 from .pickling import Pickled, Pickler, Settler, unpickle
 from .watch import Watch
-from .watched import ByAdapter, Names, Tensors
+from .watched import ByAdapter, Names, Tensors, Watched
 from .wrappers import Wrappers
 
 _ABSENT = object()
 _LENT_BYTES = 1 << 20  # less is cheap to copy at each boundary
+_DATA_BYTES = 1 << 20  # of one piece of data are read in an iteration, on average
 
 
 def _describe_loss(moved: set[str], iterators: Mapping[str, object]) -> str:
@@ -50,6 +53,9 @@ class Variables:
         self._initial: dict[tuple[str, str], object] = {}
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
         self._moved: set[str] = set()  # iterators that were first read too late to refuse
+        self._iterations = 0
+        self._looked_at: dict[Watched, int] = {}  # large data, and in which iteration
+        self._is_inside_epoch = False  # the checkpoint that was loaded
         self._loop_ends = [False]  # the ways in which the code may go on
         self.left_head: int | None = None  # the offset of a `for` that the script has broken out of
         for place, frame in self._frames().items():
@@ -76,12 +82,16 @@ class Variables:
         if self._enabled:
             self._watch = Watch(self._script, {})
         self._initial.clear()
+        self._looked_at.clear()
         self._wrappers.zipped.clear()
 
     def begin_loop(self, loop: str, number: int, start: int | None = None) -> None:
         """Its next iteration is `number`. An inner loop has no `start`."""
         if self._enabled:
             self._wrappers.begin(loop, number, start)
+            self._looked_at.clear()
+            if self._is_inside_epoch and start is None:
+                self._check_data_sets(to_the_same=True)
             self.check_iterators(refuse=False, after_head=start is None)
 
     def end_iteration(self, loop: str, *, is_early: bool) -> None:
@@ -90,6 +100,21 @@ class Variables:
         if loop == "epochs":
             self._iterators.end_epoch()
         self.check_iterators(refuse=is_early)
+        self._iterations += 1
+        if loop == "epochs" or self._iterations.bit_count() == 1:
+            self._looked_at.clear()
+        if self._iterations == 1:
+            self._check_data_sets(to_the_same=False)
+        for watched in self._watch.watched.values() if is_early else ():
+            if isinstance(watched, Opaque):
+                self._look_if_due(watched)
+                if watched.loss:
+                    raise UsageError(watched.loss)
+
+    def _check_data_sets(self, *, to_the_same: bool) -> None:
+        for watched in self._watch.watched.values():
+            if isinstance(watched, Assigned):
+                watched.check_set_again(to_the_same=to_the_same)
 
     def begin_epoch(self) -> None:
         """A rank that resumes inside the epoch runs its first lines again, from these numbers."""
@@ -101,14 +126,29 @@ class Variables:
     def look(self) -> None:
         """Before `take` and `lendable`."""
         for watched in self._watch.watched.values():
-            watched.look()
+            if watched.is_data:
+                self._look_if_due(watched)
+            else:
+                watched.look()
+
+    def _look_if_due(self, data: Watched) -> None:
+        last = self._looked_at.get(data)
+        is_due = last is None or (self._iterations - last + 1) * _DATA_BYTES > data.cost
+        if is_due or data.shows_change():
+            data.look()
+            self._looked_at[data] = self._iterations
+
+    def loaders(self) -> dict[str, Any]:
+        """Those that set-up has made, by names that a restarted rank gives them too."""
+        return {k: v for k, v in self._watch.known.items() if issubclass(type(v), DataLoader)}
 
     def watched_bytes(self) -> int:
         """What a `look` has to read, to find that nothing more has changed."""
-        return sum(each.cost for each in self._watch.watched.values())
+        return sum(each.cost for each in self._watch.watched.values() if not each.is_data)
 
     def costliest(self) -> str:
-        return max(self._watch.watched, key=lambda name: self._watch.watched[name].cost)
+        costs = {name: each.cost for name, each in self._watch.watched.items() if not each.is_data}
+        return max(costs, key=costs.__getitem__)
 
     def tensors(self) -> dict[str, Tensor]:
         """All that may come to be lent."""
@@ -153,6 +193,7 @@ class Variables:
         if lost := self._watch.iterators.keys() & loops.get("moved", ()):
             reports.fail_job(_describe_loss(lost, self._watch.iterators))
         self._wrappers.origins = loops.get("wrappers", {})
+        self._is_inside_epoch |= before_epoch
         settle = Settler(self._watch)
         for name, saved in changed.items():
             watched = self._watch.watched.get(name)

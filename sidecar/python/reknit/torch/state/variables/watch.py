@@ -24,20 +24,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...data.augmentation import generators_of
+from ...data.carried import is_carried
 from ..adapters import GENERATORS, Adapter, adapter_for
-from . import files, plain
-from .bytecode import attributes_of, globals_of
+from . import files, opaque, plain
+from .bytecode import attributes_of, codes_within, globals_of, reads_descriptors
 from .fingerprints import COLLECTIONS, SCALARS
 from .frames import Script
 from .iterators import is_iterator
 from .watched import (
     ABSENT,
-    DATA,
     ByAdapter,
     Cell,
     GuardedNames,
@@ -76,6 +77,10 @@ class Watch:
         self._storages: set[int] = set()
         self._modules: list[ModuleType] = []  # the script's own, that its code refers to
         self._attribute_names: set[str] = set()  # that its code uses, on whichever object
+        self._codes: set[CodeType] = set()
+        self._numbers: dict[str, int] = {}  # any of which may be a file descriptor
+        self._opaque: dict[str, object] = {}
+        self._parts: dict[str, Any] = {}  # data sets, samplers and libraries' layers
         self._know("sys.stdout", sys.stdout)
         self._know("sys.stderr", sys.stderr)
         for name, value in objects.items():
@@ -86,6 +91,7 @@ class Watch:
 
     def add_code(self, code: CodeType) -> None:
         """For what it reaches through a module, as in `utils.count += 1`."""
+        self._codes.update(codes_within(code))
         names = attributes_of(code) - self._attribute_names
         self._attribute_names |= names
         for module in self._modules:
@@ -102,9 +108,56 @@ class Watch:
             self._pending.append((path, values.get(name)))
 
     def explore(self) -> None:
+        self._explore_pending()
+        if not self._is_own_loop:
+            return
+        variables = set(self.watched)
+        while self._parts:
+            name = next(iter(self._parts))
+            self._watch_named_attributes(name, self._parts.pop(name))
+            self._explore_pending()
+        for name in self.watched.keys() - variables:
+            self.watched[name].is_data = True
+        for name, value in self._opaque.items():
+            if (watched := opaque.Opaque(name, value, self.names)).initial:
+                self.watched[f"pickle of {name}"] = watched
+        self._watch_process()
+
+    def _watch_named_attributes(self, name: str, owner: Any) -> None:
+        """Those that the script's code refers to. Its other samples and tables cost nothing."""
+        kind: Any = type(owner)
+        values = getattr(owner, "__dict__", {})
+        if isinstance(owner, nn.Module):
+            keys = (self._attribute_names & values.keys()) - _OF_EVERY_MODULE
+        else:
+            named = plain.used_by(kind, self._attribute_names)[0]
+            keys = (named & values.keys()) - plain.caches_of(kind)
+        arrays = {key for key in keys if isinstance(values[key], Tensor | np.ndarray)}
+        if isinstance(owner, Sampler):  # its weights: the rest is restored with its pass
+            keys = {key for key in arrays if not is_carried(values[key])}
+        elif isinstance(owner, nn.Module) and owner._forward_pre_hooks:
+            keys -= arrays  # which those compute, as for spectral_norm
+        if keys and not isinstance(owner, Dataset):
+            self.watched[f"named attributes of {name}"] = watched = Names(values, set())
+            for key in keys:
+                watched.add(key)
+        self._pending += [(f"{name}.{key}", values[key]) for key in sorted(keys)]
+
+    def _watch_process(self) -> None:
+        codes = [each for each in self._codes if "environ" in each.co_names]
+        texts = {each for code in codes for each in code.co_consts if isinstance(each, str)}
+        if names := [each for each in texts if each.isidentifier()]:
+            self.watched["os.environ"] = opaque.Environment(names)
+        if any(map(reads_descriptors, self._codes)):
+            for name, file in opaque.raw_files(self._numbers):
+                self.watched[name] = Position(file)
+
+    def _explore_pending(self) -> None:
         """Breadth first, so that an object has its shortest name."""
         while self._pending:
             name, value = self._pending.popleft()
+            if type(value) is int:
+                self._numbers[name] = value
             if not isinstance(value, SCALARS) and id(value) not in self.names:
                 name = self._know(name, value)
                 self._pending += [(name + path, part) for path, part in self._watch(name, value)]
@@ -164,7 +217,10 @@ class Watch:
             if self._script.has_module(vars(value).get("__name__")):
                 self.add_globals(vars(value), self._attribute_names & vars(value).keys())
                 self._modules.append(value)
-        elif isinstance(value, (*DATA, Optimizer)):
+        elif isinstance(value, Sampler):
+            if not type(value).__module__.startswith("reknit."):
+                self._parts[name] = value
+        elif isinstance(value, Optimizer):
             pass
         elif (attributes := self._attributes_of(value)) is not None:
             self.watched[name] = Names(attributes)
@@ -175,11 +231,15 @@ class Watch:
         elif isinstance(value, files.FILES) and files.is_readable(value):
             self.watched[name] = Position(value)
             self.iterators[name] = value  # which refuses it if it has no position
+            if isinstance(value, opaque.IN_MEMORY):
+                self._opaque[name] = value
         elif isinstance(value, GENERATORS) and (adapter := adapter_for(value)):
             self.watched[name] = ByAdapter(value, adapter)
         elif self._is_own_loop and plain.has_only_attributes(value) and plain.is_plain([value]):
             self.watched[name] = GuardedNames(vars(value), plain.is_plain)
             return [(f".{key}", each) for key, each in vars(value).items()]
+        elif not opaque.is_harmless(value):
+            self._opaque[name] = value
         return ()
 
     def is_open(self, value: object) -> bool:
@@ -202,7 +262,7 @@ class Watch:
         return vars(value) if self.is_open(value) else None
 
     def _watch_layers(self, name: str, model: nn.Module, skipped: Collection[str]) -> _Parts:
-        """Of a library's, only settings such as a dropout's rate. The rest may be caches."""
+        """Of a library's, settings such as a dropout's rate. The rest may be caches."""
         for path, layer in model.named_modules():
             path, values = f".{path}" if path else "", vars(layer)
             own = [k for k in type(layer).__mro__ if self._script.has_module(k.__module__)]
@@ -212,8 +272,16 @@ class Watch:
                 yield f"{path}.__class__", own[0]
             else:
                 watched = Names(values, set())
+                kind: Any = type(layer)
+                has_more = self._is_own_loop and not isinstance(layer, DistributedDataParallel)
+                if has_more:
+                    self._parts[name + path] = layer
                 for key, value in values.items():
-                    if type(value) is float or (key == "training" and key not in skipped):
+                    is_setting = has_more and type(value) in (bool, int, str) and key[0] != "_"
+                    is_setting = is_setting and key not in plain.caches_of(kind)
+                    if key not in skipped and (
+                        is_setting or type(value) is float or key == "training"
+                    ):
                         watched.add(key)
             if own or watched.names:
                 self.watched[f"layer {name}{path}"] = watched
@@ -236,10 +304,13 @@ class Watch:
             return ()
         if is_loader:
             parts, generators = [(".dataset", value.dataset)], generators_of(value.collate_fn)
+            samplers = value.sampler, getattr(value.batch_sampler, "sampler", value.batch_sampler)
+            parts += [(".sampler", each) for each in samplers if isinstance(each, Sampler)]
         else:
             kind: Any = type(value)
-            values, caches = getattr(value, "__dict__", {}), plain.set_by_loading(kind)
-            self.watched[name] = GuardedNames(values, plain.are_scalars, caches)
+            values, caches = getattr(value, "__dict__", {}), plain.caches_of(kind)
+            self.watched[name] = opaque.Assigned(name, values, caches, self.names)
+            self._parts[name] = value
             parts = [(f".{key}", each) for key, each in values.items() if isinstance(each, Dataset)]
             generators = generators_of(value)
         return parts + [(f"'s generator {n}", each) for n, each in enumerate(generators)]

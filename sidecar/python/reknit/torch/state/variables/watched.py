@@ -35,6 +35,11 @@ ABSENT = object()
 
 class Watched:
     changed = False  # for good, as the next restart begins from set-up again
+    is_data = False  # and so seldom changes: if it is large, it is not read at each checkpoint
+
+    def shows_change(self) -> bool:
+        """By a sign that costs nothing to read."""
+        return False
 
     @property
     def cost(self) -> int:
@@ -116,13 +121,8 @@ class Names(Watched):
 class GuardedNames(Names):
     """Saved all or none: a flag must not come back without the handle or the data that it marks."""
 
-    def __init__(
-        self,
-        values: dict[str, Any],
-        can_save: Callable[[Iterable[Any]], bool],
-        skipped: Collection[str] = (),
-    ) -> None:
-        super().__init__(values, skipped=skipped)
+    def __init__(self, values: dict[str, Any], can_save: Callable[[Iterable[Any]], bool]) -> None:
+        super().__init__(values)
         self._can_save = can_save
 
     def take(self) -> Any:
@@ -331,6 +331,10 @@ class Tensors(Watched):
     @property
     def cost(self) -> int:
         return sum(self._costs[name] for name in self._to_hash())
+
+    def shows_change(self) -> bool:
+        unwritten = (name for name in self._versions if name not in self.written)
+        return any(version_of(self.tensors[name]) != self._versions[name] for name in unwritten)
 
     def _to_hash(self) -> list[str]:
         return [n for n in self._digests if not (self.has_new_contents and n in self.written)]

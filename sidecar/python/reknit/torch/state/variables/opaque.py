@@ -1,0 +1,249 @@
+"""The last resort, for what has no `state_dict` and is more than plain data: its pickle."""
+
+import array
+import fcntl
+import gc
+import io
+import os
+import pickle
+import stat
+import warnings
+import zlib
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ...._launch import reports
+from ...data.carried import pickled
+from ..adapters import GENERATORS
+from .fingerprints import cost_of, digests_of, lies_in_file
+from .plain import WITHOUT_TRAINING_STATE
+from .watched import Names, Watched
+
+IN_MEMORY = (io.StringIO, io.BytesIO)
+
+# Progress bars, writers, tokenizers, caches and handles, which are not worth a pickle.
+_HARMLESS = {*WITHOUT_TRAINING_STATE, "rich", "matplotlib", "wandb", "mlflow", "tensorboardX"}
+_HARMLESS |= {"transformers", "tokenizers", "sentencepiece", "tiktoken", "datasets", "accelerate"}
+_HARMLESS |= {"functools", "cachetools", "concurrent", "multiprocessing", "os", "pathlib", "typing"}
+_PICKLE_SLOWDOWN = 16  # against a hash of as many bytes
+_MOST_ASSIGNED = 16 << 20  # more is a data set's next shard, and too much for each checkpoint
+
+
+def is_harmless(value: object) -> bool:
+    return str(type(value).__module__).partition(".")[0] in _HARMLESS
+
+
+class _Summary(NamedTuple):
+    checksum: int
+    size: int
+    cost: int
+
+
+class _Summarizer(pickle.Pickler):
+    """It is its own file, so that no copy of the data is made."""
+
+    def __init__(self, root: object, known: Container[int]) -> None:
+        self._root, self._known = root, known
+        self.summary = _Summary(0, 0, 0)
+        super().__init__(self, 5, buffer_callback=lambda buffer: self.write(buffer.raw(), 1))
+
+    def write(self, data: Any, slowdown: int = _PICKLE_SLOWDOWN) -> None:
+        (checksum, size, cost), more = self.summary, memoryview(data).nbytes
+        self.summary = _Summary(zlib.crc32(data, checksum), size + more, cost + more * slowdown)
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is self._root or isinstance(value, type):
+            return NotImplemented
+        if id(value) in self._known or isinstance(value, np.memmap):
+            return tuple, ()
+        if isinstance(value, GENERATORS):
+            return bytes, (pickled(value),)
+        if isinstance(value, Tensor):  # whose own pickle holds its address
+            (checksum, size, cost), more = self.summary, cost_of(value)
+            self.summary = _Summary(checksum, size + more, cost + more)
+            return tuple, ([] if lies_in_file(value) else digests_of([value]),)
+        return NotImplemented
+
+
+def _summary_of(value: object, known: Container[int]) -> _Summary | None:
+    """Without the `known` objects inside it, which others watch. None if it has no pickle."""
+    summarizer = _Summarizer(value, known)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            summarizer.dump(value)
+    except Exception:
+        return None
+    return summarizer.summary
+
+
+class Opaque(Watched):
+    """A library's object, such as a pandas frame. It is restored in place, as others hold it."""
+
+    is_data = True
+
+    def __init__(self, name: str, value: Any, known: Container[int]) -> None:
+        self._name, self._value, self._known = name, value, known
+        self.initial = self._summary()
+        self._made_by = self._constructor() if self.initial else None
+        self.loss = ""  # why it cannot be restored, once it has changed
+
+    @property
+    def cost(self) -> int:
+        return self.initial.cost if self.initial and not self.changed else 0
+
+    def _summary(self) -> _Summary | None:
+        value = self._value
+        return _summary_of(value.getvalue() if _is_open_buffer(value) else value, self._known)
+
+    def _constructor(self) -> object:
+        """All of its pickle but the state, which is the only part that can be set again."""
+        if isinstance(self._value, (bytearray, array.array, *IN_MEMORY)):
+            return None
+        try:
+            parts = self._value.__reduce_ex__(5)
+        except Exception:  # its pickle is made by `copyreg`
+            return self._summary()
+        return _summary_of((parts[:2], [list(each or ()) for each in parts[3:5]]), self._known)
+
+    def look(self) -> None:
+        if not self.changed:
+            now = self._summary()
+            # One that tells the time has another pickle each time.
+            self.changed = now not in (None, self.initial) and now == self._summary()
+        if self.changed and not self.loss and self._constructor() != self._made_by:
+            self.loss = self._describe_loss()
+            warnings.warn(f"{self.loss}. Until then, a fault fails the job", stacklevel=1)
+
+    def _describe_loss(self) -> str:
+        return (
+            f"the loop changes `{self._name}`, a {type(self._value).__name__} that cannot be "
+            "restored in place, and a restarted rank would lose that: make it an attribute of State"
+        )
+
+    def take(self) -> Any:
+        value = self._value
+        if self.loss or (isinstance(value, IN_MEMORY) and value.closed):
+            return self.loss, None
+        if isinstance(value, bytearray | array.array):
+            return "", bytes(value)
+        return "", (*value.__reduce_ex__(5), None)[2]
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        (loss, state), value = saved, self._value
+        if loss:
+            reports.fail_job(loss)
+        self.changed = True
+        if state is None:
+            return
+        if isinstance(value, bytearray):
+            value[:] = state
+        elif isinstance(value, array.array):
+            value[:] = array.array(value.typecode, state)
+        elif hasattr(value, "__setstate__"):
+            before = _summary_of([self.take()[1]], self._known)
+            wanted = _summary_of([state], self._known)
+            value.__setstate__(state)
+            # pybind11 ignores the call on an object that exists already.
+            if wanted != before == _summary_of([self.take()[1]], self._known) and not hasattr(
+                value, "__dict__"
+            ):
+                reports.fail_job(self._describe_loss())
+        else:
+            for part in state if isinstance(state, tuple) else [state]:  # the second has slots
+                for key, each in (part or {}).items():
+                    object.__setattr__(value, key, settle(each, getattr(value, key, None)))
+
+
+def _is_open_buffer(value: object) -> bool:
+    return isinstance(value, IN_MEMORY) and not value.closed
+
+
+class Assigned(Names):
+    """A data set's attributes. Those that loading sets are caches, but for random generators.
+
+    They are saved all or none, as a flag must not come back without the handle that it marks. If
+    none are, a restarted rank must set them again by itself, as an epoch's first lines do.
+    """
+
+    def __init__(
+        self, name: str, values: dict[str, Any], caches: Collection[str], known: Container[int]
+    ) -> None:
+        super().__init__(values, skipped=caches)
+        self._name, self._known = name, known
+        self._measured: tuple[dict[str, Any], _Summary | None] = {}, None
+        self._owed: tuple[Collection[str], int | None] = (), None
+
+    def look(self) -> None:
+        super().look()
+        self._set.update(k for k in self._skipped if isinstance(self.values.get(k), GENERATORS))
+
+    def _summary(self, values: dict[str, Any]) -> _Summary | None:
+        """As they were when one was last assigned."""
+        before = self._measured[0]
+        if [*map(id, before.values())] != [*map(id, values.values())]:
+            self._measured = values, _summary_of(values, self._known)
+        return self._measured[1]
+
+    def take(self) -> Any:
+        taken = super().take()
+        summary = self._summary(taken)
+        if summary and summary.size <= _MOST_ASSIGNED:
+            return taken
+        return {"": ([*taken], summary and summary.checksum)}
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        self._owed = saved.pop("", ((), None))
+        super().put(saved, settle)
+
+    def check_set_again(self, *, to_the_same: bool) -> None:
+        (names, checksum), self._owed = self._owed, ((), None)
+        if not names:
+            return
+        self.look()
+        now = self._summary(super().take())
+        differs = to_the_same and checksum != (now and now.checksum)
+        if differs or not self._set.issuperset(names):
+            reports.fail_job(
+                f"the loop has set {', '.join(f'`{self._name}.{each}`' for each in names)}, which "
+                "a restarted rank has lost, as that is too large to save or cannot be pickled: set "
+                "it at the start of every epoch, from the epoch's number alone"
+            )
+
+
+class Environment(Watched):
+    """The variables that the script's code names. Libraries set others, for this process alone."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._initial = {name: os.environ.get(name) for name in sorted(names)}
+        self._set: set[str] = set()
+
+    def look(self) -> None:
+        self._set.update(k for k, value in self._initial.items() if os.environ.get(k) != value)
+        self.changed = bool(self._set)
+
+    def take(self) -> Any:
+        return {name: os.environ.get(name) for name in sorted(self._set)}
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        self._set.update(saved)
+        for name, value in saved.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def raw_files(numbers: Mapping[str, int]) -> Iterator[tuple[str, io.FileIO]]:
+    """For those that are descriptors of readable files, and that no file object has."""
+    owners = (each for each in gc.get_objects() if type(each) is io.FileIO and not each.closed)
+    free = set(map(int, os.listdir("/proc/self/fd"))) - {each.fileno() for each in owners}
+    for name, number in numbers.items():
+        if number in free and os.path.exists(link := f"/proc/self/fd/{number}"):
+            access = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
+            if access != os.O_WRONLY and stat.S_ISREG(os.fstat(number).st_mode):
+                file = io.FileIO(number, "r" if access == os.O_RDONLY else "r+", closefd=False)
+                yield f"{name}, for {os.path.basename(os.readlink(link))}", file
