@@ -72,6 +72,8 @@ class Passes:
                 stream = Stream(loader, attributes, f"{epoch} {turn}", position, is_new=is_new)
                 yield ending.enter_context(contextlib.closing(stream))
                 return
+            if sampler is None and position and not self._is_own_loop:
+                position = position[:3]  # with no checksum, as a framework compares the batches
             sampler = sampler or Redrawn(loader, f"{epoch} {turn}", position)
             reader = self._persistent.pop(loader, None)
             reader = reader or Loader(loader, models, seeds_all=self._is_own_loop)
