@@ -113,6 +113,7 @@ def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
     [
         ("files_with_no_position", {}, "the loop reads the file `lines`, `pipe` across"),
         ("unseeded_stream", {"ALIKE": "0"}, "this Unseeded gives another first batch each time"),
+        ("stateful_workers", {"KIND": "random"}, "a StatefulDataLoader's workers draw random"),
         ("unkept", {"KIND": "in C", "AT": "2"}, "the loop changes `count`, a c_int that cannot"),
     ],
 )
@@ -177,3 +178,10 @@ def test_a_late_iterator_fails_no_recovery_that_is_right(train, kind, step):
     env = {"KIND": kind}
     job = train("late", [(step, "start", 1, "trainer")], env)
     assert outcome(job) == outcome(train("late", env=env))
+
+
+@THOROUGH
+def test_a_stateful_loader_whose_workers_draw_nothing_recovers(train):
+    env = {"KIND": "plain"}
+    job = train("stateful_workers", [(3, "start", 1, "trainer")], env)
+    assert outcome(job) == outcome(train("stateful_workers", env=env))

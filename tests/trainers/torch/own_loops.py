@@ -599,6 +599,25 @@ def draws():
         yield generator.random()
 
 
+class MaybeRandom(Dataset):
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return torch.rand(4) if os.environ["KIND"] == "random" else torch.full([4], index / 400)
+
+
+def stateful_workers():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    model, optimizer, _ = set_up()
+    loader = StatefulDataLoader(MaybeRandom(), 8, num_workers=1)
+    state, batches = reknit.torch.State(model, optimizer, loader), iter(loader)
+    for _ in state.steps(STEPS):
+        update(model, optimizer, state, next(batches))
+    finish(model)
+
+
 def iterators():
     from torchdata.stateful_dataloader import StatefulDataLoader
 

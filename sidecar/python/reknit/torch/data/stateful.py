@@ -1,8 +1,12 @@
 """torchdata's StatefulDataLoader, which Reknit knows without importing it."""
 
+import os
+import pickle
 from typing import Any
 
-from . import generators
+from torch.utils.data import IterableDataset
+
+from . import generators, trial
 
 
 def is_stateful(value: object) -> bool:
@@ -23,3 +27,21 @@ def restore(loader: Any, state: Any) -> None:
         opened = loader._iterator
         held.__dict__, opened.__dict__ = opened.__dict__, held.__dict__
         loader._iterator, loader._initial_iter_for_state_dict = held, False
+
+
+def workers_draw(loader: Any) -> bool:
+    """Whether its workers use the global generators, which its `state_dict` leaves out.
+
+    A data set with a `state_dict` may have them, and a stream with none is read again.
+    """
+    dataset = loader.dataset
+    is_read = loader.num_workers > 0 and getattr(loader._iterator, "_num_yielded", 0) > 0
+    if not is_read or isinstance(dataset, IterableDataset) or hasattr(dataset, "state_dict"):
+        return False
+
+    def unique_if_loading_draws() -> int:
+        before = pickle.dumps(generators.states())
+        loader.collate_fn([dataset[0]] if loader._auto_collation else dataset[0])
+        return os.getpid() if pickle.dumps(generators.states()) != before else 0
+
+    return trial.varies(unique_if_loading_draws)

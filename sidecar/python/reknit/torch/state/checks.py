@@ -13,6 +13,7 @@ from ..._core.errors import UsageError
 from .. import _ddp
 from ..backend import initial_sync
 from ..backend.context import current_context
+from ..data import stateful
 from .checkpoint import Checkpointer
 from .gradients import parameters_of
 
@@ -71,6 +72,11 @@ class Checks:
                     "from its start: loop over state.epochs(count), and in that over "
                     "state.batches(loader)"
                 )
+        if any(stateful.workers_draw(each) for each in filter(stateful.is_stateful, self._objects)):
+            raise UsageError(
+                "a StatefulDataLoader's workers draw random numbers, and a restarted rank's would "
+                "draw others: loop over state.batches(loader), or set num_workers=0"
+            )
 
     def close(self) -> None:
         self._hook.remove()
