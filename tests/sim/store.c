@@ -180,8 +180,8 @@ static void list_pods(const sim_event *event) {
     for (uint32_t i = 0; i < sim_cluster.pod_count; i++) {
         const sim_pod *pod = &sim_cluster.pods[i];
         if (pod->created_at <= as_of && as_of < pod->unlisted_at) {
-            sim_pod_uid(pod, pods[count].uid);
-            pods[count++].notice = sim_notice_listed(pod, as_of);
+            pods[count] = (rk_pod){.notice = sim_notice_listed(pod, as_of)};
+            sim_pod_uid(pod, pods[count++].uid);
         }
     }
     rk_member_pods(process->control.member, pods, count);
