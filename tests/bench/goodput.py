@@ -151,10 +151,11 @@ def run(options):
     ]
     kills = {"own loop": goodputs["Reknit"], "Trainer": goodputs["Reknit, Trainer"]}
     notices = goodputs["Reknit, notices"]
-    leads = {peer: goodputs["Reknit"] / goodputs[peer] for peer in ("torchft", "torchrun")}
+    least = goodputs["Reknit"] - results["Reknit"].margin()  # a lead within the noise is none
+    leads = {p: least / (goodputs[p] + results[p].margin()) for p in ("torchft", "torchrun")}
     targets = [
         Target("Goodput at one kill a minute, %", "at least", 97, kills),
-        Target("Goodput over the peers'", "over", 1, leads),
+        Target("Goodput over the peers', beyond both margins", "over", 1, leads),
         Target("Goodput at one notice a minute, %", "at least", 99, {"": notices}),
     ]
     return Section(blocks, targets)
