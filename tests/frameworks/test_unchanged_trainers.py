@@ -297,6 +297,26 @@ def test_the_loss_of_every_trainer_rolls_back(train, gloo, folder, script, featu
     assert job.events("rolled_back")
 
 
+def restart_at_the_rewritten_file(job, held):
+    """Kills the held ranks. Rank 0's successor then waits to write, and rank 1's to read."""
+    places = [("second_writing", 0), ("second_reading", 1), ("second_read", 1)]
+    gates = [faults.plan(job.faults[0].parent, 0, *place, "wait") for place in places]
+    for each in held:
+        os.kill(each["pid"], signal.SIGKILL)
+    for fault in job.faults:
+        fault.unlink()
+    for point, rank in places[:2]:
+        job.wait_for("fault", point=point, rank=rank)
+    return gates
+
+
+def read_before_the_write(job, gates):
+    gates[1].unlink()
+    job.wait_for("fault", point="second_read")
+    gates[0].unlink()
+    gates[2].unlink()
+
+
 def test_ranks_that_restart_together_read_what_they_first_read(train, gloo, folder):
     """Rank 1 reads a file of the first training while rank 0 is in the middle of writing it.
 
@@ -306,19 +326,9 @@ def test_ranks_that_restart_together_read_what_they_first_read(train, gloo, fold
     point = "third_train_batch_start"
     job = train(LIGHTNING, "thrice+average", [(6, point, rank, "wait") for rank in (0, 1)])
     held = [job.wait_for("fault", point=point, rank=rank) for rank in (0, 1)]
-    places = [("second_writing", 0), ("second_reading", 1), ("second_read", 1)]
-    gates = [faults.plan(job.faults[0].parent, 0, *place, "wait") for place in places]
-    for each in held:
-        os.kill(each["pid"], signal.SIGKILL)
-    for fault in job.faults:
-        fault.unlink()
-    for point, rank in places[:2]:
-        job.wait_for("fault", point=point, rank=rank)
+    gates = restart_at_the_rewritten_file(job, held)
     assert (folder / "passed.csv").read_text() == "third"
-    gates[1].unlink()
-    job.wait_for("fault", point="second_read")
-    gates[0].unlink()
-    gates[2].unlink()
+    read_before_the_write(job, gates)
     found, log = outcome(job, folder), str(folder / "epochs.csv")
     for each in (found, expected):  # the steps since the checkpoint have added their lines again
         each[log] = set(each[log].split())
@@ -332,18 +342,8 @@ def test_a_read_that_races_a_repeated_write_rolls_back(train, gloo, folder):
     expected = outcome(gloo(LIGHTNING, "thrice+average"), folder)
     job = train(LIGHTNING, "thrice+average", [(0, "between", rank, "wait") for rank in (0, 1)])
     held = [job.wait_for("fault", point="between", rank=rank) for rank in (0, 1)]
-    places = [("second_writing", 0), ("second_reading", 1), ("second_read", 1)]
-    gates = [faults.plan(job.faults[0].parent, 0, *place, "wait") for place in places]
-    for each in held:
-        os.kill(each["pid"], signal.SIGKILL)
-    for fault in job.faults:
-        fault.unlink()
-    for point, rank in places[:2]:
-        job.wait_for("fault", point=point, rank=rank)
-    gates[1].unlink()
-    job.wait_for("fault", point="second_read")
-    gates[0].unlink()
-    gates[2].unlink()
+    gates = restart_at_the_rewritten_file(job, held)
+    read_before_the_write(job, gates)
     assert outcome(job, folder) == expected
     assert "passed.csv changed as a restarted rank read it again" in job.output
 
