@@ -11,8 +11,8 @@ def export(directory: Path, output: Path, name: str | None) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    from .files import DamagedError, InsideStepError, StoredCheckpoint, folders_in
     from .model import is_before_loops_end, read_model
+    from .stored_checkpoint import DamagedError, InsideStepError, StoredCheckpoint, folders_in
 
     for folder in folders_in(directory):
         try:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._core import pickling
 from .._core.errors import Error
 from ..torch.state.checkpoint import BOUNDARY, FULL, UNFINISHED
-from .files import StoredCheckpoint
+from .stored_checkpoint import StoredCheckpoint
 
 _NEEDED_MODULES = ("builtins", "collections", "copyreg", "numpy", "torch")
 _WRAPPERS = ("module.", "_orig_mod.")  # DDP's and torch.compile's

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._launch import reports
 from ..torch.data.stream import sample_of
 from ..torch.state.variables.fingerprints import fingerprint
-from ..torch.state.variables.plain import set_by_loading
+from ..torch.state.variables.library_attributes import set_by_loading
 from .attributes import GENERATORS
 
 _PLAIN = (int, float, str, np.number, type(None))

@@ -85,7 +85,7 @@ def _patch_for_earlier_runs(logs: Any, strategy: Any) -> None:
             connector._logged_metrics.update(metrics)
 
     def save_file(self: Any, checkpoint: Any, filepath: Any, *rest: Any, **options: Any) -> None:
-        """A remote store is out of sight of `runs.files`, and may have a later run's file."""
+        """A remote store is out of sight of `runs.file_record`, and may have a later run's file."""
         is_remote = "://" in str(filepath) and is_repeating_earlier_runs()
         if not (is_remote and sys.modules["fsspec"].core.url_to_fs(filepath)[0].exists(filepath)):
             stock_save(self, checkpoint, filepath, *rest, **options)

@@ -20,7 +20,7 @@ from ...torch.state.checkpoint import BOUNDARY, FULL, Checkpointer
 from ...torch.state.policy import fits_in_full
 from . import file_calls, records
 from .calls import MOST_BYTES, Calls
-from .files import FileRecord, Recorder, Replayer
+from .file_record import FileRecord, Recorder, Replayer
 from .outcome import Outcome, Stored
 
 _BETWEEN_RUNS = max(FULL, BOUNDARY) + 1  # a kind of checkpoint, which has only the records

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from . import generators, trial
+from . import forks, generators
 
 
 def is_stateful(value: object) -> bool:
@@ -44,4 +44,4 @@ def workers_draw(loader: Any) -> bool:
         loader.collate_fn([dataset[0]] if loader._auto_collation else dataset[0])
         return os.getpid() if pickle.dumps(generators.states()) != before else 0
 
-    return trial.varies(unique_if_loading_draws)
+    return forks.varies(unique_if_loading_draws)

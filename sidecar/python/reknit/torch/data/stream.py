@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from ..._core.errors import UsageError
 from ..._launch import reports
-from . import generators, trial
+from . import forks, generators
 from .carried import Attributes
 from .stateful import is_stateful
 
@@ -43,7 +43,7 @@ class Stream:
         self._loader = loader
         self._seeds: list[int] = position[1] if position else generators.seeds_for_pass(label)
         if position is None:
-            if is_new and trial.varies(self._first_checksum):
+            if is_new and forks.varies(self._first_checksum):
                 raise UsageError(
                     f"this {type(loader.dataset).__name__} gives another first batch each time "
                     f"that it is read, so a restarted rank would lose or repeat samples: {_CURE}"

@@ -18,8 +18,8 @@ from ..._core.lending import PREVIOUS, REPEATABLE, UNCHANGED, UNREPEATABLE
 from ..backend import gpu
 from ..backend.context import Context
 from ..backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
-from .borrowed import BorrowedWeights
 from .codec import Codec, dumps_alike
+from .exchanged_weights import BorrowedWeights
 from .replicas import Replicas
 
 STEPS_TWICE = "an optimizer steps more than once between two chances to checkpoint"

@@ -14,7 +14,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ...._launch import reports
 from ...data.carried import pickled
 from ..adapters import GENERATORS
-from . import files, frames
+from . import frames, input_files
 from .bytecode import live_after, set_after
 from .fingerprints import fingerprint
 
@@ -109,7 +109,7 @@ class Iterators:
         if self._is_restored(iterator):
             return
         for part in _parts_of(iterator):
-            if files.is_input(part) and not files.is_input(iterator):
+            if input_files.is_input(part) and not input_files.is_input(iterator):
                 yield part
             elif is_iterator(part):
                 yield from self._within(part, depth + 1)
@@ -117,8 +117,8 @@ class Iterators:
                 yield part
 
     def _position(self, iterator: Any) -> _Position:
-        if isinstance(iterator, files.FILES) and not (
-            files.is_input(iterator) and files.position_of(iterator) is None
+        if isinstance(iterator, input_files.FILES) and not (
+            input_files.is_input(iterator) and input_files.position_of(iterator) is None
         ):
             return {}  # its position is kept
         parts = (each for each in self._within(iterator) if not self._is_restored(each))
@@ -128,8 +128,10 @@ class Iterators:
         """Without those of the iterators that it reads."""
         if isinstance(iterator, _BaseDataLoaderIter):
             yield "read", _Mark(iterator._num_yielded, True)
-        elif files.is_input(iterator):  # with no position, there is no telling that it is idle
-            position = files.position_of(iterator)
+        elif input_files.is_input(
+            iterator
+        ):  # with no position, there is no telling that it is idle
+            position = input_files.position_of(iterator)
             yield "read", _Mark(object() if position is None else position, True)
         elif isinstance(iterator, itertools.count):
             yield "read", _Mark(repr(iterator), True)

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...._core.pickling import Unpickler
-from . import files
+from . import input_files
 from .fingerprints import COLLECTIONS, SCALARS
 from .iterators import Iterators, Lost, is_iterator
-from .watch import Watch
+from .reachable import Watch
 from .watched import DATA, Contents
 
 # A pickle, and the tensors and arrays that it leaves to the checkpoint's codec.
@@ -66,14 +66,14 @@ class Pickler(pickle.Pickler):
         if isinstance(value, type):
             is_local = "<locals>" in value.__qualname__
             return ("class", value.__module__, value.__qualname__) if is_local else None
-        if isinstance(value, files.LostFile):
+        if isinstance(value, input_files.LostFile):
             self.is_whole = False
             return "file", len(self._seen), value.name, value.position, None
         if self._is_state(value):
             return None
         self.is_whole = False
-        if files.is_input(value):
-            return "file", len(self._seen), *files.describe(value)
+        if input_files.is_input(value):
+            return "file", len(self._seen), *input_files.describe(value)
         name = self._iterators.name_if_lost(value) if is_iterator(value) else None
         return ("lost", name) if name else ("left out",)
 
@@ -133,7 +133,7 @@ class _Unpickler(Unpickler):
             return Lost(details[0])
         if kind == "file":
             if (key := f"file {details[0]}") not in self._made:
-                self._made[key] = files.reopen(*details[1:])
+                self._made[key] = input_files.reopen(*details[1:])
             return self._made[key]
         value = self._outside[details[0]]
         if kind == "outside":
@@ -171,8 +171,8 @@ class Settler:
             return present
         if isinstance(saved, SCALARS) or id(saved) in self._watch.names or id(saved) in self._seen:
             return saved
-        if isinstance(saved, files.LostFile) or files.is_input(saved):
-            self._files[id(saved)] = saved, files.prefer_open(saved, present)
+        if isinstance(saved, input_files.LostFile) or input_files.is_input(saved):
+            self._files[id(saved)] = saved, input_files.prefer_open(saved, present)
             return self._files[id(saved)][1]
         self._seen[id(saved)] = saved
         if isinstance(saved, dict):

@@ -15,13 +15,13 @@ from torch.utils.data import DataLoader
 from ...._core.errors import UsageError
 from ...._launch import reports
 from ...backend.regions import is_lendable
-from . import files, frames
+from . import frames, input_files
+from .by_pickle import Assigned, Opaque
 from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
 from .iterators import Iterators, describe_loss, is_iterator
-from .opaque import Assigned, Opaque
 from .pickling import Pickled, Pickler, Settler, unpickle
-from .watch import Watch
+from .reachable import Watch
 from .watched import ByAdapter, Names, Tensors, Watched
 from .wrappers import Wrappers
 
@@ -31,7 +31,7 @@ _DATA_BYTES = 1 << 20  # of one piece of data are read in an iteration, on avera
 
 
 def _describe_loss(moved: set[str], iterators: Mapping[str, object]) -> str:
-    if unplaced := sorted(name for name in moved if files.is_input(iterators[name])):
+    if unplaced := sorted(name for name in moved if input_files.is_input(iterators[name])):
         return (
             f"the loop reads the file {', '.join(f'`{name}`' for name in unplaced)} "
             "across iterations, and a restarted rank could not find its place in it: read a "
@@ -228,7 +228,9 @@ class Variables:
         warnings.warn(f"{loss}. Until then, a fault fails the job", stacklevel=2)
 
     def _is_bare(self, value: object) -> bool:
-        return (is_iterator(value) or files.is_input(value)) and not self._watch.is_open(value)
+        return (is_iterator(value) or input_files.is_input(value)) and not self._watch.is_open(
+            value
+        )
 
     def _frames(self) -> dict[str, FrameType]:
         return self._script.frames() if self._enabled else {}

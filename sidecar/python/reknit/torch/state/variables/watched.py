@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from ...._core.errors import UsageError
 from ...data.carried import pickled
 from ..adapters import GENERATORS, Adapter, adapter_for
-from . import files
+from . import input_files
 from .fingerprints import (
     COLLECTIONS,
     SCALARS,
@@ -240,9 +240,9 @@ class Items(Watched):
                 size += each.nbytes
             elif isinstance(each, GENERATORS):
                 marks.append(zlib.crc32(pickled(each)))
-            elif is_iterator(each) or files.is_input(each):
+            elif is_iterator(each) or input_files.is_input(each):
                 iterators.append(each)
-                marks.append(None if is_iterator(each) else files.position_of(each))
+                marks.append(None if is_iterator(each) else input_files.position_of(each))
         size += sum(map(cost_of, tensors)) + (len(parts) + 16 * len(marks)) * _ITEM_BYTES
         return _Nested(parts, marks + digests_of(tensors), size, iterators)
 
@@ -298,19 +298,22 @@ class Position(Watched):
 
     def __init__(self, file: Any) -> None:
         self._file = file
-        self._initial = self._position = files.position_of(file)
-        self._size = files.size_of(file)
+        self._initial = self._position = input_files.position_of(file)
+        self._size = input_files.size_of(file)
 
     def look(self) -> None:
-        if files.is_readable(self._file) and (at := files.position_of(self._file)) is not None:
-            is_log = at == files.size_of(self._file) != self._size
+        if (
+            input_files.is_readable(self._file)
+            and (at := input_files.position_of(self._file)) is not None
+        ):
+            is_log = at == input_files.size_of(self._file) != self._size
             self._position, self.changed = at, at != self._initial and not is_log
 
     def take(self) -> Any:
         return self._position
 
     def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
-        if files.is_readable(self._file):
+        if input_files.is_readable(self._file):
             self._file.seek(saved)
 
 

@@ -32,7 +32,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ...data.augmentation import generators_of
 from ...data.carried import is_carried
 from ..adapters import GENERATORS, Adapter, adapter_for
-from . import files, opaque, plain
+from . import by_pickle, input_files, library_attributes
 from .bytecode import attributes_of, codes_within, globals_of, reads_descriptors
 from .fingerprints import COLLECTIONS, SCALARS
 from .frames import Script
@@ -119,7 +119,7 @@ class Watch:
         for name in self.watched.keys() - variables:
             self.watched[name].is_data = True
         for name, value in self._opaque.items():
-            if (watched := opaque.Opaque(name, value, self.names)).initial:
+            if (watched := by_pickle.Opaque(name, value, self.names)).initial:
                 self.watched[f"pickle of {name}"] = watched
         self._watch_process()
 
@@ -130,8 +130,8 @@ class Watch:
         if isinstance(owner, nn.Module):
             keys = (self._attribute_names & values.keys()) - _OF_EVERY_MODULE
         else:
-            named = plain.used_by(kind, self._attribute_names)[0]
-            keys = (named & values.keys()) - plain.caches_of(kind)
+            named = library_attributes.used_by(kind, self._attribute_names)[0]
+            keys = (named & values.keys()) - library_attributes.caches_of(kind)
         arrays = {key for key in keys if isinstance(values[key], Tensor | np.ndarray)}
         if isinstance(owner, Sampler):  # its weights: the rest is restored with its pass
             keys = {key for key in arrays if not is_carried(values[key])}
@@ -147,9 +147,9 @@ class Watch:
         codes = [each for each in self._codes if "environ" in each.co_names]
         texts = {each for code in codes for each in code.co_consts if isinstance(each, str)}
         if names := [each for each in texts if each.isidentifier()]:
-            self.watched["os.environ"] = opaque.Environment(names)
+            self.watched["os.environ"] = by_pickle.Environment(names)
         if any(map(reads_descriptors, self._codes)):
-            for name, file in opaque.raw_files(self._numbers):
+            for name, file in by_pickle.raw_files(self._numbers):
                 self.watched[name] = Position(file)
 
     def _explore_pending(self) -> None:
@@ -228,17 +228,21 @@ class Watch:
             return [*parts, (".__class__", type(value))]
         elif is_iterator(value):
             self.iterators[name] = value
-        elif isinstance(value, files.FILES) and files.is_readable(value):
+        elif isinstance(value, input_files.FILES) and input_files.is_readable(value):
             self.watched[name] = Position(value)
             self.iterators[name] = value  # which refuses it if it has no position
-            if isinstance(value, opaque.IN_MEMORY):
+            if isinstance(value, by_pickle.IN_MEMORY):
                 self._opaque[name] = value
         elif isinstance(value, GENERATORS) and (adapter := adapter_for(value)):
             self.watched[name] = ByAdapter(value, adapter)
-        elif self._is_own_loop and plain.has_only_attributes(value) and plain.is_plain([value]):
-            self.watched[name] = GuardedNames(vars(value), plain.is_plain)
+        elif (
+            self._is_own_loop
+            and library_attributes.has_only_attributes(value)
+            and library_attributes.is_plain([value])
+        ):
+            self.watched[name] = GuardedNames(vars(value), library_attributes.is_plain)
             return [(f".{key}", each) for key, each in vars(value).items()]
-        elif not opaque.is_harmless(value):
+        elif not by_pickle.is_harmless(value):
             self._opaque[name] = value
         return ()
 
@@ -278,7 +282,7 @@ class Watch:
                     self._parts[name + path] = layer
                 for key, value in values.items():
                     is_setting = has_more and type(value) in (bool, int, str) and key[0] != "_"
-                    is_setting = is_setting and key not in plain.caches_of(kind)
+                    is_setting = is_setting and key not in library_attributes.caches_of(kind)
                     if key not in skipped and (
                         is_setting or type(value) is float or key == "training"
                     ):
@@ -308,8 +312,8 @@ class Watch:
             parts += [(".sampler", each) for each in samplers if isinstance(each, Sampler)]
         else:
             kind: Any = type(value)
-            values, caches = getattr(value, "__dict__", {}), plain.caches_of(kind)
-            self.watched[name] = opaque.Assigned(name, values, caches, self.names)
+            values, caches = getattr(value, "__dict__", {}), library_attributes.caches_of(kind)
+            self.watched[name] = by_pickle.Assigned(name, values, caches, self.names)
             self._parts[name] = value
             parts = [(f".{key}", each) for key, each in values.items() if isinstance(each, Dataset)]
             generators = generators_of(value)

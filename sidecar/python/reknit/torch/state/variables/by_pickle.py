@@ -19,7 +19,7 @@ from ...._launch import reports
 from ...data.carried import pickled
 from ..adapters import GENERATORS
 from .fingerprints import cost_of, digests_of, lies_in_file
-from .plain import WITHOUT_TRAINING_STATE
+from .library_attributes import WITHOUT_TRAINING_STATE
 from .watched import Names, Watched
 
 IN_MEMORY = (io.StringIO, io.BytesIO)
