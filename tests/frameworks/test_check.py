@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 from support import preloaded
-from support.harness import REKNIT, TRAINERS_DIR
+from support.harness import REKNIT, TRAINERS_DIR, own_loop
 
 
 def forked(server):
@@ -18,7 +18,7 @@ def forked(server):
 @pytest.fixture
 def check(torch_server, tmp_path):
     def run(loop, *flags, command=None, **env):
-        script = [TRAINERS_DIR / "torch/own_loops.py", loop]
+        script = own_loop(loop)
         command = command or [*forked(torch_server), *script]
         env = {**os.environ, "FAULTS": str(tmp_path), "TMPDIR": str(tmp_path), **env}
         words = [REKNIT, "check", "-n", "2", *flags, "--", *command]

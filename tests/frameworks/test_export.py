@@ -8,7 +8,7 @@ import pytest
 import torch
 from reknit.export.__main__ import main
 from safetensors.torch import load_file
-from support.harness import TRAINERS_DIR
+from support.harness import TRAINERS_DIR, own_loop
 from support.torch_common import digest
 
 SAMPLES = Path(__file__).parent / "format-1"
@@ -32,7 +32,7 @@ def export(monkeypatch, tmp_path):
 )
 def test_it_gives_the_final_model(start_with_faults, export, tmp_path, capsys, env, processes):
     directory, saved = tmp_path / "checkpoints", tmp_path / "expected.pt"
-    script = [TRAINERS_DIR / "torch/own_loops.py", "exported", saved]
+    script = [*own_loop("exported"), saved]
     start_with_faults(2, script, env=env, checkpoint_dir=directory, processes=processes).finish()
     assert bool(list(directory.glob("checkpoint-*-s3/image-*"))) == (not env)
     model, other = torch.load(saved)

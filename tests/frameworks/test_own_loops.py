@@ -2,7 +2,7 @@
 
 import pytest
 from support.checkpoint_dir import saved_steps
-from support.harness import TRAINERS_DIR
+from support.harness import own_loop
 
 THOROUGH = pytest.mark.thorough
 KILLS = [(2, "stepped", 1, "trainer"), (5, "start", 0, "worker"), (7, "stepped", 0, "trainer")]
@@ -12,7 +12,7 @@ KILLS += [(10, "start", 1, "trainer"), (12, "finished", 0, "trainer")]
 @pytest.fixture
 def train(start_with_faults):
     def start(loop, planned=(), env=None, workers=2, **flags):
-        script = [TRAINERS_DIR / "torch/own_loops.py", loop]
+        script = own_loop(loop)
         return start_with_faults(workers, script, planned, env, **flags)
 
     return start

@@ -239,3 +239,10 @@ class Job(EventLog):
 
     def roster(self):
         return json.loads((self.directory / "roster" / "roster.json").read_text())
+
+
+def own_loop(name):
+    """The script of trainers/own_loops that has this loop, and its argument."""
+    scripts = TRAINERS_DIR.glob("own_loops/*.py")
+    (script,) = (each for each in scripts if f"\ndef {name}(" in each.read_text())
+    return [script, name]

@@ -1,74 +1,36 @@
-"""Usage: own_loops.py LOOP [FILE]
+"""Usage: variables.py LOOP
 
-Loops in the styles of training scripts, which give State only the model and the optimizer.
-With $FULL, an optimizer's step has a closure, so that the job makes full checkpoints.
+Loops whose variables State must find and keep.
 """
 
 import array
 import collections
 import copy
-import csv
-import ctypes
 import dataclasses
 import gzip
 import io
 import itertools
 import os
-import random
 import sys
 import textwrap
 import time
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import reknit
 import torch
 import torch.distributed as dist
-from support.faults import strike
-from support.torch_common import digest, refused, report
+from support.loop_steps import STEPS, finish, set_up, update
+from support.torch_common import digest
 from torch import nn
 from torch.utils.data import (
     DataLoader,
     Dataset,
     DistributedSampler,
-    IterableDataset,
-    Sampler,
     TensorDataset,
-    WeightedRandomSampler,
 )
 from tqdm import tqdm, trange
-
-STEPS = 12
-updates = 0
-
-
-def set_up(width=8, **options):
-    if "NO_SEED" not in os.environ:
-        torch.manual_seed(dist.get_rank())
-    network = nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, 1))
-    model = reknit.torch.DDP(network, **options)
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    report("trainer_set_up")
-    return model, optimizer, reknit.torch.State(model, optimizer)
-
-
-def update(model, optimizer, state, inputs):
-    global updates
-    strike(state.step, "start")
-    time.sleep(float(os.environ.get("STEP_DELAY", 0)))
-    optimizer.zero_grad()
-    loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
-    loss.backward()
-    optimizer.step(*[lambda: None] * ("FULL" in os.environ))
-    updates += 1
-    strike(state.step, "stepped")
-    return loss.detach()
-
-
-def finish(model, *values):
-    strike(STEPS, "finished")
-    report("trainer_result", model=digest(model.parameters()), values=repr((updates, values)))
 
 
 def prefetch():
@@ -235,17 +197,6 @@ def reads_files():
     finish(model, seen)
 
 
-def files_with_no_position():
-    model, optimizer, state = set_up()
-    reading, writing = os.pipe()
-    os.write(writing, bytes(99))
-    pipe, lines = os.fdopen(reading, "rb"), open(__file__)  # noqa: SIM115
-    next(lines)
-    for _ in state.steps(STEPS):
-        update(model, optimizer, state, torch.randn(8, 4) * len(next(lines)) * len(pipe.read(1)))
-    finish(model)
-
-
 @dataclasses.dataclass(slots=True)
 class Slotted:
     count: int = 0
@@ -355,139 +306,6 @@ def opaque():
     finish(model, frame["a"].tolist(), flags, counts, text.getvalue(), os.environ["SEEN"])
 
 
-class Redrawn(Dataset):
-    def __init__(self):
-        self.rows, self.chosen, self.generator = torch.randn(16, 4), [*range(4)], None
-
-    def __len__(self):
-        return len(self.chosen)
-
-    def __getitem__(self, index):
-        if self.generator is None:
-            self.generator = np.random.default_rng(dist.get_rank())
-        return self.rows[self.chosen[index]] + self.generator.random()
-
-    def redraw(self):
-        self.chosen = torch.randperm(16)[:4].tolist()
-        self.rows.mul_(0.9)
-
-
-class Rotating(Sampler):
-    def __init__(self):
-        self.first, self.weights = 0, torch.ones(4)
-
-    def __iter__(self):
-        for number in range(4):
-            yield (self.first + number + int(self.weights.sum())) % 4
-        self.first += 1
-
-
-def changed_data():
-    """With $FULL, a worker loads it."""
-    model, optimizer, state = set_up()
-    data, sampler = Redrawn(), Rotating()
-    loader = DataLoader(data, sampler=sampler, num_workers=int("FULL" in os.environ))
-    for _ in state.epochs(3, 2):
-        sampler.first = 0
-        for inputs in state.batches(loader):
-            update(model, optimizer, state, inputs)
-        data.redraw()
-        sampler.weights = sampler.weights + 0.25
-    finish(model)
-
-
-def unkept():
-    """$KIND says what it changes, and $AT in which step."""
-    model, optimizer, state = set_up()
-    kind, count, data = os.environ["KIND"], ctypes.c_int(), TensorDataset(torch.randn(16, 4))
-    sampler = WeightedRandomSampler(torch.ones(16), 16)
-    for _ in state.epochs(1):
-        for (inputs,) in state.batches(DataLoader(data, sampler=sampler)):
-            update(model, optimizer, state, inputs)
-            if state.step == int(os.environ["AT"]):
-                count.value += kind == "in C"
-                sampler.weights[0] += 99 * (kind == "weights")
-                if kind == "lambda":
-                    data.transform = lambda row: row
-    finish(model)
-
-
-def late():
-    """It first reads an iterator in step 11, and again in step 15. $KIND says which."""
-
-    def numbers():
-        count = 0
-        while True:
-            count += 1
-            yield count
-
-    model, optimizer, state = set_up()
-    kind, holder = os.environ["KIND"], SimpleNamespace(rows=None)
-    if kind == "from set-up":
-        holder.rows = numbers()
-    for step in state.steps(STEPS + 5):
-        scale = 1
-        if step in (11, 15):
-            if holder.rows is None or kind == "made each time":
-                holder.rows = numbers()
-            scale += next(holder.rows)
-        update(model, optimizer, state, torch.randn(8, 4) * scale)
-    finish(model)
-
-
-class Unseeded(IterableDataset):
-    def __iter__(self):
-        yield from np.ones((int(os.environ["ALIKE"]), 4), np.float32)
-        yield from np.random.default_rng().random((40, 4), np.float32)
-
-
-def unseeded_stream():
-    model, optimizer, state = set_up()
-    for _ in state.epochs(1):
-        for inputs in state.batches(DataLoader(Unseeded(), 4)):
-            update(model, optimizer, state, inputs)
-    finish(model)
-
-
-def read_ahead(items):
-    ahead = next(items)
-    for each in items:
-        yield ahead
-        ahead = each
-
-
-def one_behind(items):
-    held = []
-    for each in items:
-        yield from held
-        held = [each]
-
-
-def badly_wrapped():
-    """Tries each way on a pass of its own."""
-    model, optimizer, state = set_up()
-    loader = DataLoader(torch.randn(32, 4), 4)
-    for _ in state.epochs(1):
-        with refused("read at two places"):
-            list(read_ahead(state.batches(loader)))
-        with refused("does not get one item for each"):
-            list(enumerate(one_behind(state.batches(loader))))
-        with refused("skips items"):
-            list(itertools.islice(state.batches(loader), 2, None))
-        with refused("inside a pairwise"):
-            list(itertools.pairwise(state.batches(loader)))
-        with refused("inside a filter"):
-            list(enumerate(filter(len, state.batches(loader))))
-        with refused("would read argument 1 of the zip around state.batches from its start"):
-            list(zip(forever([1]), state.batches(loader), strict=False))
-        with refused("would read argument 2 of the zip"):
-            list(zip(state.batches(loader), state.batches(loader), strict=False))
-        with refused("iterator `argument 2 of the zip around state.batches` across"):
-            list(zip(state.batches(loader), forever([1, 2, 3]), strict=False))
-        update(model, optimizer, state, torch.randn(8, 4))
-    finish(model)
-
-
 MODULE = """
 model, optimizer, state = set_up()
 x, total = torch.randn(8, 4), 0.0
@@ -502,142 +320,7 @@ def module():
     exec(MODULE, globals())
 
 
-def unseeded():
-    """It also starts late, and logs as the manual says."""
-    split = torch.randperm(1000)[0].item(), random.random(), np.random.rand()
-    report("trainer_split", split=split)
-    model, optimizer, state = set_up()
-    for step in state.steps(STEPS, 4, start=2):
-        update(model, optimizer, state, torch.randn(8, 4))
-        if not world.replaying:
-            report("trainer_logged", step=step)
-    finish(model)
-
-
-def joiner():
-    """It goes on until the job has shrunk and grown again."""
-    model, optimizer, state = set_up()
-    random.seed(world.rank)
-    np.random.seed(world.rank)
-    own, sizes = np.random.default_rng(world.rank), []
-    for _ in state.steps(10_000):
-        draws = [torch.rand(1, dtype=torch.double).item(), random.random(), np.random.rand()]
-        report("trainer_drew", draws=[*draws, own.random()])
-        update(model, optimizer, state, torch.ones(8, 4))
-        sizes.append(len(world.contributors))
-        time.sleep(0.1 * (sizes[-1] == 1))
-        if 1 in sizes and sizes[-3:] == [2, 2, 2]:
-            break
-    finish(model)
-
-
-def exported():
-    """Saves what reknit.export should find. Its tensors span blocks, are tied, or are frozen."""
-    torch.manual_seed(0)
-    network = nn.Sequential(nn.Linear(4, 601), *(nn.Linear(601, 601) for _ in range(3)))
-    network.extend([nn.BatchNorm1d(601), nn.Linear(601, 1)])
-    network[1].requires_grad_(False)
-    network[3].weight = network[2].weight
-    if "SHARDED" in os.environ:
-        from torch.distributed.fsdp import fully_shard
-
-        model = fully_shard(network)
-    else:
-        model = reknit.torch.DDP(network)
-    other = nn.Conv2d(2, 3, 2).to(torch.bfloat16, memory_format=torch.channels_last)
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    state = reknit.torch.State(model, optimizer, other=other, meter=Meter(None))
-    for _ in state.steps(3):
-        update(model, optimizer, state, torch.randn(8, 4))
-    whole = {k: getattr(t, "full_tensor", t.detach)() for k, t in network.state_dict().items()}
-    if world.rank == 0:
-        torch.save([whole, other.state_dict()], sys.argv[2])
-
-
-def hidden():
-    """Its count is where State does not look."""
-    model, optimizer, state = set_up()
-    for _ in state.steps(STEPS):
-        hidden.count = getattr(hidden, "count", 0) + 1
-        update(model, optimizer, state, torch.randn(8, 4) * hidden.count)
-
-
-class Counting(IterableDataset):
-    at = 0
-
-    def __iter__(self):
-        while True:
-            self.at += 1
-            yield self.at
-
-
-class Shards(IterableDataset):
-    """A loader of the script's own, which State restores."""
-
-    def __init__(self):
-        self.at = 0
-
-    def __iter__(self):
-        for self.at in itertools.count(self.at + 1):  # noqa: B020
-            yield self.at
-
-    def state_dict(self):
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
-
-
-def forever(items):
-    while True:
-        yield from items
-
-
-def draws():
-    generator = np.random.default_rng(0)
-    while True:
-        yield generator.random()
-
-
-class MaybeRandom(Dataset):
-    def __len__(self):
-        return 400
-
-    def __getitem__(self, index):
-        return torch.rand(4) if os.environ["KIND"] == "random" else torch.full([4], index / 400)
-
-
-def stateful_workers():
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    model, optimizer, _ = set_up()
-    loader = StatefulDataLoader(MaybeRandom(), 8, num_workers=1)
-    state, batches = reknit.torch.State(model, optimizer, loader), iter(loader)
-    for _ in state.steps(STEPS):
-        update(model, optimizer, state, next(batches))
-    finish(model)
-
-
-def iterators():
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    model, optimizer, _ = set_up()
-    state = reknit.torch.State(model, optimizer, shards := Shards())
-    kept, forgotten = forever(shards), iter(StatefulDataLoader(range(9), None))
-    table = csv.reader(open(__file__))  # noqa: SIM115
-    stream, rows, idle = iter(Counting()), forever([1, 2, 3, 4]), iter(range(9))
-    cycle, pairs = itertools.cycle(range(50)), zip(itertools.count(), itertools.repeat(1))
-    drawn = draws()
-    for step in state.steps(STEPS):
-        scale = step + next(kept) + sum(iter(range(2)))
-        if step > 0:
-            scale += next(stream) + next(rows) + next(drawn)
-            scale += next(cycle) + next(pairs)[0] + next(forgotten) + len(next(table))
-        update(model, optimizer, state, torch.randn(8, 4) * scale)
-    finish(model, next(idle))
-
-
 if __name__ == "__main__":
-    world = reknit.torch.init()
+    reknit.torch.init()
     globals()[sys.argv[1]]()
     dist.destroy_process_group()
