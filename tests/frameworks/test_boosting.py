@@ -94,6 +94,29 @@ def test_settings_with_more_state_recover_too(train, framework, data, params):
     assert resumed_steps(job)
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        BAGGING,
+        pytest.param(
+            {"data_sample_strategy": "goss", "learning_rate": 0.3}, marks=pytest.mark.thorough
+        ),
+        pytest.param({"boosting": "dart", "uniform_drop": True}, marks=pytest.mark.thorough),
+        pytest.param({"boosting": "dart", "cat_smooth": 0}, marks=pytest.mark.thorough),
+    ],
+    ids=["bagging", "goss", "uniform_dart", "unsmoothed_dart"],
+)
+def test_random_thresholds_of_categorical_features_recover(train, params):
+    params = {**params, "extra_trees": True, "min_data_per_group": 10}
+    plan = {"data": "digits", "params": params, "categorical": list(range(64)), "rounds": 12}
+    plan["decay"] = False  # a new learning rate would restart the generators by itself
+    expected = result_of(train("lightgbm", 2, **plan))
+    faults = [{"at": 8, "rank": 1, "victim": "worker", "delay": 0}]
+    job = train("lightgbm", 2, faults=faults, every=3, **plan)
+    assert result_of(job) == expected
+    assert resumed_steps(job)
+
+
 @each_framework
 @pytest.mark.thorough
 def test_a_spare_takes_over(train, undisturbed, framework, tmp_path):

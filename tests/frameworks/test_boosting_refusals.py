@@ -31,6 +31,7 @@ EXPECTED = {
         "new xgboost": "does not know xgboost 3.5.0: pip install 'xgboost>=",
         "plain DMatrix": "UsageError: with hist, a plain DMatrix",
         "auc_mu_weights": "cannot be computed over all ranks' rows",
+        "random dart": "set uniform_drop=True or cat_smooth=0",
         "quantized cv": "cv splits a plain xgboost.DMatrix",
         "used matrix": "makes a new one each time",
         "nested": "was called inside another training",

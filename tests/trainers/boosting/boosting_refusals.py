@@ -51,6 +51,8 @@ def before_any_call(world):
 
     xgboost("plain DMatrix", {}, lambda: xgb.DMatrix(X, y))
     lightgbm("auc_mu_weights", {"auc_mu_weights": [0, 1, 2, 0]})
+    categories = lgb.Dataset(np.arange(200.0)[:, None] % 8, y, categorical_feature=[0])
+    lightgbm("random dart", {"boosting": "dart", "extra_trees": True}, categories)
     attempt("quantized cv", reknit.xgboost.cv, {}, xgb.QuantileDMatrix(X, y))
     cached = functools.cache(lambda: xgb.QuantileDMatrix(X, y))
     reknit.xgboost.train({}, cached, 1)

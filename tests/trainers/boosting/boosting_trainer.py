@@ -110,7 +110,7 @@ class LightGBM(Trainer):
             callbacks.append(lgb.reset_parameter(learning_rate=lambda index: 0.2 * 0.97**index))
         if params.get("objective") == "custom":
             params = {**params, "objective": lambda *arguments: self.squared_error(*arguments)}
-        rows = Watched(*self.shard)
+        rows = Watched(*self.shard, categorical_feature=self.plan.get("categorical", "auto"))
         booster = function(
             {"verbosity": -1, **params},
             rows,

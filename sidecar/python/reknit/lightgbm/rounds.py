@@ -16,6 +16,7 @@ from .checks import Params, setting
 from .metrics import Evaluator, Feval, Results
 from .network import Network
 from .restore import FastRestore
+from .seeds import RoundSeeds
 
 Callback = Callable[..., Any]
 _Begin = Callable[[Any], CallbackEnv]  # makes the boosters, given a model to continue or None
@@ -26,6 +27,7 @@ class Rounds:
     model: Any  # a Booster or a CVBooster
     _env: CallbackEnv
     _callbacks: list[Callback]
+    _seeds: list[RoundSeeds]
 
     def __init__(
         self,
@@ -111,6 +113,8 @@ class Rounds:
                 training.keep_setup_traffic(log := self._network.take_split_log())
         self.model = self._env.model
         self._check_data()
+        draws_thresholds = checks.is_on(self._params, "extra_trees")
+        self._seeds = [RoundSeeds(booster) for booster in self.boosters if draws_thresholds]
         if not self._is_cv:
             self._fast_restore.start(self.model, log, constructed=train_set._handle is not handle)
             if train_set in self._datasets[1:]:
@@ -149,7 +153,7 @@ class Rounds:
             else:
                 self._show_rounds(0)
                 with self._network.playing(self._split_logs[index]):
-                    self._update()
+                    self._update(index)
             self._call_back(index, results)
             if index >= skipped:
                 self._fast_restore.follow(self.model, index + 1, checkpointing=False)
@@ -182,7 +186,7 @@ class Rounds:
         rounds = self._env.end_iteration - self._env.begin_iteration
         for index in range(len(self.results), rounds):
             stop = self._call_back(index, None)
-            self._update()
+            self._update(index)
             self._split_logs.append(self._network.take_split_log())
             by_fold = [self._evaluator.evaluate(booster) for booster in self.boosters]
             self.results.append(_agg_cv_result(by_fold) if self._is_cv else by_fold[0])
@@ -196,7 +200,9 @@ class Rounds:
                 self._keep_rounds()
                 self._training.checkpoint()
 
-    def _update(self) -> None:
+    def _update(self, index: int) -> None:
+        for seeds in self._seeds:
+            seeds.begin(self._env.begin_iteration + index)
         objective = setting(self._params, "objective")
 
         def guarded(*arguments: object) -> Any:
