@@ -433,7 +433,8 @@ REKNIT_API REKNIT_MUST_USE reknit_status reknit_boundary(const reknit_state *sta
 /* What has become of the regions since the boundary. A worker that has a notice, and cannot reach
  * the next boundary, writes them to checkpoint-dir accordingly. */
 typedef enum reknit_changes {
-    /* A job that resumes runs the step again, with all ranks borrowing from checkpoint-dir. */
+    /* A job that resumes runs the step again, with all ranks borrowing from checkpoint-dir. If the
+     * PREVIOUS regions do not fit in memory, only an older copy is saved. */
     REKNIT_CHANGES_REPEATABLE = 0,
     /* They are saved as the boundary's, which any number of workers can resume from. */
     REKNIT_CHANGES_NONE = 1,
@@ -443,6 +444,13 @@ typedef enum reknit_changes {
 
 /* Each boundary sets it back to REKNIT_CHANGES_REPEATABLE. */
 REKNIT_API void reknit_set_changes(reknit_changes changes, reknit_world *world);
+
+/* For a caller that cannot see every change. Until the next reknit_set_changes or boundary, what it
+ * has said holds only while these pieces of the regions equal the bytes of `copy`, taken in turn.
+ */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_add_samples(const reknit_region *pieces,
+                                                            size_t count, const reknit_region *copy,
+                                                            reknit_world *world);
 
 /* True from the load of a boundary until this rank starts the call that the others wait in. They
  * have made every change that it comes to meanwhile. Before that call, the library borrows whatever

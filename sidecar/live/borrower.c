@@ -220,11 +220,6 @@ static reknit_status take_message(rk_borrower *borrower, const rk_session *sessi
     if (message->kind == RK_STATE_CAUGHT_UP) {
         if (borrower->source == RK_FROM_TRAINERS) {
             log_caught_up(borrower, session, message->outcome != RK_RANGE_MISSING);
-        } else if (message->outcome == RK_RANGE_MISSING) {
-            rk_log(RK_WARN, "replay_differs", RK_FIELDS(RK_NUMBER("rank", session->rank)),
-                   "The checkpoint was saved inside a step, without the previous weights, so the "
-                   "forward pass of rank %" PRIu32 " may have read newer ones.",
-                   session->rank);
         }
         rk_borrower_reset(borrower);
     }

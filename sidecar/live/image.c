@@ -1,5 +1,7 @@
 #include "live/image.h"
 
+#include <inttypes.h>
+
 #include "base/clock.h"
 #include "base/copy.h"
 #include "live/disk_feed.h"
@@ -200,6 +202,14 @@ static uint32_t next_copy_length(const rk_images *images) {
     return (uint32_t)RK_MIN(images->copy.length - images->copied, RK_STATE_CHUNK_BYTES);
 }
 
+static void report_unsaved_step(const rk_images *images) {
+    uint64_t step = images->context->journal->committed.step;
+    rk_emit_own(images->events, RK_WARN, "step_not_saved", RK_FIELDS(RK_NUMBER("step", step)),
+                "A notice cannot save step %" PRIu64 ", as no job could resume exactly from where "
+                "the trainers wait in it. Unless they go on, an older checkpoint stands.",
+                step);
+}
+
 /* If any process has changed its regions, all are asked again, for an image of the step. */
 static void take_confirmation(rk_images *images, const rk_exported *exported) {
     uint32_t processes = images->context->recovery->processes;
@@ -212,6 +222,7 @@ static void take_confirmation(rk_images *images, const rk_exported *exported) {
         images->unconfirmed = processes;
     } else if (exported->outcome != RK_RANGE_SENT || range->size != images->layout.length ||
                range->size == 0 || range->offset > range->size) {
+        report_unsaved_step(images);
         give_up(images);
     } else if (--images->unconfirmed == 0) {
         take_rescue_snapshot(images);

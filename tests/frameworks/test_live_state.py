@@ -4,6 +4,7 @@ With DEVICE=cuda, the models are on a GPU.
 """
 
 import itertools
+import struct
 
 import pytest
 from support import faults
@@ -123,6 +124,19 @@ def test_a_loss_while_the_weights_are_exchanged_for_their_average_rolls_back(tra
     assert "the script had changed the weights" in job.output
 
 
+@pytest.mark.parametrize(
+    ("loop", "step"),
+    in_ci(
+        [("StillAverage", 2), ("StillAverage", 3), ("StillAverageToReturn", 3)],
+        ("StillAverageToReturn", 3),
+    ),
+)
+def test_so_does_one_while_that_average_has_not_moved(train, loop, step):
+    job = train(loop, planned=[(step, "evaluated", 0, "trainer")], steps=4)
+    assert outcome(job) == outcome(train(loop, steps=4))
+    assert job.events("rolled_back")
+
+
 def test_a_replayed_vote_or_comparison_has_the_same_input(train):
     planned = [(1, "voted", 0, "trainer"), (5, "voted", 1, "trainer")]
     job = train("Voted", planned=planned, steps=7, verify_replay="true")
@@ -163,8 +177,8 @@ def worker_of(job, slot):
     return int(job.wait_for("ring_formed", slot=slot)["pod"].removeprefix("worker-"))
 
 
-def save_paused_ring(train, directory, loop, point, **flags):
-    """Slot 1 is lost at this point of step 5, and slot 0 gets a notice. Returns the saved step."""
+def give_notice_in_pause(train, directory, loop, point, **flags):
+    """Slot 1 is lost at this point of step 5, and slot 0 gets a notice."""
     planned = [(5, point, rank, "wait") for rank in range(2 * flags.get("processes", 1))]
     job = train(loop, planned=planned, checkpoint_dir=directory, restart_delay="1h", **flags)
     job.wait_for("checkpoint_saved", step=0)
@@ -174,6 +188,12 @@ def save_paused_ring(train, directory, loop, point, **flags):
     for fault in job.faults:
         fault.unlink()
     job.give_notice(worker_of(job, 0))
+    return job
+
+
+def save_paused_ring(train, directory, loop, point, **flags):
+    """Returns the saved step."""
+    job = give_notice_in_pause(train, directory, loop, point, **flags)
     step = {"Voted": 4, "Accumulate": 3}.get(loop, 5)
     job.wait_for("checkpoint_saved", step=step)
     job.close()
@@ -189,8 +209,12 @@ def save_paused_ring(train, directory, loop, point, **flags):
             ("Frozen", 2, "forward"),
             ("ByHand", 2, "forward"),
             ("TwoOptimizers", 1, "step"),
-            *((loop, 1, "stepped") for loop in [*LIVE_LOOPS, "Overlap", "Epochs"]),
-            ("ByHand", 2, "logged"),
+            *((loop, 1, "stepped") for loop in LIVE_LOOPS if loop != "ByHand"),
+            ("Overlap", 1, "stepped"),
+            ("Epochs", 1, "stepped"),
+            ("Average", 2, "logged"),
+            ("StillAverageByData", 1, "evaluated"),
+            ("StillAverageFirst", 1, "evaluated"),
             ("Voted", 1, "voted"),
         ],
         ("Loop", 1, "forward"),
@@ -223,19 +247,55 @@ def exported(directory):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("loop", ["Frozen", "Loop"])
-def test_a_step_is_saved_where_no_image_fits(train, tmp_path, loop):
-    """Nor do Loop's previous weights, so its buffers and one loss come from newer ones."""
-    is_exact = loop == "Frozen"
-    flags = {"steps": 8, "env": {"WIDTH": "4600" if is_exact else "1500"}, "memory": "64Mi"}
-    save_paused_ring(train, tmp_path, loop, "stepped", **flags)
-    assert exported(tmp_path)[0] == (5 if is_exact else 0)
+@pytest.mark.parametrize(
+    ("loop", "width", "point"), [("Frozen", "4600", "stepped"), ("Loop", "1500", "forward")]
+)
+def test_a_step_is_saved_where_no_image_fits(train, tmp_path, loop, width, point):
+    """Nor do Loop's previous weights, which it does not need before its update."""
+    flags = {"steps": 8, "env": {"WIDTH": width}, "memory": "64Mi"}
+    save_paused_ring(train, tmp_path, loop, point, **flags)
+    assert exported(tmp_path)[0] == 5
     resumed, calm = train(loop, checkpoint_dir=tmp_path, **flags), train(loop, **flags)
-    what = "model" if is_exact else "weights"
-    assert outcome(resumed, what).items() <= outcome(calm, what).items()
+    assert outcome(resumed).items() <= outcome(calm).items()
     assert resumed.events("resumed_from_disk", step=5)
-    assert not calm.events("state_kept")[-1]["image_kept"]
-    assert bool(resumed.events("replay_differs")) != is_exact
+    event = calm.events("state_kept")[-1]
+    assert not event["image_kept"] and event["previous_kept"] == (loop == "Frozen")
+
+
+NO_PREVIOUS = {"env": {"WIDTH": "1500"}, "memory": "64Mi"}
+
+
+@pytest.mark.parametrize(
+    ("loop", "point", "flags"),
+    in_ci(
+        [
+            ("StillAverage", "evaluated", {}),
+            ("StillAverageByDict", "evaluated", {"processes": 2}),
+            ("StillAverageFirst", "evaluated", NO_PREVIOUS),
+            ("Exchange", "evaluated", {}),
+            ("ByHand", "logged", {}),
+            ("ByHand", "forward", NO_PREVIOUS),
+            ("Plateau", "stepped", NO_PREVIOUS),
+            ("TwiceLater", "stepped", {}),
+            ("ClosureLater", "stepped", {}),
+        ],
+        ("StillAverage", "evaluated", {}),
+    ),
+)
+def test_a_step_that_would_not_resume_exactly_is_not_saved(train, tmp_path, loop, point, flags):
+    flags = {"steps": 8, **flags}
+    job = give_notice_in_pause(train, tmp_path, loop, point, **flags)
+    job.wait_until(
+        lambda: job.events("step_not_saved", step=5) or job.events("checkpoint_saved", step=5),
+        "a refusal, or the save of a copy that was made at that boundary",
+    )
+    job.close()
+    expire_leases(tmp_path)
+    step, tensors = exported(tmp_path)
+    assert not tensors["0.bias"].startswith(struct.pack("f", 0.25)), "that is the average"
+    resumed = train(loop, checkpoint_dir=tmp_path, **flags)
+    assert outcome(resumed).items() <= outcome(train(loop, **flags)).items()
+    assert resumed.events("resumed_from_disk", step=step)
 
 
 @pytest.mark.thorough
@@ -355,19 +415,6 @@ def test_a_job_that_was_lost_after_its_break_does_not_train_on(train, tmp_path):
     job = train("Best", steps=4, checkpoint_dir=tmp_path)
     assert outcome(job) == outcome(train("Best", steps=4))
     assert job.events("resumed_from_disk", step=5)
-
-
-@pytest.mark.thorough
-def test_weights_changed_by_hand_are_not_saved_where_previous_weights_do_not_fit(train, tmp_path):
-    flags = {"env": LARGE, "memory": "80Mi", "checkpoint_dir": tmp_path, "steps": 5}
-    planned = [(3, "forward", rank, "wait") for rank in (0, 1)]
-    job = train("ByHand", planned=planned, restart_delay="1h", **flags)
-    job.wait_for("fault", 2)
-    job.kill_workers(worker_of(job, 1))
-    job.faults[0].unlink()
-    job.give_notice(worker_of(job, 0))
-    job.wait_for("worker_ended", 2)
-    assert {event["step"] for event in job.events("checkpoint_saved")} == {0}
 
 
 def test_an_epochs_first_lines_see_trained_weights_and_are_undone(train, tmp_path):

@@ -240,11 +240,6 @@ static reknit_status read_copies(reknit_world *world, pass_kind kind, rk_regions
     if (kind == PASS_BOUNDARY && live->saved_step.ranks != 0) {
         locate(live, count, true, copies);
     }
-    for (rk_region *copy = copies->items; copy < copies->items + copies->count; copy++) {
-        live->lacked_previous |= kind == PASS_BOUNDARY && live->saved_step.ranks != 0 &&
-                                 copy->flags & REKNIT_REGION_PREVIOUS &&
-                                 copy->image_offset == UINT64_MAX;
-    }
     locate(live, count, false, copies);
     for (rk_region *copy = copies->items; copy < copies->items + copies->count; copy++) {
         if (copy->image_offset == UINT64_MAX && !(copy->flags & REKNIT_REGION_ON_REQUEST)) {

@@ -8,6 +8,7 @@
 #include "client/gpu/gpu.h"
 #include "client/live/memory.h"
 #include "client/live/previous.h"
+#include "client/live/samples.h"
 #include "client/live/step_image.h"
 #include "shm/checksum.h"
 
@@ -95,9 +96,23 @@ static reknit_status confirm_unchanged(reknit_world *world, rk_state_message *me
     bool unchanged = live->changes == REKNIT_CHANGES_NONE && live->table.count > 0 &&
                      live->table.sizes.partial == 0;
     if (unchanged) {
+        RK_TRY(rk_samples_are_current(world, &unchanged));
+    }
+    if (unchanged) {
         RK_TRY(rk_previous_is_current(world, &unchanged));
     }
     describe_image(live, unchanged ? live->table.sizes.image : 0, message);
+    return REKNIT_OK;
+}
+
+/* Before the update, the previous bytes undo a change by hand. After it, nothing does. */
+static reknit_status confirm_repeatable(reknit_world *world, rk_state_message *message) {
+    const rk_live *live = &world->live;
+    bool repeatable = live->changes == REKNIT_CHANGES_NONE;
+    if (live->changes == REKNIT_CHANGES_REPEATABLE) {
+        RK_TRY(rk_samples_are_current(world, &repeatable));
+    }
+    describe_image(live, repeatable ? rk_step_image_lay_out(world) : 0, message);
     return REKNIT_OK;
 }
 
@@ -140,8 +155,7 @@ static reknit_status export(reknit_world *world, rk_state_message *message) {
         message->outcome = live->changes == REKNIT_CHANGES_NONE ? RK_RANGE_SENT : RK_RANGE_MISSING;
         return export_image(world, message);
     case RK_RANGE_REPEATABLE:
-        describe_image(live, rk_step_image_lay_out(world), message);
-        return REKNIT_OK;
+        return confirm_repeatable(world, message);
     case RK_RANGE_STEP_IMAGE:
     case RK_RANGE_STEP_PREVIOUS:
         return export_step_image(world, message);

@@ -38,6 +38,8 @@ bool rk_saved_step_note_call(rk_live *live, const rk_destination *to, bool is_du
         *calls = (rk_step_calls){0};
         live->saved_step = (rk_step_record){0};
         live->changes = REKNIT_CHANGES_REPEATABLE;
+        live->samples.count = 0;
+        live->lacked_previous = false;
         return false;
     }
     if (to->among->id || rk_call_is_paired(to->signature.kind)) {

@@ -5,6 +5,7 @@
  *   saved_step.c repeats a step whose image was saved from inside it
  *   borrower.c   fills regions from other trainers, or from an image
  *   step_image.c makes such an image
+ *   samples.c    shows whether the weights have been changed by hand
  *   previous.c   copies the PREVIOUS regions at each boundary
  *   resident_results.c  lists the results that stay on the device
  *   memory.c     reads and writes a region, on the host or the device
@@ -31,6 +32,17 @@ typedef struct {
     bool is_kept;  /* they fit */
     uint64_t hash; /* the table's previous_hash, when it was */
 } rk_previous;
+
+typedef struct {
+    rk_region piece;
+    rk_region copy;
+} rk_sample;
+
+typedef struct {
+    rk_sample *items;
+    size_t count;
+    size_t capacity;
+} rk_samples;
 
 typedef struct {
     void *address;
@@ -85,6 +97,7 @@ typedef struct {
     rk_previous previous;
     bool previous_is_due; /* a boundary has completed */
     reknit_changes changes;
+    rk_samples samples; /* on which `changes` depends */
     rk_step_calls step_calls;
     rk_buffer step_index; /* while an image is saved from inside the step: its index and record */
     rk_region *results;   /* lent since the boundary; a key is the call's position */

@@ -16,8 +16,8 @@ static void add_entry(rk_buffer *index, uint64_t key, uint64_t size, uint64_t *e
     *end += size;
 }
 
-static bool has_previous(const rk_live *live, const rk_region *region) {
-    return live->previous.is_kept && region->flags & REKNIT_REGION_PREVIOUS;
+static bool has_previous(const rk_region *region) {
+    return region->flags & REKNIT_REGION_PREVIOUS;
 }
 
 /* The frozen bytes come last, as in a boundary's image, so the two share them on disk. */
@@ -26,13 +26,13 @@ static uint64_t list_regions(rk_live *live) {
     const rk_region *last = table->items + table->count;
     uint64_t count = 1 + table->count;
     for (const rk_region *region = table->items; region < last; region++) {
-        count += has_previous(live, region);
+        count += has_previous(region);
     }
     uint64_t end = sizeof count + count * sizeof(rk_image_entry);
     rk_put_bytes(&live->step_index, &count, sizeof count);
     add_entry(&live->step_index, RK_STEP_RECORD_KEY, sizeof(rk_step_record), &end);
     for (const rk_region *region = table->items; region < last; region++) {
-        if (has_previous(live, region)) {
+        if (has_previous(region)) {
             add_entry(&live->step_index, rk_key_of_previous(region->key), region->size, &end);
         }
         if (!(region->flags & REKNIT_REGION_FROZEN)) {
@@ -50,8 +50,11 @@ static uint64_t list_regions(rk_live *live) {
 uint64_t rk_step_image_lay_out(reknit_world *world) {
     rk_live *live = &world->live;
     rk_buffer_free(&live->step_index);
-    if (live->changes == REKNIT_CHANGES_UNREPEATABLE || live->table.count == 0 ||
-        live->table.sizes.partial > 0 || live->previous.hash != live->table.previous_hash) {
+    /* A forward pass on newer weights would change the buffers, and whatever the loss steers. */
+    bool lacks_previous =
+        live->table.common_previous > 0 && (!live->previous.is_kept || live->lacked_previous);
+    if (lacks_previous || live->table.count == 0 || live->table.sizes.partial > 0 ||
+        live->previous.hash != live->table.previous_hash) {
         return 0;
     }
     const rk_destination *awaited =

@@ -210,6 +210,76 @@ class Exchange(Average):
         self.exchange()
 
 
+class StillAverage(Loop):
+    """It evaluates an average that has not moved in this step, and then puts the weights back."""
+
+    def more_state(self):
+        self.average = [torch.full_like(each, 0.25) for each in self.network.parameters()]
+        return []
+
+    def load(self, weights):
+        for parameter, each in zip(self.network.parameters(), weights, strict=True):
+            parameter.data.copy_(each)
+
+    def evaluate(self):
+        held = [each.detach().clone() for each in self.network.parameters()]
+        self.load(self.average)
+        self.at("evaluated")
+        dist.all_reduce(self.network[0].weight.data.sum())
+        self.load(held)
+
+    def after_logging(self, loss):
+        self.evaluate()
+
+
+class StillAverageByDict(StillAverage):
+    def load(self, weights):
+        names = dict(self.network.named_parameters())
+        self.network.load_state_dict(dict(zip(names, weights, strict=True)), strict=False)
+
+
+class StillAverageByData(StillAverage):
+    """The weights' own memory is never written."""
+
+    def evaluate(self):
+        parameters = [*self.network.parameters()]
+        held = [each.data for each in parameters]
+        for weights in (self.average, held):
+            for parameter, each in zip(parameters, weights, strict=True):
+                parameter.data = each
+            if weights is self.average:
+                self.at("evaluated")
+                dist.all_reduce(self.network[0].weight.data.sum())
+
+
+class StillAverageFirst(StillAverage):
+    """The evaluation comes before the forward pass, and only in one step."""
+
+    def update(self):
+        if self.state.step == 5:
+            self.evaluate()
+        return super().update()
+
+    def after_logging(self, loss):
+        pass
+
+
+class StillAverageToReturn(StillAverage):
+    """No comparison of the ranks follows its last step."""
+
+    def train(self, steps):
+        for step in self.state.steps(100):
+            self.update()
+            self.evaluate()
+            if step == steps - 1:
+                return
+
+    def run(self, steps):
+        self.train(steps)
+        dist.barrier()
+        report("trainer_result", model=digest(self.network.parameters()))
+
+
 class Plateau(Loop):
     """The loss steers the rate."""
 
@@ -245,6 +315,20 @@ class Closure(Loop):
             return loss
 
         return self.optimizer.step(closure)
+
+
+class TwiceLater(Loop):
+    """Live state serves it until step 5."""
+
+    def update(self):
+        if self.state.step == 5:
+            self.optimizer.step()
+        return super().update()
+
+
+class ClosureLater(Closure):
+    def update(self):
+        return (Closure if self.state.step == 5 else Loop).update(self)
 
 
 class Reduce(Loop):

@@ -35,11 +35,21 @@ def _table(regions: Sequence[Region]) -> "ctypes.Array[RegionStruct]":
     return (RegionStruct * len(regions))(*map(_struct, regions))
 
 
+class Samples:
+    """Pieces of the regions, and the memory that holds a copy of each in turn."""
+
+    def __init__(self, pieces: Sequence[Region], copy: Region) -> None:
+        self.regions = [*pieces, copy]
+        self.arguments = _table(pieces), len(pieces), _table([copy])
+
+
 class Lending:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._library = session.library
         self.regions: list[Region] = []
+        self.doubt = ""  # why the regions may be wrong, until the ranks have compared them
+        self._samples: list[Samples] = []  # which the library may read
         self.memory: int = self._library.reknit_memory(session.handle)  # that the sidecar can fill
 
     @property
@@ -62,6 +72,13 @@ class Lending:
     def set_changes(self, changes: int) -> None:
         """What has become of the regions since the boundary, for a notice that saves them."""
         self._library.reknit_set_changes(changes, self._session.handle)
+        self._samples = []
+
+    def add_samples(self, samples: Samples) -> None:
+        self._samples.append(samples)
+        self._session.run(
+            self._library.reknit_add_samples, *samples.arguments, self._session.handle
+        )
 
     def borrow(self, regions: Sequence[Region]) -> None:
         self._session.run(
@@ -74,6 +91,12 @@ class Lending:
             self._library.reknit_digest, _table(regions), len(regions), values, self._session.handle
         )
         return {region.name: value for region, value in zip(regions, values, strict=True)}
+
+    def roll_back_if_in_doubt(self) -> None:
+        """For when no comparison is to come."""
+        reason, self.doubt = self.doubt, ""
+        if reason:
+            self.roll_back(reason)
 
     def roll_back(self, reason: str) -> None:
         """It raises Restart or, if the job cannot roll back, JobFailedError."""

@@ -107,6 +107,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_lend": (c_int, _P, c_size_t, _P),
     "reknit_borrow": (c_int, _P, c_size_t, _P),
     "reknit_set_changes": (None, c_int, _P),
+    "reknit_add_samples": (c_int, _P, c_size_t, _P, _P),
     "reknit_can_be_resident": (c_bool, _P, c_size_t, _P),
     "reknit_borrowing": (c_bool, _P),
     "reknit_compare_by": (c_int, c_uint64, _P),

@@ -344,6 +344,7 @@ class World(Group):
         """Waits for every rank, and ends the job as a success. Save outputs before it."""
         with errors.signals_cannot_exit_0():
             if self._finalizing is None:
+                self._lending.roll_back_if_in_doubt()
                 function = self._library.reknit_finalize
                 self._finalizing = self._session.start(function, (), lambda _: None, waits=True)
             self._finalizing.wait()

@@ -12,7 +12,7 @@ def export(directory: Path, output: Path, name: str | None) -> None:
     from safetensors.torch import save_file
 
     from .model import is_before_loops_end, read_model
-    from .stored_checkpoint import DamagedError, InsideStepError, StoredCheckpoint, folders_in
+    from .stored_checkpoint import DamagedError, StoredCheckpoint, folders_in
 
     for folder in folders_in(directory):
         try:
@@ -20,12 +20,6 @@ def export(directory: Path, output: Path, name: str | None) -> None:
             chosen, others, tensors = read_model(checkpoint, name)
         except DamagedError as damage:
             print(f"{folder.name} is damaged, so it is passed over: {damage}", file=sys.stderr)
-            continue
-        except InsideStepError as why:
-            print(
-                f"{folder.name} was saved inside a step, so it is passed over: {why}",
-                file=sys.stderr,
-            )
             continue
         try:
             save_file(tensors, output, {"format": "pt", "step": str(checkpoint.step)})

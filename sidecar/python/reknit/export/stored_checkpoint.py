@@ -18,14 +18,9 @@ _MANIFEST_TAIL = 35
 _BLOCK = 1 << 20
 _ALIGNMENT = 64
 _WORD = (1 << 64) - 1
-_STEP_RECORD = 0  # the key that marks an image from inside a step
 
 
 class DamagedError(Error):
-    pass
-
-
-class InsideStepError(Error):
     pass
 
 
@@ -125,8 +120,6 @@ class StoredCheckpoint:
     def region(self, name: str) -> bytearray:
         """The bytes that the trainers lent under this name, as they were at the boundary."""
         key, regions = _key_of(name), self._regions
-        if _STEP_RECORD in regions and not any(each ^ _WORD in regions for each in regions):
-            raise InsideStepError("its weights are a step ahead of its buffers")
         if (place := regions.get(key ^ _WORD, regions.get(key))) is None:
             raise Error(f"the checkpoint's image lacks {name!r}")
         return self._read_image(*place)

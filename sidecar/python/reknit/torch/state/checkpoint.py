@@ -146,6 +146,7 @@ class Checkpointer:
                 f"the ranks' copies of {name!r} differ, which DDP should keep equal: a rank must "
                 "not change it, or the optimizer's settings, in a way of its own"
             )
+        self.live.confirm()
 
     def _prepare_boundary(self, parameter_count: int) -> None:
         if parameter_count + len(self.replicas.in_variables) != len(self.replicas.names):

@@ -9,6 +9,7 @@ this, and borrow from the disk.
 import functools
 import pickle
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -21,12 +22,14 @@ from ..backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
 from .codec import Codec, dumps_alike
 from .exchanged_weights import BorrowedWeights
 from .replicas import Replicas
+from .weight_samples import WeightSamples
 
 STEPS_TWICE = "an optimizer steps more than once between two chances to checkpoint"
 CALLS_IN_STEP = "an optimizer's step has a closure, or makes collectives"
 CHANGED_AFTER_LOOP = (
     "a rank was lost in the last step, and the others have changed their weights since"
 )
+CHANGED_BY_HAND = "a rank was lost in the last step, while the script had changed the weights"
 
 
 class LiveState:
@@ -43,6 +46,13 @@ class LiveState:
         self._end = LentBytes("digests at the loop's end")
         self._end.set(b"")
         self._outcomes: dict[str, LentBytes] = {}
+        self._samples = {
+            name: WeightSamples(self._lending, name, weights[0].device)
+            for name in replicas.optimizers
+            if (weights := replicas.weights_of(name))
+        }
+        self._average_samples: WeightSamples | None = None
+        self._in_doubt: set[str] = set()  # optimizers whose weights were borrowed, and no outcome
         self._filled: object = None  # what `_fingerprint` gave after the fill
         self._layouts: dict[str, tuple[list[Any], Any]] = {}
         self._hidden: list[tuple[Tensor, Tensor | None]] | None = None
@@ -72,8 +82,10 @@ class LiveState:
         self._compared, self._replicas.digests = self._replicas.digests, {}
         if self._compared and not self._changes_early:
             self._compared_on_device = self._checksum_on_device()
+        self._take_samples(self._samples)
         if self._changes_early is False:
-            self._lending.set_changes(UNCHANGED)
+            self._set_changes(UNCHANGED, self._samples)
+            self._guard_averages()
         self._depth = 0  # a step that raised never came to its last hook
 
     def stop(self) -> None:
@@ -92,8 +104,11 @@ class LiveState:
         extras = [self._end, *self._outcomes.values()]
         table += [(id(each), each.address) for each in extras]
         if table != self._table:
+            if self._table:  # the samples may be of memory that the script has replaced
+                self._lending.set_changes(UNREPEATABLE)
             regions = [region_of(name, *each) for name, each in lent.items()]
             regions += [part for each in extras for part in each.regions()]
+            regions += [each.region() for each in self._samples.values()]
             self._lending.lend(regions + regions_of_runs(self._context.earlier_runs))
             self._table = table
 
@@ -104,6 +119,41 @@ class LiveState:
             self._table = None
         self.lend()
         self._filled = self._fingerprint() if again_later else None
+        self._take_samples(self._samples)
+
+    def confirm(self) -> None:
+        """This rank's weights have been found equal to the others'."""
+        self._in_doubt.clear()
+        self._lending.doubt = ""
+
+    def _take_samples(self, optimizers: Iterable[str]) -> None:
+        """A borrower takes the others'. If its weights differ from those, it may have been lent
+        weights that are to be changed back, and only a comparison can tell.
+        """
+        for name in filter(self._samples.__contains__, optimizers):
+            samples, weights = self._samples[name], self._replicas.weights_of(name)
+            self._in_doubt.discard(name)
+            if not self._lending.borrowing:
+                samples.take(weights)
+            elif not samples.borrow(weights):
+                self._in_doubt.add(name)
+        self._lending.doubt = CHANGED_BY_HAND if self._in_doubt else ""
+
+    def _set_changes(self, changes: int, optimizers: Iterable[str]) -> None:
+        """That holds only while the script leaves these optimizers' weights alone."""
+        self._lending.set_changes(changes)
+        for name in filter(self._samples.__contains__, optimizers):
+            self._samples[name].guard()
+
+    def _guard_averages(self) -> None:
+        """Weights that no optimizer trains may change in a step that has no update."""
+        untrained = self._replicas.untrained.items()
+        names = [name for name, (flags, _) in untrained if flags == PREVIOUS]
+        if averages := [self.tensors[name] for name in names if name in self.tensors]:
+            if not self._average_samples:
+                self._average_samples = WeightSamples(self._lending, "averages", averages[0].device)
+            self._average_samples.take(averages)
+            self._average_samples.guard()
 
     def end(self) -> None:
         """At the loop's end. The others may have gone on to change their weights, as by loading
@@ -113,12 +163,18 @@ class LiveState:
             return
         self._borrowed.end()
         self._lending.set_changes(UNREPEATABLE)
+        self._average_samples = None
+        for each in self._samples.values():
+            each.forget()
         self.catch_up_after_step()
         digests = repr(sorted(self._weight_digests().items())).encode()
         if self._lending.borrowing:
-            if self._borrow_bytes(self._end) not in (b"", digests):
+            if (theirs := self._borrow_bytes(self._end)) == digests:
+                self.confirm()
+            elif theirs:
                 self._lending.roll_back(CHANGED_AFTER_LOOP)
         else:
+            self._lending.roll_back_if_in_doubt()
             self._end.set(digests)
         self.lend()
 
@@ -216,8 +272,9 @@ class LiveState:
                 self._lending.roll_back(CALLS_IN_STEP)
             self._borrow_step(name, optimizer, outcome)
         self.lend()
+        self._take_samples([name])
         if not self.obstacles and max(self.steps.values()) == 1:
-            self._lending.set_changes(REPEATABLE)
+            self._set_changes(REPEATABLE, self.steps)
 
     def _describe(self, name: str, optimizer: Optimizer) -> bytes:
         """All that a step may have changed or made, but for the contents of lent tensors."""

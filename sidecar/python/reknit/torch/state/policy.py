@@ -79,6 +79,7 @@ class Policy:
         self._excused = 0
         if any(seen):
             self._live.catch_up()
+            self._checkpointer.compare_replicas()
             self._use_full_checkpoints(_OBSTACLES[seen.index(True)])
         return True
 

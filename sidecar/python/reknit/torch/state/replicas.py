@@ -57,6 +57,12 @@ class Replicas:
             if parameter.requires_grad and parameter in self.synced and parameter in self.names
         ]
 
+    def weights_of(self, name: str) -> list[Tensor]:
+        """Those that the optimizer trains, or may if the script unfreezes them."""
+        return [
+            p for p in parameters_of(self.optimizers[name]) if p in self.synced and p in self.names
+        ]
+
     def state_of(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """The optimizer's own tensors that are lent."""
         optimizer = self.optimizers[name]
