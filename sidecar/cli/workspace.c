@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "cli/nccl_files.h"
 #include "net/credentials.h"
 
 enum {
@@ -100,6 +101,7 @@ void rk_workspace_remove(const rk_workspace *workspace) {
         char path[PATH_MAX];
         rk_error ignored;
         if (part_path(workspace, part, path, &ignored) == REKNIT_OK) {
+            rk_nccl_files_remove_abandoned(path);
             nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
         }
     }

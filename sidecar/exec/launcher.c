@@ -14,6 +14,7 @@
 #include "base/log.h"
 #include "base/signature.h"
 #include "base/text.h"
+#include "cli/nccl_files.h"
 #include "cli/notice.h"
 #include "cli/process.h"
 #include "exec/delegation.h"
@@ -60,6 +61,7 @@ typedef struct {
     trainer trainers[RK_MAX_PROCESSES];
     trainer *end;
     int signals;
+    int nccl_files;   /* a watch on them, or -1 */
     int watch;        /* on which the sidecar names trainers to kill, or -1 */
     int64_t watch_at; /* when to open it */
     int notice;       /* the sidecar's channel while a SIGTERM is held back, or -1 */
@@ -350,8 +352,9 @@ static int64_t advance(launcher *self, trainer *one) {
         rk_template_replace(&one->template, 0);
     }
     if (one->state == DUE) {
-        if (!has_cleared_leftovers(self, one) || rk_now_ms() < one->start_at ||
-            rk_template_wake(&one->template)) {
+        bool is_clear = has_cleared_leftovers(self, one);
+        rk_nccl_files_remove_abandoned(rk_sidecar_directory());
+        if (!is_clear || rk_now_ms() < one->start_at || rk_template_wake(&one->template)) {
             return rk_now_ms() + RECONNECT_MS;
         }
         start(self, one);
@@ -386,14 +389,16 @@ static bool advance_all(launcher *self, int64_t *wake_at) {
 }
 
 static void await_news(launcher *self, int64_t wake_at) {
-    struct pollfd wanted[3 + RK_MAX_PROCESSES] = {{.fd = self->signals, .events = POLLIN},
+    struct pollfd wanted[4 + RK_MAX_PROCESSES] = {{.fd = self->signals, .events = POLLIN},
                                                   {.fd = self->notice, .events = POLLIN},
-                                                  {.fd = self->watch, .events = POLLIN}};
-    struct pollfd *channels = wanted + 3;
+                                                  {.fd = self->watch, .events = POLLIN},
+                                                  {.fd = self->nccl_files, .events = POLLIN}};
+    struct pollfd *channels = wanted + 4;
     for (const trainer *one = self->trainers; one < self->end; one++) {
         channels[one->rank] = (struct pollfd){one->state == ASKING ? one->channel : -1, POLLIN, 0};
     }
-    poll(wanted, 3 + self->launch->processes,
+    wake_at = RK_MIN(wake_at, rk_nccl_files_claim(self->nccl_files));
+    poll(wanted, 4 + self->launch->processes,
          wake_at == NEVER ? -1 : (int)RK_MAX(wake_at - rk_now_ms(), 0));
     handle_signals(self);
     if (wanted[2].revents) {
@@ -480,6 +485,7 @@ int rk_launcher_run(const rk_launch *launch) {
         return EXIT_FAILURE;
     }
     prctl(PR_SET_CHILD_SUBREAPER, 1);
+    self.nccl_files = rk_nccl_files_watch();
     for (int64_t wake_at = 0; advance_all(&self, &wake_at);) {
         await_news(&self, wake_at);
         if (self.delegate) {
@@ -488,6 +494,7 @@ int rk_launcher_run(const rk_launch *launch) {
         }
     }
     end_templates(&self);
+    rk_nccl_files_remove_abandoned(rk_sidecar_directory());
     await_stop_hook(&self);
     return self.exit_code == 0 && self.cut_short ? code_when_stopped() : self.exit_code;
 }

@@ -2,6 +2,8 @@
  * - A communicator is made in the background, and takes no call until it is ready. A call is
  *   launched in the background too, so work that is queued before then runs ahead of it.
  * - Making one needs $DOUBLE_COMMUNICATOR_BYTES of free device memory.
+ * - With $DOUBLE_USES_DEV_SHM, each has a file there, which is unlinked once it is ready. If the
+ *   value is "to the end", that waits for the abort, as it does on a node with several ranks.
  * - An abort takes time. It needs a current context, or the real one would make one on GPU 0. A
  *   process that exits during one, or with a communicator left, may crash. Here it does,
  *   unless $DOUBLE_EXITS_SAFELY is set.
@@ -38,7 +40,10 @@
 #include "collectives/half.h"
 #include "double.h"
 
+#define POOL_PATTERN "/dev/shm/nccl-XXXXXX"
+
 enum {
+    POOL_BYTES = 232 * 2048 * 72,
     RUBBISH = 0x7b,
     NAP_US = 500,
     ABORT_US = 20000,
@@ -69,6 +74,8 @@ struct ncclComm {
     bool held;
     int calls;
     CUdeviceptr memory;
+    int pool; /* its file in /dev/shm, or -1 */
+    char pool_path[sizeof POOL_PATTERN];
     collective *unlaunched;
     atomic_int running;
     atomic_bool aborted;
@@ -328,6 +335,22 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     return ncclSuccess;
 }
 
+static bool make_pool(ncclComm_t comm) {
+    if (!getenv("DOUBLE_USES_DEV_SHM")) {
+        return true;
+    }
+    memcpy(comm->pool_path, POOL_PATTERN, sizeof POOL_PATTERN);
+    comm->pool = mkstemp(comm->pool_path);
+    return comm->pool >= 0 && fallocate(comm->pool, 0, 0, POOL_BYTES) == 0;
+}
+
+static void unlink_pool(ncclComm_t comm) {
+    if (comm->pool_path[0] && unlink(comm->pool_path) != 0) {
+        tell("double_misused", comm, "its file was removed");
+    }
+    comm->pool_path[0] = '\0';
+}
+
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config) {
     const ncclConfig_t usual = NCCL_CONFIG_INITIALIZER;
@@ -346,11 +369,11 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     }
     owner = getpid();
     communicators++;
-    *made = (struct ncclComm){.rank = rank, .size = nranks, .memory = memory};
+    *made = (struct ncclComm){.rank = rank, .size = nranks, .memory = memory, .pool = -1};
     snprintf(made->folder, sizeof made->folder, "%s/%.64s", root_folder(), commId.internal);
     char path[PATH_MAX];
     bool used_before = access(path_of(path, made, JOINED, rank), F_OK) == 0;
-    return used_before ? ncclInvalidUsage : ncclInProgress;
+    return used_before ? ncclInvalidUsage : make_pool(made) ? ncclInProgress : ncclSystemError;
 }
 
 static ncclResult_t join(ncclComm_t comm) {
@@ -366,6 +389,10 @@ static ncclResult_t join(ncclComm_t comm) {
     }
     comm->joined = all_have_come(comm, JOINED);
     comm->calls = 1; /* so that no kernel removes these files */
+    const char *use = getenv("DOUBLE_USES_DEV_SHM");
+    if (comm->joined && use && strcmp(use, "to the end") != 0) {
+        unlink_pool(comm);
+    }
     return comm->joined ? ncclSuccess : ncclInProgress;
 }
 
@@ -398,6 +425,10 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     do {
         usleep(ABORT_US);
     } while (is_told(comm, "abort"));
+    unlink_pool(comm);
+    if (comm->pool >= 0) {
+        close(comm->pool);
+    }
     tell("double_aborted", comm, "");
     if (comm->memory) {
         cuMemFree(comm->memory);
