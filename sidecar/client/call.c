@@ -151,6 +151,8 @@ static reknit_status start(reknit_world *world, const rk_call *call, reknit_tick
         if (rk_queue_client_is_full(calls)) {
             awaited = calls->completed + 1;
         } else if (!rk_call_ends_segment(signature->kind) || rk_queue_client_is_empty(calls)) {
+            RK_TRY(rk_call_ends_segment(signature->kind) ? rk_gpu_trim_host_memory(world)
+                                                         : REKNIT_OK);
             reknit_status status = call->destination.on_device
                                        ? rk_gpu_publish(world, call, publish, ticket)
                                        : publish(world, call, ticket);

@@ -82,7 +82,7 @@ static bool answer_join(const rk_requests *requests, rk_socket_client *client) {
 }
 
 /* For a trainer that can wait for its calls in flight, and then reuse their memory. The input file
- * never shrinks, so it must leave room for a result for each of its inputs.
+ * seldom shrinks, so it must leave room for a result for each of its inputs.
  */
 static bool grow_if_there_is_room(rk_local_ranks *ranks, rk_session *session, rk_packet *packet) {
     uint64_t size = RK_MIN(packet->value, session->size);
@@ -173,6 +173,9 @@ static bool answer_trainer(const rk_requests *requests, rk_socket_client *client
     switch (packet->kind) {
     case RK_PACKET_GROW:
         return answer_grow(requests, trainer, packet);
+    case RK_PACKET_SHRINK:
+        rk_session_shrink(trainer->session, requests->ranks->journal, packet->value);
+        return true;
     case RK_PACKET_ROLL_BACK:
         return trainer->session->cursor->loaded
                    ? answer_roll_back(requests->ranks, packet)
@@ -225,6 +228,7 @@ static bool make_answer(const rk_requests *requests, rk_socket_client *client) {
     case RK_PACKET_JOIN:
         return answer_join(requests, client);
     case RK_PACKET_GROW:
+    case RK_PACKET_SHRINK:
     case RK_PACKET_RELAY:
     case RK_PACKET_ROLL_BACK:
     case RK_PACKET_EXPLAIN:

@@ -13,6 +13,7 @@
  * at its own log first, and so does each in turn, which passes a result on round the ring. */
 #include "nccl/group_call.h"
 
+#include <inttypes.h>
 #include <xxhash.h>
 
 #include "base/clock.h"
@@ -274,6 +275,12 @@ static reknit_status advance(rk_nccl_group_call *group_call, const rk_call_view 
 reknit_status rk_nccl_group_call_advance(rk_nccl_group_call *group_call, rk_session *session,
                                          rk_span *result, bool *done, rk_error *error) {
     rk_message_call *message_call = group_call->message_call;
+    if (rk_request_has_no_span(&session->request)) {
+        return RK_FAIL(error, REKNIT_MISMATCH,
+                       "rank %" PRIu32
+                       " passed device memory to %s, and host memory before it restarted",
+                       session->rank, rk_signature_describe(&session->request.signature).text);
+    }
     if (rk_nccl_mode_of(&session->request) && rk_message_call_is_unsent(message_call, session)) {
         rk_call_view call_view;
         bool staged = false;

@@ -100,7 +100,7 @@ static rk_nccl_report read_report(rk_nccl_coordinator *coordinator, uint32_t pro
     } else if (report.finished == 0 && rk_nccl_vote_is_overdue(voter, now)) {
         rk_error_set(&late, "it did not end within %s", rk_text_duration(voter->patience_ms).text);
         failure = late.text;
-    } else if (runs && !voter->resident &&
+    } else if (runs && !voter->resident && process == 0 &&
                session->request.local.length < result_length(coordinator)) {
         failure = "the trainer left no room for the result";
     }

@@ -61,14 +61,13 @@ static reknit_status compare_processes(const rk_nccl_world_call *world, rk_sessi
 }
 
 /* Sets *staged once every input is on the host. A reduce-scatter's is needed only after its
- * barrier. A resident call's has no place there: the library makes one only if all workers have
- * NCCL. */
+ * barrier. The library leaves out a call's span only if all workers have NCCL. */
 static reknit_status stage(rk_nccl_coordinator *coordinator, rk_session *const *sessions,
                            bool *staged, rk_error *error) {
     *staged = true;
     for (uint32_t local = 0; local < coordinator->processes; local++) {
         rk_session *session = coordinator->sessions[local] = sessions[local];
-        if (session->request.resident) {
+        if (rk_request_has_no_span(&session->request)) {
             return RK_FAIL(error, REKNIT_FAILED,
                            "%s needs NCCL, which a worker has failed to load: transport=staged "
                            "does without it",

@@ -51,6 +51,8 @@ typedef enum {
     RK_PACKET_EXPLAIN,
     /* From the trainer of local rank `rank`, on another connection: `value` is a kind below. */
     RK_PACKET_REPORT,
+    /* From a trainer with no call in flight: it gives up what was granted beyond `value`. */
+    RK_PACKET_SHRINK,
     RK_PACKET_KINDS
 } rk_packet_kind;
 

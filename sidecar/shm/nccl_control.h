@@ -4,6 +4,8 @@
  * span, which begins where its input does, has room for the result. Unless the journal answers the
  * call, the sidecar issues commands for it, one at a time, and the trainer answers each.
  *
+ * If all workers have NCCL for certain, only local rank 0 need give the world's call a span.
+ *
  * A resident call has no span. The trainer answers its RUN only if NCCL fails. Until the command is
  * withdrawn, it also runs the resident calls that follow, and counts those that have ended.
  *

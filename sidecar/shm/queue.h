@@ -20,6 +20,7 @@
 enum {
     RK_QUEUE_SLOTS = 256,
     RK_INPUT_START = 192 * 1024,
+    RK_INPUT_UNIT = 64 * 1024, /* in which the file grows: whole pages on every processor */
     RK_SITE_SIZE = 96,
     RK_SPAN_ALIGNMENT = 64,
     RK_SPIN_US = 200, /* yield for this long before sleeping: it saves small calls a wake-up */
@@ -83,6 +84,13 @@ typedef struct {
 /* Addressed calls, and all calls in a group, run as messages between ranks. */
 static inline bool rk_request_uses_messages(const rk_request *request) {
     return request->group != 0 || rk_call_is_addressed(request->signature.kind);
+}
+
+/* A call of the world's that cannot be staged. See nccl_control.h. */
+static inline bool rk_request_has_no_span(const rk_request *request) {
+    return request->by_nccl == RK_BY_NCCL && request->group == 0 &&
+           rk_call_can_use_nccl(request->signature.kind) && request->signature.count > 0 &&
+           request->input.length == 0 && request->local.length == 0;
 }
 
 /* Every rank takes part, so it has a position in the job's history. */

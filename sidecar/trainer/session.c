@@ -1,5 +1,6 @@
 #include "trainer/session.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -14,7 +15,6 @@
 #include "shm/mapping.h"
 
 enum {
-    GROWTH_UNIT = 64 * 1024, /* a whole number of pages on every processor */
     AMPLE_BUDGET = 1 << 30
 };
 
@@ -93,9 +93,20 @@ void rk_session_destroy(rk_session *session, rk_journal *journal) {
 }
 
 /* Inputs grow in whole huge pages, unless they are small or the rounding would be felt. */
-static uint64_t growth_unit(const rk_journal *journal, uint64_t bytes) {
-    return bytes > RK_HUGE_PAGE / 4 && journal->arena.budget > AMPLE_BUDGET ? RK_HUGE_PAGE
-                                                                            : GROWTH_UNIT;
+static uint64_t round_up(const rk_journal *journal, uint64_t bytes) {
+    bool huge = bytes > RK_HUGE_PAGE / 4 && journal->arena.budget > AMPLE_BUDGET;
+    uint64_t unit = huge ? RK_HUGE_PAGE : RK_INPUT_UNIT;
+    return (RK_MIN(bytes, UINT64_MAX / 2) + unit - 1) / unit * unit;
+}
+
+void rk_session_shrink(rk_session *session, rk_journal *journal, uint64_t bytes) {
+    uint64_t end = round_up(journal, RK_MAX(bytes, RK_INPUT_START));
+    if (end < session->granted && !session->has_request &&
+        fallocate(session->input_fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)end,
+                  (off_t)(session->granted - end)) == 0) {
+        rk_arena_refund(&journal->arena, session->granted - end);
+        session->granted = end;
+    }
 }
 
 reknit_status rk_session_grow(rk_session *session, rk_journal *journal, uint64_t bytes,
@@ -103,8 +114,7 @@ reknit_status rk_session_grow(rk_session *session, rk_journal *journal, uint64_t
     if (bytes <= session->granted) {
         return REKNIT_OK;
     }
-    uint64_t unit = growth_unit(journal, bytes);
-    uint64_t end = (RK_MIN(bytes, UINT64_MAX / 2) + unit - 1) / unit * unit;
+    uint64_t end = round_up(journal, bytes);
     rk_span pages = {session->granted, end - session->granted};
     RK_TRY(rk_journal_charge(journal, pages.length, error));
     uint64_t start = pages.offset / RK_HUGE_PAGE * RK_HUGE_PAGE; /* this may complete a huge page */
@@ -132,7 +142,8 @@ static bool sizes_are_sound(const rk_lent_sizes *sizes) {
            sizes->previous < sizes->image + sizes->partial * RK_MAX_PROCESSES;
 }
 
-static bool input_fits_signature(const rk_request *request, uint32_t rank, bool elastic) {
+static bool input_fits_signature(const rk_session *session, const rk_request *request) {
+    bool elastic = session->elastic;
     const rk_signature *signature = &request->signature;
     uint64_t element = rk_type_size(signature->type);
     uint64_t bytes = rk_signature_bytes(signature);
@@ -147,8 +158,10 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
         return false;
     }
     if (request->resident) {
-        return signature->kind == RK_CALL_ALLREDUCE && request->group == 0 &&
-               request->by_nccl == RK_BY_NCCL && bytes > 0 && length == 0;
+        return signature->kind == RK_CALL_ALLREDUCE && rk_request_has_no_span(request);
+    }
+    if (rk_request_has_no_span(request)) {
+        return session->local > 0 && !(elastic && rk_request_uses_messages(request));
     }
     if (signature->kind == RK_CALL_REDUCE_SCATTER) {
         return !elastic && length == bytes; /* NCCL may run it, and then no other check does */
@@ -161,7 +174,7 @@ static bool input_fits_signature(const rk_request *request, uint32_t rank, bool 
     case RK_CALL_ALLGATHER:
         return length == bytes;
     case RK_CALL_BROADCAST:
-        return length == (elastic || rank == signature->root ? bytes : 0);
+        return length == (elastic || session->rank == signature->root ? bytes : 0);
     case RK_CALL_ALLGATHERV:
         return bytes == 0 ? length == 0 : length % bytes == 0;
     case RK_CALL_CHECKPOINT:
@@ -184,7 +197,7 @@ reknit_status rk_session_read(const rk_session *session, uint64_t call, rk_reque
         !rk_session_has_granted(session, &request->local) ||
         !rk_session_has_granted(session, &request->members) ||
         !rk_session_has_granted(session, &request->lengths) ||
-        !input_fits_signature(request, session->rank, session->elastic)) {
+        !input_fits_signature(session, request)) {
         return RK_FAIL(error, REKNIT_INVALID, "the input of %s is not where it should be",
                        rk_signature_describe(&request->signature).text);
     }

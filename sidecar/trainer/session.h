@@ -68,6 +68,9 @@ void rk_session_destroy(rk_session *session, rk_journal *journal);
 REKNIT_MUST_USE reknit_status rk_session_grow(rk_session *session, rk_journal *journal,
                                               uint64_t bytes, rk_error *error);
 
+/* Takes back the memory beyond the first `bytes`. */
+void rk_session_shrink(rk_session *session, rk_journal *journal, uint64_t bytes);
+
 /* Whether the span lies in the part of the input file that is backed. An empty one is reset. */
 bool rk_session_has_granted(const rk_session *session, rk_span *span);
 

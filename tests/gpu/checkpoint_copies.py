@@ -11,7 +11,7 @@ from pathlib import Path
 
 import reknit.torch
 import torch
-from reknit.torch.backend import gpu
+from reknit.torch.state import codec
 from support.torch_common import digest, report
 from torch_device import open_device
 
@@ -19,15 +19,15 @@ kind, directory = sys.argv[1:]
 DEVICE = open_device(kind)
 
 copied = []
-on_host = gpu.on_host
+bytes_of = codec.bytes_of
 
 
 def counted(tensor):
     copied.append(0 if tensor.is_cpu else tensor.nbytes)
-    return on_host(tensor)
+    return bytes_of(tensor)
 
 
-gpu.on_host = counted
+codec.bytes_of = counted
 world = reknit.torch.init()
 torch.manual_seed(0)
 model = reknit.torch.DDP(torch.nn.Linear(64, 64).to(DEVICE))

@@ -9,6 +9,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 import numpy as np
 
 cuda = ctypes.CDLL("libcuda.so.1")
+PORTABLE = 1  # by which the double tells the tests' pinned memory from the library's
 HOST_FUNCTION = ctypes.CFUNCTYPE(None, c_void_p)
 
 
@@ -65,7 +66,7 @@ class Buffer:
         self._twin = np.frombuffer(mmap.mmap(-1, like.nbytes), dtype).reshape(shape)
         self._host = c_void_p(self._twin.ctypes.data)
         self.address = c_uint64()
-        call("cuMemHostRegister_v2", self._host, self._size, 0)
+        call("cuMemHostRegister_v2", self._host, self._size, PORTABLE)
         call("cuMemAlloc_v2", byref(self.address), self._size)
         KEPT.append(self)
         self.__cuda_array_interface__ = {

@@ -24,6 +24,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 TYPE = "standin"
 LAG = 3000  # microseconds
+PORTABLE = 1  # as in driver.py
 DLPACK_EXTENSION = 12  # the device type that torch reads as PrivateUse1
 VIEWS = ("as_strided", "view", "_reshape_alias", "unfold")
 
@@ -87,7 +88,7 @@ class Stream:
     def _copy(self, name, to, source, host):
         size = c_size_t(host.nbytes())
         with self._lock:
-            call("cuMemHostRegister_v2", c_void_p(host.data_ptr()), size, 0)
+            call("cuMemHostRegister_v2", c_void_p(host.data_ptr()), size, PORTABLE)
             call(name, c_void_p(to.data_ptr()), c_void_p(source.data_ptr()), size, self.handle)
             self._in_use.append(host)
 

@@ -63,7 +63,9 @@ reknit_status rk_device_free_event(const rk_device *device, CUevent event, rk_er
     return event ? RK_CUDA(&device->cuda, error, cuEventDestroy_v2, event) : REKNIT_OK;
 }
 
-static reknit_status make_streams(rk_device *device, rk_error *error) {
+static reknit_status acquire(rk_device *device, rk_error *error) {
+    RK_TRY(RK_CUDA(&device->cuda, error, cuMemAllocHost_v2, &device->host_scratch,
+                   RK_HOST_SCRATCH_BYTES));
     RK_TRY(rk_device_make_event(device, &device->previous_gathered, error));
     RK_TRY(rk_device_make_event(device, &device->previous_on_host, error));
     RK_TRY(make_stream(device, &device->previous, error));
@@ -76,7 +78,7 @@ reknit_status rk_device_open(rk_device *device, rk_error *error) {
     RK_TRY(RK_CUDA(cuda, error, cuDeviceGet, &device->handle, device->ordinal));
     RK_TRY(RK_CUDA(cuda, error, cuDevicePrimaryCtxRetain, &device->context, device->handle));
     RK_TRY(rk_device_enter(device, error));
-    return rk_device_leave(device, make_streams(device, error), error);
+    return rk_device_leave(device, acquire(device, error), error);
 }
 
 reknit_status rk_device_free_scratch(rk_device *device, rk_error *error) {
@@ -86,12 +88,8 @@ reknit_status rk_device_free_scratch(rk_device *device, rk_error *error) {
 }
 
 static reknit_status release(rk_device *device, rk_error *error) {
-    while (device->pins) {
-        rk_pin pin = *device->pins;
-        free(device->pins);
-        device->pins = pin.below;
-        RK_TRY(RK_CUDA(&device->cuda, error, cuMemHostUnregister, pin.start));
-    }
+    rk_device_forget_uses(device);
+    RK_TRY(rk_device_unpin_unused(device, error));
     if (device->host_scratch) {
         RK_TRY(RK_CUDA(&device->cuda, error, cuMemFreeHost, device->host_scratch));
     }
@@ -113,11 +111,7 @@ reknit_status rk_device_close(rk_device *device, rk_error *error) {
     return RK_CUDA(&device->cuda, error, cuDevicePrimaryCtxRelease_v2, device->handle);
 }
 
-reknit_status rk_device_pin(rk_device *device, uint8_t *start, uint8_t *end, rk_error *error) {
-    start = device->pins ? device->pins->end : start;
-    if (start >= end) {
-        return REKNIT_OK;
-    }
+static reknit_status add_pin(rk_device *device, uint8_t *start, uint8_t *end, rk_error *error) {
     size_t size = (size_t)(end - start);
     reknit_status status = RK_CUDA(&device->cuda, error, cuMemHostRegister_v2, start, size, 0);
     if (status != REKNIT_OK) {
@@ -125,18 +119,59 @@ reknit_status rk_device_pin(rk_device *device, uint8_t *start, uint8_t *end, rk_
         return status;
     }
     rk_pin *pin = rk_allocate(1, sizeof *pin);
-    *pin = (rk_pin){start, end, device->pins};
+    *pin = (rk_pin){start, end, device->pins, end};
     device->pins = pin;
     return REKNIT_OK;
+}
+
+reknit_status rk_device_pin(rk_device *device, uint8_t *start, uint8_t *end, rk_error *error) {
+    while (start < end) {
+        uint8_t *gap_end = end;
+        rk_pin *pin = device->pins;
+        for (; pin && (pin->start > start || pin->end <= start); pin = pin->older) {
+            gap_end = pin->start > start ? RK_MIN(gap_end, pin->start) : gap_end;
+        }
+        if (pin) {
+            pin->used_end = RK_MAX(pin->used_end, RK_MIN(pin->end, end));
+        } else {
+            RK_TRY(add_pin(device, start, gap_end, error));
+        }
+        start = pin ? pin->end : gap_end;
+    }
+    return REKNIT_OK;
+}
+
+size_t rk_device_unused_pinned_bytes(const rk_device *device) {
+    size_t unused = 0;
+    for (const rk_pin *pin = device->pins; pin; pin = pin->older) {
+        unused += (size_t)(pin->end - pin->used_end);
+    }
+    return unused;
+}
+
+reknit_status rk_device_unpin_unused(rk_device *device, rk_error *error) {
+    for (rk_pin **link = &device->pins; *link;) {
+        rk_pin pin = **link;
+        if (pin.used_end == pin.end) {
+            link = &(*link)->older;
+            continue;
+        }
+        free(*link);
+        *link = pin.older;
+        RK_TRY(RK_CUDA(&device->cuda, error, cuMemHostUnregister, pin.start));
+    }
+    return REKNIT_OK;
+}
+
+void rk_device_forget_uses(rk_device *device) {
+    for (rk_pin *pin = device->pins; pin; pin = pin->older) {
+        pin->used_end = pin->start;
+    }
 }
 
 reknit_status rk_device_reserve_scratch(rk_device *device, size_t size, rk_error *error) {
     if (size <= device->scratch_size) {
         return REKNIT_OK;
-    }
-    if (!device->host_scratch) {
-        RK_TRY(RK_CUDA(&device->cuda, error, cuMemAllocHost_v2, &device->host_scratch,
-                       RK_HOST_SCRATCH_BYTES));
     }
     RK_TRY(rk_device_free_scratch(device, error));
     CUdeviceptr scratch = 0;
@@ -157,7 +192,7 @@ reknit_status rk_device_reserve_scratch(rk_device *device, size_t size, rk_error
 reknit_status rk_device_copy(const rk_device *device, rk_direction direction, rk_pinned host,
                              CUdeviceptr buffer, size_t length, CUstream stream, rk_error *error) {
     const rk_cuda *cuda = &device->cuda;
-    for (const rk_pin *pin = host.pins; pin && pin->end > host.bytes; pin = pin->below) {
+    for (const rk_pin *pin = host.pins; pin; pin = pin->older) {
         uint8_t *from = RK_MAX(pin->start, host.bytes);
         uint8_t *to = RK_MIN(pin->end, host.bytes + length);
         if (from >= to) {

@@ -3,21 +3,22 @@
 
 #include "client/gpu/nvidia.h"
 
-/* A range of host memory that is pinned. Once made it never changes, so any thread may follow a
- * list of them. */
+/* A range of host memory that is pinned. While a call is in flight, pins are only added, at the
+ * head of their list, so any thread may follow that. */
 typedef struct rk_pin {
     uint8_t *start;
     uint8_t *end;
-    struct rk_pin *below; /* ends where this one starts */
+    struct rk_pin *older;
+    uint8_t *used_end; /* since rk_device_forget_uses; with the world's lock */
 } rk_pin;
 
 typedef struct {
     uint8_t *bytes;
-    const rk_pin *pins; /* that cover them */
+    const rk_pin *pins; /* that cover them, or NULL if they are not pinned */
 } rk_pinned;
 
 enum {
-    RK_HOST_SCRATCH_BYTES = 128 << 10
+    RK_HOST_SCRATCH_BYTES = 1 << 20
 };
 
 typedef struct {
@@ -33,7 +34,7 @@ typedef struct {
     rk_pin *pins;
     CUdeviceptr scratch; /* NCCL's output */
     size_t scratch_size;
-    void *host_scratch; /* pinned, and allocated together with the first scratch */
+    void *host_scratch; /* pinned; the progress thread's */
 } rk_device;
 
 /* Refuses what is not device memory. */
@@ -59,9 +60,15 @@ REKNIT_MUST_USE reknit_status rk_device_allow_captures(const rk_device *device, 
 REKNIT_MUST_USE reknit_status rk_device_refuse_capture(const rk_device *device, CUstream stream,
                                                        rk_error *error);
 
-/* Pins a region as far as `end`. It always has the same `start`. */
+/* Pins whatever of these whole pages is not pinned yet, and counts them as used. */
 REKNIT_MUST_USE reknit_status rk_device_pin(rk_device *device, uint8_t *start, uint8_t *end,
                                             rk_error *error);
+
+/* The second undoes each pin that has an unused part, which may wait for the whole GPU, so no
+ * call may be in flight. The third counts all as unused. */
+size_t rk_device_unused_pinned_bytes(const rk_device *device);
+REKNIT_MUST_USE reknit_status rk_device_unpin_unused(rk_device *device, rk_error *error);
+void rk_device_forget_uses(rk_device *device);
 
 /* These two free what it had, which waits for the whole GPU, so NCCL must be idle. */
 REKNIT_MUST_USE reknit_status rk_device_reserve_scratch(rk_device *device, size_t size,

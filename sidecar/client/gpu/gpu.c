@@ -116,6 +116,7 @@ bool rk_gpu_close(rk_gpu *gpu) {
     }
     pthread_cond_destroy(&gpu->wanted);
     pthread_mutex_destroy(&gpu->join_lock);
+    free(gpu->unpinned_result);
     free(gpu);
     return true;
 }

@@ -1,11 +1,12 @@
 /* Calls on device buffers. Each is an ordinary call in the queue, whose input and result pass
- * through one pinned span of the arena. A file uses only those below it:
+ * through one span of the arena. A file uses only those below it:
  *
  *   submit.c           gives the call its span, and holds it back until its input is ready
  *   gpu.c              starts and stops all this
  *   progress_thread.c  publishes the call then, and later takes the result to the device
  *   nccl_commands.c    in between, does what the sidecar commands: NCCL's part
  *   resident.c         launches calls whose results stay on the device, and need no span
+ *   host_memory.c      pins the spans, and releases those that are no longer used
  *   sum_order.c        tests each new communicator with a fixed pattern
  *   group_records.c    what is kept for a group from one communicator to the next
  *   watchdog.c         a thread for each communicator, which aborts it
@@ -40,6 +41,10 @@ bool rk_gpu_stop(rk_gpu *gpu);
 
 /* Stops it, and frees it. */
 bool rk_gpu_close(rk_gpu *gpu);
+
+/* Call as a segment ends, with no call in flight. It unpins, and gives back to the sidecar, the
+ * memory that the last few segments have not used. */
+REKNIT_MUST_USE reknit_status rk_gpu_trim_host_memory(reknit_world *world);
 
 /* For a thread of the library's own, whose waits would otherwise spoil a capture of the user's. */
 REKNIT_MUST_USE reknit_status rk_gpu_allow_captures(reknit_world *world);

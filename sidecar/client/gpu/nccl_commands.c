@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "client/gpu/group_records.h"
+#include "client/gpu/host_memory.h"
 #include "client/gpu/nccl_environment.h"
 #include "client/gpu/resident.h"
 #include "client/gpu/sum_order.h"
@@ -106,7 +107,6 @@ static reknit_status join_communicator(rk_gpu *gpu, const rk_command *command, n
 
 /* Out of place, so that the input is still whole after an abort. */
 static reknit_status run_collective(rk_gpu *gpu, const rk_command *command, rk_error *error) {
-    const reknit_world *world = gpu->world;
     rk_device *device = &gpu->device;
     const rk_device_call *call = call_of(gpu, command);
     rk_communicator *communicator = &comm_of(gpu, command)->communicator;
@@ -119,7 +119,7 @@ static reknit_status run_collective(rk_gpu *gpu, const rk_command *command, rk_e
                                   (const void *)(uintptr_t)call->send,
                                   (void *)(uintptr_t)device->scratch, device->work, error));
     RK_TRY(rk_gpu_await_launch(gpu, communicator, error));
-    if (call->group || world->rank % world->processes == 0) {
+    if (call->span.pins) {
         RK_TRY(rk_device_copy(device, RK_TO_HOST, call->span, device->scratch, length, device->work,
                               error));
     }
@@ -136,9 +136,8 @@ static bool runs_resident(const rk_gpu *gpu, const rk_command *command) {
 static reknit_status carry_out(rk_gpu *gpu, const rk_command *command, rk_error *error) {
     const rk_device_call *call = call_of(gpu, command);
     if (command->kind == RK_COMMAND_STAGE) {
-        RK_TRY(rk_device_copy(&gpu->device, RK_TO_HOST, call->span, call->send, call->send_length,
-                              gpu->device.work, error));
-        return rk_gpu_drain(gpu, gpu->device.work, error);
+        return rk_gpu_copy_and_drain(gpu, RK_TO_HOST, call->span, call->send, call->send_length,
+                                     error);
     }
     if (!gpu->has_nccl) {
         return RK_FAIL(error, REKNIT_SYSTEM, "the sidecar asked for NCCL, and there is none");

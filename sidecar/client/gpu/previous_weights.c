@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "client/gpu/state.h"
+#include "client/gpu/host_memory.h"
 
 typedef struct {
     CUdeviceptr from;
@@ -71,10 +71,25 @@ static reknit_status take_pieces(copier *self, const rk_gpu_piece *pieces, size_
                    device->previous_gathered, 0);
 }
 
+/* Neighbours share a pin, which saves calls of the driver in each step. */
+static reknit_status pin_pieces(reknit_world *world, const rk_gpu_piece *pieces, size_t count) {
+    for (size_t i = 0; i < count;) {
+        rk_span run = pieces[i].host;
+        for (i++;
+             i < count && pieces[i].host.offset - (run.offset + run.length) < RK_SPAN_ALIGNMENT;
+             i++) {
+            run.length = pieces[i].host.offset + pieces[i].host.length - run.offset;
+        }
+        rk_pinned unneeded;
+        RK_TRY(rk_gpu_pin(world, run, &unneeded));
+    }
+    return REKNIT_OK;
+}
+
 static reknit_status take(copier *self, const rk_gpu_piece *pieces, size_t count) {
     reknit_world *world = self->world;
     const rk_device *device = self->device;
-    RK_TRY(rk_gpu_pin_arena(world));
+    RK_TRY(pin_pieces(world, pieces, count));
     for (size_t first = 0, end = 0; first < count; first = end) {
         while (end < count && pieces[end].stream == pieces[first].stream) {
             end++;

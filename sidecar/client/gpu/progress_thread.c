@@ -1,9 +1,12 @@
 #include "client/gpu/progress_thread.h"
 
 #include <signal.h>
+#include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/memory.h"
 #include "client/gpu/group_records.h"
+#include "client/gpu/host_memory.h"
 #include "client/gpu/nccl_commands.h"
 #include "client/gpu/resident.h"
 #include "client/gpu/wait.h"
@@ -46,7 +49,11 @@ static reknit_status start_delivery(rk_gpu *gpu, rk_error *error) {
                        device->scratch + call->recv_offset, call->recv_length, device->work);
     }
     rk_reply reply = queue->slots[index].reply;
-    RK_TRY(rk_world_deliver(world, &reply, &world->calls.destinations[index], error));
+    rk_destination to = world->calls.destinations[index];
+    if (!call->span.pins) {
+        to.recv = gpu->unpinned_result = rk_allocate(1, call->recv_length + 1);
+    }
+    RK_TRY(rk_world_deliver(world, &reply, &to, error));
     return rk_device_copy(device, RK_TO_DEVICE, call->span, call->recv, call->recv_length,
                           device->work, error);
 }
@@ -54,6 +61,12 @@ static reknit_status start_delivery(rk_gpu *gpu, rk_error *error) {
 /* Later resident calls may be on the stream, and wait for other ranks. */
 static reknit_status finish_delivery(rk_gpu *gpu, uint64_t number, rk_error *error) {
     const rk_device_call *call = &gpu->device_calls[number % RK_QUEUE_SLOTS];
+    if (gpu->unpinned_result) {
+        RK_TRY(rk_gpu_copy_and_drain(gpu, RK_TO_DEVICE, (rk_pinned){gpu->unpinned_result, NULL},
+                                     call->recv, call->recv_length, error));
+        free(gpu->unpinned_result);
+        gpu->unpinned_result = NULL;
+    }
     RK_TRY(call->resident ? REKNIT_OK : rk_gpu_drain(gpu, gpu->device.work, error));
     bool replayed = call->resident ? call->is_borrowed : gpu->commanded != number + 1;
     return replayed ? rk_nccl_reserve_for_replayed(gpu, call, error) : REKNIT_OK;

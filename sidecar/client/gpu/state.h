@@ -20,7 +20,7 @@ typedef struct {
     /* Unless it uses communicator 0: its group, and where `recv` lies in NCCL's result. */
     const reknit_group *group;
     size_t recv_offset;
-    rk_pinned span;
+    rk_pinned span;   /* it may have no pins, or no bytes; see submit.c */
     CUevent ready;    /* its input is; made once for each slot of the queue */
     CUevent done;     /* likewise, for a resident call's kernel */
     bool is_borrowed; /* a resident call's result, as it is replayed */
@@ -63,24 +63,22 @@ struct rk_gpu {
     pthread_cond_t wanted; /* with the world's lock */
     _Atomic bool stopping;
 
+    /* With the world's lock. */
+    uint64_t segments; /* since host memory was last trimmed */
+    unsigned trims;    /* that have released any */
+
     /* The progress thread's own. */
     rk_watched_comm comms[1 + RK_GROUP_COMMUNICATORS];
     struct rk_group_record *records;
     rk_resident_run resident;
-    uint64_t command_serial; /* of the last command that it took up */
-    reknit_ticket commanded; /* the call that this command was for */
-    uint64_t in_scratch;     /* the serial of the command whose whole result is there, or 0 */
-    reknit_ticket announced; /* waiters have been woken for the calls up to it */
-    int64_t idle_since_us;   /* since anything happened */
+    uint64_t command_serial;  /* of the last command that it took up */
+    reknit_ticket commanded;  /* the call that this command was for */
+    uint64_t in_scratch;      /* the serial of the command whose whole result is there, or 0 */
+    uint8_t *unpinned_result; /* from the journal, on its way to the device */
+    reknit_ticket announced;  /* waiters have been woken for the calls up to it */
+    int64_t idle_since_us;    /* since anything happened */
 };
 
 static inline rk_nccl_control *rk_gpu_nccl_control(const rk_gpu *gpu) {
     return &gpu->world->calls.queue->nccl_control;
-}
-
-/* With the lock and the context. */
-REKNIT_MUST_USE static inline reknit_status rk_gpu_pin_arena(reknit_world *world) {
-    uint8_t *arena = world->input.bytes;
-    return rk_device_pin(&world->gpu->device, arena + RK_INPUT_START, arena + world->arena.granted,
-                         &world->error);
 }

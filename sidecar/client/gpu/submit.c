@@ -1,4 +1,4 @@
-#include "client/gpu/state.h"
+#include "client/gpu/host_memory.h"
 
 static reknit_status check_buffer(reknit_world *world, const void *buffer, size_t length) {
     if (length == 0) {
@@ -54,6 +54,22 @@ static rk_nccl_mode choose_nccl_mode(const reknit_world *world, const rk_call *c
                                                                           : RK_BY_NCCL;
 }
 
+/* Of a pod's processes, only the first takes the result of the world's call to the journal. */
+static bool passes_through_host(const reknit_world *world, const rk_call *call) {
+    const rk_destination *to = &call->destination;
+    return !to->resident && (to->among->id || world->rank % world->processes == 0 ||
+                             !world->gpu->has_nccl || choose_nccl_mode(world, call) != RK_BY_NCCL);
+}
+
+/* The others need a span only in case it is staged, and do not pin it. An earlier job's set-up may
+ * have staged a reduce-scatter. */
+static bool needs_span(const reknit_world *world, const rk_call *call) {
+    const rk_destination *to = &call->destination;
+    bool may_be_staged =
+        !world->all_have_nccl || (would_go_as_messages(to) && world->stage == RK_STAGE_SET_UP);
+    return passes_through_host(world, call) || (!to->resident && may_be_staged);
+}
+
 /* All that can be refused, for a bad stream say, comes before the call exists. */
 static reknit_status prepare(rk_gpu *gpu, rk_device_call *entry, const rk_call *call,
                              rk_span span) {
@@ -61,8 +77,8 @@ static reknit_status prepare(rk_gpu *gpu, rk_device_call *entry, const rk_call *
     rk_device *device = &gpu->device;
     const rk_destination *to = &call->destination;
     bool scatters = to->signature.kind == RK_CALL_REDUCE_SCATTER;
-    uint8_t *arena = world->input.bytes;
-    RK_TRY(rk_gpu_pin_arena(world));
+    rk_pinned host = {span.length ? world->input.bytes + span.offset : NULL, NULL};
+    RK_TRY(passes_through_host(world, call) ? rk_gpu_pin(world, span, &host) : REKNIT_OK);
     *entry =
         (rk_device_call){.signature = to->signature,
                          .nccl_mode = choose_nccl_mode(world, call),
@@ -73,7 +89,7 @@ static reknit_status prepare(rk_gpu *gpu, rk_device_call *entry, const rk_call *
                          .recv_length = to->length,
                          .group = to->among->id ? to->among : NULL,
                          .recv_offset = scatters ? to->length * to->among->rank : 0,
-                         .span = {arena + span.offset, device->pins},
+                         .span = host,
                          .ready = entry->ready,
                          .done = entry->done,
                          .is_borrowed = to->resident && world->live.source == RK_FROM_TRAINERS};
@@ -101,7 +117,7 @@ static reknit_status enqueue(rk_gpu *gpu, const rk_call *call, rk_span span, rk_
     stand_in.input.bytes = stand_in.destination.recv = entry->span.bytes;
     stand_in.local =
         (rk_input){entry->span.bytes, nccl_mode ? RK_MAX(call->input.length, to->length) : 0};
-    if (to->resident) {
+    if (span.length == 0) {
         stand_in.input = stand_in.local = (rk_input){0};
         stand_in.destination.recv = to->recv;
     }
@@ -119,7 +135,7 @@ static reknit_status submit_in_context(rk_gpu *gpu, const rk_call *call, rk_publ
     RK_TRY(check_buffer(world, to->recv, to->length));
     RK_TRY(rk_device_refuse_capture(&gpu->device, call->stream, &world->error));
     rk_span span = {0};
-    if (!to->resident) {
+    if (needs_span(world, call)) {
         RK_TRY(rk_world_take_input(world, RK_MAX(call->input.length, to->length), &span));
     }
     reknit_status status = enqueue(gpu, call, span, publish, ticket);

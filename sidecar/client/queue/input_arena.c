@@ -6,16 +6,13 @@
 #include "base/memory.h"
 #include "base/text.h"
 
-enum {
-    GROWTH_UNIT = 64 * 1024
-};
-
 void rk_input_arena_init(rk_input_arena *arena, uint64_t file_size, rk_connection *connection,
                          bool interruptible) {
     *arena = (rk_input_arena){.connection = connection,
                               .interruptible = interruptible,
                               .file_size = file_size,
-                              .granted = RK_INPUT_START};
+                              .granted = RK_INPUT_START,
+                              .peak = RK_INPUT_START};
     rk_extents_init(&arena->extents, (rk_span){RK_INPUT_START, file_size - RK_INPUT_START});
 }
 
@@ -37,9 +34,22 @@ static reknit_status ask_sidecar(rk_input_arena *arena, uint64_t size, uint32_t 
                                  error);
 }
 
+uint64_t rk_input_arena_round_up(const rk_input_arena *arena, uint64_t end) {
+    return RK_MIN((end + RK_INPUT_UNIT - 1) / RK_INPUT_UNIT * RK_INPUT_UNIT, arena->file_size);
+}
+
+uint64_t rk_input_arena_take_peak(rk_input_arena *arena) {
+    uint64_t peak = rk_input_arena_round_up(arena, arena->peak);
+    const rk_extents *extents = &arena->extents;
+    rk_span last = extents->count > 0 ? extents->free[extents->count - 1] : (rk_span){0};
+    bool ends_file = arena->file_size - (last.offset + last.length) < RK_SPAN_ALIGNMENT;
+    arena->peak = ends_file ? last.offset : arena->file_size;
+    return peak;
+}
+
 static reknit_status grow_to(rk_input_arena *arena, uint64_t end, uint32_t in_flight,
                              rk_error *error) {
-    uint64_t size = RK_MIN((end + GROWTH_UNIT - 1) / GROWTH_UNIT * GROWTH_UNIT, arena->file_size);
+    uint64_t size = rk_input_arena_round_up(arena, end);
     while (arena->granted < end) {
         rk_packet reply;
         RK_TRY(ask_sidecar(arena, size, in_flight, &reply, error));
@@ -79,6 +89,7 @@ reknit_status rk_input_arena_take(rk_input_arena *arena, uint64_t length, uint32
         rk_extents_give(&arena->extents, *span);
         *span = (rk_span){0};
     }
+    arena->peak = RK_MAX(arena->peak, span->offset + span->length);
     return status;
 }
 

@@ -15,6 +15,7 @@ typedef struct {
     uint64_t file_size;
     rk_extents extents;
     uint64_t granted; /* how much of the file the sidecar has backed */
+    uint64_t peak;    /* the highest end of a span, since rk_input_arena_take_peak */
     uint64_t asked;   /* the size in a request that it has yet to answer, or 0 */
 
     rk_span *allocations;
@@ -38,6 +39,12 @@ REKNIT_MUST_USE reknit_status rk_input_arena_take(rk_input_arena *arena, uint64_
 /* Takes the answer to a request that was interrupted, so that the next request's reply is its own.
  */
 REKNIT_MUST_USE reknit_status rk_input_arena_finish_growth(rk_input_arena *arena, rk_error *error);
+
+/* An offset in the file, as the sidecar grants it. */
+uint64_t rk_input_arena_round_up(const rk_input_arena *arena, uint64_t end);
+
+/* How much of the file has been needed since the last call. */
+uint64_t rk_input_arena_take_peak(rk_input_arena *arena);
 
 /* Has a sweep free `span` once the call `last_reader` is complete. */
 void rk_input_arena_retire(rk_input_arena *arena, rk_span span, reknit_ticket last_reader);

@@ -3,7 +3,7 @@
  * - The host cannot touch device memory, which begins as rubbish.
  * - An asynchronous copy needs host memory that lies in one registration.
  * - Nearly every call needs a current context, and a lock that is the whole driver's.
- * - Freeing waits for every stream, and holds that lock meanwhile.
+ * - Freeing or unpinning waits for every stream, and holds that lock meanwhile.
  * - While a stream is being captured, only a thread in the relaxed mode may query or wait for a
  *   stream, or query an event. Another's call spoils the capture.
  *
@@ -64,6 +64,7 @@ typedef struct region {
     uint8_t *bytes;    /* behind a device's addresses */
     CUcontext context; /* NULL for pinned host memory */
     struct region *next;
+    bool is_librarys; /* the tests pin their own memory as portable */
 } region;
 
 double_tally double_counted;
@@ -365,6 +366,16 @@ static region find_region(uintptr_t start, size_t size, bool remove) {
     return found;
 }
 
+static bool overlaps_a_region(uintptr_t start, size_t size) {
+    bool overlaps = false;
+    pthread_mutex_lock(&lock);
+    for (const region *each = regions; each; each = each->next) {
+        overlaps |= start < each->start + each->size && each->start < start + size;
+    }
+    pthread_mutex_unlock(&lock);
+    return overlaps;
+}
+
 void *double_resolve(CUdeviceptr address, size_t size) {
     region found = find_region(address, size, false);
     return found.context ? found.bytes + (address - found.start) : NULL;
@@ -386,12 +397,11 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
     double_counted.allocated += bytesize;
     *dptr = (uintptr_t)addresses;
     memset(bytes, RUBBISH, bytesize <= MOST_RUBBISH ? bytesize : 0);
-    add_region((region){*dptr, bytesize, bytes, context, NULL});
+    add_region((region){.start = *dptr, .size = bytesize, .bytes = bytes, .context = context});
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemFree(CUdeviceptr dptr) {
-    ENTER();
+static void await_all_streams(void) {
     pthread_mutex_lock(&driver_lock);
     for (CUstream stream = streams; stream; stream = stream->next) {
         if (reach(end_of(stream), false) != CUDA_SUCCESS) {
@@ -401,6 +411,11 @@ CUresult cuMemFree(CUdeviceptr dptr) {
         reach(end_of(stream), true);
     }
     pthread_mutex_unlock(&driver_lock);
+}
+
+CUresult cuMemFree(CUdeviceptr dptr) {
+    ENTER();
+    await_all_streams();
     region freed = find_region(dptr, 1, true);
     if (!freed.context || freed.start != dptr) {
         return CUDA_ERROR_INVALID_VALUE;
@@ -414,19 +429,24 @@ CUresult cuMemFree(CUdeviceptr dptr) {
 
 CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned Flags) {
     ENTER();
-    (void)Flags;
-    if (find_region((uintptr_t)p, 1, false).size) {
+    if (overlaps_a_region((uintptr_t)p, bytesize)) {
         return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
     }
-    add_region((region){.start = (uintptr_t)p, .size = bytesize});
+    bool is_librarys = !(Flags & CU_MEMHOSTREGISTER_PORTABLE);
+    double_counted.pinned += is_librarys ? bytesize : 0;
+    double_counted.pinnings += is_librarys;
+    add_region((region){.start = (uintptr_t)p, .size = bytesize, .is_librarys = is_librarys});
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemHostUnregister(void *p) {
     ENTER();
-    return find_region((uintptr_t)p, 1, true).start == (uintptr_t)p
-               ? CUDA_SUCCESS
-               : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+    if (find_region((uintptr_t)p, 1, false).is_librarys) {
+        await_all_streams();
+    }
+    region freed = find_region((uintptr_t)p, 1, true);
+    double_counted.pinned -= freed.is_librarys ? freed.size : 0;
+    return freed.start == (uintptr_t)p ? CUDA_SUCCESS : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
 }
 
 CUresult cuMemAllocHost(void **pp, size_t bytesize) {

@@ -10,6 +10,8 @@ typedef struct {
     _Atomic uint64_t waits;     /* of the main thread, for a stream */
     _Atomic uint64_t copied;    /* bytes to or from the host, on streams with a priority */
     _Atomic uint64_t allocated; /* bytes of device memory, now */
+    _Atomic uint64_t pinned;    /* bytes of host memory, by libreknit, now */
+    _Atomic uint64_t pinnings;
 } double_tally;
 
 EXPORTED extern double_tally double_counted;

@@ -1,7 +1,7 @@
 """Splits an object into a pickle with no tensor in it, and arrays over the tensors' own memory.
 
 `World.checkpoint` copies each of those arrays once, into the sidecar's memory. A tensor on a GPU
-goes through pinned memory first.
+is copied to the host first, and not to pinned memory, which torch would round up and keep for good.
 """
 
 import io
@@ -39,7 +39,7 @@ def _memory_order(tensor: Tensor) -> list[int]:
 
 def bytes_of(tensor: Tensor) -> Array:
     """With no copy if its elements lie together on the host, in whichever order."""
-    ordered = gpu.on_host(dense(tensor.detach().permute(_memory_order(tensor))))
+    ordered = dense(tensor.detach().permute(_memory_order(tensor))).cpu()
     return ordered.as_strided([ordered.numel()], [1]).view(torch.uint8).numpy()
 
 
@@ -48,7 +48,7 @@ def fill(tensor: Tensor, data: Array) -> None:
     if tensor.is_cpu:
         bytes_of(tensor)[:] = data
     else:
-        staged = gpu.pinned([tensor.numel()], tensor.dtype)
+        staged = torch.empty([tensor.numel()], dtype=tensor.dtype, device="cpu")
         bytes_of(staged)[:] = data
         tensor.as_strided([tensor.numel()], [1]).copy_(staged)
 
