@@ -1,5 +1,7 @@
 #include "client/scripts.h"
 
+#include <dirent.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -44,6 +46,21 @@ static reknit_status finalize(reknit_world *world) {
     return status;
 }
 
+static char folder_to_remove[PATH_MAX];
+
+/* Other ranks may be doing the same. */
+static void remove_folder(const char *path) {
+    DIR *folder = opendir(path);
+    if (!folder) {
+        return;
+    }
+    for (const struct dirent *entry = readdir(folder); entry; entry = readdir(folder)) {
+        unlinkat(dirfd(folder), entry->d_name, 0);
+    }
+    closedir(folder);
+    rmdir(path);
+}
+
 static void finalize_if_clean(int code, void *argument) {
     reknit_world *world = argument;
     if (rk_connection_is_inherited(&world->connection)) {
@@ -59,8 +76,12 @@ static void finalize_if_clean(int code, void *argument) {
         bool again = status == REKNIT_RESTART || status == REKNIT_UNAVAILABLE;
         _exit(again ? REKNIT_EXIT_RESTART : REKNIT_EXIT_FAILED);
     }
+    if (code == 0) {
+        remove_folder(folder_to_remove);
+    }
 }
 
-bool reknit_finalize_at_exit(reknit_world *world) {
+bool reknit_finalize_at_exit(reknit_world *world, const char *folder) {
+    rk_text_copy(folder_to_remove, sizeof folder_to_remove, folder ? folder : "");
     return on_exit(finalize_if_clean, world) == 0;
 }

@@ -8,5 +8,6 @@
 REKNIT_API reknit_status reknit_report(int kind, const char *text, char *answer, size_t size);
 
 /* Finalizes when this process exits with 0, which Python's own atexit cannot tell. No call may be
- * in flight by then. Returns false if that cannot be arranged. */
-REKNIT_API bool reknit_finalize_at_exit(reknit_world *world);
+ * in flight by then. It then removes `folder`, if that is not NULL, with the files in it. Returns
+ * false if that cannot be arranged. */
+REKNIT_API bool reknit_finalize_at_exit(reknit_world *world, const char *folder);

@@ -44,8 +44,9 @@ typedef struct {
     rk_session *caller; /* whose input the call in flight reads; it may outlive its trainer */
     bool setup_failed;  /* the worker failed as an understudy, which is not the job's failure */
     rk_slot_set told_awaited; /* as last put in the trainers' log */
-    bool own_backend;         /* the trainers' collectives do not pass through Reknit */
-    bool level_announced;
+    bool own_backend;         /* restart mode: Reknit cannot replay the trainers */
+    bool replay_announced;
+    bool restart_announced;
     bool shared_a_local_rank; /* two processes did, and the second was refused */
 } rk_local_ranks;
 

@@ -2,15 +2,17 @@
 
 #include "base/text.h"
 
-/* Once for the job: by its first rank 0. */
+/* Once for the job, by its first rank 0, and again if the script turns out to need restarts. */
 static void announce_level(const rk_requests *requests, const rk_local_rank *trainer,
                            const char *reason) {
     rk_local_ranks *ranks = requests->ranks;
-    if (ranks->level_announced || trainer->session->rank != 0 ||
+    if (ranks->restart_announced || (ranks->replay_announced && !ranks->own_backend) ||
+        trainer->session->rank != 0 ||
         ranks->view->roster.slots[ranks->recovery->seat].since_epoch > 1) {
         return;
     }
-    ranks->level_announced = true;
+    ranks->restart_announced = ranks->own_backend;
+    ranks->replay_announced = !ranks->own_backend;
     if (ranks->own_backend) {
         rk_emit_own(requests->events, RK_WARN, "protection", RK_FIELDS(RK_TEXT("mode", "restart")),
                     "After a loss all ranks restart, and Reknit keeps none of their state: %s.",

@@ -15,7 +15,7 @@ from support.harness import PATIENCE, REKNIT, TRAINERS_DIR, EventLog, free_port,
 
 SCRIPTS = TRAINERS_DIR / "unchanged"
 HF, LIGHTNING = "hf_trainer.py", "lightning_trainer.py"
-ACCELERATE = "accelerate_loop.py"
+ACCELERATE, REPORTING = "accelerate_loop.py", "reporting.py"
 MODULES = ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft"]
 MODULES += ["lightning.pytorch", "pytorch_lightning", "torch.utils.tensorboard"]
 QUIET = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -92,7 +92,7 @@ def points_of(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     board = EventAccumulator(str(folder)).Reload()
-    tags = [tag for tag in board.Tags()["scalars"] if not tag.endswith(("runtime", "second"))]
+    tags = [tag for tag in board.Tags()["scalars"] if not tag.endswith(("time", "second"))]
     return {tag: [(each.step, each.value) for each in board.Scalars(tag)] for tag in tags}
 
 
@@ -179,6 +179,7 @@ PL_RUNS += " 0-third_train_start 5-third_before_optimizer_step 12-third_test_bat
         pytest.param(HF, "stream+sharded", HF_STEPS, marks=thorough),
         pytest.param(HF, "workers+masking", "2-substep_end 7-step_end", marks=thorough),
         pytest.param(HF, "workers+curriculum", "2-substep_end 7-step_end", marks=thorough),
+        pytest.param(HF, "best+tidy", "0-saved", marks=thorough),
         pytest.param(HF, "cached", "2-substep_end 7-step_end", marks=thorough),
         pytest.param(HF, "best+persistent", "2-substep_end 8-step_end", marks=thorough),
         pytest.param(LIGHTNING, "stream+old_name+spawn", PL_STEPS, marks=thorough),
@@ -348,6 +349,48 @@ def test_a_read_that_races_a_repeated_write_rolls_back(train, gloo, folder):
     assert "passed.csv changed as a restarted rank read it again" in job.output
 
 
+@pytest.mark.parametrize(
+    "kills",
+    [
+        "3-logged,0-reported 1-reported",
+        pytest.param(
+            "0-appended,0-counted 0-reported 1-began,1-appended 1-counted", marks=thorough
+        ),
+        pytest.param("0-reported 1-began 1-counted,1-reported", marks=thorough),
+    ],
+)
+def test_repeated_code_finds_its_files_as_they_first_were(train, gloo, folder, kills):
+    expected = outcome(gloo(REPORTING, "plain"), folder)
+    job = train(REPORTING, "plain", losses(kills))
+    assert outcome(job, folder) == expected
+    assert_only_the_lost_restarted(job)
+
+
+@thorough
+def test_a_script_that_marks_its_own_crash_crashes_once(train, gloo, folder):
+    expected = outcome(gloo(REPORTING, "plain"), folder)
+    job = train(REPORTING, "crashing")
+    assert outcome(job, folder) == expected
+    assert len(job.events("trainer_started")) == 3
+
+
+@thorough
+def test_a_file_that_another_program_has_changed_since_its_read_fails_the_job(train):
+    job = train(REPORTING, "child", [(1, "reported", 0, "trainer")])
+    assert "passed.csv as it was then, but it has changed since" in job.failure()
+
+
+@thorough
+def test_changed_files_fail_the_job_if_the_undo_log_was_lost(train, folder):
+    job = train(REPORTING, "plain", [(0, "reported", 0, "wait")])
+    held = job.wait_for("fault")
+    (log,) = folder.glob(".reknit-*")
+    shutil.rmtree(log)
+    os.killpg(held["group"], signal.SIGKILL)
+    job.faults[0].unlink()
+    assert "on a volume that outlives a pod" in job.failure()
+
+
 @thorough
 def test_a_file_that_was_lost_with_its_pod_is_saved_again(train, gloo, folder):
     expected = outcome(gloo(LIGHTNING, "thrice"), folder)
@@ -372,7 +415,7 @@ def test_a_later_training_that_cannot_have_checkpoints_is_repeated(train, gloo, 
 @pytest.mark.parametrize(
     ("features", "kills", "cause"),
     [
-        ("best+tidy", "0-saved", "cannot load the best model"),
+        ("best+purged", "0-saved", "cannot load the best model"),
         ("hooked", "6-step_end", "would lack the hook"),
         ("large", "6-step_end", "would lack the changes to Texts.large"),
         ("hidden", "6-step_end", "is not what it was before the restart"),
@@ -505,13 +548,32 @@ def test_what_is_known_in_time_is_left_to_its_own_backend(train, script, feature
 
 
 @pytest.mark.parametrize(
+    ("script", "features", "kills"),
+    [
+        (HF, "unprepared", "3-step_begin"),
+        pytest.param(HF, "unprepared", "3-step_begin 3-optimizer_step", marks=thorough),
+        pytest.param(LIGHTNING, "listed", "8-after_backward", marks=thorough),
+        pytest.param(LIGHTNING, "fetching", "5-after_backward", marks=thorough),
+    ],
+)
+def test_data_that_cannot_be_replayed_restarts_all_from_the_scripts_own_file(
+    train, gloo, folder, script, features, kills
+):
+    gloo(script, f"{features}+resume+interrupted")
+    expected = outcome(gloo(script, f"{features}+resume"), folder)
+    job = train(script, f"{features}+resume", losses(kills))
+    found = outcome(job, folder)
+    assert [found[rank] for rank in (0, 1)] == [expected[rank] for rank in (0, 1)]
+    assert job.events("protection")[-1]["mode"] == "restart"
+
+
+@pytest.mark.parametrize(
     ("script", "features", "flags", "cause"),
     [
         (HF, "alone", {}, "use_cpu=True"),
         (HF, "plain", {"min_workers": 1}, "min-workers"),
         (LIGHTNING, "plain", {"min_workers": 1}, "under min-workers"),
         (LIGHTNING, "alone", {}, "this job has num_nodes=2 and devices=1"),
-        (LIGHTNING, "listed", {}, "training data in a Listed"),
     ],
 )
 def test_what_cannot_be_recovered_is_refused_at_the_start(train, script, features, flags, cause):

@@ -29,7 +29,9 @@ def strike(step, point):
             while path.exists():
                 time.sleep(0.02)
             continue
-        path.unlink()
+        # In a way that Reknit does not see, or the restarted rank would take it back.
+        os.unlink(path.name, dir_fd=(folder := os.open(path.parent, os.O_RDONLY)))
+        os.close(folder)
         if what == "notice":
             os.kill(worker, signal.SIGTERM)
             continue

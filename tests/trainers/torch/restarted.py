@@ -27,8 +27,8 @@ optimizer = torch.optim.Adam(model.parameters())
 variables = hashlib.sha256(repr(sorted(os.environ.items())).encode()).hexdigest()
 same = [torch.get_num_threads(), torch._dynamo.config.verbose, variables]
 began["process_start"] = importlib.import_module(
-    "reknit.integrations.runs.file_record"
-)._process_start()
+    "reknit.integrations.runs.file_changes"
+).process_start()
 say("began", rank=rank, same=same, now=time.time_ns(), **began)
 for step in reknit.torch.State(model, optimizer).steps(6):
     strike(step, "begin")

@@ -5,11 +5,18 @@ import json
 import os
 import random
 import shutil
+import subprocess
 import sys
 
 import torch
 from support.faults import slow_down, strike
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    get_worker_info,
+)
 from transformers import (
     EarlyStoppingCallback,
     GPT2Config,
@@ -250,6 +257,9 @@ trainer = Trainer(
     eval_dataset=Texts(7, noisy=False),
     callbacks=callbacks,
 )
+if "unprepared" in features:
+    order = DistributedSampler(texts)
+    trainer.get_train_dataloader = lambda: DataLoader(texts, 2, sampler=order)
 last = get_last_checkpoint(folder) if "resume" in features and os.path.isdir(folder) else None
 trainer.train(resume_from_checkpoint=last)
 returned = []
@@ -280,6 +290,8 @@ if "thrice" in features:
 trainer.save_model()
 if "tidy" in features and arguments.should_save:
     shutil.rmtree(trainer.state.best_model_checkpoint)
+if "purged" in features and arguments.should_save:
+    subprocess.run(["rm", "-r", trainer.state.best_model_checkpoint], check=True)
 strike(0, "saved")
 trainer.evaluate()
 

@@ -78,8 +78,8 @@ class Model(L.LightningModule):
         if "heavy" in features:
             loss = loss + self.ballast[0]
         self.accuracy(scores, batch[1])
-        self.log("loss", loss, on_epoch=True, sync_dist=True)
-        self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
+        self.log("loss", loss, on_epoch=True, sync_dist=True, batch_size=len(scores))
+        self.log("accuracy", self.accuracy, on_step=False, on_epoch=True, batch_size=len(scores))
         if "manual" in features:
             self.optimizers().zero_grad()
             self.manual_backward(loss)
@@ -108,6 +108,11 @@ class Model(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val_loss"}
 
 
+class Fetching(Model):
+    def training_step(self, dataloader_iter):
+        return super().training_step(*next(dataloader_iter)[:2])
+
+
 class Faults(L.Callback):
     pass
 
@@ -127,7 +132,7 @@ for each in [*POINTS, "save_checkpoint", "train_epoch_end", "train_end", "test_b
     setattr(Faults, f"on_{each}", striking(each))
 
 L.seed_everything(0)
-model = Model()
+model = Fetching() if "fetching" in features else Model()
 OPTIONS = {
     "bf16": {"precision": "bf16-mixed"},
     "often": {"val_check_interval": 3, "num_sanity_val_steps": 0},

@@ -95,16 +95,13 @@ def _copied(batch: Any) -> Any:
 _KINDS = {"DataLoaderShard": Epoch, "DataLoaderDispatcher": DispatchedEpoch}
 
 
-def obstacle_in_prepared(loader: Any) -> tuple[str, str] | None:
+def obstacle_in_prepared(loader: Any) -> str | None:
     if type(loader).__name__ in _KINDS:
         return obstacle_in(loader.base_dataloader)
-    return (
-        "a training loader that Accelerate has not prepared",
-        "have get_train_dataloader return self.accelerator.prepare(loader)",
-    )
+    return "a training loader that Accelerate has not prepared"
 
 
 def open_epoch(loop: FrameworkLoop, loader: Any, epoch: int) -> Epoch:
     if obstacle := obstacle_in_prepared(loader):
-        refuse(*obstacle)
+        refuse(obstacle, "use one kind of loader in all epochs")
     return _KINDS[type(loader).__name__](loop, loader, epoch)

@@ -6,6 +6,7 @@ Its loops go by their counters, so a restarted rank that has those is in the rig
 import contextlib
 import functools
 import io
+import os
 import re
 import sys
 import uuid
@@ -26,12 +27,12 @@ from . import joining
 from .attributes import Attributes
 from .feed import Feed
 from .logs import CsvLog
-from .loop import FrameworkLoop, do_without, history, is_repeating_earlier_runs, obstacle_in, refuse
+from .loop import FrameworkLoop, do_without_replay, history, is_repeating_earlier_runs, obstacle_in
 
 _OLDEST = (2, 5)
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
 _SWAPS_WEIGHTS = "a callback swaps the weights with their average"
-_UNSERVED = ("the strategy or the schedule of this Trainer", "use plain DDP")
+_UNSERVED = "the strategy or the schedule of this Trainer"
 _LARGE_PARTS = ("state_dict", "optimizer_states")
 
 
@@ -52,16 +53,14 @@ def patch_trainer(module: ModuleType) -> None:
         joining.join(served=serves)
         stock_init(trainer, **options)
         if context := joining.joined():
-            if not serves and context.in_set_up:
-                refuse(*_UNSERVED)
             if not serves:
                 unserved.add(trainer)
             _prepare(trainer, context.world.size)
 
     @functools.wraps(stock_fit)
     def fit(trainer: Any, *arguments: Any, **options: Any) -> Any:
-        if (runs := history()) and runs.enter_run() and trainer in unserved:
-            do_without(*_UNSERVED)
+        if (runs := history()) and runs.enter_run(_output_folder(trainer)) and trainer in unserved:
+            do_without_replay(_UNSERVED)
         if not runs or runs.has_given_up:
             return stock_fit(trainer, *arguments, **options)
         with contextlib.ExitStack() as changes:
@@ -126,6 +125,14 @@ def _prepare(trainer: Any, size: int) -> None:
             writer = sys.modules[_base(logger, "CSVLogger").__module__].ExperimentWriter
             with mock.patch.object(writer, "_check_log_dir_exists"):  # it deletes the metrics
                 _ = logger.experiment
+
+
+def _output_folder(trainer: Any) -> str:
+    """One that the script has named is likelier to outlive a pod than the working directory."""
+    named = [trainer.default_root_dir, *(logger.save_dir for logger in trainer.loggers)]
+    named += [getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks]
+    local = [os.path.abspath(each) for each in named if each and "://" not in str(each)]
+    return next((each for each in local if each != os.getcwd()), os.getcwd())
 
 
 def _base(value: object, *names: str) -> Any:
@@ -232,9 +239,9 @@ class _Fit:
     def _make_feeds(self, loaders: list[Any]) -> None:
         obstacle = next(filter(None, map(obstacle_in, loaders)), None)
         if _is_a(self._fit_loop._data_fetcher, "_DataLoaderIterDataFetcher"):
-            obstacle = "a training_step that takes dataloader_iter", "have it take the batch"
+            obstacle = "a training_step that takes dataloader_iter"
         if obstacle:
-            do_without(*obstacle)
+            do_without_replay(obstacle)
             return
         for number, loader in enumerate(loaders):
             self._feeds.append(self._loop.feed(loader, 0, number, len(loaders)))

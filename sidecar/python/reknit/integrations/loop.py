@@ -41,24 +41,26 @@ def refuse(cause: str, cure: str) -> NoReturn:
     )
 
 
-def do_without(cause: str, cure: str) -> None:
-    """For what cannot be replayed. Only a first training is refused, as no work is lost by that."""
-    runs = history()
-    if runs is None or current_context().in_set_up:
-        refuse(cause, cure)
-    runs.give_up(cause)
+def do_without_replay(cause: str) -> None:
+    """Before a training's first step. A later one keeps the checkpoint of those before it."""
+    runs = _history_of(current_context())
+    if current_context().in_set_up:
+        runs.enter_restart_mode(f"a lost rank could not be replayed with {cause}")
+    else:
+        runs.give_up(cause)
 
 
-def obstacle_in(loader: object) -> tuple[str, str] | None:
-    """The cause and cure, if a `Feed` cannot stand in for it."""
+def obstacle_in(loader: object) -> str | None:
+    """Why a `Feed` cannot stand in for it, if it cannot."""
     if isinstance(loader, DataLoader) and not is_stateful(loader):
         return None
-    return f"training data in a {type(loader).__name__}", "use torch's DataLoader"
+    return f"training data in a {type(loader).__name__}"
 
 
 def history() -> History | None:
-    """None if the script has a process group of its own, or none."""
-    return _history_of(context) if (context := joined()) else None
+    """None if the script has a process group of its own, or none, or is in restart mode."""
+    runs = _history_of(context) if (context := joined()) else None
+    return None if runs and runs.is_in_restart_mode else runs
 
 
 def is_repeating_earlier_runs() -> bool:
@@ -118,6 +120,7 @@ class FrameworkLoop(_Loop):
         context, self._length, self._kept = self._context, length, kept
         kept.keep("first run", self._history.first_run)
         kept.keep("run", self._run)
+        kept.keep("file changes", self._history.changes.kept)
         objects["hooks"] = ModuleHooks(wrapped)
         for name, value in {**kept.stateful, **objects, "attributes": kept}.items():
             if value is not None:
@@ -173,6 +176,7 @@ class FrameworkLoop(_Loop):
         """Restores again, to undo what the framework has done on its way here."""
         assert self._resuming
         saved, self._resuming = self._resuming, None
+        self._history.undo_changes()
         self._restore(saved)
         self._checkpointer.borrow(saved)
 
@@ -185,8 +189,10 @@ class FrameworkLoop(_Loop):
         return self._policy.agree(wanted=wanted or first, first=first)
 
     def save(self, place: object, *, last: bool) -> None:
+        self._history.changes.before_checkpoint(ends_steps=last)
         # The 1 stands for the middle of an epoch, where State leaves the borrowing to `resume`.
         self._save((1, (place, self._length if last else None)), last=last)
+        self._history.changes.log.pass_checkpoint()
 
     def begin_iteration(self) -> None:
         self._iterations += 1

@@ -13,7 +13,7 @@ from unittest import mock
 
 from ..._launch import reports
 from .. import joining
-from ..loop import FrameworkLoop, do_without, history, is_repeating_earlier_runs
+from ..loop import FrameworkLoop, do_without_replay, history, is_repeating_earlier_runs
 from .run import LOOP_VARIABLES, Run, is_reporter
 
 _OLDEST = (4, 57)  # some before it drop batches at the end of an epoch
@@ -39,7 +39,8 @@ def patch_trainer(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def train(trainer: Any, resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
-        if not ((runs := history()) and runs.enter_run() and _is_served(trainer)):
+        runs = history()
+        if not (runs and runs.enter_run(trainer.args.output_dir) and _is_served(trainer)):
             return stock(trainer, resume_from_checkpoint, *rest, **options)
         with contextlib.ExitStack() as changes:
             loop = FrameworkLoop(changes)
@@ -78,8 +79,7 @@ def _is_plain_ddp(arguments: Any) -> bool:
 
 def _is_served(trainer: Any) -> bool:
     if not (_has_known_loop(type(trainer)) and _is_plain_ddp(trainer.args)):
-        cause = "sharding, auto_find_batch_size or a Trainer with a loop of its own"
-        do_without(cause, "do without")
+        do_without_replay("sharding, auto_find_batch_size or a Trainer with a loop of its own")
         return False
     context = joining.joined()
     if context and trainer.accelerator.num_processes != context.world.size:

@@ -23,7 +23,7 @@ from ...torch.state.variables import frames
 from .. import joining
 from ..accelerate_loaders import Epoch, obstacle_in_prepared, open_epoch
 from ..attributes import COLLATOR, Attributes
-from ..loop import FrameworkLoop, do_without
+from ..loop import FrameworkLoop, do_without_replay
 
 LOOP_VARIABLES = {"epoch", "step", "steps_in_epoch", "rng_to_sync", "resume_from_checkpoint"}
 # Of these, each release has some.
@@ -162,7 +162,7 @@ class Run:
         trainer, self._has_begun = self._trainer, True
         self._set_up.close()
         if obstacle := obstacle_in_prepared(_loader_of(batches)):
-            do_without(*obstacle)
+            do_without_replay(obstacle)
             self._release_logs()
             return
         optimizer = trainer.optimizer

@@ -1,5 +1,6 @@
 """Passes one thread's calls on files through a handler: Python's, torch's and safetensors'."""
 
+import builtins
 import contextlib
 import dataclasses
 import functools
@@ -41,10 +42,11 @@ class Handler:
         return path
 
     def opened(self, path: str, file: Any) -> None:
-        """A file for writing, at another path than this."""
+        """A file for writing, perhaps at another path than this."""
 
-    def creating(self, path: str) -> None:
+    def create(self, stock: Stock, path: str) -> Any:
         """With `os.open`, as for a temporary file or a lock, which must be the real one."""
+        return stock(path)
 
     def stat(self, stock: Stock, path: str) -> Any:
         return stock(path)
@@ -110,14 +112,22 @@ def _open(
         return stock(_moved(file, handler.path_to_read), mode, *rest, **more)
     path = _moved(file, lambda whole: handler.path_to_write(whole, mode))
     opened = stock(path, mode, *rest, **more)
-    if path is not file:
-        handler.opened(os.path.abspath(os.fsdecode(file)), opened)
+    if whole := _scripts_path(file):
+        handler.opened(whole, opened)
     return opened
+
+
+def _open_to_append(
+    handler: Handler, stock: Stock, file: Any, mode: str = "r", *rest: Any, **more: Any
+) -> Any:
+    if "a" in mode and not more.get("opener"):
+        return _open(handler, stock, file, mode, *rest, **more)
+    return stock(file, mode, *rest, **more)
 
 
 def _os_open(handler: Handler, stock: Stock, path: Any, flags: int, *rest: Any, **more: Any) -> Any:
     if flags & os.O_CREAT and more.get("dir_fd") is None and (whole := _scripts_path(path)):
-        handler.creating(whole)
+        return handler.create(lambda _: stock(path, flags, *rest, **more), whole)
     return stock(path, flags, *rest, **more)
 
 
@@ -187,6 +197,9 @@ class _Entries(contextlib.closing[Any]):
     def __next__(self) -> _Entry:
         return next(self._entries)
 
+    def close(self) -> None:
+        self._entries = iter(())
+
 
 def _on_paths(name: str, count: int = 1) -> Stock:
     def route(handler: Handler, stock: Stock, *arguments: Any, **options: Any) -> Any:
@@ -203,6 +216,12 @@ def _on_paths(name: str, count: int = 1) -> Stock:
         return getattr(handler, name)(call, *paths)
 
     return route
+
+
+def _original(module: object, name: str) -> object:
+    """A module that was imported meanwhile still has a stand-in."""
+    found = getattr(module, "__dict__", {}).get(name)
+    return found._stock if type(found) is _StandIn else found
 
 
 def _routes() -> dict[str, tuple[Any, Stock]]:
@@ -227,12 +246,21 @@ def _routes() -> dict[str, tuple[Any, Stock]]:
     return routes
 
 
-def unhandled() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(_thread, "handler", None)
-
-
 @contextlib.contextmanager
-def handled_by(handler: Handler) -> Iterator[None]:
+def unhandled() -> Iterator[None]:
+    handler, _thread.handler = getattr(_thread, "handler", None), None
+    try:
+        yield
+    finally:
+        _thread.handler = handler
+
+
+def appends_handled_by(handler: Handler) -> contextlib.AbstractContextManager[None]:
+    """It sees no other calls, so that a step which reads many files is no slower."""
+    return _routed(handler, [(each, "open", _open_to_append) for each in (builtins, io)])
+
+
+def handled_by(handler: Handler) -> contextlib.AbstractContextManager[None]:
     modules: list[Any] = [module for name, module in [*sys.modules.items()] if name not in _ORIGINS]
     modules.append(getattr(pathlib, "_NormalAccessor", None))  # of Python 3.10
     places: list[tuple[Any, str, Stock]] = [
@@ -240,8 +268,13 @@ def handled_by(handler: Handler) -> Iterator[None]:
         (torch.UntypedStorage, "from_file", _read),
     ]
     for name, (stock, route) in _routes().items():
-        found = [each for each in modules if getattr(each, "__dict__", {}).get(name) is stock]
+        found = [each for each in modules if _original(each, name) is stock]
         places += [(each, name, route) for each in found]
+    return _routed(handler, places)
+
+
+@contextlib.contextmanager
+def _routed(handler: Handler, places: list[tuple[Any, str, Stock]]) -> Iterator[None]:
     with contextlib.ExitStack() as changes:
         for owner, name, route in places:
             stock = getattr(owner, name)

@@ -12,7 +12,6 @@ import errno
 import itertools
 import os
 import shutil
-import stat
 import tempfile
 import time
 import weakref
@@ -23,13 +22,14 @@ import numpy as np
 
 from ..._core.arguments import Array
 from ..._core.world import World
-from ..._launch import reports, warm
-from .calls import MOST_BYTES
+from ..._launch import reports
 from .file_calls import Handler, Listing, Stock
+from .file_changes import CLOCK_TICK, FileChanges, process_start
+from .undo_log import Version, version_of
 
 Checksum = tuple[int, int]  # with the size
 
-CLOCK_TICK = 10**7  # by which a file's time may lag, in nanoseconds
+_COPIED_AS_READ = 4 << 20  # bytes, in case they are appended to, or written by another program
 _MOST_SHARE = 4  # what only some ranks have read is sent to all, through 1/4 of `memory` at most
 
 
@@ -63,84 +63,98 @@ def _checksum_of(path: str) -> Checksum | None:
     return size, crc
 
 
-def _process_start() -> int:
-    if warm.woken_at:
-        return warm.woken_at - CLOCK_TICK
-    with open("/proc/self/stat") as file:
-        ticks = int(file.read().rpartition(")")[2].split()[19])
-    booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-    return booted + ticks * 10**9 // os.sysconf("SC_CLK_TCK") - CLOCK_TICK
-
-
-def _version(path: str) -> tuple[int, int, int] | None:
-    """None unless it is an ordinary file."""
-    with contextlib.suppress(OSError):
-        if stat.S_ISREG((found := os.stat(path)).st_mode):
-            return found.st_mtime_ns, found.st_size, found.st_ino
-    return None
-
-
 class Recorder(Handler):
-    """Most scripts train once, so it copies little before it is known to be needed."""
+    """Most scripts train once, so it copies little before it is known to be needed.
 
-    def __init__(self, since: int, room: int) -> None:
-        """Files older than `since` are inputs, which stay as they are. `room` is for large ones."""
-        self._since, self._room, self._room_for_copies = since, room, MOST_BYTES
-        self._reads: list[tuple[str, object]] = []  # with the version
-        self._copies: dict[tuple[str, object], Array] = {}
+    It passes each call on to `changes`, which copies a large file if the script replaces it.
+    """
+
+    def __init__(self, changes: FileChanges, since: int, room: int) -> None:
+        """Files older than `since` are inputs, which seldom change. `room` is for large ones."""
+        self._changes = changes
+        self._since, self._room, self._room_for_copies = since, room, _COPIED_AS_READ
+        self._reads: list[tuple[str, Version]] = []
+        self._inputs: dict[str, Version] = {}
+        self._copies: dict[tuple[str, Version], Array] = {}
         self._misses: collections.Counter[str] = collections.Counter()
         self._hits: set[str] = set()
         self._listings: dict[str, list[Listing]] = {}
         self._found: dict[str, Checksum | None] = {}
+        self._from_copies: set[str] = set()
 
     def path_to_read(self, path: str) -> str:
-        if (version := _version(path)) and version[0] >= self._since:
-            self._reads.append(read := (path, version))
-            self._hits.add(path)
-            if read not in self._copies and version[1] <= self._room_for_copies:
-                with contextlib.suppress(OSError):
-                    self._copies[read] = np.fromfile(path, np.uint8)
-                    self._room_for_copies -= version[1]
-        return path
+        source = self._changes.path_to_read(path)
+        if source != path:
+            self._from_copies.add(path)
+        if not (version := version_of(source)):
+            return source
+        if version[0] < self._since and path not in self._found:
+            self._inputs[path] = version
+            return source
+        self._reads.append(read := (path, version))
+        self._hits.add(path)
+        if read not in self._copies and version[1] <= self._room_for_copies:
+            with contextlib.suppress(OSError):
+                self._copies[read] = np.fromfile(source, np.uint8)
+                self._room_for_copies -= version[1]
+        return source
 
-    def path_to_write(self, path: str, mode: str) -> str:
+    def _note_write(self, path: str) -> None:
         if path not in self._found:
             self._found[path] = _checksum_of(path)
-        return path
+
+    def path_to_write(self, path: str, mode: str) -> str:
+        self._note_write(path)
+        return self._changes.path_to_write(path, mode)
+
+    def opened(self, path: str, file: Any) -> None:
+        self._changes.opened(path, file)
+
+    def create(self, stock: Stock, path: str) -> Any:
+        return self._changes.create(stock, path)
+
+    def mkdir(self, stock: Stock, path: str) -> None:
+        self._changes.mkdir(stock, path)
+
+    def remove(self, stock: Stock, path: str) -> None:
+        self._changes.remove(stock, path)
 
     def rename(self, stock: Stock, source: str, target: str) -> None:
-        stock(source, self.path_to_write(target, "w"))
+        self._note_write(target)
+        self._changes.rename(stock, source, target)
 
     def stat(self, stock: Stock, path: str) -> Any:
         try:
-            found = stock(path)
+            found = self._changes.stat(stock, path)
         except FileNotFoundError:
             self._misses[path] += path not in self._hits
             raise
         self._hits.add(path)
         return found
 
-    def listing(self, path: str) -> None:
+    def listing(self, path: str) -> Listing | None:
+        shown = self._changes.listing(path)
         with contextlib.suppress(OSError):
             if os.stat(path).st_mtime_ns >= self._since:
                 with os.scandir(path) as entries:
                     found = {entry.name: entry.is_dir() for entry in entries}
-                self._listings.setdefault(path, []).append(found)
+                self._listings.setdefault(path, []).append(found if shown is None else shown)
+        return shown
 
     def check_replayed_reads(self, world: World) -> None:
         """For a rank that replays this code with no record. Its barriers wait for nobody, so it may
         read a file as another restarted rank writes it. A rollback has them wait again.
         """
-        unordered: list[tuple[str, object]] | None = None
+        unordered: list[tuple[str, Version]] | None = None
 
         def check() -> None:
             nonlocal unordered
             if unordered is not None:  # all ranks have caught up, and made their writes
                 world._session.before_call = None
             elif not world.replaying:
-                unordered = [*self._reads]
+                unordered = [each for each in self._reads if each[0] not in self._from_copies]
             for path, version in unordered or ():
-                if path not in self._found and _version(path) not in (version, None):
+                if path not in self._found and version_of(path) not in (version, None):
                     world._session.before_call = None
                     world._lending.roll_back(f"{path} changed as a restarted rank read it again")
 
@@ -149,17 +163,18 @@ class Recorder(Handler):
     def finish(self, world: World) -> FileRecord:
         """A collective."""
         world.barrier()  # after which no rank writes
+        self._reads[:0] = [each for each in self._inputs.items() if version_of(each[0]) != each[1]]
         for read in dict.fromkeys(self._reads):
-            path, version = read
-            is_there = read not in self._copies and _version(path) == version
-            if is_there and os.path.getsize(path) <= self._room:
-                self._copies[read] = _contents(path)
-                self._room -= len(self._copies[read])
+            if read not in self._copies and read[1][1] <= self._room:
+                is_there = version_of(read[0]) == read[1]
+                if source := read[0] if is_there else self._changes.copy_of(*read):
+                    self._copies[read] = _contents(source)
+                    self._room -= len(self._copies[read])
         sums = {read: _checksum(contents) for read, contents in self._copies.items()}
         ranks: list[Any] = world.allgather_object(sorted({*sums.values()}))
         common = set(ranks[0]).intersection(*ranks)
         room = world._lending.memory // (_MOST_SHARE * world.size)
-        kept: dict[tuple[str, object], Any] = {}
+        kept: dict[tuple[str, Version], Any] = {}
         for read in sorted(sums, key=sums.__getitem__):
             room -= 0 if sums[read] in common else sums[read][0]
             kept[read] = self._copies[read] if sums[read] in common or room >= 0 else sums[read]
@@ -167,9 +182,9 @@ class Recorder(Handler):
         for read in self._reads:
             path, version = read
             if read not in kept:
-                kept[read] = _checksum_of(path) if _version(path) == version else None
+                kept[read] = _checksum_of(path) if version_of(path) == version else None
             record.reads.setdefault(path, []).append(kept[read])
-        record.misses = {path: self._misses[path] for path in record.reads}
+        record.misses = dict(+self._misses)
         folders = {folder for path in record.reads for folder in _parents(path)}
         record.listings = {path: each for path, each in self._listings.items() if path in folders}
         for path, found in self._found.items():
@@ -183,13 +198,15 @@ class Replayer(Handler):
     as the first process found it, as when the script's first lines have just made it anew.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, changes: FileChanges) -> None:
+        self._changes = changes
         self._began = time.time_ns() - CLOCK_TICK
-        self._process_began = _process_start()
+        self._process_began = process_start()
         self._scratch = tempfile.TemporaryDirectory()
         self._names = (f"{self._scratch.name}/{number}" for number in itertools.count())
         self._own: set[str] = set()  # files and folders that it writes in earnest
         self._diverted: dict[str, str] = {}
+        self._extended: set[str] = set()  # scratch files that began as copies of the real ones
         self._open: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._served: dict[int, str] = {}  # scratch files with recorded contents, by their id
         self.follow(FileRecord())
@@ -209,13 +226,13 @@ class Replayer(Handler):
                 with open(path, "a+b" if file.readable() else "ab") as real:
                     os.dup2(real.fileno(), file.fileno(), inheritable=False)
         for path, copy in self._diverted.items():
-            if self._is_cut_short(path, copy):
+            if copy not in self._extended and self._is_cut_short(path, copy):
                 shutil.copyfile(copy, path)
         self._scratch.cleanup()
 
     def _is_cut_short(self, path: str, copy: str) -> bool:
         """By the loss of an earlier process, as it wrote the file again."""
-        real, whole = _version(path), _version(copy)
+        real, whole = version_of(path), version_of(copy)
         if not (real and whole and real[0] < self._process_began and real[1] < whole[1]):
             return False
         return _checksum_of(path) == _checksum(_contents(copy)[: real[1]])
@@ -256,7 +273,7 @@ class Replayer(Handler):
 
     def listing(self, path: str) -> Listing | None:
         listings = self._record.listings.get(path, [])
-        return listings.pop(0) if listings else None
+        return listings.pop(0) if listings else self._changes.listing(path)
 
     def _is_own(self, path: str) -> bool:
         return not self._own.isdisjoint([path, *_parents(path)])
@@ -279,7 +296,7 @@ class Replayer(Handler):
         return True
 
     def _is_made_anew(self, path: str, mode: str) -> bool:
-        found, now = self._record.replaced.get(path), _version(path)
+        found, now = self._record.replaced.get(path), version_of(path)
         if not (found and now):
             return False
         if "a" in mode and now[1] < found[0]:  # a log, which lacks a training's lines too
@@ -292,15 +309,17 @@ class Replayer(Handler):
         if path not in self._diverted or "x" in mode:
             self._diverted[path] = next(self._names)
             if "r" in mode or "a" in mode:
-                shutil.copyfile(path, self._diverted[path])
+                self._extended.add(shutil.copyfile(path, self._diverted[path]))
         return self._diverted[path]
 
     def opened(self, path: str, file: Any) -> None:
-        self._open[file] = path
+        if file.name == self._diverted.get(path):
+            self._open[file] = path
 
-    def creating(self, path: str) -> None:
+    def create(self, stock: Stock, path: str) -> Any:
         if not os.path.lexists(path):
             self._claim(path)
+        return stock(path)
 
     def mkdir(self, stock: Stock, path: str) -> None:
         if not os.path.lexists(path):
@@ -324,7 +343,7 @@ class Replayer(Handler):
             shutil.move(self._diverted.pop(source), self.path_to_write(target, "w"))
             return
         # What a library has just written in its own way is this rank's too.
-        is_new = not os.path.lexists(target) and (_version(source) or (0,))[0] >= self._began
+        is_new = not os.path.lexists(target) and (version_of(source) or (0,))[0] >= self._began
         if not ((self._is_own(source) or is_new) and os.path.lexists(source)):
             return
         if self._claim(target):

@@ -8,18 +8,22 @@ called, and one at its first step, and every checkpoint has them all.
 
 import contextlib
 import math
+import os
+import secrets
 import time
 import warnings
 from types import SimpleNamespace
 from typing import Any
 
 from ..._core.world import Checkpoint
+from ..._launch import ending, own_backend
 from ...torch.backend.context import Context
 from ...torch.backend.regions import regions_of_runs
 from ...torch.state.checkpoint import BOUNDARY, FULL, Checkpointer
 from ...torch.state.policy import fits_in_full
 from . import file_calls, records
 from .calls import MOST_BYTES, Calls
+from .file_changes import Appends, FileChanges
 from .file_record import FileRecord, Recorder, Replayer
 from .outcome import Outcome, Stored
 
@@ -35,6 +39,7 @@ class History:
         self._records = context.earlier_runs
         self._calls = Calls(context)
         self.has_given_up = False  # on checkpoints, for the rest of the script
+        self.is_in_restart_mode = False
         self.steps = 0  # of the runs before this one
         self.is_ahead = False  # whether the job's checkpoint is at a later point of the script
         self.next_outcome: Stored | None = None  # of the run that is being passed over
@@ -46,17 +51,27 @@ class History:
         # Checkpoints keep it. A file that is newer than the first run's start is the job's work.
         self.first_run = SimpleNamespace(began=None)
         self._weights = 0  # of the last run, in bytes
+        self.changes = FileChanges(context.world)
+        self._is_new_job = False  # that goes on from an earlier one's checkpoint
         self._handling_files = contextlib.ExitStack()
         self._recorder: Recorder | None = None
         self._replayer: Replayer | None = None
         self._files_after_run = FileRecord()
 
-    def enter_run(self) -> bool:
-        """Returns whether it can have checkpoints."""
+    def enter_run(self, output: str) -> bool:
+        """Returns whether it can have checkpoints. `output` is the folder for its files."""
         if self._context.in_set_up:
+            place = os.path.abspath(output), f".reknit-{secrets.token_hex(4)}"
+            kept = self.changes.kept
+            kept.output, kept.name = self._context.world.broadcast_object(place, 0)
+            ending.remove_when_finished(self._close_undo_log)
+            self._log_appends()
             return True
         if self.is_ahead:
             self._read_record()
+            if self._loaded and not self.is_ahead:
+                vars(self.changes.kept).update(self._loaded.local)
+                self.undo_changes()
         elif not self._gap:
             self._checkpoint_between_runs()
         if self._gap:
@@ -64,14 +79,26 @@ class History:
         elif not self.is_ahead:
             self._loaded = None
             self._calls.record(math.inf)
+            self.changes.count_calls_from_here()
             self._record_files()
         return not self._gap
+
+    def enter_restart_mode(self, reason: str) -> None:
+        """In set-up. The script stays on Reknit's backend, but all ranks restart after a loss."""
+        world, token = self._context.world, secrets.token_hex(8)
+        self.has_given_up = self.is_in_restart_mode = True
+        self._handling_files.close()
+        # A replayed set-up has the first one's weights, and not those of the script's newest save.
+        if world.allgather_object(token)[world.rank] != token:
+            world.barrier(name="restart mode")  # a new call, so all ranks run set-up again
+        own_backend.meet_all_ranks(world, reason)
+        self._context.in_set_up = False
 
     def give_up(self, cause: str) -> None:
         """In a later run, before its first step: it goes on without checkpoints."""
         self.has_given_up = True
         self._calls.stop()
-        self._handling_files.close()
+        self._log_changes()
         reason = f"this training has no checkpoints, because of {cause}"
         warnings.warn(f"{reason}: a loss repeats it from its start", stacklevel=4)
         if self._context.world.borrowing:
@@ -89,6 +116,7 @@ class History:
             self.give_up(gap)
         if self.is_ahead or self.has_given_up:
             return None
+        self._log_appends()
         loaded, self._loaded = self._loaded, None
         if loaded and self._records and loaded.shared[0] == BOUNDARY:
             self._context.world._lending.lend([])  # so that the next table is filled too
@@ -98,6 +126,12 @@ class History:
     def end_loop(self) -> None:
         if not self.is_ahead:
             self._calls.record(MOST_BYTES)
+            self.changes.count_calls_from_here()
+            self._log_changes()
+
+    def undo_changes(self) -> None:
+        """Once it has borrowed, as the other ranks have then come to wait, and read no file."""
+        self.changes.undo(is_new_job=self._is_new_job)
 
     def leave_run(self, checkpointer: Checkpointer, steps: int, outcome: Outcome) -> None:
         self.steps, self._checkpointer, self._gap = steps, checkpointer, ""
@@ -109,16 +143,31 @@ class History:
         self._weights = sum(each.nbytes for each in checkpointer.parameters())
         self._replay_files(self._files_after_run)
 
+    def _close_undo_log(self) -> str:
+        self._handling_files.close()
+        return self.changes.close()
+
+    def _log_appends(self) -> None:
+        self._handling_files.close()
+        self._handling_files.enter_context(file_calls.appends_handled_by(Appends(self.changes)))
+
+    def _log_changes(self) -> None:
+        self._handling_files.close()
+        self._handling_files.enter_context(file_calls.handled_by(self.changes))
+
     def _record_files(self) -> None:
+        self._handling_files.close()
         room = MOST_BYTES + _FILES_PER_WEIGHT * self._weights
-        self._recorder = Recorder(self.first_run.began, room)
+        self._recorder = Recorder(self.changes, self.first_run.began, room)
         if self._context.world.replaying:
             self._recorder.check_replayed_reads(self._context.world)
         self._handling_files.enter_context(file_calls.handled_by(self._recorder))
 
     def _replay_files(self, record: FileRecord) -> None:
         if self._replayer is None:
-            self._replayer = self._handling_files.enter_context(contextlib.closing(Replayer()))
+            self._handling_files.close()
+            self._replayer = Replayer(self.changes)
+            self._handling_files.callback(self._replayer.close)
             self._handling_files.enter_context(file_calls.handled_by(self._replayer))
         with file_calls.unhandled():
             self._replayer.follow(record)
@@ -126,6 +175,7 @@ class History:
     def _load(self) -> None:
         world = self._context.world
         saved, self._gap = world.load_checkpoint(), ""
+        self._is_new_job = bool(saved.inherited_size)
         if saved.shared is None:
             return
         self._loaded = saved
@@ -181,12 +231,15 @@ class History:
             self._gap = f"{gap} before it"
             return
         shared: list[Any] = [_BETWEEN_RUNS, *[None] * (_RECORDS - 1)]
+        self.changes.before_checkpoint(ends_steps=True)
+        local = vars(self.changes.kept)
         if last and last.full_because and fits_in_full(context, ()):
-            world.checkpoint(self.steps, (*shared, self._records))
+            world.checkpoint(self.steps, (*shared, self._records), local)
         else:
             if last and last.full_because:
                 world._lending.lend(regions_of_runs(self._records))
-            world.boundary(self.steps, (*shared, [*map(len, self._records)]))
+            world.boundary(self.steps, (*shared, [*map(len, self._records)]), local)
+        self.changes.log.pass_checkpoint()
         if last:
             last.live.stop()
         world._lending.lend(regions_of_runs(self._records))
