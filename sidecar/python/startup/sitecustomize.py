@@ -89,6 +89,7 @@ class Finder:
             def execute_and_hook(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # a loader may serve other modules
+                    vars(spec.loader).pop("exec_module", None)  # so that it can be pickled
                     self.after_import(name, module)
 
             vars(spec.loader)["exec_module"] = execute_and_hook

@@ -39,7 +39,7 @@ same = [sys.argv, sys.path, os.getcwd(), dict(os.environ), torch.DEVICES, __name
 same += [traceback.format_stack(), sorted(os.listdir("/proc/self/fd")), os.getppid(), os.getpgrp()]
 same += [Path("/proc/self", name).read_text() for name in ("comm", "oom_score_adj", "cmdline")]
 same += [line for line in open("/proc/self/status") if line.startswith(("SigB", "SigI", "SigC"))]
-pickle.dumps(numpy.__spec__)
+pickle.dumps([numpy.__spec__, torch.__spec__])
 signal.signal(signal.SIGUSR1, lambda *_: say("signalled"))
 with reknit.init() as world:
     step = world.load_checkpoint().step
