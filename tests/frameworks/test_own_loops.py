@@ -129,9 +129,19 @@ def test_wrappers_that_would_lose_their_place_are_refused_by_name(train):
     assert job.events("trainer_result") and not job.events("trainer_lost")
 
 
+def test_a_change_that_the_last_boundary_lacks_rolls_a_recovery_back(train):
+    undisturbed = train("changed_unseen")
+    expected = outcome(undisturbed)
+    assert not undisturbed.events("rolled_back")
+    job = train("changed_unseen", [(10, "stepped", 1, "trainer")])
+    assert outcome(job) == expected
+    assert job.events("rolled_back")
+    assert "`data.dataset` has changed, which a restarted rank may have missed" in job.output
+
+
 @THOROUGH
 def test_a_job_with_much_data_to_watch_makes_full_checkpoints(train):
-    env = {"ROWS": "50000"}
+    env = {"ROWS": "100000"}
     job = train("sparse", KILLS[2:4], env)
     assert outcome(job) == outcome(train("sparse", env=env))
     assert "hold much data that could change" in job.events("state_kept")[-1]["message"]
@@ -143,6 +153,7 @@ def test_a_job_with_much_data_to_watch_makes_full_checkpoints(train):
         ("late", "from set-up", 13, "the loop reads the iterator `holder.rows` across"),
         ("late", "made once", 13, "the loop reads the iterator `holder.rows` across"),
         ("unseeded_stream", "", 3, "this Unseeded does not give the batch that it gave before"),
+        ("simulated", "", 3, "the loop uses `simulator`, a xxh64 that may change"),
         ("unkept", "in C", 13, "the loop changes `count`, a c_int that cannot be restored"),
         ("unkept", "weights", 13, "this WeightedRandomSampler does not give the indices"),
     ],

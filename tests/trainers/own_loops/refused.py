@@ -14,6 +14,7 @@ import numpy as np
 import reknit
 import torch
 import torch.distributed as dist
+import xxhash
 from support.loop_steps import STEPS, finish, set_up, update
 from support.torch_common import refused
 from torch.utils.data import (
@@ -48,6 +49,16 @@ def unkept():
                 sampler.weights[0] += 99 * (kind == "weights")
                 if kind == "lambda":
                     data.transform = lambda row: row
+    finish(model)
+
+
+def simulated():
+    """A checksum in C stands for a simulator."""
+    model, optimizer, state = set_up()
+    simulator = xxhash.xxh64()
+    for _ in state.steps(STEPS):
+        simulator.update(b"step")
+        update(model, optimizer, state, torch.randn(8, 4) * (simulator.intdigest() % 5))
     finish(model)
 
 

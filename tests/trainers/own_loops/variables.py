@@ -10,6 +10,7 @@ import dataclasses
 import gzip
 import io
 import itertools
+import operator
 import os
 import sys
 import textwrap
@@ -28,6 +29,7 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     DistributedSampler,
+    Subset,
     TensorDataset,
 )
 from tqdm import tqdm, trange
@@ -158,8 +160,8 @@ def wrapped():
 def sparse():
     """Late in the loop, one element of each changes. $ROWS makes too much to watch at each step."""
     model, optimizer, state = set_up()
-    table, bank = np.zeros((int(os.environ.get("ROWS", 1000)), 100)), torch.zeros(100_000)
-    flags, lists = [False] * 10_000, [[] for _ in range(200)]
+    table, bank = np.zeros((1000, 100)), torch.zeros(100_000)
+    flags, lists = [False] * int(os.environ.get("ROWS", 10_000)), [[] for _ in range(200)]
     by_name = {str(number): np.zeros(2) for number in range(200)}
     for step in state.steps(STEPS, 3):
         loss = update(model, optimizer, state, torch.randn(8, 4)).item()
@@ -170,6 +172,16 @@ def sparse():
     sums = [table.sum(), bank.sum().item(), sum(flags), lists[177], by_name["123"].sum()]
     assert all(sums)
     finish(model, sums)
+
+
+def changed_unseen():
+    """Its code seems only to read the samples, which are too many to compare at each boundary."""
+    model, optimizer, state = set_up()
+    data = Subset([[1] for _ in range(5000)], range(5000))
+    for step in state.steps(STEPS):
+        assert step != 9 or operator.setitem(data.dataset[7], 0, 2) is None
+        update(model, optimizer, state, torch.randn(8, 4) * data[7][0])
+    finish(model)
 
 
 def reads_files():
@@ -301,7 +313,7 @@ def opaque():
         os.environ["SEEN"] = os.environ.get("SEEN", "") + "x"
         if step == 3:
             network[1].p, network[2].dim = 0.5, 0
-        assert state._loop._checkpointer.variables.watched_bytes() < 100_000
+        assert state._loop._checkpointer.variables.watched_bytes() < 1 << 20
         assert "FULL" in os.environ or state._loop._checkpointer.own_bytes < 50_000
     finish(model, frame["a"].tolist(), flags, counts, text.getvalue(), os.environ["SEEN"])
 

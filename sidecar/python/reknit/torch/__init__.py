@@ -3,5 +3,6 @@
 from ._ddp import DDP
 from .backend.init import init
 from .state.loop import State
+from .state.variables.handles import stateless
 
-__all__ = ["DDP", "State", "init"]
+__all__ = ["DDP", "State", "init", "stateless"]

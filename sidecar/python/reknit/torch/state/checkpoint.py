@@ -77,13 +77,14 @@ class Checkpointer:
         self._required_grad = {p: p.requires_grad for p in self.parameters()}
 
     def look_at_variables(self) -> bool:
-        """Returns whether they have tensors that the ranks have yet to compare."""
-        self.variables.look()
+        """Returns whether they have something that the ranks have yet to compare."""
+        self.variables.look(at_all=False)
         lendable = self.variables.lendable()
         if lendable.keys() != self.replicas.in_variables.keys():
             self.replicas.in_variables = lendable
             self.replicas.find_parameters()
-        return not self.replicas.untrained.keys() >= lendable.keys()
+        is_compared = self.replicas.untrained.keys() >= lendable.keys()
+        return bool(self.variables.found_late) or not is_compared
 
     def parameters(self) -> list[Tensor]:
         found: list[Tensor] = [p for model in self.models for p in model.parameters()]
@@ -141,7 +142,9 @@ class Checkpointer:
 
     def compare_replicas(self) -> None:
         """A collective. It rolls the job back if the ranks' trained tensors differ."""
-        if name := self.replicas.compare(first=self._boundaries == 0):
+        self.variables.look()
+        late, self.variables.found_late = self.variables.found_late, ""
+        if name := self.replicas.compare(first=self._boundaries == 0, found_late=late):
             self._context.world._lending.roll_back(
                 f"the ranks' copies of {name!r} differ, which DDP should keep equal: a rank must "
                 "not change it, or the optimizer's settings, in a way of its own"

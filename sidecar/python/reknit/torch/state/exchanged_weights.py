@@ -28,7 +28,7 @@ class BorrowedWeights:
         """They have just been borrowed."""
         added = [each.detach() for each in weights]  # the lent memory, whatever `.data` becomes
         self._weights += added
-        self._digests += digests_of(added)
+        self._digests += digests_of(added, seldom_change=False)
         self._training = [m for model in self._models for m in model.modules() if m.training]
         self._session.before_call = self._check
 
@@ -55,4 +55,4 @@ class BorrowedWeights:
             self._lending.roll_back(_EXCHANGED)
 
     def _differ(self) -> bool:
-        return digests_of(self._weights) != self._digests
+        return digests_of(self._weights, seldom_change=False) != self._digests

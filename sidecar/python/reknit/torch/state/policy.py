@@ -100,7 +100,8 @@ class Policy:
         if watches_much and not self._full_fits():
             warnings.warn(
                 f"each step is slower, as State reads `{self._checkpointer.variables.costliest()}` "
-                "to see whether it has changed: put constant data in a Dataset",
+                "to see whether it has changed: if it is constant, pass it to "
+                "reknit.torch.stateless()",
                 stacklevel=1,
             )
         return [

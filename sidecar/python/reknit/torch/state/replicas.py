@@ -85,10 +85,11 @@ class Replicas:
             lent |= {name: (tensor, 0) for name, tensor in self.state_of(optimizer)}
         return lent
 
-    def compare(self, *, first: bool) -> str | None:
+    def compare(self, *, first: bool, found_late: str) -> str | None:
         """A collective. Returns the name of a trained tensor that differs between ranks, if any.
 
         It also sorts the untrained parameters: frozen, changing but equal, or each rank's own.
+        `found_late` names data whose change the last boundary may lack.
         """
         trained = self._in_optimizers()
         untrained = {name: p for p, name in self.names.items() if p not in trained}
@@ -101,7 +102,12 @@ class Replicas:
             tensors |= {n: t for n, t in self.in_variables.items() if n not in self.untrained}
         world = self._context.world
         self.digests = world._lending.digests([region_of(*item) for item in tensors.items()])
-        ranks = [each for each in world.allgather_object((self.digests, [*untrained])) if each]
+        gathered = world.allgather_object((self.digests, [*untrained], found_late))
+        ranks = [each[:2] for each in gathered if each]
+        if self.has_borrowed and (late := max(each[2] for each in gathered if each)):
+            world._lending.roll_back(
+                f"`{late}` has changed, which a restarted rank may have missed"
+            )
         differing = None
         may_differ = {name for _, names in ranks for name in names}
         if first:

@@ -1,103 +1,110 @@
 """The last resort, for what has no `state_dict` and is more than plain data: its pickle."""
 
 import array
-import fcntl
-import gc
 import io
 import os
 import pickle
-import stat
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from ...._core.errors import UsageError
 from ...._launch import reports
 from ...data.carried import pickled
 from ..adapters import GENERATORS
-from .fingerprints import cost_of, digests_of, lies_in_file
-from .library_attributes import WITHOUT_TRAINING_STATE
+from .fingerprints import bytes_in, cost_of, digest_of, digests_of, lies_in_file
 from .watched import Names, Watched
 
 IN_MEMORY = (io.StringIO, io.BytesIO)
 
-# Progress bars, writers, tokenizers, caches and handles, which are not worth a pickle.
-_HARMLESS = {*WITHOUT_TRAINING_STATE, "rich", "matplotlib", "wandb", "mlflow", "tensorboardX"}
-_HARMLESS |= {"transformers", "tokenizers", "sentencepiece", "tiktoken", "datasets", "accelerate"}
-_HARMLESS |= {"functools", "cachetools", "concurrent", "multiprocessing", "os", "pathlib", "typing"}
 _PICKLE_SLOWDOWN = 16  # against a hash of as many bytes
 _MOST_ASSIGNED = 16 << 20  # more is a data set's next shard, and too much for each checkpoint
-
-
-def is_harmless(value: object) -> bool:
-    return str(type(value).__module__).partition(".")[0] in _HARMLESS
 
 
 class _Summary(NamedTuple):
     checksum: int
     size: int
-    cost: int
 
 
-class _Summarizer(pickle.Pickler):
-    """It is its own file, so that no copy of the data is made."""
+class Summarizer(pickle.Pickler):
+    """It is its own file, so that no copy of the data is made. Others watch what is `known`."""
 
     def __init__(self, root: object, known: Container[int]) -> None:
         self._root, self._known = root, known
-        self.summary = _Summary(0, 0, 0)
-        super().__init__(self, 5, buffer_callback=lambda buffer: self.write(buffer.raw(), 1))
+        self._checksum = self._size = self.cost = 0
+        super().__init__(self, 5, buffer_callback=self._add_buffer)
 
-    def write(self, data: Any, slowdown: int = _PICKLE_SLOWDOWN) -> None:
-        (checksum, size, cost), more = self.summary, memoryview(data).nbytes
-        self.summary = _Summary(zlib.crc32(data, checksum), size + more, cost + more * slowdown)
+    def summary(self) -> _Summary | None:
+        """None if it has no pickle."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self.dump(self._root)
+        except Exception:
+            return None
+        return _Summary(self._checksum, self._size)
+
+    def write(self, data: Any) -> None:
+        size = memoryview(data).nbytes
+        self._checksum = zlib.crc32(data, self._checksum)
+        self._size += size
+        self.cost += size * _PICKLE_SLOWDOWN
+
+    def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
+        data = np.frombuffer(buffer.raw(), np.uint8)
+        self._checksum = zlib.crc32(str(digest_of(data)).encode(), self._checksum)
+        self._size += data.nbytes
+        self.cost += cost_of(data)
 
     def reducer_override(self, value: Any) -> Any:
-        if value is self._root or isinstance(value, type):
+        if isinstance(value, type):
             return NotImplemented
-        if id(value) in self._known or isinstance(value, np.memmap):
+        if value is not self._root and (id(value) in self._known or isinstance(value, np.memmap)):
             return tuple, ()
         if isinstance(value, GENERATORS):
             return bytes, (pickled(value),)
         if isinstance(value, Tensor):  # whose own pickle holds its address
-            (checksum, size, cost), more = self.summary, cost_of(value)
-            self.summary = _Summary(checksum, size + more, cost + more)
-            return tuple, ([] if lies_in_file(value) else digests_of([value]),)
+            digests = [] if lies_in_file(value) else digests_of([value])
+            self._size += bytes_in(value)
+            self.cost += cost_of(value) if digests else 0
+            return tuple, (digests,)
+        if has_partial_pickle(value):
+            raise pickle.PicklingError
         return NotImplemented
 
 
+def has_partial_pickle(value: object) -> bool:
+    """That of Gym's simulators has only the arguments of their constructors."""
+    return "_ezpickle_args" in getattr(value, "__dict__", ())
+
+
 def _summary_of(value: object, known: Container[int]) -> _Summary | None:
-    """Without the `known` objects inside it, which others watch. None if it has no pickle."""
-    summarizer = _Summarizer(value, known)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            summarizer.dump(value)
-    except Exception:
-        return None
-    return summarizer.summary
+    return Summarizer(value, known).summary()
 
 
 class Opaque(Watched):
     """A library's object, such as a pandas frame. It is restored in place, as others hold it."""
 
-    is_data = True
-
     def __init__(self, name: str, value: Any, known: Container[int]) -> None:
         self._name, self._value, self._known = name, value, known
+        self._cost = 0
         self.initial = self._summary()
         self._made_by = self._constructor() if self.initial else None
-        self.loss = ""  # why it cannot be restored, once it has changed
+        self._loss = ""  # why it cannot be restored, once it has changed
 
     @property
     def cost(self) -> int:
-        return self.initial.cost if self.initial and not self.changed else 0
+        return 0 if self.changed else self._cost
 
     def _summary(self) -> _Summary | None:
         value = self._value
-        return _summary_of(value.getvalue() if _is_open_buffer(value) else value, self._known)
+        summarizer = Summarizer(value.getvalue() if _is_open_buffer(value) else value, self._known)
+        summary, self._cost = summarizer.summary(), summarizer.cost
+        return summary
 
     def _constructor(self) -> object:
         """All of its pickle but the state, which is the only part that can be set again."""
@@ -114,9 +121,15 @@ class Opaque(Watched):
             now = self._summary()
             # One that tells the time has another pickle each time.
             self.changed = now not in (None, self.initial) and now == self._summary()
-        if self.changed and not self.loss and self._constructor() != self._made_by:
-            self.loss = self._describe_loss()
-            warnings.warn(f"{self.loss}. Until then, a fault fails the job", stacklevel=1)
+        if self.changed and not self._loss and self._constructor() != self._made_by:
+            self._loss = self._describe_loss()
+            warnings.warn(f"{self._loss}. Until then, a fault fails the job", stacklevel=1)
+
+    def end_iteration(self, *, is_early: bool) -> None:
+        if is_early and not self.is_costly:
+            self.look()
+        if is_early and self._loss:
+            raise UsageError(self._loss)
 
     def _describe_loss(self) -> str:
         return (
@@ -126,8 +139,8 @@ class Opaque(Watched):
 
     def take(self) -> Any:
         value = self._value
-        if self.loss or (isinstance(value, IN_MEMORY) and value.closed):
-            return self.loss, None
+        if self._loss or (isinstance(value, IN_MEMORY) and value.closed):
+            return self._loss, None
         if isinstance(value, bytearray | array.array):
             return "", bytes(value)
         return "", (*value.__reduce_ex__(5), None)[2]
@@ -235,15 +248,3 @@ class Environment(Watched):
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-def raw_files(numbers: Mapping[str, int]) -> Iterator[tuple[str, io.FileIO]]:
-    """For those that are descriptors of readable files, and that no file object has."""
-    owners = (each for each in gc.get_objects() if type(each) is io.FileIO and not each.closed)
-    free = set(map(int, os.listdir("/proc/self/fd"))) - {each.fileno() for each in owners}
-    for name, number in numbers.items():
-        if number in free and os.path.exists(link := f"/proc/self/fd/{number}"):
-            access = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
-            if access != os.O_WRONLY and stat.S_ISREG(os.fstat(number).st_mode):
-                file = io.FileIO(number, "r" if access == os.O_RDONLY else "r+", closefd=False)
-                yield f"{name}, for {os.path.basename(os.readlink(link))}", file

@@ -185,12 +185,3 @@ def _follow(code: CodeType, offset: int, loop_ends: bool) -> _Flow:
 def codes_within(code: CodeType) -> list[CodeType]:
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return [code, *(each for part in inner for each in codes_within(part))]
-
-
-def reads_descriptors(code: CodeType) -> bool:
-    """Whether it has `os.read` or the like."""
-    calls = ("read", "readv", "lseek")
-    if "os" not in code.co_names or not any(name in code.co_names for name in calls):
-        return False
-    names = [each.argval for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    return any(name == "os" and names[at + 1] in calls for at, name in enumerate(names[:-1]))

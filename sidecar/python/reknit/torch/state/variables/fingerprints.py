@@ -4,7 +4,6 @@ import itertools
 import zlib
 from collections import deque
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from ...._core.lending import Region
 from ...._core.world import current_world
-from ...backend import gpu
+from ...backend import gpu, pages
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 COLLECTIONS = (list, tuple, dict, set, deque)
@@ -23,6 +22,7 @@ _SMALL_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 24
 _CALL_BYTES = 1 << 15  # take as long to hash as a tensor to prepare
 _GPU_SPEEDUP = 8
+_PAGES_SPEEDUP = 64
 _SAMPLED_ITEMS = 8
 
 
@@ -34,12 +34,17 @@ def version_of(tensor: Tensor) -> int:
 def digest_of(array: Any) -> int:
     if array.nbytes <= _SMALL_BYTES:
         return zlib.crc32(array.tobytes())
-    array = array if array.flags.forc else np.ascontiguousarray(array)
-    region = Region("watched", array.ctypes.data, array.nbytes, 0, array)
-    return current_world()._lending.digests([region])["watched"]
+    dense = array if array.flags.forc else np.ascontiguousarray(array)
+    region = Region("watched", dense.ctypes.data, dense.nbytes, 0, dense)
+    return _digests([region], seldom_change=dense is array)["watched"]
 
 
-def digests_of(tensors: Sequence[Tensor]) -> list[int]:
+def _digests(regions: Sequence[Region], *, seldom_change: bool) -> dict[str, int]:
+    compute = current_world()._lending.digests
+    return pages.digests(regions, compute) if seldom_change else compute(regions)
+
+
+def digests_of(tensors: Sequence[Tensor], *, seldom_change: bool = True) -> list[int]:
     """Of all their elements. A GPU's are read where they are, as a copy would take far longer."""
     parts = [(number, part) for number, each in enumerate(tensors) for part in _dense_parts(each)]
     regions, sums = [], {}
@@ -47,10 +52,12 @@ def digests_of(tensors: Sequence[Tensor]) -> list[int]:
         if part.is_cpu:
             size = _extent_of(part) * part.itemsize
             regions.append(Region(str(place), part.data_ptr(), size, 0, part))
+            # A GPU writes to pinned memory unseen by the kernel.
+            seldom_change &= not (torch.cuda.is_initialized() and part.is_pinned())  # type: ignore[no-untyped-call]
         else:
             flat = part.detach().as_strided([_extent_of(part)], [1])
             sums[str(place)] = gpu.checksum([flat])
-    found = current_world()._lending.digests(regions) if regions else {}
+    found = _digests(regions, seldom_change=seldom_change) if regions else {}
     if sums:  # with one wait for the GPU
         found |= zip(sums, torch.stack([*sums.values()]).cpu().tolist(), strict=True)
     digests = [0] * len(tensors)
@@ -59,10 +66,24 @@ def digests_of(tensors: Sequence[Tensor]) -> list[int]:
     return digests
 
 
-def cost_of(tensor: Tensor) -> int:
-    """Of its digest, in bytes that take as long to hash on the host."""
-    sizes = ((_extent_of(part) * part.itemsize, part.is_cpu) for part in _dense_parts(tensor))
-    return _CALL_BYTES + sum(size if is_cpu else size // _GPU_SPEEDUP for size, is_cpu in sizes)
+def cost_of(value: Any) -> int:
+    """Of the next digest of an array or tensor, in bytes that take as long to hash on the host."""
+    if isinstance(value, np.ndarray):
+        is_large = value.nbytes > _SMALL_BYTES
+        return _cost_on_host(value.ctypes.data, value.nbytes) if is_large else value.nbytes
+    sizes = ((part, _extent_of(part) * part.itemsize) for part in _dense_parts(value))
+    return _CALL_BYTES + sum(
+        _cost_on_host(part.data_ptr(), size) if part.is_cpu else size // _GPU_SPEEDUP
+        for part, size in sizes
+    )
+
+
+def _cost_on_host(address: int, size: int) -> int:
+    return size // _PAGES_SPEEDUP if pages.is_protected(address, size) else size
+
+
+def bytes_in(tensor: Tensor) -> int:
+    return sum(_extent_of(part) * part.itemsize for part in _dense_parts(tensor))
 
 
 def _extent_of(tensor: Tensor) -> int:
@@ -89,12 +110,10 @@ def _dense_parts(tensor: Any) -> list[Tensor]:
 
 def lies_in_file(tensor: Tensor) -> bool:
     """Whether it is large, and maps a file that it cannot change, or that keeps what is written."""
-    if type(tensor) is not Tensor or not tensor.is_cpu or cost_of(tensor) < _LARGE_BYTES:
+    if type(tensor) is not Tensor or not tensor.is_cpu or bytes_in(tensor) < _LARGE_BYTES:
         return False
     address = _dense_parts(tensor)[0].data_ptr()
-    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-        addresses, access, *_, path = line.split()
-        start, end = (int(each, 16) for each in addresses.split("-"))
+    for start, end, access, path in pages.mappings():
         if start <= address < end:
             return "w" not in access or ("s" in access and path != "(deleted)")
     return False

@@ -1,9 +1,11 @@
 """Files that the loop reads. A restarted rank opens each again, and must find its place in it."""
 
 import contextlib
+import fcntl
 import io
 import mmap
 import os
+import stat
 from typing import Any, NoReturn
 
 from ...._launch import reports
@@ -43,6 +45,20 @@ def size_of(file: Any) -> int | None:
     size: int = file.seek(0, os.SEEK_END)
     file.seek(at)
     return size
+
+
+def of_descriptor(number: int) -> io.FileIO | None:
+    """If it is that of a file, pipe or socket that can be read."""
+    try:
+        access, mode = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE, os.fstat(number).st_mode
+    except (OSError, OverflowError, ValueError):
+        return None
+    if access == os.O_WRONLY or not (
+        stat.S_ISREG(mode) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+    ):
+        return None
+    is_written_too = access == os.O_RDWR and stat.S_ISREG(mode)
+    return io.FileIO(number, "r+" if is_written_too else "r", closefd=False)
 
 
 def describe(file: Any) -> tuple[Any, ...]:

@@ -35,6 +35,12 @@ def is_iterator(value: object) -> bool:
     return issubclass(type(value), Iterator) and not isinstance(value, io.IOBase)
 
 
+def shows_position(iterator: object) -> bool:
+    """One that a library has written in C, such as a database's cursor, may hide it."""
+    is_pythons = type(iterator).__module__ in ("builtins", "itertools", "collections", "_csv")
+    return is_pythons or hasattr(iterator, "__dict__") or operator.length_hint(iterator, -1) >= 0
+
+
 def describe_loss(names: Collection[str]) -> str:
     return (
         f"the loop reads the iterator {', '.join(f'`{name}`' for name in sorted(names))} across "
@@ -128,9 +134,8 @@ class Iterators:
         """Without those of the iterators that it reads."""
         if isinstance(iterator, _BaseDataLoaderIter):
             yield "read", _Mark(iterator._num_yielded, True)
-        elif input_files.is_input(
-            iterator
-        ):  # with no position, there is no telling that it is idle
+        elif input_files.is_input(iterator):
+            # With no position, there is no telling that it is idle.
             position = input_files.position_of(iterator)
             yield "read", _Mark(object() if position is None else position, True)
         elif isinstance(iterator, itertools.count):

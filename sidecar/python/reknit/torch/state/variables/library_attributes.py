@@ -1,10 +1,13 @@
 """Which attributes of a library's object, or of a data set, are safe to put back."""
 
+import datetime
 import dis
 import enum
 import functools
 import io
+import numbers
 import pathlib
+import re
 from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -33,15 +36,40 @@ _VALUES: tuple[type, ...] = (
 _CONSTANTS: tuple[type, ...] = (
     enum.Enum,
     pathlib.PurePath,
+    datetime.date,
+    datetime.timedelta,
+    numbers.Number,
+    re.Pattern,
+    frozenset,
     range,
     type,
     FunctionType,
     BuiltinFunctionType,
 )
 # Their objects have a `state_dict`, or nothing that training depends on.
-WITHOUT_TRAINING_STATE = ("logging", "reknit", "threading", "torch", "tqdm")
+_WITHOUT_TRAINING_STATE = ("logging", "reknit", "threading", "torch", "tqdm")
+# Nor have the objects of these packages, whose pickles are not worth comparing.
+_HARMLESS = {
+    "logs": "aim clearml comet_ml dvclive loguru mlflow neptune neptune_scale structlog swanlab "
+    "tensorboard tensorboardX trackio wandb",
+    "displays": "cv2 imageio matplotlib rich visdom",
+    "measurements": "_lsprof cProfile codecarbon nvtx opentelemetry prometheus_client psutil "
+    "pyinstrument pynvml sentry_sdk",
+    "tokenizers and processors": "regex sentencepiece tiktoken tokenizers transformers",
+    "stores": "datasets dbm h5py lmdb safetensors shelve tempfile zipfile",
+    "clients": "aiohttp azure boto3 botocore fsspec http httpx huggingface_hub psycopg psycopg2 "
+    "pymongo pymysql redis requests sqlalchemy urllib3",
+    "compiled code": "jax jaxlib numba onnxruntime triton",
+    "plumbing": "accelerate asyncio cachetools concurrent filelock functools joblib "
+    "multiprocessing os pathlib typing",
+}
+_HARMLESS_PACKAGES = {*_WITHOUT_TRAINING_STATE, *" ".join(_HARMLESS.values()).split()}
 _MOST_PARTS = 1 << 12
 _CHANGES = {"STORE_SUBSCR", "STORE_SLICE", "append", "extend", "add", "update", "setdefault", "pop"}
+
+
+def is_harmless(value: object) -> bool:
+    return str(type(value).__module__).partition(".")[0] in _HARMLESS_PACKAGES
 
 
 def is_plain(values: Iterable[Any]) -> bool:
@@ -70,7 +98,7 @@ def has_only_attributes(value: object) -> bool:
     kind = type(value)
     if isinstance(value, (*DATA, Optimizer, ModuleType, io.IOBase)) or is_iterator(value):
         return False
-    if str(kind.__module__).partition(".")[0] in WITHOUT_TRAINING_STATE:
+    if str(kind.__module__).partition(".")[0] in _WITHOUT_TRAINING_STATE:
         return False
     return kind.__basicsize__ == _Empty.__basicsize__ and bool(kind.__dictoffset__)
 

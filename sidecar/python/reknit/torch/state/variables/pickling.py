@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...._core.pickling import Unpickler
-from . import input_files
+from . import handles, input_files
 from .fingerprints import COLLECTIONS, SCALARS
 from .iterators import Iterators, Lost, is_iterator
 from .reachable import Watch
@@ -34,11 +34,19 @@ class _DataPickler(pickle.Pickler):
         raise pickle.PicklingError  # it is not called for numbers, strings and plain collections
 
 
+class Kinds:
+    """What the first object of each of a library's classes has shown."""
+
+    def __init__(self) -> None:
+        self.picklable: dict[type, bool] = {}
+        self.losses: dict[type, str] = {}
+
+
 class Pickler(pickle.Pickler):
-    def __init__(self, watch: Watch, iterators: Iterators, picklable: dict[type, bool]) -> None:
+    def __init__(self, watch: Watch, iterators: Iterators, kinds: Kinds) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
-        self._watch, self._iterators, self._picklable = watch, iterators, picklable
+        self._watch, self._iterators, self._kinds = watch, iterators, kinds
         self._outside: list[Any] = []
         self._seen: dict[int, tuple[Any, Any]] = {}
         self.is_whole = True
@@ -69,13 +77,26 @@ class Pickler(pickle.Pickler):
         if isinstance(value, input_files.LostFile):
             self.is_whole = False
             return "file", len(self._seen), value.name, value.position, None
+        if isinstance(value, handles.LostHandle):
+            self.is_whole = False
+            return "handle", value._loss
         if self._is_state(value):
             return None
         self.is_whole = False
         if input_files.is_input(value):
             return "file", len(self._seen), *input_files.describe(value)
-        name = self._iterators.name_if_lost(value) if is_iterator(value) else None
-        return ("lost", name) if name else ("left out",)
+        if is_iterator(value):
+            name = self._iterators.name_if_lost(value)
+            return ("lost", name) if name else ("left out",)
+        return ("handle", loss) if (loss := self._loss_of(value)) else ("left out",)
+
+    def _loss_of(self, value: object) -> str:
+        kind, losses = type(value), self._kinds.losses
+        if self._kinds.picklable.get(kind, True) or handles.is_stateless(value):
+            return ""
+        if kind not in losses:
+            losses[kind] = self._watch.loss_of(value)
+        return losses[kind]
 
     def _put_outside(self, kind: str, value: object) -> tuple[str, int]:
         self._outside.append(value)
@@ -106,12 +127,13 @@ class Pickler(pickle.Pickler):
             return True
         if is_iterator(value):
             return False
-        if kind not in self._picklable:
+        picklable = self._kinds.picklable
+        if kind not in picklable:
             try:
-                self._picklable[kind] = bool(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+                picklable[kind] = bool(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
             except Exception:
-                self._picklable[kind] = False
-        return self._picklable[kind]
+                picklable[kind] = False
+        return picklable[kind]
 
 
 class _Unpickler(Unpickler):
@@ -131,6 +153,8 @@ class _Unpickler(Unpickler):
             return _left_out
         if kind == "lost":
             return Lost(details[0])
+        if kind == "handle":
+            return handles.LostHandle(details[0])
         if kind == "file":
             if (key := f"file {details[0]}") not in self._made:
                 self._made[key] = input_files.reopen(*details[1:])
@@ -159,8 +183,8 @@ def unpickle(pickled: Pickled, watch: Watch) -> Any:
 class Settler:
     """Fills the gaps in a saved value from the value that the variable has now."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, watch: Watch, *, is_newcomer: bool) -> None:
+        self._watch, self._is_newcomer = watch, is_newcomer
         self._seen: dict[int, object] = {}
         self._files: dict[int, tuple[Any, Any]] = {}
 
@@ -169,6 +193,9 @@ class Settler:
             return self._files[id(saved)][1]
         if saved is _left_out:
             return present
+        if isinstance(saved, handles.LostHandle):
+            is_fresh = handles.is_stateless(present) or (self._is_newcomer and present is not None)
+            return present if is_fresh else saved
         if isinstance(saved, SCALARS) or id(saved) in self._watch.names or id(saved) in self._seen:
             return saved
         if isinstance(saved, input_files.LostFile) or input_files.is_input(saved):

@@ -7,15 +7,18 @@ large it is, and a new job's settings are not overwritten by a stored checkpoint
 import argparse
 import copy
 import functools
+import re
 import sys
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from types import (
+    BuiltinMethodType,
     CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
@@ -32,11 +35,12 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ...data.augmentation import generators_of
 from ...data.carried import is_carried
 from ..adapters import GENERATORS, Adapter, adapter_for
-from . import by_pickle, input_files, library_attributes
-from .bytecode import attributes_of, codes_within, globals_of, reads_descriptors
+from . import by_pickle, handles, input_files, library_attributes
+from .bytecode import attributes_of, codes_within, globals_of
 from .fingerprints import COLLECTIONS, SCALARS
 from .frames import Script
-from .iterators import is_iterator
+from .iterators import is_iterator, shows_position
+from .uses import Uses
 from .watched import (
     ABSENT,
     ByAdapter,
@@ -55,6 +59,7 @@ from .watched import (
 _MOST_ENTERED = 128  # a longer collection is taken for data, and watched as a whole
 _MOST_TENSORS = 4096  # in a collection, that are saved one by one
 _LONGEST_NAME = 200
+DATA_BYTES = 1 << 20  # of costly data are read in an iteration, on average
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 _Parts = Iterable[tuple[str, Any]]
@@ -78,6 +83,9 @@ class Watch:
         self._modules: list[ModuleType] = []  # the script's own, that its code refers to
         self._attribute_names: set[str] = set()  # that its code uses, on whichever object
         self._codes: set[CodeType] = set()
+        self.loops: list[tuple[CodeType, int]] = []  # the script's frames, and their lines
+        self._functions: set[FunctionType] = set()  # the script's
+        self._labels: defaultdict[int, set[str]] = defaultdict(set)  # how its code names an object
         self._numbers: dict[str, int] = {}  # any of which may be a file descriptor
         self._opaque: dict[str, object] = {}
         self._parts: dict[str, Any] = {}  # data sets, samplers and libraries' layers
@@ -111,17 +119,44 @@ class Watch:
         self._explore_pending()
         if not self._is_own_loop:
             return
-        variables = set(self.watched)
+        variables, opaque = set(self.watched), set(self._opaque)
         while self._parts:
             name = next(iter(self._parts))
             self._watch_named_attributes(name, self._parts.pop(name))
             self._explore_pending()
         for name in self.watched.keys() - variables:
-            self.watched[name].is_data = True
+            self._note_if_costly(self.watched[name], {_label_of(name)})
         for name, value in self._opaque.items():
-            if (watched := by_pickle.Opaque(name, value, self.names)).initial:
-                self.watched[f"pickle of {name}"] = watched
+            self._watch_opaque(name, value, is_variable=name in opaque)
         self._watch_process()
+
+    def _watch_opaque(self, name: str, value: object, *, is_variable: bool) -> None:
+        """A handle that only a data set or a library's layer has is its reader, or its kernel."""
+        labels = self._labels[id(value)]
+        watched: Watched | None = None
+        has_whole_pickle = not (handles.is_channel(value) or is_iterator(value))
+        if has_whole_pickle and (opaque := by_pickle.Opaque(name, value, self.names)).initial:
+            watched = opaque
+        elif is_variable and not labels.isdisjoint(self.uses.named):
+            handle = handles.Handle(name, value, self.names)
+            watched = handle if handle.matters(labels, self.uses) else None
+        if watched:
+            self.watched[f"pickle of {name}"] = watched
+            self._note_if_costly(watched, labels)
+
+    @functools.cached_property
+    def uses(self) -> Uses:
+        labels: defaultdict[CodeType, set[str]] = defaultdict(set)
+        for function in self._functions:
+            labels[function.__code__] |= {function.__name__, *self._labels[id(function)]}
+        return Uses(self.loops, labels)
+
+    def loss_of(self, value: object) -> str:
+        """For an object that the loop has made, and that cannot be pickled."""
+        return handles.loss_of(value, self.names, self.uses) if self._is_own_loop else ""
+
+    def _note_if_costly(self, data: Watched, labels: set[str]) -> None:
+        data.is_costly = data.cost > DATA_BYTES and labels.isdisjoint(self.uses.written)
 
     def _watch_named_attributes(self, name: str, owner: Any) -> None:
         """Those that the script's code refers to. Its other samples and tables cost nothing."""
@@ -132,6 +167,8 @@ class Watch:
         else:
             named = library_attributes.used_by(kind, self._attribute_names)[0]
             keys = (named & values.keys()) - library_attributes.caches_of(kind)
+            methods = (vars(base).get(key) for base in kind.__mro__ for key in named)
+            self._functions.update(each for each in methods if isinstance(each, FunctionType))
         arrays = {key for key in keys if isinstance(values[key], Tensor | np.ndarray)}
         if isinstance(owner, Sampler):  # its weights: the rest is restored with its pass
             keys = {key for key in arrays if not is_carried(values[key])}
@@ -148,9 +185,13 @@ class Watch:
         texts = {each for code in codes for each in code.co_consts if isinstance(each, str)}
         if names := [each for each in texts if each.isidentifier()]:
             self.watched["os.environ"] = by_pickle.Environment(names)
-        if any(map(reads_descriptors, self._codes)):
-            for name, file in by_pickle.raw_files(self._numbers):
-                self.watched[name] = Position(file)
+        if any("os" in code.co_names for code in self._codes):
+            read = self.uses.descriptors
+            numbers = {f"descriptor {each}": int(each) for each in read if each.isdecimal()}
+            numbers |= {k: v for k, v in self._numbers.items() if _label_of(k) in read}
+            for name, number in numbers.items():
+                if file := input_files.of_descriptor(number):
+                    self.watched[f"descriptor {name}"], self.iterators[name] = Position(file), file
 
     def _explore_pending(self) -> None:
         """Breadth first, so that an object has its shortest name."""
@@ -158,9 +199,13 @@ class Watch:
             name, value = self._pending.popleft()
             if type(value) is int:
                 self._numbers[name] = value
-            if not isinstance(value, SCALARS) and id(value) not in self.names:
+            if isinstance(value, SCALARS):
+                continue
+            self._labels[id(value)].add(_label_of(name))
+            if id(value) not in self.names:
                 name = self._know(name, value)
-                self._pending += [(name + path, part) for path, part in self._watch(name, value)]
+                parts = () if handles.is_stateless(value) else self._watch(name, value)
+                self._pending += [(name + path, part) for path, part in parts]
 
     def _know(self, name: str, value: object) -> str:
         if len(name) > _LONGEST_NAME:  # as along a linked list
@@ -198,12 +243,21 @@ class Watch:
             parts = [(f".{key}", vars(value)[key]) for key in sorted(public.names or ())]
             return [*parts, *self._watch_layers(name, value, _OF_EVERY_MODULE - {"training"})]
         elif isinstance(value, COLLECTIONS):
-            return self._watch_collection(name, value)
+            parts = [*self._watch_collection(name, value)]
+            if self._script.has_module(type(value).__module__):
+                parts += [
+                    (".__dict__", getattr(value, "__dict__", None)),
+                    (".__class__", type(value)),
+                ]
+            return parts
         elif isinstance(value, np.ndarray):
             if is_writable_array(value):
                 self.watched[name] = ByAdapter(value, Adapter(copy.copy, np.copyto))
         elif isinstance(value, MethodType):
             return [(".__self__", value.__self__), (".__func__", value.__func__)]
+        elif isinstance(value, BuiltinMethodType | MethodWrapperType):
+            if hasattr(type(value.__self__), value.__name__):  # as in `draw = generator.random`
+                return [(".__self__", value.__self__)]
         elif isinstance(value, functools.partial):
             return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
         elif isinstance(value, FunctionType):
@@ -224,10 +278,14 @@ class Watch:
             pass
         elif (attributes := self._attributes_of(value)) is not None:
             self.watched[name] = Names(attributes)
+            if handles.has_native_base(type(value)) or handles.is_channel(value):
+                self._opaque[name] = value
             parts = [(f".{key}", each) for key, each in attributes.items()]
             return [*parts, (".__class__", type(value))]
         elif is_iterator(value):
             self.iterators[name] = value
+            if not shows_position(value):
+                self._opaque[name] = value
         elif isinstance(value, input_files.FILES) and input_files.is_readable(value):
             self.watched[name] = Position(value)
             self.iterators[name] = value  # which refuses it if it has no position
@@ -237,12 +295,13 @@ class Watch:
             self.watched[name] = ByAdapter(value, adapter)
         elif (
             self._is_own_loop
+            and not handles.is_channel(value)
             and library_attributes.has_only_attributes(value)
             and library_attributes.is_plain([value])
         ):
             self.watched[name] = GuardedNames(vars(value), library_attributes.is_plain)
             return [(f".{key}", each) for key, each in vars(value).items()]
-        elif not by_pickle.is_harmless(value):
+        elif handles.is_channel(value) or not library_attributes.is_harmless(value):
             self._opaque[name] = value
         return ()
 
@@ -321,7 +380,10 @@ class Watch:
 
     def _watch_function(self, name: str, function: FunctionType) -> _Parts:
         if self._script.has_module(function.__globals__.get("__name__")):
+            self._functions.add(function)
             self.add_code(function.__code__)
+            for key, value in _defaults_of(function).items():
+                yield f"'s {key}", value
             self.add_globals(function.__globals__, globals_of(function.__code__))
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
             for key, cell in cells:
@@ -363,6 +425,19 @@ class Watch:
                 self._know(path, tensor)
         if own:
             self.watched[f"tensors of {name}"] = Tensors(own)
+
+
+def _label_of(name: str) -> str:
+    """The last variable or attribute in it that the script would write: `rows` of `a.rows[3]`."""
+    words = re.findall(r"\w+", re.sub(r"\[.*?\]", "", name))
+    return next((each for each in reversed(words) if not each.startswith("__")), "")
+
+
+def _defaults_of(function: FunctionType) -> dict[str, Any]:
+    code = function.__code__
+    last = reversed(code.co_varnames[: code.co_argcount])
+    defaults = dict(zip(last, reversed(function.__defaults__ or ()), strict=False))
+    return defaults | (function.__kwdefaults__ or {})
 
 
 @functools.cache

@@ -16,18 +16,17 @@ from ...._core.errors import UsageError
 from ...._launch import reports
 from ...backend.regions import is_lendable
 from . import frames, input_files
-from .by_pickle import Assigned, Opaque
+from .by_pickle import Assigned
 from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
+from .handles import Handle
 from .iterators import Iterators, describe_loss, is_iterator
-from .pickling import Pickled, Pickler, Settler, unpickle
-from .reachable import Watch
-from .watched import ByAdapter, Names, Tensors, Watched
+from .pickling import Kinds, Pickled, Pickler, Settler, unpickle
+from .reachable import DATA_BYTES, Watch
+from .watched import ABSENT, ByAdapter, Names, Tensors, Watched
 from .wrappers import Wrappers
 
-_ABSENT = object()
 _LENT_BYTES = 1 << 20  # less is cheap to copy at each boundary
-_DATA_BYTES = 1 << 20  # of one piece of data are read in an iteration, on average
 
 
 def _describe_loss(moved: set[str], iterators: Mapping[str, object]) -> str:
@@ -49,12 +48,14 @@ class Variables:
         self._watch = Watch(self._script, objects if enabled else {}, is_own_loop=enabled)
         self._iterators = Iterators(objects.values(), self._watch.names)
         self._wrappers = Wrappers(self._script)
-        self._picklable: dict[type, bool] = {}
+        self._kinds = Kinds()
         self._initial: dict[tuple[str, str], object] = {}
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
         self._moved: set[str] = set()  # iterators that were first read too late to refuse
         self._iterations = 0
-        self._looked_at: dict[Watched, int] = {}  # large data, and in which iteration
+        self._looked_at: dict[Watched, int] = {}  # costly data, and in which iteration
+        self._passed_over: set[Watched] = set()  # by a boundary since then
+        self.found_late = ""  # the name of costly data whose change a boundary may have missed
         self._is_inside_epoch = False  # the checkpoint that was loaded
         self._loop_ends = [False]  # the ways in which the code may go on
         self.left_head: int | None = None  # the offset of a `for` that the script has broken out of
@@ -63,6 +64,7 @@ class Variables:
                 self._initial[place, name] = value
                 self._watch.add(name, value)
             self._watch.add_code(frame.f_code)
+            self._watch.loops.append((frame.f_code, frame.f_lineno))
             if is_function(frame.f_code):
                 self._watch.add_globals(frame.f_globals, globals_of(frame.f_code))
         self._watch.explore()
@@ -83,6 +85,7 @@ class Variables:
             self._watch = Watch(self._script, {})
         self._initial.clear()
         self._looked_at.clear()
+        self._passed_over.clear()
         self._wrappers.zipped.clear()
 
     def begin_loop(self, loop: str, number: int, start: int | None = None) -> None:
@@ -105,11 +108,8 @@ class Variables:
             self._looked_at.clear()
         if self._iterations == 1:
             self._check_data_sets(to_the_same=False)
-        for watched in self._watch.watched.values() if is_early else ():
-            if isinstance(watched, Opaque):
-                self._look_if_due(watched)
-                if watched.loss:
-                    raise UsageError(watched.loss)
+        for watched in self._watch.watched.values():
+            watched.end_iteration(is_early=is_early)
 
     def _check_data_sets(self, *, to_the_same: bool) -> None:
         for watched in self._watch.watched.values():
@@ -123,20 +123,24 @@ class Variables:
             for place, values in self._assigned().items()
         }
 
-    def look(self) -> None:
-        """Before `take` and `lendable`."""
-        for watched in self._watch.watched.values():
-            if watched.is_data:
-                self._look_if_due(watched)
-            else:
+    def look(self, *, at_all: bool = True) -> None:
+        """Before `take` and `lendable`. Unless `at_all`, costly data waits for its turn."""
+        for name, watched in self._watch.watched.items():
+            if not watched.is_costly or watched.changed:
                 watched.look()
+            elif at_all or self._is_due(watched):
+                watched.look()
+                if watched.changed and watched in self._passed_over:
+                    self.found_late = name.removeprefix("pickle of ").removeprefix("tensors of ")
+                self._looked_at[watched] = self._iterations
+                self._passed_over.discard(watched)
+            else:
+                self._passed_over.add(watched)
 
-    def _look_if_due(self, data: Watched) -> None:
+    def _is_due(self, data: Watched) -> bool:
         last = self._looked_at.get(data)
-        is_due = last is None or (self._iterations - last + 1) * _DATA_BYTES > data.cost
-        if is_due or data.shows_change():
-            data.look()
-            self._looked_at[data] = self._iterations
+        is_due = last is None or (self._iterations - last + 1) * DATA_BYTES > data.cost
+        return is_due or data.shows_change()
 
     def loaders(self) -> dict[str, Any]:
         """Those that set-up has made, by names that a restarted rank gives them too."""
@@ -144,10 +148,12 @@ class Variables:
 
     def watched_bytes(self) -> int:
         """What a `look` has to read, to find that nothing more has changed."""
-        return sum(each.cost for each in self._watch.watched.values() if not each.is_data)
+        return sum(each.cost for each in self._watch.watched.values() if not each.is_costly)
 
     def costliest(self) -> str:
-        costs = {name: each.cost for name, each in self._watch.watched.items() if not each.is_data}
+        costs = {
+            name: each.cost for name, each in self._watch.watched.items() if not each.is_costly
+        }
         return max(costs, key=costs.__getitem__)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -167,7 +173,7 @@ class Variables:
     def end_loop(self) -> bool:
         """Returns whether a checkpoint can hold all the variables that the code after it needs."""
         self._loop_ends = [True]
-        pickler = Pickler(self._watch, self._iterators, self._picklable)
+        pickler = Pickler(self._watch, self._iterators, self._kinds)
         try:
             pickler.pickled(self._assigned())
         except Exception:
@@ -194,11 +200,11 @@ class Variables:
             reports.fail_job(_describe_loss(lost, self._watch.iterators))
         self._wrappers.origins = loops.get("wrappers", {})
         self._is_inside_epoch |= before_epoch
-        settle = Settler(self._watch)
+        settle = Settler(self._watch, is_newcomer=is_newcomer)
         for name, saved in changed.items():
             watched = self._watch.watched.get(name)
             is_random = isinstance(watched, ByAdapter) and watched.adapter.is_random
-            if watched and not (is_newcomer and is_random):
+            if watched and not (is_newcomer and (is_random or isinstance(watched, Handle))):
                 watched.put(saved, settle)
         for place, frame in self._frames().items():
             saved = assigned.get(place, {})
@@ -248,13 +254,13 @@ class Variables:
             place: {
                 name: value
                 for name, value in self._live(frame).items()
-                if value is not self._initial.get((place, name), _ABSENT)
+                if value is not self._initial.get((place, name), ABSENT)
             }
             for place, frame in self._frames().items()
         }
 
     def _pickled(self, value: object) -> Pickled:
-        return Pickler(self._watch, self._iterators, self._picklable).pickled(value)
+        return Pickler(self._watch, self._iterators, self._kinds).pickled(value)
 
     def _refuse_unpicklable(self, values: Mapping[str, object]) -> None:
         for name, value in values.items():

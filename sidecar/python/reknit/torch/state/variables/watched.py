@@ -30,12 +30,15 @@ from .iterators import is_iterator
 DATA = (DataLoader, Dataset, Sampler)
 
 _ITEM_BYTES = 512  # take as long to hash as an item to compare
-ABSENT = object()
+
+
+class ABSENT:
+    """The value of what has none. A class is itself again after a pickle."""
 
 
 class Watched:
     changed = False  # for good, as the next restart begins from set-up again
-    is_data = False  # and so seldom changes: if it is large, it is not read at each checkpoint
+    is_costly = False  # data that the loop's code only reads, which not each boundary compares
 
     def shows_change(self) -> bool:
         """By a sign that costs nothing to read."""
@@ -48,6 +51,9 @@ class Watched:
 
     def look(self) -> None:
         """Sets `changed` if it has."""
+
+    def end_iteration(self, *, is_early: bool) -> None:
+        """In an early one it may refuse the script."""
 
     def take(self) -> Any:
         raise NotImplementedError
@@ -101,7 +107,10 @@ class Names(Watched):
         self._initial[name] = self.values.get(name, ABSENT)
 
     def look(self) -> None:
-        for name in self.values.keys() - self._skipped if self.names is None else self.names:
+        names = self.names
+        if names is None:
+            names = {*self.values, *self._initial}.difference(self._skipped)
+        for name in names:
             if self.values.get(name, ABSENT) is not self._initial.get(name, ABSENT):
                 self._set.add(name)
                 self._initial.pop(name, None)
@@ -111,10 +120,14 @@ class Names(Watched):
         return bool(self._set)
 
     def take(self) -> Any:
-        return {name: self.values[name] for name in sorted(self._set) if name in self.values}
+        return {name: self.values.get(name, ABSENT) for name in sorted(self._set)}
 
     def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
-        self.values.update(settle(saved, dict(self.values)))
+        for name, value in settle(saved, dict(self.values)).items():
+            if value is ABSENT:
+                self.values.pop(name, None)
+            else:
+                self.values[name] = value
         self._set.update(saved)
 
 
@@ -237,14 +250,15 @@ class Items(Watched):
                 tensors += [] if self._in_files[id(each)] else [each]
             elif is_writable_array(each):
                 marks.append(digest_of(each))
-                size += each.nbytes
+                size += cost_of(each)
             elif isinstance(each, GENERATORS):
                 marks.append(zlib.crc32(pickled(each)))
             elif is_iterator(each) or input_files.is_input(each):
                 iterators.append(each)
                 marks.append(None if is_iterator(each) else input_files.position_of(each))
+        digests = digests_of(tensors)
         size += sum(map(cost_of, tensors)) + (len(parts) + 16 * len(marks)) * _ITEM_BYTES
-        return _Nested(parts, marks + digests_of(tensors), size, iterators)
+        return _Nested(parts, marks + digests, size, iterators)
 
     def _parts_of(self, value: Any) -> list[Any] | None:
         if isinstance(value, COLLECTIONS):
@@ -280,7 +294,7 @@ class ByAdapter(Watched):
 
     @property
     def cost(self) -> int:
-        return 0 if self.changed else int(self.value.nbytes)
+        return 0 if self.changed else cost_of(self.value)
 
     def look(self) -> None:
         self.changed = self.changed or digest_of(self.value) != self._initial

@@ -1,0 +1,384 @@
+"""What State finds among a loop's variables, shown with no job: a loop is run up to a checkpoint,
+and run again from its top with that checkpoint, as on a restarted rank.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import cProfile
+import csv
+import ctypes
+import hashlib
+import io
+import logging
+import multiprocessing.pool
+import os
+import queue
+import random
+import re
+import socket
+import sqlite3
+import struct
+import subprocess
+import threading
+import warnings
+import zipfile
+import zlib
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+import reknit.torch
+import torch
+import xxhash
+from reknit._launch import reports
+from reknit.torch.backend import pages
+from reknit.torch.state.variables import fingerprints
+from torch.utils.data import Dataset
+from torch.utils.tensorboard import SummaryWriter
+
+STEPS, FAULT = 14, 11
+needs_page_protection = pytest.mark.skipif(not pages.is_available(), reason="no userfaultfd")
+
+
+class JobFailed(Exception):
+    pass
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def hashed(monkeypatch):
+    """Stands for the sidecar's library, and has the size of each region that is hashed."""
+    sizes = []
+
+    def digests(regions):
+        sizes.extend(each.size for each in regions)
+        return {r.name: zlib.crc32(ctypes.string_at(r.address, r.size)) for r in regions}
+
+    def fail_job(reason):
+        raise JobFailed(reason)
+
+    world = SimpleNamespace(_lending=SimpleNamespace(digests=digests))
+    monkeypatch.setattr(fingerprints, "current_world", lambda: world)
+    monkeypatch.setattr(reports, "fail_job", fail_job)
+    return sizes
+
+
+# As a library's, whose code State does not read.
+LIBRARY = """
+import pickle, threading
+from reknit.torch.state.variables.variables import Variables
+
+class Locked:
+    def __init__(self):
+        self.lock, self.count, self.scale = threading.Lock(), 0, lambda x: 2 * x
+    def advance(self):
+        self.count += 1
+        return self.count
+
+def poke(samples):
+    samples[7]["weight"] = 2
+    return True
+
+class Rank:
+    def __init__(self, saved=None, killed_at=None):
+        self.saved, self.killed_at = saved, killed_at
+
+    def steps(self):
+        self.variables = variables = Variables({}, enabled=True)
+        first = 0
+        if self.saved:
+            first, saved = pickle.loads(self.saved)
+            variables.put(saved, before_epoch=False, is_newcomer=False)
+        for step in range(first, STEPS):
+            variables.look(at_all=False)
+            self.saved = pickle.dumps((step, variables.take()))
+            if step == self.killed_at:
+                raise Killed
+            yield step
+            variables.end_iteration("steps", is_early=step < 10)
+"""
+exec(LIBRARY, _names := {"__name__": "reknit.a_library", "STEPS": STEPS, "Killed": Killed})
+Rank = _names["Rank"]
+exec(LIBRARY, _names := {"__name__": "a_library"})
+Locked, poke = _names["Locked"], _names["poke"]
+
+
+def recovered(script):
+    with pytest.raises(Killed):
+        script(first := Rank(killed_at=FAULT))
+    return script(Rank(first.saved))
+
+
+def native(rank):
+    simulator, seen = xxhash.xxh64(), []
+    for _ in rank.steps():
+        simulator.update(b"step")
+        seen.append(simulator.intdigest())
+
+
+def native_with_no_result(rank):
+    holder = SimpleNamespace(simulators=[xxhash.xxh64()])
+    for _ in rank.steps():
+        holder.simulators[0].update(b"step")
+
+
+def native_from_the_loop(rank):
+    simulator = None
+    for step in rank.steps():
+        if step % 5 == 0:
+            simulator = xxhash.xxh64()
+        simulator.update(b"step")
+
+
+def wrapper_that_changes(rank):
+    def draw(source):
+        return source.advance()
+
+    counter, total = Locked(), 0
+    for _ in rank.steps():
+        total += draw(counter)
+
+
+def running_hash(rank):
+    checksum, seen = hashlib.sha256(), []
+    for _ in rank.steps():
+        checksum.update(b"step")
+        seen.append(checksum.hexdigest())
+
+
+def prefetching_queue(rank):
+    batches, total = queue.Queue(), 0
+    for number in range(STEPS):
+        batches.put(number)
+    for _ in rank.steps():
+        total += batches.get()
+
+
+def prefetching_future(rank):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        ahead, total = None, 0
+        for step in rank.steps():
+            total += ahead.result() if ahead else 0
+            ahead = pool.submit(abs, step)
+
+
+def cursor(rank):
+    rows, total = sqlite3.connect(":memory:").execute(f"values {'(1),' * STEPS} (1)"), 0
+    for _ in rank.steps():
+        total += rows.fetchone()[0]
+
+
+def child_process(rank):
+    with subprocess.Popen(["seq", "99"], stdout=subprocess.PIPE) as child:
+        total = 0
+        for _ in rank.steps():
+            total += int(child.stdout.readline())
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        (native, "`simulator`, a xxh64"),
+        (native_with_no_result, "`holder.simulators[0]`"),
+        (native_from_the_loop, "an object that it has made, a xxh64"),
+        (wrapper_that_changes, "`counter`, a Locked"),
+        (running_hash, "`checksum`"),
+        (prefetching_queue, "`batches`, a Queue"),
+        (prefetching_future, "an object that it has made, a Future"),
+        (cursor, "`rows`, a Cursor"),
+        (child_process, "`child`, a Popen"),
+    ],
+)
+def test_an_object_with_no_pickle_fails_only_a_recovery_and_by_name(script, name):
+    with pytest.warns(UserWarning, match=re.escape(name)):
+        script(Rank())
+        with pytest.raises(JobFailed, match=re.escape(name) + r".*reknit\.torch\.stateless"):
+            recovered(script)
+
+
+def test_handles_that_training_does_not_depend_on_let_it_recover(tmp_path):
+    def log(to, step):
+        if to is not None:
+            to.advance()
+
+    def script(rank):
+        with contextlib.ExitStack() as stack:
+            writer = stack.enter_context(SummaryWriter(tmp_path))
+            threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+            processes = stack.enter_context(multiprocessing.pool.ThreadPool(1))
+            near, far = map(stack.enter_context, socket.socketpair())
+            database = stack.enter_context(contextlib.closing(sqlite3.connect(":memory:")))
+            rows = database.execute("create table losses (loss)")
+            with zipfile.ZipFile(tmp_path / "zip", "w") as archive:
+                archive.writestr("a", "abc")
+            archive = stack.enter_context(zipfile.ZipFile(tmp_path / "zip"))
+            table = csv.DictWriter(stack.enter_context((tmp_path / "csv").open("w")), ["step"])
+            logger, lock, profile = logging.getLogger("a"), threading.Lock(), cProfile.Profile()
+            pattern, layout, process = re.compile("a+"), struct.Struct("i"), psutil.Process()
+            libc, messages, stop = ctypes.CDLL("libc.so.6"), queue.Queue(), threading.Event()
+            tracker, constant, unused = Locked(), Locked(), xxhash.xxh64()
+            hasher, saving = reknit.torch.stateless(xxhash.xxh64()), None
+            total = tracker.advance()
+            for step in rank.steps():
+                with lock:
+                    writer.add_scalar("loss", total, step)
+                    logger.info("%s %s", process.memory_info().rss, messages.qsize())
+                rows.execute("insert into losses values (?)", [total])
+                table.writerow({"step": step})
+                near.send(b"x")
+                messages.put(step)
+                profile.runcall(libc.malloc_trim, 1 << 30)
+                log(tracker, step)
+                if saving and not stop.is_set():
+                    saving.result()
+                saving = threads.submit(abs, step)
+                hasher.reset()
+                total += sum(processes.map(abs, [step])) + constant.scale(step)
+                total += len(pattern.findall("aba")) + len(layout.pack(step) + archive.read("a"))
+                total += hasher.intdigest() % 7 + database.execute("select 1").fetchone()[0]
+            return total, far.family, unused.intdigest()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert recovered(script) == script(Rank())
+
+
+def test_a_pipes_descriptor_is_refused_and_a_number_that_equals_one_is_not():
+    def pull(descriptor):
+        return os.read(descriptor, 1)[0]
+
+    def script(rank, reads_pipe=False):
+        file, size, total = os.open(__file__, os.O_RDONLY), reading, 0
+        source = reading if reads_pipe else file
+        for _ in rank.steps():
+            total += pull(source) * size
+        os.close(file)
+        return total
+
+    reading, writing = os.pipe()
+    os.write(writing, bytes(99))
+    assert recovered(script) == script(Rank())
+    with pytest.raises(reknit.UsageError, match="the loop reads the file `source` across"):
+        script(Rank(), reads_pipe=True)
+    os.close(reading)
+    os.close(writing)
+
+
+class History(list):
+    best = 0
+
+
+def test_state_in_defaults_bound_methods_subclasses_and_deleted_attributes_is_kept():
+    def script(rank):
+        def count(seen=collections.Counter()):  # noqa: B006
+            seen["calls"] += 1
+            return seen["calls"]
+
+        draw, history, flags = random.Random(0).random, History(), SimpleNamespace(warming=True)
+        for step in rank.steps():
+            history.append((count(), draw(), hasattr(flags, "warming")))
+            history.best += step
+            if step == 3:
+                del flags.warming
+        return history, history.best
+
+    assert recovered(script) == script(Rank())
+
+
+class Samples(Dataset):
+    def __init__(self):
+        self.samples = []
+        for _ in range(5000):
+            self.samples.append({"weight": 1})
+
+    def __getitem__(self, index):
+        return self.samples[index]["weight"]
+
+    def double(self):
+        for sample in self.samples[7:9]:
+            sample["weight"] *= 2
+
+
+def stored_into(rank):
+    frame = pd.DataFrame({"text": pd.Series([f"{n:99}" for n in range(20_000)], dtype=object)})
+    for step in rank.steps():
+        if step == FAULT - 1:
+            frame.loc[7, "text"] = "changed"
+    return frame.loc[7, "text"]
+
+
+def changed_by_a_method(rank):
+    data = Samples()
+    for step in rank.steps():
+        if step == FAULT - 1:
+            data.double()
+    return data[7]
+
+
+def changed_by_a_library(rank):
+    data = Samples()
+    for step in rank.steps():
+        if step == FAULT - 1:
+            poke(data.samples)
+    return data[7]
+
+
+@pytest.mark.parametrize("script", [stored_into, changed_by_a_method, changed_by_a_library])
+def test_the_first_change_to_large_data_is_in_the_next_checkpoint(script):
+    assert recovered(script) == script(Rank())
+
+
+def test_large_data_that_the_code_only_reads_is_seldom_compared_and_a_late_find_is_told():
+    rank, data = Rank(), Samples()
+    for step in rank.steps():
+        assert rank.variables.watched_bytes() < 1 << 20
+        assert not rank.variables.found_late
+        if step == STEPS - 2:
+            assert poke(data.samples)
+    data.samples.clear()
+    rank.variables.look()
+    assert rank.variables.found_late == "data.samples"
+
+
+@needs_page_protection
+@pytest.mark.parametrize("at", [0, 1 << 19, -1], ids=["first", "middle", "last"])
+def test_constant_buffers_are_hashed_once_and_any_write_is_found(hashed, at):
+    def script(rank):
+        tensor, array = torch.zeros(1 << 20), np.zeros(1 << 20)
+        frame, view = pd.DataFrame({"a": np.zeros(1 << 22)}), tensor[5:]
+        pointers = [tensor.numpy()[at:], array[at:], frame["a"].to_numpy()[at:]]
+        addresses = [each.ctypes.data for each in pointers]
+        del pointers
+        for step in rank.steps():
+            if step == 1:
+                hashed.clear()
+            if step == FAULT - 1:
+                assert not hashed
+                for address in addresses:
+                    ctypes.memset(address, 1, 4)
+        return [each.sum().item() for each in (tensor, view, array, frame["a"])]
+
+    expected = script(Rank())
+    assert expected[0] and expected[2] and expected[3]
+    assert recovered(script) == expected
+
+
+@needs_page_protection
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_write_by_the_kernel_or_by_another_process_is_found():
+    private, shared = torch.zeros(1 << 20), torch.zeros(1 << 20).share_memory_()
+    before = fingerprints.digests_of([private, shared])
+    with io.FileIO(__file__) as file:
+        file.readinto(private.numpy()[50_000:])
+    if not (child := os.fork()):
+        ctypes.memset(shared.data_ptr() + 200_000, 1, 4)
+        os._exit(0)
+    os.waitpid(child, 0)
+    now = fingerprints.digests_of([private, shared])
+    assert now[0] != before[0] and now[1] != before[1]
