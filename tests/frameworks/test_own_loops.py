@@ -44,6 +44,7 @@ def outcome(job):
         ("out_of_sight", "full"),
         ("opaque", "live"),
         ("changed_data", "live"),
+        ("changed_under_workers", "live"),
         pytest.param("opaque", "full", marks=THOROUGH),
         pytest.param("changed_data", "full", marks=THOROUGH),
         pytest.param("module", "live", marks=THOROUGH),
@@ -113,7 +114,7 @@ def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
     [
         ("files_with_no_position", {}, "the loop reads the file `lines`, `pipe` across"),
         ("unseeded_stream", {"ALIKE": "0"}, "this Unseeded gives another first batch each time"),
-        ("stateful_workers", {"KIND": "random"}, "a StatefulDataLoader's workers draw random"),
+        ("stateful_workers", {"KIND": "random"}, "a StatefulDataLoader does not go on with"),
         ("unkept", {"KIND": "in C", "AT": "2"}, "the loop changes `count`, a c_int that cannot"),
     ],
 )
@@ -177,10 +178,34 @@ def test_a_data_sets_attribute_that_cannot_be_saved_fails_a_recovery_by_name(tra
     )
 
 
+@pytest.mark.parametrize(
+    ("loop", "env"),
+    [
+        ("made_in_each_epoch", {}),
+        pytest.param("made_in_each_epoch", {"FULL": "1"}, marks=THOROUGH),
+        pytest.param("loader_for_each_epoch", {}, marks=THOROUGH),
+        pytest.param("changed_data", {}, marks=THOROUGH),
+        pytest.param("changed_under_workers", {"PERSISTENT": "1"}, marks=THOROUGH),
+    ],
+)
+def test_data_survives_kills_as_the_second_epoch_begins_and_inside_others(train, loop, env):
+    planned = [(2, "start", 0, "trainer"), (4, "start", 1, "trainer"), (10, "start", 0, "trainer")]
+    job = train(loop, planned, env)
+    assert outcome(job) == outcome(train(loop, env=env))
+    assert not job.events("rolled_back")
+
+
 @THOROUGH
-def test_a_sampler_that_each_epoch_resets_survives_a_kill_as_the_second_begins(train):
-    job = train("changed_data", [(4, "start", 1, "trainer")])
-    assert outcome(job) == outcome(train("changed_data"))
+@pytest.mark.parametrize(
+    ("kind", "step", "cause"),
+    [
+        ("replaced", 4, "the loop has replaced `loader` with another DataLoader"),
+        ("from the model", 6, "the loop has set `pass 1: loader.dataset.labels`"),
+        ("in persistent workers", 6, "loading a sample changes `data.reads`"),
+    ],
+)
+def test_data_that_a_restarted_rank_lacks_fails_the_job_by_name(train, kind, step, cause):
+    assert cause in train("lost_data", [(step, "start", 1, "trainer")], {"KIND": kind}).failure()
 
 
 @THOROUGH
@@ -194,5 +219,5 @@ def test_a_late_iterator_fails_no_recovery_that_is_right(train, kind, step):
 @THOROUGH
 def test_a_stateful_loader_whose_workers_draw_nothing_recovers(train):
     env = {"KIND": "plain"}
-    job = train("stateful_workers", [(3, "start", 1, "trainer")], env)
+    job = train("stateful_workers", [(7, "start", 1, "trainer")], env)
     assert outcome(job) == outcome(train("stateful_workers", env=env))

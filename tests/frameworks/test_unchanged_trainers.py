@@ -180,6 +180,8 @@ PL_RUNS += " 0-third_train_start 5-third_before_optimizer_step 12-third_test_bat
         pytest.param(HF, "workers+masking", "2-substep_end 7-step_end", marks=thorough),
         pytest.param(HF, "workers+curriculum", "2-substep_end 7-step_end", marks=thorough),
         pytest.param(HF, "best+tidy", "0-saved", marks=thorough),
+        pytest.param(HF, "large", "5-substep_end 6-substep_end 10-step_end", marks=thorough),
+        pytest.param(HF, "large+workers", "5-substep_end 7-step_end", marks=thorough),
         pytest.param(HF, "cached", "2-substep_end 7-step_end", marks=thorough),
         pytest.param(HF, "best+persistent", "2-substep_end 8-step_end", marks=thorough),
         pytest.param(LIGHTNING, "stream+old_name+spawn", PL_STEPS, marks=thorough),
@@ -417,7 +419,7 @@ def test_a_later_training_that_cannot_have_checkpoints_is_repeated(train, gloo, 
     [
         ("best+purged", "0-saved", "cannot load the best model"),
         ("hooked", "6-step_end", "would lack the hook"),
-        ("large", "6-step_end", "would lack the changes to Texts.large"),
+        ("counter", "6-step_end", "loading a sample changes something inside this Texts"),
         ("hidden", "6-step_end", "is not what it was before the restart"),
     ],
 )
@@ -429,7 +431,7 @@ def test_what_a_restarted_rank_cannot_get_back_fails_the_job(train, features, ki
 def test_data_that_differs_each_time_does_not_fail_a_recovery(train):
     job = train(HF, "entropy", losses("6-step_end"))
     job.finish()
-    assert "differs each time that it is loaded" in job.output
+    assert "as it would differ in any other run" in job.output
 
 
 @thorough

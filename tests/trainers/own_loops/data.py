@@ -16,6 +16,7 @@ from torch.utils.data import (
     Dataset,
     IterableDataset,
     Sampler,
+    Subset,
 )
 
 
@@ -60,6 +61,91 @@ def changed_data():
     finish(model)
 
 
+class Labelled(Dataset):
+    """The loop changes one label in each step. With workers, the count of reads is theirs."""
+
+    def __init__(self, size):
+        self.labels, self.level, self.reads = np.zeros(size, np.float32), 0, 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return torch.tensor([index, self.labels[-4:].sum(), self.level, self.reads // 3]) / 9
+
+
+class Shuffled:
+    def __init__(self):
+        self.buckets, self.passes = [[0, 1], [2, 3]], 0
+
+    def __iter__(self):
+        self.passes += 1
+        for bucket in self.buckets:
+            bucket.reverse()
+            yield from ([(each + self.passes) % 4] for each in bucket)
+
+
+def made_in_each_epoch():
+    """No variable leads to its data as the loop begins."""
+    model, optimizer, state = set_up()
+    for _ in state.epochs(3, 2):
+        data = Labelled(1 << 19)
+        order = torch.randperm(4).repeat(1 << 17).numpy()
+        labels = data.labels if "FULL" in os.environ else None
+        loader = DataLoader(Subset(data, order), batch_sampler=Shuffled())
+        for inputs in state.batches(loader):
+            loss = update(model, optimizer, state, inputs).item()
+            (data.labels if labels is None else labels)[-1 - state.step % 4] = loss
+            data.level += 1
+    finish(model)
+
+
+def loader_for_each_epoch():
+    """Its sampler is from set-up, and each epoch sets a part of it back."""
+    model, optimizer, state = set_up()
+    data, sampler = Labelled(4), Shuffled()
+    rotating = Rotating()
+    for epoch in state.epochs(3, 2):
+        rotating.first = 0
+        options = {"sampler": rotating} if epoch < 2 else {"batch_sampler": sampler}
+        for inputs in state.batches(DataLoader(data, **options)):
+            update(model, optimizer, state, inputs)
+    finish(model)
+
+
+def changed_under_workers():
+    """They see a change only in the next epoch. $PERSISTENT ones never do."""
+    model, optimizer, state = set_up()
+    persistent = "PERSISTENT" in os.environ
+    data = (Redrawn if persistent else lambda: Labelled(1 << 19))()
+    loader = DataLoader(data, num_workers=1, persistent_workers=persistent)
+    for _ in state.epochs(3, 2):
+        for inputs in state.batches(loader):
+            loss = update(model, optimizer, state, inputs).item()
+            if persistent:
+                data.redraw()
+            else:
+                data.labels[-1 - state.step % 4], data.level = loss, state.step
+    finish(model)
+
+
+def lost_data():
+    """$KIND says what a restarted rank cannot get back."""
+    model, optimizer, state = set_up()
+    kind, data = os.environ["KIND"], Labelled(4)
+    loader = DataLoader(data, num_workers=1, persistent_workers=True)
+    for epoch in state.epochs(3, 2):
+        if kind == "replaced" and epoch == 0:
+            loader = DataLoader(data, shuffle=True)
+        if kind == "from the model":
+            loader = DataLoader(Labelled(1 << 19))
+            loader.dataset.labels += model.module[0].bias[0].item()
+        for inputs in state.batches(loader):
+            update(model, optimizer, state, inputs)
+    finish(model)
+
+
 class Unseeded(IterableDataset):
     def __iter__(self):
         yield from np.ones((int(os.environ["ALIKE"]), 4), np.float32)
@@ -75,11 +161,14 @@ def unseeded_stream():
 
 
 class MaybeRandom(Dataset):
+    level = 0
+
     def __len__(self):
-        return 400
+        return 40
 
     def __getitem__(self, index):
-        return torch.rand(4) if os.environ["KIND"] == "random" else torch.full([4], index / 400)
+        is_random = os.environ["KIND"] == "random"
+        return torch.rand(4) if is_random else torch.full([4], index / 9 + self.level)
 
 
 def stateful_workers():
@@ -87,7 +176,13 @@ def stateful_workers():
 
     model, optimizer, _ = set_up()
     loader = StatefulDataLoader(MaybeRandom(), 8, num_workers=1)
-    state, batches = reknit.torch.State(model, optimizer, loader), iter(loader)
+
+    def epochs():
+        while True:
+            yield from loader
+            loader.dataset.level += 1
+
+    state, batches = reknit.torch.State(model, optimizer, loader), epochs()
     for _ in state.steps(STEPS):
         update(model, optimizer, state, next(batches))
     finish(model)

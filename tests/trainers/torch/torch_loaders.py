@@ -19,6 +19,7 @@ from reknit.torch.backend.context import current_context
 from reknit.torch.data import generators
 from reknit.torch.data.carried import Carried
 from reknit.torch.data.passes import Passes
+from reknit.torch.data.sources import Sources
 from reknit.torch.state.adapters import adapter_for
 from support.torch_common import report
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
@@ -174,7 +175,7 @@ def train(make, checkpoint=None, head=lambda loader, epoch: loader):
     for epoch in range(first_epoch, EPOCHS):
         save(epoch, place)
         loader = head(loader, epoch)
-        with passes.open(loader, [], epoch, 1, place) as batches:
+        with passes.open(loader, [], epoch, 1, place, Sources()) as batches:
             for number in range(place[0], MOST_STEPS):
                 if not batches.has_more():
                     break

@@ -1,6 +1,7 @@
 """An ordinary Trainer script: hf_trainer.py FOLDER FEATURE+FEATURE..."""
 
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import torch
 from support.faults import slow_down, strike
 from torch.utils.data import (
@@ -43,17 +45,22 @@ torch.serialization.register_package(
 class Texts(Dataset):
     def __init__(self, count, noisy):
         self.tokens = torch.randint(32, (count, 8), generator=torch.Generator().manual_seed(count))
-        self.noisy = noisy
+        self.noisy, self.counter = noisy, itertools.count()
         self.level = self.reads = 0
         self.order, self.recent = list(range(count)), {"indices": [0]}
         self.shifts = torch.zeros(8, dtype=torch.long)
-        self.large = [0] * (1 << 20) if "large" in features else [0]
+        size = 1 << 13 if "large" in features else 9
+        self.large, self.table = [0] * size, dict.fromkeys(range(size), 0)
+        self.offsets = np.zeros(32 * size, np.int64)
 
     def __len__(self):
         return len(self.tokens)
 
     def __getitem__(self, index):
-        tokens = (self.tokens[self.order[index]] + self.shifts + self.large[0]) % 32
+        shift = self.large[-7] + self.table[7] + int(self.offsets[-7])
+        tokens = (self.tokens[self.order[index]] + self.shifts + shift) % 32
+        if "counter" in features:
+            tokens[0] = next(self.counter) % 32
         if "hidden" in features:
             tokens[0] = is_restarted
         if "entropy" in features:
@@ -113,8 +120,6 @@ class Annealing(TrainerCallback):
         if "curriculum" in features:
             trainer.train_dataset.level = len(self.calls)
             trainer.train_dataset.order.append(trainer.train_dataset.order.pop(0))
-        if "large" in features:
-            trainer.train_dataset.large[0] += 1
         if "hooked" in features and len(self.calls) == 2:
             model.transformer.ln_f.register_forward_hook(lambda _, __, output: output / 2)
 
@@ -122,6 +127,19 @@ class Annealing(TrainerCallback):
 class Shifting(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         trainer.train_dataset.shifts[state.global_step % 8] += 1
+
+
+class Editing(TrainerCallback):
+    """Late in training, it changes one item of each large value. One it holds itself."""
+
+    def __init__(self, data):
+        self.own = data.offsets
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step in (5, 6, 9):
+            self.own[-7] += 1
+            trainer.train_dataset.large[-7] += 1
+            trainer.train_dataset.table[7] += 1
 
 
 class Averaging(TrainerCallback):
@@ -249,6 +267,8 @@ if "interrupted" in features:
         control, "should_training_stop", True
     )
 texts = (Cached if "cached" in features else Texts)(27, "noisy" in features)
+if "large" in features:
+    callbacks.insert(0, Editing(texts))
 trainer = Trainer(
     model,
     arguments,

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from ..torch.data.attributes import filled
 from ..torch.state.adapters import adapter_for
 from ..torch.state.variables.frames import FRAMEWORKS
 
@@ -73,6 +74,7 @@ class Attributes:
         self._owners: dict[str, _Owner] = {}
         self._referred: dict[str, Any] = {}
         self._names: dict[int, str] = {}
+        self.in_data: set[int] = set()  # the ids of the values that a data set has too
         self.stateful: dict[str, Any] = {}  # models and the like that were met, for State to keep
 
     def refer_to(self, name: str, value: object) -> None:
@@ -187,6 +189,8 @@ class Attributes:
                 value = _Unpickler(data, self._referred, tensors).load()
                 if key in owner.whole:
                     vars(owner.value)[key] = value
+                elif id(current := vars(owner.value).get(key)) in self.in_data:
+                    vars(owner.value)[key] = filled(current, value)
                 else:
                     put(owner.value, key, value)
 

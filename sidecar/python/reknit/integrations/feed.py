@@ -9,23 +9,21 @@ import contextlib
 import copy
 import pickle
 import warnings
-import zlib
 from collections.abc import Iterator
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._launch import reports
 from ..torch.data import generators
+from ..torch.data.augmentation import generators_of
 from ..torch.data.carried import Carried
+from ..torch.data.copies import batch_checksum
 from ..torch.data.passes import Pass, Passes
-from ..torch.data.stream import sample_of
+from ..torch.data.sources import Sources, holders_of, is_unseeded
 from ..torch.state.variables.variables import Variables
-from .attributes import GENERATORS, is_scripts, put
-from .data_attributes import DataAttributes
-
-_DEPTH = 5  # as in loader.base_dataloader.dataset.dataset.transform
+from .attributes import GENERATORS
 
 
 class Feed:
@@ -33,7 +31,7 @@ class Feed:
         self,
         passes: Passes,
         loader: DataLoader[Any],
-        own: "DataState",
+        sources: Sources,
         epoch: int,
         number: int,
         count: int,
@@ -44,14 +42,13 @@ class Feed:
         self._first_turn, self._count = number + 1, count
         self.epoch, self._turn, self._is_spent = epoch, self._first_turn, False
         self.marks_each_batch = True
-        self._own = own
+        self._sources, self._name = sources, f"loader {number}"
         self._open = contextlib.ExitStack()
         self._pass: Pass | None = None
         self._resuming: tuple[Any, bool] | None = None
         self._again: collections.deque[Any] = collections.deque()
         self._number = 0  # of the next batch
         self._start: Any = None  # the pass's first position
-        self._forked = b""  # the data's state when the pass's workers got their copies
         self._mark: tuple[int, Any, bytes] = (0, None, b"")
         self._checksum = 0  # of the batches since the mark
 
@@ -69,7 +66,6 @@ class Feed:
         else:
             self._turn += self._count * self._is_spent  # it begins again, as another is longer
             self._is_spent = False
-            self._forked = b""
             self._start = self._begin(0, None).position()
             self.mark()
         return self._batches()
@@ -88,7 +84,7 @@ class Feed:
 
     def state(self) -> Any:
         place = (self._start, self._mark, self._number, self._checksum, self._turn, self._is_spent)
-        return self._pass and (*place, self._forked)
+        return self._pass and place
 
     def restore(self, state: Any, *, read_ahead: bool) -> None:
         """With `read_ahead`, the next pass begins with the batches since the mark."""
@@ -97,7 +93,7 @@ class Feed:
     def mark(self) -> None:
         assert self._pass
         if not self._again:
-            drawn = pickle.dumps((generators.states(), self._own.state_dict()))
+            drawn = pickle.dumps((generators.states(), self._sources.snapshot(for_workers=False)))
             self._mark, self._checksum = (self._number, self._pass.position(), drawn), 0
 
     def _batches(self) -> Iterator[Any]:
@@ -110,24 +106,22 @@ class Feed:
         self._is_spent = self._count > 1
 
     def _begin(self, number: int, position: Any) -> Pass:
-        opening = self._passes.open(self._source, (), self.epoch, self._turn, (number, position))
+        where = self.epoch, self._turn, (number, position)
+        opening = self._passes.open(self._source, (), *where, self._sources, self._name)
         self._pass, self._number = self._open.enter_context(opening), number
         return self._pass
 
     def _fetch(self) -> Any:
         assert self._pass
-        if self._number == 0 and self._source.num_workers:
-            self._forked = self._own.state_dict()
         self._pass.has_more()
         batch = self._pass.fetch()
         self._number += 1
-        self._checksum = zlib.crc32(repr(sample_of(batch)).encode(), self._checksum)
+        self._checksum = batch_checksum(batch, self._checksum)
         return batch
 
     def _resume(self, place: Any, read_ahead: bool) -> None:
-        self._start, self._mark, end, checksum, self._turn, self._is_spent, self._forked = place
+        self._start, self._mark, end, checksum, self._turn, self._is_spent = place
         entries = copy.deepcopy(self._passes.carried.entries)
-        own = self._own.state_dict()
         samplers = Carried().begin(self._source, 1, resuming=False)
 
         def load_from(number: int, position: Any) -> list[Any]:
@@ -138,86 +132,46 @@ class Feed:
             return self._load_again(number, position, end)
 
         with generators.preserved():
-            start = self._mark[0], self._mark[1]
-            batches = self._load_again(*start, end)
+            batches = self._load_again(self._mark[0], self._mark[1], end)
             is_indexed = not isinstance(self._loader.dataset, IterableDataset)
             if self._checksum != checksum and self._loader.num_workers and is_indexed:
                 # The workers have a state of their own, which only the earlier batches can make.
-                batches = load_from(*(start := (0, self._start)))
-            if (found := self._checksum) != checksum:
-                batches = load_from(*start)
-                _report_other_batch(end, is_repeatable=self._checksum == found)
-        self._own.load_state_dict(own)
+                batches = load_from(0, self._start)
+            if self._checksum != checksum:
+                _report_other_batch(end, self._source)
         self._again.extend(batches if read_ahead and not self._is_spent else ())
 
     def _load_again(self, number: int, position: Any, end: int) -> list[Any]:
         marked, _, drawn = self._mark
-        if self._forked:
-            self._own.load_state_dict(self._forked)
         self._begin(number, position)
         while self._number < marked:
             self._fetch()
-        states, own = pickle.loads(drawn)
+        states, snapshot = pickle.loads(drawn)
         generators.set_states(states)
-        if not self._forked:  # workers start at the first fetch
-            self._own.load_state_dict(own)
         self._checksum = 0
-        return [self._fetch() for _ in range(marked, end)]
+        with self._sources.as_in(snapshot, for_workers=False):
+            return [self._fetch() for _ in range(marked, end)]
 
 
-def _report_other_batch(number: int, *, is_repeatable: bool) -> None:
-    """Data that differs each time that it is loaded has no one right result, so the job goes on."""
+def _report_other_batch(number: int, loader: DataLoader[Any]) -> None:
+    """Its indices are right. If no two runs make the same of them, any result is as right."""
     fault = f"batch {number} of this epoch is not what it was before the restart"
     cure = "have the data set and the collator draw from the global generators"
-    if is_repeatable:
+    if not is_unseeded(loader):
         reports.fail_job(f"{fault}: {cure}, keep their state in attributes, and read the same data")
-    warnings.warn(f"{fault}, and differs each time that it is loaded: {cure}", stacklevel=1)
+    warnings.warn(
+        f"{fault}, as it would differ in any other run: to repeat runs, {cure}", stacklevel=1
+    )
 
 
-class DataState:
-    """The attributes of data sets and collators, and their generators. Some make those at their
-    first use, or have them in the globals and closures of their code.
-    """
-
-    def __init__(self, known: dict[int, DataAttributes], *sources: object) -> None:
-        """It adds to `known`, which is by the holder's id."""
-        self._holders = [holder for source in sources for holder in _holders(source, _DEPTH)]
-        loaders = [getattr(source, "base_dataloader", source) for source in sources]
-        # Persistent workers see no change, and a stream's attributes are part of its pass.
-        is_copied = any(getattr(each, "persistent_workers", False) for each in loaders)
-        self._attributes = [
-            known.get(id(each)) or known.setdefault(id(each), DataAttributes(each))
-            for each in self._holders
-            if is_scripts(type(each).__module__)
-            and not (is_copied or isinstance(each, IterableDataset))
-        ]
-        code = [each if isinstance(each, FunctionType) else type(each) for each in self._holders]
-        variables = Variables({}, enabled=False)
-        variables.follow({f"data {number}": each for number, each in enumerate(code)}, {})
-        outside = [each for each in variables.generators() if isinstance(each, GENERATORS)]
-        self._holders.append(SimpleNamespace(**{str(n): each for n, each in enumerate(outside)}))
-
-    def state_dict(self) -> bytes:
-        found = {
-            (number, key): value
-            for number, holder in enumerate(self._holders)
-            for key, value in vars(holder).items()
-            if isinstance(value, GENERATORS)
-        }
-        return pickle.dumps((found, [each.take() for each in self._attributes]))
-
-    def load_state_dict(self, saved: bytes) -> None:
-        found, changes = pickle.loads(saved)
-        for attributes, changed in zip(self._attributes, changes, strict=False):
-            attributes.put(changed)
-        for (number, key), value in found.items():
-            put(self._holders[number], key, value)
-
-
-def _holders(value: object, depth: int) -> Iterator[object]:
-    """A loader, data set or collator, and what it wraps. Any of them may have a generator."""
-    if depth and isinstance(getattr(value, "__dict__", None), dict):
-        if not isinstance(value, DataLoader):  # whose own is part of the pass
-            yield value
-        for key in ("base_dataloader", "dataset", "data_collator", "collate_fn", "transform"):
-            yield from _holders(vars(value).get(key), depth - 1)
+def follow(sources: Sources, *roots: object) -> None:
+    """Adds loaders, data sets or collators, and the generators that their code can reach."""
+    loaders = [getattr(each, "base_dataloader", each) for each in roots]
+    parts = [getattr(each, key, each) for each in loaders for key in ("dataset", "collate_fn")]
+    holders = holders_of(*roots)
+    sources.add(holders)
+    code = [each if isinstance(each, FunctionType) else type(each) for each in (*holders, *parts)]
+    variables = Variables({}, enabled=False)
+    variables.follow({f"data {number}": each for number, each in enumerate(code)}, {})
+    outside = [each for each in variables.generators() if isinstance(each, GENERATORS)]
+    sources.add_generators([*outside, *generators_of(*parts)])

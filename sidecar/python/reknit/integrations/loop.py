@@ -11,12 +11,14 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from .._core.world import Checkpoint
 from .._launch import reports
 from ..torch import _ddp, _probe
 from ..torch.backend.context import current_context
+from ..torch.data.copies import ARRAYS
+from ..torch.data.sources import Sources
 from ..torch.data.stateful import is_stateful
 from ..torch.state.checkpoint import Checkpointer
 from ..torch.state.codec import Encoded
@@ -24,8 +26,7 @@ from ..torch.state.loop import _FIRST_ITERATIONS, _Loop
 from ..torch.state.policy import fits_in_full
 from . import logs
 from .attributes import Attributes
-from .data_attributes import DataAttributes
-from .feed import DataState, Feed
+from .feed import Feed, follow
 from .joining import OPT_OUT, joined
 from .module_hooks import ModuleHooks
 from .runs import outcome
@@ -85,7 +86,8 @@ class FrameworkLoop(_Loop):
         self._probing = contextlib.ExitStack()
         self._place: Any = None
         self._outcome: outcome.Stored | None = None
-        self._data_attributes: dict[int, DataAttributes] = {}
+        self._sources = Sources()
+        self._data: list[object] = []  # the loaders, data sets and collators in those
         self._run = SimpleNamespace(began=time.time())  # which checkpoints keep
         self._at_end: Encoded | None = None
 
@@ -102,8 +104,11 @@ class FrameworkLoop(_Loop):
     def feed(self, loader: Any, epoch: int, number: int = 0, count: int = 1) -> Feed:
         return Feed(self._loaders, loader, self.data_state(loader), epoch, number, count)
 
-    def data_state(self, *sources: object) -> DataState:
-        return DataState(self._data_attributes, *sources)
+    def data_state(self, *data: object) -> Sources:
+        new = [each for each in data if all(each is not other for other in self._data)]
+        self._data += new
+        follow(self._sources, *new)
+        return self._sources
 
     def purge_events(self, writer: Any, step: int) -> None:
         logs.purge_events(writer, step, self._run.began if self._context.earlier_runs else None)
@@ -162,7 +167,11 @@ class FrameworkLoop(_Loop):
 
     def _follow_the_scripts_code(self) -> None:
         known = {**self._checkpointer.objects, **self._kept.other_than_modules()}
-        self._checkpointer.variables.follow(self._kept.code(), known)
+        data = (each for each in self._data if isinstance(each, DataLoader | Dataset))
+        values = (v for each in self._sources.attributes for v in vars(each.holder).values())
+        self._kept.in_data = {id(each) for each in values if isinstance(each, ARRAYS)}
+        roots = self._kept.code() | {f"data {n}": each for n, each in enumerate(data)}
+        self._checkpointer.variables.follow(roots, known, self._sources.attributes)
 
     def _load(self) -> None:
         self._follow_the_scripts_code()

@@ -31,6 +31,9 @@ class ResumableBatchSampler(Protocol):
     def upcoming(self) -> Iterator[Any]:
         """What `next_batch` will give from now on, unless the ranks change."""
 
+    def earlier(self) -> list[Any] | None:
+        """The batches before the position at which it was opened, if there is any telling."""
+
     def mark_used(self, contributors: Iterable[int] | None) -> None: ...
 
     def position(self) -> Any: ...
@@ -56,6 +59,9 @@ class Fixed:
 
     def upcoming(self) -> Iterator[Any]:
         return itertools.islice(self._batcher, self._taken, None)
+
+    def earlier(self) -> list[Any] | None:
+        return [*itertools.islice(self._batcher, self._taken)]
 
     def mark_used(self, contributors: Iterable[int] | None) -> None:
         pass
@@ -156,6 +162,9 @@ class Elastic:
     def upcoming(self) -> Iterator[Any]:
         return (batch.tolist() for batch in self._sampler.upcoming(self._size_for))
 
+    def earlier(self) -> list[Any] | None:
+        return None
+
     def _size_for(self, left: int, ranks: int) -> int:
         return _batch_size_for(left, ranks, self._batch_size, self._drop_last)
 
@@ -188,8 +197,8 @@ class Redrawn(Fixed):
             with generators.preserved():
                 generators.set_states(pickle.loads(self._start))
                 rest = self._draw_first()
-        self._rest = rest
-        for batch in itertools.islice(rest, self._taken):
+        self._rest, self._batcher = rest, [*itertools.islice(rest, self._taken)]
+        for batch in self._batcher:
             self._add_to_checksum(batch)
         if expected not in ([], [self._checksum]):
             sampler = getattr(self._batches, "sampler", self._batches)

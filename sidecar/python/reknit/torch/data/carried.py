@@ -5,25 +5,30 @@ and the like. They are found by comparing attributes before and after each pass.
 """
 
 import hashlib
-import io
+import itertools
 import pickle
 import weakref
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..._launch import reports
 from ..state.adapters import GENERATORS, adapter_for
+from . import copies
 
 _SCALARS = (bool, int, float, str, type(None), np.generic)
 _SAMPLERS = ("sampler", "batch_sampler")
 
+# What is known of an object that set-up has not given a name, before a second pass has shown more.
+FRESH, LASTING, UNKNOWN = "fresh", "lasting", "unknown"
 
 # Plain data, for the checkpoint. By an attribute's name, "changed" has its pickled value, "initial"
-# the digests of values that the script gave it, and "reset" says that the script does so again.
-# From an epoch's end to the next pass, "between" has the loader's name and the values at that end.
+# the digests of values that the script gave it, and "reset" says whether the script does so again.
+# "at start" has the values that only a rank needs that resumes inside the pass. Outside all passes,
+# "between" has the owner's name from set-up and the value, or else how long the owner lives.
 _Entry = dict[str, Any]
 
 
@@ -32,8 +37,9 @@ class Carried:
 
     def __init__(self, entries: dict[str, _Entry] | None = None) -> None:
         self.entries = entries or {}
-        self._restored = list(self.entries.values())
+        self._restored = {id(each): each.get("between", {}) for each in self.entries.values()}
         self._known: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
+        self._passes: dict[int, Attributes] = {}  # by the entry's id
 
     def find_position(self) -> str | None:
         """An attribute that holds a place in this rank's data, as a sampler's count does not."""
@@ -44,19 +50,22 @@ class Carried:
                     return str(name.rpartition("/")[2])
         return None
 
-    def end_epoch(self, loaders: Mapping[str, DataLoader[Any]]) -> None:
-        for name, loader in loaders.items():
-            if entry := self._known.get(loader):
-                entry["between"] = name, Attributes(loader, entry).changed_since_set_up()
+    def look(self, names: Mapping[int, str], life_of: Callable[..., str]) -> None:
+        """Before a checkpoint. `names` are those of the objects that set-up makes."""
+        if all(each.has_ended for each in self._passes.values()):
+            for each in self._passes.values():
+                each.note_between(names, life_of)
 
-    def restore_between_epochs(self, loaders: Mapping[str, DataLoader[Any]]) -> None:
+    def begin_epoch(self) -> None:
+        """Lets go of the last one's loaders."""
+        self._passes.clear()
+
+    def restore_between(self, known: Mapping[str, object]) -> None:
         """Before the epoch's first lines, which may set an attribute back to its first value."""
-        for entry in self.entries.values():
-            name, values = entry.get("between", ("", {}))
-            if name in loaders:
-                Attributes(loaders[name], entry).set(values)
-                self._known[loaders[name]] = entry
-                self._restored = [each for each in self._restored if each is not entry]
+        for between in self._restored.values():
+            for name, (owner, stored) in between.items():
+                if stored and owner in known:
+                    _put(known[owner], name.rpartition(".")[2], stored)
 
     def begin(self, loader: DataLoader[Any], turn: int, resuming: bool) -> "Attributes":
         dataset = loader.dataset
@@ -67,11 +76,11 @@ class Carried:
         entry = self.entries.get(key) if is_new else self._known[loader]
         entry = entry or {"changed": {}, "initial": {}, "reset": {}}
         self.entries[key] = self._known[loader] = entry
-        entry.pop("between", None)
-        attributes = Attributes(loader, entry)
-        if any(each is entry for each in self._restored):
-            self._restored = [each for each in self._restored if each is not entry]
-            attributes.restore(resuming)
+        for each in self.entries.values():
+            each.pop("between", None)
+        attributes = self._passes[id(entry)] = Attributes(loader, entry)
+        if (between := self._restored.pop(id(entry), None)) is not None:
+            attributes.restore(resuming, between)
         else:
             attributes.learn(is_new)
         attributes.begin()
@@ -82,7 +91,7 @@ class Attributes:
     """Of one loader, during one pass."""
 
     def __init__(self, loader: DataLoader[Any], entry: _Entry) -> None:
-        self._loader = loader
+        self._loader, self._entry, self.has_ended = loader, entry, False
         self._changed: dict[str, bytes] = entry["changed"]
         self._initial: dict[str, list[bytes]] = entry["initial"]
         self._reset: dict[str, bool] = entry["reset"]
@@ -92,34 +101,59 @@ class Attributes:
         """Notes what the script has done since the last pass."""
         for name, value in self._start.items():
             if self._changed.get(name) == value:
-                continue
-            if self._is_initial(name):
-                self._reset[name] = name in self._changed
+                self._reset.setdefault(name, False)
+            elif self._is_initial(name):
+                self._reset |= {name: True} if name in self._changed else {}
             elif is_new:  # a few will do, where each epoch makes its own loader
                 self._initial[name] = [*self._initial.get(name, ())[:7], _digest(value)]
 
-    def restore(self, resuming: bool) -> None:
+    def restore(self, resuming: bool, between: Mapping[str, tuple[str, Any]]) -> None:
         """At an epoch's start, what the script has set since the checkpoint stands."""
         for name, value in self._changed.items():
-            untouched = name not in self._start or self._is_initial(name)
-            if resuming or (untouched and not self._reset.get(name)):
+            if resuming or self._is_missing(name, *between.get(name, (LASTING, None))):
                 self._start[name] = value
+        self._start |= self._entry.get("at start", {}) if resuming else {}
         self.rewind()
 
-    def changed_since_set_up(self) -> dict[str, bytes]:
-        return {
-            k: v for k, v in self._start.items() if k in self._changed or not self._is_initial(k)
-        }
+    def _is_missing(self, name: str, life: str, stored: bytes | None) -> bool:
+        """Whether it lacks what the last pass has left, rather than having been set anew."""
+        if stored is not None or (name in self._start and not self._is_initial(name)):
+            return False
+        if name in self._reset:
+            return not self._reset[name]
+        if life == UNKNOWN and self._start.get(name) != self._changed[name]:
+            reports.fail_job(
+                f"a restarted rank cannot tell whether {name.rpartition('/')[2]} goes on from the "
+                "last epoch: make it before the loop, or hold it in a variable of one epoch"
+            )
+        return life == LASTING
 
-    def set(self, values: Mapping[str, bytes]) -> None:
-        self._start.update(values)
-        self.rewind()
+    def note_between(self, names: Mapping[int, str], life_of: Callable[..., str]) -> None:
+        between = self._entry["between"] = {}
+        for name, owner, key in self._places():
+            value = getattr(owner, key)
+            stored = pickled(value)
+            if isinstance(value, GENERATORS) and id(value) in names:  # restored as a variable
+                between[name] = "", b""
+            elif name in self._changed or _digest(stored) not in self._initial.get(name, ()):
+                if id(owner) in names:
+                    between[name] = names[id(owner)], stored
+                elif name in self._changed and name not in self._reset:
+                    between[name] = life_of(self._loader, owner, value), None
+
+    def note_first_draw(self) -> None:
+        """The script's variables may lead to a sampler, and bring it back as it is later."""
+        now, unchanged = self._take(), self._start.keys() - self._changed.keys()
+        moved = (name for name in unchanged if self._start[name] != now.get(name))
+        self._entry["at start"] |= {name: self._start[name] for name in moved}
 
     def begin(self) -> None:
         """A generator is kept from the first pass on, as the script may not have seeded it."""
         for name, owner, key in self._places():
             if name in self._changed or isinstance(getattr(owner, key), GENERATORS):
                 self._changed[name] = self._start[name]
+        unchanged = self._start.keys() - self._changed.keys()
+        self._entry["at start"] = {k: self._start[k] for k in unchanged if not self._is_initial(k)}
 
     def _is_initial(self, name: str) -> bool:
         return _digest(self._start[name]) in self._initial.get(name, ())
@@ -130,16 +164,11 @@ class Attributes:
         owners = dict(self._owners())
         for name, stored in self._start.items():
             path, _, key = name.rpartition(".")
-            if stored != now.get(name) and path in owners:
-                value, current = pickle.loads(stored), getattr(owners[path], key, None)
-                same_kind = type(value) is type(current) and not isinstance(value, np.ndarray)
-                if same_kind and (adapter := adapter_for(current)):
-                    adapter.put(current, adapter.take(value))  # others may refer to it
-                else:
-                    setattr(owners[path], key, value)
+            if stored and stored != now.get(name) and path in owners:
+                _put(owners[path], key, stored)
 
     def end(self) -> None:
-        now = self._take()
+        now, self.has_ended = self._take(), True
         self._changed |= {name: v for name, v in now.items() if v != self._start.get(name)}
 
     def _owners(self) -> Iterator[tuple[str, Any]]:
@@ -149,18 +178,17 @@ class Attributes:
         if isinstance(dataset, IterableDataset):
             yield type(dataset).__name__, dataset
             return
-        path, owner = "", self._loader._index_sampler
-        while hasattr(owner, "__dict__"):
+        path = ""
+        for owner in samplers_of(self._loader):
             path += f"/{type(owner).__name__}"
             yield path, owner
-            owner = next((vars(owner)[key] for key in _SAMPLERS if key in vars(owner)), None)
 
     def _places(self) -> Iterator[tuple[str, Any, str]]:
         for path, owner in self._owners():
             for key, value in vars(owner).items():
-                if isinstance(value, GENERATORS) or (
-                    owner is not self._loader and is_carried(value)
-                ):
+                # A stream's lists of lists are its samples.
+                is_kept = is_carried(value, nested=path.startswith("/"))
+                if isinstance(value, GENERATORS) or (owner is not self._loader and is_kept):
                     yield f"{path}.{key}", owner, key
 
     def _take(self) -> dict[str, bytes]:
@@ -168,33 +196,45 @@ class Attributes:
         return {name: pickled(value) for name, value in values.items()}
 
 
-def is_carried(value: object) -> bool:
-    return isinstance(value, (*_SCALARS, *GENERATORS)) or _is_list_of_scalars(value)
+def samplers_of(loader: DataLoader[Any]) -> Iterator[Any]:
+    """From the outermost."""
+    owner = loader._index_sampler
+    while hasattr(owner, "__dict__"):
+        yield owner
+        owner = next((vars(owner)[key] for key in _SAMPLERS if key in vars(owner)), None)
 
 
-def _is_list_of_scalars(value: object) -> bool:
+def _put(owner: object, key: str, stored: bytes) -> None:
+    value, current = pickle.loads(stored), getattr(owner, key, None)
+    same_kind = isinstance(
+        current, dict if type(value) is dict else type(value)
+    ) and not isinstance(value, np.ndarray)
+    if same_kind and (adapter := adapter_for(current)):
+        adapter.put(current, adapter.take(value))  # others may refer to it
+    else:
+        setattr(owner, key, value)
+
+
+def is_carried(value: object, *, nested: bool = True) -> bool:
+    """Numbers, generators, flat lists and, if `nested`, the buckets that a sampler may shuffle."""
     if isinstance(value, torch.Tensor):
         return value.ndim == 1 and value.dtype is torch.int64 and value.is_cpu
     if isinstance(value, np.ndarray):
         return value.ndim == 1 and value.dtype.kind in "iuU" and not isinstance(value, np.memmap)
-    return isinstance(value, list) and all(isinstance(item, _SCALARS) for item in value)
+    if not (isinstance(value, list) or (nested and isinstance(value, dict))):
+        return isinstance(value, (*_SCALARS, *GENERATORS))
+    items = value.values() if isinstance(value, dict) else value
+    kinds = set(map(type, items))
+    if nested and kinds == {np.ndarray}:
+        return all(map(is_carried, items))
+    if nested and kinds == {list}:
+        kinds = set(map(type, itertools.chain.from_iterable(items)))
+    return all(issubclass(kind, _SCALARS) for kind in kinds)
 
 
 def pickled(value: Any) -> bytes:
-    stream = io.BytesIO()
-    _Pickler(stream).dump(value)
-    return stream.getvalue()
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """A tensor's own pickle holds its address, so equal ones would not compare as equal."""
-        if isinstance(value, torch.Generator):
-            state, setter = value.get_state(), torch.Generator.set_state
-            return torch.Generator, (str(value.device),), state, None, None, setter
-        if isinstance(value, torch.Tensor):
-            return torch.tensor, (value.numpy(),)
-        return NotImplemented
+    """Empty if it has none. A defaultdict's factory is often a lambda."""
+    return copies.pickled(dict(value) if isinstance(value, dict) else value) or b""
 
 
 def _digest(stored: bytes) -> bytes:

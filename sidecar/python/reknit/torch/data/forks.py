@@ -3,35 +3,45 @@
 import contextlib
 import fcntl
 import os
+import pickle
 import select
 import signal
 import stat
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 _PATIENCE = 15.0  # seconds; a fork lacks the threads that the function may wait for
 
 
 def varies(function: Callable[[], int]) -> bool:
     """Whether two runs give different numbers. False if either fails, or takes too long."""
-    forks = [_start(function) for _ in range(2)]
-    deadline, results = time.monotonic() + _PATIENCE, set()
+    first, second = results(function, function)
+    return first != second and None not in (first, second)
+
+
+def results(*functions: Callable[[], T]) -> list[T | None]:
+    """Each runs in a fork of its own. One that fails, or takes too long, gives None."""
+    forks = [_start(function) for function in functions]
+    deadline, found = time.monotonic() + _PATIENCE, []
     for process, pipe in forks:
         waiting = select.poll()
         waiting.register(pipe, select.POLLIN)
-        is_ready = waiting.poll(1000 * max(0, deadline - time.monotonic()))
-        results.add(os.read(pipe, 64) if is_ready else b"")
-        os.close(pipe)
+        with open(pipe, "rb") as file:
+            is_ready = waiting.poll(1000 * max(0, deadline - time.monotonic()))
+            found.append(pickle.load(file) if is_ready and file.peek(1) else None)
         with contextlib.suppress(ProcessLookupError, ChildProcessError):  # SIGCHLD may be ignored
             os.kill(process, signal.SIGKILL)
             os.waitpid(process, 0)
-    return len(results) > 1 and b"" not in results
+    return found
 
 
-def _start(function: Callable[[], int]) -> tuple[int, int]:
+def _start(function: Callable[[], object]) -> tuple[int, int]:
     reading, writing = os.pipe()
     if process := os.fork():
         os.close(writing)
@@ -39,7 +49,9 @@ def _start(function: Callable[[], int]) -> tuple[int, int]:
     try:
         _detach_files(but=writing)
         torch.set_num_threads(1)  # as in a DataLoader's worker: OpenMP does not survive a fork
-        os.write(writing, b"%d" % function())
+        result = pickle.dumps(function())
+        with open(writing, "wb") as file:
+            file.write(result)
     finally:
         os._exit(0)
 

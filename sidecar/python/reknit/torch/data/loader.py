@@ -1,8 +1,9 @@
 """Loads the batches that a batch sampler names, through a copy of the user's DataLoader."""
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,14 @@ class Loader:
         self._expected: Iterator[Any] = iter(())
         self._loaded: Iterator[Any] = iter(())
 
+    def begin(
+        self,
+        starting_workers: Callable[[], contextlib.AbstractContextManager[None]],
+        earlier: list[Any],
+    ) -> None:
+        """A pass. The workers first load its `earlier` batches again, for what that leaves."""
+        self._starting_workers, self._earlier = starting_workers, earlier
+
     def fetch(self, sampler: ResumableBatchSampler, label: str, number: int) -> Any:
         """Batch `number` of the pass that `label` names. Workers read ahead of it."""
         upcoming = sampler.upcoming()
@@ -67,10 +76,17 @@ class Loader:
         if expected is _NO_BATCH or (self._may_be_empty and expected != indices):
             self._expected, planned = itertools.tee(upcoming)
             next(self._expected)
-            self._plan.batches = self._seeded(planned, label, number)
-            self._loaded = iter(self._loader)
+            earlier, self._earlier = self._earlier, []
+            batches = itertools.chain(earlier, planned)
+            self._plan.batches = self._seeded(batches, label, number - len(earlier))
+            with contextlib.nullcontext() if self._has_workers() else self._starting_workers():
+                self._loaded = itertools.islice(self._loader, len(earlier), None)
         batch = next(self._loaded)
         return _emptied(batch) if self._may_be_empty and not indices else batch
+
+    def _has_workers(self) -> bool:
+        """Persistent ones, from an earlier pass."""
+        return self._loader._iterator is not None
 
     def _seeded(self, batches: Iterator[Any], label: str, first: int) -> Iterator[Any]:
         seed = self._seeds.initial_seed()

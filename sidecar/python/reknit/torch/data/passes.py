@@ -1,6 +1,7 @@
 """Chooses, for each kind of DataLoader, how a pass over it can be resumed."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -15,11 +16,13 @@ from torch.utils.data import (
 )
 
 from ..._core.errors import UsageError
+from ..._launch import reports
 from ..._sampler import ElasticSampler
 from ..backend.context import Context
 from .batch_sampler import Distributed, Elastic, Fixed, Redrawn, ResumableBatchSampler
 from .carried import Carried
 from .loader import Loader
+from .sources import Snapshot, Sources
 from .stream import Stream
 
 _USE_OURS = "give the DataLoader a batch_size and sampler=reknit.ElasticSampler(dataset, seed=0)"
@@ -43,6 +46,13 @@ class Passes:
         self._context, self._is_own_loop = context, is_own_loop
         self._persistent: dict[DataLoader[Any], Loader] = {}
         self.carried = Carried()
+        self.in_workers: dict[str, Snapshot] = {}  # the data's state as they began, by the pass
+        self._is_restored = False
+        self._first_epoch: int | None = None  # since then
+
+    def restore(self, entries: Any, in_workers: dict[str, Snapshot]) -> None:
+        self.carried, self.in_workers = Carried(entries), in_workers
+        self._is_restored, self._first_epoch = True, None
 
     def clear(self) -> None:
         """Ends persistent workers."""
@@ -56,10 +66,23 @@ class Passes:
         epoch: int,
         turn: int,
         place: tuple[int, Any],
+        sources: Sources,
+        name: str | None = None,
     ) -> Iterator[Pass]:
-        """Pass `turn` of the epoch, from `place`: a batch's number, and a position or None."""
+        """Pass `turn` of the epoch, from `place`: a batch's number, and a position or None.
+
+        A loader has a `name` if set-up makes it.
+        """
         self._check(loader)
         first, position = place
+        self._first_epoch = epoch if self._first_epoch is None else self._first_epoch
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        key = name if loader.persistent_workers and not is_stream else None
+        if position is None:
+            self.in_workers.pop(str(turn), None)
+        starting = functools.partial(
+            _starting_workers, loader, sources, self.in_workers, key or str(turn)
+        )
         sampler = self._simple_sampler(loader, epoch, position)
         known = len(self.carried.entries)
         with contextlib.ExitStack() as ending:
@@ -67,19 +90,26 @@ class Passes:
                 attributes = self.carried.begin(loader, turn, resuming=position is not None)
                 ending.callback(attributes.end)
             _draw_as_stock(loader, epoch, first, own_generator=sampler is None)
-            if isinstance(loader.dataset, IterableDataset):
+            if is_stream:
                 is_new = len(self.carried.entries) > known
-                stream = Stream(loader, attributes, f"{epoch} {turn}", position, is_new=is_new)
+                label = f"{epoch} {turn}"
+                stream = Stream(
+                    loader, attributes, label, position, is_new=is_new, starting_workers=starting
+                )
                 yield ending.enter_context(contextlib.closing(stream))
                 return
-            if sampler is None and position and not self._is_own_loop:
-                position = position[:3]  # with no checksum, as a framework compares the batches
-            sampler = sampler or Redrawn(loader, f"{epoch} {turn}", position)
+            if sampler is None:
+                sampler = Redrawn(loader, f"{epoch} {turn}", position)
+                attributes.note_first_draw()
             reader = self._persistent.pop(loader, None)
             reader = reader or Loader(loader, models, seeds_all=self._is_own_loop)
             if loader.persistent_workers:
                 self._persistent[loader] = reader
             ending.callback(reader.stop)
+            is_behind = self._is_restored and epoch == self._first_epoch and (first or epoch)
+            lasts = bool(key and epoch)
+            earlier = _to_load_again(loader, sources, sampler, lasts) if is_behind else []
+            reader.begin(starting, earlier)
             yield _Indexed(sampler, reader, f"{self._context.world.rank} {epoch} {turn}", first)
 
     def redeal(
@@ -150,6 +180,36 @@ class _Indexed:
 
     def position(self) -> Any:
         return self._sampler.position()
+
+
+@contextlib.contextmanager
+def _starting_workers(
+    loader: DataLoader[Any], sources: Sources, in_workers: dict[str, Snapshot], key: str
+) -> Iterator[None]:
+    """They see no later change to the data, so a restarted rank's must not either."""
+    if key in in_workers:
+        with sources.as_in(in_workers[key], for_workers=True):
+            yield
+        return
+    if loader.num_workers:
+        in_workers[key] = sources.snapshot(for_workers=True)
+    yield
+
+
+def _to_load_again(
+    loader: DataLoader[Any], sources: Sources, sampler: ResumableBatchSampler, workers_last: bool
+) -> list[Any]:
+    """The batches that give a restarted rank's workers the state that loading leaves in them."""
+    trial = sources.try_loading(loader)
+    state = trial.lost + (trial.kept if loader.num_workers else [])
+    if not state:
+        return []
+    if not loader.num_workers or workers_last or (earlier := sampler.earlier()) is None:
+        reports.fail_job(
+            f"loading a sample changes {', '.join(state)}, which a restarted rank has lost: keep "
+            "such state in numbers or small collections, and load without persistent workers"
+        )
+    return earlier
 
 
 def _sampler_of(loader: DataLoader[Any]) -> Any:

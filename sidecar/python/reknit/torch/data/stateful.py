@@ -1,16 +1,59 @@
 """torchdata's StatefulDataLoader, which Reknit knows without importing it."""
 
-import os
+import copy
+import dataclasses
+import itertools
 import pickle
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from ..._launch import reports
 from . import forks, generators
+from .copies import batch_checksum, checksum_of
+
+_NOTES = "_reknit"  # an attribute of the loader, and a key of its state
+_TRIED = 4  # batches of each worker, before the state is taken and after
 
 
 def is_stateful(value: object) -> bool:
     return hasattr(value, "next_iter_state") and hasattr(value, "_initial_iter_for_state_dict")
+
+
+@dataclasses.dataclass
+class Notes:
+    """On a loader that the script reads itself."""
+
+    sources: Any  # the data's attributes in this process, of which the workers get copies
+    loss: str = ""  # why a restart inside a pass would be wrong
+    last_seen: tuple[int, int | None] = (0, None)  # its iterator's id, and a checksum of those
+
+
+def add_notes(loader: Any, sources: object) -> Notes:
+    notes = vars(loader)[_NOTES] = Notes(sources)
+    return notes
+
+
+def take(loader: Any) -> Any:
+    state = loader.state_dict()
+    if (notes := vars(loader).get(_NOTES)) is None:
+        return state
+    attributes = notes.sources.state_dict()
+    read = [
+        {key: change for key, change in changes.items() if key in each.uses.read}
+        for each, changes in zip(notes.sources.attributes, attributes, strict=True)
+    ]
+    before, notes.last_seen = notes.last_seen, (id(loader._iterator), checksum_of(read))
+    if before[0] == notes.last_seen[0] and before != notes.last_seen and is_inside_pass(loader):
+        notes.loss = (
+            f"the loop changes a {type(loader.dataset).__name__} while a StatefulDataLoader's "
+            "workers have their copies of it: loop over state.batches(loader)"
+        )
+    return {**state, _NOTES: (attributes, notes.loss)}
+
+
+def is_inside_pass(loader: Any) -> bool:
+    return bool(getattr(loader._iterator, "_num_yielded", 0)) and not loader._iterator._finished
 
 
 def restore(loader: Any, state: Any) -> None:
@@ -19,6 +62,9 @@ def restore(loader: Any, state: Any) -> None:
     Its `load_state_dict` acts only at the next `iter`, which draws a seed that the rank before
     this one did not, and never reaches an iterator that the script holds already.
     """
+    if (notes := vars(loader).get(_NOTES)) and _NOTES in state:
+        attributes, notes.loss = state[_NOTES]
+        notes.sources.load_state_dict(attributes)
     held = None if loader._initial_iter_for_state_dict else loader._iterator
     loader.load_state_dict(state)
     with generators.preserved():
@@ -27,21 +73,41 @@ def restore(loader: Any, state: Any) -> None:
         opened = loader._iterator
         held.__dict__, opened.__dict__ = opened.__dict__, held.__dict__
         loader._iterator, loader._initial_iter_for_state_dict = held, False
+    if notes and notes.loss and is_inside_pass(loader):
+        reports.fail_job(notes.loss)
 
 
-def workers_draw(loader: Any) -> bool:
-    """Whether its workers use the global generators, which its `state_dict` leaves out.
+def resumes_otherwise(loader: Any) -> bool:
+    """Whether a fork that loads the state of another gets other batches than that one."""
+    states, count = generators.states(), _TRIED * max(1, loader.num_workers)
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    before = (
+        count if is_stream else min(count, len(loader.dataset) // (loader.batch_size or 1) // 2)
+    )
 
-    A data set with a `state_dict` may have them, and a stream with none is read again.
-    """
-    dataset = loader.dataset
-    is_read = loader.num_workers > 0 and getattr(loader._iterator, "_num_yielded", 0) > 0
-    if not is_read or isinstance(dataset, IterableDataset) or hasattr(dataset, "state_dict"):
+    def opened(state: Any) -> Any:
+        generators.set_states(states)
+        trial = copy.copy(loader)
+        vars(trial).update(persistent_workers=False, pin_memory=False, in_order=True)
+        trial.load_state_dict(state)
+        return trial, iter(trial)
+
+    def go_on(batches: Any) -> list[int]:
+        generators.set_states(states)  # which State restores too
+        return [*map(batch_checksum, itertools.islice(batches, count))]
+
+    def first_run() -> tuple[bytes, list[int]]:
+        trial, batches = opened({})
+        for _ in itertools.islice(batches, before):
+            pass
+        return pickle.dumps(trial.state_dict()), go_on(batches)
+
+    (first,) = forks.results(first_run)
+    if not (first and first[1]):
         return False
-
-    def unique_if_loading_draws() -> int:
-        before = pickle.dumps(generators.states())
-        loader.collate_fn([dataset[0]] if loader._auto_collation else dataset[0])
-        return os.getpid() if pickle.dumps(generators.states()) != before else 0
-
-    return forks.varies(unique_if_loading_draws)
+    (resumed,) = forks.results(lambda: go_on(opened(pickle.loads(first[0]))[1]))
+    if resumed in (None, first[1]):
+        return False
+    # Samples that no two runs augment alike have no one right value, but a stream has its place.
+    (second,) = forks.results(first_run)
+    return is_stream or not second or second[1] == first[1]

@@ -4,23 +4,20 @@ import contextlib
 import copy
 import itertools
 import pickle
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..._core.errors import UsageError
 from ..._launch import reports
 from . import forks, generators
 from .carried import Attributes
+from .copies import batch_checksum
 from .stateful import is_stateful
 
 _CURE = "seed its random numbers, and have it read the same data each time"
-_SAMPLED = 64  # values of a tensor, or items of a list, in a batch's checksum
 
 
 class Stream:
@@ -38,9 +35,10 @@ class Stream:
         position: Any,
         *,
         is_new: bool,
+        starting_workers: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         """One that `is_new` to the job is refused now, if its start shows that a fault would."""
-        self._loader = loader
+        self._loader, self._starting_workers = loader, starting_workers
         self._seeds: list[int] = position[1] if position else generators.seeds_for_pass(label)
         if position is None:
             if is_new and forks.varies(self._first_checksum):
@@ -87,7 +85,7 @@ class Stream:
             self._source = loader.dataset
         self._taken, self._state = taken, state
         self._ahead: list[Any] | None = None  # the next batch, or nothing at the end
-        with generators.seeded(self._seeds, -1):
+        with generators.seeded(self._seeds, -1), self._starting_workers():
             if self._source is not None and state is not None:
                 self._source.load_state_dict(pickle.loads(state))
             self._batches = iter(loader)
@@ -123,7 +121,7 @@ class Stream:
 
     def _checksum(self) -> int:
         self.has_more()
-        return zlib.crc32(repr(sample_of(self._ahead)).encode())
+        return batch_checksum(self._ahead)
 
 
 class _Requests:
@@ -145,23 +143,3 @@ class _Requests:
                 yield generators.SeedsWorker(seed, self._indices)
             else:
                 yield self._indices
-
-
-def sample_of(value: Any) -> Any:
-    if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and _is_dense(value)):
-        return sample_of(_thinned(value.reshape(-1)).tolist())
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [sample_of(item) for item in _thinned(value)]
-    if isinstance(value, str | bytes):
-        return _thinned(value)
-    return value if isinstance(value, int | float) else None
-
-
-def _thinned(values: Any) -> Any:
-    return values[:: len(values) // _SAMPLED + 1]
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested

@@ -117,7 +117,7 @@ def adapter_for(value: object) -> Adapter | None:
         if isinstance(value, kind):
             return adapter
     if stateful.is_stateful(value):
-        return _BY_METHODS._replace(put=stateful.restore)
+        return Adapter(stateful.take, stateful.restore)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return _BY_METHODS
     return _COLLECTION if isinstance(value, list | dict | set) else None

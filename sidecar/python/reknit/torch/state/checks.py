@@ -1,12 +1,14 @@
 """Looks for what a restarted rank would lose, as that would change its training in silence."""
 
 import gc
+import weakref
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..._core.errors import UsageError
@@ -14,10 +16,18 @@ from .. import _ddp
 from ..backend import initial_sync
 from ..backend.context import current_context
 from ..data import stateful
+from ..data.sources import Sources, holders_of
 from .checkpoint import Checkpointer
 from .gradients import parameters_of
 
 T = TypeVar("T")
+
+_DATA = (DataLoader, Dataset, Sampler)
+_INCOMPLETE_STATE = (
+    "a StatefulDataLoader does not go on with the same batches from its state_dict, which lacks "
+    "the random generators, shuffle buffer or other state of its {}: loop over "
+    "state.batches(loader)"
+)
 
 
 def _forgotten(what: str) -> UsageError:
@@ -36,6 +46,19 @@ def _among(objects: list[Any], kind: type[T]) -> list[T]:
     return [each for each in objects if isinstance(each, kind)]
 
 
+def _sources_in_workers(loader: DataLoader[Any]) -> Sources:
+    sources = Sources()
+    if loader.num_workers:
+        sources.add(holders_of(loader, with_streams=True))
+    return sources
+
+
+def _hides_state(loader: DataLoader[Any], sources: Sources) -> bool:
+    """Whether loading changes something that may show only in later batches, such as a count."""
+    is_indexed = not isinstance(loader.dataset, IterableDataset)
+    return is_indexed and any(sources.try_loading(loader, by_state_dict=True))
+
+
 class Checks:
     def __init__(self, checkpointer: Checkpointer) -> None:
         self._objects = list(checkpointer.objects.values())
@@ -51,7 +74,13 @@ class Checks:
         if not self._parameters >= self._optimized:
             raise _forgotten("a model or tensor that the optimizer trains")
         kinds = {type(model.module) for model in _ddp.instances()}
-        alive = _alive(_BaseDataLoaderIter, *kinds)
+        alive = _alive(_BaseDataLoaderIter, *kinds, *_DATA)
+        data = {id(each): each for each in alive if isinstance(each, _DATA)}
+        self.data_from_set_up = weakref.WeakValueDictionary(data)
+        self._loaders = {
+            each: stateful.add_notes(each, _sources_in_workers(each))
+            for each in filter(stateful.is_stateful, self._objects)
+        }
         if initial_sync.was_dropped(current_context()):
             self._check_copies(checkpointer, _among(alive, nn.Module))
         for optimizer in checkpointer.optimizers:
@@ -59,6 +88,18 @@ class Checks:
         iterators = _among(alive, _BaseDataLoaderIter)
         self._readings = {id(each): each._num_yielded for each in iterators}
         self._hook = register_optimizer_step_post_hook(self._check_step)
+
+    def try_loaders(self) -> None:
+        """Those that the script reads itself, before a job's first step.
+
+        With no workers, an indexed data set is in this process, where State keeps it.
+        """
+        for loader, notes in self._loaders.items():
+            is_kept = not (loader.num_workers or isinstance(loader.dataset, IterableDataset))
+            if not is_kept and (
+                stateful.resumes_otherwise(loader) or _hides_state(loader, notes.sources)
+            ):
+                notes.loss = _INCOMPLETE_STATE.format(type(loader.dataset).__name__)
 
     def after_first_iteration(self) -> None:
         alive = _alive(GradScaler, _BaseDataLoaderIter)
@@ -72,11 +113,9 @@ class Checks:
                     "from its start: loop over state.epochs(count), and in that over "
                     "state.batches(loader)"
                 )
-        if any(stateful.workers_draw(each) for each in filter(stateful.is_stateful, self._objects)):
-            raise UsageError(
-                "a StatefulDataLoader's workers draw random numbers, and a restarted rank's would "
-                "draw others: loop over state.batches(loader), or set num_workers=0"
-            )
+        for loader, notes in self._loaders.items():
+            if notes.loss and stateful.is_inside_pass(loader):
+                raise UsageError(notes.loss)
 
     def close(self) -> None:
         self._hook.remove()

@@ -15,12 +15,12 @@ from ..._core.world import Checkpoint
 from ..._launch import reports
 from .. import _ddp, _probe
 from ..backend.context import current_context
-from ..data.carried import Carried
 from ..data.passes import Pass, Passes
 from . import prepared
 from .adapters import adapter_for
 from .checkpoint import UNFINISHED, Checkpointer
 from .checks import Checks
+from .data_sets.late import DataSets
 from .policy import Policy
 from .resizing import Resizing
 from .settings import Settings
@@ -159,6 +159,8 @@ class _Loop:
                 if not self._resuming:
                     self._checkpoint_if_due(last=self._in_last_epoch and self.step == 0)
                     self._checkpointer.variables.begin_epoch()
+                self._data_sets.begin_epoch(resuming=bool(self._resuming))
+                self._loaders.carried.begin_epoch()
                 self._epoch_began, self._passes = self._context.settle(), 0
                 self._batch = None
                 with self._saving_at_break("epochs"), self._iteration("epochs"):
@@ -166,7 +168,7 @@ class _Loop:
                 if self._resuming:
                     raise UsageError("this epoch must go on in state.batches, but did not reach it")
                 self._left_at = self._batch.number if self._batch else None
-                self._loaders.carried.end_epoch(self._checkpointer.variables.loaders())
+                self._data_sets.end_epoch()
                 self.epoch += 1
             self._save_final_state()
 
@@ -175,6 +177,7 @@ class _Loop:
             raise UsageError("use state.batches(loader) inside `for epoch in state.epochs(count)`")
         self._passes += 1
         repeatable = self._passes == 1 and self._head_made_no_call()
+        sources = self._data_sets.begin_pass(loader, self._passes, resuming=bool(self._resuming))
         # Again, to undo what the epoch's first lines have just done for the second time.
         first, position = self._restore(self._resuming) if self._resuming else (0, None)
         if self._resuming:
@@ -183,8 +186,9 @@ class _Loop:
                 first, position = self._resizing.redeal(self._loaders, loader, self.epoch, position)
         self._resuming = None
         self._checkpointer.variables.begin_loop("batches", first)
-        models, place = self._checkpointer.models, (first, position)
-        with self._loaders.open(loader, models, self.epoch, self._passes, place) as sampler:
+        models, where = self._checkpointer.models, (self.epoch, self._passes, (first, position))
+        name = self._checkpointer.variables.watch.names.get(id(loader))
+        with self._loaders.open(loader, models, *where, sources, name) as sampler:
             self.has_more = sampler.has_more
             try:
                 yield from self._pass(sampler, first, repeatable, self._end_of(loader))
@@ -254,11 +258,14 @@ class _Loop:
         objects = {**self._objects, **self._attributes}
         self._checkpointer = Checkpointer(context, objects, frames=self._frames)
         self._checks: Checks | None = Checks(self._checkpointer)
+        self._data_sets = DataSets(self._checkpointer.variables, self._checks.data_from_set_up)
         self._ddps = _ddp.instances()
         self._policy = Policy(context, self._checkpointer)
         with contextlib.closing(self._checks):
             context.in_set_up, context.in_loop = False, True
             self._load()
+            if self._saved_at is None:
+                self._checks.try_loaders()
             self._policy.begin()
             try:
                 yield
@@ -289,8 +296,6 @@ class _Loop:
             saved = self._resizing.adapt(saved, self._checkpointer)
         if self._restore(saved)[0] > 0:
             self._resuming = saved
-        elif not self._resizing:
-            self._loaders.carried.restore_between_epochs(self._checkpointer.variables.loaders())
         if self._resizing:
             self._resizing.check_carried(self._loaders)
         self._checkpointer.borrow(saved, again_later=bool(self._resuming))
@@ -303,10 +308,15 @@ class _Loop:
         """Returns the place in the epoch: the next batch's number, and the sampler's position."""
         position = self._checkpointer.restore(saved, self._attributes, again=bool(self._resuming))
         self.step, self.epoch, place, *rest = position  # format 1 has no more
-        self._loaders.carried = Carried(*rest[:1])
+        in_workers, data_sets = rest[5:] or ({}, None)
+        is_own = bool(saved.local and saved.local[1]) and not self._resizing
+        self._loaders.restore(rest[0] if rest else None, in_workers if is_own else {})
+        self._data_sets.restore(data_sets, is_own=is_own and bool(data_sets))
+        if not self._resizing:
+            self._loaders.carried.restore_between(self._checkpointer.variables.watch.known)
         if saved.inherited_size and self._settings and len(rest) > 1 and not self._resuming:
             self._settings.check(rest[1], is_newcomer=not (saved.local and saved.local[1]))
-        after_break, ending, self._left_at = rest[2:] or (None, None, None)
+        after_break, ending, self._left_at = rest[2:5] or (None, None, None)
         if ending == "inside an epoch" and saved.inherited_finished:
             reports.fail_job(
                 "checkpoint-dir holds a run that ended by a `break` inside an epoch, whose other "
@@ -331,8 +341,9 @@ class _Loop:
         settings = self._settings.values if self._settings else {}
         carried = self._loaders.carried.entries
         ending = ending or (UNFINISHED if self.statement else None)
+        data_sets = self._data_sets.state(self._loaders.carried, is_inside_pass=place[0] > 0)
         more = (carried, settings, after_break, ending, self._left_at)
-        position = (self.step, self.epoch, place, *more)
+        position = (self.step, self.epoch, place, *more, self._loaders.in_workers, data_sets)
         step, epoch = after_break or (self.step, self.epoch)
         self._checkpointer.save(step or epoch, position, self._attributes, last=last)
         self._saved_at = (self.step, self.epoch)

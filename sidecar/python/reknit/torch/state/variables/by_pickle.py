@@ -17,12 +17,11 @@ from ...._launch import reports
 from ...data.carried import pickled
 from ..adapters import GENERATORS
 from .fingerprints import bytes_in, cost_of, digest_of, digests_of, lies_in_file
-from .watched import Names, Watched
+from .watched import Watched
 
 IN_MEMORY = (io.StringIO, io.BytesIO)
 
 _PICKLE_SLOWDOWN = 16  # against a hash of as many bytes
-_MOST_ASSIGNED = 16 << 20  # more is a data set's next shard, and too much for each checkpoint
 
 
 class _Summary(NamedTuple):
@@ -173,58 +172,6 @@ class Opaque(Watched):
 
 def _is_open_buffer(value: object) -> bool:
     return isinstance(value, IN_MEMORY) and not value.closed
-
-
-class Assigned(Names):
-    """A data set's attributes. Those that loading sets are caches, but for random generators.
-
-    They are saved all or none, as a flag must not come back without the handle that it marks. If
-    none are, a restarted rank must set them again by itself, as an epoch's first lines do.
-    """
-
-    def __init__(
-        self, name: str, values: dict[str, Any], caches: Collection[str], known: Container[int]
-    ) -> None:
-        super().__init__(values, skipped=caches)
-        self._name, self._known = name, known
-        self._measured: tuple[dict[str, Any], _Summary | None] = {}, None
-        self._owed: tuple[Collection[str], int | None] = (), None
-
-    def look(self) -> None:
-        super().look()
-        self._set.update(k for k in self._skipped if isinstance(self.values.get(k), GENERATORS))
-
-    def _summary(self, values: dict[str, Any]) -> _Summary | None:
-        """As they were when one was last assigned."""
-        before = self._measured[0]
-        if [*map(id, before.values())] != [*map(id, values.values())]:
-            self._measured = values, _summary_of(values, self._known)
-        return self._measured[1]
-
-    def take(self) -> Any:
-        taken = super().take()
-        summary = self._summary(taken)
-        if summary and summary.size <= _MOST_ASSIGNED:
-            return taken
-        return {"": ([*taken], summary and summary.checksum)}
-
-    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
-        self._owed = saved.pop("", ((), None))
-        super().put(saved, settle)
-
-    def check_set_again(self, *, to_the_same: bool) -> None:
-        (names, checksum), self._owed = self._owed, ((), None)
-        if not names:
-            return
-        self.look()
-        now = self._summary(super().take())
-        differs = to_the_same and checksum != (now and now.checksum)
-        if differs or not self._set.issuperset(names):
-            reports.fail_job(
-                f"the loop has set {', '.join(f'`{self._name}.{each}`' for each in names)}, which "
-                "a restarted rank has lost, as that is too large to save or cannot be pickled: set "
-                "it at the start of every epoch, from the epoch's number alone"
-            )
 
 
 class Environment(Watched):

@@ -65,7 +65,6 @@ _HARMLESS = {
 }
 _HARMLESS_PACKAGES = {*_WITHOUT_TRAINING_STATE, *" ".join(_HARMLESS.values()).split()}
 _MOST_PARTS = 1 << 12
-_CHANGES = {"STORE_SUBSCR", "STORE_SLICE", "append", "extend", "add", "update", "setdefault", "pop"}
 
 
 def is_harmless(value: object) -> bool:
@@ -107,9 +106,7 @@ class _Empty:
     pass
 
 
-def used_by(
-    kind: type, methods: Iterable[str], *, in_place: bool = False
-) -> tuple[set[str], set[str]]:
+def used_by(kind: type, methods: Iterable[str]) -> tuple[set[str], set[str]]:
     """The attributes that these methods and those that they call refer to, and those they set."""
     pending, stored = [*methods], set()
     names = set(pending)
@@ -119,7 +116,6 @@ def used_by(
             if isinstance(function, FunctionType):
                 instructions = dis.get_instructions(function)
                 stored |= {each.argval for each in instructions if each.opname == "STORE_ATTR"}
-                stored |= _on_changing_lines(function) if in_place else set()
                 pending += attributes_of(function.__code__) - names
                 names |= attributes_of(function.__code__)
     return names, stored
@@ -129,19 +125,3 @@ def used_by(
 def caches_of(kind: type) -> set[str]:
     """The attributes that a data set, sampler or layer may set by itself, as it does its work."""
     return used_by(kind, ["__getitem__", "__getitems__", "__len__", "__iter__", "forward"])[1]
-
-
-@functools.cache
-def set_by_loading(kind: type) -> set[str]:
-    """What loading may set, or has on a line that changes a list or dict."""
-    return used_by(kind, ["__getitem__", "__getitems__", "__len__", "__call__"], in_place=True)[1]
-
-
-def _on_changing_lines(function: FunctionType) -> set[str]:
-    starts, line = dict(dis.findlinestarts(function.__code__)), 0
-    used: dict[int, set[str]] = {}
-    for each in dis.get_instructions(function):
-        line = starts.get(each.offset, line)
-        is_attribute = each.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        used.setdefault(line, set()).add(each.argval if is_attribute else each.opname)
-    return {name for names in used.values() if names & _CHANGES for name in names}

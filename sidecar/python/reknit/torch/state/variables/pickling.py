@@ -55,6 +55,9 @@ class Pickler(pickle.Pickler):
         self.dump(value)
         return self._stream.getvalue(), self._outside
 
+    def ids_met(self) -> set[int]:
+        return set(self._seen)
+
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, SCALARS) or type(value) is tuple:
             return None
@@ -192,6 +195,8 @@ class Settler:
         if id(saved) in self._files:
             return self._files[id(saved)][1]
         if saved is _left_out:
+            if isinstance(present, DATA) and id(present) in self._watch.names:
+                self._watch.replaced.add(id(present))
             return present
         if isinstance(saved, handles.LostHandle):
             is_fresh = handles.is_stateless(present) or (self._is_newcomer and present is not None)

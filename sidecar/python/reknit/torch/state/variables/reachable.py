@@ -29,10 +29,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ...data.augmentation import generators_of
+from ...data.attributes import DataAttributes
 from ...data.carried import is_carried
 from ..adapters import GENERATORS, Adapter, adapter_for
 from . import by_pickle, handles, input_files, library_attributes
@@ -89,6 +89,8 @@ class Watch:
         self._numbers: dict[str, int] = {}  # any of which may be a file descriptor
         self._opaque: dict[str, object] = {}
         self._parts: dict[str, Any] = {}  # data sets, samplers and libraries' layers
+        self.attributes: dict[int, DataAttributes] = {}  # by the id of a data set or the like
+        self.replaced: set[int] = set()  # data from set-up, where a checkpoint had other data
         self._know("sys.stdout", sys.stdout)
         self._know("sys.stderr", sys.stderr)
         for name, value in objects.items():
@@ -117,18 +119,24 @@ class Watch:
 
     def explore(self) -> None:
         self._explore_pending()
+        opaque = set(self._opaque)
+        self._explore_data()
         if not self._is_own_loop:
             return
-        variables, opaque = set(self.watched), set(self._opaque)
+        for name, value in self._opaque.items():
+            self._watch_opaque(name, value, is_variable=name in opaque)
+        self._watch_process()
+
+    def _explore_data(self) -> None:
+        variables, functions = set(self.watched), len(self._functions)
         while self._parts:
             name = next(iter(self._parts))
             self._watch_named_attributes(name, self._parts.pop(name))
             self._explore_pending()
+        if len(self._functions) > functions:
+            vars(self).pop("uses", None)
         for name in self.watched.keys() - variables:
             self._note_if_costly(self.watched[name], {_label_of(name)})
-        for name, value in self._opaque.items():
-            self._watch_opaque(name, value, is_variable=name in opaque)
-        self._watch_process()
 
     def _watch_opaque(self, name: str, value: object, *, is_variable: bool) -> None:
         """A handle that only a data set or a library's layer has is its reader, or its kernel."""
@@ -158,7 +166,7 @@ class Watch:
     def _note_if_costly(self, data: Watched, labels: set[str]) -> None:
         data.is_costly = data.cost > DATA_BYTES and labels.isdisjoint(self.uses.written)
 
-    def _watch_named_attributes(self, name: str, owner: Any) -> None:
+    def _named_attributes(self, owner: Any) -> set[str]:
         """Those that the script's code refers to. Its other samples and tables cost nothing."""
         kind: Any = type(owner)
         values = getattr(owner, "__dict__", {})
@@ -170,11 +178,15 @@ class Watch:
             methods = (vars(base).get(key) for base in kind.__mro__ for key in named)
             self._functions.update(each for each in methods if isinstance(each, FunctionType))
         arrays = {key for key in keys if isinstance(values[key], Tensor | np.ndarray)}
-        if isinstance(owner, Sampler):  # its weights: the rest is restored with its pass
-            keys = {key for key in arrays if not is_carried(values[key])}
+        if isinstance(owner, Sampler):  # whose lists are restored with its pass
+            keys = {k for k in keys if isinstance(values[k], SCALARS) or not is_carried(values[k])}
         elif isinstance(owner, nn.Module) and owner._forward_pre_hooks:
             keys -= arrays  # which those compute, as for spectral_norm
-        if keys and not isinstance(owner, Dataset):
+        return keys
+
+    def _watch_named_attributes(self, name: str, owner: Any) -> None:
+        keys, values = self._named_attributes(owner), getattr(owner, "__dict__", {})
+        if keys and id(owner) not in self.attributes:
             self.watched[f"named attributes of {name}"] = watched = Names(values, set())
             for key in keys:
                 watched.add(key)
@@ -359,24 +371,7 @@ class Watch:
         yield from ((".__base__", base) for base in kind.__bases__)
 
     def _watch_data(self, name: str, value: Any) -> _Parts:
-        """A stream is restored with its pass."""
-        is_loader = isinstance(value, DataLoader)
-        if not self._is_own_loop or isinstance(
-            value.dataset if is_loader else value, IterableDataset
-        ):
-            return ()
-        if is_loader:
-            parts, generators = [(".dataset", value.dataset)], generators_of(value.collate_fn)
-            samplers = value.sampler, getattr(value.batch_sampler, "sampler", value.batch_sampler)
-            parts += [(".sampler", each) for each in samplers if isinstance(each, Sampler)]
-        else:
-            kind: Any = type(value)
-            values, caches = getattr(value, "__dict__", {}), library_attributes.caches_of(kind)
-            self.watched[name] = by_pickle.Assigned(name, values, caches, self.names)
-            self._parts[name] = value
-            parts = [(f".{key}", each) for key, each in values.items() if isinstance(each, Dataset)]
-            generators = generators_of(value)
-        return parts + [(f"'s generator {n}", each) for n, each in enumerate(generators)]
+        raise NotImplementedError
 
     def _watch_function(self, name: str, function: FunctionType) -> _Parts:
         if self._script.has_module(function.__globals__.get("__name__")):

@@ -5,25 +5,25 @@ ones that were set since the loop began, and the objects that have changed in pl
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from ...._core.errors import UsageError
 from ...._launch import reports
 from ...backend.regions import is_lendable
+from ...data.attributes import DataAttributes
+from ..data_sets.watch import DataWatch
 from . import frames, input_files
-from .by_pickle import Assigned
 from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
 from .handles import Handle
 from .iterators import Iterators, describe_loss, is_iterator
 from .pickling import Kinds, Pickled, Pickler, Settler, unpickle
-from .reachable import DATA_BYTES, Watch
-from .watched import ABSENT, ByAdapter, Names, Tensors, Watched
+from .reachable import DATA_BYTES
+from .watched import ABSENT, ByAdapter, Names, OfDataSet, Tensors, Watched
 from .wrappers import Wrappers
 
 _LENT_BYTES = 1 << 20  # less is cheap to copy at each boundary
@@ -45,7 +45,7 @@ class Variables:
     def __init__(self, objects: Mapping[str, object], *, enabled: bool) -> None:
         self._enabled = enabled
         self._script = frames.Script()
-        self._watch = Watch(self._script, objects if enabled else {}, is_own_loop=enabled)
+        self._watch = DataWatch(self._script, objects if enabled else {}, is_own_loop=enabled)
         self._iterators = Iterators(objects.values(), self._watch.names)
         self._wrappers = Wrappers(self._script)
         self._kinds = Kinds()
@@ -70,19 +70,30 @@ class Variables:
         self._watch.explore()
         self.check_iterators(refuse=False)
 
-    def follow(self, code: Mapping[str, object], known: Mapping[str, object]) -> None:
-        """For a framework's loop: watches what the script's `code` can reach, but for `known`."""
+    @property
+    def watch(self) -> DataWatch:
+        return self._watch
+
+    def follow(
+        self,
+        code: Mapping[str, object],
+        known: Mapping[str, object],
+        data: Iterable[DataAttributes] = (),
+    ) -> None:
+        """For a framework's loop: watches what the script's `code` can reach, but for `known`,
+        and for the attributes of `data`, which the loop keeps itself.
+        """
         self._script.disown_caller()
-        self._watch = Watch(self._script, known)
+        self._watch = DataWatch(self._script, known)
         self._iterators.known = self._watch.names
         for name, value in code.items():
             self._watch.add(name, value)
-        self._watch.explore()
+        self._watch.explore_hooks(data)
 
     def close(self) -> None:
         """Lets go of the script's objects. A framework's are needed after its loop too."""
         if self._enabled:
-            self._watch = Watch(self._script, {})
+            self._watch = DataWatch(self._script, {})
         self._initial.clear()
         self._looked_at.clear()
         self._passed_over.clear()
@@ -93,6 +104,7 @@ class Variables:
         if self._enabled:
             self._wrappers.begin(loop, number, start)
             self._looked_at.clear()
+            self._passed_over &= set(self._watch.watched.values())  # without last epoch's data
             if self._is_inside_epoch and start is None:
                 self._check_data_sets(to_the_same=True)
             self.check_iterators(refuse=False, after_head=start is None)
@@ -112,9 +124,9 @@ class Variables:
             watched.end_iteration(is_early=is_early)
 
     def _check_data_sets(self, *, to_the_same: bool) -> None:
-        for watched in self._watch.watched.values():
-            if isinstance(watched, Assigned):
-                watched.check_set_again(to_the_same=to_the_same)
+        cure = "set it at the start of every epoch, from the epoch's number and seeds"
+        for each in self._watch.attributes.values():
+            each.check_set_again(cure, to_the_same=to_the_same)
 
     def begin_epoch(self) -> None:
         """A rank that resumes inside the epoch runs its first lines again, from these numbers."""
@@ -142,9 +154,14 @@ class Variables:
         is_due = last is None or (self._iterations - last + 1) * DATA_BYTES > data.cost
         return is_due or data.shows_change()
 
-    def loaders(self) -> dict[str, Any]:
-        """Those that set-up has made, by names that a restarted rank gives them too."""
-        return {k: v for k, v in self._watch.known.items() if issubclass(type(v), DataLoader)}
+    def held(self) -> set[int]:
+        """The ids of the objects that the variables which carry over lead to."""
+        pickler = Pickler(self._watch, self._iterators, self._kinds)
+        pickler.pickled((self._assigned(), self._names_set()))
+        return pickler.ids_met()
+
+    def _names_set(self) -> list[dict[str, Any]]:
+        return [each.take() for each in self._watch.watched.values() if isinstance(each, Names)]
 
     def watched_bytes(self) -> int:
         """What a `look` has to read, to find that nothing more has changed."""
@@ -184,6 +201,12 @@ class Variables:
 
     def take(self) -> Pickled:
         assigned = self._assigned()
+        if self._watch.attributes:
+            owners = (*assigned.values(), *self._names_set())
+            shared = {id(each) for values in owners for each in values.values()}
+            for watched in self._watch.watched.values():
+                if isinstance(watched, OfDataSet):
+                    watched.shared = shared
         changed = {name: each.take() for name, each in self._watch.watched.items() if each.changed}
         loops = {"wrappers": self._wrappers.origins, "moved": sorted(self._moved)}
         try:
@@ -201,8 +224,10 @@ class Variables:
         self._wrappers.origins = loops.get("wrappers", {})
         self._is_inside_epoch |= before_epoch
         settle = Settler(self._watch, is_newcomer=is_newcomer)
-        for name, saved in changed.items():
-            watched = self._watch.watched.get(name)
+        # Data sets come first, as they may have to copy what the others overwrite.
+        for name, saved in sorted(changed.items(), key=lambda k: not k[0].startswith("data set ")):
+            is_anothers = is_newcomer and name in self._watch.late_watched
+            watched = None if is_anothers else self._watch.watched.get(name)
             is_random = isinstance(watched, ByAdapter) and watched.adapter.is_random
             if watched and not (is_newcomer and (is_random or isinstance(watched, Handle))):
                 watched.put(saved, settle)
@@ -242,7 +267,9 @@ class Variables:
         return self._script.frames() if self._enabled else {}
 
     def _families(self) -> list[Tensors]:
-        return [each for each in self._watch.watched.values() if isinstance(each, Tensors)]
+        late = self._watch.late_watched  # which a restarted rank has too late to borrow
+        watched = (each for name, each in self._watch.watched.items() if name not in late)
+        return [each for each in watched if isinstance(each, Tensors)]
 
     def _live(self, frame: FrameType) -> dict[str, Any]:
         offset = frame.f_lasti if self.left_head is None else self.left_head

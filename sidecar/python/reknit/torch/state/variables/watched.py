@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...._core.errors import UsageError
+from ...data.attributes import DataAttributes
 from ...data.carried import pickled
 from ..adapters import GENERATORS, Adapter, adapter_for
 from . import input_files
@@ -141,6 +142,22 @@ class GuardedNames(Names):
     def take(self) -> Any:
         taken = super().take()
         return taken if self._can_save(taken.values()) else {}
+
+
+class OfDataSet(Watched):
+    """The attributes of a data set, a transform or a collator."""
+
+    changed = True
+
+    def __init__(self, attributes: DataAttributes) -> None:
+        self.attributes = attributes
+        self.shared: Collection[int] = ()  # the ids of the values that variables have
+
+    def take(self) -> Any:
+        return self.attributes.take_among_variables(self.shared)
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        self.attributes.put(saved)
 
 
 class Cell(Watched):

@@ -1,0 +1,1 @@
+"""The data sets and loaders that a loop uses, among its variables or not."""

@@ -1,0 +1,147 @@
+"""The data of State's passes that set-up has not made, or that no variable leads to.
+
+A restarted rank runs the epoch's first lines again, which make it anew. It must come out the same.
+"""
+
+import dataclasses
+import functools
+import pickle
+import weakref
+from collections.abc import Container
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ...._launch import reports
+from ...data import generators
+from ...data.attributes import DataAttributes
+from ...data.carried import FRESH, LASTING, UNKNOWN, Carried
+from ...data.copies import batch_checksum
+from ...data.sources import Sources, holders_of
+from ..variables.variables import Variables
+
+_COMPARED_SAMPLES = 16
+_CURE = "make it before the loop, or at the start of every epoch, from the epoch's number and seeds"
+
+
+@dataclasses.dataclass
+class _Late:
+    """The data of one pass in each epoch."""
+
+    first: "weakref.ref[Any]"  # holder
+    checksums: list[dict[str, int | None]]  # when they were last seen
+    is_new_each_epoch: bool = False
+    has_changed: bool = False
+
+    def look(self, attributes: list[DataAttributes]) -> None:
+        before, self.checksums = self.checksums, [each.checksums() for each in attributes]
+        self.has_changed |= _differ(before, self.checksums)
+
+
+def _differ(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> bool:
+    """What is a cache on one side is left out."""
+    pairs = zip(before, now, strict=False)
+    return len(before) != len(now) or any(a[k] != b[k] for a, b in pairs for k in a.keys() & b)
+
+
+class DataSets:
+    def __init__(self, variables: Variables, from_set_up: Container[int]) -> None:
+        self._variables, self._from_set_up = variables, from_set_up
+        self._at_head = b""  # the global generators, if the epoch's first lines draw from them
+        self._outline: list[Any] = []  # of the first pass's data
+        self._late: dict[int, _Late] = {}  # by turn, as are the next two
+        self._in_epoch: dict[int, tuple[DataLoader[Any], list[DataAttributes]]] = {}
+        self._expected: dict[int, Any] = {}  # of data that outlasts an epoch, and has changed
+
+    def state(self, carried: Carried, *, is_inside_pass: bool) -> Any:
+        held = functools.cache(self._variables.held)
+
+        def life_of(*objects: object) -> str:
+            if any(id(each) in self._from_set_up for each in objects):
+                return LASTING
+            return FRESH if held().isdisjoint(map(id, objects)) else UNKNOWN
+
+        carried.look(self._variables.watch.names, life_of)
+        expected = dict(self._expected)
+        for turn, (loader, attributes) in () if is_inside_pass else self._in_epoch.items():
+            late = self._late[turn]
+            if not late.is_new_each_epoch and life_of(loader, late.first()) != FRESH:
+                late.look(attributes)
+                expected |= {turn: late.checksums} if late.has_changed else {}
+        return self._at_head, self._outline, expected
+
+    def restore(self, state: Any, *, is_own: bool) -> None:
+        """Another rank's data is not for comparing."""
+        self._at_head, self._outline, self._expected = state if is_own else (b"", [], {})
+
+    def begin_epoch(self, *, resuming: bool) -> None:
+        if not resuming:
+            self._at_head, self._outline = pickle.dumps(generators.states()), []
+        elif self._at_head:
+            generators.set_states(pickle.loads(self._at_head))
+        self._in_epoch.clear()
+        self._variables.watch.forget_late()
+
+    def end_epoch(self) -> None:
+        self._at_head, self._outline, self._expected = b"", [], {}
+        self._variables.watch.replaced.clear()
+
+    def begin_pass(self, loader: DataLoader[Any], turn: int, *, resuming: bool) -> Sources:
+        """Before the checkpoint is restored again."""
+        watch = self._variables.watch
+        if not isinstance(loader, DataLoader):
+            return Sources()  # the pass refuses it
+        for each in (loader, loader.dataset):
+            if id(each) in watch.replaced:
+                reports.fail_job(
+                    f"the loop has replaced `{watch.names[id(each)]}` with another "
+                    f"{type(each).__name__}, which a restarted rank lacks: {_CURE}"
+                )
+        if turn == 1 and not resuming and self._at_head == pickle.dumps(generators.states()):
+            self._at_head = b""
+        if isinstance(loader.dataset, IterableDataset):
+            return Sources()
+        holders = holders_of(loader)
+        watch.add_late(f"pass {turn}: loader", loader, holders)
+        sources = Sources(watch.attributes[id(each)] for each in holders)
+        is_same = True
+        if attributes := [each for each in sources.attributes if each.is_late]:
+            checksums = self._note(turn, attributes)
+            self._in_epoch[turn] = loader, attributes
+            is_same = not _differ(self._expected.pop(turn, checksums), checksums)
+        if turn == 1:
+            outline = [self._outline_of(each) for each in (loader, *holders)]
+            is_same &= not (resuming and self._outline) or outline == self._outline
+            self._outline = outline
+        if not is_same:
+            reports.fail_job(
+                f"this {type(loader.dataset).__name__} is not as it was before the restart: {_CURE}"
+            )
+        return sources
+
+    def _note(self, turn: int, attributes: list[DataAttributes]) -> list[dict[str, int | None]]:
+        holder, late = attributes[0].holder, self._late.get(turn)
+        if late and late.first() is holder:
+            late.is_new_each_epoch = False
+            late.look(attributes)
+        else:
+            checksums = [each.checksums() for each in attributes]
+            late = self._late[turn] = _Late(weakref.ref(holder), checksums, bool(late))
+        return late.checksums
+
+    def _outline_of(self, holder: object) -> Any:
+        """With some samples of a data set in it whose attributes do not tell, such as a list."""
+        data, watch = vars(holder).get("dataset"), self._variables.watch
+        if data is None or id(data) in watch.names or id(data) in watch.attributes:
+            return type(holder).__name__
+        first, second = (_checksum_of_samples(data) for _ in range(2))
+        return type(holder).__name__, first if first == second else None
+
+
+def _checksum_of_samples(data: Any) -> int | None:
+    try:
+        with generators.seeded([0, 0, 0], 0):
+            indices = range(0, len(data), len(data) // _COMPARED_SAMPLES + 1)
+            return batch_checksum([data[each] for each in indices], len(data))
+    except Exception:  # it has keys of another kind
+        return None

@@ -1,0 +1,209 @@
+"""What is kept of a data set's attributes, and what a trial of its loading finds. No job runs."""
+
+import itertools
+import pickle
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from reknit._launch import reports
+from reknit.torch.data import stateful
+from reknit.torch.data.loading_code import uses_of
+from reknit.torch.data.sources import Sources, holders_of, is_unseeded
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Plain(Dataset):
+    def __init__(self):
+        self.level, self.order, self.shift = 0, [*range(64)], torch.zeros(4, dtype=torch.bfloat16)
+        self.rows = np.zeros(1 << 18)
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        item = {}
+        item["x"] = self.rows[self.order[index]] + self.level
+        return item
+
+
+class Counts(Plain):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return index + self.reads // 1000
+
+
+class SavesCount(Counts):
+    def state_dict(self):
+        return {"reads": self.reads}
+
+    def load_state_dict(self, state):
+        self.reads = state["reads"]
+
+
+class Visits(Plain):
+    def __getitem__(self, index):
+        self.rows[index] += 1
+        return index + self.rows[index] // 1000
+
+
+class Caches(Plain):
+    def __init__(self):
+        self.rows, self.is_cached, self.hits = np.zeros(1 << 18), [False] * 64, 0
+
+    def __getitem__(self, index):
+        if not self.is_cached[index]:
+            self.rows[index], self.is_cached[index] = index, True
+        self.hits += 1
+        return self.rows[index]
+
+
+class Hidden(Plain):
+    def __init__(self):
+        self.numbers = itertools.cycle(range(99))
+
+    def __getitem__(self, index):
+        return next(self.numbers)
+
+
+class Draws(Plain):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return self.generator.random()
+
+
+class Unseeded(Plain):
+    def __getitem__(self, index):
+        return np.random.default_rng().random()
+
+
+class Stream(IterableDataset):
+    def __init__(self, noise):
+        self.at, self.noise, self.generator = 0, noise, random.Random(0)
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield self.at + self.noise * self.generator.random()
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def sources_of(*data):
+    sources = Sources()
+    sources.add(holders_of(*data))
+    return sources
+
+
+def restarted(sources, *data):
+    successor = sources_of(*data)
+    successor.load_state_dict(pickle.loads(pickle.dumps(sources.state_dict())))
+    return successor
+
+
+def test_each_change_comes_back_and_in_place_where_it_was_made_so():
+    data, again = Subset(Plain(), [0, 1]), Subset(Plain(), [0, 1])
+    sources, order = sources_of(data), again.dataset.order
+    assert sources.state_dict() == [{}, {}]
+    data.indices, data.dataset.level = [*range(50_000)], 3
+    sources.state_dict()
+    data.indices[31_337] = data.dataset.order[17] = data.dataset.shift[2] = 7
+    restarted(sources, again)
+    assert again.indices == data.indices and again.dataset.level == 3
+    assert again.dataset.order is order and order[17] == 7
+    assert again.dataset.shift.tolist() == [0, 0, 7, 0]
+
+
+def test_it_goes_back_to_an_earlier_state_and_returns_with_the_same_objects():
+    sources = sources_of(data := Plain())
+    earlier, first_rows = sources.snapshot(for_workers=True), data.rows
+    data.level, data.order[0], data.rows, data.added = 1, 9, np.ones(3), []
+    added = data.added
+    with sources.as_in(earlier, for_workers=True):
+        assert (data.level, data.order[0]) == (0, 0)
+        assert data.rows is first_rows and not hasattr(data, "added")
+    assert (data.level, data.order[0], len(data.rows)) == (1, 9, 3)
+    assert data.added is added
+
+
+@pytest.mark.parametrize("kind", [list, set, dict.fromkeys])
+def test_a_large_collection_that_differs_in_one_item_fails_a_restart(kind, monkeypatch):
+    monkeypatch.setattr(reports, "fail_job", sys.exit)
+    data, again = Plain(), Plain()
+    sources, successor = sources_of(data), sources_of(again)
+    data.chosen, again.chosen = kind(range(1 << 19)), kind(range(1 << 19))
+    successor.load_state_dict(sources.state_dict())
+    again.chosen = kind([*range(12_345), -1, *range(12_346, 1 << 19)])
+    with pytest.raises(SystemExit, match=r"`Plain\.chosen`"):
+        successor.load_state_dict(sources.state_dict())
+
+
+def test_flags_do_not_come_back_without_their_cache():
+    sources = sources_of(data := Caches())
+    assert data[5] == 5
+    restarted(sources, again := Caches())
+    assert not any(again.is_cached)
+
+
+def test_only_what_loading_stores_into_counts_as_changed_by_it():
+    assert not uses_of(Plain).changed
+    assert uses_of(Caches).changed == {"rows", "is_cached", "hits"}
+    assert "hits" not in uses_of(Caches).read
+
+
+@pytest.mark.parametrize(
+    ("kind", "kept", "lost"),
+    [
+        (Plain, [], []),
+        (Caches, [], []),
+        (Draws, [], []),
+        (Unseeded, [], []),
+        (Counts, ["`Counts.reads`"], []),
+        (Visits, [], ["`Visits.rows`"]),
+        (Hidden, [], ["something inside this Hidden"]),
+    ],
+)
+def test_a_trial_tells_state_from_a_cache(kind, kept, lost):
+    loader = DataLoader(kind(), 2)
+    assert sources_of(loader).try_loading(loader) == (kept, lost)
+
+
+@pytest.mark.parametrize(("kind", "found"), [(Counts, True), (SavesCount, False)])
+def test_a_trial_finds_what_a_state_dict_leaves_out(kind, found):
+    loader = DataLoader(kind(), 2)
+    assert any(sources_of(loader).try_loading(loader, by_state_dict=True)) == found
+
+
+@pytest.mark.parametrize("kind", [Unseeded, Hidden, Draws])
+def test_only_numbers_from_the_system_are_unseeded(kind):
+    assert is_unseeded(DataLoader(kind(), 2, shuffle=True)) == (kind is Unseeded)
+
+
+@pytest.mark.parametrize(
+    ("data", "workers", "differs"),
+    [
+        (Plain(), 1, False),
+        (Unseeded(), 1, False),
+        (Draws(), 1, True),
+        (Stream(noise=0), 1, False),
+        (Stream(noise=1), 1, True),
+        (Stream(noise=0), 0, False),
+        (Stream(noise=1), 0, True),
+    ],
+)
+def test_a_stateful_loader_that_would_resume_otherwise_is_found(data, workers, differs):
+    loader = StatefulDataLoader(data, 2, shuffle=isinstance(data, Plain), num_workers=workers)
+    assert stateful.resumes_otherwise(loader) == differs
