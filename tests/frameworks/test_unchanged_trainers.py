@@ -502,6 +502,32 @@ def test_a_new_job_goes_on_from_checkpoint_dir(
 
 
 @thorough
+@pytest.mark.parametrize("has_resumed", [False, True])
+@pytest.mark.parametrize(("script", "point"), [(HF, "step_begin"), (LIGHTNING, "after_backward")])
+def test_checkpoint_dir_goes_before_a_newer_file_of_the_script(
+    train, gloo, folder, tmp_path, script, point, has_resumed
+):
+    def begin():
+        if has_resumed:
+            gloo(script, "resume+noisy+interrupted")
+
+    begin()
+    expected = outcome(gloo(script, "resume+noisy"), folder)
+    begin()
+    flags = {"checkpoint_dir": tmp_path / "kept", "checkpoint_every": "1ms"}
+    first = train(script, "resume+noisy", [(5, point, 0, "wait")], **flags)
+    first.wait_for("fault")
+    poll_until(lambda: [*(tmp_path / "kept").rglob("manifest.json")], "a whole checkpoint")
+    first.close()
+    # It gets further with no checkpoint-dir.
+    first = train(script, "resume+noisy", [(11, point, 0, "wait")])
+    first.wait_for("fault")
+    first.close()
+    found = outcome(train(script, "resume+noisy", **flags), folder)
+    assert [found[rank] for rank in (0, 1)] == [expected[rank] for rank in (0, 1)]
+
+
+@thorough
 @pytest.mark.parametrize(("script", "point"), [(HF, "step_end"), (LIGHTNING, "train_batch_end")])
 def test_a_new_job_repeats_the_step_that_a_paused_ring_saved(
     train, gloo, folder, tmp_path, script, point

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from support.faults import strike
 from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
@@ -47,6 +48,8 @@ def report():
     loss = trainer.evaluate(samples)["eval_loss"]
     if is_first:
         append("results.csv", loss)
+        best = folder / "best.csv"
+        np.savetxt(best, np.append(np.loadtxt(best) if best.exists() else [], loss))
         (folder / "scratch").mkdir()
         torch.save(torch.full([1 << 19], run), folder / "scratch" / "large.pt")
     append("ranks.log", f"rank {arguments.process_index}")

@@ -145,8 +145,15 @@ class FrameworkLoop(_Loop):
         context.in_set_up = not self._history.is_ahead
         if self._history.is_ahead:
             self._take_outcome()
+        else:
+            self._open.enter_context(self._running(0))
+        if self._history.first_run.calls != self._history.calls_in_set_up:
+            reports.fail_job(
+                "the script has resumed a training from a file of its last step, but the job's "
+                "checkpoint has that training too: use another checkpoint-dir, or do not resume"
+            )
+        if self._history.is_ahead:
             return None
-        self._open.enter_context(self._running(0))
         if full_because and not self._checkpointer.full_because:
             self._policy._use_full_checkpoints(full_because)
         return self._place

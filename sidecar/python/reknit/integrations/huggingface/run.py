@@ -8,6 +8,7 @@ those overwritten.
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 import sys
 import tempfile
@@ -18,12 +19,14 @@ from typing import Any
 from unittest import mock
 
 from ..._launch import reports
+from ...torch.backend.context import current_context
 from ...torch.data import generators
 from ...torch.state.variables import frames
 from .. import joining
 from ..accelerate_loaders import Epoch, obstacle_in_prepared, open_epoch
 from ..attributes import COLLATOR, Attributes
 from ..loop import FrameworkLoop, do_without_replay
+from ..runs import set_up
 
 LOOP_VARIABLES = {"epoch", "step", "steps_in_epoch", "rng_to_sync", "resume_from_checkpoint"}
 # Of these, each release has some.
@@ -53,6 +56,7 @@ class _Place:
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)
     data: Any = None
     open_loaders: tuple[str, ...] = ()
+    first_step: int = 0  # of the script's checkpoint, by which Trainer skips epochs and batches
     saw_best_model: bool = False  # after the last step; a rank with a disk of its own does not
 
 
@@ -62,7 +66,7 @@ class Run:
     ) -> None:
         self._module, self._trainer, self._loop, self._changes = module, trainer, loop, changes
         self._folder = Path(changes.enter_context(tempfile.TemporaryDirectory()))
-        self._place = _Place(0)
+        self._place, self._first_step = _Place(0), 0
         self._epoch: Epoch | None = None
         self._has_begun = self._has_saved = self._epoch_has_ended = self._is_resumed_epoch = False
         self._is_behind = False  # so it leaves each epoch at once, until it is in the job's
@@ -120,9 +124,15 @@ class Run:
             with contextlib.suppress(OSError):  # Trainer says what is wrong with it
                 state, names = Path(wanted, _STATE_FILE).read_bytes(), set(os.listdir(wanted))
         wanted, state, names = joining.as_at_first((wanted, state, names))
-        if state is None or all(Path(wanted, name).exists() for name in names):
+        context = current_context()
+        step = set_up.first_step_asked_for(context.world) if context.in_set_up else None
+        if step == 0:
+            return None
+        if step:
+            state = json.dumps(json.loads(state or "{}") | {"global_step": step}).encode()
+        elif state is None or all(Path(wanted, name).exists() for name in names):
             return wanted
-        # save_total_limit has removed it since, so the job has a later state to give this rank.
+        # save_total_limit may have removed it since. The job has a later state to give this rank.
         (self._folder / _STATE_FILE).write_bytes(state)
         self._change(_load_from_checkpoint=lambda *_: None)
         return str(self._folder)
@@ -172,11 +182,14 @@ class Run:
         length = f"{trainer.state.max_steps} steps"
         objects, kept = self._objects(optimizer)
         found = frames.read(loop, LOOP_VARIABLES)
+        self._first_step = trainer.state.global_step
         if place := self._loop.begin(objects, kept, trainer.model_wrapped, length, swaps):
             self._place, self._is_behind = _Place(**place), True
             self._change(_load_best_model=self._load_best_model_again)
             if self._place.finished:
                 self._resume(loop)
+            elif self._place.first_step != self._first_step:  # no pod has the first set-up
+                set_up.ask_for_first_step(current_context().world, self._place.first_step)
             return
         if self._loop.is_over:  # and the files may be a later run's
             self._place.finished = self._is_behind = True
@@ -274,6 +287,7 @@ class Run:
         return self._stock_save(*arguments, **options)
 
     def _save(self, loop: FrameType) -> None:
+        self._place.first_step = self._first_step
         self._place.variables = frames.read(loop, _CARRIED)
         self._place.open_loaders = tuple(getattr(self._trainer, "_eval_dataloaders", ()))
         self._loop.save(vars(self._place), last=self._place.finished)

@@ -261,6 +261,9 @@ def appends_handled_by(handler: Handler) -> contextlib.AbstractContextManager[No
 
 
 def handled_by(handler: Handler) -> contextlib.AbstractContextManager[None]:
+    # For `loadtxt` and `savetxt`, which have kept the built-in function.
+    openers = importlib.import_module("numpy.lib._datasource")._file_openers._file_openers
+    openers[None] = lambda *arguments, **options: open(*arguments, **options)  # noqa: SIM115
     modules: list[Any] = [module for name, module in [*sys.modules.items()] if name not in _ORIGINS]
     modules.append(getattr(pathlib, "_NormalAccessor", None))  # of Python 3.10
     places: list[tuple[Any, str, Stock]] = [

@@ -243,7 +243,9 @@ class FileChanges(Handler):
         if "w" not in mode:
             self._check_without_log(path)
         if "a" not in mode and os.path.isfile(path) and self._changed_later(path):
-            return self._fail(path) if "r" in mode else os.devnull
+            return self._fail(path) if "r" in mode else str(self.log.folder / "discarded")
+        if "r" in mode and self.path_to_read(path) != path:
+            self._fail(path)
         if not os.path.lexists(path):
             self._note(ADDED if "a" in mode else CREATED, path)
         elif "a" not in mode and "x" not in mode:
@@ -253,7 +255,7 @@ class FileChanges(Handler):
     def opened(self, path: str, file: Any) -> None:
         raw = getattr(file, "buffer", file)
         raw = getattr(raw, "raw", raw)
-        if not version_of(path) or raw.name == os.devnull:
+        if not version_of(path):
             return
         write, close = raw.write, raw.close
 

@@ -21,7 +21,7 @@ from ...torch.backend.context import Context
 from ...torch.backend.regions import regions_of_runs
 from ...torch.state.checkpoint import BOUNDARY, FULL, Checkpointer
 from ...torch.state.policy import fits_in_full
-from . import file_calls, records
+from . import file_calls, records, set_up
 from .calls import MOST_BYTES, Calls
 from .file_changes import Appends, FileChanges
 from .file_record import FileRecord, Recorder, Replayer
@@ -49,7 +49,8 @@ class History:
         self._outcome: Outcome | None = None
         self._gap = "a loop of State before it"  # why a later run has no checkpoints
         # Checkpoints keep it. A file that is newer than the first run's start is the job's work.
-        self.first_run = SimpleNamespace(began=None)
+        self.first_run = SimpleNamespace(began=None, calls=0)
+        self.calls_in_set_up = 0  # all but the last found nothing left to train
         self._weights = 0  # of the last run, in bytes
         self.changes = FileChanges(context.world)
         self._is_new_job = False  # that goes on from an earlier one's checkpoint
@@ -61,6 +62,7 @@ class History:
     def enter_run(self, output: str) -> bool:
         """Returns whether it can have checkpoints. `output` is the folder for its files."""
         if self._context.in_set_up:
+            self.first_run.calls = self.calls_in_set_up = self.calls_in_set_up + 1
             place = os.path.abspath(output), f".reknit-{secrets.token_hex(4)}"
             kept = self.changes.kept
             kept.output, kept.name = self._context.world.broadcast_object(place, 0)
@@ -90,7 +92,7 @@ class History:
         self._handling_files.close()
         # A replayed set-up has the first one's weights, and not those of the script's newest save.
         if world.allgather_object(token)[world.rank] != token:
-            world.barrier(name="restart mode")  # a new call, so all ranks run set-up again
+            set_up.run_again(world, "restart mode")
         own_backend.meet_all_ranks(world, reason)
         self._context.in_set_up = False
 
