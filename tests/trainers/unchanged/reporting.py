@@ -37,6 +37,7 @@ class Logging(TrainerCallback):
     def on_log(self, args, state, control, logs, **_):
         if is_first:
             append("losses.csv", logs.get("loss"))
+            print(run, state.global_step, file=steps_log)
         strike(state.global_step, "logged")
 
     def on_train_end(self, args, state, control, **_):
@@ -48,6 +49,7 @@ def report():
     loss = trainer.evaluate(samples)["eval_loss"]
     if is_first:
         append("results.csv", loss)
+        print(loss, file=steps_log, flush=True)
         best = folder / "best.csv"
         np.savetxt(best, np.append(np.loadtxt(best) if best.exists() else [], loss))
         (folder / "scratch").mkdir()
@@ -82,6 +84,8 @@ arguments = TrainingArguments(
     folder, use_cpu=True, max_steps=4, logging_steps=1, save_strategy="no", report_to="none"
 )
 is_first, wait = arguments.should_save, arguments.distributed_state.wait_for_everyone
+folder.mkdir(exist_ok=True)
+steps_log = open(folder / "steps.csv", "a")  # noqa: SIM115
 set_seed(0)
 model, seen = Line(4, 1), []
 samples = [{"point": each, "labels": each.sum()} for each in torch.randn(32, 4)]
@@ -89,6 +93,7 @@ trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[Logging()]
 for run in range(2):  # noqa: B007
     trainer.train()
     report()
+steps_log.close()
 result = {"weights": model.weight.tolist(), "seen": seen}
 event = {"event": "result", "rank": arguments.process_index, "result": result}
 os.write(1, f"\n{json.dumps(event)}\n".encode())

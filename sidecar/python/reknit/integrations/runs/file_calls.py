@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
 import importlib.util
 import io
@@ -253,6 +254,25 @@ def unhandled() -> Iterator[None]:
         yield
     finally:
         _thread.handler = handler
+
+
+def open_to_append() -> Iterator[tuple[str, Any]]:
+    """The script's files that are so already, by path. Each is the outermost of its layers."""
+    layers = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+    found = [each for each in gc.get_objects() if type(each) in layers]
+    outermost: dict[int, Any] = {}
+    for file in sorted(found, key=lambda each: layers.index(type(each))):
+        with contextlib.suppress(AttributeError, ValueError):  # in memory, detached or closed
+            if type(raw := raw_of(file)) is io.FileIO and "a" in raw.mode:
+                outermost[raw.fileno()] = file
+    for descriptor, file in outermost.items():
+        if path := _scripts_path(os.readlink(f"/proc/self/fd/{descriptor}")):
+            yield path, file
+
+
+def raw_of(file: Any) -> Any:
+    buffered = getattr(file, "buffer", file)
+    return getattr(buffered, "raw", buffered)
 
 
 def appends_handled_by(handler: Handler) -> contextlib.AbstractContextManager[None]:

@@ -7,6 +7,7 @@ saw, from their copies. Where that cannot be done, it fails the job.
 import collections
 import contextlib
 import errno
+import logging
 import os
 import time
 import weakref
@@ -58,6 +59,13 @@ def _identity(path: str, size: int) -> int | None:
     return None
 
 
+def _is_of_logging(raw: object) -> bool:
+    """Such a log keeps all its lines, as they may say why a process ended."""
+    handlers = [each() for each in logging._handlerList]  # type: ignore[attr-defined]
+    files = [each for each in handlers if isinstance(each, logging.FileHandler)]
+    return any(file_calls.raw_of(each.stream) is raw for each in files)
+
+
 class FileChanges(Handler):
     def __init__(self, world: World) -> None:
         self._world = world
@@ -71,7 +79,7 @@ class FileChanges(Handler):
         self._observations = 0
         self._open: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._undone: list[Entry] = []
-        self._repeats = self._has_lost_log = False
+        self._repeats = self._has_lost_log = self._drops_appends = False
         self._earlier_reads: dict[str, list[Entry]] = {}
         self._earlier_misses: collections.Counter[str] = collections.Counter()
 
@@ -82,14 +90,24 @@ class FileChanges(Handler):
 
     def close(self) -> str:
         """Returns the log's folder. Python closes files too late for an entry to be written."""
-        for file, raw in [*self._open.items()]:
-            with contextlib.suppress(OSError, ValueError):
-                file.flush()
+        self._flush()
+        for raw in [*self._open.values()]:
             vars(raw).pop("write", None)
             vars(raw).pop("close", None)
         return str(self.log.folder)
 
+    def _flush(self) -> None:
+        for file in [*self._open]:
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
+
+    def drop_appends(self, *, drops: bool) -> None:
+        """To the files that are open, while this rank passes over finished runs."""
+        self._flush()
+        self._drops_appends = drops
+
     def before_checkpoint(self, *, ends_steps: bool) -> None:
+        self._flush()  # or what is not repeated would be lost with the process, or taken back
         self.kept.checkpoint, self.kept.time = self.kept.checkpoint + 1, time.time_ns()
         self._repeats = self._has_lost_log = False
         self._earlier_reads, self._earlier_misses = {}, collections.Counter()
@@ -253,13 +271,16 @@ class FileChanges(Handler):
         return path
 
     def opened(self, path: str, file: Any) -> None:
-        raw = getattr(file, "buffer", file)
-        raw = getattr(raw, "raw", raw)
-        if not version_of(path):
+        if file in self._open or not version_of(path):
             return
+        raw = file_calls.raw_of(file)
         write, close = raw.write, raw.close
 
         def note_and_write(data: Any) -> Any:
+            if _is_of_logging(raw):
+                return write(data)
+            if self._drops_appends:
+                return memoryview(data).nbytes
             with file_calls.unhandled():
                 self._note(APPENDED, path, None, undo_log.describe_appended(bytes(data)))
             return write(data)

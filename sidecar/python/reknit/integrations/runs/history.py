@@ -66,6 +66,8 @@ class History:
             place = os.path.abspath(output), f".reknit-{secrets.token_hex(4)}"
             kept = self.changes.kept
             kept.output, kept.name = self._context.world.broadcast_object(place, 0)
+            for path, file in file_calls.open_to_append():
+                self.changes.opened(path, file)
             ending.remove_when_finished(self._close_undo_log)
             self._log_appends()
             return True
@@ -192,6 +194,7 @@ class History:
     def _read_record(self, *, after_run: bool = False) -> None:
         self._calls.stop()
         self.is_ahead = self._read < len(self._records)
+        self.changes.drop_appends(drops=self.is_ahead)
         if self.is_ahead:
             record = records.unpack(self._records[self._read], self._context.world.rank)
             self.next_outcome, self.steps, calls, self._files_after_run = record
