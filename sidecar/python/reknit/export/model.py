@@ -43,6 +43,8 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name) if is_needed else _Ignored
 
     def persistent_load(self, description: Any) -> Any:
+        if isinstance(description, bytes):
+            description = _Unpickler(io.BytesIO(description)).load()
         return _Stored(description[0], description[1:])
 
 

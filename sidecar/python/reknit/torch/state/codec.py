@@ -4,6 +4,7 @@
 is copied to the host first, and not to pinned memory, which torch would round up and keep for good.
 """
 
+import functools
 import io
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ Encoded = tuple[bytes, list[Array]]
 
 # Most of what a pickler meets. None of them is restored in place.
 _PLAIN = frozenset({bool, int, float, str, tuple, type(None), torch.dtype, torch.Size})
+_ORDINARY = (Tensor, nn.Parameter)
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -31,10 +33,10 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 
 
-def _memory_order(tensor: Tensor) -> list[int]:
+def _memory_order(tensor: Tensor) -> tuple[int, ...]:
     if tensor.is_contiguous():
-        return list(range(tensor.dim()))
-    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        return tuple(range(tensor.dim()))
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def bytes_of(tensor: Tensor) -> Array:
@@ -60,6 +62,30 @@ def dumps_alike(value: object) -> bytes:
     pickler.fast = True
     pickler.dump(value)
     return stream.getvalue()
+
+
+def _describe(tensor: Tensor, place: str | int) -> bytes:
+    """As a pickle, or the pickler would ask Python about each part, at every boundary."""
+    is_parameter = type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)
+    order = None if tensor.is_contiguous() else _memory_order(tensor)
+    return _description(
+        is_parameter, place, tensor.dtype, tensor.shape, order, tensor.requires_grad, tensor.is_cpu
+    )
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _description(
+    is_parameter: bool,
+    place: str | int,
+    dtype: torch.dtype,
+    shape: torch.Size,
+    order: tuple[int, ...] | None,
+    requires_grad: bool,
+    is_cpu: bool,
+) -> bytes:
+    form = (dtype, tuple(shape), order or tuple(range(len(shape))), requires_grad)
+    device = () if is_cpu else (gpu.TYPE,)
+    return dumps_alike(("parameter" if is_parameter else "tensor", place, *form, *device))
 
 
 def size_of(encoded: Encoded) -> int:
@@ -111,6 +137,8 @@ class _Pickler(pickle.Pickler):
             return None
         if id(value) in self._names:
             return ("object", self._names[id(value)])
+        if type(value) in _ORDINARY and id(value) in self._keys and value.layout is torch.strided:
+            return _describe(value, self._keys[id(value)])  # as below, but sooner
         if type(value) is np.ndarray and not value.dtype.hasobject:
             self.arrays.append(value)
             return ("array", len(self.arrays) - 1)
@@ -121,13 +149,10 @@ class _Pickler(pickle.Pickler):
             return ("sharded", *self._describe_sharded(value))
         if value.layout is not torch.strided or value.is_quantized:
             return None
-        place: str | int | None = self._keys.get(id(value))
-        if place is None:
-            place = len(self.arrays)
-            self.arrays.append(bytes_of(value))
-        kind = "parameter" if isinstance(value, nn.Parameter) else "tensor"
-        form = (value.dtype, value.shape, _memory_order(value), value.requires_grad)
-        return (kind, place, *form) if value.is_cpu else (kind, place, *form, gpu.TYPE)
+        if id(value) in self._keys:
+            return _describe(value, self._keys[id(value)])
+        self.arrays.append(bytes_of(value))
+        return _describe(value, len(self.arrays) - 1)
 
     def _describe_sharded(self, tensor: Any) -> tuple[Any, ...]:
         if tensor.device_mesh not in self._meshes:
@@ -151,7 +176,7 @@ class _Unpickler(Unpickler):
         self._objects, self._meshes = codec.objects, codec.meshes
 
     def persistent_load(self, description: Any) -> Any:
-        kind, *details = description
+        kind, *details = pickle.loads(description) if type(description) is bytes else description
         if kind == "object":
             if details[0] not in self._objects:
                 raise differing(details)

@@ -67,9 +67,10 @@ class Replicas:
         """The optimizer's own tensors that are lent."""
         optimizer = self.optimizers[name]
         for parameter in self.trained_by(optimizer):
+            owner = self.names[parameter]
             for key, value in optimizer.state.get(parameter, {}).items():
                 if is_lendable(value):
-                    yield f"{name}: {key} of {self.names[parameter]}", value
+                    yield f"{name}: {key} of {owner}", value
 
     def lent(self) -> dict[str, tuple[Tensor, int]]:
         """Each tensor and its region's flags, by a name that is the same on every rank."""
