@@ -44,7 +44,11 @@ reknit_status rk_gpu_open(reknit_world *world, const void *buffer) {
     rk_gpu *gpu = rk_allocate(1, sizeof *gpu);
     gpu->world = world;
     pthread_mutex_init(&gpu->join_lock, NULL);
-    pthread_cond_init(&gpu->wanted, NULL);
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&gpu->wanted, &attributes);
+    pthread_condattr_destroy(&attributes);
     for (size_t i = 0; i < RK_COUNT(gpu->comms); i++) {
         gpu->comms[i].gpu = gpu;
         gpu->comms[i].communicator.nccl = &gpu->nccl;

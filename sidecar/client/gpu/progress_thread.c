@@ -104,6 +104,7 @@ static reknit_status poll_once(rk_gpu *gpu, rk_error *error) {
     reknit_world *world = gpu->world;
     rk_queue_client *calls = &world->calls;
     bool moved = false;
+    gpu->is_awaited = calls->awaited > calls->completed;
     RK_TRY(publish_ready(gpu, &moved, error));
     RK_TRY(advance(gpu, &moved, error));
     rk_world_collect(world);
@@ -112,10 +113,7 @@ static reknit_status poll_once(rk_gpu *gpu, rk_error *error) {
         gpu->announced = calls->completed;
         pthread_cond_broadcast(&calls->watcher_back);
     } else if (!moved) {
-        pthread_mutex_unlock(&world->lock);
-        reknit_status waited = rk_gpu_back_off(gpu);
-        pthread_mutex_lock(&world->lock);
-        if (waited != REKNIT_OK) {
+        if (rk_gpu_back_off_until_wanted(gpu) != REKNIT_OK) {
             rk_world_hang_up(world);
         }
         return REKNIT_OK;

@@ -76,6 +76,7 @@ struct rk_gpu {
     uint64_t in_scratch;      /* the serial of the command whose whole result is there, or 0 */
     uint8_t *unpinned_result; /* from the journal, on its way to the device */
     reknit_ticket announced;  /* waiters have been woken for the calls up to it */
+    bool is_awaited;          /* the user waits for the oldest call */
     int64_t idle_since_us;    /* since anything happened */
 };
 

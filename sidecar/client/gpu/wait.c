@@ -8,16 +8,27 @@
 enum {
     LONGEST_SLEEP_US = 2000,
     SLEEPS_PER_WAIT = 16, /* so a sleep adds at most a sixteenth to it */
+    /* While the user waits for a call, the GPU is idle for as long as its end goes unseen. */
+    AWAITED_SLEEP_US = 50,
+    AWAITED_FOR_US = 1000000, /* a longer wait is a pause, or part of a step that is as long */
     DRAIN_TIMEOUT_MS = 60000
 };
 
-static void sleep_briefly(const rk_gpu *gpu) {
+/* 0 for none. */
+static int64_t next_sleep_us(const rk_gpu *gpu) {
     int64_t idle = rk_now_us() - gpu->idle_since_us;
-    if (idle < RK_SPIN_US) {
+    bool is_urgent = gpu->is_awaited && idle < AWAITED_FOR_US;
+    return idle < RK_SPIN_US
+               ? 0
+               : RK_MIN(idle / SLEEPS_PER_WAIT, is_urgent ? AWAITED_SLEEP_US : LONGEST_SLEEP_US);
+}
+
+static void sleep_briefly(const rk_gpu *gpu) {
+    int64_t sleep_us = next_sleep_us(gpu);
+    if (sleep_us == 0) {
         sched_yield();
     } else {
-        struct timespec time = {.tv_nsec = RK_MIN(idle / SLEEPS_PER_WAIT, LONGEST_SLEEP_US) * 1000};
-        nanosleep(&time, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = sleep_us * 1000}, NULL);
     }
 }
 
@@ -41,6 +52,21 @@ bool rk_gpu_is_withdrawn(const rk_gpu *gpu) {
 reknit_status rk_gpu_back_off(const rk_gpu *gpu) {
     sleep_briefly(gpu);
     return rk_gpu_is_over(gpu) ? REKNIT_INTERRUPTED : REKNIT_OK;
+}
+
+reknit_status rk_gpu_back_off_until_wanted(rk_gpu *gpu) {
+    pthread_mutex_t *lock = &gpu->world->lock;
+    int64_t sleep_us = next_sleep_us(gpu);
+    if (sleep_us > 0) {
+        int64_t until = rk_now_us() + sleep_us;
+        pthread_cond_timedwait(&gpu->wanted, lock,
+                               &(struct timespec){until / 1000000, until % 1000000 * 1000});
+    }
+    pthread_mutex_unlock(lock);
+    sched_yield();
+    bool is_over = rk_gpu_is_over(gpu);
+    pthread_mutex_lock(lock);
+    return is_over ? REKNIT_INTERRUPTED : REKNIT_OK;
 }
 
 void rk_gpu_await_withdrawal(const rk_gpu *gpu) {

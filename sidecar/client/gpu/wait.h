@@ -10,6 +10,9 @@ bool rk_gpu_is_over(const rk_gpu *gpu);
 /* Sleeps a little, and the longer the less has happened. INTERRUPTED if it is over. */
 REKNIT_MUST_USE reknit_status rk_gpu_back_off(const rk_gpu *gpu);
 
+/* The same with the world's lock, which it releases meanwhile. A new call ends the sleep. */
+REKNIT_MUST_USE reknit_status rk_gpu_back_off_until_wanted(rk_gpu *gpu);
+
 /* Whether the sidecar has withdrawn the command that was taken up last; and a wait until it has, or
  * until it is over. */
 bool rk_gpu_is_withdrawn(const rk_gpu *gpu);

@@ -58,6 +58,11 @@ static reknit_status lay_out(reknit_world *world) {
     return REKNIT_OK;
 }
 
+static bool continues(const rk_previous_chunk *first, const rk_previous_chunk *next) {
+    return first->key == next->key && first->offset + first->copy.length == next->offset &&
+           first->copy.offset + first->copy.length == next->copy.offset;
+}
+
 reknit_status rk_previous_take(reknit_world *world) {
     rk_live *live = &world->live;
     rk_previous *previous = &live->previous;
@@ -70,7 +75,10 @@ reknit_status rk_previous_take(reknit_world *world) {
         const rk_previous_chunk *chunk = &previous->chunks[i];
         const rk_region *region = rk_regions_find(&live->table, chunk->key);
         const uint8_t *bytes = region->address + chunk->offset;
-        if (region->flags & REKNIT_REGION_ON_DEVICE) {
+        bool on_device = region->flags & REKNIT_REGION_ON_DEVICE;
+        if (on_device && i > 0 && continues(chunk - 1, chunk)) {
+            pieces[count - 1].host.length += chunk->copy.length; /* which saves a launch */
+        } else if (on_device) {
             pieces[count++] = (rk_gpu_piece){chunk->copy, bytes, region->stream};
         } else {
             rk_copy(world->input.bytes + chunk->copy.offset, bytes, chunk->copy.length);
