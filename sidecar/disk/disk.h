@@ -74,7 +74,7 @@ REKNIT_MUST_USE reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved
 /* Finds the newest checkpoint, by generation and then position, whose every checksum holds, and
  * logs `checkpoint_damaged` for each newer one that it passes over. What `rollback` made void does
  * not count: a checkpoint of a generation before rollback->generation, beyond
- * rollback->to.position. Nor does one of another job, unless it is as old as the inherited one.
+ * rollback->to.position. Nor does one of another job, unless it is no newer than the inherited one.
  * Generation 0 voids nothing.
  *
  * Finding none is no failure, unless a manifest shows that there was one: that is FAILED, as is a

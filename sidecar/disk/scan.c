@@ -49,8 +49,10 @@ static bool is_inherited(const rk_saved_id *id, const rk_rollback *rollback) {
 }
 
 static bool is_void(const rk_saved_id *id, const rk_rollback *rollback) {
-    return !is_inherited(id, rollback) && id->generation < rollback->generation &&
-           id->position > rollback->to.position;
+    if (is_inherited(id, rollback)) {
+        return rollback->generation > 0 && rk_disk_compare(id, &rollback->inherited) > 0;
+    }
+    return id->generation < rollback->generation && id->position > rollback->to.position;
 }
 
 static reknit_status verify(int root, const rk_saved_id *id, rk_disk_header *common,

@@ -145,8 +145,8 @@ static bool answer_roll_back(rk_local_ranks *ranks, rk_packet *packet) {
         return refuse(packet, REKNIT_FINISHED, "the job has finished");
     }
     rk_text_mend(packet->text);
-    if (packet->value == RK_ROLLBACK_CANNOT_HELP) {
-        rk_recovery_fail(ranks->recovery, REKNIT_FAILED, packet->text);
+    if (packet->value == RK_ROLLBACK_FURTHER) {
+        rk_recovery_refuse_checkpoint(ranks->recovery, packet->text);
     } else {
         rk_recovery_diverge(ranks->recovery, packet->text);
     }

@@ -44,8 +44,9 @@ typedef enum {
      * trainers to kill, and its `value` has a bit for each of their local ranks, or until there is
      * a `text` for their log. */
     RK_PACKET_WATCH,
-    /* From a trainer: the job must roll back, for the reason in `text`, or must fail if `value` is
-     * RK_ROLLBACK_CANNOT_HELP. No reply comes before the session has ended. */
+    /* From a trainer: the job must roll back, for the reason in `text`, and past the checkpoint
+     * that it has loaded if `value` is RK_ROLLBACK_FURTHER. No reply comes before the session has
+     * ended. */
     RK_PACKET_ROLL_BACK,
     /* From a trainer: `text` says why the job makes full checkpoints. */
     RK_PACKET_EXPLAIN,
@@ -57,7 +58,7 @@ typedef enum {
 } rk_packet_kind;
 
 enum {
-    RK_ROLLBACK_CANNOT_HELP = 1
+    RK_ROLLBACK_FURTHER = 1
 };
 
 /* What the Python package reports. `text` is the reason. */

@@ -299,12 +299,16 @@ def test_a_step_that_would_not_resume_exactly_is_not_saved(train, tmp_path, loop
 
 
 @pytest.mark.thorough
-def test_a_saved_step_exports_as_its_boundary_and_needs_the_same_workers(train, tmp_path_factory):
+def test_a_saved_step_exports_as_its_boundary_and_other_workers_pass_it_over(
+    train, tmp_path_factory
+):
     inside, ended = tmp_path_factory.mktemp("inside"), tmp_path_factory.mktemp("ended")
     save_paused_ring(train, inside, "Loop", "stepped", steps=8)
     train("Loop", steps=5, checkpoint_dir=ended).finish()
     assert exported(inside) == exported(ended)
-    reason = train("Loop", 3, steps=8, checkpoint_dir=inside).failure()
+    larger = train("Loop", 3, steps=8, checkpoint_dir=inside)
+    larger.finish()
+    reason = larger.events("rolled_back")[0]["message"]
     assert "saved inside a step" in reason and "2 ranks made it, and this job has 3" in reason
 
 

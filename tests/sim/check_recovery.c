@@ -127,7 +127,13 @@ void sim_check_rollback(const rk_roster *old, const rk_roster *next) {
          sim_job.results_kept == SIM_MAX_CALLS);
     SIM_CHECK(sim_truth.rollbacks_for_divergence <= 2,
               "a replay that differs is tried again and again");
-    if (rollback->from_disk) {
+    if (strstr(next->reason, "saved step")) {
+        SIM_CHECK(sim_truth.refused_in_generation == old->rollback.generation &&
+                      rollback->from_disk,
+                  "a saved step that cannot be repeated is loaded again from memory");
+        SIM_CHECK(!again, "a job returns to a saved step that it cannot repeat");
+        sim_cover("saved step passed over");
+    } else if (rollback->from_disk) {
         SIM_CHECK(is_beyond_memory(losses), "the job goes back to disk, though memory would do");
         sim_cover(losses.state_lost ? "rollback from disk" : "rollback for a local part");
     } else {
@@ -212,6 +218,7 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         bool is_true;
     } causes[] = {
         {"8 times has not helped", "failed: rollbacks make no progress", sim_truth.rollbacks >= 8},
+        {"no checkpoint before it", "failed: nothing on disk", sim_truth.refused_in_generation > 0},
         {"recover from", "failed: no image", lost && lacks_image(losses)},
         {"in another pod", "failed: crashes in two pods", sim_truth.crash_loops >= 2},
         {"containers of this pod", "failed: crashes in one pod", sim_truth.crash_loops >= 3},
@@ -235,7 +242,8 @@ void sim_check_failure(const rk_roster *roster, const char *reason) {
         {"kept failing", "failed: timeout", sim_truth.withheld && sim_now < sim_truth.calm_at},
     };
     /* A crash, which is mild, may end the last trainer that has live state. */
-    bool by_crashes = sim_job.scenario == SIM_MILD && sim_job.live_state && lost;
+    bool by_crashes = sim_job.scenario == SIM_MILD && sim_job.live_state &&
+                      (lost || sim_truth.refused_in_generation > 0);
     SIM_CHECK(sim_job.scenario == SIM_ROUGH || by_crashes, "a job fails in a mild scenario: %s",
               reason);
     for (size_t i = 0; i < RK_COUNT(causes); i++) {

@@ -16,6 +16,7 @@ typedef struct {
     uint32_t writes; /* but for those that only show figures */
     bool finalized;  /* by every rank of some epoch */
     uint32_t divergences;
+    uint64_t refused_in_generation;    /* the last whose saved step a trainer could not repeat */
     uint64_t rolled_back_to;           /* the furthest position */
     uint32_t rollbacks;                /* since the first to that one */
     uint32_t rollbacks_for_divergence; /* to the checkpoint of the last one */

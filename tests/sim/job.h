@@ -58,8 +58,9 @@ typedef struct {
     uint32_t results_kept; /* beyond this, results are evicted */
     bool live_state;       /* its checkpoints are boundaries */
     bool images_fit;
-    bool steps_repeatable; /* so that a trainer can be saved from inside one */
-    int64_t compute_ms;    /* at most, between two calls */
+    bool refuses_saved_steps; /* as a script does that makes other calls the second time */
+    bool steps_repeatable;    /* so that a trainer can be saved from inside one */
+    int64_t compute_ms;       /* at most, between two calls */
 
     uint32_t call_count;                    /* before finalize */
     uint64_t serial_results[SIM_MAX_CALLS]; /* by ordinal */

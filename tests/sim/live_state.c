@@ -32,6 +32,12 @@ static void strike(const sim_event *event) {
     }
 }
 
+static void refuse_saved_step(sim_process *process) {
+    process->data.cannot_replay = true;
+    sim_truth.refused_in_generation = process->data.recovery.generation;
+    rk_recovery_refuse_checkpoint(&process->data.recovery, "it cannot repeat the saved step");
+}
+
 void sim_live_state_load(sim_trainer *trainer) {
     const sim_process *process = trainer->process;
     const sim_journal *journal = &process->data.journal;
@@ -47,7 +53,9 @@ void sim_live_state_load(sim_trainer *trainer) {
         sim_cover("saved step repeated");
         trainer->has_state = false;
         trainer->repeats_until = trainer->program.step + journal->image.steps_made;
-        if (sim_truth.faults < 3 && sim_one_in(sim_ranks())) {
+        if (sim_job.refuses_saved_steps) {
+            refuse_saved_step(trainer->process);
+        } else if (sim_truth.faults < 3 && sim_one_in(sim_ranks())) {
             sim_trainer_later(trainer, sim_between(0, 2 * sim_job.compute_ms), strike);
         }
     }

@@ -177,6 +177,8 @@ mutate "a trainer that repeats a saved step counts as a lender" recovery/recover
     'if (!cursor->repeats_saved_step) {' 'if (true) {'
 mutate "a rollback counts on an image from inside a step" recovery/recovery.c \
     'if (recovery->cursors[0].repeats_saved_step) {' 'if (false) {'
+mutate "a saved step that cannot be repeated is loaded again" membership/rollback.c \
+    '&last.inherited)->position--;' '&last.inherited)->position += 0;'
 mutate "a member with a notice and no trainer leaves with the only copy" recovery/rescue.c \
     'recovery->hints.rescue.may_leave' 'true'
 mutate "each change of a hand-over seat interrupts the ring" membership/decision.c \

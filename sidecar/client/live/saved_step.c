@@ -8,11 +8,10 @@
 #include "client/live/step_image.h"
 
 reknit_status rk_saved_step_refuse(reknit_world *world, const char *cause) {
-    rk_packet packet = {.kind = RK_PACKET_ROLL_BACK, .value = RK_ROLLBACK_CANNOT_HELP};
+    rk_packet packet = {.kind = RK_PACKET_ROLL_BACK, .value = RK_ROLLBACK_FURTHER};
     rk_text_append(packet.text, RK_ERROR_SIZE,
                    "the newest checkpoint was saved inside a step, which this job cannot repeat: "
-                   "%.200s. Resume with the same script and workers, or move that folder out of "
-                   "checkpoint-dir to go on from the one before",
+                   "%.200s",
                    cause);
     return rk_world_request(world, &packet);
 }

@@ -21,5 +21,5 @@ REKNIT_MUST_USE reknit_status rk_saved_step_before_call(reknit_world *world,
                                                         const rk_destination *to);
 REKNIT_MUST_USE reknit_status rk_saved_step_after_wait(reknit_world *world, reknit_ticket ticket);
 
-/* Fails the job, as the step cannot be repeated and would be loaded again. */
+/* Sends the job to the checkpoint before, as the step cannot be repeated. */
 REKNIT_MUST_USE reknit_status rk_saved_step_refuse(reknit_world *world, const char *cause);

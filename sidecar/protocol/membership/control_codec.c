@@ -131,6 +131,7 @@ static void put_member_status(rk_buffer *buffer, const rk_member_status *status)
     put_set(buffer, &status->local_owners);
     put_set(buffer, &status->local_held);
     rk_put_u8(buffer, status->diverged);
+    rk_put_u8(buffer, status->refuses_checkpoint);
     rk_put_u8(buffer, status->has_state);
     rk_put_u8(buffer, status->found_no_lender);
     rk_put_u8(buffer, status->may_start_over);
@@ -161,6 +162,7 @@ static void get_member_status(rk_reader *reader, rk_member_status *status) {
     get_set(reader, &status->local_owners);
     get_set(reader, &status->local_held);
     status->diverged = rk_get_u8(reader);
+    status->refuses_checkpoint = rk_get_u8(reader);
     status->has_state = rk_get_u8(reader);
     status->found_no_lender = rk_get_u8(reader);
     status->may_start_over = rk_get_u8(reader);

@@ -13,7 +13,7 @@ enum {
 };
 
 /* NULL while the answer is awaited, or if the job has been ended for it. */
-static const rk_disk_scan *scan_disk(rk_member *member) {
+static const rk_disk_scan *scan_disk(rk_member *member, const rk_rollback *last) {
     const rk_roster *roster = &member->view.roster;
     rk_scan_request *request = &member->scan;
     bool is_ours = request->epoch == roster->epoch &&
@@ -22,7 +22,7 @@ static const rk_disk_scan *scan_disk(rk_member *member) {
         request->state = RK_SCAN_ASKED;
         request->epoch = roster->epoch;
         request->first_revision = member->leadership.first_revision;
-        member->actions.scan_disk(member->actions.context, &roster->rollback);
+        member->actions.scan_disk(member->actions.context, last);
     }
     if (request->state != RK_SCAN_ANSWERED) {
         return NULL;
@@ -81,7 +81,7 @@ bool rk_begin_history(rk_member *member) {
     if (!member->proposal.policy.has_checkpoint_dir) {
         return true;
     }
-    const rk_disk_scan *scan = scan_disk(member);
+    const rk_disk_scan *scan = scan_disk(member, &member->view.roster.rollback);
     if (!scan || (scan->newest.position > 0 && !fits_this_job(member, scan))) {
         return false;
     }
@@ -180,8 +180,9 @@ static bool roll_back_from_disk(rk_member *member) {
             member, why,
             "so nothing is left to recover from. A checkpoint-dir guards against this");
     }
-    const rk_disk_scan *scan =
-        member->view.roster.phase == RK_PHASE_RUNNING ? scan_disk(member) : NULL;
+    const rk_disk_scan *scan = member->view.roster.phase == RK_PHASE_RUNNING
+                                   ? scan_disk(member, &member->view.roster.rollback)
+                                   : NULL;
     if (scan && scan->newest.position == 0) {
         return start_over_or_fail(member, why,
                                   "and checkpoint-dir has no checkpoint to recover from");
@@ -190,6 +191,24 @@ static bool roll_back_from_disk(rk_member *member) {
         return false;
     }
     return roll_back(member, to_disk(&member->proposal.rollback, scan), why);
+}
+
+static bool is_checkpoint_refused(const rk_member *member) {
+    const rk_peer *diverged = find_diverged(member);
+    return diverged && diverged->last.status.refuses_checkpoint;
+}
+
+/* A scan passes over whatever lies beyond the checkpoint that the job last returned to. */
+static bool roll_back_further(rk_member *member) {
+    rk_rollback last = member->view.roster.rollback;
+    (last.to.position > 0 ? &last.to : &last.inherited)->position--;
+    const rk_disk_scan *scan =
+        member->view.roster.phase == RK_PHASE_RUNNING ? scan_disk(member, &last) : NULL;
+    if (scan && scan->newest.position == 0) {
+        return fail(member, why_no_plan(member), "and checkpoint-dir has no checkpoint before it");
+    }
+    return scan && fits_this_job(member, scan) &&
+           roll_back(member, to_disk(&member->proposal.rollback, scan), why_no_plan(member));
 }
 
 static bool lacks_results(const rk_peer *peer) {
@@ -263,9 +282,11 @@ bool rk_roll_back_or_fail(rk_member *member) {
         /* A pause puts the divergence in the member's report, and stops everyone else. */
         return whole && (find_diverged(member) || any_found_no_lender(member));
     case RK_PLAN_ROLL_BACK:
-        return whole && roll_back_in_memory(member);
+        return is_checkpoint_refused(member) ? roll_back_further(member)
+                                             : whole && roll_back_in_memory(member);
     case RK_PLAN_LOST:
-        return roll_back_from_disk(member);
+        return is_checkpoint_refused(member) ? roll_back_further(member)
+                                             : roll_back_from_disk(member);
     default:
         return rk_end_job(member, REKNIT_FAILED, leadership->plan_error.text);
     }

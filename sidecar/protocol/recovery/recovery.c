@@ -103,6 +103,7 @@ static rk_recovery_step roll_back(rk_recovery *recovery, const rk_rollback *roll
         held->holding = true;
     }
     held->diverged = held->setup_differs = recovery->status.diverged = false;
+    recovery->status.refuses_checkpoint = false;
     recovery->status.saving = RK_UNSAVED;
     recovery->generation = rollback->generation;
     recovery->in_flight = recovery->cannot_save_boundary = false;
@@ -374,6 +375,11 @@ void rk_recovery_diverge(rk_recovery *recovery, const char *reason) {
         recovery->held.diverged = recovery->status.diverged = true;
         rk_text_copy(recovery->status.reason, sizeof recovery->status.reason, reason);
     }
+}
+
+void rk_recovery_refuse_checkpoint(rk_recovery *recovery, const char *reason) {
+    recovery->status.refuses_checkpoint |= !recovery->held.diverged;
+    rk_recovery_diverge(recovery, reason);
 }
 
 bool rk_recovery_setup_differs(rk_recovery *recovery, const char *reason) {

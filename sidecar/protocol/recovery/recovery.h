@@ -175,6 +175,9 @@ void rk_recovery_fail_after_finalize(rk_recovery *recovery, const char *reason);
 /* The trainer's replay cannot go on, so the job must roll back. */
 void rk_recovery_diverge(rk_recovery *recovery, const char *reason);
 
+/* It cannot repeat the step in which the checkpoint that it has loaded was saved. */
+void rk_recovery_refuse_checkpoint(rk_recovery *recovery, const char *reason);
+
 /* A trainer's set-up is not the one in the journal, as when its script has found a save of its own.
  * Asks for a rollback in which all run their set-up again. False for an understudy, which is not
  * worth that. */

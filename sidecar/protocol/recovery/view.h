@@ -79,6 +79,7 @@ typedef struct {
     rk_slot_set local_owners; /* the slots that gave that checkpoint one */
     rk_slot_set local_held;   /* the parts that are here, of that or of the staged checkpoint */
     bool diverged;            /* it needs a rollback, for `reason` */
+    bool refuses_checkpoint;  /* and that must go past the one that this generation began with */
     bool has_state;           /* rk_recovery_has_state */
     bool found_no_lender;     /* in this epoch, for a trainer that must borrow */
     bool may_start_over;      /* as in the roster */

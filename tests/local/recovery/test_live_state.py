@@ -141,13 +141,51 @@ def test_a_job_rolls_back_to_its_saved_step_and_survives_a_loss_in_it(start, tmp
     assert {event["step"] for event in job.events("rolled_back")} == {4}
 
 
-def test_a_job_that_cannot_repeat_a_saved_step_says_so(start, tmp_path):
-    leave_inside_step(start, tmp_path, "train", "logged")
-    reason = start(2, "train", checkpoint_dir=tmp_path, env={"EXTRA_CALL": "1"}).failure()
-    assert "saved inside a step" in reason and "makes other calls" in reason
-    (folder,) = tmp_path.glob("checkpoint-*-s4")
-    shutil.rmtree(folder)
-    assert result_of(start(2, "train", checkpoint_dir=tmp_path)) == result_of(start(2, "train"))
+def test_a_new_job_that_cannot_repeat_a_saved_step_takes_the_checkpoint_before(
+    start, tmp_path_factory
+):
+    both, alone = tmp_path_factory.mktemp("both"), tmp_path_factory.mktemp("alone")
+    leave_inside_step(start, both, "train", "logged")
+    (folder,) = both.glob("checkpoint-*-s4")
+    for path in [folder, *both.glob("frozen-*")]:
+        shutil.copytree(path, alone / path.name)
+    job = start(2, "train", checkpoint_dir=both, env={"EXTRA_CALL": "1"})
+    assert result_of(job) == result_of(start(2, "train"))
+    assert "makes other calls" in job.events("rolled_back")[0]["message"]
+    reason = start(2, "train", checkpoint_dir=alone, env={"EXTRA_CALL": "1"}).failure()
+    assert "saved inside a step" in reason and "no checkpoint before it" in reason
+
+
+def test_so_does_the_job_that_saved_it(start, tmp_path):
+    job = save_inside_step(start, tmp_path, "train_large", "logged")
+    (job.faults / "extra-call").touch()
+    job.kill_workers(worker_of(job, 0))
+    (job.faults / "before-init").unlink()
+    assert result_of(job) == result_of(start(2, "train_large"))
+    assert {event["step"] for event in job.events("rolled_back")} == {4, 1}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("waits_in", ["update", "group", "pair"])
+def test_a_step_that_cannot_be_saved_leaves_the_last_ordinary_checkpoint(start, tmp_path, waits_in):
+    """No copy of the weights fits in the sidecars."""
+    flags = {"env": {"WAITS_IN": waits_in}, "checkpoint_dir": tmp_path}
+    planned = [(4, "gate", rank, "wait") for rank in (0, 1)]
+    job = start(2, "train_unsavable", *planned, **flags)
+    job.wait_for("checkpoint_saved", step=3)
+    job.wait_for("fault", 2)
+    (job.faults / "before-init").touch()
+    job.kill_workers(worker_of(job, 1))
+    job.wait_for("ring_paused")
+    for gate in job.faults.glob("4-*"):
+        gate.unlink()
+    job.give_notice(worker_of(job, 0))
+    job.wait_for("worker_ended", worker=worker_of(job, 0))
+    job.close()
+    expire_leases(tmp_path)
+    resumed = start(2, "train_unsavable", **flags)
+    assert result_of(resumed) == result_of(start(2, "train_unsavable", env=flags["env"]))
+    assert resumed.events("resumed_from_disk", step=3)
 
 
 def test_ranks_must_agree_on_whether_a_boundary_has_shards(start):

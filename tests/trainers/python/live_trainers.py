@@ -39,7 +39,7 @@ def train(world, table_bytes=8):
             momentum[:] = momentum / 2 + gradient
             weights -= momentum
         strike(step, "stepped")
-        if os.environ.get("EXTRA_CALL"):
+        if os.environ.get("EXTRA_CALL") or Path(os.environ["FAULTS"], "extra-call").exists():
             world.barrier()
         random.random(int(abs(world.allreduce(loss)[0])) % 7)
         strike(step, "logged")
@@ -67,6 +67,32 @@ def train_overlapped(world):
         average += weights[:1000]
         total = call.wait()[0]
     report("trainer_result", model=hashlib.sha256(b"".join([weights, average])).hexdigest())
+
+
+def train_unsavable(world):
+    """Its loss steers it. After the gate comes the kind of call that $WAITS_IN names."""
+    saved = world.load_checkpoint()
+    weights, rate = np.ones(LARGE // 8), saved.local or 1.0
+    waits_in = os.environ["WAITS_IN"]
+    world.lend({"weights": weights}, previous=["weights"] * (waits_in == "update"))
+    for step in range(saved.step, 6):
+        if step > saved.step:
+            world.boundary(step, local=rate, last=step == 3)
+        loss = np.sin(weights[:1] + world.rank)
+        gradient = world.allreduce(loss)
+        if world.borrowing:
+            world.borrow()
+        else:
+            weights[:8] -= rate * gradient
+        strike(step, "gate")
+        if waits_in == "group":
+            world.group([1, 0]).barrier()
+        elif waits_in == "pair" and world.rank == 0:
+            world.recv(np.zeros(1), 1)
+        elif waits_in == "pair":
+            world.send(loss, 0)
+        rate = 1 / (3 + world.allreduce(loss)[0])
+    report("trainer_result", model=hashlib.sha256(weights[:8]).hexdigest())
 
 
 def train_sharded(world):

@@ -232,6 +232,16 @@ Test(scan, a_rollback_does_not_void_the_inherited_checkpoint) {
     assert_reads_as_sample(id_of(1, 9));
 }
 
+Test(scan, what_is_newer_than_the_inherited_checkpoint_is_void) {
+    save(id_of(1, 8));
+    save(id_of(1, 9));
+    job++;
+    rk_rollback rollback = {.generation = 2, .inherited = id_of(1, 9)};
+    rollback.inherited.position--;
+    ASSERT_OK(scan_after(rollback));
+    cr_assert_eq(scan.newest.step, 8);
+}
+
 Test(scan, a_running_job_never_takes_up_what_another_has_written_since) {
     save(id_of(1, 1));
     job++;
