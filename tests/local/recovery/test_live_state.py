@@ -60,6 +60,13 @@ def test_the_loss_of_all_trainers_fails_a_job_whose_state_fits_nowhere(start):
     assert "ends the job" in job.events("state_kept")[0]["message"]
 
 
+@pytest.mark.parametrize("step", [3, 5], ids=["midway", "last"])
+def test_arrays_that_a_recovery_has_left_unequal_roll_the_job_back(start, step):
+    job = start(2, "evaluates_other_weights", (step, "evaluated", 1, "trainer"))
+    assert result_of(job) == result_of(start(2, "evaluates_other_weights"))
+    assert "the lent array 'weights' differ" in job.events("rolled_back")[0]["message"]
+
+
 @pytest.mark.parametrize(("workers", "processes"), [(6, 1), (2, 2)])
 def test_a_shard_is_borrowed_from_the_ranks_that_have_it(start, workers, processes):
     planned = [(2, "stepped", 1, "trainer"), (4, "start", 2, "worker")]

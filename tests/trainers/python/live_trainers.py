@@ -95,6 +95,27 @@ def train_unsavable(world):
     report("trainer_result", model=hashlib.sha256(weights[:8]).hexdigest())
 
 
+def evaluates_other_weights(world):
+    """A rank that is lost meanwhile borrows those, and puts them back as its own."""
+    saved = world.load_checkpoint()
+    weights = np.ones(100)
+    world.lend({"weights": weights}, previous=["weights"])
+    for step in range(saved.step, 6):
+        if step > saved.step:
+            world.boundary(step)
+        gradient = world.allreduce(np.sin(weights + world.rank))
+        if world.borrowing:
+            world.borrow()
+        else:
+            weights -= gradient / 10
+        held, weights[:] = weights.copy(), 0.25
+        strike(step, "evaluated")
+        world.barrier()
+        weights[:] = held
+    world.finalize()
+    report("trainer_result", model=hashlib.sha256(weights).hexdigest())
+
+
 def train_sharded(world):
     """Even ranks have one half of the weights, and odd ranks the other."""
     saved = world.load_checkpoint()

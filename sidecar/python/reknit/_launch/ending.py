@@ -46,7 +46,7 @@ def _on_exit() -> None:
         if world._finalizing or world._left:
             return
         world._session.drain()
-        world._lending.roll_back_if_in_doubt()
+        world._check_lent_state()
         reports.send(reports.SCRIPT_ENDS)
     except SystemExit:
         return  # the sidecar knows why, and tells reknit-exec what to do
