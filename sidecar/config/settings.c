@@ -141,10 +141,14 @@ static reknit_status parse_path(const char *text, rk_setting_place place, char *
     if (!rk_trim(path, PATH_SIZE, text) || !path[0]) {
         return RK_FAIL(error, REKNIT_INVALID, "use a path of 1 to %d bytes", PATH_SIZE - 1);
     }
-    const char *scheme_end = strstr(path, "://");
+    const char *scheme_end = strstr(path, ":/"); /* pathlib drops a URL's second slash */
     if (scheme_end && scheme_end + 1 == strchr(path, '/')) {
         return RK_FAIL(error, REKNIT_INVALID,
                        "use a path, not a URL: mount the bucket, and give a folder in the mount");
+    }
+    if (path[0] == '$') {
+        return RK_FAIL(error, REKNIT_INVALID,
+                       "a variable is not expanded here; use an absolute path");
     }
     if (place == RK_IN_ANNOTATION && path[0] != '/') {
         return RK_FAIL(error, REKNIT_INVALID,

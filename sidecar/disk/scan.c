@@ -247,6 +247,30 @@ static reknit_status commit_newest_whole(const char *directory, int root, bool *
                    flaws.text);
 }
 
+/* As when one was copied in to resume from, and given a shorter name. */
+static reknit_status refuse_renamed(int root, rk_error *error) {
+    rk_disk_listing listing = rk_disk_list_quietly(root);
+    reknit_status status = REKNIT_OK;
+    for (size_t i = 0; i < listing.count && status == REKNIT_OK; i++) {
+        const char *name = listing.names[i];
+        rk_saved_id id;
+        int folder = name[0] == '.' || rk_disk_parse_folder_name(name, &id)
+                         ? -1
+                         : openat(root, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        if (folder >= 0 &&
+            faccessat(folder, rk_disk_part_name((rk_disk_part){0}).text, F_OK, 0) == 0) {
+            status =
+                RK_FAIL(error, REKNIT_FAILED,
+                        "%.100s is a checkpoint under another name. To resume, give it the name "
+                        "that its " RK_DISK_MANIFEST " has; to start afresh, move it away",
+                        name);
+        }
+        rk_disk_close(folder);
+    }
+    rk_disk_listing_free(&listing);
+    return status;
+}
+
 static void start_from_zero(const char *directory, int root) {
     rk_disk_listing listing = rk_disk_list_quietly(root);
     const char *other = NULL;
@@ -272,6 +296,9 @@ reknit_status rk_disk_find_start(const rk_disk *disk, rk_disk_scan *scan, rk_err
     int root = rk_disk_open_directory(disk->directory);
     bool committed = false;
     reknit_status status = commit_newest_whole(disk->directory, root, &committed, error);
+    if (status == REKNIT_OK && !committed) {
+        status = refuse_renamed(root, error);
+    }
     if (status == REKNIT_OK && !committed) {
         start_from_zero(disk->directory, root);
     }

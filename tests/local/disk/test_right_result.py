@@ -1,6 +1,7 @@
 """checkpoint-dir never gives a job the wrong model, and never loses one in silence."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -114,6 +115,8 @@ def test_never_a_silent_start_from_zero(start_job, directory, tmp_path):
     assert first.events("starting_from_zero", level="info")
     folder = next(directory.glob("checkpoint-*-s3"))
     assert "the folder of one checkpoint" in start(folder).failure()
+    shutil.copytree(folder, tmp_path / "copied" / "best")
+    assert "best is a checkpoint under another name" in start(tmp_path / "copied").failure()
     for manifest in directory.glob("*/manifest.json"):
         manifest.unlink()
     assert model_of(start("~/checkpoints", env={"HOME": str(tmp_path)})) == 18 + 8
@@ -127,7 +130,15 @@ def test_never_a_silent_start_from_zero(start_job, directory, tmp_path):
     assert start(tmp_path).wait_for("starting_from_zero")["level"] == "warn"
 
 
-@pytest.mark.parametrize(("path", "advice"), [("s3://b/run", "mount the"), ("~x/y", "absolute")])
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("s3://b/run", "mount the"),
+        ("s3:/b/run", "mount the"),
+        ("~x/y", "absolute"),
+        ("$HOME/y", "absolute"),
+    ],
+)
 def test_what_is_no_path_is_refused(tmp_path, path, advice):
     answer = reknit("run", "-n", 1, f"--checkpoint-dir={path}", "--", "true", cwd=tmp_path)
     assert answer.returncode != 0 and advice in answer.stderr
