@@ -4,10 +4,11 @@ LIBRARY_SOURCES := $(addprefix sidecar/,$(file < sidecar/client/sources.txt))
 LIBRARY_VERSION := $(shell sed -n 's/.*define REKNIT_VERSION "\(.*\)"/\1/p' sidecar/include/reknit.h)
 LIBRARY := $(BUILD)/lib/libreknit.so
 
+# It has handlers that run at exit, so it is never unloaded.
 $(LIBRARY).0: $(call objects,$(LIBRARY_SOURCES))
 	@mkdir -p $(@D)
 	@echo "  LD  $@"
-	@$(LINK) -shared -Wl,-soname,$(@F),--no-undefined $^ -ldl -o $@
+	@$(LINK) -shared -Wl,-soname,$(@F),--no-undefined,-z,nodelete $^ -ldl -o $@
 
 $(LIBRARY): $(LIBRARY).0
 	@ln -sf $(<F) $@

@@ -1,6 +1,7 @@
 /* Each public call, put as an rk_call. */
 #include "client/call.h"
 #include "client/group.h"
+#include "client/scripts.h"
 #include "client/world.h"
 #include "shm/checksum.h"
 
@@ -161,6 +162,7 @@ reknit_status reknit_barrier(reknit_world *world, const reknit_options *options)
 
 reknit_status reknit_finalize(reknit_world *world, const reknit_options *options) {
     rk_call call = {.destination.signature.kind = RK_CALL_FINALIZE, .return_address = CALLER};
+    rk_report_exit_code_later();
     return run(world, &call, options);
 }
 

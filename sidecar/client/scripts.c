@@ -34,6 +34,23 @@ reknit_status reknit_report(int kind, const char *text, char *answer, size_t siz
     return status == REKNIT_OK ? (reknit_status)packet.status : status;
 }
 
+static pid_t finalizer; /* a child inherits the handler */
+
+static void report_exit_code(int code, void *argument) {
+    (void)argument;
+    if ((uint8_t)code != 0 && getpid() == finalizer) {
+        char text[RK_ERROR_SIZE] = "";
+        rk_text_append(text, sizeof text, "%d", (uint8_t)code);
+        reknit_report(RK_REPORT_EXIT_CODE, text, text, sizeof text);
+    }
+}
+
+void rk_report_exit_code_later(void) {
+    if (finalizer == 0 && on_exit(report_exit_code, NULL) == 0) {
+        finalizer = getpid();
+    }
+}
+
 static reknit_status finalize(reknit_world *world) {
     reknit_ticket ticket = 0;
     reknit_options options = {.struct_size = sizeof options, .ticket = &ticket, .waits = true};

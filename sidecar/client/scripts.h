@@ -1,4 +1,5 @@
-/* For the Python package alone: what it needs to serve scripts that never name Reknit. */
+/* What the sidecar learns of how a process ends, and what the Python package needs to serve scripts
+ * that never name Reknit. */
 #pragma once
 
 #include "reknit.h"
@@ -11,3 +12,6 @@ REKNIT_API reknit_status reknit_report(int kind, const char *text, char *answer,
  * in flight by then. It then removes `folder`, if that is not NULL, with the files in it. Returns
  * false if that cannot be arranged. */
 REKNIT_API bool reknit_finalize_at_exit(reknit_world *world, const char *folder);
+
+/* Tells the sidecar if this process exits with an error, as a shell around it may hide that. */
+void rk_report_exit_code_later(void);

@@ -23,6 +23,7 @@ typedef struct {
     rk_trainer_state state;
     rk_error refusal;  /* with RK_TRAINER_OUT_OF_MEMORY */
     int64_t kill_at;   /* when reknit-exec is to end its command, if that has not ended; or 0 */
+    uint8_t exit_code; /* as it has reported itself, after finalize */
     bool script_ended; /* and its command goes on */
 } rk_local_rank;
 

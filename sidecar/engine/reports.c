@@ -1,5 +1,7 @@
 #include "engine/reports.h"
 
+#include <stdlib.h>
+
 #include "base/text.h"
 
 /* Once for the job, by its first rank 0, and again if the script turns out to need restarts. */
@@ -37,6 +39,10 @@ static reknit_status act_on(const rk_requests *requests, rk_local_rank *trainer,
     rk_local_ranks *ranks = requests->ranks;
     if (kind == RK_REPORT_WARM_RESTART || kind == RK_REPORT_COLD_RESTART) {
         log_restart(trainer, kind == RK_REPORT_WARM_RESTART);
+        return REKNIT_OK;
+    }
+    if (kind == RK_REPORT_EXIT_CODE) {
+        trainer->exit_code = (uint8_t)strtoul(text->text, NULL, 10);
         return REKNIT_OK;
     }
     /* So a request to restart that comes after the restart does nothing. */

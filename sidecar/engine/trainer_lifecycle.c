@@ -196,6 +196,7 @@ bool rk_lifecycle_on_join(rk_local_ranks *ranks, rk_local_rank *trainer, rk_pack
     }
     trainer->state = RK_TRAINER_JOINED;
     trainer->pid = packet->size;
+    trainer->exit_code = 0;
     trainer->kill_at = 0;
     if (view->failure != REKNIT_OK) {
         return reply(packet, view->failure, 0, view->reason);
@@ -300,6 +301,9 @@ static bool answer_late_exit(rk_local_ranks *ranks, const rk_local_rank *trainer
         return roster->failure == REKNIT_OK
                    ? reply(packet, REKNIT_FINISHED, 0, "")
                    : reply(packet, roster->failure, REKNIT_EXIT_FAILED, roster->reason);
+    }
+    if (packet->value == 0) {
+        packet->value = trainer->exit_code;
     }
     if (packet->value != 0 && roster->failure == REKNIT_OK) {
         rk_error why;

@@ -72,7 +72,9 @@ enum {
     RK_REPORT_FAILURE,     /* sent as RK_PACKET_EXITED */
     /* From reknit-exec, which has restarted the trainer from a template, or from its command. */
     RK_REPORT_WARM_RESTART,
-    RK_REPORT_COLD_RESTART
+    RK_REPORT_COLD_RESTART,
+    /* From the library: `text` is the exit code, not 0, of a process that has called finalize. */
+    RK_REPORT_EXIT_CODE
 };
 
 /* The flags in the reply to a join. */

@@ -132,6 +132,15 @@ def test_rollbacks_from_disk_that_get_no_further_fail_the_job(training, tmp_path
     assert [event["step"] for event in job.events("rolled_back")] == [3] * 8
 
 
+@pytest.mark.parametrize("shell", ['"$@" 2>&1 | cat', '"$@"; true'], ids=["pipe", "list"])
+def test_a_shell_does_not_hide_a_failure_after_finalize(training, shell):
+    run = training(2)
+    run.tell(1, "fail-at-end")
+    job = run.start(shell=shell)
+    run.release()
+    assert job.wait() == 9
+
+
 def test_a_trainer_that_fails_after_finalize_fails_the_job(event_log, make_pods, tmp_path):
     pods = make_pods(2)
     pods.controls.tell(1, "fail-at-end")
