@@ -26,16 +26,19 @@ import zipfile
 import zlib
 from types import SimpleNamespace
 
+import attrs
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
 import reknit.torch
 import torch
+import torchmetrics
 import xxhash
 from reknit._launch import reports
 from reknit.torch.backend import pages
 from reknit.torch.state.variables import fingerprints
+from torch import nn
 from torch.utils.data import Dataset
 from torch.utils.tensorboard import SummaryWriter
 
@@ -81,6 +84,9 @@ class Locked:
         self.count += 1
         return self.count
 
+class Record:
+    count = 0
+
 def poke(samples):
     samples[7]["weight"] = 2
     return True
@@ -106,7 +112,7 @@ class Rank:
 exec(LIBRARY, _names := {"__name__": "reknit.a_library", "STEPS": STEPS, "Killed": Killed})
 Rank = _names["Rank"]
 exec(LIBRARY, _names := {"__name__": "a_library"})
-Locked, poke = _names["Locked"], _names["poke"]
+Locked, Record, poke = _names["Locked"], _names["Record"], _names["poke"]
 
 
 def recovered(script):
@@ -288,6 +294,107 @@ def test_state_in_defaults_bound_methods_subclasses_and_deleted_attributes_is_ke
                 del flags.warming
         return history, history.best
 
+    assert recovered(script) == script(Rank())
+
+
+def metric(rank):
+    errors = nn.ModuleDict({"mean": torchmetrics.MeanAbsoluteError()})
+    for step in rank.steps():
+        errors["mean"].update(torch.ones(2) * step, torch.zeros(2))
+    return errors["mean"].compute(), errors["mean"].update_count
+
+
+def hooks(rank):
+    def counting():
+        calls = 0
+
+        def scale(*arguments):
+            nonlocal calls
+            calls += 1
+            return arguments[-1] * calls
+
+        return scale
+
+    layer, weight = nn.Identity(), torch.ones((), requires_grad=True)
+    layer.register_forward_hook(counting())
+    weight.register_hook(counting())
+    for _ in rank.steps():
+        weight.grad = None
+        layer(weight).backward()
+    return weight.grad
+
+
+def assigned_buffer(rank):
+    model = nn.Sequential(nn.BatchNorm1d(1))
+    for _ in rank.steps():
+        model[0].running_mean = model[0].running_mean + 1
+    return model[0].running_mean
+
+
+def objects_of_torch(rank):
+    points = torch.quasirandom.SobolEngine(1)
+    noise = torch.distributions.Normal(torch.zeros(1), torch.ones(1))
+    for _ in rank.steps():
+        noise.scale = noise.scale + points.draw()[0]
+    return noise.scale
+
+
+def long_history(rank):
+    record = Record()
+    for step in rank.steps():
+        record.losses, record.table = [0.5] * 200_000, pd.DataFrame([step])
+        record.count += 1
+    return record.count
+
+
+@attrs.define
+class Settings:
+    scale: int = 2
+
+
+class Key:
+    count = 0
+
+
+def odd_holders(rank):
+    lists, keyed = np.empty(2, object), {Key(): 1}
+    lists[0], local, shared = [], threading.local(), multiprocessing.Value("i")
+    local.count = 0
+    for step in rank.steps():
+        lists[0].append(step)
+        local.count += 1
+        shared.value += 1
+        for key in keyed:
+            key.count += 1
+    return lists[0], local.count, shared.value, key.count
+
+
+def test_a_global_and_a_closures_list_are_kept_when_they_are_set_anew():
+    def batching():
+        held = []
+
+        def add(item):
+            nonlocal held
+            global additions
+            held, additions = [*held, item], additions + 1
+            return held
+
+        return add
+
+    def script(rank):
+        global additions
+        add, settings, additions = batching(), Settings(), 0
+        for step in rank.steps():
+            held = add(step * settings.scale)
+        return held, additions
+
+    assert recovered(script) == script(Rank())
+
+
+@pytest.mark.parametrize(
+    "script", [metric, hooks, assigned_buffer, objects_of_torch, long_history, odd_holders]
+)
+def test_state_that_lies_inside_a_librarys_object_is_kept(script):
     assert recovered(script) == script(Rank())
 
 

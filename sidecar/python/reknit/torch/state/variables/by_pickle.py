@@ -16,11 +16,13 @@ from ...._core.errors import UsageError
 from ...._launch import reports
 from ...data.carried import pickled
 from ..adapters import GENERATORS
-from .fingerprints import bytes_in, cost_of, digest_of, digests_of, lies_in_file
-from .watched import Watched
+from .fingerprints import SCALARS, bytes_in, cost_of, digest_of, digests_of, lies_in_file
+from .library_attributes import is_plain
+from .watched import Names, Watched
 
 IN_MEMORY = (io.StringIO, io.BytesIO)
 
+_LEAST_CACHE = 1 << 20
 _PICKLE_SLOWDOWN = 16  # against a hash of as many bytes
 
 
@@ -172,6 +174,34 @@ class Opaque(Watched):
 
 def _is_open_buffer(value: object) -> bool:
     return isinstance(value, IN_MEMORY) and not value.closed
+
+
+class GuardedNames(Names):
+    """A library's object's. They are saved all or none: a flag must not come back without the
+    handle or the large cache that it marks.
+    """
+
+    def __init__(self, values: dict[str, Any], known: Container[int]) -> None:
+        super().__init__(values)
+        self._known = known
+        self._unsaved: list[int] = []  # the ids of the values that were last found to be such
+
+    def take(self) -> Any:
+        taken = super().take()
+        parts = [id(each) for each in taken.values() if not isinstance(each, SCALARS)]
+        if parts and parts == self._unsaved:
+            return {}
+        others = [each for each in taken.values() if not _is_history(each)]
+        if is_plain(others):
+            return taken
+        if (summary := _summary_of(others, self._known)) and summary.size <= _LEAST_CACHE:
+            return taken
+        self._unsaved = parts
+        return {}
+
+
+def _is_history(value: object) -> bool:
+    return type(value) is list and set(map(type, value)) <= {int, float}
 
 
 class Environment(Watched):

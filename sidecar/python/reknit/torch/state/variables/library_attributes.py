@@ -64,11 +64,22 @@ _HARMLESS = {
     "multiprocessing os pathlib typing",
 }
 _HARMLESS_PACKAGES = {*_WITHOUT_TRAINING_STATE, *" ".join(_HARMLESS.values()).split()}
+_WITH_TRAINING_STATE = ("torch.distributions", "torch.quasirandom")
 _MOST_PARTS = 1 << 12
 
 
 def is_harmless(value: object) -> bool:
-    return str(type(value).__module__).partition(".")[0] in _HARMLESS_PACKAGES
+    return _package_of(type(value)) in _HARMLESS_PACKAGES
+
+
+def is_metric(kind: type) -> bool:
+    """torchmetrics' are layers whose state is in plain attributes, some of them private."""
+    return any(_package_of(each) == "torchmetrics" for each in kind.__mro__)
+
+
+def _package_of(kind: type) -> str:
+    module = str(kind.__module__)
+    return module if module.startswith(_WITH_TRAINING_STATE) else module.partition(".")[0]
 
 
 def is_plain(values: Iterable[Any]) -> bool:
@@ -97,7 +108,7 @@ def has_only_attributes(value: object) -> bool:
     kind = type(value)
     if isinstance(value, (*DATA, Optimizer, ModuleType, io.IOBase)) or is_iterator(value):
         return False
-    if str(kind.__module__).partition(".")[0] in _WITHOUT_TRAINING_STATE:
+    if _package_of(kind) in _WITHOUT_TRAINING_STATE:
         return False
     return kind.__basicsize__ == _Empty.__basicsize__ and bool(kind.__dictoffset__)
 

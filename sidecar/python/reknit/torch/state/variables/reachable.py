@@ -9,9 +9,11 @@ import copy
 import functools
 import re
 import sys
+import threading
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
+from multiprocessing.sharedctypes import Synchronized
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -45,7 +47,6 @@ from .watched import (
     ABSENT,
     ByAdapter,
     Cell,
-    GuardedNames,
     Items,
     Members,
     Names,
@@ -53,6 +54,7 @@ from .watched import (
     Tensors,
     Watched,
     held_by,
+    holds_objects,
     is_writable_array,
 )
 
@@ -60,6 +62,8 @@ _MOST_ENTERED = 128  # a longer collection is taken for data, and watched as a w
 _MOST_TENSORS = 4096  # in a collection, that are saved one by one
 _LONGEST_NAME = 200
 DATA_BYTES = 1 << 20  # of costly data are read in an iteration, on average
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 _Parts = Iterable[tuple[str, Any]]
@@ -110,7 +114,10 @@ class Watch:
     def add_globals(self, values: dict[str, Any], names: Iterable[str]) -> None:
         module = values.get("__name__")
         if id(values) not in self._globals:
-            self.watched[f"globals of {module}"] = self._globals[id(values)] = Names(values, set())
+            key = f"globals of {module}"
+            while key in self.watched:  # attrs gives the methods that it makes a copy
+                key += "'"
+            self.watched[key] = self._globals[id(values)] = Names(values, set())
         watched = self._globals[id(values)]
         for name in sorted(set(names).difference(watched.names or ())):
             watched.add(name)
@@ -246,6 +253,7 @@ class Watch:
         """Returns the parts to go on with."""
         if isinstance(value, Tensor):
             self._watch_tensors(name, {name: value})
+            return self._hooks_of("", value, _HOOKS_OF_TENSORS)
         elif isinstance(value, nn.Module):
             self._watch_tensors(name, _tensors_of(name, value))
             public = Names(vars(value), set())
@@ -253,6 +261,9 @@ class Watch:
             for key in [key for key in vars(value) if not key.startswith("_")]:
                 public.add(key)
             parts = [(f".{key}", vars(value)[key]) for key in sorted(public.names or ())]
+            for path, layer in value.named_modules(prefix=name):
+                if layer._buffers:
+                    self.watched[f"buffers of {path}"] = Names(layer._buffers)
             return [*parts, *self._watch_layers(name, value, _OF_EVERY_MODULE - {"training"})]
         elif isinstance(value, COLLECTIONS):
             parts = [*self._watch_collection(name, value)]
@@ -263,7 +274,9 @@ class Watch:
                 ]
             return parts
         elif isinstance(value, np.ndarray):
-            if is_writable_array(value):
+            if holds_objects(value):
+                self.watched[name] = Items(name, value, self._attributes_of)
+            elif is_writable_array(value):
                 self.watched[name] = ByAdapter(value, Adapter(copy.copy, np.copyto))
         elif isinstance(value, MethodType):
             return [(".__self__", value.__self__), (".__func__", value.__func__)]
@@ -311,7 +324,7 @@ class Watch:
             and library_attributes.has_only_attributes(value)
             and library_attributes.is_plain([value])
         ):
-            self.watched[name] = GuardedNames(vars(value), library_attributes.is_plain)
+            self.watched[name] = by_pickle.GuardedNames(vars(value), self.names)
             return [(f".{key}", each) for key, each in vars(value).items()]
         elif handles.is_channel(value) or not library_attributes.is_harmless(value):
             self._opaque[name] = value
@@ -334,13 +347,19 @@ class Watch:
         kind: Any = type(value)
         if self._script.has_module(kind.__module__) and (slots := _slots_of(kind)):
             return Members(value, [*slots, *getattr(value, "__dict__", ())])
-        return vars(value) if self.is_open(value) else None
+        if isinstance(value, Synchronized):
+            return Members(value, ["value"])
+        return vars(value) if self.is_open(value) or isinstance(value, threading.local) else None
 
     def _watch_layers(self, name: str, model: nn.Module, skipped: Collection[str]) -> _Parts:
         """Of a library's, settings such as a dropout's rate. The rest may be caches."""
         for path, layer in model.named_modules():
             path, values = f".{path}" if path else "", vars(layer)
             own = [k for k in type(layer).__mro__ if self._script.has_module(k.__module__)]
+            own += [type(layer)] if library_attributes.is_metric(type(layer)) else []
+            yield from self._hooks_of(path, layer, _HOOKS)
+            for key, parameter in layer._parameters.items():
+                yield from self._hooks_of(f"{path}.{key}", parameter, _HOOKS_OF_TENSORS)
             if own:
                 watched = Names(values, skipped=skipped)
                 yield from ((f"{path}.{k}", v) for k, v in values.items() if k not in skipped)
@@ -360,6 +379,13 @@ class Watch:
                         watched.add(key)
             if own or watched.names:
                 self.watched[f"layer {name}{path}"] = watched
+
+    def _hooks_of(self, path: str, owner: object, kinds: Iterable[str]) -> _Parts:
+        """The script's own."""
+        hooks = (each for kind in kinds for each in (getattr(owner, kind, None) or {}).values())
+        for number, hook in enumerate(hooks):
+            if self._script.has_module(getattr(getattr(hook, "func", hook), "__module__", None)):
+                yield f"{path}.__hooks__[{number}]", hook
 
     def _watch_class(self, name: str, kind: type) -> _Parts:
         members = {k: v for k, v in vars(kind).items() if not k.startswith(("__", "_abc_"))}
@@ -382,7 +408,7 @@ class Watch:
             self.add_globals(function.__globals__, globals_of(function.__code__))
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
             for key, cell in cells:
-                self.watched[f"{name}'s {key}"] = Cell(cell)
+                self.watched[f"cell of {name}'s {key}"] = Cell(cell)
                 if (value := held_by(cell)) is not ABSENT:
                     yield f"'s {key}", value
         if wrapped := vars(function).get("__wrapped__"):  # as by torch.no_grad()
@@ -410,7 +436,8 @@ class Watch:
         ]
         tensors = {name + path: item for path, item in parts if isinstance(item, Tensor)}
         self._watch_tensors(name, {k: t for k, t in tensors.items() if id(t) not in self.names})
-        return parts if is_entered else ()
+        keys = [*items] if isinstance(items, dict) and is_entered else []
+        return parts + [(f"[key {n}]", key) for n, key in enumerate(keys)] if is_entered else ()
 
     def _watch_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
         """But for those that State has, and views of them."""

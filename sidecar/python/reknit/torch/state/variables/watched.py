@@ -132,18 +132,6 @@ class Names(Watched):
         self._set.update(saved)
 
 
-class GuardedNames(Names):
-    """Saved all or none: a flag must not come back without the handle or the data that it marks."""
-
-    def __init__(self, values: dict[str, Any], can_save: Callable[[Iterable[Any]], bool]) -> None:
-        super().__init__(values)
-        self._can_save = can_save
-
-    def take(self) -> Any:
-        taken = super().take()
-        return taken if self._can_save(taken.values()) else {}
-
-
 class OfDataSet(Watched):
     """The attributes of a data set, a transform or a collator."""
 
@@ -197,7 +185,15 @@ def _other_than_scalars(items: list[Any]) -> list[Any]:
     return [each for each in items if type(each) in kinds] if kinds else []
 
 
+def holds_objects(value: object) -> bool:
+    """Whether it is an array with items that can change, such as lists."""
+    is_array = isinstance(value, np.ndarray) and value.dtype == object
+    return is_array and bool(_other_than_scalars(_items_of(value)))
+
+
 def _items_of(collection: Any) -> list[Any]:
+    if isinstance(collection, np.ndarray):
+        return [*collection.flat]
     return [*collection, *collection.values()] if isinstance(collection, dict) else [*collection]
 
 
@@ -211,7 +207,7 @@ def is_writable_array(value: object) -> bool:
 
 
 class Items(Watched):
-    """A list, tuple, dict, set or deque."""
+    """A list, tuple, dict, set or deque, or an array of objects."""
 
     def __init__(
         self, name: str, collection: Any, attributes_of: Callable[[Any], Any] | None
@@ -278,7 +274,7 @@ class Items(Watched):
         return _Nested(parts, marks + digests, size, iterators)
 
     def _parts_of(self, value: Any) -> list[Any] | None:
-        if isinstance(value, COLLECTIONS):
+        if isinstance(value, COLLECTIONS) or holds_objects(value):
             return _items_of(value)
         if isinstance(value, nn.Module):
             return [*value.parameters(), *value.buffers()]
@@ -288,11 +284,16 @@ class Items(Watched):
         return None if attributes is None else [*attributes.values()]
 
     def take(self) -> Any:
-        return dict(self._collection) if isinstance(self._collection, dict) else [*self._collection]
+        items = self._collection
+        return dict(items) if isinstance(items, dict) else _items_of(items)
 
     def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
         items, saved = self._collection, settle(saved, self.take())
         self.changed = True
+        if isinstance(items, np.ndarray):
+            for place, item in zip(np.ndindex(items.shape), saved, strict=True):
+                items[place] = item
+            return
         items.clear()
         if isinstance(items, dict):
             for key, value in saved.items():
