@@ -5,6 +5,7 @@ import pickle
 import random
 import sys
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -207,3 +208,11 @@ def test_only_numbers_from_the_system_are_unseeded(kind):
 def test_a_stateful_loader_that_would_resume_otherwise_is_found(data, workers, differs):
     loader = StatefulDataLoader(data, 2, shuffle=isinstance(data, Plain), num_workers=workers)
     assert stateful.resumes_otherwise(loader) == differs
+
+
+def test_a_shuffle_buffer_is_found_however_deep_it_lies():
+    stream = datasets.Dataset.from_dict({"i": range(99)}).to_iterable_dataset()
+    assert not stateful.resumes_otherwise(stream.map(dict))
+    mixed = datasets.interleave_datasets([stream, stream.shuffle(seed=0)]).map(dict)
+    assert stateful.resumes_otherwise(mixed)
+    assert stateful.resumes_otherwise(StatefulDataLoader(mixed, 2))

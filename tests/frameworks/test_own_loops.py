@@ -104,7 +104,8 @@ def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
     job = train("iterators", workers=1)
     job.wait_for_text("UsageError: the loop reads the iterator")
     assert (
-        "iterator `cycle`, `drawn`, `forgotten`, `pairs`, `rows`, `stream`, `table` " in job.output
+        "iterator `cycle`, `drawn`, `forgotten`, `pairs`, `rows`, `shuffled`, `stream`, `table` "
+        in job.output
     )
     assert not job.events("trainer_result")
 

@@ -158,6 +158,15 @@ class Shards(IterableDataset):
         self.at = state["at"]
 
 
+class Shuffling(Shards):
+    """Its state lacks the samples that wait in its buffer."""
+
+    def __iter__(self):
+        source = super().__iter__()
+        while True:
+            yield from reversed([*itertools.islice(source, 7)])
+
+
 def forever(items):
     while True:
         yield from items
@@ -173,7 +182,8 @@ def iterators():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     model, optimizer, _ = set_up()
-    state = reknit.torch.State(model, optimizer, shards := Shards())
+    state = reknit.torch.State(model, optimizer, shards := Shards(), shuffling := Shuffling())
+    shuffled = iter(shuffling)
     kept, forgotten = forever(shards), iter(StatefulDataLoader(range(9), None))
     table = csv.reader(open(__file__))  # noqa: SIM115
     stream, rows, idle = iter(Counting()), forever([1, 2, 3, 4]), iter(range(9))
@@ -182,7 +192,7 @@ def iterators():
     for step in state.steps(STEPS):
         scale = step + next(kept) + sum(iter(range(2)))
         if step > 0:
-            scale += next(stream) + next(rows) + next(drawn)
+            scale += next(shuffled) + next(stream) + next(rows) + next(drawn)
             scale += next(cycle) + next(pairs)[0] + next(forgotten) + len(next(table))
         update(model, optimizer, state, torch.randn(8, 4) * scale)
     finish(model, next(idle))

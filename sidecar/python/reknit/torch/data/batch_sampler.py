@@ -208,9 +208,9 @@ class Redrawn(Fixed):
             )
 
     def _add_to_checksum(self, batch: Any) -> None:
-        indices = [
-            each for each in (batch if type(batch) is list else [batch]) if type(each) is int
-        ]
+        parts = batch if type(batch) in (list, tuple) else [batch]
+        plain = (each.tolist() if hasattr(each, "tolist") else each for each in parts)
+        indices = [each for each in plain if type(each) in (int, str, list)]
         self._checksum = zlib.crc32(repr(indices).encode(), self._checksum)
 
     def next_batch(self) -> Any:

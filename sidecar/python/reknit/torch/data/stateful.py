@@ -13,6 +13,7 @@ from . import forks, generators
 from .copies import batch_checksum, checksum_of
 
 _NOTES = "_reknit"  # an attribute of the loader, and a key of its state
+_MOST_JOINED = 128  # streams in a list
 _TRIED = 4  # batches of each worker, before the state is taken and after
 
 
@@ -77,19 +78,44 @@ def restore(loader: Any, state: Any) -> None:
         reports.fail_job(notes.loss)
 
 
-def resumes_otherwise(loader: Any) -> bool:
-    """Whether a fork that loads the state of another gets other batches than that one."""
-    states, count = generators.states(), _TRIED * max(1, loader.num_workers)
-    is_stream = isinstance(loader.dataset, IterableDataset)
+def has_shuffle_buffer(stream: object) -> bool:
+    """Of Hugging Face's, which its state lacks. A trial of the first batches would not show it."""
+    seen, pending = set(), [stream]
+    for each in pending:  # which grows
+        kind = type(each).__name__
+        if kind == "BufferShuffledExamplesIterable":
+            return True
+        if id(each) not in seen and (
+            isinstance(each, IterableDataset) or kind.endswith("Iterable")
+        ):
+            seen.add(id(each))
+            for part in getattr(each, "__dict__", {}).values():
+                pending += part[:_MOST_JOINED] if type(part) in (list, tuple) else [part]
+    return False
+
+
+def resumes_otherwise(source: Any) -> bool:
+    """Whether a fork that loads the state of another gets other batches than that one.
+
+    It is such a loader, or a stream with a `state_dict`.
+    """
+    is_loader = is_stateful(source)
+    if has_shuffle_buffer(source.dataset if is_loader else source):
+        return True
+    states, count = generators.states(), _TRIED * max(1, source.num_workers if is_loader else 1)
+    is_stream = not is_loader or isinstance(source.dataset, IterableDataset)
     before = (
-        count if is_stream else min(count, len(loader.dataset) // (loader.batch_size or 1) // 2)
+        count if is_stream else min(count, len(source.dataset) // (source.batch_size or 1) // 2)
     )
 
-    def opened(state: Any) -> Any:
+    def opened(state: bytes | None) -> Any:
         generators.set_states(states)
-        trial = copy.copy(loader)
-        vars(trial).update(persistent_workers=False, pin_memory=False, in_order=True)
-        trial.load_state_dict(state)
+        trial = copy.copy(source) if is_loader else source
+        if is_loader:
+            vars(trial).update(persistent_workers=False, pin_memory=False, in_order=True)
+            trial.load_state_dict({})
+        if state:
+            trial.load_state_dict(pickle.loads(state))
         return trial, iter(trial)
 
     def go_on(batches: Any) -> list[int]:
@@ -97,7 +123,7 @@ def resumes_otherwise(loader: Any) -> bool:
         return [*map(batch_checksum, itertools.islice(batches, count))]
 
     def first_run() -> tuple[bytes, list[int]]:
-        trial, batches = opened({})
+        trial, batches = opened(None)
         for _ in itertools.islice(batches, before):
             pass
         return pickle.dumps(trial.state_dict()), go_on(batches)
@@ -105,9 +131,11 @@ def resumes_otherwise(loader: Any) -> bool:
     (first,) = forks.results(first_run)
     if not (first and first[1]):
         return False
-    (resumed,) = forks.results(lambda: go_on(opened(pickle.loads(first[0]))[1]))
+    (resumed,) = forks.results(lambda: go_on(opened(first[0])[1]))
     if resumed in (None, first[1]):
         return False
-    # Samples that no two runs augment alike have no one right value, but a stream has its place.
+    if is_stream:
+        return True
+    # Samples that no two runs augment alike have no one right value.
     (second,) = forks.results(first_run)
-    return is_stream or not second or second[1] == first[1]
+    return not second or second[1] == first[1]

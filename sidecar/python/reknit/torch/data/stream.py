@@ -15,7 +15,7 @@ from ..._launch import reports
 from . import forks, generators
 from .carried import Attributes
 from .copies import batch_checksum
-from .stateful import is_stateful
+from .stateful import has_shuffle_buffer, is_stateful
 
 _CURE = "seed its random numbers, and have it read the same data each time"
 
@@ -24,7 +24,7 @@ class Stream:
     """It resumes by `state_dict` if the loader or data set has one, and else by reading forward.
 
     It reads one batch ahead, to know whether there is one. That batch's checksum is part of the
-    position, as many a `state_dict` is incomplete: Hugging Face's lacks the shuffle's buffer.
+    position, as many a `state_dict` is incomplete.
     """
 
     def __init__(
@@ -83,6 +83,8 @@ class Stream:
             loader.load_state_dict({})
         elif loader.num_workers == 0 and hasattr(loader.dataset, "load_state_dict"):
             self._source = loader.dataset
+        if has_shuffle_buffer(loader.dataset):
+            self._source = None
         self._taken, self._state = taken, state
         self._ahead: list[Any] | None = None  # the next batch, or nothing at the end
         with generators.seeded(self._seeds, -1), self._starting_workers():

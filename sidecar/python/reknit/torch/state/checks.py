@@ -66,7 +66,7 @@ class Checks:
         self._optimized = {
             p for optimizer in checkpointer.optimizers for p in parameters_of(optimizer)
         }
-        self._optimizers = checkpointer.optimizers
+        self._optimizers, self._variables = checkpointer.optimizers, checkpointer.variables
         _ddp.refuse_stock_ddp()
         for model in _ddp.instances():
             if not self._parameters.issuperset(model._module_parameters):
@@ -100,6 +100,9 @@ class Checks:
                 stateful.resumes_otherwise(loader) or _hides_state(loader, notes.sources)
             ):
                 notes.loss = _INCOMPLETE_STATE.format(type(loader.dataset).__name__)
+        for each in self._objects:
+            if isinstance(each, IterableDataset) and stateful.resumes_otherwise(each):
+                self._variables.distrust(each)
 
     def after_first_iteration(self) -> None:
         alive = _alive(GradScaler, _BaseDataLoaderIter)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Container, Iterator, Mapping
 from types import GeneratorType
 from typing import Any, NamedTuple, NoReturn
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...._launch import reports
@@ -86,6 +86,10 @@ class Iterators:
         self._remade &= unread
         return moved
 
+    def distrust(self, source: object) -> None:
+        self._sources = [each for each in self._sources if each is not source]
+        self._positions = {}
+
     def end_epoch(self) -> None:
         self._remade.clear()
 
@@ -160,6 +164,9 @@ class Iterators:
         code, offset = frame.f_code, frame.f_lasti
         if has_begun:
             yield " line", _Mark(frame.f_lineno, False)
+            owner = frames.read(frame, ["self"]).get("self")
+            if isinstance(owner, IterableDataset) and hasattr(owner, "state_dict"):
+                yield " state", _Mark(pickled(owner.state_dict()), False)
         for name, value in frames.read(frame, live_after(code, offset)).items():
             if any(value is each for each in self._sources):
                 continue

@@ -242,6 +242,11 @@ class Variables:
         self._iterators.moved({})
         self.check_iterators(refuse=False, after_head=not before_epoch)
 
+    def distrust(self, stream: object) -> None:
+        """Its `state_dict` is incomplete, so an iterator that reads it is like any other."""
+        self._iterators.distrust(stream)
+        self.check_iterators(refuse=False)
+
     def check_iterators(self, *, refuse: bool, after_head: bool = False) -> None:
         found = self._watch.iterators | self._wrappers.zipped
         for values in self._assigned().values():
