@@ -398,6 +398,62 @@ def test_state_that_lies_inside_a_librarys_object_is_kept(script):
     assert recovered(script) == script(Rank())
 
 
+def gradients(rank):
+    weights, layer = [torch.ones(2, requires_grad=True)], nn.Linear(2, 1, bias=False)
+    weights[0].sum().backward()
+    for step in rank.steps():
+        (weights[0] * step + layer(torch.ones(2))).sum().backward()
+    return weights[0].grad.tolist(), layer.weight.grad.tolist()
+
+
+def attributes_of_tensors_and_functions(rank):
+    def count():
+        count.calls = getattr(count, "calls", 0) + 1
+        count.seen.append(count.calls)
+
+    weight, count.seen = torch.ones(2), []
+    for step in rank.steps():
+        weight.age = getattr(weight, "age", 0) + step
+        count()
+    return weight.age, count.seen
+
+
+def added_layers(rank):
+    layers = nn.Sequential(nn.Identity())
+    for step in rank.steps():
+        layers.append(nn.ConstantPad1d((0, 1), step))
+    return layers(torch.zeros(1)).tolist()
+
+
+@pytest.mark.parametrize("script", [gradients, attributes_of_tensors_and_functions, added_layers])
+def test_what_the_loop_attaches_to_a_tensor_a_function_or_a_module_is_kept(script):
+    assert recovered(script) == script(Rank())
+
+
+def test_a_copy_on_write_memmap_is_kept_if_the_loop_writes_to_it(tmp_path, hashed):
+    def script(rank):
+        counts, tokens = (np.load(tmp_path / name, "c") for name in ("counts.npy", "tokens.npy"))
+        for step in rank.steps():
+            counts[step % 3] += tokens[step]
+        return counts.tolist()
+
+    np.save(tmp_path / "counts.npy", np.zeros(3))
+    np.save(tmp_path / "tokens.npy", np.ones(1 << 18))
+    assert recovered(script) == script(Rank())
+    assert not hashed
+
+
+def test_a_flag_in_a_stateless_object_starts_afresh():
+    def script(rank):
+        process, warm_ups = reknit.torch.stateless(SimpleNamespace(is_warm=False)), 0
+        for _ in rank.steps():
+            warm_ups += not process.is_warm
+            process.is_warm = True
+        return warm_ups
+
+    assert (script(Rank()), recovered(script)) == (1, 2)
+
+
 class Samples(Dataset):
     def __init__(self):
         self.samples = []

@@ -125,11 +125,12 @@ def badly_wrapped():
 
 
 def hidden():
-    """Its count is where State does not look."""
+    """It tells State, wrongly, that its counts do not matter."""
     model, optimizer, state = set_up()
+    counts = reknit.torch.stateless([0])
     for _ in state.steps(STEPS):
-        hidden.count = getattr(hidden, "count", 0) + 1
-        update(model, optimizer, state, torch.randn(8, 4) * hidden.count)
+        counts[0] += 1
+        update(model, optimizer, state, torch.randn(8, 4) * counts[0])
 
 
 class Counting(IterableDataset):

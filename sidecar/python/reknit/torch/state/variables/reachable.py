@@ -51,6 +51,7 @@ from .watched import (
     Members,
     Names,
     Position,
+    TensorAttributes,
     Tensors,
     Watched,
     held_by,
@@ -64,6 +65,7 @@ _LONGEST_NAME = 200
 DATA_BYTES = 1 << 20  # of costly data are read in an iteration, on average
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 _Parts = Iterable[tuple[str, Any]]
@@ -84,6 +86,8 @@ class Watch:
         self._globals: dict[int, Names] = {}
         self._pending: deque[tuple[str, Any]] = deque()
         self._storages: set[int] = set()
+        self._states_tensors: dict[str, Tensor] = {}
+        self._copies_on_write: dict[str, np.memmap] = {}
         self._modules: list[ModuleType] = []  # the script's own, that its code refers to
         self._attribute_names: set[str] = set()  # that its code uses, on whichever object
         self._codes: set[CodeType] = set()
@@ -126,6 +130,10 @@ class Watch:
 
     def explore(self) -> None:
         self._explore_pending()
+        self._watch_attributes_of_tensors()
+        for name, array in self._copies_on_write.items():  # most only stand in for a read-only one
+            if not self._labels[id(array)].isdisjoint(self.uses.written):
+                self.watched[name] = ByAdapter(array, Adapter(np.array, np.copyto))
         opaque = set(self._opaque)
         self._explore_data()
         if not self._is_own_loop:
@@ -133,6 +141,19 @@ class Watch:
         for name, value in self._opaque.items():
             self._watch_opaque(name, value, is_variable=name in opaque)
         self._watch_process()
+
+    def _watch_attributes_of_tensors(self) -> None:
+        """State keeps the gradients of its own tensors."""
+        families = [each for each in self.watched.values() if isinstance(each, Tensors)]
+        others = {name: t for each in families for name, t in each.tensors.items()}
+        for owner, tensors, named in (
+            ("State's tensors", self._states_tensors, self._attribute_names - {"grad"}),
+            ("other tensors", others, self._attribute_names),
+        ):
+            attributes = TensorAttributes(tensors, named)
+            self.watched[f"attributes of {owner}"] = Names(attributes)
+            self._pending += attributes.items()
+        self._explore_pending()
 
     def _explore_data(self) -> None:
         variables, functions = set(self.watched), len(self._functions)
@@ -248,6 +269,7 @@ class Watch:
                 parts = self._watch_layers(name, value, _OF_EVERY_MODULE)
                 self._pending += [(name + path, part) for path, part in parts]
         self._storages.update(map(_storage_of, tensors.values()))
+        self._states_tensors |= tensors
 
     def _watch(self, name: str, value: Any) -> _Parts:
         """Returns the parts to go on with."""
@@ -278,6 +300,8 @@ class Watch:
                 self.watched[name] = Items(name, value, self._attributes_of)
             elif is_writable_array(value):
                 self.watched[name] = ByAdapter(value, Adapter(copy.copy, np.copyto))
+            elif isinstance(value, np.memmap) and value.mode == "c":
+                self._copies_on_write[name] = value
         elif isinstance(value, MethodType):
             return [(".__self__", value.__self__), (".__func__", value.__func__)]
         elif isinstance(value, BuiltinMethodType | MethodWrapperType):
@@ -357,6 +381,8 @@ class Watch:
             path, values = f".{path}" if path else "", vars(layer)
             own = [k for k in type(layer).__mro__ if self._script.has_module(k.__module__)]
             own += [type(layer)] if library_attributes.is_metric(type(layer)) else []
+            if own or layer._modules or isinstance(layer, _CONTAINERS):
+                self.watched[f"layers of {name}{path}"] = Items(name + path, layer._modules, None)
             yield from self._hooks_of(path, layer, _HOOKS)
             for key, parameter in layer._parameters.items():
                 yield from self._hooks_of(f"{path}.{key}", parameter, _HOOKS_OF_TENSORS)
@@ -403,6 +429,9 @@ class Watch:
         if self._script.has_module(function.__globals__.get("__name__")):
             self._functions.add(function)
             self.add_code(function.__code__)
+            attributes = vars(function)
+            self.watched[f"attributes of {name}"] = Names(attributes)
+            yield from ((f".{key}", each) for key, each in attributes.items())
             for key, value in _defaults_of(function).items():
                 yield f"'s {key}", value
             self.add_globals(function.__globals__, globals_of(function.__code__))

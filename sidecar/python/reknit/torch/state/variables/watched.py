@@ -88,6 +88,42 @@ class Members(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
+class TensorAttributes(MutableMapping[str, Any]):
+    """Those of many tensors that the script's code names, as `vars` gives one object's. Libraries
+    set others, for this process alone.
+    """
+
+    def __init__(self, tensors: dict[str, Tensor], named: Collection[str]) -> None:
+        self._tensors, self._named = tensors, named
+
+    def _place(self, path: str) -> tuple[Tensor, str]:
+        name, _, key = path.rpartition(".")
+        return self._tensors[name], key
+
+    def __getitem__(self, path: str) -> Any:
+        value = getattr(*self._place(path), ABSENT)
+        if value is ABSENT or (value is None and path.endswith(".grad")):
+            raise KeyError(path)
+        return value
+
+    def __setitem__(self, path: str, value: Any) -> None:
+        setattr(*self._place(path), value)
+
+    def __delitem__(self, path: str) -> None:
+        delattr(*self._place(path))
+
+    def __iter__(self) -> Iterator[str]:
+        for name, tensor in self._tensors.items():
+            for key in vars(tensor):
+                if key in self._named:
+                    yield f"{name}.{key}"
+            if "grad" in self._named and tensor.is_leaf and tensor.grad is not None:
+                yield f"{name}.grad"
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 class Names(Watched):
     """An object's attributes, or a module's globals. Only those that were set anew are saved."""
 
