@@ -18,8 +18,7 @@ def forked(server):
 @pytest.fixture
 def check(torch_server, tmp_path):
     def run(loop, *flags, command=None, **env):
-        script = own_loop(loop)
-        command = command or [*forked(torch_server), *script]
+        command = command or [*forked(torch_server), *own_loop(loop)]
         env = {**os.environ, "FAULTS": str(tmp_path), "TMPDIR": str(tmp_path), **env}
         words = [REKNIT, "check", "-n", "2", *flags, "--", *command]
         return subprocess.run(words, env=env, capture_output=True, text=True, timeout=300)
