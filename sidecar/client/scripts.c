@@ -63,7 +63,7 @@ static reknit_status finalize(reknit_world *world) {
     return status;
 }
 
-static char folder_to_remove[PATH_MAX];
+static char folders_to_remove[2][PATH_MAX];
 
 /* Other ranks may be doing the same. */
 static void remove_folder(const char *path) {
@@ -94,11 +94,13 @@ static void finalize_if_clean(int code, void *argument) {
         _exit(again ? REKNIT_EXIT_RESTART : REKNIT_EXIT_FAILED);
     }
     if (code == 0) {
-        remove_folder(folder_to_remove);
+        remove_folder(folders_to_remove[0]);
+        remove_folder(folders_to_remove[1]);
     }
 }
 
-bool reknit_finalize_at_exit(reknit_world *world, const char *folder) {
-    rk_text_copy(folder_to_remove, sizeof folder_to_remove, folder ? folder : "");
+bool reknit_finalize_at_exit(reknit_world *world, const char *folder, const char *other) {
+    rk_text_copy(folders_to_remove[0], PATH_MAX, folder);
+    rk_text_copy(folders_to_remove[1], PATH_MAX, other);
     return on_exit(finalize_if_clean, world) == 0;
 }

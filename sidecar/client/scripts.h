@@ -9,9 +9,9 @@
 REKNIT_API reknit_status reknit_report(int kind, const char *text, char *answer, size_t size);
 
 /* Finalizes when this process exits with 0, which Python's own atexit cannot tell. No call may be
- * in flight by then. It then removes `folder`, if that is not NULL, with the files in it. Returns
- * false if that cannot be arranged. */
-REKNIT_API bool reknit_finalize_at_exit(reknit_world *world, const char *folder);
+ * in flight by then. It then removes both folders, which may be "", with the files in them.
+ * Returns false if that cannot be arranged. */
+REKNIT_API bool reknit_finalize_at_exit(reknit_world *world, const char *folder, const char *other);
 
 /* Tells the sidecar if this process exits with an error, as a shell around it may hide that. */
 void rk_report_exit_code_later(void);

@@ -102,6 +102,7 @@ def outcome(event_log, folder, *, has_checkpoints=True):
         for count in range(len(event_log.faults)):  # each has its own time limit
             event_log.wait_for("fault", count + 1)
         event_log.finish()
+        assert not [*folder.parent.glob(".reknit-*")]
         assert "Traceback" not in event_log.output
         assert ("has no checkpoints" not in event_log.output) == has_checkpoints
         assert "is not what it was" not in event_log.output
@@ -386,7 +387,7 @@ def test_a_file_that_another_program_has_changed_since_its_read_fails_the_job(tr
 def test_changed_files_fail_the_job_if_the_undo_log_was_lost(train, folder):
     job = train(REPORTING, "plain", [(0, "reported", 0, "wait")])
     held = job.wait_for("fault")
-    (log,) = folder.glob(".reknit-*")
+    (log,) = folder.parent.glob(".reknit-*")
     shutil.rmtree(log)
     os.killpg(held["group"], signal.SIGKILL)
     job.faults[0].unlink()

@@ -131,7 +131,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_replaying": (c_bool, _P),
     "reknit_lightgbm_attach": (c_int, _P, _P),
     "reknit_report": (c_int, c_int, c_char_p, _P, c_size_t),
-    "reknit_finalize_at_exit": (c_bool, _P, c_char_p),
+    "reknit_finalize_at_exit": (c_bool, _P, c_char_p, c_char_p),
     "reknit_error": (c_char_p, _P),
     "free": (None, _P),
 }

@@ -6,13 +6,14 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from .._core import errors, session
 from .._core import world as core
 from . import reports, variables, warm
 
 _process = 0  # the one that is to finalize
-_temporary: Callable[[], str] | None = None
+_temporary: Callable[[], tuple[Path, Path]] | None = None
 
 
 @functools.cache
@@ -22,8 +23,8 @@ def finalize_at_exit() -> None:
     atexit.register(_on_exit)
 
 
-def remove_when_finished(close: Callable[[], str]) -> None:
-    """`close` is called at exit. It returns a folder that a restarted rank may still need."""
+def remove_when_finished(close: Callable[[], tuple[Path, Path]]) -> None:
+    """`close` is called at exit. It returns two folders that a restarted rank may still need."""
     global _temporary
     _temporary = close
 
@@ -36,13 +37,14 @@ def _adopt_process() -> None:
 def _on_exit() -> None:
     if os.getpid() != _process:
         return
-    folder = os.fsencode(_temporary()) if _temporary else None
+    folders = [*map(os.fsencode, _temporary())] if _temporary else [b"", b""]
     if hasattr(sys, "last_value"):
         return
     try:
         world = core._current or variables.join()
-        if folder and world._finalizing and world._finalizing._result:
-            shutil.rmtree(folder, ignore_errors=True)
+        if world._finalizing and world._finalizing._result:
+            for folder in filter(None, folders):
+                shutil.rmtree(folder, ignore_errors=True)
         if world._finalizing or world._left:
             return
         world._session.drain()
@@ -51,6 +53,6 @@ def _on_exit() -> None:
     except SystemExit:
         return  # the sidecar knows why, and tells reknit-exec what to do
     # The library sees the exit code, after the interpreter has closed the script's files.
-    if not world._library.reknit_finalize_at_exit(world._session.handle, folder):
+    if not world._library.reknit_finalize_at_exit(world._session.handle, *folders):
         raise errors.Error("cannot finalize at exit")
     session._on_gpu.discard(world._session)  # it stops NCCL too

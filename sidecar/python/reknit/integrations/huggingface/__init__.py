@@ -34,7 +34,14 @@ def patch_arguments(module: ModuleType) -> None:
     module.TrainingArguments.__post_init__ = post_init
 
 
+def keep_undo_log_off_the_hub() -> None:
+    """It is in an `output_dir` that is a volume's root, which `push_to_hub` lists in a thread."""
+    utilities = importlib.import_module("huggingface_hub.utils")
+    getattr(utilities, "DEFAULT_IGNORE_PATTERNS", []).append(".reknit-*/*")
+
+
 def patch_trainer(module: ModuleType) -> None:
+    keep_undo_log_off_the_hub()
     stock, stock_log = module.Trainer.train, module.CallbackHandler.on_log
 
     @functools.wraps(stock)

@@ -28,7 +28,8 @@ _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
 # What programs keep for themselves, credentials among it. Kubernetes has secrets below "..data".
 _SYSTEM: tuple[str, ...] = ("/proc/", "/sys/", "/dev/fd/", "/dev/std", "/etc/", "/run/secrets/")
 _SYSTEM += (os.path.expanduser("~/."),)
-_SYSTEM_PARTS = ("/..", "/torchinductor_")
+# Other jobs share a cache of the Hugging Face Hub, wherever it is.
+_SYSTEM_PARTS = ("/..", "/torchinductor_", "/models--", "/datasets--")
 
 _thread = threading.local()  # has the handler
 
@@ -60,8 +61,11 @@ class Handler:
         stock(path)
 
     def remove(self, stock: Stock, path: str) -> None:
-        """A file, a folder or a tree."""
+        """A file, or an empty folder."""
         stock(path)
+
+    def remove_tree(self, stock: Stock, path: str) -> None:
+        self.remove(stock, path)
 
     def rename(self, stock: Stock, source: str, target: str) -> None:
         stock(source, target)
@@ -171,11 +175,13 @@ class _Entry:
     def __fspath__(self) -> str:
         return self.path
 
-    def is_dir(self, **_: bool) -> bool:
-        return self.is_folder
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return self.is_folder and (follow_symlinks or not self.is_symlink())
 
-    def is_file(self, **_: bool) -> bool:
-        return not self.is_folder
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        if self.is_folder or (self.is_symlink() and not follow_symlinks):
+            return False
+        return os.path.isfile(self.path) or not os.path.lexists(self.path)  # or only in a record
 
     def is_symlink(self) -> bool:
         return os.path.islink(self.path)
@@ -233,7 +239,7 @@ def _routes() -> dict[str, tuple[Any, Stock]]:
         "listdir": (os.listdir, _listdir),
         "scandir": (os.scandir, _scandir),
         "mkdir": (os.mkdir, _on_paths("mkdir")),
-        "rmtree": (shutil.rmtree, _on_paths("remove")),
+        "rmtree": (shutil.rmtree, _on_paths("remove_tree")),
         "_open_zipfile_writer": (torch.serialization._open_zipfile_writer, _write),
     }
     for name in ("remove", "unlink", "rmdir"):

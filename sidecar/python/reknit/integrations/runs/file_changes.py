@@ -9,6 +9,7 @@ import contextlib
 import errno
 import logging
 import os
+import threading
 import time
 import weakref
 import zlib
@@ -72,29 +73,36 @@ class FileChanges(Handler):
         # Checkpoints keep it: where the log is, and the number and time of the checkpoint.
         self.kept = SimpleNamespace(output="", name="", checkpoint=0, time=0)
         self._log: UndoLog | None = None
+        self._own_place = {"output": "", "name": ""}  # where this job would begin a log
+        self._goes_elsewhere = False  # than the job from whose checkpoint it goes on
         self._process, self._process_began = os.getpid(), process_start()
         self._first_call = self._undone_at = 0
         self._reads: collections.Counter[str] = collections.Counter()
         self._hits: set[str] = set()
         self._observations = 0
-        self._open: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._open: weakref.WeakSet[Any] = weakref.WeakSet()
         self._undone: list[Entry] = []
         self._repeats = self._has_lost_log = self._drops_appends = False
         self._earlier_reads: dict[str, list[Entry]] = {}
         self._earlier_misses: collections.Counter[str] = collections.Counter()
+
+    def begin(self, output: str, name: str) -> None:
+        self._own_place, self._log = {"output": output, "name": name}, None
+        vars(self.kept).update(self._own_place)
 
     @property
     def log(self) -> UndoLog:
         self._log = self._log or UndoLog(self.kept.output, self.kept.name, self._world.rank)
         return self._log
 
-    def close(self) -> str:
-        """Returns the log's folder. Python closes files too late for an entry to be written."""
+    def close(self) -> tuple[Path, Path]:
+        """Returns the log's folders. Python closes files too late for an entry to be written."""
         self._flush()
-        for raw in [*self._open.values()]:
-            vars(raw).pop("write", None)
-            vars(raw).pop("close", None)
-        return str(self.log.folder)
+        for file in [*self._open]:
+            with contextlib.suppress(ValueError, TypeError):  # detached
+                vars(file_calls.raw_of(file)).pop("write", None)
+                vars(file_calls.raw_of(file)).pop("close", None)
+        return self.log.folder, self.log.private_folder
 
     def _flush(self) -> None:
         for file in [*self._open]:
@@ -108,6 +116,8 @@ class FileChanges(Handler):
 
     def before_checkpoint(self, *, ends_steps: bool) -> None:
         self._flush()  # or what is not repeated would be lost with the process, or taken back
+        if self._goes_elsewhere:
+            vars(self.kept).update(self._own_place)
         self.kept.checkpoint, self.kept.time = self.kept.checkpoint + 1, time.time_ns()
         self._repeats = self._has_lost_log = False
         self._earlier_reads, self._earlier_misses = {}, collections.Counter()
@@ -124,9 +134,17 @@ class FileChanges(Handler):
     def undo(self, *, is_new_job: bool) -> None:
         """In a restarted rank. A new job's script, and its inputs, may have been mended."""
         self._undone_at = time.time_ns() - CLOCK_TICK
+        if is_new_job and self.kept.output != self._own_place["output"]:
+            self._goes_elsewhere = True  # the other's files are not its own, nor is that log
+            self.begin(**self._own_place)
         with file_calls.unhandled():
             self._has_lost_log = not (self.log.exists or is_new_job)
-            self._undone, self._repeats = self.log.undo(self.kept.checkpoint), True
+            lost = self.log.lost_files(self.kept.checkpoint)
+            for path, read in lost.items():
+                # What was made of such a file cannot be made again, so nothing is taken back.
+                if read and read[0] < self.kept.time and not os.path.lexists(path):
+                    return self.log.clear() if is_new_job else self._fail(path)
+            self._undone, self._repeats = self.log.undo(self.kept.checkpoint, [*lost]), True
         for each in self._undone if not is_new_job else ():
             if each.kind == READ and each.checkpoint == self.kept.checkpoint:
                 self._earlier_reads.setdefault(each.path, []).append(each)
@@ -169,7 +187,7 @@ class FileChanges(Handler):
         return any(each.calls > calls and not each.is_undone for each in self._by_others(path))
 
     def _fail(self, path: str) -> NoReturn:
-        cure = "write the new contents under another name"
+        cure = "leave it as it is, and write any new contents under another name"
         if self._has_lost_log:
             cure = f"keep {self.kept.output} on a volume that outlives a pod"
         reports.fail_job(
@@ -274,15 +292,16 @@ class FileChanges(Handler):
         if file in self._open or not version_of(path):
             return
         raw = file_calls.raw_of(file)
-        write, close = raw.write, raw.close
+        write, close, thread = raw.write, raw.close, threading.get_ident()
 
         def note_and_write(data: Any) -> Any:
-            if _is_of_logging(raw):
+            if threading.get_ident() != thread or _is_of_logging(raw):
                 return write(data)
+            data = memoryview(data).tobytes()
             if self._drops_appends:
-                return memoryview(data).nbytes
+                return len(data)
             with file_calls.unhandled():
-                self._note(APPENDED, path, None, undo_log.describe_appended(bytes(data)))
+                self._note(APPENDED, path, None, undo_log.describe_appended(raw.fileno(), data))
             return write(data)
 
         def close_and_note() -> None:
@@ -292,7 +311,7 @@ class FileChanges(Handler):
                 with file_calls.unhandled():
                     self._note(LEFT, path, version_of(path))
 
-        self._open[file] = raw
+        self._open.add(file)
         vars(raw).update({"write": note_and_write} if "a" in raw.mode else {}, close=close_and_note)
 
     def adding(self, path: str) -> bool:
@@ -319,25 +338,46 @@ class FileChanges(Handler):
             self._undone.remove(found[0])
         return bool(found) and self._repeats
 
+    def _removing(self, path: str) -> list[Entry]:
+        """A link's target stays as it is."""
+        if os.path.islink(path):
+            return [self._entry(REPLACED, path, (self.kept.time, 0))]
+        return self._replacing(path)
+
     def remove(self, stock: Stock, path: str) -> None:
+        is_folder = os.path.isdir(path) and not os.path.islink(path)
+        if is_folder and os.access(path, os.R_OK) and {*os.listdir(path)} - {self.kept.name}:
+            stock(path)  # which fails
+        else:
+            self.remove_tree(stock, path)
+
+    def remove_tree(self, stock: Stock, path: str) -> None:
         if self._changed_later(path):
             self._fail(path)
-        if not os.path.lexists(path) and self._repeat(path, REPLACED):
+        if not os.path.lexists(path):
+            if not (self._repeat(path, REPLACED) or self._repeat(path, REMOVED_FOLDER)):
+                stock(path)
             return
         self.log.move_out_of(path)
-        entries = self._replacing(path)
+        entries = self._removing(path)
         for folder, _, names in os.walk(path, topdown=False) if not os.path.islink(path) else ():
-            entries += [each for name in names for each in self._replacing(f"{folder}/{name}")]
+            entries += [each for name in names for each in self._removing(f"{folder}/{name}")]
             entries.append(self._entry(REMOVED_FOLDER, folder))
         self.log.write(*entries)
-        stock(path)
-        self._note(LEFT, path)
+        try:
+            stock(path)
+        finally:  # so that a file which is there later is known for another's
+            self.log.write(*(self._entry(LEFT, each.path) for each in entries))
 
     def rename(self, stock: Stock, source: str, target: str) -> None:
         if self._changed_later(source) or self._changed_later(target):
             self._fail(target)
+        # The log does not see a link being made, so the script could not make it again.
+        if os.path.islink(source) or not os.path.exists(source):
+            stock(source, target)
+            return
         self.log.move_out_of(source)
-        self.log.write(*self._replacing(target), self._entry(MOVED, source, None, target))
+        self.log.write(*self._removing(target), self._entry(MOVED, source, None, target))
         stock(source, target)
         self._note(LEFT, target, version_of(target))
 

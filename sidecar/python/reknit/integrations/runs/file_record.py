@@ -25,7 +25,7 @@ from ..._core.world import World
 from ..._launch import reports
 from .file_calls import Handler, Listing, Stock
 from .file_changes import CLOCK_TICK, FileChanges, process_start
-from .undo_log import Version, version_of
+from .undo_log import Version, parents, version_of
 
 Checksum = tuple[int, int]  # with the size
 
@@ -119,6 +119,9 @@ class Recorder(Handler):
     def remove(self, stock: Stock, path: str) -> None:
         self._changes.remove(stock, path)
 
+    def remove_tree(self, stock: Stock, path: str) -> None:
+        self._changes.remove_tree(stock, path)
+
     def rename(self, stock: Stock, source: str, target: str) -> None:
         self._note_write(target)
         self._changes.rename(stock, source, target)
@@ -185,7 +188,7 @@ class Recorder(Handler):
                 kept[read] = _checksum_of(path) if version_of(path) == version else None
             record.reads.setdefault(path, []).append(kept[read])
         record.misses = dict(+self._misses)
-        folders = {folder for path in record.reads for folder in _parents(path)}
+        folders = {folder for path in record.reads for folder in parents(path)}
         record.listings = {path: each for path, each in self._listings.items() if path in folders}
         for path, found in self._found.items():
             if found and found != _checksum_of(path):
@@ -216,7 +219,7 @@ class Replayer(Handler):
             os.remove(path)
         self._served.clear()
         self._record, self._turns = record, collections.Counter[str]()
-        self._folders = {folder for path in record.reads for folder in _parents(path)}
+        self._folders = {folder for path in record.reads for folder in parents(path)}
 
     def close(self) -> None:
         """A log that the script has opened goes on at the end of the real one."""
@@ -276,7 +279,7 @@ class Replayer(Handler):
         return listings.pop(0) if listings else self._changes.listing(path)
 
     def _is_own(self, path: str) -> bool:
-        return not self._own.isdisjoint([path, *_parents(path)])
+        return not self._own.isdisjoint([path, *parents(path)])
 
     def _claim(self, path: str, mode: str = "w") -> bool:
         """Whether to write it in earnest."""
@@ -352,8 +355,3 @@ class Replayer(Handler):
             shutil.rmtree(source)
         else:
             shutil.move(source, self.path_to_write(target, "w"))
-
-
-def _parents(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[:count]) for count in range(2, len(parts))]

@@ -12,6 +12,7 @@ import os
 import secrets
 import time
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -64,8 +65,8 @@ class History:
         if self._context.in_set_up:
             self.first_run.calls = self.calls_in_set_up = self.calls_in_set_up + 1
             place = os.path.abspath(output), f".reknit-{secrets.token_hex(4)}"
-            kept = self.changes.kept
-            kept.output, kept.name = self._context.world.broadcast_object(place, 0)
+            places: list[Any] = self._context.world.allgather_object(place)
+            self.changes.begin(*places[0])  # that of rank 0's first process
             for path, file in file_calls.open_to_append():
                 self.changes.opened(path, file)
             ending.remove_when_finished(self._close_undo_log)
@@ -147,7 +148,7 @@ class History:
         self._weights = sum(each.nbytes for each in checkpointer.parameters())
         self._replay_files(self._files_after_run)
 
-    def _close_undo_log(self) -> str:
+    def _close_undo_log(self) -> tuple[Path, Path]:
         self._handling_files.close()
         return self.changes.close()
 

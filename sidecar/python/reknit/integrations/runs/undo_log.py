@@ -7,12 +7,14 @@ beside the script's output, which is removed when the job has finished.
 
 import contextlib
 import dataclasses
+import fcntl
 import json
 import mmap
 import os
 import secrets
 import shutil
 import stat
+import time
 import zlib
 from pathlib import Path
 from typing import Any
@@ -27,8 +29,10 @@ LEFT, READ, MISSED, UNDONE = range(6, 10)
 
 SMALL = 1 << 20
 _MOST_COPIES = 256  # between two checkpoints
-_HEAD = 32  # bytes, by which appended ones are found again
+_HEAD = 4  # bytes, by which appended ones are found again
 _MARKER = 64  # bytes
+_FREE_PER_COPY = 8  # times a large copy's size, so that the script's own files still fit
+_SPARE_SECONDS, _SHARE_OF_TIME = 5, 0.05  # that writing the log may take
 
 
 def version_of(path: str) -> Version | None:
@@ -37,6 +41,11 @@ def version_of(path: str) -> Version | None:
         if stat.S_ISREG((found := os.stat(path)).st_mode):
             return found.st_mtime_ns, found.st_size
     return None
+
+
+def parents(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[:count]) for count in range(2, len(parts))]
 
 
 @dataclasses.dataclass
@@ -50,55 +59,98 @@ class Entry:
     checkpoint: int  # the number of the one that it follows
     calls: int  # collectives since then, which order the entries of different ranks
     version: Any = None
-    detail: Any = None  # a copy's name, a move's target, or what identifies the bytes
+    detail: Any = None  # a copy's name, a move's target, or where the bytes are and what they are
     rank: int = 0
     is_undone: bool = False
 
 
 class UndoLog:
-    """If the log cannot be written, the script goes on, and a successor finds that it is gone."""
+    """If the log cannot be written, or only slowly, as in a mounted bucket, it is given up. The
+    script goes on, and a successor finds that it is gone.
+    """
 
     def __init__(self, output: str, name: str, rank: int) -> None:
         self.name, self._rank = name, rank
-        self._places = [each / name for each in (Path(output), *Path(output).parents)]
+        real = Path(os.path.realpath(output))
+        self._places = [each / name for each in (real, *real.parents)]
+        # Not in it if that can be helped, as scripts pack, upload and remove that folder.
+        is_inside = os.path.ismount(real) or (
+            os.path.isdir(real) and not os.access(real.parent, os.W_OK)
+        )
+        self._first_place = (real if is_inside else real.parent) / name
+        # For copies of files on other disks, which may be secrets, and must not reach a volume.
+        self.private_folder = Path(os.environ.get("TMPDIR") or "/tmp", f"{name}-{rank}")
+        self._has_begun = self._is_given_up = False
+        self._began, self._seconds = time.monotonic(), 0.0
         self._large_copies: list[str] = []
         self._room, self._copies = MOST_BYTES, 0
         self._parsed: dict[int, tuple[int, list[Entry]]] = {}  # by rank, with the file's size
 
     @property
     def folder(self) -> Path:
-        return next(filter(os.path.isdir, self._places), self._places[0])
+        return next(filter(os.path.isdir, self._places), self._first_place)
+
+    @property
+    def _file(self) -> Path:
+        return self.folder / f"{self._rank}.log"
 
     @property
     def exists(self) -> bool:
-        return os.path.exists(self.folder / f"{self._rank}.log")
+        return os.path.exists(self._file)
 
     def move_out_of(self, path: str) -> None:
         """Before the script removes or renames that folder."""
-        if (folder := self.folder).is_relative_to(path):
-            with contextlib.suppress(OSError):
-                folder.rename(Path(path).parent / self.name)
+        if os.path.isdir(path) and not os.path.islink(path):
+            real = Path(os.path.realpath(path))
+            if (folder := self.folder).is_relative_to(real):
+                with contextlib.suppress(OSError):
+                    folder.rename(real.parent / self.name)
 
     def write(self, *entries: Entry) -> None:
+        if self._is_given_up:
+            return
         lines = "".join(f"\n{json.dumps([*vars(each).values()][:-2])}" for each in entries)
-        with contextlib.suppress(OSError):
-            (folder := self.folder).mkdir(parents=True, exist_ok=True)
-            with open(folder / f"{self._rank}.log", "a") as file:
+        start = time.monotonic()
+        try:
+            if not self._has_begun:  # later, it would bring back a folder that has been removed
+                self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            with open(self._file, "a") as file:
                 file.write(lines)
+        except OSError:
+            return self._give_up()
+        self._has_begun = True
+        self._seconds += min(time.monotonic() - start, 1)  # one stall says little
+        if self._seconds > _SPARE_SECONDS + _SHARE_OF_TIME * (start - self._began):
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self._is_given_up = True
+        self.clear()
+
+    def clear(self) -> None:
+        self._parsed.pop(self._rank, None)
+        with contextlib.suppress(OSError):
+            os.remove(self._file)
 
     def copy(self, path: str, size: int) -> str | None:
-        """Returns the copy's name, if there is room."""
-        if size > self._room or self._copies >= _MOST_COPIES:
-            return None
-        name = secrets.token_hex(8)
-        if size > SMALL:
-            self._large_copies.append(name)
-        try:
-            (folder := self.folder).mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, folder / name)
-        except OSError:
+        """Returns the copy's path from the log's folder, if there is room."""
+        if self._is_given_up or size > self._room or self._copies >= _MOST_COPIES:
             return None
         self._room, self._copies = self._room - size, self._copies + 1
+        name, folder = secrets.token_hex(8), self.folder
+        try:
+            if os.stat(path).st_dev != os.stat(folder).st_dev:
+                self.private_folder.mkdir(0o700, exist_ok=True)
+                name, folder = str(self.private_folder / name), self.private_folder
+            if size > SMALL:
+                if shutil.disk_usage(folder).free < _FREE_PER_COPY * size:
+                    return None
+                self._large_copies.append(name)
+            shutil.copy2(path, folder / name)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.remove(folder / name)
+            return None
         return name
 
     def copy_in(self, entry: Entry) -> str | None:
@@ -115,74 +167,110 @@ class UndoLog:
     def entries(self) -> list[Entry]:
         """Of all ranks that share the folder."""
         for path in self.folder.glob("*.log"):
-            rank, size = int(path.stem), path.stat().st_size
-            if self._parsed.get(rank, (None,))[0] != size:
-                self._parsed[rank] = size, _parse(path, rank)
+            with contextlib.suppress(FileNotFoundError):  # given up just now
+                rank, size = int(path.stem), path.stat().st_size
+                if self._parsed.get(rank, (None,))[0] != size:
+                    self._parsed[rank] = size, _parse(path, rank)
         return [entry for _, entries in self._parsed.values() for entry in entries]
 
-    def undo(self, checkpoint: int) -> list[Entry]:
+    def _own_since(self, checkpoint: int) -> dict[int, Entry]:
+        """By their numbers in this rank's log."""
+        own = enumerate(each for each in self.entries() if each.rank == self._rank)
+        return {n: each for n, each in own if each.checkpoint >= checkpoint and not each.is_undone}
+
+    def lost_files(self, checkpoint: int) -> dict[str, Version | None]:
+        """Those not of its making that this rank has removed, or read and replaced, with no copy.
+
+        Each has the version that the rank had read, if any.
+        """
+        lost: dict[str, Version | None] = {}
+        read, changed = set(), set()
+        for each in self._own_since(checkpoint).values():
+            path, was_read = each.path, (each.path, each.version) in read
+            if each.kind == READ:
+                read.add((path, each.version))
+            elif each.kind in CHANGES and path not in changed:
+                changed.add(path)
+                is_lost = (
+                    version_of(path) != each.version if was_read else not os.path.lexists(path)
+                )
+                if each.kind == REPLACED and is_lost and not self.copy_in(each):
+                    lost[path] = each.version if was_read else None
+        return lost
+
+    def undo(self, checkpoint: int, lost: list[str]) -> list[Entry]:
         """Takes back this rank's changes since then. Returns its entries since then."""
-        entries = self.entries()
-        own = [each for each in entries if each.rank == self._rank]
-        since = {n: each for n, each in enumerate(own) if each.checkpoint >= checkpoint}
-        since = {number: each for number, each in since.items() if not each.is_undone}
-        # A file that another rank or program has written too has more than this rank's changes.
-        last = {each.path: each for each in since.values() if each.kind in (*CHANGES, LEFT)}
-        shared = {
-            path
-            for path, each in last.items()
-            if each.kind == LEFT and each.version != version_of(path)
-        }
-        for each in entries:
-            if each.rank != self._rank and each.checkpoint >= checkpoint and each.kind in CHANGES:
-                shared.add(each.path)
+        since = self._own_since(checkpoint)
+        staying = self._staying([*since.values()], checkpoint, lost)
+        lengths: dict[str, int] = {}  # before any rank's appends
+        for each in self.entries():
+            if each.kind == APPENDED and each.checkpoint >= checkpoint:
+                lengths[each.path] = min(each.detail[0], lengths.get(each.path, each.detail[0]))
         marker = _marker([*since.values()])
         for number, entry in reversed(since.items()):
             # A later successor needs these too, if this process does not get as far.
             is_observation = entry.kind in (READ, MISSED) and entry.checkpoint == checkpoint
             if is_observation and entry.path != marker:
                 continue
-            is_whole = entry.kind in (CREATED, REPLACED, MOVED)
-            is_shared = is_whole and not shared.isdisjoint([entry.path, str(entry.detail)])
-            if entry.path != marker and not is_shared:
+            paths = [entry.path, str(entry.detail)]
+            stays = entry.kind not in (ADDED, APPENDED) and not staying.isdisjoint(paths)
+            if entry.path != marker and not stays:
                 with contextlib.suppress(OSError):
-                    self._take_back(entry)
+                    self._take_back(entry, lengths)
             self.write(Entry(UNDONE, "", checkpoint, 0, detail=number))
         return [each for each in since.values() if each.path != marker or each.kind in CHANGES]
 
-    def _take_back(self, entry: Entry) -> None:
+    def _staying(self, own: list[Entry], checkpoint: int, lost: list[str]) -> set[str]:
+        """The paths that are not put back as they were."""
+        # A file that another rank or program has written too has more than this rank's changes.
+        last = {each.path: each for each in own if each.kind in (*CHANGES, LEFT)}
+        left = (each for each in last.values() if each.kind == LEFT)
+        paths = {each.path for each in left if each.version != version_of(each.path)}
+        for each in self.entries():
+            if each.rank != self._rank and each.checkpoint >= checkpoint and each.kind in CHANGES:
+                paths.add(each.path)
+        if lost:  # a new file may be all that is left of those, also if a child has read them
+            paths.update(lost, (each.path for each in own if each.kind == CREATED))
+            # Such a child would take a part of their folder for the whole.
+            folders = {each.path for each in own if each.kind == REMOVED_FOLDER}
+            folders &= {folder for path in lost for folder in parents(path)}
+            folders -= {at for each in own if each.kind == READ for at in parents(each.path)}
+            paths.update(at for at in last if not folders.isdisjoint([at, *parents(at)]))
+        return paths
+
+    def _take_back(self, entry: Entry, lengths: dict[str, int]) -> None:
         """The change may not have been made."""
         path, now = entry.path, version_of(entry.path)
         if entry.kind == CREATED or (entry.kind == ADDED and now and not now[1]):
             os.remove(path)
         elif entry.kind == ADDED:
             os.rmdir(path)
-        elif entry.kind == APPENDED and now and now[1]:
-            _cut_out(path, *entry.detail)
+        elif entry.kind == APPENDED and now:
+            _cut_out(path, lengths[path], *entry.detail[1:])
         elif entry.kind == MOVED and not os.path.lexists(path):
             os.rename(entry.detail, path)
         elif entry.kind == REMOVED_FOLDER:
             os.makedirs(path, exist_ok=True)
-        elif entry.kind == REPLACED and now != entry.version:
-            if copy := self.copy_in(entry):
-                shutil.copy2(copy, path)
-            elif not now:  # for the script to remove again
-                Path(path).touch()
-                os.utime(path, ns=(entry.version[0],) * 2)
+        elif entry.kind == REPLACED and now != entry.version and (copy := self.copy_in(entry)):
+            shutil.copy2(copy, path)
 
 
-def describe_appended(data: bytes) -> tuple[str, int, int]:
-    return data[:_HEAD].hex(), len(data), zlib.crc32(data)
+def describe_appended(descriptor: int, data: bytes) -> tuple[int, str, int, int]:
+    return os.fstat(descriptor).st_size, data[:_HEAD].hex(), len(data), zlib.crc32(data)
 
 
-def _cut_out(path: str, head: str, size: int, checksum: int) -> None:
+def _cut_out(path: str, earliest: int, head: str, size: int, checksum: int) -> None:
     """What others have appended since stays."""
     with open(path, "r+b") as file:
+        with contextlib.suppress(OSError):  # some file servers have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)  # other restarted ranks cut their lines too
+        latest, first = os.fstat(file.fileno()).st_size - size, bytes.fromhex(head)
+        if latest < earliest or not size:
+            return
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
-            first = bytes.fromhex(head)
-            start = whole.rfind(first)
+            start = whole.rfind(first, earliest, latest + len(first))
             while start >= 0 and zlib.crc32(whole[start : start + size]) != checksum:
-                start = whole.rfind(first, 0, start + len(first) - 1)
+                start = whole.rfind(first, earliest, start + len(first) - 1)
         if start >= 0:
             file.seek(start + size)
             rest = file.read()

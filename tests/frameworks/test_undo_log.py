@@ -1,0 +1,316 @@
+"""The undo log, without a job: it loses no data, and a script with no fault does not notice it."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from reknit._launch import reports, warm
+from reknit.integrations.runs import file_calls, undo_log
+from reknit.integrations.runs.file_changes import FileChanges
+
+LARGE = b"w" * (undo_log.SMALL + 1)
+
+
+@pytest.fixture(autouse=True)
+def pod(monkeypatch, tmp_path_factory):
+    def fail_job(reason):
+        raise SystemExit(reason)
+
+    monkeypatch.setattr(reports, "fail_job", fail_job)
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("pod")))
+    monkeypatch.setattr(undo_log, "MOST_BYTES", undo_log.SMALL)  # so LARGE cannot be copied
+
+
+@pytest.fixture
+def output(tmp_path):
+    (tmp_path / "output").mkdir()
+    return tmp_path / "output"
+
+
+@pytest.fixture
+def volume(output, monkeypatch):
+    """An output folder that is a volume's root, and so has the log in it."""
+    monkeypatch.setattr(os.path, "ismount", lambda path: Path(path) == output)
+    return output
+
+
+def process(output, rank=0, name=".reknit-1"):
+    session = SimpleNamespace(started=0, addressed_calls=0)
+    changes = FileChanges(SimpleNamespace(rank=rank, _session=session, replaying=False))
+    changes.begin(str(output), name)
+    return changes
+
+
+def trained(output, rank=0):
+    changes = process(output, rank)
+    changes.before_checkpoint(ends_steps=True)
+    return changes
+
+
+def restarted(lost, output=None, *, is_new_job=False):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(warm, "woken_at", time.time_ns())
+        changes = process(output or lost.kept.output, lost._world.rank, ".reknit-2")
+    vars(changes.kept).update(vars(lost.kept))
+    changes.undo(is_new_job=is_new_job)
+    return changes
+
+
+def old_file(path, contents):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(contents)
+    os.utime(path, (time.time() - 60,) * 2)
+    return path
+
+
+def append(path, text):
+    with open(path, "a") as file:
+        file.write(text)
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("is_new_job", [False, True])
+def test_the_only_copy_of_a_model_is_not_taken_back(output, is_new_job):
+    model, lost = old_file(output / "checkpoint" / "model", LARGE), trained(output)
+    with file_calls.handled_by(lost):
+        shutil.copyfile(model, output / "final")
+        shutil.rmtree(model.parent)
+    failure = pytest.raises(SystemExit, match=f"needs {model} as it was")
+    with contextlib.nullcontext() if is_new_job else failure:
+        restarted(lost, is_new_job=is_new_job)
+    assert files_in(output) == {output / "final": LARGE}
+
+
+def test_a_folder_comes_back_whole_or_not_at_all(output):
+    model = old_file(output / "checkpoint" / "model", LARGE)
+    old_file(output / "checkpoint" / "config", b"{}")
+    notes, lost = old_file(output / "small" / "notes", b"notes"), trained(output)
+    with file_calls.handled_by(lost):
+        with open(output / "final", "wb") as file:
+            subprocess.run(["cat", model], stdout=file, check=True)
+        shutil.rmtree(model.parent)
+        shutil.rmtree(notes.parent)
+    successor = restarted(lost)
+    assert files_in(output) == {output / "final": LARGE, notes: b"notes"}
+    with file_calls.handled_by(successor):
+        assert not model.parent.exists()
+        shutil.rmtree(model.parent)
+
+
+def test_a_new_job_with_another_folder_leaves_the_old_jobs_alone(output, tmp_path):
+    old = trained(output)
+    with file_calls.handled_by(old):
+        (output / "final").write_bytes(LARGE)
+        append(output / "results", "line\n")
+    files = files_in(tmp_path)
+    new = restarted(old, tmp_path / "second", is_new_job=True)
+    assert files_in(tmp_path) == files
+    vars(new.kept).update(vars(old.kept))  # the checkpoint is restored once more
+    new.before_checkpoint(ends_steps=True)
+    assert (new.kept.output, new.log.folder.name) == (str(tmp_path / "second"), ".reknit-2")
+
+
+@pytest.mark.parametrize("call", ["rmdir", "remove"])
+def test_a_removal_that_fails_takes_nothing_back(output, call):
+    results, lost = old_file(output / "results", b"old"), trained(output)
+    with file_calls.handled_by(lost), contextlib.suppress(OSError):
+        getattr(os, call)(output)
+    results.write_text("another job's")
+    restarted(lost)
+    assert results.read_text() == "another job's"
+
+
+def test_a_rename_that_fails_takes_nothing_back(output):
+    backup, lost = old_file(output / "backup", LARGE), trained(output)
+    with file_calls.handled_by(lost), pytest.raises(FileNotFoundError):
+        os.replace(output / "missing", backup)
+    restarted(lost)
+    assert files_in(output) == {backup: LARGE}
+
+
+def test_what_others_put_in_a_removed_folders_place_stays(output):
+    first, second = old_file(output / "first", b"1"), old_file(output / "second", b"2")
+    notes = old_file(output / "best" / "notes", b"old")
+    (link := output / "best" / "link").symlink_to(first)
+    lost = trained(output)
+    with file_calls.handled_by(lost):
+        shutil.rmtree(link.parent)
+        link.parent.mkdir()
+        link.symlink_to(second)
+    notes.write_text("another job's")
+    restarted(lost)
+    assert (second.read_text(), notes.read_text()) == ("2", "another job's")
+
+
+def test_a_link_can_be_replaced_again(output):
+    def point_to(name):
+        os.symlink(name, output / "new")
+        os.replace(output / "new", output / "latest")
+
+    first, second = old_file(output / "first", b"1"), old_file(output / "second", b"2")
+    point_to(first)
+    lost = trained(output)
+    with file_calls.handled_by(lost):
+        point_to(second)
+    with file_calls.handled_by(restarted(lost)):
+        point_to(second)
+    assert (first.read_text(), (output / "latest").read_text()) == ("1", "2")
+
+
+def test_an_append_that_was_never_made_cuts_no_earlier_line(output):
+    results, lost = old_file(output / "results", b"done\n"), trained(output)
+    with file_calls.handled_by(lost):
+        append(results, "done\n")
+    os.truncate(results, 5)  # as if it was lost between the entry and the write
+    append(results, "other\n")
+    restarted(lost)
+    assert results.read_text() == "done\nother\n"
+
+
+def test_another_threads_lines_stay(output):
+    lost = trained(output)
+    with file_calls.handled_by(lost), open(output / "load", "ab", buffering=0) as file:
+        file.write(b"step\n")
+        (monitor := threading.Thread(target=file.write, args=[b"monitor\n"])).start()
+        monitor.join()
+    restarted(lost)
+    assert (output / "load").read_text() == "monitor\n"
+
+
+def test_ranks_cut_their_lines_out_of_one_file_in_turn(output, monkeypatch):
+    results, ranks = old_file(output / "results", b"old\n"), [trained(output, n) for n in (0, 1)]
+    for rank in (0, 1, 0, 1):
+        with file_calls.handled_by(ranks[rank]):
+            append(results, f"rank {rank}\n")
+    append(results, "other\n")
+    waits, flock = threading.Event(), fcntl.flock
+    monkeypatch.setattr(fcntl, "flock", lambda *arguments: (waits.set(), flock(*arguments)))
+    with open(results) as held:
+        flock(held, fcntl.LOCK_EX)
+        (cutting := threading.Thread(target=restarted, args=[ranks[0]])).start()
+        assert waits.wait(60)
+        assert results.read_text().count("rank 0") == 2
+    cutting.join()
+    restarted(ranks[1])
+    assert results.read_text() == "old\nother\n"
+
+
+def test_a_shared_cache_of_models_is_left_alone(output, tmp_path):
+    (cache := tmp_path / "models--gpt2").mkdir()
+    lost = trained(output)
+    with file_calls.handled_by(lost):
+        append(cache / "blob.incomplete", "weights")
+        os.rename(cache / "blob.incomplete", cache / "blob")
+    restarted(lost)
+    assert files_in(cache) == {cache / "blob": b"weights"}
+
+
+def test_a_secret_from_another_disk_stays_off_the_volume(volume):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as private:
+        token, lost = old_file(Path(private, "token"), b"old-secret"), trained(volume)
+        with file_calls.handled_by(lost):
+            token.write_text("new-secret")
+            append(token, "appended-secret")
+        for contents in files_in(volume).values():
+            assert b"secret" not in contents
+            assert b"secret".hex().encode() not in contents
+        restarted(lost)
+        assert token.read_text() == "old-secret"
+    assert [os.stat(each).st_mode & 0o077 for each in lost.close()] == [0, 0]
+
+
+def test_other_programs_do_not_see_the_log_in_the_output_folder(output):
+    with file_calls.handled_by(trained(output)):
+        append(output / "results", "line\n")
+    assert os.listdir(output) == ["results"]
+
+
+def test_push_to_hub_passes_over_the_log():
+    from huggingface_hub import utils
+    from reknit.integrations import huggingface
+
+    huggingface.keep_undo_log_off_the_hub()
+    paths = [".reknit-1/0.log", "config.json"]
+    assert [*utils.filter_repo_objects(paths, ignore_patterns=utils.DEFAULT_IGNORE_PATTERNS)] == [
+        "config.json"
+    ]
+
+
+def test_a_listing_that_hides_the_log_tells_links_from_folders(volume, tmp_path):
+    (volume / "data").symlink_to(tmp_path)
+    os.mkfifo(volume / "pipe")
+
+    def kinds():
+        return {
+            (each.name, follows): (
+                each.is_dir(follow_symlinks=follows),
+                each.is_file(follow_symlinks=follows),
+            )
+            for each in os.scandir(volume)
+            for follows in (False, True)
+        }
+
+    expected = kinds()
+    with file_calls.handled_by(trained(volume)):
+        assert kinds() == expected
+
+
+@pytest.mark.parametrize(("module", "call"), [(shutil, "rmtree"), (os, "rmdir")])
+def test_the_log_outlasts_the_folder_that_it_was_in(volume, module, call):
+    changes = trained(volume)
+    with file_calls.handled_by(changes):
+        getattr(module, call)(volume)
+        os.mkdir(volume)
+    assert changes.log.exists
+
+
+def test_the_log_does_not_bring_back_a_folder_that_a_child_has_removed(volume):
+    with file_calls.handled_by(trained(volume)):
+        subprocess.run(["rm", "-r", volume], check=True)
+        os.mkdir(volume)
+    assert not os.listdir(volume)
+
+
+def test_a_copy_that_fills_the_disk_is_removed(output, monkeypatch):
+    def fill(_, target):
+        Path(target).write_text("part")
+        raise OSError(errno.ENOSPC, "full")
+
+    results, changes = old_file(output / "results", b"old"), trained(output)
+    monkeypatch.setattr(shutil, "copy2", fill)
+    with file_calls.handled_by(changes):
+        results.write_text("new")
+    assert os.listdir(changes.log.folder) == ["0.log"]
+
+
+@pytest.mark.parametrize("trouble", ["slow", "cannot append"])
+def test_a_log_that_cannot_keep_up_counts_as_lost(output, monkeypatch, trouble):
+    def open_on_a_bucket(*arguments):
+        clock.append(1)
+        if trouble == "cannot append":
+            raise PermissionError
+        return open(*arguments)
+
+    clock = []
+    with monkeypatch.context() as patch:
+        patch.setattr(undo_log, "time", SimpleNamespace(monotonic=clock.__len__), raising=False)
+        lost = trained(output)
+        patch.setattr(undo_log, "open", open_on_a_bucket, raising=False)
+        with file_calls.handled_by(lost):
+            for _ in range(100):
+                append(output / "results", "line\n")
+    assert len(clock) < 10
+    assert not lost.log.exists
+    assert (output / "results").read_text() == "line\n" * 100
