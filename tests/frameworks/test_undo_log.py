@@ -11,11 +11,13 @@ import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from reknit._launch import reports, warm
 from reknit.integrations.runs import file_calls, undo_log
 from reknit.integrations.runs.file_changes import FileChanges
+from reknit.integrations.runs.file_record import Recorder, Replayer
 
 LARGE = b"w" * (undo_log.SMALL + 1)
 
@@ -314,3 +316,21 @@ def test_a_log_that_cannot_keep_up_counts_as_lost(output, monkeypatch, trouble):
     assert len(clock) < 10
     assert not lost.log.exists
     assert (output / "results").read_text() == "line\n" * 100
+
+
+def test_an_input_that_has_changed_since_it_was_read_between_trainings_is_named(output):
+    settings, rows = old_file(output / "settings", b"first"), old_file(output / "rows", b"rows")
+    recorder = Recorder(lost := trained(output), time.time_ns(), room=0)
+    with file_calls.handled_by(recorder):
+        assert settings.read_bytes() + rows.read_bytes() == b"firstrows"
+    world = mock.Mock(size=1, allgather_object=lambda own: [own], **{"_lending.memory": 0})
+    record = recorder.finish(world)
+    old_file(settings, b"later")
+    old_file(rows, b"rows")  # as on another pod's disk
+    with mock.patch.object(warm, "woken_at", time.time_ns()):
+        replayer = Replayer(restarted(lost))
+    replayer.follow(record)
+    with contextlib.closing(replayer), file_calls.handled_by(replayer):
+        assert rows.read_bytes() == b"rows"
+        with pytest.raises(SystemExit, match=f"needs {settings} as the script read it"):
+            settings.read_bytes()

@@ -30,6 +30,7 @@ from .undo_log import Version, parents, version_of
 Checksum = tuple[int, int]  # with the size
 
 _COPIED_AS_READ = 4 << 20  # bytes, in case they are appended to, or written by another program
+_MOST_INPUTS = 1024  # are checked; an evaluation may read a whole data set
 _MOST_SHARE = 4  # what only some ranks have read is sent to all, through 1/4 of `memory` at most
 
 
@@ -42,6 +43,7 @@ class FileRecord:
     misses: dict[str, int] = dataclasses.field(default_factory=dict)  # before it was found
     listings: dict[str, list[Listing]] = dataclasses.field(default_factory=dict)  # of their folders
     replaced: dict[str, Checksum] = dataclasses.field(default_factory=dict)  # by the first write
+    inputs: dict[str, Checksum | None] = dataclasses.field(default_factory=dict)  # of their heads
 
 
 def _contents(path: str) -> Array:
@@ -61,6 +63,13 @@ def _checksum_of(path: str) -> Checksum | None:
         while piece := file.read(1 << 20):
             size, crc = size + len(piece), zlib.crc32(piece, crc)
     return size, crc
+
+
+def _checksum_of_head(path: str) -> Checksum | None:
+    """With the whole file's size."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return os.fstat(file.fileno()).st_size, zlib.crc32(file.read(1 << 20))
+    return None
 
 
 class Recorder(Handler):
@@ -187,6 +196,8 @@ class Recorder(Handler):
             if read not in kept:
                 kept[read] = _checksum_of(path) if version_of(path) == version else None
             record.reads.setdefault(path, []).append(kept[read])
+        for path in itertools.islice(filter(os.path.isfile, self._inputs), _MOST_INPUTS):
+            record.inputs[path] = _checksum_of_head(path)
         record.misses = dict(+self._misses)
         folders = {folder for path in record.reads for folder in parents(path)}
         record.listings = {path: each for path, each in self._listings.items() if path in folders}
@@ -194,6 +205,13 @@ class Recorder(Handler):
             if found and found != _checksum_of(path):
                 record.replaced[path] = found
         return record
+
+
+def _fail_for(path: str) -> None:
+    reports.fail_job(
+        f"a restarted rank needs {path} as the script read it between two trainings, but it has "
+        "changed since, and no copy was kept: leave that file as it is"
+    )
 
 
 class Replayer(Handler):
@@ -243,6 +261,7 @@ class Replayer(Handler):
     def path_to_read(self, path: str) -> str:
         latest = self._diverted.get(path, path)
         if not (reads := self._record.reads.get(path)):
+            self._check_input(path)
             return latest
         read = reads[min(self._turns[path], len(reads) - 1)]
         self._turns[path] += 1
@@ -252,11 +271,14 @@ class Replayer(Handler):
             if read and _checksum_of(each) == read:
                 return each
         if not (latest != path or (path in self._own and os.path.exists(path))):
-            reports.fail_job(
-                f"a restarted rank needs {path} as the script read it between two trainings, but "
-                "it has changed since, and was too large to keep: leave that file as it is"
-            )
+            _fail_for(path)
         return latest
+
+    def _check_input(self, path: str) -> None:
+        """One that this process has made anew may differ, as by a time stamp."""
+        first, now = self._record.inputs.get(path), version_of(path)
+        if first and now and now[0] < self._process_began and _checksum_of_head(path) != first:
+            _fail_for(path)
 
     def _serve(self, contents: Array) -> str:
         if id(contents) not in self._served:
