@@ -5,19 +5,28 @@
 #include "base/memory.h"
 #include "base/text.h"
 
+static reknit_status refuse(const void *buffer, rk_error *error) {
+    return RK_FAIL(error, REKNIT_INVALID, "the buffer at %p is not device memory", buffer);
+}
+
+static reknit_status ask(const rk_cuda *cuda, const void *buffer, CUpointer_attribute attribute,
+                         int *value, rk_error *error) {
+    CUresult result = cuda->cuPointerGetAttribute(value, attribute, (uintptr_t)buffer);
+    return result == CUDA_ERROR_INVALID_VALUE
+               ? refuse(buffer, error)
+               : rk_cuda_check(cuda, result, "cuPointerGetAttribute", error);
+}
+
 reknit_status rk_device_locate(const rk_cuda *cuda, const void *buffer, int *ordinal,
                                rk_error *error) {
-    CUdeviceptr address = (uintptr_t)buffer;
-    unsigned type = 0;
-    CUresult result = cuda->cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address);
-    if (result != CUDA_ERROR_INVALID_VALUE) {
-        RK_TRY(rk_cuda_check(cuda, result, "cuPointerGetAttribute", error));
-    }
-    if (type != CU_MEMORYTYPE_DEVICE) {
-        return RK_FAIL(error, REKNIT_INVALID, "the buffer at %p is not device memory", buffer);
-    }
-    return RK_CUDA(cuda, error, cuPointerGetAttribute, ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                   address);
+    return ask(cuda, buffer, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, ordinal, error);
+}
+
+reknit_status rk_device_refuse_host_memory(const rk_device *device, const void *buffer,
+                                           rk_error *error) {
+    int type = 0;
+    RK_TRY(ask(&device->cuda, buffer, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, &type, error));
+    return type == CU_MEMORYTYPE_DEVICE ? REKNIT_OK : refuse(buffer, error);
 }
 
 reknit_status rk_device_enter(const rk_device *device, rk_error *error) {

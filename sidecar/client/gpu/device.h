@@ -37,9 +37,13 @@ typedef struct {
     void *host_scratch; /* pinned; the progress thread's */
 } rk_device;
 
-/* Refuses what is not device memory. */
+/* Needs no context, and so lets pinned host memory pass. */
 REKNIT_MUST_USE reknit_status rk_device_locate(const rk_cuda *cuda, const void *buffer,
                                                int *ordinal, rk_error *error);
+
+/* In the context, as the driver may answer this question only there. */
+REKNIT_MUST_USE reknit_status rk_device_refuse_host_memory(const rk_device *device,
+                                                           const void *buffer, rk_error *error);
 
 /* `cuda` and `ordinal` are set by the caller. Close it even if this fails. */
 REKNIT_MUST_USE reknit_status rk_device_open(rk_device *device, rk_error *error);

@@ -34,6 +34,8 @@ static reknit_status set_up(rk_gpu *gpu, const void *buffer, rk_error *error) {
     RK_TRY(RK_CUDA(&device->cuda, error, cuInit, 0));
     RK_TRY(rk_device_locate(&device->cuda, buffer, &device->ordinal, error));
     RK_TRY(rk_device_open(device, error));
+    RK_TRY(rk_device_enter(device, error));
+    RK_TRY(rk_device_leave(device, rk_device_refuse_host_memory(device, buffer, error), error));
     rk_error unneeded;
     gpu->has_nccl = world->uses_nccl && rk_nccl_load(&gpu->nccl, &unneeded) == REKNIT_OK;
     world->calls.queue->nccl_control.lacks_nccl = !gpu->has_nccl;

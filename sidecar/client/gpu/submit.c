@@ -5,6 +5,7 @@ static reknit_status check_buffer(reknit_world *world, const void *buffer, size_
         return REKNIT_OK;
     }
     const rk_device *device = &world->gpu->device;
+    RK_TRY(rk_device_refuse_host_memory(device, buffer, &world->error));
     int ordinal = 0;
     RK_TRY(rk_device_locate(&device->cuda, buffer, &ordinal, &world->error));
     if (ordinal != device->ordinal) {

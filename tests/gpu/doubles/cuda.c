@@ -461,6 +461,9 @@ CUresult cuMemFreeHost(void *p) {
 }
 
 CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr ptr) {
+    if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE && depth == 0) {
+        return CUDA_ERROR_INVALID_CONTEXT; /* cuda.h ties this attribute to the current context */
+    }
     region found = find_region(ptr, 1, false);
     if (!found.size) {
         return CUDA_ERROR_INVALID_VALUE;
