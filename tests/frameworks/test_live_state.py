@@ -137,6 +137,25 @@ def test_so_does_one_while_that_average_has_not_moved(train, loop, step):
     assert job.events("rolled_back")
 
 
+def test_a_boundary_describes_the_state_only_after_a_change_and_misses_none(start_with_faults):
+    job = start_with_faults(2, [TRAINERS_DIR / "torch/described.py"])
+    job.finish()
+    assert "Traceback" not in job.output and set(modes(job)) == {"live"}
+    work = {event["step"]: event["work"] for event in job.events("trainer_boundary", rank=0)}
+    changed = {event["what"]: event["step"] for event in job.events("trainer_changed", rank=0)}
+    assert all(step + 1 in work for step in changed.values())
+    assert [work[step] for step in range(3, changed["data"] + 1)] == [0] * 6
+    assert work[changed["state's tensor"] + 1] > 0
+    assert work[changed["rate"] + 1] == work[changed["no method"] + 3] == 0
+
+
+def test_a_kill_after_tensors_were_replaced_changes_no_bit(train):
+    planned = [(3, "start", 1, "trainer"), (5, "stepped", 0, "trainer"), (8, "logged", 1, "worker")]
+    job = train("Replaced", planned=planned, steps=10)
+    assert outcome(job) == outcome(train("Replaced", steps=10))
+    assert not job.events("rolled_back")
+
+
 def test_a_replayed_vote_or_comparison_has_the_same_input(train):
     planned = [(1, "voted", 0, "trainer"), (5, "voted", 1, "trainer")]
     job = train("Voted", planned=planned, steps=7, verify_replay="true")

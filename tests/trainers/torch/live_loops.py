@@ -287,6 +287,17 @@ class Plateau(Loop):
         self.optimizer.param_groups[0]["lr"] = 0.02 / (1 + loss.item())
 
 
+class Replaced(Loop):
+    """After some steps, a weight, its optimizer's average and a buffer move to new memory."""
+
+    def after_logging(self, loss):
+        if self.state.step % 3 == 2:
+            weight, norm = self.network[0].weight, self.network[2]
+            weight.data = weight.data / 2
+            self.optimizer.state[weight]["exp_avg"] = self.optimizer.state[weight]["exp_avg"] / 2
+            norm.running_mean = norm.running_mean / 2
+
+
 class Frozen(Loop):
     """Only the last layer trains, and the ranks begin with equal weights."""
 

@@ -3,7 +3,7 @@
 import io
 import itertools
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,13 +38,21 @@ class _Stored:
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, of_part: Sequence[Any] = ()) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._of_part = of_part
+
     def find_class(self, module: str, name: str) -> Any:
         is_needed = module.partition(".")[0] in _NEEDED_MODULES
         return super().find_class(module, name) if is_needed else _Ignored
 
     def persistent_load(self, description: Any) -> Any:
         if isinstance(description, bytes):
-            description = _Unpickler(io.BytesIO(description)).load()
+            description = _Unpickler(description).load()
+        if description[0] == "part":
+            return _Unpickler(*description[1:]).load()
+        if description[0] == "of part":
+            return self._of_part[description[1]]
         return _Stored(description[0], description[1:])
 
 
@@ -52,7 +60,7 @@ class _Rank:
     def __init__(self, checkpoint: StoredCheckpoint, shared: Any, part: memoryview) -> None:
         (pickled, self._arrays), _ = _unpack(part)
         self._checkpoint, self._shared = checkpoint, shared
-        self.position, self.states = _Unpickler(io.BytesIO(pickled)).load()[:2]
+        self.position, self.states = _Unpickler(pickled).load()[:2]
 
     def stored(self, model: str) -> dict[str, _Stored]:
         """A module's extra state need not be a tensor, and is then left out."""

@@ -21,7 +21,7 @@ class Adapter(NamedTuple):
     is_random: bool = False  # so that no rank may be given another's
 
 
-def _take_module(module: nn.Module) -> Any:
+def take_module(module: nn.Module) -> Any:
     state = module.state_dict(keep_vars=True)
     saved = {id(value) for value in state.values()}
     unlisted = {name: buffer for name, buffer in module.named_buffers() if id(buffer) not in saved}
@@ -71,7 +71,7 @@ def _put_collection(collection: Any, saved: Any) -> None:
 
 _BY_METHODS = Adapter(lambda value: value.state_dict(), lambda value, s: value.load_state_dict(s))
 _BY_TYPE: dict[type, Adapter] = {
-    nn.Module: Adapter(_take_module, _put_module),
+    nn.Module: Adapter(take_module, _put_module),
     Optimizer: Adapter(_BY_METHODS.take, _put_optimizer),
     Tensor: Adapter(Tensor.detach, _put_tensor),
     np.ndarray: Adapter(np.ndarray.view, np.copyto),

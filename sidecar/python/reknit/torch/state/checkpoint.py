@@ -34,6 +34,7 @@ from .fsdp import Sharding
 from .gradients import Gradients, parameters_of
 from .live import LiveState
 from .replicas import Replicas
+from .unchanged.descriptions import ModelDescription, OptimizerDescription
 from .variables.variables import Variables
 
 # The shared part's first item. Checkpoint directories of format 1 have FULL, with no reason.
@@ -56,13 +57,23 @@ class Checkpointer:
                 self.objects[name], self._adapters[name] = value, adapter
         self.models = [value for value in self.objects.values() if isinstance(value, nn.Module)]
         self.optimizers = [value for value in self.objects.values() if isinstance(value, Optimizer)]
+        self._codec = codec.Codec(self.objects, ())
+        self._models = {
+            name: ModelDescription(value, self._codec)
+            for name, value in self.objects.items()
+            if isinstance(value, nn.Module)
+        }
+        self._descriptions: dict[str, ModelDescription | OptimizerDescription] = {
+            name: OptimizerDescription(value, self._codec)
+            for name, value in self.objects.items()
+            if isinstance(value, Optimizer)
+        } | self._models
         for parameter in self.parameters():
             check_device(parameter)  # which tells a restore where the GPU's tensors go
         self.sharding = Sharding(self.models)
         self.sharding.rest()
         sharded: list[Any] = [p for p in self.parameters() if codec.is_sharded(p)]
-        meshes = list(dict.fromkeys(parameter.device_mesh for parameter in sharded))
-        self._codec = codec.Codec(self.objects, meshes)
+        self._codec.meshes = list(dict.fromkeys(parameter.device_mesh for parameter in sharded))
         self.sharded = bool(sharded)
         if sharded and context.elastic:
             raise UsageError("a job with sharded parameters cannot shrink: unset min-workers")
@@ -87,9 +98,9 @@ class Checkpointer:
         return bool(self.variables.found_late) or not is_compared
 
     def parameters(self) -> list[Tensor]:
-        found: list[Tensor] = [p for model in self.models for p in model.parameters()]
+        found = [p for model in self._models.values() for p in model.parameters()]
         found += filter(is_trained, self.objects.values())
-        return list(dict.fromkeys(found))
+        return list({id(each): each for each in found}.values())
 
     @property
     def optimizer_steps(self) -> int:
@@ -108,12 +119,14 @@ class Checkpointer:
         if self.full_because:
             self.variables.look()
             tensors = dict(self._replicated(parameters, gradients))
+            keys = {id(tensor): key for key, tensor in tensors.items()}
+            states = self._take(random=False)
         else:
             self._prepare_boundary(len(parameters))
-            tensors = self.live.tensors
-        states, generators = self._take(random=False), self._take(random=True)
+            tensors, keys = self.live.tensors, self.live.keys
+            states = self._take_for_boundary(keys)
+        generators = self._take(random=True)
         flags = [model.require_forward_param_sync for model in _ddp.instances()]
-        keys = {id(tensor): key for key, tensor in tensors.items()}
         required = self._required_grad.items()
         toggled = {
             n: not first for n, (p, first) in enumerate(required) if p.requires_grad != first
@@ -232,6 +245,15 @@ class Checkpointer:
     def _take(self, *, random: bool) -> dict[str, Any]:
         names = self._names(random=random)
         return {name: self._adapters[name].take(self.objects.get(name)) for name in names}
+
+    def _take_for_boundary(self, keys: Mapping[int, str]) -> dict[str, Any]:
+        """After `parameters`."""
+        return {
+            name: self._descriptions[name].take(keys)
+            if name in self._descriptions
+            else self._adapters[name].take(self.objects[name])
+            for name in self._names(random=False)
+        }
 
     def _replicated(
         self, parameters: list[Tensor], gradients: list[Any]

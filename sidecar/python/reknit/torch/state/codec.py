@@ -100,6 +100,14 @@ def differing(names: Iterable[str]) -> UsageError:
 
 
 @dataclass
+class Part:
+    """Decodes as the value that `Codec.part` pickled, with what its tensors hold at `encode`."""
+
+    pickled: bytes
+    tensors: list[Tensor]  # those that were not left out, which the pickle refers to by number
+
+
+@dataclass
 class Codec:
     """Objects that are restored in place, and device meshes, are encoded as references."""
 
@@ -113,6 +121,13 @@ class Codec:
         pickler.fast = alike  # see dumps_alike
         pickler.dump(value)
         return stream.getvalue(), pickler.arrays
+
+    def part(self, value: object, keys: Mapping[int, str]) -> Part:
+        """For a value with no array in it, which is to be encoded many times with these keys."""
+        stream = io.BytesIO()
+        pickler = _PartPickler(stream, self, keys)
+        pickler.dump(value)
+        return Part(stream.getvalue(), pickler.tensors)
 
     def decode(
         self,
@@ -142,6 +157,8 @@ class _Pickler(pickle.Pickler):
         if type(value) is np.ndarray and not value.dtype.hasobject:
             self.arrays.append(value)
             return ("array", len(self.arrays) - 1)
+        if type(value) is Part:
+            return ("part", value.pickled, value.tensors)
         if not isinstance(value, Tensor):
             return None
         gpu.check_device(value)
@@ -162,6 +179,20 @@ class _Pickler(pickle.Pickler):
         return (tensor._local_tensor, mesh, tensor.placements, tensor.shape, tensor.stride(), place)
 
 
+class _PartPickler(_Pickler):
+    def __init__(self, stream: io.BytesIO, codec: Codec, keys: Mapping[int, str]) -> None:
+        super().__init__(stream, codec, keys)
+        self.tensors: list[Tensor] = []
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return None
+        if isinstance(value, Tensor) and id(value) not in self._keys:
+            self.tensors.append(value)
+            return ("of part", len(self.tensors) - 1)
+        return super().persistent_id(value)
+
+
 class _Unpickler(Unpickler):
     def __init__(
         self,
@@ -169,10 +200,12 @@ class _Unpickler(Unpickler):
         codec: Codec,
         shared: Mapping[str, Array],
         lent: Mapping[str, Tensor] | None,
+        of_part: Sequence[Tensor] = (),
     ) -> None:
         super().__init__(io.BytesIO(encoded[0]))
         self._arrays = encoded[1]
         self._shared, self._lent = shared, lent
+        self._codec, self._of_part = codec, of_part
         self._objects, self._meshes = codec.objects, codec.meshes
 
     def persistent_load(self, description: Any) -> Any:
@@ -181,6 +214,11 @@ class _Unpickler(Unpickler):
             if details[0] not in self._objects:
                 raise differing(details)
             return self._objects[details[0]]
+        if kind == "part":
+            pickled, tensors = details
+            return _Unpickler((pickled, []), self._codec, self._shared, self._lent, tensors).load()
+        if kind == "of part":
+            return self._of_part[details[0]]
         if kind == "array":
             return self._arrays[details[0]].copy(order="K")
         if kind == "sharded":

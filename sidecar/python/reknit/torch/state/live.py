@@ -21,7 +21,7 @@ from ..backend.context import Context
 from ..backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
 from .codec import Codec, dumps_alike
 from .exchanged_weights import BorrowedWeights
-from .replicas import Replicas
+from .replicas import Lent, Replicas
 from .weight_samples import WeightSamples
 
 STEPS_TWICE = "an optimizer steps more than once between two chances to checkpoint"
@@ -40,9 +40,12 @@ class LiveState:
         self._codec = codec
         self._borrowed = BorrowedWeights(context, replicas.models.values())
         self.tensors: dict[str, Tensor] = {}  # that are lent, by name
+        self.keys: dict[int, str] = {}  # those names by id; another object after any change
         self.steps: Counter[str] = Counter()  # of each optimizer, since the last boundary
         self.obstacles: set[str] = set()  # to live state, that this rank has seen
-        self._table: list[tuple[Any, ...]] | None = None
+        self._lent: Lent | None = None
+        self._entries: list[tuple[str, int, int]] = []  # each one's name, size and flags
+        self._table: tuple[Any, ...] | None = None
         self._end = LentBytes("digests at the loop's end")
         self._end.set(b"")
         self._outcomes: dict[str, LentBytes] = {}
@@ -54,7 +57,7 @@ class LiveState:
         self._average_samples: WeightSamples | None = None
         self._in_doubt: set[str] = set()  # optimizers whose weights were borrowed, and no outcome
         self._filled: object = None  # what `_fingerprint` gave after the fill
-        self._layouts: dict[str, tuple[list[Any], Any]] = {}
+        self._layouts: dict[str, tuple[Lent | None, Any]] = {}
         self._hidden: list[tuple[Tensor, Tensor | None]] | None = None
         self._calls_before_step = 0
         self._compared: dict[str, int] = {}  # digests from the boundary, until the next update
@@ -98,11 +101,17 @@ class LiveState:
 
     def lend(self) -> None:
         """The first call after a restart fills the tensors, as they were at the boundary."""
-        lent = self._replicas.lent()
-        self.tensors = {name: tensor for name, (tensor, _) in lent.items()}
-        table: list[tuple[Any, ...]] = [(t.data_ptr(), t.nbytes, f) for t, f in lent.values()]
+        self._lend(self._replicas.lent())
+
+    def _lend(self, lent: Lent) -> None:
+        if lent is not self._lent:
+            self.tensors = {name: tensor for name, (tensor, _) in lent.items()}
+            self.keys = {id(tensor): name for name, tensor in self.tensors.items()}
+            self._entries = [(name, t.nbytes, flags) for name, (t, flags) in lent.items()]
+            self._lent = lent
         extras = [self._end, *self._outcomes.values()]
-        table += [(id(each), each.address) for each in extras]
+        addresses = [*map(Tensor.data_ptr, self.tensors.values())]
+        table = (addresses, self._entries, [(id(each), each.address) for each in extras])
         if table != self._table:
             if self._table:  # the samples may be of memory that the script has replaced
                 self._lending.set_changes(UNREPEATABLE)
@@ -264,31 +273,31 @@ class LiveState:
         outcome = self._outcomes.setdefault(name, LentBytes(f"{name}: outcome of its step"))
         hidden, self._hidden = self._hidden, None
         if hidden is None:
-            outcome.set(self._describe(name, optimizer))
+            lent = self._replicas.lent()
+            outcome.set(self._describe(name, optimizer, lent))
         else:
             for parameter, gradient in hidden:
                 parameter.grad = gradient
             if made_calls:
                 self._lending.roll_back(CALLS_IN_STEP)
             self._borrow_step(name, optimizer, outcome)
-        self.lend()
+            lent = self._replicas.lent()
+        self._lend(lent)
         self._take_samples([name])
         if not self.obstacles and max(self.steps.values()) == 1:
             self._set_changes(REPEATABLE, self.steps)
 
-    def _describe(self, name: str, optimizer: Optimizer) -> bytes:
+    def _describe(self, name: str, optimizer: Optimizer, lent: Lent) -> bytes:
         """All that a step may have changed or made, but for the contents of lent tensors."""
-        trained = self._replicas.trained_by(optimizer)
-        state = {
-            self._replicas.names[p]: optimizer.state[p] for p in trained if p in optimizer.state
-        }
         # Most optimizers keep the same tensors from their first step on, and nothing else.
-        values = [value for each in state.values() for value in each.values()]
-        known, layout = self._layouts.get(name, ([], None))
-        if not layout or len(known) != len(values) or any(map(_differ, known, values)):
+        known, layout = self._layouts.get(name, (None, None))
+        if known is not lent:
+            trained, names = self._replicas.trained_by(optimizer), self._replicas.names
+            state = {names[p]: optimizer.state[p] for p in trained if p in optimizer.state}
+            values = (value for each in state.values() for value in each.values())
             keys = {id(tensor): key for key, tensor in self._replicas.state_of(name)}
             layout = self._codec.encode(state, keys, alike=True)
-            self._layouts[name] = (values if all(map(is_lendable, values)) else [], layout)
+            self._layouts[name] = (lent if all(map(is_lendable, values)) else None, layout)
         groups = [{**group, "params": None} for group in self._groups(optimizer)]
         return dumps_alike((layout, self._codec.encode(groups, {}, alike=True)))
 
@@ -310,7 +319,3 @@ class LiveState:
         new = {key: t for key, t in self._replicas.state_of(name) if t is not self.tensors.get(key)}
         self._lending.borrow([region_of(*item) for item in (parameters | new).items()])
         self._borrowed.watch(parameters.values())
-
-
-def _differ(a: object, b: object) -> bool:
-    return a is not b

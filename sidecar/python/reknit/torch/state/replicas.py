@@ -5,6 +5,7 @@ Other parameters, such as frozen ones or a weight average, are found to be equal
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,11 +16,14 @@ from .. import _ddp
 from ..backend.context import Context
 from ..backend.regions import is_lendable, region_of
 from .gradients import parameters_of
+from .unchanged.snapshots import Forms, Snapshot, are_dicts
 
 # Up to this many bytes, untrained parameters are cheap to copy at each boundary.
 SMALL = 1 << 20
 
 _OWN = -1  # in place of a region's flags
+
+Lent = Mapping[str, tuple[Tensor, int]]
 
 
 class Replicas:
@@ -38,30 +42,32 @@ class Replicas:
         self.has_borrowed = False  # since the last comparison
         self.digests: dict[str, int] = {}  # this rank's, at that comparison
         self.names: dict[Tensor, str] = {}
+        self._weight_ids: set[int] = set()  # of those that DDP keeps equal
         self.in_variables: dict[str, Tensor] = {}  # they count as untrained parameters
+        self._lent: Lent = {}
+        self._lent_snapshot: object = None
+        self._lent_forms = Forms([])
         self.find_parameters()
 
     def find_parameters(self) -> None:
-        self.names = {}
+        names: dict[Tensor, str] = {}
         for prefix, model in self.models.items():
             for name, parameter in model.named_parameters(prefix):
                 if is_lendable(parameter):
-                    self.names.setdefault(parameter, name)
+                    names.setdefault(parameter, name)
         for name, tensor in self.in_variables.items():
-            self.names.setdefault(tensor, name)
+            names.setdefault(tensor, name)
+        if [*names.values()] != [*self.names.values()] or names != self.names:
+            self.names = names
+            self._weight_ids = {id(each) for each in names if each in self.synced}
 
     def trained_by(self, optimizer: Optimizer) -> list[Tensor]:
-        return [
-            parameter
-            for parameter in parameters_of(optimizer)
-            if parameter.requires_grad and parameter in self.synced and parameter in self.names
-        ]
+        weights = self._weight_ids
+        return [p for p in parameters_of(optimizer) if p.requires_grad and id(p) in weights]
 
     def weights_of(self, name: str) -> list[Tensor]:
         """Those that the optimizer trains, or may if the script unfreezes them."""
-        return [
-            p for p in parameters_of(self.optimizers[name]) if p in self.synced and p in self.names
-        ]
+        return [p for p in parameters_of(self.optimizers[name]) if id(p) in self._weight_ids]
 
     def state_of(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """The optimizer's own tensors that are lent."""
@@ -72,8 +78,33 @@ class Replicas:
                 if is_lendable(value):
                     yield f"{name}: {key} of {owner}", value
 
-    def lent(self) -> dict[str, tuple[Tensor, int]]:
-        """Each tensor and its region's flags, by a name that is the same on every rank."""
+    def lent(self) -> Lent:
+        """Each tensor and its region's flags, by a name that is the same on every rank.
+
+        It is the same object only while those, and the tensors' forms, are as they were.
+        """
+        now = self._snapshot()
+        if now and now == self._lent_snapshot and self._lent_forms.are_unchanged():
+            return self._lent
+        self._lent = self._find_lent()
+        # Other values may change in ways that would not show, as when a tensor loses its gaps.
+        if now and not all(is_lendable(v) for v in now[0].values if not isinstance(v, dict)):
+            now = None
+        self._lent_snapshot = now
+        self._lent_forms = Forms(tensor for tensor, _ in self._lent.values() if now)
+        return self._lent
+
+    def _snapshot(self) -> tuple[Snapshot, object, object] | None:
+        """Of all that `_find_lent` goes by."""
+        states = [optimizer.state for optimizer in self.optimizers.values()]
+        entries = [entry for state in states for entry in state.values()]
+        if not are_dicts(dicts := [*states, *entries]):
+            return None
+        groups = [[*parameters_of(optimizer)] for optimizer in self.optimizers.values()]
+        trained = [[parameter.requires_grad for parameter in each] for each in groups]
+        return Snapshot(dicts, chain([self.names], *groups)), trained, dict(self.untrained)
+
+    def _find_lent(self) -> Lent:
         trained = self._in_optimizers()
         lent = {}
         for parameter, name in self.names.items():
