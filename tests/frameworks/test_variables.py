@@ -30,6 +30,7 @@ import attrs
 import numpy as np
 import pandas as pd
 import psutil
+import pyarrow.parquet
 import pytest
 import reknit.torch
 import torch
@@ -545,3 +546,46 @@ def test_a_write_by_the_kernel_or_by_another_process_is_found():
     os.waitpid(child, 0)
     now = fingerprints.digests_of([private, shared])
     assert now[0] != before[0] and now[1] != before[1]
+
+
+def open_npz(folder):
+    np.savez(folder / "a.npz", x=np.ones(3))
+    file = np.load(folder / "a.npz")
+    return lambda: file["x"].sum()
+
+
+def open_parquet(folder):
+    pd.DataFrame({"a": [1, 2]}).to_parquet(folder / "a.parquet")
+    file = pyarrow.parquet.ParquetFile(folder / "a.parquet")
+    return lambda: file.read_row_group(0).num_rows
+
+
+def torchscript(_):
+    inputs = torch.ones(2, 2)
+    teacher = torch.jit.trace(torch.nn.Sequential(torch.nn.BatchNorm1d(2)), inputs)
+    return lambda: teacher(inputs).sum().item() + teacher.state_dict()["0.running_mean"][0].item()
+
+
+def transformed_distribution(_):
+    prior = torch.distributions.LogNormal(1.0, 1.0)
+    return lambda: prior.log_prob(torch.ones(())).item()
+
+
+def read_only_column(_):
+    column = pd.Series([[1], [2]]).to_numpy()
+    column.flags.writeable = False
+    return lambda: column[0].append(1) or len(column[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Converting", "ignore::ResourceWarning")
+@pytest.mark.parametrize(
+    "make", [open_npz, open_parquet, torchscript, transformed_distribution, read_only_column]
+)
+def test_a_loop_recovers_with_what_scripts_often_hold(make, tmp_path):
+    def script(rank):
+        use, total = make(tmp_path), 0
+        for _ in rank.steps():
+            total += use()
+        return total
+
+    assert recovered(script) == script(Rank())

@@ -47,7 +47,8 @@ _CONSTANTS: tuple[type, ...] = (
     BuiltinFunctionType,
 )
 # Their objects have a `state_dict`, or nothing that training depends on.
-_WITHOUT_TRAINING_STATE = ("logging", "reknit", "threading", "torch", "tqdm")
+_WITHOUT_TRAINING_STATE: tuple[str, ...] = ("logging", "reknit", "threading", "torch", "tqdm")
+_WITHOUT_TRAINING_STATE += ("numpy.lib._npyio_impl", "numpy.lib.npyio", "pyarrow.parquet")
 # Nor have the objects of these packages, whose pickles are not worth comparing.
 _HARMLESS = {
     "logs": "aim clearml comet_ml dvclive loguru mlflow neptune neptune_scale structlog swanlab "
@@ -64,7 +65,11 @@ _HARMLESS = {
     "multiprocessing os pathlib typing",
 }
 _HARMLESS_PACKAGES = {*_WITHOUT_TRAINING_STATE, *" ".join(_HARMLESS.values()).split()}
-_WITH_TRAINING_STATE = ("torch.distributions", "torch.quasirandom")
+# These count as packages of their own. A transform's pickle would break its cached inverse.
+_SUBPACKAGES = re.compile(
+    r"torch\.distributions(?!\.transforms)|torch\.quasirandom"
+    r"|numpy\.lib\.(_npyio_impl|npyio)|pyarrow\.parquet"
+)
 _MOST_PARTS = 1 << 12
 
 
@@ -79,7 +84,7 @@ def is_metric(kind: type) -> bool:
 
 def _package_of(kind: type) -> str:
     module = str(kind.__module__)
-    return module if module.startswith(_WITH_TRAINING_STATE) else module.partition(".")[0]
+    return found[0] if (found := _SUBPACKAGES.match(module)) else module.partition(".")[0]
 
 
 def is_plain(values: Iterable[Any]) -> bool:

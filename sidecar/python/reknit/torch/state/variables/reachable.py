@@ -29,6 +29,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -284,7 +285,7 @@ class Watch:
                 public.add(key)
             parts = [(f".{key}", vars(value)[key]) for key in sorted(public.names or ())]
             for path, layer in value.named_modules(prefix=name):
-                if layer._buffers:
+                if layer._buffers and not isinstance(layer, ScriptModule):
                     self.watched[f"buffers of {path}"] = Names(layer._buffers)
             return [*parts, *self._watch_layers(name, value, _OF_EVERY_MODULE - {"training"})]
         elif isinstance(value, COLLECTIONS):
@@ -381,7 +382,8 @@ class Watch:
             path, values = f".{path}" if path else "", vars(layer)
             own = [k for k in type(layer).__mro__ if self._script.has_module(k.__module__)]
             own += [type(layer)] if library_attributes.is_metric(type(layer)) else []
-            if own or layer._modules or isinstance(layer, _CONTAINERS):
+            has_layers = own or layer._modules or isinstance(layer, _CONTAINERS)
+            if has_layers and not isinstance(layer, ScriptModule):  # whose layers are fixed
                 self.watched[f"layers of {name}{path}"] = Items(name + path, layer._modules, None)
             yield from self._hooks_of(path, layer, _HOOKS)
             for key, parameter in layer._parameters.items():

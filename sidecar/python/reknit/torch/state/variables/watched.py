@@ -327,8 +327,10 @@ class Items(Watched):
         items, saved = self._collection, settle(saved, self.take())
         self.changed = True
         if isinstance(items, np.ndarray):
+            was_writable, items.flags.writeable = items.flags.writeable, True  # as pandas' is not
             for place, item in zip(np.ndindex(items.shape), saved, strict=True):
                 items[place] = item
+            items.flags.writeable = was_writable
             return
         items.clear()
         if isinstance(items, dict):
