@@ -589,3 +589,14 @@ def test_a_loop_recovers_with_what_scripts_often_hold(make, tmp_path):
         return total
 
     assert recovered(script) == script(Rank())
+
+
+@needs_page_protection
+def test_the_mappings_are_not_read_for_each_array_or_at_each_boundary(monkeypatch):
+    reads, mappings = [], pages.mappings
+    monkeypatch.setattr(pages, "mappings", lambda: reads.append(1) or mappings())
+    arrays, shared = [np.ones(1 << 15) for _ in range(130)], torch.ones(1 << 16).share_memory_()
+    for step in Rank().steps():
+        assert arrays[step][0] == shared[step]
+    assert pages.is_protected(arrays[-1].ctypes.data, arrays[-1].nbytes)
+    assert len(reads) <= 2

@@ -40,6 +40,7 @@ class _Known(NamedTuple):
 
 
 _known: dict[_Span, _Known] = {}
+_refused: set[_Span] = set()  # not tried again, as reading the mappings takes milliseconds
 
 
 class Mapping(NamedTuple):
@@ -129,6 +130,7 @@ def _is_unwritten(span: _Span) -> bool:
 
 def _protect(spans: list[_Span]) -> list[_Span]:
     """Returns those that it could."""
+    spans = [each for each in spans if each not in _refused][: _MOST_BUFFERS - len(_known)]
     if not spans or (descriptors := _open(os.getpid())) is None:
         return []
     # Protecting a page again would hide a write from any other buffer that lies on it.
@@ -137,7 +139,7 @@ def _protect(spans: list[_Span]) -> list[_Span]:
             del _known[other]
     shared = [each for each in mappings() if "s" in each.access]  # which others may write
     protected = []
-    for span in spans[: _MOST_BUFFERS - len(_known)]:
+    for span in spans:
         start, end = _whole_pages(span)
         if not any(each.start < end and start < each.end for each in shared):
             try:
@@ -146,4 +148,5 @@ def _protect(spans: list[_Span]) -> list[_Span]:
             except OSError:
                 continue
             protected.append(span)
+    _refused.update({*spans}.difference(protected))
     return protected

@@ -32,11 +32,24 @@ def version_of(tensor: Tensor) -> int:
 
 
 def digest_of(array: Any) -> int:
-    if array.nbytes <= _SMALL_BYTES:
-        return zlib.crc32(array.tobytes())
-    dense = array if array.flags.forc else np.ascontiguousarray(array)
-    region = Region("watched", dense.ctypes.data, dense.nbytes, 0, dense)
-    return _digests([region], seldom_change=dense is array)["watched"]
+    return digests_of_arrays([array])[0]
+
+
+def digests_of_arrays(arrays: Sequence[Any]) -> list[int]:
+    """In one call, as it takes long to begin to watch the pages of each by itself."""
+    found, regions = {}, []
+    for place, array in enumerate(arrays):
+        if array.nbytes <= _SMALL_BYTES:
+            found[str(place)] = zlib.crc32(array.tobytes())
+            continue
+        dense = array if array.flags.forc else np.ascontiguousarray(array)
+        region = Region(str(place), dense.ctypes.data, dense.nbytes, 0, dense)
+        if dense is array:
+            regions.append(region)
+        else:
+            found |= _digests([region], seldom_change=False)
+    found |= _digests(regions, seldom_change=True) if regions else {}
+    return [found[str(place)] for place in range(len(arrays))]
 
 
 def _digests(regions: Sequence[Region], *, seldom_change: bool) -> dict[str, int]:

@@ -22,6 +22,7 @@ from .fingerprints import (
     cost_of,
     digest_of,
     digests_of,
+    digests_of_arrays,
     lies_in_file,
     version_of,
 )
@@ -280,9 +281,9 @@ class Items(Watched):
             )
 
     def _look_inside(self) -> _Nested:
-        parts, size = _items_of(self._collection), 0
+        parts = _items_of(self._collection)
         marks: list[Any] = []
-        tensors, iterators, entered = [], [], set()
+        tensors, arrays, iterators, entered = [], [], [], set()
         pending = _other_than_scalars(parts) if self._attributes_of else []
         for each in pending:  # which grows
             if id(each) in entered:
@@ -298,15 +299,15 @@ class Items(Watched):
                     self._in_files[id(each)] = lies_in_file(each)
                 tensors += [] if self._in_files[id(each)] else [each]
             elif is_writable_array(each):
-                marks.append(digest_of(each))
-                size += cost_of(each)
+                arrays.append(each)
             elif isinstance(each, GENERATORS):
                 marks.append(zlib.crc32(pickled(each)))
             elif is_iterator(each) or input_files.is_input(each):
                 iterators.append(each)
                 marks.append(None if is_iterator(each) else input_files.position_of(each))
+        marks += digests_of_arrays(arrays)
         digests = digests_of(tensors)
-        size += sum(map(cost_of, tensors)) + (len(parts) + 16 * len(marks)) * _ITEM_BYTES
+        size = sum(map(cost_of, tensors + arrays)) + (len(parts) + 16 * len(marks)) * _ITEM_BYTES
         return _Nested(parts, marks + digests, size, iterators)
 
     def _parts_of(self, value: Any) -> list[Any] | None:
