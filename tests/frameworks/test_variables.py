@@ -38,9 +38,10 @@ import torchmetrics
 import xxhash
 from reknit._launch import reports
 from reknit.torch.backend import pages
+from reknit.torch.state.data_sets.late import DataSets
 from reknit.torch.state.variables import fingerprints
 from torch import nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
 STEPS, FAULT = 14, 11
@@ -600,3 +601,36 @@ def test_the_mappings_are_not_read_for_each_array_or_at_each_boundary(monkeypatc
         assert arrays[step][0] == shared[step]
     assert pages.is_protected(arrays[-1].ctypes.data, arrays[-1].nbytes)
     assert len(reads) <= 2
+
+
+class Corpus(Dataset):
+    def __init__(self, text):
+        self.text = text
+
+
+@pytest.mark.parametrize("kind", ["text", "stateless"])
+def test_a_pass_does_not_save_a_long_text_or_a_stateless_data_set(kind):
+    rank, exempt = Rank(), reknit.torch.stateless(TensorDataset(torch.ones(1 << 16)))
+    for step in rank.steps():
+        if step == 0:
+            loader = DataLoader(Corpus("a" * (1 << 18)) if kind == "text" else exempt)
+            DataSets(rank.variables, ()).begin_pass(loader, 1, resuming=False)
+    assert len(rank.saved) < 1 << 12
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.noise = SimpleNamespace(generator=random.Random(0))
+
+    def __getitem__(self, index):
+        return self.noise.generator.random()
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generator_among_the_variables_is_lost_only_in_workers(workers):
+    rank, loader = Rank(), DataLoader(Noisy(), num_workers=workers)
+    for step in rank.steps():
+        if step == 0:
+            sources = DataSets(rank.variables, ()).begin_pass(loader, 1, resuming=False)
+            assert len(sources.try_loading(loader).lost) == workers

@@ -23,7 +23,6 @@ from ..torch.data.copies import batch_checksum
 from ..torch.data.passes import Pass, Passes
 from ..torch.data.sources import Sources, holders_of, is_unseeded
 from ..torch.state.variables.variables import Variables
-from .attributes import GENERATORS
 
 
 class Feed:
@@ -173,5 +172,4 @@ def follow(sources: Sources, *roots: object) -> None:
     code = [each if isinstance(each, FunctionType) else type(each) for each in (*holders, *parts)]
     variables = Variables({}, enabled=False)
     variables.follow({f"data {number}": each for number, each in enumerate(code)}, {})
-    outside = [each for each in variables.generators() if isinstance(each, GENERATORS)]
-    sources.add_generators([*outside, *generators_of(*parts)])
+    sources.add_generators([*variables.generators(), *generators_of(*parts)])

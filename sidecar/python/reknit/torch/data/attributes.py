@@ -46,6 +46,9 @@ class Surroundings(Protocol):
     def has_changed(self, value: object, *, look: bool = False) -> bool | None:
         """None if it is not watched."""
 
+    def generators(self) -> list[object]:
+        """Those that are restored with the variables."""
+
 
 class _Nothing:
     def __init__(self) -> None:
@@ -54,6 +57,9 @@ class _Nothing:
 
     def has_changed(self, value: object, *, look: bool = False) -> bool | None:
         return None
+
+    def generators(self) -> list[object]:
+        return []
 
 
 class DataAttributes:
@@ -142,7 +148,8 @@ class DataAttributes:
         return (_LOST, checksum_of(value)) if look else (_CACHE, None)
 
     def _describe_assigned(self, key: str, value: Any) -> tuple[str, Any]:
-        if isinstance(value, _PLAIN):
+        is_long = isinstance(value, str) and len(value) > _SMALL_BYTES  # as a whole corpus is
+        if isinstance(value, _PLAIN) and not is_long:
             return _VALUE, value
         if name := self.around.names.get(id(value)):
             return _NAME, name

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..state.adapters import GENERATORS
+from ..state.variables.handles import is_stateless
 from . import forks, generators
 from .attributes import MEDIUM_BYTES, Changes, DataAttributes
 from .augmentation import generators_of
@@ -39,7 +40,7 @@ def parts_of(holder: object) -> Iterator[tuple[str, Any]]:
 
 def _has_attributes(value: object) -> bool:
     """Hugging Face's data set is constant, and a model is restored as such."""
-    if isinstance(value, FunctionType | MethodType | type):
+    if isinstance(value, FunctionType | MethodType | type) or is_stateless(value):
         return False
     if isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
         return False
@@ -124,6 +125,8 @@ class Sources:
         def attempt(count: int) -> tuple[Trial, list[int]]:
             load()
             self.add_generators(generators_of(loader.dataset, loader.collate_fn))
+            if self.attributes and not loader.num_workers:
+                self.add_generators(self.attributes[0].around.generators())
             own = by_state_dict and hasattr(data, "state_dict") and copy.deepcopy(data.state_dict())
             before, start, checksums = self._checksums(), self.state_dict(), [load()]
             if own:

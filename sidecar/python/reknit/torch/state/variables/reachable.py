@@ -188,6 +188,10 @@ class Watch:
             labels[function.__code__] |= {function.__name__, *self._labels[id(function)]}
         return Uses(self.loops, labels)
 
+    def generators(self) -> list[object]:
+        adapted = (each for each in self.watched.values() if isinstance(each, ByAdapter))
+        return [each.value for each in adapted if isinstance(each.value, GENERATORS)]
+
     def loss_of(self, value: object) -> str:
         """For an object that the loop has made, and that cannot be pickled."""
         return handles.loss_of(value, self.names, self.uses) if self._is_own_loop else ""

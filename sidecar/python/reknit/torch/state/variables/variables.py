@@ -184,8 +184,7 @@ class Variables:
         return found if sum(tensor.nbytes for tensor in found.values()) > _LENT_BYTES else {}
 
     def generators(self) -> list[object]:
-        watched = self._watch.watched.values()
-        return [each.value for each in watched if isinstance(each, ByAdapter)]
+        return self._watch.generators()
 
     def end_loop(self) -> bool:
         """Returns whether a checkpoint can hold all the variables that the code after it needs."""
