@@ -634,3 +634,51 @@ def test_a_generator_among_the_variables_is_lost_only_in_workers(workers):
         if step == 0:
             sources = DataSets(rank.variables, ()).begin_pass(loader, 1, resuming=False)
             assert len(sources.try_loading(loader).lost) == workers
+
+
+class Images(Dataset):
+    def __init__(self):
+        self.data, self.cache, self.slots = [[1.0] for _ in range(5000)], {}, [None] * STEPS
+        self.is_cached = np.zeros(1 << 15, bool)
+
+    def __getitem__(self, index):
+        if not self.is_cached[index]:
+            self.cache[index] = np.full(1 << 15, self.data[index][0])
+            self.is_cached[index] = True
+        if self.slots[index] is None:
+            self.slots[index] = self.cache[index].copy()
+        return self.slots[index].copy()
+
+
+def test_a_data_sets_caches_are_not_saved_and_samples_that_only_it_names_are_seldom_compared(
+    monkeypatch,
+):
+    rank, images, weights = Rank(), Images(), torch.zeros(1)
+    for step in rank.steps():
+        data = images[step]
+        data -= weights.data.item()
+        assert rank.variables.watched_bytes() < 1 << 20
+    assert len(rank.saved) < 1 << 12
+    rank.variables.look()
+    monkeypatch.setattr(rank.variables.watch.watched["images.data"], "look", pytest.fail)
+    rank.variables.look()
+
+
+def test_a_change_to_a_data_sets_data_attribute_is_in_the_next_checkpoint():
+    def relabel(samples):
+        samples.data[7][0] = 2.0
+
+    def script(rank):
+        images = Images()
+        for step in rank.steps():
+            if step == FAULT - 1:
+                relabel(images)
+        return images[7][0]
+
+    assert recovered(script) == 2.0
+
+
+def test_an_array_of_lists_that_the_code_only_reads_is_seldom_compared():
+    rank, rows = Rank(), pd.Series([[1] for _ in range(5000)]).to_numpy()
+    for step in rank.steps():
+        assert rank.variables.watched_bytes() < rows[step][0] << 20

@@ -12,7 +12,7 @@ from ...data.augmentation import generators_of
 from ...data.carried import samplers_of
 from ...data.sources import parts_of
 from ..variables.frames import Script
-from ..variables.reachable import Watch
+from ..variables.reachable import DATA_BYTES, Watch
 from ..variables.watched import OfDataSet, Watched
 
 _HOOK = re.compile("^on_|^log|step|loss|metric|eval")  # what a framework calls as it trains
@@ -27,6 +27,7 @@ class DataWatch(Watch):
         self.late_watched: set[str] = set()  # the data of this epoch's passes, if it is new
         self._late: dict[str, Any] = {}  # as `known`, for that
         self._is_late = False
+        self._keys: set[str] = set()  # of the data sets' attributes that are watched
         self._watchers_of: dict[int, list[Watched]] = {}
         for name, value in objects.items() if is_own_loop else ():
             if isinstance(value, DataLoader):  # whose `state_dict` has only its position
@@ -47,7 +48,7 @@ class DataWatch(Watch):
         held = {id(value) for each in holders for value in vars(each).values()}
         for name, owner in owners:  # as a data module holds an array under another name
             values = getattr(owner, "__dict__", {})
-            for key in sorted(self.uses.written & values.keys()):
+            for key in sorted(key for key in values if f".{key}" in self.uses.written):
                 if id(values[key]) in held:
                     self.add(f"{name}.{key}", values[key])
         self._explore_pending()
@@ -127,7 +128,27 @@ class DataWatch(Watch):
             if id(each) not in self.names and not type(each).__module__.startswith("reknit."):
                 self._parts[self._know(f"{name}'s sampler {number}", each)] = each
 
+    def _note_if_costly(self, data: Watched, labels: set[str], *, is_variable: bool) -> None:
+        if is_variable or not labels <= self._keys:
+            super()._note_if_costly(data, labels, is_variable=is_variable)
+        elif data.cost > DATA_BYTES:  # a batch's variable often has the attribute's name
+            attributes = {f".{each}" for each in labels}
+            data.is_costly = attributes.isdisjoint(self.uses.written)
+            data.is_only_loaded = attributes.isdisjoint(self.uses.named_outside_loading)
+
+    def _without_caches(self, keys: set[str], data: DataAttributes) -> set[str]:
+        """All that loading fills is left out or none, as a flag must not outlast its cache."""
+        filled, values = keys & data.uses.changed & data.uses.read, vars(data.holder)
+        is_cache = any(_has_gaps(values[key]) for key in filled)
+        if is_cache and self.uses.named_outside_loading.isdisjoint(f".{key}" for key in filled):
+            return keys - filled
+        return keys
+
     def _named_attributes(self, owner: Any) -> set[str]:
+        if data := self.attributes.get(id(owner)):
+            keys = self._without_caches(super()._named_attributes(owner), data)
+            self._keys |= keys
+            return keys
         if not isinstance(owner, DataLoader):
             return super()._named_attributes(owner)
         keys = self._attribute_names & {"collate_fn"}
@@ -143,3 +164,7 @@ class DataWatch(Watch):
             attributes = DataAttributes(name, holder, most, is_late=self._is_late)
             self.attributes[id(holder)], attributes.around = attributes, self
             self.watched[f"data set {name}"] = OfDataSet(attributes)
+
+
+def _has_gaps(value: object) -> bool:
+    return isinstance(value, dict) or (type(value) is list and any(each is None for each in value))

@@ -133,8 +133,11 @@ class Watch:
         self._explore_pending()
         self._watch_attributes_of_tensors()
         for name, array in self._copies_on_write.items():  # most only stand in for a read-only one
-            if not self._labels[id(array)].isdisjoint(self.uses.written):
+            if self.uses.may_write(self._labels[id(array)]):
                 self.watched[name] = ByAdapter(array, Adapter(np.array, np.copyto))
+        for name, value in self.known.items():  # as a column of lists of tokens is
+            if isinstance(value, np.ndarray) and isinstance(self.watched.get(name), Items):
+                self._note_if_costly(self.watched[name], self._labels[id(value)], is_variable=True)
         opaque = set(self._opaque)
         self._explore_data()
         if not self._is_own_loop:
@@ -165,7 +168,7 @@ class Watch:
         if len(self._functions) > functions:
             vars(self).pop("uses", None)
         for name in self.watched.keys() - variables:
-            self._note_if_costly(self.watched[name], {_label_of(name)})
+            self._note_if_costly(self.watched[name], {_label_of(name)}, is_variable=False)
 
     def _watch_opaque(self, name: str, value: object, *, is_variable: bool) -> None:
         """A handle that only a data set or a library's layer has is its reader, or its kernel."""
@@ -179,14 +182,15 @@ class Watch:
             watched = handle if handle.matters(labels, self.uses) else None
         if watched:
             self.watched[f"pickle of {name}"] = watched
-            self._note_if_costly(watched, labels)
+            self._note_if_costly(watched, labels, is_variable=is_variable)
 
     @functools.cached_property
     def uses(self) -> Uses:
         labels: defaultdict[CodeType, set[str]] = defaultdict(set)
         for function in self._functions:
             labels[function.__code__] |= {function.__name__, *self._labels[id(function)]}
-        return Uses(self.loops, labels)
+        data_sets = {label for each in self.attributes for label in self._labels[each]}
+        return Uses(self.loops, labels, data_sets)
 
     def generators(self) -> list[object]:
         adapted = (each for each in self.watched.values() if isinstance(each, ByAdapter))
@@ -196,8 +200,8 @@ class Watch:
         """For an object that the loop has made, and that cannot be pickled."""
         return handles.loss_of(value, self.names, self.uses) if self._is_own_loop else ""
 
-    def _note_if_costly(self, data: Watched, labels: set[str]) -> None:
-        data.is_costly = data.cost > DATA_BYTES and labels.isdisjoint(self.uses.written)
+    def _note_if_costly(self, data: Watched, labels: set[str], *, is_variable: bool) -> None:
+        data.is_costly = data.cost > DATA_BYTES and not self.uses.may_write(labels)
 
     def _named_attributes(self, owner: Any) -> set[str]:
         """Those that the script's code refers to. Its other samples and tables cost nothing."""

@@ -1,10 +1,14 @@
-"""Reads from the script's source what the loop does with each variable and attribute, by name."""
+"""Reads from the script's source what the loop does with each variable and attribute, by name.
+
+Where a set must tell the variable `rows` from the attribute of that name, it has that as `.rows`.
+"""
 
 import ast
 import functools
+import itertools
 import linecache
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CodeType
 
 from .bytecode import codes_within
@@ -13,31 +17,53 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _CHANGING_METHODS = {"pop", "popleft", "popitem", "setdefault"}  # whose result is used
 _READING_FUNCTIONS = {"print", "save", "dump", "append", "log", "info"}  # whose result is not
 _READS = (["os", "read"], ["os", "readv"], ["os", "lseek"])
+_LOADING = {"__getitem__", "__getitems__", "__len__"}
 _PASSING_ITEMS = {"items", "values", "get", "enumerate", "zip", "reversed", "sorted", "tqdm"}
 
 
 class Uses:
     def __init__(
-        self, loops: Iterable[tuple[CodeType, int]], functions: Mapping[CodeType, set[str]]
+        self,
+        loops: Iterable[tuple[CodeType, int]],
+        functions: Mapping[CodeType, set[str]],
+        data_sets: Collection[str],
     ) -> None:
-        """`loops` has a line of each. `functions` are the script's, and the names they go by."""
+        """`loops` has a line of each. `functions` are the script's, and the names they go by.
+
+        `data_sets` has the names of those.
+        """
         self.named: set[str] = set()
         self.read: set[str] = set()  # its value, or a result of its methods, is used
         self.read_members: set[str] = set()  # those of them that are attributes
         self.written: set[str] = set()  # stored into, or a method is called for its effect
         self.descriptors: set[str] = set()  # given to os.read or the like, or such a number itself
         self._sources: defaultdict[str, set[str]] = defaultdict(set)  # what a name may stand for
-        self._functions = functions
+        self._functions, self._data_sets = functions, {"dataset", "train_dataset", *data_sets}
+        self._marked: set[str] = set()  # as `named`
         for code, line in loops:
             self._add(code, _loop_at(code, line))
-        uncalled = set(functions)
-        while called := [each for each in uncalled if self._may_run(each)]:
-            uncalled.difference_update(called)
-            for code in called:
-                self._add(code, _function_of(code))
+        loading = {each for each in functions if each.co_name in _LOADING}
+        uncalled = self._add_called(functions.keys() - loading)
+        self.named_outside_loading = {*self._marked}
+        self._add_called(uncalled | loading)
+        _nodes_of.cache_clear()
         for names in (self.read, self.written, self.descriptors):
             while more := {each for name in names for each in self._sources[name]} - names:
                 names |= more
+        for names in (self.read, self.descriptors):
+            names |= {each.lstrip(".") for each in names}
+
+    def _add_called(self, uncalled: set[CodeType]) -> set[CodeType]:
+        """Returns the others."""
+        while called := [each for each in uncalled if self._may_run(each)]:
+            uncalled = uncalled.difference(called)
+            for code in called:
+                self._add(code, _function_of(code))
+        return uncalled
+
+    def may_write(self, labels: Iterable[str]) -> bool:
+        """To a variable or attribute with one of these names."""
+        return any(each in self.written or f".{each}" in self.written for each in labels)
 
     def _may_run(self, code: CodeType) -> bool:
         name = code.co_name
@@ -51,6 +77,7 @@ class Uses:
             for each in codes_within(code):
                 for found in (self.named, self.read, self.read_members):
                     found.update(each.co_names, each.co_varnames, each.co_freevars)
+                self._marked.update(f".{name}" for name in each.co_names)
                 if any({*call} <= {*each.co_names} for call in _READS):
                     self.descriptors.update(each.co_names, each.co_varnames, each.co_freevars)
             return
@@ -69,30 +96,35 @@ class Uses:
 
     def _classify(self, node: ast.AST, names: list[str], parents: dict[ast.AST, ast.AST]) -> None:
         """`node` is a whole chain, such as `self.rows[3].add_(1)`."""
-        parent = parents[node]
+        parent, marked = parents[node], self._mark(names)
+        self._marked.update(marked)
         call = parents[parent] if isinstance(parent, ast.keyword) else parent
         is_bare = isinstance(node, ast.Name | ast.Attribute)
         if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             is_rebound = is_bare and not isinstance(parent, ast.AugAssign)
-            self._write(names[:-1] if is_rebound else names)
+            self.written.update(self._mark(names[:-1]) if is_rebound else marked)
         elif isinstance(parent, ast.Expr | ast.withitem):
-            self._write(names[:-1] or names)
+            self.written.update(self._mark(names[:-1]) or marked)
         else:
-            is_held = is_bare and (_is_test(node, parent) or self._pass(node, names[-1], call))
+            is_held = is_bare and (_is_test(node, parent) or self._pass(node, marked[-1], call))
             self.read.update(names[:-1] if is_held else names)
             self.read_members.update(names[1:])
             if isinstance(node, ast.Call) and _changes(names[-1]):
-                self._write(names[:-1])
+                self.written.update(self._mark(names[:-1]))
             elif is_bare and not is_held and _is_for_effect(call, parents.get(call)):
-                self._write(names[-1:] if names[-1] != "data" else names[-2:])
+                self.written.add(marked[-1])
 
-    def _write(self, names: list[str]) -> None:
-        """A tensor's `.data` is not the attribute that data sets have by that name."""
-        pairs = zip(["self", *names], names, strict=False)
-        self.written.update(name for owner, name in pairs if name != "data" or owner == "self")
+    def _mark(self, names: list[str]) -> list[str]:
+        """Of a chain. A tensor's `.data` is not the attribute that data sets have by that name."""
+        pairs = itertools.pairwise(names)
+        return names[:1] + [f".{k}" for owner, k in pairs if k != "data" or self._has_data(owner)]
+
+    def _has_data(self, owner: str) -> bool:
+        names = {owner, *(each.lstrip(".") for each in self._sources[owner])}
+        return owner == "self" or not names.isdisjoint(self._data_sets)
 
     def _alias(self, targets: list[ast.expr], value: ast.AST) -> None:
-        sources = set(_held_by(value))
+        sources = {name for chain in _held_by(value) for name in self._mark(chain)}
         for target in targets:
             for each in target.elts if isinstance(target, ast.Tuple) else [target]:
                 if isinstance(each, ast.Name):
@@ -127,16 +159,17 @@ def _names_in(node: ast.AST | None) -> list[str]:
     return [*_names_in(inner), node.attr] if isinstance(node, ast.Attribute) else _names_in(inner)
 
 
-def _held_by(node: ast.AST) -> Iterator[str]:
-    """The names of the objects that its value may be, or be a part of."""
+def _held_by(node: ast.AST) -> Iterator[list[str]]:
+    """The chains that lead to the objects that its value may be, or be a part of."""
     if isinstance(node, ast.Call):
         if _PASSING_ITEMS & {*_names_in(node)[-1:]}:
-            yield from (name for each in (node.func, *node.args) for name in _held_by(each))
+            yield from (chain for each in (node.func, *node.args) for chain in _held_by(each))
     elif isinstance(node, ast.Name):
-        yield node.id
-    elif isinstance(node, ast.Attribute | ast.Subscript):
+        yield [node.id]
+    elif isinstance(node, ast.Subscript):
         yield from _held_by(node.value)
-        yield from [node.attr] if isinstance(node, ast.Attribute) and node.attr != "data" else []
+    elif isinstance(node, ast.Attribute):
+        yield from ([*chain, node.attr] for chain in [*_held_by(node.value)] or [[""]])
 
 
 def _changes(method: str) -> bool:
@@ -158,7 +191,7 @@ def _is_test(node: ast.AST, parent: ast.AST) -> bool:
     return getattr(parent, "test", None) is node or isinstance(getattr(parent, "op", 0), ast.Not)
 
 
-@functools.lru_cache(16)
+@functools.cache
 def _nodes_of(path: str) -> list[ast.For | ast.While | _Function]:
     """Each comes before those inside it."""
     try:

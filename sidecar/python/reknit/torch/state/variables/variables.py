@@ -136,11 +136,14 @@ class Variables:
         }
 
     def look(self, *, at_all: bool = True) -> None:
-        """Before `take` and `lendable`. Unless `at_all`, costly data waits for its turn."""
+        """Before `take` and `lendable`. Unless `at_all`, costly data waits for its turn.
+
+        What only loading names always does, as a change by that would come in the first steps.
+        """
         for name, watched in self._watch.watched.items():
             if not watched.is_costly or watched.changed:
                 watched.look()
-            elif at_all or self._is_due(watched):
+            elif (at_all and not watched.is_only_loaded) or self._is_due(watched):
                 watched.look()
                 if watched.changed and watched in self._passed_over:
                     self.found_late = name.removeprefix("pickle of ").removeprefix("tensors of ")

@@ -41,6 +41,7 @@ class ABSENT:
 class Watched:
     changed = False  # for good, as the next restart begins from set-up again
     is_costly = False  # data that the loop's code only reads, which not each boundary compares
+    is_only_loaded = False  # such data that only a data set's loading names
 
     def shows_change(self) -> bool:
         """By a sign that costs nothing to read."""
