@@ -682,3 +682,11 @@ def test_an_array_of_lists_that_the_code_only_reads_is_seldom_compared():
     rank, rows = Rank(), pd.Series([[1] for _ in range(5000)]).to_numpy()
     for step in rank.steps():
         assert rank.variables.watched_bytes() < rows[step][0] << 20
+
+
+def test_the_gradients_that_pile_up_in_a_frozen_teacher_are_not_saved():
+    rank, teacher = Rank(), torch.nn.Linear(99, 99).eval()
+    for _ in rank.steps():
+        teacher(inputs := torch.ones(99, requires_grad=True)).sum().backward()
+        assert inputs.grad is not None
+    assert len(rank.saved) < 1 << 12

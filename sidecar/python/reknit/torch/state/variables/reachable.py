@@ -147,11 +147,16 @@ class Watch:
         self._watch_process()
 
     def _watch_attributes_of_tensors(self) -> None:
-        """State keeps the gradients of its own tensors."""
+        """State keeps the gradients of its own tensors. A frozen teacher's only pile up."""
         families = [each for each in self.watched.values() if isinstance(each, Tensors)]
         others = {name: t for each in families for name, t in each.tensors.items()}
+        models = (each for each in self.known.values() if isinstance(each, nn.Module))
+        layers = (k for each in models for k in each.modules() if not getattr(k, "training", False))
+        frozen = {id(each) for layer in layers for each in layer.parameters(recurse=False)}
+        teachers = {name: others.pop(name) for name in [*others] if id(others[name]) in frozen}
         for owner, tensors, named in (
             ("State's tensors", self._states_tensors, self._attribute_names - {"grad"}),
+            ("frozen tensors", teachers, self._attribute_names - {"grad"}),
             ("other tensors", others, self._attribute_names),
         ):
             attributes = TensorAttributes(tensors, named)
