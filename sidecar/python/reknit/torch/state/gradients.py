@@ -43,7 +43,12 @@ class Gradients:
             and gradient._version == version
             for parameter in parameters_of(optimizer)
         }
-        return [_worth_keeping(p.grad, spent=id(p) in spent) for p in parameters]
+        taken = [_unless_spent(p.grad, spent=id(p) in spent) for p in parameters]
+        dense = {n: g for n, g in enumerate(taken) if isinstance(g, Tensor) and not g.is_sparse}
+        for number, is_used in zip(dense, _are_nonzero(dense.values()), strict=True):
+            if not is_used:
+                taken[number] = _SPENT
+        return taken
 
     def put(self, parameters: Sequence[Tensor], saved: Sequence[Tensor | int | None]) -> None:
         for parameter, gradient in zip(parameters, saved, strict=True):
@@ -53,10 +58,15 @@ class Gradients:
                 parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
 
-def _worth_keeping(gradient: Any, *, spent: bool) -> Tensor | int | None:
-    if gradient is None or (spent and gradient.is_sparse):
-        return None
-    if gradient.is_sparse:
-        return gradient  # type: ignore[no-any-return]
-    local = gradient._local_tensor if is_sharded(gradient) else gradient
-    return _SPENT if spent or not local.any() else gradient
+def _unless_spent(gradient: Tensor | None, *, spent: bool) -> Tensor | int | None:
+    if gradient is None or not spent:
+        return gradient
+    return None if gradient.is_sparse else _SPENT
+
+
+def _are_nonzero(gradients: Iterable[Any]) -> list[bool]:
+    """With one wait for a GPU."""
+    flags = [(each._local_tensor if is_sharded(each) else each).any() for each in gradients]
+    on_device = [each for each in flags if not each.is_cpu]
+    fetched = iter(torch.stack(on_device).cpu().tolist() if on_device else ())
+    return [bool(each) if each.is_cpu else next(fetched) for each in flags]
