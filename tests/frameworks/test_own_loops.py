@@ -63,6 +63,27 @@ def test_variables_that_carry_over_survive_kills(train, loop, mode):
     assert job.events("state_kept")[-1]["mode"] == mode
 
 
+@pytest.mark.parametrize(
+    "env",
+    [
+        {},
+        {"FROZEN": "1"},
+        pytest.param({"FULL": "1"}, marks=THOROUGH),
+        pytest.param({"FULL": "1", "FROZEN": "1"}, marks=THOROUGH),
+    ],
+    ids="+".join,
+)
+def test_parameter_groups_that_the_loop_adds_survive_kills(train, env):
+    expected = outcome(train("added_groups", env=env))
+    job = train("added_groups", KILLS, env)
+    assert outcome(job) == expected
+    # Only a loss in the very step that unfreezes a layer, which has no previous weights yet
+    reasons = {each["message"] for each in job.events("rolled_back")}
+    assert all("module.0." in each for each in reasons)
+    assert not job.events("replicas_diverged")
+    assert (expected[0][0] != expected[1][0]) == ("FROZEN" in env)
+
+
 @THOROUGH
 @pytest.mark.parametrize("loop", ["prefetch", "meters", "averages", "wrapped"])
 def test_variables_survive_a_notice_and_the_loss_of_every_trainer(train, loop):

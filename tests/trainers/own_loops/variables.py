@@ -117,6 +117,28 @@ def meters():
     Trainer().fit()
 
 
+def added_groups():
+    """Fine-tunes the last layer, and adds the others at an epoch's start and inside an epoch."""
+    torch.manual_seed(dist.get_rank())
+    layers = nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 1))
+    layers[1].requires_grad_("FROZEN" not in os.environ)  # in which case DDP never averages it
+    model = reknit.torch.DDP(layers)
+    optimizer = torch.optim.Adam(layers[2].parameters(), 0.01)
+    state = reknit.torch.State(model, optimizer)
+    loader = DataLoader(TensorDataset(torch.randn(32, 4)), 8)
+    for epoch in state.epochs(3):
+        if epoch == 1:
+            layers[1].requires_grad_(True)
+            optimizer.add_param_group({"params": layers[1].parameters(), "lr": 0.001})
+        for (inputs,) in state.batches(loader):
+            if state.step == 7:
+                optimizer.add_param_group({"params": layers[0].parameters(), "lr": 0.002})
+            model.zero_grad()
+            update(model, optimizer, state, inputs)
+            model.zero_grad()
+    finish(model, [group["lr"] for group in optimizer.param_groups])
+
+
 def averages():
     """One is a model that changes through `.data`, and one a dict that begins to change later."""
     model, optimizer, state = set_up(width=600)

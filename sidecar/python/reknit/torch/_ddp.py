@@ -121,6 +121,8 @@ class DDP(DistributedDataParallel):
             context.making_ddp = False
         if self._use_python_reducer:
             raise UsageError("reknit.torch.DDP does not support optimize_ddp='python_reducer'")
+        # As in stock DDP, each rank trains its own copy of one that is unfrozen later.
+        self.averaged = {each for each in self._module_parameters if each.requires_grad}
         self.accumulating = False  # gradients hold a part that the other ranks have not seen
         assert isinstance(self.process_group, ProcessGroup)
         self.spans_world = self.process_group.is_world

@@ -28,7 +28,8 @@ def describe(checkpointer: Checkpointer, result: object = None) -> codec.Encoded
     }
     trained = [parameter.requires_grad for parameter in checkpointer.parameters()]
     keys = {id(tensor): name for name, (tensor, _) in checkpointer.replicas.lent().items()}
-    whole = (states, checkpointer.variables.take(), trained, result)
+    groups = checkpointer.groups.take(checkpointer.parameters())
+    whole = (states, checkpointer.variables.take(), trained, groups, result)
     pickled, arrays = checkpointer._codec.encode(whole, keys)
     return pickled, [array.copy() for array in arrays]
 
@@ -86,7 +87,8 @@ def restore(checkpointer: Checkpointer, stored: Stored, *, at_return: bool) -> A
     encoded, tensors = stored[1] if at_return else stored[0], stored[2]
     own = _Unchanged({name: tensor for tensor, name in checkpointer.replicas.names.items()})
     decoded = checkpointer._codec.decode(encoded, ChainMap(tensors, own))
-    states, variables, trained, result = decoded
+    states, variables, trained, groups, result = decoded
+    checkpointer.groups.put(checkpointer.parameters(), groups, before_epoch=False)
     with torch.no_grad():
         for name, adapter in checkpointer._adapters.items():
             if name in states:

@@ -33,6 +33,7 @@ from .adapters import (
 from .fsdp import Sharding
 from .gradients import Gradients, parameters_of
 from .live import LiveState
+from .parameter_groups import ParameterGroups
 from .replicas import Replicas
 from .unchanged.descriptions import ModelDescription, OptimizerDescription
 from .variables.variables import Variables
@@ -85,6 +86,7 @@ class Checkpointer:
         self.comparison_due = False  # at the next boundary; Policy makes all ranks agree on it
         self._boundaries = 0
         self.variables = Variables(self.objects, enabled=frames)
+        self.groups = ParameterGroups(self.objects)
         self._required_grad = {p: p.requires_grad for p in self.parameters()}
 
     def look_at_variables(self) -> bool:
@@ -131,9 +133,8 @@ class Checkpointer:
         toggled = {
             n: not first for n, (p, first) in enumerate(required) if p.requires_grad != first
         }
-        own = self._codec.encode(
-            (position, states, attributes, gradients, flags, toggled, self.variables.take()), keys
-        )
+        more = toggled, self.variables.take(), self.groups.take(parameters)
+        own = self._codec.encode((position, states, attributes, gradients, flags, *more), keys)
         self.own_bytes = codec.size_of(own)
         for_newcomers = (
             world.broadcast_object(own, world.active[0]) if self._context.elastic else None
@@ -167,6 +168,7 @@ class Checkpointer:
     def _prepare_boundary(self, parameter_count: int) -> None:
         if parameter_count + len(self.replicas.in_variables) != len(self.replicas.names):
             self.replicas.find_parameters()
+        self.replicas.note_unfrozen()
         # The second shows which untrained parameters a step changes.
         if self._boundaries < 2 or self.comparison_due or self._context.world.checkpoint_due:
             self.live.catch_up()
@@ -210,6 +212,8 @@ class Checkpointer:
         if generators:
             states |= self._codec.decode(generators, {})
         self.sharding.rest()
+        before_epoch = bool(more) and not again and position[2][0] > 0
+        self.groups.put(self.parameters(), more[2] if more else {}, before_epoch=before_epoch)
         with torch.no_grad():
             for name, adapter in self._adapters.items():
                 if name in states:
@@ -218,10 +222,9 @@ class Checkpointer:
         if not (generators or again):
             self._seed_newcomer(saved.step)
         if more:  # which format 1 lacks
-            toggled, variables = more
+            toggled, variables, _ = more
             for number, (parameter, first) in enumerate(self._required_grad.items()):
                 parameter.requires_grad_(toggled.get(number, first))
-            before_epoch = not again and position[2][0] > 0
             self.variables.put(variables, before_epoch=before_epoch, is_newcomer=not generators)
             self.look_at_variables()
         self._gradients.put(self.parameters(), gradients)
@@ -255,6 +258,9 @@ class Checkpointer:
             for name in self._names(random=False)
         }
 
+    def _has_been_trained(self, parameter: Tensor) -> bool:
+        return parameter.requires_grad or any(each.state.get(parameter) for each in self.optimizers)
+
     def _replicated(
         self, parameters: list[Tensor], gradients: list[Any]
     ) -> Iterator[tuple[str, Tensor]]:
@@ -265,6 +271,7 @@ class Checkpointer:
             if model.spans_world
             for parameter in model._module_parameters
             if not codec.is_sharded(parameter)
+            and (parameter in model.averaged or not self._has_been_trained(parameter))
         )
         shared = dict.fromkeys([*synced, *parameters]) if self._context.elastic else synced
         numbers = {parameter: number for number, parameter in enumerate(shared)}

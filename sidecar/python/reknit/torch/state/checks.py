@@ -82,7 +82,7 @@ class Checks:
             for each in filter(stateful.is_stateful, self._objects)
         }
         if initial_sync.was_dropped(current_context()):
-            self._check_copies(checkpointer, _among(alive, nn.Module))
+            self._check_copies(_among(alive, nn.Module))
         for optimizer in checkpointer.optimizers:
             self._check_scheduler(optimizer)
         iterators = _among(alive, _BaseDataLoaderIter)
@@ -135,10 +135,9 @@ class Checks:
             and not getattr(iterator._index_sampler, "is_restored_by_state", False)
         )
 
-    def _check_copies(self, checkpointer: Checkpointer, modules: list[nn.Module]) -> None:
+    def _check_copies(self, modules: list[nn.Module]) -> None:
         """A restarted rank's set-up copies its own random weights, in place of rank 0's."""
-        synced = checkpointer.replicas.synced
-        shapes = {parameter.shape for parameter in synced}
+        shapes = {p.shape for model in _ddp.instances() for p in model._module_parameters}
         for module in modules:
             own = {*module.parameters()}
             if own - self._parameters and {parameter.shape for parameter in own} == shapes:

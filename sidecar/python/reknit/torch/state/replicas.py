@@ -35,7 +35,7 @@ class Replicas:
             parameter
             for model in _ddp.instances()
             if model.spans_world
-            for parameter in model._module_parameters
+            for parameter in model.averaged
         }
         # For each untrained parameter: its region's flags, and its digest if it is frozen.
         self.untrained: dict[str, tuple[int, int | None]] = {}
@@ -163,6 +163,13 @@ class Replicas:
     def _follows_recovery(self) -> bool:
         """A collective, made only if need be, as its input is not the same in a replay."""
         return any(self._context.world.allgather_object(self.has_borrowed))
+
+    def note_unfrozen(self) -> None:
+        """A parameter that an optimizer has begun to train is never again taken for frozen."""
+        lent = self.lent()
+        for name, (flags, _) in self.untrained.items():
+            if flags == FROZEN and (name not in lent or lent[name][1] != FROZEN):
+                self.untrained[name] = (PREVIOUS if name in lent else _OWN, 0)
 
     def changed_though_frozen(self) -> str | None:
         """The name of a parameter that has changed since `compare` took it for frozen."""
