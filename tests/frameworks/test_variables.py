@@ -690,3 +690,10 @@ def test_the_gradients_that_pile_up_in_a_frozen_teacher_are_not_saved():
         teacher(inputs := torch.ones(99, requires_grad=True)).sum().backward()
         assert inputs.grad is not None
     assert len(rank.saved) < 1 << 12
+
+
+def test_a_lazy_layer_outside_state_is_refused_by_name():
+    layer = nn.LazyLinear(1)
+    with pytest.raises(reknit.UsageError, match="`layer` has lazy layers"):
+        for _ in Rank().steps():
+            layer(torch.ones(2))

@@ -31,10 +31,12 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ...._core.errors import UsageError
 from ...data.attributes import DataAttributes
 from ...data.carried import is_carried
 from ..adapters import GENERATORS, Adapter, adapter_for
@@ -485,6 +487,11 @@ class Watch:
 
     def _watch_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
         """But for those that State has, and views of them."""
+        if any(map(is_lazy, tensors.values())):
+            raise UsageError(
+                f"`{name}` has lazy layers, whose first call a restarted rank could not repeat: "
+                "call it once before the loop"
+            )
         own = {k: t for k, t in tensors.items() if _storage_of(t) not in self._storages}
         for path, tensor in tensors.items():
             if id(tensor) not in self.names:
