@@ -13,8 +13,8 @@ import reknit.torch
 import torch
 import torch.distributed as dist
 from reknit.torch.backend.context import current_context
-from reknit.torch.state.live import LiveState
-from reknit.torch.state.replicas import Replicas
+from reknit.torch.state.live.live_state import LiveState
+from reknit.torch.state.live.replicas import Replicas
 from support.harness import status_of
 from support.torch_common import report
 from torch import nn

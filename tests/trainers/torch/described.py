@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from reknit.torch.backend.context import current_context
 from reknit.torch.state import codec
-from reknit.torch.state.replicas import Replicas
+from reknit.torch.state.live.replicas import Replicas
 from support.torch_common import report
 from torch import Tensor, nn
 

@@ -32,9 +32,9 @@ from .adapters import (
 )
 from .fsdp import Sharding
 from .gradients import Gradients, parameters_of
-from .live import LiveState
+from .live.live_state import LiveState
+from .live.replicas import Replicas
 from .parameter_groups import ParameterGroups
-from .replicas import Replicas
 from .unchanged.descriptions import ModelDescription, OptimizerDescription
 from .variables.variables import Variables
 

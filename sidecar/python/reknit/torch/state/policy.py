@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _ddp
 from ..backend.context import Context
 from .checkpoint import Checkpointer
-from .live import CALLS_IN_STEP, STEPS_TWICE
+from .live.live_state import CALLS_IN_STEP, STEPS_TWICE
 
 _SHARDED = "parameters are sharded, so no other rank has this one's"
 _NO_DDP = "no optimizer of State trains a model that reknit.torch.DDP spreads over all ranks"

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..._core.lending import ON_REQUEST, Lending, Region, Samples
-from ..backend.regions import region_of
+from ...._core.lending import ON_REQUEST, Lending, Region, Samples
+from ...backend.regions import region_of
 
 _COPY_BYTES = 1 << 17  # the same on every rank, whatever becomes of the optimizer
 _PIECE_BYTES = 128

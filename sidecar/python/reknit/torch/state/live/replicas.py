@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._core.lending import FROZEN, PREVIOUS
-from .. import _ddp
-from ..backend.context import Context
-from ..backend.regions import is_lendable, region_of
-from .gradients import parameters_of
-from .unchanged.snapshots import Forms, Snapshot, are_dicts
+from ...._core.lending import FROZEN, PREVIOUS
+from ... import _ddp
+from ...backend.context import Context
+from ...backend.regions import is_lendable, region_of
+from ..gradients import parameters_of
+from ..unchanged.snapshots import Forms, Snapshot, are_dicts
 
 # Up to this many bytes, untrained parameters are cheap to copy at each boundary.
 SMALL = 1 << 20

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from ..backend.context import Context
-from .variables.fingerprints import digests_of
+from ...backend.context import Context
+from ..variables.fingerprints import digests_of
 
 _EXCHANGED = "a rank was lost in an evaluation for which the script had changed the weights"
 

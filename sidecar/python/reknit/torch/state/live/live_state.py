@@ -15,11 +15,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._core.lending import PREVIOUS, REPEATABLE, UNCHANGED, UNREPEATABLE
-from ..backend import gpu
-from ..backend.context import Context
-from ..backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
-from .codec import Codec, dumps_alike
+from ...._core.lending import PREVIOUS, REPEATABLE, UNCHANGED, UNREPEATABLE
+from ...backend import gpu
+from ...backend.context import Context
+from ...backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
+from ..codec import Codec, dumps_alike
 from .exchanged_weights import BorrowedWeights
 from .replicas import Lent, Replicas
 from .weight_samples import WeightSamples

@@ -1,0 +1,1 @@
+"""Live state: the tensors that all ranks have alike, which one rank lends to another."""
