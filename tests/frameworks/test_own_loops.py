@@ -67,9 +67,9 @@ def test_variables_that_carry_over_survive_kills(train, loop, mode):
     "env",
     [
         {},
-        {"FROZEN": "1"},
+        {"FROZEN": "1", "CLIP": "1"},
         pytest.param({"FULL": "1"}, marks=THOROUGH),
-        pytest.param({"FULL": "1", "FROZEN": "1"}, marks=THOROUGH),
+        pytest.param({"FULL": "1", "FROZEN": "1", "CLIP": "1"}, marks=THOROUGH),
     ],
     ids="+".join,
 )
@@ -82,6 +82,14 @@ def test_parameter_groups_that_the_loop_adds_survive_kills(train, env):
     assert all("module.0." in each for each in reasons)
     assert not job.events("replicas_diverged")
     assert (expected[0][0] != expected[1][0]) == ("FROZEN" in env)
+
+
+@THOROUGH
+@pytest.mark.parametrize(("step", "point"), [(3, "stepped"), (4, "start"), (4, "stepped")])
+def test_a_loss_just_as_the_ranks_weights_begin_to_differ(train, step, point):
+    env = {"FROZEN": "1", "CLIP": "1"}
+    expected = outcome(train("added_groups", env=env))
+    assert outcome(train("added_groups", [(step, point, 1, "trainer")], env)) == expected
 
 
 @THOROUGH

@@ -35,6 +35,8 @@ def update(model, optimizer, state, inputs):
     optimizer.zero_grad()
     loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
     loss.backward()
+    if "CLIP" in os.environ:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step(*[lambda: None] * ("FULL" in os.environ))
     updates += 1
     strike(state.step, "stepped")

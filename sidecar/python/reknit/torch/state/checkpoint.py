@@ -41,6 +41,8 @@ from .variables.variables import Variables
 # The shared part's first item. Checkpoint directories of format 1 have FULL, with no reason.
 FULL, BOUNDARY = 1, 2
 UNFINISHED = "unfinished"  # in the position of a checkpoint that State's loop made before its end
+# A reason for full checkpoints, in which nothing is shared.
+UNAVERAGED = "layers that DDP does not average have been unfrozen, so the ranks' weights may differ"
 
 
 class Checkpointer:
@@ -268,7 +270,7 @@ class Checkpointer:
         synced = dict.fromkeys(
             parameter
             for model in _ddp.instances()
-            if model.spans_world
+            if model.spans_world and self.full_because != UNAVERAGED
             for parameter in model._module_parameters
             if not codec.is_sharded(parameter)
             and (parameter in model.averaged or not self._has_been_trained(parameter))

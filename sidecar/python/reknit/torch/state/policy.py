@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _ddp
 from ..backend.context import Context
-from .checkpoint import Checkpointer
+from .checkpoint import UNAVERAGED, Checkpointer
 from .live.live_state import CALLS_IN_STEP, STEPS_TWICE
 
 _SHARDED = "parameters are sharded, so no other rank has this one's"
@@ -26,10 +26,13 @@ _LARGE_OWN_STATE = 16 << 20
 _COPIES = 4
 
 
-def fits_in_full(context: Context, parameters: Iterable[Tensor], own_bytes: int = 0) -> bool:
+def _with_adams_state(parameters: Iterable[Tensor]) -> int:
     """An optimizer makes its tensors at its first step, so this counts on Adam's two."""
-    shared = sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters)
-    shared += sum(map(len, context.earlier_runs))
+    return sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters)
+
+
+def fits_in_full(context: Context, parameters: Iterable[Tensor], own_bytes: int = 0) -> bool:
+    shared = _with_adams_state(parameters) + sum(map(len, context.earlier_runs))
     own = own_bytes * context.world.local_size
     return _COPIES * (shared + 2 * own) <= context.world._lending.memory
 
@@ -42,6 +45,14 @@ class Policy:
         self._replicas = checkpointer.replicas
         self._ddps = _ddp.instances()
         self._excused = 0
+        self._unaveraged = [
+            parameter
+            for model in self._ddps
+            if model.spans_world and not context.elastic
+            for parameter in model._module_parameters
+            if parameter not in model.averaged
+        ]
+        self._has_unfrozen = False  # one of those
 
     def begin(self) -> None:
         """After the load. A checkpoint's choice stands, as the other ranks have made it too."""
@@ -58,30 +69,50 @@ class Policy:
         """Whether all ranks checkpoint now, by choice if it is `wanted`."""
         world = self._context.world
         unreduced = self._accumulates() or self._checkpointer.sharding.accumulating
+        may_differ = self._weights_may_differ()
         if self._checkpointer.full_because:
             if not (wanted or world.checkpoint_due):
                 # This tells a restarted rank that the step before is over, and so is `replaying`.
                 if not any(model.accumulating and model.spans_world for model in self._ddps):
                     world.barrier()
                 return False
-            return not world.allreduce(np.array([unreduced]), op="or")[0]
+            unreduced, may_differ = world.allreduce(np.array([unreduced, may_differ]), op="or")
+            if may_differ:
+                self._share_nothing()
+            return not unreduced
         if any(model.accumulating and model.spans_world for model in self._ddps):
             return False
         stepped = bool(self._live.steps)
         holds_gradients = not (stepped or first) and self._checkpointer.holds_gradients()
         compare = self._checkpointer.look_at_variables() or self._checkpointer.comparison_due
-        votes = np.array([unreduced, stepped, holds_gradients, compare, *self._obstacles()])
-        unreduced, stepped, holds_gradients, compare, *seen = world.allreduce(votes, op="or")
+        votes = [unreduced, stepped, holds_gradients, compare, may_differ, *self._obstacles()]
+        agreed = world.allreduce(np.array(votes), op="or")
+        unreduced, stepped, holds_gradients, compare, may_differ, *seen = agreed
         self._checkpointer.comparison_due = bool(compare)
         # Gradients that wait for a step are as large as the model, and would have to be copied.
         if unreduced or not (stepped or ((wanted or world.checkpoint_due) and not holds_gradients)):
             return False
         self._excused = 0
-        if any(seen):
+        if may_differ:
+            self._share_nothing()
+        elif any(seen):
             self._live.catch_up()
             self._checkpointer.compare_replicas()
             self._use_full_checkpoints(_OBSTACLES[seen.index(True)])
         return True
+
+    def _weights_may_differ(self) -> bool:
+        """An unaveraged gradient is one rank's, and clipping by norm scales all others by it."""
+        self._has_unfrozen |= any(each.requires_grad for each in self._unaveraged)
+        if not self._has_unfrozen or self._checkpointer.full_because == UNAVERAGED:
+            return False
+        own = _with_adams_state(self._replicas.names) + self._checkpointer.own_bytes
+        return fits_in_full(self._context, (), own)
+
+    def _share_nothing(self) -> None:
+        if self._replicas.has_borrowed and not self._checkpointer.full_because:
+            self._context.world._lending.roll_back(f"a rank was lost just as {UNAVERAGED}")
+        self._use_full_checkpoints(UNAVERAGED)
 
     def _accumulates(self) -> bool:
         return any(model.accumulating for model in self._ddps)
