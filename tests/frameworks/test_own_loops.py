@@ -84,6 +84,14 @@ def test_parameter_groups_that_the_loop_adds_survive_kills(train, env):
     assert (expected[0][0] != expected[1][0]) == ("FROZEN" in env)
 
 
+def test_resized_buffers_and_a_new_optimizer_survive_kills(train):
+    expected = outcome(train("remade"))
+    job = train("remade", KILLS)
+    assert outcome(job) == expected
+    assert not job.events("rolled_back")
+    assert job.events("state_kept")[-1]["mode"] == "full"
+
+
 @THOROUGH
 @pytest.mark.parametrize(("step", "point"), [(3, "stepped"), (4, "start"), (4, "stepped")])
 def test_a_loss_just_as_the_ranks_weights_begin_to_differ(train, step, point):

@@ -25,6 +25,7 @@ import torch.distributed as dist
 from support.loop_steps import STEPS, finish, set_up, update
 from support.torch_common import digest
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -137,6 +138,28 @@ def added_groups():
             update(model, optimizer, state, inputs)
             model.zero_grad()
     finish(model, [group["lr"] for group in optimizer.param_groups])
+
+
+def remade():
+    """Quantizes, prunes, grows a buffer, and replaces its optimizer."""
+    torch.manual_seed(0)
+    quantizer = torch.ao.quantization.default_per_channel_weight_fake_quant()
+    layers = nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 1))
+    layers[2].quantizer = quantizer  # which resizes its buffers
+    layers[2].register_forward_hook(lambda own, _, out: out + quantizer(own.weight.T).sum())
+    layers.register_buffer("bank", torch.zeros(0, 4))
+    if "LATE" not in os.environ:
+        prune.identity(layers[1], "weight")
+    model = reknit.torch.DDP(layers, broadcast_buffers=False)
+    state = reknit.torch.State(model, optimizer=torch.optim.Adam(model.parameters(), 0.001))
+    for step in state.steps(12, checkpoint_every=3):
+        if step == 1:
+            prune.l1_unstructured(layers[1], "weight", 0.3)
+        if step == 6:
+            state.optimizer = torch.optim.SGD(model.parameters(), 1e-5, momentum=0.9)
+        layers.bank = torch.cat([layers.bank, torch.randn(1, 4)])
+        update(model, state.optimizer, state, layers.bank)
+    finish(model, [len(layers.bank)])
 
 
 def averages():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..._core.errors import UsageError
 from ..backend import gpu
 from ..data import stateful
 
@@ -28,9 +29,37 @@ def take_module(module: nn.Module) -> Any:
     return state, unlisted, {name: part.training for name, part in module.named_modules()}
 
 
+def _fit_buffers(module: nn.Module, state: dict[str, Any]) -> None:
+    """A loop may grow a buffer, such as a memory bank, or fill one that began as None."""
+    for path, part in module.named_modules():
+        for name, buffer in part._buffers.items():
+            value = state.get(f"{path}.{name}" if path else name)
+            if not isinstance(value, Tensor) or nn.parameter.is_lazy(buffer):
+                continue
+            if buffer is None:
+                part._buffers[name] = value.clone()
+            elif buffer.shape != value.shape:
+                buffer.data = torch.empty_like(value, device=buffer.device)
+
+
+def _load_module(module: nn.Module, state: dict[str, Any]) -> None:
+    _fit_buffers(module, state)
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        if "in loading state_dict" not in str(error):
+            raise
+        raise UsageError(
+            "the checkpoint's model has other tensors than the one that set-up makes. If the loop "
+            "adds, prunes or parametrizes layers, give the model that form in set-up, as with "
+            "prune.identity. If the script has changed, use another checkpoint-dir. "
+            + " ".join(str(error).split())
+        ) from error
+
+
 def _put_module(module: nn.Module, saved: Any) -> None:
     state, unlisted, training = saved
-    module.load_state_dict(state)
+    _load_module(module, state)
     for path, value in unlisted.items():
         owner_path, _, name = path.rpartition(".")
         owner = module.get_submodule(owner_path)

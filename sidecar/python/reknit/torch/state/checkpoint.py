@@ -136,7 +136,8 @@ class Checkpointer:
             n: not first for n, (p, first) in enumerate(required) if p.requires_grad != first
         }
         more = toggled, self.variables.take(), self.groups.take(parameters)
-        own = self._codec.encode((position, states, attributes, gradients, flags, *more), keys)
+        values = self._take_attributes(attributes)
+        own = self._codec.encode((position, states, values, gradients, flags, *more), keys)
         self.own_bytes = codec.size_of(own)
         for_newcomers = (
             world.broadcast_object(own, world.active[0]) if self._context.elastic else None
@@ -220,7 +221,8 @@ class Checkpointer:
             for name, adapter in self._adapters.items():
                 if name in states:
                     adapter.put(self.objects.get(name), states[name])
-        attributes.update(values)
+        is_encoded = isinstance(values, tuple)
+        attributes.update(self._codec_of_weights().decode(values, {}) if is_encoded else values)
         if not (generators or again):
             self._seed_newcomer(saved.step)
         if more:  # which format 1 lacks
@@ -233,6 +235,17 @@ class Checkpointer:
         for model, flag in zip(_ddp.instances(), flags, strict=True):
             model.require_forward_param_sync = flag
         return position
+
+    def _take_attributes(self, attributes: Mapping[str, object]) -> object:
+        """An optimizer that the loop has made must come back with the weights, not with copies."""
+        found = attributes.values()
+        if any(isinstance(each, Optimizer) and each not in self.optimizers for each in found):
+            return self._codec_of_weights().encode(attributes, {})
+        return attributes
+
+    def _codec_of_weights(self) -> codec.Codec:
+        weights = {f"parameter {n}": each for n, each in enumerate(self.parameters())}
+        return codec.Codec(weights | self.objects, self._codec.meshes)
 
     def _seed_newcomer(self, step: int) -> None:
         """Its set-up has seeded it as at the job's start, so it would draw those numbers again."""

@@ -67,6 +67,7 @@ class Checks:
             p for optimizer in checkpointer.optimizers for p in parameters_of(optimizer)
         }
         self._optimizers, self._variables = checkpointer.optimizers, checkpointer.variables
+        self._live = checkpointer.live
         _ddp.refuse_stock_ddp()
         for model in _ddp.instances():
             if not self._parameters.issuperset(model._module_parameters):
@@ -155,6 +156,8 @@ class Checks:
         """One that wraps another has the same parameters, and one made for a moment has others."""
         if optimizer in self._optimizers:
             return
+        if all(optimizer.param_groups is not each.param_groups for each in self._optimizers):
+            self._live.has_foreign_step |= not self._optimized.isdisjoint(parameters_of(optimizer))
         trained = self._parameters.intersection(parameters_of(optimizer)) - self._optimized
         if trained and (any(optimizer.state.values()) or "initial_lr" in optimizer.param_groups[0]):
             raise _forgotten(f"the state of the optimizer {type(optimizer).__name__}")

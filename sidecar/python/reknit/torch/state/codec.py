@@ -9,6 +9,7 @@ import io
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,16 @@ def _memory_order(tensor: Tensor) -> tuple[int, ...]:
 
 
 def bytes_of(tensor: Tensor) -> Array:
-    """With no copy if its elements lie together on the host, in whichever order."""
+    """With no copy if its elements lie together on the host, in whichever order.
+
+    It is valid until the tensor is resized, which `Tensor.numpy` would forbid for good.
+    """
     ordered = dense(tensor.detach().permute(_memory_order(tensor))).cpu()
-    return ordered.as_strided([ordered.numel()], [1]).view(torch.uint8).numpy()
+    flat = ordered.as_strided([ordered.numel()], [1]).view(torch.uint8)
+    if not (address := flat.data_ptr()):
+        return flat.clone().numpy()
+    interface = {"version": 3, "typestr": "|u1", "shape": (len(flat),), "data": (address, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=flat))
 
 
 def fill(tensor: Tensor, data: Array) -> None:

@@ -13,13 +13,14 @@ from .live.live_state import CALLS_IN_STEP, STEPS_TWICE
 
 _SHARDED = "parameters are sharded, so no other rank has this one's"
 _NO_DDP = "no optimizer of State trains a model that reknit.torch.DDP spreads over all ranks"
+_REPLACED = "the loop has made a new optimizer, which takes the place of State's"
 # Live state can serve these, but a loss then rolls the job back more often, or a step is slower.
 _ONE_RANK = "the job has one rank, so no other has its state"
 _ADDRESSED = "the loop makes addressed calls, or calls in a group"
 _OWN_STATE = "each rank has much state of its own"
 _WATCHED = "the loop's variables hold much data that could change, and is read at each checkpoint"
 
-_OBSTACLES = (STEPS_TWICE, CALLS_IN_STEP, _ADDRESSED, _OWN_STATE, _WATCHED)
+_OBSTACLES = (STEPS_TWICE, CALLS_IN_STEP, _ADDRESSED, _OWN_STATE, _WATCHED, _REPLACED)
 _MUCH_WATCHED = 32 << 20
 _LARGE_OWN_STATE = 16 << 20
 # A full checkpoint is in the sidecar three times, and the journal needs room beside it.
@@ -82,7 +83,7 @@ class Policy:
             return not unreduced
         if any(model.accumulating and model.spans_world for model in self._ddps):
             return False
-        stepped = bool(self._live.steps)
+        stepped = bool(self._live.steps) or self._is_replaced()
         holds_gradients = not (stepped or first) and self._checkpointer.holds_gradients()
         compare = self._checkpointer.look_at_variables() or self._checkpointer.comparison_due
         votes = [unreduced, stepped, holds_gradients, compare, may_differ, *self._obstacles()]
@@ -141,7 +142,12 @@ class Policy:
             live.made_addressed_calls and self._full_fits(),
             large and self._full_fits(),
             watches_much and self._full_fits(),
+            self._is_replaced(),
         ]
+
+    def _is_replaced(self) -> bool:
+        """State's optimizers step no more then, so no boundary would follow."""
+        return self._live.has_foreign_step and not self._live.steps and self._full_fits()
 
     def _watches_much(self) -> bool:
         """After a step, as what has changed in it is watched no more."""

@@ -42,6 +42,7 @@ class LiveState:
         self.tensors: dict[str, Tensor] = {}  # that are lent, by name
         self.keys: dict[int, str] = {}  # those names by id; another object after any change
         self.steps: Counter[str] = Counter()  # of each optimizer, since the last boundary
+        self.has_foreign_step = False  # since then, of an optimizer that State was not given
         self.obstacles: set[str] = set()  # to live state, that this rank has seen
         self._lent: Lent | None = None
         self._entries: list[tuple[str, int, int]] = []  # each one's name, size and flags
@@ -80,6 +81,7 @@ class LiveState:
 
     def pass_boundary(self) -> None:
         self.steps.clear()
+        self.has_foreign_step = False
         self._borrowed.forget()
         self._context.pass_boundary()
         self._compared, self._replicas.digests = self._replicas.digests, {}
