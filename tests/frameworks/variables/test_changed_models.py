@@ -1,12 +1,14 @@
-"""Models whose tensors change in form as they train."""
+"""Models and schedules that change in form as they train."""
 
 import pytest
 import reknit
 import torch
 from reknit.torch.state.adapters import adapter_for
 from reknit.torch.state.codec import Codec
+from support.restarted_loop import JobFailed, Rank, recovered
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 
 
 def restore(fresh, trained):
@@ -35,3 +37,26 @@ def test_buffers_come_back_in_their_new_shapes_and_can_still_be_resized():
 def test_a_model_that_the_loop_has_rebuilt_is_refused_with_the_cure(change):
     with pytest.raises(reknit.UsageError, match=r'that form in set-up.*Missing key.*"weight"'):
         restore(nn.Linear(2, 2), change(nn.Linear(2, 2)))
+
+
+@pytest.mark.parametrize("began_with_lambda", [False, True])
+def test_a_new_schedule_is_kept_only_if_set_up_has_defined_its_function(began_with_lambda):
+    def script(rank, is_defined=False):
+        def halved(count):
+            return 0.5**count
+
+        optimizer, rates = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0), []
+        schedule = (
+            LambdaLR(optimizer, lambda n: 0.9**n) if began_with_lambda else StepLR(optimizer, 1)
+        )
+        for step in rank.steps():
+            if step == 5:
+                schedule = LambdaLR(optimizer, halved if is_defined else lambda n: 0.5**n)
+            optimizer.step()
+            schedule.step()
+            rates += schedule.get_last_lr()
+        return rates
+
+    with pytest.raises(JobFailed, match=r"<lambda>.*define it before the loop"):
+        recovered(script)
+    assert recovered(lambda rank: script(rank, is_defined=True)) == script(Rank())

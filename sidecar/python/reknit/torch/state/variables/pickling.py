@@ -29,6 +29,34 @@ def _left_out(*_: object) -> None:
     """Stands for what is no training state, such as a file. A defaultdict wants it callable."""
 
 
+def _outline(function: FunctionType) -> tuple[Any, ...]:
+    """Tells it from the script's other functions. Its line would move when the script is edited."""
+    code = function.__code__
+    if code.co_name != "<lambda>":
+        return (function.__qualname__,)
+    constants = [each for each in code.co_consts if isinstance(each, SCALARS)]
+    return function.__qualname__, code.co_code, code.co_names, code.co_freevars, constants
+
+
+class _MadeFunction:
+    """Stands for a function that the loop has made, which has no pickle."""
+
+    def __init__(self, outline: tuple[Any, ...]) -> None:
+        self._outline = outline
+
+    def __call__(self, *_: object) -> None:
+        """As `_left_out`."""
+
+    def settled(self, present: object) -> object:
+        is_other = isinstance(present, FunctionType) and _outline(present) != self._outline
+        if not (is_other or present is None or isinstance(present, handles.LostHandle)):
+            return present
+        return handles.LostHandle(
+            f"the loop has made the function `{self._outline[0]}`, as for a new LambdaLR, and a "
+            "restarted rank does not have it: define it before the loop"
+        )
+
+
 class _DataPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         raise pickle.PicklingError  # it is not called for numbers, strings and plain collections
@@ -88,6 +116,8 @@ class Pickler(pickle.Pickler):
         self.is_whole = False
         if input_files.is_input(value):
             return "file", len(self._seen), *input_files.describe(value)
+        if isinstance(value, FunctionType) and self._watch.is_scripts(value):
+            return ("left out",) if handles.is_stateless(value) else ("function", _outline(value))
         if is_iterator(value):
             name = self._iterators.name_if_lost(value)
             return ("lost", name) if name else ("left out",)
@@ -154,6 +184,8 @@ class _Unpickler(Unpickler):
             return next(named)
         if kind == "left out":
             return _left_out
+        if kind == "function":
+            return _MadeFunction(details[0])
         if kind == "lost":
             return Lost(details[0])
         if kind == "handle":
@@ -198,6 +230,8 @@ class Settler:
             if isinstance(present, DATA) and id(present) in self._watch.names:
                 self._watch.replaced.add(id(present))
             return present
+        if isinstance(saved, _MadeFunction):
+            return saved.settled(present)
         if isinstance(saved, handles.LostHandle):
             is_fresh = handles.is_stateless(present) or (self._is_newcomer and present is not None)
             return present if is_fresh else saved
@@ -225,7 +259,7 @@ class Settler:
             factory = getattr(present, "default_factory", None)
             saved.default_factory = self(saved.default_factory, factory)
         for key, value in list(saved.items()):
-            if value is _left_out and key not in present:
+            if (value is _left_out or isinstance(value, _MadeFunction)) and key not in present:
                 del saved[key]
             elif (settled := self(value, present.get(key))) is not value:
                 saved[key] = settled

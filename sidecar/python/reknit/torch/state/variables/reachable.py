@@ -442,8 +442,11 @@ class Watch:
     def _watch_data(self, name: str, value: Any) -> _Parts:
         raise NotImplementedError
 
+    def is_scripts(self, function: FunctionType) -> bool:
+        return self._script.has_module(function.__globals__.get("__name__"))
+
     def _watch_function(self, name: str, function: FunctionType) -> _Parts:
-        if self._script.has_module(function.__globals__.get("__name__")):
+        if self.is_scripts(function):
             self._functions.add(function)
             self.add_code(function.__code__)
             attributes = vars(function)
