@@ -36,6 +36,7 @@ def outcome(job):
         ("prefetch", "live"),
         ("meters", "live"),
         ("averages", "live"),
+        ("toggled", "live"),
         ("module", "full"),
         ("wrapped", "live"),
         ("sparse", "live"),

@@ -162,6 +162,23 @@ def remade():
     finish(model, [len(layers.bank)])
 
 
+def toggled():
+    """Like a GAN, it freezes each of two models while it trains the other."""
+    torch.manual_seed(dist.get_rank())
+    models = [
+        reknit.torch.DDP(nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 1)))
+        for _ in range(2)
+    ]
+    first, second = optimizers = [torch.optim.Adam(each.parameters(), 0.001) for each in models]
+    state = reknit.torch.State(*models, *optimizers)
+    for _ in state.steps(12):
+        models[0].requires_grad_(True), models[1].requires_grad_(False)
+        update(models[0], first, state, torch.randn(8, 4))
+        models[0].requires_grad_(False), models[1].requires_grad_(True)
+        update(models[1], second, state, torch.randn(8, 4))
+    finish(nn.ModuleList(models), [])
+
+
 def averages():
     """One is a model that changes through `.data`, and one a dict that begins to change later."""
     model, optimizer, state = set_up(width=600)

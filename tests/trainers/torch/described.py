@@ -115,7 +115,8 @@ def watch(state, network, optimizer):
         return checkpointer._codec.decode(encoded, lent)
 
     def trained():
-        return [p for each in optimizer.param_groups for p in each["params"] if p.requires_grad]
+        parameters = [p for each in optimizer.param_groups for p in each["params"]]
+        return [p for p in parameters if p.requires_grad or optimizer.state.get(p)]
 
     def check_regions():
         lent = state._loop._checkpointer.live.tensors

@@ -62,8 +62,9 @@ class Replicas:
             self._weight_ids = {id(each) for each in names if each in self.synced}
 
     def trained_by(self, optimizer: Optimizer) -> list[Tensor]:
-        weights = self._weight_ids
-        return [p for p in parameters_of(optimizer) if p.requires_grad and id(p) in weights]
+        """Also those that it has state for, as a GAN freezes and unfreezes them in each step."""
+        weights = (p for p in parameters_of(optimizer) if id(p) in self._weight_ids)
+        return [p for p in weights if p.requires_grad or optimizer.state.get(p)]
 
     def weights_of(self, name: str) -> list[Tensor]:
         """Those that the optimizer trains, or may if the script unfreezes them."""
@@ -186,4 +187,5 @@ class Replicas:
             for optimizer in self.optimizers.values()
             for parameter in parameters_of(optimizer)
             if parameter.requires_grad
+            or (id(parameter) in self._weight_ids and optimizer.state.get(parameter))
         }
