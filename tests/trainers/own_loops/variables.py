@@ -163,20 +163,23 @@ def remade():
 
 
 def toggled():
-    """Like a GAN, it freezes each of two models while it trains the other."""
+    """Freezes each of two models while it trains the other. An average begins late."""
     torch.manual_seed(dist.get_rank())
     models = [
         reknit.torch.DDP(nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 1)))
         for _ in range(2)
     ]
     first, second = optimizers = [torch.optim.Adam(each.parameters(), 0.001) for each in models]
-    state = reknit.torch.State(*models, *optimizers)
-    for _ in state.steps(12):
+    average = torch.optim.swa_utils.AveragedModel(models[0].module)
+    state = reknit.torch.State(*models, *optimizers, average)
+    for step in state.steps(12):
         models[0].requires_grad_(True), models[1].requires_grad_(False)
         update(models[0], first, state, torch.randn(8, 4))
         models[0].requires_grad_(False), models[1].requires_grad_(True)
         update(models[1], second, state, torch.randn(8, 4))
-    finish(nn.ModuleList(models), [])
+        if step in (3, 8):
+            average.update_parameters(models[0].module)
+    finish(nn.ModuleList([*models, average]))
 
 
 def averages():

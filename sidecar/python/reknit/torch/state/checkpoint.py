@@ -92,14 +92,18 @@ class Checkpointer:
         self._required_grad = {p: p.requires_grad for p in self.parameters()}
 
     def look_at_variables(self) -> bool:
-        """Returns whether they have something that the ranks have yet to compare."""
+        """Returns whether they, or frozen weights, have something that the ranks must compare."""
         self.variables.look(at_all=False)
         lendable = self.variables.lendable()
         if lendable.keys() != self.replicas.in_variables.keys():
             self.replicas.in_variables = lendable
             self.replicas.find_parameters()
         is_compared = self.replicas.untrained.keys() >= lendable.keys()
-        return bool(self.variables.found_late) or not is_compared
+        return (
+            self.replicas.frozen_shows_change()
+            or bool(self.variables.found_late)
+            or not is_compared
+        )
 
     def parameters(self) -> list[Tensor]:
         found = [p for model in self._models.values() for p in model.parameters()]

@@ -17,6 +17,7 @@ from ...backend.context import Context
 from ...backend.regions import is_lendable, region_of
 from ..gradients import parameters_of
 from ..unchanged.snapshots import Forms, Snapshot, are_dicts
+from ..variables.fingerprints import version_of
 
 # Up to this many bytes, untrained parameters are cheap to copy at each boundary.
 SMALL = 1 << 20
@@ -44,6 +45,7 @@ class Replicas:
         self.names: dict[Tensor, str] = {}
         self._weight_ids: set[int] = set()  # of those that DDP keeps equal
         self.in_variables: dict[str, Tensor] = {}  # they count as untrained parameters
+        self._versions: dict[str, object] = {}  # of the frozen ones, at the last look
         self._lent: Lent = {}
         self._lent_snapshot: object = None
         self._lent_forms = Forms([])
@@ -174,7 +176,23 @@ class Replicas:
 
     def changed_though_frozen(self) -> str | None:
         """The name of a parameter that has changed since `compare` took it for frozen."""
-        frozen = {name: p for p, name in self.names.items() if self._flags_of(name) == FROZEN}
+        return self._first_changed(self._frozen())
+
+    def frozen_shows_change(self) -> bool:
+        """Since the last look, as when a weight average begins late.
+
+        Of those that were written it hashes only the smallest, as a write may change nothing.
+        """
+        frozen, before = self._frozen(), self._versions
+        self._versions = {name: version_of(each) for name, each in frozen.items()}
+        written = [name for name, now in self._versions.items() if before.get(name, now) != now]
+        smallest = min(reversed(written), key=lambda name: frozen[name].nbytes, default=None)
+        return bool(smallest and self._first_changed({smallest: frozen[smallest]}))
+
+    def _frozen(self) -> dict[str, Tensor]:
+        return {name: p for p, name in self.names.items() if self._flags_of(name) == FROZEN}
+
+    def _first_changed(self, frozen: Mapping[str, Tensor]) -> str | None:
         digests = self._context.world._lending.digests([region_of(*i) for i in frozen.items()])
         return next((name for name in frozen if digests[name] != self.untrained[name][1]), None)
 
