@@ -189,6 +189,12 @@ PL_RUNS += " 0-third_train_start 5-third_before_optimizer_step 12-third_test_bat
         pytest.param(LIGHTNING, "often+bf16", "1-validation_end 7-after_backward", marks=thorough),
         pytest.param(LIGHTNING, "persistent", "2-after_backward 6-after_backward", marks=thorough),
         pytest.param(LIGHTNING, "manual", "2-after_backward 9-train_batch_end", marks=thorough),
+        pytest.param(
+            LIGHTNING,
+            "manual+toggling",
+            "5-after_backward 8-after_backward 14-train_batch_end",
+            marks=thorough,
+        ),
     ],
     ids=lambda value: "" if " " in value else value,
 )
@@ -591,6 +597,16 @@ def test_data_that_cannot_be_replayed_restarts_all_from_the_scripts_own_file(
     gloo(script, f"{features}+resume+interrupted")
     expected = outcome(gloo(script, f"{features}+resume"), folder)
     job = train(script, f"{features}+resume", losses(kills))
+    found = outcome(job, folder)
+    assert [found[rank] for rank in (0, 1)] == [expected[rank] for rank in (0, 1)]
+    assert job.events("protection")[-1]["mode"] == "restart"
+
+
+@thorough
+@pytest.mark.parametrize("features", ["swa", "pruning", "finder", "tuner"])
+def test_a_callback_that_cannot_be_replayed_restarts_all(train, gloo, folder, features):
+    expected = outcome(gloo(LIGHTNING, features), folder)
+    job = train(LIGHTNING, features, losses("6-after_backward"))
     found = outcome(job, folder)
     assert [found[rank] for rank in (0, 1)] == [expected[rank] for rank in (0, 1)]
     assert job.events("protection")[-1]["mode"] == "restart"

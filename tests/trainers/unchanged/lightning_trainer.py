@@ -60,7 +60,7 @@ class Model(L.LightningModule):
             nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3)
         )
         self.accuracy, self.held_out = MulticlassAccuracy(3), MulticlassAccuracy(3)
-        self.seen = 0
+        self.seen, self.lr = 0, 0.05
         self.ballast = nn.Parameter(torch.zeros(1 << 20)) if "heavy" in features else None
         self.automatic_optimization = "manual" not in features
 
@@ -101,7 +101,7 @@ class Model(L.LightningModule):
             print(self.current_epoch, file=epochs_log, flush=True)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr)
         if "manual" in features:
             return optimizer
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
@@ -111,6 +111,22 @@ class Model(L.LightningModule):
 class Fetching(Model):
     def training_step(self, dataloader_iter):
         return super().training_step(*next(dataloader_iter)[:2])
+
+
+class Toggling(Model):
+    """Each of two optimizers steps while the other's layers are frozen."""
+
+    def training_step(self, batch, _):
+        for optimizer in self.optimizers():
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(nn.functional.cross_entropy(self.layers(batch[0]), batch[1]))
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        parts = self.layers[:2], self.layers[2:]
+        return [torch.optim.AdamW(part.parameters(), 0.05) for part in parts]
 
 
 class Faults(L.Callback):
@@ -132,7 +148,7 @@ for each in [*POINTS, "save_checkpoint", "train_epoch_end", "train_end", "test_b
     setattr(Faults, f"on_{each}", striking(each))
 
 L.seed_everything(0)
-model = Fetching() if "fetching" in features else Model()
+model = (Fetching if "fetching" in features else Toggling if "toggling" in features else Model)()
 OPTIONS = {
     "bf16": {"precision": "bf16-mixed"},
     "often": {"val_check_interval": 3, "num_sanity_val_steps": 0},
@@ -143,6 +159,7 @@ OPTIONS = {
     "early": {"max_epochs": 9},
     "spawn": {"strategy": "ddp_spawn"},
     "long": {"max_epochs": 7},
+    "toggling": {"strategy": "ddp_find_unused_parameters_true"},
     "alone": {"num_nodes": 1},
 }
 options = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
@@ -156,6 +173,12 @@ def make_trainer(models):
     callbacks[-1].save_last = True
     if "average" in features:
         callbacks.append(L.callbacks.WeightAveraging())
+    if "swa" in features:
+        callbacks.append(L.callbacks.StochasticWeightAveraging(0.01, 2, device=None))
+    if "pruning" in features:
+        callbacks.append(L.callbacks.ModelPruning("l1_unstructured", amount=0.2))
+    if "finder" in features:
+        callbacks.append(L.callbacks.LearningRateFinder(1e-3, 0.1, 14, early_stop_threshold=None))
     if "early" in features:
         callbacks.append(L.callbacks.EarlyStopping("val_loss", min_delta=9.0, patience=2))
     return L.Trainer(
@@ -169,6 +192,7 @@ def make_trainer(models):
         callbacks=callbacks,
         enable_model_summary=False,
         enable_progress_bar="bar" in features,
+        default_root_dir=folder if {"tuner", "finder"} & {*features} else None,
         **options,
     )
 
@@ -206,6 +230,9 @@ def pass_on(text):
 if "thrice" in features and trainer.is_global_zero:
     os.makedirs(folder, exist_ok=True)
     Path(folder, "stages.csv").write_text("stage\n")
+if "tuner" in features:
+    tuner = importlib.import_module(f"{L.__name__}.tuner").Tuner(trainer)
+    tuner.lr_find(model, training, held_out, min_lr=1e-3, max_lr=0.1, num_training=14)
 trainer.fit(model, training, held_out, ckpt_path="last" if "resume" in features else None)
 tests = []
 for number in range(5 if "heavy" in features else 0):

@@ -33,6 +33,13 @@ _OLDEST = (2, 5)
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
 _SWAPS_WEIGHTS = "a callback swaps the weights with their average"
 _UNSERVED = "the strategy or the schedule of this Trainer"
+# They replace a scheduler or layers as training goes on, or undo a trial run, as Tuner does.
+_UNSERVED_CALLBACKS = (
+    "StochasticWeightAveraging",
+    "ModelPruning",
+    "LearningRateFinder",
+    "BatchSizeFinder",
+)
 _LARGE_PARTS = ("state_dict", "optimizer_states")
 
 
@@ -163,6 +170,7 @@ class _Fit:
         self._feeds: list[Feed] = []
         self._files = SimpleNamespace(paths=set())  # those that an undisturbed run could find
         self._has_begun = self._has_saved = False
+        self._wrap(trainer._callback_connector, "_attach_model_callbacks", self._attach_callbacks)
         self._wrap(trainer._checkpoint_connector, "_select_ckpt_path", self._select_file)
         self._wrap(trainer.strategy, "load_checkpoint", self._load_file)
         self._wrap(trainer.strategy, "save_checkpoint", self._save_file)
@@ -181,6 +189,13 @@ class _Fit:
             return wrapper(stock, *arguments, **options)
 
         self._changes.enter_context(mock.patch.object(owner, name, wrapped))
+
+    def _attach_callbacks(self, stock: Callable[[], None]) -> None:
+        stock()
+        for callback in self._trainer.callbacks:
+            if _is_a(callback, *_UNSERVED_CALLBACKS):
+                do_without_replay(f"the callback {type(callback).__name__}")
+                return
 
     def _select_file(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """That of this rank's first process. A newer one would lead to another set-up."""
@@ -296,8 +311,7 @@ class _Fit:
             with generators.preserved():
                 self._reopen(self._fit_loop._data_fetcher.fetched)
         self._note_files()
-        averages = ("WeightAveraging", "StochasticWeightAveraging")
-        swaps = any(_is_a(callback, *averages) for callback in trainer.callbacks)
+        swaps = any(_is_a(callback, "WeightAveraging") for callback in trainer.callbacks)
         length = f"max_epochs={trainer.max_epochs}, max_steps={trainer.max_steps}"
         objects, kept = self._objects()
         reason = _SWAPS_WEIGHTS if swaps else ""
