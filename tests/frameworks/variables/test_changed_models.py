@@ -60,3 +60,21 @@ def test_a_new_schedule_is_kept_only_if_set_up_has_defined_its_function(began_wi
     with pytest.raises(JobFailed, match=r"<lambda>.*define it before the loop"):
         recovered(script)
     assert recovered(lambda rank: script(rank, is_defined=True)) == script(Rank())
+
+
+def test_a_schedule_that_is_made_again_keeps_its_own_numbers():
+    def decaying(optimizer, factor):
+        return LambdaLR(optimizer, lambda n: factor**n)
+
+    def script(rank):
+        optimizer, rates = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0), []
+        schedule = decaying(optimizer, 0.9)
+        for step in rank.steps():
+            if step == 5:
+                schedule = decaying(optimizer, 0.5)
+            optimizer.step()
+            schedule.step()
+            rates += schedule.get_last_lr()
+        return rates
+
+    assert recovered(script) == script(Rank())

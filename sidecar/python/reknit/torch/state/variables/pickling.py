@@ -4,7 +4,7 @@ import io
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from . import handles, input_files
 from .fingerprints import COLLECTIONS, SCALARS
 from .iterators import Iterators, Lost, is_iterator
 from .reachable import Watch
-from .watched import DATA, Contents
+from .watched import DATA, Contents, held_by
 
 # A pickle, and the tensors and arrays that it leaves to the checkpoint's codec.
 Pickled = tuple[bytes, list[Any]]
@@ -33,16 +33,25 @@ def _outline(function: FunctionType) -> tuple[Any, ...]:
     """Tells it from the script's other functions. Its line would move when the script is edited."""
     code = function.__code__
     if code.co_name != "<lambda>":
-        return (function.__qualname__,)
+        return function.__qualname__, code.co_freevars
     constants = [each for each in code.co_consts if isinstance(each, SCALARS)]
     return function.__qualname__, code.co_code, code.co_names, code.co_freevars, constants
+
+
+def _numbers_in(function: FunctionType, watch: Watch) -> dict[int, Any]:
+    """In its closure, by place. Those that it shares with a running frame are kept with that."""
+    running = {code.co_name for code, _ in watch.loops}
+    if running & {*function.__qualname__.split(".")[-3:-2]}:
+        return {}
+    values = enumerate(map(held_by, function.__closure__ or ()))
+    return {place: value for place, value in values if isinstance(value, SCALARS)}
 
 
 class _MadeFunction:
     """Stands for a function that the loop has made, which has no pickle."""
 
-    def __init__(self, outline: tuple[Any, ...]) -> None:
-        self._outline = outline
+    def __init__(self, outline: tuple[Any, ...], numbers: dict[int, Any]) -> None:
+        self._outline, self._numbers = outline, numbers
 
     def __call__(self, *_: object) -> None:
         """As `_left_out`."""
@@ -50,11 +59,27 @@ class _MadeFunction:
     def settled(self, present: object) -> object:
         is_other = isinstance(present, FunctionType) and _outline(present) != self._outline
         if not (is_other or present is None or isinstance(present, handles.LostHandle)):
-            return present
+            return self._with_numbers(present) if isinstance(present, FunctionType) else present
         return handles.LostHandle(
             f"the loop has made the function `{self._outline[0]}`, as for a new LambdaLR, and a "
             "restarted rank does not have it: define it before the loop"
         )
+
+    def _with_numbers(self, present: FunctionType) -> FunctionType:
+        """The loop may have called set-up's factory again, with other arguments."""
+        cells = dict(enumerate(present.__closure__ or ()))
+        differing = {
+            n: CellType(v) for n, v in self._numbers.items() if repr(held_by(cells[n])) != repr(v)
+        }
+        if not differing:
+            return present
+        closure = tuple((cells | differing).values())
+        made = FunctionType(
+            present.__code__, present.__globals__, None, present.__defaults__, closure
+        )
+        made.__kwdefaults__ = present.__kwdefaults__
+        made.__qualname__ = present.__qualname__
+        return made
 
 
 class _DataPickler(pickle.Pickler):
@@ -117,7 +142,9 @@ class Pickler(pickle.Pickler):
         if input_files.is_input(value):
             return "file", len(self._seen), *input_files.describe(value)
         if isinstance(value, FunctionType) and self._watch.is_scripts(value):
-            return ("left out",) if handles.is_stateless(value) else ("function", _outline(value))
+            if handles.is_stateless(value):
+                return ("left out",)
+            return "function", _outline(value), _numbers_in(value, self._watch)
         if is_iterator(value):
             name = self._iterators.name_if_lost(value)
             return ("lost", name) if name else ("left out",)
@@ -185,7 +212,7 @@ class _Unpickler(Unpickler):
         if kind == "left out":
             return _left_out
         if kind == "function":
-            return _MadeFunction(details[0])
+            return _MadeFunction(*details)
         if kind == "lost":
             return Lost(details[0])
         if kind == "handle":
