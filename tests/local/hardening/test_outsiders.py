@@ -90,9 +90,11 @@ def test_a_replacement_gets_in_through_a_crowd_and_no_sidecar_runs_out_of_memory
     cap_memory(sidecar, 32 << 20)  # what the least `memory` leaves beside the journal
     with Crowd([control, data], [b"", VAST_HELLO] * 300) as crowd:
         # Callers are accepted in order, so this answer comes after the whole crowd.
-        with secure(dial(control), job.directory / "credentials"):
-            assert 0 < held(control[1]) <= 32
-            assert held(data[1]) <= 64 + 1  # one may be just coming in
+        # TLS alone would not do: those that it displaces are closed only in the loop's next turn.
+        answer = answer_to(secure(dial(control), job.directory / "credentials"), UPGRADE)
+        assert answer.startswith(b"HTTP/1.1 101")
+        assert 0 < held(control[1]) <= 32
+        assert held(data[1]) <= 64 + 1  # one may be just coming in
         assert crowd.come_back() > 400
         job.kill_workers(1 - survivor)
         run.release(but=run.gate(survivor, "finalize"))  # the job must outlast the crowd
