@@ -527,9 +527,12 @@ def test_checkpoint_dir_goes_before_a_newer_file_of_the_script(
     poll_until(lambda: [*(tmp_path / "kept").rglob("manifest.json")], "a whole checkpoint")
     first.close()
     # It gets further with no checkpoint-dir.
+    undo_logs = {*folder.parent.glob(".reknit-*")}
     first = train(script, "resume+noisy", [(11, point, 0, "wait")])
     first.wait_for("fault")
     first.close()
+    for its_own in {*folder.parent.glob(".reknit-*")} - undo_logs:  # which no later job knows of
+        shutil.rmtree(its_own)
     found = outcome(train(script, "resume+noisy", **flags), folder)
     assert [found[rank] for rank in (0, 1)] == [expected[rank] for rank in (0, 1)]
 
