@@ -12,7 +12,7 @@ import pytest
 import reknit.torch
 import torch
 from reknit.torch.backend import pages
-from reknit.torch.state.data_sets.late import DataSets
+from reknit.torch.state.data_sets.made_in_loop import DataSets
 from reknit.torch.state.variables import fingerprints
 from support.restarted_loop import FAULT, STEPS, Rank, poke, recovered
 from torch.utils.data import DataLoader, Dataset, TensorDataset

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._launch import reports
 from ..torch.data import generators
 from ..torch.data.augmentation import generators_of
+from ..torch.data.batch_checksums import batch_checksum
 from ..torch.data.carried import Carried
-from ..torch.data.copies import batch_checksum
 from ..torch.data.passes import Pass, Passes
 from ..torch.data.sources import Sources, holders_of, is_unseeded
 from ..torch.state.variables.variables import Variables

@@ -17,7 +17,7 @@ from .._core.world import Checkpoint
 from .._launch import reports
 from ..torch import _ddp, _probe
 from ..torch.backend.context import current_context
-from ..torch.data.copies import ARRAYS
+from ..torch.data.pickles import ARRAYS
 from ..torch.data.sources import Sources
 from ..torch.data.stateful import is_stateful
 from ..torch.state.checkpoint import Checkpointer

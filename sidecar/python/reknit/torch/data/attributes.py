@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from ..._launch import reports
 from ..state.adapters import GENERATORS, adapter_for
-from .copies import ARRAYS, COLLECTIONS, checksum_of, pickled, pickled_data, unpickled
 from .loading_code import uses_of
+from .pickles import ARRAYS, COLLECTIONS, checksum_of, pickled, pickled_data, unpickled
 
 _SMALL_BYTES = 1 << 14
 MEDIUM_BYTES = 1 << 20

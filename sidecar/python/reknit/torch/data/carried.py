@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..._launch import reports
 from ..state.adapters import GENERATORS, adapter_for
-from . import copies
+from . import pickles
 
 _SCALARS = (bool, int, float, str, type(None), np.generic)
 _SAMPLERS = ("sampler", "batch_sampler")
@@ -234,7 +234,7 @@ def is_carried(value: object, *, nested: bool = True) -> bool:
 
 def pickled(value: Any) -> bytes:
     """Empty if it has none. A defaultdict's factory is often a lambda."""
-    return copies.pickled(dict(value) if isinstance(value, dict) else value) or b""
+    return pickles.pickled(dict(value) if isinstance(value, dict) else value) or b""
 
 
 def _digest(stored: bytes) -> bytes:

@@ -15,7 +15,8 @@ from ..state.variables.handles import is_stateless
 from . import forks, generators
 from .attributes import MEDIUM_BYTES, Changes, DataAttributes
 from .augmentation import generators_of
-from .copies import batch_checksum, checksum_of
+from .batch_checksums import batch_checksum
+from .pickles import checksum_of
 
 _WRAPPED = ("base_dataloader", "dataset", "data_collator", "collate_fn", "transform")
 _MOST_JOINED = 16  # data sets in a list, as each costs some time in every step

@@ -10,7 +10,8 @@ from torch.utils.data import IterableDataset
 
 from ..._launch import reports
 from . import forks, generators
-from .copies import batch_checksum, checksum_of
+from .batch_checksums import batch_checksum
+from .pickles import checksum_of
 
 _NOTES = "_reknit"  # an attribute of the loader, and a key of its state
 _MOST_JOINED = 128  # streams in a list

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from ..._core.errors import UsageError
 from ..._launch import reports
 from . import forks, generators
+from .batch_checksums import batch_checksum
 from .carried import Attributes
-from .copies import batch_checksum
 from .stateful import has_shuffle_buffer, is_stateful
 
 _CURE = "seed its random numbers, and have it read the same data each time"

@@ -20,7 +20,7 @@ from . import prepared
 from .adapters import adapter_for
 from .checkpoint import UNFINISHED, Checkpointer
 from .checks import Checks
-from .data_sets.late import DataSets
+from .data_sets.made_in_loop import DataSets
 from .policy import Policy
 from .resizing import Resizing
 from .settings import Settings

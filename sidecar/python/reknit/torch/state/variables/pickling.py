@@ -255,7 +255,7 @@ class Settler:
             return self._files[id(saved)][1]
         if saved is _left_out:
             if isinstance(present, DATA) and id(present) in self._watch.names:
-                self._watch.replaced.add(id(present))
+                self._watch.data.replaced.add(id(present))
             return present
         if isinstance(saved, _MadeFunction):
             return saved.settled(present)

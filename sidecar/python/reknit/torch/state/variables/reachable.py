@@ -40,6 +40,7 @@ from ...._core.errors import UsageError
 from ...data.attributes import DataAttributes
 from ...data.carried import is_carried
 from ..adapters import GENERATORS, Adapter, adapter_for
+from ..data_sets.among_variables import DataWatch
 from . import by_pickle, handles, input_files, library_attributes
 from .bytecode import attributes_of, codes_within, globals_of
 from .fingerprints import COLLECTIONS, SCALARS
@@ -48,6 +49,7 @@ from .iterators import is_iterator, shows_position
 from .uses import Uses
 from .watched import (
     ABSENT,
+    DATA_BYTES,
     ByAdapter,
     Cell,
     Items,
@@ -65,7 +67,7 @@ from .watched import (
 _MOST_ENTERED = 128  # a longer collection is taken for data, and watched as a whole
 _MOST_TENSORS = 4096  # in a collection, that are saved one by one
 _LONGEST_NAME = 200
-DATA_BYTES = 1 << 20  # of costly data are read in an iteration, on average
+_FRAMEWORKS_HOOK = re.compile("^on_|^log|step|loss|metric|eval")  # what it calls as it trains
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -81,7 +83,7 @@ class Watch:
         """State restores `objects` itself. A framework's loop also restores its models' attributes,
         and its data's generators.
         """
-        self._script, self._is_own_loop = script, is_own_loop
+        self._script, self.is_own_loop = script, is_own_loop
         self.watched: dict[str, Watched] = {}
         self.iterators: dict[str, object] = {}
         self.known: dict[str, Any] = {}  # all that a restarted rank has too, by name
@@ -92,20 +94,23 @@ class Watch:
         self._states_tensors: dict[str, Tensor] = {}
         self._copies_on_write: dict[str, np.memmap] = {}
         self._modules: list[ModuleType] = []  # the script's own, that its code refers to
-        self._attribute_names: set[str] = set()  # that its code uses, on whichever object
+        self.attribute_names: set[str] = set()  # that its code uses, on whichever object
         self._codes: set[CodeType] = set()
         self.loops: list[tuple[CodeType, int]] = []  # the script's frames, and their lines
         self._functions: set[FunctionType] = set()  # the script's
         self._labels: defaultdict[int, set[str]] = defaultdict(set)  # how its code names an object
         self._numbers: dict[str, int] = {}  # any of which may be a file descriptor
         self._opaque: dict[str, object] = {}
-        self._parts: dict[str, Any] = {}  # data sets, samplers and libraries' layers
-        self.attributes: dict[int, DataAttributes] = {}  # by the id of a data set or the like
-        self.replaced: set[int] = set()  # data from set-up, where a checkpoint had other data
-        self._know("sys.stdout", sys.stdout)
-        self._know("sys.stderr", sys.stderr)
+        # Data sets, samplers and libraries' layers, until `explore_owners` has come to them.
+        self.owners: dict[str, Any] = {}
+        self.data = DataWatch(self)
+        self.know("sys.stdout", sys.stdout)
+        self.know("sys.stderr", sys.stderr)
         for name, value in objects.items():
             self._know_states(f"State's {name}", value)
+        for name, value in objects.items() if is_own_loop else ():
+            if isinstance(value, DataLoader):  # whose `state_dict` has only its position
+                self.add(f"State's {name}.dataset", value.dataset)
 
     def add(self, name: str, value: object) -> None:
         self._pending.append((name, value))
@@ -113,8 +118,8 @@ class Watch:
     def add_code(self, code: CodeType) -> None:
         """For what it reaches through a module, as in `utils.count += 1`."""
         self._codes.update(codes_within(code))
-        names = attributes_of(code) - self._attribute_names
-        self._attribute_names |= names
+        names = attributes_of(code) - self.attribute_names
+        self.attribute_names |= names
         for module in self._modules:
             self.add_globals(vars(module), names & vars(module).keys())
 
@@ -132,7 +137,7 @@ class Watch:
             self._pending.append((path, values.get(name)))
 
     def explore(self) -> None:
-        self._explore_pending()
+        self.explore_added()
         self._watch_attributes_of_tensors()
         for name, array in self._copies_on_write.items():  # most only stand in for a read-only one
             if self.uses.may_write(self._labels[id(array)]):
@@ -141,12 +146,38 @@ class Watch:
             if isinstance(value, np.ndarray) and isinstance(self.watched.get(name), Items):
                 self._note_if_costly(self.watched[name], self._labels[id(value)], is_variable=True)
         opaque = set(self._opaque)
-        self._explore_data()
-        if not self._is_own_loop:
+        self.explore_owners()
+        if not self.is_own_loop:
             return
         for name, value in self._opaque.items():
             self._watch_opaque(name, value, is_variable=name in opaque)
         self._watch_process()
+
+    def explore_hooks(self, data: Iterable[DataAttributes]) -> None:
+        """For a framework's loop, which keeps the attributes of `data` itself."""
+        self.data.adopt(data)
+        owners = [*self.known.items()]
+        self.explore_added()
+        holders = [each.holder for each in self.data.attributes.values()]
+        kinds = {base for each in holders for base in type(each).__mro__}
+        loading = {id(member) for kind in kinds for member in vars(kind).values()}
+        self._functions = {each for each in self._functions if id(each) not in loading}
+        hooks = (each for each in self._functions if _FRAMEWORKS_HOOK.search(each.__name__))
+        self.loops = [(each.__code__, 0) for each in hooks]
+        self.attribute_names &= self.uses.named
+        held = {id(value) for each in holders for value in vars(each).values()}
+        for name, owner in owners:  # as a data module holds an array under another name
+            values = getattr(owner, "__dict__", {})
+            for key in sorted(key for key in values if f".{key}" in self.uses.written):
+                if id(values[key]) in held:
+                    self.add(f"{name}.{key}", values[key])
+        self.explore_added()
+        self.explore_owners()
+
+    def forget(self, name: str) -> None:
+        """What is watched under that name."""
+        for each in (self.watched, self._opaque, self.iterators):
+            each.pop(name, None)
 
     def _watch_attributes_of_tensors(self) -> None:
         """State keeps the gradients of its own tensors. A frozen teacher's only pile up."""
@@ -157,21 +188,22 @@ class Watch:
         frozen = {id(each) for layer in layers for each in layer.parameters(recurse=False)}
         teachers = {name: others.pop(name) for name in [*others] if id(others[name]) in frozen}
         for owner, tensors, named in (
-            ("State's tensors", self._states_tensors, self._attribute_names - {"grad"}),
-            ("frozen tensors", teachers, self._attribute_names - {"grad"}),
-            ("other tensors", others, self._attribute_names),
+            ("State's tensors", self._states_tensors, self.attribute_names - {"grad"}),
+            ("frozen tensors", teachers, self.attribute_names - {"grad"}),
+            ("other tensors", others, self.attribute_names),
         ):
             attributes = TensorAttributes(tensors, named)
             self.watched[f"attributes of {owner}"] = Names(attributes)
             self._pending += attributes.items()
-        self._explore_pending()
+        self.explore_added()
 
-    def _explore_data(self) -> None:
+    def explore_owners(self) -> None:
+        """Watches those of their attributes that the script's code names."""
         variables, functions = set(self.watched), len(self._functions)
-        while self._parts:
-            name = next(iter(self._parts))
-            self._watch_named_attributes(name, self._parts.pop(name))
-            self._explore_pending()
+        while self.owners:
+            name = next(iter(self.owners))
+            self._watch_named_attributes(name, self.owners.pop(name))
+            self.explore_added()
         if len(self._functions) > functions:
             vars(self).pop("uses", None)
         for name in self.watched.keys() - variables:
@@ -196,7 +228,7 @@ class Watch:
         labels: defaultdict[CodeType, set[str]] = defaultdict(set)
         for function in self._functions:
             labels[function.__code__] |= {function.__name__, *self._labels[id(function)]}
-        data_sets = {label for each in self.attributes for label in self._labels[each]}
+        data_sets = {label for each in self.data.attributes for label in self._labels[each]}
         return Uses(self.loops, labels, data_sets)
 
     def generators(self) -> list[object]:
@@ -205,19 +237,26 @@ class Watch:
 
     def loss_of(self, value: object) -> str:
         """For an object that the loop has made, and that cannot be pickled."""
-        return handles.loss_of(value, self.names, self.uses) if self._is_own_loop else ""
+        return handles.loss_of(value, self.names, self.uses) if self.is_own_loop else ""
 
     def _note_if_costly(self, data: Watched, labels: set[str], *, is_variable: bool) -> None:
-        data.is_costly = data.cost > DATA_BYTES and not self.uses.may_write(labels)
+        if data.cost <= DATA_BYTES:
+            data.is_costly = False
+        elif is_variable or not labels <= self.data.watched_keys:
+            data.is_costly = not self.uses.may_write(labels)
+        else:  # a batch's variable often has the name of a data set's attribute
+            attributes = {f".{each}" for each in labels}
+            data.is_costly = attributes.isdisjoint(self.uses.written)
+            data.is_only_loaded = attributes.isdisjoint(self.uses.named_outside_loading)
 
     def _named_attributes(self, owner: Any) -> set[str]:
         """Those that the script's code refers to. Its other samples and tables cost nothing."""
         kind: Any = type(owner)
         values = getattr(owner, "__dict__", {})
         if isinstance(owner, nn.Module):
-            keys = (self._attribute_names & values.keys()) - _OF_EVERY_MODULE
+            keys = (self.attribute_names & values.keys()) - _OF_EVERY_MODULE
         else:
-            named = library_attributes.used_by(kind, self._attribute_names)[0]
+            named = library_attributes.used_by(kind, self.attribute_names)[0]
             keys = (named & values.keys()) - library_attributes.caches_of(kind)
             methods = (vars(base).get(key) for base in kind.__mro__ for key in named)
             self._functions.update(each for each in methods if isinstance(each, FunctionType))
@@ -229,8 +268,12 @@ class Watch:
         return keys
 
     def _watch_named_attributes(self, name: str, owner: Any) -> None:
-        keys, values = self._named_attributes(owner), getattr(owner, "__dict__", {})
-        if keys and id(owner) not in self.attributes:
+        if isinstance(owner, DataLoader):
+            keys = self.data.keys_of_loader(owner)
+        else:
+            keys = self.data.keys_to_watch(owner, self._named_attributes(owner))
+        values = getattr(owner, "__dict__", {})
+        if keys and id(owner) not in self.data.attributes:
             self.watched[f"named attributes of {name}"] = watched = Names(values, set())
             for key in keys:
                 watched.add(key)
@@ -249,7 +292,7 @@ class Watch:
                 if file := input_files.of_descriptor(number):
                     self.watched[f"descriptor {name}"], self.iterators[name] = Position(file), file
 
-    def _explore_pending(self) -> None:
+    def explore_added(self) -> None:
         """Breadth first, so that an object has its shortest name."""
         while self._pending:
             name, value = self._pending.popleft()
@@ -259,11 +302,11 @@ class Watch:
                 continue
             self._labels[id(value)].add(_label_of(name))
             if id(value) not in self.names:
-                name = self._know(name, value)
+                name = self.know(name, value)
                 parts = () if handles.is_stateless(value) else self._watch(name, value)
                 self._pending += [(name + path, part) for path, part in parts]
 
-    def _know(self, name: str, value: object) -> str:
+    def know(self, name: str, value: object) -> str:
         if len(name) > _LONGEST_NAME:  # as along a linked list
             name = f"{name[: _LONGEST_NAME // 2]}...{zlib.crc32(ascii(name).encode()):x}"
         while name in self.known:
@@ -273,15 +316,15 @@ class Watch:
         return name
 
     def _know_states(self, name: str, value: object) -> None:
-        self._know(name, value)
+        self.know(name, value)
         tensors = {name: value} if isinstance(value, Tensor) else {}
         if isinstance(value, nn.Module):
             tensors = _tensors_of(name, value)
             for path, part in value.named_modules(prefix=name):
-                self._know(path, part)
+                self.know(path, part)
             for path, parameter in value.named_parameters(prefix=name):
-                self._know(path, parameter)
-            if self._is_own_loop:
+                self.know(path, parameter)
+            if self.is_own_loop:
                 parts = self._watch_layers(name, value, _OF_EVERY_MODULE)
                 self._pending += [(name + path, part) for path, part in parts]
         self._storages.update(map(_storage_of, tensors.values()))
@@ -331,14 +374,14 @@ class Watch:
             if self._script.has_module(value.__module__):
                 return self._watch_class(name, value)
         elif isinstance(value, DataLoader | Dataset):
-            return self._watch_data(name, value)
+            return self.data.watch(name, value)
         elif isinstance(value, ModuleType):
             if self._script.has_module(vars(value).get("__name__")):
-                self.add_globals(vars(value), self._attribute_names & vars(value).keys())
+                self.add_globals(vars(value), self.attribute_names & vars(value).keys())
                 self._modules.append(value)
         elif isinstance(value, Sampler):
             if not type(value).__module__.startswith("reknit."):
-                self._parts[name] = value
+                self.owners[name] = value
         elif isinstance(value, Optimizer):
             pass
         elif (attributes := self._attributes_of(value)) is not None:
@@ -359,7 +402,7 @@ class Watch:
         elif isinstance(value, GENERATORS) and (adapter := adapter_for(value)):
             self.watched[name] = ByAdapter(value, adapter)
         elif (
-            self._is_own_loop
+            self.is_own_loop
             and not handles.is_channel(value)
             and library_attributes.has_only_attributes(value)
             and library_attributes.is_plain([value])
@@ -410,9 +453,9 @@ class Watch:
             else:
                 watched = Names(values, set())
                 kind: Any = type(layer)
-                has_more = self._is_own_loop and not isinstance(layer, DistributedDataParallel)
+                has_more = self.is_own_loop and not isinstance(layer, DistributedDataParallel)
                 if has_more:
-                    self._parts[name + path] = layer
+                    self.owners[name + path] = layer
                 for key, value in values.items():
                     is_setting = has_more and type(value) in (bool, int, str) and key[0] != "_"
                     is_setting = is_setting and key not in library_attributes.caches_of(kind)
@@ -438,9 +481,6 @@ class Watch:
             function = each.__func__ if isinstance(each, staticmethod | classmethod) else each
             yield f".{key}", each.fget if isinstance(each, property) else function
         yield from ((".__base__", base) for base in kind.__bases__)
-
-    def _watch_data(self, name: str, value: Any) -> _Parts:
-        raise NotImplementedError
 
     def is_scripts(self, function: FunctionType) -> bool:
         return self._script.has_module(function.__globals__.get("__name__"))
@@ -498,7 +538,7 @@ class Watch:
         own = {k: t for k, t in tensors.items() if _storage_of(t) not in self._storages}
         for path, tensor in tensors.items():
             if id(tensor) not in self.names:
-                self._know(path, tensor)
+                self.know(path, tensor)
         if own:
             self.watched[f"tensors of {name}"] = Tensors(own)
 

@@ -15,15 +15,14 @@ from ...._core.errors import UsageError
 from ...._launch import reports
 from ...backend.regions import is_lendable
 from ...data.attributes import DataAttributes
-from ..data_sets.watch import DataWatch
 from . import frames, input_files
 from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
 from .handles import Handle
 from .iterators import Iterators, describe_loss, is_iterator
 from .pickling import Kinds, Pickled, Pickler, Settler, unpickle
-from .reachable import DATA_BYTES
-from .watched import ABSENT, ByAdapter, Names, OfDataSet, Tensors, Watched
+from .reachable import Watch
+from .watched import ABSENT, DATA_BYTES, ByAdapter, Names, OfDataSet, Tensors, Watched
 from .wrappers import Wrappers
 
 _LENT_BYTES = 1 << 20  # less is cheap to copy at each boundary
@@ -45,7 +44,7 @@ class Variables:
     def __init__(self, objects: Mapping[str, object], *, enabled: bool) -> None:
         self._enabled = enabled
         self._script = frames.Script()
-        self._watch = DataWatch(self._script, objects if enabled else {}, is_own_loop=enabled)
+        self._watch = Watch(self._script, objects if enabled else {}, is_own_loop=enabled)
         self._iterators = Iterators(objects.values(), self._watch.names)
         self._wrappers = Wrappers(self._script)
         self._kinds = Kinds()
@@ -71,7 +70,7 @@ class Variables:
         self.check_iterators(refuse=False)
 
     @property
-    def watch(self) -> DataWatch:
+    def watch(self) -> Watch:
         return self._watch
 
     def follow(
@@ -84,7 +83,7 @@ class Variables:
         and for the attributes of `data`, which the loop keeps itself.
         """
         self._script.disown_caller()
-        self._watch = DataWatch(self._script, known)
+        self._watch = Watch(self._script, known)
         self._iterators.known = self._watch.names
         for name, value in code.items():
             self._watch.add(name, value)
@@ -93,7 +92,7 @@ class Variables:
     def close(self) -> None:
         """Lets go of the script's objects. A framework's are needed after its loop too."""
         if self._enabled:
-            self._watch = DataWatch(self._script, {})
+            self._watch = Watch(self._script, {})
         self._initial.clear()
         self._looked_at.clear()
         self._passed_over.clear()
@@ -125,7 +124,7 @@ class Variables:
 
     def _check_data_sets(self, *, to_the_same: bool) -> None:
         cure = "set it at the start of every epoch, from the epoch's number and seeds"
-        for each in self._watch.attributes.values():
+        for each in self._watch.data.attributes.values():
             each.check_set_again(cure, to_the_same=to_the_same)
 
     def begin_epoch(self) -> None:
@@ -203,7 +202,7 @@ class Variables:
 
     def take(self) -> Pickled:
         assigned = self._assigned()
-        if self._watch.attributes:
+        if self._watch.data.attributes:
             owners = (*assigned.values(), *self._names_set())
             shared = {id(each) for values in owners for each in values.values()}
             for watched in self._watch.watched.values():
@@ -228,7 +227,7 @@ class Variables:
         settle = Settler(self._watch, is_newcomer=is_newcomer)
         # Data sets come first, as they may have to copy what the others overwrite.
         for name, saved in sorted(changed.items(), key=lambda k: not k[0].startswith("data set ")):
-            is_anothers = is_newcomer and name in self._watch.late_watched
+            is_anothers = is_newcomer and name in self._watch.data.late_watched
             watched = None if is_anothers else self._watch.watched.get(name)
             is_random = isinstance(watched, ByAdapter) and watched.adapter.is_random
             if watched and not (is_newcomer and (is_random or isinstance(watched, Handle))):
@@ -274,7 +273,7 @@ class Variables:
         return self._script.frames() if self._enabled else {}
 
     def _families(self) -> list[Tensors]:
-        late = self._watch.late_watched  # which a restarted rank has too late to borrow
+        late = self._watch.data.late_watched  # which a restarted rank has too late to borrow
         watched = (each for name, each in self._watch.watched.items() if name not in late)
         return [each for each in watched if isinstance(each, Tensors)]
 

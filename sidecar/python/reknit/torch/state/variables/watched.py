@@ -31,6 +31,7 @@ from .iterators import is_iterator
 # `batches` restores these, and a data set's caches change nothing.
 DATA = (DataLoader, Dataset, Sampler)
 
+DATA_BYTES = 1 << 20  # of costly data are read in an iteration, on average
 _ITEM_BYTES = 512  # take as long to hash as an item to compare
 
 

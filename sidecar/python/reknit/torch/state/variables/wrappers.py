@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ...._core.errors import UsageError
 from ...._launch import reports
-from ...data.copies import sample_of
+from ...data.batch_checksums import sample_of
 from . import frames
 from .iterators import is_iterator
 

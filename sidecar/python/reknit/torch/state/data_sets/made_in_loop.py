@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from ...._launch import reports
 from ...data import generators
 from ...data.attributes import DataAttributes
+from ...data.batch_checksums import batch_checksum
 from ...data.carried import FRESH, LASTING, UNKNOWN, Carried
-from ...data.copies import batch_checksum
 from ...data.sources import Sources, holders_of
 from ..variables.variables import Variables
 
@@ -80,11 +80,11 @@ class DataSets:
         elif self._at_head:
             generators.set_states(pickle.loads(self._at_head))
         self._in_epoch.clear()
-        self._variables.watch.forget_late()
+        self._variables.watch.data.forget_late()
 
     def end_epoch(self) -> None:
         self._at_head, self._outline, self._expected = b"", [], {}
-        self._variables.watch.replaced.clear()
+        self._variables.watch.data.replaced.clear()
 
     def begin_pass(self, loader: DataLoader[Any], turn: int, *, resuming: bool) -> Sources:
         """Before the checkpoint is restored again."""
@@ -92,7 +92,7 @@ class DataSets:
         if not isinstance(loader, DataLoader):
             return Sources()  # the pass refuses it
         for each in (loader, loader.dataset):
-            if id(each) in watch.replaced:
+            if id(each) in watch.data.replaced:
                 reports.fail_job(
                     f"the loop has replaced `{watch.names[id(each)]}` with another "
                     f"{type(each).__name__}, which a restarted rank lacks: {_CURE}"
@@ -102,8 +102,8 @@ class DataSets:
         if isinstance(loader.dataset, IterableDataset):
             return Sources()
         holders = holders_of(loader)
-        watch.add_late(f"pass {turn}: loader", loader, holders)
-        sources = Sources(watch.attributes[id(each)] for each in holders)
+        watch.data.add_late(f"pass {turn}: loader", loader, holders)
+        sources = Sources(watch.data.attributes[id(each)] for each in holders)
         is_same = True
         if attributes := [each for each in sources.attributes if each.is_late]:
             checksums = self._note(turn, attributes)
@@ -132,7 +132,7 @@ class DataSets:
     def _outline_of(self, holder: object) -> Any:
         """With some samples of a data set in it whose attributes do not tell, such as a list."""
         data, watch = vars(holder).get("dataset"), self._variables.watch
-        if data is None or id(data) in watch.names or id(data) in watch.attributes:
+        if data is None or id(data) in watch.names or id(data) in watch.data.attributes:
             return type(holder).__name__
         first, second = (_checksum_of_samples(data) for _ in range(2))
         return type(holder).__name__, first if first == second else None

@@ -1,4 +1,4 @@
-"""Pickles of a data set's values that are equal if the values are, and checksums of batches."""
+"""Pickles of a data set's values that are equal if the values are."""
 
 import collections
 import io
@@ -21,8 +21,6 @@ COLLECTIONS = (list, tuple, dict, set, collections.deque)
 
 _CONSTRUCTORS = (type, FunctionType, BuiltinFunctionType)
 _PARTS_OF_DATA = (*ARRAYS, *COLLECTIONS, *_CONSTRUCTORS, np.generic, np.dtype, torch.dtype)
-_SAMPLED_ITEMS = 64  # of a list or a text, in a batch's checksum
-_SAMPLED_VALUES = 1 << 14  # of a tensor
 
 
 def pickled(value: Any, most: int | None = None, names: Mapping[int, str] = {}) -> bytes | None:
@@ -60,35 +58,7 @@ def checksum_of(value: Any, names: Mapping[int, str] = {}) -> int | None:
     return summed.checksum
 
 
-def batch_checksum(batch: Any, before: int = 0) -> int:
-    return zlib.crc32(repr(sample_of(batch)).encode(), before)
-
-
-def sample_of(value: Any) -> Any:
-    if isinstance(value, Tensor) and _is_dense(value):
-        value = _bytes_of(_thinned(value.reshape(-1), _SAMPLED_VALUES))
-        return zlib.crc32(value)
-    if isinstance(value, np.ndarray):
-        value = _thinned(value.reshape(-1), _SAMPLED_VALUES)
-        return sample_of(value.tolist()) if value.dtype.hasobject else zlib.crc32(value.tobytes())
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [sample_of(item) for item in _thinned(value, _SAMPLED_ITEMS)]
-    if isinstance(value, str | bytes):
-        return _thinned(value, _SAMPLED_ITEMS)
-    return value if isinstance(value, int | float) else None
-
-
-def _thinned(values: Any, most: int) -> Any:
-    return values[:: len(values) // most + 1]
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _bytes_of(tensor: Tensor) -> Any:
+def bytes_of(tensor: Tensor) -> Any:
     flat = tensor.detach().cpu().reshape(-1)
     flat = flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)
     return flat.view(torch.uint8).numpy()
@@ -96,7 +66,7 @@ def _bytes_of(tensor: Tensor) -> Any:
 
 def _tensor_from(data: Any, dtype: torch.dtype, shape: tuple[int, ...], device: str) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    _bytes_of(tensor)[:] = data
+    bytes_of(tensor)[:] = data
     return tensor.to(device)
 
 
@@ -141,7 +111,7 @@ class _Pickler(pickle.Pickler):
         if self._most and (value.nbytes > self._most or isinstance(value, np.memmap)):
             raise pickle.PicklingError
         if isinstance(value, Tensor):  # whose own pickle has all of its storage, and its address
-            return _tensor_from, (_bytes_of(value), value.dtype, (*value.shape,), value.device.type)
+            return _tensor_from, (bytes_of(value), value.dtype, (*value.shape,), value.device.type)
         if isinstance(value, np.memmap):  # in a checksum, which must not read a whole file
             return tuple, ([value.shape, value.offset],)
         return NotImplemented
