@@ -22,7 +22,7 @@ $(TOOLS)/oldest-trainers/bin/python: | $(TOOLS)/torch-2.8/bin/python
 
 RELEASE_TESTS = $(addprefix tests/frameworks/,test_torch_calls.py test_torch_training.py test_launchers.py) \
 	-m every_release
-test-release-oldest-trainers: RELEASE_TESTS = tests/frameworks/test_unchanged_trainers.py \
+test-release-oldest-trainers: RELEASE_TESTS = tests/frameworks/unchanged \
 	tests/frameworks/test_launchers.py -k '(kills_change and noisy) or own_file or deepspeed'
 
 .PHONY: test-releases
