@@ -11,6 +11,7 @@ void rk_local_ranks_init(rk_local_ranks *ranks) {
     for (uint32_t local = 0; local < ranks->recovery->processes; local++) {
         rk_local_rank *trainer = &ranks->all[local];
         *trainer = (rk_local_rank){.local = local,
+                                   .pidfd = -1,
                                    .message_call.context = &ranks->messages,
                                    .group_call = {.message_call = &trainer->message_call,
                                                   .coordinators = ranks->nccl.coordinators},

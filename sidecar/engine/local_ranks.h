@@ -20,6 +20,7 @@ typedef struct {
     rk_relays relays;
 
     uint32_t pid; /* of the last to call init, in its own container */
+    int pidfd;    /* of the same, or -1 */
     rk_trainer_state state;
     rk_error refusal;  /* with RK_TRAINER_OUT_OF_MEMORY */
     int64_t kill_at;   /* when reknit-exec is to end its command, if that has not ended; or 0 */

@@ -5,6 +5,10 @@
 
 #include "base/log.h"
 
+#ifndef SO_PEERPIDFD
+#define SO_PEERPIDFD 77
+#endif
+
 reknit_status rk_socket_server_open(rk_socket_server *server, const char *directory,
                                     uint32_t processes, rk_error *error) {
     server->client_count = RK_OTHER_CLIENTS + 2 * processes;
@@ -36,6 +40,12 @@ void rk_socket_client_close(rk_socket_client *client) {
     close(client->fd);
     client->fd = -1;
     client->waiting = false;
+}
+
+int rk_socket_client_open_pidfd(const rk_socket_client *client) {
+    int pidfd = -1;
+    socklen_t size = sizeof pidfd;
+    return getsockopt(client->fd, SOL_SOCKET, SO_PEERPIDFD, &pidfd, &size) == 0 ? pidfd : -1;
 }
 
 bool rk_socket_client_receive(rk_socket_client *client) {
@@ -70,7 +80,7 @@ bool rk_socket_client_reply(rk_socket_client *client) {
     }
     rk_error error;
     bool sent = rk_channel_send(client->fd, packet, &error) == REKNIT_OK;
-    if (packet->kind == RK_PACKET_STATUS) {
+    if (packet->kind == RK_PACKET_STATUS || packet->kind == RK_PACKET_EXITED) {
         close_descriptors(packet);
     }
     return sent;

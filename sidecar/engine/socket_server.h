@@ -39,4 +39,7 @@ void rk_socket_server_accept(rk_socket_server *server);
 REKNIT_MUST_USE bool rk_socket_client_receive(rk_socket_client *client);
 REKNIT_MUST_USE bool rk_socket_client_reply(rk_socket_client *client);
 
+/* Of the process that has connected; -1 before Linux 6.5. */
+int rk_socket_client_open_pidfd(const rk_socket_client *client);
+
 void rk_socket_client_close(rk_socket_client *client);

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/text.h"
@@ -196,6 +197,10 @@ bool rk_lifecycle_on_join(rk_local_ranks *ranks, rk_local_rank *trainer, rk_pack
     }
     trainer->state = RK_TRAINER_JOINED;
     trainer->pid = packet->size;
+    if (trainer->pidfd >= 0) {
+        close(trainer->pidfd);
+    }
+    trainer->pidfd = rk_socket_client_open_pidfd(trainer->client);
     trainer->exit_code = 0;
     trainer->kill_at = 0;
     if (view->failure != REKNIT_OK) {
@@ -337,9 +342,20 @@ static bool answer_exit(rk_local_ranks *ranks, rk_drain *drain, rk_local_rank *t
     return answer_early_exit(ranks, trainer, packet);
 }
 
+/* A trainer reports its own exit code, but cannot report a signal that kills it. */
+static bool may_hide_late_death(const rk_local_rank *trainer, const rk_packet *packet) {
+    return trainer->state == RK_TRAINER_FINALIZED && packet->value == 0 && packet->size != 0 &&
+           packet->size != trainer->pid && trainer->pidfd >= 0;
+}
+
 bool rk_lifecycle_on_exit(rk_local_ranks *ranks, rk_drain *drain, rk_local_rank *trainer,
                           rk_packet *packet) {
     trainer->kill_at = 0;
+    if (may_hide_late_death(trainer, packet)) {
+        packet->fds[packet->fd_count++] = trainer->pidfd;
+        trainer->pidfd = -1;
+        return true;
+    }
     if (!answer_exit(ranks, drain, trainer, packet)) {
         return false;
     }

@@ -18,6 +18,7 @@
 #include "cli/notice.h"
 #include "cli/process.h"
 #include "exec/delegation.h"
+#include "exec/hidden_exit.h"
 #include "exec/leftovers.h"
 #include "exec/queries.h"
 #include "exec/template.h"
@@ -325,6 +326,9 @@ static void take_reply(launcher *self, trainer *one) {
     close(one->channel);
     if (status != REKNIT_OK) {
         handle_no_reply(self, one, status, &error);
+    } else if (reply.fd_count == 1) {
+        one->code = rk_hidden_exit_code(reply.fds[0]);
+        ask(self, one);
     } else if (reply.status == REKNIT_RESTART) {
         one->state = DUE;
         one->start_at = rk_now_ms() + (int64_t)reply.value;

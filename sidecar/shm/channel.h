@@ -30,7 +30,8 @@ typedef enum {
      * the signal. The reply's status is RESTART to start it again in `value` ms. With any other,
      * reknit-exec prints `text`, if there is any, and exits with `value`. A request with a `text`
      * fails the job for that reason, and may come from the trainer itself. `processes` is 1 if the
-     * command is known to be the trainer itself, and no shell that could hide a crash. */
+     * command is known to be the trainer itself, and no shell that could hide a crash. A reply
+     * with a descriptor, a pidfd of the real trainer, asks for the request again with its code. */
     RK_PACKET_EXITED,
     /* The reply has one descriptor: a file that holds the sidecar's state as JSON. Its `value` is 1
      * if the kubelet is about to send the trainer's container SIGTERM. */

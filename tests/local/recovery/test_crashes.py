@@ -2,8 +2,10 @@
 
 import json
 import os
+import platform
 import re
 import signal
+import sys
 
 import pytest
 from support import procfs
@@ -139,6 +141,31 @@ def test_a_shell_does_not_hide_a_failure_after_finalize(training, shell):
     job = run.start(shell=shell)
     run.release()
     assert job.wait() == 9
+
+
+ENDINGS = {
+    "train(); os.kill(os.getpid(), signal.SIGKILL)": 137,
+    # An exit handler of C's, which runs after the library's own.
+    "libc.__cxa_atexit(libc['raise'], signal.SIGKILL, None); train()": 137,
+    "train(); libc._exit(3)": 3,
+    "train(); libc._exit(0)": 0,
+    "train(); os.execlp('true', 'true')": 0,
+    "child = multiprocessing.get_context('fork').Process(target=train); child.start()": 0,
+    "with multiprocessing.get_context('fork').Pool(1) as pool: pool.apply(train)": 0,
+}
+
+
+@pytest.mark.skipif(
+    [*map(int, re.findall(r"\d+", platform.release())[:2])] < [6, 15],
+    reason="this kernel tells only a process's parent how it ended",
+)
+@pytest.mark.parametrize("ending", ENDINGS, ids=range(len(ENDINGS)))
+def test_a_shell_does_not_hide_a_death_after_finalize(start_job, ending):
+    script = "import ctypes, multiprocessing, os, signal, reknit\nlibc = ctypes.CDLL(None)\n"
+    script += f"def train(): reknit.init().finalize()\n{ending}"
+    job = start_job(1, ["bash", "-c", '"$@" | cat', "bash", sys.executable, "-c", script])
+    assert job.wait() == ENDINGS[ending]
+    assert not job.events("trainer_lost")
 
 
 def test_a_trainer_that_fails_after_finalize_fails_the_job(event_log, make_pods, tmp_path):
