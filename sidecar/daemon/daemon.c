@@ -1,5 +1,6 @@
 #include "daemon/daemon.h"
 
+#include <malloc.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/random.h>
@@ -126,6 +127,9 @@ reknit_status rk_daemon_run(const rk_daemon_options *options, rk_error *error) {
     /* A checkpoint over the file size limit then fails as on a full disk. */
     signal(SIGXFSZ, SIG_IGN);
     raise_descriptor_limit();
+    /* Large buffers go back to the kernel when freed. Left alone, glibc raises this threshold to
+     * the size of the largest so far, and then keeps that much for each thread. */
+    mallopt(M_MMAP_THRESHOLD, 128 * 1024);
     RK_TRY(start(options, error));
 
     int received;

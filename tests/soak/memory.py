@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 import os
-import re
 import statistics
 from collections import defaultdict
 from pathlib import Path
+
+from support import procfs
 
 # How far the median of the last third of the samples may lie above that of the first third.
 ALLOWED_GROWTH = {
@@ -32,14 +33,13 @@ def shared_kib(descriptors):
 
 def measure(pid):
     process = Path(f"/proc/{pid}")
-    status = dict(re.findall(r"(\w+):\s+(\d+)", (process / "status").read_text()))
     descriptors = list((process / "fd").iterdir())
     return {
-        "heap KiB": int(status["RssAnon"]) + int(status["VmSwap"]),
+        "heap KiB": procfs.private_kib(pid),
         "shared KiB": shared_kib(descriptors),
         "descriptors": len(descriptors),
         "mappings": len((process / "maps").read_text().splitlines()),
-        "threads": int(status["Threads"]),
+        "threads": len(os.listdir(process / "task")),
     }
 
 

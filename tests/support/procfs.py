@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import struct
@@ -73,6 +74,10 @@ def parent(pid):
 
 def cpu_seconds(pid):
     return sum(map(int, stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def private_kib(pid):
+    return sum(map(int, re.findall(r"(?:RssAnon|VmSwap):\s+(\d+)", status(pid))))
 
 
 def footprint(pid):

@@ -95,3 +95,15 @@ def test_too_little_memory_is_an_error_and_no_kill(event_log, make_pods, start_l
     assert [pod.launcher.wait(PATIENCE) for pod in started] == [70, 70]
     event_log.wait_for_text("needs a memory setting of at least")
     assert all(pod.status()["phase"] == "Failed" for pod in started)
+
+
+def test_a_sidecar_keeps_no_buffer_of_the_checkpoints_that_it_has_written(training, tmp_path):
+    """Each file takes a block of 1 MiB, which malloc would keep from its second use on."""
+    run = training(1, steps=14)
+    job = run.start_held_at("step-1", checkpoint_dir=tmp_path / "saved", checkpoint_every="0s")
+    before = procfs.private_kib(job.group(0))
+    for step in (3, 6, 9):
+        run.advance_to(f"step-{step + 1}")
+        job.wait_for("checkpoint_saved", step=step)
+    assert procfs.private_kib(job.group(0)) - before < 512
+    run.finish()
