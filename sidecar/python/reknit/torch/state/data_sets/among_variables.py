@@ -122,7 +122,7 @@ class DataWatch:
         return named
 
     def keys_of_loader(self, loader: DataLoader[Any]) -> set[str]:
-        named = self._watch.attribute_names
+        named = self._watch.code.attribute_names
         keys = named & {"collate_fn"}
         if named & {"dataset", "train_dataset"} and isinstance(loader.dataset, list | Tensor):
             keys.add("dataset")

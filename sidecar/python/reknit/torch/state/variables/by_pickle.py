@@ -2,11 +2,10 @@
 
 import array
 import io
-import os
 import pickle
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -202,26 +201,3 @@ class GuardedNames(Names):
 
 def _is_history(value: object) -> bool:
     return type(value) is list and set(map(type, value)) <= {int, float}
-
-
-class Environment(Watched):
-    """The variables that the script's code names. Libraries set others, for this process alone."""
-
-    def __init__(self, names: Collection[str]) -> None:
-        self._initial = {name: os.environ.get(name) for name in sorted(names)}
-        self._set: set[str] = set()
-
-    def look(self) -> None:
-        self._set.update(k for k, value in self._initial.items() if os.environ.get(k) != value)
-        self.changed = bool(self._set)
-
-    def take(self) -> Any:
-        return {name: os.environ.get(name) for name in sorted(self._set)}
-
-    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
-        self._set.update(saved)
-        for name, value in saved.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -141,7 +141,7 @@ class Pickler(pickle.Pickler):
         self.is_whole = False
         if input_files.is_input(value):
             return "file", len(self._seen), *input_files.describe(value)
-        if isinstance(value, FunctionType) and self._watch.is_scripts(value):
+        if isinstance(value, FunctionType) and self._watch.code.is_scripts(value):
             if handles.is_stateless(value):
                 return ("left out",)
             return "function", _outline(value), _numbers_in(value, self._watch)

@@ -62,10 +62,10 @@ class Variables:
             for name, value in self._live(frame).items():
                 self._initial[place, name] = value
                 self._watch.add(name, value)
-            self._watch.add_code(frame.f_code)
+            self._watch.code.add_code(frame.f_code)
             self._watch.loops.append((frame.f_code, frame.f_lineno))
             if is_function(frame.f_code):
-                self._watch.add_globals(frame.f_globals, globals_of(frame.f_code))
+                self._watch.code.add_globals(frame.f_globals, globals_of(frame.f_code))
         self._watch.explore()
         self.check_iterators(refuse=False)
 
