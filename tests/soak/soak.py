@@ -116,10 +116,12 @@ class Soak:
         kinds = [kind for kind in self.kinds if kind not in HIT_EVERYONE] or ["trainer_kill"]
         if "full_journal" in kinds:
             self.strike("full_journal")  # which takes all the shared memory that there will be
+        have_led = set()  # their heaps keep the room that a leader's links took
         for _ in range(count):
             self.strike_at_random(kinds)
+            have_led.add(self.ring.leader)
             for worker, pid in sidecars.items():
-                role = "leader" if worker == self.ring.leader else "follower"
+                role = "leader" if worker in have_led else "follower"
                 gauge.sample(f"{role} {worker}", pid)
             gauge.sample("reknit-exec", launcher)
             gauge.sample("reknit run", self.job.process.pid)
