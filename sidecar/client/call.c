@@ -102,6 +102,7 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
         request.lent = world->live.table.sizes;
         request.last_boundary = call->is_last_boundary;
     }
+    RK_TRY(rk_live_compare(world, &request));
     if (world->traced) {
         rk_call_site_describe(request.site, call->site, call->return_address);
     }

@@ -212,6 +212,8 @@ typedef struct reknit_region {
 #define REKNIT_REGION_ON_DEVICE 4U
 /* It is no part of the state, and only reknit_borrow reads it. */
 #define REKNIT_REGION_ON_REQUEST 8U
+/* With any of those: the caller compares it between ranks itself, as by reknit_digest. */
+#define REKNIT_REGION_UNCOMPARED 16U
 
 /* ---- Joining and leaving ---- */
 
@@ -415,7 +417,11 @@ REKNIT_API bool reknit_checkpoint_due(reknit_world *world);
  *
  * A rank lends while it has one of the world's calls in flight, from a thread of the library's. So
  * change the regions only while it has none. If no trainer is left to lend, the job rolls back to a
- * copy that the sidecars make now and then, if it fits in their memory, or to checkpoint-dir. */
+ * copy that the sidecars make now and then, if it fits in their memory, or to checkpoint-dir.
+ *
+ * The ranks compare their regions at the first boundary, at one that is due or is the last, and in
+ * reknit_finalize. A difference rolls the job back, or else fails it. To change them on one rank
+ * after the loop, give the last boundary REKNIT_LAST_BOUNDARY, or first lend an empty table. */
 
 /* Replaces the table of regions. They must stay valid until the next table, or reknit_finalize.
  * After reknit_load_checkpoint has returned a boundary, this must come before any other call, and

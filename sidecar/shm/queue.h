@@ -15,6 +15,7 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
+#include "base/lent_digests.h"
 #include "shm/nccl_control.h"
 
 enum {
@@ -65,8 +66,9 @@ typedef struct {
      * its block. Other ranks than a SCATTER's root have no input, nor has a RECV. */
     rk_span lengths;
     uint64_t shared_digest; /* not 0: ranks compare this, and not a hash of the shared part */
-    rk_lent_sizes lent;     /* a boundary has these */
-    uint32_t blocking;      /* not 0: the trainer makes no other call before this one is complete */
+    rk_lent_digests lent_digests;
+    rk_lent_sizes lent; /* a boundary has these */
+    uint32_t blocking;  /* not 0: the trainer makes no other call before this one is complete */
     uint32_t view;   /* not 0: the trainer reads the result in place, until its next checkpoint */
     uint8_t by_nccl; /* an rk_nccl_mode */
     uint8_t

@@ -123,6 +123,9 @@ static reknit_status prepare_checkpoint_or_finalize(rk_world_call *call,
         uint64_t given = parts[local].request->shared_digest;
         bool hashes = given == 0 && call->size > 1 && call->recovery->processes == 1;
         call->report.hashes[local] = hashes ? hash_input(call, parts, local) : given;
+        uint32_t rank = own_slot(call) * call->recovery->processes + local;
+        rk_lent_comparison_add(&call->report.lent,
+                               rk_lent_comparison_of(rank, parts[local].request->lent_digests));
         call->report.replayed_setup |=
             journal->committed.common.length == 0 && !call->recovery->cursors[local].ran_setup;
     }

@@ -1,10 +1,11 @@
 # Whole jobs of real processes. `make test-local PYTEST_FLAGS='-k leader'` runs some of them.
 CONTROLLED_TRAINERS := $(BUILD)/tests/trainer $(BUILD)/tests/mixed_trainer \
-	$(BUILD)/tests/threaded_trainer
+	$(BUILD)/tests/threaded_trainer $(BUILD)/tests/drifting_trainer
 
 $(BUILD)/tests/trainer: $(call objects,tests/trainers/c/trainer.c)
 $(BUILD)/tests/mixed_trainer: $(call objects,tests/trainers/c/mixed_trainer.c)
 $(BUILD)/tests/threaded_trainer: $(call objects,tests/trainers/c/threaded_trainer.c)
+$(BUILD)/tests/drifting_trainer: $(call objects,tests/trainers/c/drifting_trainer.c)
 $(CONTROLLED_TRAINERS): $(call objects,tests/trainers/c/controls.c) $(BUILD)/lib/libreknit.so
 	@mkdir -p $(@D)
 	@echo "  LD  $@"

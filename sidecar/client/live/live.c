@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "client/completion.h"
 #include "client/live/borrower.h"
+#include "client/live/comparison.h"
 #include "client/live/lender.h"
 #include "client/live/memory.h"
 #include "client/live/previous.h"
@@ -52,7 +53,7 @@ reknit_status rk_live_before_call(reknit_world *world, const rk_destination *to)
         RK_TRY(rk_saved_step_before_call(world, to));
     }
     if (live->source == RK_FROM_TRAINERS && is_worlds && live->calls_to_replay == 0) {
-        RK_TRY(rk_borrow_current(world, &live->table, false));
+        RK_TRY(rk_comparison_catch_up(world));
         rk_borrow_end(world);
     }
     bool is_boundary = rk_signature_is_boundary(&to->signature);
@@ -67,6 +68,46 @@ reknit_status rk_live_before_call(reknit_world *world, const rk_destination *to)
     }
     return live->source == RK_FROM_NOWHERE && live->table.items ? rk_lender_start(world)
                                                                 : REKNIT_OK;
+}
+
+static reknit_status tell(reknit_world *world, rk_packet_kind kind, const char *reason) {
+    RK_TRY(rk_world_check_open(world));
+    if (!reason) {
+        return RK_FAIL(&world->error, REKNIT_INVALID, "`reason` is NULL");
+    }
+    if (kind == RK_PACKET_ROLL_BACK && world->live.saved_step.ranks != 0) {
+        return rk_saved_step_refuse(world, reason);
+    }
+    rk_packet packet = {.kind = kind};
+    rk_text_copy(packet.text, RK_ERROR_SIZE / 2, reason);
+    return rk_world_request(world, &packet);
+}
+
+reknit_status rk_live_compare(reknit_world *world, rk_request *request) {
+    rk_live *live = &world->live;
+    if (!live->table.items || !rk_call_ends_segment(request->signature.kind)) {
+        return REKNIT_OK;
+    }
+    bool was_exchanged = false;
+    RK_TRY(rk_comparison_find_exchange(world, &was_exchanged));
+    if (was_exchanged) {
+        return tell(world, RK_PACKET_ROLL_BACK,
+                    "a rank was lost while the contents of a lent array were exchanged");
+    }
+    if (request->signature.kind == RK_CALL_FINALIZE) {
+        request->lent_digests.on_difference = live->at_finalize;
+        return rk_comparison_digests(world, &request->lent_digests);
+    }
+    if (!rk_signature_is_boundary(&request->signature)) {
+        return REKNIT_OK;
+    }
+    if (live->resident.follow_boundary && !request->last_boundary && !world->calls.first_due) {
+        live->at_finalize = RK_MAX(live->at_finalize, RK_DIFFERENCE_FAILS);
+        return REKNIT_OK;
+    }
+    live->at_finalize = request->last_boundary ? RK_DIFFERENCE_IS_ALLOWED : RK_DIFFERENCE_FAILS;
+    request->lent_digests.on_difference = RK_DIFFERENCE_ROLLS_BACK;
+    return rk_comparison_digests(world, &request->lent_digests);
 }
 
 void rk_live_count_call(rk_live *live, const rk_request *request) {
@@ -104,6 +145,7 @@ static reknit_status fill(reknit_world *world) {
         RK_TRY(rk_borrow_at_boundary(world));
         RK_TRY(rk_saved_step_begin(world));
         live->filled = live->previous_is_due = true;
+        live->at_finalize = is_borrowing(live) ? RK_DIFFERENCE_ROLLS_BACK : live->at_finalize;
     }
     return take_previous_if_due(world);
 }
@@ -205,19 +247,6 @@ reknit_status reknit_digest(const reknit_region *regions, size_t count, uint64_t
                             reknit_world *world) {
     RK_TRY(rk_world_enter(world));
     return rk_world_leave(world, digest(world, regions, count, digests));
-}
-
-static reknit_status tell(reknit_world *world, rk_packet_kind kind, const char *reason) {
-    RK_TRY(rk_world_check_open(world));
-    if (!reason) {
-        return RK_FAIL(&world->error, REKNIT_INVALID, "`reason` is NULL");
-    }
-    if (kind == RK_PACKET_ROLL_BACK && rk_saved_step_is_repeated(&world->live)) {
-        return rk_saved_step_refuse(world, reason);
-    }
-    rk_packet packet = {.kind = kind};
-    rk_text_copy(packet.text, RK_ERROR_SIZE / 2, reason);
-    return rk_world_request(world, &packet);
 }
 
 reknit_status reknit_roll_back(const char *reason, reknit_world *world) {

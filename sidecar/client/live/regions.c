@@ -7,7 +7,7 @@
 
 enum {
     KNOWN_FLAGS = REKNIT_REGION_PREVIOUS | REKNIT_REGION_FROZEN | REKNIT_REGION_ON_DEVICE |
-                  REKNIT_REGION_ON_REQUEST,
+                  REKNIT_REGION_ON_REQUEST | REKNIT_REGION_UNCOMPARED,
 };
 
 #define MOST_REGION_BYTES ((uint64_t)1 << 40)
@@ -16,7 +16,7 @@ reknit_status rk_region_read(const reknit_region *given, rk_region *region, rk_e
     if (!given->name) {
         return RK_FAIL(error, REKNIT_INVALID, "a region has no name");
     }
-    unsigned kind = given->flags & ~REKNIT_REGION_ON_DEVICE;
+    unsigned kind = given->flags & ~(REKNIT_REGION_ON_DEVICE | REKNIT_REGION_UNCOMPARED);
     const char *why = NULL;
     if (given->flags & ~(unsigned)KNOWN_FLAGS || (kind & (kind - 1)) != 0) {
         why = "may be only one of previous, frozen and on request";

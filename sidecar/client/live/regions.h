@@ -19,6 +19,8 @@ typedef struct {
     uint32_t lender_count;
     uint64_t image_offset;    /* UINT64_MAX if it has lenders, or is lent only on request */
     uint64_t previous_offset; /* the bytes of the PREVIOUS regions before it that all ranks have */
+    uint64_t
+        replaced; /* in a step that was repeated: the digest of what catching up replaced, or 0 */
 } rk_region;
 
 /* Checkpoint directories hold these, in the byte order of the trainers. */

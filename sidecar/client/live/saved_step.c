@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "client/completion.h"
 #include "client/live/borrower.h"
+#include "client/live/comparison.h"
 #include "client/live/step_image.h"
 
 reknit_status rk_saved_step_refuse(reknit_world *world, const char *cause) {
@@ -79,7 +80,7 @@ reknit_status rk_saved_step_before_call(reknit_world *world, const rk_destinatio
         RK_TRY(check_calls(world, to));
     }
     if (live->saved_call == 0 || is_last_chance) {
-        RK_TRY(rk_borrow_current(world, &live->table, false));
+        RK_TRY(rk_comparison_catch_up(world));
         live->saved_call = world->calls.started + 1;
     }
     if (is_last_chance) {
@@ -91,7 +92,7 @@ reknit_status rk_saved_step_before_call(reknit_world *world, const rk_destinatio
 reknit_status rk_saved_step_after_wait(reknit_world *world, reknit_ticket ticket) {
     const rk_live *live = &world->live;
     if (rk_saved_step_is_repeated(live) && live->saved_call != 0 && ticket >= live->saved_call) {
-        RK_TRY(rk_borrow_current(world, &live->table, false));
+        RK_TRY(rk_comparison_catch_up(world));
         rk_borrow_end(world);
     }
     return REKNIT_OK;

@@ -3,6 +3,7 @@
  *   live.c       the public functions, and what happens around a call
  *   lender.c     the thread that answers the sidecar's exports
  *   saved_step.c repeats a step whose image was saved from inside it
+ *   comparison.c hashes the regions, to find ranks that differ
  *   borrower.c   fills regions from other trainers, or from an image
  *   step_image.c makes such an image
  *   samples.c    shows whether the weights have been changed by hand
@@ -96,6 +97,7 @@ typedef struct {
     rk_span buffer; /* in the input file; for exports, and for what passes to or from the device */
     rk_previous previous;
     bool previous_is_due; /* a boundary has completed */
+    uint8_t at_finalize;  /* what a difference between the ranks' regions is to lead to there */
     reknit_changes changes;
     rk_samples samples; /* on which `changes` depends */
     rk_step_calls step_calls;

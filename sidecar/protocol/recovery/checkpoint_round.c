@@ -47,6 +47,7 @@ void rk_round_begin(rk_round *round, rk_recovery *recovery, const rk_roster *ros
     round->balance = (rk_message_count){0};
     round->unreceived = (rk_stream_id){0};
     round->replayed_setup = false;
+    round->lent = (rk_lent_comparison){0};
 }
 
 void rk_round_add_report(rk_round *round, const rk_recovery *recovery, uint32_t slot,
@@ -57,6 +58,7 @@ void rk_round_add_report(rk_round *round, const rk_recovery *recovery, uint32_t 
     round->balance.hash += report->balance.hash;
     round->unreceived = round->unreceived.channel ? round->unreceived : report->unreceived;
     round->replayed_setup |= report->replayed_setup != 0;
+    rk_lent_comparison_add(&round->lent, report->lent);
     if (report->has_local) {
         rk_slot_set_add(&round->local_owners, slot);
     }
@@ -109,6 +111,7 @@ static reknit_status end_prepare(rk_round *round, rk_recovery *recovery, const r
         return REKNIT_OK;
     }
     RK_TRY(check_balance(round, recovery, error));
+    RK_TRY(rk_lent_comparison_check(&round->lent, recovery->workers * recovery->processes, error));
     if (rk_slot_set_count(&round->local_owners) == 0) {
         round->stage = RK_ROUND_COMPLETE;
         return REKNIT_OK;

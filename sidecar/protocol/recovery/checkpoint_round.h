@@ -8,6 +8,7 @@
  * passes it knows that every replica exists. */
 #pragma once
 
+#include "protocol/recovery/lent_comparison.h"
 #include "protocol/recovery/recovery.h"
 
 typedef enum {
@@ -20,9 +21,10 @@ typedef enum {
 /* What a member tells the others in PREPARE. Only as many hashes are sent as it has processes. */
 typedef struct {
     uint32_t has_local;
-    uint32_t replayed_setup;           /* a rank has, and the balance covers set-up */
-    rk_message_count balance;          /* the messages sent, less those received */
-    rk_stream_id unreceived;           /* a stream with an unfetched one, if its channel is not 0 */
+    uint32_t replayed_setup;  /* a rank has, and the balance covers set-up */
+    rk_message_count balance; /* the messages sent, less those received */
+    rk_stream_id unreceived;  /* a stream with an unfetched one, if its channel is not 0 */
+    rk_lent_comparison lent;
     uint64_t hashes[RK_MAX_PROCESSES]; /* of the inputs; of a checkpoint, only its shared part */
 } rk_round_report;
 
@@ -37,6 +39,7 @@ typedef struct {
     rk_message_count balance;
     rk_stream_id unreceived;
     bool replayed_setup;
+    rk_lent_comparison lent;
     uint64_t hashes[RK_MAX_RANKS];
 } rk_round;
 
@@ -68,8 +71,8 @@ void rk_round_add_report(rk_round *round, const rk_recovery *recovery, uint32_t 
 
 /* The stage is done, and `stage` becomes the next. MISMATCH if a checkpoint would leave a message
  * unreceived. RESTART, for a rollback, if the members of a group did not all take the same
- * messages, and so may have different results, or if a restarted rank may have skipped some in its
- * set-up. */
+ * messages, and so may have different results, if a restarted rank may have skipped some in its
+ * set-up, or if the ranks' lent regions differ. */
 REKNIT_MUST_USE reknit_status rk_round_advance(rk_round *round, rk_recovery *recovery,
                                                const rk_roster *roster, rk_error *error);
 

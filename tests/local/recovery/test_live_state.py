@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import faults
 from support.checkpoint_dir import expire_leases
-from support.harness import ENVIRONMENT, TRAINERS_DIR, assert_passed
+from support.harness import BUILD, ENVIRONMENT, TRAINERS_DIR, assert_passed
 
 
 @pytest.fixture
@@ -61,10 +61,38 @@ def test_the_loss_of_all_trainers_fails_a_job_whose_state_fits_nowhere(start):
 
 
 @pytest.mark.parametrize("step", [3, 5], ids=["midway", "last"])
-def test_arrays_that_a_recovery_has_left_unequal_roll_the_job_back(start, step):
-    job = start(2, "evaluates_other_weights", (step, "evaluated", 1, "trainer"))
-    assert result_of(job) == result_of(start(2, "evaluates_other_weights"))
-    assert "the lent array 'weights' differ" in job.events("rolled_back")[0]["message"]
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("evaluates_other_weights", "0 and 1 lend differ"), ("evaluates_its_average", "exchanged")],
+)
+def test_a_recovery_that_has_borrowed_other_contents_rolls_the_job_back(start, name, reason, step):
+    job = start(2, name, (step, "evaluated", 1, "trainer"))
+    assert result_of(job) == result_of(start(2, name))
+    assert reason in job.events("rolled_back")[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("workers", "processes", "env", "reason"),
+    [
+        pytest.param(
+            3, 1, {"DRIFT_AFTER": "2", "LAST": "1"}, "0 and 2 lend", marks=pytest.mark.thorough
+        ),
+        (1, 2, {"DRIFT_AFTER": "3"}, "ranks 0 and 1 lend differ"),
+        (2, 2, {"DRIFT_AFTER": "3", "SHARDED": "1"}, "only some ranks lend differ"),
+    ],
+)
+def test_arrays_that_drift_apart_are_no_success(start, workers, processes, env, reason):
+    job = start(workers, "drifts", env=env, processes=processes, memory="128Mi")
+    assert reason in job.failure()
+
+
+def test_one_rank_may_change_its_arrays_after_the_last_boundary(start):
+    assert_passed(start(2, "drifts", env={"DRIFT_AFTER": "3", "LAST": "1"}))
+
+
+def test_the_regions_of_a_c_trainer_are_compared(start_job):
+    job = start_job(2, [BUILD / "tests/drifting_trainer"])
+    assert "ranks 0 and 1 lend differ" in job.failure()
 
 
 @pytest.mark.parametrize(("workers", "processes"), [(6, 1), (2, 2)])

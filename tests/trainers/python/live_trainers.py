@@ -116,6 +116,42 @@ def evaluates_other_weights(world):
     report("trainer_result", model=hashlib.sha256(weights).hexdigest())
 
 
+def evaluates_its_average(world):
+    """It exchanges two arrays for that, and the evaluation steers it."""
+    saved = world.load_checkpoint()
+    weights, average, rate = np.ones(100), np.zeros(100), saved.local or 0.1
+    world.lend({"weights": weights, "average": average}, previous=["weights"])
+    for step in range(saved.step, 6):
+        if step > saved.step:
+            world.boundary(step, local=rate)
+        gradient = world.allreduce(np.sin(weights + world.rank))
+        if world.borrowing:
+            world.borrow()
+        else:
+            weights -= rate * gradient
+            average += (weights - average) / 4
+        weights[:], average[:] = average.copy(), weights.copy()
+        strike(step, "evaluated")
+        rate = world.allreduce(weights[:1] ** 2)[0] / 10
+        weights[:], average[:] = average.copy(), weights.copy()
+    world.finalize()
+    report("trainer_result", model=hashlib.sha256(weights).hexdigest())
+
+
+def drifts(world):
+    """After step $DRIFT_AFTER the last rank's array differs. It may be a shard."""
+    saved = world.load_checkpoint()
+    weights = np.zeros(8)
+    shard = {"weights": range(world.rank % 2, world.size, 2)} if "SHARDED" in os.environ else None
+    world.lend({"weights": weights}, ranks=shard)
+    for step in range(saved.step, 4):
+        if step > saved.step:
+            world.boundary(step, last=step == 3 and "LAST" in os.environ)
+        world.barrier()
+        weights[0] += step == int(os.environ["DRIFT_AFTER"]) and world.rank == world.size - 1
+    report("passed")
+
+
 def train_sharded(world):
     """Even ranks have one half of the weights, and odd ranks the other."""
     saved = world.load_checkpoint()

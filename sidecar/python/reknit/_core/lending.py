@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .library import RegionStruct, c_string
 from .session import Session
 
-PREVIOUS, FROZEN, ON_DEVICE, ON_REQUEST = 1, 2, 4, 8  # a region's flags
+PREVIOUS, FROZEN, ON_DEVICE, ON_REQUEST, _UNCOMPARED = 1, 2, 4, 8, 16  # a region's flags
 LENT_RESULT, LAST_BOUNDARY, RESIDENT_RESULT = 1, 2, 8  # a call's
 REPEATABLE, UNCHANGED, UNREPEATABLE = range(3)  # reknit_changes
 
@@ -22,17 +22,17 @@ class Region(NamedTuple):
     ranks: Sequence[int] | None = None  # that replicate it, if not all do
 
 
-def _struct(region: Region) -> RegionStruct:
+def _struct(region: Region, flags: int) -> RegionStruct:
     name = c_string(region.name, "a name")
-    struct = RegionStruct(name, region.address, region.size, region.flags, region.stream)
+    struct = RegionStruct(name, region.address, region.size, region.flags | flags, region.stream)
     if region.ranks is not None:
         struct.ranks = (ctypes.c_int * len(region.ranks))(*region.ranks)
         struct.rank_count = len(region.ranks)
     return struct
 
 
-def _table(regions: Sequence[Region]) -> "ctypes.Array[RegionStruct]":
-    return (RegionStruct * len(regions))(*map(_struct, regions))
+def _table(regions: Sequence[Region], flags: int = 0) -> "ctypes.Array[RegionStruct]":
+    return (RegionStruct * len(regions))(*(_struct(each, flags) for each in regions))
 
 
 class Samples:
@@ -60,13 +60,13 @@ class Lending:
         """Whether an allreduce may now leave its result there, on the device."""
         return bool(self._library.reknit_can_be_resident(address, size, self._session.handle))
 
-    def lend(self, regions: Iterable[Region]) -> None:
+    def lend(self, regions: Iterable[Region], *, compared: bool = False) -> None:
+        """Unless the library is to have them `compared` between ranks, the caller does that."""
         # If a signal's handler raises, the library may be left with either table.
         earlier, wanted = self.regions, list(regions)
         self.regions = earlier + wanted
-        self._session.run(
-            self._library.reknit_lend, _table(wanted), len(wanted), self._session.handle
-        )
+        table = _table(wanted, 0 if compared else _UNCOMPARED)
+        self._session.run(self._library.reknit_lend, table, len(wanted), self._session.handle)
         self.regions = wanted
 
     def set_changes(self, changes: int) -> None:

@@ -96,7 +96,6 @@ class Session:
             self.library.reknit_close(self.handle)
             raise
         self.size: int = self.library.reknit_size(self.handle)
-        self.latest = 0  # ticket
         self.waited = 0  # the latest ticket that was waited for
         self.started = 0  # calls
         self.addressed_calls = 0  # of those, counting the calls in a group
@@ -148,7 +147,6 @@ class Session:
             if not call.ticket:
                 # A large call goes in chunks, and those that have started may still be written.
                 self._cut_short = self._pending.pop(address)
-        self.latest = max(self.latest, call.ticket)
         if len(self._pending) > 2 * MAX_IN_FLIGHT:
             self._settle(call.ticket - MAX_IN_FLIGHT)
         return Work(self, call, produce)

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from . import digest, errors, pickling
 from .arguments import Array, describe, index_below, indices_below, type_code
-from .comparison import Comparison
 from .group import Group
 from .lazy_numpy import np
 from .lending import FROZEN, LAST_BOUNDARY, PREVIOUS, Lending, Region
@@ -114,7 +113,6 @@ class World(Group):
         self._left = False
         self._must_match: dict[bytes, bytes] = {}
         self._lending = Lending(session)
-        self._comparison: Comparison | None = None  # once `lend` has been called
         self._checkpointer = ""  # a function that has the checkpoints to itself
 
     def __repr__(self) -> str:
@@ -264,13 +262,9 @@ class World(Group):
     ) -> None:
         """A checkpoint that leaves the lent arrays where they are. Make one at every step.
 
-        With `last`, checkpoint-dir gets this one, whether or not one is due. When one is, as after
-        each recovery, the ranks first compare the arrays.
+        With `last`, checkpoint-dir gets this one, whether or not one is due. In either case, as
+        after each recovery, the ranks first compare the arrays.
         """
-        if self._comparison:
-            self._session.wait(self._session.latest)  # so that all ranks see the same
-            if self.checkpoint_due:
-                self._comparison.run()
         self._save(self._library.reknit_boundary, step, shared, local, LAST_BOUNDARY * last)
 
     def lend(
@@ -299,8 +293,7 @@ class World(Group):
             flags = PREVIOUS * (name in previous) | FROZEN * (name in frozen)
             region = Region(name, array.ctypes.data, array.nbytes, flags, array)
             regions.append(region._replace(ranks=replicas.get(name)))
-        self._lending.lend(regions)
-        self._comparison = self._comparison or Comparison(self, self._lending)
+        self._lending.lend(regions, compared=True)
 
     @property
     def borrowing(self) -> bool:
@@ -348,19 +341,11 @@ class World(Group):
                 f"{self._checkpointer} has this job's checkpoints to itself: remove this call"
             )
 
-    def _check_lent_state(self) -> None:
-        """At the end, for a recovery in the last step. A script may itself leave ranks unequal."""
-        self._lending.roll_back_if_in_doubt()
-        comparison, self._comparison = self._comparison, None
-        if comparison:
-            self._session.drain()
-            comparison.run(only_after_recovery=True)
-
     def finalize(self) -> None:
         """Waits for every rank, and ends the job as a success. Save outputs before it."""
         with errors.signals_cannot_exit_0():
             if self._finalizing is None:
-                self._check_lent_state()
+                self._lending.roll_back_if_in_doubt()
                 function = self._library.reknit_finalize
                 self._finalizing = self._session.start(function, (), lambda _: None, waits=True)
             self._finalizing.wait()

@@ -48,7 +48,7 @@ def _on_exit() -> None:
         if world._finalizing or world._left:
             return
         world._session.drain()
-        world._check_lent_state()
+        world._lending.roll_back_if_in_doubt()
         reports.send(reports.SCRIPT_ENDS)
     except SystemExit:
         return  # the sidecar knows why, and tells reknit-exec what to do
