@@ -1,6 +1,8 @@
 """What is kept of a data set's attributes, and what a trial of its loading finds. No job runs."""
 
 import itertools
+import math
+import os
 import pickle
 import random
 import sys
@@ -13,6 +15,7 @@ from reknit._launch import reports
 from reknit.torch.data import stateful
 from reknit.torch.data.loading_code import uses_of
 from reknit.torch.data.sources import Sources, holders_of, is_unseeded
+from reknit.torch.data.trial import Trial
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -64,6 +67,115 @@ class Caches(Plain):
             self.rows[index], self.is_cached[index] = index, True
         self.hits += 1
         return self.rows[index]
+
+
+class FillsDict(Plain):
+    """The dict is small at first, and too large to keep in the end."""
+
+    def __init__(self):
+        self.known = {}
+
+    def __getitem__(self, index):
+        if index not in self.known:
+            self.known[index] = np.full(64, self.first_value(index))
+        return self.known[index]
+
+    def first_value(self, index):
+        return index
+
+
+class CachesNoise(FillsDict):
+    def first_value(self, index):
+        return random.random()
+
+
+class CachesRareNoise(FillsDict):
+    def first_value(self, index):
+        return random.random() if index == 41 else 0.0
+
+
+class UnseededInDict(FillsDict):
+    def __getitem__(self, index):
+        return super().__getitem__(index) + np.random.default_rng().integers(2)
+
+
+class NumbersInOrder(FillsDict):
+    def first_value(self, index):
+        return len(self.known)
+
+
+class HardensWhenFull(FillsDict):
+    def __getitem__(self, index):
+        return super().__getitem__(index) + (len(self.known) > 60)
+
+
+class VisitsInDict(FillsDict):
+    def __getitem__(self, index):
+        self.known[index] = self.known.get(index, np.zeros(64)) + 1
+        return self.known[index] // 1000
+
+
+class CachesShards(FillsDict):
+    def __getitem__(self, index):
+        if (shard := index * index % 5) not in self.known:
+            self.known[shard] = np.full(1 << 12, shard)
+        if len(self.known) > 2:
+            del self.known[next(iter(self.known))]
+        return self.known[shard][0]
+
+
+class Schedule:
+    calls = 0
+
+    def advance(self):
+        self.calls += 1
+        return self.calls // 1000
+
+
+class Scheduled:
+    def __init__(self):
+        self.schedule = Schedule()
+
+    def __call__(self, index):
+        return index + self.schedule.advance()
+
+
+class CountsInHelper(Plain):
+    def __init__(self):
+        self.steps = [Scheduled()]
+
+    def __getitem__(self, index):
+        return self.steps[0](index)
+
+
+class CountsInClosure(CountsInHelper):
+    def __init__(self):
+        calls = 0
+
+        def shift(index):
+            nonlocal calls
+            calls += 1
+            return index + calls // 1000
+
+        self.steps = [shift]
+
+
+loads = 0
+
+
+class CountsInGlobal(Plain):
+    def __getitem__(self, index):
+        global loads
+        loads += 1
+        return index + loads // 1000
+
+
+class CountsInClass(Plain):
+    loads = 0
+
+    def __getitem__(self, index):
+        CountsInClass.loads += 1
+        return index + self.loads // 1000
 
 
 class Hidden(Plain):
@@ -165,27 +277,88 @@ def test_only_what_loading_stores_into_counts_as_changed_by_it():
     assert "hits" not in uses_of(Caches).read
 
 
+@pytest.fixture(autouse=True)
+def trials_load_every_sample(monkeypatch):
+    monkeypatch.setattr("reknit.torch.data.trial._SECONDS", math.inf)
+
+
+def state_lost_by(kind, workers=0, **options):
+    """After a rank has loaded each sample, and another has taken its place."""
+    loader, again = (DataLoader(kind(), 8, num_workers=workers) for _ in range(2))
+    sources = sources_of(loader)
+    for index in () if workers else range(len(loader.dataset)):
+        loader.dataset[index]
+    trial = Trial(again, restarted(sources, again), lambda: again.batch_sampler, **options)
+    return trial.find_state()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Plain, Caches, FillsDict, CachesShards, Unseeded, UnseededInDict])
+def test_a_cache_passes_the_trial_as_does_data_with_no_seed(kind, workers):
+    assert state_lost_by(kind, workers) == []
+
+
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    ("kind", "kept", "lost"),
+    ("kind", "name"),
     [
-        (Plain, [], []),
-        (Caches, [], []),
-        (Draws, [], []),
-        (Unseeded, [], []),
-        (Counts, ["`Counts.reads`"], []),
-        (Visits, [], ["`Visits.rows`"]),
-        (Hidden, [], ["something inside this Hidden"]),
+        (Visits, "`Visits.rows`"),
+        (VisitsInDict, "`VisitsInDict.known`"),
+        (CachesNoise, "`CachesNoise.known`"),
+        (CachesRareNoise, "`CachesRareNoise.known`"),
+        (NumbersInOrder, "`NumbersInOrder.known`"),
+        (HardensWhenFull, "`HardensWhenFull.known`"),
+        (Hidden, "something inside this Hidden"),
     ],
 )
-def test_a_trial_tells_state_from_a_cache(kind, kept, lost):
-    loader = DataLoader(kind(), 2)
-    assert sources_of(loader).try_loading(loader) == (kept, lost)
+def test_a_trial_names_state_that_is_not_kept(kind, name, workers):
+    assert state_lost_by(kind, workers) == [name]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (Counts, "`Counts.reads`"),
+        (CountsInHelper, "`CountsInHelper.steps[0].schedule.calls`"),
+        (CountsInClosure, "`CountsInClosure.shift's calls`"),
+        (Draws, "something inside this Draws"),
+    ],
+)
+def test_small_state_is_lost_only_in_workers(kind, name):
+    assert state_lost_by(kind) == []
+    assert state_lost_by(kind, workers=1) == [name]
+
+
+@pytest.mark.parametrize("kind", [CountsInHelper, CountsInClosure, CountsInGlobal, CountsInClass])
+def test_a_count_comes_back_wherever_loading_keeps_it(kind, monkeypatch):
+    sources = sources_of(data := kind())
+    for _ in range(999):
+        data[0]
+    saved = pickle.dumps(sources.state_dict())
+    monkeypatch.setitem(globals(), "loads", 0)
+    monkeypatch.setattr(CountsInClass, "loads", 0)
+    sources_of(again := kind()).load_state_dict(pickle.loads(saved))
+    assert again[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "found"),
+    [(FillsDict, False), (UnseededInDict, False), (CachesNoise, True), (VisitsInDict, True)],
+)
+def test_data_that_no_fork_can_load_is_tried_in_the_trainer(kind, found):
+    trainer = os.getpid()
+
+    class Connected(kind):
+        def __getitem__(self, index):
+            assert os.getpid() == trainer
+            return super().__getitem__(index)
+
+    assert state_lost_by(Connected) == ["`Connected.known`"] * found
 
 
 @pytest.mark.parametrize(("kind", "found"), [(Counts, True), (SavesCount, False)])
 def test_a_trial_finds_what_a_state_dict_leaves_out(kind, found):
-    loader = DataLoader(kind(), 2)
-    assert any(sources_of(loader).try_loading(loader, by_state_dict=True)) == found
+    assert bool(state_lost_by(kind, workers=1, by_state_dict=True)) == found
 
 
 @pytest.mark.parametrize("kind", [Unseeded, Hidden, Draws])

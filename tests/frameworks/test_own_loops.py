@@ -223,6 +223,8 @@ def test_a_data_sets_attribute_that_cannot_be_saved_fails_a_recovery_by_name(tra
         ("made_in_each_epoch", {}),
         pytest.param("made_in_each_epoch", {"FULL": "1"}, marks=THOROUGH),
         pytest.param("loader_for_each_epoch", {}, marks=THOROUGH),
+        ("cached", {}),
+        pytest.param("remade_from_the_last", {}, marks=THOROUGH),
         pytest.param("changed_data", {}, marks=THOROUGH),
         pytest.param("changed_under_workers", {"PERSISTENT": "1"}, marks=THOROUGH),
     ],
@@ -247,6 +249,33 @@ def test_data_that_a_restarted_rank_lacks_fails_the_job_by_name(train, kind, ste
     assert cause in train("lost_data", [(step, "start", 1, "trainer")], {"KIND": kind}).failure()
 
 
+@pytest.mark.parametrize(
+    ("loop", "steps"),
+    [("late_state", (9,)), pytest.param("reset_out_of_sight", (4, 8), marks=THOROUGH)],
+)
+def test_state_that_no_variable_leads_to_comes_back(train, loop, steps):
+    job = train(loop, [(step, "start", rank, "trainer") for rank, step in enumerate(steps)])
+    assert outcome(job) == outcome(train(loop))
+
+
+@THOROUGH
+def test_workers_with_no_seed_fail_no_recovery(train):
+    outcome(train("late_state", [(9, "start", 1, "trainer")], {"UNSEEDED": "1"}))
+
+
+@THOROUGH
+@pytest.mark.parametrize(
+    ("loop", "env", "step", "cause"),
+    [
+        ("cached", {"NOISY": "1"}, 3, "loading a sample changes `loader.dataset.known`"),
+        ("late_state", {"SCALED": "1"}, 9, "batch 9 of this epoch is not what it was"),
+        ("part_of_itself", {}, 8, "the loop has replaced `data` with another Subset"),
+    ],
+)
+def test_batches_that_would_differ_fail_the_job_by_name(train, loop, env, step, cause):
+    assert cause in train(loop, [(step, "start", 1, "trainer")], env).failure()
+
+
 @THOROUGH
 @pytest.mark.parametrize(("kind", "step"), [("from set-up", 11), ("made each time", 13)])
 def test_a_late_iterator_fails_no_recovery_that_is_right(train, kind, step):
@@ -256,7 +285,8 @@ def test_a_late_iterator_fails_no_recovery_that_is_right(train, kind, step):
 
 
 @THOROUGH
-def test_a_stateful_loader_whose_workers_draw_nothing_recovers(train):
+def test_a_stateful_loaders_workers_restart_with_the_data_as_they_first_had_it(train):
     env = {"KIND": "plain"}
-    job = train("stateful_workers", [(7, "start", 1, "trainer")], env)
+    planned = [(0, "stepped", 0, "trainer"), (6, "start", 1, "trainer"), (9, "start", 0, "trainer")]
+    job = train("stateful_workers", planned, env)
     assert outcome(job) == outcome(train("stateful_workers", env=env))

@@ -12,6 +12,7 @@ import pytest
 import reknit.torch
 import torch
 from reknit.torch.backend import pages
+from reknit.torch.data.trial import Trial
 from reknit.torch.state.data_sets.made_in_loop import DataSets
 from reknit.torch.state.variables import fingerprints
 from support.restarted_loop import FAULT, STEPS, Rank, poke, recovered
@@ -135,7 +136,7 @@ def test_a_pass_does_not_save_a_long_text_or_a_stateless_data_set(kind):
     for step in rank.steps():
         if step == 0:
             loader = DataLoader(Corpus("a" * (1 << 18)) if kind == "text" else exempt)
-            DataSets(rank.variables, ()).begin_pass(loader, 1, resuming=False)
+            DataSets(rank.variables, {}).begin_pass(loader, 1, resuming=False)
     assert len(rank.saved) < 1 << 12
 
 
@@ -153,8 +154,8 @@ def test_a_generator_among_the_variables_is_lost_only_in_workers(workers):
     rank, loader = Rank(), DataLoader(Noisy(), num_workers=workers)
     for step in rank.steps():
         if step == 0:
-            sources = DataSets(rank.variables, ()).begin_pass(loader, 1, resuming=False)
-            assert len(sources.try_loading(loader).lost) == workers
+            sources = DataSets(rank.variables, {}).begin_pass(loader, 1, resuming=False)
+            assert len(Trial(loader, sources, lambda: [[0]]).find_state()) == workers
 
 
 class Images(Dataset):

@@ -3,6 +3,9 @@
 Loops whose data sets, samplers and loaders have state.
 """
 
+import functools
+import itertools
+import multiprocessing
 import os
 import sys
 
@@ -17,6 +20,7 @@ from torch.utils.data import (
     IterableDataset,
     Sampler,
     Subset,
+    get_worker_info,
 )
 
 
@@ -146,6 +150,111 @@ def lost_data():
     finish(model)
 
 
+class Late(Dataset):
+    """Its state is out of sight, and shows in no worker's first batches. No fork of the trainer
+    could load a sample, but for a loader's own.
+    """
+
+    def __init__(self):
+        self.loads = itertools.count()
+
+    def __len__(self):
+        return 4 * 40
+
+    def __getitem__(self, index):
+        assert multiprocessing.parent_process()
+        is_late = next(self.loads) >= 24
+        noise = np.random.default_rng().random() if "UNSEEDED" in os.environ else 0
+        return torch.tensor([torch.rand(()), is_late, get_worker_info().id + noise, scale])
+
+
+scale = 1.0
+
+
+def late_state():
+    """With $SCALED, the loop changes a global that the workers have a copy of."""
+    global scale
+    model, optimizer, state = set_up()
+    loader = DataLoader(Late(), 10, num_workers=2)
+    for _ in state.epochs(1):
+        for inputs in state.batches(loader):
+            update(model, optimizer, state, inputs)
+            scale += "SCALED" in os.environ
+            torch.manual_seed(state.step)
+    finish(model)
+
+
+class Cached(Dataset):
+    """It keeps each sample as it first made it, which with $NOISY is at random."""
+
+    def __init__(self):
+        self.known, self.steps = {}, [Warming()]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if index not in self.known:
+            make = torch.rand if "NOISY" in os.environ else torch.ones
+            self.known[index] = make(1 << 12) * (index + 1)
+        return self.steps[0](self.known[index][:4])
+
+
+class Warming:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, sample):
+        self.calls += 1
+        return sample * self.calls / 99
+
+
+def cached():
+    model, optimizer, state = set_up()
+    loader = DataLoader(Cached())
+    for _ in state.epochs(3, 2):
+        for inputs in state.batches(loader):
+            update(model, optimizer, state, inputs)
+    finish(model)
+
+
+def part_of_itself():
+    model, optimizer, state = set_up()
+    data = Labelled(4)
+    for _ in state.epochs(3, 2):
+        data = Subset(data, [1, 2, 3, 0])
+        for inputs in state.batches(DataLoader(data)):
+            update(model, optimizer, state, inputs)
+    finish(model)
+
+
+def remade_from_the_last():
+    """Each epoch's loader takes from the one before only what a checkpoint has."""
+    model, optimizer, state = set_up()
+    loader = DataLoader(Labelled(4))
+    for epoch in state.epochs(3, 2):
+        loader = DataLoader(loader.dataset, loader.batch_size, shuffle=epoch > 0)
+        for inputs in state.batches(loader):
+            update(model, optimizer, state, inputs)
+    finish(model)
+
+
+@functools.cache
+def hidden_loader():
+    return DataLoader(torch.eye(4), sampler=Rotating())
+
+
+def reset_out_of_sight():
+    model, optimizer, state = set_up()
+    hidden_loader()
+    for epoch in state.epochs(3, 2):
+        if epoch == 1:
+            hidden_loader().sampler.first = 0
+        for inputs in state.batches(hidden_loader()):
+            update(model, optimizer, state, inputs)
+    finish(model)
+
+
 class Unseeded(IterableDataset):
     def __iter__(self):
         yield from np.ones((int(os.environ["ALIKE"]), 4), np.float32)
@@ -184,7 +293,9 @@ def stateful_workers():
 
     state, batches = reknit.torch.State(model, optimizer, loader), epochs()
     for _ in state.steps(STEPS):
-        update(model, optimizer, state, next(batches))
+        inputs = next(batches)
+        loader.dataset.level += 0.25 * (state.step % 5 == 0)  # just after its worker has begun
+        update(model, optimizer, state, inputs)
     finish(model)
 
 

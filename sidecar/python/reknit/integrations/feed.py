@@ -6,20 +6,18 @@ restarted rank loads them again, from a mark that has the position and the gener
 
 import collections
 import contextlib
-import copy
 import pickle
 import warnings
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from .._launch import reports
 from ..torch.data import generators
 from ..torch.data.augmentation import generators_of
 from ..torch.data.batch_checksums import batch_checksum
-from ..torch.data.carried import Carried
 from ..torch.data.passes import Pass, Passes
 from ..torch.data.sources import Sources, holders_of, is_unseeded
 from ..torch.state.variables.variables import Variables
@@ -47,7 +45,6 @@ class Feed:
         self._resuming: tuple[Any, bool] | None = None
         self._again: collections.deque[Any] = collections.deque()
         self._number = 0  # of the next batch
-        self._start: Any = None  # the pass's first position
         self._mark: tuple[int, Any, bytes] = (0, None, b"")
         self._checksum = 0  # of the batches since the mark
 
@@ -65,7 +62,7 @@ class Feed:
         else:
             self._turn += self._count * self._is_spent  # it begins again, as another is longer
             self._is_spent = False
-            self._start = self._begin(0, None).position()
+            self._begin(0, None)
             self.mark()
         return self._batches()
 
@@ -82,7 +79,7 @@ class Feed:
         self._pass = None
 
     def state(self) -> Any:
-        place = (self._start, self._mark, self._number, self._checksum, self._turn, self._is_spent)
+        place = (self._mark, self._number, self._checksum, self._turn, self._is_spent)
         return self._pass and place
 
     def restore(self, state: Any, *, read_ahead: bool) -> None:
@@ -104,11 +101,10 @@ class Feed:
             yield self._fetch()
         self._is_spent = self._count > 1
 
-    def _begin(self, number: int, position: Any) -> Pass:
+    def _begin(self, number: int, position: Any) -> None:
         where = self.epoch, self._turn, (number, position)
         opening = self._passes.open(self._source, (), *where, self._sources, self._name)
         self._pass, self._number = self._open.enter_context(opening), number
-        return self._pass
 
     def _fetch(self) -> Any:
         assert self._pass
@@ -119,32 +115,16 @@ class Feed:
         return batch
 
     def _resume(self, place: Any, read_ahead: bool) -> None:
-        self._start, self._mark, end, checksum, self._turn, self._is_spent = place
-        entries = copy.deepcopy(self._passes.carried.entries)
-        samplers = Carried().begin(self._source, 1, resuming=False)
-
-        def load_from(number: int, position: Any) -> list[Any]:
-            self.close()
-            samplers.rewind()
-            self._passes.clear()
-            self._passes.carried = Carried(copy.deepcopy(entries))
-            return self._load_again(number, position, end)
-
+        self._mark, end, checksum, self._turn, self._is_spent = place
         with generators.preserved():
-            batches = self._load_again(self._mark[0], self._mark[1], end)
-            is_indexed = not isinstance(self._loader.dataset, IterableDataset)
-            if self._checksum != checksum and self._loader.num_workers and is_indexed:
-                # The workers have a state of their own, which only the earlier batches can make.
-                batches = load_from(0, self._start)
+            batches = self._load_again(end)
             if self._checksum != checksum:
                 _report_other_batch(end, self._source)
         self._again.extend(batches if read_ahead and not self._is_spent else ())
 
-    def _load_again(self, number: int, position: Any, end: int) -> list[Any]:
-        marked, _, drawn = self._mark
-        self._begin(number, position)
-        while self._number < marked:
-            self._fetch()
+    def _load_again(self, end: int) -> list[Any]:
+        marked, position, drawn = self._mark
+        self._begin(marked, position)
         states, snapshot = pickle.loads(drawn)
         generators.set_states(states)
         self._checksum = 0

@@ -7,7 +7,7 @@ script's variables, so the data itself costs nothing.
 
 import copy
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from ..._launch import reports
 from ..state.adapters import GENERATORS, adapter_for
-from .loading_code import uses_of
+from .loading_code import Uses, uses_of
 from .pickles import ARRAYS, COLLECTIONS, checksum_of, pickled, pickled_data, unpickled
+from .places import Reach, Values, owner_of
 
 _SMALL_BYTES = 1 << 14
 MEDIUM_BYTES = 1 << 20
@@ -50,7 +51,7 @@ class Surroundings(Protocol):
         """Those that are restored with the variables."""
 
 
-class _Nothing:
+class Nothing:
     def __init__(self) -> None:
         self.names: dict[int, str] = {}
         self.known: dict[str, Any] = {}
@@ -68,14 +69,16 @@ class DataAttributes:
         counts as assigned, since the loop has made it, and may make it otherwise after a restart.
         """
         self.name, self.holder, self._most, self.is_late = name, holder, most, is_late
-        self.around: Surroundings = _Nothing()
-        self._values = vars(holder)
+        self.around: Surroundings = Nothing()
+        places = Reach(holder).places()
+        self.values: MutableMapping[str, Any] = Values(holder, places) if places else vars(holder)
+        self._owners = {key: owner_of(place) for key, place in places.items()}
         self._skipped = _OF_EVERY_MODULE if isinstance(holder, nn.Module) else ()
         kind: type = type(holder)
-        self.uses = uses_of(kind)
+        self.uses = Uses(*(names | places.keys() for names in uses_of(kind)))
         self._loaded = set(self.uses.changed)
         self._first = {
-            key: value for key, value in self._values.items() if not (is_late and _is_data(value))
+            key: value for key, value in self.values.items() if not (is_late and _is_data(value))
         }
         self._small = {
             key: stored
@@ -85,16 +88,17 @@ class DataAttributes:
         self._large: dict[str, bytes | None] = {}  # as set-up has made them, on a restarted rank
         self._assigned: dict[str, tuple[Any, Any, tuple[str, Any]]] = {}  # as last described
         self._let_go: set[str] = set()
+        self._lacked: set[str] = set()  # caches, of which this restarted rank has only a part
         self._owed: Changes = {}
 
     def take(self, *, large: bool = False, look: bool = False) -> Changes:
         """With `large`, also of the watched values that have changed, if loading reads them.
 
-        What loading sets is kept only as a whole, as a flag must not come back without the handle
-        or the cache that it marks.
+        What loading sets in one object is kept only as a whole, as a flag must not come back
+        without the handle or the cache that it marks.
         """
         changes = {}
-        for key, value in self._values.items():
+        for key, value in self.values.items():
             if key in self._skipped:
                 continue
             if value is not self._first.get(key, _ABSENT):
@@ -112,14 +116,25 @@ class DataAttributes:
                 continue
             if change:
                 changes[key] = change
-        if any(changes[key][0] in (_LOST, _CACHE) for key in self._loaded & changes.keys()):
-            for key in self._loaded & self._values.keys():
-                if not isinstance(self._values[key], GENERATORS):
+        left_out = (
+            key for key in self._loaded & changes.keys() if changes[key][0] in (_LOST, _CACHE)
+        )
+        if owners := {self._owners.get(key) for key in (*left_out, *self._lacked)}:
+            for key in self._loaded & self.values.keys():
+                if self._owners.get(key) in owners and not isinstance(self.values[key], GENERATORS):
                     changes[key] = _CACHE, None
         return changes
 
     def caches(self) -> list[str]:
         return [key for key, (how, _) in self.take().items() if how == _CACHE]
+
+    def loaded(self) -> set[str]:
+        """What loading changes and reads."""
+        return {*self.caches(), *self._loaded} & self.uses.read & self.values.keys()
+
+    def among_variables(self) -> set[str]:
+        """Those of its caches that a checkpoint has all the same, as the script's variables."""
+        return {key for key in self.caches() if self.around.has_changed(self.values[key])}
 
     def checksums(self) -> dict[str, int | None]:
         """Of what has changed, but for caches."""
@@ -176,6 +191,10 @@ class DataAttributes:
             first = self._first[key]
             if isinstance(first, _DATA) and self.around.has_changed(first) is False:
                 self._large[key] = pickled_data(first, MOST_BYTES)  # before it is restored
+        if not large:
+            caches = {key for key, (how, _) in changes.items() if how == _CACHE}
+            self._lacked |= {k for k in caches if not isinstance(self.values.get(k), GENERATORS)}
+            self._loaded |= self._lacked
         now, self._owed = self.take(large=large, look=look), {}
         for key in sorted(changes.keys() | now.keys()):
             how, saved = changes.get(key, ("", None))
@@ -185,30 +204,30 @@ class DataAttributes:
             if how == _LOST:
                 self._owed[key] = how, saved
             elif how == _VALUE:
-                self._values[key] = saved
+                self.values[key] = saved
             elif present[0] != _VALUE and (how, saved) == present:
                 continue
             elif how == _NAME and saved in self.around.known:
-                self._values[key] = self.around.known[saved]
+                self.values[key] = self.around.known[saved]
             elif how == _NEW:
-                self._values[key] = unpickled(saved, self.around.known)
+                self.values[key] = unpickled(saved, self.around.known)
             elif key in self._first:
                 self._put_first(key, saved, is_changed=present[0] in (_IN_PLACE, _LOST))
             elif how or key in self._let_go:
                 self._owed[key] = "", None
-            elif not isinstance(self._values[key], GENERATORS):
-                del self._values[key]
+            elif not isinstance(self.values[key], GENERATORS):
+                del self.values[key]
             else:
-                self._values[key] = None  # as a class has it that makes one at its first use
+                self.values[key] = None  # as a class has it that makes one at its first use
 
     def _put_first(self, key: str, saved: bytes | None, *, is_changed: bool) -> None:
-        first, is_in_use = self._first[key], self._values.get(key) is self._first[key]
+        first, is_in_use = self._first[key], self.values.get(key) is self._first[key]
         if stored := saved or self._small.get(key) or (is_in_use and self._large.get(key)):
-            self._values[key] = filled(first, unpickled(stored))
+            self.values[key] = filled(first, unpickled(stored))
         elif is_in_use and is_changed:
             self._owed[key] = "", None
         else:
-            self._values[key] = first
+            self.values[key] = first
 
     def check_set_again(self, cure: str, *, to_the_same: bool = True, look: bool = False) -> None:
         """Fails the job unless the script itself has set what could not be saved."""
@@ -226,12 +245,13 @@ class DataAttributes:
 
     def keeping_objects(self) -> Callable[[], None]:
         """Returns what puts back the present state, with the very objects that it has."""
-        values, changes, owed = dict(self._values), self.take(large=True, look=True), self._owed
+        values, changes, owed = dict(self.values), self.take(large=True, look=True), self._owed
 
         def put_back() -> None:
-            caches = {key: self._values[key] for key in self.caches()}
-            self._values.clear()
-            self._values.update(values | caches)
+            earlier = values | {key: self.values[key] for key in self.caches()}
+            for key in self.values.keys() - earlier.keys():
+                del self.values[key]
+            self.values.update(earlier)
             self.put(changes, large=True, look=True)
             self._owed = owed
 
@@ -241,7 +261,7 @@ class DataAttributes:
         """Their pickle has the `shared` objects anyway, and set-up's generators."""
         changes = self.take()
         for key, (how, _) in [*changes.items()]:
-            value = self._values[key]
+            value = self.values[key]
             if how in (_NEW, _LOST) and id(value) in shared and isinstance(value, _DATA):
                 changes[key] = _VALUE, value
             elif how == _IN_PLACE and isinstance(value, GENERATORS):

@@ -22,6 +22,12 @@ def generators_of(*sources: object) -> list[Any]:
     return [each for each in found if not isinstance(each, random.SystemRandom)]
 
 
+def transform_of(data: object) -> Any:
+    """What `set_transform` has given a data set of Hugging Face's, or None."""
+    is_theirs = type(data).__module__.startswith("datasets.")
+    return getattr(data, "_format_kwargs", {}).get("transform") if is_theirs else None
+
+
 def _may_make_generators(*sources: object) -> bool:
     codes = (each.__code__ for each in _parts_of(sources) if isinstance(each, FunctionType))
     return any(c.co_name != "__init__" and _CONSTRUCTORS.intersection(c.co_names) for c in codes)
@@ -37,6 +43,8 @@ def _parts_of(sources: tuple[object, ...]) -> Iterator[Any]:
         yield value
         if isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS:
             pending += value
+        elif transform := transform_of(value):
+            pending.append(transform)
         elif isinstance(value, FunctionType):
             used = (value.__globals__.get(name) for name in value.__code__.co_names)
             module = value.__module__

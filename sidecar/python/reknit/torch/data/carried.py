@@ -66,6 +66,8 @@ class Carried:
             for name, (owner, stored) in between.items():
                 if stored and owner in known:
                     _put(known[owner], name.rpartition(".")[2], stored)
+                elif stored:
+                    between[name] = LASTING, None
 
     def begin(self, loader: DataLoader[Any], turn: int, resuming: bool) -> "Attributes":
         dataset = loader.dataset
@@ -110,7 +112,7 @@ class Attributes:
     def restore(self, resuming: bool, between: Mapping[str, tuple[str, Any]]) -> None:
         """At an epoch's start, what the script has set since the checkpoint stands."""
         for name, value in self._changed.items():
-            if resuming or self._is_missing(name, *between.get(name, (LASTING, None))):
+            if resuming or self._is_missing(name, *between.get(name, ("", None))):
                 self._start[name] = value
         self._start |= self._entry.get("at start", {}) if resuming else {}
         self.rewind()
@@ -119,14 +121,15 @@ class Attributes:
         """Whether it lacks what the last pass has left, rather than having been set anew."""
         if stored is not None or (name in self._start and not self._is_initial(name)):
             return False
-        if name in self._reset:
+        if name in self._reset and life != LASTING:
             return not self._reset[name]
-        if life == UNKNOWN and self._start.get(name) != self._changed[name]:
+        if life in (LASTING, UNKNOWN) and self._start.get(name) != self._changed[name]:
             reports.fail_job(
                 f"a restarted rank cannot tell whether {name.rpartition('/')[2]} goes on from the "
-                "last epoch: make it before the loop, or hold it in a variable of one epoch"
+                "last epoch: make it before the loop and hold it in a variable, or make it anew in "
+                "each epoch"
             )
-        return life == LASTING
+        return not life
 
     def note_between(self, names: Mapping[int, str], life_of: Callable[..., str]) -> None:
         between = self._entry["between"] = {}
@@ -138,7 +141,7 @@ class Attributes:
             elif name in self._changed or _digest(stored) not in self._initial.get(name, ()):
                 if id(owner) in names:
                     between[name] = names[id(owner)], stored
-                elif name in self._changed and name not in self._reset:
+                elif name in self._changed:
                     between[name] = life_of(self._loader, owner, value), None
 
     def note_first_draw(self) -> None:

@@ -25,6 +25,10 @@ def varies(function: Callable[[], int]) -> bool:
     return first != second and None not in (first, second)
 
 
+def result(function: Callable[[], T]) -> T | None:
+    return results(function)[0]
+
+
 def results(*functions: Callable[[], T]) -> list[T | None]:
     """Each runs in a fork of its own. One that fails, or takes too long, gives None."""
     forks = [_start(function) for function in functions]

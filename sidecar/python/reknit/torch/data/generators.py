@@ -71,10 +71,10 @@ class SeedsWorker:
         self._arguments = seed, indices
 
     def __reduce__(self) -> Any:
-        return _seed_worker, self._arguments
+        return seed_worker, self._arguments
 
 
-def _seed_worker(value: int, indices: object) -> object:
+def seed_worker(value: int, indices: object) -> object:
     for each in also_seeded_in_worker:
         each(value, indices)
     seed([value] * 3)

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-_ENTRIES = ("__getitem__", "__getitems__", "__len__", "__iter__", "__call__", "forward")
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+VARIABLE = "$"  # before the name of a global, or of a variable in a closure
+ENTRIES = ("__getitem__", "__getitems__", "__len__", "__iter__", "__call__", "forward")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
+_SETS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 _STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _CHANGES = {"append", "extend", "add", "update", "setdefault", "pop", "popleft", "popitem"}
 
@@ -20,19 +22,34 @@ class Uses(NamedTuple):
 
 @functools.cache
 def uses_of(kind: type) -> Uses:
-    uses, pending = Uses(set(), set()), [*_ENTRIES]
+    """Of attributes, in its methods."""
+    uses, pending = Uses(set(), set()), [*ENTRIES]
     for name in pending:  # which grows
         for member in (vars(base).get(name) for base in kind.__mro__):
             function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
-            for line in _lines_of(function.__code__) if isinstance(function, FunctionType) else ():
-                loaded = {each.argval for each in line if each.opname in _LOADS}
-                stored = {each.argval for each in line if each.opname == "STORE_ATTR"}
-                changed = stored.union(*(_containers(line, at) for at in range(len(line))))
-                has_result = line[-1].opname not in (*_STORES, "STORE_ATTR", "POP_TOP")
-                uses.changed.update(changed)
-                uses.read.update(loaded if has_result else loaded - changed)
-                pending += sorted(loaded.difference(pending))
+            if isinstance(function, FunctionType):
+                for names, more in zip(uses, uses_in(function.__code__), strict=True):
+                    names.update(each for each in more if not each.startswith(VARIABLE))
+                pending += sorted((uses.changed | uses.read).difference(pending))
     return uses
+
+
+@functools.cache
+def uses_in(code: CodeType) -> Uses:
+    uses = Uses(set(), set())
+    for line in _lines_of(code):
+        loaded = {_name_in(each) for each in line if each.opname in _LOADS}
+        stored = {_name_in(each) for each in line if each.opname in _SETS}
+        changed = stored.union(*(_containers(line, at) for at in range(len(line))))
+        has_result = line[-1].opname not in (*_STORES, *_SETS, "POP_TOP")
+        uses.changed.update(changed)
+        uses.read.update(loaded if has_result else loaded - changed)
+    return uses
+
+
+def _name_in(instruction: dis.Instruction) -> str:
+    is_variable = instruction.opname.endswith(("GLOBAL", "DEREF"))
+    return f"{VARIABLE * is_variable}{instruction.argval}"
 
 
 def _lines_of(code: CodeType) -> Iterator[list[dis.Instruction]]:
@@ -50,16 +67,16 @@ def _containers(line: list[dis.Instruction], at: int) -> set[str]:
     """The attributes in the expression that instruction `at` stores into, or changes by a call."""
     if line[at].opname in _STORES:
         if line[at - 1].opname in ("SWAP", "ROT_THREE", "ROT_FOUR"):  # as after `+=`
-            return {each.argval for each in line if each.opname in _LOADS}
+            return {_name_in(each) for each in line if each.opname in _LOADS}
         above = 2 if line[at].opname == "STORE_SLICE" else 1
-    elif line[at].opname in _LOADS and line[at].argval in _CHANGES:
+    elif line[at].opname in _LOADS and _name_in(line[at]) in _CHANGES:
         above = 0
     else:
         return set()
     names, depth = set(), 0
     for each in reversed(line[:at]):
         if depth >= above and each.opname in _LOADS:
-            names.add(each.argval)
+            names.add(_name_in(each))
         if (depth := depth + dis.stack_effect(each.opcode, each.arg)) > above:
             break
     return names

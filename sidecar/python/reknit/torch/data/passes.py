@@ -16,13 +16,12 @@ from torch.utils.data import (
 )
 
 from ..._core.errors import UsageError
-from ..._launch import reports
 from ..._sampler import ElasticSampler
 from ..backend.context import Context
 from .batch_sampler import Distributed, Elastic, Fixed, Redrawn, ResumableBatchSampler
 from .carried import Carried
 from .loader import Loader
-from .sources import Snapshot, Sources
+from .sources import Sources, Workers
 from .stream import Stream
 
 _USE_OURS = "give the DataLoader a batch_size and sampler=reknit.ElasticSampler(dataset, seed=0)"
@@ -46,11 +45,11 @@ class Passes:
         self._context, self._is_own_loop = context, is_own_loop
         self._persistent: dict[DataLoader[Any], Loader] = {}
         self.carried = Carried()
-        self.in_workers: dict[str, Snapshot] = {}  # the data's state as they began, by the pass
+        self.in_workers: dict[str, Workers] = {}  # by the pass, or the loader that keeps them
         self._is_restored = False
         self._first_epoch: int | None = None  # since then
 
-    def restore(self, entries: Any, in_workers: dict[str, Snapshot]) -> None:
+    def restore(self, entries: Any, in_workers: dict[str, Workers]) -> None:
         self.carried, self.in_workers = Carried(entries), in_workers
         self._is_restored, self._first_epoch = True, None
 
@@ -80,9 +79,7 @@ class Passes:
         key = name if loader.persistent_workers and not is_stream else None
         if position is None:
             self.in_workers.pop(str(turn), None)
-        starting = functools.partial(
-            _starting_workers, loader, sources, self.in_workers, key or str(turn)
-        )
+        workers = self.in_workers.setdefault(key or str(turn), Workers())
         sampler = self._simple_sampler(loader, epoch, position)
         known = len(self.carried.entries)
         with contextlib.ExitStack() as ending:
@@ -93,6 +90,9 @@ class Passes:
             if is_stream:
                 is_new = len(self.carried.entries) > known
                 label = f"{epoch} {turn}"
+                starting: Any = contextlib.nullcontext
+                if loader.num_workers:
+                    starting = functools.partial(workers.starting, sources)
                 stream = Stream(
                     loader, attributes, label, position, is_new=is_new, starting_workers=starting
                 )
@@ -106,11 +106,10 @@ class Passes:
             if loader.persistent_workers:
                 self._persistent[loader] = reader
             ending.callback(reader.stop)
-            is_behind = self._is_restored and epoch == self._first_epoch and (first or epoch)
-            lasts = bool(key and epoch)
-            earlier = _to_load_again(loader, sources, sampler, lasts) if is_behind else []
-            reader.begin(starting, earlier)
-            yield _Indexed(sampler, reader, f"{self._context.world.rank} {epoch} {turn}", first)
+            reader.begin(sources, workers, f"{self._context.world.rank} {epoch} {turn}")
+            if self._is_restored and epoch == self._first_epoch and (first or epoch):
+                reader.catch_up(sampler, workers_last=bool(key and epoch))
+            yield _Indexed(sampler, reader, first)
 
     def redeal(
         self, loader: DataLoader[Any], epoch: int, position: Any, saved_size: int
@@ -162,8 +161,8 @@ class Passes:
 
 
 class _Indexed:
-    def __init__(self, sampler: ResumableBatchSampler, reader: Loader, label: str, first: int):
-        self._sampler, self._reader, self._label, self._number = sampler, reader, label, first
+    def __init__(self, sampler: ResumableBatchSampler, reader: Loader, first: int):
+        self._sampler, self._reader, self._number = sampler, reader, first
 
     def has_more(self) -> bool:
         return self._sampler.has_more()
@@ -173,43 +172,13 @@ class _Indexed:
 
     def fetch(self) -> Any:
         self._number += 1
-        return self._reader.fetch(self._sampler, self._label, self._number - 1)
+        return self._reader.fetch(self._sampler, self._number - 1)
 
     def mark_used(self, contributors: Iterable[int] | None) -> None:
         self._sampler.mark_used(contributors)
 
     def position(self) -> Any:
         return self._sampler.position()
-
-
-@contextlib.contextmanager
-def _starting_workers(
-    loader: DataLoader[Any], sources: Sources, in_workers: dict[str, Snapshot], key: str
-) -> Iterator[None]:
-    """They see no later change to the data, so a restarted rank's must not either."""
-    if key in in_workers:
-        with sources.as_in(in_workers[key], for_workers=True):
-            yield
-        return
-    if loader.num_workers:
-        in_workers[key] = sources.snapshot(for_workers=True)
-    yield
-
-
-def _to_load_again(
-    loader: DataLoader[Any], sources: Sources, sampler: ResumableBatchSampler, workers_last: bool
-) -> list[Any]:
-    """The batches that give a restarted rank's workers the state that loading leaves in them."""
-    trial = sources.try_loading(loader)
-    state = trial.lost + (trial.kept if loader.num_workers else [])
-    if not state:
-        return []
-    if not loader.num_workers or workers_last or (earlier := sampler.earlier()) is None:
-        reports.fail_job(
-            f"loading a sample changes {', '.join(state)}, which a restarted rank has lost: keep "
-            "such state in numbers or small collections, and load without persistent workers"
-        )
-    return earlier
 
 
 def _sampler_of(loader: DataLoader[Any]) -> Any:

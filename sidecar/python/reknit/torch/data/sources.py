@@ -1,24 +1,25 @@
 """The state of all that a loader makes its batches from: data sets, transforms and a collator."""
 
 import contextlib
-import copy
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
+from multiprocessing.managers import BaseProxy
+from multiprocessing.sharedctypes import SynchronizedBase
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..state.adapters import GENERATORS
 from ..state.variables.handles import is_stateless
 from . import forks, generators
-from .attributes import MEDIUM_BYTES, Changes, DataAttributes
-from .augmentation import generators_of
+from .attributes import MEDIUM_BYTES, Changes, DataAttributes, Nothing, Surroundings
+from .augmentation import transform_of
 from .batch_checksums import batch_checksum
-from .pickles import checksum_of
+from .places import WRAPPED, Reach, is_model
 
-_WRAPPED = ("base_dataloader", "dataset", "data_collator", "collate_fn", "transform")
 _MOST_JOINED = 16  # data sets in a list, as each costs some time in every step
 _TRIALS = 32  # loads, after which two runs with unseeded random numbers are all but sure to differ
 
@@ -28,7 +29,9 @@ Snapshot = list[Changes]
 def parts_of(holder: object) -> Iterator[tuple[str, Any]]:
     """The data sets, transforms and collators in its attributes."""
     for key, value in getattr(holder, "__dict__", {}).items():
-        if (isinstance(value, Dataset) or key in _WRAPPED) and _has_attributes(value):
+        if key == "dataset" and (transform := transform_of(value)) and _has_attributes(transform):
+            yield ".dataset's transform", transform
+        if (isinstance(value, Dataset) or key in WRAPPED) and _has_attributes(value):
             yield f".{key}", value
         elif type(value) in (list, tuple) and len(value) <= _MOST_JOINED:
             joined = ((f".{key}[{number}]", each) for number, each in enumerate(value))
@@ -41,10 +44,10 @@ def parts_of(holder: object) -> Iterator[tuple[str, Any]]:
 
 def _has_attributes(value: object) -> bool:
     """Hugging Face's data set is constant, and a model is restored as such."""
-    if isinstance(value, FunctionType | MethodType | type) or is_stateless(value):
+    if isinstance(value, type) or is_stateless(value) or is_model(value):
         return False
-    if isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
-        return False
+    if isinstance(value, FunctionType | MethodType):
+        return bool(Reach(value).places())
     is_constant = type(value).__module__.startswith("datasets.")
     return type(getattr(value, "__dict__", None)) is dict and not is_constant
 
@@ -62,16 +65,10 @@ def holders_of(*sources: object, with_streams: bool = False) -> list[Any]:
     return [each for each in pending if not isinstance(each, left_out)]
 
 
-class Trial(NamedTuple):
-    """What a load of the same sample leaves behind each time, as it would not in a cache."""
-
-    kept: list[str]
-    lost: list[str]
-
-
 class Sources:
     def __init__(self, attributes: Iterable[DataAttributes] = ()) -> None:
         self.attributes = [*attributes]
+        self.around: Surroundings = self.attributes[0].around if self.attributes else Nothing()
 
     def add(self, holders: Iterable[object]) -> None:
         known = {id(each.holder) for each in self.attributes}
@@ -102,62 +99,63 @@ class Sources:
 
     @contextlib.contextmanager
     def as_in(self, snapshot: Snapshot, *, for_workers: bool) -> Iterator[None]:
+        with self.preserved():
+            for each, changes in zip(self.attributes, snapshot, strict=False):
+                each.put(changes, large=True, look=for_workers)
+                each.check_set_again("change it only between epochs", look=for_workers)
+            yield
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
         put_backs = [each.keeping_objects() for each in self.attributes]
-        for each, changes in zip(self.attributes, snapshot, strict=False):
-            each.put(changes, large=True, look=for_workers)
-            each.check_set_again("change it only between epochs", look=for_workers)
-        yield
-        for put_back in put_backs:
-            put_back()
+        try:
+            yield
+        finally:
+            for put_back in put_backs:
+                put_back()
 
-    def try_loading(self, loader: DataLoader[Any], *, by_state_dict: bool = False) -> Trial:
-        """In a fork. If it cannot load a sample there, it finds nothing.
 
-        With `by_state_dict`, it leaves out what the data set's own `state_dict` brings back.
-        """
-        data: Any = loader.dataset
-        states = generators.states()
+class Loaded(NamedTuple):
+    """A batch that a worker has loaded."""
 
-        def load() -> int:
-            generators.set_states(states)
-            sample = data[0]
-            return batch_checksum(loader.collate_fn([sample] if loader._auto_collation else sample))
+    label: str  # of its pass
+    seed: int  # of its pass
+    number: int
+    indices: Any
+    checksum: int
 
-        def attempt(count: int) -> tuple[Trial, list[int]]:
-            load()
-            self.add_generators(generators_of(loader.dataset, loader.collate_fn))
-            if self.attributes and not loader.num_workers:
-                self.add_generators(self.attributes[0].around.generators())
-            own = by_state_dict and hasattr(data, "state_dict") and copy.deepcopy(data.state_dict())
-            before, start, checksums = self._checksums(), self.state_dict(), [load()]
-            if own:
-                data.load_state_dict(own)
-            changed = [key for key, now in self._checksums().items() if now != before.get(key)]
-            for _ in range(count - 1):
-                for each, changes in zip(self.attributes, start, strict=True):
-                    each.put(changes)
-                checksums.append(load())
-            kept = [name for name, is_kept in changed if is_kept]
-            return Trial(kept, [name for name, is_kept in changed if not is_kept]), checksums
 
-        (result,) = forks.results(lambda: attempt(2))
-        trial, checksums = result or (Trial([], []), [])
-        if len(set(checksums)) > 1 and not trial.lost:
-            first, second = forks.results(*[lambda: attempt(_TRIALS)] * 2)
-            if first and first == second:  # so it is no unseeded random number
-                trial.lost.append(f"something inside this {type(loader.dataset).__name__}")
-        return trial
+@dataclasses.dataclass
+class Workers:
+    """What a checkpoint has of a loader's workers."""
 
-    def _checksums(self) -> dict[tuple[str, bool], int | None]:
-        """Of what loading changes and reads, by its name and whether it is kept."""
-        return {
-            (f"`{each.name}.{key}`", key not in caches): checksum_of(value)
-            for each in self.attributes
-            for caches in [each.caches()]
-            for key, value in vars(each.holder).items()
-            if key in each.uses.read and (key in each.uses.changed or key in caches)
-            if not isinstance(value, GENERATORS)
-        }
+    snapshot: Snapshot | None = None  # of the data, as they began
+    last: Loaded | None = None
+
+    @contextlib.contextmanager
+    def starting(self, sources: Sources) -> Iterator[None]:
+        """They see no later change to the data, so a restarted rank's must not either."""
+        if self.snapshot is not None:
+            with sources.as_in(self.snapshot, for_workers=True):
+                yield
+        else:
+            self.snapshot = sources.snapshot(for_workers=True)
+            yield
+
+
+def shares_memory(loader: DataLoader[Any]) -> bool:
+    """With its workers, which then see the script's changes at no certain batch."""
+    holders = holders_of(loader) if loader.num_workers else ()
+    return any(
+        isinstance(value, SynchronizedBase | BaseProxy)
+        or (isinstance(value, Tensor) and value.is_cpu and _is_shared(value))
+        for holder in holders
+        for value in Reach(holder).values.values()
+    )
+
+
+def _is_shared(tensor: Any) -> bool:
+    return bool(tensor.layout is torch.strided and tensor.is_shared())
 
 
 def is_unseeded(loader: DataLoader[Any]) -> bool:
@@ -167,7 +165,8 @@ def is_unseeded(loader: DataLoader[Any]) -> bool:
     def first_batches() -> int:
         generators.set_states(states)
         vars(loader).update(persistent_workers=False, _iterator=None, parked=loader._iterator)
+        loader.pin_memory = False  # as a fork cannot use the GPU
         count = max(2, _TRIALS // (loader.batch_size or 4))
         return batch_checksum([*itertools.islice(loader, count)])
 
-    return forks.varies(first_batches)
+    return shares_memory(loader) or forks.varies(first_batches)

@@ -1,7 +1,9 @@
 """torchdata's StatefulDataLoader, which Reknit knows without importing it."""
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import pickle
 from typing import Any
@@ -11,7 +13,6 @@ from torch.utils.data import IterableDataset
 from ..._launch import reports
 from . import forks, generators
 from .batch_checksums import batch_checksum
-from .pickles import checksum_of
 
 _NOTES = "_reknit"  # an attribute of the loader, and a key of its state
 _MOST_JOINED = 128  # streams in a list
@@ -28,30 +29,37 @@ class Notes:
 
     sources: Any  # the data's attributes in this process, of which the workers get copies
     loss: str = ""  # why a restart inside a pass would be wrong
-    last_seen: tuple[int, int | None] = (0, None)  # its iterator's id, and a checksum of those
+    at_start: Any = None  # those attributes as the workers began
 
 
-def add_notes(loader: Any, sources: object) -> Notes:
-    notes = vars(loader)[_NOTES] = Notes(sources)
+def add_notes(loader: Any, sources: Any) -> Notes:
+    _note_starts(loader.__class__)
+    notes = vars(loader)[_NOTES] = Notes(sources, at_start=sources.snapshot(for_workers=True))
     return notes
 
 
+@functools.cache
+def _note_starts(kind: Any) -> None:
+    """In the class, as a copy of a loader would share a method of the instance's."""
+    stock = kind._get_iterator
+
+    def get_iterator(loader: Any) -> Any:
+        if notes := vars(loader).get(_NOTES):
+            notes.at_start = notes.sources.snapshot(for_workers=True)
+        return stock(loader)
+
+    kind._get_iterator = get_iterator
+
+
 def take(loader: Any) -> Any:
-    state = loader.state_dict()
+    """Its `state_dict` would start the workers, before changes that they are meant to see."""
     if (notes := vars(loader).get(_NOTES)) is None:
-        return state
-    attributes = notes.sources.state_dict()
-    read = [
-        {key: change for key, change in changes.items() if key in each.uses.read}
-        for each, changes in zip(notes.sources.attributes, attributes, strict=True)
-    ]
-    before, notes.last_seen = notes.last_seen, (id(loader._iterator), checksum_of(read))
-    if before[0] == notes.last_seen[0] and before != notes.last_seen and is_inside_pass(loader):
-        notes.loss = (
-            f"the loop changes a {type(loader.dataset).__name__} while a StatefulDataLoader's "
-            "workers have their copies of it: loop over state.batches(loader)"
-        )
-    return {**state, _NOTES: (attributes, notes.loss)}
+        return loader.state_dict()
+    is_unopened = loader.num_workers and loader._iterator is None
+    state = (loader.next_iter_state or {}) if is_unopened else loader.state_dict()
+    has_workers = not is_unopened and (loader.persistent_workers or not loader._iterator._finished)
+    at_start = notes.at_start if has_workers else None
+    return {**state, _NOTES: (notes.sources.state_dict(), notes.loss, at_start, is_unopened)}
 
 
 def is_inside_pass(loader: Any) -> bool:
@@ -64,12 +72,19 @@ def restore(loader: Any, state: Any) -> None:
     Its `load_state_dict` acts only at the next `iter`, which draws a seed that the rank before
     this one did not, and never reaches an iterator that the script holds already.
     """
-    if (notes := vars(loader).get(_NOTES)) and _NOTES in state:
-        attributes, notes.loss = state[_NOTES]
+    notes: Any = vars(loader).get(_NOTES)
+    state, at_start, is_unopened = dict(state), None, False
+    if (saved := state.pop(_NOTES, None)) and notes:
+        attributes, notes.loss, at_start, is_unopened = saved
         notes.sources.load_state_dict(attributes)
     held = None if loader._initial_iter_for_state_dict else loader._iterator
     loader.load_state_dict(state)
-    with generators.preserved():
+    if is_unopened:
+        return
+    as_it_was = (
+        notes.sources.as_in(at_start, for_workers=True) if at_start else contextlib.nullcontext()
+    )
+    with generators.preserved(), as_it_was:
         loader.state_dict()  # which opens the iterator that the next `iter` returns
     if held is not None:
         opened = loader._iterator

@@ -16,7 +16,9 @@ from .. import _ddp
 from ..backend import initial_sync
 from ..backend.context import current_context
 from ..data import stateful
+from ..data.attributes import Surroundings
 from ..data.sources import Sources, holders_of
+from ..data.trial import Trial
 from .checkpoint import Checkpointer
 from .gradients import parameters_of
 
@@ -46,17 +48,20 @@ def _among(objects: list[Any], kind: type[T]) -> list[T]:
     return [each for each in objects if isinstance(each, kind)]
 
 
-def _sources_in_workers(loader: DataLoader[Any]) -> Sources:
+def _sources_in_workers(loader: DataLoader[Any], around: Surroundings) -> Sources:
     sources = Sources()
     if loader.num_workers:
         sources.add(holders_of(loader, with_streams=True))
+    for each in sources.attributes:
+        each.around = around
     return sources
 
 
 def _hides_state(loader: DataLoader[Any], sources: Sources) -> bool:
     """Whether loading changes something that may show only in later batches, such as a count."""
     is_indexed = not isinstance(loader.dataset, IterableDataset)
-    return is_indexed and any(sources.try_loading(loader, by_state_dict=True))
+    trial = Trial(loader, sources, lambda: loader._index_sampler, by_state_dict=True)
+    return is_indexed and bool(trial.find_state())
 
 
 class Checks:
@@ -79,7 +84,7 @@ class Checks:
         data = {id(each): each for each in alive if isinstance(each, _DATA)}
         self.data_from_set_up = weakref.WeakValueDictionary(data)
         self._loaders = {
-            each: stateful.add_notes(each, _sources_in_workers(each))
+            each: stateful.add_notes(each, _sources_in_workers(each, self._variables.watch.data))
             for each in filter(stateful.is_stateful, self._objects)
         }
         if initial_sync.was_dropped(current_context()):

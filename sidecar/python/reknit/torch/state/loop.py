@@ -313,7 +313,7 @@ class _Loop:
         self._loaders.restore(rest[0] if rest else None, in_workers if is_own else {})
         self._data_sets.restore(data_sets, is_own=is_own and bool(data_sets))
         if not self._resizing:
-            self._loaders.carried.restore_between(self._checkpointer.variables.watch.known)
+            self._data_sets.restore_samplers(self._loaders.carried)
         if saved.inherited_size and self._settings and len(rest) > 1 and not self._resuming:
             self._settings.check(rest[1], is_newcomer=not (saved.local and saved.local[1]))
         after_break, ending, self._left_at = rest[2:5] or (None, None, None)

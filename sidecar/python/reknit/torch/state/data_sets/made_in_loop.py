@@ -7,7 +7,8 @@ import dataclasses
 import functools
 import pickle
 import weakref
-from collections.abc import Container
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -16,12 +17,12 @@ from ...._launch import reports
 from ...data import generators
 from ...data.attributes import DataAttributes
 from ...data.batch_checksums import batch_checksum
-from ...data.carried import FRESH, LASTING, UNKNOWN, Carried
+from ...data.carried import FRESH, LASTING, UNKNOWN, Carried, samplers_of
 from ...data.sources import Sources, holders_of
 from ..variables.variables import Variables
+from .replaced import CURE, Replaced, loss_of
 
 _COMPARED_SAMPLES = 16
-_CURE = "make it before the loop, or at the start of every epoch, from the epoch's number and seeds"
 
 
 @dataclasses.dataclass
@@ -44,9 +45,29 @@ def _differ(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> bool:
     return len(before) != len(now) or any(a[k] != b[k] for a, b in pairs for k in a.keys() & b)
 
 
+def _by_kind(data: Iterable[object], named: Mapping[int, str]) -> Mapping[str, object]:
+    """Names the loaders and samplers that no variable leads to, if each is the only one so made."""
+    found: defaultdict[str, dict[int, object]] = defaultdict(dict)
+    for each in data:
+        parts = [each]
+        if isinstance(each, DataLoader) and "sampler" in vars(each):
+            parts += samplers_of(each)
+        kinds = [
+            type(part).__name__ for part in (*parts, getattr(each, "__dict__", {}).get("dataset"))
+        ]
+        for number, part in enumerate(parts):
+            if id(part) not in named and type(part).__weakrefoffset__:
+                found[f"part {number} of {kinds}"][id(part)] = part
+    alone = {
+        name: part for name, parts in found.items() if len(parts) == 1 for part in parts.values()
+    }
+    return weakref.WeakValueDictionary(alone)
+
+
 class DataSets:
-    def __init__(self, variables: Variables, from_set_up: Container[int]) -> None:
+    def __init__(self, variables: Variables, from_set_up: Mapping[int, object]) -> None:
         self._variables, self._from_set_up = variables, from_set_up
+        self._unnamed = _by_kind(from_set_up.values(), variables.watch.names)
         self._at_head = b""  # the global generators, if the epoch's first lines draw from them
         self._outline: list[Any] = []  # of the first pass's data
         self._late: dict[int, _Late] = {}  # by turn, as are the next two
@@ -61,7 +82,8 @@ class DataSets:
                 return LASTING
             return FRESH if held().isdisjoint(map(id, objects)) else UNKNOWN
 
-        carried.look(self._variables.watch.names, life_of)
+        names: Any = {id(each): name for name, each in self._unnamed.items()}
+        carried.look(ChainMap(self._variables.watch.names, names), life_of)
         expected = dict(self._expected)
         for turn, (loader, attributes) in () if is_inside_pass else self._in_epoch.items():
             late = self._late[turn]
@@ -73,6 +95,9 @@ class DataSets:
     def restore(self, state: Any, *, is_own: bool) -> None:
         """Another rank's data is not for comparing."""
         self._at_head, self._outline, self._expected = state if is_own else (b"", [], {})
+
+    def restore_samplers(self, carried: Carried) -> None:
+        carried.restore_between({**self._unnamed, **self._variables.watch.known})
 
     def begin_epoch(self, *, resuming: bool) -> None:
         if not resuming:
@@ -89,14 +114,14 @@ class DataSets:
     def begin_pass(self, loader: DataLoader[Any], turn: int, *, resuming: bool) -> Sources:
         """Before the checkpoint is restored again."""
         watch = self._variables.watch
+        for each in holders_of(loader):
+            if isinstance(each, Replaced):
+                each.fail()
         if not isinstance(loader, DataLoader):
             return Sources()  # the pass refuses it
         for each in (loader, loader.dataset):
             if id(each) in watch.data.replaced:
-                reports.fail_job(
-                    f"the loop has replaced `{watch.names[id(each)]}` with another "
-                    f"{type(each).__name__}, which a restarted rank lacks: {_CURE}"
-                )
+                reports.fail_job(loss_of(watch.names[id(each)], type(each).__name__))
         if turn == 1 and not resuming and self._at_head == pickle.dumps(generators.states()):
             self._at_head = b""
         if isinstance(loader.dataset, IterableDataset):
@@ -115,7 +140,7 @@ class DataSets:
             self._outline = outline
         if not is_same:
             reports.fail_job(
-                f"this {type(loader.dataset).__name__} is not as it was before the restart: {_CURE}"
+                f"this {type(loader.dataset).__name__} is not as it was before the restart: {CURE}"
             )
         return sources
 
@@ -132,10 +157,11 @@ class DataSets:
     def _outline_of(self, holder: object) -> Any:
         """With some samples of a data set in it whose attributes do not tell, such as a list."""
         data, watch = vars(holder).get("dataset"), self._variables.watch
+        kind = type(holder).__name__, getattr(holder, "batch_size", None)
         if data is None or id(data) in watch.names or id(data) in watch.data.attributes:
-            return type(holder).__name__
+            return kind
         first, second = (_checksum_of_samples(data) for _ in range(2))
-        return type(holder).__name__, first if first == second else None
+        return kind, first if first == second else None
 
 
 def _checksum_of_samples(data: Any) -> int | None:

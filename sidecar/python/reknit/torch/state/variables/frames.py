@@ -30,6 +30,13 @@ def is_ours(code: CodeType) -> bool:
     return code.co_filename.startswith(_OURS)
 
 
+def is_users(module: str | None) -> bool:
+    """Whether it is the script, or a module that is not installed."""
+    path = getattr(sys.modules.get(module or ""), "__file__", None)
+    is_local = bool(path and not path.startswith(_LIBRARIES) and "site-packages" not in path)
+    return module == "__main__" or (is_local and str(module).partition(".")[0] not in FRAMEWORKS)
+
+
 def _stack() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -63,10 +70,7 @@ class Script:
     def _has_module(self, name: str | None) -> bool:
         """Whether it is the user's: not installed, or in the package that has the loop."""
         package = (name or "").partition(".")[0]
-        if package in self._packages or package in FRAMEWORKS:
-            return package in self._packages
-        path = getattr(sys.modules.get(name or ""), "__file__", None)
-        return bool(path and not path.startswith(_LIBRARIES) and "site-packages" not in path)
+        return package in self._packages or is_users(name)
 
     def frames(self) -> dict[str, FrameType]:
         """From that of the outer loop inwards, by names that a restarted rank gives them too."""

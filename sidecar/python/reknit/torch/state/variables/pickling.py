@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...._core.pickling import Unpickler
+from ..data_sets.replaced import Replaced, outline_of
 from . import handles, input_files
 from .fingerprints import COLLECTIONS, SCALARS
 from .iterators import Iterators, Lost, is_iterator
@@ -139,6 +140,8 @@ class Pickler(pickle.Pickler):
         if self._is_state(value):
             return None
         self.is_whole = False
+        if isinstance(value, DATA):
+            return "replaced", *outline_of(value, self._watch.names)
         if input_files.is_input(value):
             return "file", len(self._seen), *input_files.describe(value)
         if isinstance(value, FunctionType) and self._watch.code.is_scripts(value):
@@ -211,6 +214,8 @@ class _Unpickler(Unpickler):
             return next(named)
         if kind == "left out":
             return _left_out
+        if kind == "replaced":
+            return Replaced(*details)
         if kind == "function":
             return _MadeFunction(*details)
         if kind == "lost":
@@ -245,8 +250,8 @@ def unpickle(pickled: Pickled, watch: Watch) -> Any:
 class Settler:
     """Fills the gaps in a saved value from the value that the variable has now."""
 
-    def __init__(self, watch: Watch, *, is_newcomer: bool) -> None:
-        self._watch, self._is_newcomer = watch, is_newcomer
+    def __init__(self, watch: Watch, *, is_newcomer: bool, before_epoch: bool) -> None:
+        self._watch, self._is_newcomer, self._before_epoch = watch, is_newcomer, before_epoch
         self._seen: dict[int, object] = {}
         self._files: dict[int, tuple[Any, Any]] = {}
 
@@ -254,9 +259,14 @@ class Settler:
         if id(saved) in self._files:
             return self._files[id(saved)][1]
         if saved is _left_out:
-            if isinstance(present, DATA) and id(present) in self._watch.names:
-                self._watch.data.replaced.add(id(present))
             return present
+        if isinstance(saved, Replaced):
+            if not (isinstance(present, DATA) and (name := self._watch.names.get(id(present)))):
+                return present
+            self._watch.data.replaced.add(id(present))
+            # Inside an epoch, what its first lines make of set-up's is compared instead.
+            is_compared = self._before_epoch or not self._watch.is_own_loop
+            return present if is_compared else saved.in_place_of(present, name)
         if isinstance(saved, _MadeFunction):
             return saved.settled(present)
         if isinstance(saved, handles.LostHandle):
@@ -286,7 +296,9 @@ class Settler:
             factory = getattr(present, "default_factory", None)
             saved.default_factory = self(saved.default_factory, factory)
         for key, value in list(saved.items()):
-            if (value is _left_out or isinstance(value, _MadeFunction)) and key not in present:
+            if (
+                value is _left_out or isinstance(value, _MadeFunction | Replaced)
+            ) and key not in present:
                 del saved[key]
             elif (settled := self(value, present.get(key))) is not value:
                 saved[key] = settled

@@ -224,7 +224,7 @@ class Variables:
             reports.fail_job(_describe_loss(lost, self._watch.iterators))
         self._wrappers.origins = loops.get("wrappers", {})
         self._is_inside_epoch |= before_epoch
-        settle = Settler(self._watch, is_newcomer=is_newcomer)
+        settle = Settler(self._watch, is_newcomer=is_newcomer, before_epoch=before_epoch)
         # Data sets come first, as they may have to copy what the others overwrite.
         for name, saved in sorted(changed.items(), key=lambda k: not k[0].startswith("data set ")):
             is_anothers = is_newcomer and name in self._watch.data.late_watched

@@ -4,7 +4,7 @@ import operator
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from types import CellType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...._core.errors import UsageError
-from ...data.attributes import DataAttributes
 from ...data.carried import pickled
 from ..adapters import GENERATORS, Adapter, adapter_for
 from . import input_files
@@ -27,6 +26,9 @@ from .fingerprints import (
     version_of,
 )
 from .iterators import is_iterator
+
+if TYPE_CHECKING:
+    from ...data.attributes import DataAttributes
 
 # `batches` restores these, and a data set's caches change nothing.
 DATA = (DataLoader, Dataset, Sampler)
@@ -176,7 +178,7 @@ class OfDataSet(Watched):
 
     changed = True
 
-    def __init__(self, attributes: DataAttributes) -> None:
+    def __init__(self, attributes: "DataAttributes") -> None:
         self.attributes = attributes
         self.shared: Collection[int] = ()  # the ids of the values that variables have
 
