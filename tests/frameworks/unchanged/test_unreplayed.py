@@ -18,6 +18,7 @@ def test_a_later_training_that_cannot_have_checkpoints_is_repeated(train, gloo, 
     [
         ("best+purged", "0-saved", "cannot load the best model"),
         ("hooked", "6-step_end", "would lack the hook"),
+        ("switching+locked", "7-step_end", "would lack trainer.lr_scheduler"),
         ("counter", "6-step_end", "loading a sample changes something inside this Texts"),
         ("hidden", "6-step_end", "is not what it was before the restart"),
     ],

@@ -8,6 +8,7 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import torch
@@ -160,6 +161,41 @@ class Averaging(TrainerCallback):
             now.data.copy_(mean)
 
 
+class Switching(TrainerCallback):
+    """It replaces parts of the trainer as training goes on."""
+
+    def __init__(self, model):
+        self.views = [each.data for each in model.transformer.ln_f.parameters()]
+
+    def on_step_end(self, args, state, control, model, **_):
+        step, schedulers = state.global_step, torch.optim.lr_scheduler
+        self.views[0].mul_(0.9)
+        if step == 1:
+            trainer.lr_scheduler = schedulers.LambdaLR(trainer.optimizer, lambda n: 1 / (n + step))
+            trainer.add_callback(Counting())
+            trainer.eval_dataset = other_held_out
+            model.transformer.h[0].mlp.act = torch.nn.Tanh()
+        if step == 2:
+            trainer.remove_callback(Annealing)
+            args.max_grad_norm, state.max_steps = 0.1, 11
+        if step == 5:
+            args.gradient_accumulation_steps = 1
+        if step == 6 and "new_optimizer" in features:
+            optimizer = torch.optim.RMSprop(model.parameters(), 0.01)
+            trainer.optimizer = trainer.accelerator.prepare(optimizer)
+            trainer.lr_scheduler = schedulers.ExponentialLR(optimizer, 0.8)
+        if step == 6 and "locked" in features:
+            trainer.lr_scheduler.lock = threading.Lock()
+
+
+class Counting(TrainerCallback):
+    steps = 0
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.steps += 1
+        model.transformer.drop.p = 0.3 / self.steps
+
+
 def recording():
     """A callback with all of its state in globals and a closure, which steers the training."""
     steps = 0
@@ -257,6 +293,9 @@ annealing = Annealing()
 callbacks = [annealing, recording(), Faults()]
 if "curriculum" in features:
     callbacks.append(Shifting())
+if "switching" in features:
+    other_held_out = Texts(5, noisy=False)
+    callbacks.insert(0, Switching(model))
 if "averaged" in features:
     callbacks.insert(0, Averaging(model))
 if "epochs" in features:

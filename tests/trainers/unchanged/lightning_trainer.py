@@ -60,7 +60,7 @@ class Model(L.LightningModule):
             nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3)
         )
         self.accuracy, self.held_out = MulticlassAccuracy(3), MulticlassAccuracy(3)
-        self.seen, self.lr = 0, 0.05
+        self.seen, self.lr, self.penalty = 0, 0.05, lambda _: 0
         self.ballast = nn.Parameter(torch.zeros(1 << 20)) if "heavy" in features else None
         self.automatic_optimization = "manual" not in features
 
@@ -74,7 +74,7 @@ class Model(L.LightningModule):
         scores = self.layers(batch[0])
         loss = nn.functional.cross_entropy(scores, batch[1]) * (1 + 1 / self.seen)
         losses.append(loss.item())
-        loss = loss * (1 + max(losses) / len(losses))
+        loss = loss * (1 + max(losses) / len(losses)) + self.penalty(scores)
         if "heavy" in features:
             loss = loss + self.ballast[0]
         self.accuracy(scores, batch[1])
@@ -129,6 +129,38 @@ class Toggling(Model):
         return [torch.optim.AdamW(part.parameters(), 0.05) for part in parts]
 
 
+class Switching(L.Callback):
+    """It replaces parts of the trainer and the model as training goes on."""
+
+    def on_train_start(self, trainer, model):
+        self.own = torch.optim.SGD(model.layers[3].parameters(), 0.01, momentum=0.9)
+        self.spare = torch.optim.lr_scheduler.StepLR(trainer.optimizers[0], 1, 0.9)
+
+    def on_train_batch_start(self, trainer, model, batch, number):
+        config, schedulers = trainer.lr_scheduler_configs[0], torch.optim.lr_scheduler
+        at = trainer.current_epoch, number
+        if at == (0, 2):
+            config.scheduler, config.interval, config.reduce_on_plateau = self.spare, "step", False
+            trainer.fit_loop.max_epochs, trainer.gradient_clip_val = 4, 0.2
+            model.layers[2] = nn.AlphaDropout(0.1)
+            model.penalty = lambda scores: scores.square().mean() / number
+        if at == (1, 2):
+            self.made = schedulers.LambdaLR(trainer.optimizers[0], lambda n: 1 / (n + number))
+            trainer.strategy.lr_scheduler_configs = [type(config)(self.made, interval="step")]
+            trainer.accumulate_grad_batches = 1
+            trainer.callbacks.append(L.callbacks.GradientAccumulationScheduler({3: 2}))
+        if at == (2, 2) and "new_optimizer" in features:
+            trainer.optimizers = [torch.optim.RMSprop(model.parameters(), 0.01)]
+            config.scheduler = self.made = schedulers.ExponentialLR(trainer.optimizers[0], 0.9)
+
+    def on_before_optimizer_step(self, trainer, model, optimizer):
+        if "own_optimizer" in features:
+            self.own.step()
+
+    def on_train_epoch_end(self, trainer, model):
+        losses.append(getattr(self, "made", self.spare).get_last_lr()[0])
+
+
 class Faults(L.Callback):
     pass
 
@@ -173,6 +205,8 @@ def make_trainer(models):
     callbacks[-1].save_last = True
     if "average" in features:
         callbacks.append(L.callbacks.WeightAveraging())
+    if "switching" in features:
+        callbacks.insert(0, Switching())
     if "swa" in features:
         callbacks.append(L.callbacks.StochasticWeightAveraging(0.01, 2, device=None))
     if "pruning" in features:

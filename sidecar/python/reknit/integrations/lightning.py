@@ -40,6 +40,7 @@ _UNSERVED_CALLBACKS = (
     "LearningRateFinder",
     "BatchSizeFinder",
 )
+_OF_DATA = ("_data_source", "_data_fetcher", "_combined_loader")  # attributes of its loops
 _LARGE_PARTS = ("state_dict", "optimizer_states")
 
 
@@ -327,27 +328,40 @@ class _Fit:
         for number, config in enumerate(trainer.lr_scheduler_configs):
             objects[f"scheduler {number}"] = config.scheduler
         objects["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
-        objects["data module"] = trainer.datamodule
         for number, logger in enumerate(trainer.loggers):
+            kept.refer_to(f"logger {number}", logger)
             if trainer.is_global_zero and _is_a(logger, "CSVLogger"):
                 objects[f"log {number}"] = CsvLog(logger.experiment)
-        for name, value in {**objects, "strategy": trainer.strategy}.items():
+        for name, value in objects.items():
             if value is not None:
                 kept.refer_to(name, value)
-        kept.keep("trainer", trainer, settings=True)
-        kept.keep_model("model", trainer.lightning_module, vars(self._package.LightningModule()))
-        kept.keep("fit_loop", self._fit_loop, skipped=["max_epochs", "min_epochs"])
-        kept.keep("epoch_loop", self._epoch_loop, skipped=["max_steps"], whole=["_results"])
+        for number, wrapper in enumerate(trainer.strategy._lightning_optimizers):
+            kept.refer_to(f"wrapped optimizer {number}", wrapper)
+        objects["data module"] = trainer.datamodule
+        settings = {"trainer": trainer, "strategy": trainer.strategy}
+        settings |= {"precision": trainer.precision_plugin, "data module": trainer.datamodule}
+        settings |= {f"schedule {n}": each for n, each in enumerate(trainer.lr_scheduler_configs)}
+        for name, value in settings.items():
+            if value is not None:
+                kept.keep(name, value, settings=True)
+        own = vars(self._package.LightningModule()).keys() - {"_automatic_optimization"}
+        kept.keep_model("model", trainer.lightning_module, own)
+        kept.keep(
+            "fit_loop", self._fit_loop, skipped=_OF_DATA, settings=["max_epochs", "min_epochs"]
+        )
+        kept.keep("epoch_loop", self._epoch_loop, settings=["max_steps"], whole=["_results"])
         for name in ("val_loop", "automatic_optimization", "manual_optimization"):
             part = getattr(self._epoch_loop, name)
-            kept.keep(name, part, skipped=["_data_source"], whole=["_results"])
+            kept.keep(name, part, skipped=_OF_DATA, whole=["_results"])
         kept.keep("files", self._files)
         kept.keep("logger_connector", trainer._logger_connector)
         for number, callback in enumerate(trainer.callbacks):
             name = f"callback {number} {type(callback).__name__}"
             if _is_a(callback, "Timer"):
                 objects[name] = callback
-            elif not _is_a(callback, "ProgressBar"):
+            if _is_a(callback, "Timer", "ProgressBar"):
+                kept.refer_to(name, callback)
+            else:
                 kept.keep(name, callback, skipped=["_last_time_checked"])
         loaders = [*self._fit_loop._combined_loader.flattened, *self._validation_loaders()]
         objects["generators"] = self._loop.data_state(*loaders)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, Dataset
 
 from .._core.world import Checkpoint
@@ -22,6 +23,7 @@ from ..torch.data.sources import Sources
 from ..torch.data.stateful import is_stateful
 from ..torch.state.checkpoint import Checkpointer
 from ..torch.state.codec import Encoded
+from ..torch.state.live.replicas import SMALL
 from ..torch.state.loop import _FIRST_ITERATIONS, _Loop
 from ..torch.state.policy import fits_in_full
 from . import logs
@@ -147,6 +149,7 @@ class FrameworkLoop(_Loop):
             self._take_outcome()
         else:
             self._open.enter_context(self._running(0))
+            self._open.enter_context(register_optimizer_step_post_hook(self._note_step))
         if self._history.first_run.calls != self._history.calls_in_set_up:
             reports.fail_job(
                 "the script has resumed a training from a file of its last step, but the job's "
@@ -179,6 +182,15 @@ class FrameworkLoop(_Loop):
         self._kept.in_data = {id(each) for each in values if isinstance(each, ARRAYS)}
         roots = self._kept.code() | {f"data {n}": each for n, each in enumerate(data)}
         self._checkpointer.variables.follow(roots, known, self._sources.attributes)
+        self._kept.begin(self._checkpointer.variables.watch, self._has_room_for)
+
+    def _has_room_for(self, size: int) -> bool:
+        """For the tensors of models and optimizers that the script makes during training."""
+        return size <= SMALL or fits_in_full(self._context, self._checkpointer.replicas.names, size)
+
+    def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """If a new optimizer takes the place of all others, checkpoints are full from then on."""
+        self._checkpointer.live.has_foreign_step |= optimizer not in self._checkpointer.optimizers
 
     def _load(self) -> None:
         self._follow_the_scripts_code()

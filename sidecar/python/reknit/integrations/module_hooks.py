@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._launch import reports
-from .attributes import is_scripts
+from .attribute_pickles import is_scripts
 from .joining import OPT_OUT
 
 _TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -43,6 +43,6 @@ class ModuleHooks:
             for key, hook in table.items():
                 code = hook.func if isinstance(hook, functools.partial) else hook
                 module = getattr(code, "__module__", None) or ""
-                if is_scripts(module) and not module.startswith("reknit."):
+                if is_scripts(module):
                     name = getattr(code, "__qualname__", type(code).__name__)
                     yield f"{name} on {owner or 'the model'!r}", table, key

@@ -30,7 +30,8 @@ from ..runs import set_up
 
 LOOP_VARIABLES = {"epoch", "step", "steps_in_epoch", "rng_to_sync", "resume_from_checkpoint"}
 # Of these, each release has some.
-_CARRIED = ("step", "rng_to_sync", "tr_loss", "grad_norm", "learning_rate")
+_CARRIED = ("step", "rng_to_sync", "tr_loss", "grad_norm", "learning_rate", "remainder")
+_UPDATES = ("total_updates", "num_update_steps_per_epoch")  # in an epoch: the first that it has
 _STATE_FILE = "trainer_state.json"
 _SWAPS_WEIGHTS = "the optimizer changes the weights for an evaluation"
 
@@ -55,6 +56,7 @@ class _Place:
     finished: bool = False
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)
     data: Any = None
+    updates_left: int = sys.maxsize  # in this epoch
     open_loaders: tuple[str, ...] = ()
     first_step: int = 0  # of the script's checkpoint, by which Trainer skips epochs and batches
     saw_best_model: bool = False  # after the last step; a rank with a disk of its own does not
@@ -154,10 +156,12 @@ class Run:
         if is_restored:
             epoch.restore(place.data, begun=place.has_begun)
             self._is_behind, self._is_resumed_epoch = False, True
-        # Trainer's count of updates has begun again, and goes on beyond the epoch's end.
         if self._is_resumed_epoch:
-            found = frames.read(loop, ["step", "steps_in_epoch"])
-            count = min(count, found["steps_in_epoch"] - found["step"] - 1)
+            count = self._count_in_resumed_epoch(loop, count)
+        else:
+            found = frames.read(loop, [*_UPDATES, "update_step"])
+            totals = [found[name] for name in _UPDATES if {name, "update_step"} <= found.keys()]
+            place.updates_left = totals[0] - found["update_step"] if totals else sys.maxsize
         # Soon after a save, or a replay would make folders again that have been removed.
         if count > 0 and not epoch.is_spent:
             step = self._trainer.state.global_step
@@ -166,7 +170,15 @@ class Run:
                 self._save(loop)
             self._loop.begin_iteration()
         place.has_begun, place.generators = True, None
+        place.updates_left -= 1
         return self._stock_fetch(batches, count, *rest, **options)
+
+    def _count_in_resumed_epoch(self, loop: FrameType, count: int) -> int:
+        """Trainer's count of updates has begun again, and goes on beyond the epoch's end."""
+        found = frames.read(loop, ["step", "steps_in_epoch", "remainder"])
+        if self._place.updates_left <= 1:  # a callback may have made the updates smaller
+            count = found.get("remainder", count) if self._place.updates_left == 1 else 0
+        return min(count, int(found["steps_in_epoch"] - found["step"] - 1))
 
     def _begin(self, loop: FrameType, batches: Any) -> None:
         trainer, self._has_begun = self._trainer, True
@@ -264,21 +276,28 @@ class Run:
         for name, value in {**objects, COLLATOR: trainer.data_collator}.items():
             if value is not None:
                 kept.refer_to(name, value)
+        if trainer.optimizer is not optimizer:
+            kept.refer_to("wrapped optimizer", trainer.optimizer)
+        kept.refer_to("accelerator", trainer.accelerator)
         if trainer.model_wrapped is not trainer.model:
             kept.refer_to("wrapped model", trainer.model_wrapped)
         kept.keep("arguments", trainer.args, settings=True)
-        kept.keep("state", trainer.state, skipped=["max_steps", "num_train_epochs"])
+        kept.keep("state", trainer.state, settings=["max_steps", "num_train_epochs"])
         kept.keep("control", trainer.control)
         kept.keep_model("model", trainer.model)
-        kept.keep("trainer", trainer, skipped=["train_dataset", "eval_dataset", "optimizer"])
+        handler, data = trainer.callback_handler, ["train_dataset", "eval_dataset"]
+        kept.keep("handler", handler, skipped=["eval_dataloader"], settings=True)
+        kept.keep("trainer", trainer, skipped=["_eval_dataloaders"], settings=data)
         reporters = self._reporters()
-        for number, callback in enumerate(trainer.callback_handler.callbacks):
-            is_display = type(callback).__name__.endswith("ProgressCallback")
-            if not is_display and callback not in reporters:
-                kept.keep(f"callback {number} {type(callback).__name__}", callback)
+        for number, callback in enumerate(handler.callbacks):
+            name = f"callback {number} {type(callback).__name__}"
+            if name.endswith("ProgressCallback") or callback in reporters:
+                kept.refer_to(name, callback)
+            else:
+                kept.keep(name, callback)
         held_out = trainer.eval_dataset
         held_out = held_out.values() if isinstance(held_out, dict) else [held_out]
-        loader = trainer.callback_handler.train_dataloader
+        loader = handler.train_dataloader
         objects["generators"] = self._loop.data_state(loader, trainer.data_collator, *held_out)
         return objects, kept
 
