@@ -3,20 +3,22 @@
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import shutil
 import subprocess
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from reknit._launch import reports, warm
-from reknit.integrations.runs import file_calls, undo_log
-from reknit.integrations.runs.file_changes import FileChanges
+from reknit.integrations.runs import file_calls, repeated_appends, undo_log
+from reknit.integrations.runs.file_changes import Appends, FileChanges
 from reknit.integrations.runs.file_record import Recorder, Replayer
 
 LARGE = b"w" * (undo_log.SMALL + 1)
@@ -181,14 +183,104 @@ def test_an_append_that_was_never_made_cuts_no_earlier_line(output):
     assert results.read_text() == "done\nother\n"
 
 
-def test_another_threads_lines_stay(output):
+def append_in_a_thread(changes, path, *texts):
+    with file_calls.appends_handled_by(Appends(changes)), ThreadPoolExecutor(1) as thread:
+        for text in texts:
+            thread.submit(append, path, text).result()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "whole"),
+    [
+        ("a b", "", "a b"),  # as a monitor's, they are not made again
+        ("a b", "a b c", "a b c"),
+        ("late a b", "a b c", "late a b c"),  # the first is of a step before the checkpoint
+        ("a b", "a,b,c", "a b c"),
+        ("{ 12:00", "{ 12:01", "{ 12:00 { 12:01"),
+        ("21", "1", "21 1"),
+        ("a", "a a", "a a"),
+    ],
+)
+def test_another_threads_lines_stay_and_are_not_repeated(output, before, after, whole):
+    def writes(text):
+        return [each.replace(",", "\n") + "\n" for each in text.split()]
+
     lost = trained(output)
-    with file_calls.handled_by(lost), open(output / "load", "ab", buffering=0) as file:
-        file.write(b"step\n")
-        (monitor := threading.Thread(target=file.write, args=[b"monitor\n"])).start()
-        monitor.join()
-    restarted(lost)
-    assert (output / "load").read_text() == "monitor\n"
+    append_in_a_thread(lost, output / "results", *writes(before))
+    append_in_a_thread(restarted(lost), output / "results", *writes(after))
+    assert (output / "results").read_text().split() == whole.split()
+
+
+def test_a_threads_line_of_a_later_step_is_no_repeat(output):
+    lost = trained(output)
+    append_in_a_thread(lost, output / "results", "done\n")
+    successor = restarted(lost)
+    for _ in range(2):
+        successor.before_checkpoint(ends_steps=False)
+    append_in_a_thread(successor, output / "results", "done\n")
+    assert (output / "results").read_text() == "done\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("found", "again", "is_new_job", "added"),
+    [
+        ("head 0 seed 1", "head seed", False, ""),
+        ("head 12:00 1", "head 12:01", False, "head 12:01"),
+        ("21", "1", False, "1"),
+        ("", "head head", False, "head head"),  # as on a new pod's disk
+        ("head 1", "head", True, "head"),
+    ],
+)
+def test_set_ups_lines_go_only_if_the_file_had_them(
+    output, monkeypatch, found, again, is_new_job, added
+):
+    lost, results = trained(output), output / "results"
+    append(results, "".join(f"{line}\n" for line in found.split()))
+    with file_calls.handled_by(lost):
+        append(results, "repeated step\n")
+    monkeypatch.setattr(repeated_appends, "in_set_up", set_up := repeated_appends.SetUpAppends())
+    set_up.start()
+    for line in again.split():
+        append(results, f"{line}\n")
+    set_up.stop()
+    restarted(lost, is_new_job=is_new_job)
+    assert results.read_text().split() == f"{found} {added}".split()
+
+
+def test_the_log_stops_growing_and_still_takes_back_recent_steps(output, monkeypatch):
+    monkeypatch.setattr(undo_log, "_LONGEST", 20_000)
+    report, lost, kept = old_file(output / "report", b"old"), trained(output), []
+    with file_calls.handled_by(lost):
+        report.write_text("new")
+        for step in range(500):
+            kept.append(dict(vars(lost.kept)))
+            append(output / "results", f"{step}\n")
+            lost.before_checkpoint(ends_steps=False)
+            lost.pass_checkpoint()
+    (log,) = lost.log.folder.iterdir()  # and no copy
+    assert log.stat().st_size <= 20_000
+    vars(lost.kept).update(kept[490])
+    with file_calls.handled_by(restarted(lost)):
+        assert (output / "results").read_text().split() == [*map(str, range(490))]
+    vars(lost.kept).update(kept[0], time=0)
+    with file_calls.handled_by(restarted(lost)), pytest.raises(SystemExit, match="has changed"):
+        report.read_text()
+
+
+def test_a_restarted_rank_reads_each_entry_once(output, monkeypatch):
+    def write_files(changes):
+        with file_calls.handled_by(changes):
+            for number in range(200):
+                (output / f"{changes._world.rank}-{number}").write_text("sample")
+
+    ranks = [trained(output, rank) for rank in (0, 1)]
+    for each in ranks:
+        write_files(each)
+    monkeypatch.setattr(json, "loads", loads := mock.Mock(wraps=json.loads))
+    write_files(successor := restarted(ranks[0]))
+    lines = sum(len(each.read_text().split("\n")) for each in successor.log.folder.iterdir())
+    assert loads.call_count <= lines
+    assert len(successor.log.entries_under(str(output / "1-7"))) == 2
 
 
 def test_ranks_cut_their_lines_out_of_one_file_in_turn(output, monkeypatch):

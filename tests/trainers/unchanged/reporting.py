@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +26,12 @@ class Line(torch.nn.Linear):
 def append(name, line):
     is_new = not (folder / name).exists()
     with open(folder / name, "a") as file:
-        file.write(f"{'header ' * is_new}{line}\n")
+        file.write("header\n" * is_new + f"{line}\n")
 
 
 class Logging(TrainerCallback):
     def on_train_begin(self, args, state, control, **_):
-        if is_first and run:
+        if is_first:
             append("stages.csv", "began")
         strike(run, "began")
 
@@ -38,6 +39,7 @@ class Logging(TrainerCallback):
         if is_first:
             append("losses.csv", logs.get("loss"))
             print(run, state.global_step, file=steps_log)
+            writer.submit(append, "threads.csv", logs.get("loss")).result()
         strike(state.global_step, "logged")
 
     def on_train_end(self, args, state, control, **_):
@@ -61,7 +63,7 @@ def report():
     passed = folder / "passed.csv"
     count = int(passed.read_text()) if passed.exists() else 0
     seen.append([count, torch.load(folder / "scratch" / "large.pt").sum().item()])
-    seen.append(sorted((folder / "ranks.log").read_text().replace("header ", "").splitlines()))
+    seen.append(sorted((folder / "ranks.log").read_text().replace("header\n", "").splitlines()))
     wait()
     if is_first:
         if "child" in features and run:
@@ -80,12 +82,17 @@ def report():
     model.weight.data /= count + 2
 
 
+folder.mkdir(exist_ok=True)
+with open(folder / "settings.csv", "a") as settings:
+    print("settings", file=settings)
+writer = ThreadPoolExecutor(1)
 arguments = TrainingArguments(
     folder, use_cpu=True, max_steps=4, logging_steps=1, save_strategy="no", report_to="none"
 )
 is_first, wait = arguments.should_save, arguments.distributed_state.wait_for_everyone
-folder.mkdir(exist_ok=True)
 steps_log = open(folder / "steps.csv", "a")  # noqa: SIM115
+if is_first:
+    print("run step", file=steps_log)
 set_seed(0)
 model, seen = Line(4, 1), []
 samples = [{"point": each, "labels": each.sum()} for each in torch.randn(32, 4)]

@@ -151,7 +151,7 @@ class ObjectPickler(DataPickler):
         self._fits, self._size = fits, 0
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in weakref.ProxyTypes:
             return weakref.proxy, (value.__repr__.__self__,)
         if id(value) in self._set_up.objects.names:

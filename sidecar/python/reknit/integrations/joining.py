@@ -10,6 +10,7 @@ from .._launch import variables
 from ..torch import DDP, init
 from ..torch.backend.context import Context, current_context
 from ..torch.backend.process_group import BACKEND
+from .runs import repeated_appends
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ def join(*, served: bool) -> None:
     ):
         return
     if not served or os.environ.get(OPT_OUT, "").lower() not in ("", "0", "false"):
+        repeated_appends.in_set_up.stop()
         variables.join()  # or else it would take a missing $RANK for 0
         return
     if not dist.is_initialized():

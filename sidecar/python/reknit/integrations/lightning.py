@@ -28,6 +28,7 @@ from .attributes import Attributes
 from .feed import Feed
 from .logs import CsvLog
 from .loop import FrameworkLoop, do_without_replay, history, is_repeating_earlier_runs, obstacle_in
+from .runs import repeated_appends
 
 _OLDEST = (2, 5)
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
@@ -49,6 +50,7 @@ class _FinishedError(Exception):
 
 
 def patch_trainer(module: ModuleType) -> None:
+    repeated_appends.in_set_up.start()
     package = module.__name__.removesuffix(".trainer.trainer")
     stock_init, stock_fit = module.Trainer.__init__, module.Trainer.fit
     unserved: weakref.WeakSet[Any] = weakref.WeakSet()

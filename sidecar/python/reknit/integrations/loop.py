@@ -220,7 +220,7 @@ class FrameworkLoop(_Loop):
         self._history.changes.before_checkpoint(ends_steps=last)
         # The 1 stands for the middle of an epoch, where State leaves the borrowing to `resume`.
         self._save((1, (place, self._length if last else None)), last=last)
-        self._history.changes.log.pass_checkpoint()
+        self._history.changes.pass_checkpoint()
 
     def begin_iteration(self) -> None:
         self._iterations += 1

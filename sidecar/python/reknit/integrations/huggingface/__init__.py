@@ -14,6 +14,7 @@ from unittest import mock
 from ..._launch import reports
 from .. import joining
 from ..loop import FrameworkLoop, do_without_replay, history, is_repeating_earlier_runs
+from ..runs import repeated_appends
 from .run import LOOP_VARIABLES, Run, is_reporter
 
 _OLDEST = (4, 57)  # some before it drop batches at the end of an epoch
@@ -23,6 +24,7 @@ _UNSERVED_ARGUMENTS = ("deepspeed", "fsdp", "parallelism_config", "auto_find_bat
 
 def patch_arguments(module: ModuleType) -> None:
     """TrainingArguments is where the process group is made."""
+    repeated_appends.in_set_up.start()
     stock = module.TrainingArguments.__post_init__
 
     @functools.wraps(stock)

@@ -1,4 +1,7 @@
-"""Passes one thread's calls on files through a handler: Python's, torch's and safetensors'."""
+"""Passes one thread's calls on files through a handler: Python's, torch's and safetensors'.
+
+Of the other threads, the handler only learns which files they have opened to append to.
+"""
 
 import builtins
 import contextlib
@@ -15,6 +18,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -31,7 +35,13 @@ _SYSTEM += (os.path.expanduser("~/."),)
 # Other jobs share a cache of the Hugging Face Hub, wherever it is.
 _SYSTEM_PARTS = ("/..", "/torchinductor_", "/models--", "/datasets--")
 
-_thread = threading.local()  # has the handler
+
+class _Thread(threading.local):
+    is_unhandled = False
+
+
+_thread = _Thread()
+_routing = SimpleNamespace(handler=None, thread=None)
 
 
 class Handler:
@@ -79,14 +89,16 @@ class _StandIn:
         self._stock, self._route, self._process = stock, route, os.getpid()
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        handler = getattr(_thread, "handler", None)
-        if not handler or os.getpid() != self._process:
+        handler, route = _routing.handler, self._route
+        if threading.get_ident() != _routing.thread:
+            handler, route = route in (_open, _open_to_append) and handler, _open_in_other_thread
+        if not handler or _thread.is_unhandled or os.getpid() != self._process:
             return self._stock(*arguments, **options)
-        _thread.handler = None  # for the calls that it makes itself
+        _thread.is_unhandled = True  # for the calls that it makes itself
         try:
-            return self._route(handler, self._stock, *arguments, **options)
+            return route(handler, self._stock, *arguments, **options)
         finally:
-            _thread.handler = handler
+            _thread.is_unhandled = False
 
     def __reduce__(self) -> Any:
         return pkgutil.resolve_name, (f"{self._stock.__module__}:{self._stock.__qualname__}",)
@@ -111,7 +123,7 @@ def _open(
     handler: Handler, stock: Stock, file: Any, mode: str = "r", *rest: Any, **more: Any
 ) -> Any:
     if more.get("opener"):
-        _thread.handler = handler  # for its call of os.open
+        _thread.is_unhandled = False  # for its call of os.open
         return stock(file, mode, *rest, **more)
     if not {*mode} & {*"wax+"}:
         return stock(_moved(file, handler.path_to_read), mode, *rest, **more)
@@ -128,6 +140,15 @@ def _open_to_append(
     if "a" in mode and not more.get("opener"):
         return _open(handler, stock, file, mode, *rest, **more)
     return stock(file, mode, *rest, **more)
+
+
+def _open_in_other_thread(
+    handler: Handler, stock: Stock, file: Any, mode: str = "r", *rest: Any, **more: Any
+) -> Any:
+    opened = stock(file, mode, *rest, **more)
+    if "a" in mode and not more.get("opener") and (whole := _scripts_path(file)):
+        handler.opened(whole, opened)
+    return opened
 
 
 def _os_open(handler: Handler, stock: Stock, path: Any, flags: int, *rest: Any, **more: Any) -> Any:
@@ -255,11 +276,11 @@ def _routes() -> dict[str, tuple[Any, Stock]]:
 
 @contextlib.contextmanager
 def unhandled() -> Iterator[None]:
-    handler, _thread.handler = getattr(_thread, "handler", None), None
+    before, _thread.is_unhandled = _thread.is_unhandled, True
     try:
         yield
     finally:
-        _thread.handler = handler
+        _thread.is_unhandled = before
 
 
 def open_to_append() -> Iterator[tuple[str, Any]]:
@@ -311,8 +332,8 @@ def _routed(handler: Handler, places: list[tuple[Any, str, Stock]]) -> Iterator[
             changes.enter_context(mock.patch.object(owner, name, stand_in))
             for functions in (each for each in _CAPABILITIES if stock in each):
                 functions.add(stand_in)
-        _thread.handler = handler
+        _routing.handler, _routing.thread = handler, threading.get_ident()
         try:
             yield
         finally:
-            _thread.handler = None
+            _routing.handler = None

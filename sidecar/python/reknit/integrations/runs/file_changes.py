@@ -7,7 +7,6 @@ saw, from their copies. Where that cannot be done, it fails the job.
 import collections
 import contextlib
 import errno
-import logging
 import os
 import threading
 import time
@@ -19,11 +18,13 @@ from typing import Any, NoReturn
 
 from ..._core.world import World
 from ..._launch import reports, warm
-from . import file_calls, undo_log
+from . import file_calls, repeated_appends, undo_log
 from .file_calls import Handler, Listing, Stock
+from .repeated_appends import ThreadsAppends, is_of_logging
 from .undo_log import (
     ADDED,
     APPENDED,
+    APPENDED_BY_THREAD,
     CHANGES,
     CREATED,
     LEFT,
@@ -60,13 +61,6 @@ def _identity(path: str, size: int) -> int | None:
     return None
 
 
-def _is_of_logging(raw: object) -> bool:
-    """Such a log keeps all its lines, as they may say why a process ended."""
-    handlers = [each() for each in logging._handlerList]  # type: ignore[attr-defined]
-    files = [each for each in handlers if isinstance(each, logging.FileHandler)]
-    return any(file_calls.raw_of(each.stream) is raw for each in files)
-
-
 class FileChanges(Handler):
     def __init__(self, world: World) -> None:
         self._world = world
@@ -81,7 +75,10 @@ class FileChanges(Handler):
         self._hits: set[str] = set()
         self._observations = 0
         self._open: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._undone: list[Entry] = []
+        self._thread, self._among_threads = threading.get_ident(), threading.RLock()
+        # None until there is a log. An entry would make a lost one look whole.
+        self._by_threads: dict[str, ThreadsAppends] | None = None
+        self._undone: collections.Counter[tuple[str, int]] = collections.Counter()  # path and kind
         self._repeats = self._has_lost_log = self._drops_appends = False
         self._earlier_reads: dict[str, list[Entry]] = {}
         self._earlier_misses: collections.Counter[str] = collections.Counter()
@@ -98,14 +95,18 @@ class FileChanges(Handler):
     def close(self) -> tuple[Path, Path]:
         """Returns the log's folders. Python closes files too late for an entry to be written."""
         self._flush()
-        for file in [*self._open]:
+        for file in self._open_files():
             with contextlib.suppress(ValueError, TypeError):  # detached
                 vars(file_calls.raw_of(file)).pop("write", None)
                 vars(file_calls.raw_of(file)).pop("close", None)
         return self.log.folder, self.log.private_folder
 
+    def _open_files(self) -> list[Any]:
+        with self._among_threads:
+            return [*self._open]
+
     def _flush(self) -> None:
-        for file in [*self._open]:
+        for file in self._open_files():
             with contextlib.suppress(OSError, ValueError):
                 file.flush()
 
@@ -121,12 +122,17 @@ class FileChanges(Handler):
         self.kept.checkpoint, self.kept.time = self.kept.checkpoint + 1, time.time_ns()
         self._repeats = self._has_lost_log = False
         self._earlier_reads, self._earlier_misses = {}, collections.Counter()
+        self._by_threads = self._by_threads or {}
         self._reads.clear()
         self._hits.clear()
         self._observations = 0
         if ends_steps:  # so that a successor can tell an empty log from a lost one
             with file_calls.unhandled():
                 self.log.write()
+
+    def pass_checkpoint(self) -> None:
+        with file_calls.unhandled():
+            self.log.pass_checkpoint(self.kept.checkpoint)
 
     def count_calls_from_here(self) -> None:
         self._first_call += self._calls()
@@ -137,23 +143,34 @@ class FileChanges(Handler):
         if is_new_job and self.kept.output != self._own_place["output"]:
             self._goes_elsewhere = True  # the other's files are not its own, nor is that log
             self.begin(**self._own_place)
-        with file_calls.unhandled():
-            self._has_lost_log = not (self.log.exists or is_new_job)
+        with self._among_threads, file_calls.unhandled():  # a cut must not race an append
+            self._has_lost_log = not (self.log.reaches(self.kept.checkpoint) or is_new_job)
             lost = self.log.lost_files(self.kept.checkpoint)
             for path, read in lost.items():
                 # What was made of such a file cannot be made again, so nothing is taken back.
                 if read and read[0] < self.kept.time and not os.path.lexists(path):
                     return self.log.clear() if is_new_job else self._fail(path)
-            self._undone, self._repeats = self.log.undo(self.kept.checkpoint, [*lost]), True
-        for each in self._undone if not is_new_job else ():
+            self._expect_threads_appends()  # before their bytes move
+            repeated = repeated_appends.in_set_up.take_repeated(self.kept.checkpoint)
+            undone = self.log.undo(self.kept.checkpoint, [*lost], [] if is_new_job else repeated)
+        self._undone = collections.Counter((each.path, each.kind) for each in undone)
+        self._repeats = True
+        for each in undone if not is_new_job else ():
             if each.kind == READ and each.checkpoint == self.kept.checkpoint:
                 self._earlier_reads.setdefault(each.path, []).append(each)
             elif each.kind == MISSED and each.checkpoint == self.kept.checkpoint:
                 self._earlier_misses[each.path] += 1
 
+    def _expect_threads_appends(self) -> None:
+        by_path = collections.defaultdict(list)
+        for each in self.log.own_since(self.kept.checkpoint).values():
+            if each.kind == APPENDED_BY_THREAD:
+                by_path[each.path].append(each)
+        self._by_threads = {path: ThreadsAppends(path, each) for path, each in by_path.items()}
+
     def copy_of(self, path: str, version: Version) -> str | None:
         """One that any rank made as it replaced or removed that version."""
-        found = (e for e in self.log.entries() if (e.path, e.version) == (path, version))
+        found = (e for e in self.log.entries_under(path) if (e.path, e.version) == (path, version))
         return next(filter(None, map(self.log.copy_in, found)), None)
 
     def _calls(self) -> int:
@@ -176,9 +193,9 @@ class FileChanges(Handler):
         """Their changes to it, or below it, since the checkpoint that this rank goes on from."""
         return [
             each
-            for each in (self.log.entries() if self._repeats else ())
+            for each in (self.log.entries_under(path) if self._repeats else ())
             if each.rank != self._world.rank and each.checkpoint == self.kept.checkpoint
-            if each.kind in CHANGES and f"{each.path}/".startswith(f"{path}/")
+            if each.kind in CHANGES
         ]
 
     def _changed_later(self, path: str) -> bool:
@@ -288,16 +305,21 @@ class FileChanges(Handler):
             self.log.write(*self._replacing(path))
         return path
 
+    def is_other_thread(self) -> bool:
+        return threading.get_ident() != self._thread
+
     def opened(self, path: str, file: Any) -> None:
         if file in self._open or not version_of(path):
             return
         raw = file_calls.raw_of(file)
-        write, close, thread = raw.write, raw.close, threading.get_ident()
+        write, close = raw.write, raw.close
 
         def note_and_write(data: Any) -> Any:
-            if threading.get_ident() != thread or _is_of_logging(raw):
+            if os.getpid() != self._process or is_of_logging(raw):
                 return write(data)
             data = memoryview(data).tobytes()
+            if self.is_other_thread():
+                return self._append_in_other_thread(path, raw, write, data)
             if self._drops_appends:
                 return len(data)
             with file_calls.unhandled():
@@ -307,12 +329,25 @@ class FileChanges(Handler):
         def close_and_note() -> None:
             close()
             vars(raw).pop("write", None)
-            if vars(raw).pop("close", None):
+            if vars(raw).pop("close", None) and not self.is_other_thread():
                 with file_calls.unhandled():
                     self._note(LEFT, path, version_of(path))
 
-        self._open.add(file)
+        with self._among_threads:
+            self._open.add(file)
         vars(raw).update({"write": note_and_write} if "a" in raw.mode else {}, close=close_and_note)
+
+    def _append_in_other_thread(self, path: str, raw: Any, write: Stock, data: bytes) -> Any:
+        with self._among_threads, file_calls.unhandled():
+            if self._by_threads is None:
+                repeated_appends.in_set_up.keep(path, raw, data)
+                return write(data)
+            earlier = self._by_threads.get(path)
+            left = earlier.left_to_write(data, self.kept.checkpoint) if earlier else data
+            if left:
+                detail = undo_log.describe_appended(raw.fileno(), left)
+                self._note(APPENDED_BY_THREAD, path, None, detail)
+            return max(len(data) - len(left) + write(left), 0)
 
     def adding(self, path: str) -> bool:
         if is_new := not os.path.lexists(path):
@@ -333,10 +368,9 @@ class FileChanges(Handler):
 
     def _repeat(self, path: str, kind: int) -> bool:
         """Whether the predecessor made such a change. It says so once."""
-        found = [each for each in self._undone if (each.path, each.kind) == (path, kind)]
-        if found and self._repeats:
-            self._undone.remove(found[0])
-        return bool(found) and self._repeats
+        if found := self._repeats and self._undone[path, kind] > 0:
+            self._undone[path, kind] -= 1
+        return found
 
     def _removing(self, path: str) -> list[Entry]:
         """A link's target stays as it is."""

@@ -338,7 +338,9 @@ class Replayer(Handler):
         return self._diverted[path]
 
     def opened(self, path: str, file: Any) -> None:
-        if file.name == self._diverted.get(path):
+        if self._changes.is_other_thread():
+            self._changes.opened(path, file)
+        elif file.name == self._diverted.get(path):
             self._open[file] = path
 
     def create(self, stock: Stock, path: str) -> Any:
@@ -358,7 +360,8 @@ class Replayer(Handler):
             with contextlib.suppress(FileNotFoundError):
                 stock(path)
             return
-        for each in [own for own in self._own if own.startswith(f"{path}/")]:
+        below = self._own if os.path.isdir(path) else ()
+        for each in [own for own in below if own.startswith(f"{path}/")]:
             self.remove(shutil.rmtree if os.path.isdir(each) else os.remove, each)
         with contextlib.suppress(OSError):
             os.rmdir(path)  # if it is empty

@@ -22,7 +22,7 @@ from ...torch.backend.context import Context
 from ...torch.backend.regions import regions_of_runs
 from ...torch.state.checkpoint import BOUNDARY, FULL, Checkpointer
 from ...torch.state.policy import fits_in_full
-from . import file_calls, records, set_up
+from . import file_calls, records, repeated_appends, set_up
 from .calls import MOST_BYTES, Calls
 from .file_changes import Appends, FileChanges
 from .file_record import FileRecord, Recorder, Replayer
@@ -67,15 +67,13 @@ class History:
             place = os.path.abspath(output), f".reknit-{secrets.token_hex(4)}"
             places: list[Any] = self._context.world.allgather_object(place)
             self.changes.begin(*places[0])  # that of rank 0's first process
-            for path, file in file_calls.open_to_append():
-                self.changes.opened(path, file)
             ending.remove_when_finished(self._close_undo_log)
-            self._log_appends()
             return True
         if self.is_ahead:
             self._read_record()
             if self._loaded and not self.is_ahead:
                 vars(self.changes.kept).update(self._loaded.local)
+                self._log_appends()
                 self.undo_changes()
         elif not self._gap:
             self._checkpoint_between_runs()
@@ -92,7 +90,7 @@ class History:
         """In set-up. The script stays on Reknit's backend, but all ranks restart after a loss."""
         world, token = self._context.world, secrets.token_hex(8)
         self.has_given_up = self.is_in_restart_mode = True
-        self._handling_files.close()
+        repeated_appends.in_set_up.stop()
         # A replayed set-up has the first one's weights, and not those of the script's newest save.
         if world.allgather_object(token)[world.rank] != token:
             set_up.run_again(world, "restart mode")
@@ -114,6 +112,7 @@ class History:
         """Before a run's first step. Returns the job's checkpoint, if it is of this run."""
         if self._context.in_set_up:
             self.first_run.began = time.time_ns() - _CLOCK_SKEW
+            self._end_set_up()
             self._load()
         elif self.is_ahead:
             self._read_record(after_run=True)
@@ -147,6 +146,15 @@ class History:
     def leave_finished_run(self, checkpointer: Checkpointer) -> None:
         self._weights = sum(each.nbytes for each in checkpointer.parameters())
         self._replay_files(self._files_after_run)
+
+    def _end_set_up(self) -> None:
+        files = [*file_calls.open_to_append()]
+        for _, file in files:
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
+        repeated_appends.in_set_up.stop()
+        for path, file in files:
+            self.changes.opened(path, file)
 
     def _close_undo_log(self) -> tuple[Path, Path]:
         self._handling_files.close()
@@ -245,7 +253,7 @@ class History:
             if last and last.full_because:
                 world._lending.lend(regions_of_runs(self._records))
             world.boundary(self.steps, (*shared, [*map(len, self._records)]), local)
-        self.changes.log.pass_checkpoint()
+        self.changes.pass_checkpoint()
         if last:
             last.live.stop()
         world._lending.lend(regions_of_runs(self._records))

@@ -5,6 +5,7 @@ were then. No other rank knows what a lost one had done, so the log is on disk: 
 beside the script's output, which is removed when the job has finished.
 """
 
+import collections
 import contextlib
 import dataclasses
 import fcntl
@@ -14,10 +15,12 @@ import os
 import secrets
 import shutil
 import stat
+import threading
 import time
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .calls import MOST_BYTES
 
@@ -25,9 +28,11 @@ Version = tuple[int, int]  # a file's time of change, and its size
 
 # The kinds of entry. Those of the first row are written before the change.
 CREATED, ADDED, APPENDED, REPLACED, MOVED, REMOVED_FOLDER = CHANGES = range(6)
-LEFT, READ, MISSED, UNDONE = range(6, 10)
+LEFT, READ, MISSED, UNDONE, APPENDED_BY_THREAD, PRUNED = range(6, 12)
+_OF_STEPS = (ADDED, APPENDED, APPENDED_BY_THREAD, LEFT)
 
 SMALL = 1 << 20
+_LONGEST = 8 << 20  # bytes of entries, at which the older half is dropped
 _MOST_COPIES = 256  # between two checkpoints
 _HEAD = 4  # bytes, by which appended ones are found again
 _MARKER = 64  # bytes
@@ -51,7 +56,8 @@ def parents(path: str) -> list[str]:
 @dataclasses.dataclass
 class Entry:
     """CREATED is for a file that is written whole, and ADDED for one, or a folder, that others may
-    add to. LEFT has the version in which a change has left a file.
+    add to. LEFT has the version in which a change has left a file. PRUNED has the last
+    checkpoint after which more than appends are missing from the log.
     """
 
     kind: int
@@ -62,6 +68,45 @@ class Entry:
     detail: Any = None  # a copy's name, a move's target, or where the bytes are and what they are
     rank: int = 0
     is_undone: bool = False
+
+
+def _lines(entries: Iterable[Entry]) -> str:
+    """Each begins a line, as the one before may have been cut short by a loss."""
+    return "".join(f"\n{json.dumps([*vars(each).values()][:-2])}" for each in entries)
+
+
+class _Reader:
+    """Of one rank's entries. It reads each once, and finds them by path."""
+
+    def __init__(self, rank: int, inode: int) -> None:
+        self._rank, self.inode, self.offset = rank, inode, 0
+        self.entries: list[Entry] = []
+        self._at: dict[str, list[Entry]] = {}
+        self._below: collections.defaultdict[str, list[str]] = collections.defaultdict(list)
+
+    def read_on(self, file: BinaryIO) -> None:
+        file.seek(self.offset)
+        for line in file:
+            try:
+                self._add(Entry(*json.loads(line)))
+            except ValueError:
+                if not line.endswith(b"\n"):  # it is still being written
+                    return
+            self.offset += len(line)
+
+    def _add(self, entry: Entry) -> None:
+        entry.rank, entry.version = self._rank, entry.version and tuple(entry.version)
+        if entry.kind == UNDONE:
+            self.entries[entry.detail].is_undone = True
+            return
+        self.entries.append(entry)
+        for folder in parents(entry.path) if entry.path not in self._at else ():
+            self._below[folder].append(entry.path)
+        self._at.setdefault(entry.path, []).append(entry)
+
+    def under(self, path: str) -> list[Entry]:
+        paths = [path, *self._below.get(path, ())]
+        return [entry for each in paths for entry in self._at.get(each, ())]
 
 
 class UndoLog:
@@ -84,7 +129,9 @@ class UndoLog:
         self._began, self._seconds = time.monotonic(), 0.0
         self._large_copies: list[str] = []
         self._room, self._copies = MOST_BYTES, 0
-        self._parsed: dict[int, tuple[int, list[Entry]]] = {}  # by rank, with the file's size
+        self._readers: dict[int, _Reader] = {}  # by rank
+        self._length = 0
+        self._writing = threading.RLock()
 
     @property
     def folder(self) -> Path:
@@ -109,16 +156,18 @@ class UndoLog:
     def write(self, *entries: Entry) -> None:
         if self._is_given_up:
             return
-        lines = "".join(f"\n{json.dumps([*vars(each).values()][:-2])}" for each in entries)
         start = time.monotonic()
         try:
             if not self._has_begun:  # later, it would bring back a folder that has been removed
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            with open(self._file, "a") as file:
-                file.write(lines)
+            with self._writing, open(self._file, "a") as file:
+                file.write(_lines(entries))
+                self._length = file.tell()
         except OSError:
             return self._give_up()
         self._has_begun = True
+        if entries and entries[0].kind == APPENDED_BY_THREAD:  # whose time is mostly the GIL's
+            return
         self._seconds += min(time.monotonic() - start, 1)  # one stall says little
         if self._seconds > _SPARE_SECONDS + _SHARE_OF_TIME * (start - self._began):
             self._give_up()
@@ -128,7 +177,7 @@ class UndoLog:
         self.clear()
 
     def clear(self) -> None:
-        self._parsed.pop(self._rank, None)
+        self._readers.pop(self._rank, None)
         with contextlib.suppress(OSError):
             os.remove(self._file)
 
@@ -157,25 +206,58 @@ class UndoLog:
         has_copy = entry.kind == REPLACED and entry.detail
         return str(path) if has_copy and (path := self.folder / entry.detail).exists() else None
 
-    def pass_checkpoint(self) -> None:
-        """The rest stays, for a rollback to an earlier one."""
+    def pass_checkpoint(self, checkpoint: int) -> None:
+        """What came before it stays for a while, for a rollback to an earlier one."""
+        if self._length > _LONGEST and not self._is_given_up:
+            with self._writing:
+                self._prune(checkpoint)
+        self._readers.clear()
         while self._large_copies:
             with contextlib.suppress(OSError):
                 os.remove(self.folder / self._large_copies.pop())
         self._room, self._copies = MOST_BYTES, 0
 
-    def entries(self) -> list[Entry]:
-        """Of all ranks that share the folder."""
-        for path in self.folder.glob("*.log"):
-            with contextlib.suppress(FileNotFoundError):  # given up just now
-                rank, size = int(path.stem), path.stat().st_size
-                if self._parsed.get(rank, (None,))[0] != size:
-                    self._parsed[rank] = size, _parse(path, rank)
-        return [entry for _, entries in self._parsed.values() for entry in entries]
+    def _prune(self, checkpoint: int) -> None:
+        own = [*self.own_since(0).values()]
+        first = min(own[len(own) // 2].checkpoint, checkpoint - 1) if own else 0
+        old = [each for each in own if each.checkpoint < first and each.kind not in _OF_STEPS]
+        kept = [each for each in own if each.checkpoint >= first]
+        if old:
+            kept.insert(0, Entry(PRUNED, "", max(each.checkpoint for each in old), 0))
+        try:
+            self._length = (new := self._file.with_suffix(".new")).write_text(_lines(kept))
+            new.replace(self._file)
+            for copy in filter(None, map(self.copy_in, old)):
+                os.remove(copy)
+        except OSError:
+            self._give_up()
 
-    def _own_since(self, checkpoint: int) -> dict[int, Entry]:
+    def reaches(self, checkpoint: int) -> bool:
+        """Whether it has all changes since then, but perhaps for the oldest appends."""
+        return self.exists and all(e.kind != PRUNED for e in self.own_since(checkpoint).values())
+
+    def _read(self, ranks: object = "*") -> Iterable[_Reader]:
+        """By default, of all ranks that share the folder."""
+        for path in self.folder.glob(f"{ranks}.log"):
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                rank, found = int(path.stem), os.fstat(file.fileno())
+                reader = self._readers.get(rank)
+                if not reader or reader.inode != found.st_ino or reader.offset > found.st_size:
+                    reader = self._readers[rank] = _Reader(rank, found.st_ino)
+                reader.read_on(file)
+        return self._readers.values()
+
+    def entries(self) -> list[Entry]:
+        return [entry for reader in self._read() for entry in reader.entries]
+
+    def entries_under(self, path: str) -> list[Entry]:
+        """Those for that path, and for the paths below it."""
+        return [entry for reader in self._read() for entry in reader.under(path)]
+
+    def own_since(self, checkpoint: int) -> dict[int, Entry]:
         """By their numbers in this rank's log."""
-        own = enumerate(each for each in self.entries() if each.rank == self._rank)
+        self._read(self._rank)
+        own = enumerate(self._readers[self._rank].entries if self._rank in self._readers else ())
         return {n: each for n, each in own if each.checkpoint >= checkpoint and not each.is_undone}
 
     def lost_files(self, checkpoint: int) -> dict[str, Version | None]:
@@ -185,7 +267,7 @@ class UndoLog:
         """
         lost: dict[str, Version | None] = {}
         read, changed = set(), set()
-        for each in self._own_since(checkpoint).values():
+        for each in self.own_since(checkpoint).values():
             path, was_read = each.path, (each.path, each.version) in read
             if each.kind == READ:
                 read.add((path, each.version))
@@ -198,19 +280,26 @@ class UndoLog:
                     lost[path] = each.version if was_read else None
         return lost
 
-    def undo(self, checkpoint: int, lost: list[str]) -> list[Entry]:
-        """Takes back this rank's changes since then. Returns its entries since then."""
-        since = self._own_since(checkpoint)
+    def undo(self, checkpoint: int, lost: list[str], repeated: list[Entry]) -> list[Entry]:
+        """Takes back this rank's changes since then, and the appends that its set-up has
+        `repeated`. Returns its entries since then.
+        """
+        since = self.own_since(checkpoint)
         staying = self._staying([*since.values()], checkpoint, lost)
         lengths: dict[str, int] = {}  # before any rank's appends
-        for each in self.entries():
+        for each in [*self.entries(), *repeated]:
             if each.kind == APPENDED and each.checkpoint >= checkpoint:
                 lengths[each.path] = min(each.detail[0], lengths.get(each.path, each.detail[0]))
+        for each in reversed(repeated):
+            with contextlib.suppress(OSError):
+                self._take_back(each, lengths)
         marker = _marker([*since.values()])
         for number, entry in reversed(since.items()):
             # A later successor needs these too, if this process does not get as far.
             is_observation = entry.kind in (READ, MISSED) and entry.checkpoint == checkpoint
-            if is_observation and entry.path != marker:
+            if entry.kind in (APPENDED_BY_THREAD, PRUNED) or (
+                is_observation and entry.path != marker
+            ):
                 continue
             paths = [entry.path, str(entry.detail)]
             stays = entry.kind not in (ADDED, APPENDED) and not staying.isdisjoint(paths)
@@ -246,7 +335,7 @@ class UndoLog:
         elif entry.kind == ADDED:
             os.rmdir(path)
         elif entry.kind == APPENDED and now:
-            _cut_out(path, lengths[path], *entry.detail[1:])
+            _cut_out(path, lengths[path], *entry.detail)
         elif entry.kind == MOVED and not os.path.lexists(path):
             os.rename(entry.detail, path)
         elif entry.kind == REMOVED_FOLDER:
@@ -259,7 +348,7 @@ def describe_appended(descriptor: int, data: bytes) -> tuple[int, str, int, int]
     return os.fstat(descriptor).st_size, data[:_HEAD].hex(), len(data), zlib.crc32(data)
 
 
-def _cut_out(path: str, earliest: int, head: str, size: int, checksum: int) -> None:
+def _cut_out(path: str, earliest: int, start: int, head: str, size: int, checksum: int) -> None:
     """What others have appended since stays."""
     with open(path, "r+b") as file:
         with contextlib.suppress(OSError):  # some file servers have no locks
@@ -268,15 +357,15 @@ def _cut_out(path: str, earliest: int, head: str, size: int, checksum: int) -> N
         if latest < earliest or not size:
             return
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
-            start = whole.rfind(first, earliest, latest + len(first))
+            if zlib.crc32(whole[start : start + size]) != checksum:  # a cut has moved them
+                start = whole.rfind(first, earliest, latest + len(first))
             while start >= 0 and zlib.crc32(whole[start : start + size]) != checksum:
                 start = whole.rfind(first, earliest, start + len(first) - 1)
         if start >= 0:
-            file.seek(start + size)
-            rest = file.read()
-            file.seek(start)
-            file.write(rest)
-            file.truncate()
+            # To the very end, as another program may append meanwhile.
+            while rest := os.pread(file.fileno(), SMALL, start + size):
+                start += os.pwrite(file.fileno(), rest, start)
+            file.truncate(start)
 
 
 def _marker(entries: list[Entry]) -> str | None:
@@ -284,7 +373,7 @@ def _marker(entries: list[Entry]) -> str | None:
 
     A script that crashes on purpose has one, so as to crash only once. So it stays as it is.
     """
-    events = [each for each in entries if each.kind != READ]
+    events = [each for each in entries if each.kind not in (READ, APPENDED_BY_THREAD)]
     if not (events and events[-1].kind == LEFT):
         return None
     path, version = events[-1].path, events[-1].version
@@ -296,18 +385,3 @@ def _marker(entries: list[Entry]) -> str | None:
     guarded = events[events.index(own[0]) :]
     is_alone = all(each.path == path for each in guarded if each.kind in CHANGES)
     return path if own[-1].kind in (CREATED, ADDED) and version[1] <= _MARKER and is_alone else None
-
-
-def _parse(path: Path, rank: int) -> list[Entry]:
-    entries: list[Entry] = []
-    for line in path.read_text().splitlines():
-        try:
-            entry = Entry(*json.loads(line))
-        except ValueError:  # cut short by a loss
-            continue
-        entry.rank, entry.version = rank, entry.version and tuple(entry.version)
-        if entry.kind == UNDONE:
-            entries[entry.detail].is_undone = True
-        else:
-            entries.append(entry)
-    return entries
