@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import importlib
 import io
 import marshal
 import pathlib
@@ -35,6 +36,7 @@ DATA = (
     *(dict, list, tuple, set, collections.deque, range, enum.Enum, pathlib.PurePath, torch.dtype),
     *(type, types.FunctionType, types.BuiltinFunctionType),  # as the others' constructors
 )
+_LARGE_DATA = (Dataset, DataLoader, np.memmap)
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"))
 _OF_TRAINING = {*FRAMEWORKS, "datasets", "functools"}  # packages
 
@@ -119,7 +121,7 @@ class DataPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if reference := _reference(self._set_up, "objects", value):
             return reference
-        if isinstance(value, nn.Parameter | Dataset | DataLoader | np.memmap):
+        if isinstance(value, (nn.Parameter, *_LARGE_DATA)):
             return _reference(self._set_up, "variables", value) or self._reduce_other(value)
         if isinstance(value, Tensor):
             if name := self._set_up.data.names.get(id(value)):  # it may be a view of a weight
@@ -154,7 +156,7 @@ class ObjectPickler(DataPickler):
         kind: Any = type(value)
         if kind in weakref.ProxyTypes:
             return weakref.proxy, (value.__repr__.__self__,)
-        if id(value) in self._set_up.objects.names:
+        if kind is Tensor or id(value) in self._set_up.objects.names:
             return super().reducer_override(value)
         if isinstance(value, Optimizer) and kind.__getstate__ is Optimizer.__getstate__:
             return self._reduce_optimizer(value)
@@ -176,7 +178,7 @@ class ObjectPickler(DataPickler):
         if isinstance(value, nn.Parameter):
             self._count(value.nbytes)
             return self._left_out(value).__reduce__()
-        if isinstance(value, Dataset | DataLoader | np.memmap):
+        if isinstance(value, _LARGE_DATA):
             return super()._reduce_other(value)
         if module == "accelerate.state":  # all objects of such a class share their attributes
             return type(value), ()
@@ -196,7 +198,7 @@ class ObjectPickler(DataPickler):
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         module = function.__globals__["__name__"]
-        if not is_scripts(module):
+        if module.startswith(("reknit.", "torch._dynamo.")):
             error = OfProcessError if module.startswith("reknit.") else pickle.PicklingError
             raise error(f"the function {function.__qualname__} cannot be saved")
         code = sys.version_info[:2], marshal.dumps(function.__code__)
@@ -228,7 +230,7 @@ def _function(python: tuple[int, int], code: bytes, module: str, name: str, *par
     if python != sys.version_info[:2]:
         reports.fail_job(f"the checkpoint has the function {name}, for another release of Python")
     defaults, closure, keywords = parts
-    values = vars(sys.modules[module])
+    values = vars(importlib.import_module(module))
     function = types.FunctionType(marshal.loads(code), values, None, defaults, closure)
     function.__qualname__, function.__kwdefaults__ = name, keywords
     return function
