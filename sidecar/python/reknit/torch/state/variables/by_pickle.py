@@ -187,7 +187,7 @@ class GuardedNames(Names):
 
     def take(self) -> Any:
         taken = super().take()
-        parts = [id(each) for each in taken.values() if not isinstance(each, SCALARS)]
+        parts = [id(each) for each in taken.values() if not issubclass(type(each), SCALARS)]
         if parts and parts == self._unsaved:
             return {}
         others = [each for each in taken.values() if not _is_history(each)]

@@ -26,6 +26,15 @@ _PAGES_SPEEDUP = 64
 _SAMPLED_ITEMS = 8
 
 
+def hides_class(value: object) -> bool:
+    """Whether `isinstance` raises for it, as for a dead proxy. State looks no further at one."""
+    try:
+        value.__class__  # noqa: B018
+    except Exception:
+        return True
+    return False
+
+
 def version_of(tensor: Tensor) -> int:
     """It misses a change that is made through `.data` or NumPy."""
     return 0 if tensor.is_inference() else tensor._version
@@ -133,6 +142,8 @@ def lies_in_file(tensor: Tensor) -> bool:
 
 
 def fingerprint(value: Any, depth: int = 2) -> Any:
+    if hides_class(value):
+        return id(value)
     if isinstance(value, SCALARS):
         return hash(value) if value == value else None  # each NaN has a hash of its own
     if isinstance(value, Tensor):

@@ -87,7 +87,7 @@ def read(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
     values = {name: variables[name] for name in sorted(names) if name in variables}
     if _LOCALS_ARE_COPIED and is_function(frame.f_code):
         # The copy would keep this step's outputs in memory through the next.
-        for name in [name for name, value in variables.items() if isinstance(value, Tensor)]:
+        for name in [name for name, each in variables.items() if issubclass(type(each), Tensor)]:
             del variables[name]
     return values
 

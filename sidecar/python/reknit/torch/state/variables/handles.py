@@ -64,7 +64,7 @@ def is_channel(value: object) -> bool:
 
 def _is_read(value: object, uses: Uses) -> bool:
     """Whether the loop uses a member's value, on this object or on another with such a member."""
-    members = {name for name in dir(value) if not name.startswith("_")}
+    members = {name for name in object.__dir__(value) if not name.startswith("_")}
     return not uses.read_members.isdisjoint(members & _RECEIVING if is_channel(value) else members)
 
 

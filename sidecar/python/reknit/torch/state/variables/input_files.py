@@ -22,7 +22,7 @@ def is_readable(value: Any) -> bool:
 
 def is_input(value: Any) -> bool:
     """Whether it is an open file that can only be read, or that is being read by `next`."""
-    if not (isinstance(value, io.IOBase) and is_readable(value)):
+    if not (issubclass(type(value), io.IOBase) and is_readable(value)):
         return False
     return not value.writable() or (value.seekable() and position_of(value) is None)
 

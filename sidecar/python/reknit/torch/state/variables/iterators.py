@@ -16,7 +16,7 @@ from ...data.carried import pickled
 from ..adapters import GENERATORS
 from . import frames, input_files
 from .bytecode import live_after, set_after
-from .fingerprints import fingerprint
+from .fingerprints import fingerprint, hides_class
 
 _DEEPEST = 8
 
@@ -32,7 +32,8 @@ _Position = dict[tuple[int, str], _Mark]
 
 
 def is_iterator(value: object) -> bool:
-    return issubclass(type(value), Iterator) and not isinstance(value, io.IOBase)
+    kind = type(value)  # a proxy has every special method
+    return issubclass(kind, Iterator) and not (hides_class(value) or isinstance(value, io.IOBase))
 
 
 def shows_position(iterator: object) -> bool:
@@ -168,7 +169,7 @@ class Iterators:
             if isinstance(owner, IterableDataset) and hasattr(owner, "state_dict"):
                 yield " state", _Mark(pickled(owner.state_dict()), False)
         for name, value in frames.read(frame, live_after(code, offset)).items():
-            if any(value is each for each in self._sources):
+            if hides_class(value) or any(value is each for each in self._sources):
                 continue
             if isinstance(value, Dataset):
                 yield name, _Mark([fingerprint(each) for each in vars(value).values()], False)
@@ -188,7 +189,7 @@ def _parts_of(iterator: Any) -> list[Any]:
         parts += gc.get_referents(iterator.gi_frame)
     parts += [each for part in parts if type(part) is tuple for each in part[:_DEEPEST]]
     parts += getattr(iterator, "__dict__", {}).values()
-    return list({id(part): part for part in parts}.values())
+    return list({id(part): part for part in parts if not hides_class(part)}.values())
 
 
 def _differ(before: _Position, now: _Position) -> bool:

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from ..adapters import GENERATORS
 from .bytecode import attributes_of
-from .fingerprints import COLLECTIONS, SCALARS
+from .fingerprints import COLLECTIONS, SCALARS, hides_class
 from .iterators import is_iterator
 from .watched import DATA
 
@@ -91,7 +91,7 @@ def is_plain(values: Iterable[Any]) -> bool:
     """Whether they are only data, as a meter's attributes are, and a progress bar's are not."""
     pending, seen = [*values], set()
     for each in pending:  # which grows
-        if isinstance(each, (*_VALUES, *_CONSTANTS)) or id(each) in seen:
+        if hides_class(each) or isinstance(each, (*_VALUES, *_CONSTANTS)) or id(each) in seen:
             continue
         seen.add(id(each))
         if len(seen) > _MOST_PARTS:

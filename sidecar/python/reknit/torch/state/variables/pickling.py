@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ...._core.pickling import Unpickler
 from ..data_sets.replaced import Replaced, outline_of
 from . import handles, input_files
-from .fingerprints import COLLECTIONS, SCALARS
+from .fingerprints import COLLECTIONS, SCALARS, hides_class
 from .iterators import Iterators, Lost, is_iterator
 from .reachable import Watch
 from .watched import DATA, Contents, held_by
@@ -45,7 +45,7 @@ def _numbers_in(function: FunctionType, watch: Watch) -> dict[int, Any]:
     if running & {*function.__qualname__.split(".")[-3:-2]}:
         return {}
     values = enumerate(map(held_by, function.__closure__ or ()))
-    return {place: value for place, value in values if isinstance(value, SCALARS)}
+    return {place: value for place, value in values if issubclass(type(value), SCALARS)}
 
 
 class _MadeFunction:
@@ -83,6 +83,10 @@ class _MadeFunction:
         return made
 
 
+def _set_attributes(owner: object, values: dict[str, Any]) -> None:
+    vars(owner).update(values)
+
+
 class _DataPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         raise pickle.PicklingError  # it is not called for numbers, strings and plain collections
@@ -113,17 +117,28 @@ class Pickler(pickle.Pickler):
         return set(self._seen)
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, SCALARS) or type(value) is tuple:
+        if issubclass(type(value), SCALARS) or type(value) is tuple:
             return None
         if id(value) not in self._seen:
             self._seen[id(value)] = value, self._describe(value)
         return self._seen[id(value)][1]
+
+    def reducer_override(self, value: Any) -> Any:
+        """Loading asks an empty object for `__setstate__`, at which a `__getattr__` may raise."""
+        kind = type(value)
+        if not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__"):
+            return NotImplemented
+        parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        has_attributes = len(parts) > 2 and type(parts[2]) is dict
+        return (*(*parts, None, None)[:5], _set_attributes) if has_attributes else parts
 
     def _describe(self, value: Any) -> Any:
         if type(value) is Contents:
             return self._put_outside("outside", value.tensor)
         if name := self._watch.names.get(id(value)):
             return "known", name
+        if hides_class(value):
+            return ("left out",)
         if isinstance(value, Tensor) or (type(value) is np.ndarray and not value.dtype.hasobject):
             return self._put_outside("outside", value)
         if type(value) in (list, dict, set) and len(value) > _LONG:
@@ -260,6 +275,7 @@ class Settler:
             return self._files[id(saved)][1]
         if saved is _left_out:
             return present
+        present = None if hides_class(present) else present
         if isinstance(saved, Replaced):
             if not (isinstance(present, DATA) and (name := self._watch.names.get(id(present)))):
                 return present

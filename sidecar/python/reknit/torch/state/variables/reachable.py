@@ -30,7 +30,7 @@ from ...data.carried import is_carried
 from ..adapters import GENERATORS, Adapter, adapter_for
 from ..data_sets.among_variables import DataWatch
 from . import by_pickle, handles, input_files, library_attributes
-from .fingerprints import COLLECTIONS, SCALARS
+from .fingerprints import COLLECTIONS, SCALARS, hides_class
 from .frames import Script
 from .inventory import Inventory, Parts, label_of
 from .iterators import is_iterator, shows_position
@@ -190,6 +190,7 @@ class Watch(Inventory):
             keys = (named & values.keys()) - library_attributes.caches_of(kind)
             methods = (vars(base).get(key) for base in kind.__mro__ for key in named)
             self.code.functions.update(each for each in methods if isinstance(each, FunctionType))
+        keys = {key for key in keys if not hides_class(values[key])}
         arrays = {key for key in keys if isinstance(values[key], Tensor | np.ndarray)}
         if isinstance(owner, Sampler):  # whose lists are restored with its pass
             keys = {k for k in keys if isinstance(values[k], SCALARS) or not is_carried(values[k])}
@@ -215,10 +216,10 @@ class Watch(Inventory):
             name, value = self.pending.popleft()
             if type(value) is int:
                 self._numbers[name] = value
-            if isinstance(value, SCALARS):
+            if issubclass(type(value), SCALARS):
                 continue
             self._labels[id(value)].add(label_of(name))
-            if id(value) not in self.names:
+            if id(value) not in self.names and not hides_class(value):
                 name = self.know(name, value)
                 parts = () if handles.is_stateless(value) else self._watch(name, value)
                 self.pending += [(name + path, part) for path, part in parts]
@@ -301,7 +302,7 @@ class Watch(Inventory):
         has_named_tensors = len(items) <= _MOST_TENSORS and not isinstance(items, set)
         values = items.values() if isinstance(items, dict) else items
         is_covered = is_entered or (
-            has_named_tensors and all(isinstance(each, (Tensor, *SCALARS)) for each in values)
+            has_named_tensors and all(issubclass(type(each), (Tensor, *SCALARS)) for each in values)
         )
         if not (is_covered and isinstance(items, tuple)):
             watched = Items(name, items, None if is_covered else self._attributes_of)
@@ -313,10 +314,10 @@ class Watch(Inventory):
             return ()
         pairs = items.items() if isinstance(items, dict) else enumerate(items)
         parts = [
-            (f"[{key!r}]" if isinstance(key, SCALARS) else f"[{number}]", item)
+            (f"[{key!r}]" if issubclass(type(key), SCALARS) else f"[{number}]", item)
             for number, (key, item) in enumerate(pairs)
         ]
-        tensors = {name + path: item for path, item in parts if isinstance(item, Tensor)}
+        tensors = {name + path: item for path, item in parts if issubclass(type(item), Tensor)}
         unknown = {path: each for path, each in tensors.items() if id(each) not in self.names}
         self._models.watch_tensors(name, unknown)
         keys = [*items] if isinstance(items, dict) and is_entered else []

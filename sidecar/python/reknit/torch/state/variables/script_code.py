@@ -5,6 +5,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from .bytecode import attributes_of, codes_within, globals_of
+from .fingerprints import hides_class
 from .frames import Script
 from .inventory import Inventory, Parts
 from .watched import ABSENT, Cell, Members, Names, held_by
@@ -52,6 +53,8 @@ class ScriptCode:
         data = [key for key, each in members.items() if not hasattr(type(each), "__get__")]
         self._found.watched[name] = Names(Members(kind, data))
         for key, each in vars(kind).items():
+            if hides_class(each):
+                continue
             function = each.__func__ if isinstance(each, staticmethod | classmethod) else each
             yield f".{key}", each.fget if isinstance(each, property) else function
         yield from ((".__base__", base) for base in kind.__bases__)

@@ -130,7 +130,9 @@ class Variables:
     def begin_epoch(self) -> None:
         """A rank that resumes inside the epoch runs its first lines again, from these numbers."""
         self._at_epochs_start = {
-            place: {name: value for name, value in values.items() if isinstance(value, SCALARS)}
+            place: {
+                name: value for name, value in values.items() if issubclass(type(value), SCALARS)
+            }
             for place, values in self._assigned().items()
         }
 
@@ -237,7 +239,9 @@ class Variables:
             values = settle(saved, frames.read(frame, saved))
             if before_epoch:
                 first = {k: v for (at, k), v in self._initial.items() if at == place}
-                values |= {k: v for k, v in first.items() if isinstance(v, SCALARS) and k in values}
+                values |= {
+                    k: v for k, v in first.items() if issubclass(type(v), SCALARS) and k in values
+                }
                 values |= self._at_epochs_start.get(place, {})
             frames.write(frame, values)
         self._iterators.moved({})
@@ -265,9 +269,8 @@ class Variables:
         warnings.warn(f"{loss}. Until then, a fault fails the job", stacklevel=2)
 
     def _is_bare(self, value: object) -> bool:
-        return (is_iterator(value) or input_files.is_input(value)) and not self._watch.is_open(
-            value
-        )
+        has_position = is_iterator(value) or input_files.is_input(value)
+        return has_position and not self._watch.is_open(value)
 
     def _frames(self) -> dict[str, FrameType]:
         return self._script.frames() if self._enabled else {}

@@ -22,6 +22,7 @@ from .fingerprints import (
     digest_of,
     digests_of,
     digests_of_arrays,
+    hides_class,
     lies_in_file,
     version_of,
 )
@@ -290,7 +291,7 @@ class Items(Watched):
         tensors, arrays, iterators, entered = [], [], [], set()
         pending = _other_than_scalars(parts) if self._attributes_of else []
         for each in pending:  # which grows
-            if id(each) in entered:
+            if id(each) in entered or hides_class(each):
                 continue
             entered.add(id(each))
             if (inner := self._parts_of(each)) is not None:
