@@ -85,6 +85,12 @@ def test_parameter_groups_that_the_loop_adds_survive_kills(train, env):
     assert (expected[0][0] != expected[1][0]) == ("FROZEN" in env)
 
 
+def test_one_ranks_late_average_and_a_changed_setting_survive_its_loss(train):
+    job = train("late_average", [(5, "start", 0, "trainer")])
+    assert outcome(job) == outcome(train("late_average"))
+    assert not job.events("rolled_back")
+
+
 def test_resized_buffers_and_a_new_optimizer_survive_kills(train):
     expected = outcome(train("remade"))
     job = train("remade", KILLS)
@@ -154,6 +160,7 @@ def test_iterators_that_are_read_across_iterations_are_refused_by_name(train):
         ("files_with_no_position", {}, "the loop reads the file `lines`, `pipe` across"),
         ("unseeded_stream", {"ALIKE": "0"}, "this Unseeded gives another first batch each time"),
         ("stateful_workers", {"KIND": "random"}, "a StatefulDataLoader does not go on with"),
+        ("simulated", {}, "the loop uses `simulator`, a xxh64 that may change"),
         ("unkept", {"KIND": "in C", "AT": "2"}, "the loop changes `count`, a c_int that cannot"),
     ],
 )
@@ -193,7 +200,6 @@ def test_a_job_with_much_data_to_watch_makes_full_checkpoints(train):
         ("late", "from set-up", 13, "the loop reads the iterator `holder.rows` across"),
         ("late", "made once", 13, "the loop reads the iterator `holder.rows` across"),
         ("unseeded_stream", "", 3, "this Unseeded does not give the batch that it gave before"),
-        ("simulated", "", 3, "the loop uses `simulator`, a xxh64 that may change"),
         ("unkept", "in C", 13, "the loop changes `count`, a c_int that cannot be restored"),
         ("unkept", "weights", 13, "this WeightedRandomSampler does not give the indices"),
     ],

@@ -34,12 +34,17 @@ def poke(samples):
     samples[7]["weight"] = 2
     return True
 
+def double(rows):
+    rows = rows.numpy() if hasattr(rows, "numpy") else rows
+    rows[:] = [2 * each for each in rows] if type(rows) is list else 2 * rows
+    return True
+
 class Rank:
     def __init__(self, saved=None, killed_at=None):
         self.saved, self.killed_at = saved, killed_at
 
-    def steps(self):
-        self.variables = variables = Variables({}, enabled=True)
+    def steps(self, **objects):
+        self.variables = variables = Variables(objects, enabled=True)
         first = 0
         if self.saved:
             first, saved = pickle.loads(self.saved)
@@ -55,7 +60,7 @@ class Rank:
 exec(LIBRARY, _names := {"__name__": "reknit.a_library", "STEPS": STEPS, "Killed": Killed})
 Rank = _names["Rank"]
 exec(LIBRARY, _names := {"__name__": "a_library"})
-Locked, Record, poke = _names["Locked"], _names["Record"], _names["poke"]
+Locked, Record, double, poke = (_names[each] for each in ("Locked", "Record", "double", "poke"))
 
 
 def recovered(script):

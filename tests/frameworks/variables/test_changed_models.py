@@ -7,6 +7,7 @@ from reknit.torch.state.adapters import adapter_for
 from reknit.torch.state.codec import Codec
 from support.restarted_loop import JobFailed, Rank, recovered
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations, prune
 from torch.optim.lr_scheduler import LambdaLR, StepLR
 
@@ -37,6 +38,24 @@ def test_buffers_come_back_in_their_new_shapes_and_can_still_be_resized():
 def test_a_model_that_the_loop_has_rebuilt_is_refused_with_the_cure(change):
     with pytest.raises(reknit.UsageError, match=r'that form in set-up.*Missing key.*"weight"'):
         restore(nn.Linear(2, 2), change(nn.Linear(2, 2)))
+
+
+def test_a_loop_that_prunes_in_its_first_steps_is_refused_unless_set_up_has_that_form():
+    def script(model):
+        for _ in Rank().steps(model=model):
+            prune.l1_unstructured(model, "weight", 1)
+
+    with pytest.raises(reknit.UsageError, match=r"`weight` of State's model.*prune\.identity"):
+        script(nn.Linear(4, 4))
+    script(prune.identity(nn.Linear(4, 4), "weight"))
+
+
+def test_a_lazy_layer_and_a_wrapper_that_leaves_the_state_dict_alone_are_not_refused():
+    lazy, wrapped = nn.LazyLinear(1), nn.Sequential(nn.Linear(2, 2))
+    for step in Rank().steps(lazy=lazy, wrapped=wrapped):
+        lazy(torch.ones(2))
+        if step == 0:
+            wrapped[0] = checkpoint_wrapper(wrapped[0])
 
 
 @pytest.mark.parametrize("began_with_lambda", [False, True])

@@ -98,17 +98,34 @@ def child_process(rank):
     ("script", "name"),
     [
         (native, "`simulator`, a xxh64"),
-        (native_with_no_result, "`holder.simulators[0]`"),
-        (native_from_the_loop, "an object that it has made, a xxh64"),
         (wrapper_that_changes, "`counter`, a Locked"),
         (running_hash, "`checksum`"),
         (prefetching_queue, "`batches`, a Queue"),
-        (prefetching_future, "an object that it has made, a Future"),
         (cursor, "`rows`, a Cursor"),
         (child_process, "`child`, a Popen"),
     ],
 )
-def test_an_object_with_no_pickle_fails_only_a_recovery_and_by_name(script, name):
+def test_a_loop_that_uses_values_from_an_object_with_no_pickle_is_refused(script, name):
+    with pytest.raises(reknit.UsageError, match=re.escape(name) + r".*reknit\.torch\.stateless"):
+        script(Rank())
+
+
+def wrapper_that_changes_late(rank):
+    counter, total = Locked(), 0
+    for step in rank.steps():
+        total += counter.advance() if step >= 10 else 0
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        (native_with_no_result, "`holder.simulators[0]`"),
+        (native_from_the_loop, "an object that it has made, a xxh64"),
+        (prefetching_future, "an object that it has made, a Future"),
+        (wrapper_that_changes_late, "`counter`, a Locked"),
+    ],
+)
+def test_one_that_may_not_matter_or_that_changes_late_fails_only_a_recovery(script, name):
     with pytest.warns(UserWarning, match=re.escape(name)):
         script(Rank())
         with pytest.raises(JobFailed, match=re.escape(name) + r".*reknit\.torch\.stateless"):

@@ -3,6 +3,7 @@
 import collections
 import multiprocessing.pool
 import random
+import tarfile
 import threading
 from types import SimpleNamespace
 
@@ -152,6 +153,36 @@ def gradients(rank):
     return weights[0].grad.tolist(), layer.weight.grad.tolist()
 
 
+def gradients_in_eval_mode(rank):
+    def total(parameters):
+        return sum(each.grad.sum().item() for each in parameters)
+
+    probe, listed = nn.Linear(2, 1).eval(), nn.Linear(2, 1).eval()
+    weights = [*listed.parameters()]
+    for step in rank.steps():
+        (probe(torch.ones(2)) * step + listed(torch.ones(2))).sum().backward()
+        sums = total(probe.parameters()), [each.grad.tolist() for each in weights]
+    return sums
+
+
+def optimizer_outside_state(rank):
+    torch.manual_seed(0)
+    probe = nn.Linear(2, 1).eval()
+    optimizer = torch.optim.Adam(probe.parameters())
+    for step in rank.steps():
+        (probe(torch.ones(2)) * step).sum().backward()
+        if step % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] *= 2
+    return probe.weight.tolist()
+
+
+@pytest.mark.parametrize("script", [gradients_in_eval_mode, optimizer_outside_state])
+def test_a_model_outside_state_keeps_the_gradients_that_the_loop_uses(script):
+    assert recovered(script) == script(Rank())
+
+
 def attributes_of_tensors_and_functions(rank):
     def count():
         count.calls = getattr(count, "calls", 0) + 1
@@ -212,6 +243,21 @@ def open_parquet(folder):
     return lambda: file.read_row_group(0).num_rows
 
 
+def open_tar(folder):
+    (folder / "a").write_text("abc")
+    with tarfile.open(folder / "a.tar", "w") as archive:
+        archive.add(folder / "a", "a")
+    archive = tarfile.open(folder / "a.tar")  # noqa: SIM115
+    return lambda: len(archive.extractfile("a").read())
+
+
+def vectorized(_):
+    calls = []
+    counting = np.frompyfunc(lambda x: calls.append(x) or len(calls), 1, 1)
+    doubling = np.vectorize(lambda x: 2 * x, otypes=[float])
+    return lambda: counting(np.ones(2)).sum() + doubling(np.ones(2)).sum()
+
+
 def torchscript(_):
     inputs = torch.ones(2, 2)
     teacher = torch.jit.trace(torch.nn.Sequential(torch.nn.BatchNorm1d(2)), inputs)
@@ -231,7 +277,16 @@ def read_only_column(_):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Converting", "ignore::ResourceWarning")
 @pytest.mark.parametrize(
-    "make", [open_npz, open_parquet, torchscript, transformed_distribution, read_only_column]
+    "make",
+    [
+        open_npz,
+        open_parquet,
+        open_tar,
+        vectorized,
+        torchscript,
+        transformed_distribution,
+        read_only_column,
+    ],
 )
 def test_a_loop_recovers_with_what_scripts_often_hold(make, tmp_path):
     def script(rank):

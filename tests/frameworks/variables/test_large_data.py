@@ -15,7 +15,7 @@ from reknit.torch.backend import pages
 from reknit.torch.data.trial import Trial
 from reknit.torch.state.data_sets.made_in_loop import DataSets
 from reknit.torch.state.variables import fingerprints
-from support.restarted_loop import FAULT, STEPS, Rank, poke, recovered
+from support.restarted_loop import FAULT, STEPS, Rank, double, poke, recovered
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 needs_page_protection = pytest.mark.skipif(not pages.is_available(), reason="no userfaultfd")
@@ -61,6 +61,24 @@ def changed_by_a_library(rank):
 
 @pytest.mark.parametrize("script", [stored_into, changed_by_a_method, changed_by_a_library])
 def test_the_first_change_to_large_data_is_in_the_next_checkpoint(script):
+    assert recovered(script) == script(Rank())
+
+
+@pytest.mark.parametrize("kind", ["tensor", "array", "list"])
+def test_a_change_to_all_of_large_data_that_the_source_does_not_show_is_kept(monkeypatch, kind):
+    class Rows(Dataset):
+        def __init__(self):
+            rows = torch.ones(1 << 22)
+            self.rows = {"tensor": rows, "array": rows.numpy(), "list": [[1]] * 50_000}[kind]
+
+    def script(rank):
+        data = Rows()
+        for step in rank.steps():
+            if step == FAULT - 1:
+                assert double(data.rows)
+        return data.rows[-1]
+
+    monkeypatch.setattr(pages, "_protect", lambda spans: [])
     assert recovered(script) == script(Rank())
 
 

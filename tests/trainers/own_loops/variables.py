@@ -182,6 +182,24 @@ def toggled():
     finish(nn.ModuleList([*models, average]))
 
 
+def late_average():
+    """Rank 0 alone keeps it, through `.data`. Later the loop changes one of torch's settings."""
+    torch.manual_seed(0)
+    model = reknit.torch.DDP(
+        nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 1))
+    )
+    optimizer, average = torch.optim.SGD(model.parameters(), 0.001), copy.deepcopy(model.module)
+    state = reknit.torch.State(model, optimizer, average.requires_grad_(False))
+    for step in state.steps(12):
+        update(model, optimizer, state, torch.randn(8, 4).float())
+        if step >= 4 and dist.get_rank() == 0:
+            for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                mean.data.lerp_(weight.data, 0.5)
+        if step == 3:
+            torch.set_default_dtype(torch.float64)
+    finish(nn.ModuleList([model, average]))
+
+
 def averages():
     """One is a model that changes through `.data`, and one a dict that begins to change later."""
     model, optimizer, state = set_up(width=600)

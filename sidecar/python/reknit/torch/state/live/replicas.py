@@ -17,7 +17,7 @@ from ...backend.context import Context
 from ...backend.regions import is_lendable, region_of
 from ..gradients import parameters_of
 from ..unchanged.snapshots import Forms, Snapshot, are_dicts
-from ..variables.fingerprints import version_of
+from ..variables.fingerprints import samples_of, version_of
 
 # Up to this many bytes, untrained parameters are cheap to copy at each boundary.
 SMALL = 1 << 20
@@ -46,6 +46,7 @@ class Replicas:
         self._weight_ids: set[int] = set()  # of those that DDP keeps equal
         self.in_variables: dict[str, Tensor] = {}  # they count as untrained parameters
         self._versions: dict[str, object] = {}  # of the frozen ones, at the last look
+        self._samples: dict[str, bytes] = {}  # likewise
         self._lent: Lent = {}
         self._lent_snapshot: object = None
         self._lent_forms = Forms([])
@@ -181,13 +182,17 @@ class Replicas:
     def frozen_shows_change(self) -> bool:
         """Since the last look, as when a weight average begins late.
 
-        Of those that were written it hashes only the smallest, as a write may change nothing.
+        Of those with a new version it hashes only the smallest, as a write may change nothing.
         """
         frozen, before = self._frozen(), self._versions
         self._versions = {name: version_of(each) for name, each in frozen.items()}
         written = [name for name, now in self._versions.items() if before.get(name, now) != now]
         smallest = min(reversed(written), key=lambda name: frozen[name].nbytes, default=None)
-        return bool(smallest and self._first_changed({smallest: frozen[smallest]}))
+        sampled = self._samples
+        self._samples = dict(zip(frozen, samples_of([*frozen.values()]), strict=True))
+        suspects = {name for name, now in self._samples.items() if sampled.get(name, now) != now}
+        suspects |= {smallest} if smallest else set()
+        return bool(suspects and self._first_changed({name: frozen[name] for name in suspects}))
 
     def _frozen(self) -> dict[str, Tensor]:
         return {name: p for p, name in self.names.items() if self._flags_of(name) == FROZEN}

@@ -2,6 +2,7 @@
 
 import array
 import io
+import math
 import pickle
 import warnings
 import zlib
@@ -15,13 +16,11 @@ from ...._core.errors import UsageError
 from ...._launch import reports
 from ...data.carried import pickled
 from ..adapters import GENERATORS
-from .fingerprints import SCALARS, bytes_in, cost_of, digest_of, digests_of, lies_in_file
-from .library_attributes import is_plain
-from .watched import Names, Watched
+from .fingerprints import bytes_in, cost_of, digest_of, digests_of, lies_in_file
+from .watched import Watched
 
 IN_MEMORY = (io.StringIO, io.BytesIO)
 
-_LEAST_CACHE = 1 << 20
 _PICKLE_SLOWDOWN = 16  # against a hash of as many bytes
 
 
@@ -33,8 +32,9 @@ class _Summary(NamedTuple):
 class Summarizer(pickle.Pickler):
     """It is its own file, so that no copy of the data is made. Others watch what is `known`."""
 
-    def __init__(self, root: object, known: Container[int]) -> None:
-        self._root, self._known = root, known
+    def __init__(self, root: object, known: Container[int], most: float = math.inf) -> None:
+        """It stops after `most` bytes."""
+        self._root, self._known, self._most = root, known, most
         self._checksum = self._size = self.cost = 0
         super().__init__(self, 5, buffer_callback=self._add_buffer)
 
@@ -45,7 +45,8 @@ class Summarizer(pickle.Pickler):
                 warnings.simplefilter("ignore")
                 self.dump(self._root)
         except Exception:
-            return None
+            if self._size <= self._most:
+                return None
         return _Summary(self._checksum, self._size)
 
     def write(self, data: Any) -> None:
@@ -53,6 +54,8 @@ class Summarizer(pickle.Pickler):
         self._checksum = zlib.crc32(data, self._checksum)
         self._size += size
         self.cost += size * _PICKLE_SLOWDOWN
+        if self._size > self._most:
+            raise pickle.PicklingError
 
     def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
         data = np.frombuffer(buffer.raw(), np.uint8)
@@ -100,9 +103,11 @@ class Opaque(Watched):
     def cost(self) -> int:
         return 0 if self.changed else self._cost
 
+    def _compared(self) -> object:
+        return self._value.getvalue() if _is_open_buffer(self._value) else self._value
+
     def _summary(self) -> _Summary | None:
-        value = self._value
-        summarizer = Summarizer(value.getvalue() if _is_open_buffer(value) else value, self._known)
+        summarizer = Summarizer(self._compared(), self._known)
         summary, self._cost = summarizer.summary(), summarizer.cost
         return summary
 
@@ -173,31 +178,3 @@ class Opaque(Watched):
 
 def _is_open_buffer(value: object) -> bool:
     return isinstance(value, IN_MEMORY) and not value.closed
-
-
-class GuardedNames(Names):
-    """A library's object's. They are saved all or none: a flag must not come back without the
-    handle or the large cache that it marks.
-    """
-
-    def __init__(self, values: dict[str, Any], known: Container[int]) -> None:
-        super().__init__(values)
-        self._known = known
-        self._unsaved: list[int] = []  # the ids of the values that were last found to be such
-
-    def take(self) -> Any:
-        taken = super().take()
-        parts = [id(each) for each in taken.values() if not issubclass(type(each), SCALARS)]
-        if parts and parts == self._unsaved:
-            return {}
-        others = [each for each in taken.values() if not _is_history(each)]
-        if is_plain(others):
-            return taken
-        if (summary := _summary_of(others, self._known)) and summary.size <= _LEAST_CACHE:
-            return taken
-        self._unsaved = parts
-        return {}
-
-
-def _is_history(value: object) -> bool:
-    return type(value) is list and set(map(type, value)) <= {int, float}

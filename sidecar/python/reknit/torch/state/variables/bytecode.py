@@ -13,6 +13,9 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 # The last is left out of the flow, or no assignment inside a `with` would count as certain.
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "WITH_EXCEPT_START")
 _ALWAYS_JUMP = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
+_OF_ATTRIBUTES = ("_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+_STORES = {dis.opmap[each] for each in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")}
+_SUMS = {"+", "+=", "-", "-=", "BINARY_ADD", "INPLACE_ADD", "BINARY_SUBTRACT", "INPLACE_SUBTRACT"}
 _IN_ARGUMENTS = (
     "LOAD_",
     "CALL",
@@ -30,6 +33,14 @@ class _Flow(NamedTuple):
     live: frozenset[str]
     ever_set: frozenset[str]
     reached: frozenset[int]  # offsets
+
+
+class Store(NamedTuple):
+    """An assignment to an attribute, a global or a closure's variable."""
+
+    name: str
+    read_before: frozenset[str]  # all variables and attributes, in the lines above it and its own
+    is_count: bool  # as `self.calls += 1` is
 
 
 @functools.cache
@@ -52,10 +63,34 @@ def globals_of(code: CodeType) -> frozenset[str]:
 @functools.cache
 def attributes_of(code: CodeType) -> frozenset[str]:
     """The attributes that it and the functions inside it use, but for the special ones."""
-    uses = (each for each in _instructions(code) if each.opname.endswith(("_ATTR", "LOAD_METHOD")))
+    uses = (each for each in _instructions(code) if each.opname.endswith(_OF_ATTRIBUTES))
     names = {each.argval for each in uses if not each.argval.startswith("__")}
     inner = (attributes_of(each) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(names.union(*inner))
+
+
+def imports_of(code: CodeType) -> list[str]:
+    return [each.argval for each in _instructions(code) if each.opname == "IMPORT_NAME"]
+
+
+def names_of(code: CodeType) -> frozenset[str]:
+    """The globals, attributes and imported modules that it and the functions inside it use."""
+    return frozenset(name for each in codes_within(code) for name in each.co_names)
+
+
+@functools.cache
+def stores_of(code: CodeType) -> list[Store]:
+    stores: list[Store] = []
+    read: set[str] = set()
+    is_sum = False
+    for each in () if _STORES.isdisjoint(code.co_code[::2]) else dis.get_instructions(code):
+        if each.opcode in _STORES:
+            stores.append(Store(each.argval, frozenset(read), is_sum and each.argval in read))
+        elif "LOAD" in each.opname and each.opcode not in dis.hasconst:
+            read.update(each.argval if isinstance(each.argval, tuple) else [each.argval])
+        if not each.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "SWAP", "ROT_")):
+            is_sum = (each.argrepr if each.opname == "BINARY_OP" else each.opname) in _SUMS
+    return stores
 
 
 def _accesses(code: CodeType, instruction: dis.Instruction) -> Iterator[tuple[bool, str]]:

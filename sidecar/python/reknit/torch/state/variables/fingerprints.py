@@ -1,5 +1,6 @@
 """Values that differ once an object has changed."""
 
+import ctypes
 import itertools
 import zlib
 from collections import deque
@@ -24,6 +25,8 @@ _CALL_BYTES = 1 << 15  # take as long to hash as a tensor to prepare
 _GPU_SPEEDUP = 8
 _PAGES_SPEEDUP = 64
 _SAMPLED_ITEMS = 8
+_SAMPLED_ON_GPU = 16  # tensors, each of which takes several calls of torch's
+_PIECE_BYTES = 64
 
 
 def hides_class(value: object) -> bool:
@@ -141,13 +144,39 @@ def lies_in_file(tensor: Tensor) -> bool:
     return False
 
 
-def fingerprint(value: Any, depth: int = 2) -> Any:
+def samples_of(tensors: Sequence[Tensor]) -> list[bytes]:
+    """A few bytes of each, which show most writes through `.data`. They must have no gaps.
+
+    On a GPU only some are read, with one wait for all, and the others' are empty.
+    """
+    samples = [_sample_at(each.data_ptr(), each.nbytes) if each.is_cpu else b"" for each in tensors]
+    places = [place for place, each in enumerate(tensors) if not each.is_cpu and each.nbytes]
+    if places := places[:: -1 - len(places) // _SAMPLED_ON_GPU]:
+        flat = (tensors[n].detach().as_strided([tensors[n].numel()], [1]) for n in places)
+        pieces = [each[len(each) // 2 :][:_SAMPLED_ITEMS].view(torch.uint8) for each in flat]
+        fetched = torch.split(torch.cat(pieces).cpu(), [*map(len, pieces)])
+        for place, piece in zip(places, fetched, strict=True):
+            samples[place] = bytes(piece.tolist())
+    return samples
+
+
+def _sample_at(address: int, size: int) -> bytes:
+    length = min(size, _PIECE_BYTES)
+    return ctypes.string_at(address + (size - length) // 2, length)
+
+
+def fingerprint(value: Any, depth: int = 2, *, samples: bool = False) -> Any:
+    """With `samples`, it also has a few of the elements of arrays, and of the host's tensors."""
     if hides_class(value):
         return id(value)
     if isinstance(value, SCALARS):
         return hash(value) if value == value else None  # each NaN has a hash of its own
     if isinstance(value, Tensor):
-        return id(value), version_of(value)
+        parts = (each for each in (_dense_parts(value) if samples else ()) if each.is_cpu)
+        pieces = [_sample_at(each.data_ptr(), _extent_of(each) * each.itemsize) for each in parts]
+        return id(value), version_of(value), pieces
+    if samples and isinstance(value, np.ndarray):
+        return value.flat[:: value.size // _PIECE_BYTES + 1].tobytes()
     if not isinstance(value, COLLECTIONS) or depth == 0:
         return id(value)
     if isinstance(value, list | tuple):
@@ -155,4 +184,4 @@ def fingerprint(value: Any, depth: int = 2) -> Any:
     else:
         each = value.values() if isinstance(value, dict) else value
         items = list(itertools.islice(each, _SAMPLED_ITEMS))
-    return len(value), [fingerprint(item, depth - 1) for item in items]
+    return len(value), [fingerprint(item, depth - 1, samples=samples) for item in items]

@@ -1,7 +1,7 @@
 """A library's objects that cannot be pickled, and so cannot be restored.
 
-Training depends on one that is a simulator, and not on one that is a logger. So the job goes on,
-and only a recovery fails, if the loop uses one that may have changed.
+Training depends on one that is a simulator, and not on one that is a logger. So a script is refused
+only if its loop uses values from one that may have changed. In doubt, only a recovery fails.
 """
 
 import builtins
@@ -17,6 +17,9 @@ import weakref
 from collections.abc import Callable, Container
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
+
+from ...._core.errors import UsageError
 from ...._launch import reports
 from . import input_files
 from .by_pickle import Summarizer, has_partial_pickle
@@ -27,12 +30,13 @@ from .watched import Watched
 
 _T = TypeVar("_T")
 
-_CHANNELS = ("queue", "_queue", "socket", "multiprocessing", "concurrent", "cv2")
+_CHANNELS = ("queue", "_queue", "socket", "multiprocessing", "concurrent", "cv2", "tarfile")
 _RECEIVING = {"get", "get_nowait", "result", "read", "recv", "recv_bytes", "recv_into", "makefile"}
+_RECEIVING |= {"next"}
 _ACCUMULATING = ("digest", "compress", "decompress")  # as Python's own classes with a state have
 _POINTERS = (ctypes._Pointer, ctypes.c_void_p, ctypes.CDLL, ctypes._CFuncPtr)  # type: ignore[attr-defined]
 _SYSTEM_LIBRARIES = re.compile(r"$|lib(c|m|dl|gomp|numa)\.|lib(cuda|nv)")
-_INERT = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, io.IOBase)
+_INERT = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, io.IOBase, np.ufunc)
 _PYTHONS_TYPES = {
     *(k for module in (types, builtins) for k in vars(module).values() if type(k) is type)
 }
@@ -144,6 +148,8 @@ class Handle(Watched):
         parts = _Parts(value, known)
         self._initial = parts.summary()
         self.is_native = parts.is_native
+        self._has_warned = False
+        self.is_read = False  # the loop uses its values
         self._is_unseen = parts.is_native or parts.has_source or not self._initial
         self._cost = 0 if self._is_unseen else parts.cost
 
@@ -153,26 +159,23 @@ class Handle(Watched):
 
     def matters(self, labels: set[str], uses: Uses) -> bool:
         """Whether training may depend on it, given that the loop has it by one of `labels`."""
-        if self.is_native:  # which may hand out its results in a buffer that it shares
-            return True
-        if is_channel(self._value) and not _is_read(self._value, uses):
-            return False
-        return not labels.isdisjoint(uses.read)
+        is_idle = is_channel(self._value) and not _is_read(self._value, uses)
+        self.is_read = not (is_idle or labels.isdisjoint(uses.read))
+        return self.is_read or self.is_native  # which may put its results in a shared buffer
 
     def end_iteration(self, *, is_early: bool) -> None:
-        if self._is_unseen:
-            self._lose()
+        if is_early and not self.is_costly:
+            self.look()
+        self.changed |= self._is_unseen
+        if self.changed and is_early and self.is_read:
+            raise UsageError(self.take())
+        if self.changed and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{self.take()}. Until then, a fault fails the job", stacklevel=1)
 
     def look(self) -> None:
-        if self.changed or self._is_unseen:
-            return
-        if _Parts(self._value, self._known).summary() != self._initial:
-            self._lose()
-
-    def _lose(self) -> None:
-        if not self.changed:
-            self.changed = True
-            warnings.warn(f"{self.take()}. Until then, a fault fails the job", stacklevel=1)
+        if not (self.changed or self._is_unseen):
+            self.changed = _Parts(self._value, self._known).summary() != self._initial
 
     def take(self) -> Any:
         return _describe_loss(f"`{self._name}`", type(self._value))
@@ -183,7 +186,7 @@ class Handle(Watched):
 
 def loss_of(value: object, known: Container[int], uses: Uses) -> str:
     """For one that the loop has made, and carries over. Empty if nothing depends on it."""
-    if isinstance(value, io.IOBase) or (is_harmless(value) and not is_channel(value)):
+    if isinstance(value, io.IOBase | np.ufunc) or (is_harmless(value) and not is_channel(value)):
         return ""
     if not (Handle("", value, known).is_native or _is_read(value, uses)):
         return ""

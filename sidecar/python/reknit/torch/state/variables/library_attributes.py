@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..adapters import GENERATORS
-from .bytecode import attributes_of
+from .bytecode import attributes_of, stores_of
 from .fingerprints import COLLECTIONS, SCALARS, hides_class
 from .iterators import is_iterator
 from .watched import DATA
@@ -57,14 +57,14 @@ _HARMLESS = {
     "measurements": "_lsprof cProfile codecarbon nvtx opentelemetry prometheus_client psutil "
     "pyinstrument pynvml sentry_sdk",
     "tokenizers and processors": "regex sentencepiece tiktoken tokenizers transformers",
-    "stores": "datasets dbm h5py lmdb safetensors shelve tempfile zipfile",
+    "stores": "datasets dbm h5py lmdb safetensors shelve tarfile tempfile zipfile",
     "clients": "aiohttp azure boto3 botocore fsspec http httpx huggingface_hub psycopg psycopg2 "
     "pymongo pymysql redis requests sqlalchemy urllib3",
     "compiled code": "jax jaxlib numba onnxruntime triton",
     "plumbing": "accelerate asyncio cachetools concurrent filelock functools joblib "
     "multiprocessing os pathlib typing",
 }
-_HARMLESS_PACKAGES = {*_WITHOUT_TRAINING_STATE, *" ".join(_HARMLESS.values()).split()}
+HARMLESS_PACKAGES = {*_WITHOUT_TRAINING_STATE, *" ".join(_HARMLESS.values()).split()}
 # These count as packages of their own. A transform's pickle would break its cached inverse.
 _SUBPACKAGES = re.compile(
     r"torch\.distributions(?!\.transforms)|torch\.quasirandom"
@@ -74,7 +74,7 @@ _MOST_PARTS = 1 << 12
 
 
 def is_harmless(value: object) -> bool:
-    return _package_of(type(value)) in _HARMLESS_PACKAGES
+    return _package_of(type(value)) in HARMLESS_PACKAGES
 
 
 def is_metric(kind: type) -> bool:
@@ -135,6 +135,14 @@ def used_by(kind: type, methods: Iterable[str]) -> tuple[set[str], set[str]]:
                 pending += attributes_of(function.__code__) - names
                 names |= attributes_of(function.__code__)
     return names, stored
+
+
+@functools.cache
+def counters_of(kind: type) -> set[str]:
+    """The attributes that its methods add to, which mark no cache."""
+    bases = (each for each in kind.__mro__ if _package_of(each) != "torch")
+    methods = (k for each in bases for k in vars(each).values() if type(k) is FunctionType)
+    return {each.name for method in methods for each in stores_of(method.__code__) if each.is_count}
 
 
 @functools.cache

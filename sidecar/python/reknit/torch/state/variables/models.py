@@ -1,6 +1,7 @@
 """Watches tensors and models: their contents, layers, hooks and attributes."""
 
 from collections.abc import Collection, Iterable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -8,17 +9,51 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from ...._core.errors import UsageError
+from ..gradients import parameters_of
 from . import library_attributes
+from .bytecode import attributes_of
 from .frames import Script
 from .inventory import Inventory, Parts
-from .watched import Items, Names, TensorAttributes, Tensors
+from .watched import Items, Names, TensorAttributes, Tensors, Watched
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+
+class Form(Watched):
+    """The names and shapes of the parameters of a model in State, which set-up must give it."""
+
+    def __init__(self, name: str, model: nn.Module) -> None:
+        self._name, self._model = name, model
+        self._initial = None if any(map(_adapts_as_it_loads, model.modules())) else self._shapes()
+
+    def _shapes(self) -> dict[str, torch.Size]:
+        parameters = self._model.named_parameters(remove_duplicate=False)
+        return {name: parameter.shape for name, parameter in parameters}
+
+    def end_iteration(self, *, is_early: bool) -> None:
+        if not is_early or self._initial is None or (now := self._shapes()) == self._initial:
+            return
+        saved = self._model.state_dict(keep_vars=True)  # from which a wrapper may hide its name
+        differing = {name for name, _ in now.items() ^ self._initial.items()}
+        if names := sorted(each for each in differing if (each in saved) == (each in now)):
+            raise UsageError(
+                f"the loop has added, removed or reshaped the parameter `{names[0]}` of "
+                f"{self._name}, and a restarted rank's model would not fit the checkpoint: give "
+                "it that form in set-up, as prune.identity does for pruning"
+            )
+
+
+def _adapts_as_it_loads(layer: nn.Module) -> bool:
+    """A lazy layer does, by a hook."""
+    kinds = (each for each in type(layer).__mro__ if not each.__module__.startswith("torch."))
+    has_own_way = any({"load_state_dict", "_load_from_state_dict"} & {*vars(k)} for k in kinds)
+    return has_own_way or bool(layer._load_state_dict_pre_hooks)
 
 
 class Models:
@@ -28,6 +63,7 @@ class Models:
         """It adds to `library_layers` those whose other attributes the script's code may name."""
         self._script, self._found, self._is_own_loop = script, found, is_own_loop
         self._library_layers = library_layers
+        self.layer_classes: dict[type, None] = {}
         self._storages: set[int] = set()
         self._states_tensors: dict[str, Tensor] = {}
 
@@ -41,6 +77,7 @@ class Models:
             for path, parameter in value.named_parameters(prefix=name):
                 self._found.know(path, parameter)
             if self._is_own_loop:
+                self._found.watched[f"form of {name}"] = Form(name, value)
                 parts = self._watch_layers(name, value, OF_EVERY_MODULE)
                 self._found.pending += [(name + path, part) for path, part in parts]
         self._storages.update(map(_storage_of, tensors.values()))
@@ -62,22 +99,48 @@ class Models:
         self.watch_tensors(name, {name: tensor})
         return self._hooks_of("", tensor, _HOOKS_OF_TENSORS)
 
-    def watch_attributes_of_tensors(self, used: set[str]) -> None:
-        """State keeps the gradients of its own tensors. A frozen teacher's only pile up."""
+    def is_trained(self, value: object) -> bool:
+        """Whether it is or holds a parameter of State's that training changes."""
+        tensors = (each for each in _parameters_in(value) if issubclass(type(each), Tensor))
+        return any(each.requires_grad and _storage_of(each) in self._storages for each in tensors)
+
+    def watch_optimizer(self, optimizer: Optimizer) -> Parts:
+        """One for State's tensors is State's, or wraps that, or is refused."""
+        is_states = any(_storage_of(each) in self._storages for each in parameters_of(optimizer))
+        if is_states or not self._is_own_loop:
+            return ()
+        return [(".state", optimizer.state), (".param_groups", optimizer.param_groups)]
+
+    def watch_attributes_of_tensors(self, used: set[str], with_gradients: list[object]) -> None:
+        """State keeps the gradients of its own tensors. A teacher in eval mode only piles them up,
+        unless the loop uses them, by an optimizer or as those of one of `with_gradients`.
+        """
         families = [each for each in self._found.watched.values() if isinstance(each, Tensors)]
         others = {name: t for each in families for name, t in each.tensors.items()}
         models = (each for each in self._found.known.values() if isinstance(each, nn.Module))
         layers = (k for each in models for k in each.modules() if not getattr(k, "training", False))
         frozen = {id(each) for layer in layers for each in layer.parameters(recurse=False)}
+        known = self._found.known.values()
+        holders = [*with_gradients, *(each for each in known if self._uses_gradients(each))]
+        trained = {id(each) for holder in holders for each in _parameters_in(holder)}
+        learners = {name: others.pop(name) for name in [*others] if id(others[name]) in trained}
         teachers = {name: others.pop(name) for name in [*others] if id(others[name]) in frozen}
         for owner, tensors, named in (
             ("State's tensors", self._states_tensors, used - {"grad"}),
             ("frozen tensors", teachers, used - {"grad"}),
+            ("trained tensors", learners, used | {"grad"}),
             ("other tensors", others, used),
         ):
             attributes = TensorAttributes(tensors, named)
             self._found.watched[f"attributes of {owner}"] = Names(attributes)
             self._found.pending += attributes.items()
+
+    def _uses_gradients(self, value: object) -> bool:
+        if not isinstance(value, nn.Module):
+            return isinstance(value, Optimizer)
+        own = (each for each in type(value).__mro__ if self._script.has_module(each.__module__))
+        methods = (k for each in own for k in vars(each).values() if type(k) is FunctionType)
+        return any("grad" in attributes_of(each.__code__) for each in methods)
 
     def _watch_layers(self, name: str, model: nn.Module, skipped: Collection[str]) -> Parts:
         """Of a library's, settings such as a dropout's rate. The rest may be caches."""
@@ -85,6 +148,7 @@ class Models:
             path, values = f".{path}" if path else "", vars(layer)
             own = [k for k in type(layer).__mro__ if self._script.has_module(k.__module__)]
             own += [type(layer)] if library_attributes.is_metric(type(layer)) else []
+            self.layer_classes[type(layer)] = None
             has_layers = own or layer._modules or isinstance(layer, _CONTAINERS)
             if has_layers and not isinstance(layer, ScriptModule):  # whose layers are fixed
                 layers = Items(name + path, layer._modules, None)
@@ -99,15 +163,15 @@ class Models:
             else:
                 watched = Names(values, set())
                 kind: Any = type(layer)
+                counters = library_attributes.counters_of(kind)
                 has_more = self._is_own_loop and not isinstance(layer, DistributedDataParallel)
                 if has_more:
                     self._library_layers[name + path] = layer
                 for key, value in values.items():
                     is_setting = has_more and type(value) in (bool, int, str) and key[0] != "_"
                     is_setting = is_setting and key not in library_attributes.caches_of(kind)
-                    if key not in skipped and (
-                        is_setting or type(value) is float or key == "training"
-                    ):
+                    is_setting |= type(value) is float or key == "training"
+                    if key not in skipped and (is_setting or key in counters):
                         watched.add(key)
             if own or watched.names:
                 self._found.watched[f"layer {name}{path}"] = watched
@@ -132,6 +196,16 @@ class Models:
                 self._found.know(path, tensor)
         if own:
             self._found.watched[f"tensors of {name}"] = Tensors(own)
+
+
+def _parameters_in(holder: Any) -> Iterable[Any]:
+    if isinstance(holder, Optimizer):
+        return parameters_of(holder)
+    if isinstance(holder, nn.Module):
+        return holder.parameters()
+    if isinstance(holder, list | tuple | dict):
+        return holder.values() if isinstance(holder, dict) else holder
+    return [holder]
 
 
 def _tensors_of(name: str, module: nn.Module) -> dict[str, Tensor]:

@@ -6,6 +6,8 @@ large it is, and a new job's settings are not overwritten by a stored checkpoint
 
 import copy
 import functools
+import gc
+import inspect
 import re
 import sys
 from collections import defaultdict
@@ -30,21 +32,26 @@ from ...data.carried import is_carried
 from ..adapters import GENERATORS, Adapter, adapter_for
 from ..data_sets.among_variables import DataWatch
 from . import by_pickle, handles, input_files, library_attributes
+from .cached_functions import Cache, CachedFunction, draws
 from .fingerprints import COLLECTIONS, SCALARS, hides_class
 from .frames import Script
+from .gained_attributes import GainedAttributes, OpaqueAttributes, pickles_its_attributes
 from .inventory import Inventory, Parts, label_of
 from .iterators import is_iterator, shows_position
+from .library_globals import Libraries, watch_assigned
 from .models import OF_EVERY_MODULE, Models
 from .open_objects import is_open, state_attributes
-from .process import watch_process
+from .process import watch_descriptors, watch_settings
 from .script_code import ScriptCode
 from .uses import Uses
 from .watched import (
     DATA_BYTES,
     ByAdapter,
+    Cell,
     Items,
     Names,
     Position,
+    Tensors,
     Watched,
     holds_objects,
     is_writable_array,
@@ -52,6 +59,7 @@ from .watched import (
 
 _MOST_ENTERED = 128  # a longer collection is taken for data, and watched as a whole
 _MOST_TENSORS = 4096  # in a collection, that are saved one by one
+_OF_VARIABLES = (ByAdapter, Cell, Items, Tensors, by_pickle.Opaque)
 _FRAMEWORKS_HOOK = re.compile("^on_|^log|step|loss|metric|eval")  # what it calls as it trains
 
 
@@ -70,6 +78,7 @@ class Watch(Inventory):
         self.loops: list[tuple[CodeType, int]] = []  # the script's frames, and their lines
         self._labels: defaultdict[int, set[str]] = defaultdict(set)  # how its code names an object
         self._numbers: dict[str, int] = {}  # any of which may be a file descriptor
+        self._uses: tuple[int, Uses] | None = None  # and of how many functions
         self._opaque: dict[str, object] = {}
         # Data sets, samplers and libraries' layers, until `explore_owners` has come to them.
         self.owners: dict[str, Any] = {}
@@ -85,7 +94,10 @@ class Watch(Inventory):
 
     def explore(self) -> None:
         self.explore_added()
-        self._models.watch_attributes_of_tensors(self.code.attribute_names)
+        watch_assigned(self)
+        self.explore_added()
+        with_gradients = self.named(self.uses.with_gradients)
+        self._models.watch_attributes_of_tensors(self.code.attribute_names, with_gradients)
         self.explore_added()
         for name, array in self._copies_on_write.items():  # most only stand in for a read-only one
             if self.uses.may_write(self._labels[id(array)]):
@@ -99,7 +111,8 @@ class Watch(Inventory):
             return
         for name, value in self._opaque.items():
             self._watch_opaque(name, value, is_variable=name in opaque)
-        watch_process(self, self.code, self.uses, self._numbers)
+        watch_descriptors(self, self.code, self.uses, self._numbers)
+        self._explore_process()
 
     def explore_hooks(self, data: Iterable[DataAttributes]) -> None:
         """For a framework's loop, which keeps the attributes of `data` itself."""
@@ -119,8 +132,19 @@ class Watch(Inventory):
             for key in sorted(key for key in values if f".{key}" in self.uses.written):
                 if id(values[key]) in held:
                     self.add(f"{name}.{key}", values[key])
+        watch_assigned(self)
         self.explore_added()
         self.explore_owners()
+        self._explore_process()
+
+    def _explore_process(self) -> None:
+        watch_settings(self, self.code, is_own_loop=self.is_own_loop)
+        roots, variables = [*self.known.values()], set(self.watched)
+        roots += self._models.layer_classes
+        Libraries(self._script, self).explore(roots)
+        self.explore_added()
+        for name in self.watched.keys() - variables:
+            self.watched[name].is_costly = self.watched[name].cost > DATA_BYTES
 
     def forget(self, name: str) -> None:
         """What is watched under that name."""
@@ -129,13 +153,11 @@ class Watch(Inventory):
 
     def explore_owners(self) -> None:
         """Watches those of their attributes that the script's code names."""
-        variables, functions = set(self.watched), len(self.code.functions)
+        variables = set(self.watched)
         while self.owners:
             name = next(iter(self.owners))
             self._watch_named_attributes(name, self.owners.pop(name))
             self.explore_added()
-        if len(self.code.functions) > functions:
-            vars(self).pop("uses", None)
         for name in self.watched.keys() - variables:
             self._note_if_costly(self.watched[name], {label_of(name)}, is_variable=False)
 
@@ -144,7 +166,7 @@ class Watch(Inventory):
         labels = self._labels[id(value)]
         watched: Watched | None = None
         has_whole_pickle = not (handles.is_channel(value) or is_iterator(value))
-        if has_whole_pickle and (opaque := by_pickle.Opaque(name, value, self.names)).initial:
+        if has_whole_pickle and (opaque := self._by_pickle(name, value)).initial:
             watched = opaque
         elif is_variable and not labels.isdisjoint(self.uses.named):
             handle = handles.Handle(name, value, self.names)
@@ -153,13 +175,43 @@ class Watch(Inventory):
             self.watched[f"pickle of {name}"] = watched
             self._note_if_costly(watched, labels, is_variable=is_variable)
 
-    @functools.cached_property
+    def _by_pickle(self, name: str, value: object) -> by_pickle.Opaque:
+        if pickles_its_attributes(value):
+            return OpaqueAttributes(name, value, self)
+        return by_pickle.Opaque(name, value, self.names)
+
+    @property
     def uses(self) -> Uses:
+        if self._uses is None or self._uses[0] != len(self.code.functions):
+            self._uses = len(self.code.functions), self._read_uses()
+        return self._uses[1]
+
+    def _read_uses(self) -> Uses:
         labels: defaultdict[CodeType, set[str]] = defaultdict(set)
         for function in self.code.functions:
             labels[function.__code__] |= {function.__name__, *self._labels[id(function)]}
         data_sets = {label for each in self.data.attributes for label in self._labels[each]}
         return Uses(self.loops, labels, data_sets)
+
+    def named(self, labels: Collection[str]) -> list[Any]:
+        """The objects that the script's code may mean by variables or attributes of these names."""
+        found = (key for key, each in self._labels.items() if not each.isdisjoint(labels))
+        return [self.known[self.names[key]] for key in found if key in self.names]
+
+    def is_read(self, value: object) -> bool:
+        return not self._labels[id(value)].isdisjoint(self.uses.read)
+
+    def may_vary(self, names: set[str]) -> bool:
+        """Whether code that uses these names may draw numbers, or read what has changed."""
+        if draws(names):
+            return True
+        for name, each in self.watched.items():
+            if isinstance(each, Names):
+                if not names.isdisjoint(each.assigned):
+                    return True
+            elif each.changed and isinstance(each, _OF_VARIABLES) and label_of(name) in names:
+                return True
+        return any(map(self._models.is_trained, self.named(names)))
 
     def generators(self) -> list[object]:
         adapted = (each for each in self.watched.values() if isinstance(each, ByAdapter))
@@ -216,10 +268,10 @@ class Watch(Inventory):
             name, value = self.pending.popleft()
             if type(value) is int:
                 self._numbers[name] = value
-            if issubclass(type(value), SCALARS):
+            if issubclass(type(value), SCALARS) or hides_class(value):
                 continue
             self._labels[id(value)].add(label_of(name))
-            if id(value) not in self.names and not hides_class(value):
+            if id(value) not in self.names:
                 name = self.know(name, value)
                 parts = () if handles.is_stateless(value) else self._watch(name, value)
                 self.pending += [(name + path, part) for path, part in parts]
@@ -254,6 +306,10 @@ class Watch(Inventory):
             return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
         elif isinstance(value, FunctionType):
             return self.code.watch_function(name, value)
+        elif type(value) is CachedFunction:
+            return self._watch_cache(name, value)
+        elif type(value) is np.ufunc:  # which may be from np.frompyfunc
+            return [(".func", k) for k in gc.get_referents(value) if type(k) is FunctionType]
         elif isinstance(value, type):
             return self.code.watch_class(name, value)
         elif isinstance(value, DataLoader | Dataset):
@@ -264,7 +320,7 @@ class Watch(Inventory):
             if not type(value).__module__.startswith("reknit."):
                 self.owners[name] = value
         elif isinstance(value, Optimizer):
-            pass
+            return self._models.watch_optimizer(value)
         elif (attributes := self._attributes_of(value)) is not None:
             self.watched[name] = Names(attributes)
             if handles.has_native_base(type(value)) or handles.is_channel(value):
@@ -288,11 +344,20 @@ class Watch(Inventory):
             and library_attributes.has_only_attributes(value)
             and library_attributes.is_plain([value])
         ):
-            self.watched[name] = by_pickle.GuardedNames(vars(value), self.names)
+            self.watched[name] = GainedAttributes(name, value, self)
             return [(f".{key}", each) for key, each in vars(value).items()]
         elif handles.is_channel(value) or not library_attributes.is_harmless(value):
             self._opaque[name] = value
         return ()
+
+    def _watch_cache(self, name: str, function: Any) -> Parts:
+        inner = function.__wrapped__
+        if type(inner) is not FunctionType or not self._script.has_module(inner.__module__):
+            return ()
+        names = functools.cache(lambda: self.code.names_reached_by(inspect.unwrap(inner)))
+        cache = Cache(function, self, lambda: self.may_vary(names()))
+        self.watched[f"cache of {name}"] = cache
+        return [(".__wrapped__", inner), *((f"[{n}]", k) for n, k in enumerate(cache.results()))]
 
     def is_open(self, value: object) -> bool:
         return is_open(self._script, value)

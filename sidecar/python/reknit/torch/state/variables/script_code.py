@@ -1,10 +1,11 @@
 """Watches the script's modules, classes and functions: their globals, attributes and closures."""
 
+import sys
 from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from .bytecode import attributes_of, codes_within, globals_of
+from .bytecode import attributes_of, codes_within, globals_of, imports_of, names_of
 from .fingerprints import hides_class
 from .frames import Script
 from .inventory import Inventory, Parts
@@ -59,6 +60,16 @@ class ScriptCode:
             yield f".{key}", each.fget if isinstance(each, property) else function
         yield from ((".__base__", base) for base in kind.__bases__)
 
+    def names_reached_by(self, function: FunctionType) -> set[str]:
+        """Its parameters, and all other than locals that it and the functions that it names use."""
+        code = function.__code__
+        names, pending = {*code.co_varnames[: code.co_argcount]}, [function]
+        for each in pending:  # which grows
+            new = {*names_of(each.__code__), *each.__code__.co_freevars} - names
+            names |= new
+            pending += [other for other in self.functions if other.__name__ in new]
+        return names
+
     def is_scripts(self, function: FunctionType) -> bool:
         return self._script.has_module(function.__globals__.get("__name__"))
 
@@ -72,6 +83,8 @@ class ScriptCode:
             for key, value in _defaults_of(function).items():
                 yield f"'s {key}", value
             self.add_globals(function.__globals__, globals_of(function.__code__))
+            for key in imports_of(function.__code__):
+                yield f"'s {key}", sys.modules.get(key)
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
             for key, cell in cells:
                 self._found.watched[f"cell of {name}'s {key}"] = Cell(cell)

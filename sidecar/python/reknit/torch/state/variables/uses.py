@@ -19,6 +19,8 @@ _READING_FUNCTIONS = {"print", "save", "dump", "append", "log", "info"}  # whose
 _READS = (["os", "read"], ["os", "readv"], ["os", "lseek"])
 _LOADING = {"__getitem__", "__getitems__", "__len__"}
 _PASSING_ITEMS = {"items", "values", "get", "enumerate", "zip", "reversed", "sorted", "tqdm"}
+_PASSING_ITEMS |= {"parameters", "named_parameters", "buffers", "state_dict", "detach", "numpy"}
+_OF_GRADIENTS = {"grad", "zero_grad"}
 
 
 class Uses:
@@ -36,6 +38,8 @@ class Uses:
         self.read: set[str] = set()  # its value, or a result of its methods, is used
         self.read_members: set[str] = set()  # those of them that are attributes
         self.written: set[str] = set()  # stored into, or a method is called for its effect
+        self.targets: set[tuple[str, ...]] = set()  # the whole chains of those
+        self.with_gradients: set[str] = set()  # whose gradients, or whose parts', are used
         self.descriptors: set[str] = set()  # given to os.read or the like, or such a number itself
         self._sources: defaultdict[str, set[str]] = defaultdict(set)  # what a name may stand for
         self._functions, self._data_sets = functions, {"dataset", "train_dataset", *data_sets}
@@ -47,10 +51,10 @@ class Uses:
         self.named_outside_loading = {*self._marked}
         self._add_called(uncalled | loading)
         _nodes_of.cache_clear()
-        for names in (self.read, self.written, self.descriptors):
+        for names in (self.read, self.written, self.descriptors, self.with_gradients):
             while more := {each for name in names for each in self._sources[name]} - names:
                 names |= more
-        for names in (self.read, self.descriptors):
+        for names in (self.read, self.descriptors, self.with_gradients):
             names |= {each.lstrip(".") for each in names}
 
     def _add_called(self, uncalled: set[CodeType]) -> set[CodeType]:
@@ -78,6 +82,8 @@ class Uses:
                 for found in (self.named, self.read, self.read_members):
                     found.update(each.co_names, each.co_varnames, each.co_freevars)
                 self._marked.update(f".{name}" for name in each.co_names)
+                if _OF_GRADIENTS & {*each.co_names}:
+                    self.with_gradients.update(each.co_names, each.co_varnames, each.co_freevars)
                 if any({*call} <= {*each.co_names} for call in _READS):
                     self.descriptors.update(each.co_names, each.co_varnames, each.co_freevars)
             return
@@ -90,6 +96,9 @@ class Uses:
             if isinstance(node, ast.Call) and node.args and _names_in(node.func) in _READS:
                 first = node.args[0]
                 self.descriptors.update(_names_in(first) or [ast.unparse(first)])
+            if isinstance(node, ast.Call) and _names_in(node.func) == ["setattr"]:
+                owner, key, *_ = (*node.args, None, None)
+                self.targets.add((*_names_in(owner), str(getattr(key, "value", ""))))
             if (names := _names_in(node)) and _inner(parent) is not node:
                 self.named.update(names)
                 self._classify(node, names, parents)
@@ -100,19 +109,28 @@ class Uses:
         self._marked.update(marked)
         call = parents[parent] if isinstance(parent, ast.keyword) else parent
         is_bare = isinstance(node, ast.Name | ast.Attribute)
+        if not _OF_GRADIENTS.isdisjoint(names[1:]):
+            self.with_gradients.update(marked)
+        for chain in () if is_bare else _held_by(node):  # as in `clip(model.parameters())`
+            for name in self._mark(chain):
+                self._pass(node, name, call)
         if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             is_rebound = is_bare and not isinstance(parent, ast.AugAssign)
             self.written.update(self._mark(names[:-1]) if is_rebound else marked)
+            self.targets.add(tuple(names))
         elif isinstance(parent, ast.Expr | ast.withitem):
             self.written.update(self._mark(names[:-1]) or marked)
+            self.targets.add(tuple(names[:-1] or names))
         else:
             is_held = is_bare and (_is_test(node, parent) or self._pass(node, marked[-1], call))
             self.read.update(names[:-1] if is_held else names)
             self.read_members.update(names[1:])
             if isinstance(node, ast.Call) and _changes(names[-1]):
                 self.written.update(self._mark(names[:-1]))
+                self.targets.add(tuple(names[:-1] or names))
             elif is_bare and not is_held and _is_for_effect(call, parents.get(call)):
                 self.written.add(marked[-1])
+                self.targets.add(tuple(names))
 
     def _mark(self, names: list[str]) -> list[str]:
         """Of a chain. A tensor's `.data` is not the attribute that data sets have by that name."""

@@ -21,6 +21,7 @@ from .fingerprints import SCALARS
 from .handles import Handle
 from .iterators import Iterators, describe_loss, is_iterator
 from .pickling import Kinds, Pickled, Pickler, Settler, unpickle
+from .process import Settings
 from .reachable import Watch
 from .watched import ABSENT, DATA_BYTES, ByAdapter, Names, OfDataSet, Tensors, Watched
 from .wrappers import Wrappers
@@ -52,7 +53,7 @@ class Variables:
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
         self._moved: set[str] = set()  # iterators that were first read too late to refuse
         self._iterations = 0
-        self._looked_at: dict[Watched, int] = {}  # costly data, and in which iteration
+        self._looked_at: dict[Watched, tuple[int, object]] = {}  # the iteration, and a sample
         self._passed_over: set[Watched] = set()  # by a boundary since then
         self.found_late = ""  # the name of costly data whose change a boundary may have missed
         self._is_inside_epoch = False  # the checkpoint that was loaded
@@ -135,6 +136,9 @@ class Variables:
             }
             for place, values in self._assigned().items()
         }
+        for name, watched in self._watch.watched.items():
+            if isinstance(watched, Settings):  # which those lines may change by a `with`
+                self._at_epochs_start[name] = watched.take()
 
     def look(self, *, at_all: bool = True) -> None:
         """Before `take` and `lendable`. Unless `at_all`, costly data waits for its turn.
@@ -148,15 +152,16 @@ class Variables:
                 watched.look()
                 if watched.changed and watched in self._passed_over:
                     self.found_late = name.removeprefix("pickle of ").removeprefix("tensors of ")
-                self._looked_at[watched] = self._iterations
+                self._looked_at[watched] = self._iterations, watched.sample()
                 self._passed_over.discard(watched)
             else:
                 self._passed_over.add(watched)
 
     def _is_due(self, data: Watched) -> bool:
-        last = self._looked_at.get(data)
-        is_due = last is None or (self._iterations - last + 1) * DATA_BYTES > data.cost
-        return is_due or data.shows_change()
+        if data not in self._looked_at:
+            return True
+        last, sample = self._looked_at[data]
+        return (self._iterations - last + 1) * DATA_BYTES > data.cost or data.sample() != sample
 
     def held(self) -> set[int]:
         """The ids of the objects that the variables which carry over lead to."""
@@ -233,7 +238,8 @@ class Variables:
             watched = None if is_anothers else self._watch.watched.get(name)
             is_random = isinstance(watched, ByAdapter) and watched.adapter.is_random
             if watched and not (is_newcomer and (is_random or isinstance(watched, Handle))):
-                watched.put(saved, settle)
+                first = self._at_epochs_start if before_epoch else {}
+                watched.put(first.get(name, saved), settle)
         for place, frame in self._frames().items():
             saved = assigned.get(place, {})
             values = settle(saved, frames.read(frame, saved))

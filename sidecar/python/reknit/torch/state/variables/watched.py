@@ -2,6 +2,7 @@
 
 import operator
 import zlib
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from types import CellType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +23,7 @@ from .fingerprints import (
     digest_of,
     digests_of,
     digests_of_arrays,
+    fingerprint,
     hides_class,
     lies_in_file,
     version_of,
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 DATA = (DataLoader, Dataset, Sampler)
 
 DATA_BYTES = 1 << 20  # of costly data are read in an iteration, on average
+_GROWING = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
 _ITEM_BYTES = 512  # take as long to hash as an item to compare
 
 
@@ -47,9 +50,8 @@ class Watched:
     is_costly = False  # data that the loop's code only reads, which not each boundary compares
     is_only_loaded = False  # such data that only a data set's loading names
 
-    def shows_change(self) -> bool:
-        """By a sign that costs nothing to read."""
-        return False
+    def sample(self) -> object:
+        """It costs next to nothing, and differs after a change to most of the data."""
 
     @property
     def cost(self) -> int:
@@ -142,7 +144,7 @@ class Names(Watched):
         """Without `names`, all but those that are `skipped`."""
         self.values, self.names, self._skipped = values, names, skipped
         self._initial = dict(values) if names is None else {}
-        self._set: set[str] = set()
+        self.assigned: set[str] = set()
 
     def add(self, name: str) -> None:
         assert self.names is not None
@@ -155,15 +157,15 @@ class Names(Watched):
             names = {*self.values, *self._initial}.difference(self._skipped)
         for name in names:
             if self.values.get(name, ABSENT) is not self._initial.get(name, ABSENT):
-                self._set.add(name)
+                self.assigned.add(name)
                 self._initial.pop(name, None)
 
     @property
     def changed(self) -> bool:  # type: ignore[override]
-        return bool(self._set)
+        return bool(self.assigned)
 
     def take(self) -> Any:
-        return {name: self.values.get(name, ABSENT) for name in sorted(self._set)}
+        return {name: self.values.get(name, ABSENT) for name in sorted(self.assigned)}
 
     def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
         for name, value in settle(saved, dict(self.values)).items():
@@ -171,7 +173,36 @@ class Names(Watched):
                 self.values.pop(name, None)
             else:
                 self.values[name] = value
-        self._set.update(saved)
+        self.assigned.update(saved)
+
+
+class CountedNames(Names):
+    """It also counts how often each has changed. What changes only once may be a cache."""
+
+    def __init__(self, values: MutableMapping[str, Any], names: set[str] | None = None) -> None:
+        super().__init__(values, names)
+        self.times: Counter[str] = Counter()
+        self.just_changed: set[str] = set()  # as the last look found
+        self._last: dict[str, tuple[object, int]] = {}  # each one's value, and its length
+
+    def look(self) -> None:
+        super().look()
+        before, self._last = self._last, {name: self._now(name) for name in self.assigned}
+        self.just_changed = {
+            name
+            for name, (value, length) in self._last.items()
+            if name not in before or before[name][0] is not value or before[name][1] != length
+        }
+        self.times.update(self.just_changed)
+
+    def _now(self, name: str) -> tuple[object, int]:
+        value = self.values.get(name, ABSENT)
+        return value, len(value) if type(value) in _GROWING else 0
+
+    def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
+        super().put(saved, settle)
+        self._last |= {name: self._now(name) for name in saved}
+        self.times.update(dict.fromkeys(saved, 2))
 
 
 class OfDataSet(Watched):
@@ -269,6 +300,9 @@ class Items(Watched):
     def cost(self) -> int:
         return 0 if self.changed else self._initial.cost
 
+    def sample(self) -> object:
+        return fingerprint(self._collection, samples=True)
+
     def look(self) -> None:
         if self.changed:
             return
@@ -358,6 +392,9 @@ class ByAdapter(Watched):
     def cost(self) -> int:
         return 0 if self.changed else cost_of(self.value)
 
+    def sample(self) -> object:
+        return fingerprint(self.value, samples=True)
+
     def look(self) -> None:
         self.changed = self.changed or digest_of(self.value) != self._initial
 
@@ -411,9 +448,9 @@ class Tensors(Watched):
     def cost(self) -> int:
         return sum(self._costs[name] for name in self._to_hash())
 
-    def shows_change(self) -> bool:
-        unwritten = (name for name in self._versions if name not in self.written)
-        return any(version_of(self.tensors[name]) != self._versions[name] for name in unwritten)
+    def sample(self) -> object:
+        tensors = [*self.tensors.values()]
+        return [*map(version_of, tensors)], fingerprint(tensors, samples=True)
 
     def _to_hash(self) -> list[str]:
         return [n for n in self._digests if not (self.has_new_contents and n in self.written)]
