@@ -19,12 +19,20 @@ def test_a_later_training_that_cannot_have_checkpoints_is_repeated(train, gloo, 
         ("best+purged", "0-saved", "cannot load the best model"),
         ("hooked", "6-step_end", "would lack the hook"),
         ("switching+locked", "7-step_end", "would lack trainer.lr_scheduler"),
+        ("switching+iterator", "7-step_end", "Switching.batches, which the script has changed"),
         ("counter", "6-step_end", "loading a sample changes something inside this Texts"),
         ("hidden", "6-step_end", "is not what it was before the restart"),
     ],
 )
 def test_what_a_restarted_rank_cannot_get_back_fails_the_job(train, features, kills, cause):
     assert cause in train(HF, features, losses(kills)).failure()
+
+
+@thorough
+def test_a_new_model_with_no_room_in_memory_fails_only_a_recovery(train):
+    job = train(HF, "switching+oversized", losses("9-step_end"), memory="128Mi")
+    assert "Switching.teacher, which the script has changed" in job.failure()
+    assert job.events("fault", step=9)
 
 
 @thorough

@@ -166,16 +166,21 @@ class Switching(TrainerCallback):
 
     def __init__(self, model):
         self.views = [each.data for each in model.transformer.ln_f.parameters()]
+        self.numbers, self.batches = itertools.count(1), [iter(DataLoader(range(99)))]
+        self.is_early = True
 
     def on_step_end(self, args, state, control, model, **_):
         step, schedulers = state.global_step, torch.optim.lr_scheduler
-        self.views[0].mul_(0.9)
+        self.views[0].mul_(1 - 0.1 / next(self.numbers) - 0.1 * hasattr(self, "is_early"))
+        if "iterator" in features:
+            next(self.batches[0])
         if step == 1:
             trainer.lr_scheduler = schedulers.LambdaLR(trainer.optimizer, lambda n: 1 / (n + step))
             trainer.add_callback(Counting())
             trainer.eval_dataset = other_held_out
             model.transformer.h[0].mlp.act = torch.nn.Tanh()
         if step == 2:
+            del self.is_early
             trainer.remove_callback(Annealing)
             args.max_grad_norm, state.max_steps = 0.1, 11
         if step == 5:
@@ -184,6 +189,8 @@ class Switching(TrainerCallback):
             optimizer = torch.optim.RMSprop(model.parameters(), 0.01)
             trainer.optimizer = trainer.accelerator.prepare(optimizer)
             trainer.lr_scheduler = schedulers.ExponentialLR(optimizer, 0.8)
+        if step == 6 and "oversized" in features:
+            self.teacher = torch.nn.Linear(1 << 12, 1 << 12)
         if step == 6 and "locked" in features:
             trainer.lr_scheduler.lock = threading.Lock()
 

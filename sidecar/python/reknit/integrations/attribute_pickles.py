@@ -6,7 +6,9 @@ import enum
 import functools
 import importlib
 import io
+import itertools
 import marshal
+import math
 import pathlib
 import pickle
 import random
@@ -14,7 +16,6 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._launch import reports
 from ..torch.data.attributes import filled
-from ..torch.state.gradients import parameters_of
 from ..torch.state.variables.frames import FRAMEWORKS
+from ..torch.state.variables.handles import LostHandle
+from ..torch.state.variables.iterators import is_iterator
 from ..torch.state.variables.library_attributes import is_harmless
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
@@ -51,6 +53,12 @@ def is_scripts(module: str) -> bool:
 
 class OfProcessError(pickle.PicklingError):
     """For a file, a tracker, a progress bar or the like, which each process makes for itself."""
+
+
+class Lost(LostHandle):
+    """On a restarted rank, stands for a value that could not be saved, such as an iterator."""
+
+    __next__ = LostHandle._fail
 
 
 class Names:
@@ -96,15 +104,30 @@ class _Reduced:
         return self._reduced
 
 
+class _LimitedStream(io.BytesIO):
+    def __init__(self, room: float) -> None:
+        super().__init__()
+        self._room = room
+
+    def count(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise pickle.PicklingError("it does not fit in `memory`")
+
+    def write(self, data: Any) -> int:
+        self.count(memoryview(data).nbytes)
+        return super().write(data)
+
+
 class DataPickler(pickle.Pickler):
     """For numbers, text, tensors, generators, and containers and the script's objects of those.
 
     `reducer_override` is not asked about built-in values, so long lists of them are quick.
     """
 
-    def __init__(self, set_up: SetUp, tensors: dict[Tensor, int]) -> None:
-        """It leaves tensors out, and numbers them in `tensors`."""
-        self._stream = io.BytesIO()
+    def __init__(self, set_up: SetUp, tensors: dict[Tensor, int], room: float = math.inf) -> None:
+        """It leaves tensors out, and numbers them in `tensors`. Those count towards `room`."""
+        self._stream = _LimitedStream(room)
         super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
         self._set_up, self._tensors = set_up, tensors
 
@@ -136,6 +159,7 @@ class DataPickler(pickle.Pickler):
         return self._reduce_other(value)
 
     def _left_out(self, tensor: Tensor) -> _Reduced:
+        self._stream.count(tensor.numel() * tensor.element_size())
         return _Reduced(_tensor, (self._tensors.setdefault(tensor, len(self._tensors)),))
 
     def _reduce_other(self, value: Any) -> Any:
@@ -145,15 +169,10 @@ class DataPickler(pickle.Pickler):
 class ObjectPickler(DataPickler):
     """Also for what the script has made in training: a scheduler, a callback, a function."""
 
-    def __init__(
-        self, set_up: SetUp, tensors: dict[Tensor, int], fits: Callable[[int], bool]
-    ) -> None:
-        """`fits` says whether a checkpoint has room for models and optimizers of that size."""
-        super().__init__(set_up, tensors)
-        self._fits, self._size = fits, 0
-
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
+        if kind is weakref.ref and value() is not None:
+            return weakref.ref, (value(),)
         if kind in weakref.ProxyTypes:
             return weakref.proxy, (value.__repr__.__self__,)
         if kind is Tensor or id(value) in self._set_up.objects.names:
@@ -176,9 +195,10 @@ class ObjectPickler(DataPickler):
     def _reduce_other(self, value: Any) -> Any:
         module = type(value).__module__
         if isinstance(value, nn.Parameter):
-            self._count(value.nbytes)
             return self._left_out(value).__reduce__()
-        if isinstance(value, _LARGE_DATA):
+        if isinstance(value, Lost | itertools.count):
+            return NotImplemented
+        if isinstance(value, _LARGE_DATA) or is_iterator(value):  # whose pickle has all its items
             return super()._reduce_other(value)
         if module == "accelerate.state":  # all objects of such a class share their attributes
             return type(value), ()
@@ -190,8 +210,6 @@ class ObjectPickler(DataPickler):
     def _reduce_optimizer(self, optimizer: Optimizer) -> Any:
         """Its own pickle has only the attributes that all optimizers have."""
         attributes = {k: v for k, v in vars(optimizer).items() if k != "step"}  # a scheduler's
-        if "param_groups" in attributes:  # it counts on Adam's state, from the first step on
-            self._count(2 * sum(p.nbytes for p in parameters_of(optimizer) if p.requires_grad))
         made = _reference(self._set_up, "variables", optimizer)
         made = made or (object.__new__, (type(optimizer),))
         return *made, attributes, None, None, _set_up_optimizer
@@ -204,11 +222,6 @@ class ObjectPickler(DataPickler):
         code = sys.version_info[:2], marshal.dumps(function.__code__)
         parts = function.__defaults__, function.__closure__, function.__kwdefaults__
         return _function, (*code, module, function.__qualname__, *parts), vars(function)
-
-    def _count(self, size: int) -> None:
-        self._size += size
-        if not self._fits(self._size):
-            raise pickle.PicklingError("its tensors do not fit in `memory`")
 
 
 def _is_lightnings(kind: type) -> bool:

@@ -2,11 +2,14 @@
 
 import collections
 import contextlib
+import enum
 import functools
+import math
 import operator
 import pickle
+import re
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,11 +22,12 @@ from .._launch import reports
 from ..torch.data.attributes import filled
 from ..torch.state.adapters import adapter_for
 from ..torch.state.variables.frames import FRAMEWORKS
-from ..torch.state.variables.handles import LostHandle
+from ..torch.state.variables.iterators import Iterators, is_iterator
 from .attribute_pickles import (
     DATA,
     GENERATORS,
     DataPickler,
+    Lost,
     ObjectPickler,
     OfProcessError,
     SetUp,
@@ -39,24 +43,26 @@ _LAYERS = "_modules"
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {_LAYERS}
 # Their modules hold only settings, and a model has hundreds of them.
 _MODEL_LIBRARIES = ("torch.", "transformers.", "peft.", "torchvision.", "timm.")
-_WITH_STATE = (
-    "Module",
-    "Optimizer",
-    "LRScheduler",
-    "LRSchedulerConfig",
-    "Callback",
-    "TrainerCallback",
-)
+_WITH_STATE = ("LRSchedulerConfig", "TrainerCallback")  # though they have no state_dict
 _MISSING = object()
 _MOST_FUNCTIONS = 16
 _MOST_ITEMS = 64  # a longer list or dict is taken for data
 _MOST_TENSORS = 4096  # in a collection, that are restored in place
 
+
+class _Fails(enum.Enum):
+    """When a restarted rank fails the job for a new value that could not be saved."""
+
+    AT_ONCE = enum.auto()
+    AT_USE = enum.auto()
+    IF_STALE = enum.auto()  # at its use, unless set-up left none, so that the script makes it again
+    NEVER = enum.auto()
+
+
 Place = tuple[str, str]  # an owner's name, and its attribute's
-# A pickle for each value that is data, one pickle of all new values, the reason for each of those
-# that it lacks, and the tensors that the pickles refer to by number.
-Snapshot = tuple[dict[Place, bytes], bytes, dict[Place, "_Loss"], list[Tensor]]
-_Loss = tuple[str, bool]  # a message, and whether a restarted rank cannot make the value again
+# A pickle for each value from set-up, or None if it was deleted; one pickle of all new values;
+# those that it lacks; and the tensors that the pickles refer to by number.
+Snapshot = tuple[dict[Place, bytes | None], bytes, dict[Place, tuple[_Fails, str]], list[Tensor]]
 
 
 def _items_of(value: Any) -> Collection[Any]:
@@ -88,6 +94,8 @@ class _Owner:
                 yield key, value, True
             elif settings is not True and key not in (settings or ()):
                 yield key, value, False
+        if not initial.keys() <= vars(self.value).keys():
+            yield from ((key, _MISSING, True) for key in initial if key not in vars(self.value))
 
 
 def _are_same(first: Collection[Any], second: Collection[Any]) -> bool:
@@ -103,8 +111,11 @@ class Attributes:
         self._names = self._set_up.objects.names
         self._whole: set[Place] = set()
         self._optimizers: dict[Place, Optimizer] = {}  # that only the script's variables hold
-        self._unsaved: set[Place] = set()  # new values that had no pickle the last time
-        self._fits: Callable[[int], bool] = lambda _: True
+        self._errors: dict[Place, Exception] = {}  # of the new values with no pickle, last time
+        self._room = 0
+        self._iterators: dict[str, object] = {}  # from set-up
+        self._moved: set[str] = set()  # those that have been read since, and so count as new
+        self._positions = Iterators((), self._names)
         self.in_data: set[int] = set()  # the ids of the values that a data set has too
         self.stateful: dict[str, Any] = {}  # models and the like that were met, for State to keep
 
@@ -167,9 +178,10 @@ class Attributes:
             named[name + "'" * sum(other.startswith(name) for other in named)] = each
         return named
 
-    def begin(self, variables: Any, fits: Callable[[int], bool]) -> None:
-        """`variables` has what that `code` reaches. `fits` is as for `ObjectPickler`."""
-        self._set_up.variables, self._fits = variables, fits
+    def begin(self, variables: Any, room: int) -> None:
+        """`variables` has what that `code` reaches. `room` is for new values other than data."""
+        self._positions.moved(self._iterators)
+        self._set_up.variables, self._room = variables, room
         for name, value in variables.known.items():
             if isinstance(value, Optimizer) and id(value) not in self._names:
                 self._optimizers[name, ""] = value
@@ -188,6 +200,8 @@ class Attributes:
             for number, item in enumerate(items if depth and len(items) <= _MOST_TENSORS else ()):
                 if not is_scripts(type(item).__module__) or isinstance(item, nn.Module | Optimizer):
                     self._look_into(f"{name}[{number}]", item, depth - 1)
+        elif is_iterator(value) and not is_scripts(type(value).__module__):
+            self._iterators[name] = value
         elif _goes_by_state_dict(value):
             self.stateful[name] = value
             self.refer_to(name, value)
@@ -200,60 +214,66 @@ class Attributes:
 
     def state_dict(self) -> Snapshot:
         tensors: dict[Tensor, int] = {}
-        data: dict[Place, bytes] = {}
+        data: dict[Place, bytes | None] = {}
         new: dict[Place, Any] = dict(self._optimizers)
+        for name in self._positions.moved(self._iterators):
+            self._moved.add(re.sub(r"(\[\d+\])+$", "", name))  # or the list that holds it
         for name, owner in self._owners.items():
             for key, value, is_new in owner.attributes():
-                if type(value) in _SCALARS:
-                    data[name, key] = pickle.dumps(value)
-                elif is_new or (name, key) in self._whole:
+                if value is _MISSING or type(value) in _SCALARS:
+                    data[name, key] = None if value is _MISSING else pickle.dumps(value)
+                elif is_new or (name, key) in self._whole or f"{name}.{key}" in self._moved:
                     new[name, key] = _plain(value)
                 elif id(value) not in self._names and not callable(value):
                     with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
                         data[name, key] = DataPickler(self._set_up, tensors).pickled(_plain(value))
         try:
-            pickled, losses = self._pickled_together(new, self._unsaved & new.keys(), tensors)
+            pickled = self._pickled_together(new, self._errors.keys(), tensors, self._room)
         except Exception:
-            pickled, losses = self._pickled_together(new, new.keys() - self._whole, tensors)
+            pickled = self._pickled_together(new, new.keys() - self._whole, tensors, math.inf)
+        losses = {place: _loss_of(place, new[place], each) for place, each in self._errors.items()}
         return data, pickled, losses, [*tensors]
 
     def _pickled_together(
-        self, new: dict[Place, Any], doubtful: set[Place], tensors: dict[Tensor, int]
-    ) -> tuple[bytes, dict[Place, _Loss]]:
+        self,
+        new: dict[Place, Any],
+        doubtful: Collection[Place],
+        tensors: dict[Tensor, int],
+        room: float,
+    ) -> bytes:
         """A scheduler and its optimizer, for example, must refer to each other afterwards."""
-        errors: dict[Place, Exception] = {}
-        for place in sorted(doubtful):
+        errors = {place: self._error_in(new[place]) for place in new if place in doubtful}
+        self._errors = {place: error for place, error in errors.items() if error}
+        saved = {place: value for place, value in new.items() if place not in self._errors}
+        return ObjectPickler(self._set_up, tensors, room).pickled(saved)
+
+    def _error_in(self, value: object) -> Exception | None:
+        """Data is saved whatever its size."""
+        try:
+            ObjectPickler(self._set_up, {}, self._room).pickled(value)
+        except Exception as error:
             try:
-                ObjectPickler(self._set_up, {}, self._fits).pickled(new[place])
-            except Exception as error:
-                errors[place] = error
-        self._unsaved = {*errors}
-        losses = {
-            place: (_describe_loss(place, error), _has_state(new[place]))
-            for place, error in errors.items()
-            if not isinstance(error, OfProcessError) or _has_state(new[place])
-        }
-        saved = {place: value for place, value in new.items() if place not in errors}
-        return ObjectPickler(self._set_up, tensors, self._fits).pickled(saved), losses
+                DataPickler(self._set_up, {}).pickled(value)
+            except Exception:
+                return error.with_traceback(None)
+        return None
 
     def load_state_dict(self, saved: Snapshot) -> None:
         data, pickled, losses, tensors = saved
-        values = {
-            at: Unpickler(each, self._set_up, tensors).load()
-            for at, each in data.items()
-            if at[0] in self._owners
-        }
-        values |= Unpickler(pickled, self._set_up, tensors).load()
-        for (name, key), value in values.items():
+        for (name, key), each in data.items():
+            if name in self._owners and each is None:
+                vars(self._owners[name].value).pop(key, None)
+            elif name in self._owners and each:
+                self._put(name, key, Unpickler(each, self._set_up, tensors).load())
+        for (name, key), value in Unpickler(pickled, self._set_up, tensors).load().items():
             if name in self._owners:
                 self._put(name, key, value)
-        for (name, key), (loss, has_state) in losses.items():
-            present = vars(self._owners[name].value).get(key) if name in self._owners else None
-            if has_state:
-                reports.fail_job(loss)
-            # Where set-up has left nothing, the script will make it again when it needs it.
-            if present is not None and not (isinstance(present, list | dict) and not present):
-                vars(self._owners[name].value)[key] = LostHandle(loss)
+        for (name, key), (fails, message) in losses.items():
+            values = vars(self._owners[name].value) if name in self._owners else {}
+            if fails is _Fails.AT_ONCE:
+                reports.fail_job(message)
+            if fails is _Fails.AT_USE or (fails is _Fails.IF_STALE and _is_set(values.get(key))):
+                values[key] = Lost(message)
 
     def _put(self, name: str, key: str, value: Any) -> None:
         owner = self._owners[name].value
@@ -272,19 +292,26 @@ class Attributes:
 
 def _goes_by_state_dict(value: Any) -> bool:
     """A framework's loops have one too, and its wrappers of optimizers."""
-    module = type(value).__module__
     if isinstance(value, Optimizer):
         return "param_groups" in vars(value)
-    is_other = module.partition(".")[0] not in FRAMEWORKS or isinstance(
-        value, LRScheduler | torch.GradScaler
-    )
+    module, is_torchs = type(value).__module__, isinstance(value, LRScheduler | torch.GradScaler)
+    is_other = is_torchs or module.partition(".")[0] not in FRAMEWORKS
     return is_other and not is_scripts(module) and hasattr(type(value), "load_state_dict")
 
 
-def _has_state(value: Any) -> bool:
-    """Whether it, or an item in it, is a model, an optimizer, a scheduler or a callback."""
+def _loss_of(place: Place, value: Any, error: Exception) -> tuple[_Fails, str]:
     kinds = {base for each in (value, *_items_of(value)) for base in type(each).__mro__}
-    return any(kind.__name__ in _WITH_STATE for kind in kinds)
+    if any("load_state_dict" in vars(kind) or kind.__name__ in _WITH_STATE for kind in kinds):
+        fails = _Fails.AT_ONCE
+    elif any(map(is_iterator, (value, *_items_of(value)))):
+        fails = _Fails.AT_USE
+    else:
+        fails = _Fails.NEVER if isinstance(error, OfProcessError) else _Fails.IF_STALE
+    return fails, _describe_loss(place, error)
+
+
+def _is_set(value: object) -> bool:
+    return value is not None and not (isinstance(value, list | dict) and not value)
 
 
 def _plain(value: Any) -> Any:
@@ -295,8 +322,9 @@ def _plain(value: Any) -> Any:
 def _describe_loss(place: Place, cause: object) -> str:
     name = f"a layer of {place[0]}" if place[1] == _LAYERS else ".".join(filter(None, place))
     return (
-        f"a restarted rank would lack {name}, which the script has set during training ({cause}): "
-        f"make it before, and switch to it with an attribute, or set {OPT_OUT}=1"
+        f"a restarted rank would lack {name}, which the script has changed during training "
+        f"({cause}): make it before, and keep what changes in numbers and tensors, or set "
+        f"{OPT_OUT}=1"
     )
 
 

@@ -4,6 +4,7 @@ All that comes before the first step is set-up, which a restarted rank repeats. 
 framework to the line at which the checkpoint was made, and is overwritten there.
 """
 
+import bisect
 import contextlib
 import functools
 import time
@@ -182,11 +183,18 @@ class FrameworkLoop(_Loop):
         self._kept.in_data = {id(each) for each in values if isinstance(each, ARRAYS)}
         roots = self._kept.code() | {f"data {n}": each for n, each in enumerate(data)}
         self._checkpointer.variables.follow(roots, known, self._sources.attributes)
-        self._kept.begin(self._checkpointer.variables.watch, self._has_room_for)
+        self._kept.begin(self._checkpointer.variables.watch, self._room_for_new_objects())
 
-    def _has_room_for(self, size: int) -> bool:
-        """For the tensors of models and optimizers that the script makes during training."""
-        return size <= SMALL or fits_in_full(self._context, self._checkpointer.replicas.names, size)
+    def _room_for_new_objects(self) -> int:
+        """Such as an optimizer that the script makes during training. Each rank saves its own."""
+        sizes, weights = (
+            range(self._context.world._lending.memory),
+            self._checkpointer.replicas.names,
+        )
+        room = bisect.bisect(
+            sizes, False, key=lambda n: not fits_in_full(self._context, weights, n)
+        )
+        return max(room, SMALL)
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
         """If a new optimizer takes the place of all others, checkpoints are full from then on."""
