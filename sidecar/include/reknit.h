@@ -452,11 +452,14 @@ typedef enum reknit_changes {
 REKNIT_API void reknit_set_changes(reknit_changes changes, reknit_world *world);
 
 /* For a caller that cannot see every change. Until the next reknit_set_changes or boundary, what it
- * has said holds only while these pieces of the regions equal the bytes of `copy`, taken in turn.
- */
-REKNIT_API REKNIT_MUST_USE reknit_status reknit_add_samples(const reknit_region *pieces,
-                                                            size_t count, const reknit_region *copy,
-                                                            reknit_world *world);
+ * has said holds only while the 64-bit words of these regions add up to the one in `sum`, modulo
+ * 2^64. Each region's last word is filled up with zeros. */
+REKNIT_API REKNIT_MUST_USE reknit_status reknit_add_sum(const reknit_region *regions, size_t count,
+                                                        const reknit_region *sum,
+                                                        reknit_world *world);
+
+/* Whether the PREVIOUS regions are kept as they were at the boundary, or were filled so. */
+REKNIT_API bool reknit_has_previous(reknit_world *world);
 
 /* True from the load of a boundary until this rank starts the call that the others wait in. They
  * have made every change that it comes to meanwhile. Before that call, the library borrows whatever

@@ -216,8 +216,12 @@ static void take_confirmation(rk_images *images, const rk_exported *exported) {
     const rk_state_range *range = &exported->range;
     if (images->unconfirmed == processes) {
         images->layout = (rk_image_layout){range->size, range->offset, 0};
+        images->difference = 0;
     }
-    if (exported->outcome == RK_RANGE_MISSING && images->kind == RK_RANGE_BOUNDARY_IMAGE) {
+    images->difference += range->checksum;
+    bool has_changed = exported->outcome == RK_RANGE_MISSING ||
+                       (images->unconfirmed == 1 && images->difference != 0);
+    if (has_changed && images->kind == RK_RANGE_BOUNDARY_IMAGE) {
         images->kind = RK_RANGE_STEP_IMAGE;
         images->unconfirmed = processes;
     } else if (exported->outcome != RK_RANGE_SENT || range->size != images->layout.length ||

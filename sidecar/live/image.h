@@ -35,6 +35,7 @@ typedef struct {
     rk_rescue rescue;       /* the files, if the leader has asked for this copy */
     uint32_t unconfirmed;   /* the processes that have yet to say that they can give that kind */
     rk_image_layout layout; /* as they have said */
+    uint64_t difference;    /* from the previous bytes, in all */
     uint64_t holders;       /* the processes that have yet to add to the writer's range */
     rk_disk_feed *feeds;    /* for the snapshots that the writer may still read, newest first */
 

@@ -13,7 +13,7 @@ from support.harness import TRAINERS_DIR, poll_until
 
 POINTS = ["start", "forward", "backward", "step", "stepped", "logged"]
 LIVE_LOOPS = ["Loop", "Accumulate", "Clip", "Scaler", "Average", "TwoOptimizers", "ByHand"]
-LIVE_LOOPS += ["Plateau", "Frozen"]
+LIVE_LOOPS += ["Plateau", "Frozen", "Clamped"]
 STEPS = 16
 
 
@@ -127,8 +127,13 @@ def test_a_loss_while_the_weights_are_exchanged_for_their_average_rolls_back(tra
 @pytest.mark.parametrize(
     ("loop", "step"),
     in_ci(
-        [("StillAverage", 2), ("StillAverage", 3), ("StillAverageToReturn", 3)],
-        ("StillAverageToReturn", 3),
+        [
+            ("StillAverage", 2),
+            ("StillAverage", 3),
+            ("StillAverageToReturn", 3),
+            ("StillElementToReturn", 3),
+        ],
+        ("StillElementToReturn", 3),
     ),
 )
 def test_so_does_one_while_that_average_has_not_moved(train, loop, step):
@@ -228,16 +233,18 @@ def save_paused_ring(train, directory, loop, point, **flags):
             ("Frozen", 2, "forward"),
             ("ByHand", 2, "forward"),
             ("TwoOptimizers", 1, "step"),
-            *((loop, 1, "stepped") for loop in LIVE_LOOPS if loop != "ByHand"),
+            *((loop, 1, "stepped") for loop in LIVE_LOOPS),
+            ("ByHand", 2, "logged"),
             ("Overlap", 1, "stepped"),
             ("Epochs", 1, "stepped"),
             ("Average", 2, "logged"),
             ("StillAverageByData", 1, "evaluated"),
             ("StillAverageFirst", 1, "evaluated"),
+            ("OneRanksElement", 2, "evaluated"),
             ("Voted", 1, "voted"),
         ],
         ("Loop", 1, "forward"),
-        ("Loop", 1, "stepped"),
+        ("Clamped", 1, "stepped"),
         ("Voted", 1, "voted"),
     ),
 )
@@ -251,7 +258,15 @@ def test_a_paused_ring_saves_its_last_step_at_a_notice(train, tmp_path, loop, pr
         for key, value in outcome(train(loop, **flags)).items()
         if not isinstance(key, tuple) or key[1] >= step
     }
-    assert resumed.events("resumed_from_disk", step=step)
+    assert resumed.events("resumed_from_disk", step=step) and not resumed.events("rolled_back")
+
+
+@pytest.mark.thorough
+def test_the_last_step_is_saved_after_a_loop_with_no_final_checkpoint(train, tmp_path):
+    save_paused_ring(train, tmp_path, "OrElse", "finished", steps=5)
+    resumed = train("OrElse", checkpoint_dir=tmp_path, steps=5)
+    assert outcome(resumed) == outcome(train("OrElse", steps=5))
+    assert resumed.events("resumed_from_disk", step=5) and not resumed.events("rolled_back")
 
 
 def exported(directory):
@@ -292,13 +307,15 @@ NO_PREVIOUS = {"env": {"WIDTH": "1500"}, "memory": "64Mi"}
             ("StillAverageByDict", "evaluated", {"processes": 2}),
             ("StillAverageFirst", "evaluated", NO_PREVIOUS),
             ("Exchange", "evaluated", {}),
-            ("ByHand", "logged", {}),
+            ("StillElement", "evaluated", {}),
+            ("StillElementFirst", "evaluated", NO_PREVIOUS),
+            ("FrozenElementFirst", "evaluated", {}),
             ("ByHand", "forward", NO_PREVIOUS),
             ("Plateau", "stepped", NO_PREVIOUS),
             ("TwiceLater", "stepped", {}),
             ("ClosureLater", "stepped", {}),
         ],
-        ("StillAverage", "evaluated", {}),
+        ("StillElement", "evaluated", {}),
     ),
 )
 def test_a_step_that_would_not_resume_exactly_is_not_saved(train, tmp_path, loop, point, flags):

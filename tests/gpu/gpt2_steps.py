@@ -101,7 +101,7 @@ class Meter:
 
         session.start, session.wait = counted_start, counted_wait
         Replicas.compare = self._apart(Replicas.compare)
-        LiveState._look_for_early_changes = self._apart(LiveState._look_for_early_changes)
+        LiveState.look_for_changes_by_hand = self._apart(LiveState.look_for_changes_by_hand)
 
     def _apart(self, method):
         def counted(*arguments, **options):

@@ -71,8 +71,8 @@ def check_cost(job, weights, gradients):
     through_sidecar = after["journal"] - begun["journal"] + 3 * begun["own_state"]
     assert through_sidecar < 1 << 20 < weights
     stock = (2 if gradients == "views" else 3) * weights  # with the buckets and the gradients
-    assert 0 < after["memory"] - stock <= weights + (128 << 10)  # with the weights' samples
-    looks = job.events("trainer_waited", within="_look_for_early_changes", rank=0)
+    assert 0 < after["memory"] - stock <= weights + (128 << 10)  # with the weights' sums
+    looks = job.events("trainer_waited", within="look_for_changes_by_hand", rank=0)
     assert max(look["waits"] for look in looks) == 1, "that is in the step after a comparison"
 
 

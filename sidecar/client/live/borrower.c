@@ -254,13 +254,16 @@ static reknit_status read_copies(reknit_world *world, pass_kind kind, rk_regions
 }
 
 static reknit_status read_image(reknit_world *world, pass_kind kind, const rk_regions *regions) {
-    rk_regions copies = {.items = rk_allocate(regions->count + 1, sizeof *copies.items),
-                         .count = regions->count};
+    rk_regions copies = {.items = rk_allocate(regions->count + 1, sizeof *copies.items)};
+    bool skips_weights = kind == PASS_CURRENT && world->live.saved_step.weights_repeat;
     for (size_t i = 0; i < regions->count; i++) {
-        copies.items[i] = regions->items[i];
-        copies.items[i].image_offset = UINT64_MAX;
+        rk_region copy = regions->items[i];
+        copy.image_offset = UINT64_MAX;
         if (kind == PASS_CURRENT_AND_ON_REQUEST) {
-            copies.items[i].flags &= ~(unsigned)REKNIT_REGION_ON_REQUEST;
+            copy.flags &= ~(unsigned)REKNIT_REGION_ON_REQUEST;
+        }
+        if (!(skips_weights && copy.flags & REKNIT_REGION_PREVIOUS)) {
+            copies.items[copies.count++] = copy;
         }
     }
     reknit_status status = read_copies(world, kind, &copies);

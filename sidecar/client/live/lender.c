@@ -8,8 +8,8 @@
 #include "client/gpu/gpu.h"
 #include "client/live/memory.h"
 #include "client/live/previous.h"
-#include "client/live/samples.h"
 #include "client/live/step_image.h"
+#include "client/live/sums.h"
 #include "shm/checksum.h"
 
 static const rk_region *find_result(const rk_live *live, uint64_t position) {
@@ -90,28 +90,30 @@ static void describe_image(const rk_live *live, uint64_t size, rk_state_message 
     message->range.offset = size - live->table.sizes.frozen;
 }
 
-/* Scripts change weights by hand where the caller of reknit_set_changes cannot see it. */
+/* Scripts change weights by hand where the caller of reknit_set_changes cannot see it. Only the
+ * worker's first process gives its regions as they are now, so only its sums matter. */
+static reknit_status check_sums(reknit_world *world, bool *holds) {
+    return *holds && world->rank % world->processes == 0 ? rk_sums_are_current(world, holds)
+                                                         : REKNIT_OK;
+}
+
 static reknit_status confirm_unchanged(reknit_world *world, rk_state_message *message) {
     const rk_live *live = &world->live;
     bool unchanged = live->changes == REKNIT_CHANGES_NONE && live->table.count > 0 &&
-                     live->table.sizes.partial == 0;
+                     live->table.sizes.partial == 0 &&
+                     live->previous.hash == live->table.previous_hash;
+    RK_TRY(check_sums(world, &unchanged));
     if (unchanged) {
-        RK_TRY(rk_samples_are_current(world, &unchanged));
-    }
-    if (unchanged) {
-        RK_TRY(rk_previous_is_current(world, &unchanged));
+        RK_TRY(rk_previous_difference(world, &message->range.checksum));
     }
     describe_image(live, unchanged ? live->table.sizes.image : 0, message);
     return REKNIT_OK;
 }
 
-/* Before the update, the previous bytes undo a change by hand. After it, nothing does. */
 static reknit_status confirm_repeatable(reknit_world *world, rk_state_message *message) {
     const rk_live *live = &world->live;
-    bool repeatable = live->changes == REKNIT_CHANGES_NONE;
-    if (live->changes == REKNIT_CHANGES_REPEATABLE) {
-        RK_TRY(rk_samples_are_current(world, &repeatable));
-    }
+    bool repeatable = live->changes != REKNIT_CHANGES_UNREPEATABLE;
+    RK_TRY(check_sums(world, &repeatable));
     describe_image(live, repeatable ? rk_step_image_lay_out(world) : 0, message);
     return REKNIT_OK;
 }

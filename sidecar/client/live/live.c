@@ -11,8 +11,8 @@
 #include "client/live/memory.h"
 #include "client/live/previous.h"
 #include "client/live/resident_results.h"
-#include "client/live/samples.h"
 #include "client/live/saved_step.h"
+#include "client/live/sums.h"
 
 static reknit_status take_previous_if_due(reknit_world *world) {
     if (world->live.previous_is_due) {
@@ -125,7 +125,7 @@ void rk_live_close(reknit_world *world) {
     rk_buffer_free(&live->image_index);
     rk_buffer_free(&live->step_index);
     free(live->previous.chunks);
-    free(live->samples.items);
+    free(live->sums.items);
     free(live->results);
     rk_resident_results_free(&live->resident);
 }
@@ -210,20 +210,29 @@ bool reknit_borrowing(reknit_world *world) {
     return borrowing;
 }
 
+bool reknit_has_previous(reknit_world *world) {
+    if (rk_world_enter(world) != REKNIT_OK) {
+        return false;
+    }
+    bool has_previous = rk_previous_is_whole(&world->live);
+    pthread_mutex_unlock(&world->lock);
+    return has_previous;
+}
+
 void reknit_set_changes(reknit_changes changes, reknit_world *world) {
     if (rk_world_enter(world) == REKNIT_OK) {
         world->live.changes = changes;
-        world->live.samples.count = 0;
+        world->live.sums.count = 0;
         rk_buffer_free(&world->live.step_index);
         pthread_mutex_unlock(&world->lock);
     }
 }
 
-reknit_status reknit_add_samples(const reknit_region *pieces, size_t count,
-                                 const reknit_region *copy, reknit_world *world) {
+reknit_status reknit_add_sum(const reknit_region *regions, size_t count,
+                                 const reknit_region *sum, reknit_world *world) {
     RK_TRY(rk_world_enter(world));
     reknit_status status = rk_world_check_open(world);
-    return rk_world_leave(world, status == REKNIT_OK ? rk_samples_add(world, pieces, count, copy)
+    return rk_world_leave(world, status == REKNIT_OK ? rk_sums_add(world, regions, count, sum)
                                                      : status);
 }
 

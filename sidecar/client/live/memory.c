@@ -62,15 +62,41 @@ reknit_status rk_region_copy_in(reknit_world *world, const rk_region *region, ui
     return rk_gpu_copy(world, true, staged, region->address + offset, region->stream);
 }
 
+static reknit_status read_on_host(reknit_world *world, const rk_region *region, uint64_t offset,
+                                  uint32_t length, const uint8_t **bytes) {
+    rk_span staged = {world->live.buffer.offset, length};
+    *bytes = is_on_device(region) ? world->input.bytes + staged.offset : region->address + offset;
+    return is_on_device(region) ? rk_region_copy_out(world, region, offset, staged) : REKNIT_OK;
+}
+
 reknit_status rk_region_checksum(reknit_world *world, const rk_region *region, uint64_t offset,
                                  uint32_t length, uint64_t *checksum) {
-    const uint8_t *bytes = region->address + offset;
-    if (is_on_device(region)) {
-        rk_span staged = {world->live.buffer.offset, length};
-        RK_TRY(rk_region_copy_out(world, region, offset, staged));
-        bytes = world->input.bytes + staged.offset;
-    }
+    const uint8_t *bytes;
+    RK_TRY(read_on_host(world, region, offset, length, &bytes));
     *checksum = rk_chunk_checksum(offset, bytes, length);
+    return REKNIT_OK;
+}
+
+static uint64_t sum_of_words(const uint8_t *bytes, size_t length) {
+    size_t whole = length - length % sizeof(uint64_t);
+    uint64_t sum = 0;
+    memcpy(&sum, bytes + whole, length - whole);
+    for (size_t at = 0; at < whole; at += sizeof sum) {
+        uint64_t word;
+        memcpy(&word, bytes + at, sizeof word);
+        sum += word;
+    }
+    return sum;
+}
+
+reknit_status rk_region_sum(reknit_world *world, const rk_region *region, uint64_t *sum) {
+    *sum = 0;
+    for (uint64_t offset = 0; offset < region->size; offset += RK_STATE_CHUNK_BYTES) {
+        uint32_t length = rk_region_chunk_length(region, offset);
+        const uint8_t *bytes;
+        RK_TRY(read_on_host(world, region, offset, length, &bytes));
+        *sum += sum_of_words(bytes, length);
+    }
     return REKNIT_OK;
 }
 

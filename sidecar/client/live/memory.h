@@ -25,6 +25,10 @@ REKNIT_MUST_USE reknit_status rk_region_checksum(reknit_world *world, const rk_r
                                                  uint64_t offset, uint32_t length,
                                                  uint64_t *checksum);
 
+/* Of its 64-bit words, as reknit_add_sum has it. */
+REKNIT_MUST_USE reknit_status rk_region_sum(reknit_world *world, const rk_region *region,
+                                            uint64_t *sum);
+
 /* Of all its bytes. */
 REKNIT_MUST_USE reknit_status rk_region_digest(reknit_world *world, const rk_region *region,
                                                uint64_t *digest);

@@ -8,6 +8,7 @@
 #include "client/input_memory.h"
 #include "client/live/chunk_checksum.h"
 #include "client/live/memory.h"
+#include "shm/checksum.h"
 
 bool rk_previous_fits(const reknit_world *world) {
     const rk_live *live = &world->live;
@@ -90,17 +91,39 @@ reknit_status rk_previous_take(reknit_world *world) {
     return status;
 }
 
-reknit_status rk_previous_is_current(reknit_world *world, bool *equal) {
-    const rk_live *live = &world->live;
-    *equal = live->previous.hash == live->table.previous_hash;
-    for (size_t i = 0; *equal && i < live->previous.count; i++) {
-        const rk_previous_chunk *chunk = &live->previous.chunks[i];
-        uint32_t length = (uint32_t)chunk->copy.length;
+bool rk_previous_is_whole(const rk_live *live) {
+    return live->previous.hash == live->table.previous_hash &&
+           (live->table.sizes.previous == 0 || (live->previous.is_kept && !live->lacked_previous));
+}
+
+static reknit_status subtract_region(reknit_world *world, const rk_region *region,
+                                     uint64_t *difference) {
+    for (uint64_t offset = 0; offset < region->size; offset += RK_STATE_CHUNK_BYTES) {
         uint64_t now = 0;
-        RK_TRY(rk_region_checksum(world, rk_regions_find(&live->table, chunk->key), chunk->offset,
-                                  length, &now));
-        *equal = now ==
-                 rk_chunk_checksum(chunk->offset, world->input.bytes + chunk->copy.offset, length);
+        RK_TRY(rk_region_checksum(world, region, offset, rk_region_chunk_length(region, offset),
+                                  &now));
+        *difference -= rk_checksum_term(now, region->key);
+    }
+    return REKNIT_OK;
+}
+
+reknit_status rk_previous_difference(reknit_world *world, uint64_t *difference) {
+    const rk_live *live = &world->live;
+    bool is_first = world->rank % world->processes == 0;
+    *difference = 0;
+    if (!live->previous.is_kept || (!is_first && world->size == world->processes)) {
+        return REKNIT_OK; /* a lone worker's first process keeps them all */
+    }
+    for (size_t i = 0; i < live->previous.count; i++) {
+        const rk_previous_chunk *chunk = &live->previous.chunks[i];
+        uint64_t then = rk_chunk_checksum(chunk->offset, world->input.bytes + chunk->copy.offset,
+                                          chunk->copy.length);
+        *difference += rk_checksum_term(then, chunk->key);
+    }
+    for (size_t i = 0; is_first && i < live->table.count; i++) {
+        if (live->table.items[i].flags & REKNIT_REGION_PREVIOUS) {
+            RK_TRY(subtract_region(world, &live->table.items[i], difference));
+        }
     }
     return REKNIT_OK;
 }

@@ -12,8 +12,12 @@ uint16_t rk_previous_holder(const reknit_world *world, const rk_region *region, 
 /* Copies this process's chunks, if they fit. After INTERRUPTED, call it again. */
 REKNIT_MUST_USE reknit_status rk_previous_take(reknit_world *world);
 
-/* Whether the regions still equal the chunks that this process has. */
-REKNIT_MUST_USE reknit_status rk_previous_is_current(reknit_world *world, bool *equal);
+/* They were copied, and were the boundary's then. */
+bool rk_previous_is_whole(const rk_live *live);
+
+/* The worker's processes' differences add up to 0 if the first one's regions still equal the
+ * chunks that all of them keep. */
+REKNIT_MUST_USE reknit_status rk_previous_difference(reknit_world *world, uint64_t *difference);
 
 /* NULL if this process does not have it. */
 const rk_previous_chunk *rk_previous_find(const rk_previous *previous, const rk_state_range *range);

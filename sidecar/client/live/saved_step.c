@@ -23,11 +23,11 @@ reknit_status rk_saved_step_begin(reknit_world *world) {
         return REKNIT_OK;
     }
     live->calls_to_replay = live->saved_step.calls.count;
-    if (live->saved_step.ranks == (uint64_t)world->size) {
+    if (live->saved_step.ranks == (uint32_t)world->size) {
         return REKNIT_OK;
     }
     rk_error cause;
-    rk_error_set(&cause, "%" PRIu64 " ranks made it, and this job has %d", live->saved_step.ranks,
+    rk_error_set(&cause, "%" PRIu32 " ranks made it, and this job has %d", live->saved_step.ranks,
                  world->size);
     return rk_saved_step_refuse(world, cause.text);
 }
@@ -38,7 +38,7 @@ bool rk_saved_step_note_call(rk_live *live, const rk_destination *to, bool is_du
         *calls = (rk_step_calls){0};
         live->saved_step = (rk_step_record){0};
         live->changes = REKNIT_CHANGES_REPEATABLE;
-        live->samples.count = 0;
+        live->sums.count = 0;
         live->lacked_previous = false;
         return false;
     }

@@ -6,7 +6,7 @@
  *   comparison.c hashes the regions, to find ranks that differ
  *   borrower.c   fills regions from other trainers, or from an image
  *   step_image.c makes such an image
- *   samples.c    shows whether the weights have been changed by hand
+ *   sums.c       shows whether the weights have been changed by hand
  *   previous.c   copies the PREVIOUS regions at each boundary
  *   resident_results.c  lists the results that stay on the device
  *   memory.c     reads and writes a region, on the host or the device
@@ -35,15 +35,15 @@ typedef struct {
 } rk_previous;
 
 typedef struct {
-    rk_region piece;
-    rk_region copy;
-} rk_sample;
+    rk_region region;
+    bool is_sum; /* of the terms since the last sum */
+} rk_sum_term;
 
 typedef struct {
-    rk_sample *items;
+    rk_sum_term *items;
     size_t count;
     size_t capacity;
-} rk_samples;
+} rk_sums;
 
 typedef struct {
     void *address;
@@ -72,7 +72,10 @@ typedef struct {
 /* Where a trainer was when its image was saved. Checkpoint directories hold it. */
 typedef struct {
     rk_step_calls calls; /* the hash covers the call that it waited in too */
-    uint64_t ranks;
+    uint32_t ranks;
+    /* Not 0: the step will make the PREVIOUS regions again exactly, on each rank in its own way. */
+    uint16_t weights_repeat;
+    uint16_t reserved;
 } rk_step_record;
 
 /* One pass over a table. It is kept, so that a call that a signal has cut short can go on. */
@@ -99,7 +102,7 @@ typedef struct {
     bool previous_is_due; /* a boundary has completed */
     uint8_t at_finalize;  /* what a difference between the ranks' regions is to lead to there */
     reknit_changes changes;
-    rk_samples samples; /* on which `changes` depends */
+    rk_sums sums; /* on which `changes` depends */
     rk_step_calls step_calls;
     rk_buffer step_index; /* while an image is saved from inside the step: its index and record */
     rk_region *results;   /* lent since the boundary; a key is the call's position */

@@ -51,15 +51,15 @@ uint64_t rk_step_image_lay_out(reknit_world *world) {
     rk_live *live = &world->live;
     rk_buffer_free(&live->step_index);
     /* A forward pass on newer weights would change the buffers, and whatever the loss steers. */
-    bool lacks_previous =
-        live->table.common_previous > 0 && (!live->previous.is_kept || live->lacked_previous);
-    if (lacks_previous || live->table.count == 0 || live->table.sizes.partial > 0 ||
-        live->previous.hash != live->table.previous_hash) {
+    if (!rk_previous_is_whole(live) || live->table.count == 0 || live->table.sizes.partial > 0) {
         return 0;
     }
     const rk_destination *awaited =
         &world->calls.destinations[world->calls.completed % RK_QUEUE_SLOTS];
-    rk_step_record record = {live->step_calls, (uint64_t)world->size};
+    rk_step_record record = {.calls = live->step_calls,
+                             .ranks = (uint32_t)world->size,
+                             .weights_repeat =
+                                 live->changes == REKNIT_CHANGES_NONE || live->sums.count > 0};
     record.calls.hash = rk_step_hash_call(record.calls.hash, &awaited->signature);
     uint64_t size = list_regions(live);
     rk_put_bytes(&live->step_index, &record, sizeof record);

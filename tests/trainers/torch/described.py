@@ -143,7 +143,7 @@ def watch(state, network, optimizer):
 
     def check_step():
         check_regions()
-        layout, _ = pickle.loads(state._loop._checkpointer.live._outcomes["argument 2"].get())
+        layout, *_ = pickle.loads(state._loop._checkpointer.live._outcomes["argument 2"].get())
         assert plain([*decoded(layout).values()]) == plain([optimizer.state[p] for p in trained()])
 
     count(codec, "_describe", lambda _, place: isinstance(place, str))

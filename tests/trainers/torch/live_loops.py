@@ -192,6 +192,17 @@ class ByHand(Loop):
         return loss
 
 
+class Clamped(Loop):
+    """It reads a weight before and after it clamps it, which a second clamp would not repeat."""
+
+    def update(self):
+        loss = super().update()
+        weight = self.network[1].weight.data
+        self.state.history.append(weight.abs().sum().item())
+        weight.clamp_(-0.1, 0.1).mul_(1.01)
+        return loss + weight.sum()
+
+
 class Exchange(Average):
     """It evaluates the average in place of the weights, and stays in training mode."""
 
@@ -264,6 +275,25 @@ class StillAverageFirst(StillAverage):
         pass
 
 
+class StillElement(StillAverage):
+    """The average differs from the weights in one element."""
+
+    def load(self, weights):
+        self.network[1].weight.data[0, 1] = weights[2][0, 1]
+
+
+class StillElementFirst(StillElement, StillAverageFirst):
+    pass
+
+
+class OneRanksElement(StillElementFirst):
+    """Only rank 0 evaluates it, and each of a worker's processes keeps half the weights."""
+
+    def load(self, weights):
+        if dist.get_rank() == 0:
+            super().load(weights)
+
+
 class StillAverageToReturn(StillAverage):
     """No comparison of the ranks follows its last step."""
 
@@ -278,6 +308,10 @@ class StillAverageToReturn(StillAverage):
         self.train(steps)
         dist.barrier()
         report("trainer_result", model=digest(self.network.parameters()))
+
+
+class StillElementToReturn(StillElement, StillAverageToReturn):
+    pass
 
 
 class Plateau(Loop):
@@ -309,6 +343,10 @@ class Frozen(Loop):
         network[:-1].requires_grad_(False)
         torch.manual_seed(1 + dist.get_rank())
         return network
+
+
+class FrozenElementFirst(StillElementFirst, Frozen):
+    """As when an adapter is merged into frozen weights for an evaluation."""
 
 
 class Twice(Loop):
@@ -399,6 +437,16 @@ class BestOrElse(Best):
                 break
         else:
             raise AssertionError("it never stopped")
+
+
+class OrElse(BestOrElse):
+    """So it makes no final checkpoint."""
+
+    def run(self, steps):
+        self.train(steps)
+        self.at("finished")
+        dist.barrier()
+        report("trainer_result", model=digest(self.network.state_dict().values()))
 
 
 class BestEpoch(Best):

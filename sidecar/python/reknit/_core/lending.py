@@ -35,12 +35,12 @@ def _table(regions: Sequence[Region], flags: int = 0) -> "ctypes.Array[RegionStr
     return (RegionStruct * len(regions))(*(_struct(each, flags) for each in regions))
 
 
-class Samples:
-    """Pieces of the regions, and the memory that holds a copy of each in turn."""
+class Sum:
+    """Some regions, and the memory that holds the sum of their 64-bit words."""
 
-    def __init__(self, pieces: Sequence[Region], copy: Region) -> None:
-        self.regions = [*pieces, copy]
-        self.arguments = _table(pieces), len(pieces), _table([copy])
+    def __init__(self, terms: Sequence[Region], total: Region) -> None:
+        self.regions = [*terms, total]
+        self.arguments = _table(terms), len(terms), _table([total])
 
 
 class Lending:
@@ -49,12 +49,17 @@ class Lending:
         self._library = session.library
         self.regions: list[Region] = []
         self.doubt = ""  # why the regions may be wrong, until the ranks have compared them
-        self._samples: list[Samples] = []  # which the library may read
+        self._sums: list[Sum] = []  # which the library may read
         self.memory: int = self._library.reknit_memory(session.handle)  # that the sidecar can fill
 
     @property
     def borrowing(self) -> bool:
         return bool(self._library.reknit_borrowing(self._session.handle))
+
+    @property
+    def has_previous(self) -> bool:
+        """Whether the PREVIOUS regions are kept as they were at the boundary, or were filled so."""
+        return bool(self._library.reknit_has_previous(self._session.handle))
 
     def can_be_resident(self, address: int = 0, size: int = 0) -> bool:
         """Whether an allreduce may now leave its result there, on the device."""
@@ -72,13 +77,11 @@ class Lending:
     def set_changes(self, changes: int) -> None:
         """What has become of the regions since the boundary, for a notice that saves them."""
         self._library.reknit_set_changes(changes, self._session.handle)
-        self._samples = []
+        self._sums = []
 
-    def add_samples(self, samples: Samples) -> None:
-        self._samples.append(samples)
-        self._session.run(
-            self._library.reknit_add_samples, *samples.arguments, self._session.handle
-        )
+    def add_sum(self, added: Sum) -> None:
+        self._sums.append(added)
+        self._session.run(self._library.reknit_add_sum, *added.arguments, self._session.handle)
 
     def borrow(self, regions: Sequence[Region]) -> None:
         self._session.run(

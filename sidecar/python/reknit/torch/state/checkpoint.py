@@ -139,7 +139,7 @@ class Checkpointer:
         toggled = {
             n: not first for n, (p, first) in enumerate(required) if p.requires_grad != first
         }
-        more = toggled, self.variables.take(), self.groups.take(parameters)
+        more = toggled, self.variables.take(), self.groups.take(parameters), self.live.take()
         values = self._take_attributes(attributes)
         own = self._codec.encode((position, states, values, gradients, flags, *more), keys)
         self.own_bytes = codec.size_of(own)
@@ -182,6 +182,7 @@ class Checkpointer:
             self.compare_replicas()
         self.comparison_due = False
         self._boundaries += 1
+        self.live.look_for_changes_by_hand()
         self.live.lend()
 
     def borrow(self, saved: Checkpoint, *, again_later: bool = False) -> None:
@@ -230,7 +231,8 @@ class Checkpointer:
         if not (generators or again):
             self._seed_newcomer(saved.step)
         if more:  # which format 1 lacks
-            toggled, variables, _ = more
+            toggled, variables, _, changed_by_hand = more
+            self.live.put(changed_by_hand)
             for number, (parameter, first) in enumerate(self._required_grad.items()):
                 parameter.requires_grad_(toggled.get(number, first))
             self.variables.put(variables, before_epoch=before_epoch, is_newcomer=not generators)

@@ -9,20 +9,20 @@ this, and borrow from the disk.
 import functools
 import pickle
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...._core.lending import PREVIOUS, REPEATABLE, UNCHANGED, UNREPEATABLE
-from ...backend import gpu
+from ...._core.lending import FROZEN, PREVIOUS, REPEATABLE, UNCHANGED, UNREPEATABLE
 from ...backend.context import Context
 from ...backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
 from ..codec import Codec, dumps_alike
 from .exchanged_weights import BorrowedWeights
 from .replicas import Lent, Replicas
-from .weight_samples import WeightSamples
+from .stepped_weights import SteppedWeights
+from .weight_sums import WeightSum
 
 STEPS_TWICE = "an optimizer steps more than once between two chances to checkpoint"
 CALLS_IN_STEP = "an optimizer's step has a closure, or makes collectives"
@@ -50,20 +50,19 @@ class LiveState:
         self._end = LentBytes("digests at the loop's end")
         self._end.set(b"")
         self._outcomes: dict[str, LentBytes] = {}
-        self._samples = {
-            name: WeightSamples(self._lending, name, weights[0].device)
+        self._sums = {
+            name: WeightSum(self._lending, name, weights[0].device)
             for name in replicas.optimizers
             if (weights := replicas.weights_of(name))
         }
-        self._average_samples: WeightSamples | None = None
+        self._untrained_sums: dict[int, WeightSum | None] = {}  # by their regions' flags
+        self._stepped = {name: SteppedWeights(name) for name in replicas.optimizers}
         self._in_doubt: set[str] = set()  # optimizers whose weights were borrowed, and no outcome
         self._filled: object = None  # what `_fingerprint` gave after the fill
         self._layouts: dict[str, tuple[Lent | None, Any]] = {}
         self._hidden: list[tuple[Tensor, Tensor | None]] | None = None
         self._calls_before_step = 0
-        self._compared: dict[str, int] = {}  # digests from the boundary, until the next update
-        self._compared_on_device: Tensor | None = None  # likewise, a checksum of those weights
-        self._changes_early: bool | None = None  # weights, before the update; None until seen
+        self._follows_comparison = False  # this step does
         self._depth = 0  # a subclass's step may call its parent's, which has the hooks too
         self._addressed_calls = context.session.addressed_calls
         self._hooks = [
@@ -84,22 +83,44 @@ class LiveState:
         self.has_foreign_step = False
         self._borrowed.forget()
         self._context.pass_boundary()
-        self._compared, self._replicas.digests = self._replicas.digests, {}
-        if self._compared and not self._changes_early:
-            self._compared_on_device = self._checksum_on_device()
-        self._take_samples(self._samples)
-        if self._changes_early is False:
-            self._set_changes(UNCHANGED, self._samples)
-            self._guard_averages()
+        self.confirm()
+        self._follows_comparison, self._replicas.was_compared = self._replicas.was_compared, False
+        if self._follows_comparison or FROZEN not in self._untrained_sums:
+            self._sum_untrained(FROZEN)
+        # Where the library has the previous weights, it compares with those.
+        sums = []
+        if not self._lending.has_previous:
+            self._take_sums()
+            sums = [*self._sums.values(), self._sum_untrained(PREVIOUS)]
+        self._set_changes(UNCHANGED, sums)
         self._depth = 0  # a step that raised never came to its last hook
 
     def stop(self) -> None:
         """For good: the job goes on with full checkpoints."""
         self._borrowed.forget()
-        for hook in self._hooks:
-            hook.remove()
+        if self._hooks and self._table is not None:
+            self._forget_sums()
+        while self._hooks:
+            self._hooks.pop().remove()
         if self._table is not None:
             self._lending.lend([])
+
+    def take(self) -> dict[str, list[str]]:
+        """For a checkpoint: the weights that are changed by hand, as all ranks must copy the same."""
+        return {name: each.names for name, each in self._stepped.items() if each.names}
+
+    def put(self, taken: dict[str, list[str]]) -> None:
+        for name, each in self._stepped.items():
+            each.names = taken.get(name, [])
+
+    def look_for_changes_by_hand(self) -> None:
+        """At the step's end."""
+        for name, each in self._stepped.items() if self._follows_comparison else ():
+            each.look_for_changes(self._trained_by(name))
+
+    def _trained_by(self, name: str) -> dict[str, Tensor]:
+        replicas = self._replicas
+        return {replicas.names[p]: p for p in replicas.trained_by(replicas.optimizers[name])}
 
     def lend(self) -> None:
         """The first call after a restart fills the tensors, as they were at the boundary."""
@@ -113,13 +134,16 @@ class LiveState:
             self._lent = lent
         extras = [self._end, *self._outcomes.values()]
         addresses = [*map(Tensor.data_ptr, self.tensors.values())]
-        table = (addresses, self._entries, [(id(each), each.address) for each in extras])
+        copies = [each for stepped in self._stepped.values() for each in stepped.copies.values()]
+        places = [(id(each), each.address) for each in extras], [*map(Tensor.data_ptr, copies)]
+        table = (addresses, self._entries, places)
         if table != self._table:
-            if self._table:  # the samples may be of memory that the script has replaced
-                self._lending.set_changes(UNREPEATABLE)
+            if self._table and table[:2] != self._table[:2]:
+                self._forget_sums()  # which may be of memory that the script has replaced
             regions = [region_of(name, *each) for name, each in lent.items()]
             regions += [part for each in extras for part in each.regions()]
-            regions += [each.region() for each in self._samples.values()]
+            regions += [part for each in self._stepped.values() for part in each.regions()]
+            regions += [each.region() for each in self._sums.values()]
             self._lending.lend(regions + regions_of_runs(self._context.earlier_runs))
             self._table = table
 
@@ -130,41 +154,51 @@ class LiveState:
             self._table = None
         self.lend()
         self._filled = self._fingerprint() if again_later else None
-        self._take_samples(self._samples)
+        if not self._lending.has_previous:
+            self._take_sums()
 
     def confirm(self) -> None:
         """This rank's weights have been found equal to the others'."""
         self._in_doubt.clear()
         self._lending.doubt = ""
 
-    def _take_samples(self, optimizers: Iterable[str]) -> None:
-        """A borrower takes the others'. If its weights differ from those, it may have been lent
+    def _take_sums(self) -> None:
+        for name in self._sums:
+            self._take_sum(name, self._replicas.weights_of(name))
+
+    def _take_sum(self, name: str, weights: Sequence[Tensor]) -> None:
+        """A borrower takes the others'. If its weights have another, it may have been lent
         weights that are to be changed back, and only a comparison can tell.
         """
-        for name in filter(self._samples.__contains__, optimizers):
-            samples, weights = self._samples[name], self._replicas.weights_of(name)
-            self._in_doubt.discard(name)
-            if not self._lending.borrowing:
-                samples.take(weights)
-            elif not samples.borrow(weights):
-                self._in_doubt.add(name)
+        self._in_doubt.discard(name)
+        if not self._lending.borrowing:
+            self._sums[name].take(weights)
+        elif not self._sums[name].borrow(weights):
+            self._in_doubt.add(name)
         self._lending.doubt = CHANGED_BY_HAND if self._in_doubt else ""
 
-    def _set_changes(self, changes: int, optimizers: Iterable[str]) -> None:
-        """That holds only while the script leaves these optimizers' weights alone."""
-        self._lending.set_changes(changes)
-        for name in filter(self._samples.__contains__, optimizers):
-            self._samples[name].guard()
-
-    def _guard_averages(self) -> None:
-        """Weights that no optimizer trains may change in a step that has no update."""
+    def _sum_untrained(self, flags: int) -> WeightSum | None:
         untrained = self._replicas.untrained.items()
-        names = [name for name, (flags, _) in untrained if flags == PREVIOUS]
-        if averages := [self.tensors[name] for name in names if name in self.tensors]:
-            if not self._average_samples:
-                self._average_samples = WeightSamples(self._lending, "averages", averages[0].device)
-            self._average_samples.take(averages)
-            self._average_samples.guard()
+        names = [name for name, each in untrained if each[0] == flags and name in self.tensors]
+        weights = [self.tensors[name] for name in names]
+        if not (found := self._untrained_sums.get(flags)) and weights:
+            found = WeightSum(self._lending, "untrained", weights[0].device)
+        if found:
+            found.take(weights)
+        self._untrained_sums[flags] = found
+        return found
+
+    def _set_changes(self, changes: int, sums: Iterable[WeightSum | None]) -> None:
+        """That holds only while the script leaves those weights alone, and the frozen ones."""
+        self._lending.set_changes(changes)
+        for each in filter(None, [*sums, self._untrained_sums.get(FROZEN)]):
+            each.guard()
+
+    def _forget_sums(self) -> None:
+        self._lending.set_changes(UNREPEATABLE)
+        self._untrained_sums.clear()
+        for each in self._sums.values():
+            each.forget()
 
     def end(self) -> None:
         """At the loop's end. The others may have gone on to change their weights, as by loading
@@ -173,10 +207,8 @@ class LiveState:
         if self._table is None:
             return
         self._borrowed.end()
-        self._lending.set_changes(UNREPEATABLE)
-        self._average_samples = None
-        for each in self._samples.values():
-            each.forget()
+        if not self.steps:  # so the boundary is the final one, which goes to disk in any case
+            self._forget_sums()
         self.catch_up_after_step()
         digests = repr(sorted(self._weight_digests().items())).encode()
         if self._lending.borrowing:
@@ -189,19 +221,9 @@ class LiveState:
             self._end.set(digests)
         self.lend()
 
-    def _weights(self) -> dict[str, Tensor]:
-        return {name: t for name, (t, flags) in self._replicas.lent().items() if flags == PREVIOUS}
-
-    def _weight_digests(self, *, on_host_only: bool = False) -> dict[str, int]:
-        weights = self._weights().items()
-        return self._lending.digests(
-            [region_of(name, t) for name, t in weights if t.is_cpu or not on_host_only]
-        )
-
-    def _checksum_on_device(self) -> Tensor | None:
-        """A digest would take the weights to the host, with a wait for each."""
-        weights = [each for each in self._weights().values() if not each.is_cpu]
-        return gpu.checksum(weights) if weights else None
+    def _weight_digests(self) -> dict[str, int]:
+        lent = self._replicas.lent().items()
+        return self._lending.digests([region_of(n, t) for n, (t, f) in lent if f == PREVIOUS])
 
     def _fingerprint(self) -> object:
         """Weights are often changed through `.data`, which leaves no trace in `_version`."""
@@ -216,15 +238,18 @@ class LiveState:
         return lent.get()
 
     def catch_up(self) -> None:
-        """For when the others have nothing left to change before the call that they wait in."""
+        """For when the others have nothing left to change before the call that they wait in.
+
+        Weights that were borrowed as the boundary's and as each step's outcome are right already.
+        """
         if self._lending.borrowing:
-            self._lending.borrow(
-                [each for each in self._lending.regions if each.name in self.tensors]
-            )
+            skipped = PREVIOUS if self._lending.has_previous and not self._in_doubt else 0
+            regions = (each for each in self._lending.regions if not each.flags & skipped)
+            self._lending.borrow([each for each in regions if each.name in self.tensors])
 
     def catch_up_after_step(self) -> None:
         """What follows a loop, such as an evaluation, may read weights that the step changed by
-        hand. A borrower has changed them twice.
+        hand. A borrower may have changed them twice.
         """
         if self.steps:
             self.catch_up()
@@ -240,7 +265,6 @@ class LiveState:
         if not self.made_addressed_calls:
             self._context.settle()
         self._lending.set_changes(UNREPEATABLE)
-        self._look_for_early_changes()
         self._calls_before_step = self._context.session.started
         self.steps[name] += 1
         has_closure = any(map(callable, [*args[1:], kwargs.get("closure")]))
@@ -255,15 +279,6 @@ class LiveState:
         self._hidden = [(p, p.grad) for p in self._replicas.trained_by(optimizer)]
         for parameter, _ in self._hidden:
             parameter.grad = None
-
-    def _look_for_early_changes(self) -> None:
-        """The library sees them only where it has room for the previous weights."""
-        if self._compared and not self._changes_early:
-            now = self._weight_digests(on_host_only=True).items()
-            self._changes_early = any(self._compared.get(name, each) != each for name, each in now)
-            if self._compared_on_device is not None:
-                self._changes_early |= bool(self._compared_on_device != self._checksum_on_device())
-        self._compared, self._compared_on_device = {}, None
 
     def _after_step(self, name: str, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
@@ -284,10 +299,22 @@ class LiveState:
                 self._lending.roll_back(CALLS_IN_STEP)
             self._borrow_step(name, optimizer, outcome)
             lent = self._replicas.lent()
+        weights = self._copy_stepped(name)
         self._lend(lent)
-        self._take_samples([name])
+        if name in self._sums:
+            self._take_sum(name, weights)
         if not self.obstacles and max(self.steps.values()) == 1:
-            self._set_changes(REPEATABLE, self.steps)
+            self._set_changes(REPEATABLE, map(self._sums.get, self.steps))
+
+    def _copy_stepped(self, name: str) -> list[Tensor]:
+        """Returns what a rank would borrow as the optimizer's weights: each, or else its copy."""
+        stepped, weights = self._stepped[name], self._replicas.weights_of(name)
+        if self._follows_comparison and self._lending.has_previous:
+            stepped.watch(self._trained_by(name))
+        if not (stepped.names or stepped.copies):
+            return weights
+        stepped.copy(self._trained_by(name))
+        return [stepped.copies.get(self._replicas.names[each], each) for each in weights]
 
     def _describe(self, name: str, optimizer: Optimizer, lent: Lent) -> bytes:
         """All that a step may have changed or made, but for the contents of lent tensors."""
@@ -301,16 +328,18 @@ class LiveState:
             layout = self._codec.encode(state, keys, alike=True)
             self._layouts[name] = (lent if all(map(is_lendable, values)) else None, layout)
         groups = [{**group, "params": None} for group in self._groups(optimizer)]
-        return dumps_alike((layout, self._codec.encode(groups, {}, alike=True)))
+        encoded = self._codec.encode(groups, {}, alike=True)
+        return dumps_alike((layout, encoded, self._stepped[name].names))
 
     def _groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         synced = self._replicas.synced
         return [group for group in optimizer.param_groups if not synced.isdisjoint(group["params"])]
 
     def _borrow_step(self, name: str, optimizer: Optimizer, outcome: LentBytes) -> None:
-        layout, groups = pickle.loads(self._borrow_bytes(outcome))
+        stepped = self._stepped[name]
+        layout, groups, stepped.names = pickle.loads(self._borrow_bytes(outcome))
         state = self._codec.decode(layout, {}, lent=self.tensors)
-        parameters = {self._replicas.names[p]: p for p in self._replicas.trained_by(optimizer)}
+        parameters = self._trained_by(name)
         for key, each in state.items():
             optimizer.state[parameters[key]] = each
         for group, theirs in zip(
@@ -319,5 +348,9 @@ class LiveState:
             group.update(theirs, params=group["params"])
         # The optimizer's tensors that were there at the boundary came as they are now.
         new = {key: t for key, t in self._replicas.state_of(name) if t is not self.tensors.get(key)}
-        self._lending.borrow([region_of(*item) for item in (parameters | new).items()])
+        copied = filter(
+            parameters.__contains__, stepped.names if self._lending.has_previous else ()
+        )
+        regions = [stepped.region(key, parameters.pop(key)) for key in copied]
+        self._lending.borrow(regions + [region_of(*item) for item in (parameters | new).items()])
         self._borrowed.watch(parameters.values())

@@ -41,7 +41,7 @@ class Replicas:
         # For each untrained parameter: its region's flags, and its digest if it is frozen.
         self.untrained: dict[str, tuple[int, int | None]] = {}
         self.has_borrowed = False  # since the last comparison
-        self.digests: dict[str, int] = {}  # this rank's, at that comparison
+        self.was_compared = False  # since the last boundary
         self.names: dict[Tensor, str] = {}
         self._weight_ids: set[int] = set()  # of those that DDP keeps equal
         self.in_variables: dict[str, Tensor] = {}  # they count as untrained parameters
@@ -137,8 +137,8 @@ class Replicas:
         else:
             tensors |= {n: t for n, t in self.in_variables.items() if n not in self.untrained}
         world = self._context.world
-        self.digests = world._lending.digests([region_of(*item) for item in tensors.items()])
-        gathered = world.allgather_object((self.digests, [*untrained], found_late))
+        own = world._lending.digests([region_of(*item) for item in tensors.items()])
+        gathered = world.allgather_object((own, [*untrained], found_late))
         ranks = [each[:2] for each in gathered if each]
         if self.has_borrowed and (late := max(each[2] for each in gathered if each)):
             world._lending.roll_back(
@@ -161,7 +161,7 @@ class Replicas:
                 self.untrained[name] = (FROZEN, digest)
             else:
                 self.untrained[name] = (PREVIOUS, 0)
-        self.has_borrowed = False
+        self.has_borrowed, self.was_compared = False, True
         return differing
 
     def _follows_recovery(self) -> bool:
