@@ -78,3 +78,12 @@ REKNIT_MUST_USE reknit_status rk_world_check_fixed(reknit_world *world, const ch
 /* Checks a caller's struct, whose first field is its size, against the `known` size. */
 REKNIT_MUST_USE reknit_status rk_check_struct(const size_t *given, size_t known, const char *name,
                                               rk_error *error);
+
+static inline bool rk_destination_is_worlds(const rk_destination *to) {
+    return !to->among->id && !rk_call_is_paired(to->signature.kind);
+}
+
+/* Of those in flight. */
+static inline const rk_destination *rk_world_oldest_call(const reknit_world *world) {
+    return &world->calls.destinations[world->calls.completed % RK_QUEUE_SLOTS];
+}

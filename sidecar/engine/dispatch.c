@@ -94,7 +94,7 @@ static reknit_status advance_message_call(rk_local_ranks *ranks, rk_local_rank *
     if (ranks->recovery->job_finished) {
         return REKNIT_FINISHED;
     }
-    if (!rk_local_ranks_carry_messages(ranks)) {
+    if (!rk_local_ranks_carry_messages(ranks) || ranks->live->images.holds_trainers) {
         return REKNIT_OK;
     }
     bool done;
@@ -164,6 +164,11 @@ static reknit_status route(rk_dispatcher *dispatcher, rk_local_rank *trainer, bo
     return rk_reply_from_journal(ranks, &dispatcher->timing, trainer, way, position, error);
 }
 
+static bool waits_for_message(const rk_session *session) {
+    return session && session->has_request &&
+           (session->past_barrier || !rk_request_is_worlds(&session->request));
+}
+
 static reknit_status dispatch_next_call(rk_dispatcher *dispatcher, rk_local_rank *trainer,
                                         bool *moved, uint64_t *runnable, rk_error *error) {
     rk_local_ranks *ranks = dispatcher->ranks;
@@ -181,7 +186,7 @@ static reknit_status dispatch_next_call(rk_dispatcher *dispatcher, rk_local_rank
         return REKNIT_OK;
     }
     rk_reply_log_replay_done(ranks, session);
-    if (rk_request_is_worlds(&session->request) && !session->past_barrier) {
+    if (!waits_for_message(session)) {
         return route(dispatcher, trainer, moved, runnable, error);
     }
     return advance_message_call(ranks, trainer, moved, error);
@@ -217,6 +222,7 @@ bool rk_dispatch(rk_dispatcher *dispatcher) {
             stop(ranks, trainer, status, &error);
             return true;
         }
+        ranks->recovery->cursors[local].waits_for_message = waits_for_message(trainer->session);
     }
     rk_nccl_world_call_make_way_for_lending(&ranks->nccl);
     reknit_status status = rk_local_ranks_carry_messages(ranks)

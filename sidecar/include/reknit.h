@@ -446,6 +446,9 @@ typedef enum reknit_changes {
     REKNIT_CHANGES_NONE = 1,
     /* A rank that borrows would call reknit_roll_back, so only an older copy is saved. */
     REKNIT_CHANGES_UNREPEATABLE = 2,
+    /* As REPEATABLE, and the step has made its last update. Only with this or NONE are they also
+     * saved while this rank waits for a message, or in a group's call. */
+    REKNIT_CHANGES_COMPLETE = 3,
 } reknit_changes;
 
 /* Each boundary sets it back to REKNIT_CHANGES_REPEATABLE. */

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "protocol/recovery/processes.h"
+
 /* Bounds the memory that many borrowers at once can take. */
 enum {
     MOST_UNSENT_BYTES = 3 * RK_STATE_CHUNK_BYTES
@@ -27,17 +29,6 @@ static void pass_on(const rk_lender *lender, const rk_state_request *request,
     }
 }
 
-static bool waits_for_message(const rk_live_context *context) {
-    for (uint32_t local = 0; local < context->recovery->processes; local++) {
-        const rk_session *session = context->sessions[local];
-        if (session && session->has_request &&
-            (session->past_barrier || !rk_request_is_worlds(&session->request))) {
-            return true;
-        }
-    }
-    return false;
-}
-
 /* False if it has to wait for its turn. */
 static bool take(rk_lender *lender, const rk_state_request *request) {
     rk_live_context *context = lender->context;
@@ -47,7 +38,9 @@ static bool take(rk_lender *lender, const rk_state_request *request) {
     case RK_LENDS_NOW:
         break;
     case RK_LENDS_LATER:
-        answer(lender, request, waits_for_message(context) ? RK_RANGE_BLOCKED : RK_RANGE_LATER);
+        answer(lender, request,
+               rk_processes_wait_for_message(context->recovery) ? RK_RANGE_BLOCKED
+                                                                : RK_RANGE_LATER);
         return true;
     default:
         answer(lender, request, RK_RANGE_NO_STATE);

@@ -25,8 +25,8 @@ typedef enum {
     RK_RANGE_STEP_IMAGE,
     RK_RANGE_STEP_PREVIOUS,
     /* No bytes: MISSING unless the trainer can give a BOUNDARY_IMAGE, or else a STEP_IMAGE. The
-     * answer has that image's `size`, and the `offset` of its frozen bytes. The former also needs the
-     * `checksum`s of the worker's processes to add up to 0. */
+     * answer has that image's `size`, and the `offset` of its frozen bytes. The former also needs
+     * the `checksum`s of the worker's processes to add up to 0. */
     RK_RANGE_UNCHANGED,
     RK_RANGE_REPEATABLE,
     RK_RANGE_FROZEN_HASH, /* no bytes: the answer's `checksum` is that of the frozen regions */

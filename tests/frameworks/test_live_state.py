@@ -242,14 +242,18 @@ def save_paused_ring(train, directory, loop, point, **flags):
             ("StillAverageFirst", 1, "evaluated"),
             ("OneRanksElement", 2, "evaluated"),
             ("Voted", 1, "voted"),
+            ("Message", 1, "message"),
+            ("MessageFirst", 1, "message"),
+            ("InGroup", 2, "message"),
         ],
+        ("Message", 1, "message"),
         ("Loop", 1, "forward"),
         ("Clamped", 1, "stepped"),
         ("Voted", 1, "voted"),
     ),
 )
 def test_a_paused_ring_saves_its_last_step_at_a_notice(train, tmp_path, loop, processes, point):
-    """The survivor waits before its update, in a later call, or in the boundary."""
+    """The survivor waits before its update, in a later call, for a message, or in the boundary."""
     flags = {"steps": 8, "processes": processes}
     step = save_paused_ring(train, tmp_path, loop, point, **flags)
     resumed = train(loop, checkpoint_dir=tmp_path, **flags)

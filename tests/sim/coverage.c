@@ -44,7 +44,7 @@ static const char *const names[] = {
     /* Live state */
     "state borrowed", "retiring member lends", "no lender found", "image loaded",
     "saved step repeated", "saved from inside a boundary", "loss in a repeated step",
-    "saved step passed over", "rollback to an image", "failed: no image",
+    "saved step passed over", "saved at a message", "rollback to an image", "failed: no image",
     /* Several processes, and messages */
     "process restarts alone", "neighbour lends", "share of the boundary lost", "wrong call",
     "message left unreceived", "group takes different messages", "failed: ranks disagree",

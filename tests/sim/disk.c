@@ -145,7 +145,7 @@ void sim_disk_save(sim_process *process) {
 static uint64_t export_boundary(const sim_process *process, uint32_t *steps_made) {
     const sim_program *first = &process->trainers[0].program;
     SIM_EACH_TRAINER (trainer, process) {
-        SIM_CHECK(trainer->state == SIM_IN_CALL && trainer->has_state,
+        SIM_CHECK(sim_live_state_can_be_read(trainer),
                   "%s is to save the state of a trainer that computes, or has none", process->name);
         SIM_CHECK(trainer->program.step == first->step,
                   "%s is to save the state of trainers that wait in different calls",
@@ -171,6 +171,9 @@ void sim_disk_rescue(sim_process *process) {
         if (steps_made > 0 && !of_image && !sim_job.steps_repeatable) {
             rk_recovery_cannot_save_boundary(&data->recovery, wanted.checkpoint);
             return;
+        }
+        if (rk_processes_wait_for_message(&data->recovery) && !of_image) {
+            sim_cover("saved at a message");
         }
         if (journal->staged.end > 0 && !of_image) {
             sim_cover("saved from inside a boundary");

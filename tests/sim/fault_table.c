@@ -8,6 +8,7 @@
 #include "sim/data.h"
 #include "sim/disk.h"
 #include "sim/epoch.h"
+#include "sim/live_state.h"
 #include "sim/network.h"
 #include "sim/notices.h"
 #include "sim/pod.h"
@@ -317,7 +318,7 @@ static uint64_t newest_with_state(void) {
         bool savable = true;
         SIM_EACH_TRAINER (trainer, process) {
             savable &=
-                trainer->state == SIM_IN_CALL && trainer->has_state &&
+                sim_live_state_can_be_read(trainer) &&
                 (sim_job.steps_repeatable || trainer->program.shared == journal->committed.shared);
         }
         if (sim_running(process)) {

@@ -119,6 +119,7 @@ static void draw_program(sim_job_settings *job) {
     job->live_state = job->loads && sim_one_in(3);
     job->images_fit = !sim_one_in(4);
     job->steps_repeatable = !job->live_state || !sim_one_in(4);
+    job->awaits_messages = job->live_state && job->loop_calls % 2 == 0;
     job->refuses_saved_steps = job->loop_calls % 4 == 1;
     int64_t paces[] = {5, job->timeout / 10, job->timeout, job->timeout};
     job->compute_ms = paces[sim_below(RK_COUNT(paces))];

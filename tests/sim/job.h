@@ -59,6 +59,7 @@ typedef struct {
     bool live_state;       /* its checkpoints are boundaries */
     bool images_fit;
     bool refuses_saved_steps; /* as a script does that makes other calls the second time */
+    bool awaits_messages;     /* from the other workers, before each of the world's calls */
     bool steps_repeatable;    /* so that a trainer can be saved from inside one */
     int64_t compute_ms;       /* at most, between two calls */
 

@@ -73,6 +73,32 @@ static bool repeats_saved_step(sim_trainer *trainer) {
     return repeats;
 }
 
+static bool lacks_a_worker(const sim_data *data) {
+    bool lacks = data->view.roster.phase == RK_PHASE_PAUSED;
+    for (uint32_t slot = 0; data->recovery.mode == RK_LIVE && slot < sim_job.workers; slot++) {
+        const sim_process *member = data->epoch->members[slot];
+        lacks |= member && member->dead;
+    }
+    return lacks && !data->recovery.job_finished;
+}
+
+bool sim_live_state_await_message(sim_trainer *trainer) {
+    sim_data *data = &trainer->process->data;
+    rk_cursor *cursor = &data->recovery.cursors[trainer->local];
+    bool waited = cursor->waits_for_message;
+    cursor->waits_for_message = sim_job.awaits_messages && trainer->program.loaded &&
+                                !trainer->dead && lacks_a_worker(data);
+    if (cursor->waits_for_message != waited) {
+        sim_data_stir(trainer->process);
+    }
+    return cursor->waits_for_message;
+}
+
+bool sim_live_state_can_be_read(const sim_trainer *trainer) {
+    const rk_cursor *cursor = &trainer->process->data.recovery.cursors[trainer->local];
+    return trainer->has_state && (trainer->state == SIM_IN_CALL || cursor->waits_for_message);
+}
+
 void sim_live_state_keep_image(sim_data *data) {
     data->journal.image = data->journal.committed;
     rk_recovery_add_image(&data->recovery, data->journal.image.step);

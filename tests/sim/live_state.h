@@ -15,3 +15,9 @@ void sim_live_state_keep_image(sim_data *data);
 
 /* What is true, whatever the member reports. */
 bool sim_live_state_is_here(const sim_process *process);
+
+/* True if it is to wait for a message before its next call. */
+bool sim_live_state_await_message(sim_trainer *trainer);
+
+/* It has the state, and stands still. */
+bool sim_live_state_can_be_read(const sim_trainer *trainer);

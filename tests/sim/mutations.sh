@@ -170,7 +170,9 @@ mutate "a paused ring with notices saves nothing" membership/notices.c \
 mutate "a notice's only copy is not passed on to a spare" membership/notices.c \
     'peer->last.progress.checkpoint > 0 &&' 'false &&'
 mutate "a trainer that computes is asked for the state to save" recovery/rescue.c \
-    'cursor->position != cursor->waited_at ||' 'cursor->waited_at == 0 ||'
+    'cursor->position == cursor->waited_at;' 'cursor->waited_at != 0;'
+mutate "trainers that wait for a message are not saved" recovery/rescue.c \
+    'cursor->waited_at != 0 && !recovery->cannot_save_at_message' 'false'
 mutate "trainers that wait in a boundary are not saved" recovery/rescue.c \
     'return !recovery->cannot_save_boundary' 'return !recovery->held.staged && !recovery->cannot_save_boundary'
 mutate "a trainer that repeats a saved step counts as a lender" recovery/recovery.c \

@@ -137,7 +137,9 @@ sim_trainer *sim_any_trainer(sim_process *process) {
 
 static void make_call(const sim_event *event) {
     sim_trainer *trainer = sim_trainer_of(event);
-    if (trainer && sim_restart_survives(trainer)) {
+    if (trainer && sim_live_state_await_message(trainer)) {
+        sim_trainer_later(trainer, 1 + sim_job.timeout / 20, make_call);
+    } else if (trainer && sim_restart_survives(trainer)) {
         trainer->state = SIM_IN_CALL;
         sim_data_stir(event->process);
     }

@@ -10,7 +10,6 @@
 #include "client/live/previous.h"
 #include "client/live/step_image.h"
 #include "client/live/sums.h"
-#include "shm/checksum.h"
 
 static const rk_region *find_result(const rk_live *live, uint64_t position) {
     for (size_t i = 0; i < live->result_count; i++) {
@@ -62,19 +61,6 @@ static reknit_status export_image(reknit_world *world, const rk_state_message *m
     return REKNIT_OK;
 }
 
-static reknit_status hash_frozen(reknit_world *world, uint64_t *hash) {
-    const rk_regions *table = &world->live.table;
-    *hash = 0;
-    for (size_t i = 0; i < table->count; i++) {
-        uint64_t digest = 0;
-        if (table->items[i].flags & REKNIT_REGION_FROZEN) {
-            RK_TRY(rk_region_digest(world, &table->items[i], &digest));
-            *hash += rk_checksum_term(digest, table->items[i].key);
-        }
-    }
-    return REKNIT_OK;
-}
-
 static void export_previous(const rk_live *live, rk_state_message *message) {
     const rk_previous_chunk *chunk = rk_previous_find(&live->previous, &message->range);
     if (chunk) {
@@ -90,6 +76,12 @@ static void describe_image(const rk_live *live, uint64_t size, rk_state_message 
     message->range.offset = size - live->table.sizes.frozen;
 }
 
+/* A trainer may go on computing while a call that is not the world's is in flight. */
+static bool stands_still(const reknit_world *world) {
+    return rk_destination_is_worlds(rk_world_oldest_call(world)) ||
+           world->calls.awaited > world->calls.completed;
+}
+
 /* Scripts change weights by hand where the caller of reknit_set_changes cannot see it. Only the
  * worker's first process gives its regions as they are now, so only its sums matter. */
 static reknit_status check_sums(reknit_world *world, bool *holds) {
@@ -101,7 +93,7 @@ static reknit_status confirm_unchanged(reknit_world *world, rk_state_message *me
     const rk_live *live = &world->live;
     bool unchanged = live->changes == REKNIT_CHANGES_NONE && live->table.count > 0 &&
                      live->table.sizes.partial == 0 &&
-                     live->previous.hash == live->table.previous_hash;
+                     live->previous.hash == live->table.previous_hash && stands_still(world);
     RK_TRY(check_sums(world, &unchanged));
     if (unchanged) {
         RK_TRY(rk_previous_difference(world, &message->range.checksum));
@@ -112,9 +104,13 @@ static reknit_status confirm_unchanged(reknit_world *world, rk_state_message *me
 
 static reknit_status confirm_repeatable(reknit_world *world, rk_state_message *message) {
     const rk_live *live = &world->live;
-    bool repeatable = live->changes != REKNIT_CHANGES_UNREPEATABLE;
+    bool repeatable = live->changes != REKNIT_CHANGES_UNREPEATABLE && stands_still(world);
     RK_TRY(check_sums(world, &repeatable));
-    describe_image(live, repeatable ? rk_step_image_lay_out(world) : 0, message);
+    uint64_t size = 0;
+    if (repeatable) {
+        RK_TRY(rk_step_image_lay_out(world, &size));
+    }
+    describe_image(live, size, message);
     return REKNIT_OK;
 }
 
@@ -164,7 +160,7 @@ static reknit_status export(reknit_world *world, rk_state_message *message) {
     case RK_RANGE_IMAGE:
         return export_image(world, message);
     default:
-        return hash_frozen(world, &range->checksum);
+        return rk_regions_digest(world, REKNIT_REGION_FROZEN, &range->checksum);
     }
 }
 

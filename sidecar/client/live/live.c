@@ -44,7 +44,7 @@ reknit_status rk_live_before_call(reknit_world *world, const rk_destination *to)
     rk_live *live = &world->live;
     RK_TRY(check_filled(world));
     RK_TRY(take_previous_if_due(world));
-    bool is_worlds = !to->among->id && !rk_call_is_paired(to->signature.kind);
+    bool is_worlds = rk_destination_is_worlds(to);
     live->was_emptied = false;
     if (live->source == RK_FROM_IMAGE && !is_borrowing(live)) {
         rk_borrow_end(world);
@@ -205,7 +205,7 @@ bool reknit_borrowing(reknit_world *world) {
     if (rk_world_enter(world) != REKNIT_OK) {
         return false;
     }
-    bool borrowing = is_borrowing(&world->live);
+    bool borrowing = is_borrowing(&world->live) && !rk_saved_step_may_be_past(&world->live);
     pthread_mutex_unlock(&world->lock);
     return borrowing;
 }
@@ -228,12 +228,12 @@ void reknit_set_changes(reknit_changes changes, reknit_world *world) {
     }
 }
 
-reknit_status reknit_add_sum(const reknit_region *regions, size_t count,
-                                 const reknit_region *sum, reknit_world *world) {
+reknit_status reknit_add_sum(const reknit_region *regions, size_t count, const reknit_region *sum,
+                             reknit_world *world) {
     RK_TRY(rk_world_enter(world));
     reknit_status status = rk_world_check_open(world);
-    return rk_world_leave(world, status == REKNIT_OK ? rk_sums_add(world, regions, count, sum)
-                                                     : status);
+    return rk_world_leave(world,
+                          status == REKNIT_OK ? rk_sums_add(world, regions, count, sum) : status);
 }
 
 static reknit_status digest(reknit_world *world, const reknit_region *given, size_t count,

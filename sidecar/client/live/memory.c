@@ -6,6 +6,7 @@
 #include "client/gpu/gpu.h"
 #include "client/input_memory.h"
 #include "client/live/chunk_checksum.h"
+#include "shm/checksum.h"
 #include "shm/mapping.h"
 
 reknit_status rk_live_reserve_buffer(reknit_world *world, uint64_t length) {
@@ -107,6 +108,19 @@ reknit_status rk_region_digest(reknit_world *world, const rk_region *region, uin
         RK_TRY(rk_region_checksum(world, region, offset, rk_region_chunk_length(region, offset),
                                   &checksum));
         *digest += checksum;
+    }
+    return REKNIT_OK;
+}
+
+reknit_status rk_regions_digest(reknit_world *world, unsigned flag, uint64_t *digest) {
+    const rk_regions *table = &world->live.table;
+    *digest = 0;
+    for (size_t i = 0; i < table->count; i++) {
+        uint64_t own = 0;
+        if ((table->items[i].flags & ~(unsigned)REKNIT_REGION_ON_DEVICE) == flag) {
+            RK_TRY(rk_region_digest(world, &table->items[i], &own));
+            *digest += rk_checksum_term(own, table->items[i].key);
+        }
     }
     return REKNIT_OK;
 }

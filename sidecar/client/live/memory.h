@@ -29,6 +29,10 @@ REKNIT_MUST_USE reknit_status rk_region_checksum(reknit_world *world, const rk_r
 REKNIT_MUST_USE reknit_status rk_region_sum(reknit_world *world, const rk_region *region,
                                             uint64_t *sum);
 
+/* Of the table's regions that have just this flag, or none if it is 0, wherever they lie. */
+REKNIT_MUST_USE reknit_status rk_regions_digest(reknit_world *world, unsigned flag,
+                                                uint64_t *digest);
+
 /* Of all its bytes. */
 REKNIT_MUST_USE reknit_status rk_region_digest(reknit_world *world, const rk_region *region,
                                                uint64_t *digest);

@@ -42,7 +42,7 @@ bool rk_saved_step_note_call(rk_live *live, const rk_destination *to, bool is_du
         live->lacked_previous = false;
         return false;
     }
-    if (to->among->id || rk_call_is_paired(to->signature.kind)) {
+    if (!rk_destination_is_worlds(to)) {
         return false;
     }
     calls->count++;
@@ -62,9 +62,11 @@ static reknit_status check_calls(reknit_world *world, const rk_destination *to) 
     if (live->table.count == 0) {
         return rk_saved_step_refuse(world, "it has no live state");
     }
-    return rk_step_hash_call(live->step_calls.hash, &to->signature) == live->saved_step.calls.hash
+    uint64_t hash = 0;
+    RK_TRY(rk_step_hash_end(world, live->saved_step.at_message ? NULL : to, &hash));
+    return hash == live->saved_step.calls.hash
                ? REKNIT_OK
-               : rk_saved_step_refuse(world, "it makes other calls in that step");
+               : rk_saved_step_refuse(world, "it makes other calls or changes in that step");
 }
 
 /* The trainer that was saved may have changed its regions between the start of its last call and
@@ -78,6 +80,10 @@ reknit_status rk_saved_step_before_call(reknit_world *world, const rk_destinatio
     bool is_last_chance = ends_step || rk_regions_overlap(&live->table, to->recv, to->length);
     if (live->saved_call == 0) {
         RK_TRY(check_calls(world, to));
+    }
+    if (live->saved_step.at_message) {
+        rk_borrow_end(world); /* the step has gone past the saved point */
+        return REKNIT_OK;
     }
     if (live->saved_call == 0 || is_last_chance) {
         RK_TRY(rk_comparison_catch_up(world));

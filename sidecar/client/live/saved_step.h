@@ -9,6 +9,12 @@ static inline bool rk_saved_step_is_repeated(const rk_live *live) {
     return live->source == RK_FROM_IMAGE && live->saved_step.ranks != 0;
 }
 
+/* It was saved at a message, which may come at any point from now on. */
+static inline bool rk_saved_step_may_be_past(const rk_live *live) {
+    return live->saved_step.at_message && live->changes == REKNIT_CHANGES_COMPLETE &&
+           live->calls_to_replay == 0;
+}
+
 /* After the regions are filled from an image. */
 REKNIT_MUST_USE reknit_status rk_saved_step_begin(reknit_world *world);
 

@@ -71,11 +71,12 @@ typedef struct {
 
 /* Where a trainer was when its image was saved. Checkpoint directories hold it. */
 typedef struct {
-    rk_step_calls calls; /* the hash covers the call that it waited in too */
+    rk_step_calls calls; /* with the hash of rk_step_hash_end */
     uint32_t ranks;
     /* Not 0: the step will make the PREVIOUS regions again exactly, on each rank in its own way. */
     uint16_t weights_repeat;
-    uint16_t reserved;
+    /* Not 0: its call was not one of the world's, so the other ranks have no such point. */
+    uint16_t at_message;
 } rk_step_record;
 
 /* One pass over a table. It is kept, so that a call that a signal has cut short can go on. */

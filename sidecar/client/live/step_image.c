@@ -10,6 +10,14 @@ uint64_t rk_step_hash_call(uint64_t hash, const rk_signature *signature) {
     return rk_checksum_bytes(hash, words, sizeof words);
 }
 
+reknit_status rk_step_hash_end(reknit_world *world, const rk_destination *to, uint64_t *hash) {
+    uint64_t calls = world->live.step_calls.hash;
+    uint64_t digest = 0;
+    RK_TRY(to ? REKNIT_OK : rk_regions_digest(world, 0, &digest));
+    *hash = to ? rk_step_hash_call(calls, &to->signature) : rk_checksum_term(digest, calls);
+    return REKNIT_OK;
+}
+
 static void add_entry(rk_buffer *index, uint64_t key, uint64_t size, uint64_t *end) {
     rk_image_entry entry = {key, size, *end};
     rk_put_bytes(index, &entry, sizeof entry);
@@ -47,23 +55,25 @@ static uint64_t list_regions(rk_live *live) {
     return end;
 }
 
-uint64_t rk_step_image_lay_out(reknit_world *world) {
+reknit_status rk_step_image_lay_out(reknit_world *world, uint64_t *size) {
     rk_live *live = &world->live;
-    rk_buffer_free(&live->step_index);
-    /* A forward pass on newer weights would change the buffers, and whatever the loss steers. */
-    if (!rk_previous_is_whole(live) || live->table.count == 0 || live->table.sizes.partial > 0) {
-        return 0;
-    }
-    const rk_destination *awaited =
-        &world->calls.destinations[world->calls.completed % RK_QUEUE_SLOTS];
+    const rk_destination *awaited = rk_world_oldest_call(world);
     rk_step_record record = {.calls = live->step_calls,
                              .ranks = (uint32_t)world->size,
                              .weights_repeat =
-                                 live->changes == REKNIT_CHANGES_NONE || live->sums.count > 0};
-    record.calls.hash = rk_step_hash_call(record.calls.hash, &awaited->signature);
-    uint64_t size = list_regions(live);
+                                 live->changes == REKNIT_CHANGES_NONE || live->sums.count > 0,
+                             .at_message = !rk_destination_is_worlds(awaited)};
+    rk_buffer_free(&live->step_index);
+    *size = 0;
+    /* A forward pass on newer weights would change the buffers, and whatever the loss steers. */
+    if (!rk_previous_is_whole(live) || live->table.count == 0 || live->table.sizes.partial > 0 ||
+        (record.at_message && live->changes != REKNIT_CHANGES_COMPLETE)) {
+        return REKNIT_OK;
+    }
+    RK_TRY(rk_step_hash_end(world, record.at_message ? NULL : awaited, &record.calls.hash));
+    *size = list_regions(live);
     rk_put_bytes(&live->step_index, &record, sizeof record);
-    return size;
+    return REKNIT_OK;
 }
 
 /* `wanted` counts within the region. */

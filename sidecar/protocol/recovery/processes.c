@@ -48,6 +48,15 @@ uint64_t rk_processes_waiting(const rk_recovery *recovery, uint64_t in_call, boo
     return call_runs ? all_of(recovery) : in_call;
 }
 
+bool rk_processes_wait_for_message(const rk_recovery *recovery) {
+    for (uint32_t local = 0; local < recovery->processes; local++) {
+        if (recovery->cursors[local].waits_for_message) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Until it has loaded, a trainer may have every result still to replay. */
 uint64_t rk_processes_replay_from(const rk_recovery *recovery) {
     uint64_t oldest = RK_NO_POSITION;

@@ -26,6 +26,8 @@ REKNIT_MUST_USE reknit_status rk_processes_compare_calls(const rk_recovery *reco
  * says that the worker has given its input to one of the world's. */
 uint64_t rk_processes_waiting(const rk_recovery *recovery, uint64_t in_call, bool call_runs);
 
+bool rk_processes_wait_for_message(const rk_recovery *recovery); /* any of them */
+
 /* The oldest position that some process may yet replay. */
 uint64_t rk_processes_replay_from(const rk_recovery *recovery);
 

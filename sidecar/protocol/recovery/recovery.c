@@ -36,7 +36,7 @@ static void commit(rk_recovery *recovery) {
         rk_recovery_drop_image(recovery);
     }
     recovery->status.saving = RK_UNSAVED;
-    recovery->cannot_save_boundary = false;
+    recovery->cannot_save_boundary = recovery->cannot_save_at_message = false;
     unstage(recovery);
 }
 
@@ -106,7 +106,7 @@ static rk_recovery_step roll_back(rk_recovery *recovery, const rk_rollback *roll
     recovery->status.refuses_checkpoint = false;
     recovery->status.saving = RK_UNSAVED;
     recovery->generation = rollback->generation;
-    recovery->in_flight = recovery->cannot_save_boundary = false;
+    recovery->in_flight = recovery->cannot_save_boundary = recovery->cannot_save_at_message = false;
     return RK_STEP_ROLL_BACK;
 }
 

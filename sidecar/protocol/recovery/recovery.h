@@ -49,6 +49,9 @@ typedef struct {
     /* The caller sets it with each call. The image that the trainer has loaded was saved inside
      * the step, and it has yet to come to that point, so it has nothing to lend. */
     bool repeats_saved_step;
+    /* The caller keeps it up to date: its oldest call is carried by messages, and is not complete.
+     */
+    bool waits_for_message;
 } rk_cursor;
 
 /* The last checkpoint of which a member has begun to write files. */
@@ -71,7 +74,8 @@ typedef struct {
     rk_leader_hints hints;
     bool saved_as_hinted;
     rk_rescued rescued;
-    bool cannot_save_boundary; /* the newest, from its trainers */
+    bool cannot_save_boundary;   /* the newest, from its trainers */
+    bool cannot_save_at_message; /* the same, but only while one of them waits for a message */
     rk_member_status status;
     rk_journal_state held;
     rk_slot_set staged_owners;

@@ -1,13 +1,15 @@
 /* A member's side of membership/notices.c. */
-#include "protocol/recovery/recovery.h"
+#include "protocol/recovery/processes.h"
 
 /* A trainer's regions can be read only while it waits in a call. Each process checks its share of
  * them, so all must. The call may be the next boundary, which has no part of a lost rank. */
 static bool trainers_can_be_read(const rk_recovery *recovery) {
     for (uint32_t local = 0; local < recovery->processes; local++) {
         const rk_cursor *cursor = &recovery->cursors[local];
-        if (cursor->position != cursor->waited_at ||
-            cursor->position + 1 < recovery->held.checkpoint) {
+        bool waits = cursor->waits_for_message
+                         ? cursor->waited_at != 0 && !recovery->cannot_save_at_message
+                         : cursor->position == cursor->waited_at;
+        if (!waits || cursor->position + 1 < recovery->held.checkpoint) {
             return false;
         }
     }
@@ -58,7 +60,10 @@ bool rk_recovery_take_rescue(rk_recovery *recovery, rk_rescue *files) {
 
 void rk_recovery_cannot_save_boundary(rk_recovery *recovery, uint64_t checkpoint) {
     if (checkpoint != 0 && checkpoint == recovery->held.checkpoint) {
-        recovery->cannot_save_boundary = true;
+        /* The message may yet come, and the trainer go on to one of the world's calls. */
+        bool at_message = rk_processes_wait_for_message(recovery);
+        recovery->cannot_save_at_message |= at_message;
+        recovery->cannot_save_boundary |= !at_message;
         recovery->rescued = (rk_rescued){0};
     }
 }

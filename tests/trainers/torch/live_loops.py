@@ -389,6 +389,44 @@ class Reduce(Loop):
         return loss
 
 
+class Message(Loop):
+    """In step 5 alone, each rank waits for another's loss after its update, and scales a weight."""
+
+    def update(self):
+        loss = self.pass_on(super().update().detach())
+        self.network[1].weight.data.mul_(0.99 if self.state.step == 5 else 1)
+        return loss
+
+    def pass_on(self, value):
+        if self.state.step == 5:
+            self.at("message")
+            rank, size, other = dist.get_rank(), dist.get_world_size(), torch.empty_like(value)
+            sent = dist.isend(value, (rank + 1) % size)
+            dist.recv(other, (rank - 1) % size)
+            sent.wait()
+            return value + other
+        return value
+
+
+class MessageFirst(Message):
+    def update(self):
+        drawn = self.pass_on(torch.rand((), device=DEVICE))
+        return Loop.update(self) + drawn
+
+
+class InGroup(Message):
+    def more_state(self):
+        self.group = getattr(self, "group", None) or dist.new_group([0, dist.get_world_size() - 1])
+        return []
+
+    def pass_on(self, value):
+        if self.state.step == 5:
+            self.at("message")
+            if dist.get_rank() in (0, dist.get_world_size() - 1):
+                dist.all_reduce(value, group=self.group)
+        return value
+
+
 class Overlap(Average):
     """The average changes while a call is in flight, so a borrower changes it twice."""
 

@@ -56,6 +56,11 @@ Test(recovery, saves_its_older_image_if_its_trainers_cannot_be_saved) {
                                    .cursors = {{.position = 9, .waited_at = 9}}};
     rk_recovery_cannot_save_boundary(&recovery, 5); /* one that it has passed since */
     cr_assert_eq(rk_recovery_savable(&recovery), 7);
+    recovery.cursors[0].waits_for_message = true;
+    rk_recovery_cannot_save_boundary(&recovery, 7);
+    cr_assert_eq(rk_recovery_savable(&recovery), 3);
+    recovery.cursors[0].waits_for_message = false;
+    cr_assert_eq(rk_recovery_savable(&recovery), 7);
     rk_recovery_cannot_save_boundary(&recovery, 7);
     cr_assert_eq(rk_recovery_savable(&recovery), 3);
 }

@@ -9,7 +9,7 @@ from .session import Session
 
 PREVIOUS, FROZEN, ON_DEVICE, ON_REQUEST, _UNCOMPARED = 1, 2, 4, 8, 16  # a region's flags
 LENT_RESULT, LAST_BOUNDARY, RESIDENT_RESULT = 1, 2, 8  # a call's
-REPEATABLE, UNCHANGED, UNREPEATABLE = range(3)  # reknit_changes
+REPEATABLE, UNCHANGED, UNREPEATABLE, COMPLETE = range(4)  # reknit_changes
 
 
 class Region(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...._core.lending import FROZEN, PREVIOUS, REPEATABLE, UNCHANGED, UNREPEATABLE
+from ...._core.lending import COMPLETE, FROZEN, PREVIOUS, REPEATABLE, UNCHANGED, UNREPEATABLE
 from ...backend.context import Context
 from ...backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
 from ..codec import Codec, dumps_alike
@@ -106,7 +106,7 @@ class LiveState:
             self._lending.lend([])
 
     def take(self) -> dict[str, list[str]]:
-        """For a checkpoint: the weights that are changed by hand, as all ranks must copy the same."""
+        """The names of the weights that are changed by hand, so that all ranks copy the same."""
         return {name: each.names for name, each in self._stepped.items() if each.names}
 
     def put(self, taken: dict[str, list[str]]) -> None:
@@ -304,7 +304,8 @@ class LiveState:
         if name in self._sums:
             self._take_sum(name, weights)
         if not self.obstacles and max(self.steps.values()) == 1:
-            self._set_changes(REPEATABLE, map(self._sums.get, self.steps))
+            changes = COMPLETE if len(self.steps) == len(self._stepped) else REPEATABLE
+            self._set_changes(changes, map(self._sums.get, self.steps))
 
     def _copy_stepped(self, name: str) -> list[Tensor]:
         """Returns what a rank would borrow as the optimizer's weights: each, or else its copy."""
