@@ -270,10 +270,14 @@ def test_the_cache_of_a_function_that_is_not_pure_is_kept(cache, size):
         def name(key):
             return f"{key} from step {step}"
 
+        @cache
+        def scaling():
+            return lambda: weights[0].item() / 2
+
         generator, weights, seen = random.Random(0), torch.zeros(size), []
         for step in rank.steps():
             weights += noise(0, scale=2.0) + noise(step % 5, scale=1)
-            seen.append((weights[0].item(), target()[0].item(), name(step % 2)))
+            seen.append((scaling()(), target()[0].item(), name(step % 2)))
         return seen
 
     assert recovered(script) == script(Rank())

@@ -67,8 +67,7 @@ class Cache(Watched):
 
     def _is_kept(self, entry: _Entry) -> bool:
         parts = (*entry.arguments, *entry.keywords.values(), entry.result)
-        unknown = [each for each in parts if id(each) not in self._known]
-        if any(map(hides_class, unknown)) or not is_plain(unknown):
+        if any(map(hides_class, parts)) or not is_plain(parts, self._known):
             return False
         if self._varies or id(entry.result) in self._known:
             return True

@@ -64,7 +64,7 @@ class GainedAttributes(CountedNames):
 
     def _is_cache(self, key: str) -> bool:
         value, known = self.values.get(key), self._watch.names
-        if id(value) in known or is_plain([value]):
+        if is_plain([value], known):
             return False
         is_read = self._watch.is_read(self._owner) and not is_harmless(self._owner)
         if is_iterator(value) or input_files.is_input(value):  # which are kept or refused

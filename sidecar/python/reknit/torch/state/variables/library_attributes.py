@@ -8,7 +8,7 @@ import io
 import numbers
 import pathlib
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -87,10 +87,17 @@ def _package_of(kind: type) -> str:
     return found[0] if (found := _SUBPACKAGES.match(module)) else module.partition(".")[0]
 
 
-def is_plain(values: Iterable[Any]) -> bool:
-    """Whether they are only data, as a meter's attributes are, and a progress bar's are not."""
+def is_plain(values: Iterable[Any], known: Container[int] | None = None) -> bool:
+    """Whether they are only data, as a meter's attributes are, and a progress bar's are not.
+
+    If the ids of what is `known` from set-up are given, the rest must have a pickle too.
+    """
     pending, seen = [*values], set()
     for each in pending:  # which grows
+        if known is not None and id(each) in known:
+            continue
+        if known is not None and type(each) is FunctionType and "<" in each.__qualname__:
+            return False
         if hides_class(each) or isinstance(each, (*_VALUES, *_CONSTANTS)) or id(each) in seen:
             continue
         seen.add(id(each))
