@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import sys
+import weakref
 
 import datasets
 import numpy as np
@@ -389,3 +390,49 @@ def test_a_shuffle_buffer_is_found_however_deep_it_lies():
     mixed = datasets.interleave_datasets([stream, stream.shuffle(seed=0)]).map(dict)
     assert stateful.resumes_otherwise(mixed)
     assert stateful.resumes_otherwise(StatefulDataLoader(mixed, 2))
+
+
+class CountsBesideCache(Caches):
+    def __getitem__(self, index):
+        self.hits += 1
+        if not self.is_cached[index]:
+            self.rows[index], self.is_cached[index] = index, True
+        return self.rows[index] + self.hits // 1000
+
+
+class FillsByCount(Caches):
+    def __getitem__(self, index):
+        self.hits += 1
+        if self.hits % 1000 == 1:
+            self.rows[:] = self.hits
+        return self.rows[index]
+
+
+class CountsHits(Caches):
+    def __getitem__(self, index):
+        if not self.is_cached[index]:
+            self.rows[index], self.is_cached[index] = index, True
+        else:
+            self.hits += 1
+        return self.rows[index] + self.hits // 1000
+
+
+def test_a_count_is_kept_beside_a_cache_only_if_neither_depends_on_the_other():
+    assert state_lost_by(CountsBesideCache) == []
+    sources = sources_of(data := CountsBesideCache())
+    data[0]
+    restarted(sources, again := CountsBesideCache())
+    assert (again.hits, again.is_cached[0]) == (1, False)
+    for kind in FillsByCount, CountsHits:
+        assert f"`{kind.__name__}.hits`" in state_lost_by(kind)
+
+
+def test_a_dead_proxy_among_the_attributes_is_passed_over():
+    class Orphaned(Counts):
+        def __init__(self):
+            self.trainer = weakref.proxy(Plain())
+
+        def __getitem__(self, index):
+            return super().__getitem__(index) if index >= 0 else self.trainer
+
+    assert state_lost_by(Orphaned) == []

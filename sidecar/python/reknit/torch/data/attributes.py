@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from ..._launch import reports
 from ..state.adapters import GENERATORS, adapter_for
-from .loading_code import Uses, uses_of
+from ..state.variables.fingerprints import hides_class
+from .loading_code import Uses, counters_beside_caches, uses_of
 from .pickles import ARRAYS, COLLECTIONS, checksum_of, pickled, pickled_data, unpickled
 from .places import Reach, Values, owner_of
 
@@ -77,13 +78,16 @@ class DataAttributes:
         kind: type = type(holder)
         self.uses = Uses(*(names | places.keys() for names in uses_of(kind)))
         self._loaded = set(self.uses.changed)
+        counters = counters_beside_caches(kind)
+        self._counters = {key for key in counters if type(getattr(holder, key, None)) is int}
         self._first = {
             key: value for key, value in self.values.items() if not (is_late and _is_data(value))
         }
         self._small = {
             key: stored
             for key, value in self._first.items()
-            if isinstance(value, _DATA) and (stored := pickled_data(value, self._limit(key, value)))
+            if issubclass(type(value), _DATA)
+            and (stored := pickled_data(value, self._limit(key, value)))
         }
         self._large: dict[str, bytes | None] = {}  # as set-up has made them, on a restarted rank
         self._assigned: dict[str, tuple[Any, Any, tuple[str, Any]]] = {}  # as last described
@@ -99,7 +103,7 @@ class DataAttributes:
         """
         changes = {}
         for key, value in self.values.items():
-            if key in self._skipped:
+            if key in self._skipped or hides_class(value):
                 continue
             if value is not self._first.get(key, _ABSENT):
                 change: Any = self._describe_assigned(key, value)
@@ -120,7 +124,7 @@ class DataAttributes:
             key for key in self._loaded & changes.keys() if changes[key][0] in (_LOST, _CACHE)
         )
         if owners := {self._owners.get(key) for key in (*left_out, *self._lacked)}:
-            for key in self._loaded & self.values.keys():
+            for key in (self._loaded - self._counters) & self.values.keys():
                 if self._owners.get(key) in owners and not isinstance(self.values[key], GENERATORS):
                     changes[key] = _CACHE, None
         return changes
@@ -189,7 +193,7 @@ class DataAttributes:
         """Call `check_set_again` once the script has had its chance."""
         for key in self.uses.read & self._first.keys() - self._small.keys() - self._large.keys():
             first = self._first[key]
-            if isinstance(first, _DATA) and self.around.has_changed(first) is False:
+            if issubclass(type(first), _DATA) and self.around.has_changed(first) is False:
                 self._large[key] = pickled_data(first, MOST_BYTES)  # before it is restored
         if not large:
             caches = {key for key, (how, _) in changes.items() if how == _CACHE}

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import Dataset, get_worker_info
 
 from ..state.adapters import GENERATORS, reseed
+from ..state.variables.fingerprints import hides_class
 from . import generators
 
 _MOST_ITEMS = 128  # a longer list is data
@@ -37,7 +38,7 @@ def _parts_of(sources: tuple[object, ...]) -> Iterator[Any]:
     seen = set()
     pending: deque[Any] = deque(sources)
     while pending:
-        if id(value := pending.popleft()) in seen:
+        if id(value := pending.popleft()) in seen or hides_class(value):
             continue
         seen.add(id(value))
         yield value

@@ -13,6 +13,7 @@ import numpy as np
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from ..state.variables.fingerprints import hides_class
 from ..state.variables.frames import is_users
 from ..state.variables.handles import is_stateless
 from .loading_code import ENTRIES, VARIABLE, Uses, uses_in, uses_of
@@ -62,6 +63,8 @@ class Reach:
         return {path: at for path, at in found.items() if isinstance(_held(at, None), _STORED)}
 
     def _parts_of(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if hides_class(value):
+            return
         is_other_data = isinstance(value, Dataset | DataLoader) and value is not self._holder
         if is_other_data or is_model(value) or is_stateless(value):
             return

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from ..state.variables.fingerprints import hides_class
 from ..state.variables.handles import is_stateless
 from . import forks, generators
 from .attributes import MEDIUM_BYTES, Changes, DataAttributes, Nothing, Surroundings
@@ -29,6 +30,8 @@ Snapshot = list[Changes]
 def parts_of(holder: object) -> Iterator[tuple[str, Any]]:
     """The data sets, transforms and collators in its attributes."""
     for key, value in getattr(holder, "__dict__", {}).items():
+        if hides_class(value):
+            continue
         if key == "dataset" and (transform := transform_of(value)) and _has_attributes(transform):
             yield ".dataset's transform", transform
         if (isinstance(value, Dataset) or key in WRAPPED) and _has_attributes(value):
@@ -38,7 +41,7 @@ def parts_of(holder: object) -> Iterator[tuple[str, Any]]:
             yield from (
                 (path, each)
                 for path, each in joined
-                if isinstance(each, Dataset) and _has_attributes(each)
+                if issubclass(type(each), Dataset) and _has_attributes(each)
             )
 
 
