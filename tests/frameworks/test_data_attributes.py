@@ -1,5 +1,6 @@
 """What is kept of a data set's attributes, and what a trial of its loading finds. No job runs."""
 
+import argparse
 import itertools
 import math
 import os
@@ -263,6 +264,24 @@ def test_a_large_collection_that_differs_in_one_item_fails_a_restart(kind, monke
     again.chosen = kind([*range(12_345), -1, *range(12_346, 1 << 19)])
     with pytest.raises(SystemExit, match=r"`Plain\.chosen`"):
         successor.load_state_dict(sources.state_dict())
+
+
+def test_workers_start_again_with_the_settings_that_their_transforms_had():
+    class Resized(Plain):
+        def __getitem__(self, index):
+            return self.steps[0](torch.ones(9)) * self.options.scale
+
+    def make():
+        data = Resized()
+        data.steps, data.options = [torch.nn.Threshold(2, 3)], argparse.Namespace(scale=1)
+        return data
+
+    sources, successor = sources_of(data := make()), sources_of(again := make())
+    data.steps[0].value, data.options.scale = 5, 7
+    again.options.scale = 2
+    with successor.as_in(sources.snapshot(for_workers=True), for_workers=True):
+        assert again[0][0] == 35
+    assert again[0][0] == 6
 
 
 def test_flags_do_not_come_back_without_their_cache():

@@ -230,6 +230,7 @@ def test_a_data_sets_attribute_that_cannot_be_saved_fails_a_recovery_by_name(tra
         pytest.param("made_in_each_epoch", {"FULL": "1"}, marks=THOROUGH),
         pytest.param("loader_for_each_epoch", {}, marks=THOROUGH),
         ("cached", {}),
+        pytest.param("hugging_face", {}, marks=THOROUGH),
         pytest.param("remade_from_the_last", {}, marks=THOROUGH),
         pytest.param("changed_data", {}, marks=THOROUGH),
         pytest.param("changed_under_workers", {"PERSISTENT": "1"}, marks=THOROUGH),
@@ -274,7 +275,7 @@ def test_workers_with_no_seed_fail_no_recovery(train):
     ("loop", "env", "step", "cause"),
     [
         ("cached", {"NOISY": "1"}, 3, "loading a sample changes `loader.dataset.known`"),
-        ("late_state", {"SCALED": "1"}, 9, "batch 9 of this epoch is not what it was"),
+        ("late_state", {"IN_ENVIRON": "1"}, 9, "batch 9 of this epoch is not what it was"),
         ("part_of_itself", {}, 8, "the loop has replaced `data` with another Subset"),
     ],
 )

@@ -163,23 +163,27 @@ class Late(Dataset):
 
     def __getitem__(self, index):
         assert multiprocessing.parent_process()
+        shift = int(os.environ.get("SHIFT", 0))
         is_late = next(self.loads) >= 24
         noise = np.random.default_rng().random() if "UNSEEDED" in os.environ else 0
-        return torch.tensor([torch.rand(()), is_late, get_worker_info().id + noise, scale])
+        return torch.tensor([torch.rand(()), is_late, get_worker_info().id + noise, scale + shift])
 
 
 scale = 1.0
 
 
 def late_state():
-    """With $SCALED, the loop changes a global that the workers have a copy of."""
+    """The loop changes a global that the workers have a copy of, and with $IN_ENVIRON a variable of
+    their environment.
+    """
     global scale
     model, optimizer, state = set_up()
     loader = DataLoader(Late(), 10, num_workers=2)
     for _ in state.epochs(1):
         for inputs in state.batches(loader):
             update(model, optimizer, state, inputs)
-            scale += "SCALED" in os.environ
+            scale += 0.25
+            os.environ["SHIFT"] = str(state.step * ("IN_ENVIRON" in os.environ))
             torch.manual_seed(state.step)
     finish(model)
 
@@ -215,6 +219,21 @@ def cached():
     for _ in state.epochs(3, 2):
         for inputs in state.batches(loader):
             update(model, optimizer, state, inputs)
+    finish(model)
+
+
+def hugging_face():
+    import datasets
+
+    model, optimizer, state = set_up()
+    noise, table = np.random.default_rng(0), {"x": torch.eye(4).tolist()}
+    rows, noisy = datasets.Dataset.from_dict(table), datasets.Dataset.from_dict(table)
+    noisy.set_transform(lambda batch: {"x": torch.tensor(batch["x"]) + noise.random()})
+    loader = DataLoader(noisy)
+    for epoch in state.epochs(4):
+        rows = rows.shuffle(seed=epoch).with_format("torch")
+        for batch in state.batches(DataLoader(rows) if epoch % 2 == 0 else loader):
+            update(model, optimizer, state, batch["x"])
     finish(model)
 
 

@@ -183,6 +183,7 @@ class FrameworkLoop(_Loop):
         self._kept.in_data = {id(each) for each in values if isinstance(each, ARRAYS)}
         roots = self._kept.code() | {f"data {n}": each for n, each in enumerate(data)}
         self._checkpointer.variables.follow(roots, known, self._sources.attributes)
+        self._sources.around = self._checkpointer.variables.watch.data
         self._kept.begin(self._checkpointer.variables.watch, self._room_for_new_objects())
 
     def _room_for_new_objects(self) -> int:

@@ -8,6 +8,7 @@ script's variables, so the data itself costs nothing.
 import copy
 import itertools
 from collections.abc import Callable, Collection, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..state.adapters import GENERATORS, adapter_for
 from ..state.variables.fingerprints import hides_class
 from .loading_code import Uses, counters_beside_caches, uses_of
 from .pickles import ARRAYS, COLLECTIONS, checksum_of, pickled, pickled_data, unpickled
-from .places import Reach, Values, owner_of
+from .places import Place, Reach, Values, owner_of
 
 _SMALL_BYTES = 1 << 14
 MEDIUM_BYTES = 1 << 20
@@ -65,18 +66,32 @@ class Nothing:
 
 
 class DataAttributes:
-    def __init__(self, name: str, holder: object, most: int, *, is_late: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        holder: object,
+        most: int,
+        *,
+        is_late: bool = False,
+        settings: dict[str, Place] | None = None,
+    ) -> None:
         """It saves assigned values of up to `most` bytes. All the data of a holder that `is_late`
         counts as assigned, since the loop has made it, and may make it otherwise after a restart.
         """
         self.name, self.holder, self._most, self.is_late = name, holder, most, is_late
         self.around: Surroundings = Nothing()
-        places = Reach(holder).places()
+        reach = Reach(holder)
+        stores = reach.stores()
+        places = stores | (settings or {})
         self.values: MutableMapping[str, Any] = Values(holder, places) if places else vars(holder)
+        # The loop's variables have those too, but not as they were when the workers began.
+        self.settings: DataAttributes | None = None
+        if found := reach.settings():
+            self.settings = DataAttributes(name, SimpleNamespace(), _SMALL_BYTES, settings=found)
         self._owners = {key: owner_of(place) for key, place in places.items()}
         self._skipped = _OF_EVERY_MODULE if isinstance(holder, nn.Module) else ()
         kind: type = type(holder)
-        self.uses = Uses(*(names | places.keys() for names in uses_of(kind)))
+        self.uses = Uses(uses_of(kind).changed | stores.keys(), uses_of(kind).read | places.keys())
         self._loaded = set(self.uses.changed)
         counters = counters_beside_caches(kind)
         self._counters = {key for key in counters if type(getattr(holder, key, None)) is int}

@@ -1,12 +1,13 @@
-"""Finds where loading keeps values outside a data set's own attributes.
+"""Finds the values that loading uses outside a data set's own attributes.
 
-Those are the helper objects, classes, globals and closures of the script that its code can reach.
+They are in the helper objects, classes, globals and closures of the script that its code can reach.
 """
 
 import functools
+from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ class Reach:
         self._holder, own = holder, vars(holder)
         self._uses = Uses(set(), {*ENTRIES})
         self._owners: list[tuple[str, object]] = []  # whose attributes the code may name
+        self._transforms: list[tuple[str, object]] = []  # of libraries
         self._variables: dict[tuple[int, str], tuple[str, str, Place]] = {}
         self.values = {id(v): v for k, v in own.items() if k in WRAPPED and callable(v)}
         parts = [("", holder), *_attributes("", holder, uses_of(kind).read)]
@@ -51,12 +53,21 @@ class Reach:
             names = self._uses.changed | self._uses.read
             parts = [part for each in self._owners for part in _attributes(*each, names)]
 
-    def places(self) -> dict[str, Place]:
-        """Those that the code both changes and reads, by a path from the holder."""
-        stored = self._uses.changed & self._uses.read
-        found = {path: place for name, path, place in self._variables.values() if name in stored}
+    def stores(self) -> dict[str, Place]:
+        """The places that the code both changes and reads, by a path from the holder."""
+        return self._places(self._uses.changed & self._uses.read)
+
+    def settings(self) -> dict[str, Place]:
+        """Those that it only reads. A library's transform is taken to read all that it has."""
+        found = self._places(self._uses.read - self._uses.changed)
+        for path, owner in self._transforms:
+            found |= {f"{path}.{name}".removeprefix("."): (owner, name) for name in vars(owner)}
+        return {path: at for path, at in found.items() if _is_setting(_held(at, None))}
+
+    def _places(self, names: set[str]) -> dict[str, Place]:
+        found = {path: place for name, path, place in self._variables.values() if name in names}
         for path, owner in self._owners:
-            for name in sorted(each for each in stored if not each.startswith(VARIABLE)):
+            for name in sorted(each for each in names if not each.startswith(VARIABLE)):
                 may_gain = not (isinstance(owner, type) or name in vars(self._holder))
                 if owner is not self._holder and (may_gain or name in vars(owner)):
                     found[f"{path}.{name}".removeprefix(".")] = owner, name
@@ -83,12 +94,14 @@ class Reach:
             if is_users(value.__module__ if isinstance(value, type) else value.__name__):
                 self._owners.append((path, value))
                 yield from ((".__base__", each) for each in getattr(value, "__bases__", ()))
-        elif is_users(type(value).__module__) or callable(value):
+        elif _is_open(value) or callable(value):
             yield ".__class__", type(value)
             if not type(value).__dictoffset__:
                 return
-            if is_users(type(value).__module__):
+            if _is_open(value):
                 self._owners.append((path, value))
+            elif value is not self._holder:
+                self._transforms.append((path, value))
             # A library's transform may call the script's.
             for key, each in vars(value).items() if callable(value) else ():
                 if any(map(callable, [each, *_items_of(each)])):
@@ -119,6 +132,14 @@ def owner_of(place: Place) -> int:
 
 def is_model(value: object) -> bool:
     return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+
+
+def _is_open(value: object) -> bool:
+    return is_users(type(value).__module__) or isinstance(value, SimpleNamespace | Namespace)
+
+
+def _is_setting(value: object) -> bool:
+    return value is not None and isinstance(value, _STORED)
 
 
 def _attributes(path: str, owner: object, names: set[str]) -> list[tuple[str, Any]]:

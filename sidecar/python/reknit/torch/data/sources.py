@@ -50,7 +50,7 @@ def _has_attributes(value: object) -> bool:
     if isinstance(value, type) or is_stateless(value) or is_model(value):
         return False
     if isinstance(value, FunctionType | MethodType):
-        return bool(Reach(value).places())
+        return bool((reach := Reach(value)).stores() or reach.settings())
     is_constant = type(value).__module__.startswith("datasets.")
     return type(getattr(value, "__dict__", None)) is dict and not is_constant
 
@@ -69,9 +69,10 @@ def holders_of(*sources: object, with_streams: bool = False) -> list[Any]:
 
 
 class Sources:
-    def __init__(self, attributes: Iterable[DataAttributes] = ()) -> None:
-        self.attributes = [*attributes]
-        self.around: Surroundings = self.attributes[0].around if self.attributes else Nothing()
+    def __init__(
+        self, attributes: Iterable[DataAttributes] = (), around: Surroundings | None = None
+    ) -> None:
+        self.attributes, self.around = [*attributes], around or Nothing()
 
     def add(self, holders: Iterable[object]) -> None:
         known = {id(each.holder) for each in self.attributes}
@@ -98,24 +99,31 @@ class Sources:
 
     def snapshot(self, *, for_workers: bool) -> Snapshot:
         """One for a batch must be quick, so it has only what was known to have changed."""
-        return [each.take(large=True, look=for_workers) for each in self.attributes]
+        return [each.take(large=True, look=for_workers) for each in self._parts(for_workers)]
 
     @contextlib.contextmanager
     def as_in(self, snapshot: Snapshot, *, for_workers: bool) -> Iterator[None]:
-        with self.preserved():
-            for each, changes in zip(self.attributes, snapshot, strict=False):
+        with self.preserved(for_workers=for_workers):
+            for each, changes in zip(self._parts(for_workers), snapshot, strict=False):
                 each.put(changes, large=True, look=for_workers)
                 each.check_set_again("change it only between epochs", look=for_workers)
             yield
 
     @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
-        put_backs = [each.keeping_objects() for each in self.attributes]
+    def preserved(self, *, for_workers: bool) -> Iterator[None]:
+        put_backs = [each.keeping_objects() for each in self._parts(for_workers)]
         try:
             yield
         finally:
             for put_back in put_backs:
                 put_back()
+
+    def _parts(self, for_workers: bool) -> Iterator[DataAttributes]:
+        for each in self.attributes:
+            yield each
+            if for_workers and each.settings:
+                each.settings.around = each.around
+                yield each.settings
 
 
 class Loaded(NamedTuple):

@@ -17,7 +17,6 @@ from torch.utils.data._utils import worker
 from ..state.adapters import GENERATORS
 from . import forks, generators
 from .attributes import DataAttributes, filled
-from .augmentation import generators_of
 from .batch_checksums import batch_checksum
 from .pickles import ARRAYS, COLLECTIONS, checksum_of
 from .sources import Sources
@@ -48,6 +47,8 @@ class Trial:
         """
         self._loader, self._batches = loader, batches
         self._sources = Sources(sources.attributes)
+        if not loader.num_workers:
+            self._sources.add_generators(sources.around.generators())
         self._by_state_dict = by_state_dict and hasattr(loader.dataset, "state_dict")
         self._rewind: Callable[[], None] = lambda: None
 
@@ -84,8 +85,8 @@ class Trial:
         """A cache takes no harm from that, and other state fails the job. It reads one batch, as a
         sampler must not be drawn ahead.
         """
-        self._add_generators()
-        with contextlib.suppress(Exception), generators.preserved(), self._sources.preserved():
+        kept = self._sources.preserved(for_workers=False)
+        with contextlib.suppress(Exception), generators.preserved(), kept:
             run = self._run(batches := [*itertools.islice(self._batches(), 1)])
             if run.counts or run.first == run.again:
                 return [*run.counts]
@@ -140,7 +141,6 @@ class Trial:
         loader = self._loader
         data: Any = loader.dataset
         if not loader.num_workers:
-            self._add_generators()
             self._rewind = _rewinding(self._sources.attributes)
             return
         count = loader.num_workers
@@ -150,10 +150,6 @@ class Trial:
         if self._by_state_dict:
             state = copy.deepcopy(data.state_dict())
             self._rewind = lambda: data.load_state_dict(copy.deepcopy(state))
-
-    def _add_generators(self) -> None:
-        self._sources.add_generators(generators_of(self._loader.dataset, self._loader.collate_fn))
-        self._sources.add_generators(self._sources.around.generators())
 
     def _load(self, seed: int, part: Any) -> int:
         """Without workers, training goes on with the generators as loading leaves them."""

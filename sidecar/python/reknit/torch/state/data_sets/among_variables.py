@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ...data.attributes import MEDIUM_BYTES, MOST_BYTES, DataAttributes
-from ...data.augmentation import generators_of
+from ...data.augmentation import generators_of, transform_of
 from ...data.carried import samplers_of
 from ...data.sources import parts_of
 from ..variables.watched import OfDataSet, Watched
@@ -101,7 +101,8 @@ class DataWatch:
                 parts += [(path + key, part) for key, part in self.watch(name + path, each)]
         if not self._watch.is_own_loop:
             return parts
-        generators = generators_of(value.collate_fn if is_loader else value)
+        code = (value.collate_fn, transform_of(value.dataset)) if is_loader else (value,)
+        generators = generators_of(*code)
         return parts + [(f"'s generator {n}", each) for n, each in enumerate(generators)]
 
     def _watch_loader(self, name: str, loader: DataLoader[Any]) -> None:

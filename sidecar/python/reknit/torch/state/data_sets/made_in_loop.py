@@ -128,7 +128,7 @@ class DataSets:
             return Sources()
         holders = holders_of(loader)
         watch.data.add_late(f"pass {turn}: loader", loader, holders)
-        sources = Sources(watch.data.attributes[id(each)] for each in holders)
+        sources = Sources((watch.data.attributes[id(each)] for each in holders), watch.data)
         is_same = True
         if attributes := [each for each in sources.attributes if each.is_late]:
             checksums = self._note(turn, attributes)

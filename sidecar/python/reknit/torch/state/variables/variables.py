@@ -39,6 +39,15 @@ def _describe_loss(moved: set[str], iterators: Mapping[str, object]) -> str:
     return describe_loss(moved)
 
 
+def _is_table(value: object) -> bool:
+    """A data set of Hugging Face's. It never changes, as `shuffle` and the like return another."""
+    return type(value).__module__ == "datasets.arrow_dataset"
+
+
+def _is_constant(value: object) -> bool:
+    return issubclass(type(value), SCALARS) or _is_table(value)
+
+
 class Variables:
     """Make it as the loop begins, before anything is restored."""
 
@@ -129,11 +138,9 @@ class Variables:
             each.check_set_again(cure, to_the_same=to_the_same)
 
     def begin_epoch(self) -> None:
-        """A rank that resumes inside the epoch runs its first lines again, from these numbers."""
+        """A rank that resumes inside the epoch runs its first lines again, from these values."""
         self._at_epochs_start = {
-            place: {
-                name: value for name, value in values.items() if issubclass(type(value), SCALARS)
-            }
+            place: {name: value for name, value in values.items() if _is_constant(value)}
             for place, values in self._assigned().items()
         }
         for name, watched in self._watch.watched.items():
@@ -217,8 +224,12 @@ class Variables:
                     watched.shared = shared
         changed = {name: each.take() for name, each in self._watch.watched.items() if each.changed}
         loops = {"wrappers": self._wrappers.origins, "moved": sorted(self._moved)}
+        at_start = dict(self._at_epochs_start)
+        for place in at_start.keys() & assigned.keys():  # a table that nothing reads may be large
+            items = at_start[place].items()
+            at_start[place] = {k: v for k, v in items if k in assigned[place] or not _is_table(v)}
         try:
-            return self._pickled((assigned, changed, loops, self._at_epochs_start))
+            return self._pickled((assigned, changed, loops, at_start))
         except Exception:
             for values in (*assigned.values(), changed):
                 self._refuse_unpicklable(values)
@@ -245,10 +256,8 @@ class Variables:
             values = settle(saved, frames.read(frame, saved))
             if before_epoch:
                 first = {k: v for (at, k), v in self._initial.items() if at == place}
-                values |= {
-                    k: v for k, v in first.items() if issubclass(type(v), SCALARS) and k in values
-                }
-                values |= self._at_epochs_start.get(place, {})
+                values |= {k: v for k, v in first.items() if _is_constant(v) and k in values}
+                values |= settle(dict(self._at_epochs_start.get(place, {})), values)
             frames.write(frame, values)
         self._iterators.moved({})
         self.check_iterators(refuse=False, after_head=not before_epoch)
