@@ -87,6 +87,7 @@ static reknit_status accept_join_reply(reknit_world *world, rk_packet *reply) {
     world->calls.replaying = (reply->value & RK_JOIN_REPLAYING) != 0;
     world->elastic = (reply->value & RK_JOIN_ELASTIC) != 0;
     world->traced = (reply->value & RK_JOIN_TRACED) != 0;
+    world->has_checkpoint_dir = (reply->value & RK_JOIN_HAS_CHECKPOINT_DIR) != 0;
     world->uses_nccl = (reply->value & RK_JOIN_USES_NCCL) != 0;
     rk_contributor_log_init(&world->contributor_log, reply->size / reply->processes);
     world->everyone = (reknit_group){.rank = reply->rank, .size = reply->size};

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "client/completion.h"
 #include "client/world.h"
 
 static reknit_status exchange(rk_packet *packet, rk_error *error) {
@@ -51,14 +52,30 @@ void rk_report_exit_code_later(void) {
     }
 }
 
+bool reknit_has_checkpoint_dir(reknit_world *world) {
+    return world && world->has_checkpoint_dir;
+}
+
+reknit_status reknit_pass_over_checkpoint(const char *reason, reknit_world *world) {
+    RK_TRY(rk_world_enter(world));
+    rk_packet packet = {.kind = RK_PACKET_ROLL_BACK, .value = RK_ROLLBACK_FURTHER};
+    rk_text_copy(packet.text, RK_ERROR_SIZE / 2, reason);
+    return rk_world_leave(world, rk_world_request(world, &packet));
+}
+
+static reknit_state last_state; /* its struct_size is 0 if there is none */
+static bool last_is_boundary;
+
 static reknit_status finalize(reknit_world *world) {
-    reknit_ticket ticket = 0;
-    reknit_options options = {.struct_size = sizeof options, .ticket = &ticket, .waits = true};
+    reknit_options as_last = {.struct_size = sizeof as_last, .flags = REKNIT_LAST_BOUNDARY};
     reknit_status status = REKNIT_OK;
-    while ((status = reknit_finalize(world, &options)) == REKNIT_INTERRUPTED) {
-    }
+    do {
+        status = last_state.struct_size == 0 ? REKNIT_OK
+                 : last_is_boundary          ? reknit_boundary(&last_state, world, &as_last)
+                                             : reknit_checkpoint(&last_state, world, NULL);
+    } while (status == REKNIT_INTERRUPTED);
     RK_TRY(status);
-    while ((status = reknit_wait(ticket, world)) == REKNIT_INTERRUPTED) {
+    while ((status = reknit_finalize(world, NULL)) == REKNIT_INTERRUPTED) {
     }
     return status;
 }
@@ -99,7 +116,10 @@ static void finalize_if_clean(int code, void *argument) {
     }
 }
 
-bool reknit_finalize_at_exit(reknit_world *world, const char *folder, const char *other) {
+bool reknit_finalize_at_exit(reknit_world *world, const reknit_state *last, bool is_boundary,
+                             const char *folder, const char *other) {
+    last_state = last ? *last : (reknit_state){0};
+    last_is_boundary = is_boundary;
     rk_text_copy(folders_to_remove[0], PATH_MAX, folder);
     rk_text_copy(folders_to_remove[1], PATH_MAX, other);
     return on_exit(finalize_if_clean, world) == 0;

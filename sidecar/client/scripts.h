@@ -9,9 +9,16 @@
 REKNIT_API reknit_status reknit_report(int kind, const char *text, char *answer, size_t size);
 
 /* Finalizes when this process exits with 0, which Python's own atexit cannot tell. No call may be
- * in flight by then. It then removes both folders, which may be "", with the files in them.
- * Returns false if that cannot be arranged. */
-REKNIT_API bool reknit_finalize_at_exit(reknit_world *world, const char *folder, const char *other);
+ * in flight by then. It first saves `last`, unless that is NULL, whose parts must stay. Afterwards
+ * it removes both folders, which may be "", with the files in them. Returns false if that cannot be
+ * arranged. */
+REKNIT_API bool reknit_finalize_at_exit(reknit_world *world, const reknit_state *last,
+                                        bool is_boundary, const char *folder, const char *other);
+
+REKNIT_API bool reknit_has_checkpoint_dir(reknit_world *world);
+
+/* A reknit_roll_back to the checkpoint in checkpoint-dir before the one that was loaded. */
+REKNIT_API reknit_status reknit_pass_over_checkpoint(const char *reason, reknit_world *world);
 
 /* Tells the sidecar if this process exits with an error, as a shell around it may hide that. */
 void rk_report_exit_code_later(void);

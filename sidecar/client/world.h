@@ -32,6 +32,7 @@ struct reknit_world {
     bool interruptible;
     bool elastic;
     bool traced;
+    bool has_checkpoint_dir;
     bool uses_nccl;
     bool all_have_nccl;     /* any that lacked it would have been refused at init */
     uint64_t shared_digest; /* for the next checkpoint, or 0 */

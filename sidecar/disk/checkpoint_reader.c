@@ -68,6 +68,7 @@ struct rk_checkpoint_reader {
     bool restoring;
     rk_read restore;
     read_task restored; /* what `restore` asks for, and then what it has found */
+    rk_finished_run finished_run;
 };
 
 static void wake_data_thread(void *context) {
@@ -242,6 +243,9 @@ static void end_read(rk_checkpoint_reader *reader, const read_task *task) {
     }
     if (read == &reader->restore) {
         reader->restored = *task;
+        if (task->found_finished && task->inherited.step > reader->finished_run.step) {
+            reader->finished_run = (rk_finished_run){task->inherited.step, task->finished_calls};
+        }
     } else if (task->kind == RESTORE) {
         rk_checkpoint_reader_close_image(reader, task->image);
     }
@@ -402,9 +406,8 @@ void rk_checkpoint_reader_abandon(rk_checkpoint_reader *reader) {
     reader->restoring = false;
 }
 
-bool rk_checkpoint_reader_found_finished(const rk_checkpoint_reader *reader, uint64_t *calls) {
-    *calls = reader->restored.finished_calls;
-    return reader->restored.found_finished;
+rk_finished_run rk_checkpoint_reader_finished_run(const rk_checkpoint_reader *reader) {
+    return reader->finished_run;
 }
 
 reknit_status rk_checkpoint_reader_start(const rk_checkpoint_reader_options *options,

@@ -51,9 +51,14 @@ REKNIT_MUST_USE reknit_status rk_checkpoint_reader_restore(rk_checkpoint_reader 
 /* The plan is void. What was restored so far is the caller's to drop. */
 void rk_checkpoint_reader_abandon(rk_checkpoint_reader *reader);
 
-/* Whether the inherited checkpoint was the last of a run that finished, `calls` calls after it.
- * Only a member that has restored knows. */
-bool rk_checkpoint_reader_found_finished(const rk_checkpoint_reader *reader, uint64_t *calls);
+typedef struct {
+    uint64_t step;  /* of its last checkpoint */
+    uint64_t calls; /* after that */
+} rk_finished_run;
+
+/* The furthest whose last checkpoint this job has inherited, even if it then went on from an older
+ * one; or {0}. Only a member that has restored knows. */
+rk_finished_run rk_checkpoint_reader_finished_run(const rk_checkpoint_reader *reader);
 
 void rk_checkpoint_reader_read_image(rk_checkpoint_reader *reader, rk_read *read);
 

@@ -67,7 +67,8 @@ static reknit_status save(rk_checkpoint_writer *writer, write_task *task) {
     int64_t deadline = rk_now_ms() + (rk_now_ms() - began_at) + COMMIT_WAIT_MS;
     for (int64_t pause = FIRST_POLL_MS;; pause = RK_MIN(pause + pause / 4, LONGEST_POLL_MS)) {
         RK_TRY(rk_disk_check_owner(writer->disk, &task->error));
-        RK_TRY(rk_disk_commit(writer->disk, &own->id, &task->committed, &task->error));
+        RK_TRY(
+            rk_disk_commit(writer->disk, &own->id, &own->rollback, &task->committed, &task->error));
         if (task->committed || !own->common ||
             atomic_load_explicit(&writer->hurried, memory_order_relaxed)) {
             return REKNIT_OK;

@@ -45,6 +45,7 @@ typedef struct {
 /* What one worker writes of a checkpoint. */
 typedef struct {
     rk_saved_id id;
+    rk_rollback rollback;          /* the job's last */
     const rk_saved_common *common; /* NULL for all but the chief */
     uint32_t slot;
     const rk_bytes *local;          /* NULL if it has no local part */
@@ -67,9 +68,10 @@ REKNIT_MUST_USE reknit_status rk_disk_write(const rk_disk *disk,
                                             rk_write_guard *guard, rk_error *error);
 
 /* Every worker calls this after its write. If all files are there, it writes the manifest, and then
- * removes what is older than the last valid checkpoint before this one. */
+ * removes what is older than the last valid checkpoint before this one that is not void. */
 REKNIT_MUST_USE reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved_id *id,
-                                             bool *committed, rk_error *error);
+                                             const rk_rollback *rollback, bool *committed,
+                                             rk_error *error);
 
 /* Finds the newest checkpoint, by generation and then position, whose every checksum holds, and
  * logs `checkpoint_damaged` for each newer one that it passes over. What `rollback` made void does
@@ -83,9 +85,11 @@ REKNIT_MUST_USE reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved
 REKNIT_MUST_USE reknit_status rk_disk_find_newest(const rk_disk *disk, const rk_rollback *rollback,
                                                   rk_disk_scan *scan, rk_error *error);
 
-/* The same for a job that is yet to begin. If there is none, it commits one that lacks only its
- * manifest. Other folders of checkpoints are then FAILED, unless none has ever been committed
- * here. A start from zero is logged. */
+bool rk_disk_is_void(const rk_saved_id *id, const rk_rollback *rollback);
+
+/* The same as rk_disk_find_newest, for a job that is yet to begin. If there is none, it commits one
+ * that lacks only its manifest. Other folders of checkpoints are then FAILED, unless none has ever
+ * been committed here. A start from zero is logged. */
 REKNIT_MUST_USE reknit_status rk_disk_find_start(const rk_disk *disk, rk_disk_scan *scan,
                                                  rk_error *error);
 

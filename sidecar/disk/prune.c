@@ -120,11 +120,12 @@ static void prune_frozen(int root, const rk_saved_id *newest) {
     rk_disk_listing_free(&listing);
 }
 
-void rk_disk_prune(int root, uint64_t job, const rk_saved_id *id) {
+void rk_disk_prune(int root, uint64_t job, const rk_saved_id *id, const rk_rollback *rollback) {
     unlinkat(root, RK_DISK_NO_CHECKPOINT_YET, 0);
     rk_checkpoint_list older = list_older(root, id);
     size_t fallback = 0;
-    while (fallback + 1 < older.count && !can_fall_back_on(root, job, &older.ids[fallback], id)) {
+    while (fallback + 1 < older.count && (rk_disk_is_void(&older.ids[fallback], rollback) ||
+                                          !can_fall_back_on(root, job, &older.ids[fallback], id))) {
         fallback++;
     }
     for (size_t i = fallback + 1; i < older.count; i++) {

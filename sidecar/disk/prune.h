@@ -6,7 +6,7 @@
 #include "disk/folder.h"
 
 /* After `job` has committed `id`. */
-void rk_disk_prune(int root, uint64_t job, const rk_saved_id *id);
+void rk_disk_prune(int root, uint64_t job, const rk_saved_id *id, const rk_rollback *rollback);
 
 /* When the disk has no room for `id`: removes older uncommitted checkpoints that nobody has written
  * to lately, which else could keep it full for ever. True if there were any such, idle or not. */

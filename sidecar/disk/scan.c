@@ -48,7 +48,7 @@ static bool is_inherited(const rk_saved_id *id, const rk_rollback *rollback) {
            (rollback->inherited.position > 0 && id->generation <= rollback->inherited.generation);
 }
 
-static bool is_void(const rk_saved_id *id, const rk_rollback *rollback) {
+bool rk_disk_is_void(const rk_saved_id *id, const rk_rollback *rollback) {
     if (is_inherited(id, rollback)) {
         return rollback->generation > 0 && rk_disk_compare(id, &rollback->inherited) > 0;
     }
@@ -107,7 +107,7 @@ static reknit_status find_newest(search *task, const rk_checkpoint_list *list, r
         const rk_saved_id *id = &list->ids[i];
         finding found = UNCOMMITTED;
         rk_disk_header common;
-        if (!is_void(id, task->rollback)) {
+        if (!rk_disk_is_void(id, task->rollback)) {
             RK_TRY(rk_disk_prefix_error(examine(task->root, id, &found, &common, error),
                                         task->directory, id, error));
         }
@@ -140,7 +140,7 @@ static size_t count_committed(const search *task, const rk_checkpoint_list *list
     size_t count = 0;
     for (size_t i = list->count; i-- > 0;) {
         int folder = rk_disk_open_folder(task->root, rk_disk_folder_name(&list->ids[i]));
-        if (folder >= 0 && !is_void(&list->ids[i], task->rollback) &&
+        if (folder >= 0 && !rk_disk_is_void(&list->ids[i], task->rollback) &&
             rk_disk_is_committed(folder)) {
             count++;
         }

@@ -73,6 +73,7 @@ rk_snapshot *rk_snapshot_take(rk_journal *journal, const rk_recovery *recovery,
     rk_disk_contribution *own = &snapshot->contribution;
     *own = (rk_disk_contribution){
         .id = id_of(recovery, recovery->held.checkpoint, &journal->committed),
+        .rollback = roster->rollback,
         .slot = (uint32_t)recovery->slot,
         .local = local.length > 0 ? &snapshot->local : NULL};
     take_share(own, &recovery->contributors);
@@ -101,6 +102,7 @@ rk_snapshot *rk_snapshot_take_files(rk_journal *journal, const rk_recovery *reco
     snapshot->held =
         rk_allocate(recovery->held.setup_count + 1 + roster->slot_count, sizeof(rk_span));
     *own = (rk_disk_contribution){.id = id_of(recovery, files->checkpoint, checkpoint),
+                                  .rollback = roster->rollback,
                                   .slot = (uint32_t)recovery->slot,
                                   .replicas = snapshot->replicas,
                                   .shares = 1};

@@ -243,8 +243,8 @@ static reknit_status commit_folder(int root, int folder, const rk_saved_id *id, 
     return REKNIT_OK;
 }
 
-reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved_id *id, bool *committed,
-                             rk_error *error) {
+reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved_id *id,
+                             const rk_rollback *rollback, bool *committed, rk_error *error) {
     *committed = false;
     int root = rk_disk_open_directory(disk->directory);
     if (root < 0) {
@@ -259,7 +259,7 @@ reknit_status rk_disk_commit(const rk_disk *disk, const rk_saved_id *id, bool *c
         status = RK_FAIL_ERRNO(error, "cannot open it");
     }
     if (*committed) {
-        rk_disk_prune(root, disk->job, id);
+        rk_disk_prune(root, disk->job, id, rollback);
     }
     close(root);
     return rk_disk_prefix_error(status, disk->directory, id, error);

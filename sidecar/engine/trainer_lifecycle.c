@@ -165,6 +165,7 @@ static bool attach(rk_local_ranks *ranks, rk_local_rank *trainer, rk_packet *pac
     rk_live_state_set_session(ranks->live, trainer->local, session);
     uint64_t flags = (replaying ? RK_JOIN_REPLAYING : 0U) |
                      (session->elastic ? RK_JOIN_ELASTIC : 0U) |
+                     (roster->policy.has_checkpoint_dir ? RK_JOIN_HAS_CHECKPOINT_DIR : 0U) |
                      (ranks->settings->trace ? RK_JOIN_TRACED : 0U) | transport_flags(ranks);
     return reply(packet, REKNIT_OK, flags, "");
 }

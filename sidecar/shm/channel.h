@@ -85,6 +85,7 @@ enum {
     RK_JOIN_TRACED = 4,
     RK_JOIN_USES_NCCL = 8, /* device calls go through NCCL: see nccl_control.h */
     RK_JOIN_NEEDS_NCCL = 16,
+    RK_JOIN_HAS_CHECKPOINT_DIR = 32,
 };
 
 /* The descriptors in the reply to a join. */

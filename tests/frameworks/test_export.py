@@ -67,11 +67,77 @@ def test_it_gives_the_model_at_a_break_inside_an_epoch(start_with_faults, export
     assert digest(tensors[name] for name in names) == expected
     assert not capsys.readouterr().err
 
-    assert "delete the checkpoint of step 5" in train("7", checkpoint_dir=directory).failure()
+    assert weights(train("7", checkpoint_dir=directory)) == weights(train("7"))
+
+
+@pytest.fixture
+def train(start_job, start_with_faults, tmp_path):
+    def start(loop, steps, planned=(), env=(), **flags):
+        script = [TRAINERS_DIR / "torch/live_loops.py", loop, steps]
+        env = {"CRASHED": str(tmp_path / "crashed"), **dict(env)}
+        if loop == "Exits":  # a preloaded script runs no exit handlers of C's
+            return start_job(
+                2, [sys.executable, *script], env={"FAULTS": str(tmp_path), **env}, **flags
+            )
+        return start_with_faults(2, script, planned, env, **flags)
+
+    return start
+
+
+def model_of(job):
+    job.finish()
+    assert "Traceback" not in job.output and not job.events("replicas_diverged")
+    (model,) = {event["model"] for event in job.events("trainer_result", rank=0)}
+    return model
+
+
+def digest_of(tensors):
+    """In the order of the network's state_dict."""
+    kinds = ["weight", "bias", "running_mean", "running_var", "num_batches_tracked"]
+    names = [f"{layer}.{kind}" for layer in range(6) for kind in kinds]
+    return digest(tensors[name] for name in names if name in tensors)
+
+
+@pytest.mark.parametrize(
+    ("loop", "env"),
+    [
+        ("Exits", {}),
+        pytest.param("Exits", {"FULL": "1"}, marks=pytest.mark.thorough),
+        pytest.param("Sliced", {}, marks=pytest.mark.thorough),
+        ("Returns", {"FULL": "1"}),
+    ],
+)
+def test_a_loop_that_is_left_otherwise_leaves_its_model(train, export, tmp_path, capsys, loop, env):
+    directory = tmp_path / "checkpoints"
+    job = train(loop, 5, env=env, checkpoint_dir=directory)
+    assert model_of(job) == digest_of(export(directory))
+    assert len(job.events("trainer_lost")) == (loop == "Exits") and not job.events("rolled_back")
+    printed = capsys.readouterr()
+    assert "at step 5" in printed.out and not printed.err
+
     shutil.rmtree(*directory.glob("checkpoint-*-s5"))
     export(directory)
     assert "not the final model" in capsys.readouterr().err
-    assert weights(train("7", checkpoint_dir=directory)) == weights(train("7"))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("loop", "steps"), [("Returns", 1), ("Returns", 4), ("Breaks", 4)])
+def test_a_new_job_goes_on_from_the_checkpoint_before(train, export, tmp_path, loop, steps):
+    directory = tmp_path / "checkpoints"
+    first = model_of(train(loop, steps, checkpoint_dir=directory))
+    assert "holds a finished run" in train(loop, steps, checkpoint_dir=directory).failure()
+    assert digest_of(export(directory)) == first
+    longer = model_of(train(loop, 7, checkpoint_dir=directory))
+    assert longer == model_of(train(loop, 7)) == digest_of(export(directory))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("env", [{}, {"FULL": "1"}], ids=["live", "full"])
+def test_so_does_a_job_that_loses_a_rank_after_saving_them(train, export, tmp_path, env):
+    directory = tmp_path / "checkpoints"
+    job = train("LostAtEnd", 4, [(0, "saved", 1, "trainer")], env, checkpoint_dir=directory)
+    assert model_of(job) == digest_of(export(directory))
+    assert "only the final models" in job.events("rolled_back")[-1]["message"]
 
 
 def test_it_reads_format_1(export):

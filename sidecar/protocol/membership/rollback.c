@@ -198,10 +198,13 @@ static bool is_checkpoint_refused(const rk_member *member) {
     return diverged && diverged->last.status.refuses_checkpoint;
 }
 
-/* A scan passes over whatever lies beyond the checkpoint that the job last returned to. */
+/* A scan passes over whatever lies beyond the checkpoint that the job last returned to. A later one
+ * that is refused may be on disk, and is then refused once more. */
 static bool roll_back_further(rk_member *member) {
     rk_rollback last = member->view.roster.rollback;
-    (last.to.position > 0 ? &last.to : &last.inherited)->position--;
+    if (find_diverged(member)->last.status.report.checkpoint <= last.to.position) {
+        (last.to.position > 0 ? &last.to : &last.inherited)->position--;
+    }
     const rk_disk_scan *scan =
         member->view.roster.phase == RK_PHASE_RUNNING ? scan_disk(member, &last) : NULL;
     if (scan && scan->newest.position == 0) {

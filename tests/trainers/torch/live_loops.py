@@ -6,6 +6,7 @@ strikes at each of POINTS.
 
 import contextlib
 import copy
+import itertools
 import os
 import sys
 import time
@@ -539,6 +540,70 @@ class BestShortEpoch(Best):
                 self.update()
             if 2 * (epoch + 1) == steps:
                 break
+
+
+class Returns(Loop):
+    """Its loop makes no checkpoint after the last step. With $FULL it has no live state."""
+
+    def update(self):
+        loss = super().update()
+        if "FULL" in os.environ:
+            self.optimizer.step()
+        return loss
+
+    def train(self, steps):
+        for _ in self.state.epochs(100):
+            for _ in self.state.batches(DataLoader(range(3))):
+                self.update()
+                if self.state.step + 1 >= steps:
+                    return self.state.step
+        return None
+
+    def result(self):
+        report("trainer_result", model=digest(self.network.state_dict().values()))
+
+    def run(self, steps):
+        self.train(steps)
+        self.result()
+
+
+class Breaks(Returns):
+    """A `return` that goes on as the loop's end does is a `break`."""
+
+    def train(self, steps):
+        for _ in self.state.epochs(100):
+            for _ in self.state.batches(DataLoader(range(3))):
+                self.update()
+                if self.state.step + 1 >= steps:
+                    return
+
+
+class Sliced(Returns):
+    def train(self, steps):
+        for _ in itertools.islice(self.state.steps(100), steps):
+            self.update()
+
+
+class Exits(Returns):
+    def train(self, steps):
+        for step in self.state.steps(100):
+            if step == steps:
+                self.result()
+                sys.exit(0)
+            self.update()
+            if step == 1 and dist.get_rank() == 1 and not os.path.exists(os.environ["CRASHED"]):
+                os.mkdir(os.environ["CRASHED"])
+                sys.exit(3)
+
+
+class LostAtEnd(Returns):
+    """A rank is lost after the final checkpoint, and before finalize."""
+
+    def run(self, steps):
+        super().run(steps)
+        world = self.state._loop._context.world
+        commit = world._commit
+        world._commit = lambda *arguments: (commit(*arguments), strike(0, "saved"))
 
 
 class Epochs(Loop):

@@ -23,7 +23,7 @@ static void write_and_commit(uint32_t slot, uint64_t step) {
     bool committed;
     MUST(slot == 0 ? write_common(id, &common) : REKNIT_OK);
     MUST(write_local(id, slot, sample_local(step, slot)));
-    MUST(rk_disk_commit(own_disk(), &id, &committed, &error));
+    MUST(rk_disk_commit(own_disk(), &id, &(rk_rollback){0}, &committed, &error));
 }
 
 static void run_pod(uint32_t slot) {
@@ -98,7 +98,7 @@ static void save_for_ever(uint32_t generation) {
         MUST(write_common(id, &common));
         MUST(write_local(id, 0, sample_local(step, 0)));
         MUST(write_local(id, 2, sample_local(step, 2)));
-        MUST(rk_disk_commit(own_disk(), &id, &committed, &error));
+        MUST(rk_disk_commit(own_disk(), &id, &(rk_rollback){0}, &committed, &error));
         RK_ASSERT(committed && write(progress[1], &step, sizeof step) == sizeof step);
     }
 }

@@ -120,7 +120,7 @@ void write_uncommitted(rk_saved_id id) {
 
 bool commit(rk_saved_id id) {
     bool committed = false;
-    ASSERT_OK(rk_disk_commit(own_disk(), &id, &committed, &error));
+    ASSERT_OK(rk_disk_commit(own_disk(), &id, &(rk_rollback){0}, &committed, &error));
     return committed;
 }
 

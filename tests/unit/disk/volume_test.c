@@ -111,8 +111,8 @@ Test(volume, a_job_resumes_from_a_disk_with_no_room_for_a_manifest) {
     fill_small_disk();
     rk_saved_id id = id_of(0, 2);
     bool committed = true;
-    ASSERT_FAILS(rk_disk_commit(own_disk(), &id, &committed, &error), REKNIT_SYSTEM,
-                 "No space left");
+    ASSERT_FAILS(rk_disk_commit(own_disk(), &id, &(rk_rollback){0}, &committed, &error),
+                 REKNIT_SYSTEM, "No space left");
     cr_assert_not(committed);
     cr_assert_str_eq(files_of(id), "common.rk slot-0.rk slot-2.rk");
 

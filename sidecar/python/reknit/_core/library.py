@@ -49,6 +49,7 @@ OPTIONS_SIZE = Call.ticket.offset
 
 
 class State(ctypes.Structure):
+    parts: list[object]  # the memory that it points to
     _fields_ = (
         ("struct_size", c_size_t),
         ("step", c_uint64),
@@ -132,7 +133,9 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result's type, and then the a
     "reknit_replaying": (c_bool, _P),
     "reknit_lightgbm_attach": (c_int, _P, _P),
     "reknit_report": (c_int, c_int, c_char_p, _P, c_size_t),
-    "reknit_finalize_at_exit": (c_bool, _P, c_char_p, c_char_p),
+    "reknit_finalize_at_exit": (c_bool, _P, _P, c_bool, c_char_p, c_char_p),
+    "reknit_has_checkpoint_dir": (c_bool, _P),
+    "reknit_pass_over_checkpoint": (c_int, c_char_p, _P),
     "reknit_error": (c_char_p, _P),
     "free": (None, _P),
 }

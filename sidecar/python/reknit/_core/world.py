@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 from . import digest, errors, pickling
 from .arguments import Array, describe, index_below, indices_below, type_code
@@ -40,6 +40,15 @@ class Checkpoint:
     local: Any
     inherited_size: int = 0  # of the earlier job that left it in checkpoint-dir, if one did
     inherited_finished: bool = False  # that job ran to its end
+
+
+class FinalState(NamedTuple):
+    """A checkpoint that is made as the trainer finishes, and whose parts ranks do not compare."""
+
+    step: int
+    shared: object
+    local: object
+    is_boundary: bool
 
 
 def init(*, must_match: Mapping[str, object] | None = None) -> World:
@@ -113,6 +122,7 @@ class World(Group):
         self._left = False
         self._must_match: dict[bytes, bytes] = {}
         self._lending = Lending(session)
+        self._take_final_state: Callable[[], FinalState] | None = None  # until a checkpoint
         self._checkpointer = ""  # a function that has the checkpoints to itself
 
     def __repr__(self) -> str:
@@ -313,21 +323,39 @@ class World(Group):
         flags: int = 0,
     ) -> None:
         self._check_checkpoints_are_free()
+        self._take_final_state = None
+        self._commit(function, self._pack(step, shared, local), flags)
+
+    def _commit(self, function: Callable[..., int], state: State, flags: int) -> None:
+        self._session.start(
+            function, (ctypes.byref(state),), lambda _: None, waits=True, flags=flags
+        ).wait()
+
+    def _pack(self, step: SupportsIndex, shared: object, local: object) -> State:
         state = State(ctypes.sizeof(State), index_below(2**64, step, "step"))
+        state.parts = parts = []
         self._session.drain()  # their results may be part of the state
         self._loading = None  # its parts are about to go
         pieces = pickling.pieces_of(shared)
         if self._size > 1 and (shared is not None or self.local_rank == 0):
             self._compare_by(pieces)
         if shared is not None and self.local_rank == 0:  # the pod keeps its first process's
-            shared_part = pickling.join(pieces, self._session.allocate)
-            state.shared, state.shared_size = shared_part.ctypes.data, shared_part.size
+            parts.append(pickling.join(pieces, self._session.allocate))
+            state.shared, state.shared_size = parts[-1].ctypes.data, parts[-1].size
         if local is not None:
-            local_part = pickling.pack(local, self._session.allocate)
-            state.local, state.local_size = local_part.ctypes.data, local_part.size
-        self._session.start(
-            function, (ctypes.byref(state),), lambda _: None, waits=True, flags=flags
-        ).wait()
+            parts.append(pickling.pack(local, self._session.allocate))
+            state.local, state.local_size = parts[-1].ctypes.data, parts[-1].size
+        return state
+
+    def _pack_final_state(self) -> tuple[State | None, bool]:
+        """It makes no call, so it may come before an exit whose code is not yet known."""
+        take, self._take_final_state = self._take_final_state, None
+        if take is None:
+            return None, False
+        final = take()
+        state = self._pack(final.step, final.shared, final.local)
+        self._session.run(self._library.reknit_compare_by, 0, self._session.handle)
+        return state, final.is_boundary
 
     def _compare_by(self, pieces: list[memoryview]) -> None:
         arrays = [np.frombuffer(piece, np.uint8) for piece in pieces[1:]]
@@ -346,6 +374,11 @@ class World(Group):
         with errors.signals_cannot_exit_0():
             if self._finalizing is None:
                 self._lending.roll_back_if_in_doubt()
+                state, is_boundary = self._pack_final_state()
+                if state and is_boundary:
+                    self._commit(self._library.reknit_boundary, state, LAST_BOUNDARY)
+                elif state:
+                    self._commit(self._library.reknit_checkpoint, state, 0)
                 function = self._library.reknit_finalize
                 self._finalizing = self._session.start(function, (), lambda _: None, waits=True)
             self._finalizing.wait()

@@ -1,6 +1,7 @@
 """A script that exits with 0 has finished, whether or not it says so."""
 
 import atexit
+import ctypes
 import functools
 import os
 import shutil
@@ -50,9 +51,13 @@ def _on_exit() -> None:
         world._session.drain()
         world._lending.roll_back_if_in_doubt()
         reports.send(reports.SCRIPT_ENDS)
+        state, is_boundary = world._pack_final_state()
     except SystemExit:
         return  # the sidecar knows why, and tells reknit-exec what to do
-    # The library sees the exit code, after the interpreter has closed the script's files.
-    if not world._library.reknit_finalize_at_exit(world._session.handle, *folders):
+    # The library sees the exit code, after the interpreter has closed the script's files. What it
+    # reads then must outlive the interpreter.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((state, world._lending.regions)))
+    last = state and ctypes.byref(state), is_boundary
+    if not world._library.reknit_finalize_at_exit(world._session.handle, *last, *folders):
         raise errors.Error("cannot finalize at exit")
     session._on_gpu.discard(world._session)  # it stops NCCL too

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._core import pickling
 from .._core.errors import Error
 from ..torch.state.checkpoint import BOUNDARY, FULL, UNFINISHED
-from .stored_checkpoint import StoredCheckpoint
+from .stored_checkpoint import DamagedError, StoredCheckpoint
 
 _NEEDED_MODULES = ("builtins", "collections", "copyreg", "numpy", "torch")
 _WRAPPERS = ("module.", "_orig_mod.")  # DDP's and torch.compile's
@@ -61,6 +61,8 @@ class _Rank:
         (pickled, self._arrays), _ = _unpack(part)
         self._checkpoint, self._shared = checkpoint, shared
         self.position, self.states = _Unpickler(pickled).load()[:2]
+        if self.states is None:
+            raise DamagedError("a rank could not save its models")
 
     def stored(self, model: str) -> dict[str, _Stored]:
         """A module's extra state need not be a tensor, and is then left out."""

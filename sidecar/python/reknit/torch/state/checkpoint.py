@@ -7,6 +7,7 @@ part, so there the shared part also holds a copy of the lowest rank's own.
 """
 
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core.errors import UsageError
-from ..._core.world import Checkpoint
+from ..._core.world import Checkpoint, FinalState
 from .. import _ddp
 from ..backend.context import Context
 from ..backend.gpu import check_device
@@ -41,6 +42,7 @@ from .variables.variables import Variables
 # The shared part's first item. Checkpoint directories of format 1 have FULL, with no reason.
 FULL, BOUNDARY = 1, 2
 UNFINISHED = "unfinished"  # in the position of a checkpoint that State's loop made before its end
+MODELS_ONLY = "models only"  # the shared part's third item, if no job can go on from it
 # A reason for full checkpoints, in which nothing is shared.
 UNAVERAGED = "layers that DDP does not average have been unfrozen, so the ranks' weights may differ"
 
@@ -160,6 +162,28 @@ class Checkpointer:
             common = (BOUNDARY, untrained, for_newcomers, self._boundaries, [*map(len, runs)])
             world.boundary(step, common, local, last=last)
             self.live.pass_boundary()
+
+    def take_models(self, step: int) -> FinalState:
+        """For reknit.export, as the script has left them. It makes no call."""
+        models = {n: v for n, v in self.objects.items() if isinstance(v, nn.Module | Tensor)}
+        try:
+            self.sharding.rest()
+            if self.full_because:
+                parameters = self.parameters()
+                found = self._replicated(parameters, [None] * len(parameters))
+                tensors = {key: each for key, each in found if isinstance(each, nn.Parameter)}
+                shared = {key: codec.bytes_of(each) for key, each in tensors.items()}
+            else:
+                self.replicas.find_parameters()
+                self.live.lend()
+                tensors, shared = self.live.tensors, {}
+            states = {name: self._adapters[name].take(each) for name, each in models.items()}
+            own = self._codec.encode(((), states), {id(t): key for key, t in tensors.items()})
+        except Exception as error:  # the script has trained, and may do as it likes with them
+            warnings.warn(f"checkpoint-dir will lack the final model: {error}", stacklevel=1)
+            shared, own = {}, self._codec.encode(((), None), {})
+        kind = FULL if self.full_because else BOUNDARY
+        return FinalState(step, (kind, shared, MODELS_ONLY), (own, None), kind == BOUNDARY)
 
     def compare_replicas(self) -> None:
         """A collective. It rolls the job back if the ranks' trained tensors differ."""

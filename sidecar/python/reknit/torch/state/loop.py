@@ -4,21 +4,20 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 from torch.utils.data import DataLoader
 
 from ..._core.arguments import index_below
 from ..._core.errors import Error, UsageError
-from ..._core.world import Checkpoint
-from ..._launch import reports
+from ..._core.world import Checkpoint, FinalState
 from .. import _ddp, _probe
 from ..backend.context import current_context
 from ..data.passes import Pass, Passes
 from . import prepared
 from .adapters import adapter_for
-from .checkpoint import UNFINISHED, Checkpointer
+from .checkpoint import MODELS_ONLY, UNFINISHED, Checkpointer
 from .checks import Checks
 from .data_sets.made_in_loop import DataSets
 from .policy import Policy
@@ -110,11 +109,6 @@ def _closing_quietly() -> contextlib.suppress:
     return contextlib.suppress(Error, SystemExit)
 
 
-class _Batch(NamedTuple):
-    number: int
-    progress: tuple[int, int]  # before it
-
-
 class _Loop:
     """A checkpoint comes before an iteration, or after the last."""
 
@@ -134,8 +128,9 @@ class _Loop:
         self._epoch_began: int | None = None  # the latest ticket at that time
         self._in_last_epoch = False
         self.statement: ForStatement | None = None
-        self._batch: _Batch | None = None  # that is in use, or in which the script left its pass
-        self._left_at: int | None = None  # that batch's number, in the epoch before
+        self._batch: int | None = None  # that is in use, or in which the script left its pass
+        self._left_at: int | None = None  # that batch, in the epoch before
+        self._began: dict[str, tuple[int, int]] = {}  # the progress before each open iteration
         self._has_broken = False  # the checkpoint is from after the script's `break`
         self._passes = 0  # over a loader, in this epoch
         self._loaders = Passes(self._context, is_own_loop=frames)
@@ -146,7 +141,7 @@ class _Loop:
             self._checkpointer.variables.begin_loop("steps", self.step, start)
             while self.step < count and not self._has_broken:
                 self._checkpoint_if_due(last=self._is_last(count - self.step))
-                with self._saving_at_break("steps"), self._iteration("steps"), self._probed():
+                with self._saving_at_break(), self._iteration("steps"), self._probed():
                     yield self.step
                 self.step += 1
             self._save_final_state()
@@ -163,11 +158,11 @@ class _Loop:
                 self._loaders.carried.begin_epoch()
                 self._epoch_began, self._passes = self._context.settle(), 0
                 self._batch = None
-                with self._saving_at_break("epochs"), self._iteration("epochs"):
+                with self._saving_at_break(), self._iteration("epochs"):
                     yield self.epoch
                 if self._resuming:
                     raise UsageError("this epoch must go on in state.batches, but did not reach it")
-                self._left_at = self._batch.number if self._batch else None
+                self._left_at = self._batch
                 self._data_sets.end_epoch()
                 self.epoch += 1
             self._save_final_state()
@@ -223,7 +218,7 @@ class _Loop:
                 self._save((number, sampler.position()), last=last)
                 continue  # as a rank does that loads this checkpoint
             gradients = self._latest_gradients()
-            self._batch = _Batch(number, self._progress())
+            self._batch = number
             with self._iteration("batches"), self._probed():
                 yield sampler.fetch()
             self.step += 1
@@ -291,6 +286,8 @@ class _Loop:
         saved = world.load_checkpoint(any_size=True)
         if saved.shared is None:
             return
+        if isinstance(saved.shared, tuple) and saved.shared[2:3] == (MODELS_ONLY,):
+            self._pass_over("has only the final models")
         if saved.inherited_size not in (0, world.size):
             self._resizing = Resizing(world, saved.inherited_size)
             saved = self._resizing.adapt(saved, self._checkpointer)
@@ -299,6 +296,11 @@ class _Loop:
         if self._resizing:
             self._resizing.check_carried(self._loaders)
         self._checkpointer.borrow(saved, again_later=bool(self._resuming))
+
+    def _pass_over(self, why: str) -> None:
+        """The job goes on from the one before, and so repeats the last iterations."""
+        session, reason = self._context.session, f"the newest checkpoint {why}".encode()
+        session.run(session.library.reknit_pass_over_checkpoint, reason, session.handle)
 
     def _end_live_state(self) -> None:
         if not self._checkpointer.full_because:
@@ -318,11 +320,7 @@ class _Loop:
             self._settings.check(rest[1], is_newcomer=not (saved.local and saved.local[1]))
         after_break, ending, self._left_at = rest[2:5] or (None, None, None)
         if ending == "inside an epoch" and saved.inherited_finished:
-            reports.fail_job(
-                "checkpoint-dir holds a run that ended by a `break` inside an epoch, whose other "
-                f"batches this job would skip: delete the checkpoint of step {saved.step} to go on "
-                "from the one before, or take the model from `python -m reknit.export`"
-            )
+            self._pass_over("is from a `break` inside an epoch, whose other batches it would skip")
         if after_break:
             self._has_broken = not saved.inherited_finished
             if saved.inherited_finished:  # a new job goes on with the next iteration
@@ -360,27 +358,32 @@ class _Loop:
         self._checkpointer.comparison_due = True
         if self._policy.agree(wanted=True, first=False):
             # A script that leaves each pass at the same batch would go on with the next epoch.
-            is_cut_short = self._batch and self._batch.number != self._left_at
+            is_cut_short = self._batch not in (None, self._left_at)
             ending = "inside an epoch" if is_cut_short else "after an iteration"
             self._save((0, None), last=True, after_break=after_break, ending=ending)
 
     @contextlib.contextmanager
-    def _saving_at_break(self, loop: str) -> Iterator[None]:
-        before = self._progress()
+    def _saving_at_break(self) -> Iterator[None]:
         try:
             yield
         except GeneratorExit:
             assert self.statement
             if (is_plain := self.statement.is_plain_break()) is not None:
                 self._checkpointer.variables.left_head = self.statement.head
-                now = self._progress()
-                before_step = self._batch.progress if self._batch else now
-                step = self.step + (now != (before if loop == "steps" else before_step))
-                epoch = self.epoch + (now != before and loop == "epochs")
                 with _closing_quietly():
                     self._context.settle()
-                    self._save_final_state((step, epoch), is_like_end=is_plain)
+                    self._save_final_state(self._counts_so_far(), is_like_end=is_plain)
             raise
+
+    def _take_final_models(self) -> FinalState:
+        """As the trainer finishes, if the loop has made no checkpoint after its last iteration."""
+        step, epoch = self._counts_so_far()
+        return self._checkpointer.take_models(step or epoch)
+
+    def _counts_so_far(self) -> tuple[int, int]:
+        """Of steps and epochs. An iteration that the script has left counts if it has trained."""
+        trained = {loop for loop, before in self._began.items() if before != self._progress()}
+        return self.step + bool(trained - {"epochs"}), self.epoch + ("epochs" in trained)
 
     def _checkpoint_if_due(self, *, last: bool) -> None:
         if self._agree_to_checkpoint(last=last):
@@ -400,7 +403,12 @@ class _Loop:
     def _iteration(self, loop: str) -> Iterator[None]:
         context = self._context
         collectives = context.world_collectives
+        self._began[loop] = self._progress()
+        if context.session.library.reknit_has_checkpoint_dir(context.session.handle):
+            context.world._take_final_state = self._take_final_models
         yield
+        self._began.pop(loop, None)
+        self._began.pop("batches", None)  # one that the script has left ends with its epoch
         # Only the world's collectives say that a checkpoint is due.
         if collectives == context.world_collectives and not self._ddp_accumulates(world=True):
             context.world.barrier()
