@@ -43,7 +43,7 @@ static reknit_status apply_options(reknit_world *world, rk_call *call,
     call->site = options.site;
     call->stream = call->destination.stream = options.stream;
     call->is_last_boundary = options.flags == REKNIT_LAST_BOUNDARY &&
-                             rk_signature_is_boundary(&call->destination.signature);
+                             call->destination.signature.kind == RK_CALL_CHECKPOINT;
     call->destination.resident = options.flags == REKNIT_RESIDENT_RESULT;
     call->takes_any_size =
         options.flags == REKNIT_ANY_SIZE && call->destination.signature.kind == RK_CALL_LOAD;

@@ -94,13 +94,13 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
                           .shared_digest = call->shared_digest,
                           .blocking = call->blocking,
                           .view = to->view != NULL,
+                          .last_boundary = call->is_last_boundary,
                           .any_size = call->takes_any_size,
                           .lent_result = to->lent_result && !to->resident,
                           .resident = to->resident,
                           .repeats_saved_step = rk_saved_step_is_repeated(&world->live)};
     if (rk_signature_is_boundary(&to->signature)) {
         request.lent = world->live.table.sizes;
-        request.last_boundary = call->is_last_boundary;
     }
     RK_TRY(rk_live_compare(world, &request));
     if (world->traced) {

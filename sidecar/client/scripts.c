@@ -72,7 +72,7 @@ static reknit_status finalize(reknit_world *world) {
     do {
         status = last_state.struct_size == 0 ? REKNIT_OK
                  : last_is_boundary          ? reknit_boundary(&last_state, world, &as_last)
-                                             : reknit_checkpoint(&last_state, world, NULL);
+                                             : reknit_checkpoint(&last_state, world, &as_last);
     } while (status == REKNIT_INTERRUPTED);
     RK_TRY(status);
     while ((status = reknit_finalize(world, NULL)) == REKNIT_INTERRUPTED) {

@@ -53,7 +53,6 @@ static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error
     rk_local_ranks *ranks = dispatcher->ranks;
     rk_session *first = ranks->all[0].session;
     RK_ASSERT(first);
-    const rk_signature *signature = &first->request.signature;
     rk_session *sessions[RK_MAX_PROCESSES];
     const rk_signature *calls[RK_MAX_PROCESSES];
     rk_local_input parts[RK_MAX_PROCESSES];
@@ -66,10 +65,8 @@ static reknit_status run(rk_dispatcher *dispatcher, bool *moved, rk_error *error
                                         rk_session_stable_input_fd(session)};
     }
     RK_TRY(rk_processes_compare_calls(ranks->recovery, calls, error));
-    bool ready = signature->kind != RK_CALL_FINALIZE;
-    if (!ready) {
-        RK_TRY(rk_finalize_save(dispatcher, &ready, error));
-    }
+    bool ready = false;
+    RK_TRY(rk_finalize_save(dispatcher, &first->request, &ready, error));
     if (!ready) {
         return REKNIT_OK;
     }

@@ -37,15 +37,18 @@ static reknit_status fail_as_repeated(rk_dispatcher *dispatcher, bool *ready, rk
                    ranks->settings->checkpoint_dir, ranks->view->roster.rollback.inherited.step);
 }
 
-reknit_status rk_finalize_save(rk_dispatcher *dispatcher, bool *ready, rk_error *error) {
+reknit_status rk_finalize_save(rk_dispatcher *dispatcher, const rk_request *next, bool *ready,
+                               rk_error *error) {
     rk_local_ranks *ranks = dispatcher->ranks;
     const rk_recovery *recovery = ranks->recovery;
     rk_checkpoint_writer *writer = dispatcher->checkpoint_writer;
+    bool is_finalize = next->signature.kind == RK_CALL_FINALIZE;
+    bool is_last_full = next->last_boundary && !rk_signature_is_boundary(&next->signature);
     *ready = true;
-    if (!ranks->view->roster.policy.has_checkpoint_dir) {
+    if (!ranks->view->roster.policy.has_checkpoint_dir || !(is_finalize || is_last_full)) {
         return REKNIT_OK;
     }
-    bool is_new = has_gone_further(dispatcher);
+    bool is_new = is_last_full || has_gone_further(dispatcher);
     /* A boundary is no checkpoint without the trainers' tensors, which have changed since. The
      * trainer says which is its last, and that one has been saved. */
     if (is_new && recovery->held.checkpoint > 0 && !recovery->held.boundary &&

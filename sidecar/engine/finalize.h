@@ -3,9 +3,10 @@
 
 #include "engine/dispatch.h"
 
-/* Before finalize runs. It has the newest checkpoint written, and sets *ready when that is over.
+/* Before the `next` call runs. If that is finalize, or a full checkpoint that is marked as the last,
+ * it has the newest checkpoint written, and sets *ready only when that is over.
  * FAILED if the job has resumed from a finished run, and has gone no further than that did. */
-REKNIT_MUST_USE reknit_status rk_finalize_save(rk_dispatcher *dispatcher, bool *ready,
+REKNIT_MUST_USE reknit_status rk_finalize_save(rk_dispatcher *dispatcher, const rk_request *next, bool *ready,
                                                rk_error *error);
 
 /* Before finalize returns. It has the checkpoint marked as that of a finished run, and returns

@@ -104,7 +104,8 @@ def digest_of(tensors):
         ("Exits", {}),
         pytest.param("Exits", {"FULL": "1"}, marks=pytest.mark.thorough),
         pytest.param("Sliced", {}, marks=pytest.mark.thorough),
-        ("Returns", {"FULL": "1"}),
+        pytest.param("Converts", {}, marks=pytest.mark.thorough),
+        ("Converts", {"FULL": "1"}),
     ],
 )
 def test_a_loop_that_is_left_otherwise_leaves_its_model(train, export, tmp_path, capsys, loop, env):
@@ -117,7 +118,8 @@ def test_a_loop_that_is_left_otherwise_leaves_its_model(train, export, tmp_path,
 
     shutil.rmtree(*directory.glob("checkpoint-*-s5"))
     export(directory)
-    assert "not the final model" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert f"at step {1 if env else 0}" in printed.out and "not the final model" in printed.err
 
 
 @pytest.mark.thorough

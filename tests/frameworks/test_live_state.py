@@ -419,8 +419,9 @@ def test_a_new_job_trains_on_from_the_last_boundary(train, tmp_path, loop, steps
     train(loop, steps=steps, checkpoint_dir=tmp_path).finish()
     job = train(loop, planned=[(last, "logged", 1, "trainer")], steps=9, checkpoint_dir=tmp_path)
     assert outcome(job, "weights") == outcome(train(loop, steps=9), "weights")
-    assert job.events("resumed_from_disk", step=last)
-    assert not job.events("rolled_back")
+    passed_over = job.events("rolled_back")  # a checkpoint of the final models alone
+    assert {each["step"] for each in passed_over or job.events("resumed_from_disk")} == {last}
+    assert len(passed_over) == (0 if steps == last else 2)
 
 
 def test_an_average_that_a_recovery_has_damaged_is_never_kept(train):

@@ -578,6 +578,15 @@ class Breaks(Returns):
                     return
 
 
+class Converts(Returns):
+    """One rank gives its model another form after the loop."""
+
+    def result(self):
+        if dist.get_rank() == 0:
+            self.network.double()
+        super().result()
+
+
 class Sliced(Returns):
     def train(self, steps):
         for _ in itertools.islice(self.state.steps(100), steps):

@@ -53,6 +53,7 @@ for epoch in state.epochs(2, 1):
             "trainer_at", step=state.step, state=describe(), made=made, draw=torch.rand(()).item()
         )
         if state.step == stop:
+            world._take_final_state = None  # or a new job would first pass over that
             world.finalize()
             os._exit(0)
         strike(state.step, "start")

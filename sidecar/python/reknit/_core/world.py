@@ -122,7 +122,7 @@ class World(Group):
         self._left = False
         self._must_match: dict[bytes, bytes] = {}
         self._lending = Lending(session)
-        self._take_final_state: Callable[[], FinalState] | None = None  # until a checkpoint
+        self._take_final_state: Callable[[], FinalState | None] | None = None
         self._checkpointer = ""  # a function that has the checkpoints to itself
 
     def __repr__(self) -> str:
@@ -350,9 +350,8 @@ class World(Group):
     def _pack_final_state(self) -> tuple[State | None, bool]:
         """It makes no call, so it may come before an exit whose code is not yet known."""
         take, self._take_final_state = self._take_final_state, None
-        if take is None:
+        if not (take and (final := take())):
             return None, False
-        final = take()
         state = self._pack(final.step, final.shared, final.local)
         self._session.run(self._library.reknit_compare_by, 0, self._session.handle)
         return state, final.is_boundary
@@ -375,10 +374,9 @@ class World(Group):
             if self._finalizing is None:
                 self._lending.roll_back_if_in_doubt()
                 state, is_boundary = self._pack_final_state()
-                if state and is_boundary:
-                    self._commit(self._library.reknit_boundary, state, LAST_BOUNDARY)
-                elif state:
-                    self._commit(self._library.reknit_checkpoint, state, 0)
+                if state:
+                    name = "reknit_boundary" if is_boundary else "reknit_checkpoint"
+                    self._commit(getattr(self._library, name), state, LAST_BOUNDARY)
                 function = self._library.reknit_finalize
                 self._finalizing = self._session.start(function, (), lambda _: None, waits=True)
             self._finalizing.wait()

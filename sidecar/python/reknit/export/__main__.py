@@ -26,7 +26,7 @@ def export(directory: Path, output: Path, name: str | None) -> None:
         except SafetensorError as failure:
             raise Error(f"cannot write {output}: {failure}") from None
         print(f"Wrote {len(tensors)} tensors of {chosen!r} at step {checkpoint.step} to {output}.")
-        if is_before_loops_end(checkpoint):
+        if is_before_loops_end(checkpoint) and not (folder / "finished").exists():
             print("This is not the final model: its loop had not ended.", file=sys.stderr)
         if others:
             print(f"--model chooses another of its models: {', '.join(map(repr, others))}.")

@@ -166,6 +166,7 @@ class Checkpointer:
     def take_models(self, step: int) -> FinalState:
         """For reknit.export, as the script has left them. It makes no call."""
         models = {n: v for n, v in self.objects.items() if isinstance(v, nn.Module | Tensor)}
+        tensors: Mapping[str, Tensor]
         try:
             self.sharding.rest()
             if self.full_because:

@@ -375,9 +375,11 @@ class _Loop:
                     self._save_final_state(self._counts_so_far(), is_like_end=is_plain)
             raise
 
-    def _take_final_models(self) -> FinalState:
+    def _take_final_models(self) -> FinalState | None:
         """As the trainer finishes, if the loop has made no checkpoint after its last iteration."""
         step, epoch = self._counts_so_far()
+        if self._checkpointer.full_because and (step, epoch) == self._saved_at:
+            return None  # the sidecars have it, and write it
         return self._checkpointer.take_models(step or epoch)
 
     def _counts_so_far(self) -> tuple[int, int]:
