@@ -6,6 +6,7 @@
 #include "client/gpu/communicator.h"
 #include "client/group.h"
 #include "client/live/resident_results.h"
+#include "client/scripts.h"
 #include "client/world.h"
 
 static reknit_status refuse(reknit_world *world, const rk_call *call, const char *why) {
@@ -42,8 +43,11 @@ static reknit_status apply_options(reknit_world *world, rk_call *call,
     call->blocking = options.waits || !options.ticket;
     call->site = options.site;
     call->stream = call->destination.stream = options.stream;
-    call->is_last_boundary = options.flags == REKNIT_LAST_BOUNDARY &&
-                             call->destination.signature.kind == RK_CALL_CHECKPOINT;
+    call->is_final_state = options.flags == REKNIT_FINAL_STATE &&
+                           call->destination.signature.kind == RK_CALL_CHECKPOINT;
+    call->is_last_boundary =
+        call->is_final_state || (options.flags == REKNIT_LAST_BOUNDARY &&
+                                 rk_signature_is_boundary(&call->destination.signature));
     call->destination.resident = options.flags == REKNIT_RESIDENT_RESULT;
     call->takes_any_size =
         options.flags == REKNIT_ANY_SIZE && call->destination.signature.kind == RK_CALL_LOAD;

@@ -26,6 +26,7 @@ typedef struct {
     const char *site;
     void *stream;
     bool is_last_boundary;
+    bool is_final_state;
     bool takes_any_size;
     uint64_t shared_digest;
 } rk_call;

@@ -101,6 +101,7 @@ static reknit_status publish(reknit_world *world, const rk_call *call, reknit_ti
                           .repeats_saved_step = rk_saved_step_is_repeated(&world->live)};
     if (rk_signature_is_boundary(&to->signature)) {
         request.lent = world->live.table.sizes;
+        request.lent.may_differ = call->is_final_state;
     }
     RK_TRY(rk_live_compare(world, &request));
     if (world->traced) {

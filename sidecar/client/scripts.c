@@ -67,7 +67,7 @@ static reknit_state last_state; /* its struct_size is 0 if there is none */
 static bool last_is_boundary;
 
 static reknit_status finalize(reknit_world *world) {
-    reknit_options as_last = {.struct_size = sizeof as_last, .flags = REKNIT_LAST_BOUNDARY};
+    reknit_options as_last = {.struct_size = sizeof as_last, .flags = REKNIT_FINAL_STATE};
     reknit_status status = REKNIT_OK;
     do {
         status = last_state.struct_size == 0 ? REKNIT_OK

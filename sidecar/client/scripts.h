@@ -4,6 +4,11 @@
 
 #include "reknit.h"
 
+/* A flag for reknit_checkpoint and reknit_boundary: the state that a trainer finishes with, and
+ * that ranks may have changed in ways of their own. checkpoint-dir gets the chief's copy of it, and
+ * the full checkpoint before it. */
+#define REKNIT_FINAL_STATE 16U
+
 /* Tells the sidecar `text` in an RK_PACKET_REPORT of this kind, and copies the reply's text into
  * `answer`, or else the error. */
 REKNIT_API reknit_status reknit_report(int kind, const char *text, char *answer, size_t size);

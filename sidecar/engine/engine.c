@@ -266,13 +266,12 @@ static void log_divergence(rk_engine *engine) {
 
 static void after_checkpoint(rk_engine *engine, uint8_t flags) {
     log_divergence(engine);
-    if (engine->recovery.held.boundary) {
-        rk_images_after_boundary(&engine->live.images, &engine->live.sizes, flags,
-                                 rk_round_is_chief(&engine->recovery));
+    bool is_chief = rk_round_is_chief(&engine->recovery);
+    if (engine->recovery.held.boundary && (is_chief || !engine->live.sizes.may_differ)) {
+        rk_images_after_boundary(&engine->live.images, &engine->live.sizes, flags, is_chief);
     } else if (flags & RK_FLAG_SAVE) {
-        rk_snapshot *snapshot =
-            rk_snapshot_take(&engine->journal, &engine->recovery, &engine->view.roster,
-                             rk_round_is_chief(&engine->recovery), NULL, NULL);
+        rk_snapshot *snapshot = rk_snapshot_take(&engine->journal, &engine->recovery,
+                                                 &engine->view.roster, is_chief, NULL, NULL);
         if (snapshot) {
             rk_checkpoint_writer_submit(engine->checkpoint_writer, snapshot);
         } else {

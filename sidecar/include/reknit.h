@@ -165,8 +165,7 @@ typedef struct reknit_options {
  * checkpoint makes the result needless: once there is one, a restarted rank's `recv` is left
  * unspecified. */
 #define REKNIT_LENT_RESULT 1U
-/* For reknit_boundary: no other is to follow, so checkpoint-dir gets this one. With
- * reknit_checkpoint, it gets the one before as well. */
+/* For reknit_boundary: no other is to follow, so checkpoint-dir gets this one. */
 #define REKNIT_LAST_BOUNDARY 2U
 /* For reknit_load_checkpoint: checkpoint-dir's may be of a job with another number of workers,
  * which otherwise fails the job. A worker that that job lacked gets the first worker's local parts.

@@ -75,6 +75,8 @@ static void take_snapshot(rk_images *images, const rk_lent_sizes *sizes, bool is
                                         is_chief, &layout, &source);
     if (!images->snapshot) {
         rk_recovery_saved(context->recovery, context->recovery->held.checkpoint, true);
+    } else if (sizes->may_differ) {
+        images->snapshot->contribution.shares = 1;
     }
 }
 

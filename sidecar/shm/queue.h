@@ -38,6 +38,7 @@ typedef struct {
     uint64_t partial; /* those that only some have */
     uint64_t frozen;
     uint64_t previous;
+    uint64_t may_differ; /* not 0: between ranks, so the chief alone writes them */
 } rk_lent_sizes;
 
 /* Of the earlier job that left a checkpoint in checkpoint-dir; {0} for this job's own. */
@@ -77,7 +78,7 @@ typedef struct {
     uint8_t lent_result;        /* not 0: it has REKNIT_LENT_RESULT */
     uint8_t resident;           /* not 0: it has REKNIT_RESIDENT_RESULT, and no input here */
     uint8_t repeats_saved_step; /* not 0: as in rk_cursor */
-    uint32_t last_boundary;     /* not 0: it has REKNIT_LAST_BOUNDARY */
+    uint32_t last_boundary;     /* not 0: it has REKNIT_LAST_BOUNDARY or REKNIT_FINAL_STATE */
     uint32_t any_size;          /* not 0: it has REKNIT_ANY_SIZE */
     char site[RK_SITE_SIZE];    /* where the call was made, if the job is traced */
     uint64_t checksum;          /* see checksum.h */

@@ -27,14 +27,20 @@ def export(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("env", "processes"),
-    [({}, 1), ({"SHARDED": "1"}, 2), pytest.param({"FULL": "1"}, 1, marks=pytest.mark.thorough)],
-    ids=["live", "sharded", "full"],
+    [
+        ({}, 1),
+        ({"SHARDED": "1"}, 2),
+        pytest.param({"FULL": "1"}, 1, marks=pytest.mark.thorough),
+        pytest.param({"SLICED": "1"}, 2, marks=pytest.mark.thorough),
+        pytest.param({"SLICED": "1", "SHARDED": "1"}, 2, marks=pytest.mark.thorough),
+    ],
+    ids=["live", "sharded", "full", "live, sliced", "sharded, sliced"],
 )
 def test_it_gives_the_final_model(start_with_faults, export, tmp_path, capsys, env, processes):
     directory, saved = tmp_path / "checkpoints", tmp_path / "expected.pt"
     script = [*own_loop("exported"), saved]
     start_with_faults(2, script, env=env, checkpoint_dir=directory, processes=processes).finish()
-    assert bool(list(directory.glob("checkpoint-*-s3/image-*"))) == (not env)
+    assert bool(list(directory.glob("checkpoint-*-s3/image-*"))) == (env.keys() <= {"SLICED"})
     model, other = torch.load(saved)
     torch.testing.assert_close(export(directory), model, rtol=0, atol=0)
     assert "at step 3" in capsys.readouterr().out
@@ -104,7 +110,7 @@ def digest_of(tensors):
         ("Exits", {}),
         pytest.param("Exits", {"FULL": "1"}, marks=pytest.mark.thorough),
         pytest.param("Sliced", {}, marks=pytest.mark.thorough),
-        pytest.param("Converts", {}, marks=pytest.mark.thorough),
+        ("Converts", {}),
         ("Converts", {"FULL": "1"}),
     ],
 )
@@ -119,7 +125,8 @@ def test_a_loop_that_is_left_otherwise_leaves_its_model(train, export, tmp_path,
     shutil.rmtree(*directory.glob("checkpoint-*-s5"))
     export(directory)
     printed = capsys.readouterr()
-    assert f"at step {1 if env else 0}" in printed.out and "not the final model" in printed.err
+    assert "not the final model" in printed.err
+    assert ("at step 0" in printed.out) == (not env)  # the newest full checkpoint is written too
 
 
 @pytest.mark.thorough

@@ -3,6 +3,7 @@
 Loops that show what a restart, a join and the end of a job leave.
 """
 
+import itertools
 import os
 import random
 import sys
@@ -66,7 +67,7 @@ def exported():
     other = nn.Conv2d(2, 3, 2).to(torch.bfloat16, memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     state = reknit.torch.State(model, optimizer, other=other, meter=Meter())
-    for _ in state.steps(3):
+    for _ in itertools.islice(state.steps(9), 3) if "SLICED" in os.environ else state.steps(3):
         update(model, optimizer, state, torch.randn(8, 4))
     whole = {k: getattr(t, "full_tensor", t.detach)() for k, t in network.state_dict().items()}
     if world.rank == 0:

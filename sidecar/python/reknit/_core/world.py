@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 _ANY_SIZE = 4  # a load's flag
+_FINAL_STATE = 16  # a checkpoint's
 
 _current: World | None = None
 # The must_match of a join that was made on the script's behalf, until an `init` takes it over.
@@ -376,7 +377,7 @@ class World(Group):
                 state, is_boundary = self._pack_final_state()
                 if state:
                     name = "reknit_boundary" if is_boundary else "reknit_checkpoint"
-                    self._commit(getattr(self._library, name), state, LAST_BOUNDARY)
+                    self._commit(getattr(self._library, name), state, _FINAL_STATE)
                 function = self._library.reknit_finalize
                 self._finalizing = self._session.start(function, (), lambda _: None, waits=True)
             self._finalizing.wait()
