@@ -277,7 +277,9 @@ class StillAverageFirst(StillAverage):
 
 
 class StillElement(StillAverage):
-    """The average differs from the weights in one element."""
+    """The average differs from the weights in one element of many."""
+
+    width = max(WIDTH, 600)
 
     def load(self, weights):
         self.network[1].weight.data[0, 1] = weights[2][0, 1]
