@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -46,9 +47,24 @@ static void report_exit_code(int code, void *argument) {
     }
 }
 
+static void report_crash(int number) {
+    report_exit_code(128 + number, NULL);
+    raise(number);
+}
+
 void rk_report_exit_code_later(void) {
-    if (finalizer == 0 && on_exit(report_exit_code, NULL) == 0) {
-        finalizer = getpid();
+    if (finalizer != 0 || on_exit(report_exit_code, NULL) != 0) {
+        return;
+    }
+    finalizer = getpid();
+    /* Before Linux 6.15, nobody but the shell could see these. */
+    static const int crashes[] = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
+    const struct sigaction report = {.sa_handler = report_crash, .sa_flags = (int)SA_RESETHAND};
+    for (size_t i = 0; i < RK_COUNT(crashes); i++) {
+        struct sigaction own;
+        if (sigaction(crashes[i], NULL, &own) == 0 && own.sa_handler == SIG_DFL) {
+            sigaction(crashes[i], &report, NULL);
+        }
     }
 }
 

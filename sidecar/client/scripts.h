@@ -25,5 +25,5 @@ REKNIT_API bool reknit_has_checkpoint_dir(reknit_world *world);
 /* A reknit_roll_back to the checkpoint in checkpoint-dir before the one that was loaded. */
 REKNIT_API reknit_status reknit_pass_over_checkpoint(const char *reason, reknit_world *world);
 
-/* Tells the sidecar if this process exits with an error, as a shell around it may hide that. */
+/* Tells the sidecar if this process exits with an error or crashes, as a shell may hide that. */
 void rk_report_exit_code_later(void);

@@ -343,7 +343,7 @@ static bool answer_exit(rk_local_ranks *ranks, rk_drain *drain, rk_local_rank *t
     return answer_early_exit(ranks, trainer, packet);
 }
 
-/* A trainer reports its own exit code, but cannot report a signal that kills it. */
+/* A trainer reports its own exit code, but cannot report SIGKILL. */
 static bool may_hide_late_death(const rk_local_rank *trainer, const rk_packet *packet) {
     return trainer->state == RK_TRAINER_FINALIZED && packet->value == 0 && packet->size != 0 &&
            packet->size != trainer->pid && trainer->pidfd >= 0;

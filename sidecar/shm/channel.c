@@ -149,7 +149,9 @@ static void detach_descriptors(struct msghdr *message, rk_packet *packet) {
 
 reknit_status rk_channel_send(int fd, const rk_packet *packet, rk_error *error) {
     RK_ASSERT(packet->fd_count <= RK_MAX_FDS);
-    rk_buffer wire = {0};
+    uint8_t room[MAX_PACKET]; /* not from the heap, as a handler of a crash sends too */
+    _Static_assert(sizeof packet->text + 64 <= sizeof room, "the buffer never has to grow");
+    rk_buffer wire = {.data = room, .capacity = sizeof room};
     encode(&wire, packet);
     struct iovec part = {wire.data, wire.length};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
@@ -158,13 +160,10 @@ reknit_status rk_channel_send(int fd, const rk_packet *packet, rk_error *error) 
         attach_descriptors(&message, &space, packet);
     }
     ssize_t sent = TEMP_FAILURE_RETRY(sendmsg(fd, &message, MSG_NOSIGNAL));
-    int cause = errno;
-    rk_buffer_free(&wire);
-    errno = cause;
     if (sent >= 0) {
         return REKNIT_OK;
     }
-    if (cause == EPIPE || cause == ECONNRESET) {
+    if (errno == EPIPE || errno == ECONNRESET) {
         return gone(error);
     }
     return RK_FAIL_ERRNO(error, "cannot write to the sidecar's socket");

@@ -11,13 +11,15 @@ $(CONTROLLED_TRAINERS): $(call objects,tests/trainers/c/controls.c) $(BUILD)/lib
 	@echo "  LD  $@"
 	@$(LINK) $(filter %.o,$^) -L$(BUILD)/lib -lreknit -Wl,-rpath,'$$ORIGIN/../lib' -o $@
 
-$(BUILD)/tests/hung_disk.so: tests/support/hung_disk.c
+PRELOADS := $(BUILD)/tests/hung_disk.so $(BUILD)/tests/no_pidfd.so
+
+$(PRELOADS): $(BUILD)/tests/%.so: tests/support/%.c
 	@mkdir -p $(@D)
 	@echo "  CC  $<"
 	@$(CC) $(SOURCE_FLAGS) $(WARNINGS) -shared -fPIC $< -o $@
 
 .PHONY: test-local demo
-test-local: all $(CONTROLLED_TRAINERS) $(BUILD)/tests/hung_disk.so $(if $(THOROUGH),$(BUCKET_TOOLS)) venv
+test-local: all $(CONTROLLED_TRAINERS) $(PRELOADS) $(if $(THOROUGH),$(BUCKET_TOOLS)) venv
 	$(TEST_ENV) $(PYTHON) -m pytest -q -p no:cacheprovider -n 3 tests/local \
 		$(PYTEST_SELECTION) $(PYTEST_FLAGS)
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from support import procfs
-from support.harness import PATIENCE
+from support.harness import BUILD, PATIENCE
 
 
 @pytest.mark.parametrize(
@@ -143,6 +143,12 @@ def test_a_shell_does_not_hide_a_failure_after_finalize(training, shell):
     assert job.wait() == 9
 
 
+def in_a_pipe(ending):
+    script = "import ctypes, multiprocessing, os, signal, reknit\nlibc = ctypes.CDLL(None)\n"
+    script += f"def train(): reknit.init().finalize()\n{ending}"
+    return ["bash", "-c", 'ulimit -c 0; "$@" | cat', "bash", sys.executable, "-c", script]
+
+
 ENDINGS = {
     "train(); os.kill(os.getpid(), signal.SIGKILL)": 137,
     # An exit handler of C's, which runs after the library's own.
@@ -161,11 +167,20 @@ ENDINGS = {
 )
 @pytest.mark.parametrize("ending", ENDINGS, ids=range(len(ENDINGS)))
 def test_a_shell_does_not_hide_a_death_after_finalize(start_job, ending):
-    script = "import ctypes, multiprocessing, os, signal, reknit\nlibc = ctypes.CDLL(None)\n"
-    script += f"def train(): reknit.init().finalize()\n{ending}"
-    job = start_job(1, ["bash", "-c", '"$@" | cat', "bash", sys.executable, "-c", script])
+    job = start_job(1, in_a_pipe(ending))
     assert job.wait() == ENDINGS[ending]
     assert not job.events("trainer_lost")
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [("os.abort()", 134), ("ctypes.string_at(1)", 139), ("os._exit(0)", 0)],
+)
+def test_a_crash_after_finalize_is_seen_on_an_old_kernel_too(start_job, ending, code):
+    env = {"LD_PRELOAD": str(BUILD / "tests/no_pidfd.so")}
+    job = start_job(1, in_a_pipe(f"train(); {ending}"), env=env)
+    assert job.wait() == code
+    assert "no pidfd" in job.output
 
 
 def test_a_trainer_that_fails_after_finalize_fails_the_job(event_log, make_pods, tmp_path):
