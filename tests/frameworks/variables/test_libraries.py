@@ -3,20 +3,24 @@
 `script` sets up afresh all that a restarted rank would, as each of its runs is in this process.
 """
 
+import contextlib
 import functools
 import importlib.util
 import random
 import sys
+import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import reknit
 import torch
-from support.restarted_loop import FAULT, JobFailed, Rank, recovered
+from reknit.torch.state.variables import cached_functions
+from support.restarted_loop import FAULT, STEPS, JobFailed, Rank, recovered
 from torch import nn
 
 PACKAGE = """
-import functools, itertools, logging, random, threading, time, torch
+import functools, itertools, logging, os, random, threading, time, torch
 
 SCALE, OPTIONS, MODE = 1, {"mode": "a"}, "a"
 calls, average, noise, totals, history = 0, None, random.Random(0), {"seen": 0}, []
@@ -94,6 +98,32 @@ def log(message):
     last_time = time.time()
     recent.add(message)
     version()
+
+log_file, open_files, lengths, room, workspace = -1, [], {}, 0, None
+
+def write(path):
+    global log_file
+    if log_file < 0:
+        log_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        open_files.append(log_file)
+    os.write(log_file, b".")
+
+def close():
+    while open_files:
+        os.close(open_files.pop())
+
+def measure(value):
+    return lengths.setdefault(id(value), float(len(value)))
+
+def scratch(size):
+    global room, workspace
+    if room < size:
+        room, workspace = size, [threading.Lock() for _ in range(size)]
+    return len(workspace)
+
+@functools.cache
+def options(name):
+    return {"rate": 0.5}
 
 def load(size):
     return dict.fromkeys(range(size), "a word")
@@ -254,6 +284,41 @@ def test_a_librarys_marks_of_its_own_set_up_start_afresh(install):
         assert recovered(script) == "flag descriptor plugin version "
 
 
+def test_a_librarys_descriptors_and_addresses_start_afresh(install, tmp_path):
+    def script(rank):
+        package = install()
+        try:
+            for step in rank.steps():
+                package.write(tmp_path / "log")
+                assert package.measure(rows[step]) == 1
+            return len(package.lengths), len(package.open_files)
+        finally:
+            package.close()
+
+    rows = [[step] for step in range(STEPS)]
+    assert recovered(script) == (STEPS - FAULT, 1)
+
+
+def test_the_size_of_a_librarys_table_is_left_out_with_the_table(install):
+    def script(rank):
+        package = install()
+        for _ in rank.steps():
+            assert package.scratch(4) == 4
+
+    recovered(script)
+
+
+def test_what_a_library_has_cached_in_set_up_stays_the_same_object(install):
+    def script(rank):
+        package = install()
+        address = id(package.options("first"))
+        for step in rank.steps():
+            package.options(step)
+        return id(package.options("first")) == address
+
+    assert recovered(script)
+
+
 @pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache(3, typed=True)])
 @pytest.mark.parametrize("size", [2, 1 << 19])
 def test_the_cache_of_a_function_that_is_not_pure_is_kept(cache, size):
@@ -322,6 +387,52 @@ def test_a_pure_functions_large_cache_is_not_saved_and_its_effects_come_again():
         return download.cache_info().hits
 
     assert recovered(script) == script(Rank()) - FAULT
+
+
+def test_a_parameter_or_a_method_with_the_name_of_what_varies_leaves_a_function_pure():
+    def script(rank):
+        @functools.cache
+        def image(sample, count):
+            pixels = torch.full([1 << 19], float(sample + count))
+            return pixels / pixels.sum() / torch.sum(pixels)
+
+        meter = types.SimpleNamespace(sum=0, count=0)
+        for step in rank.steps():
+            meter.sum += image(step % 2, 1)[0].item()
+            meter.count += 1
+        assert len(rank.saved) < 1 << 12
+
+    script(Rank())
+
+
+def test_another_thread_that_calls_a_function_while_its_cache_is_filled_gets_its_own_result():
+    class Key(int):
+        def __hash__(self):
+            if self == 1 and not results:
+                with ThreadPoolExecutor(1) as pool:
+                    results.append(pool.submit(double, 4).result())
+            return int(self)
+
+    @functools.cache
+    def double(number):
+        return 2 * number
+
+    results = []
+    cached_functions._fill(double, [cached_functions._Entry((Key(1),), {}, "saved")])
+    assert (results, double(4), double(Key(1))) == ([8], 8, "saved")
+
+
+@pytest.mark.parametrize("is_pure", [True, False])
+def test_a_cache_that_this_python_hides_fails_only_a_recovery_that_needs_it(monkeypatch, is_pure):
+    def script(rank):
+        pure, drawn = functools.cache(lambda: 0.5), functools.cache(lambda: random.random())
+        for _ in rank.steps():
+            (pure if is_pure else drawn)()
+
+    monkeypatch.setattr(cached_functions, "gc", types.SimpleNamespace(get_referents=lambda _: []))
+    script(Rank())
+    with contextlib.nullcontext() if is_pure else pytest.raises(JobFailed, match="cache"):
+        recovered(script)
 
 
 @pytest.mark.parametrize("kind", ["Table", "Buffered"])

@@ -78,6 +78,21 @@ def names_of(code: CodeType) -> frozenset[str]:
     return frozenset(name for each in codes_within(code) for name in each.co_names)
 
 
+def values_read_by(code: CodeType) -> set[str]:
+    """As `names_of` with its closure's variables, but for methods, and functions of torch's or
+    NumPy's: `x.sum()` does not read a meter's `sum`.
+    """
+    names = set(code.co_freevars)
+    for inner in codes_within(code):
+        for before, each in itertools.pairwise([None, *_instructions(inner)]):
+            has_flag = each.opname == "LOAD_ATTR" and sys.version_info >= (3, 12)
+            is_method = each.opname == "LOAD_METHOD" or (has_flag and (each.arg or 0) & 1)
+            is_librarys = each.opname == "LOAD_ATTR" and before and before.argval in ("torch", "np")
+            if each.opcode in dis.hasname and not (is_method or is_librarys):
+                names.add(each.argval)
+    return names
+
+
 @functools.cache
 def stores_of(code: CodeType) -> list[Store]:
     stores: list[Store] = []

@@ -7,10 +7,12 @@ cache may be huge, and one that returns a flag or a path is often called for its
 import functools
 import gc
 import re
+import threading
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ...._launch import reports
 from . import numeric
 from .fingerprints import hides_class
 from .library_attributes import is_plain
@@ -48,11 +50,13 @@ class Cache(Watched):
         self._function, self._may_vary = function, may_vary
         self._known, self._is_open = watch.names, watch.is_open
         self._initial = self._counts()
-        self._varies = False
+        self._varies, self._is_readable = False, _shows_entries()
+        self._from_set_up = {id(each): each for each in self.results()}
 
     def results(self) -> list[object]:
         """Unless there are many."""
-        return [each.result for each in _entries_of(self._function)] if self._has_few() else []
+        is_shown = self._is_readable and self._has_few()
+        return [each.result for each in _entries_of(self._function)] if is_shown else []
 
     def _has_few(self) -> bool:
         return bool(self._function.cache_info().currsize <= _FEW_ENTRIES)
@@ -71,12 +75,16 @@ class Cache(Watched):
             return False
         if self._varies or id(entry.result) in self._known:
             return True
+        if id(entry.result) in self._from_set_up:  # which others may hold, or know the address of
+            return False
         is_own = self._is_open(entry.result) or not numeric.may_describe_process(entry.result)
         return is_own and numeric.is_numeric(entry.result)
 
     def take(self) -> Any:
         self._varies = self._varies or self._may_vary()
-        if not (self._varies or self._has_few()):
+        if self._varies and not self._is_readable:
+            return True, None
+        if not (self._varies or (self._is_readable and self._has_few())):
             return None
         entries = [each for each in _entries_of(self._function) if self._is_kept(each)]
         new = (each.result for each in entries if id(each.result) not in self._known)
@@ -88,20 +96,41 @@ class Cache(Watched):
         if saved is None:
             return
         self.changed, (self._varies, entries) = True, saved
+        if entries is None or not self._is_readable:
+            reports.fail_job(
+                f"the cache of `{self._function.__qualname__}` is lost, as this version of Python "
+                "does not show it: keep its results in a dict"
+            )
         others = [each for each in _entries_of(self._function) if not self._is_kept(each)]
         _fill(self._function, [*map(_Entry._make, entries), *others])
 
 
 def _entries_of(function: Any) -> list[_Entry]:
     """From the least recently used. A cache shows them only to the garbage collector."""
+    _, _, most, size = function.cache_info()  # first, as another thread may add to it
     parts = gc.get_referents(function)
     cache = next(k for k in reversed(parts) if type(k) is dict and k is not vars(function))
-    if cache and function.cache_info().maxsize:  # its values are the links of a list
-        kinds = (CachedFunction, type(next(iter(cache.values()))))
-        linked = [each for each in parts if each is not kinds[0] and each is not kinds[1]]
-        cache = dict(zip(linked[: 2 * len(cache) : 2], linked[1::2], strict=False))
+    pairs = [*cache.copy().items()]
+    if pairs and most:  # its values are the links of a list
+        link = type(pairs[0][1])
+        linked = [each for each in parts if each is not CachedFunction and each is not link]
+        pairs = [*zip(linked[: 2 * size : 2], linked[1::2], strict=False)]
     is_typed = function.cache_parameters()["typed"]
-    return [_Entry(*_call_of(key, is_typed), result) for key, result in [*cache.items()]]
+    return [_Entry(*_call_of(key, is_typed), result) for key, result in pairs]
+
+
+def _shows_entries() -> bool:
+    """Whether this Python lays out a cache as `_entries_of` expects, which none promises."""
+    entries = [_Entry((1,), {}, "a"), _Entry((2.0, "b"), {"c": 3}, "d")]
+    try:
+        for most, is_typed in ((None, False), (4, True)):
+            function = functools.lru_cache(most, is_typed)(lambda *_, **__: None)
+            _fill(function, entries)
+            if _entries_of(function) != entries:
+                return False
+    except Exception:
+        return False
+    return True
 
 
 def _call_of(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -116,19 +145,25 @@ def _call_of(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]
     return key[:mark], dict(zip(pairs[::2], pairs[1::2], strict=True))
 
 
-def _give(*_: object, _result: object, **__: object) -> object:
-    return _result
+def _forward(*arguments: object, _reknit_to: Any, **keywords: object) -> object:
+    return _reknit_to(*arguments, **keywords)
 
 
 def _fill(function: Any, entries: list[_Entry]) -> None:
-    """Only a call makes an entry, so the function gives the saved results for a moment."""
+    """Only a call makes an entry, so for a moment the function gives this thread saved results."""
     inner: FunctionType = function.__wrapped__
-    code, defaults = inner.__code__, inner.__kwdefaults__
+    code, defaults, thread = inner.__code__, inner.__kwdefaults__, threading.get_ident()
+    original = FunctionType(code, inner.__globals__, None, inner.__defaults__, inner.__closure__)
+    original.__kwdefaults__ = defaults
+
+    def answer(*arguments: object, **keywords: object) -> object:
+        return entry.result if threading.get_ident() == thread else original(*arguments, **keywords)
+
     function.cache_clear()
-    inner.__code__ = _give.__code__.replace(co_freevars=code.co_freevars)
+    inner.__kwdefaults__ = (defaults or {}) | {"_reknit_to": answer}
+    inner.__code__ = _forward.__code__.replace(co_freevars=code.co_freevars)
     try:
-        for each in entries:
-            inner.__kwdefaults__ = {"_result": each.result}
-            function(*each.arguments, **each.keywords)
+        for entry in entries:
+            function(*entry.arguments, **entry.keywords)
     finally:
         inner.__code__, inner.__kwdefaults__ = code, defaults

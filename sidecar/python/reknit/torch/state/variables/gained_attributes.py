@@ -14,6 +14,7 @@ from .bytecode import stores_of
 from .fingerprints import SCALARS
 from .iterators import is_iterator
 from .library_attributes import counters_of, has_only_attributes, is_harmless, is_plain, used_by
+from .script_code import Reach
 from .watched import DATA_BYTES, CountedNames
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class GainedAttributes(CountedNames):
                         return False
                     sources.append(set(store.read_before) & {*code.co_names})
         names = used_by(kind, set().union(*sources))[0] - self.just_changed
-        return bool(sources) and not self._watch.may_vary(names)
+        return bool(sources) and not self._watch.may_vary(Reach(names, names, set()))
 
 
 def pickles_its_attributes(value: object) -> bool:

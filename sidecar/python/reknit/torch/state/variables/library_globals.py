@@ -7,9 +7,9 @@ what a package changes by itself, only numbers, tensors, arrays and generators a
 import itertools
 import re
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, MutableMapping
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,6 +35,10 @@ _UNREAD |= {"PIL", "pyarrow", "sympy", "torchdata", "torchmetrics", "torchvision
 _CONTAINERS = (dict, list, deque, set)
 _SHORT = 128  # a longer collection from set-up is a table of constants
 _DEEPEST = 2
+# Code that names one of these has descriptors, addresses, or the ids of processes or threads.
+_PROCESS_IDS = re.compile(
+    r"O_[A-Z]+|fileno|mkstemp|dup|id|data_ptr|cuda_stream|ctypes|(get)?pid|fork|get_ident|ident"
+)
 
 
 def _module_of(owner: ModuleType | type) -> str:
@@ -73,6 +77,29 @@ def _has_numbers(items: Any) -> bool:
     return any(map(numeric.is_numeric, parts))
 
 
+class _Code:
+    """What the libraries' functions do with each name."""
+
+    def __init__(self) -> None:
+        self.stored: set[str] = set()
+        self.settings: set[str] = set()  # set by a function that the script calls
+        self.counters: set[str] = set()
+        self.near_process_ids: set[str] = set()
+        self.stored_with: defaultdict[str, set[str]] = defaultdict(set)  # by the same function
+
+    def add(self, code: CodeType, *, is_called_by_script: bool) -> None:
+        stores, names = stores_of(code), names_of(code)
+        stored = {each.name for each in stores}
+        self.stored |= stored
+        self.counters |= {each.name for each in stores if each.is_count}
+        if is_called_by_script:
+            self.settings |= {each.name for each in stores if each.name not in each.read_before}
+        if any(map(_PROCESS_IDS.fullmatch, names)):
+            self.near_process_ids |= names
+        for name in stored if code.co_name != "__init__" else ():
+            self.stored_with[name] |= stored
+
+
 class _Numbers(CountedNames):
     """Those of a module's globals, a class's or an object's attributes, or a dict's items."""
 
@@ -80,17 +107,14 @@ class _Numbers(CountedNames):
         self,
         values: MutableMapping[Any, Any],
         keys: Collection[str] | None = None,
-        settings: Collection[str] = (),
+        code: _Code | None = None,
         owner: object = None,
     ) -> None:
-        """`settings` are set by a function that the script calls, and may be flags or text.
-
-        The collections of an `owner` may depend on each other, so all of it must be numeric.
-        """
+        """The collections of an `owner` may depend on each other, so all of it must be numeric."""
         super().__init__(values, None if keys is None else set())
         for key in keys or ():
             self.add(key)
-        self._settings, self._owner = settings, owner
+        self._code, self._owner = code or _Code(), owner
         self._were_numbers = {key for key, each in self._initial.items() if type(each) is int}
 
     def _is_cache(self) -> bool:
@@ -99,18 +123,30 @@ class _Numbers(CountedNames):
     def look(self) -> None:
         if not self._is_cache():
             super().look()
+            for key in [key for key in self.assigned if key not in self.values]:
+                self.assigned.remove(key)  # or keys that come and go would pile up
+                del self.times[key]
 
     def take(self) -> Any:
         if self._is_cache() or not (self._owner is None or numeric.is_numeric(self._owner)):
             return {}
-        taken = {key: self.values.get(key, ABSENT) for key in self.assigned}
-        taken = {key: value for key, value in taken.items() if self._is_state(key, value)}
+        now = {key: self.values.get(key, ABSENT) for key in self.assigned}
+        taken = {key: value for key, value in now.items() if self._is_state(key, value)}
+        tables = {key for key in now.keys() - taken if not issubclass(type(now[key]), SCALARS)}
+        taken = {k: v for k, v in taken.items() if not self._is_of_process(k, v, tables)}
         once = {key for key in taken if self.times[key] < 2}
         is_large = sum(numeric.size_of(taken[key]) for key in once) > DATA_BYTES
         return {key: value for key, value in taken.items() if not (is_large and key in once)}
 
+    def _is_of_process(self, key: Any, value: object, tables: set[str]) -> bool:
+        """As a descriptor is, or the size of one of `tables`, which are left out."""
+        code = self._code
+        if type(value) is not int or key in code.counters or key in code.settings:
+            return False
+        return key in code.near_process_ids or not tables.isdisjoint(code.stored_with.get(key, ()))
+
     def _is_state(self, key: Any, value: object) -> bool:
-        if key in self._settings and issubclass(type(value), SCALARS):
+        if key in self._code.settings and issubclass(type(value), SCALARS):
             return True
         if not (numeric.is_numeric(value) and numeric.is_numeric([0, key])):
             return False
@@ -118,12 +154,22 @@ class _Numbers(CountedNames):
         return has_counted or not numeric.may_describe_process(value)
 
 
+class _NumbersAmongIds(_Numbers):
+    """The items of a dict in which an integer may be an address, or the id of a process."""
+
+    def _is_of_process(self, key: Any, value: object, tables: set[str]) -> bool:
+        return numeric.is_numeric(key) or numeric.has_only_integers(value)
+
+
 class _NumericItems(Items):
-    def __init__(self, name: str, items: object, owner: object) -> None:
+    def __init__(self, name: str, items: object, owner: object, *, has_ids: bool) -> None:
         super().__init__(name, items, None)
         self._whole = items if owner is None else owner
+        self._has_ids = has_ids
 
     def take(self) -> Any:
+        if self._has_ids and numeric.has_only_integers(self._collection):
+            return None
         return super().take() if numeric.is_numeric(self._whole) else None
 
     def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
@@ -147,8 +193,7 @@ class _Count(Watched):
         return int(repr(self._count).removeprefix("count(").removesuffix(")"))
 
     def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
-        while self._next() < saved:
-            next(self._count)
+        deque(itertools.islice(self._count, max(0, saved - self._next())), maxlen=0)
 
 
 class Libraries:
@@ -158,10 +203,9 @@ class Libraries:
         self._script, self._watch = script, watch
         self._pending: list[tuple[Any, frozenset[str]]] = []  # and the attributes used on each
         self._seen: set[object] = set()
-        self._globals: dict[int, tuple[str, dict[str, Any], set[str]]] = {}
+        self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._classes: list[type] = []
-        self._stored: set[str] = set()  # by any of their functions
-        self._settings: set[str] = set()
+        self._code = _Code()
 
     def explore(self, roots: Iterable[object]) -> None:
         named = frozenset(self._watch.code.attribute_names)
@@ -171,12 +215,12 @@ class Libraries:
             if key not in self._seen and not handles.is_stateless(value):
                 self._seen.add(key)
                 self._follow(value, names)
-        for title, values, keys in self._globals.values():
-            self._watch_all(title, values, keys)
+        for owner, keys in self._globals.values():
+            self._watch_all(str(owner.get("__name__")), owner, {k: owner[k] for k in sorted(keys)})
         for kind in self._classes:
-            keys = {k for k, each in vars(kind).items() if not hasattr(type(each), "__get__")}
-            keys = {key for key in keys if not key.startswith("__")}
-            self._watch_all(_title_of(kind), Members(kind, keys), keys)
+            data = {k: v for k, v in vars(kind).items() if not hasattr(type(v), "__get__")}
+            data = {key: data[key] for key in sorted(data) if not key.startswith("__")}
+            self._watch_all(_title_of(kind), Members(kind, data.keys() & self._code.stored), data)
 
     def _is_read(self, module: object) -> bool:
         package = str(module).partition(".")[0]
@@ -210,9 +254,7 @@ class Libraries:
     def _follow_function(self, function: FunctionType) -> None:
         code = function.__code__
         self._reach(function.__globals__, names_of(code))
-        self._stored |= {each.name for each in stores_of(code)}
-        if code.co_name in self._watch.uses.named:
-            self._settings |= {k.name for k in stores_of(code) if k.name not in k.read_before}
+        self._code.add(code, is_called_by_script=code.co_name in self._watch.uses.named)
         cells: Iterable[CellType] = function.__closure__ or ()
         for key, cell in zip(code.co_freevars, cells, strict=True):
             if any(each.name == key for each in stores_of(code)):
@@ -222,15 +264,15 @@ class Libraries:
 
     def _reach(self, values: dict[str, Any], names: frozenset[str]) -> None:
         keys = sorted(names & values.keys())
-        if self._is_read(module := values.get("__name__")):
-            self._globals.setdefault(id(values), (str(module), values, set()))[2].update(keys)
+        if self._is_read(values.get("__name__")):
+            self._globals.setdefault(id(values), (values, set()))[1].update(keys)
             self._pending += [(values[key], names) for key in keys]
 
-    def _watch_all(self, title: str, values: MutableMapping[str, Any], keys: set[str]) -> None:
-        if stored := keys & self._stored:
-            self._add(title, _Numbers(values, stored, self._settings))
-        for key in sorted(keys):
-            self._watch_inside(f"{title}.{key}", values.get(key), _DEEPEST)
+    def _watch_all(self, title: str, owner: MutableMapping[str, Any], used: dict[str, Any]) -> None:
+        if stored := used.keys() & self._code.stored:
+            self._add(title, _Numbers(owner, stored, self._code))
+        for key, value in used.items():
+            self._watch_inside(f"{title}.{key}", value, _DEEPEST)
 
     def _watch_inside(self, name: str, value: Any, depth: int, owner: object = None) -> None:
         kind, parts = type(value), {}
@@ -244,15 +286,16 @@ class Libraries:
         elif issubclass(kind, _CONTAINERS):
             if len(value) > _SHORT or not _has_numbers(value):
                 return
+            has_ids = name.rpartition(".")[2] in self._code.near_process_ids
             if isinstance(value, dict):
                 parts = value
-                self._add(name, _Numbers(value, owner=owner))
+                self._add(name, (_NumbersAmongIds if has_ids else _Numbers)(value, owner=owner))
             else:
-                self._add(name, _NumericItems(name, value, owner))
+                self._add(name, _NumericItems(name, value, owner, has_ids=has_ids))
         elif self._is_read(kind.__module__) and has_only_attributes(value):
             parts, owner = vars(value), value
-            if not self._stored.isdisjoint(parts):
-                self._add(name, _Numbers(parts, self._stored & parts.keys()))
+            if stored := self._code.stored & parts.keys():
+                self._add(name, _Numbers(parts, stored, self._code))
         for key, each in [*parts.items()] if depth else ():
             if type(key) is str:
                 self._watch_inside(f"{name}.{key}", each, depth - 1, owner)

@@ -46,7 +46,11 @@ def size_of(value: object) -> int:
     return sum(bytes_in(k) if isinstance(k, Tensor) else getattr(k, "nbytes", 0) for k in parts)
 
 
+def has_only_integers(value: object) -> bool:
+    return all(type(each) is int for each in _numbers_in(value) or ())
+
+
 def may_describe_process(value: object) -> bool:
     """As a descriptor, a rank or a version does: it has only integers, and is no list or dict."""
     is_mutable = isinstance(value, COLLECTIONS) and not isinstance(value, tuple)
-    return not is_mutable and all(type(each) is int for each in _numbers_in(value) or ())
+    return not is_mutable and has_only_integers(value)

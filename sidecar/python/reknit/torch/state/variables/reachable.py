@@ -42,7 +42,7 @@ from .library_globals import Libraries, watch_assigned
 from .models import OF_EVERY_MODULE, Models
 from .open_objects import is_open, state_attributes
 from .process import watch_descriptors, watch_settings
-from .script_code import ScriptCode
+from .script_code import Reach, ScriptCode
 from .uses import Uses
 from .watched import (
     DATA_BYTES,
@@ -201,17 +201,19 @@ class Watch(Inventory):
     def is_read(self, value: object) -> bool:
         return not self._labels[id(value)].isdisjoint(self.uses.read)
 
-    def may_vary(self, names: set[str]) -> bool:
-        """Whether code that uses these names may draw numbers, or read what has changed."""
-        if draws(names):
+    def may_vary(self, reach: Reach) -> bool:
+        """Whether such code may draw numbers, or read what has changed."""
+        if draws(reach.names):
             return True
+        labels = reach.names | reach.parameters
         for name, each in self.watched.items():
             if isinstance(each, Names):
-                if not names.isdisjoint(each.assigned):
+                assigned = reach.names & each.assigned
+                if any(key in reach.values or callable(each.values.get(key)) for key in assigned):
                     return True
-            elif each.changed and isinstance(each, _OF_VARIABLES) and label_of(name) in names:
+            elif each.changed and isinstance(each, _OF_VARIABLES) and label_of(name) in labels:
                 return True
-        return any(map(self._models.is_trained, self.named(names)))
+        return any(map(self._models.is_trained, self.named(labels)))
 
     def generators(self) -> list[object]:
         adapted = (each for each in self.watched.values() if isinstance(each, ByAdapter))
@@ -354,8 +356,8 @@ class Watch(Inventory):
         inner = function.__wrapped__
         if type(inner) is not FunctionType or not self._script.has_module(inner.__module__):
             return ()
-        names = functools.cache(lambda: self.code.names_reached_by(inspect.unwrap(inner)))
-        cache = Cache(function, self, lambda: self.may_vary(names()))
+        reach = functools.cache(lambda: self.code.reach_of(inspect.unwrap(inner)))
+        cache = Cache(function, self, lambda: self.may_vary(reach()))
         self.watched[f"cache of {name}"] = cache
         return [(".__wrapped__", inner), *((f"[{n}]", k) for n, k in enumerate(cache.results()))]
 

@@ -3,13 +3,21 @@
 import sys
 from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from .bytecode import attributes_of, codes_within, globals_of, imports_of, names_of
+from .bytecode import attributes_of, codes_within, globals_of, imports_of, names_of, values_read_by
 from .fingerprints import hides_class
 from .frames import Script
 from .inventory import Inventory, Parts
 from .watched import ABSENT, Cell, Members, Names, held_by
+
+
+class Reach(NamedTuple):
+    """What a function's result may depend on."""
+
+    names: set[str]  # all that its code uses, other than locals
+    values: set[str]  # those of them that it does more with than call as methods
+    parameters: set[str]
 
 
 class ScriptCode:
@@ -60,15 +68,17 @@ class ScriptCode:
             yield f".{key}", each.fget if isinstance(each, property) else function
         yield from ((".__base__", base) for base in kind.__bases__)
 
-    def names_reached_by(self, function: FunctionType) -> set[str]:
-        """Its parameters, and all other than locals that it and the functions that it names use."""
+    def reach_of(self, function: FunctionType) -> Reach:
+        """With that of the functions that it names."""
         code = function.__code__
-        names, pending = {*code.co_varnames[: code.co_argcount]}, [function]
+        names: set[str] = set()
+        pending = [function]
         for each in pending:  # which grows
             new = {*names_of(each.__code__), *each.__code__.co_freevars} - names
             names |= new
             pending += [other for other in self.functions if other.__name__ in new]
-        return names
+        values = {name for each in pending for name in values_read_by(each.__code__)}
+        return Reach(names, values, {*code.co_varnames[: code.co_argcount]})
 
     def is_scripts(self, function: FunctionType) -> bool:
         return self._script.has_module(function.__globals__.get("__name__"))
