@@ -211,6 +211,29 @@ def test_another_threads_lines_stay_and_are_not_repeated(output, before, after, 
     assert (output / "results").read_text().split() == whole.split()
 
 
+@pytest.mark.parametrize("way", ["emptied", "removed", "put back"])
+def test_a_threads_lines_are_written_again_to_a_file_that_has_lost_them(output, way):
+    results = old_file(output / "results", b"old\n")
+
+    def predict(changes, *, is_whole):
+        with file_calls.handled_by(changes):
+            if way == "emptied":
+                results.write_text("old\n")
+            elif way == "removed":
+                results.unlink()
+                append(results, "old\n")
+        append_in_a_thread(changes, results, "a\n", "b\n", *["c\n"] * is_whole)
+
+    lost = trained(output)
+    if way == "put back":
+        with file_calls.handled_by(lost):
+            file = results.open("w")
+        os.write(file.fileno(), b"old\n")
+    predict(lost, is_whole=False)
+    predict(restarted(lost), is_whole=True)
+    assert results.read_text().split() == ["old", "a", "b", "c"]
+
+
 def test_a_threads_line_of_a_later_step_is_no_repeat(output):
     lost = trained(output)
     append_in_a_thread(lost, output / "results", "done\n")
@@ -265,6 +288,22 @@ def test_the_log_stops_growing_and_still_takes_back_recent_steps(output, monkeyp
     vars(lost.kept).update(kept[0], time=0)
     with file_calls.handled_by(restarted(lost)), pytest.raises(SystemExit, match="has changed"):
         report.read_text()
+
+
+def test_a_log_that_has_dropped_a_removal_removes_no_later_file(output, monkeypatch):
+    monkeypatch.setattr(undo_log, "_LONGEST", 2_000)
+    source, lost = old_file(output / "source", LARGE), trained(output)
+    first = dict(vars(lost.kept))
+    with file_calls.handled_by(lost):
+        source.unlink()
+        for step in range(50):
+            append(output / "results", f"{step}\n")
+            lost.before_checkpoint(ends_steps=False)
+            lost.pass_checkpoint()
+        (output / "converted").write_bytes(LARGE)
+    vars(lost.kept).update(first)
+    restarted(lost)
+    assert (output / "converted").exists()
 
 
 def test_a_restarted_rank_reads_each_entry_once(output, monkeypatch):

@@ -9,6 +9,7 @@ import contextlib
 import io
 import itertools
 import logging
+import os
 import re
 import zlib
 from typing import Any
@@ -19,13 +20,14 @@ from .calls import MOST_BYTES
 from .undo_log import APPENDED, SMALL, Entry, describe_appended, version_of
 
 _MOST_LINES_BEHIND = 256  # that a thread may have yet to write at a checkpoint
+_TAIL = 4096  # bytes, by which it is seen that a file has only grown
 
 
 def is_of_logging(raw: object) -> bool:
     """Such a log keeps all its lines, as they may say why a process ended."""
     handlers = [each() for each in logging._handlerList]  # type: ignore[attr-defined]
     files = [each for each in handlers if isinstance(each, logging.FileHandler)]
-    return any(file_calls.raw_of(each.stream) is raw for each in files)
+    return any(file_calls.raw_of(vars(each).get("stream")) is raw for each in files)
 
 
 class SetUpAppends(file_calls.Handler):
@@ -104,6 +106,8 @@ class ThreadsAppends:
 
     def __init__(self, path: str, entries: list[Entry]) -> None:
         self._earlier, self._held = _read(path, entries), bytearray()
+        self._path, self._entries = path, entries
+        self._tail: tuple[int, bytes] | None = None  # its offset, and its bytes
         self._last_checkpoint = max(each.checkpoint for each in entries)
         lines = itertools.islice(re.finditer(rb"(?m)^.", self._earlier), _MOST_LINES_BEHIND)
         self._places = [each.start() for each in lines]  # at which the next bytes may be
@@ -112,6 +116,8 @@ class ThreadsAppends:
         earlier, is_late = self._earlier, checkpoint > self._last_checkpoint + 1 and not self._held
         places = [] if is_late else self._places
         places = [at for at in places if earlier.startswith(data[: len(earlier) - at], at)]
+        if (places or self._held) and not self._is_in_file():
+            places, self._held = [], bytearray()  # which has gone with the rest
         self._places = [at + len(data) for at in places if at + len(data) < len(earlier)]
         if self._places:
             self._held += data
@@ -119,12 +125,26 @@ class ThreadsAppends:
         held, self._held = bytes(self._held), bytearray()
         return data[len(earlier) - places[0] :] if places else held + data
 
+    def _is_in_file(self) -> bool:
+        """The undo log, or the repeated code, may have emptied or replaced it."""
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            if self._tail:
+                start, tail = self._tail
+                if os.pread(file.fileno(), len(tail), start) == tail:
+                    return True
+            size = file.seek(0, os.SEEK_END)
+            self._tail = file.seek(max(size - _TAIL, 0)), file.read(_TAIL)
+            is_in_place = _read(self._path, self._entries) == self._earlier
+            return is_in_place or _has_lines(self._path, self._earlier, size)
+        return False
+
 
 def _read(path: str, entries: list[Entry]) -> bytes:
     pieces = []
     if sum(each.detail[2] for each in entries) <= MOST_BYTES:
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            for start, _, size, checksum in (each.detail for each in entries):
+            # A file that was emptied meanwhile has a later append at the same place.
+            for start, _, size, checksum in {e.detail[0]: e.detail for e in entries}.values():
                 file.seek(start)
                 if zlib.crc32(piece := file.read(size)) == checksum:
                     pieces.append(piece)

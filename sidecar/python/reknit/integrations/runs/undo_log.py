@@ -318,6 +318,8 @@ class UndoLog:
         for each in self.entries():
             if each.rank != self._rank and each.checkpoint >= checkpoint and each.kind in CHANGES:
                 paths.add(each.path)
+        if any(each.kind == PRUNED for each in own):  # what those were made of may be gone
+            paths.update(last)
         if lost:  # a new file may be all that is left of those, also if a child has read them
             paths.update(lost, (each.path for each in own if each.kind == CREATED))
             # Such a child would take a part of their folder for the whole.
