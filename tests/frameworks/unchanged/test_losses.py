@@ -214,7 +214,7 @@ def test_one_rank_goes_on_in_a_later_run(train, folder):
 @pytest.mark.parametrize(
     ("script", "features", "kills"),
     [
-        (HF, "new_optimizer", "3-step_end 7-step_end"),
+        (HF, "new_optimizer+holding", "3-step_end 7-step_end"),
         (LIGHTNING, "new_optimizer", "6-after_backward 15-after_backward"),
         pytest.param(HF, "best", "1-step_end 5-step_begin 7-step_end 10-log", marks=thorough),
         pytest.param(HF, "new_optimizer", "6-step_end 6-optimizer_step 9-step_end", marks=thorough),
@@ -231,4 +231,4 @@ def test_what_a_callback_has_replaced_comes_back(train, gloo, folder, script, fe
     expected = outcome(gloo(script, f"switching+{features}"), folder)
     job = train(script, f"switching+{features}", losses(kills))
     assert outcome(job, folder) == expected
-    assert_only_the_lost_restarted(job, "full" if features == "new_optimizer" else "live")
+    assert_only_the_lost_restarted(job, "full" if "new_optimizer" in features else "live")

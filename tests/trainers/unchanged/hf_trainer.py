@@ -1,5 +1,6 @@
 """An ordinary Trainer script: hf_trainer.py FOLDER FEATURE+FEATURE..."""
 
+import collections
 import hashlib
 import itertools
 import json
@@ -9,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -168,6 +170,7 @@ class Switching(TrainerCallback):
         self.views = [each.data for each in model.transformer.ln_f.parameters()]
         self.numbers, self.batches = itertools.count(1), [iter(DataLoader(range(99)))]
         self.is_early = True
+        self.reference = torch.nn.ModuleDict({"head": torch.nn.Linear(2, 2)})
 
     def on_step_end(self, args, state, control, model, **_):
         step, schedulers = state.global_step, torch.optim.lr_scheduler
@@ -193,6 +196,29 @@ class Switching(TrainerCallback):
             self.teacher = torch.nn.Linear(1 << 12, 1 << 12)
         if step == 6 and "locked" in features:
             trainer.lr_scheduler.lock = threading.Lock()
+        if step == 6 and "grown" in features:
+            model.transformer.h[0].mlp.act = torch.nn.PReLU()
+        if step == 6 and "renewed" in features:
+            self.reference.head = torch.nn.Linear(2, 2)
+
+
+class Holding(TrainerCallback):
+    """It steers the training by libraries' objects, which it changes in place."""
+
+    def __init__(self):
+        from sklearn.preprocessing import StandardScaler
+
+        self.scaler, self.totals = StandardScaler(), SimpleNamespace(sum=0)
+        self.recent, self.notes = collections.deque(maxlen=3), {"count": 0, "file": sys.stderr}
+        self.alias = Counting()
+        self.alias.recent = self.recent
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.recent.append(state.global_step)
+        self.totals.sum += sum(self.alias.recent)
+        self.notes["count"] += 1
+        self.scaler.partial_fit([[self.totals.sum + self.notes["count"]]])
+        model.transformer.drop.p = 1 / self.scaler.mean_[0]
 
 
 class Counting(TrainerCallback):
@@ -303,6 +329,8 @@ if "curriculum" in features:
 if "switching" in features:
     other_held_out = Texts(5, noisy=False)
     callbacks.insert(0, Switching(model))
+if "holding" in features:
+    callbacks.insert(0, Holding())
 if "averaged" in features:
     callbacks.insert(0, Averaging(model))
 if "epochs" in features:

@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader, Dataset
 from .._launch import reports
 from ..torch.data.attributes import filled
 from ..torch.state.variables.frames import FRAMEWORKS
-from ..torch.state.variables.handles import LostHandle
+from ..torch.state.variables.handles import LostHandle, _Parts, is_channel
 from ..torch.state.variables.iterators import is_iterator
 from ..torch.state.variables.library_attributes import is_harmless
 
@@ -51,8 +51,16 @@ def is_scripts(module: str) -> bool:
     return module == "__main__" or not in_library
 
 
+def is_of_process(value: object) -> bool:
+    """A file, a tracker, a progress bar or the like, which each process makes for itself."""
+    module = str(type(value).__module__)
+    if isinstance(value, io.IOBase) or module == "subprocess" or ".tensorboard." in module:
+        return True
+    return is_harmless(value) and module.partition(".")[0] not in _OF_TRAINING
+
+
 class OfProcessError(pickle.PicklingError):
-    """For a file, a tracker, a progress bar or the like, which each process makes for itself."""
+    """For such a value."""
 
 
 class Lost(LostHandle):
@@ -154,6 +162,7 @@ class DataPickler(pickle.Pickler):
             state, setter = value.get_state(), torch.Generator.set_state
             return torch.Generator, (str(value.device),), state, None, None, setter
         is_data = isinstance(value, (*DATA, _Reduced)) or dataclasses.is_dataclass(value)
+        is_data |= type(value).__name__ == "cython_function_or_method"  # as makes NumPy's seeds
         if is_data or is_scripts(type(value).__module__):
             return NotImplemented
         return self._reduce_other(value)
@@ -202,8 +211,7 @@ class ObjectPickler(DataPickler):
             return super()._reduce_other(value)
         if module == "accelerate.state":  # all objects of such a class share their attributes
             return type(value), ()
-        is_of_process = is_harmless(value) and module.partition(".")[0] not in _OF_TRAINING
-        if is_of_process or isinstance(value, io.IOBase) or ".tensorboard." in module:
+        if is_of_process(value):
             raise OfProcessError(f"a {type(value).__name__} cannot be saved")
         return NotImplemented
 
@@ -247,6 +255,18 @@ def _function(python: tuple[int, int], code: bytes, module: str, name: str, *par
     function = types.FunctionType(marshal.loads(code), values, None, defaults, closure)
     function.__qualname__, function.__kwdefaults__ = name, keywords
     return function
+
+
+class PartsOf(_Parts):
+    """A value that has no pickle."""
+
+    has_iterator = is_of_process = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) not in self._known:
+            self.has_iterator |= is_iterator(value)
+            self.is_of_process |= is_of_process(value) or is_channel(value)
+        return super().reducer_override(value)
 
 
 class Unpickler(pickle.Unpickler):

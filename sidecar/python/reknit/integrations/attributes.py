@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import dataclasses
 import enum
 import functools
+import inspect
 import math
 import operator
 import pickle
@@ -23,6 +25,8 @@ from ..torch.data.attributes import filled
 from ..torch.state.adapters import adapter_for
 from ..torch.state.variables.frames import FRAMEWORKS
 from ..torch.state.variables.iterators import Iterators, is_iterator
+from ..torch.state.variables.library_attributes import counters_of, is_harmless
+from ..torch.state.variables.watched import DATA_BYTES, is_writable_array
 from .attribute_pickles import (
     DATA,
     GENERATORS,
@@ -30,8 +34,10 @@ from .attribute_pickles import (
     Lost,
     ObjectPickler,
     OfProcessError,
+    PartsOf,
     SetUp,
     Unpickler,
+    is_of_process,
     is_scripts,
 )
 from .joining import OPT_OUT
@@ -112,6 +118,9 @@ class Attributes:
         self._whole: set[Place] = set()
         self._optimizers: dict[Place, Optimizer] = {}  # that only the script's variables hold
         self._errors: dict[Place, Exception] = {}  # of the new values with no pickle, last time
+        self._first_parts: dict[Place, tuple[object, object]] = {}  # each of those, and its summary
+        self._of_libraries: dict[str, object] = {}  # objects from set-up, for State to watch
+        self._of_process: dict[str, object] = {}  # from set-up
         self._room = 0
         self._iterators: dict[str, object] = {}  # from set-up
         self._moved: set[str] = set()  # those that have been read since, and so count as new
@@ -164,7 +173,9 @@ class Attributes:
         return {k: v for k, v in self._set_up.objects.known.items() if not isinstance(v, nn.Module)}
 
     def code(self) -> dict[str, Any]:
-        """The classes and functions of the objects, whose globals and closures may hold state."""
+        """The classes and functions of the objects, whose globals and closures may hold state,
+        and the libraries' objects that they hold.
+        """
         found: dict[Any, str] = {}
         for name, value in self._set_up.objects.known.items():
             if name == COLLATOR:  # which runs ahead of the steps, and again after a restart
@@ -176,12 +187,14 @@ class Attributes:
         named: dict[str, Any] = {}
         for each, name in found.items():
             named[name + "'" * sum(other.startswith(name) for other in named)] = each
-        return named
+        return named | self._of_libraries
 
     def begin(self, variables: Any, room: int) -> None:
         """`variables` has what that `code` reaches. `room` is for new values other than data."""
         self._positions.moved(self._iterators)
         self._set_up.variables, self._room = variables, room
+        for name, value in self._of_process.items():
+            variables.know(name, value)
         for name, value in variables.known.items():
             if isinstance(value, Optimizer) and id(value) not in self._names:
                 self._optimizers[name, ""] = value
@@ -198,7 +211,7 @@ class Attributes:
             self._set_up.data.add(name, value)
             items = _items_of(value)
             for number, item in enumerate(items if depth and len(items) <= _MOST_TENSORS else ()):
-                if not is_scripts(type(item).__module__) or isinstance(item, nn.Module | Optimizer):
+                if not (is_scripts(type(item).__module__) and self._is_data(item)):
                     self._look_into(f"{name}[{number}]", item, depth - 1)
         elif is_iterator(value) and not is_scripts(type(value).__module__):
             self._iterators[name] = value
@@ -211,6 +224,19 @@ class Attributes:
             and hasattr(value, "__dict__")
         ):
             self.keep(name, value)
+        elif is_of_process(value):
+            self._of_process[name] = value
+        elif _is_librarys(value):
+            self._of_libraries[name] = value
+
+    def _is_data(self, value: object) -> bool:
+        if isinstance(value, nn.Module | Optimizer):
+            return False
+        try:
+            DataPickler(self._set_up, {}).pickled(value)
+        except Exception:
+            return False
+        return True
 
     def state_dict(self) -> Snapshot:
         tensors: dict[Tensor, int] = {}
@@ -231,8 +257,34 @@ class Attributes:
             pickled = self._pickled_together(new, self._errors.keys(), tensors, self._room)
         except Exception:
             pickled = self._pickled_together(new, new.keys() - self._whole, tensors, math.inf)
-        losses = {place: _loss_of(place, new[place], each) for place, each in self._errors.items()}
+        losses = {place: self._loss_of(place, new[place]) for place in self._errors}
+        self._first_parts = {k: v for k, v in self._first_parts.items() if k in losses}
         return data, pickled, losses, [*tensors]
+
+    def _loss_of(self, place: Place, value: Any) -> tuple[_Fails, str]:
+        error, values = self._errors[place], (value, *_items_of(value))
+        kinds = {base for each in values for base in type(each).__mro__}
+        if any("load_state_dict" in vars(kind) or kind.__name__ in _WITH_STATE for kind in kinds):
+            fails = _Fails.AT_ONCE
+        elif any(map(is_iterator, values)):
+            fails = _Fails.AT_USE
+        elif isinstance(error, OfProcessError):
+            fails = _Fails.NEVER
+        else:
+            fails = _Fails.AT_USE if self._has_state(place, value) else _Fails.IF_STALE
+        return fails, _describe_loss(place, error)
+
+    def _has_state(self, place: Place, value: Any) -> bool:
+        """Whether one that the script makes again would differ, by the parts that have a pickle."""
+        if isinstance(value, Dataset | DataLoader | dict):  # a dict may be a cache
+            return False
+        parts = PartsOf(value, self._names, most=DATA_BYTES)
+        now, first = parts.summary(), self._first_parts.get(place)
+        if not first or first[0] is not value:
+            first = self._first_parts[place] = value, now
+        kind: Any = type(value)
+        counts = is_scripts(kind.__module__) and bool(counters_of(kind))
+        return not parts.is_of_process and (parts.has_iterator or counts or now != first[1])
 
     def _pickled_together(
         self,
@@ -264,10 +316,10 @@ class Attributes:
             if name in self._owners and each is None:
                 vars(self._owners[name].value).pop(key, None)
             elif name in self._owners and each:
-                self._put(name, key, Unpickler(each, self._set_up, tensors).load())
+                self._put(name, key, Unpickler(each, self._set_up, tensors).load(), is_new=False)
         for (name, key), value in Unpickler(pickled, self._set_up, tensors).load().items():
             if name in self._owners:
-                self._put(name, key, value)
+                self._put(name, key, value, is_new=True)
         for (name, key), (fails, message) in losses.items():
             values = vars(self._owners[name].value) if name in self._owners else {}
             if fails is _Fails.AT_ONCE:
@@ -275,13 +327,15 @@ class Attributes:
             if fails is _Fails.AT_USE or (fails is _Fails.IF_STALE and _is_set(values.get(key))):
                 values[key] = Lost(message)
 
-    def _put(self, name: str, key: str, value: Any) -> None:
+    def _put(self, name: str, key: str, value: Any, *, is_new: bool) -> None:
         owner = self._owners[name].value
+        current = vars(owner).get(key)
+        may_be_shared = isinstance(current, collections.deque) or is_writable_array(current)
         if key == _LAYERS and any(map(self._has_new_weights, filter(None, value.values()))):
             reports.fail_job(_describe_loss((name, key), "DDP does not know its weights"))
         if (name, key) in self._whole:
             vars(owner)[key] = value
-        elif id(current := vars(owner).get(key)) in self.in_data:
+        elif id(current) in self.in_data or (may_be_shared and not is_new):
             vars(owner)[key] = filled(current, value)
         else:
             put(owner, key, value)
@@ -299,15 +353,13 @@ def _goes_by_state_dict(value: Any) -> bool:
     return is_other and not is_scripts(module) and hasattr(type(value), "load_state_dict")
 
 
-def _loss_of(place: Place, value: Any, error: Exception) -> tuple[_Fails, str]:
-    kinds = {base for each in (value, *_items_of(value)) for base in type(each).__mro__}
-    if any("load_state_dict" in vars(kind) or kind.__name__ in _WITH_STATE for kind in kinds):
-        fails = _Fails.AT_ONCE
-    elif any(map(is_iterator, (value, *_items_of(value)))):
-        fails = _Fails.AT_USE
-    else:
-        fails = _Fails.NEVER if isinstance(error, OfProcessError) else _Fails.IF_STALE
-    return fails, _describe_loss(place, error)
+def _is_librarys(value: object) -> bool:
+    """Whether it is a library's object that may have state, and `DataPickler` leaves out."""
+    module = str(type(value).__module__)
+    is_data = isinstance(value, (*DATA, *_SCALARS)) or dataclasses.is_dataclass(value)
+    is_code = inspect.isroutine(value) or inspect.ismodule(value)
+    is_others = is_scripts(module) or module.partition(".")[0] in FRAMEWORKS
+    return not (is_data or is_code or is_others or is_harmless(value))
 
 
 def _is_set(value: object) -> bool:

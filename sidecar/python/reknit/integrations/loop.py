@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, Dataset
 
+from .._core.errors import UsageError
 from .._core.world import Checkpoint
 from .._launch import reports
 from ..torch import _ddp, _probe
@@ -268,7 +269,10 @@ class FrameworkLoop(_Loop):
             self._checkpointer.live.lend()
 
     def _restore(self, saved: Checkpoint) -> tuple[int, Any]:
-        number, (self._place, length) = super()._restore(saved)
+        try:
+            number, (self._place, length) = super()._restore(saved)
+        except UsageError as error:  # as for a new layer, which each further restart would lack too
+            reports.fail_job(str(error))
         if length not in (None, self._length):
             reports.fail_job(
                 f"checkpoint-dir holds a run that has finished, with {length} and not "

@@ -34,7 +34,7 @@ from ..data_sets.among_variables import DataWatch
 from . import by_pickle, handles, input_files, library_attributes
 from .cached_functions import Cache, CachedFunction, draws
 from .fingerprints import COLLECTIONS, SCALARS, hides_class
-from .frames import Script
+from .frames import FRAMEWORKS, Script
 from .gained_attributes import GainedAttributes, OpaqueAttributes, pickles_its_attributes
 from .inventory import Inventory, Parts, label_of
 from .iterators import is_iterator, shows_position
@@ -134,6 +134,9 @@ class Watch(Inventory):
                     self.add(f"{name}.{key}", values[key])
         watch_assigned(self)
         self.explore_added()
+        for name, value in self._opaque.items():
+            if str(type(value).__module__).partition(".")[0] not in FRAMEWORKS:
+                self._watch_opaque(name, value, is_variable=False)
         self.explore_owners()
         self._explore_process()
 
