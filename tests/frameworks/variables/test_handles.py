@@ -23,6 +23,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import reknit.torch
+import threadpoolctl
 import xxhash
 from support.restarted_loop import STEPS, JobFailed, Locked, Rank, recovered
 from torch.utils.tensorboard import SummaryWriter
@@ -177,6 +178,44 @@ def test_handles_that_training_does_not_depend_on_let_it_recover(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         assert recovered(script) == script(Rank())
+
+
+def test_background_work_that_the_loop_only_waits_for_is_over_on_a_restarted_rank():
+    def script(rank):
+        saves, uploads, threads, children, child = [], set(), [], [], None
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            for step in rank.steps():
+                saves = [each for each in saves if not each.done()]
+                saves.append(pool.submit(abs, step))
+                uploads.add(pool.submit(abs, step))
+                threads.append((step, threading.Thread()))
+                threads[-1][1].start()
+                if child is None or child.poll() is not None:
+                    children.append(child := subprocess.Popen(["true"]))
+            for each in concurrent.futures.as_completed(uploads):
+                each.result()
+        for _, each in threads:
+            each.join()
+        for each in children:
+            each.wait()
+        return len(uploads), [step for step, _ in threads]
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert recovered(script) == script(Rank())
+
+
+def test_a_hash_that_the_loop_only_copies_and_a_limit_on_threads_let_it_recover():
+    def script(rank):
+        seeded, threads, seen = hashlib.sha256(b"seed"), threadpoolctl.ThreadpoolController(), []
+        for step in rank.steps():
+            with threads.limit(limits=1):
+                own = seeded.copy()
+                own.update(bytes([step]))
+                seen.append(own.hexdigest())
+        return seen
+
+    assert recovered(script) == script(Rank())
 
 
 def test_a_pipes_descriptor_is_refused_and_a_number_that_equals_one_is_not():

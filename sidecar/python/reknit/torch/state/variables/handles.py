@@ -7,14 +7,18 @@ only if its loop uses values from one that may have changed. In doubt, only a re
 import builtins
 import contextlib
 import ctypes
+import hashlib
 import io
 import os
 import re
+import subprocess
 import sys
+import threading
 import types
 import warnings
 import weakref
 from collections.abc import Callable, Container
+from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -34,6 +38,7 @@ _CHANNELS = ("queue", "_queue", "socket", "multiprocessing", "concurrent", "cv2"
 _RECEIVING = {"get", "get_nowait", "result", "read", "recv", "recv_bytes", "recv_into", "makefile"}
 _RECEIVING |= {"next"}
 _ACCUMULATING = ("digest", "compress", "decompress")  # as Python's own classes with a state have
+_HASH = type(hashlib.sha256())
 _POINTERS = (ctypes._Pointer, ctypes.c_void_p, ctypes.CDLL, ctypes._CFuncPtr)  # type: ignore[attr-defined]
 _SYSTEM_LIBRARIES = re.compile(r"$|lib(c|m|dl|gomp|numa)\.|lib(cuda|nv)")
 _INERT = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, io.IOBase, np.ufunc)
@@ -69,6 +74,7 @@ def is_channel(value: object) -> bool:
 def _is_read(value: object, uses: Uses) -> bool:
     """Whether the loop uses a member's value, on this object or on another with such a member."""
     members = {name for name in object.__dir__(value) if not name.startswith("_")}
+    members -= {"poll"} if isinstance(value, subprocess.Popen) else set()  # which only waits
     return not uses.read_members.isdisjoint(members & _RECEIVING if is_channel(value) else members)
 
 
@@ -107,6 +113,8 @@ class _Parts(Summarizer):
         if is_channel(value) or input_files.is_input(value):
             self.has_source = True
             return tuple, ()
+        if type(value) is _HASH:
+            return bytes, (value.digest(),)
         if has_partial_pickle(value):
             self.is_native = True
             return tuple, ()
@@ -193,6 +201,28 @@ def loss_of(value: object, known: Container[int], uses: Uses) -> str:
     loss = _describe_loss("an object that it has made", type(value))
     warnings.warn(f"{loss}. Until then, a fault may fail the job", stacklevel=1)
     return loss
+
+
+def is_background_work(value: object) -> bool:
+    return isinstance(value, Future | threading.Thread | subprocess.Popen)
+
+
+class Finished(Future[None]):
+    """On a restarted rank, stands for background work that the loop only waits for."""
+
+    returncode = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_result(None)
+
+    def is_alive(self) -> bool:
+        return False
+
+    def wait(self, timeout: float | None = None) -> int:
+        return self.returncode
+
+    join = poll = wait
 
 
 class LostHandle:

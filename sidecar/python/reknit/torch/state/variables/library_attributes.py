@@ -62,7 +62,7 @@ _HARMLESS = {
     "pymongo pymysql redis requests sqlalchemy urllib3",
     "compiled code": "jax jaxlib numba onnxruntime triton",
     "plumbing": "accelerate asyncio cachetools concurrent filelock functools joblib "
-    "multiprocessing os pathlib typing",
+    "multiprocessing os pathlib threadpoolctl typing",
 }
 HARMLESS_PACKAGES = {*_WITHOUT_TRAINING_STATE, *" ".join(_HARMLESS.values()).split()}
 # These count as packages of their own. A transform's pickle would break its cached inverse.

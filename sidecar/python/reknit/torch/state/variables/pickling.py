@@ -166,7 +166,10 @@ class Pickler(pickle.Pickler):
         if is_iterator(value):
             name = self._iterators.name_if_lost(value)
             return ("lost", name) if name else ("left out",)
-        return ("handle", loss) if (loss := self._loss_of(value)) else ("left out",)
+        if loss := self._loss_of(value):
+            return "handle", loss
+        is_awaited = self._watch.is_own_loop and handles.is_background_work(value)
+        return ("finished",) if is_awaited else ("left out",)
 
     def _loss_of(self, value: object) -> str:
         kind, losses = type(value), self._kinds.losses
@@ -229,6 +232,8 @@ class _Unpickler(Unpickler):
             return next(named)
         if kind == "left out":
             return _left_out
+        if kind == "finished":
+            return handles.Finished()
         if kind == "replaced":
             return Replaced(*details)
         if kind == "function":
@@ -275,6 +280,8 @@ class Settler:
             return self._files[id(saved)][1]
         if saved is _left_out:
             return present
+        if isinstance(saved, handles.Finished):
+            return saved if present is None else present
         present = None if hides_class(present) else present
         if isinstance(saved, Replaced):
             if not (isinstance(present, DATA) and (name := self._watch.names.get(id(present)))):
@@ -312,6 +319,8 @@ class Settler:
             factory = getattr(present, "default_factory", None)
             saved.default_factory = self(saved.default_factory, factory)
         for key, value in list(saved.items()):
+            if isinstance(value, handles.Finished):  # the loop may start it again if it is missing
+                value = _left_out
             if (
                 value is _left_out or isinstance(value, _MadeFunction | Replaced)
             ) and key not in present:
