@@ -84,12 +84,14 @@ def values_read_by(code: CodeType) -> set[str]:
     """
     names = set(code.co_freevars)
     for inner in codes_within(code):
-        for before, each in itertools.pairwise([None, *_instructions(inner)]):
+        is_after_library = False
+        for each in _instructions(inner):
             has_flag = each.opname == "LOAD_ATTR" and sys.version_info >= (3, 12)
             is_method = each.opname == "LOAD_METHOD" or (has_flag and (each.arg or 0) & 1)
-            is_librarys = each.opname == "LOAD_ATTR" and before and before.argval in ("torch", "np")
+            is_librarys = each.opname == "LOAD_ATTR" and is_after_library
             if each.opcode in dis.hasname and not (is_method or is_librarys):
                 names.add(each.argval)
+            is_after_library = each.argval in ("torch", "np")
     return names
 
 
