@@ -13,7 +13,7 @@ from support.harness import TRAINERS_DIR, poll_until
 
 POINTS = ["start", "forward", "backward", "step", "stepped", "logged"]
 LIVE_LOOPS = ["Loop", "Accumulate", "Clip", "Scaler", "Average", "TwoOptimizers", "ByHand"]
-LIVE_LOOPS += ["Plateau", "Frozen", "Clamped"]
+LIVE_LOOPS += ["Plateau", "Frozen", "Clamped", "Momentum"]
 STEPS = 16
 
 
@@ -124,6 +124,12 @@ def test_a_loss_while_the_weights_are_exchanged_for_their_average_rolls_back(tra
     assert "the script had changed the weights" in job.output
 
 
+def test_so_does_one_after_a_rare_change_by_hand_that_the_script_computes_from(train):
+    job = train("ClampedOnce", planned=[(5, "stepped", 1, "trainer")], steps=7)
+    assert outcome(job) == outcome(train("ClampedOnce", steps=7))
+    assert "the script had changed the weights by hand" in job.output
+
+
 @pytest.mark.parametrize(
     ("loop", "step"),
     in_ci(
@@ -232,6 +238,7 @@ def save_paused_ring(train, directory, loop, point, **flags):
             ("Loop", 1, "forward"),
             ("Frozen", 2, "forward"),
             ("ByHand", 2, "forward"),
+            ("Momentum", 1, "forward"),
             ("TwoOptimizers", 1, "step"),
             *((loop, 1, "stepped") for loop in LIVE_LOOPS),
             ("ByHand", 2, "logged"),
@@ -248,6 +255,7 @@ def save_paused_ring(train, directory, loop, point, **flags):
         ],
         ("Message", 1, "message"),
         ("Loop", 1, "forward"),
+        ("Momentum", 1, "forward"),
         ("Clamped", 1, "stepped"),
         ("Voted", 1, "voted"),
     ),
@@ -316,6 +324,7 @@ NO_PREVIOUS = {"env": {"WIDTH": "1500"}, "memory": "64Mi"}
             ("FrozenElementFirst", "evaluated", {}),
             ("ByHand", "forward", NO_PREVIOUS),
             ("Plateau", "stepped", NO_PREVIOUS),
+            ("MomentumByData", "forward", {}),
             ("TwiceLater", "stepped", {}),
             ("ClosureLater", "stepped", {}),
         ],

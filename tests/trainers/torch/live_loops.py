@@ -204,6 +204,31 @@ class Clamped(Loop):
         return loss + weight.sum()
 
 
+class ClampedOnce(Clamped):
+    """Only in step 5, so no rank has a copy of that weight."""
+
+    def update(self):
+        return (Clamped if self.state.step == 5 else Loop).update(self)
+
+
+class Momentum(Loop):
+    """It halves one element of the optimizer's momentum before each forward pass."""
+
+    def damp(self, averages):
+        averages[-1][0] *= 0.5
+
+    def update(self):
+        if averages := [each["exp_avg"] for each in self.optimizer.state.values()]:
+            self.damp(averages)
+        return super().update()
+
+
+class MomentumByData(Momentum):
+    def damp(self, averages):
+        for each in averages:
+            each.data.mul_(0.5)
+
+
 class Exchange(Average):
     """It evaluates the average in place of the weights, and stays in training mode."""
 

@@ -99,7 +99,7 @@ class Session:
         self.waited = 0  # the latest ticket that was waited for
         self.started = 0  # calls
         self.addressed_calls = 0  # of those, counting the calls in a group
-        self.before_call: Callable[[], None] | None = None
+        self.before_call: dict[object, Callable[[], None]] = {}  # by their owners
         self._traced: bool = self.library.reknit_is_traced(self.handle)
 
     @property
@@ -125,8 +125,8 @@ class Session:
 
         With a `stream`, the buffers are on the device.
         """
-        if self.before_call:
-            self.before_call()
+        for check in [*self.before_call.values()] if self.before_call else ():
+            check()
         call = Call(OPTIONS_SIZE, None if name is None else c_string(name, "a name"))
         address = ctypes.addressof(call)
         call.ticket_address = address + OPTIONS_SIZE

@@ -158,19 +158,20 @@ class Recorder(Handler):
         read a file as another restarted rank writes it. A rollback has them wait again.
         """
         unordered: list[tuple[str, Version]] | None = None
+        checks = world._session.before_call
 
         def check() -> None:
             nonlocal unordered
             if unordered is not None:  # all ranks have caught up, and made their writes
-                world._session.before_call = None
+                del checks[Recorder]
             elif not world.replaying:
                 unordered = [each for each in self._reads if each[0] not in self._from_copies]
             for path, version in unordered or ():
                 if path not in self._found and version_of(path) not in (version, None):
-                    world._session.before_call = None
+                    checks.pop(Recorder, None)
                     world._lending.roll_back(f"{path} changed as a restarted rank read it again")
 
-        world._session.before_call = check
+        checks[Recorder] = check
 
     def finish(self, world: World) -> FileRecord:
         """A collective."""

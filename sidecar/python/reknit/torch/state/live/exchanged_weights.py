@@ -30,7 +30,7 @@ class BorrowedWeights:
         self._weights += added
         self._digests += digests_of(added, seldom_change=False)
         self._training = [m for model in self._models for m in model.modules() if m.training]
-        self._session.before_call = self._check
+        self._session.before_call[self] = self._check
 
     def end(self) -> None:
         if not self._lending.borrowing:
@@ -38,7 +38,7 @@ class BorrowedWeights:
         self.forget()
 
     def forget(self) -> None:
-        self._session.before_call = None
+        self._session.before_call.pop(self, None)
         self._weights, self._digests, self._differed = [], [], False
 
     def _check(self) -> None:

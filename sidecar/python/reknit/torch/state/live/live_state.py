@@ -20,6 +20,7 @@ from ...backend.context import Context
 from ...backend.regions import LentBytes, is_lendable, region_of, regions_of_runs
 from ..codec import Codec, dumps_alike
 from .exchanged_weights import BorrowedWeights
+from .optimizer_tensors import OptimizerTensors
 from .replicas import Lent, Replicas
 from .stepped_weights import SteppedWeights
 from .weight_sums import WeightSum
@@ -29,7 +30,7 @@ CALLS_IN_STEP = "an optimizer's step has a closure, or makes collectives"
 CHANGED_AFTER_LOOP = (
     "a rank was lost in the last step, and the others have changed their weights since"
 )
-CHANGED_BY_HAND = "a rank was lost in the last step, while the script had changed the weights"
+CHANGED_BY_HAND = "a rank was lost while the script had changed the weights by hand"
 
 
 class LiveState:
@@ -56,6 +57,7 @@ class LiveState:
             if (weights := replicas.weights_of(name))
         }
         self._untrained_sums: dict[int, WeightSum | None] = {}  # by their regions' flags
+        self._optimizer_tensors: OptimizerTensors | None = None
         self._stepped = {name: SteppedWeights(name) for name in replicas.optimizers}
         self._in_doubt: set[str] = set()  # optimizers whose weights were borrowed, and no outcome
         self._filled: object = None  # what `_fingerprint` gave after the fill
@@ -92,8 +94,17 @@ class LiveState:
         if not self._lending.has_previous:
             self._take_sums()
             sums = [*self._sums.values(), self._sum_untrained(PREVIOUS)]
-        self._set_changes(UNCHANGED, sums)
+        if not self._optimizer_tensors:
+            states = ([k for _, k in self._replicas.state_of(name)] for name in self._stepped)
+            self._optimizer_tensors = OptimizerTensors(self._lending, states)
+        self._set_changes(UNCHANGED, [*sums, self._optimizer_tensors.watch()])
+        check = functools.partial(self._check_unchanged, self._optimizer_tensors)
+        self._context.session.before_call[self] = check
         self._depth = 0  # a step that raised never came to its last hook
+
+    def _check_unchanged(self, tensors: OptimizerTensors) -> None:
+        if tensors.have_new_versions():
+            self._set_changes(REPEATABLE, [])
 
     def stop(self) -> None:
         """For good: the job goes on with full checkpoints."""
@@ -131,7 +142,7 @@ class LiveState:
             self.tensors = {name: tensor for name, (tensor, _) in lent.items()}
             self.keys = {id(tensor): name for name, tensor in self.tensors.items()}
             self._entries = [(name, t.nbytes, flags) for name, (t, flags) in lent.items()]
-            self._lent = lent
+            self._lent, self._optimizer_tensors = lent, None
         extras = [self._end, *self._outcomes.values()]
         addresses = [*map(Tensor.data_ptr, self.tensors.values())]
         copies = [each for stepped in self._stepped.values() for each in stepped.copies.values()]
@@ -167,13 +178,16 @@ class LiveState:
             self._take_sum(name, self._replicas.weights_of(name))
 
     def _take_sum(self, name: str, weights: Sequence[Tensor]) -> None:
-        """A borrower takes the others'. If its weights have another, it may have been lent
-        weights that are to be changed back, and only a comparison can tell.
+        """A borrower takes the others'. If its weights have another, the script has changed them
+        since, and would compute from the wrong ones. With no previous weights that is so in any
+        case, and a comparison can tell whether the weights themselves have come out right.
         """
         self._in_doubt.discard(name)
         if not self._lending.borrowing:
             self._sums[name].take(weights)
         elif not self._sums[name].borrow(weights):
+            if self._lending.has_previous:
+                self._lending.roll_back(CHANGED_BY_HAND)
             self._in_doubt.add(name)
         self._lending.doubt = CHANGED_BY_HAND if self._in_doubt else ""
 
@@ -190,12 +204,15 @@ class LiveState:
 
     def _set_changes(self, changes: int, sums: Iterable[WeightSum | None]) -> None:
         """That holds only while the script leaves those weights alone, and the frozen ones."""
+        self._context.session.before_call.pop(self, None)
         self._lending.set_changes(changes)
-        for each in filter(None, [*sums, self._untrained_sums.get(FROZEN)]):
-            each.guard()
+        if changes != UNREPEATABLE:
+            for each in filter(None, [*sums, self._untrained_sums.get(FROZEN)]):
+                each.guard()
 
     def _forget_sums(self) -> None:
-        self._lending.set_changes(UNREPEATABLE)
+        self._set_changes(UNREPEATABLE, [])
+        self._optimizer_tensors = None
         self._untrained_sums.clear()
         for each in self._sums.values():
             each.forget()
@@ -264,7 +281,7 @@ class LiveState:
         # addressed call may be waiting for what another rank sends only after its step.
         if not self.made_addressed_calls:
             self._context.settle()
-        self._lending.set_changes(UNREPEATABLE)
+        self._set_changes(UNREPEATABLE, [])
         self._calls_before_step = self._context.session.started
         self.steps[name] += 1
         has_closure = any(map(callable, [*args[1:], kwargs.get("closure")]))

@@ -21,6 +21,11 @@ def sum_of(weight: Tensor) -> Tensor:
     return _words(_bytes(weight)).sum(0, keepdim=True)
 
 
+def middle_word_of(tensor: Tensor) -> Tensor:
+    """A view of up to 8 bytes."""
+    return _bytes(tensor)[tensor.nbytes // (2 * _WORD) * _WORD :][:_WORD]
+
+
 class WeightSum:
     def __init__(self, lending: Lending, name: str, device: torch.device) -> None:
         self._lending, self._name = lending, f"{name}: sum"
