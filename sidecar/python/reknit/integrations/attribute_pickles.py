@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader, Dataset
 from .._launch import reports
 from ..torch.data.attributes import filled
 from ..torch.state.variables.frames import FRAMEWORKS
-from ..torch.state.variables.handles import LostHandle, _Parts, is_channel
+from ..torch.state.variables.handles import LostHandle, PartSummarizer, is_channel
 from ..torch.state.variables.iterators import is_iterator
 from ..torch.state.variables.library_attributes import is_harmless
 
@@ -257,7 +257,7 @@ def _function(python: tuple[int, int], code: bytes, module: str, name: str, *par
     return function
 
 
-class PartsOf(_Parts):
+class PartsOf(PartSummarizer):
     """A value that has no pickle."""
 
     has_iterator = is_of_process = False

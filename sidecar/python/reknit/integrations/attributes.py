@@ -24,9 +24,10 @@ from .._launch import reports
 from ..torch.data.attributes import filled
 from ..torch.state.adapters import adapter_for
 from ..torch.state.variables.frames import FRAMEWORKS
+from ..torch.state.variables.items import is_writable_array
 from ..torch.state.variables.iterators import Iterators, is_iterator
 from ..torch.state.variables.library_attributes import counters_of, is_harmless
-from ..torch.state.variables.watched import DATA_BYTES, is_writable_array
+from ..torch.state.variables.watched import DATA_BYTES
 from .attribute_pickles import (
     DATA,
     GENERATORS,

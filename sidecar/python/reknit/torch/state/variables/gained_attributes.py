@@ -9,13 +9,14 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from . import handles, input_files
+from .assignments import CountedNames
 from .by_pickle import Opaque, Summarizer
 from .bytecode import stores_of
 from .fingerprints import SCALARS
 from .iterators import is_iterator
 from .library_attributes import counters_of, has_only_attributes, is_harmless, is_plain, used_by
 from .script_code import Reach
-from .watched import DATA_BYTES, CountedNames
+from .watched import DATA_BYTES
 
 if TYPE_CHECKING:
     from .reachable import Watch

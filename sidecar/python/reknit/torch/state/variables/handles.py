@@ -100,7 +100,7 @@ def _is_native(value: object) -> bool:
     return str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names
 
 
-class _Parts(Summarizer):
+class PartSummarizer(Summarizer):
     """Sums up the parts that have a pickle, and notes what the others are."""
 
     is_native = has_source = False
@@ -153,7 +153,7 @@ class Handle(Watched):
 
     def __init__(self, name: str, value: object, known: Container[int]) -> None:
         self._name, self._value, self._known = name, value, known
-        parts = _Parts(value, known)
+        parts = PartSummarizer(value, known)
         self._initial = parts.summary()
         self.is_native = parts.is_native
         self._has_warned = False
@@ -183,7 +183,7 @@ class Handle(Watched):
 
     def look(self) -> None:
         if not (self.changed or self._is_unseen):
-            self.changed = _Parts(self._value, self._known).summary() != self._initial
+            self.changed = PartSummarizer(self._value, self._known).summary() != self._initial
 
     def take(self) -> Any:
         return _describe_loss(f"`{self._name}`", type(self._value))

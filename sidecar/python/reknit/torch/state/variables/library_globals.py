@@ -17,12 +17,14 @@ from torch import Tensor
 
 from ..adapters import GENERATORS
 from . import handles, numeric
+from .assignments import CountedNames, Members, Names, held_by
 from .bytecode import names_of, stores_of
 from .cached_functions import Cache, CachedFunction, draws
 from .fingerprints import SCALARS, hides_class
 from .frames import FRAMEWORKS, Script
+from .items import Items
 from .library_attributes import HARMLESS_PACKAGES, has_only_attributes
-from .watched import ABSENT, DATA_BYTES, CountedNames, Items, Members, Names, Watched, held_by
+from .watched import ABSENT, DATA_BYTES, Watched
 
 if TYPE_CHECKING:
     from .reachable import Watch

@@ -14,10 +14,13 @@ from torch.optim import Optimizer
 from ...._core.errors import UsageError
 from ..gradients import parameters_of
 from . import library_attributes
+from .assignments import Names, TensorAttributes
 from .bytecode import attributes_of
 from .frames import Script
 from .inventory import Inventory, Parts
-from .watched import Items, Names, TensorAttributes, Tensors, Watched
+from .items import Items
+from .tensors import Tensors
+from .watched import Watched
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from .assignments import Members
 from .frames import Script
 from .iterators import is_iterator
-from .watched import Members
 
 
 def is_open(script: Script, value: object) -> bool:

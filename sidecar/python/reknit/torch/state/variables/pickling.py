@@ -15,10 +15,12 @@ from torch.optim import Optimizer
 from ...._core.pickling import Unpickler
 from ..data_sets.replaced import Replaced, outline_of
 from . import handles, input_files
+from .assignments import held_by
 from .fingerprints import COLLECTIONS, SCALARS, hides_class
 from .iterators import Iterators, Lost, is_iterator
 from .reachable import Watch
-from .watched import DATA, Contents, held_by
+from .tensors import Contents
+from .watched import DATA
 
 # A pickle, and the tensors and arrays that it leaves to the checkpoint's codec.
 Pickled = tuple[bytes, list[Any]]

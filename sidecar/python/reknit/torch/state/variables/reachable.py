@@ -32,30 +32,22 @@ from ...data.carried import is_carried
 from ..adapters import GENERATORS, Adapter, adapter_for
 from ..data_sets.among_variables import DataWatch
 from . import by_pickle, handles, input_files, library_attributes
+from .assignments import Cell, Names
 from .cached_functions import Cache, CachedFunction, draws
 from .fingerprints import COLLECTIONS, SCALARS, hides_class
 from .frames import FRAMEWORKS, Script
 from .gained_attributes import GainedAttributes, OpaqueAttributes, pickles_its_attributes
 from .inventory import Inventory, Parts, label_of
+from .items import Items, holds_objects, is_writable_array
 from .iterators import is_iterator, shows_position
 from .library_globals import Libraries, watch_assigned
 from .models import OF_EVERY_MODULE, Models
 from .open_objects import is_open, state_attributes
 from .process import watch_descriptors, watch_settings
 from .script_code import Reach, ScriptCode
+from .tensors import Tensors
 from .uses import Uses
-from .watched import (
-    DATA_BYTES,
-    ByAdapter,
-    Cell,
-    Items,
-    Names,
-    Position,
-    Tensors,
-    Watched,
-    holds_objects,
-    is_writable_array,
-)
+from .watched import DATA_BYTES, ByAdapter, Position, Watched
 
 _MOST_ENTERED = 128  # a longer collection is taken for data, and watched as a whole
 _MOST_TENSORS = 4096  # in a collection, that are saved one by one

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from .assignments import Cell, Members, Names, held_by
 from .bytecode import attributes_of, codes_within, globals_of, imports_of, names_of, values_read_by
 from .fingerprints import hides_class
 from .frames import Script
 from .inventory import Inventory, Parts
-from .watched import ABSENT, Cell, Members, Names, held_by
+from .watched import ABSENT
 
 
 class Reach(NamedTuple):

@@ -16,6 +16,7 @@ from ...._launch import reports
 from ...backend.regions import is_lendable
 from ...data.attributes import DataAttributes
 from . import frames, input_files
+from .assignments import Names
 from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
 from .handles import Handle
@@ -23,7 +24,8 @@ from .iterators import Iterators, describe_loss, is_iterator
 from .pickling import Kinds, Pickled, Pickler, Settler, unpickle
 from .process import Settings
 from .reachable import Watch
-from .watched import ABSENT, DATA_BYTES, ByAdapter, Names, OfDataSet, Tensors, Watched
+from .tensors import Tensors
+from .watched import ABSENT, DATA_BYTES, ByAdapter, OfDataSet, Watched
 from .wrappers import Wrappers
 
 _LENT_BYTES = 1 << 20  # less is cheap to copy at each boundary
