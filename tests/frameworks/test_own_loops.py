@@ -230,6 +230,8 @@ def test_a_data_sets_attribute_that_cannot_be_saved_fails_a_recovery_by_name(tra
         pytest.param("made_in_each_epoch", {"FULL": "1"}, marks=THOROUGH),
         pytest.param("loader_for_each_epoch", {}, marks=THOROUGH),
         ("cached", {}),
+        ("hard_samples", {}),
+        pytest.param("part_of_itself", {}, marks=THOROUGH),
         pytest.param("hugging_face", {}, marks=THOROUGH),
         pytest.param("remade_from_the_last", {}, marks=THOROUGH),
         pytest.param("changed_data", {}, marks=THOROUGH),
@@ -237,9 +239,26 @@ def test_a_data_sets_attribute_that_cannot_be_saved_fails_a_recovery_by_name(tra
     ],
 )
 def test_data_survives_kills_as_the_second_epoch_begins_and_inside_others(train, loop, env):
-    planned = [(2, "start", 0, "trainer"), (4, "start", 1, "trainer"), (10, "start", 0, "trainer")]
+    planned = [(2, "start", 0, "trainer"), (4, "start", 1, "trainer")]
+    planned += [(10, "start", 0, "trainer"), (11, "start", 0, "trainer")]
     job = train(loop, planned, env)
     assert outcome(job) == outcome(train(loop, env=env))
+    assert not job.events("rolled_back")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag"),
+    [
+        pytest.param(kind, flag, marks=() if (kind, flag) == ("subset", "PLAIN") else THOROUGH)
+        for kind in ("subset", "weights", "distributed")
+        for flag in ("PLAIN", "FULL", "WORKERS")
+    ],
+)
+def test_a_loader_that_one_epoch_makes_for_the_next_survives_kills(train, kind, flag):
+    env = {"KIND": kind, flag: "1"}
+    planned = [(step, "start", step % 2, "trainer") for step in (4, 5, 6, 7, 8, 10, 11)]
+    job = train("remade_for_the_next", planned, env)
+    assert outcome(job) == outcome(train("remade_for_the_next", env=env))
     assert not job.events("rolled_back")
 
 
@@ -276,7 +295,7 @@ def test_workers_with_no_seed_fail_no_recovery(train):
     [
         ("cached", {"NOISY": "1"}, 3, "loading a sample changes `loader.dataset.known`"),
         ("late_state", {"IN_ENVIRON": "1"}, 9, "batch 9 of this epoch is not what it was"),
-        ("part_of_itself", {}, 8, "the loop has replaced `data` with another Subset"),
+        ("part_of_itself", {"OWN": "1"}, 8, "has replaced `data` with another OwnSubset"),
     ],
 )
 def test_batches_that_would_differ_fail_the_job_by_name(train, loop, env, step, cause):

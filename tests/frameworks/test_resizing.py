@@ -96,6 +96,15 @@ def test_what_cannot_be_divided_anew_is_refused_with_nothing_lost(train, directo
     assert min(event["step"] for event in job.events("trainer_step")) == 2
 
 
+@THOROUGH
+def test_a_loader_that_the_loop_has_made_serves_only_as_many_workers(train):
+    first = train("remade", 2, STOP=10)
+    assert "the loop has replaced `loader`" in train("remade", 3).failure()
+    second = train("remade", 2)
+    second.finish()
+    check_continuity([first, second])
+
+
 def test_a_new_job_is_refused_settings_that_the_checkpoint_would_undo(train, directory):
     train("distributed", 1, STOP=2)
     before = contents(directory)

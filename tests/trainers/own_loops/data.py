@@ -17,9 +17,11 @@ from support.loop_steps import STEPS, finish, set_up, update
 from torch.utils.data import (
     DataLoader,
     Dataset,
+    DistributedSampler,
     IterableDataset,
     Sampler,
     Subset,
+    WeightedRandomSampler,
     get_worker_info,
 )
 
@@ -141,7 +143,7 @@ def lost_data():
     loader = DataLoader(data, num_workers=1, persistent_workers=True)
     for epoch in state.epochs(3, 2):
         if kind == "replaced" and epoch == 0:
-            loader = DataLoader(data, shuffle=True)
+            loader = DataLoader(data, sampler=Rotating())
         if kind == "from the model":
             loader = DataLoader(Labelled(1 << 19))
             loader.dataset.labels += model.module[0].bias[0].item()
@@ -237,11 +239,15 @@ def hugging_face():
     finish(model)
 
 
+class OwnSubset(Subset):
+    pass
+
+
 def part_of_itself():
     model, optimizer, state = set_up()
     data = Labelled(4)
     for _ in state.epochs(3, 2):
-        data = Subset(data, [1, 2, 3, 0])
+        data = (OwnSubset if "OWN" in os.environ else Subset)(data, [1, 2, 3, 0])
         for inputs in state.batches(DataLoader(data)):
             update(model, optimizer, state, inputs)
     finish(model)
@@ -255,6 +261,42 @@ def remade_from_the_last():
         loader = DataLoader(loader.dataset, loader.batch_size, shuffle=epoch > 0)
         for inputs in state.batches(loader):
             update(model, optimizer, state, inputs)
+    finish(model)
+
+
+def remade_for_the_next():
+    """The last step's loss chooses the next epoch's samples. $KIND says how."""
+    model, optimizer, state = set_up()
+    kind, data = os.environ["KIND"], Labelled(4) if "WORKERS" not in os.environ else torch.eye(4)
+    workers, rows = int("WORKERS" in os.environ), torch.randn(64, 4)
+    loaders, loader, sampler = {"train": DataLoader(data)}, DataLoader(data), None
+    for epoch in state.epochs(3, 2):
+        if sampler:
+            sampler.seed += 1
+        for inputs in state.batches(loaders["train"] if kind == "subset" else loader):
+            loss = update(model, optimizer, state, inputs).item()
+        if kind == "weights":
+            weights = WeightedRandomSampler([1, loss, 2, 1 / loss], 4)
+            loader = DataLoader(data, sampler=weights, num_workers=workers)
+        elif kind == "subset":
+            chosen = Subset(data, [int(loss * 1000 * k) % 4 for k in range(4)])
+            loaders["train"] = DataLoader(chosen, shuffle=True, num_workers=workers)
+        elif epoch == 0:
+            sampler = DistributedSampler(rows, seed=int(loss * 1000))
+            loader = DataLoader(rows, 8, sampler=sampler, num_workers=workers)
+    finish(model)
+
+
+def hard_samples():
+    """Each epoch makes its loader from what the one before has chosen, if there was one."""
+    model, optimizer, state = set_up()
+    data, chosen = Labelled(4), None
+    for _ in state.epochs(3, 2):
+        sampler = None if chosen is None else WeightedRandomSampler(chosen, 4)
+        losses = []
+        for inputs in state.batches(DataLoader(data, sampler=sampler)):
+            losses.append(update(model, optimizer, state, inputs))
+        chosen = torch.stack(losses)
     finish(model)
 
 

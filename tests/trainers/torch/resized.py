@@ -64,5 +64,7 @@ for epoch in state.epochs(2, 1):
         made += 1
         left = len(loader) - 1 - number
         report("trainer_step", epoch=epoch, step=state.step, samples=batch.tolist(), left=left)
+    if kind == "remade":
+        loader = DataLoader(data, 5, sampler=DistributedSampler(data))
 report("trainer_result", state=describe(), rate=scheduler.get_last_lr()[0], made=made)
 dist.destroy_process_group()

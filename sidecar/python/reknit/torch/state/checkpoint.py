@@ -260,7 +260,13 @@ class Checkpointer:
             self.live.put(changed_by_hand)
             for number, (parameter, first) in enumerate(self._required_grad.items()):
                 parameter.requires_grad_(toggled.get(number, first))
-            self.variables.put(variables, before_epoch=before_epoch, is_newcomer=not generators)
+            is_resized = saved.inherited_size not in (0, self._context.world.size)
+            self.variables.put(
+                variables,
+                before_epoch=before_epoch,
+                is_newcomer=not generators,
+                is_resized=is_resized,
+            )
             self.look_at_variables()
         self._gradients.put(self.parameters(), gradients)
         for model, flag in zip(_ddp.instances(), flags, strict=True):

@@ -11,6 +11,7 @@ from ...data.augmentation import generators_of, transform_of
 from ...data.carried import samplers_of
 from ...data.sources import parts_of
 from ..variables.watched import OfDataSet, Watched
+from .lasting import Lasting
 
 if TYPE_CHECKING:
     from ..variables.reachable import Watch
@@ -26,6 +27,7 @@ class DataWatch:
         self.attributes: dict[int, DataAttributes] = {}  # by the id of a data set or the like
         self.watched_keys: set[str] = set()  # of those attributes
         self.replaced: set[int] = set()  # data from set-up, where a checkpoint had other data
+        self.lasting = Lasting(self.names)
         self.late_watched: set[str] = set()  # the data of this epoch's passes, if it is new
         self._late: dict[str, Any] = {}  # as `known`, for that
         self._is_late = False

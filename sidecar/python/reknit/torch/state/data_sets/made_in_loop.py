@@ -80,7 +80,7 @@ class DataSets:
         def life_of(*objects: object) -> str:
             if any(id(each) in self._from_set_up for each in objects):
                 return LASTING
-            return FRESH if held().isdisjoint(map(id, objects)) else UNKNOWN
+            return FRESH if held().keys().isdisjoint(map(id, objects)) else UNKNOWN
 
         names: Any = {id(each): name for name, each in self._unnamed.items()}
         carried.look(ChainMap(self._variables.watch.names, names), life_of)
@@ -109,7 +109,9 @@ class DataSets:
 
     def end_epoch(self) -> None:
         self._at_head, self._outline, self._expected = b"", [], {}
-        self._variables.watch.data.replaced.clear()
+        data = self._variables.watch.data
+        data.replaced.clear()
+        data.lasting.add(self._variables.held().values())
 
     def begin_pass(self, loader: DataLoader[Any], turn: int, *, resuming: bool) -> Sources:
         """Before the checkpoint is restored again."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...._core.pickling import Unpickler
+from ..data_sets.lasting import is_stock
 from ..data_sets.replaced import Replaced, outline_of
 from . import handles, input_files
 from .assignments import held_by
@@ -115,8 +116,8 @@ class Pickler(pickle.Pickler):
         self.dump(value)
         return self._stream.getvalue(), self._outside
 
-    def ids_met(self) -> set[int]:
-        return set(self._seen)
+    def met(self) -> dict[int, object]:
+        return {identity: value for identity, (value, _) in self._seen.items()}
 
     def persistent_id(self, value: Any) -> Any:
         if issubclass(type(value), SCALARS) or type(value) is tuple:
@@ -154,7 +155,7 @@ class Pickler(pickle.Pickler):
         if isinstance(value, handles.LostHandle):
             self.is_whole = False
             return "handle", value._loss
-        if self._is_state(value):
+        if self._watch.data.lasting.can_be_saved(value) or self._is_state(value):
             return None
         self.is_whole = False
         if isinstance(value, DATA):
@@ -272,19 +273,29 @@ def unpickle(pickled: Pickled, watch: Watch) -> Any:
 class Settler:
     """Fills the gaps in a saved value from the value that the variable has now."""
 
-    def __init__(self, watch: Watch, *, is_newcomer: bool, before_epoch: bool) -> None:
+    def __init__(
+        self, watch: Watch, *, is_newcomer: bool, is_resized: bool, before_epoch: bool
+    ) -> None:
         self._watch, self._is_newcomer, self._before_epoch = watch, is_newcomer, before_epoch
+        self._has_own_share = not (is_newcomer or is_resized)  # of the data
         self._seen: dict[int, object] = {}
-        self._files: dict[int, tuple[Any, Any]] = {}
+        self._results: dict[int, tuple[Any, Any]] = {}  # so that two names share one again
 
     def __call__(self, saved: Any, present: Any) -> Any:
-        if id(saved) in self._files:
-            return self._files[id(saved)][1]
+        if id(saved) in self._results:
+            return self._results[id(saved)][1]
         if saved is _left_out:
             return present
         if isinstance(saved, handles.Finished):
             return saved if present is None else present
         present = None if hides_class(present) else present
+        if is_stock(saved) and id(saved) not in self._watch.names:
+            if self._has_own_share:
+                first_copy = None if self._before_epoch else present
+                settled = self._watch.data.lasting.settled(saved, first_copy, self)
+                self._results[id(saved)] = saved, settled
+                return settled
+            saved = Replaced(*outline_of(saved, self._watch.names))
         if isinstance(saved, Replaced):
             if not (isinstance(present, DATA) and (name := self._watch.names.get(id(present)))):
                 return present
@@ -300,8 +311,8 @@ class Settler:
         if isinstance(saved, SCALARS) or id(saved) in self._watch.names or id(saved) in self._seen:
             return saved
         if isinstance(saved, input_files.LostFile) or input_files.is_input(saved):
-            self._files[id(saved)] = saved, input_files.prefer_open(saved, present)
-            return self._files[id(saved)][1]
+            self._results[id(saved)] = saved, input_files.prefer_open(saved, present)
+            return self._results[id(saved)][1]
         self._seen[id(saved)] = saved
         if isinstance(saved, dict):
             self._settle_dict(saved, present if isinstance(present, dict) else {})

@@ -4,6 +4,7 @@ A variable carries over if the code may read it before it sets it. Of those, a c
 ones that were set since the loop began, and the objects that have changed in place.
 """
 
+import contextlib
 import warnings
 from collections.abc import Iterable, Mapping
 from types import FrameType
@@ -14,12 +15,13 @@ from torch import Tensor
 from ...._core.errors import UsageError
 from ...._launch import reports
 from ...backend.regions import is_lendable
-from ...data.attributes import DataAttributes
+from ...data.attributes import MOST_BYTES, DataAttributes
 from . import frames, input_files
-from .assignments import Names
+from .assignments import Cell, Names
 from .bytecode import globals_of, is_function, live_after
 from .fingerprints import SCALARS
 from .handles import Handle
+from .items import Items
 from .iterators import Iterators, describe_loss, is_iterator
 from .pickling import Kinds, Pickled, Pickler, Settler, unpickle
 from .process import Settings
@@ -62,6 +64,7 @@ class Variables:
         self._kinds = Kinds()
         self._initial: dict[tuple[str, str], object] = {}
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
+        self._before_head: dict[str, dict[str, Any]] = {}  # until the epoch's first pass begins
         self._moved: set[str] = set()  # iterators that were first read too late to refuse
         self._iterations = 0
         self._looked_at: dict[Watched, tuple[int, object]] = {}  # the iteration, and a sample
@@ -106,6 +109,7 @@ class Variables:
         if self._enabled:
             self._watch = Watch(self._script, {})
         self._initial.clear()
+        self._at_epochs_start, self._before_head = {}, {}
         self._looked_at.clear()
         self._passed_over.clear()
         self._wrappers.zipped.clear()
@@ -114,6 +118,7 @@ class Variables:
         """Its next iteration is `number`. An inner loop has no `start`."""
         if self._enabled:
             self._wrappers.begin(loop, number, start)
+            self._keep_inputs_of_head()
             self._looked_at.clear()
             self._passed_over &= set(self._watch.watched.values())  # without last epoch's data
             if self._is_inside_epoch and start is None:
@@ -140,14 +145,36 @@ class Variables:
             each.check_set_again(cure, to_the_same=to_the_same)
 
     def begin_epoch(self) -> None:
-        """A rank that resumes inside the epoch runs its first lines again, from these values."""
+        """A rank that resumes inside the epoch runs its first lines again, from these values. For
+        one that is ABSENT it takes the checkpoint's.
+        """
+        self._before_head = self._assigned()
         self._at_epochs_start = {
-            place: {name: value for name, value in values.items() if _is_constant(value)}
-            for place, values in self._assigned().items()
+            place: {name: each if _is_constant(each) else ABSENT for name, each in values.items()}
+            for place, values in self._before_head.items()
         }
         for name, watched in self._watch.watched.items():
             if isinstance(watched, Settings):  # which those lines may change by a `with`
                 self._at_epochs_start[name] = watched.take()
+
+    def _keep_inputs_of_head(self) -> None:
+        """Adds the small values that only the epoch's first lines read, or that those replace."""
+        before, self._before_head, now = self._before_head, {}, self._assigned()
+        for place, values in before.items():
+            for name, value in values.items():
+                if now.get(place, {}).get(name) is not value and self._is_small_and_whole(value):
+                    self._at_epochs_start[place][name] = value
+
+    def _is_small_and_whole(self, value: object) -> bool:
+        if _is_constant(value):
+            return True
+        pickler = Pickler(self._watch, self._iterators, self._kinds)
+        try:
+            data, outside = pickler.pickled(value)
+        except Exception:
+            return False
+        sizes = (len(each) if isinstance(each, bytes) else each.nbytes for each in outside)
+        return pickler.is_whole and len(data) + sum(sizes) <= MOST_BYTES
 
     def look(self, *, at_all: bool = True) -> None:
         """Before `take` and `lendable`. Unless `at_all`, costly data waits for its turn.
@@ -172,11 +199,17 @@ class Variables:
         last, sample = self._looked_at[data]
         return (self._iterations - last + 1) * DATA_BYTES > data.cost or data.sample() != sample
 
-    def held(self) -> set[int]:
-        """The ids of the objects that the variables which carry over lead to."""
+    def held(self) -> dict[int, object]:
+        """By their ids, the objects that the variables which carry over lead to."""
+        holders = [k for k in self._watch.watched.values() if type(k) in (Names, Cell, Items)]
+        for each in holders:
+            if not each.is_costly:
+                each.look()
         pickler = Pickler(self._watch, self._iterators, self._kinds)
-        pickler.pickled((self._assigned(), self._names_set()))
-        return pickler.ids_met()
+        changed = [each.take() for each in holders if each.changed]
+        with contextlib.suppress(Exception):  # for which `take` names the variable
+            pickler.pickled((self._assigned(), self._names_set(), changed))
+        return pickler.met()
 
     def _names_set(self) -> list[dict[str, Any]]:
         return [each.take() for each in self._watch.watched.values() if isinstance(each, Names)]
@@ -237,14 +270,18 @@ class Variables:
                 self._refuse_unpicklable(values)
             raise
 
-    def put(self, pickled: Pickled, *, before_epoch: bool, is_newcomer: bool) -> None:
+    def put(
+        self, pickled: Pickled, *, before_epoch: bool, is_newcomer: bool, is_resized: bool = False
+    ) -> None:
         """It passes over what this rank lacks: it may have another's, or a newer script."""
         assigned, changed, loops, self._at_epochs_start = unpickle(pickled, self._watch)
         if lost := self._watch.iterators.keys() & loops.get("moved", ()):
             reports.fail_job(_describe_loss(lost, self._watch.iterators))
         self._wrappers.origins = loops.get("wrappers", {})
         self._is_inside_epoch |= before_epoch
-        settle = Settler(self._watch, is_newcomer=is_newcomer, before_epoch=before_epoch)
+        settle = Settler(
+            self._watch, is_newcomer=is_newcomer, is_resized=is_resized, before_epoch=before_epoch
+        )
         # Data sets come first, as they may have to copy what the others overwrite.
         for name, saved in sorted(changed.items(), key=lambda k: not k[0].startswith("data set ")):
             is_anothers = is_newcomer and name in self._watch.data.late_watched
@@ -258,8 +295,12 @@ class Variables:
             values = settle(saved, frames.read(frame, saved))
             if before_epoch:
                 first = {k: v for (at, k), v in self._initial.items() if at == place}
-                values |= {k: v for k, v in first.items() if _is_constant(v) and k in values}
-                values |= settle(dict(self._at_epochs_start.get(place, {})), values)
+                first = {k: v for k, v in first.items() if _is_constant(v) and k in values}
+                first |= self._at_epochs_start.get(place, {})
+                first = {k: v for k, v in first.items() if v is not ABSENT}
+                values |= settle(first, frames.read(frame, first) | values)
+            else:  # so that later checkpoints of this epoch can have them again
+                settle(dict(self._at_epochs_start.get(place, {})), {})
             frames.write(frame, values)
         self._iterators.moved({})
         self.check_iterators(refuse=False, after_head=not before_epoch)
