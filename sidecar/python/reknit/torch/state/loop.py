@@ -313,7 +313,9 @@ class _Loop:
         in_workers, data_sets = rest[5:] or ({}, None)
         is_own = bool(saved.local and saved.local[1]) and not self._resizing
         self._loaders.restore(rest[0] if rest else None, in_workers if is_own else {})
-        self._data_sets.restore(data_sets, is_own=is_own and bool(data_sets))
+        self._data_sets.restore(
+            data_sets, is_own=is_own and bool(data_sets), is_earlier_jobs=bool(saved.inherited_size)
+        )
         if not self._resizing:
             self._data_sets.restore_samplers(self._loaders.carried)
         if saved.inherited_size and self._settings and len(rest) > 1 and not self._resuming:

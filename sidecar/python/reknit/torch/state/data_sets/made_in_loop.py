@@ -70,6 +70,7 @@ class DataSets:
         self._unnamed = _by_kind(from_set_up.values(), variables.watch.names)
         self._at_head = b""  # the global generators, if the epoch's first lines draw from them
         self._outline: list[Any] = []  # of the first pass's data
+        self._is_earlier_jobs = False
         self._late: dict[int, _Late] = {}  # by turn, as are the next two
         self._in_epoch: dict[int, tuple[DataLoader[Any], list[DataAttributes]]] = {}
         self._expected: dict[int, Any] = {}  # of data that outlasts an epoch, and has changed
@@ -92,9 +93,10 @@ class DataSets:
                 expected |= {turn: late.checksums} if late.has_changed else {}
         return self._at_head, self._outline, expected
 
-    def restore(self, state: Any, *, is_own: bool) -> None:
-        """Another rank's data is not for comparing."""
+    def restore(self, state: Any, *, is_own: bool, is_earlier_jobs: bool) -> None:
+        """Another rank's data is not for comparing, nor is an earlier job's batch size."""
         self._at_head, self._outline, self._expected = state if is_own else (b"", [], {})
+        self._is_earlier_jobs = is_earlier_jobs
 
     def restore_samplers(self, carried: Carried) -> None:
         carried.restore_between({**self._unnamed, **self._variables.watch.known})
@@ -137,8 +139,9 @@ class DataSets:
             self._in_epoch[turn] = loader, attributes
             is_same = not _differ(self._expected.pop(turn, checksums), checksums)
         if turn == 1:
-            outline = [self._outline_of(each) for each in (loader, *holders)]
-            is_same &= not (resuming and self._outline) or outline == self._outline
+            outline = [loader.batch_size, *map(self._outline_of, (loader, *holders))]
+            first = 1 if self._is_earlier_jobs else 0
+            is_same &= not (resuming and self._outline) or outline[first:] == self._outline[first:]
             self._outline = outline
         if not is_same:
             reports.fail_job(
@@ -159,7 +162,7 @@ class DataSets:
     def _outline_of(self, holder: object) -> Any:
         """With some samples of a data set in it whose attributes do not tell, such as a list."""
         data, watch = vars(holder).get("dataset"), self._variables.watch
-        kind = type(holder).__name__, getattr(holder, "batch_size", None)
+        kind = type(holder).__name__
         if data is None or id(data) in watch.names or id(data) in watch.data.attributes:
             return kind
         first, second = (_checksum_of_samples(data) for _ in range(2))
