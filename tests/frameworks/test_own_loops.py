@@ -259,7 +259,7 @@ def test_a_loader_that_one_epoch_makes_for_the_next_survives_kills(train, kind, 
     planned = [(step, "start", step % 2, "trainer") for step in (4, 5, 6, 7, 8, 10, 11)]
     job = train("remade_for_the_next", planned, env)
     assert outcome(job) == outcome(train("remade_for_the_next", env=env))
-    assert not job.events("rolled_back")
+    assert not job.events("rolled_back") and "an earlier epoch" not in job.output
 
 
 @THOROUGH
@@ -273,6 +273,13 @@ def test_a_loader_that_one_epoch_makes_for_the_next_survives_kills(train, kind, 
 )
 def test_data_that_a_restarted_rank_lacks_fails_the_job_by_name(train, kind, step, cause):
     assert cause in train("lost_data", [(step, "start", 1, "trainer")], {"KIND": kind}).failure()
+
+
+@THOROUGH
+def test_a_loader_that_cannot_be_saved_is_named_before_any_fault(train):
+    job = train("lost_data", env={"KIND": "replaced"})
+    job.finish()
+    assert "an earlier epoch has made this DataLoader" in job.output
 
 
 @pytest.mark.parametrize(

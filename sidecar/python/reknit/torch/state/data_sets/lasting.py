@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils import data
 
 from ..variables.fingerprints import SCALARS
+from ..variables.watched import DATA
 
 _STOCK = (
     *(data.DataLoader, data.Subset, data.ConcatDataset, data.BatchSampler),
@@ -46,13 +47,17 @@ class Lasting:
     def add(self, values: Iterable[object]) -> None:
         """Of those that have outlasted an epoch."""
         for each in values:
-            if is_stock(each) and id(each) not in self._from_set_up and each not in self:
+            if (
+                issubclass(type(each), DATA)
+                and id(each) not in self._from_set_up
+                and each not in self
+            ):
                 self._found[id(each)] = each
-                self.add(_parts_of(each))
+                self.add(_parts_of(each) if is_stock(each) else ())
 
     def can_be_saved(self, value: Any) -> bool:
         """Persistent workers may have state of their own."""
-        if value not in self or vars(value).get("persistent_workers"):
+        if not (is_stock(value) and value in self) or vars(value).get("persistent_workers"):
             return False
         return all(self._is_given(each) or self.can_be_saved(each) for each in _parts_of(value))
 

@@ -6,6 +6,7 @@ A restarted rank runs the epoch's first lines again, which make it anew. It must
 import dataclasses
 import functools
 import pickle
+import warnings
 import weakref
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping
@@ -126,6 +127,13 @@ class DataSets:
         for each in (loader, loader.dataset):
             if id(each) in watch.data.replaced:
                 reports.fail_job(loss_of(watch.names[id(each)], type(each).__name__))
+            is_lost = each in watch.data.lasting and not watch.data.lasting.can_be_saved(each)
+            if is_lost and id(each) not in self._from_set_up:
+                warnings.warn(
+                    f"an earlier epoch has made this {type(each).__name__}, which a restarted rank "
+                    f"would lack: {CURE}. Until then, a fault fails the job",
+                    stacklevel=1,
+                )
         if turn == 1 and not resuming and self._at_head == pickle.dumps(generators.states()):
             self._at_head = b""
         if isinstance(loader.dataset, IterableDataset):
