@@ -112,6 +112,7 @@ class DataSets:
 
     def end_epoch(self) -> None:
         self._at_head, self._outline, self._expected = b"", [], {}
+        self._variables.drop_snapshot()
         data = self._variables.watch.data
         data.replaced.clear()
         data.lasting.add(self._variables.held().values())
@@ -136,6 +137,8 @@ class DataSets:
                 )
         if turn == 1 and not resuming and self._at_head == pickle.dumps(generators.states()):
             self._at_head = b""
+        if turn == 1 and (id(loader) in watch.names or loader in watch.data.lasting):
+            self._variables.drop_snapshot()
         if isinstance(loader.dataset, IterableDataset):
             return Sources()
         holders = holders_of(loader)

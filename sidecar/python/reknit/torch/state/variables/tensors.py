@@ -57,6 +57,9 @@ class Tensors(Watched):
     def take(self) -> Any:
         return self.has_new_contents, [(name, Contents(t)) for name, t in self.written.items()]
 
+    def is_lent(self, saved: Any) -> bool:
+        return any(value is self.tensors.get(name) for name, value in saved[1])
+
     def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
         self.changed, self.has_new_contents = True, saved[0]
         for name, value in saved[1]:

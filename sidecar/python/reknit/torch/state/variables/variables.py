@@ -6,7 +6,7 @@ ones that were set since the loop began, and the objects that have changed in pl
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -15,10 +15,11 @@ from torch import Tensor
 from ...._core.errors import UsageError
 from ...._launch import reports
 from ...backend.regions import is_lendable
-from ...data.attributes import MOST_BYTES, DataAttributes
+from ...data.attributes import DataAttributes
 from . import frames, input_files
 from .assignments import Cell, Names
 from .bytecode import globals_of, is_function, live_after
+from .epoch_start import can_go_back, snapshot_of
 from .fingerprints import SCALARS
 from .handles import Handle
 from .items import Items
@@ -64,7 +65,7 @@ class Variables:
         self._kinds = Kinds()
         self._initial: dict[tuple[str, str], object] = {}
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
-        self._before_head: dict[str, dict[str, Any]] = {}  # until the epoch's first pass begins
+        self._snapshot: Pickled | None = None  # from then too, of what is no constant
         self._moved: set[str] = set()  # iterators that were first read too late to refuse
         self._iterations = 0
         self._looked_at: dict[Watched, tuple[int, object]] = {}  # the iteration, and a sample
@@ -109,7 +110,7 @@ class Variables:
         if self._enabled:
             self._watch = Watch(self._script, {})
         self._initial.clear()
-        self._at_epochs_start, self._before_head = {}, {}
+        self._at_epochs_start, self._snapshot = {}, None
         self._looked_at.clear()
         self._passed_over.clear()
         self._wrappers.zipped.clear()
@@ -118,7 +119,6 @@ class Variables:
         """Its next iteration is `number`. An inner loop has no `start`."""
         if self._enabled:
             self._wrappers.begin(loop, number, start)
-            self._keep_inputs_of_head()
             self._looked_at.clear()
             self._passed_over &= set(self._watch.watched.values())  # without last epoch's data
             if self._is_inside_epoch and start is None:
@@ -146,35 +146,30 @@ class Variables:
 
     def begin_epoch(self) -> None:
         """A rank that resumes inside the epoch runs its first lines again, from these values. For
-        one that is ABSENT it takes the checkpoint's.
+        one that is ABSENT it takes the snapshot's, or else the checkpoint's.
         """
-        self._before_head = self._assigned()
+        assigned = self._assigned()
         self._at_epochs_start = {
             place: {name: each if _is_constant(each) else ABSENT for name, each in values.items()}
-            for place, values in self._before_head.items()
+            for place, values in assigned.items()
+        }
+        others: dict[Hashable, Any] = {
+            (place, name): each
+            for place, values in assigned.items()
+            for name, each in values.items()
+            if not _is_constant(each)
         }
         for name, watched in self._watch.watched.items():
             if isinstance(watched, Settings):  # which those lines may change by a `with`
                 self._at_epochs_start[name] = watched.take()
+            elif can_go_back(watched) and name not in self._watch.data.late_watched:
+                watched.look()
+                others |= {name: watched.take()} if watched.changed else {}
+        self._snapshot = snapshot_of(others, self._new_pickler)
 
-    def _keep_inputs_of_head(self) -> None:
-        """Adds the small values that only the epoch's first lines read, or that those replace."""
-        before, self._before_head, now = self._before_head, {}, self._assigned()
-        for place, values in before.items():
-            for name, value in values.items():
-                if now.get(place, {}).get(name) is not value and self._is_small_and_whole(value):
-                    self._at_epochs_start[place][name] = value
-
-    def _is_small_and_whole(self, value: object) -> bool:
-        if _is_constant(value):
-            return True
-        pickler = Pickler(self._watch, self._iterators, self._kinds)
-        try:
-            data, outside = pickler.pickled(value)
-        except Exception:
-            return False
-        sizes = (len(each) if isinstance(each, bytes) else each.nbytes for each in outside)
-        return pickler.is_whole and len(data) + sum(sizes) <= MOST_BYTES
+    def drop_snapshot(self) -> None:
+        """For an epoch that makes no loader, as each of its checkpoints would have to copy it."""
+        self._snapshot = None
 
     def look(self, *, at_all: bool = True) -> None:
         """Before `take` and `lendable`. Unless `at_all`, costly data waits for its turn.
@@ -205,7 +200,7 @@ class Variables:
         for each in holders:
             if not each.is_costly:
                 each.look()
-        pickler = Pickler(self._watch, self._iterators, self._kinds)
+        pickler = self._new_pickler()
         changed = [each.take() for each in holders if each.changed]
         with contextlib.suppress(Exception):  # for which `take` names the variable
             pickler.pickled((self._assigned(), self._names_set(), changed))
@@ -240,7 +235,7 @@ class Variables:
     def end_loop(self) -> bool:
         """Returns whether a checkpoint can hold all the variables that the code after it needs."""
         self._loop_ends = [True]
-        pickler = Pickler(self._watch, self._iterators, self._kinds)
+        pickler = self._new_pickler()
         try:
             pickler.pickled(self._assigned())
         except Exception:
@@ -264,7 +259,7 @@ class Variables:
             items = at_start[place].items()
             at_start[place] = {k: v for k, v in items if k in assigned[place] or not _is_table(v)}
         try:
-            return self._pickled((assigned, changed, loops, at_start))
+            return self._pickled((assigned, changed, loops, at_start, self._snapshot))
         except Exception:
             for values in (*assigned.values(), changed):
                 self._refuse_unpicklable(values)
@@ -274,7 +269,8 @@ class Variables:
         self, pickled: Pickled, *, before_epoch: bool, is_newcomer: bool, is_resized: bool = False
     ) -> None:
         """It passes over what this rank lacks: it may have another's, or a newer script."""
-        assigned, changed, loops, self._at_epochs_start = unpickle(pickled, self._watch)
+        assigned, changed, loops, *at_start = unpickle(pickled, self._watch)
+        self._at_epochs_start, self._snapshot = at_start
         if lost := self._watch.iterators.keys() & loops.get("moved", ()):
             reports.fail_job(_describe_loss(lost, self._watch.iterators))
         self._wrappers.origins = loops.get("wrappers", {})
@@ -282,28 +278,44 @@ class Variables:
         settle = Settler(
             self._watch, is_newcomer=is_newcomer, is_resized=is_resized, before_epoch=before_epoch
         )
+        if before_epoch:
+            assigned, changed = self._as_at_epochs_start(assigned, changed)
         # Data sets come first, as they may have to copy what the others overwrite.
         for name, saved in sorted(changed.items(), key=lambda k: not k[0].startswith("data set ")):
             is_anothers = is_newcomer and name in self._watch.data.late_watched
             watched = None if is_anothers else self._watch.watched.get(name)
             is_random = isinstance(watched, ByAdapter) and watched.adapter.is_random
             if watched and not (is_newcomer and (is_random or isinstance(watched, Handle))):
-                first = self._at_epochs_start if before_epoch else {}
-                watched.put(first.get(name, saved), settle)
+                watched.put(saved, settle)
         for place, frame in self._frames().items():
             saved = assigned.get(place, {})
-            values = settle(saved, frames.read(frame, saved))
-            if before_epoch:
-                first = {k: v for (at, k), v in self._initial.items() if at == place}
-                first = {k: v for k, v in first.items() if _is_constant(v) and k in values}
-                first |= self._at_epochs_start.get(place, {})
-                first = {k: v for k, v in first.items() if v is not ABSENT}
-                values |= settle(first, frames.read(frame, first) | values)
-            else:  # so that later checkpoints of this epoch can have them again
-                settle(dict(self._at_epochs_start.get(place, {})), {})
-            frames.write(frame, values)
+            # A checkpoint lacks one that has its first value again, as a count that is back at 0.
+            first = {name: self._initial.get((place, name), ABSENT) for name in self._live(frame)}
+            first = {name: value for name, value in first.items() if value is not ABSENT}
+            frames.write(frame, first | settle(saved, frames.read(frame, saved)))
         self._iterators.moved({})
         self.check_iterators(refuse=False, after_head=not before_epoch)
+
+    def _as_at_epochs_start(
+        self, assigned: dict[str, dict[str, Any]], changed: dict[str, Any]
+    ) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
+        snapshot = unpickle(self._snapshot, self._watch) if self._snapshot else {}
+        variables: dict[str, dict[str, Any]] = {}
+        for place, now in assigned.items():
+            variables[place] = {}
+            for name, constant in self._at_epochs_start.get(place, {}).items():
+                found = constant, snapshot.get((place, name), ABSENT), now.get(name, ABSENT)
+                if there := [each for each in found if each is not ABSENT]:
+                    variables[place][name] = there[0]
+        objects = {}
+        for name, now in changed.items():
+            watched = self._watch.watched.get(name)
+            is_lent = isinstance(watched, Tensors) and watched.is_lent(now)
+            if is_lent or not (self._snapshot and watched and can_go_back(watched)):
+                objects[name] = self._at_epochs_start.get(name, now)
+            elif name in snapshot:  # or else it was as set-up has left it
+                objects[name] = now if snapshot[name] is ABSENT else snapshot[name]
+        return variables, objects
 
     def distrust(self, stream: object) -> None:
         """Its `state_dict` is incomplete, so an iterator that reads it is like any other."""
@@ -354,7 +366,10 @@ class Variables:
         }
 
     def _pickled(self, value: object) -> Pickled:
-        return Pickler(self._watch, self._iterators, self._kinds).pickled(value)
+        return self._new_pickler().pickled(value)
+
+    def _new_pickler(self) -> Pickler:
+        return Pickler(self._watch, self._iterators, self._kinds)
 
     def _refuse_unpicklable(self, values: Mapping[str, object]) -> None:
         for name, value in values.items():
