@@ -231,6 +231,13 @@ def test_a_data_sets_attribute_that_cannot_be_saved_fails_a_recovery_by_name(tra
         pytest.param("loader_for_each_epoch", {}, marks=THOROUGH),
         ("cached", {}),
         ("hard_samples", {}),
+        ("undone_by_the_pass", {}),
+        pytest.param("undone_by_the_pass", {"FULL": "1"}, marks=THOROUGH),
+        ("grown_in_place", {"KIND": "list"}),
+        pytest.param("grown_in_place", {"KIND": "data"}, marks=THOROUGH),
+        pytest.param("grown_in_place", {"KIND": "state", "FULL": "1"}, marks=THOROUGH),
+        ("drawn_by_own_generators", {}),
+        pytest.param("scored_in_the_pass", {}, marks=THOROUGH),
         pytest.param("part_of_itself", {}, marks=THOROUGH),
         pytest.param("hugging_face", {}, marks=THOROUGH),
         pytest.param("remade_from_the_last", {}, marks=THOROUGH),
@@ -302,6 +309,7 @@ def test_workers_with_no_seed_fail_no_recovery(train):
     [
         ("cached", {"NOISY": "1"}, 3, "loading a sample changes `loader.dataset.known`"),
         ("late_state", {"IN_ENVIRON": "1"}, 9, "batch 9 of this epoch is not what it was"),
+        ("seeded_by_the_model", {}, 6, "this Tensor is not as it was before the restart"),
         ("part_of_itself", {"OWN": "1"}, 8, "has replaced `data` with another OwnSubset"),
     ],
 )

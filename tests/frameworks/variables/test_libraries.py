@@ -226,7 +226,7 @@ def test_torchs_settings_that_the_loop_changes_are_kept():
 def test_an_epochs_first_lines_run_again_with_the_settings_that_they_began_with():
     rank = Rank()
     for _ in rank.steps():
-        rank.variables.begin_epoch()
+        rank.variables.begin_epoch({})
         with torch.no_grad():
             saved = rank.variables.take()
             for before_epoch in (True, False):

@@ -8,12 +8,13 @@ part, so there the shared part also holds a copy of the lowest rank's own.
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from ..._core.errors import UsageError
 from ..._core.world import Checkpoint, FinalState
@@ -38,6 +39,7 @@ from .live.replicas import Replicas
 from .parameter_groups import ParameterGroups
 from .unchanged.descriptions import ModelDescription, OptimizerDescription
 from .variables.variables import Variables
+from .variables.watched import ABSENT
 
 # The shared part's first item. Checkpoint directories of format 1 have FULL, with no reason.
 FULL, BOUNDARY = 1, 2
@@ -45,6 +47,7 @@ UNFINISHED = "unfinished"  # in the position of a checkpoint that State's loop m
 MODELS_ONLY = "models only"  # the shared part's third item, if no job can go on from it
 # A reason for full checkpoints, in which nothing is shared.
 UNAVERAGED = "layers that DDP does not average have been unfrozen, so the ranks' weights may differ"
+_ATTRIBUTE, _OBJECT = "State's attribute", "State's object"  # in the snapshot of an epoch's start
 
 
 class Checkpointer:
@@ -118,6 +121,29 @@ class Checkpointer:
 
     def holds_gradients(self) -> bool:
         return any(isinstance(each, Tensor) for each in self._gradients.take(self.parameters()))
+
+    def begin_epoch(self, attributes: Mapping[str, object]) -> None:
+        """Its first lines may make a loader from a generator, a list or a number of State's."""
+        in_place = {id(each) for each in self.objects.values()}
+        taken: dict[Hashable, Any] = {
+            (_ATTRIBUTE, name): each
+            for name, each in attributes.items()
+            if id(each) not in in_place
+        }
+        for name, each in self.objects.items():
+            if not (isinstance(each, nn.Module | Optimizer | DataLoader) or is_trained(each)):
+                taken[_OBJECT, name] = self._adapters[name].take(each)
+        self.variables.begin_epoch(taken)
+
+    def _go_back_to_epochs_start(self, attributes: dict[str, object]) -> None:
+        for key, value in self.variables.snapshot().items():
+            if value is ABSENT or not isinstance(key, tuple):
+                continue
+            if key[0] == _ATTRIBUTE:
+                attributes[key[1]] = value
+            elif key[0] == _OBJECT:
+                with torch.no_grad():
+                    self._adapters[key[1]].put(self.objects[key[1]], value)
 
     def save(
         self, step: int, position: object, attributes: Mapping[str, object], *, last: bool
@@ -267,6 +293,8 @@ class Checkpointer:
                 is_newcomer=not generators,
                 is_resized=is_resized,
             )
+            if before_epoch:
+                self._go_back_to_epochs_start(attributes)
             self.look_at_variables()
         self._gradients.put(self.parameters(), gradients)
         for model, flag in zip(_ddp.instances(), flags, strict=True):

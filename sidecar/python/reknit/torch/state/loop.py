@@ -153,7 +153,7 @@ class _Loop:
                 self._in_last_epoch = self.epoch == count - 1
                 if not self._resuming:
                     self._checkpoint_if_due(last=self._in_last_epoch and self.step == 0)
-                    self._checkpointer.variables.begin_epoch()
+                    self._checkpointer.begin_epoch(self._attributes)
                 self._data_sets.begin_epoch(resuming=bool(self._resuming))
                 self._loaders.carried.begin_epoch()
                 self._epoch_began, self._passes = self._context.settle(), 0

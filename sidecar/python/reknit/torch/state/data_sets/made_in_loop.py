@@ -12,7 +12,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ...._launch import reports
 from ...data import generators
@@ -151,6 +151,7 @@ class DataSets:
             is_same = not _differ(self._expected.pop(turn, checksums), checksums)
         if turn == 1:
             outline = [loader.batch_size, *map(self._outline_of, (loader, *holders))]
+            outline.append(None if id(loader) in watch.names else _shuffle_of(loader))
             first = 1 if self._is_earlier_jobs else 0
             is_same &= not (resuming and self._outline) or outline[first:] == self._outline[first:]
             self._outline = outline
@@ -178,6 +179,12 @@ class DataSets:
             return kind
         first, second = (_checksum_of_samples(data) for _ in range(2))
         return kind, first if first == second else None
+
+
+def _shuffle_of(loader: DataLoader[Any]) -> object:
+    """A DistributedSampler fixes it as it is made. Other samplers' indices have a checksum."""
+    found = (each for each in samplers_of(loader) if isinstance(each, DistributedSampler))
+    return [(each.total_size, each.seed, each.shuffle) for each in found]
 
 
 def _checksum_of_samples(data: Any) -> int | None:

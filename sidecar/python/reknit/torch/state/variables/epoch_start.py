@@ -15,9 +15,9 @@ from .assignments import Cell, Names
 from .items import Items
 from .pickling import Pickled, Pickler
 from .tensors import Tensors
-from .watched import ABSENT, ByAdapter, Position, Watched
+from .watched import ABSENT, ByAdapter, OfDataSet, Position, Watched
 
-_PLAIN = (Names, Cell, Items, ByAdapter, Position, Tensors)
+_PLAIN = (Names, Cell, Items, ByAdapter, OfDataSet, Position, Tensors)
 
 
 def can_go_back(watched: Watched) -> bool:

@@ -121,6 +121,8 @@ class Variables:
             self._wrappers.begin(loop, number, start)
             self._looked_at.clear()
             self._passed_over &= set(self._watch.watched.values())  # without last epoch's data
+            if start is None:  # the pass may undo what the epoch's first lines have changed
+                self.look(at_all=False)
             if self._is_inside_epoch and start is None:
                 self._check_data_sets(to_the_same=True)
             self.check_iterators(refuse=False, after_head=start is None)
@@ -144,7 +146,7 @@ class Variables:
         for each in self._watch.data.attributes.values():
             each.check_set_again(cure, to_the_same=to_the_same)
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, of_state: Mapping[Hashable, Any]) -> None:
         """A rank that resumes inside the epoch runs its first lines again, from these values. For
         one that is ABSENT it takes the snapshot's, or else the checkpoint's.
         """
@@ -165,7 +167,10 @@ class Variables:
             elif can_go_back(watched) and name not in self._watch.data.late_watched:
                 watched.look()
                 others |= {name: watched.take()} if watched.changed else {}
-        self._snapshot = snapshot_of(others, self._new_pickler)
+        self._snapshot = snapshot_of({**of_state, **others}, self._new_pickler)
+
+    def snapshot(self) -> dict[Hashable, Any]:
+        return unpickle(self._snapshot, self._watch) if self._snapshot else {}
 
     def drop_snapshot(self) -> None:
         """For an epoch that makes no loader, as each of its checkpoints would have to copy it."""
@@ -299,7 +304,7 @@ class Variables:
     def _as_at_epochs_start(
         self, assigned: dict[str, dict[str, Any]], changed: dict[str, Any]
     ) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
-        snapshot = unpickle(self._snapshot, self._watch) if self._snapshot else {}
+        snapshot = self.snapshot()
         variables: dict[str, dict[str, Any]] = {}
         for place, now in assigned.items():
             variables[place] = {}
