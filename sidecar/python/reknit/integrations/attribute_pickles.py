@@ -159,8 +159,7 @@ class DataPickler(pickle.Pickler):
                 return filled, (_Reduced(_from_set_up, ("data", name)), self._left_out(value))
             return self._left_out(value).__reduce__()
         if isinstance(value, torch.Generator):
-            state, setter = value.get_state(), torch.Generator.set_state
-            return torch.Generator, (str(value.device),), state, None, None, setter
+            return _generator, (str(value.device), value.get_state())
         is_data = isinstance(value, (*DATA, _Reduced)) or dataclasses.is_dataclass(value)
         is_data |= type(value).__name__ == "cython_function_or_method"  # as makes NumPy's seeds
         if is_data or is_scripts(type(value).__module__):
@@ -241,6 +240,10 @@ def _set_up_optimizer(optimizer: Optimizer, attributes: dict[str, Any]) -> None:
     vars(optimizer).update(attributes)
     if "param_groups" in attributes:
         optimizer._patch_step_function()  # which makes `step` call the hooks
+
+
+def _generator(device: str, state: Tensor) -> torch.Generator:
+    return torch.Generator(device).set_state(state)
 
 
 def _cell(contents: object) -> types.CellType:

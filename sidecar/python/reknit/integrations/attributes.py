@@ -1,7 +1,6 @@
 """Keeps the attributes that no `state_dict` has: a callback's count, a metric's sums, a loop's."""
 
 import collections
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -23,10 +22,11 @@ from torch.utils.data import DataLoader, Dataset
 from .._launch import reports
 from ..torch.data.attributes import filled
 from ..torch.state.adapters import adapter_for
+from ..torch.state.variables.fingerprints import COLLECTIONS
 from ..torch.state.variables.frames import FRAMEWORKS
 from ..torch.state.variables.items import is_writable_array
 from ..torch.state.variables.iterators import Iterators, is_iterator
-from ..torch.state.variables.library_attributes import counters_of, is_harmless
+from ..torch.state.variables.library_attributes import counters_of, is_frameworks, is_harmless
 from ..torch.state.variables.watched import DATA_BYTES
 from .attribute_pickles import (
     DATA,
@@ -82,7 +82,7 @@ class _Owner:
     def __init__(
         self, value: Any, skipped: Collection[str], settings: Collection[str] | bool
     ) -> None:
-        self.value, self._skipped, self._settings = value, skipped, settings
+        self.value, self._skipped, self.settings = value, skipped, settings
         self._initial = {k: v for k, v in vars(value).items() if k not in skipped}
         self._items = {
             key: [*_items_of(each)]
@@ -92,7 +92,7 @@ class _Owner:
 
     def attributes(self) -> Iterator[tuple[str, Any, bool]]:
         """Those to save, each with whether it is new: it, or an item in it, is not set-up's."""
-        initial, items, settings = self._initial, self._items, self._settings
+        initial, items, settings = self._initial, self._items, self.settings
         for key, value in vars(self.value).items():
             if initial.get(key, _MISSING) is not value:
                 if key not in self._skipped:
@@ -121,6 +121,7 @@ class Attributes:
         self._errors: dict[Place, Exception] = {}  # of the new values with no pickle, last time
         self._first_parts: dict[Place, tuple[object, object]] = {}  # each of those, and its summary
         self._of_libraries: dict[str, object] = {}  # objects from set-up, for State to watch
+        self._mixed: set[Place] = set()  # collections from set-up, likewise
         self._of_process: dict[str, object] = {}  # from set-up
         self._room = 0
         self._iterators: dict[str, object] = {}  # from set-up
@@ -153,6 +154,10 @@ class Attributes:
         for key, value, _ in kept.attributes():
             if key not in whole:
                 self._look_into(f"{name}.{key}", value)
+        for key, value in vars(owner).items():
+            for number, each in enumerate(_items_of(value) if key == "peft_config" else [value]):
+                if key not in skipped and _is_configuration(each):
+                    self.keep(f"{name}.{key}[{number}]", each, settings=True)
 
     def keep_model(self, name: str, model: nn.Module, skipped: Collection[str] = ()) -> None:
         if id(model) in self._names:
@@ -173,9 +178,16 @@ class Attributes:
     def other_than_modules(self) -> dict[str, Any]:
         return {k: v for k, v in self._set_up.objects.known.items() if not isinstance(v, nn.Module)}
 
+    def data_modules(self) -> dict[str, object]:
+        """The script's objects whose attributes from set-up are not saved, as those may be huge."""
+        owners = (
+            (name, each.value) for name, each in self._owners.items() if each.settings is True
+        )
+        return {name: each for name, each in owners if is_scripts(type(each).__module__)}
+
     def code(self) -> dict[str, Any]:
         """The classes and functions of the objects, whose globals and closures may hold state,
-        and the libraries' objects that they hold.
+        and what they hold that only State's watch of variables can restore.
         """
         found: dict[Any, str] = {}
         for name, value in self._set_up.objects.known.items():
@@ -188,7 +200,17 @@ class Attributes:
         named: dict[str, Any] = {}
         for each, name in found.items():
             named[name + "'" * sum(other.startswith(name) for other in named)] = each
+        for name, owner in self._owners.items():
+            for key, value, _ in owner.attributes():
+                if self._is_mixed(value) and (name, key) not in self._whole:
+                    self._mixed.add((name, key))
+                    named[f"{name}.{key}"] = value
         return named | self._of_libraries
+
+    def _is_mixed(self, value: Any) -> bool:
+        """A collection that has more than data, such as a lambda or a device."""
+        is_short = isinstance(value, COLLECTIONS) and len(value) <= _MOST_TENSORS
+        return is_short and not self._is_data(_plain(value))
 
     def begin(self, variables: Any, room: int) -> None:
         """`variables` has what that `code` reaches. `room` is for new values other than data."""
@@ -251,9 +273,14 @@ class Attributes:
                     data[name, key] = None if value is _MISSING else pickle.dumps(value)
                 elif is_new or (name, key) in self._whole or f"{name}.{key}" in self._moved:
                     new[name, key] = _plain(value)
-                elif id(value) not in self._names and not callable(value):
-                    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+                elif not (
+                    id(value) in self._names or callable(value) or (name, key) in self._mixed
+                ):
+                    try:
                         data[name, key] = DataPickler(self._set_up, tensors).pickled(_plain(value))
+                    except (pickle.PicklingError, AttributeError, TypeError):
+                        if isinstance(value, COLLECTIONS) and len(value) <= _MOST_TENSORS:
+                            new[name, key] = _plain(value)  # it has gained more than data
         try:
             pickled = self._pickled_together(new, self._errors.keys(), tensors, self._room)
         except Exception:
@@ -359,8 +386,17 @@ def _is_librarys(value: object) -> bool:
     module = str(type(value).__module__)
     is_data = isinstance(value, (*DATA, *_SCALARS)) or dataclasses.is_dataclass(value)
     is_code = inspect.isroutine(value) or inspect.ismodule(value)
-    is_others = is_scripts(module) or module.partition(".")[0] in FRAMEWORKS
+    is_others = is_scripts(module) or is_frameworks(value)
     return not (is_data or is_code or is_others or is_harmless(value))
+
+
+def _is_configuration(value: object) -> bool:
+    """One of Hugging Face's, such as a model's `config` or Trainer's label smoother."""
+    kinds = [
+        k for k in type(value).__mro__ if str(k.__module__).startswith(("transformers.", "peft."))
+    ]
+    is_settings = any(k.__name__.endswith("Config") or dataclasses.is_dataclass(k) for k in kinds)
+    return is_settings and not isinstance(value, dict)
 
 
 def _is_set(value: object) -> bool:

@@ -183,7 +183,9 @@ class FrameworkLoop(_Loop):
         values = (v for each in self._sources.attributes for v in vars(each.holder).values())
         self._kept.in_data = {id(each) for each in values if isinstance(each, ARRAYS)}
         roots = self._kept.code() | {f"data {n}": each for n, each in enumerate(data)}
-        self._checkpointer.variables.follow(roots, known, self._sources.attributes)
+        self._checkpointer.variables.follow(
+            roots, known, self._sources.attributes, self._kept.data_modules()
+        )
         self._sources.around = self._checkpointer.variables.watch.data
         self._kept.begin(self._checkpointer.variables.watch, self._room_for_new_objects())
 

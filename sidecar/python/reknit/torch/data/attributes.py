@@ -7,6 +7,7 @@ script's variables, so the data itself costs nothing.
 
 import copy
 import itertools
+import os
 from collections.abc import Callable, Collection, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -33,6 +34,7 @@ _ABSENT = object()
 
 # How an attribute differs from set-up's, and what goes with that.
 _VALUE = "value"
+_PID = "pid"  # this process's, by which a collator tells that it has made its generator
 _NAME = "name"  # of another object that set-up makes
 _NEW, _IN_PLACE = "new", "in place"  # a pickle
 _LOST = "lost"  # a checksum, or None
@@ -182,6 +184,8 @@ class DataAttributes:
         return (_LOST, checksum_of(value)) if look else (_CACHE, None)
 
     def _describe_assigned(self, key: str, value: Any) -> tuple[str, Any]:
+        if type(value) is int and "pid" in key.lower() and value == os.getpid():
+            return _PID, None
         is_long = isinstance(value, str) and len(value) > _SMALL_BYTES  # as a whole corpus is
         if isinstance(value, _PLAIN) and not is_long:
             return _VALUE, value
@@ -222,8 +226,8 @@ class DataAttributes:
                 continue
             if how == _LOST:
                 self._owed[key] = how, saved
-            elif how == _VALUE:
-                self.values[key] = saved
+            elif how in (_VALUE, _PID):
+                self.values[key] = saved if how == _VALUE else os.getpid()
             elif present[0] != _VALUE and (how, saved) == present:
                 continue
             elif how == _NAME and saved in self.around.known:

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from ..adapters import GENERATORS
 from .bytecode import attributes_of, stores_of
 from .fingerprints import COLLECTIONS, SCALARS, hides_class
+from .frames import FRAMEWORKS
 from .iterators import is_iterator
 from .watched import DATA
 
@@ -75,6 +76,11 @@ _MOST_PARTS = 1 << 12
 
 def is_harmless(value: object) -> bool:
     return _package_of(type(value)) in HARMLESS_PACKAGES
+
+
+def is_frameworks(value: object) -> bool:
+    """A distribution or the like is not, though torch has it."""
+    return _package_of(type(value)) in FRAMEWORKS
 
 
 def is_metric(kind: type) -> bool:

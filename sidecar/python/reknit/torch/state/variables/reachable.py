@@ -35,7 +35,7 @@ from . import by_pickle, handles, input_files, library_attributes
 from .assignments import Cell, Names
 from .cached_functions import Cache, CachedFunction, draws
 from .fingerprints import COLLECTIONS, SCALARS, hides_class
-from .frames import FRAMEWORKS, Script
+from .frames import Script
 from .gained_attributes import GainedAttributes, OpaqueAttributes, pickles_its_attributes
 from .inventory import Inventory, Parts, label_of
 from .items import Items, holds_objects, is_writable_array
@@ -106,8 +106,12 @@ class Watch(Inventory):
         watch_descriptors(self, self.code, self.uses, self._numbers)
         self._explore_process()
 
-    def explore_hooks(self, data: Iterable[DataAttributes]) -> None:
-        """For a framework's loop, which keeps the attributes of `data` itself."""
+    def explore_hooks(
+        self, data: Iterable[DataAttributes], data_modules: Mapping[str, object]
+    ) -> None:
+        """For a framework's loop, which keeps the attributes of `data` itself. Of `data_modules`,
+        only the attributes that the hooks name are watched.
+        """
         self.data.adopt(data)
         owners = [*self.known.items()]
         self.explore_added()
@@ -126,10 +130,11 @@ class Watch(Inventory):
                     self.add(f"{name}.{key}", values[key])
         watch_assigned(self)
         self.explore_added()
-        for name, value in self._opaque.items():
-            if str(type(value).__module__).partition(".")[0] not in FRAMEWORKS:
-                self._watch_opaque(name, value, is_variable=False)
+        self.owners |= data_modules
         self.explore_owners()
+        for name, value in self._opaque.items():
+            if not library_attributes.is_frameworks(value):
+                self._watch_opaque(name, value, is_variable=False)
         self._explore_process()
 
     def _explore_process(self) -> None:

@@ -94,6 +94,7 @@ class Variables:
         code: Mapping[str, object],
         known: Mapping[str, object],
         data: Iterable[DataAttributes] = (),
+        data_modules: Mapping[str, object] = {},
     ) -> None:
         """For a framework's loop: watches what the script's `code` can reach, but for `known`,
         and for the attributes of `data`, which the loop keeps itself.
@@ -103,7 +104,7 @@ class Variables:
         self._iterators.known = self._watch.names
         for name, value in code.items():
             self._watch.add(name, value)
-        self._watch.explore_hooks(data)
+        self._watch.explore_hooks(data, data_modules)
 
     def close(self) -> None:
         """Lets go of the script's objects. A framework's are needed after its loop too."""
