@@ -242,6 +242,26 @@ def test_each_change_comes_back_and_in_place_where_it_was_made_so():
     assert again.dataset.shift.tolist() == [0, 0, 7, 0]
 
 
+def test_a_collator_that_seeds_itself_once_in_each_process_goes_on_in_another(monkeypatch):
+    class Masking:
+        generator = generator_pid = None
+
+        def __call__(self):
+            if self.generator_pid != os.getpid():
+                self.generator, self.generator_pid = random.Random(0), os.getpid()
+            return self.generator.random()
+
+    sources = Sources()
+    sources.add([collator := Masking()])
+    collator()
+    saved, expected = sources.state_dict(), collator()
+    monkeypatch.setattr(os, "getpid", lambda: 1)
+    sources = Sources()
+    sources.add([again := Masking()])
+    sources.load_state_dict(saved)
+    assert again() == expected
+
+
 def test_it_goes_back_to_an_earlier_state_and_returns_with_the_same_objects():
     sources = sources_of(data := Plain())
     earlier, first_rows = sources.snapshot(for_workers=True), data.rows

@@ -443,7 +443,7 @@ def test_an_average_that_a_recovery_has_damaged_is_never_kept(train):
 def test_weights_that_are_loaded_after_the_loop_are_not_taken_for_the_last_steps(train, loop):
     job = train(loop, planned=[(4, "finished", 0, "trainer")], steps=4)
     assert outcome(job) == outcome(train(loop, steps=4))
-    assert ("the others have changed their weights since" in job.output) == (loop == "BestOrElse")
+    assert bool(job.events("rolled_back")) == (loop == "BestOrElse")
 
 
 @pytest.mark.parametrize(

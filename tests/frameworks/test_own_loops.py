@@ -237,6 +237,9 @@ def test_a_data_sets_attribute_that_cannot_be_saved_fails_a_recovery_by_name(tra
         pytest.param("grown_in_place", {"KIND": "data"}, marks=THOROUGH),
         pytest.param("grown_in_place", {"KIND": "state", "FULL": "1"}, marks=THOROUGH),
         ("drawn_by_own_generators", {}),
+        ("hooks", {}),
+        pytest.param("hooks", {"FULL": "1"}, marks=THOROUGH),
+        ("closures", {}),
         pytest.param("scored_in_the_pass", {}, marks=THOROUGH),
         pytest.param("part_of_itself", {}, marks=THOROUGH),
         pytest.param("hugging_face", {}, marks=THOROUGH),
@@ -299,6 +302,14 @@ def test_state_that_no_variable_leads_to_comes_back(train, loop, steps):
 
 
 @THOROUGH
+def test_a_break_that_only_a_restarted_rank_takes_rolls_back_before_the_script_goes_on(train):
+    job = train("stopped_by_later_weights", [(6, "start", 1, "trainer")])
+    assert outcome(job) == outcome(train("stopped_by_later_weights"))
+    assert "left the loop at an epoch's start" in job.events("rolled_back")[0]["message"]
+    assert {event["step"] for event in job.events("trainer_left")} == {12}
+
+
+@THOROUGH
 def test_workers_with_no_seed_fail_no_recovery(train):
     outcome(train("late_state", [(9, "start", 1, "trainer")], {"UNSEEDED": "1"}))
 
@@ -310,6 +321,8 @@ def test_workers_with_no_seed_fail_no_recovery(train):
         ("cached", {"NOISY": "1"}, 3, "loading a sample changes `loader.dataset.known`"),
         ("late_state", {"IN_ENVIRON": "1"}, 9, "batch 9 of this epoch is not what it was"),
         ("seeded_by_the_model", {}, 6, "this Tensor is not as it was before the restart"),
+        ("derived_from_the_model", {"KIND": "teacher"}, 6, "this Taught is not as it was"),
+        ("derived_from_the_model", {"KIND": "closure"}, 6, "this Tensor is not as it was"),
         ("part_of_itself", {"OWN": "1"}, 8, "has replaced `data` with another OwnSubset"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import datetime
 import itertools
 import pickle
 import queue
@@ -12,11 +13,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from reknit._launch import reports
 from reknit.integrations.attributes import Attributes
 from reknit.torch.state.variables import fingerprints
 from reknit.torch.state.variables.variables import Variables
 from sklearn.preprocessing import StandardScaler
+from transformers import GPT2Config
+from transformers.trainer_pt_utils import LabelSmoother
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +79,16 @@ def add(values, key):
     return int(values[key])
 
 
+def note_day(history, number):
+    history["days"].append(datetime.date(2000, 1, 1 + number))
+    return len(history["days"])
+
+
+def halve(owner, key):
+    setattr(owner, key, getattr(owner, key) / 2)
+    return getattr(owner, key)
+
+
 def twice(value):
     holder = Holder(value)
     holder.other = Holder(value)
@@ -83,6 +97,19 @@ def twice(value):
 
 CHANGED_IN_PLACE = {
     "generator": (lambda: np.random.default_rng(0), lambda c, _: c.value.random()),
+    "torch's generator": (
+        lambda: torch.Generator().manual_seed(0),
+        lambda c, _: torch.rand((), generator=c.value).item(),
+    ),
+    "Sobol": (lambda: torch.quasirandom.SobolEngine(1), lambda c, _: c.value.draw().item()),
+    "beside a lambda": (
+        lambda: {"train": collections.defaultdict(lambda: 0)},
+        lambda c, _: add(c.value["train"], "n"),
+    ),
+    "beside a device": (lambda: [[0], torch.device("cpu")], lambda c, _: add(c.value[0], 0)),
+    "dates": (lambda: {"days": []}, lambda c, n: note_day(c.value, n)),
+    "configuration": (GPT2Config, lambda c, _: halve(c.value, "resid_pdrop")),
+    "label smoother": (LabelSmoother, lambda c, _: halve(c.value, "epsilon")),
     "count": (itertools.count, lambda c, _: next(c.value)),
     "scaler": (StandardScaler, lambda c, n: fit(c.value, n)),
     "scaler in a list": (lambda: [Holder(StandardScaler())], lambda c, n: fit(c.value[0].value, n)),

@@ -50,6 +50,7 @@ PL_RUNS += " 0-third_train_start 5-third_before_optimizer_step 12-third_test_bat
         (HF, "best+noisy+thrice", "5-second_step_end 7-third_substep_end"),
         (LIGHTNING, "noisy+thrice", "17-second_train_batch_end 5-third_after_backward"),
         (LIGHTNING, "noisy+several", "2-train_batch_start 7-after_backward"),
+        (LIGHTNING, "data_module", "4-train_batch_start 6-after_backward"),
         pytest.param(LIGHTNING, "several+stream", PL_STEPS, marks=thorough),
         pytest.param(LIGHTNING, "several+stream+uncycled", PL_STEPS, marks=thorough),
         pytest.param(HF, "best+thrice", HF_RUNS, marks=thorough),

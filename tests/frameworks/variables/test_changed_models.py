@@ -5,7 +5,7 @@ import reknit
 import torch
 from reknit.torch.state.adapters import adapter_for
 from reknit.torch.state.codec import Codec
-from support.restarted_loop import JobFailed, Rank, recovered
+from support.restarted_loop import Rank, recovered
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations, prune
@@ -59,7 +59,7 @@ def test_a_lazy_layer_and_a_wrapper_that_leaves_the_state_dict_alone_are_not_ref
 
 
 @pytest.mark.parametrize("began_with_lambda", [False, True])
-def test_a_new_schedule_is_kept_only_if_set_up_has_defined_its_function(began_with_lambda):
+def test_a_new_schedule_is_kept_wherever_its_function_was_defined(began_with_lambda):
     def script(rank, is_defined=False):
         def halved(count):
             return 0.5**count
@@ -76,8 +76,7 @@ def test_a_new_schedule_is_kept_only_if_set_up_has_defined_its_function(began_wi
             rates += schedule.get_last_lr()
         return rates
 
-    with pytest.raises(JobFailed, match=r"<lambda>.*define it before the loop"):
-        recovered(script)
+    assert recovered(script) == script(Rank())
     assert recovered(lambda rank: script(rank, is_defined=True)) == script(Rank())
 
 

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import json
 import os
+import random
 import shutil
 import sys
 from pathlib import Path
@@ -51,6 +52,30 @@ class Listed:
 
     def __iter__(self):
         return iter(self.batches)
+
+
+class Mixing(L.LightningDataModule):
+    """Its hook changes its own generator and tensor in place, and a frame of its data set."""
+
+    def __init__(self):
+        import pandas
+
+        super().__init__()
+        self.chance, self.strength = random.Random(0), torch.ones(())
+        self.points = Points(56)
+        self.points.frame = pandas.DataFrame({"shift": [0.0]})
+
+    def train_dataloader(self):
+        return DataLoader(self.points, 4, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Points(16), 4)
+
+    def on_after_batch_transfer(self, batch, _):
+        self.strength.mul_(0.99)
+        self.points.frame["shift"] += 0.01
+        shift = self.points.frame["shift"].sum() + self.chance.random()
+        return batch[0] * self.strength + shift, batch[1]
 
 
 class Model(L.LightningModule):
@@ -267,7 +292,10 @@ if "thrice" in features and trainer.is_global_zero:
 if "tuner" in features:
     tuner = importlib.import_module(f"{L.__name__}.tuner").Tuner(trainer)
     tuner.lr_find(model, training, held_out, min_lr=1e-3, max_lr=0.1, num_training=14)
-trainer.fit(model, training, held_out, ckpt_path="last" if "resume" in features else None)
+if "data_module" in features:
+    trainer.fit(model, Mixing())
+else:
+    trainer.fit(model, training, held_out, ckpt_path="last" if "resume" in features else None)
 tests = []
 for number in range(5 if "heavy" in features else 0):
     run = f"fold{number}_"

@@ -204,7 +204,7 @@ class Redrawn(Fixed):
             sampler = getattr(self._batches, "sampler", self._batches)
             reports.fail_job(
                 f"this {type(sampler).__name__} does not give the indices that it gave before the "
-                "restart: seed it, and change its weights or the like only between epochs"
+                "restart: seed it, and compute its weights or the like at the last epoch's end"
             )
 
     def _add_to_checksum(self, batch: Any) -> None:

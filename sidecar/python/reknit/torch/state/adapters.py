@@ -75,7 +75,16 @@ def _put_module(module: nn.Module, saved: Any) -> None:
 
 def _put_optimizer(optimizer: Optimizer, saved: Any) -> None:
     """load_state_dict casts each tensor to its parameter's type, which would change its bits."""
+    groups, state = (vars(optimizer).get(key) for key in ("param_groups", "state"))
     optimizer.load_state_dict(saved)
+    if groups is not None and groups is not optimizer.param_groups:  # the script may hold them
+        for before, now in zip(groups, optimizer.param_groups, strict=True):
+            if before is not now:
+                _put_collection(before, now)
+        optimizer.param_groups = groups
+    if state is not None and state is not optimizer.state:
+        _put_collection(state, optimizer.state)
+        optimizer.state = state
     if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
         return
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):

@@ -1,6 +1,7 @@
 """The training loop's state, and the loops that restore it and checkpoint it."""
 
 import contextlib
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from ..._core.arguments import index_below
-from ..._core.errors import Error, UsageError
+from ..._core.errors import EXIT_FAILED, Error, UsageError
 from ..._core.world import Checkpoint, FinalState
 from .. import _ddp, _probe
 from ..backend.context import current_context
@@ -371,11 +372,24 @@ class _Loop:
         except GeneratorExit:
             assert self.statement
             if (is_plain := self.statement.is_plain_break()) is not None:
+                if self._resuming:
+                    self._undo_false_break()
                 self._checkpointer.variables.left_head = self.statement.head
                 with _closing_quietly():
                     self._context.settle()
                     self._save_final_state(self._counts_so_far(), is_like_end=is_plain)
             raise
+
+    def _undo_false_break(self) -> None:
+        """The epoch's first lines have seen later weights. The code after the loop must not run."""
+        try:
+            self._context.world._lending.roll_back(
+                "a restarted rank left the loop at an epoch's start: decide that at an epoch's end"
+            )
+        except SystemExit as ending:  # which a generator cannot raise as it is closed
+            os._exit(ending.code if isinstance(ending.code, int) else 1)
+        except Error:
+            os._exit(EXIT_FAILED)
 
     def _take_final_models(self) -> FinalState | None:
         """As the trainer finishes, if the loop has made no checkpoint after its last iteration."""

@@ -41,10 +41,10 @@ class ParameterGroups:
                     f"the loop has changed the groups of State's {name}, and a restarted rank "
                     "cannot find all their parameters: make them in set-up, and give them to State"
                 )
-            optimizer.param_groups = [
-                {"params": [parameters[place] for place in each if place is not None]}
-                for each in groups
-            ]
+            present = optimizer.param_groups  # which the script may hold, or a group in it
+            present[:] = [*present, *({} for _ in groups)][: len(groups)]
+            for group, places in zip(present, groups, strict=True):
+                group["params"] = [parameters[place] for place in places if place is not None]
             vars(optimizer).pop("add_param_group", None)
             if before_epoch:  # whose first lines run again
                 vars(optimizer)["add_param_group"] = functools.partial(_add_if_new, optimizer)

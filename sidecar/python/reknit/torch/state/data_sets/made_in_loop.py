@@ -10,8 +10,10 @@ import warnings
 import weakref
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ...._launch import reports
@@ -19,7 +21,12 @@ from ...data import generators
 from ...data.attributes import DataAttributes
 from ...data.batch_checksums import batch_checksum
 from ...data.carried import FRESH, LASTING, UNKNOWN, Carried, samplers_of
+from ...data.pickles import checksum_of
+from ...data.places import is_model
 from ...data.sources import Sources, holders_of
+from ..variables.assignments import held_by
+from ..variables.fingerprints import digests_of
+from ..variables.made_functions import frame_around
 from ..variables.variables import Variables
 from .replaced import CURE, Replaced, loss_of
 
@@ -151,7 +158,8 @@ class DataSets:
             is_same = not _differ(self._expected.pop(turn, checksums), checksums)
         if turn == 1:
             outline = [loader.batch_size, *map(self._outline_of, (loader, *holders))]
-            outline.append(None if id(loader) in watch.names else _shuffle_of(loader))
+            if id(loader) not in watch.names and loader not in watch.data.lasting:
+                outline += _shuffle_of(loader), self._derived_in(loader, holders)
             first = 1 if self._is_earlier_jobs else 0
             is_same &= not (resuming and self._outline) or outline[first:] == self._outline[first:]
             self._outline = outline
@@ -170,6 +178,22 @@ class DataSets:
             checksums = [each.checksums() for each in attributes]
             late = self._late[turn] = _Late(weakref.ref(holder), checksums, bool(late))
         return late.checksums
+
+    def _derived_in(self, loader: DataLoader[Any], holders: list[object]) -> list[int | None]:
+        """Checksums of what the epoch may have made from the weights, and no checkpoint restores:
+        a data set's teacher, and the closure of a collator.
+        """
+        watch, collate = self._variables.watch, loader.collate_fn
+        parts = (
+            part for each in holders if id(each) not in watch.names for part in vars(each).values()
+        )
+        models = (each for each in parts if is_model(each) and id(each) not in watch.names)
+        found = [hash((*digests_of([*each.parameters()]),)) for each in models]
+        if type(collate) is not FunctionType or id(collate) in watch.names:
+            return [*found]
+        cells = () if frame_around(collate, watch.script.frames()) else collate.__closure__ or ()
+        values = [k for k in map(held_by, cells) if isinstance(k, float | int | Tensor)]
+        return [*found, checksum_of(values, watch.names)]
 
     def _outline_of(self, holder: object) -> Any:
         """With some samples of a data set in it whose attributes do not tell, such as a list."""

@@ -116,6 +116,21 @@ class Names(Watched):
         self.assigned.update(saved)
 
 
+class LayerAttributes(Names):
+    """Of a library's layer: those that are added, and any of `named` that it gains."""
+
+    def __init__(self, values: MutableMapping[str, Any], named: Collection[str]) -> None:
+        super().__init__(values, set())
+        self._named, self._from_set_up = named, set(values)
+
+    def look(self) -> None:
+        if len(self.values) != len(self._from_set_up):
+            self.assigned.update(
+                k for k in self.values.keys() - self._from_set_up if k in self._named
+            )
+        super().look()
+
+
 class CountedNames(Names):
     """It also counts how often each has changed. What changes only once may be a cache."""
 

@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from ...data.attributes import MOST_BYTES
-from .assignments import Cell, Names
+from .assignments import Cell, LayerAttributes, Names
 from .items import Items
 from .pickling import Pickled, Pickler
 from .tensors import Tensors
 from .watched import ABSENT, ByAdapter, OfDataSet, Position, Watched
 
-_PLAIN = (Names, Cell, Items, ByAdapter, OfDataSet, Position, Tensors)
+_PLAIN = (Names, LayerAttributes, Cell, Items, ByAdapter, OfDataSet, Position, Tensors)
 
 
 def can_go_back(watched: Watched) -> bool:

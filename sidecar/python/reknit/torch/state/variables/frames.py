@@ -60,7 +60,12 @@ class Script:
         self._outermost = id(frame), frame.f_code
         package = frame.f_globals.get("__package__") or frame.f_globals.get("__name__", "")
         self._packages = {"__main__", package.partition(".")[0]}
+        self.initial: dict[tuple[str, str], object] = {}  # by a frame's place and a variable's name
         self.has_module = functools.cache(self._has_module)
+
+    def is_assigned(self, place: str, name: str, value: object) -> bool:
+        """Whether the loop has set that variable of a frame."""
+        return (place, name) not in self.initial or value is not self.initial[place, name]
 
     def disown_caller(self) -> None:
         """The loop is a framework's."""

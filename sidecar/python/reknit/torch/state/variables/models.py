@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from ...._core.errors import UsageError
 from ..gradients import parameters_of
-from . import library_attributes
-from .assignments import Names, TensorAttributes
+from . import hooks, library_attributes
+from .assignments import LayerAttributes, Names, TensorAttributes
 from .bytecode import attributes_of
 from .frames import Script
 from .inventory import Inventory, Parts
@@ -22,8 +22,6 @@ from .items import Items
 from .tensors import Tensors
 from .watched import Watched
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -67,12 +65,18 @@ class Models:
         self._script, self._found, self._is_own_loop = script, found, is_own_loop
         self._library_layers = library_layers
         self.layer_classes: dict[type, None] = {}
+        self.named: set[str] = set()  # the attributes that the script's code names
         self._storages: set[int] = set()
         self._states_tensors: dict[str, Tensor] = {}
 
     def know_states(self, name: str, value: object) -> None:
         self._found.know(name, value)
         tensors = {name: value} if isinstance(value, Tensor) else {}
+        if isinstance(value, Optimizer) and "param_groups" in vars(value):
+            self._found.know(f"{name}.param_groups", value.param_groups)
+            self._found.know(f"{name}.state", value.state)
+            for number, group in enumerate(value.param_groups):
+                self._found.know(f"{name}.param_groups[{number}]", group)
         if isinstance(value, nn.Module):
             tensors = _tensors_of(name, value)
             for path, part in value.named_modules(prefix=name):
@@ -100,7 +104,7 @@ class Models:
 
     def watch_tensor(self, name: str, tensor: Tensor) -> Parts:
         self.watch_tensors(name, {name: tensor})
-        return self._hooks_of("", tensor, _HOOKS_OF_TENSORS)
+        return self._hooks_of("", tensor, hooks.OF_TENSORS)
 
     def is_trained(self, value: object) -> bool:
         """Whether it is or holds a parameter of State's that training changes."""
@@ -147,6 +151,8 @@ class Models:
 
     def _watch_layers(self, name: str, model: nn.Module, skipped: Collection[str]) -> Parts:
         """Of a library's, settings such as a dropout's rate. The rest may be caches."""
+        if self._is_own_loop:
+            self._found.watched[f"hooks of {name}"] = hooks.Hooks(model, self._script)
         for path, layer in model.named_modules():
             path, values = f".{path}" if path else "", vars(layer)
             own = [k for k in type(layer).__mro__ if self._script.has_module(k.__module__)]
@@ -156,15 +162,15 @@ class Models:
             if has_layers and not isinstance(layer, ScriptModule):  # whose layers are fixed
                 layers = Items(name + path, layer._modules, None)
                 self._found.watched[f"layers of {name}{path}"] = layers
-            yield from self._hooks_of(path, layer, _HOOKS)
+            yield from self._hooks_of(path, layer, hooks.OF_LAYERS)
             for key, parameter in layer._parameters.items():
-                yield from self._hooks_of(f"{path}.{key}", parameter, _HOOKS_OF_TENSORS)
+                yield from self._hooks_of(f"{path}.{key}", parameter, hooks.OF_TENSORS)
             if own:
                 watched = Names(values, skipped=skipped)
                 yield from ((f"{path}.{k}", v) for k, v in values.items() if k not in skipped)
                 yield f"{path}.__class__", own[0]
             else:
-                watched = Names(values, set())
+                watched = LayerAttributes(values, self.named)
                 kind: Any = type(layer)
                 counters = library_attributes.counters_of(kind)
                 has_more = self._is_own_loop and not isinstance(layer, DistributedDataParallel)
@@ -181,9 +187,9 @@ class Models:
 
     def _hooks_of(self, path: str, owner: object, kinds: Iterable[str]) -> Parts:
         """The script's own."""
-        hooks = (each for kind in kinds for each in (getattr(owner, kind, None) or {}).values())
-        for number, hook in enumerate(hooks):
-            if self._script.has_module(getattr(getattr(hook, "func", hook), "__module__", None)):
+        found = (each for kind in kinds for each in (getattr(owner, kind, None) or {}).values())
+        for number, hook in enumerate(found):
+            if hooks.is_scripts(hook, self._script):
                 yield f"{path}.__hooks__[{number}]", hook
 
     def watch_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:

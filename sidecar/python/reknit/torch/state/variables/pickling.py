@@ -1,24 +1,27 @@
 """Pickles the values of variables, apart from what a restarted rank has or makes by itself."""
 
+import functools
 import io
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ...._core.pickling import Unpickler
 from ..data_sets.lasting import is_stock
 from ..data_sets.replaced import Replaced, outline_of
 from . import handles, input_files
-from .assignments import held_by
 from .fingerprints import COLLECTIONS, SCALARS, hides_class
+from .hooks import Hooks, RestoredHandle
 from .iterators import Iterators, Lost, is_iterator
+from .made_functions import MadeFunction, Variable
 from .reachable import Watch
 from .tensors import Contents
 from .watched import DATA
@@ -33,57 +36,8 @@ def _left_out(*_: object) -> None:
     """Stands for what is no training state, such as a file. A defaultdict wants it callable."""
 
 
-def _outline(function: FunctionType) -> tuple[Any, ...]:
-    """Tells it from the script's other functions. Its line would move when the script is edited."""
-    code = function.__code__
-    if code.co_name != "<lambda>":
-        return function.__qualname__, code.co_freevars
-    constants = [each for each in code.co_consts if isinstance(each, SCALARS)]
-    return function.__qualname__, code.co_code, code.co_names, code.co_freevars, constants
-
-
-def _numbers_in(function: FunctionType, watch: Watch) -> dict[int, Any]:
-    """In its closure, by place. Those that it shares with a running frame are kept with that."""
-    running = {code.co_name for code, _ in watch.loops}
-    if running & {*function.__qualname__.split(".")[-3:-2]}:
-        return {}
-    values = enumerate(map(held_by, function.__closure__ or ()))
-    return {place: value for place, value in values if issubclass(type(value), SCALARS)}
-
-
-class _MadeFunction:
-    """Stands for a function that the loop has made, which has no pickle."""
-
-    def __init__(self, outline: tuple[Any, ...], numbers: dict[int, Any]) -> None:
-        self._outline, self._numbers = outline, numbers
-
-    def __call__(self, *_: object) -> None:
-        """As `_left_out`."""
-
-    def settled(self, present: object) -> object:
-        is_other = isinstance(present, FunctionType) and _outline(present) != self._outline
-        if not (is_other or present is None or isinstance(present, handles.LostHandle)):
-            return self._with_numbers(present) if isinstance(present, FunctionType) else present
-        return handles.LostHandle(
-            f"the loop has made the function `{self._outline[0]}`, as for a new LambdaLR, and a "
-            "restarted rank does not have it: define it before the loop"
-        )
-
-    def _with_numbers(self, present: FunctionType) -> FunctionType:
-        """The loop may have called set-up's factory again, with other arguments."""
-        cells = dict(enumerate(present.__closure__ or ()))
-        differing = {
-            n: CellType(v) for n, v in self._numbers.items() if repr(held_by(cells[n])) != repr(v)
-        }
-        if not differing:
-            return present
-        closure = tuple((cells | differing).values())
-        made = FunctionType(
-            present.__code__, present.__globals__, None, present.__defaults__, closure
-        )
-        made.__kwdefaults__ = present.__kwdefaults__
-        made.__qualname__ = present.__qualname__
-        return made
+def _method(function: Any, owner: object) -> MethodType:
+    return MethodType(function, owner)
 
 
 def _set_attributes(owner: object, values: dict[str, Any]) -> None:
@@ -110,6 +64,7 @@ class Pickler(pickle.Pickler):
         self._watch, self._iterators, self._kinds = watch, iterators, kinds
         self._outside: list[Any] = []
         self._seen: dict[int, tuple[Any, Any]] = {}
+        self._variables: dict[int, Variable] = {}  # of closures, by their cells
         self.is_whole = True
 
     def pickled(self, value: object) -> Pickled:
@@ -129,6 +84,11 @@ class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Loading asks an empty object for `__setstate__`, at which a `__getattr__` may raise."""
         kind = type(value)
+        if (
+            kind is MethodType
+            and getattr(value.__self__, getattr(value, "__name__", ""), None) != value
+        ):
+            return _method, (value.__func__, value.__self__)  # Python's own pickle goes by its name
         if not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__"):
             return NotImplemented
         parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -138,8 +98,12 @@ class Pickler(pickle.Pickler):
     def _describe(self, value: Any) -> Any:
         if type(value) is Contents:
             return self._put_outside("outside", value.tensor)
+        if type(value) in (MadeFunction, Variable):
+            return None
         if name := self._watch.names.get(id(value)):
             return "known", name
+        if issubclass(type(value), RemovableHandle):
+            return "hook's handle", value.id
         if hides_class(value):
             return ("left out",)
         if isinstance(value, Tensor) or (type(value) is np.ndarray and not value.dtype.hasobject):
@@ -165,7 +129,7 @@ class Pickler(pickle.Pickler):
         if isinstance(value, FunctionType) and self._watch.code.is_scripts(value):
             if handles.is_stateless(value):
                 return ("left out",)
-            return "function", _outline(value), _numbers_in(value, self._watch)
+            return "function", MadeFunction.of(value, self._watch.script, self._variables)
         if is_iterator(value):
             name = self._iterators.name_if_lost(value)
             return ("lost", name) if name else ("left out",)
@@ -205,7 +169,7 @@ class Pickler(pickle.Pickler):
             return "<" not in value.__qualname__
         if isinstance(value, (*DATA, ModuleType)) or kind.__module__.startswith("reknit."):
             return False
-        if isinstance(value, (*COLLECTIONS, nn.Module, Optimizer, MethodType)):
+        if isinstance(value, (*COLLECTIONS, nn.Module, Optimizer, MethodType, functools.partial)):
             return True
         if self._watch.is_open(value):
             return True
@@ -240,7 +204,10 @@ class _Unpickler(Unpickler):
         if kind == "replaced":
             return Replaced(*details)
         if kind == "function":
-            return _MadeFunction(*details)
+            return details[0]
+        if kind == "hook's handle":
+            watchers = [each for each in self._watch.watched.values() if isinstance(each, Hooks)]
+            return RestoredHandle(details[0], watchers)
         if kind == "lost":
             return Lost(details[0])
         if kind == "handle":
@@ -303,8 +270,9 @@ class Settler:
             # Inside an epoch, what its first lines make of set-up's is compared instead.
             is_compared = self._before_epoch or not self._watch.is_own_loop
             return present if is_compared else saved.in_place_of(present, name)
-        if isinstance(saved, _MadeFunction):
-            return saved.settled(present)
+        if isinstance(saved, MadeFunction):
+            is_new = id(present) not in self._watch.names
+            return saved.settled(present, self, self._watch.script, is_new=is_new)
         if isinstance(saved, handles.LostHandle):
             is_fresh = handles.is_stateless(present) or (self._is_newcomer and present is not None)
             return present if is_fresh else saved
@@ -313,6 +281,16 @@ class Settler:
         if isinstance(saved, input_files.LostFile) or input_files.is_input(saved):
             self._results[id(saved)] = saved, input_files.prefer_open(saved, present)
             return self._results[id(saved)][1]
+        if type(saved) is MethodType:
+            function, owner = (getattr(present, key, None) for key in ("__func__", "__self__"))
+            return _method(self(saved.__func__, function), self(saved.__self__, owner))
+        if type(saved) is functools.partial:
+            parts = [
+                [k.func, k.args, k.keywords] if type(k) is functools.partial else None
+                for k in (saved, present)
+            ]
+            function, arguments, keywords = self(*parts)
+            return functools.partial(function, *arguments, **keywords)
         self._seen[id(saved)] = saved
         if isinstance(saved, dict):
             self._settle_dict(saved, present if isinstance(present, dict) else {})
@@ -334,9 +312,7 @@ class Settler:
         for key, value in list(saved.items()):
             if isinstance(value, handles.Finished):  # the loop may start it again if it is missing
                 value = _left_out
-            if (
-                value is _left_out or isinstance(value, _MadeFunction | Replaced)
-            ) and key not in present:
+            if (value is _left_out or isinstance(value, Replaced)) and key not in present:
                 del saved[key]
             elif (settled := self(value, present.get(key))) is not value:
                 saved[key] = settled

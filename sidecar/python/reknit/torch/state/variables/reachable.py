@@ -63,7 +63,7 @@ class Watch(Inventory):
         and its data's generators.
         """
         super().__init__()
-        self._script, self.is_own_loop = script, is_own_loop
+        self.script, self.is_own_loop = script, is_own_loop
         self.code = ScriptCode(script, self)
         self._attributes_of = functools.partial(state_attributes, script)
         self._copies_on_write: dict[str, np.memmap] = {}
@@ -103,6 +103,7 @@ class Watch(Inventory):
             return
         for name, value in self._opaque.items():
             self._watch_opaque(name, value, is_variable=name in opaque)
+        self._models.named |= self.code.attribute_names - OF_EVERY_MODULE
         watch_descriptors(self, self.code, self.uses, self._numbers)
         self._explore_process()
 
@@ -141,7 +142,7 @@ class Watch(Inventory):
         watch_settings(self, self.code, is_own_loop=self.is_own_loop)
         roots, variables = [*self.known.values()], set(self.watched)
         roots += self._models.layer_classes
-        Libraries(self._script, self).explore(roots)
+        Libraries(self.script, self).explore(roots)
         self.explore_added()
         for name in self.watched.keys() - variables:
             self.watched[name].is_costly = self.watched[name].cost > DATA_BYTES
@@ -286,7 +287,7 @@ class Watch(Inventory):
             return self._models.watch_model(name, value)
         elif isinstance(value, COLLECTIONS):
             parts = [*self._watch_collection(name, value)]
-            if self._script.has_module(type(value).__module__):
+            if self.script.has_module(type(value).__module__):
                 parts += [
                     (".__dict__", getattr(value, "__dict__", None)),
                     (".__class__", type(value)),
@@ -354,7 +355,7 @@ class Watch(Inventory):
 
     def _watch_cache(self, name: str, function: Any) -> Parts:
         inner = function.__wrapped__
-        if type(inner) is not FunctionType or not self._script.has_module(inner.__module__):
+        if type(inner) is not FunctionType or not self.script.has_module(inner.__module__):
             return ()
         reach = functools.cache(lambda: self.code.reach_of(inspect.unwrap(inner)))
         cache = Cache(function, self, lambda: self.may_vary(reach()))
@@ -362,7 +363,7 @@ class Watch(Inventory):
         return [(".__wrapped__", inner), *((f"[{n}]", k) for n, k in enumerate(cache.results()))]
 
     def is_open(self, value: object) -> bool:
-        return is_open(self._script, value)
+        return is_open(self.script, value)
 
     def _watch_collection(self, name: str, items: Any) -> Collection[tuple[str, Any]]:
         is_entered = len(items) <= _MOST_ENTERED and not isinstance(items, set)

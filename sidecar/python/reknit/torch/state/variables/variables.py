@@ -22,6 +22,7 @@ from .bytecode import globals_of, is_function, live_after
 from .epoch_start import can_go_back, snapshot_of
 from .fingerprints import SCALARS
 from .handles import Handle
+from .hooks import Hooks
 from .items import Items
 from .iterators import Iterators, describe_loss, is_iterator
 from .pickling import Kinds, Pickled, Pickler, Settler, unpickle
@@ -63,7 +64,7 @@ class Variables:
         self._iterators = Iterators(objects.values(), self._watch.names)
         self._wrappers = Wrappers(self._script)
         self._kinds = Kinds()
-        self._initial: dict[tuple[str, str], object] = {}
+        self._initial = self._script.initial
         self._at_epochs_start: dict[str, dict[str, Any]] = {}
         self._snapshot: Pickled | None = None  # from then too, of what is no constant
         self._moved: set[str] = set()  # iterators that were first read too late to refuse
@@ -163,7 +164,7 @@ class Variables:
             if not _is_constant(each)
         }
         for name, watched in self._watch.watched.items():
-            if isinstance(watched, Settings):  # which those lines may change by a `with`
+            if isinstance(watched, Settings | Hooks):  # which those lines may change by a `with`
                 self._at_epochs_start[name] = watched.take()
             elif can_go_back(watched) and name not in self._watch.data.late_watched:
                 watched.look()
@@ -366,7 +367,7 @@ class Variables:
             place: {
                 name: value
                 for name, value in self._live(frame).items()
-                if value is not self._initial.get((place, name), ABSENT)
+                if self._script.is_assigned(place, name, value)
             }
             for place, frame in self._frames().items()
         }
