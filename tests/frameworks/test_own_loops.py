@@ -237,6 +237,8 @@ def test_a_data_sets_attribute_that_cannot_be_saved_fails_a_recovery_by_name(tra
         pytest.param("grown_in_place", {"KIND": "data"}, marks=THOROUGH),
         pytest.param("grown_in_place", {"KIND": "state", "FULL": "1"}, marks=THOROUGH),
         ("drawn_by_own_generators", {}),
+        ("always_remade", {"KIND": "stock"}),
+        pytest.param("always_remade", {"KIND": "from set-up"}, marks=THOROUGH),
         ("hooks", {}),
         pytest.param("hooks", {"FULL": "1"}, marks=THOROUGH),
         ("closures", {}),
@@ -323,6 +325,7 @@ def test_workers_with_no_seed_fail_no_recovery(train):
         ("seeded_by_the_model", {}, 6, "this Tensor is not as it was before the restart"),
         ("derived_from_the_model", {"KIND": "teacher"}, 6, "this Taught is not as it was"),
         ("derived_from_the_model", {"KIND": "closure"}, 6, "this Tensor is not as it was"),
+        ("always_remade", {"KIND": "own"}, 6, "the loop has replaced `loader"),
         ("part_of_itself", {"OWN": "1"}, 8, "has replaced `data` with another OwnSubset"),
     ],
 )

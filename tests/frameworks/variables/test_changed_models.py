@@ -1,5 +1,8 @@
 """Models and schedules that change in form as they train."""
 
+import functools
+from types import MethodType
+
 import pytest
 import reknit
 import torch
@@ -78,6 +81,60 @@ def test_a_new_schedule_is_kept_wherever_its_function_was_defined(began_with_lam
 
     assert recovered(script) == script(Rank())
     assert recovered(lambda rank: script(rank, is_defined=True)) == script(Rank())
+
+
+def forward(layer, inputs):
+    return inputs * 3
+
+
+def scaled(function):
+    return functools.wraps(function)(lambda inputs: function(inputs) * 2)
+
+
+def prepend_hook(layer):
+    layer.register_forward_hook(torch.no_grad()(lambda _, __, output: output * 2), prepend=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer, "forward", MethodType(forward, layer)),
+        lambda layer: setattr(layer, "forward", scaled(layer.forward)),
+        lambda layer: setattr(layer, "forward", torch.autocast("cpu")(layer.forward)),
+        prepend_hook,
+    ],
+    ids=["method", "wraps", "autocast", "prepended hook"],
+)
+def test_a_layer_that_the_loop_has_patched_comes_back_so(change):
+    def script(rank):
+        torch.manual_seed(0)
+        layer, outputs = nn.Linear(2, 2), []
+        layer.register_forward_hook(lambda _, __, output: output + 1)
+        for step in rank.steps():
+            if step == 5:
+                change(layer)
+            outputs.append(layer(torch.ones(2)).tolist())
+        return outputs
+
+    assert recovered(script) == (expected := script(Rank())) and expected[4] != expected[5]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_an_optimizers_groups_are_still_shared_after_a_restore(is_wrapped):
+    class Wrapper(torch.optim.Optimizer):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            inner.param_groups = self.param_groups
+
+    inner = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0)
+    optimizer, held = (
+        Wrapper(inner.param_groups, {}) if is_wrapped else inner,
+        inner.param_groups[0],
+    )
+    adapter = adapter_for(optimizer)
+    adapter.put(optimizer, adapter.take(optimizer))
+    held["lr"] = 0.5
+    assert optimizer.param_groups is inner.param_groups and inner.param_groups[0]["lr"] == 0.5
 
 
 def test_a_schedule_that_is_made_again_keeps_its_own_numbers():

@@ -287,6 +287,20 @@ def remade_for_the_next():
     finish(model)
 
 
+def always_remade():
+    """No line of the pass reads the variable, so only the epoch's start has it."""
+    model, optimizer, state = set_up()
+    np.random.seed(0)
+    rows, loaders = torch.randn(99, 4), [DataLoader(torch.randn(4, 4)) for _ in range(3)]
+    loader, kind = loaders[0], os.environ["KIND"]
+    for epoch in state.epochs(3, 2):
+        for inputs in state.batches(loader):
+            update(model, optimizer, state, inputs)
+        part = (OwnSubset if kind == "own" else Subset)(rows, [*np.random.permutation(99)[:80]])
+        loader = loaders[epoch - 2] if kind == "from set-up" else DataLoader(part, 20)
+    finish(model)
+
+
 def hard_samples():
     """Each epoch makes its loader from what the one before has chosen, if there was one."""
     model, optimizer, state = set_up()

@@ -77,16 +77,16 @@ def _put_optimizer(optimizer: Optimizer, saved: Any) -> None:
     """load_state_dict casts each tensor to its parameter's type, which would change its bits."""
     groups, state = (vars(optimizer).get(key) for key in ("param_groups", "state"))
     optimizer.load_state_dict(saved)
-    if groups is not None and groups is not optimizer.param_groups:  # the script may hold them
-        for before, now in zip(groups, optimizer.param_groups, strict=True):
+    if groups is not None:  # the script may hold them, and a wrapper shares its new list
+        for number, (before, now) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
             if before is not now:
                 _put_collection(before, now)
-        optimizer.param_groups = groups
-    if state is not None and state is not optimizer.state:
-        _put_collection(state, optimizer.state)
-        optimizer.state = state
+                optimizer.param_groups[number] = before
     if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
         return
+    if groups is not None and state is not None:
+        _put_collection(state, dict(optimizer.state))
+        optimizer.param_groups, optimizer.state = groups, state
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for parameter, index in zip(group["params"], saved_group["params"], strict=True):
             for key, value in saved["state"].get(index, {}).items():

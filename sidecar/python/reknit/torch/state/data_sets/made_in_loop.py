@@ -144,7 +144,7 @@ class DataSets:
                 )
         if turn == 1 and not resuming and self._at_head == pickle.dumps(generators.states()):
             self._at_head = b""
-        if turn == 1 and (id(loader) in watch.names or loader in watch.data.lasting):
+        if turn == 1 and id(loader) in watch.names:
             self._variables.drop_snapshot()
         if isinstance(loader.dataset, IterableDataset):
             return Sources()
@@ -157,7 +157,8 @@ class DataSets:
             self._in_epoch[turn] = loader, attributes
             is_same = not _differ(self._expected.pop(turn, checksums), checksums)
         if turn == 1:
-            outline = [loader.batch_size, *map(self._outline_of, (loader, *holders))]
+            which = loader.batch_size, watch.names.get(id(loader))
+            outline = [which, *map(self._outline_of, (loader, *holders))]
             if id(loader) not in watch.names and loader not in watch.data.lasting:
                 outline += _shuffle_of(loader), self._derived_in(loader, holders)
             first = 1 if self._is_earlier_jobs else 0

@@ -15,7 +15,7 @@ from .assignments import Cell, LayerAttributes, Names
 from .items import Items
 from .pickling import Pickled, Pickler
 from .tensors import Tensors
-from .watched import ABSENT, ByAdapter, OfDataSet, Position, Watched
+from .watched import ABSENT, DATA, ByAdapter, OfDataSet, Position, Watched
 
 _PLAIN = (Names, LayerAttributes, Cell, Items, ByAdapter, OfDataSet, Position, Tensors)
 
@@ -37,10 +37,10 @@ def snapshot_of(values: Mapping[Hashable, Any], new_pickler: Callable[[], Pickle
 
 
 def _size_of(value: object, pickler: Pickler) -> int:
-    """Too much, if it would not come back whole."""
+    """A loader always fits, as a restarted rank would otherwise read the one from set-up."""
     try:
         data, outside = pickler.pickled(value)
         size = len(data) + sum(len(k) if isinstance(k, bytes) else k.nbytes for k in outside)
     except Exception:
         return MOST_BYTES + 1
-    return size if pickler.is_whole else MOST_BYTES + 1
+    return 0 if issubclass(type(value), DATA) else size

@@ -61,7 +61,9 @@ class Hooks(Watched):
             if place not in self._initial:
                 owner = vars(self._owners[place[0]])
                 options = [each for each in _OPTIONS if place[2] in owner.get(each, ())]
-                added[place] = hook, options, owner.get("_is_full_backward_hook")
+                keys = [*getattr(self._owners[place[0]], place[1])]
+                is_prepended = min(keys[keys.index(place[2]) :]) < place[2]
+                added[place] = hook, options, owner.get("_is_full_backward_hook"), is_prepended
         return [place in now for place in self._initial], added, RemovableHandle.next_id
 
     def put(self, saved: Any, settle: Callable[[Any, Any], Any]) -> None:
@@ -70,11 +72,14 @@ class Hooks(Watched):
         kept = {place for place, stays in zip(self._initial, remain, strict=False) if stays}
         for name, kind, key in now.keys() - kept:
             del getattr(self._owners[name], kind)[key]
-        for (name, kind, key), (hook, options, is_full) in added.items():
+        for (name, kind, key), (hook, options, is_full, is_prepended) in sorted(added.items()):
             owner = self._owners[name]
+            if (hook := settle(hook, now.get((name, kind, key)))) is None:
+                continue
             if getattr(owner, kind) is None:
                 _make_table(owner, OF_TENSORS[kind])
-            getattr(owner, kind)[key] = settle(hook, now.get((name, kind, key)))
+            getattr(owner, kind)[key] = hook
+            getattr(owner, kind).move_to_end(key, last=not is_prepended)
             for each in options:
                 getattr(owner, each)[key] = True
             if is_full is not None:

@@ -15,7 +15,32 @@ from .fingerprints import SCALARS
 from .handles import LostHandle
 from .watched import ABSENT
 
+_DECORATORS = ("torch.utils._contextlib", "torch.amp.autocast_mode")
+
+_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+)
+
 Settle = Callable[[Any, Any], Any]  # makes the value to store from a saved one and the present one
+
+
+def has_name(function: FunctionType) -> bool:
+    """By which Python's own pickle finds it. A wrapper bears that of the function inside it."""
+    found: Any = sys.modules.get(function.__module__)
+    for part in function.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is function
+
+
+def can_be_made(function: FunctionType, script: frames.Script) -> bool:
+    """The script's, and the wrappers of `torch.no_grad`, `torch.autocast` and the like."""
+    module = function.__globals__.get("__name__")
+    return script.has_module(module) or module in _DECORATORS
 
 
 def _outline(function: FunctionType) -> tuple[Any, ...]:
@@ -48,7 +73,7 @@ class MadeFunction:
     outline: tuple[Any, ...]
     module: str
     code: tuple[tuple[int, int], bytes]  # and the release of Python that can read it
-    defaults: list[Any]
+    attributes: list[Any]  # those of `_ATTRIBUTES`
     frame: str | None  # the place of one whose variables it shares
     variables: dict[str, Variable]
     globals: dict[str, Any]
@@ -71,9 +96,9 @@ class MadeFunction:
             for name in sorted(globals_of(code))
             if name in values and script.is_assigned(place, name, values[name])
         }
-        defaults = [function.__defaults__, function.__kwdefaults__]
+        attributes = [getattr(function, each) for each in _ATTRIBUTES]
         stored, module = (sys.version_info[:2], marshal.dumps(code)), values["__name__"]
-        return cls(_outline(function), module, stored, defaults, frame, variables, read)
+        return cls(_outline(function), module, stored, attributes, frame, variables, read)
 
     def __call__(self, *_: object) -> None:
         """A defaultdict wants its factory callable."""
@@ -108,16 +133,16 @@ class MadeFunction:
                 variable.cell, unfilled[name] = cell, variable
             closure.append(cell)
         self.result = made = FunctionType(code, values, None, None, tuple(closure))
-        made.__qualname__ = self.outline[0]
-        before = [present.__defaults__, present.__kwdefaults__] if is_alike else None
-        made.__defaults__, made.__kwdefaults__ = settle(self.defaults, before)
+        before = [getattr(present, each) for each in _ATTRIBUTES] if is_alike else None
+        for name, value in zip(_ATTRIBUTES, settle(self.attributes, before), strict=True):
+            setattr(made, name, value)
         values.update(settle(self.globals, values))
         for name, variable in unfilled.items():  # last, as one may lead back to the function
             held = held_by(own.get(name, variable.cell or CellType()))
             if variable.value is not ABSENT and variable.cell is not None:
-                variable.cell.cell_contents = settle(
-                    variable.value, None if held is ABSENT else held
-                )
+                value = settle(variable.value, None if held is ABSENT else held)
+                is_left_out = value is None and variable.value is not None and not self.frame
+                variable.cell.cell_contents = self._lost() if is_left_out else value
         return made
 
     def _lost(self) -> LostHandle:

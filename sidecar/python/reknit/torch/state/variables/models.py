@@ -65,7 +65,7 @@ class Models:
         self._script, self._found, self._is_own_loop = script, found, is_own_loop
         self._library_layers = library_layers
         self.layer_classes: dict[type, None] = {}
-        self.named: set[str] = set()  # the attributes that the script's code names
+        self.named = {"forward"}  # and the other attributes that the script's code names
         self._storages: set[int] = set()
         self._states_tensors: dict[str, Tensor] = {}
 
@@ -74,7 +74,6 @@ class Models:
         tensors = {name: value} if isinstance(value, Tensor) else {}
         if isinstance(value, Optimizer) and "param_groups" in vars(value):
             self._found.know(f"{name}.param_groups", value.param_groups)
-            self._found.know(f"{name}.state", value.state)
             for number, group in enumerate(value.param_groups):
                 self._found.know(f"{name}.param_groups[{number}]", group)
         if isinstance(value, nn.Module):

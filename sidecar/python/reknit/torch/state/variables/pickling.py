@@ -21,7 +21,7 @@ from . import handles, input_files
 from .fingerprints import COLLECTIONS, SCALARS, hides_class
 from .hooks import Hooks, RestoredHandle
 from .iterators import Iterators, Lost, is_iterator
-from .made_functions import MadeFunction, Variable
+from .made_functions import MadeFunction, Variable, can_be_made, has_name
 from .reachable import Watch
 from .tensors import Contents
 from .watched import DATA
@@ -38,6 +38,15 @@ def _left_out(*_: object) -> None:
 
 def _method(function: Any, owner: object) -> MethodType:
     return MethodType(function, owner)
+
+
+def _is_patch(method: MethodType) -> bool:
+    """Python's own pickle goes by its name, which would then lead a restarted rank to another."""
+    name, owner = getattr(method, "__name__", ""), method.__self__
+    is_replaced = not isinstance(owner, type) and name in getattr(owner, "__dict__", ())
+    return (
+        is_replaced or getattr(getattr(owner, name, None), "__func__", None) is not method.__func__
+    )
 
 
 def _set_attributes(owner: object, values: dict[str, Any]) -> None:
@@ -84,11 +93,8 @@ class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Loading asks an empty object for `__setstate__`, at which a `__getattr__` may raise."""
         kind = type(value)
-        if (
-            kind is MethodType
-            and getattr(value.__self__, getattr(value, "__name__", ""), None) != value
-        ):
-            return _method, (value.__func__, value.__self__)  # Python's own pickle goes by its name
+        if kind is MethodType and _is_patch(value):
+            return _method, (value.__func__, value.__self__)
         if not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__"):
             return NotImplemented
         parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -126,7 +132,7 @@ class Pickler(pickle.Pickler):
             return "replaced", *outline_of(value, self._watch.names)
         if input_files.is_input(value):
             return "file", len(self._seen), *input_files.describe(value)
-        if isinstance(value, FunctionType) and self._watch.code.is_scripts(value):
+        if isinstance(value, FunctionType) and can_be_made(value, self._watch.script):
             if handles.is_stateless(value):
                 return ("left out",)
             return "function", MadeFunction.of(value, self._watch.script, self._variables)
@@ -152,7 +158,10 @@ class Pickler(pickle.Pickler):
 
     def _describe_long(self, items: Any) -> Any:
         """A history of losses grows for as long as the job runs."""
-        numbers = type(items) is list and set(map(type, items)) == {Tensor} and items[0].ndim == 0
+        kinds = set(map(type, items)) if type(items) is list else set()
+        if len(kinds) == 1 and isinstance(items[0], np.number):
+            return self._put_outside("numbers", np.array(items))
+        numbers = kinds == {Tensor} and items[0].ndim == 0
         if numbers and len({(t.shape, t.dtype, t.device) for t in items}) == 1:
             with torch.no_grad():
                 return self._put_outside("stacked", torch.stack(items))
@@ -166,7 +175,7 @@ class Pickler(pickle.Pickler):
     def _is_state(self, value: Any) -> bool:
         kind = type(value)
         if isinstance(value, FunctionType):
-            return "<" not in value.__qualname__
+            return has_name(value)
         if isinstance(value, (*DATA, ModuleType)) or kind.__module__.startswith("reknit."):
             return False
         if isinstance(value, (*COLLECTIONS, nn.Module, Optimizer, MethodType, functools.partial)):
@@ -220,8 +229,8 @@ class _Unpickler(Unpickler):
         if kind == "outside":
             return value
         if details[0] not in self._made:
-            made = pickle.loads(value) if kind == "data" else [each.clone() for each in value]
-            self._made[details[0]] = made
+            items = pickle.loads(value) if kind == "data" else [*value]
+            self._made[details[0]] = [k.clone() for k in items] if kind == "stacked" else items
         return self._made[details[0]]
 
 
@@ -283,14 +292,18 @@ class Settler:
             return self._results[id(saved)][1]
         if type(saved) is MethodType:
             function, owner = (getattr(present, key, None) for key in ("__func__", "__self__"))
-            return _method(self(saved.__func__, function), self(saved.__self__, owner))
+            function, owner = self(saved.__func__, function), self(saved.__self__, owner)
+            return present if function is None or owner is None else _method(function, owner)
         if type(saved) is functools.partial:
             parts = [
                 [k.func, k.args, k.keywords] if type(k) is functools.partial else None
                 for k in (saved, present)
             ]
             function, arguments, keywords = self(*parts)
-            return functools.partial(function, *arguments, **keywords)
+            if function is None:
+                return present
+            vars(made := functools.partial(function, *arguments, **keywords)).update(vars(saved))
+            return made
         self._seen[id(saved)] = saved
         if isinstance(saved, dict):
             self._settle_dict(saved, present if isinstance(present, dict) else {})

@@ -154,14 +154,14 @@ class Variables:
         """
         assigned = self._assigned()
         self._at_epochs_start = {
-            place: {name: each if _is_constant(each) else ABSENT for name, each in values.items()}
+            place: {name: each if self._is_cheap(each) else ABSENT for name, each in values.items()}
             for place, values in assigned.items()
         }
         others: dict[Hashable, Any] = {
             (place, name): each
             for place, values in assigned.items()
             for name, each in values.items()
-            if not _is_constant(each)
+            if not self._is_cheap(each)
         }
         for name, watched in self._watch.watched.items():
             if isinstance(watched, Settings | Hooks):  # which those lines may change by a `with`
@@ -170,6 +170,9 @@ class Variables:
                 watched.look()
                 others |= {name: watched.take()} if watched.changed else {}
         self._snapshot = snapshot_of({**of_state, **others}, self._new_pickler)
+
+    def _is_cheap(self, value: object) -> bool:
+        return _is_constant(value) or id(value) in self._watch.names
 
     def snapshot(self) -> dict[Hashable, Any]:
         return unpickle(self._snapshot, self._watch) if self._snapshot else {}
