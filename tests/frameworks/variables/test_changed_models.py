@@ -108,9 +108,9 @@ def prepend_hook(layer):
 def test_a_layer_that_the_loop_has_patched_comes_back_so(change):
     def script(rank):
         torch.manual_seed(0)
-        layer, outputs = nn.Linear(2, 2), []
+        layer, outputs = nn.Sequential(nn.Linear(2, 2)), []
         layer.register_forward_hook(lambda _, __, output: output + 1)
-        for step in rank.steps():
+        for step in rank.steps(model=layer):
             if step == 5:
                 change(layer)
             outputs.append(layer(torch.ones(2)).tolist())

@@ -181,7 +181,7 @@ class Models:
                     is_setting |= type(value) is float or key == "training"
                     if key not in skipped and (is_setting or key in counters):
                         watched.add(key)
-            if own or watched.names:
+            if own or watched.names or name + path in self._library_layers:
                 self._found.watched[f"layer {name}{path}"] = watched
 
     def _hooks_of(self, path: str, owner: object, kinds: Iterable[str]) -> Parts:
