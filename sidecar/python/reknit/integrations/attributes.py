@@ -204,7 +204,9 @@ class Attributes:
             for key, value, _ in owner.attributes():
                 if self._is_mixed(value) and (name, key) not in self._whole:
                     self._mixed.add((name, key))
-                    named[f"{name}.{key}"] = value
+                    # The watch would refuse an iterator, for which only a recovery need fail.
+                    if not any(each.startswith(f"{name}.{key}[") for each in self._iterators):
+                        named[f"{name}.{key}"] = value
         return named | self._of_libraries
 
     def _is_mixed(self, value: Any) -> bool:
