@@ -405,8 +405,8 @@ static void await_all_streams(void) {
     pthread_mutex_lock(&driver_lock);
     for (CUstream stream = streams; stream; stream = stream->next) {
         if (reach(end_of(stream), false) != CUDA_SUCCESS) {
-            printf("{\"event\":\"double_free_waits\"}\n");
-            fflush(stdout);
+            /* One write, so that the lines of several processes do not mix. */
+            dprintf(STDOUT_FILENO, "{\"event\":\"double_free_waits\"}\n");
         }
         reach(end_of(stream), true);
     }
